@@ -1,0 +1,1 @@
+"""A reference server for SGLang's scheduler gRPC protocol. Run it as `sglang-ref-server`."""
