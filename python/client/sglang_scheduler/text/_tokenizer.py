@@ -1,0 +1,141 @@
+"""A Hugging Face tokenizer.json, on either API of the `tokenizers` library."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from sglang_scheduler.errors import TokenizerError
+from sglang_scheduler.text import _files
+from sglang_scheduler.text._decoding import IncrementalDecoder, Spelling
+
+
+class Tokenizer:
+    """Turns text into token ids and back. Make one with `load` or `from_archive`.
+
+    Threads may share it. The encoder is built on first use, so one that only decodes loads fast.
+    """
+
+    vocab_size: int
+    """One more than the highest id. A model's vocabulary is often padded beyond it."""
+    special_token_ids: frozenset[int]
+    """The ids that `skip_special_tokens` leaves out."""
+    eos_token_id: int | None
+    bos_token_id: int | None
+    pad_token_id: int | None
+
+    def __init__(self, source: str, files: Mapping[str, bytes]) -> None:
+        if _files.TOKENIZER not in files:
+            raise ValueError(f"it has no {_files.TOKENIZER}")
+        self._source = source
+        self._spec = _parse_json(files, _files.TOKENIZER) | {"padding": None, "truncation": None}
+        try:
+            ids = _model_vocabulary(self._spec["model"]["vocab"])
+            added = self._spec.get("added_tokens") or []
+            added_ids = {token["content"]: token["id"] for token in added}
+            self.special_token_ids = frozenset(t["id"] for t in added if t.get("special"))
+            self._added_ids = frozenset(added_ids.values())
+            self._tokens = {i: token for vocab in (ids, added_ids) for token, i in vocab.items()}
+            self.vocab_size = max(self._tokens) + 1
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{_files.TOKENIZER} has no valid vocabulary ({error!r})") from error
+        self._bytes: dict[int, bytes] = {}
+
+        configs = [_parse_json(files, name) for name in (_files.CONFIG, _files.SPECIAL_TOKENS)]
+        self.eos_token_id, self.bos_token_id, self.pad_token_id = (
+            None if token is None else added_ids.get(token, ids.get(token))
+            for token in (_named_token(configs, role) for role in ("eos", "bos", "pad"))
+        )
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str]) -> Tokenizer:
+        """Load a folder, a tokenizer.json file or a hub name, from the hub's cache if there."""
+        return cls._read(repr(os.fspath(source)), lambda: _files.read_source(source))
+
+    @classmethod
+    def from_archive(cls, archive: bytes) -> Tokenizer:
+        """Load the ZIP archive that GetTokenizer sends, without touching the disk."""
+        return cls._read("the server's archive", lambda: _files.read_archive(archive))
+
+    @classmethod
+    def _read(cls, source: str, read: Callable[[], Mapping[str, bytes]]) -> Tokenizer:
+        try:
+            return cls(source, read())
+        except (OSError, ValueError) as error:
+            raise TokenizerError(f"cannot load a tokenizer from {source}: {error}") from error
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Return the ids of all of `text`, never padded or truncated."""
+        text.encode()  # Names a lone surrogate, which the library reports as a wrong type.
+        return list(self._encoder.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        """Decode a whole text. Use `decoder` for a continuation, whose leading space matters."""
+        skipped = self.special_token_ids if skip_special_tokens else ()
+        data = b"".join(self.token_bytes(i) for i in map(int, ids) if i not in skipped)
+        return data.removeprefix(self._spelling.padding).decode(errors="replace")
+
+    def decoder(self, *, skip_special_tokens: bool = True) -> IncrementalDecoder:
+        """Start decoding a continuation, a token at a time."""
+        _ = self._spelling  # An unknown decoder fails here, not in the middle of a stream.
+        skipped = self.special_token_ids if skip_special_tokens else ()
+        return IncrementalDecoder(self.token_bytes, skipped)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Return the bytes that a token adds to a text: none for an id the tokenizer lacks."""
+        data = self._bytes.get(token_id)
+        if data is None:
+            if (token := self._tokens.get(token_id)) is None:
+                return b""
+            data = self._spelling.spell(token, added=token_id in self._added_ids)
+            self._bytes[token_id] = data
+        return data
+
+    @cached_property
+    def _spelling(self) -> Spelling:
+        try:
+            return Spelling(self._spec.get("decoder"))
+        except ValueError as error:
+            raise self._cannot("decode", error) from error
+
+    @cached_property
+    def _encoder(self) -> Any:
+        import tokenizers
+
+        try:
+            encoder: Any = tokenizers.Tokenizer.from_str(json.dumps(self._spec))
+            # From 1.0 on, only a compiled tokenizer encodes.
+            return encoder.compile() if hasattr(encoder, "compile") else encoder
+        except Exception as error:  # Before 1.0 it raises plain Exception.
+            raise self._cannot("encode", error) from error
+
+    def _cannot(self, action: str, cause: Exception) -> TokenizerError:
+        return TokenizerError(f"the tokenizer from {self._source} cannot {action}: {cause}")
+
+
+def _parse_json(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    """An absent file reads as empty. Given bytes, `json` copes with a BOM and with UTF-16."""
+    try:
+        value = json.loads(files.get(name, b"{}"))
+    except ValueError as error:
+        raise ValueError(f"{name} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} must hold a JSON object, not {type(value).__name__}")
+    return value
+
+
+def _model_vocabulary(vocab: Any) -> dict[str, int]:
+    if isinstance(vocab, dict):
+        return vocab
+    return {token: i for i, (token, _score) in enumerate(vocab)}  # Unigram's form.
+
+
+def _named_token(configs: Iterable[Mapping[str, Any]], role: str) -> str | None:
+    for config in configs:
+        match config.get(f"{role}_token"):
+            case str(token) | {"content": str(token)}:
+                return token
+    return None
