@@ -1,0 +1,3 @@
+module example.com/sglang-scheduler/bindings/golang
+
+go 1.23
