@@ -1,0 +1,53 @@
+"""What the server tells callers about the model it serves."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sglang_scheduler.text import Tokenizer
+
+from .checkpoint import read_json
+from .config import StartupError
+
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelCard:
+    model_type: str
+    architectures: tuple[str, ...]
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    bos_token_id: int | None
+    pad_token_id: int | None
+    default_sampling: dict[str, float]
+
+
+def read_card(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> ModelCard:
+    config = read_json(folder / "config.json")
+    generation = read_json(folder / "generation_config.json", required=False)
+
+    def token_ids(key: str, from_tokenizer: int | None) -> list[int]:
+        found = [*_ids(config, key), *_ids(generation, key), from_tokenizer]
+        # Some checkpoints write -1 for "none".
+        return [id_ for id_ in dict.fromkeys(found) if id_ is not None and 0 <= id_ < vocab_size]
+
+    return ModelCard(
+        model_type=config["model_type"],
+        architectures=tuple(map(str, config.get("architectures") or ())),
+        vocab_size=vocab_size,
+        eos_token_ids=tuple(token_ids("eos_token_id", tokenizer.eos_token_id)),
+        bos_token_id=next(iter(token_ids("bos_token_id", tokenizer.bos_token_id)), None),
+        pad_token_id=next(iter(token_ids("pad_token_id", tokenizer.pad_token_id)), None),
+        default_sampling={
+            key: generation[key] for key in _SAMPLING_DEFAULTS if generation.get(key) is not None
+        },
+    )
+
+
+def _ids(settings: dict[str, Any], key: str) -> list[int]:
+    value = settings.get(key)
+    values = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(isinstance(id_, int) for id_ in values):
+        raise StartupError(f"the model's {key} must be an integer or a list of them, got {value!r}")
+    return values

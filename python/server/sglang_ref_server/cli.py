@@ -1,0 +1,93 @@
+"""The `sglang-ref-server` command."""
+
+import importlib.util
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from .config import ServerConfig, StartupError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_DEFAULTS = ServerConfig(model_path="")
+_POSITIVE = click.IntRange(1, 2**31 - 1)
+_SERVER_PACKAGES = ("torch", "safetensors", "numpy")
+
+
+def _option(flag: str, help: str, **settings: Any) -> Callable[[F], F]:
+    default = getattr(_DEFAULTS, flag.removeprefix("--").replace("-", "_"))
+    return click.option(flag, help=help, default=default, show_default=bool(default), **settings)
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--model-path",
+    required=True,
+    metavar="NAME_OR_DIR",
+    help="A Hugging Face name, a checkpoint folder, or 'tiny' (needs no download).",
+)
+@_option("--host", "Address to listen on.")
+@_option("--port", "Port to listen on; 0 picks a free one.", type=click.IntRange(0, 65535))
+@_option("--device", "cpu, cuda or cuda:N; auto is CUDA if present.")
+@_option(
+    "--dtype",
+    "Type of the weights. auto is bfloat16 on CUDA and the checkpoint's on the CPU, "
+    "where arithmetic is always float32.",
+    type=click.Choice(["auto", "float32", "float", "bfloat16", "float16", "half"]),
+)
+@_option("--tokenizer-path", "Tokenizer name or folder.  [default: the model's]")
+@_option("--served-model-name", "Name reported to gateways.  [default: --model-path]")
+@_option(
+    "--context-length",
+    "Most tokens of prompt plus output.  [default: the model's]",
+    type=click.IntRange(2, 2**31 - 1),
+)
+@_option(
+    "--max-total-tokens",
+    "Size of the KV pool in tokens, rounded down to pages.  [default: from free memory]",
+    type=click.IntRange(2, 2**31 - 1),
+)
+@_option("--max-running-requests", "Most samples computed in one step.", type=_POSITIVE)
+@_option(
+    "--max-queued-requests",
+    "Most requests that may wait; more get RESOURCE_EXHAUSTED.",
+    type=click.IntRange(min=0),
+)
+@_option(
+    "--chunked-prefill-size",
+    "Most prompt tokens computed in one step; -1 means no limit.",
+    type=click.IntRange(min=-1),
+)
+@_option("--page-size", "Tokens per KV page; prefixes are cached in whole pages.", type=_POSITIVE)
+@_option("--disable-radix-cache", "Never reuse a prefix between requests.", is_flag=True)
+@_option("--random-seed", "Seeds the requests that bring no seed of their own.", type=int)
+@_option(
+    "--log-level",
+    "Logs go to standard error.",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+)
+@click.version_option(package_name="sglang-scheduler")
+def main(**flags: Any) -> None:
+    """Serve a model over SGLang's scheduler gRPC protocol.
+
+    Prints `ready grpc://HOST:PORT key=value...` once it accepts requests.
+    """
+    config = ServerConfig(**flags)
+    if config.chunked_prefill_size == 0:
+        raise click.BadParameter("must be positive, or -1", param_hint="'--chunked-prefill-size'")
+    if missing := [name for name in _SERVER_PACKAGES if importlib.util.find_spec(name) is None]:
+        raise click.ClickException(
+            f"the server needs {', '.join(missing)}. In the project's folder, run: "
+            'pip install ".[server]"'
+        )
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("sglang_ref_server").setLevel(config.log_level.upper())
+
+    from .app import run
+
+    try:
+        run(config)
+    except StartupError as error:
+        raise click.ClickException(" ".join(str(error).split())) from None

@@ -1,0 +1,29 @@
+"""The operator's choices."""
+
+from dataclasses import dataclass
+
+
+class StartupError(Exception):
+    """The server cannot start as asked. The message is one line for the operator."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServerConfig:
+    """One field per flag; `cli` describes them. None means derived from the model or machine."""
+
+    model_path: str
+    host: str = "127.0.0.1"
+    port: int = 30000
+    device: str = "auto"
+    dtype: str = "auto"
+    tokenizer_path: str | None = None
+    served_model_name: str | None = None
+    context_length: int | None = None
+    max_total_tokens: int | None = None
+    max_running_requests: int = 256
+    max_queued_requests: int = 4096
+    chunked_prefill_size: int = 512
+    page_size: int = 16
+    disable_radix_cache: bool = False
+    random_seed: int | None = None
+    log_level: str = "info"

@@ -1,0 +1,32 @@
+"""Everything that codecs need to know about one running engine."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .card import ModelCard
+from .config import ServerConfig
+from .engine.runner import Capacity
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Deployment:
+    config: ServerConfig
+    card: ModelCard
+    capacity: Capacity
+    context_length: int
+    tokenizer_folder: Path
+    # A hub name or an absolute folder: something that a client can load.
+    tokenizer_path: str
+    backend: Mapping[str, str]  # What the runner chose: device, dtype, ops.
+    started_at: float = field(default_factory=time.time)
+
+    @property
+    def served_model_name(self) -> str:
+        return self.config.served_model_name or self.config.model_path
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens of prompt plus output."""
+        return min(self.context_length, self.capacity.tokens)

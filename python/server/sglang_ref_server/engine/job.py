@@ -1,0 +1,120 @@
+"""The progress of one request and of each of its samples."""
+
+from collections import Counter
+
+from sglang_scheduler.text import Tokenizer
+
+from . import draws
+from .events import Finish, Token, Update
+from .kv import PageTable
+from .request import Logprobs, Request, Sampling
+from .runner import Pick
+from .stops import StopRules
+
+_UNALTERED = Sampling()
+
+
+class Job:
+    """A request in the engine. Sample 0 computes the prompt, and the others then fork from it."""
+
+    def __init__(self, request: Request, max_length: int, tokenizer: Tokenizer | None) -> None:
+        self.request = request
+        room = max_length - len(request.prompt)
+        wanted = request.stopping.max_new_tokens
+        self.token_limit = room if wanted is None else min(wanted, room)
+        self.cached_tokens: int | None = None
+        self.forked = False
+        self.samples = {
+            index: Sample(self, index, StopRules(request.stopping, self.token_limit, tokenizer))
+            for index in range(request.n)
+        }
+        self.prompt_scores: list[Token] = []
+        self._score_from = len(request.prompt)
+        if request.score_prompt_from is not None:
+            self._score_from = request.score_prompt_from
+        self._score_logprobs = Logprobs(top=request.logprobs.top if request.logprobs else 0)
+
+    @property
+    def next_unscored(self) -> int:
+        return self._score_from + len(self.prompt_scores)
+
+    def score_picks(self, end: int) -> list[Pick]:
+        """The prompt tokens still to score that the logits before `end` predict."""
+        prompt = self.request.prompt
+        return [
+            Pick(
+                position=position - 1,
+                sampling=_UNALTERED,
+                logprobs=self._score_logprobs,
+                given=prompt[position],
+            )
+            for position in range(self.next_unscored, min(end + 1, len(prompt)))
+        ]
+
+
+class Sample:
+    """One sequence of tokens: the prompt, then this sample's output."""
+
+    def __init__(self, job: Job, index: int, stops: StopRules) -> None:
+        self.job = job
+        self.index = index
+        self.table = PageTable()
+        self.output: list[int] = []
+        self.finish: Finish | None = None
+        self._request = job.request
+        self._stops = stops
+        self._counts: Counter[int] | None = Counter() if job.request.sampling.penalises else None
+        self._unreported: list[Token] = []
+        self._report_at = 1
+        self._reported = False
+
+    def __len__(self) -> int:
+        return len(self._request.prompt) + len(self.output)
+
+    def tokens(self, start: int, end: int) -> tuple[int, ...]:
+        prompt = self._request.prompt
+        skip = len(prompt)
+        return (*prompt[start:end], *self.output[max(start - skip, 0) : max(end - skip, 0)])
+
+    @property
+    def reusable_tokens(self) -> int:
+        """How much may come from the prefix cache, which holds no logits."""
+        return len(self) - 1 if self.job.forked else self.job.next_unscored - 1
+
+    def next_pick(self) -> Pick:
+        request = self._request
+        stopping = request.stopping
+        produced = len(self.output)
+        draws_at_random = request.sampling.temperature > 0
+        return Pick(
+            position=len(self) - 1,
+            sampling=request.sampling,
+            logprobs=request.logprobs,
+            uniform=draws.uniform(request.seed, self.index, produced) if draws_at_random else 0.0,
+            counts=self._counts,
+            banned=stopping.banned_before_min if produced < stopping.min_new_tokens else (),
+        )
+
+    def append(self, token: Token) -> None:
+        if self.job.token_limit == 0:
+            self.finish = Finish("length", lookahead=token)
+            return
+        self.output.append(token.token_id)
+        self._unreported.append(token)
+        if self._counts is not None:
+            self._counts[token.token_id] += 1
+        self.finish = self._stops.check(token.token_id)
+
+    def due_update(self) -> Update | None:
+        """The update that the caller should get now, if any."""
+        interval, produced = self._request.stream_interval, len(self.output)
+        if self.finish is None:
+            if interval is None or produced < self._report_at or self._stops.holding:
+                return None
+            self._report_at = produced + interval - (produced - 1) % interval
+        job = self.job
+        tokens, self._unreported = tuple(self._unreported), []
+        scores = tuple(job.prompt_scores) if job.forked and not self._reported else ()
+        self._reported = True
+        cached_tokens = job.cached_tokens or 0
+        return Update(self._request, self.index, tokens, cached_tokens, scores, self.finish)

@@ -1,0 +1,62 @@
+"""What the engine is asked to do. Codecs validate these before they build them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """How logits become a token. The defaults leave the model's distribution as it is."""
+
+    temperature: float = 1.0  # 0 is greedy.
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    @property
+    def penalises(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k is not None or self.top_p < 1 or self.min_p > 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stopping:
+    """When a sample ends. The engine's own length limit applies as well."""
+
+    max_new_tokens: int | None = None
+    token_ids: frozenset[int] = frozenset()
+    strings: tuple[str, ...] = ()
+    min_new_tokens: int = 0
+    banned_before_min: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Logprobs:
+    """What to report beside a token's own logprob."""
+
+    top: int = 0
+    token_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Request:
+    """One prompt and its n samples. Compared by identity, since callers reuse ids."""
+
+    request_id: str
+    prompt: tuple[int, ...]
+    seed: int
+    n: int = 1
+    sampling: Sampling = Sampling()
+    stopping: Stopping = Stopping()
+    logprobs: Logprobs | None = None
+    # Prompt positions from here on are scored, each given everything before it.
+    score_prompt_from: int | None = None
+    # Tokens per update after the first; None reports a sample only when it ends.
+    stream_interval: int | None = None

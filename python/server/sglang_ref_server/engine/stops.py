@@ -1,0 +1,34 @@
+"""When and why a sample ends."""
+
+from sglang_scheduler.text import StopMatcher, Tokenizer
+
+from .events import Finish
+from .request import Stopping
+
+
+class StopRules:
+    """Follows one sample's output. A string outranks a token id, which outranks the limit."""
+
+    def __init__(self, stopping: Stopping, token_limit: int, tokenizer: Tokenizer | None) -> None:
+        self._token_ids = stopping.token_ids
+        self._tokens_left = token_limit
+        self._strings: StopMatcher | None = None
+        if stopping.strings:
+            assert tokenizer is not None, "codecs refuse stop strings without a tokenizer"
+            self._strings = StopMatcher(stopping.strings)
+            self._decoder = tokenizer.decoder(skip_special_tokens=False)
+
+    @property
+    def holding(self) -> bool:
+        """Whether the text ends in what could be the start of a stop string."""
+        return self._strings is not None and self._strings.holding
+
+    def check(self, token_id: int) -> Finish | None:
+        self._tokens_left -= 1
+        if self._strings is not None:
+            self._strings.feed(self._decoder.push(token_id))
+            if self._strings.matched is not None:
+                return Finish("stop", self._strings.matched)
+        if token_id in self._token_ids:
+            return Finish("stop", token_id)
+        return Finish("length") if self._tokens_left == 0 else None

@@ -1,0 +1,1 @@
+"""The torch runner. Nothing outside this package imports torch."""

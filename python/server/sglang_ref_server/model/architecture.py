@@ -1,0 +1,147 @@
+"""The shape of a Llama-family model, read from its config.json."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint import read_json
+from ..config import StartupError
+from .rope import Rope, parse_rope
+from .settings import Settings
+
+# For each model_type: its class, and transformers' defaults for keys that a file leaves out.
+_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
+_FAMILIES: Mapping[str, tuple[str, Mapping[str, Any]]] = {
+    "llama": ("LlamaForCausalLM", {"max_position_embeddings": 2048}),
+    "mistral": (
+        "MistralForCausalLM",
+        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    ),
+    "qwen2": ("Qwen2ForCausalLM", _QWEN),
+    "qwen3": ("Qwen3ForCausalLM", {**_QWEN, "head_dim": 128}),
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Architecture:
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int | None, ...]  # Per layer: how many positions a token sees, itself included.
+    max_positions: int
+    norm_eps: float
+    rope: Rope
+    tied_embeddings: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor that a checkpoint must hold, by its Hugging Face name."""
+        hidden, mlp = self.hidden_size, self.mlp_size
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        layer: dict[str, tuple[int, ...]] = {
+            "input_layernorm.weight": (hidden,),
+            "post_attention_layernorm.weight": (hidden,),
+        }
+        for name, outputs, inputs, bias in (
+            ("self_attn.q_proj", queries, hidden, self.qkv_bias),
+            ("self_attn.k_proj", keys, hidden, self.qkv_bias),
+            ("self_attn.v_proj", keys, hidden, self.qkv_bias),
+            ("self_attn.o_proj", hidden, queries, self.output_bias),
+            ("mlp.gate_proj", mlp, hidden, self.mlp_bias),
+            ("mlp.up_proj", mlp, hidden, self.mlp_bias),
+            ("mlp.down_proj", hidden, mlp, self.mlp_bias),
+        ):
+            layer[f"{name}.weight"] = (outputs, inputs)
+            if bias:
+                layer[f"{name}.bias"] = (outputs,)
+        if self.qk_norm:
+            layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (self.head_dim,)
+        shapes = {
+            f"model.layers.{index}.{name}": shape
+            for index in range(self.layers)
+            for name, shape in layer.items()
+        }
+        shapes["model.embed_tokens.weight"] = (self.vocab_size, hidden)
+        shapes["model.norm.weight"] = (hidden,)
+        if not self.tied_embeddings:
+            shapes["lm_head.weight"] = (self.vocab_size, hidden)
+        return shapes
+
+
+def read_architecture(folder: Path) -> Architecture:
+    return parse_architecture(read_json(folder / "config.json"))
+
+
+def parse_architecture(values: Mapping[str, Any]) -> Architecture:
+    family = _family(values)
+    config = Settings({**_FAMILIES[family][1], **values})
+    if config.get("quantization_config"):
+        raise StartupError("config.json: quantization_config is set; quantised models are refused")
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise config.error("hidden_act", "must be silu")
+    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.error("num_key_value_heads", f"must divide the {heads} attention heads")
+    head_dim = config.count("head_dim", hidden_size // heads)
+    if head_dim % 2:
+        raise config.error("head_dim", "must be even")
+    max_positions = config.count("max_position_embeddings", minimum=2)
+    rope = parse_rope(config, head_dim, max_positions)
+    attention_bias = family in ("llama", "qwen3") and config.flag("attention_bias")
+    return Architecture(
+        vocab_size=config.count("vocab_size"),
+        hidden_size=hidden_size,
+        mlp_size=config.count("intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        windows=_windows(family, config),
+        max_positions=max(max_positions, rope.stretched_positions),
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        rope=rope,
+        tied_embeddings=config.flag("tie_word_embeddings"),
+        qkv_bias=attention_bias or family == "qwen2",
+        output_bias=attention_bias,
+        mlp_bias=family == "llama" and config.flag("mlp_bias"),
+        qk_norm=family == "qwen3",
+    )
+
+
+def _family(values: Mapping[str, Any]) -> str:
+    family, classes = values.get("model_type"), values.get("architectures")
+    known = isinstance(family, str) and family in _FAMILIES
+    if known and classes in (None, [], [_FAMILIES[str(family)][0]]):
+        return str(family)
+    supported = ", ".join(name for name, _ in _FAMILIES.values())
+    raise StartupError(
+        f"unsupported architecture {classes or ''} (model_type {family!r}); "
+        f"the server runs {supported}"
+    )
+
+
+def _windows(family: str, config: Settings) -> tuple[int | None, ...]:
+    layers = config.count("num_hidden_layers")
+    slides = family == "mistral" or (family != "llama" and config.flag("use_sliding_window"))
+    if not slides or config.get("sliding_window") is None:
+        return (None,) * layers
+    window = config.count("sliding_window")
+    first = 0 if family == "mistral" else config.count("max_window_layers", 28, minimum=0)
+    kinds = config.get("layer_types")
+    if kinds is None:
+        return tuple(window if layer >= first else None for layer in range(layers))
+    allowed = ("full_attention", "sliding_attention")
+    if not isinstance(kinds, list) or len(kinds) != layers or any(k not in allowed for k in kinds):
+        raise config.error("layer_types", f"must list {' or '.join(allowed)} for each layer")
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds)

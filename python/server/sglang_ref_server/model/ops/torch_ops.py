@@ -1,0 +1,82 @@
+"""Every op in plain torch, on any device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...engine.request import Sampling
+from . import torch_sampling
+from .interface import Embedding, KvCache, KvShape, Linear
+from .torch_attention import TorchKvCache, rms_norm
+
+
+@dataclass(frozen=True, slots=True)
+class TorchLinear:
+    weight: Tensor
+    bias: Tensor | None = None
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        product = F.linear(x, self.weight, self.bias)
+        return product if add_to is None else add_to.add_(product)
+
+
+@dataclass(frozen=True, slots=True)
+class TorchEmbedding:
+    weight: Tensor
+
+    def lookup(self, token_ids: Tensor) -> Tensor:
+        return self.weight.index_select(0, token_ids)
+
+    def as_linear(self) -> Linear:
+        return TorchLinear(self.weight)
+
+
+class TorchOps:
+    name = "torch"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.weight_bytes = 0
+
+    def vector(self, weight: Tensor) -> Tensor:
+        return self._load([weight])
+
+    def linear(self, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Linear:
+        return TorchLinear(self._load(weights), self._load(biases) if biases else None)
+
+    def embedding(self, weight: Tensor) -> Embedding:
+        return TorchEmbedding(self._load([weight]))
+
+    def kv_cache(self, shape: KvShape) -> KvCache:
+        return TorchKvCache(shape, self.device, self.dtype)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rms_norm(x, weight, eps)
+
+    def silu_gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return F.silu(gate).mul_(up)
+
+    def log_softmax(self, logits: Tensor, temperatures: Sequence[float]) -> Tensor:
+        return torch_sampling.log_softmax(logits, temperatures)
+
+    def draw(
+        self, logprobs: Tensor, sampling: Sequence[Sampling], uniforms: Sequence[float]
+    ) -> Tensor:
+        return torch_sampling.draw(logprobs, sampling, uniforms)
+
+    def top(self, values: Tensor, count: int) -> Tensor:
+        return torch_sampling.top(values, count)
+
+    def _load(self, parts: Sequence[Tensor]) -> Tensor:
+        # Always a copy: a view of the checkpoint would change when someone overwrites the file.
+        rows = [len(part) for part in parts]
+        whole = torch.empty(sum(rows), *parts[0].shape[1:], device=self.device, dtype=self.dtype)
+        for target, part in zip(whole.split_with_sizes(rows), parts, strict=True):
+            target.copy_(part)
+        self.weight_bytes += whole.nbytes
+        return whole

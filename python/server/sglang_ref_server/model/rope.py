@@ -1,0 +1,80 @@
+"""Rotary position embeddings, and the scalings that do not depend on the sequence's length."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Rope:
+    frequencies: Tensor  # [head_dim / 2], radians per position.
+    amplitude: float = 1.0
+    stretched_positions: int = 0  # The context that the scaling promises, if it states one.
+
+    def table(self, positions: int) -> Tensor:
+        """[positions, head_dim]: each row is the cosines, then the sines."""
+        # In float32 like transformers: exact angles would differ from the ones trained on.
+        angles = torch.outer(torch.arange(positions, dtype=torch.float32), self.frequencies)
+        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self.amplitude)
+
+
+def parse_rope(config: Settings, head_dim: int, max_positions: int) -> Rope:
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    for holder in (config, rope):
+        if holder.number("partial_rotary_factor", 1.0) != 1:
+            raise holder.error("partial_rotary_factor", "must be 1")
+    theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
+    base = 1.0 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    trained = config.count(
+        "original_max_position_embeddings",
+        rope.count("original_max_position_embeddings", max_positions),
+    )
+    key = "rope_type" if rope.get("rope_type") else "type"
+    match rope.get(key, "default"):
+        case "default" | "dynamic":  # Dynamic scaling only starts past max_positions.
+            return Rope(base)
+        case "linear":
+            return Rope(base / rope.number("factor"))
+        case "llama3":
+            return _llama3(rope, base, trained)
+        case "yarn":
+            return _yarn(rope, base, theta, trained, rope.number("factor", max_positions / trained))
+    raise rope.error(key, "must be default, linear, dynamic, llama3 or yarn")
+
+
+def _llama3(rope: Settings, base: Tensor, trained: int) -> Rope:
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if high <= low:
+        raise rope.error("high_freq_factor", "must exceed low_freq_factor")
+    turns = trained / (2 * math.pi / base)
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return Rope((1 - kept) * base / rope.number("factor") + kept * base)
+
+
+def _yarn(rope: Settings, base: Tensor, theta: float, trained: int, factor: float) -> Rope:
+    pairs = len(base)
+
+    def pair_with(turns: float) -> float:
+        return pairs * math.log(trained / (2 * math.pi * turns)) / math.log(theta)
+
+    first, last = pair_with(rope.number("beta_fast", 32)), pair_with(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    scaled = ((torch.arange(pairs) - first) / ((last - first) or 1e-3)).clamp(0, 1)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    amplitude = gain(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        amplitude = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+    return Rope(
+        scaled * base / factor + (1 - scaled) * base,
+        rope.number("attention_factor", amplitude),
+        int(trained * factor),
+    )

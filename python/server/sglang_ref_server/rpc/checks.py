@@ -1,0 +1,59 @@
+"""Checks that every codec makes of a request's fields. Each returns the value that passed."""
+
+import math
+from collections.abc import Sequence
+
+from ..deployment import Deployment
+from . import limits
+from .errors import invalid
+
+
+def number(field: str, value: float, low: float, high: float = math.inf) -> float:
+    if not (low <= value <= high and math.isfinite(value)):
+        bounds = f"finite and at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise invalid(field, f"must be {bounds}, got {value:.10g}")
+    return value
+
+
+def integer(field: str, value: float, low: int, high: int) -> int:
+    if number(field, value, low, high) != int(value):
+        raise invalid(field, f"must be a whole number, got {value:.10g}")
+    return int(value)
+
+
+def count(field: str, size: int, limit: int, unit: str = "entries") -> None:
+    if size > limit:
+        raise invalid(field, f"has {size} {unit}, but the limit is {limit}")
+
+
+def request_id(field: str, value: str) -> str:
+    if not value:
+        raise invalid(field, "must not be empty")
+    count(field, len(value), limits.REQUEST_ID_CHARS, "characters")
+    return value
+
+
+def token_ids(field: str, ids: Sequence[int], vocab_size: int, limit: int) -> tuple[int, ...]:
+    count(field, len(ids), limit)
+    checked = tuple(ids)
+    if checked and (highest := max(checked)) >= vocab_size:
+        raise invalid(field, f"{highest} is outside the vocabulary of {vocab_size} tokens")
+    return checked
+
+
+def prompt(field: str, ids: Sequence[int], deployment: Deployment) -> tuple[int, ...]:
+    limit = deployment.max_length - 1
+    if not ids:
+        raise invalid(field, "the prompt is empty")
+    if len(ids) > limit:  # The clients read both numbers from this text.
+        raise invalid(field, f"the prompt has {len(ids)} tokens, but the limit is {limit}")
+    return token_ids(field, ids, deployment.card.vocab_size, limit)
+
+
+def stop_strings(field: str, stops: Sequence[str]) -> tuple[str, ...]:
+    count(field, len(stops), limits.STOP_STRINGS)
+    for stop in stops:
+        if not stop:
+            raise invalid(field, "must not hold an empty string")
+        count(field, len(stop), limits.STOP_STRING_CHARS, "characters in one string")
+    return tuple(stops)

@@ -1,0 +1,10 @@
+"""The most that one request may ask for. docs/server.md lists these."""
+
+MESSAGE_BYTES = 256 << 20  # As upstream.
+REQUEST_ID_CHARS = 1024  # Every message of the reply repeats it.
+SAMPLES = 1024
+TOP_LOGPROBS = 1024
+REQUESTED_LOGPROBS = 4096
+STOP_STRINGS = 32  # As upstream.
+STOP_STRING_CHARS = 1024
+SEED = 2**31 - 1

@@ -1,0 +1,91 @@
+"""One port: a service, with the standard health and reflection services beside it."""
+
+import errno
+import logging
+import socket
+from typing import Any
+
+import grpc
+from google.protobuf import descriptor_pb2, descriptor_pool
+
+from ..config import StartupError
+from . import limits
+from .service import Service
+
+_log = logging.getLogger(__name__)
+_CLOSE_GRACE_S = 5.0  # For replies that are made but not yet read.
+_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # Or a second server would share a busy port in silence.
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    ("grpc.max_send_message_length", limits.MESSAGE_BYTES),
+    # Gateways ping while idle, and upstream allows a ping every 10 s. Half leaves room for jitter.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+)
+
+
+def check_port(host: str, port: int) -> None:
+    """gRPC reports a failed bind in several lines, and hides the cause."""
+    try:
+        addresses = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        for family, kind, _, _, address in addresses:
+            try:
+                with socket.socket(family, kind) as probe:
+                    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                    probe.bind(address)
+            except OSError as error:
+                # "localhost" may name an IPv6 address on a machine that has none.
+                if len(addresses) == 1 or error.errno == errno.EADDRINUSE:
+                    raise
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise StartupError(f"cannot listen on {_join(host, port)}: {reason}") from None
+
+
+class Listener:
+    def __init__(self, host: str, port: int) -> None:
+        self._server = grpc.aio.server(options=_OPTIONS)
+        self._health: Any = None
+        try:
+            self.port = self._server.add_insecure_port(_join(host, port))
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {_join(host, port)}") from None
+        self.address = _join(host, self.port)
+
+    async def start(self, service: Service) -> None:
+        handler = grpc.method_handlers_generic_handler(service.name, dict(service.methods))
+        self._server.add_generic_rpc_handlers([handler])
+        try:
+            await self._add_standard_services(service)
+        except ImportError as error:
+            _log.warning("grpc.health.v1 and reflection are off: %s", error)
+        await self._server.start()
+
+    async def stop_serving(self) -> None:
+        """Tell health checkers to send no more work."""
+        if self._health is not None:
+            await self._health.enter_graceful_shutdown()
+
+    async def close(self) -> None:
+        await self._server.stop(_CLOSE_GRACE_S)
+
+    async def _add_standard_services(self, service: Service) -> None:
+        from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+        from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+        self._health = health.aio.HealthServicer()
+        await self._health.set(service.name, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+
+        # A pool of its own, because our stubs register the messages under prefixed names.
+        pool = descriptor_pool.DescriptorPool()
+        for file in descriptor_pb2.FileDescriptorSet.FromString(service.descriptors).file:
+            pool.Add(file)
+        for module in (health_pb2, reflection_pb2):
+            pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+        names = [service.name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._server, pool)
+
+
+def _join(host: str, port: int) -> str:
+    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"

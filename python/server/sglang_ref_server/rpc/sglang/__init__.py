@@ -1,0 +1,5 @@
+"""The codec of `sglang.grpc.scheduler.SglangScheduler`."""
+
+from .servicer import service
+
+__all__ = ["service"]

@@ -1,0 +1,84 @@
+"""Real servers on loopback: in this process, or as the installed command."""
+
+import asyncio
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import Future
+
+from sglang_ref_server import app
+from sglang_ref_server.config import ServerConfig
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COMMAND = [sys.executable, "-m", "sglang_ref_server"]
+
+
+@contextlib.contextmanager
+def serve(model_path="tiny", **flags):
+    """Yields an `app.Server` that runs on a thread. `flags` are ServerConfig's fields."""
+    config = ServerConfig(model_path=str(model_path), **{"port": 0, "device": "cpu", **flags})
+    started = Future()
+
+    async def main():
+        try:
+            async with app.serving(config) as server:
+                done = asyncio.Event()
+                started.set_result((server, asyncio.get_running_loop(), done))
+                await done.wait()
+                server.worker.abort_all()
+        except BaseException as error:
+            if started.done():
+                raise
+            started.set_exception(error)
+
+    thread = threading.Thread(target=asyncio.run, args=(main(),), daemon=True)
+    thread.start()
+    server, loop, done = started.result()
+    try:
+        yield server
+    finally:
+        loop.call_soon_threadsafe(done.set)
+        thread.join()
+
+
+@contextlib.contextmanager
+def spawn(*flags, command=COMMAND, **popen):
+    """Yields a process with `.address`, and `.facts` from its ready line."""
+    arguments = [*command, "--port", "0", *map(str, flags)]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, **popen) as process:
+        try:
+            line = process.stdout.readline()
+            ready = re.fullmatch(r"ready grpc://(\S+) (.*)\n", line)
+            assert ready, f"the server printed {line!r}"
+            process.address = ready[1]
+            process.facts = {
+                key: json.loads(value) if value.startswith('"') else value
+                for key, value in re.findall(r'(\w+)=("(?:[^"\\]|\\.)*"|\S+)', ready[2])
+            }
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def engine_held(server):
+    """Stops the engine between two steps. Requests sent inside the block then start together."""
+    held, release = threading.Event(), threading.Event()
+    server.worker.engine.call(lambda _: (held.set(), release.wait()))
+    held.wait()
+    try:
+        yield
+    finally:
+        release.set()
+
+
+def eventually(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.002)
+    return value
