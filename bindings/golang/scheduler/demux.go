@@ -1,0 +1,155 @@
+package scheduler
+
+import (
+	"fmt"
+	"slices"
+)
+
+// A demux follows the samples that are interleaved on one Generate stream. It does no I/O.
+type demux struct {
+	request  *Request
+	streamed bool
+	result   Result
+	finished []bool
+	open     int
+}
+
+func newDemux(request *Request, streamed bool) *demux {
+	n := request.samples()
+	completions := make([]Completion, n)
+	for index := range completions {
+		completions[index].Index = index
+	}
+	return &demux{
+		request:  request,
+		streamed: streamed,
+		result:   Result{RequestID: request.RequestID, Completions: completions},
+		finished: make([]bool, n),
+		open:     n,
+	}
+}
+
+// feed takes the stream's next message, and reports false if it held nothing to pass on.
+func (d *demux) feed(u update) (Event, bool, error) {
+	index, err := d.indexOf(u)
+	if err != nil {
+		return Event{}, false, err
+	}
+	sample := &d.result.Completions[index]
+	tokenIDs, err := unseenTokens(u, len(sample.TokenIDs))
+	if err != nil {
+		return Event{}, false, err
+	}
+	logprobs, err := d.logprobsOf(tokenIDs, u)
+	if err != nil {
+		return Event{}, false, err
+	}
+	sample.TokenIDs = append(sample.TokenIDs, tokenIDs...)
+	sample.Logprobs = append(sample.Logprobs, logprobs...)
+	d.notePrompt(u)
+	d.result.Usage.CompletionTokens += len(tokenIDs)
+
+	event := Event{Index: index, TokenIDs: tokenIDs, Logprobs: logprobs, Usage: d.result.Usage}
+	if u.ending == nil {
+		return event, len(tokenIDs) > 0, nil
+	}
+	if err := d.finish(sample, u.ending); err != nil {
+		return Event{}, false, err
+	}
+	event.Completion = sample
+	if d.open == 0 {
+		event.Result = &d.result
+	}
+	return event, true, nil
+}
+
+// end takes the stream's OK status, which is a success only if every sample has finished.
+func (d *demux) end() error {
+	if d.open == 0 {
+		return nil
+	}
+	var unfinished []int
+	for index, finished := range d.finished {
+		if !finished {
+			unfinished = append(unfinished, index)
+		}
+	}
+	message := fmt.Sprintf("the stream ended with samples %v unfinished", unfinished)
+	return &IncompleteStreamError{ProtocolError: ProtocolError{Message: message}, Partial: &d.result}
+}
+
+func (d *demux) indexOf(u update) (int, error) {
+	// Upstream gives every unstreamed sample the index 0, so those are numbered by arrival.
+	if !d.streamed && u.index == 0 && d.open > 0 {
+		return slices.Index(d.finished, false), nil
+	}
+	if u.index < 0 || u.index >= len(d.finished) {
+		return 0, protocolErrorf("the server sent sample %d, but N is %d", u.index, len(d.finished))
+	}
+	if d.finished[u.index] {
+		return 0, protocolErrorf("the server sent more of sample %d after its end", u.index)
+	}
+	return u.index, nil
+}
+
+// unseenTokens returns the tokens of u that no chunk has brought. Depending on the server, a last
+// message holds the whole sample, or a last step that may have been sent already; its count tells.
+func unseenTokens(u update, seen int) ([]uint32, error) {
+	if u.ending == nil || seen == 0 && u.ending.totalTokens == 0 {
+		return u.tokenIDs, nil
+	}
+	missing := u.ending.totalTokens - seen
+	if missing > len(u.tokenIDs) {
+		return nil, protocolErrorf("sample %d has %d tokens, but only %d arrived",
+			u.index, u.ending.totalTokens, seen+len(u.tokenIDs))
+	}
+	if missing <= 0 {
+		return nil, nil
+	}
+	return last(u.tokenIDs, missing), nil
+}
+
+// logprobsOf returns the records for tokenIDs, which are the last tokens of u.
+func (d *demux) logprobsOf(tokenIDs []uint32, u update) ([]TokenLogprob, error) {
+	if !d.request.wantsLogprobs() || len(tokenIDs) == 0 {
+		return nil, nil
+	}
+	records := last(u.logprobs, len(tokenIDs))
+	if !slices.EqualFunc(records, tokenIDs, func(record TokenLogprob, id uint32) bool { return record.TokenID == id }) {
+		return nil, protocolErrorf("the logprobs of sample %d are missing or belong to other tokens", u.index)
+	}
+	if len(d.request.TokenIDsLogprob) > 0 && records[0].Requested == nil {
+		return nil, tokenIDsLogprobIgnored()
+	}
+	return records, nil
+}
+
+// notePrompt keeps the first account of the prompt, which every sample repeats.
+func (d *demux) notePrompt(u update) {
+	if usage := &d.result.Usage; usage.PromptTokens == 0 {
+		usage.PromptTokens, usage.CachedTokens = u.promptTokens, u.cachedTokens
+	}
+	if d.request.PromptLogprobs && d.result.PromptLogprobs == nil {
+		d.result.PromptLogprobs = u.promptLogprobs
+	}
+}
+
+func (d *demux) finish(sample *Completion, end *ending) error {
+	if d.request.maxNewTokens() == 0 && len(d.request.TokenIDsLogprob) > 0 {
+		if end.nextTokenLogprobs == nil && end.finishReason != "abort" {
+			return tokenIDsLogprobIgnored()
+		}
+		sample.NextTokenLogprobs = end.nextTokenLogprobs
+	}
+	sample.FinishReason = end.finishReason
+	sample.MatchedTokenID = end.matchedTokenID
+	sample.MatchedStop = end.matchedStop
+	d.finished[sample.Index] = true
+	d.open--
+	return nil
+}
+
+// Older servers accept the field and send nothing for it.
+func tokenIDsLogprobIgnored() error {
+	return &UnsupportedError{Option: "TokenIDsLogprob", Reason: "it sent no logprobs for those tokens"}
+}

@@ -1,0 +1,115 @@
+package scheduler
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"strconv"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// ErrInvalidRequest is wrapped by the error for a [Request] that no server could accept. Nothing was
+// sent.
+var ErrInvalidRequest = errors.New("scheduler: invalid request")
+
+// A ServerError means that a call failed: the server refused it, broke, or was not reached in time.
+// [status.Code] returns its Code, even if the server reported the failure inside the stream.
+type ServerError struct {
+	Code    codes.Code
+	Message string
+
+	original *status.Status // nil unless the failure came as a status, which may hold details
+}
+
+func (e *ServerError) Error() string { return fmt.Sprintf("scheduler: %s: %s", e.Code, e.Message) }
+
+// GRPCStatus is what package status looks for.
+func (e *ServerError) GRPCStatus() *status.Status {
+	if e.original != nil {
+		return e.original
+	}
+	return status.New(e.Code, e.Message)
+}
+
+// Is makes a cancelled call match [context.Canceled], and a late one [context.DeadlineExceeded].
+func (e *ServerError) Is(target error) bool {
+	return e.Code == codes.Canceled && target == context.Canceled ||
+		e.Code == codes.DeadlineExceeded && target == context.DeadlineExceeded
+}
+
+// A ContextLengthError is the [ServerError] for a prompt that is too long.
+type ContextLengthError struct {
+	ServerError
+	PromptTokens int
+	// Limit is the number of tokens that the server gave as its limit.
+	Limit int
+}
+
+func (e *ContextLengthError) Unwrap() error { return &e.ServerError }
+
+// A ProtocolError means that the server's answer breaks the protocol's rules.
+type ProtocolError struct {
+	Message string
+}
+
+func (e *ProtocolError) Error() string { return "scheduler: " + e.Message }
+
+// An IncompleteStreamError is the [ProtocolError] for a stream that ended with a sample unfinished.
+type IncompleteStreamError struct {
+	ProtocolError
+	// Partial holds what had arrived.
+	Partial *Result
+}
+
+func (e *IncompleteStreamError) Unwrap() error { return &e.ProtocolError }
+
+// An UnsupportedError means that this server cannot honour an option. It matches
+// [errors.ErrUnsupported].
+type UnsupportedError struct {
+	// Option is the name of the field in [Request].
+	Option string
+	Reason string
+}
+
+func (e *UnsupportedError) Error() string {
+	return fmt.Sprintf("scheduler: this server cannot honour %s: %s", e.Option, e.Reason)
+}
+
+func (e *UnsupportedError) Unwrap() error { return errors.ErrUnsupported }
+
+// Only its text tells a long prompt from other refusals. The first wording is sglang-ref-server's,
+// and the others are SGLang's.
+var tooLong = []*regexp.Regexp{
+	regexp.MustCompile(`the prompt has (\d+) tokens, but the limit is (\d+)`),
+	regexp.MustCompile(`Input length \((\d+) tokens\) exceeds the maximum allowed length \((\d+) tokens\)`),
+	regexp.MustCompile(`The input \((\d+) tokens\) is longer than the model's context length \((\d+) tokens\)`),
+}
+
+// classify returns failure as the most specific error that fits it.
+func classify(failure ServerError) error {
+	for _, wording := range tooLong {
+		match := wording.FindStringSubmatch(failure.Message)
+		if match == nil {
+			continue
+		}
+		promptTokens, promptErr := strconv.Atoi(match[1])
+		limit, limitErr := strconv.Atoi(match[2])
+		if promptErr == nil && limitErr == nil {
+			return &ContextLengthError{ServerError: failure, PromptTokens: promptTokens, Limit: limit}
+		}
+	}
+	return &failure
+}
+
+// callError converts an error from gRPC.
+func callError(err error) error {
+	original := status.Convert(err)
+	return classify(ServerError{Code: original.Code(), Message: original.Message(), original: original})
+}
+
+func protocolErrorf(format string, args ...any) error {
+	return &ProtocolError{Message: fmt.Sprintf(format, args...)}
+}

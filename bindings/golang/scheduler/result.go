@@ -1,0 +1,79 @@
+package scheduler
+
+// A Result is everything that a request produced.
+type Result struct {
+	RequestID string
+	// Completions holds one entry per sample, in index order.
+	Completions []Completion
+	// PromptLogprobs holds one entry per prompt token, or none if they were not asked for.
+	PromptLogprobs []PromptLogprob
+	Usage          Usage
+}
+
+// A Completion is one whole sample.
+type Completion struct {
+	Index int
+	// TokenIDs holds every generated token, including the one that stopped the sample.
+	TokenIDs []uint32
+	// Logprobs holds one entry per token, or none if they were not asked for.
+	Logprobs []TokenLogprob
+	// FinishReason is usually "stop", "length" or "abort". It is empty for the unfinished samples in
+	// [IncompleteStreamError.Partial].
+	FinishReason string
+	// MatchedTokenID is the token that ended the sample, if the server named one.
+	MatchedTokenID *uint32
+	// MatchedStop is the stop string that ended the sample, if the server named one.
+	MatchedStop string
+	// NextTokenLogprobs holds, when MaxNewTokens is 0, the tokens of [Request.TokenIDsLogprob] right
+	// after the prompt.
+	NextTokenLogprobs []Candidate
+}
+
+// An Event is what one sample gained. A sample's events add up to its [Completion].
+//
+// Events may be kept, but share memory with the [Result]: copy before changing one.
+type Event struct {
+	Index int
+	// TokenIDs holds the new tokens only. It can be empty in a sample's last event.
+	TokenIDs []uint32
+	// Logprobs holds one entry per new token, or none if they were not asked for.
+	Logprobs []TokenLogprob
+	// Usage counts the whole request so far.
+	Usage Usage
+	// Completion is set in a sample's last event.
+	Completion *Completion
+	// Result is set in the stream's last event, to what [Client.Generate] would have returned.
+	Result *Result
+}
+
+// Usage holds a request's token counts. The prompt counts once, however many samples share it.
+type Usage struct {
+	PromptTokens     int
+	CachedTokens     int
+	CompletionTokens int
+}
+
+// A TokenLogprob is a generated token and its natural-log probability, which may be -Inf.
+type TokenLogprob struct {
+	TokenID uint32
+	Logprob float64
+	// Top holds the [Request.TopLogprobs] likeliest tokens at this position, best first.
+	Top []Candidate
+	// Requested holds the tokens of [Request.TokenIDsLogprob] at this position.
+	Requested []Candidate
+}
+
+// A PromptLogprob is a prompt token and its natural-log probability given the tokens before it.
+type PromptLogprob struct {
+	TokenID uint32
+	// Logprob is nil for the first token: nothing precedes it.
+	Logprob *float64
+	// Top holds the [Request.TopLogprobs] likeliest tokens at this position, best first.
+	Top []Candidate
+}
+
+// A Candidate is a token that could stand at some position, and its logprob there.
+type Candidate struct {
+	TokenID uint32
+	Logprob float64
+}
