@@ -31,7 +31,8 @@ class Tokenizer:
         if _files.TOKENIZER not in files:
             raise ValueError(f"it has no {_files.TOKENIZER}")
         self._source = source
-        self._spec = _parse_json(files, _files.TOKENIZER) | {"padding": None, "truncation": None}
+        self._spec = _parse_json(files, _files.TOKENIZER)
+        self._spec.update(padding=None, truncation=None)
         try:
             ids = _model_vocabulary(self._spec["model"]["vocab"])
             added = self._spec.get("added_tokens") or []

@@ -1,0 +1,116 @@
+"""Splits a Generate stream by sample, and checks that each one ends exactly once."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from sglang_scheduler._request import Request
+from sglang_scheduler._sample_text import SampleText
+from sglang_scheduler._update import Finish, Update
+from sglang_scheduler.errors import IncompleteStreamError, ProtocolError
+from sglang_scheduler.text import Tokenizer
+from sglang_scheduler.types import (
+    Completion,
+    Delta,
+    GenerateResult,
+    PromptLogprob,
+    TokenLogprob,
+    Usage,
+)
+
+
+@dataclass(slots=True)
+class _Sample:
+    index: int
+    text: SampleText | None
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+    completion: Completion | None = None
+
+    def snapshot(self, finish: Finish | None) -> Completion:
+        return Completion(
+            index=self.index,
+            token_ids=self.token_ids,
+            text="".join(self.pieces) if self.text else None,
+            finish_reason=finish.reason if finish else None,
+            matched_stop=finish.matched_stop if finish else None,
+            logprobs=self.logprobs,
+            next_token_logprobs=finish.next_token_logprobs if finish else {},
+        )
+
+
+class Demux:
+    """Takes updates and appends the caller's events to `events`. It does no I/O."""
+
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer | None, events: deque[Delta | Completion]
+    ) -> None:
+        self._request = request
+        self._tokenizer = tokenizer
+        self._events = events
+        self._samples: dict[int, _Sample] = {}
+        self._prompt_logprobs: list[PromptLogprob] = []
+        self._prompt_tokens = self._cached_tokens = 0
+
+    def feed(self, update: Update) -> None:
+        sample = self._samples.get(update.index) or self._sample(update.index)
+        if sample.completion is not None:
+            raise ProtocolError(f"the server sent more of sample {update.index} after its end")
+        # Every message repeats these, except that an abort may leave them 0.
+        if update.prompt_tokens > self._prompt_tokens:
+            self._prompt_tokens = update.prompt_tokens
+        if update.cached_tokens > self._cached_tokens:
+            self._cached_tokens = update.cached_tokens
+        if update.prompt_logprobs is not None:
+            self._prompt_logprobs = update.prompt_logprobs
+
+        sample.token_ids += update.token_ids
+        sample.logprobs += update.logprobs
+        text = None
+        if sample.text is not None:
+            text = sample.text.push(update.token_ids)
+            if update.finish is not None:
+                text += sample.text.finish(update.finish)
+            sample.pieces.append(text)
+        if update.token_ids or text:
+            self._events.append(Delta(update.index, update.token_ids, text, update.logprobs))
+        if update.finish is not None:
+            sample.completion = sample.snapshot(update.finish)
+            self._events.append(sample.completion)
+
+    def abort(self) -> None:
+        """End the unfinished samples on the server's behalf, once the call is cancelled."""
+        for index in self._unfinished():
+            self.feed(Update(index, [], [], 0, 0, None, Finish("abort")))
+
+    def end(self) -> GenerateResult:
+        """Call this when the stream has closed without an error."""
+        samples = map(self._sample, range(self._request.n))
+        result = GenerateResult(
+            request_id=self._request.request_id,
+            completions=[sample.completion or sample.snapshot(None) for sample in samples],
+            prompt_logprobs=self._prompt_logprobs,
+            usage=self.usage(),
+        )
+        if unfinished := self._unfinished():
+            message = f"the stream ended with samples {unfinished} unfinished"
+            raise IncompleteStreamError(message, result)
+        return result
+
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            completion_tokens=sum(len(sample.token_ids) for sample in self._samples.values()),
+        )
+
+    def _unfinished(self) -> list[int]:
+        return [i for i in range(self._request.n) if self._sample(i).completion is None]
+
+    def _sample(self, index: int) -> _Sample:
+        if index not in self._samples:
+            if index >= self._request.n:
+                raise ProtocolError(f"the server sent sample {index}, but n is {self._request.n}")
+            text = SampleText(self._tokenizer, self._request) if self._tokenizer else None
+            self._samples[index] = _Sample(index, text)
+        return self._samples[index]

@@ -1,0 +1,43 @@
+"""A call described as data, so that either client can make it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from sglang_scheduler.errors import ProtocolError
+
+MAX_MESSAGE_BYTES = 256 << 20  # SGLang's limit in both directions.
+
+_T = TypeVar("_T")
+_M = TypeVar("_M", bound=Message)
+
+
+@dataclass(frozen=True, slots=True)
+class Rpc(Generic[_T]):
+    """A call whose replies are all gathered before `decode` sees them."""
+
+    path: str
+    payload: bytes
+    decode: Callable[[list[bytes]], _T]
+
+    def check_size(self, reply_bytes: int) -> None:
+        if reply_bytes > MAX_MESSAGE_BYTES:
+            raise ProtocolError(f"{self.path} sent more than {MAX_MESSAGE_BYTES >> 20} MiB")
+
+
+def unary(path: str, request: Message, reply: type[_M], convert: Callable[[_M], _T]) -> Rpc[_T]:
+    def decode(replies: list[bytes]) -> _T:
+        if len(replies) != 1:
+            raise ProtocolError(f"{path} sent {len(replies)} replies instead of one")
+        return convert(parse(reply, replies[0]))
+
+    return Rpc(path, request.SerializeToString(), decode)
+
+
+def parse(message_type: type[_M], data: bytes) -> _M:
+    try:
+        return message_type.FromString(data)
+    except DecodeError as error:
+        raise ProtocolError(f"the server sent a malformed {message_type.__name__}") from error

@@ -1,0 +1,34 @@
+"""A server's failure, sent as a gRPC status or inside a message, as one of our exceptions."""
+
+import re
+
+from grpc import StatusCode
+
+from sglang_scheduler.errors import ContextLengthError, ServerError
+
+# Only the text tells an overlong prompt from any other refusal. The first wording is ours.
+_TOO_LONG = (
+    r"the prompt has (\d+) tokens, but the limit is (\d+)",
+    r"Input length \((\d+) tokens\) exceeds the maximum allowed length \((\d+) tokens\)",
+    r"The input \((\d+) tokens\) is longer than the model's context length \((\d+) tokens\)",
+)
+_CODE_OF_HTTP_STATUS = {
+    "400": StatusCode.INVALID_ARGUMENT,
+    "404": StatusCode.NOT_FOUND,
+    "408": StatusCode.DEADLINE_EXCEEDED,
+    "429": StatusCode.RESOURCE_EXHAUSTED,
+    "503": StatusCode.UNAVAILABLE,
+    "504": StatusCode.DEADLINE_EXCEEDED,
+}
+
+
+def from_status(code: StatusCode, message: str | None) -> ServerError:
+    message = message or ""
+    for wording in _TOO_LONG:
+        if found := re.search(wording, message):
+            return ContextLengthError(code, message, int(found[1]), int(found[2]))
+    return ServerError(code, message)
+
+
+def from_http_status(http_status: str, message: str) -> ServerError:
+    return from_status(_CODE_OF_HTTP_STATUS.get(http_status, StatusCode.INTERNAL), message)
