@@ -1,0 +1,93 @@
+import random
+
+import pytest
+
+from sglang_ref_server.engine.events import Failure
+from sglang_ref_server.engine.request import Logprobs, Sampling, Stopping
+from tests.support.paper_model import VOCAB, Bench
+
+
+def random_fields(rng, stems, max_length):
+    prompt = rng.choice(stems)[: rng.randint(1, max_length - 1)]
+    if rng.random() < 0.5:
+        prompt[rng.randrange(len(prompt))] = rng.randrange(VOCAB)
+    return {
+        "prompt": prompt,
+        "seed": rng.randrange(3),
+        "n": rng.choice([1, 1, 2, 5]),
+        "sampling": Sampling(temperature=rng.choice([0.0, 1.0])),
+        "stopping": Stopping(
+            max_new_tokens=rng.choice([None, 0, 1, 3, 12]),
+            token_ids=frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 1]))),
+        ),
+        "logprobs": Logprobs(),
+        "score_prompt_from": rng.choice([None, None, rng.randint(1, len(prompt))]),
+        "stream_interval": rng.choice([None, 1, 3]),
+    }
+
+
+def storm(seed):
+    """Random arrivals, aborts, flushes and failed steps, on a pool that fits few requests."""
+    rng = random.Random(seed)
+    page_size, page_count = rng.choice([1, 2, 4, 5]), rng.randint(4, 12)
+    max_length = rng.randint(4, page_count * page_size)
+    bench = Bench(
+        page_count,
+        page_size,
+        max_length=max_length,
+        max_running=rng.randint(1, 8),
+        max_queued=rng.choice([2, 1000]),
+        prefill_tokens_per_step=rng.choice([1, 3, 1000]),
+        cache_prefixes=rng.random() < 0.8,
+    )
+    stems = [[rng.randrange(VOCAB) for _ in range(max_length)] for _ in range(2)]
+    sent = {}
+    for _ in range(120):
+        chance = rng.random()
+        if chance < 0.25:
+            fields = random_fields(rng, stems, max_length)
+            sent[bench.add(**fields)] = fields
+        elif chance < 0.30 and sent:
+            bench.scheduler.abort(rng.choice(list(sent)[-6:]))
+        elif chance < 0.33:
+            bench.scheduler.flush_cache()
+        elif chance < 0.34 and not bench.scheduler.idle:
+            bench.scheduler.plan()
+            bench.scheduler.fail_step("on purpose")
+        elif not bench.scheduler.idle:
+            bench.step()
+        bench.scheduler.check_pages()
+    bench.finish()
+    return bench, sent, max_length
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_every_sample_ends_once_with_its_solo_output_and_no_page_leaks(seed):
+    bench, sent, max_length = storm(seed)
+    load = bench.scheduler.load()
+    assert (load.running, load.waiting, load.used_tokens) == (0, 0, 0)
+    for request, fields in sent.items():
+        events = bench.of(request)
+        failed = isinstance(events[-1], Failure)
+        updates = events[:-1] if failed else events
+        alone = Bench(page_count=400, page_size=1, max_length=max_length, cache_prefixes=False)
+        twin = alone.add(**fields)
+        alone.finish()
+        for index in range(request.n):
+            own = [update for update in updates if update.index == index]
+            assert all(update.finish is None for update in own[:-1])
+            assert failed or own[-1].finish is not None
+            output = [token for update in own for token in update.tokens]
+            expected = alone.output(twin, index)
+            if failed or own[-1].finish.reason == "abort":
+                assert output == expected[: len(output)]
+            else:
+                assert output == expected
+                assert own[0].prompt_scores == alone.of(twin)[0].prompt_scores
+                assert own[0].cached_tokens < len(request.prompt)
+
+
+def test_the_storms_do_preempt_and_reuse_prefixes():
+    loads = [storm(seed)[0].scheduler.load() for seed in range(20)]
+    assert sum(load.preemptions > 0 for load in loads) >= 10
+    assert sum(load.cached_tokens > 0 for load in loads) >= 10

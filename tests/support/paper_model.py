@@ -1,0 +1,78 @@
+"""A runner without a model, for driving the scheduler step by step.
+
+Its "KV" for a position is a hash of the tokens so far, read back through the page table. A page
+that is stale, shared by mistake or not copied therefore changes the tokens that come out.
+"""
+
+from sglang_ref_server.engine.events import Token
+from sglang_ref_server.engine.request import Request, Stopping
+from sglang_ref_server.engine.runner import Capacity
+from sglang_ref_server.engine.scheduler import Limits, Scheduler
+
+VOCAB = 7
+
+
+def token_after(states, pick):
+    draw = hash((*states, pick.uniform))
+    return Token(draw % VOCAB if pick.given is None else pick.given, -(draw % 1000) / 100)
+
+
+class PaperRunner:
+    def __init__(self, page_count, page_size):
+        self.capacity = Capacity(page_count=page_count, page_size=page_size)
+        self.pages = [[None] * page_size for _ in range(page_count)]
+        self.computed_tokens = 0
+
+    def run(self, plan):
+        size = self.capacity.page_size
+        for source, target in plan.page_copies:
+            self.pages[target] = list(self.pages[source])
+        results = []
+        for span in plan.spans:
+            states = [self.pages[span.page_ids[p // size]][p % size] for p in range(span.start)]
+            for position, token_id in enumerate(span.token_ids, span.start):
+                states.append(hash((states[-1] if states else 0, token_id)))
+                self.pages[span.page_ids[position // size]][position % size] = states[-1]
+            self.computed_tokens += len(span.token_ids)
+            results.append([token_after(states[: pick.position + 1], pick) for pick in span.picks])
+        return results
+
+
+class Bench:
+    """A scheduler, its runner, and every event so far."""
+
+    def __init__(self, page_count=64, page_size=4, **limits):
+        self.runner = PaperRunner(page_count, page_size)
+        defaults = {
+            "max_length": page_count * page_size,
+            "max_running": 16,
+            "max_queued": 1000,
+            "prefill_tokens_per_step": 1000,
+        }
+        self.scheduler = Scheduler(self.runner.capacity, Limits(**defaults | limits), None)
+        self.events = []
+
+    def add(self, prompt, new_tokens=4, **fields):
+        defaults = {"request_id": "", "seed": 0, "stopping": Stopping(max_new_tokens=new_tokens)}
+        request = Request(prompt=tuple(prompt), **defaults | fields)
+        self.scheduler.add(request)
+        return request
+
+    def step(self):
+        plan = self.scheduler.plan()
+        assert plan.spans, "a step made no progress"
+        self.scheduler.apply(plan, self.runner.run(plan))
+        self.scheduler.check_pages()
+        return plan
+
+    def finish(self):
+        while not self.scheduler.idle:
+            self.step()
+
+    def of(self, request):
+        self.events += self.scheduler.take_events()
+        return [event for event in self.events if event.request is request]
+
+    def output(self, request, index=0):
+        updates = [update for update in self.of(request) if update.index == index]
+        return [token for update in updates for token in update.tokens]
