@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"unicode/utf8"
 )
 
 // UntilContextFull, as [Request.MaxNewTokens], sets no limit but the server's context length.
@@ -93,6 +94,11 @@ func (r *Request) validate() error {
 	}
 	if _, both := r.CustomParams[seedKey]; both && r.Seed != nil {
 		return fmt.Errorf("%w: Seed and CustomParams[%q] are both set", ErrInvalidRequest, seedKey)
+	}
+	for i, stop := range r.Stop {
+		if stop == "" || !utf8.ValidString(stop) {
+			return fmt.Errorf("%w: Stop[%d] is empty or not UTF-8", ErrInvalidRequest, i)
+		}
 	}
 	for id, bias := range r.LogitBias {
 		if math.IsNaN(bias) {

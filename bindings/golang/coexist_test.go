@@ -1,0 +1,97 @@
+package golang_test
+
+import (
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/encoding/prototext"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protodesc"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
+	"google.golang.org/protobuf/types/descriptorpb"
+	"google.golang.org/protobuf/types/dynamicpb"
+
+	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
+)
+
+// This does what plainly generated stubs do at start-up: it enters the real paths and names in the
+// global registries, which panic if our stubs hold any of them.
+func init() {
+	var set descriptorpb.FileDescriptorSet
+	check(proto.Unmarshal(must(os.ReadFile("gen/sglang/descriptors.binpb")), &set))
+	for _, description := range set.File {
+		if strings.HasPrefix(description.GetName(), "google/protobuf/") {
+			continue
+		}
+		file := must(protodesc.NewFile(description, protoregistry.GlobalFiles))
+		check(protoregistry.GlobalFiles.RegisterFile(file))
+		for i := range file.Messages().Len() {
+			check(protoregistry.GlobalTypes.RegisterMessage(dynamicpb.NewMessageType(file.Messages().Get(i))))
+		}
+	}
+}
+
+func TestAPlainClientCallsOurServerStubs(t *testing.T) {
+	conn := fake.Connect(t, fake.Serve(t, fake.Worker{OnGenerate: fake.Count}.Server()))
+	response := plain("GenerateResponse", "")
+	// With one sample and no streaming there is one response, as in a unary call.
+	check(conn.Invoke(t.Context(), "/sglang.grpc.scheduler.SglangScheduler/Generate",
+		plain("GenerateRequest", "sampling_params {n: 1, max_new_tokens: 2}"), response))
+
+	want := plain("GenerateResponse", `complete {
+		output_ids: [10, 11], finish_reason: "length", prompt_tokens: 2, completion_tokens: 2, cached_tokens: 1
+		output_logprobs {token_ids: [10, 11], token_logprobs: [-1.25, -1.375]}}`)
+	if !proto.Equal(response, want) {
+		t.Errorf("got %v, want %v", response, want)
+	}
+}
+
+func TestOurClientCallsAPlainServer(t *testing.T) {
+	prompts := make(chan proto.Message, 1)
+	generate := func(_ any, stream grpc.ServerStream) error {
+		request := plain("GenerateRequest", "")
+		if err := stream.RecvMsg(request); err != nil {
+			return err
+		}
+		fields := request.ProtoReflect()
+		prompts <- fields.Get(fields.Descriptor().Fields().ByName("tokenized")).Message().Interface()
+		return stream.SendMsg(plain("GenerateResponse", "complete {output_ids: [8, 9], completion_tokens: 2}"))
+	}
+	server := grpc.NewServer()
+	server.RegisterService(&grpc.ServiceDesc{
+		ServiceName: "sglang.grpc.scheduler.SglangScheduler",
+		Streams:     []grpc.StreamDesc{{StreamName: "Generate", ServerStreams: true, Handler: generate}},
+	}, nil)
+
+	client := scheduler.NewClient(fake.Connect(t, fake.Serve(t, server)))
+	result := must(client.Generate(t.Context(), scheduler.Request{InputIDs: []uint32{5, 6}}))
+	if prompt := <-prompts; !proto.Equal(prompt, plain("TokenizedInput", "input_ids: [5, 6]")) {
+		t.Errorf("the server got %v", prompt)
+	}
+	if ids := result.Completions[0].TokenIDs; !slices.Equal(ids, []uint32{8, 9}) {
+		t.Errorf("the client got %v", ids)
+	}
+}
+
+// plain makes a message of the unprefixed copy.
+func plain(name protoreflect.FullName, text string) proto.Message {
+	message := must(protoregistry.GlobalTypes.FindMessageByName("sglang.grpc.scheduler." + name)).New().Interface()
+	check(prototext.Unmarshal([]byte(text), message))
+	return message
+}
+
+func check(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+func must[T any](value T, err error) T {
+	check(err)
+	return value
+}

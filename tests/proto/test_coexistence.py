@@ -1,0 +1,69 @@
+"""Our stubs beside upstream's. Descriptor pools are per process, so each case gets its own."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+OURS = """
+from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as ours
+from sglang_scheduler.proto.sglang import sglang_scheduler_pb2_grpc as ours_grpc
+"""
+
+UPSTREAM = """
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as theirs
+from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as theirs_grpc
+"""
+
+CALL_EACH_OTHER = """
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from google.protobuf.internal import api_implementation
+from google.protobuf.struct_pb2 import Struct
+
+print(api_implementation.Type())
+
+
+def call(client, client_grpc, served, served_grpc):
+    class Worker(served_grpc.SglangSchedulerServicer):
+        def Generate(self, request, context):
+            seed = int(request.sampling_params.custom_params["sampling_seed"])
+            yield served.GenerateResponse(complete={"output_ids": [seed]})
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    served_grpc.add_SglangSchedulerServicer_to_server(Worker(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+
+    params = Struct()
+    params["sampling_seed"] = 7
+    request = client.GenerateRequest()
+    request.sampling_params.custom_params.CopyFrom(params)
+    with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+        [response] = client_grpc.SglangSchedulerStub(channel).Generate(request)
+    server.stop(None).wait()
+    return response
+
+
+print(*call(theirs, theirs_grpc, ours, ours_grpc).complete.output_ids)
+response = call(ours, ours_grpc, theirs, theirs_grpc)
+print(*pickle.loads(pickle.dumps(response)).complete.output_ids)
+"""
+
+
+@pytest.mark.parametrize("runtime", ["upb", "python"])
+@pytest.mark.parametrize(
+    "imports", [(OURS, UPSTREAM), (UPSTREAM, OURS)], ids=["ours first", "upstream first"]
+)
+def test_both_sets_of_stubs_load_and_call_each_other(runtime, imports):
+    process = subprocess.run(
+        [sys.executable, "-c", "\n".join([*imports, CALL_EACH_OTHER])],
+        env={**os.environ, "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": runtime},
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr
+    assert process.stdout.split() == [runtime, "7", "7"]
