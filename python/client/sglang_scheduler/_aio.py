@@ -121,6 +121,7 @@ class AsyncSchedulerClient:
         self._closed = False
         self._learning = asyncio.Lock()
         self._streams: weakref.WeakSet[AsyncStream] = weakref.WeakSet()
+        self._calls: weakref.WeakSet[Any] = weakref.WeakSet()
 
     async def generate(
         self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]
@@ -162,6 +163,8 @@ class AsyncSchedulerClient:
     async def close(self) -> None:
         """Disconnect. Calls in progress, and any later ones, fail with CANCELLED."""
         self._closed = True
+        for call in list(self._calls):  # Older releases of gRPC leave them running.
+            call.cancel()
         if self._channel is not None:
             await self._channel.close()
 
@@ -233,4 +236,6 @@ class AsyncSchedulerClient:
             self._channel = grpc.aio.insecure_channel(self._address, _transport.CHANNEL_OPTIONS)
         # On the wire a unary call is a stream of one reply, so one kind of call serves for all.
         method: Any = self._channel.unary_stream(path)
-        return method(payload, timeout=deadline.remaining_s())
+        call = method(payload, timeout=deadline.remaining_s())
+        self._calls.add(call)
+        return call
