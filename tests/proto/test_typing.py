@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 # A line that must be refused ends in its error code.
@@ -36,6 +38,7 @@ async def concurrent(channel: grpc.aio.Channel) -> None:
 """
 
 
+@pytest.mark.slow
 def test_mypy_infers_sync_and_aio_calls_from_the_channel(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     process = subprocess.run(

@@ -26,7 +26,7 @@ const (
 
 	// sglang up to 0.5.9 keeps gRPC's default policy, which hangs up on a client that pings more
 	// often than every five minutes during a quiet call.
-	pingInterval = 5*time.Minute + 10*time.Second
+	pingInterval = 330 * time.Second
 	pingTimeout  = 20 * time.Second
 )
 

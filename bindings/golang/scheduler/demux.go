@@ -124,11 +124,11 @@ func (d *demux) logprobsOf(tokenIDs []uint32, u update) ([]TokenLogprob, error) 
 	return records, nil
 }
 
-// notePrompt keeps the first account of the prompt, which every sample repeats.
+// notePrompt counts the prompt once. Every message repeats its counts, or leaves them 0.
 func (d *demux) notePrompt(u update) {
-	if usage := &d.result.Usage; usage.PromptTokens == 0 {
-		usage.PromptTokens, usage.CachedTokens = u.promptTokens, u.cachedTokens
-	}
+	usage := &d.result.Usage
+	usage.PromptTokens = max(usage.PromptTokens, u.promptTokens)
+	usage.CachedTokens = max(usage.CachedTokens, u.cachedTokens)
 	if d.request.PromptLogprobs && d.result.PromptLogprobs == nil {
 		d.result.PromptLogprobs = u.promptLogprobs
 	}
