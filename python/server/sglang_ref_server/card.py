@@ -1,5 +1,6 @@
 """What the server tells callers about the model it serves."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from sglang_scheduler.text import Tokenizer
 from .checkpoint import read_json
 from .config import StartupError
 
+_CONFIG, _GENERATION = "config.json", "generation_config.json"
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -24,11 +26,11 @@ class ModelCard:
 
 
 def read_card(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> ModelCard:
-    config = read_json(folder / "config.json")
-    generation = read_json(folder / "generation_config.json", required=False)
+    config = read_json(folder / _CONFIG)
+    generation = read_json(folder / _GENERATION, required=False)
 
     def token_ids(key: str, from_tokenizer: int | None) -> list[int]:
-        found = [*_ids(config, key), *_ids(generation, key), from_tokenizer]
+        found = [*_ids(_CONFIG, config, key), *_ids(_GENERATION, generation, key), from_tokenizer]
         # Some checkpoints write -1 for "none".
         return [id_ for id_ in dict.fromkeys(found) if id_ is not None and 0 <= id_ < vocab_size]
 
@@ -39,15 +41,24 @@ def read_card(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> ModelCard:
         eos_token_ids=tuple(token_ids("eos_token_id", tokenizer.eos_token_id)),
         bos_token_id=next(iter(token_ids("bos_token_id", tokenizer.bos_token_id)), None),
         pad_token_id=next(iter(token_ids("pad_token_id", tokenizer.pad_token_id)), None),
-        default_sampling={
-            key: generation[key] for key in _SAMPLING_DEFAULTS if generation.get(key) is not None
-        },
+        default_sampling=_sampling_defaults(generation),
     )
 
 
-def _ids(settings: dict[str, Any], key: str) -> list[int]:
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+    """Checked because gateways put them into requests, and a NaN would not even be JSON."""
+    values = {key: generation[key] for key in _SAMPLING_DEFAULTS if generation.get(key) is not None}
+    for key, value in values.items():
+        if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
+            raise StartupError(f"{_GENERATION}: {key} must be a finite number, got {value!r:.80}")
+    return values
+
+
+def _ids(file_name: str, settings: dict[str, Any], key: str) -> list[int]:
     value = settings.get(key)
     values = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(isinstance(id_, int) for id_ in values):
-        raise StartupError(f"the model's {key} must be an integer or a list of them, got {value!r}")
+    if not all(type(id_) is int for id_ in values):
+        raise StartupError(
+            f"{file_name}: {key} must be an integer or a list of them, got {value!r:.80}"
+        )
     return values

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -50,8 +51,12 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / _WEIGHTS).exists() or not (folder / _WEIGHT_INDEX).exists():
         return [folder / _WEIGHTS]
     shards = read_json(folder / _WEIGHT_INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-        raise StartupError(f"{folder / _WEIGHT_INDEX}: weight_map must map tensors to file names")
+    problem = f"{folder / _WEIGHT_INDEX}: weight_map must map tensors to files in its folder"
+    if not isinstance(shards, dict) or not shards:
+        raise StartupError(problem)
+    for name in shards.values():
+        if not (isinstance(name, str) and name.isprintable() and Path(name).parts[-1:] == (name,)):
+            raise StartupError(f"{problem}, got {name!r:.80}")
     return [folder / name for name in sorted(set(shards.values()))]
 
 
@@ -66,8 +71,8 @@ def find_model(name: str) -> Path:
 
 
 def find_tokenizer(flag: str, name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.name == "tokenizer.json" and path.is_file():
+    path = Path(os.path.expanduser(name))
+    if path.name == "tokenizer.json" and os.path.isfile(path):
         return path.parent.resolve()
     return _find(flag, name, TOKENIZER_FILES, lambda folder: [folder / "tokenizer.json"])
 
@@ -75,16 +80,20 @@ def find_tokenizer(flag: str, name: str) -> Path:
 def _find(
     flag: str, name: str, patterns: tuple[str, ...], needed: Callable[[Path], list[Path]]
 ) -> Path:
-    folder = Path(name).expanduser()
-    if not (name and folder.is_dir()):
-        if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+    # os.path, since pathlib raises on an unknown ~user, an overlong name or a closed folder.
+    folder = Path(os.path.expanduser(name))
+    if not (name and os.path.isdir(folder)):
+        if os.path.exists(folder) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise StartupError(f"{flag} {name!r} is not a folder")
         cached = _cached_snapshot(name)
-        complete = cached is not None and all(path.exists() for path in needed(cached))
+        complete = cached is not None and all(map(os.path.exists, needed(cached)))
         folder = cached if cached and complete else _download(flag, name, patterns)
     for path in needed(folder):
-        if not path.exists():
-            raise StartupError(f"{flag} {name!r} has no {path.name}")
+        if not os.path.exists(path):
+            advice = "; only safetensors weights are read, never pickles or GGUF"
+            raise StartupError(
+                f"{flag} {name!r} has no {path.name}{advice if path.name == _WEIGHTS else ''}"
+            )
     return folder.resolve()
 
 

@@ -10,6 +10,10 @@ from ..config import StartupError
 from .rope import Rope, parse_rope
 from .settings import Settings
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# Far past any real model. Tables of these sizes are built before the weights can refute them.
+_MAX_LAYERS = _MAX_HEAD_DIM = 4096
+
 # For each model_type: its class, and transformers' defaults for keys that a file leaves out.
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 _FAMILIES: Mapping[str, tuple[str, Mapping[str, Any]]] = {
@@ -72,10 +76,10 @@ class Architecture:
             for index in range(self.layers)
             for name, shape in layer.items()
         }
-        shapes["model.embed_tokens.weight"] = (self.vocab_size, hidden)
+        shapes[EMBEDDING] = (self.vocab_size, hidden)
         shapes["model.norm.weight"] = (hidden,)
         if not self.tied_embeddings:
-            shapes["lm_head.weight"] = (self.vocab_size, hidden)
+            shapes[HEAD] = (self.vocab_size, hidden)
         return shapes
 
 
@@ -94,7 +98,7 @@ def parse_architecture(values: Mapping[str, Any]) -> Architecture:
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
         raise config.error("num_key_value_heads", f"must divide the {heads} attention heads")
-    head_dim = config.count("head_dim", hidden_size // heads)
+    head_dim = config.count("head_dim", hidden_size // heads, maximum=_MAX_HEAD_DIM)
     if head_dim % 2:
         raise config.error("head_dim", "must be even")
     max_positions = config.count("max_position_embeddings", minimum=2)
@@ -126,13 +130,13 @@ def _family(values: Mapping[str, Any]) -> str:
         return str(family)
     supported = ", ".join(name for name, _ in _FAMILIES.values())
     raise StartupError(
-        f"unsupported architecture {classes or ''} (model_type {family!r}); "
-        f"the server runs {supported}"
+        f"unsupported architecture: config.json has model_type {family!r:.80} and "
+        f"architectures {classes!r:.80}; the server runs {supported}"
     )
 
 
 def _windows(family: str, config: Settings) -> tuple[int | None, ...]:
-    layers = config.count("num_hidden_layers")
+    layers = config.count("num_hidden_layers", maximum=_MAX_LAYERS)
     slides = family == "mistral" or (family != "llama" and config.flag("use_sliding_window"))
     if not slides or config.get("sliding_window") is None:
         return (None,) * layers

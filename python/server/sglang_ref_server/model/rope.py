@@ -24,10 +24,15 @@ class Rope:
 
 def parse_rope(config: Settings, head_dim: int, max_positions: int) -> Rope:
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    for kind in ("full_attention", "sliding_attention"):
+        if rope.get(kind) is not None:
+            raise rope.error(kind, "must not be set, since all layers share one rotation")
     for holder in (config, rope):
         if holder.number("partial_rotary_factor", 1.0) != 1:
             raise holder.error("partial_rotary_factor", "must be 1")
-    theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
+    holder = config if rope.get("rope_theta") is None else rope
+    if (theta := holder.number("rope_theta", 10000.0)) <= 1:
+        raise holder.error("rope_theta", "must exceed 1")
     base = 1.0 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     trained = config.count(
         "original_max_position_embeddings",

@@ -26,7 +26,7 @@ class TorchRunner:
     ) -> None:
         device = devices.choose_device(config.device)
         weight_type = devices.choose_weight_type(config.dtype, device)
-        weights = Weights(folder, architecture.tensor_shapes(), weight_type)
+        weights = Weights(folder, architecture, weight_type)
         self._ops = devices.choose_ops(config, device, weight_type)
         self._weight_type = weight_type or weights.stored_type
         self._picks_per_pass = max(_LOGITS_PER_PASS[device.type] // architecture.vocab_size, 1)

@@ -1,10 +1,12 @@
 """Typed access to a config.json, with errors that name the key."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from ..config import StartupError
+
+_INT32_MAX = 2**31 - 1
+_FLOAT32_MAX = 3.4e38
 
 
 class Settings:
@@ -18,16 +20,19 @@ class Settings:
         value = self._values.get(key)
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
+    def count(
+        self, key: str, default: int | None = None, *, minimum: int = 1, maximum: int = _INT32_MAX
+    ) -> int:
         value = self.get(key, default)
-        if type(value) is not int or value < minimum:
-            raise self.error(key, f"must be an integer of at least {minimum}")
-        return value
+        # 4096.0 will do: a script that scales a context length writes it so.
+        if type(value) not in (int, float) or not minimum <= value <= maximum or value % 1:
+            raise self.error(key, f"must be an integer from {minimum} to {maximum}")
+        return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self.error(key, "must be a positive number")
+        if type(value) not in (int, float) or not 0 < value < _FLOAT32_MAX:
+            raise self.error(key, "must be a positive float32 number")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from .architecture import parse_architecture
 
@@ -21,7 +21,8 @@ _DEFAULT_EXPONENT = -9
 def write_weights(config: Mapping[str, Any], path: Path) -> None:
     shapes = parse_architecture(config).tensor_shapes()
     tensors = {name: _tensor(name, shape) for name, shape in shapes.items()}
-    save_file(tensors, path, metadata={"format": "pt"})
+    # Not save_file, whose failures are not OSErrors and whose file ignores the umask.
+    path.write_bytes(save(tensors, metadata={"format": "pt"}))
 
 
 def _tensor(name: str, shape: tuple[int, ...]) -> torch.Tensor:

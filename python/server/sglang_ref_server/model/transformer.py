@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .architecture import Architecture
+from .architecture import EMBEDDING, HEAD, Architecture
 from .batch import Batch
 from .ops import KvCache, Linear, Ops
 from .weights import Weights
@@ -26,13 +26,11 @@ class Transformer:
     def __init__(self, architecture: Architecture, weights: Weights, ops: Ops) -> None:
         self._architecture = architecture
         self._ops = ops
-        self._embedding = ops.embedding(weights.read("model.embed_tokens.weight"))
+        self._embedding = ops.embedding(weights.read(EMBEDDING))
         self._layers = [self._load_layer(weights, index) for index in range(architecture.layers)]
         self._norm = ops.vector(weights.read("model.norm.weight"))
         self._head = (
-            self._embedding.as_linear()
-            if architecture.tied_embeddings
-            else ops.linear([weights.read("lm_head.weight")])
+            ops.linear([weights.read(HEAD)]) if HEAD in weights else self._embedding.as_linear()
         )
 
     def forward(self, batch: Batch, cache: KvCache, rope_table: Tensor) -> Tensor:

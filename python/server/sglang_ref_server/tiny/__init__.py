@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -54,7 +53,6 @@ def ensure_folder(write_weights: Callable[[Mapping[str, Any], Path], None]) -> P
             for name, text in texts.items():
                 (draft / name).write_bytes(text.encode())
             write_weights(CONFIG, draft / _WEIGHTS)
-            shutil.copymode(draft / "config.json", draft / _WEIGHTS)
             _move_into_place(draft, folder)
     except OSError as error:
         raise StartupError(
