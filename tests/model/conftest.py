@@ -1,0 +1,38 @@
+import shutil
+from functools import cache, partial
+
+import pytest
+
+from tests.support import servers
+from tests.support.checkpoints import write_checkpoint
+from tests.support.oracle import Oracle
+
+# The flags that select each CPU back end. Every test that takes `serve` runs on all of them.
+BACKENDS = {"torch": {"device": "cpu"}}
+
+
+@pytest.fixture(scope="session", params=BACKENDS)
+def serve(request):
+    return partial(servers.serve, **BACKENDS[request.param])
+
+
+@pytest.fixture(scope="module")
+def server(serve):
+    with serve("tiny") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def oracle(server):
+    return Oracle(server.deployment.tokenizer_folder)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A recipe's folder, by name. It is shared: `own_checkpoint` gives one to change."""
+    return cache(lambda name: write_checkpoint(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def own_checkpoint(checkpoint, tmp_path):
+    return lambda name="llama": shutil.copytree(checkpoint(name), tmp_path / name)

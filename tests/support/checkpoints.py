@@ -1,0 +1,148 @@
+"""Small random checkpoints that transformers writes, one for each thing that a model can vary."""
+
+import json
+import random
+from dataclasses import dataclass, field
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from sglang_ref_server.tiny import tokenizer
+
+VOCAB_SIZE = 263  # Past the tokenizer's, as in checkpoints that pad their embeddings.
+WINDOW = 11
+_SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": False,
+    "bos_token_id": tokenizer.SPECIAL_IDS[tokenizer.BOS],
+    "eos_token_id": tokenizer.SPECIAL_IDS[tokenizer.EOS],
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    family: str
+    config: dict = field(default_factory=dict)  # Given to transformers.
+    edits: dict = field(default_factory=dict)  # Made to the config.json that it then writes.
+    without: dict = field(default_factory=dict)  # Edits that take the recipe's feature away.
+    dtype: torch.dtype = torch.float32
+    shard_size: str = "1GB"
+
+
+ABSENT = object()  # As an edit, removes the key.
+_PLAIN_ROPE = {"rope_scaling": ABSENT, "rope_parameters": {"rope_theta": 500.0}}
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_TRAINED = {"original_max_position_embeddings": 128}
+_SCALINGS = {
+    "linear": ("linear", {"factor": 4.0}),
+    "dynamic": ("dynamic", {"factor": 4.0}),
+    "llama3": ("llama3", _LLAMA3 | _TRAINED),
+    "yarn": ("yarn", {"factor": 4.0, **_TRAINED}),
+    "yarn-mscale": ("yarn", {"factor": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5, **_TRAINED}),
+    "yarn-tuned": (
+        "yarn",
+        {"factor": 4.0, "attention_factor": 0.8, "beta_fast": 8.0, "beta_slow": 2.0}
+        | {"truncate": False, **_TRAINED},
+    ),
+}
+_SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
+_SLIDING_FIRST = ["sliding_attention", "full_attention"]
+_WIDER = {"sliding_window": WINDOW + 1}
+
+
+def _rope_recipes():
+    for name, (kind, values) in _SCALINGS.items():
+        # Dynamic scaling changes nothing inside the context, so its theta is what must be read.
+        without = {"rope_theta": 1e4, "rope_parameters": ABSENT, "rope_scaling": ABSENT}
+        without = without if kind == "dynamic" else _PLAIN_ROPE
+        new = {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **values}}
+        yield f"rope-{name}", Recipe("llama", new, without=without)
+        # Before transformers 5, theta stood apart, and the earliest files said "type".
+        scaling = {"rope_type" if kind == "llama3" else "type": kind, **values}
+        old = {"rope_parameters": ABSENT, "rope_theta": 500.0, "rope_scaling": scaling}
+        yield f"rope-{name}-old", Recipe("llama", edits=old, without=without)
+
+
+RECIPES = {
+    "llama": Recipe("llama"),
+    "llama-tied-bf16": Recipe("llama", {"tie_word_embeddings": True}, dtype=torch.bfloat16),
+    "llama-sharded-f16": Recipe("llama", dtype=torch.float16, shard_size="30KB"),
+    "llama-biases": Recipe("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-one-kv-head": Recipe("llama", {"num_key_value_heads": 1, "head_dim": 20}),
+    "llama-large-eps": Recipe("llama", {"rms_norm_eps": 0.1}, without={"rms_norm_eps": 1e-6}),
+    "llama-first-config": Recipe(
+        "llama",
+        {"num_key_value_heads": 4},
+        dict.fromkeys(
+            ("num_key_value_heads", "head_dim", "rope_parameters", "attention_bias", "mlp_bias"),
+            ABSENT,
+        ),
+    ),
+    "mistral": Recipe("mistral", {"sliding_window": None}),
+    "mistral-window": Recipe("mistral", {"sliding_window": WINDOW}, without=_WIDER),
+    "mistral-layer-types": Recipe(
+        "mistral",
+        {"sliding_window": WINDOW},
+        {"layer_types": _SLIDING_FIRST},
+        without={"layer_types": ABSENT},
+    ),
+    "qwen2": Recipe("qwen2", {"tie_word_embeddings": True}, dtype=torch.bfloat16),
+    "qwen2-window-unused": Recipe(
+        "qwen2",
+        edits={"sliding_window": WINDOW, "max_window_layers": 0, "layer_types": ABSENT},
+        without={"use_sliding_window": True},
+    ),
+    "qwen2-window-old": Recipe(
+        "qwen2",
+        {**_SLIDING, "max_window_layers": 1},
+        {"layer_types": ABSENT},
+        without={"max_window_layers": 0},
+    ),
+    "qwen3": Recipe("qwen3", {"head_dim": 32}, dtype=torch.bfloat16, shard_size="30KB"),
+    "qwen3-biases-window": Recipe(
+        "qwen3",
+        {"head_dim": 16, "attention_bias": True, **_SLIDING, "layer_types": _SLIDING_FIRST},
+        without=_WIDER,
+    ),
+    **dict(_rope_recipes()),
+}
+
+
+def write_checkpoint(name, folder):
+    recipe = RECIPES[name]
+    config = AutoConfig.for_model(recipe.family, **json.loads(json.dumps(_SHAPE | recipe.config)))
+    model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    generator = torch.Generator().manual_seed(0)
+    for key, weight in model.named_parameters():
+        weight.copy_(_scaled(key, torch.randn(weight.shape, generator=generator)))
+    model.to(recipe.dtype).save_pretrained(folder, max_shard_size=recipe.shard_size)
+    edit_json(folder / "config.json", recipe.edits)
+    for file_name, text in tokenizer.files().items():
+        (folder / file_name).write_bytes(text.encode())
+    return folder
+
+
+def edit_json(path, edits):
+    values = json.loads(path.read_bytes()) | edits
+    path.write_text(json.dumps({key: v for key, v in values.items() if v is not ABSENT}))
+
+
+def random_prompts(*lengths):
+    generator = random.Random(0)
+    return [[generator.randrange(VOCAB_SIZE) for _ in range(length)] for length in lengths]
+
+
+def _scaled(key, noise):
+    # transformers' own initialisation is so small that a wrong model would pass for a right one.
+    if "norm" in key:
+        return 1 + 0.3 * noise
+    if key.endswith("bias"):
+        return 0.5 * noise
+    gain = 1.5 if key.split(".")[-2] in ("q_proj", "k_proj", "embed_tokens", "lm_head") else 1
+    return gain * noise / noise.shape[1] ** 0.5
