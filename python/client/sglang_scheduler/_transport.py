@@ -14,6 +14,9 @@ CHANNEL_OPTIONS = (
     # SGLang up to 0.5.9 drops a quiet call that is pinged more often than every five minutes.
     ("grpc.keepalive_time_ms", 330_000),
     ("grpc.keepalive_timeout_ms", 20_000),
+    # With its retry layer on, grpcio 1.64 to 1.71 can hang past any deadline in a blocking
+    # streaming call made after the server has gone.
+    ("grpc.enable_retries", 0),
 )
 QUERY_TIMEOUT_S = 60.0  # Upstream's HealthCheck alone may take 20 s.
 # After Abort, upstream may leave the stream open for ever. This is how long it gets to end it.
