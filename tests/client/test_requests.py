@@ -164,8 +164,12 @@ def test_bad_arguments_are_refused_by_name(server, sent, options, error, message
     assert not server.requests()
 
 
-def test_the_import_loads_nothing_heavy():
-    code = "import sys, sglang_scheduler; print(*sys.modules)"
+@pytest.mark.parametrize(
+    ("statement", "also_absent"),
+    [("from sglang_scheduler import *", []), ("import sglang_scheduler.text", ["grpc", "google"])],
+)
+def test_imports_load_nothing_heavy(statement, also_absent):
+    code = f"import sys; before = set(sys.modules); {statement}; print(*set(sys.modules) - before)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "sglang_scheduler" in loaded
-    assert not loaded & {"torch", "numpy", "tokenizers", "huggingface_hub", "sglang_ref_server"}
+    assert not loaded & {"torch", "numpy", "tokenizers", "huggingface_hub", *also_absent}

@@ -3,8 +3,9 @@
 Tokenizers are in `sglang_scheduler.text`, and the raw stubs in `sglang_scheduler.proto`.
 """
 
-from sglang_scheduler._aio import AsyncSchedulerClient, AsyncStream
-from sglang_scheduler._client import SchedulerClient, Stream
+import importlib
+from typing import TYPE_CHECKING
+
 from sglang_scheduler.errors import (
     ContextLengthError,
     IncompleteStreamError,
@@ -25,6 +26,22 @@ from sglang_scheduler.types import (
     TokenLogprob,
     Usage,
 )
+
+# The clients load on first use, so that `text`, `types` and `errors` need no gRPC or protobuf.
+if TYPE_CHECKING:
+    from sglang_scheduler._aio import AsyncSchedulerClient, AsyncStream
+    from sglang_scheduler._client import SchedulerClient, Stream
+else:
+
+    def __getattr__(name: str) -> type:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = "_aio" if name.startswith("Async") else "_client"
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "AsyncSchedulerClient",
