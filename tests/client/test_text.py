@@ -80,6 +80,8 @@ def test_files_load_as_editors_save_them(tmp_path, encoding):
         ("{", "not valid JSON"),
         ("[]", "must hold a JSON object"),
         ('{"model": {}}', "no valid vocabulary"),
+        ('{"model": {"vocab": {"a": 0.0}}}', "must be integers, got 0.0"),
+        ('{"model": {"vocab": {"a": "0"}}}', "must be integers, got '0'"),
     ],
 )
 def test_a_bad_folder_is_named_with_its_fault(tmp_path, content, message):
@@ -87,6 +89,12 @@ def test_a_bad_folder_is_named_with_its_fault(tmp_path, content, message):
         (tmp_path / "tokenizer.json").write_text(content)
     with pytest.raises(TokenizerError, match=f"{tmp_path.name}.*{message}"):
         Tokenizer.load(tmp_path)
+
+
+def test_a_file_that_the_library_rejects_is_named(tmp_path):
+    folder = save(tmp_path, WORDPIECE | {"normalizer": {"type": "Unheard"}})
+    with pytest.raises(TokenizerError, match=r"cannot encode: tokenizer\.json is invalid"):
+        Tokenizer.load(folder).encode("a")
 
 
 def test_an_unknown_decoder_is_refused(tmp_path):

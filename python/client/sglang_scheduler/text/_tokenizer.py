@@ -40,6 +40,8 @@ class Tokenizer:
             self.special_token_ids = frozenset(t["id"] for t in added if t.get("special"))
             self._added_ids = frozenset(added_ids.values())
             self._tokens = {i: token for vocab in (ids, added_ids) for token, i in vocab.items()}
+            if odd := [i for i in self._tokens if type(i) is not int]:
+                raise ValueError(f"token ids must be integers, got {odd[0]!r}")
             self.vocab_size = max(self._tokens) + 1
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{_files.TOKENIZER} has no valid vocabulary ({error!r})") from error
@@ -111,9 +113,11 @@ class Tokenizer:
             # From 1.0 on, only a compiled tokenizer encodes.
             return encoder.compile() if hasattr(encoder, "compile") else encoder
         except Exception as error:  # Before 1.0 it raises plain Exception.
-            raise self._cannot("encode", error) from error
+            # The position is in our copy of the JSON, and would mislead about the user's file.
+            cause = str(error).partition(" at line 1 column ")[0]
+            raise self._cannot("encode", f"{_files.TOKENIZER} is invalid: {cause}") from error
 
-    def _cannot(self, action: str, cause: Exception) -> TokenizerError:
+    def _cannot(self, action: str, cause: Exception | str) -> TokenizerError:
         return TokenizerError(f"the tokenizer from {self._source} cannot {action}: {cause}")
 
 
