@@ -4,11 +4,47 @@ TORCH ?= torch
 
 BIN := .venv/bin
 UV := $(BIN)/uv
-GO_DIR := bindings/golang
+GO := go -C bindings/golang
+INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 
-.PHONY: setup demo test test-full test-gpu lint test-go test-client-only FORCE
+export TORCH
+
+.PHONY: setup demo test test-full test-gpu lint test-go test-stubs bench-startup FORCE
 
 setup: .venv/.installed
+
+demo: setup
+	$(BIN)/python examples/demo.py
+
+test: lint test-stubs test-go
+	$(BIN)/pytest -m "not slow"
+
+test-full: lint test-stubs test-go
+	$(BIN)/pytest
+
+# Installs nothing and needs no network.
+test-gpu:
+	PYTHONPATH=python/client:python/server $(PYTHON) -m pytest tests/gpu
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# Status 3 means that no Python here can run the generators, and compile.sh has said so.
+test-stubs: setup
+	./compile.sh --check || test $$? -eq 3
+
+test-go:
+	@unformatted=$$(gofmt -l bindings/golang); test -z "$$unformatted" || \
+		{ echo "gofmt would change: $$unformatted"; exit 1; }
+	$(GO) vet ./...
+	go -C bindings/golang/tools build -o ../../../build/staticcheck honnef.co/go/tools/cmd/staticcheck
+	cd bindings/golang && ../../build/staticcheck ./...
+	$(GO) test -race ./...
+
+bench-startup: setup
+	$(BIN)/python -m benchmarks.startup
 
 $(UV):
 	$(PYTHON) -m venv .venv
@@ -18,7 +54,10 @@ $(UV):
 .venv/.torch: FORCE | $(UV)
 	@echo '$(TORCH)' | cmp -s - $@ || echo '$(TORCH)' > $@
 
-.venv/.installed: pyproject.toml .venv/.torch
-	$(UV) pip install --python $(BIN)/python --reinstall-package torch $(TORCH)
-	$(UV) pip install --python $(BIN)/python --editable ".[server]" --group dev
+.venv/.has-torch: .venv/.torch
+	$(INSTALL) --reinstall-package torch $(TORCH)
+	@touch $@
+
+.venv/.installed: pyproject.toml .venv/.has-torch
+	$(INSTALL) --editable ".[server]" --group dev
 	@touch $@

@@ -1,0 +1,49 @@
+"""The manual's examples run, and what it lists is complete."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from sglang_ref_server.cli import main
+from sglang_ref_server.rpc import limits
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+def test_python_examples_run(page, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for block in python_blocks(page):
+        exec(compile(block.replace("127.0.0.1:30000", tiny.address), page, "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(
+        r"\]\((?!https?:|#)([^)#\s]+)[#)]",
+        re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL),
+    )
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_server_page_has_every_flag_and_limit():
+    page = (ROOT / "docs" / "server.md").read_text()
+    flags = {flag for option in main.params for flag in option.opts} - {"--version"}
+    assert [flag for flag in flags if f"`{flag}`" not in page] == []
+    table = page.partition("## Limits")[2]
+    values = [value for name, value in vars(limits).items() if name.isupper()]
+    assert [
+        v for v in values if f"{v:,}" not in table and f"| {v / 2**20:g} MiB" not in table
+    ] == []

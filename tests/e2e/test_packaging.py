@@ -1,0 +1,120 @@
+"""What users install, in environments of its own and away from the checkout."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.servers import SMOLLM, spawn
+
+ROOT = Path(__file__).parents[2]
+UV = Path(sys.executable).with_name("uv")
+MAIN_JOB = """
+import sys
+from sglang_scheduler import SchedulerClient
+
+with SchedulerClient(sys.argv[1]) as client:
+    options = {"n": 3, "max_new_tokens": 4, "temperature": 0, "top_logprobs": 2}
+    result = client.generate("The capital of France is", **options)
+print([(c.index, c.text.split()[0], len(c.logprobs[0].top)) for c in result.completions])
+"""
+
+
+def run(*command, **settings):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **settings).stdout
+
+
+def environment(folder, *requirements):
+    run(UV, "venv", "--quiet", "--python", sys.executable, folder)
+    run(UV, "pip", "install", "--python", folder / "bin" / "python", *requirements)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A new repository with the working tree's files, without those that git ignores."""
+    folder = tmp_path_factory.mktemp("repository")
+    git = ["git", f"--git-dir={folder / '.git'}"]
+    run("git", "init", "--quiet", folder)
+    run(*git, f"--work-tree={ROOT}", "add", "--all")
+    run(
+        *git,
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.com",
+        "commit",
+        "-qm",
+        "Copy",
+        cwd=folder,
+    )
+    run("git", "checkout", "--quiet", ".", cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    """Built from the source distribution, so that a file missing from that shows too."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(UV, "build", "--quiet", "--python", sys.executable, "--out-dir", folder, repository)
+    (path,) = folder.glob("*.whl")
+    return path
+
+
+def test_the_wheel_holds_every_file_of_both_packages(repository, wheel):
+    tracked = run("git", "ls-files", "python", cwd=repository).split()
+    expected = {name.split("/", 2)[2] for name in tracked if not name.endswith((".c", ".h"))}
+    assert {"sglang_scheduler/py.typed", "sglang_ref_server/py.typed"} <= expected
+    assert expected <= set(zipfile.ZipFile(wheel).namelist())
+
+
+@pytest.mark.parametrize(
+    "versions",
+    [
+        pytest.param(["tokenizers>=1"], id="newest"),
+        pytest.param(
+            ["grpcio==1.64.3", "protobuf==5.26.1", "tokenizers==0.22.0"],
+            id="lowest",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_client_alone_needs_no_torch_and_passes_its_tests(wheel, tmp_path, versions):
+    if sys.version_info >= (3, 13):  # The lowest grpcio has no wheels there.
+        versions = [version for version in versions if not version.startswith("grpcio")]
+    programs = environment(tmp_path, wheel, "pytest", "pytest-timeout", *versions)
+    assert "torch" not in run(UV, "pip", "list", "--python", programs / "python")
+    run(
+        programs / "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "not slow",
+        "tests/client",
+        cwd=ROOT,
+    )
+    server = subprocess.run(
+        [programs / "sglang-ref-server", "--model-path", "tiny"], capture_output=True, text=True
+    )
+    assert server.returncode == 1 and 'pip install ".[server]"' in server.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_server_runs_the_main_job(request, source, tmp_path):
+    if source == "wheel":
+        location = request.getfixturevalue("wheel").as_uri()
+    else:
+        location = f"git+{request.getfixturevalue('repository').as_uri()}"
+    torch = os.environ.get("TORCH", "torch").split()
+    programs = environment(tmp_path / "env", f"sglang-scheduler[server] @ {location}", *torch)
+    with spawn(
+        "--model-path", SMOLLM, command=[programs / "sglang-ref-server"], cwd=tmp_path
+    ) as server:
+        output = run(programs / "python", "-c", MAIN_JOB, server.address, cwd=tmp_path)
+    assert output == "[(0, 'Paris.', 2), (1, 'Paris.', 2), (2, 'Paris.', 2)]\n"
