@@ -1,12 +1,13 @@
 """Connecting, asking about the server, and every way to end a request early."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from grpc import StatusCode
 
-from sglang_scheduler import AsyncSchedulerClient, SchedulerClient, ServerError
+from sglang_scheduler import AsyncSchedulerClient, SchedulerClient, ServerError, _transport
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from tests.client.fake import HELLO_WORLD, WAIT_S, A, B, chunk, complete
 
@@ -77,6 +78,18 @@ def test_abort_ends_a_stream_that_the_server_leaves_open(server, client):
             assert endings(aborted.result()) == [([A], "abort")]
             assert endings(other.result()) == [([A], "length")]
     assert [request.request_id for request in server.requests("Abort")] == ["job-1"]
+
+
+def test_abort_loses_nothing_that_a_slow_reader_has_yet_to_read(server, client, monkeypatch):
+    monkeypatch.setattr(_transport, "ABORT_GRACE_S", 0.2)
+    server.scripts["Abort"] = [pb.AbortResponse(success=False)]
+    server.scripts["HealthCheck"] = [lambda _: time.sleep(0.5), pb.HealthCheckResponse()]
+    server.play(chunk([A]), chunk([B]), complete([A, B]))
+    with client.stream(HELLO_WORLD) as events:
+        next(events)
+        client.abort(events.request_id)
+        client.health()  # Outlasts the grace, and lets an event loop run meanwhile.
+        assert endings(events.result()) == [([A, B], "length")]
 
 
 def test_abort_reports_an_unknown_id_and_refuses_an_empty_one(server, client):

@@ -154,6 +154,7 @@ def test_a_seed_that_would_be_ignored_is_refused(server, sent, info):
         ({"prompt": []}, ValueError, "prompt"),
         ({"prompt": [1, -1]}, ValueError, "prompt"),
         ({"prompt": ["a", "b"]}, TypeError, "prompt"),
+        ({"prompt": {1, 2}}, TypeError, "prompt"),
         ({"prompt": b"text"}, TypeError, "prompt"),
     ],
 )

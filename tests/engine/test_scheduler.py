@@ -97,3 +97,19 @@ def test_logits_that_are_not_finite_fail_only_their_request():
     bench.finish()
     assert [event.cause for event in bench.of(bad)] == [Cause.INTERNAL]
     assert len(bench.output(good)) == 4
+
+
+def test_preempted_samples_do_not_fill_the_queue():
+    bench = Bench(page_count=8, max_queued=1)
+    bench.add([1], new_tokens=30, n=6)
+    while bench.scheduler.load().retracted < 2:
+        bench.step()
+    assert bench.of(bench.add([2])) == []
+
+
+def test_waiting_tokens_leave_out_what_is_cached():
+    bench = Bench(page_size=4)
+    bench.add(PROMPT)
+    bench.finish()
+    bench.add(PROMPT)
+    assert bench.scheduler.load().waiting_tokens == 2

@@ -65,7 +65,7 @@ def storm(seed):
 def test_every_sample_ends_once_with_its_solo_output_and_no_page_leaks(seed):
     bench, sent, max_length = storm(seed)
     load = bench.scheduler.load()
-    assert (load.running, load.waiting, load.used_tokens) == (0, 0, 0)
+    assert (load.running, load.waiting, load.used_tokens, load.waiting_tokens) == (0, 0, 0, 0)
     for request, fields in sent.items():
         events = bench.of(request)
         failed = isinstance(events[-1], Failure)

@@ -1,10 +1,13 @@
 """Every way in which a request can end early frees its work."""
 
+import time
+
 import grpc
 import pytest
 
 from sglang_ref_server.engine.scheduler import Scheduler
 from sglang_ref_server.model.runner import TorchRunner
+from sglang_ref_server.rpc import listener
 from tests.support.servers import engine_held, eventually, serve
 from tests.support.upstream import common, completes, connect, pb, refusal, request
 
@@ -149,11 +152,23 @@ def test_a_failed_step_fails_its_requests_and_the_server_goes_on(stub, monkeypat
     assert completes(stub.Generate(request(max_new_tokens=1)))
 
 
-def test_a_crashed_engine_ends_every_stream_and_is_unhealthy(stub, monkeypatch):
+def test_a_crashed_engine_ends_every_stream_and_stops_the_server(server, stub, monkeypatch):
     running = stub.Generate(request(**ENDLESS))
     next(running)
     monkeypatch.setattr(Scheduler, "plan", explode)
     with pytest.raises(grpc.RpcError, match="the engine crashed"):
         list(running)
-    assert not stub.HealthCheck(pb.HealthCheckRequest()).healthy
+    assert server.worker.crashed
     refusal(stub.Generate(request()), grpc.StatusCode.UNAVAILABLE)
+
+
+def test_a_drain_waits_for_a_slow_reader(monkeypatch):
+    monkeypatch.setattr(listener, "_CLOSE_GRACE_S", 0.5)
+    bulky = {"return_logprob": True, "token_ids_logprob": [200] * 4096, "max_new_tokens": 600}
+    with serve() as server, connect(server.address) as stub:
+        call = stub.Generate(request(**ENDLESS, **bulky))
+        next(call)
+        eventually(lambda: not server.worker.open_requests)
+        server.begin_drain()
+        time.sleep(1)
+        assert completes(call)[0].completion_tokens == 600

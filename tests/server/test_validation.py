@@ -3,6 +3,7 @@ import math
 import grpc
 import pytest
 
+from sglang_ref_server.rpc import limits
 from tests.support.upstream import PROMPT, completes, pb, refusal, request
 
 SCORED = {"return_logprob": True}
@@ -30,7 +31,8 @@ BAD = [
             "logit_bias": [
                 *({key: 1} for key in ["259", "-1", "a", "", "07", " 7", "٣", "²", "9" * 9000]),
                 {"7": math.nan},
-                {"7": -math.inf},
+                {"7": math.inf},
+                dict.fromkeys(map(str, range(259)), -math.inf),
             ],
             "custom_params": [{"seed": 1}, {"\n" + "é" * 9000: 1}],
             "regex": ["a"],
@@ -50,6 +52,8 @@ BAD = [
     ("top_logprobs_num", {"top_logprobs_num": 260, **SCORED}),
     ("token_ids_logprob", {"token_ids_logprob": [259], **SCORED}),
     ("token_ids_logprob", {"token_ids_logprob": [1] * 4097, **SCORED}),
+    ("top_logprobs_num, token_ids_logprob", {"token_ids_logprob": [1] * 2000, **SCORED}),
+    ("top_logprobs_num, token_ids_logprob", {"top_logprobs_num": 99, "n": 99, **SCORED}),
     ("logprob_start_len", {"logprob_start_len": -2, **SCORED}),
     ("logprob_start_len", {"logprob_start_len": len(PROMPT) + 1, **SCORED}),
     ("data_parallel_rank", {"data_parallel_rank": 1}),
@@ -112,3 +116,17 @@ def test_bytes_that_are_no_request_are_invalid_argument(tiny):
 def test_a_request_may_pass_grpcs_default_size(stub):
     tokenized = {"input_ids": PROMPT, "original_text": "x" * (5 << 20)}
     assert len(completes(stub.Generate(request(tokenized=tokenized, max_new_tokens=1)))) == 1
+
+
+def test_a_bias_of_minus_infinity_bans_a_token(stub):
+    bans = dict.fromkeys(map(str, range(258)), -math.inf)
+    message = request(temperature=1, logit_bias=bans, token_ids_logprob=[7], **SCORED)
+    (complete,) = completes(stub.Generate(message))
+    assert complete.output_ids == [258]
+    assert complete.output_logprobs.token_ids_logprobs[0].values == [-math.inf]
+
+
+def test_a_reply_past_the_message_limit_is_not_mistaken_for_a_full_queue(stub, monkeypatch):
+    monkeypatch.setattr(limits, "MESSAGE_BYTES", 100)
+    call = stub.Generate(request(max_new_tokens=100, ignore_eos=True))
+    assert "the limit is 100" in refusal(call, grpc.StatusCode.OUT_OF_RANGE)

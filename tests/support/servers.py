@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 from sglang_ref_server import app
 from sglang_ref_server.config import ServerConfig
@@ -19,29 +20,36 @@ COMMAND = [sys.executable, "-m", "sglang_ref_server"]
 
 @contextlib.contextmanager
 def serve(model_path="tiny", **flags):
-    """Yields an `app.Server` that runs on a thread. `flags` are ServerConfig's fields."""
+    """Yields the fields of an `app.Server` on a thread. `flags` are ServerConfig's fields."""
     config = ServerConfig(model_path=str(model_path), **{"port": 0, "device": "cpu", **flags})
     started = Future()
 
     async def main():
         try:
             async with app.serving(config) as server:
-                done = asyncio.Event()
-                started.set_result((server, asyncio.get_running_loop(), done))
-                await done.wait()
-                server.worker.abort_all()
+                started.set_result((server, asyncio.get_running_loop()))
+                await server.worker.stopping.wait()
         except BaseException as error:
             if started.done():
                 raise
             started.set_exception(error)
 
+    def soon(function):
+        with contextlib.suppress(RuntimeError):  # It has stopped already.
+            loop.call_soon_threadsafe(function)
+
     thread = threading.Thread(target=asyncio.run, args=(main(),), daemon=True)
     thread.start()
-    server, loop, done = started.result()
+    server, loop = started.result()
     try:
-        yield server
+        yield SimpleNamespace(
+            address=server.address,
+            deployment=server.deployment,
+            worker=server.worker,
+            begin_drain=lambda: soon(server.worker.stopping.set),
+        )
     finally:
-        loop.call_soon_threadsafe(done.set)
+        soon(lambda: (server.worker.stopping.set(), server.worker.abort_all()))
         thread.join()
 
 

@@ -55,6 +55,7 @@ class AsyncStream(BaseStream):
             if self._replies is None:
                 await self._start()
                 continue
+            self._awaited = object()
             try:
                 self._on_message(await anext(self._replies))
             except StopAsyncIteration:
@@ -145,7 +146,7 @@ class AsyncSchedulerClient:
         streams = [stream for stream in self._streams if stream.request_id == request_id]
         known = await self._call(rpc, Deadline(timeout_s))
         for stream in streams:
-            asyncio.get_running_loop().call_later(_transport.ABORT_GRACE_S, stream._abort)
+            stream._end_once_silent(asyncio.get_running_loop().call_later)
         return known
 
     async def health(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> Health:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc
@@ -49,6 +49,7 @@ class Stream(BaseStream):
             if self._outcome is not None:
                 self._result()
                 raise StopIteration
+            self._awaited = object()
             try:
                 self._on_message(next(self._replies))
             except StopIteration:
@@ -72,6 +73,12 @@ class Stream(BaseStream):
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+
+def _call_later(delay_s: float, function: Callable[[], None]) -> None:
+    timer = threading.Timer(delay_s, function)
+    timer.daemon = True
+    timer.start()
 
 
 class SchedulerClient:
@@ -111,9 +118,7 @@ class SchedulerClient:
             streams = [stream for stream in self._streams if stream.request_id == request_id]
         known = self._call(rpc, Deadline(timeout_s))
         for stream in streams:
-            timer = threading.Timer(_transport.ABORT_GRACE_S, stream.close)
-            timer.daemon = True
-            timer.start()
+            stream._end_once_silent(_call_later)
         return known
 
     def health(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> Health:

@@ -7,7 +7,7 @@ import math
 import numbers
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,8 @@ def parse_request(prompt: object, options: Mapping[str, object], *, stream: bool
     fields.setdefault("decode", isinstance(prompt, str))
     # One length for all, as upstream aborts every id that starts with the one it is given.
     fields.setdefault("request_id", os.urandom(16).hex())
+    if isinstance(prompt, Set):
+        raise TypeError("prompt must be a sequence of token ids, but a set has no order")
     if not isinstance(prompt, str):
         prompt = _token_ids("prompt", prompt)
 

@@ -1,10 +1,12 @@
 """The life of one Generate call, apart from waiting for its messages."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 
 from grpc import StatusCode
 
+from sglang_scheduler import _transport
 from sglang_scheduler._demux import Demux
 from sglang_scheduler._request import Request
 from sglang_scheduler._session import GenerateCall
@@ -19,6 +21,7 @@ class BaseStream:
         self._demux = Demux(request, None, self._events)
         self._cancel_call: Callable[[], object] = lambda: None
         self._aborted = False
+        self._awaited: object | None = None  # A new object for each message that is waited for.
         self._outcome: GenerateResult | SchedulerError | None = None
 
     @property
@@ -45,7 +48,23 @@ class BaseStream:
         self._aborted = True
         self._cancel_call()
 
+    def _end_once_silent(self, call_later: Callable[[float, Callable[[], None]], object]) -> None:
+        """After Abort: cancel when the reader waits in vain, so that no sent message is lost."""
+        reference, awaited = weakref.ref(self), self._awaited
+
+        def check() -> None:
+            stream = reference()
+            if stream is None or stream._aborted or stream._outcome is not None:
+                return
+            if awaited is not None and stream._awaited is awaited:
+                stream._abort()
+            else:
+                stream._end_once_silent(call_later)
+
+        call_later(_transport.ABORT_GRACE_S, check)
+
     def _on_message(self, data: bytes) -> None:
+        self._awaited = None
         try:
             if (update := self._read(data)) is not None:
                 self._demux.feed(update)

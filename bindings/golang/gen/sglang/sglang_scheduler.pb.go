@@ -93,7 +93,7 @@ type SamplingParams struct {
 	// Tokens per chunk when streaming; the first token is sent at once. Absent or 0 takes the
 	// server's default, normally 1.
 	StreamInterval *int32 `protobuf:"varint,21,opt,name=stream_interval,json=streamInterval,proto3,oneof" json:"stream_interval,omitempty"`
-	// Amounts added to logits, keyed by token id in decimal. Empty means none.
+	// Amounts added to logits, keyed by token id in decimal; -inf bans a token. Empty means none.
 	LogitBias map[string]float32 `protobuf:"bytes,22,rep,name=logit_bias,json=logitBias,proto3" json:"logit_bias,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed32,2,opt,name=value"`
 	// Extensions, and arguments for a custom logit processor. `sampling_seed`, an integer from 0 to
 	// 2^31 - 1, makes each sample repeatable while keeping it different from its siblings; send it

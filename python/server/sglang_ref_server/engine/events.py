@@ -1,6 +1,7 @@
 """What the engine reports about a request."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -12,9 +13,9 @@ class Token(NamedTuple):
 
     token_id: int
     logprob: float | None = None
-    top_ids: tuple[int, ...] = ()  # Best first.
-    top_logprobs: tuple[float, ...] = ()
-    requested_logprobs: tuple[float, ...] = ()  # In the order of Logprobs.token_ids.
+    top_ids: Sequence[int] = ()  # Best first.
+    top_logprobs: Sequence[float] = ()
+    requested_logprobs: Sequence[float] = ()  # In the order of Logprobs.token_ids.
 
 
 @dataclass(frozen=True, slots=True)

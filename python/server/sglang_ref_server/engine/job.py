@@ -19,9 +19,7 @@ class Job:
 
     def __init__(self, request: Request, max_length: int, tokenizer: Tokenizer | None) -> None:
         self.request = request
-        room = max_length - len(request.prompt)
-        wanted = request.stopping.max_new_tokens
-        self.token_limit = room if wanted is None else min(wanted, room)
+        self.token_limit = request.token_limit(max_length)
         self.cached_tokens: int | None = None
         self.forked = False
         self.samples = {

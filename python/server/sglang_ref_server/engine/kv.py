@@ -1,7 +1,7 @@
 """Who owns each KV page: samples, the prefix cache, or nobody."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
 from .radix import Node, RadixTree
@@ -38,12 +38,12 @@ class KvPages:
     def used_pages(self) -> int:
         return len(self._users)
 
+    def cached_length(self, tokens: TokenReader, limit: int) -> int:
+        return sum(self.page_size for _ in self._matches(tokens, limit))
+
     def attach_prefix(self, table: PageTable, tokens: TokenReader, limit: int) -> None:
         """Start an empty table with the cached pages that match its first `limit` tokens."""
-        while key := self._next_key(table, tokens, limit):
-            node = self._tree.find(table.node, key)
-            if node is None:
-                return
+        for node in self._matches(tokens, limit):
             self._acquire(node.page_id)
             table.page_ids.append(node.page_id)
             table.node = node
@@ -113,6 +113,13 @@ class KvPages:
         assert sorted([*users, *self._evictable, *self._free]) == list(range(self._untouched))
         assert self._untouched <= self._page_count
         assert len(self._tree) == len(self._evictable) + sum(page in self._tree for page in users)
+
+    def _matches(self, tokens: TokenReader, limit: int) -> Iterator[Node]:
+        node = None
+        for end in range(self.page_size, limit + 1, self.page_size):
+            if (node := self._tree.find(node, tokens(end - self.page_size, end))) is None:
+                return
+            yield node
 
     def _next_key(self, table: PageTable, tokens: TokenReader, limit: int) -> tuple[int, ...]:
         start = table.published * self.page_size

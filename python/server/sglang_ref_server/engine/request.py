@@ -60,3 +60,8 @@ class Request:
     score_prompt_from: int | None = None
     # Tokens per update after the first; None reports a sample only when it ends.
     stream_interval: int | None = None
+
+    def token_limit(self, max_length: int) -> int:
+        """The most tokens that a sample gets, where prompt plus output may reach `max_length`."""
+        room, wanted = max_length - len(self.prompt), self.stopping.max_new_tokens
+        return room if wanted is None else min(wanted, room)

@@ -1,6 +1,5 @@
 """Decides what each step computes, and applies what comes back. No threads, clocks or tensors."""
 
-from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from .job import Job, Sample
 from .kv import KvPages
 from .request import Request
 from .runner import Capacity, Span, StepPlan, StepResult
+from .waiting import WaitingLine
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,7 +48,7 @@ class Scheduler:
             capacity.page_count, capacity.page_size, cache_prefixes=limits.cache_prefixes
         )
         self._jobs: dict[Request, Job] = {}
-        self._waiting: deque[Sample] = deque()
+        self._waiting = WaitingLine()
         # Samples that hold pages, oldest first. Forks can push it past max_running;
         # those beyond keep their share of the prompt and wait their turn.
         self._active: list[Sample] = []
@@ -65,12 +65,14 @@ class Scheduler:
         limits = self._limits
         # A burst that is about to run is not a queue.
         places = 0 if self._short_of_pages else max(limits.max_running - len(self._active), 0)
-        if len(self._waiting) >= limits.max_queued + places:
+        if len(self._waiting) - self._waiting.retracted >= limits.max_queued + places:
             message = f"the queue is full: at most {limits.max_queued} requests may wait"
             self._events.append(Failure(request, Cause.QUEUE_FULL, message))
             return
         job = self._jobs[request] = Job(request, limits.max_length, self._tokenizer)
-        self._waiting.append(job.samples[0])
+        first = job.samples[0]
+        cached = self._kv.cached_length(first.tokens, first.reusable_tokens)
+        self._waiting.add(first, cached, retracted=False)
 
     def abort(self, request: Request) -> bool:
         job = self._jobs.get(request)
@@ -100,8 +102,8 @@ class Scheduler:
         return Load(
             running=running,
             waiting=len(self._waiting) + len(self._active) - running,
-            retracted=sum(sample.job.cached_tokens is not None for sample in self._waiting),
-            waiting_tokens=sum(map(len, self._waiting)),
+            retracted=self._waiting.retracted,
+            waiting_tokens=self._waiting.uncached_tokens,
             used_tokens=self._kv.used_pages * self._kv.page_size,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
@@ -162,7 +164,7 @@ class Scheduler:
     def _admit(self, pages_under_way: set[Hashable]) -> bool:
         if not self._waiting or self._short_of_pages:
             return False
-        sample, kv = self._waiting[0], self._kv
+        sample, kv = self._waiting.first, self._kv
         kv.attach_prefix(sample.table, sample.tokens, sample.reusable_tokens)
         wanted = kv.next_page(sample.table, sample.tokens, sample.reusable_tokens)
         # One step from now that page is cached, so a shared prefix is computed once.
@@ -175,7 +177,8 @@ class Scheduler:
             sample.job.cached_tokens = sample.table.computed
             self._prompt_tokens += len(sample)
             self._cached_tokens += sample.table.computed
-        self._active.append(self._waiting.popleft())
+        self._waiting.remove(sample)
+        self._active.append(sample)
         return True
 
     def _make_room(self, sample: Sample, plan: StepPlan) -> bool:
@@ -183,7 +186,7 @@ class Scheduler:
         while not self._kv.reserve(sample.table, len(sample), plan.page_copies):
             youngest = self._active.pop()
             self._kv.release(youngest.table)
-            self._waiting.appendleft(youngest)
+            self._waiting.add(youngest, 0, retracted=True)
             self._preemptions += 1
             self._short_of_pages = True
             if youngest is sample:
@@ -231,7 +234,7 @@ class Scheduler:
         for sample in job.samples.values():
             self._kv.release(sample.table)
         self._active = [sample for sample in self._active if sample.job is not job]
-        self._waiting = deque(sample for sample in self._waiting if sample.job is not job)
+        self._waiting.remove_job(job)
         self._short_of_pages = False
         job.samples.clear()
         del self._jobs[job.request]

@@ -5,6 +5,7 @@ top_k, top_p and min_p affect only the draw.
 """
 
 import math
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -55,8 +56,9 @@ def _adjust(logits: Tensor, pick: Pick) -> None:
         logits[seen] = values.clamp_(-largest, largest)
     if bias := sampling.logit_bias:
         biased = ids(list(bias))
-        values = logits[biased] + logits.new_tensor(list(bias.values()))
-        logits[biased] = values.clamp_(-largest, largest)
+        amounts = logits.new_tensor(list(bias.values()))
+        values = (logits[biased] + amounts).clamp_(-largest, largest)
+        logits[biased] = torch.where(amounts.isinf(), amounts, values)
     if pick.banned:
         logits.index_fill_(0, ids(list(pick.banned)), -math.inf)
 
@@ -83,4 +85,6 @@ def _token(pick: Pick, ids: list[int], values: list[float], top_columns: int) ->
         return Token(ids[0])
     top = slice(1, 1 + pick.logprobs.top)
     requested = slice(1 + top_columns, 1 + top_columns + len(pick.logprobs.token_ids))
-    return Token(ids[0], values[0], tuple(ids[top]), tuple(values[top]), tuple(values[requested]))
+    # Kept until the sample ends, so as arrays: Python's own numbers take ten times the memory.
+    rows = array("i", ids[top]), array("f", values[top]), array("f", values[requested])
+    return Token(ids[0], values[0], *rows)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..deployment import Deployment
+from ..engine.request import Request
 from . import limits
 from .errors import invalid
 
@@ -48,6 +49,21 @@ def prompt(field: str, ids: Sequence[int], deployment: Deployment) -> tuple[int,
     if len(ids) > limit:  # The clients read both numbers from this text.
         raise invalid(field, f"the prompt has {len(ids)} tokens, but the limit is {limit}")
     return token_ids(field, ids, deployment.card.vocab_size, limit)
+
+
+def reply_size(field: str, request: Request, max_length: int) -> Request:
+    if (wanted := request.logprobs) is not None:
+        length = len(request.prompt)
+        scored = (length - (request.score_prompt_from or length)) * (1 + wanted.top)
+        output = request.token_limit(max_length) * (1 + wanted.top + len(wanted.token_ids))
+        for scope, size, limit in (
+            ("one sample", scored + output, limits.LOGPROBS_PER_SAMPLE),
+            ("all samples", scored + request.n * output, limits.LOGPROBS_PER_REQUEST),
+        ):
+            if size > limit:
+                problem = f"{scope} could hold {size} logprobs, but the limit is {limit}"
+                raise invalid(field, f"{problem}; ask for fewer, or lower max_new_tokens")
+    return request
 
 
 def stop_strings(field: str, stops: Sequence[str]) -> tuple[str, ...]:

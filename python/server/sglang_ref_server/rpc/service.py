@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
+from . import limits
 from .errors import CallError
 
 M = TypeVar("M", bound=Message)
@@ -27,7 +28,7 @@ def unary(
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     async def serve(data: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
         try:
-            return (await handler(_parse(request_type, data))).SerializeToString()
+            return _serialise(await handler(_parse(request_type, data)))
         except Exception as error:
             await context.abort(*_status(error))
 
@@ -42,7 +43,7 @@ def streaming(
         try:
             async with contextlib.aclosing(handler(_parse(request_type, data))) as replies:
                 async for reply in replies:
-                    await context.write(reply.SerializeToString())
+                    await context.write(_serialise(reply))
         except grpc.aio.InternalError:
             return  # The caller left during a write.
         except Exception as error:
@@ -57,6 +58,14 @@ def _parse(request_type: type[M], data: bytes) -> M:
     except (DecodeError, UnicodeDecodeError):
         message = f"the request is not a valid {request_type.__name__}"
         raise CallError(grpc.StatusCode.INVALID_ARGUMENT, message) from None
+
+
+def _serialise(reply: Message) -> bytes:
+    data = reply.SerializeToString()
+    if len(data) > limits.MESSAGE_BYTES:
+        problem = f"a reply has {len(data)} bytes, but the limit is {limits.MESSAGE_BYTES}"
+        raise CallError(grpc.StatusCode.OUT_OF_RANGE, problem)
+    return data
 
 
 def _status(error: Exception) -> tuple[grpc.StatusCode, str]:

@@ -34,6 +34,13 @@ class _Open:
     events: asyncio.Queue[Event] = field(default_factory=asyncio.Queue)
 
 
+async def _wait(event: asyncio.Event, timeout_s: float) -> bool:
+    if timeout_s > 0:
+        with contextlib.suppress(asyncio.TimeoutError):
+            return await asyncio.wait_for(event.wait(), timeout_s)
+    return False
+
+
 class Worker:
     def __init__(self, engine: Engine, random_seed: int | None) -> None:
         self.engine = engine
@@ -43,6 +50,8 @@ class Worker:
         self._open: dict[str, _Open] = {}
         self._idle = asyncio.Event()
         self._idle.set()
+        self._readers = 0  # Calls outlast their requests until their replies are read.
+        self._may_close = asyncio.Event()
         loop = asyncio.get_running_loop()
         self._crash: asyncio.Future[Any] = loop.create_future()
         engine.start(
@@ -69,6 +78,7 @@ class Worker:
             raise invalid("request_id", f"{quote(request.request_id)} is already running")
         call = self._open[request.request_id] = _Open(request, request.n)
         self._idle.clear()
+        self._readers += 1
         self.engine.call(lambda scheduler: scheduler.add(request))
         try:
             while call.unfinished or not call.events.empty():
@@ -77,6 +87,9 @@ class Worker:
                     raise CallError(_CODES[event.cause], event.message)
                 yield event
         finally:
+            self._readers -= 1
+            if not self._readers and self.stopping.is_set():
+                self._may_close.set()
             if call.unfinished:
                 self.engine.call(lambda scheduler: scheduler.abort(request))
                 self._close(call)
@@ -86,12 +99,14 @@ class Worker:
         return call is not None and await self.call(lambda engine: engine.abort(call.request))
 
     def abort_all(self) -> None:
+        """Cut a drain short."""
         self.engine.call(Scheduler.abort_all)
+        self._may_close.set()
 
     async def flush_cache(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
         while not await self.call(Scheduler.flush_cache):
-            if not await self._wait_idle(deadline - time.monotonic()):
+            if not await _wait(self._idle, deadline - time.monotonic()):
                 return False
         return True
 
@@ -116,17 +131,10 @@ class Worker:
     async def drain(self, timeout_s: float) -> None:
         """Refuse new requests, abort those that outlast the timeout, and stop the engine."""
         self.stopping.set()
-        if not await self._wait_idle(timeout_s):
+        if self._readers and not await _wait(self._may_close, timeout_s):
             self.abort_all()
-            await self._idle.wait()
+        await self._idle.wait()
         await asyncio.to_thread(self.engine.stop)
-
-    async def _wait_idle(self, timeout_s: float) -> bool:
-        if timeout_s <= 0:
-            return False
-        with contextlib.suppress(asyncio.TimeoutError):
-            return await asyncio.wait_for(self._idle.wait(), timeout_s)
-        return False
 
     def _dispatch(self, events: list[Event]) -> None:
         self.last_output_at = time.time()

@@ -147,7 +147,7 @@ class SamplingParams(google.protobuf.message.Message):
 
     @property
     def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
-        """Amounts added to logits, keyed by token id in decimal. Empty means none."""
+        """Amounts added to logits, keyed by token id in decimal; -inf bans a token. Empty means none."""
 
     @property
     def custom_params(self) -> google.protobuf.struct_pb2.Struct:

@@ -33,7 +33,7 @@ def decode_generate(
     prompt = checks.prompt("tokenized.input_ids", message.tokenized.input_ids, deployment)
     interval = checks.integer(f"{_PARAMS}.stream_interval", params.stream_interval, 0, 2**31 - 1)
     seed = _seed(params)
-    return Request(
+    request = Request(
         request_id=request_id,
         prompt=prompt,
         seed=new_seed() if seed is None else seed,
@@ -44,6 +44,19 @@ def decode_generate(
         score_prompt_from=_score_prompt_from(message, len(prompt)),
         stream_interval=(interval or 1) if message.stream else None,
     )
+    _check_some_token_is_left(request, card.vocab_size)
+    return checks.reply_size("top_logprobs_num, token_ids_logprob", request, deployment.max_length)
+
+
+def _check_some_token_is_left(request: Request, vocab_size: int) -> None:
+    banned = {id_ for id_, bias in request.sampling.logit_bias.items() if bias == -math.inf}
+    if len(banned) == vocab_size:
+        raise invalid(f"{_PARAMS}.logit_bias", "bans every token")
+    stopping = request.stopping
+    if stopping.min_new_tokens and len(banned | stopping.banned_before_min) == vocab_size:
+        raise invalid(
+            f"{_PARAMS}.min_new_tokens", "cannot be met, as every token stops or is banned"
+        )
 
 
 def _refuse_unserved(message: pb.GenerateRequest) -> None:
@@ -99,8 +112,8 @@ def _logit_bias(entries: Mapping[str, float], vocab_size: int) -> dict[int, floa
         is_decimal = key.isdecimal() and len(key) <= 10 and str(int(key)) == key
         if not is_decimal or int(key) >= vocab_size:
             raise invalid(field, f"{quote(key)} is not a token id from 0 to {vocab_size - 1}")
-        if not math.isfinite(value):
-            raise invalid(field, f"the bias of token {key} must be finite, got {value}")
+        if not value < math.inf:
+            raise invalid(field, f"the bias of token {key} must be finite or -inf, got {value}")
         bias[int(key)] = value
     return bias
 
@@ -113,8 +126,6 @@ def _stopping(params: pb.SamplingParams, card: ModelCard) -> Stopping:
     field, least = f"{_PARAMS}.min_new_tokens", params.min_new_tokens
     if most is not None and least > most:
         raise invalid(field, f"must not exceed max_new_tokens, which is {most}, got {least}")
-    if least and len(ending) == vocab:
-        raise invalid(field, "cannot be met, since every token is a stop token")
     return Stopping(
         max_new_tokens=most,
         token_ids=frozenset() if params.ignore_eos else ending,
