@@ -5,11 +5,13 @@ TORCH ?= torch
 BIN := .venv/bin
 UV := $(BIN)/uv
 GO := go -C bindings/golang
+KERNELS := $(wildcard python/server/sglang_ref_server/model/ops/native/kernels/*)
 INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 
 export TORCH
 
-.PHONY: setup demo test test-full test-gpu lint test-go test-stubs bench-startup FORCE
+.PHONY: setup demo test test-full test-gpu lint test-go test-stubs FORCE
+.PHONY: bench bench-startup bench-gpu
 
 setup: .venv/.installed
 
@@ -43,6 +45,14 @@ test-go:
 	cd bindings/golang && ../../build/staticcheck ./...
 	$(GO) test -race ./...
 
+bench: setup
+	$(INSTALL) --group bench
+	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+# Installs nothing and needs no network.
+bench-gpu:
+	PYTHONPATH=python/client:python/server $(PYTHON) -m benchmarks.gpu $(ARGS)
+
 bench-startup: setup
 	$(BIN)/python -m benchmarks.startup
 
@@ -58,6 +68,6 @@ $(UV):
 	$(INSTALL) --reinstall-package torch $(TORCH)
 	@touch $@
 
-.venv/.installed: pyproject.toml .venv/.has-torch
-	$(INSTALL) --editable ".[server]" --group dev
+.venv/.installed: pyproject.toml setup.py $(KERNELS) .venv/.has-torch
+	$(INSTALL) --reinstall-package sglang-scheduler --editable ".[server]" --group dev
 	@touch $@

@@ -3,12 +3,13 @@ from functools import cache, partial
 
 import pytest
 
+from sglang_ref_server.model.ops import native
 from tests.support import servers
 from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import Oracle
 
 # The flags that select each CPU back end. Every test that takes `serve` runs on all of them.
-BACKENDS = {"torch": {"device": "cpu"}}
+BACKENDS = {"torch": {"ops": "torch"}, "native": {"ops": f"native-{native.instruction_sets()[0]}"}}
 
 
 @pytest.fixture(scope="session", params=BACKENDS)

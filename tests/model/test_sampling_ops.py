@@ -8,13 +8,16 @@ import pytest
 import torch
 
 from sglang_ref_server.engine.request import Sampling
+from sglang_ref_server.model.ops import native
 from sglang_ref_server.model.ops.torch_ops import TorchOps
 from tests.support.sampling import distribution
 
 
-@pytest.fixture
-def ops():
-    return TorchOps(torch.device("cpu"), torch.float32)
+@pytest.fixture(params=["torch", *native.instruction_sets()])
+def ops(request):
+    if request.param == "torch":
+        return TorchOps(torch.device("cpu"), torch.float32)
+    return native.NativeOps(request.param, threads=2)
 
 
 @pytest.mark.parametrize("seed", range(12))

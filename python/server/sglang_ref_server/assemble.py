@@ -69,4 +69,5 @@ def _limits(deployment: Deployment) -> Limits:
         max_queued=config.max_queued_requests,
         prefill_tokens_per_step=chunk if chunk > 0 else deployment.capacity.tokens,
         cache_prefixes=not config.disable_radix_cache,
+        draft_tokens=config.speculative_num_draft_tokens if config.speculative_algorithm else 0,
     )

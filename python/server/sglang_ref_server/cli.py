@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -37,6 +38,14 @@ def _option(flag: str, help: str, **settings: Any) -> Callable[[F], F]:
     "where arithmetic is always float32.",
     type=click.Choice(["auto", "float32", "float", "bfloat16", "float16", "half"]),
 )
+@_option(
+    "--ops",
+    "The kernels to compute with; auto is the fastest that run here.",
+    type=click.Choice(
+        ["auto", "torch", "native-avx512", "native-avx2", "native-portable", "triton"]
+    ),
+)
+@_option("--threads", "CPU threads.  [default: the usable cores]", type=click.IntRange(1, 1024))
 @_option("--tokenizer-path", "Tokenizer name or folder.  [default: the model's]")
 @_option("--served-model-name", "Name reported to gateways.  [default: --model-path]")
 @_option(
@@ -62,6 +71,12 @@ def _option(flag: str, help: str, **settings: Any) -> Callable[[F], F]:
 )
 @_option("--page-size", "Tokens per KV page; prefixes are cached in whole pages.", type=_POSITIVE)
 @_option("--disable-radix-cache", "Never reuse a prefix between requests.", is_flag=True)
+@_option(
+    "--speculative-algorithm",
+    "NGRAM drafts tokens from the prompt and earlier output, and verifies them in one step.",
+    type=click.Choice(["NGRAM"], case_sensitive=False),
+)
+@_option("--speculative-num-draft-tokens", "Most tokens in a draft.", type=click.IntRange(1, 32))
 @_option("--random-seed", "Seeds the requests that bring no seed of their own.", type=int)
 @_option(
     "--log-level",
@@ -84,6 +99,11 @@ def main(**flags: Any) -> None:
         )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("sglang_ref_server").setLevel(config.log_level.upper())
+
+    # OpenMP's threads would spin for milliseconds after each op, starving whatever shares the
+    # cores. It reads these when torch is imported.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    os.environ.setdefault("KMP_BLOCKTIME", "0")
 
     from .app import run
 

@@ -16,6 +16,8 @@ class ServerConfig:
     port: int = 30000
     device: str = "auto"
     dtype: str = "auto"
+    ops: str = "auto"
+    threads: int | None = None
     tokenizer_path: str | None = None
     served_model_name: str | None = None
     context_length: int | None = None
@@ -25,5 +27,7 @@ class ServerConfig:
     chunked_prefill_size: int = 512
     page_size: int = 16
     disable_radix_cache: bool = False
+    speculative_algorithm: str | None = None
+    speculative_num_draft_tokens: int = 11
     random_seed: int | None = None
     log_level: str = "info"

@@ -36,6 +36,8 @@ class Update:
     cached_tokens: int
     prompt_scores: tuple[Token, ...]  # Only in a sample's first update.
     finish: Finish | None
+    drafted_tokens: int  # Both are totals for the sample.
+    accepted_tokens: int
 
 
 class Cause(enum.Enum):

@@ -1,10 +1,12 @@
 """The progress of one request and of each of its samples."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from sglang_scheduler.text import Tokenizer
 
 from . import draws
+from .drafts import Drafter
 from .events import Finish, Token, Update
 from .kv import PageTable
 from .request import Logprobs, Request, Sampling
@@ -61,6 +63,7 @@ class Sample:
         self.finish: Finish | None = None
         self._request = job.request
         self._stops = stops
+        self._drafter = Drafter()
         self._counts: Counter[int] | None = Counter() if job.request.sampling.penalises else None
         self._unreported: list[Token] = []
         self._report_at = 1
@@ -79,19 +82,36 @@ class Sample:
         """How much may come from the prefix cache, which holds no logits."""
         return len(self) - 1 if self.job.forked else self.job.next_unscored - 1
 
-    def next_pick(self) -> Pick:
+    def next_pick(self, after: Sequence[int] = ()) -> Pick:
+        """How to choose the next token, or the one that would follow the drafted `after`."""
         request = self._request
         stopping = request.stopping
-        produced = len(self.output)
+        produced = len(self.output) + len(after)
         draws_at_random = request.sampling.temperature > 0
+        counts = self._counts
         return Pick(
-            position=len(self) - 1,
+            position=len(request.prompt) + produced - 1,
             sampling=request.sampling,
             logprobs=request.logprobs,
             uniform=draws.uniform(request.seed, self.index, produced) if draws_at_random else 0.0,
-            counts=self._counts,
+            counts=counts + Counter(after) if after and counts is not None else counts,
             banned=stopping.banned_before_min if produced < stopping.min_new_tokens else (),
         )
+
+    def draft(self, limit: int) -> tuple[int, ...]:
+        room = self.job.token_limit - len(self.output) - 1
+        return self._drafter.draft(self.tokens, len(self), min(limit, room))
+
+    def verify(self, draft: Sequence[int], chosen: Sequence[Token]) -> int:
+        """Append the drafted tokens for as long as the model chose the same, and count them."""
+        accepted = 0
+        for guess, token in zip(draft, chosen, strict=False):
+            if self.finish is not None or token.token_id != guess:
+                break
+            self.append(token)
+            accepted += 1
+        self._drafter.learn(len(draft), accepted)
+        return accepted
 
     def append(self, token: Token) -> None:
         if self.job.token_limit == 0:
@@ -114,5 +134,5 @@ class Sample:
         tokens, self._unreported = tuple(self._unreported), []
         scores = tuple(job.prompt_scores) if job.forked and not self._reported else ()
         self._reported = True
-        cached_tokens = job.cached_tokens or 0
-        return Update(self._request, self.index, tokens, cached_tokens, scores, self.finish)
+        cached, drafts = job.cached_tokens or 0, (self._drafter.drafted, self._drafter.accepted)
+        return Update(self._request, self.index, tokens, cached, scores, self.finish, *drafts)

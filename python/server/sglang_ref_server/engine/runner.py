@@ -52,6 +52,8 @@ class Capacity:
 
     page_count: int
     page_size: int
+    # Up to this many tokens, a step costs little more than with one, so a wrong draft is cheap.
+    cheap_step_tokens: int = 1
     weight_bytes: int = 0
     kv_bytes: int = 0
 

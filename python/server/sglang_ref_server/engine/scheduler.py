@@ -20,6 +20,7 @@ class Limits:
     max_queued: int
     prefill_tokens_per_step: int
     cache_prefixes: bool = True
+    draft_tokens: int = 0  # Per sample and step.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,6 +36,9 @@ class Load:
     cached_tokens: int
     generated_tokens: int
     preemptions: int
+    verifications: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 class Scheduler:
@@ -44,6 +48,7 @@ class Scheduler:
         assert limits.max_length <= capacity.tokens
         self._limits = limits
         self._tokenizer = tokenizer
+        self._drafting_step_tokens = max(capacity.cheap_step_tokens, limits.draft_tokens + 1)
         self._kv = KvPages(
             capacity.page_count, capacity.page_size, cache_prefixes=limits.cache_prefixes
         )
@@ -56,6 +61,7 @@ class Scheduler:
         self._short_of_pages = False
         self._events: list[Event] = []
         self._prompt_tokens = self._cached_tokens = self._generated = self._preemptions = 0
+        self._verifications = self._drafted = self._accepted = 0
 
     @property
     def idle(self) -> bool:
@@ -109,6 +115,9 @@ class Scheduler:
             cached_tokens=self._cached_tokens,
             generated_tokens=self._generated,
             preemptions=self._preemptions,
+            verifications=self._verifications,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted,
         )
 
     def check_pages(self) -> None:
@@ -136,6 +145,8 @@ class Scheduler:
             if count:
                 plan.spans.append(_span(sample, start, start + count))
                 self._planned.append(sample)
+        if self._limits.draft_tokens:
+            self._add_drafts(plan)
         return plan
 
     def apply(self, plan: StepPlan, result: StepResult) -> None:
@@ -193,12 +204,33 @@ class Scheduler:
                 return False
         return True
 
+    def _add_drafts(self, plan: StepPlan) -> None:
+        """Drafts get only what is left over: they preempt nobody, and a full step has none."""
+        spare = self._drafting_step_tokens - sum(len(span.token_ids) for span in plan.spans)
+        for sample, span in zip(self._planned, plan.spans, strict=True):
+            if spare > 0 and sample.job.forked and span.end == len(sample):
+                draft = sample.draft(min(spare, self._limits.draft_tokens))
+                if draft and self._kv.reserve(
+                    sample.table, span.end + len(draft), plan.page_copies
+                ):
+                    span.token_ids = (*span.token_ids, *draft)
+                    span.picks += [sample.next_pick(draft[: n + 1]) for n in range(len(draft))]
+                    spare -= len(draft)
+
     def _advance(self, sample: Sample, span: Span, tokens: list[Token]) -> None:
         job = sample.job
-        sample.table.computed = span.end
+        draft = span.token_ids[len(sample) - span.start :]
+        accepted = sample.verify(draft, tokens) if draft else 0
+        self._verifications += bool(draft)
+        self._drafted += len(draft)
+        self._accepted += accepted
+        self._generated += accepted
+        sample.table.computed = span.end - len(draft) + accepted
         self._kv.publish(sample.table, sample.tokens)
         drawing = [sample]
-        if not job.forked:
+        if job.forked:
+            tokens = tokens[accepted:]
+        else:
             scored = sum(pick.given is not None for pick in span.picks)
             job.prompt_scores += tokens[:scored]
             tokens = tokens[scored:]
@@ -209,8 +241,9 @@ class Scheduler:
                     sibling.table = self._kv.fork(sample.table)
                     self._active.append(sibling)
         for owner, token in zip(drawing, tokens, strict=False):
-            owner.append(token)
-            self._generated += job.token_limit > 0
+            if owner.finish is None:  # An accepted draft may have ended it.
+                owner.append(token)
+                self._generated += job.token_limit > 0
             self._report(owner)
 
     def _report(self, sample: Sample) -> None:

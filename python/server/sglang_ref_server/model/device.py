@@ -1,15 +1,21 @@
 """Choosing the device and its ops, and measuring its free memory."""
 
 import contextlib
+import logging
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from ..config import ServerConfig, StartupError
+from .cores import default_threads
 from .ops import Ops
 from .ops.torch_ops import TorchOps
+
+_log = logging.getLogger(__name__)
 
 # The CPU's share is small because the server lives beside the programs that it tests.
 _POOL_SHARE = {"cpu": 0.25, "cuda": 0.8}
@@ -39,10 +45,32 @@ def choose_weight_type(name: str, device: torch.device) -> torch.dtype | None:
 
 
 def choose_ops(config: ServerConfig, device: torch.device, weight_type: torch.dtype | None) -> Ops:
-    if device.type == "cuda":
-        assert weight_type is not None
-        return TorchOps(device, weight_type)
-    return TorchOps(device, torch.float32)
+    threads = config.threads or default_threads()
+    available = _cuda_ops(device, weight_type) if device.type == "cuda" else _cpu_ops(threads)
+    name = next(iter(available)) if config.ops == "auto" else config.ops
+    if name not in available:
+        raise StartupError(f"--ops is {name}, but on {device} there is only {', '.join(available)}")
+    # Beside the native pool, torch's own would only take cores from it.
+    torch.set_num_threads(1 if name.startswith("native") else threads)
+    return available[name]()
+
+
+def _cpu_ops(threads: int) -> dict[str, Callable[[], Ops]]:
+    """Each back end that runs here, best first."""
+    available: dict[str, Callable[[], Ops]] = {}
+    try:
+        from .ops import native
+    except ImportError:
+        _log.warning("the C kernels were not built; reinstall with a C compiler to run faster")
+    else:
+        for instructions in native.instruction_sets():
+            available[f"native-{instructions}"] = partial(native.NativeOps, instructions, threads)
+    return available | {"torch": partial(TorchOps, torch.device("cpu"), torch.float32)}
+
+
+def _cuda_ops(device: torch.device, dtype: torch.dtype | None) -> dict[str, Callable[[], Ops]]:
+    assert dtype is not None
+    return {"torch": partial(TorchOps, device, dtype)}
 
 
 def free_bytes(device: torch.device) -> int:

@@ -17,6 +17,8 @@ from .weights import Weights
 
 # Logits are made this many at a time, so scoring a long prompt needs little memory.
 _LOGITS_PER_PASS = {"cpu": 1 << 22, "cuda": 1 << 26}
+# Roughly where a step stops waiting on memory and starts waiting on arithmetic.
+_CHEAP_STEP_TOKENS = {"cpu": 12, "cuda": 128}
 _MAX_POOL_TOKENS = 2**31 - 1  # Slots are int32.
 
 
@@ -99,6 +101,7 @@ class TorchRunner:
         return Capacity(
             page_count=page_count,
             page_size=page_size,
+            cheap_step_tokens=_CHEAP_STEP_TOKENS[ops.device.type],
             weight_bytes=ops.weight_bytes,
             kv_bytes=page_count * page_size * token_bytes,
         )

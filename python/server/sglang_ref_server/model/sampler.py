@@ -70,7 +70,7 @@ def _choose(ops: Ops, logits: Tensor, logprobs: Tensor, picks: Sequence[Pick]) -
     chosen = torch.tensor([pick.given or 0 for pick in picks], device=logits.device)
     free = [row for row, pick in enumerate(picks) if pick.given is None]
     if greedy := [row for row in free if not picks[row].sampling.temperature]:
-        chosen[greedy] = rows_of(logits, greedy).argmax(dim=1)
+        chosen[greedy] = ops.top(rows_of(logits, greedy), 1)[:, 0]
     if drawn := [row for row in free if picks[row].sampling.temperature]:
         sampling = [picks[row].sampling for row in drawn]
         uniforms = [picks[row].uniform for row in drawn]

@@ -33,6 +33,8 @@ def draw(logprobs: Tensor, sampling: Sequence[Sampling], uniforms: Sequence[floa
 
 
 def top(values: Tensor, count: int) -> Tensor:
+    if count == 1:
+        return values.argmax(dim=1, keepdim=True)
     # topk orders ties as it likes, so the column goes into the low bits of an ordered integer.
     bits = (values + 0.0).view(torch.int32)  # Adding zero turns -0.0 into 0.0.
     keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32

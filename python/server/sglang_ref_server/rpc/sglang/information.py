@@ -120,6 +120,11 @@ class Information:
             token_capacity=capacity.tokens,
         )
         queues = pb.QueueMetrics(waiting=load.waiting - load.retracted, retracted=load.retracted)
+        speculative = pb.SpeculativeMetrics(
+            accept_length=1 + load.accepted_tokens / max(load.verifications, 1),
+            accept_rate=load.accepted_tokens / max(load.drafted_tokens, 1),
+        )
+        speculates = self._deployment.config.speculative_algorithm is not None
         return pb.SchedulerLoad(
             num_running_reqs=load.running,
             num_waiting_reqs=load.waiting,
@@ -133,5 +138,6 @@ class Information:
             max_running_requests=most_running,
             num_waiting_uncached_tokens=load.waiting_tokens,
             memory=memory if "memory" in sections else None,
+            speculative=speculative if speculates and "spec" in sections else None,
             queues=queues if "queues" in sections else None,
         )

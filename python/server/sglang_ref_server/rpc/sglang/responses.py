@@ -51,6 +51,8 @@ class ResponseEncoder:
         complete.output_ids.extend([token.token_id for token in tokens])
         self._fill(complete, update, tokens, len(tokens), first)
         self._fill_finish(complete, update.finish)
+        complete.spec_draft_tokens = update.drafted_tokens
+        complete.spec_accepted_tokens = update.accepted_tokens
         return response
 
     def _fill(

@@ -1,0 +1,68 @@
+"""Sends streaming requests through gRPC with our asyncio client, and notes when tokens arrive."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import grpc
+
+from benchmarks.workloads import Timing, Workload
+from sglang_scheduler import AsyncSchedulerClient, Delta, GenerateOptions
+from sglang_scheduler.proto.sglang import common_pb2, sglang_scheduler_pb2_grpc
+
+GREEDY: GenerateOptions = {"temperature": 0, "ignore_eos": True}
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    prompt: Sequence[int]
+    options: GenerateOptions
+    start_s: float = 0.0
+
+
+@dataclass(slots=True)
+class Trace:
+    """Times count from the start of the run."""
+
+    start_s: float
+    arrivals_s: list[float] = field(default_factory=list)  # One for each token.
+    token_ids: list[int] = field(default_factory=list)
+
+
+def run(address: str, calls: Sequence[Call]) -> list[Trace]:
+    """From an empty prefix cache."""
+    with grpc.insecure_channel(address) as channel:
+        stub = sglang_scheduler_pb2_grpc.SglangSchedulerStub(channel)
+        if not stub.FlushCache(common_pb2.FlushCacheRequest(timeout_s=10)).success:
+            raise SystemExit("the server is busy")
+    return asyncio.run(_run(address, calls))
+
+
+def time_workload(address: str, workload: Workload, vocab_size: int) -> Timing:
+    options: GenerateOptions = {**GREEDY, "max_new_tokens": workload.new_tokens}
+    traces = run(address, [Call(prompt, options) for prompt in workload.prompts(vocab_size)])
+    if any(len(trace.token_ids) != workload.new_tokens for trace in traces):
+        raise SystemExit("a request ended early")
+    return Timing(traces[0].arrivals_s[0], seconds(traces))
+
+
+def seconds(traces: Sequence[Trace]) -> float:
+    return max(trace.arrivals_s[-1] for trace in traces)
+
+
+async def _run(address: str, calls: Sequence[Call]) -> list[Trace]:
+    async def follow(call: Call) -> Trace:
+        await asyncio.sleep(call.start_s)
+        trace = Trace(call.start_s)
+        async with client.stream(call.prompt, **call.options) as events:
+            async for event in events:
+                if isinstance(event, Delta):
+                    trace.arrivals_s += [time.perf_counter() - started] * len(event.token_ids)
+                    trace.token_ids += event.token_ids
+        return trace
+
+    async with AsyncSchedulerClient(address) as client:
+        await client.health()  # Connects.
+        started = time.perf_counter()
+        return await asyncio.gather(*map(follow, calls))

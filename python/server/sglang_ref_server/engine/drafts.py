@@ -1,0 +1,30 @@
+"""Guesses a sample's next tokens: what followed when its last few tokens stood before."""
+
+from .kv import TokenReader
+
+# Lengths of the endings to look for. A longer match earns a longer draft.
+_MATCH_LENGTHS = (3, 4, 6, 8, 12, 16, 32)
+
+
+class Drafter:
+    def __init__(self) -> None:
+        self.drafted = self.accepted = 0
+        self._history = ""  # A character per token, so that the search runs in C.
+        self._distrust = 0  # How many of the shortest lengths no longer earn a draft.
+
+    def draft(self, tokens: TokenReader, length: int, limit: int) -> tuple[int, ...]:
+        """At most `limit` tokens to follow the sample's first `length`."""
+        self._history += "".join(map(chr, tokens(len(self._history), length)))
+        history, guess = self._history, ""
+        for matched in _MATCH_LENGTHS[self._distrust :]:
+            start = history.rfind(history[-matched:], 0, length - 1)
+            if start < 0:
+                break
+            guess = history[start + matched : start + matched + min(matched, limit)]
+        return tuple(map(ord, guess))
+
+    def learn(self, drafted: int, accepted: int) -> None:
+        self.drafted += drafted
+        self.accepted += accepted
+        step = -1 if accepted else 1
+        self._distrust = min(max(self._distrust + step, 0), len(_MATCH_LENGTHS) - 1)

@@ -1,0 +1,134 @@
+/* The ops and their arguments. Each op is compiled once per instruction set.
+ *
+ * The rule behind "the same bits": every output is summed in an order that depends only on its own
+ * row, never on the other rows, the tile it falls in or the thread that runs it. Multiply-adds are
+ * written out, and the build forbids the compiler to fuse or reorder any others.
+ *
+ * Arrays are dense and row-major, and the caller has checked their sizes.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "pool.h"
+
+#define CACHE_LINE 64
+/* Cache slots are stored in blocks of this many: [block, kv head, keys then values]. A block's
+ * keys are [head_dim, slots] and its values [slots, head_dim], so both load as whole vectors. */
+#define BLOCK_SLOTS 16
+
+typedef enum { FLOAT32, FLOAT16, BFLOAT16 } WeightType;
+
+/* [outputs, inputs], stored as panels of a few outputs: [panel, input, output in the panel]. */
+typedef struct {
+    void *panels;
+    int type;
+    size_t outputs, inputs;
+} Matrix;
+
+typedef struct {
+    Matrix matrix;
+    const void *source; /* [outputs, inputs] */
+} Pack;
+
+typedef struct {
+    Matrix matrix;
+    const int32_t *ids;
+    float *out;
+    size_t rows;
+} Lookup;
+
+typedef struct {
+    Matrix matrix;
+    const float *bias; /* Or NULL. */
+    const float *x;
+    float *out;
+    size_t rows;
+    int accumulate; /* Add to `out` instead of replacing it. */
+} Linear;
+
+typedef struct {
+    const float *x, *weight;
+    float *out;
+    size_t rows, width;
+    float eps;
+} Norm;
+
+typedef struct {
+    const float *gate_up;
+    float *out;
+    size_t rows, width; /* Of `out`. */
+} Gate;
+
+typedef struct {
+    float *blocks; /* One layer's, with a spare block after the last for loads that overshoot. */
+    size_t heads, kv_heads, head_dim;
+} Cache;
+
+typedef struct {
+    Cache cache;
+    float *qkv; /* Overwritten. */
+    float *queries;
+    const float *query_norm, *key_norm; /* Or NULL. */
+    const float *rope_table;
+    const int32_t *positions, *slots;
+    size_t rows;
+    float eps;
+} Rotary;
+
+typedef struct {
+    Cache cache;
+    const float *queries;
+    float *out;
+    const int32_t *first_rows, *lengths, *page_table;
+    size_t spans, table_width, page_size;
+    size_t window; /* 0 means none. */
+} Attention;
+
+typedef struct {
+    const float *logits, *temperatures;
+    float *out;
+    size_t rows, width;
+} LogSoftmax;
+
+typedef struct {
+    double top_k, top_p, min_p, uniform;
+} DrawOptions;
+
+typedef struct {
+    const float *logprobs;
+    const DrawOptions *options;
+    int64_t *out;
+    size_t rows, width;
+} Draw;
+
+typedef struct {
+    const float *values;
+    int64_t *out;
+    size_t rows, width, count;
+} Top;
+
+/* An op returns false if memory runs out. */
+typedef struct {
+    const char *name;
+    size_t panel_outputs;
+    bool (*pack)(Pool *, const Pack *);
+    bool (*lookup)(Pool *, const Lookup *);
+    bool (*linear)(Pool *, const Linear *);
+    bool (*rms_norm)(Pool *, const Norm *);
+    bool (*silu_gate)(Pool *, const Gate *);
+    bool (*rotate_and_store)(Pool *, const Rotary *);
+    bool (*attend)(Pool *, const Attention *);
+    bool (*log_softmax)(Pool *, const LogSoftmax *);
+    bool (*draw)(Pool *, const Draw *);
+    bool (*top)(Pool *, const Top *);
+} Kernels;
+
+extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;
+
+static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
+static inline size_t most(size_t a, size_t b) { return a > b ? a : b; }
+static inline size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
+static inline size_t round_up(size_t a, size_t b) { return ceil_div(a, b) * b; }

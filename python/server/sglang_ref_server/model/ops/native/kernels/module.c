@@ -1,0 +1,115 @@
+/* The ops as Python functions. Each takes a machine, then its struct's fields in order, with
+ * arrays as addresses. Only the Python code beside this folder may call them. */
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+
+#include "kernels.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+typedef struct {
+    const Kernels *kernels;
+    Pool *pool;
+} Machine;
+
+/* Those that this CPU runs, best first, then NULL. */
+static void find_kernels(const Kernels **found) {
+#ifdef __x86_64__
+    unsigned a, b, c, d;
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+        *found++ = &avx512_kernels;
+    if (avx2) *found++ = &avx2_kernels;
+#endif
+    *found++ = &portable_kernels;
+    *found = NULL;
+}
+
+#define MOST_KERNELS 4
+
+static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
+    const Kernels *found[MOST_KERNELS];
+    find_kernels(found);
+    PyObject *sets = PyDict_New();
+    for (const Kernels **kernels = found; sets && *kernels; kernels++) {
+        PyObject *width = PyLong_FromSize_t((*kernels)->panel_outputs);
+        if (!width || PyDict_SetItemString(sets, (*kernels)->name, width) < 0) Py_CLEAR(sets);
+        Py_XDECREF(width);
+    }
+    return sets;
+}
+
+static void free_machine(PyObject *capsule) {
+    Machine *machine = PyCapsule_GetPointer(capsule, NULL);
+    pool_free(machine->pool);
+    free(machine);
+}
+
+static PyObject *new_machine(PyObject *module, PyObject *arguments) {
+    const char *name;
+    Py_ssize_t threads;
+    if (!PyArg_ParseTuple(arguments, "sn", &name, &threads)) return NULL;
+    const Kernels *found[MOST_KERNELS], **kernels = found;
+    find_kernels(found);
+    while (*kernels && strcmp((*kernels)->name, name) != 0) kernels++;
+    if (!*kernels || threads < 1)
+        return PyErr_Format(PyExc_ValueError, "cannot run %s on %zd threads", name, threads);
+    Machine *machine = malloc(sizeof *machine);
+    if (machine) *machine = (Machine){*kernels, pool_new(threads)};
+    if (machine && machine->pool) return PyCapsule_New(machine, NULL, free_machine);
+    free(machine);
+    return PyErr_NoMemory();
+}
+
+/* Addresses and sizes are both read with "n", which writes a Py_ssize_t. */
+_Static_assert(sizeof(void *) == sizeof(Py_ssize_t), "addresses must fit Py_ssize_t");
+
+#define BINDING(name, Op, format, ...)                                               \
+    static PyObject *name(PyObject *module, PyObject *arguments) {                   \
+        PyObject *capsule;                                                           \
+        Op op;                                                                       \
+        if (!PyArg_ParseTuple(arguments, "O" format, &capsule, __VA_ARGS__)) return NULL; \
+        Machine *machine = PyCapsule_GetPointer(capsule, NULL);                      \
+        if (!machine) return NULL;                                                   \
+        PyThreadState *state = PyEval_SaveThread();                                  \
+        bool done = machine->kernels->name(machine->pool, &op);                      \
+        PyEval_RestoreThread(state);                                                 \
+        return done ? Py_NewRef(Py_None) : PyErr_NoMemory();                         \
+    }
+
+#define MATRIX &op.matrix.panels, &op.matrix.type, &op.matrix.outputs, &op.matrix.inputs
+#define CACHE &op.cache.blocks, &op.cache.heads, &op.cache.kv_heads, &op.cache.head_dim
+
+BINDING(pack, Pack, "(ninn)n", MATRIX, &op.source)
+BINDING(lookup, Lookup, "(ninn)nnn", MATRIX, &op.ids, &op.out, &op.rows)
+BINDING(linear, Linear, "(ninn)nnnnp", MATRIX, &op.bias, &op.x, &op.out, &op.rows, &op.accumulate)
+BINDING(rms_norm, Norm, "nnnnnf", &op.x, &op.weight, &op.out, &op.rows, &op.width, &op.eps)
+BINDING(silu_gate, Gate, "nnnn", &op.gate_up, &op.out, &op.rows, &op.width)
+BINDING(rotate_and_store, Rotary, "(nnnn)nn(nn)(nnnn)f", CACHE, &op.qkv, &op.queries,
+        &op.query_norm, &op.key_norm, &op.rope_table, &op.positions, &op.slots, &op.rows, &op.eps)
+BINDING(attend, Attention, "(nnnn)nn(nnnnnn)n", CACHE, &op.queries, &op.out, &op.first_rows,
+        &op.lengths, &op.page_table, &op.spans, &op.table_width, &op.page_size, &op.window)
+BINDING(log_softmax, LogSoftmax, "nnnnn", &op.logits, &op.temperatures, &op.out, &op.rows, &op.width)
+BINDING(draw, Draw, "nnnnn", &op.logprobs, &op.options, &op.out, &op.rows, &op.width)
+BINDING(top, Top, "nnnnn", &op.values, &op.out, &op.rows, &op.width, &op.count)
+
+#define METHOD(name) {#name, name, METH_VARARGS, NULL}
+
+static PyMethodDef methods[] = {
+    METHOD(instruction_sets), METHOD(new_machine), METHOD(pack),
+    METHOD(lookup),           METHOD(linear),      METHOD(rms_norm),
+    METHOD(silu_gate),        METHOD(attend),      METHOD(rotate_and_store),
+    METHOD(log_softmax),      METHOD(draw),        METHOD(top),
+    {NULL},
+};
+
+PyMODINIT_FUNC PyInit__kernels(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", .m_methods = methods};
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddIntMacro(module, BLOCK_SLOTS) < 0) Py_CLEAR(module);
+    return module;
+}

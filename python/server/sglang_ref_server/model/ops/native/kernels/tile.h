@@ -1,0 +1,50 @@
+/* The inner step of every matrix product: a few rows by two vectors of sums, held in registers. */
+#pragma once
+
+#include "vector.h"
+
+#define TILE_COLUMNS (2 * LANES)
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef struct {
+    vec low, high;
+} Pair;
+
+/* A tile's left operand is stored as [depth / LANES, TILE_ROWS, LANES]. It is written a vector at a
+ * time, and the rows of one step lie at fixed offsets from one pointer. */
+#define OPERAND_BLOCK (TILE_ROWS * LANES)
+
+INLINE size_t operand_floats(size_t depth) { return round_up(depth, LANES) * TILE_ROWS; }
+
+INLINE void set_operand_row(float *operand, size_t row, const float *values, size_t depth) {
+    for (size_t at = 0; at < depth; at += LANES)
+        store(operand + at * TILE_ROWS + row * LANES, load_some(values + at, depth - at, 0));
+}
+
+INLINE void clear_tile(Pair *sums, int rows) {
+    UNROLL for (int row = 0; row < rows; row++) sums[row] = (Pair){{0}, {0}};
+}
+
+INLINE void add_to_tile(Pair *sums, int rows, const float *operand, Pair right) {
+    UNROLL for (int row = 0; row < rows; row++) {
+        vec left = splat(operand[row * LANES]);
+        sums[row].low = multiply_add(left, right.low, sums[row].low);
+        sums[row].high = multiply_add(left, right.high, sums[row].high);
+    }
+}
+
+INLINE void store_pair(float *to, Pair pair, size_t left) {
+    store_some(to, pair.low, left);
+    if (left > LANES) store_some(to + LANES, pair.high, left - LANES);
+}
+
+/* Calls `function(rows, ...)` with a constant, so that its sums can stay in registers. */
+#define ROWS_CASE(rows, function, ...) \
+    case rows: if (rows <= TILE_ROWS) function(rows, __VA_ARGS__); break;
+#define WITH_CONSTANT_ROWS(rows, ...)                                                    \
+    switch (rows) {                                                                      \
+        ROWS_CASE(1, __VA_ARGS__) ROWS_CASE(2, __VA_ARGS__) ROWS_CASE(3, __VA_ARGS__)    \
+        ROWS_CASE(4, __VA_ARGS__) ROWS_CASE(5, __VA_ARGS__) ROWS_CASE(6, __VA_ARGS__)    \
+        ROWS_CASE(7, __VA_ARGS__) ROWS_CASE(8, __VA_ARGS__) ROWS_CASE(9, __VA_ARGS__)    \
+        ROWS_CASE(10, __VA_ARGS__) ROWS_CASE(11, __VA_ARGS__) ROWS_CASE(12, __VA_ARGS__) \
+    }

@@ -1,0 +1,144 @@
+"""Hands tensors to the kernels. Every size that they rely on is checked here."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ....engine.request import Sampling
+from ..interface import Embedding, KvCache, KvShape, Linear
+from . import _kernels
+from .attention import NativeKvCache
+from .memory import Arena, address, floats
+
+_WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # As WeightType in kernels.h.
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU runs, best first."""
+    return list(_kernels.instruction_sets())
+
+
+class PackedMatrix:
+    """Serves as a linear layer, as an embedding table, or as both."""
+
+    def __init__(
+        self, machine: "_kernels.Machine", weight: Tensor, bias: Tensor | None, panels: Tensor
+    ) -> None:
+        self._machine, self._bias, self._panels = machine, bias, panels
+        self._outputs, self._inputs = weight.shape
+        assert bias is None or bias.shape == (self._outputs,)
+        self._bias_address = 0 if bias is None else address(bias)
+        self._matrix = (panels.data_ptr(), _WEIGHT_TYPES.index(weight.dtype), *weight.shape)
+        _kernels.pack(machine, self._matrix, address(weight, weight.dtype))
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        rows, inputs = x.shape
+        accumulate = add_to is not None
+        out = floats(rows, self._outputs) if add_to is None else add_to
+        assert inputs == self._inputs and out.shape == (rows, self._outputs)
+        _kernels.linear(
+            self._machine,
+            self._matrix,
+            self._bias_address,
+            address(x),
+            address(out),
+            rows,
+            accumulate,
+        )
+        return out
+
+    def lookup(self, token_ids: Tensor) -> Tensor:
+        ids = token_ids.tolist()
+        assert min(ids) >= 0 and max(ids) < self._outputs
+        out = floats(len(ids), self._inputs)
+        source = address(token_ids, torch.int32)
+        _kernels.lookup(self._machine, self._matrix, source, address(out), len(ids))
+        return out
+
+    def as_linear(self) -> Linear:
+        return self
+
+
+class NativeOps:
+    """One thread at a time may use it."""
+
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, instructions: str, threads: int) -> None:
+        self.name = f"native-{instructions}"
+        self.weight_bytes = 0
+        self._machine = _kernels.new_machine(instructions, threads)
+        self._panel_outputs = _kernels.instruction_sets()[instructions]
+        self._arena = Arena()
+
+    def vector(self, weight: Tensor) -> Tensor:
+        vector = weight.to(torch.float32, copy=True)
+        self.weight_bytes += vector.nbytes
+        return vector
+
+    def linear(self, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Linear:
+        weight = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
+        return self._pack(weight, self.vector(torch.cat(list(biases))) if biases else None)
+
+    def embedding(self, weight: Tensor) -> Embedding:
+        return self._pack(weight, None)
+
+    def kv_cache(self, shape: KvShape) -> KvCache:
+        return NativeKvCache(self._machine, shape)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        rows, width = x.shape
+        assert weight.shape == (width,)
+        out = floats(rows, width)
+        _kernels.rms_norm(
+            self._machine, address(x), address(weight), out.data_ptr(), rows, width, eps
+        )
+        return out
+
+    def silu_gate(self, gate_up: Tensor) -> Tensor:
+        rows, both = gate_up.shape
+        out = floats(rows, both // 2)
+        _kernels.silu_gate(self._machine, address(gate_up), out.data_ptr(), rows, both // 2)
+        return out
+
+    def log_softmax(self, logits: Tensor, temperatures: Sequence[float]) -> Tensor:
+        rows, width = logits.shape
+        assert len(temperatures) == rows
+        divisors, out = torch.tensor(temperatures, dtype=torch.float32), floats(rows, width)
+        _kernels.log_softmax(
+            self._machine, address(logits), address(divisors), address(out), rows, width
+        )
+        return out
+
+    def draw(
+        self, logprobs: Tensor, sampling: Sequence[Sampling], uniforms: Sequence[float]
+    ) -> Tensor:
+        rows, width = logprobs.shape
+        pairs = zip(sampling, uniforms, strict=True)
+        values = [(s.top_k or width, s.top_p, s.min_p, uniform) for s, uniform in pairs]
+        assert len(values) == rows
+        options, out = (
+            torch.tensor(values, dtype=torch.float64),
+            torch.empty(rows, dtype=torch.int64),
+        )
+        _kernels.draw(
+            self._machine, address(logprobs), options.data_ptr(), out.data_ptr(), rows, width
+        )
+        return out
+
+    def top(self, values: Tensor, count: int) -> Tensor:
+        rows, width = values.shape
+        assert 0 < count <= width
+        out = torch.empty(rows, count, dtype=torch.int64)
+        _kernels.top(self._machine, address(values), out.data_ptr(), rows, width, count)
+        return out
+
+    def _pack(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
+        outputs, inputs = weight.shape
+        padded = math.ceil(outputs / self._panel_outputs) * self._panel_outputs
+        panels = self._arena.take(padded * inputs * weight.itemsize)
+        self.weight_bytes += panels.nbytes
+        return PackedMatrix(self._machine, weight.contiguous(), bias, panels)
