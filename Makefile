@@ -48,6 +48,7 @@ test-go:
 bench: setup
 	$(INSTALL) --group bench
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
+	$(BIN)/python -m benchmarks.serving
 
 # Installs nothing and needs no network.
 bench-gpu:

@@ -39,8 +39,10 @@ def storm(seed):
         max_queued=rng.choice([2, 1000]),
         prefill_tokens_per_step=rng.choice([1, 3, 1000]),
         cache_prefixes=rng.random() < 0.8,
+        draft_tokens=rng.choice([0, 2, 11]),
     )
-    stems = [[rng.randrange(VOCAB) for _ in range(max_length)] for _ in range(2)]
+    # Few different tokens, so that endings repeat and earn drafts.
+    stems = [rng.choices(range(3), k=max_length) for _ in range(2)]
     sent = {}
     for _ in range(120):
         chance = rng.random()
@@ -87,7 +89,8 @@ def test_every_sample_ends_once_with_its_solo_output_and_no_page_leaks(seed):
                 assert own[0].cached_tokens < len(request.prompt)
 
 
-def test_the_storms_do_preempt_and_reuse_prefixes():
-    loads = [storm(seed)[0].scheduler.load() for seed in range(20)]
-    assert sum(load.preemptions > 0 for load in loads) >= 10
-    assert sum(load.cached_tokens > 0 for load in loads) >= 10
+def test_the_storms_do_preempt_reuse_prefixes_and_accept_drafts():
+    loads = [storm(seed)[0].scheduler.load() for seed in range(40)]
+    assert sum(load.preemptions > 0 for load in loads) >= 20
+    assert sum(load.cached_tokens > 0 for load in loads) >= 20
+    assert sum(0 < load.accepted_tokens < load.drafted_tokens for load in loads) >= 5

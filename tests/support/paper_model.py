@@ -14,7 +14,9 @@ VOCAB = 7
 
 def token_after(states, pick):
     draw = hash((*states, pick.uniform))
-    return Token(draw % VOCAB if pick.given is None else pick.given, -(draw % 1000) / 100)
+    # Often a cycle, so that some drafts are right.
+    token_id = draw % VOCAB if draw % 11 < 5 else len(states) % 2
+    return Token(token_id if pick.given is None else pick.given, -(draw % 1000) / 100)
 
 
 class PaperRunner:

@@ -1,0 +1,149 @@
+"""Workload E, speculation, memory and shared cores: each against the same server without it."""
+
+import argparse
+import random
+import re
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+from benchmarks import driver
+from benchmarks.driver import GREEDY, Call, Trace
+from benchmarks.servers import SMOLLM, Running, server
+from benchmarks.workloads import WORKLOADS
+from sglang_scheduler import GenerateOptions
+from sglang_scheduler.text import Tokenizer
+
+_VOCAB_SIZE = 49152
+_KV_BYTES_PER_TOKEN = 46080
+_CPU = ("--device", "cpu")
+_SAMPLED: GenerateOptions = {"temperature": 0.8, "top_p": 0.9, "top_logprobs": 5, "seed": 0}
+_ARRIVALS_PER_S = 8.0  # More than two cores serve, so that the total time measures the server.
+_CODE = '''def summarise(orders):
+    """Return the number of orders, their total price and the largest customer."""
+    totals = {}
+    for order in orders:
+        if order.cancelled:
+            continue
+        price = order.quantity * order.unit_price
+        totals[order.customer] = totals.get(order.customer, 0) + price
+    largest = max(totals, key=totals.get, default=None)
+    return len(orders), sum(totals.values()), largest
+'''
+_EDIT = f"{_CODE}\n# The same function, with `totals` renamed to `sums`:\n{_CODE[:105]}sums ="
+_PROSE = "Write a short story about a lighthouse keeper who finds a letter.\n\nThe"
+
+
+def mixed_arrivals(rounds: int) -> None:
+    def calls(options: GenerateOptions) -> list[Call]:
+        chance, start_s, made = random.Random(0), 0.0, []
+        for _ in range(64):
+            prompt = chance.choices(range(_VOCAB_SIZE), k=chance.choice([16, 32, 64, 128, 256]))
+            length = chance.choice([8, 16, 32, 64, 128])
+            made.append(Call(prompt, {**GREEDY, **options, "max_new_tokens": length}, start_s))
+            start_s += chance.expovariate(_ARRIVALS_PER_S)
+        return made
+
+    with server(SMOLLM, *_CPU) as running:
+        runs = [
+            [driver.run(running.address, calls(options)) for options in (_SAMPLED, GREEDY)]
+            for _ in range(rounds)
+        ]
+    cost = statistics.median(driver.seconds(own) / driver.seconds(base) - 1 for own, base in runs)
+    print(f"E: sampling and logprobs cost {cost:.1%} against greedy (target: under 15%)")
+    for title, traces in zip(("sampled", "greedy"), zip(*runs, strict=True), strict=True):
+        rate = statistics.median(_tokens(run) / driver.seconds(run) for run in traces)
+        every = [trace for run in traces for trace in run]
+        first = _percentiles([trace.arrivals_s[0] - trace.start_s for trace in every])
+        between = _percentiles([b - a for trace in every for a, b in pairwise(trace.arrivals_s)])
+        print(f"  {title}: {rate:.0f} tokens/s; p50/p90/p99 ms: first {first}, between {between}")
+
+
+def speculation(rounds: int) -> None:
+    tokenizer = Tokenizer.load(Path(hf_hub_download(SMOLLM, "tokenizer.json")).parent)
+    cases: dict[str, tuple[str, GenerateOptions]] = {
+        "copy and edit (target: 2)": (_EDIT, {"max_new_tokens": 88}),
+        "sampled prose (target: 0.97)": (_PROSE, {**_SAMPLED, "max_new_tokens": 128}),
+    }
+    with (
+        server(SMOLLM, *_CPU, "--speculative-algorithm", "NGRAM") as drafting,
+        server(SMOLLM, *_CPU) as plain,
+    ):
+        for title, (text, options) in cases.items():
+            call, ratios = Call(tokenizer.encode(text), {**GREEDY, **options}), []
+            for _ in range(3 * rounds):
+                (own,), (base,) = (driver.run(each.address, [call]) for each in (drafting, plain))
+                if own.token_ids != base.token_ids:
+                    raise SystemExit("speculation changed a token")
+                ratios.append(_decoding_s(base) / _decoding_s(own))
+            print(f"Speculation, {title}: {statistics.median(ratios):.2f} times plain decoding")
+
+
+def memory(_: int) -> None:
+    status = "import torch; print(open('/proc/self/status').read())"
+    torch_mb = _peak_mb(subprocess.check_output([sys.executable, "-c", status], text=True))
+    checkpoint_mb = Path(hf_hub_download(SMOLLM, "model.safetensors")).stat().st_size / 1e6
+    largest = WORKLOADS["B"]
+    kv_mb = largest.requests * (largest.prompt_tokens + largest.new_tokens) * _KV_BYTES_PER_TOKEN
+    with server(SMOLLM, *_CPU) as running:
+        for workload in WORKLOADS.values():
+            driver.time_workload(running.address, workload, _VOCAB_SIZE)
+        peak_mb = _peak_mb(Path(f"/proc/{running.pid}/status").read_text())
+    rest_mb = peak_mb - torch_mb - checkpoint_mb - kv_mb / 1e6
+    print(
+        f"Peak resident memory over A to D: {peak_mb:.0f} MB = torch {torch_mb:.0f} + checkpoint "
+        f"{checkpoint_mb:.0f} + KV {kv_mb / 1e6:.0f} + {rest_mb:.0f} (target: under 200)"
+    )
+
+
+def shared_cores(rounds: int) -> None:
+    def rate(running: Running) -> float:
+        workload = WORKLOADS["A"]
+        return workload.tokens_per_s(driver.time_workload(running.address, workload, _VOCAB_SIZE))
+
+    for ops in ("auto", "torch"):
+        with (
+            server(SMOLLM, *_CPU, "--ops", ops) as first,
+            server(SMOLLM, *_CPU, "--ops", ops) as second,
+            ThreadPoolExecutor() as pool,
+        ):
+            ratios = [sum(pool.map(rate, (first, second))) / rate(first) for _ in range(rounds)]
+        print(
+            f"Two servers at once, --ops {ops}: together {statistics.median(ratios):.2f} times one"
+        )
+
+
+def _tokens(traces: Sequence[Trace]) -> int:
+    return sum(len(trace.token_ids) for trace in traces)
+
+
+def _decoding_s(trace: Trace) -> float:
+    return trace.arrivals_s[-1] - trace.arrivals_s[0]
+
+
+def _percentiles(seconds: Sequence[float]) -> str:
+    cuts = statistics.quantiles(seconds, n=100)
+    return "/".join(f"{1000 * cuts[percent - 1]:.0f}" for percent in (50, 90, 99))
+
+
+def _peak_mb(status: str) -> float:
+    return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) * 1024 / 1e6
+
+
+PARTS: dict[str, Callable[[int], None]] = {
+    part.__name__: part for part in (mixed_arrivals, speculation, memory, shared_cores)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    flags = parser.parse_args()
+    for name in flags.parts:
+        PARTS[name](flags.rounds)
