@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from ..engine.runner import Span
+from .transfer import send
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """All tensors are int32 views of one buffer."""
+    """All tensors are int32 views of `buffer`, in this order."""
 
     spans: Sequence[Span]
     page_size: int
+    buffer: Tensor
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens]: where each token's KV goes, page_id * page_size + offset.
@@ -39,6 +41,6 @@ def build_batch(spans: Sequence[Span], page_size: int, device: torch.device) -> 
         page_table[row, : len(page_ids)] = page_ids
     lists = (token_ids, positions, slots, first_rows, [span.end for span in spans])
     parts = [*(np.array(values, np.int32) for values in lists), page_table.ravel()]
-    buffer = torch.from_numpy(np.concatenate(parts)).to(device)
+    buffer = send(torch.from_numpy(np.concatenate(parts)), device)
     *vectors, table = buffer.split_with_sizes([len(part) for part in parts])
-    return Batch(spans, page_size, *vectors, table.view(page_table.shape))  # type: ignore[call-arg]
+    return Batch(spans, page_size, buffer, *vectors, table.view(page_table.shape))  # type: ignore[call-arg]

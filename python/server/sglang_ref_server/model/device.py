@@ -70,7 +70,19 @@ def _cpu_ops(threads: int) -> dict[str, Callable[[], Ops]]:
 
 def _cuda_ops(device: torch.device, dtype: torch.dtype | None) -> dict[str, Callable[[], Ops]]:
     assert dtype is not None
-    return {"torch": partial(TorchOps, device, dtype)}
+    available: dict[str, Callable[[], Ops]] = {}
+    try:
+        from .ops.cuda import TritonOps
+    except Exception as error:  # A Triton that does not suit this torch fails in many ways.
+        _log.warning("the Triton kernels cannot be loaded, so CUDA runs slower: %r", error)
+    else:
+        available["triton"] = partial(TritonOps, device, dtype)
+    return available | {"torch": partial(TorchOps, device, dtype)}
+
+
+def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton and graphs launch on the current device, and each thread has its own."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def free_bytes(device: torch.device) -> int:

@@ -6,7 +6,7 @@ top_k, top_p and min_p affect only the draw.
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,10 +14,29 @@ from torch import Tensor
 from ..engine.events import Token
 from ..engine.runner import Pick
 from .ops import Ops
+from .transfer import download, upload
 
 
-def sample(ops: Ops, logits: Tensor, picks: Sequence[Pick]) -> list[Token | None]:
-    """One token per row of the float32 `logits`, which it overwrites."""
+def sample(ops: Ops, passes: Iterable[tuple[Tensor, Sequence[Pick]]]) -> list[Token | None]:
+    """One token per row of each pass's float32 logits, which it overwrites.
+
+    The device is waited for once, after every pass is queued.
+    """
+    tables, layouts = [], []
+    for logits, picks in passes:
+        top = max(pick.logprobs.top if pick.logprobs else 0 for pick in picks)
+        tables.append(_tabulate(ops, logits, picks, top))
+        layouts.append((picks, top))
+        del logits  # Before the next pass makes its own.
+    tokens: list[Token | None] = []
+    for (picks, top), (all_ids, all_values) in zip(layouts, download(tables), strict=True):
+        rows = zip(picks, all_ids.long().tolist(), all_values.tolist(), strict=True)
+        tokens += [_token(pick, ids, values, top) for pick, ids, values in rows]
+    return tokens
+
+
+def _tabulate(ops: Ops, logits: Tensor, picks: Sequence[Pick], top: int) -> Tensor:
+    """[ids then values, picks, columns]: the chosen token, `top` best ones, the requested ones."""
     for row, pick in enumerate(picks):
         if pick.counts or pick.banned or pick.sampling.logit_bias:
             _adjust(logits[row], pick)
@@ -26,55 +45,55 @@ def sample(ops: Ops, logits: Tensor, picks: Sequence[Pick]) -> list[Token | None
         scores = ops.log_softmax(logits, [pick.sampling.temperature or 1.0 for pick in picks])
     chosen = _choose(ops, logits, scores, picks)
 
-    top = max(pick.logprobs.top if pick.logprobs else 0 for pick in picks)
     requested = [pick.logprobs.token_ids if pick.logprobs else () for pick in picks]
     columns = [chosen[:, None]]
     if top:
         columns.append(ops.top(scores, top))
     if width := max(map(len, requested)):
-        columns.append(chosen.new_tensor([ids + (0,) * (width - len(ids)) for ids in requested]))
+        padded = [ids + (0,) * (width - len(ids)) for ids in requested]
+        columns.append(upload(padded, torch.int64, logits.device))
     ids = torch.cat(columns, dim=1)
-    # Joined, so that a device is waited for once. float64 holds both exactly.
-    all_ids, all_values = torch.stack([ids.double(), scores.gather(1, ids).double()]).cpu()
-    rows = zip(picks, all_ids.long().tolist(), all_values.tolist(), strict=True)
-    return [_token(pick, row_ids, values, top) for pick, row_ids, values in rows]
+    return torch.stack([ids.double(), scores.gather(1, ids).double()])  # Holds both exactly.
 
 
 def _adjust(logits: Tensor, pick: Pick) -> None:
-    sampling = pick.sampling
+    sampling, device = pick.sampling, logits.device
     largest = torch.finfo(logits.dtype).max
-
-    def ids(token_ids: Sequence[int]) -> Tensor:
-        return torch.tensor(token_ids, device=logits.device)
-
     # Clamped because an extreme penalty or bias must not turn the softmax into NaN.
     if pick.counts:
-        seen, counts = ids(list(pick.counts)), logits.new_tensor(list(pick.counts.values()))
+        seen = upload(list(pick.counts), torch.int64, device)
+        counts = upload(list(pick.counts.values()), logits.dtype, device)
         values = logits[seen] - (sampling.frequency_penalty * counts + sampling.presence_penalty)
         repetition = sampling.repetition_penalty
         values = torch.where(values < 0, values * repetition, values / repetition)
         logits[seen] = values.clamp_(-largest, largest)
     if bias := sampling.logit_bias:
-        biased = ids(list(bias))
-        amounts = logits.new_tensor(list(bias.values()))
+        biased = upload(list(bias), torch.int64, device)
+        amounts = upload(list(bias.values()), logits.dtype, device)
         values = (logits[biased] + amounts).clamp_(-largest, largest)
         logits[biased] = torch.where(amounts.isinf(), amounts, values)
     if pick.banned:
-        logits.index_fill_(0, ids(list(pick.banned)), -math.inf)
+        logits.index_fill_(0, upload(list(pick.banned), torch.int64, device), -math.inf)
 
 
 def _choose(ops: Ops, logits: Tensor, logprobs: Tensor, picks: Sequence[Pick]) -> Tensor:
-    def rows_of(matrix: Tensor, rows: list[int]) -> Tensor:
-        return matrix if len(rows) == len(picks) else matrix[rows]
-
-    chosen = torch.tensor([pick.given or 0 for pick in picks], device=logits.device)
     free = [row for row, pick in enumerate(picks) if pick.given is None]
-    if greedy := [row for row in free if not picks[row].sampling.temperature]:
-        chosen[greedy] = ops.top(rows_of(logits, greedy), 1)[:, 0]
-    if drawn := [row for row in free if picks[row].sampling.temperature]:
-        sampling = [picks[row].sampling for row in drawn]
-        uniforms = [picks[row].uniform for row in drawn]
-        chosen[drawn] = ops.draw(rows_of(logprobs, drawn), sampling, uniforms)
+    greedy = [row for row in free if not picks[row].sampling.temperature]
+    if len(greedy) == len(picks):
+        return ops.top(logits, 1)[:, 0]
+    drawn = [row for row in free if picks[row].sampling.temperature]
+    sampling = [picks[row].sampling for row in drawn]
+    uniforms = [picks[row].uniform for row in drawn]
+    if len(drawn) == len(picks):
+        return ops.draw(logprobs, sampling, uniforms)
+
+    chosen = upload([pick.given or 0 for pick in picks], torch.int64, logits.device)
+    if greedy:
+        rows = upload(greedy, torch.int64, logits.device)
+        chosen[rows] = ops.top(logits[rows], 1)[:, 0]
+    if drawn:
+        rows = upload(drawn, torch.int64, logits.device)
+        chosen[rows] = ops.draw(logprobs[rows], sampling, uniforms)
     return chosen
 
 

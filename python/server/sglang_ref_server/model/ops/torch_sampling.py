@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...engine.request import Sampling
+from ..transfer import upload
 
 # Sorting a whole vocabulary costs more than a forward pass on the CPU, so the search for the
 # cut starts with the likeliest few tokens and widens only if the cut lies beyond them.
@@ -17,16 +18,20 @@ def log_softmax(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
     if any(temperature != 1 for temperature in temperatures):
         # Shifted first, so that a small temperature cannot overflow.
         logits = logits - logits.amax(dim=1, keepdim=True)
-        logits /= logits.new_tensor(temperatures)[:, None]
+        logits /= upload(temperatures, logits.dtype, logits.device)[:, None]
     return logits.log_softmax(dim=1)
 
 
 def draw(logprobs: Tensor, sampling: Sequence[Sampling], uniforms: Sequence[float]) -> Tensor:
     probabilities = logprobs.exp()
     if rows := [row for row, options in enumerate(sampling) if options.truncates]:
-        probabilities[rows] = _truncate(probabilities[rows], [sampling[row] for row in rows])
+        if len(rows) == len(sampling):
+            probabilities = _truncate(probabilities, sampling)
+        else:
+            index = upload(rows, torch.int64, logprobs.device)
+            probabilities[index] = _truncate(probabilities[index], [sampling[row] for row in rows])
     cumulative = probabilities.cumsum(dim=1, dtype=torch.float64)
-    targets = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
+    targets = upload(uniforms, torch.float64, logprobs.device)[:, None] * cumulative[:, -1:]
     return torch.searchsorted(cumulative, targets, right=True)[:, 0].clamp_(
         max=logprobs.shape[1] - 1
     )
@@ -47,7 +52,7 @@ def _truncate(probabilities: Tensor, sampling: Sequence[Sampling]) -> Tensor:
     vocab = probabilities.shape[1]
     # A top_p of 1 keeps everything, even where rounding takes the sum past 1.
     limits = [(s.top_k or vocab, s.top_p if s.top_p < 1 else 2.0, s.min_p) for s in sampling]
-    top_k, top_p, min_p = probabilities.new_tensor(limits, dtype=torch.float64).T[:, :, None]
+    top_k, top_p, min_p = upload(limits, torch.float64, probabilities.device).T[:, :, None]
     # On a GPU a sort is cheap, and asking whether to widen would stall it.
     candidates = min(_FIRST_CANDIDATES, vocab) if probabilities.is_cpu else vocab
     while True:

@@ -1,0 +1,59 @@
+"""The torch ops, with Triton kernels in place of all but the matrix products and sampling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...batch import Batch
+from ..interface import Attention, KvCache, KvShape, Linear
+from ..torch_attention import TorchKvCache
+from ..torch_ops import TorchOps
+from .attention import TritonAttention
+from .rms_norm import rms_norm
+from .silu_gate import silu_gate
+
+
+class TritonOps(TorchOps):
+    """Weights and KV are laid out as for the torch ops, so one loaded model runs on either."""
+
+    name = "triton"
+    uses_kernels = True
+
+    def use_kernels(self, enabled: bool) -> None:
+        self.uses_kernels = enabled
+        self.name = TritonOps.name if enabled else TorchOps.name
+
+    def linear(self, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Linear:
+        return super().linear(weights, biases) if biases else _UnbiasedLinear(self._load(weights))
+
+    def kv_cache(self, shape: KvShape) -> KvCache:
+        return _KvCache(shape, self)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rms_norm(x, weight, eps) if self.uses_kernels else super().rms_norm(x, weight, eps)
+
+    def silu_gate(self, gate_up: Tensor) -> Tensor:
+        return silu_gate(gate_up) if self.uses_kernels else super().silu_gate(gate_up)
+
+
+@dataclass(frozen=True, slots=True)
+class _UnbiasedLinear:
+    """cuBLAS adds the residual as it writes the product, which saves a launch."""
+
+    weight: Tensor
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        return F.linear(x, self.weight) if add_to is None else add_to.addmm_(x, self.weight.T)
+
+
+class _KvCache(TorchKvCache):
+    def __init__(self, shape: KvShape, ops: TritonOps) -> None:
+        super().__init__(shape, ops.device, ops.dtype)
+        self._ops = ops
+
+    def attention(self, batch: Batch, rope_table: Tensor) -> Attention:
+        if self._ops.uses_kernels:
+            return TritonAttention(self, batch, rope_table)
+        return super().attention(batch, rope_table)

@@ -1,0 +1,34 @@
+"""Moving a step's values to and from the device. Only `download` waits for it.
+
+`torch.tensor(..., device=)`, `new_tensor` and indexing by a list all copy from pageable memory,
+which waits for everything queued before. A step uses these functions instead.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_CPU = torch.device("cpu")
+
+
+def send(host: Tensor, device: torch.device) -> Tensor:
+    # torch reuses the pinned block only after the copy has run.
+    return host if device == _CPU else host.pin_memory().to(device, non_blocking=True)
+
+
+def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return send(torch.tensor(values, dtype=dtype), device)
+
+
+def select_rows(matrix: Tensor, rows: Sequence[int]) -> Tensor:
+    return matrix.index_select(0, upload(rows, torch.int64, matrix.device))
+
+
+def download(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Tensors of one type, in one copy."""
+    if len(tensors) < 2 or tensors[0].is_cpu:
+        return [tensor.cpu() for tensor in tensors]
+    joined = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
+    parts = joined.split_with_sizes([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
