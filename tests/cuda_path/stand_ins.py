@@ -8,12 +8,9 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sglang_ref_server.config import ServerConfig
 from sglang_ref_server.model import device as devices
 from sglang_ref_server.model import graphs
-from sglang_ref_server.model.architecture import read_architecture
 from sglang_ref_server.model.ops.cuda import TritonOps
-from sglang_ref_server.model.runner import TorchRunner
 
 
 class _Recorder(TorchDispatchMode):
@@ -64,8 +61,3 @@ def cuda_path(capture=capture_on_cpu):
         mock.patch.object(graphs, "CudaCapture", lambda _: capture),
     ):
         yield
-
-
-def load_runner(folder, **flags):
-    config = ServerConfig(model_path=str(folder), **flags)
-    return TorchRunner(folder, read_architecture(folder), config, config.context_length)

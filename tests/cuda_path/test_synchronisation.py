@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from sglang_ref_server.model import device as devices
 from sglang_ref_server.model import probe, runner
 from tests.cuda_path import plans
-from tests.cuda_path.stand_ins import cuda_path, load_runner
+from tests.cuda_path.stand_ins import cuda_path
 from tests.support.checkpoints import VOCAB_SIZE
 
 META = torch.device("meta")
@@ -60,7 +60,7 @@ def meta_runner(checkpoint):
         patch.setitem(runner._LOGITS_PER_PASS, "meta", plans.PICKS_PER_PASS * VOCAB_SIZE)
         patch.setitem(runner._CHEAP_STEP_TOKENS, "meta", 1)
         with Waits():
-            loaded = load_runner(checkpoint("qwen3-biases-window"), dtype="bfloat16", **plans.FLAGS)
+            loaded = plans.load_runner(checkpoint("qwen3-biases-window"), dtype="bfloat16")
         yield loaded
 
 

@@ -1,0 +1,161 @@
+"""Workloads A to D on a GPU, through gRPC and on transformers, with random weights.
+
+Needs no network. Each checkpoint is written to a temporary folder (16 GB for the 8B shape), and the
+GPU holds the model twice.
+"""
+
+import argparse
+import gc
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks import driver, servers, transformers_peer
+from benchmarks.workloads import WORKLOADS, Workload
+from sglang_ref_server.tiny import tokenizer
+
+BANDWIDTH_TARGET = 0.7
+RATIO_TARGET = 5
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "tie_word_embeddings",
+)
+SHAPES = {
+    "1B": (128256, 2048, 8192, 16, 32, 8, True),
+    "8B": (128256, 4096, 14336, 32, 32, 8, False),
+    "tiny": (300, 32, 64, 2, 4, 2, False),
+}
+_CONTEXT_TOKENS = 2048
+_POOL_TOKENS = 16384  # Holds any workload, and leaves the rest of the GPU to transformers.
+_BANDWIDTH_BYTES = {"cuda": 1 << 31, "cpu": 1 << 22}  # On a GPU, far more than its caches.
+_BANDWIDTH_PASSES = 10
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1B", "8B"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--device", default="cuda", help="cuda or cuda:N")
+    parser.add_argument("--ops", default="auto", help="the server's --ops")
+    parser.add_argument("--tiny", action="store_true", help="try the script out on the CPU")
+    options = parser.parse_args(argv)
+    if options.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    workloads = {name: WORKLOADS[name] for name in options.workloads}
+    if options.tiny:
+        options.device, options.shapes = "cpu", ["tiny"]
+        workloads = {name: _shortened(workload) for name, workload in workloads.items()}
+    elif not torch.cuda.is_available():
+        parser.error("torch sees no CUDA device; --tiny tries the script out on the CPU")
+
+    device = torch.device(options.device)
+    on_gpu = device.type == "cuda"
+    hardware = torch.cuda.get_device_name(device) if on_gpu else "CPU (these are not GPU figures)"
+    print(f"{hardware}, torch {torch.__version__}, transformers {transformers.__version__}")
+    bandwidth = measure_bandwidth(device)
+    print(f"measured memory bandwidth: {bandwidth / 1e9:.0f} GB/s")
+    for shape in options.shapes:
+        compare(shape, device, options.ops, workloads, options.rounds, bandwidth)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def compare(
+    shape: str,
+    device: torch.device,
+    ops: str,
+    workloads: Mapping[str, Workload],
+    rounds: int,
+    bandwidth: float,
+) -> None:
+    model = random_model(shape, device)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder, max_shard_size="2GB")
+        for name, text in tokenizer.files().items():
+            Path(folder, name).write_bytes(text.encode())
+        flags = ("--device", device, "--ops", ops, "--max-total-tokens", _POOL_TOKENS)
+        with servers.server(folder, *flags) as server:
+            print(f"\n{shape}: {server.ready_line}")
+            print(f"{'median tokens/s':<18}{'server':>10}{'transformers':>14}{'ratio':>8}")
+            engines = (
+                partial(driver.time_workload, server.address, vocab_size=model.config.vocab_size),
+                partial(transformers_peer.time_workload, model),
+            )
+            speeds, ratios = {}, {}
+            for name, workload in workloads.items():
+                # The first round warms both engines up.
+                _, *pairs = (
+                    [workload.tokens_per_s(engine(workload)) for engine in engines]
+                    for _ in range(rounds + 1)
+                )
+                speeds[name], peer = map(statistics.median, zip(*pairs, strict=True))
+                ratios[name] = statistics.median(ours / theirs for ours, theirs in pairs)
+                title = f"{name} {workload.title}"
+                print(f"{title:<18}{speeds[name]:>10.0f}{peer:>14.0f}{ratios[name]:>8.2f}")
+    if "A" in speeds:
+        share = speeds["A"] * bytes_per_token(model, workloads["A"]) / bandwidth
+        print(f"A: {share:.0%} of memory bandwidth (target {BANDWIDTH_TARGET:.0%})")
+    if "B" in ratios:
+        print(f"B: {ratios['B']:.2f} times transformers (target {RATIO_TARGET})")
+
+
+def random_model(shape: str, device: torch.device) -> Any:
+    config = transformers.LlamaConfig(
+        **dict(zip(_SIZES, SHAPES[shape], strict=True)),
+        max_position_embeddings=_CONTEXT_TOKENS,
+        bos_token_id=tokenizer.SPECIAL_IDS[tokenizer.BOS],
+        eos_token_id=tokenizer.SPECIAL_IDS[tokenizer.EOS],
+    )
+    torch.manual_seed(0)
+    with device:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def bytes_per_token(model: Any, workload: Workload) -> float:
+    """What one stream's decode step must read: the weights, and its KV at the mean length."""
+    config = model.config
+    values = sum(weight.numel() for weight in model.parameters())
+    if not config.tie_word_embeddings:  # Only one row of the table is read.
+        values -= config.vocab_size * config.hidden_size
+    kv_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    values += kv_values * (workload.prompt_tokens + workload.new_tokens / 2)
+    return values * model.dtype.itemsize
+
+
+def measure_bandwidth(device: torch.device) -> float:
+    """Bytes per second: the better of reading a buffer and of copying it."""
+    source = torch.ones(_BANDWIDTH_BYTES[device.type] // 4, device=device)
+    target = torch.empty_like(source)
+
+    def seconds(work: Callable[[], torch.Tensor]) -> float:
+        started = time.perf_counter()
+        results = [work() for _ in range(_BANDWIDTH_PASSES)]
+        results[-1].view(-1)[0].item()  # Waits for the device.
+        return (time.perf_counter() - started) / _BANDWIDTH_PASSES
+
+    read_s = min(seconds(source.sum) for _ in range(3))
+    copy_s = min(seconds(partial(target.copy_, source)) for _ in range(3))
+    return source.nbytes / min(read_s, copy_s / 2)
+
+
+def _shortened(workload: Workload) -> Workload:
+    limits = {"requests": 2, "shared_tokens": 16, "own_tokens": 8, "new_tokens": 16}
+    return replace(workload, **{k: min(getattr(workload, k), v) for k, v in limits.items()})
+
+
+if __name__ == "__main__":
+    main()
