@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..batch import Batch
+from ..transfer import upload
 from .interface import Attention, KvShape
 
 # Spans that are attended together gather at most this many padded tokens.
@@ -84,7 +85,7 @@ class TorchAttention:
     def _group(self, members: list[int], window: int | None) -> _Group:
         batch, device = self._batch, self._pool.device
         spans = [batch.spans[member] for member in members]
-        chosen = torch.tensor(members, device=device)
+        chosen = upload(members, torch.int64, device)
         rows = batch.first_rows[chosen, None] + torch.arange(len(spans[0].token_ids), device=device)
         first = 0 if window is None else max(min(span.start for span in spans) - window + 1, 0)
         context = torch.arange(first, max(span.end for span in spans), device=device)

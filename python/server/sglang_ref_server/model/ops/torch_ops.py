@@ -11,27 +11,19 @@ from ...engine.request import Sampling
 from . import torch_sampling
 from .interface import Embedding, KvCache, KvShape, Linear
 from .torch_attention import TorchKvCache, rms_norm
-
-
-@dataclass(frozen=True, slots=True)
-class TorchLinear:
-    weight: Tensor
-    bias: Tensor | None = None
-
-    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        product = F.linear(x, self.weight, self.bias)
-        return product if add_to is None else add_to.add_(product)
+from .torch_linear import TorchLinear, fastest_linear
 
 
 @dataclass(frozen=True, slots=True)
 class TorchEmbedding:
+    ops: "TorchOps"
     weight: Tensor
 
     def lookup(self, token_ids: Tensor) -> Tensor:
         return self.weight.index_select(0, token_ids)
 
     def as_linear(self) -> Linear:
-        return TorchLinear(self.weight)
+        return self.ops.linear([self.weight]) if self.weight.is_cpu else TorchLinear(self.weight)
 
 
 class TorchOps:
@@ -46,10 +38,12 @@ class TorchOps:
         return self._load([weight])
 
     def linear(self, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Linear:
-        return TorchLinear(self._load(weights), self._load(biases) if biases else None)
+        linear, size = fastest_linear(self._join(weights), self._load(biases) if biases else None)
+        self.weight_bytes += size
+        return linear
 
     def embedding(self, weight: Tensor) -> Embedding:
-        return TorchEmbedding(self._load([weight]))
+        return TorchEmbedding(self, self._load([weight]))
 
     def kv_cache(self, shape: KvShape) -> KvCache:
         return TorchKvCache(shape, self.device, self.dtype)
@@ -73,10 +67,14 @@ class TorchOps:
         return torch_sampling.top(values, count)
 
     def _load(self, parts: Sequence[Tensor]) -> Tensor:
+        whole = self._join(parts)
+        self.weight_bytes += whole.nbytes
+        return whole
+
+    def _join(self, parts: Sequence[Tensor]) -> Tensor:
         # Always a copy: a view of the checkpoint would change when someone overwrites the file.
         rows = [len(part) for part in parts]
         whole = torch.empty(sum(rows), *parts[0].shape[1:], device=self.device, dtype=self.dtype)
         for target, part in zip(whole.split_with_sizes(rows), parts, strict=True):
             target.copy_(part)
-        self.weight_bytes += whole.nbytes
         return whole

@@ -1,0 +1,82 @@
+"""Linear layers from what torch ships. On a CPU, F.linear is several times slower than it need be.
+
+The faster operators are not public, so each is used only if it is there and works.
+"""
+
+import contextlib
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .interface import Linear
+
+_HALF_EXPONENT = 15  # float16 holds everything below 2^16.
+
+
+@dataclass(frozen=True, slots=True)
+class TorchLinear:
+    weight: Tensor
+    bias: Tensor | None = None
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        product = F.linear(x, self.weight, self.bias)
+        return product if add_to is None else add_to.add_(product)
+
+
+@dataclass(frozen=True, slots=True)
+class _HalfStoredLinear:
+    """FBGEMM reads float16 weights and sums in float32: half the memory traffic."""
+
+    packed: Any
+    scale: float
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, self.packed)
+        out = product.mul_(self.scale) if add_to is None else add_to.add_(product, alpha=self.scale)
+        return out if self.bias is None else out.add_(self.bias)
+
+
+@dataclass(frozen=True, slots=True)
+class _OneDnnLinear:
+    packed: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(
+            x, self.packed, self.bias, "none", [], ""
+        )
+        return product if add_to is None else add_to.add_(product)
+
+
+def fastest_linear(weight: Tensor, bias: Tensor | None) -> tuple[Linear, int]:
+    """A layer that holds every weight exactly, and the bytes that those take."""
+    if weight.is_cpu and weight.dtype is torch.float32:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            if half := _half_stored(weight, bias):
+                return _tried(half, weight), weight.nbytes // 2
+        with contextlib.suppress(AttributeError, RuntimeError):
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+            return _tried(_OneDnnLinear(packed, bias), weight), weight.nbytes
+    return TorchLinear(weight, bias), weight.nbytes
+
+
+def _half_stored(weight: Tensor, bias: Tensor | None) -> Linear | None:
+    """Scaled by a power of two to the top of float16's range, most bfloat16 matrices fit it."""
+    largest = max(map(abs, map(float, weight.aminmax())))
+    if not 1e-20 < largest < 1e20:
+        return None
+    scale = 2.0 ** (math.frexp(largest)[1] - _HALF_EXPONENT)
+    scaled = weight / scale
+    if not torch.equal(scaled.half().float(), scaled):
+        return None
+    return _HalfStoredLinear(torch.ops.quantized.linear_prepack_fp16(scaled, None), scale, bias)
+
+
+def _tried(linear: Linear, weight: Tensor) -> Linear:
+    linear(weight[:1])
+    return linear
