@@ -26,12 +26,15 @@ class Batch:
     page_table: Tensor  # [spans, most pages], padded with page 0.
 
 
-def build_batch(spans: Sequence[Span], page_size: int, device: torch.device) -> Batch:
+def build_batch(
+    spans: Sequence[Span], page_size: int, device: torch.device, table_width: int | None = None
+) -> Batch:
     token_ids: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
     first_rows = [0]
-    page_table = np.zeros((len(spans), max(len(span.page_ids) for span in spans)), np.int32)
+    table_width = table_width or max(len(span.page_ids) for span in spans)
+    page_table = np.zeros((len(spans), table_width), np.int32)
     for row, span in enumerate(spans):
         places, page_ids = range(span.start, span.end), span.page_ids
         token_ids += span.token_ids

@@ -13,6 +13,7 @@ from . import graphs, probe
 from .architecture import Architecture
 from .forward import EagerForward, Forward
 from .ops import KvShape
+from .replay import Recorder, ReplayedSteps
 from .sampler import sample
 from .transfer import select_rows
 from .transformer import Transformer
@@ -55,7 +56,9 @@ class TorchRunner:
         rope_table = architecture.rope.table(positions).to(device)
         eager = EagerForward(self._model, self._cache, rope_table, self.capacity.page_size)
         self._forward: Forward = eager
-        if isinstance(self._ops, probe.OptionalKernels):
+        if isinstance(self._ops, Recorder):
+            self._forward = ReplayedSteps(eager, self._ops)
+        elif isinstance(self._ops, probe.OptionalKernels):
 
             def with_graphs() -> Forward:
                 capture, spare_page = graphs.CudaCapture(device), self.capacity.page_count

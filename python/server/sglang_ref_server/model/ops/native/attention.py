@@ -10,11 +10,12 @@ from ...batch import Batch
 from ..interface import Attention, KvShape
 from . import _kernels
 from ._kernels import BLOCK_SLOTS
-from .memory import address, floats, reserve
+from .machine import Machine
+from .memory import address, reserve
 
 
 class NativeKvCache:
-    def __init__(self, machine: "_kernels.Machine", shape: KvShape) -> None:
+    def __init__(self, machine: Machine, shape: KvShape) -> None:
         self.machine, self.shape = machine, shape
         # One block more than the slots need: see Cache in kernels.h.
         blocks = math.ceil(shape.page_count * shape.page_size / BLOCK_SLOTS) + 1
@@ -54,8 +55,8 @@ class NativeAttention:
         self._machine, self._layers = cache.machine, cache.layers
         self._kept_alive = (cache, batch, rope_table)
         self._qkv_shape = (rows, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
-        self._queries = floats(rows, shape.heads, shape.head_dim)
-        self._out = floats(rows, shape.heads * shape.head_dim)
+        self._queries = self._machine.floats(rows, shape.heads, shape.head_dim)
+        self._out = self._machine.floats(rows, shape.heads * shape.head_dim)
 
         def integers(*tensors: Tensor) -> list[int]:
             return [address(tensor, torch.int32) for tensor in tensors]
@@ -71,12 +72,12 @@ class NativeAttention:
         norms = (0, 0) if qk_norms is None else tuple(map(address, qk_norms))
         cache, queries = self._layers[layer], self._queries.data_ptr()
         _kernels.rotate_and_store(
-            self._machine, cache, address(qkv), queries, norms, self._places, eps
+            self._machine.handle, cache, address(qkv), queries, norms, self._places, eps
         )
         return self._queries
 
     def attend(self, layer: int, queries: Tensor, window: int | None) -> Tensor:
         assert queries is self._queries
         cache, out = self._layers[layer], self._out.data_ptr()
-        _kernels.attend(self._machine, cache, queries.data_ptr(), out, self._spans, window or 0)
+        _kernels.attend(self._machine.handle, cache, queries.data_ptr(), out, self._spans, window or 0)
         return self._out

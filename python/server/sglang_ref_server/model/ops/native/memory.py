@@ -16,10 +16,6 @@ def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
     return tensor.data_ptr()
 
 
-def floats(*shape: int) -> Tensor:
-    return torch.empty(*shape, dtype=torch.float32)
-
-
 def reserve(size: int, *, huge_pages: bool) -> Tensor:
     """Zeroed bytes that take memory only once they are touched."""
     padding = _HUGE_PAGE_BYTES if huge_pages else 0

@@ -10,7 +10,8 @@ from ....engine.request import Sampling
 from ..interface import Embedding, KvCache, KvShape, Linear
 from . import _kernels
 from .attention import NativeKvCache
-from .memory import Arena, address, floats
+from .machine import Machine
+from .memory import Arena, address
 
 _WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # As WeightType in kernels.h.
 
@@ -24,22 +25,22 @@ class PackedMatrix:
     """Serves as a linear layer, as an embedding table, or as both."""
 
     def __init__(
-        self, machine: "_kernels.Machine", weight: Tensor, bias: Tensor | None, panels: Tensor
+        self, machine: Machine, weight: Tensor, bias: Tensor | None, panels: Tensor
     ) -> None:
         self._machine, self._bias, self._panels = machine, bias, panels
         self._outputs, self._inputs = weight.shape
         assert bias is None or bias.shape == (self._outputs,)
         self._bias_address = 0 if bias is None else address(bias)
         self._matrix = (panels.data_ptr(), _WEIGHT_TYPES.index(weight.dtype), *weight.shape)
-        _kernels.pack(machine, self._matrix, address(weight, weight.dtype))
+        _kernels.pack(machine.handle, self._matrix, address(weight, weight.dtype))
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         rows, inputs = x.shape
         accumulate = add_to is not None
-        out = floats(rows, self._outputs) if add_to is None else add_to
+        out = self._machine.floats(rows, self._outputs) if add_to is None else add_to
         assert inputs == self._inputs and out.shape == (rows, self._outputs)
         _kernels.linear(
-            self._machine,
+            self._machine.handle,
             self._matrix,
             self._bias_address,
             address(x),
@@ -52,9 +53,9 @@ class PackedMatrix:
     def lookup(self, token_ids: Tensor) -> Tensor:
         ids = token_ids.tolist()
         assert min(ids) >= 0 and max(ids) < self._outputs
-        out = floats(len(ids), self._inputs)
+        out = self._machine.floats(len(ids), self._inputs)
         source = address(token_ids, torch.int32)
-        _kernels.lookup(self._machine, self._matrix, source, address(out), len(ids))
+        _kernels.lookup(self._machine.handle, self._matrix, source, address(out), len(ids))
         return out
 
     def as_linear(self) -> Linear:
@@ -70,7 +71,8 @@ class NativeOps:
     def __init__(self, instructions: str, threads: int) -> None:
         self.name = f"native-{instructions}"
         self.weight_bytes = 0
-        self._machine = _kernels.new_machine(instructions, threads)
+        self._machine = Machine(instructions, threads)
+        self.record = self._machine.record
         self._panel_outputs = _kernels.instruction_sets()[instructions]
         self._arena = Arena()
 
@@ -92,24 +94,24 @@ class NativeOps:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         rows, width = x.shape
         assert weight.shape == (width,)
-        out = floats(rows, width)
+        out = self._machine.floats(rows, width)
         _kernels.rms_norm(
-            self._machine, address(x), address(weight), out.data_ptr(), rows, width, eps
+            self._machine.handle, address(x), address(weight), out.data_ptr(), rows, width, eps
         )
         return out
 
     def silu_gate(self, gate_up: Tensor) -> Tensor:
         rows, both = gate_up.shape
-        out = floats(rows, both // 2)
-        _kernels.silu_gate(self._machine, address(gate_up), out.data_ptr(), rows, both // 2)
+        out = self._machine.floats(rows, both // 2)
+        _kernels.silu_gate(self._machine.handle, address(gate_up), out.data_ptr(), rows, both // 2)
         return out
 
     def log_softmax(self, logits: Tensor, temperatures: Sequence[float]) -> Tensor:
         rows, width = logits.shape
         assert len(temperatures) == rows
-        divisors, out = torch.tensor(temperatures, dtype=torch.float32), floats(rows, width)
+        divisors, out = torch.tensor(temperatures, dtype=torch.float32), self._machine.floats(rows, width)
         _kernels.log_softmax(
-            self._machine, address(logits), address(divisors), address(out), rows, width
+            self._machine.handle, address(logits), address(divisors), address(out), rows, width
         )
         return out
 
@@ -125,7 +127,7 @@ class NativeOps:
             torch.empty(rows, dtype=torch.int64),
         )
         _kernels.draw(
-            self._machine, address(logprobs), options.data_ptr(), out.data_ptr(), rows, width
+            self._machine.handle, address(logprobs), options.data_ptr(), out.data_ptr(), rows, width
         )
         return out
 
@@ -133,7 +135,7 @@ class NativeOps:
         rows, width = values.shape
         assert 0 < count <= width
         out = torch.empty(rows, count, dtype=torch.int64)
-        _kernels.top(self._machine, address(values), out.data_ptr(), rows, width, count)
+        _kernels.top(self._machine.handle, address(values), out.data_ptr(), rows, width, count)
         return out
 
     def _pack(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:

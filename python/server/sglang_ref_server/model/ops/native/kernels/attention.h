@@ -19,66 +19,69 @@ typedef struct {
     size_t tiles;
     float *scratch;
     size_t floats_per_thread;
+    size_t room; /* Positions that each part of the scratch memory has room for. */
 } AttentionJob;
 
 typedef struct {
-    const Attention *op;
-    const int32_t *pages;
-    size_t kv_head;
-    size_t start, end; /* The positions that any row sees; `start` is rounded down to LANES. */
+    size_t head_dim;
+    size_t start, end; /* The positions that any row sees; `start` is rounded down to a block. */
     float *queries, *scores; /* Tile operands. */
-    float *spare;            /* [head_dim or LANES, TILE_COLUMNS] */
+    const float **blocks;    /* From `start` on. The last repeats, for loads that run ahead. */
 } Tile;
 
-INLINE size_t slot_of(const Tile *tile, size_t position) {
-    uint32_t page_size = tile->op->page_size, place = least(position, tile->end - 1);
-    return (size_t)tile->pages[place / page_size] * page_size + place % page_size;
+#define SPARE_BLOCKS 4
+
+INLINE size_t slot_of(const Attention *op, size_t span, uint32_t position) {
+    uint32_t size = op->page_size;
+    return (size_t)op->page_table[span * op->table_width + position / size] * size + position % size;
 }
 
-/* Whether the LANES positions from a multiple of LANES are neighbours in one block. */
-INLINE bool pages_hold_vectors(const Tile *tile) { return tile->op->page_size % LANES == 0; }
-
-/* The keys of LANES positions, as [head_dim, BLOCK_SLOTS]. Lanes past the end hold anything. */
-static const float *keys_from(const Tile *tile, size_t position, float *spare) {
-    const Cache *cache = &tile->op->cache;
-    if (pages_hold_vectors(tile))
-        return key_of(cache, slot_of(tile, position) / LANES * LANES, tile->kv_head);
-    for (size_t lane = 0; lane < LANES; lane++) {
-        const float *key = key_of(cache, slot_of(tile, position + lane), tile->kv_head);
-        for (size_t at = 0; at < cache->head_dim * BLOCK_SLOTS; at += BLOCK_SLOTS)
-            spare[at + lane] = key[at];
+/* Where a page is not whole blocks, the tile works on a copy of its keys and values in `spare`. */
+static void find_blocks(Tile *tile, const Attention *op, size_t span, size_t kv_head, float *spare) {
+    Cache copy = {spare, 1, 1, tile->head_dim};
+    size_t count = 0;
+    for (size_t position = tile->start; position < tile->end; position += BLOCK_SLOTS) {
+        tile->blocks[count++] = op->page_size % BLOCK_SLOTS
+                                    ? block_of(&copy, position - tile->start, 0)
+                                    : block_of(&op->cache, slot_of(op, span, position), kv_head);
     }
-    return spare;
+    for (size_t extra = 0; extra < SPARE_BLOCKS; extra++)
+        tile->blocks[count + extra] = tile->blocks[count - 1];
+    if (op->page_size % BLOCK_SLOTS == 0) return;
+    for (size_t position = tile->start; position < tile->end; position++) {
+        size_t from = slot_of(op, span, position), to = position - tile->start;
+        const float *key = key_of(&op->cache, from, kv_head);
+        for (size_t at = 0; at < tile->head_dim * BLOCK_SLOTS; at += BLOCK_SLOTS)
+            key_of(&copy, to, 0)[at] = key[at];
+        memcpy(value_of(&copy, to, 0), value_of(&op->cache, from, kv_head),
+               tile->head_dim * sizeof(float));
+    }
 }
 
-/* The values of LANES positions, as [LANES, head_dim]. */
-static const float *values_from(const Tile *tile, size_t position) {
-    const Cache *cache = &tile->op->cache;
-    if (pages_hold_vectors(tile)) return value_of(cache, slot_of(tile, position), tile->kv_head);
-    for (size_t lane = 0; lane < LANES; lane++) {
-        const float *value = value_of(cache, slot_of(tile, position + lane), tile->kv_head);
-        memcpy(tile->spare + lane * cache->head_dim, value, cache->head_dim * sizeof(float));
-    }
-    return tile->spare;
+/* `offset` counts positions from the tile's start. Those past its end hold anything. */
+INLINE const float *keys_at(const Tile *tile, size_t offset) {
+    return tile->blocks[offset / BLOCK_SLOTS] + offset % BLOCK_SLOTS;
+}
+
+INLINE const float *values_at(const Tile *tile, size_t offset) {
+    return tile->blocks[offset / BLOCK_SLOTS] + (BLOCK_SLOTS + offset % BLOCK_SLOTS) * tile->head_dim;
 }
 
 INLINE void score(int rows, const Tile *tile) {
-    size_t head_dim = tile->op->cache.head_dim, block_floats = head_dim * BLOCK_SLOTS;
     float *scores = tile->scores;
-    for (size_t position = tile->start; position < tile->end; position += TILE_COLUMNS) {
-        const float *low = keys_from(tile, position, tile->spare);
-        const float *high = keys_from(tile, position + LANES, tile->spare + block_floats);
+    for (size_t offset = 0; offset < tile->end - tile->start; offset += TILE_COLUMNS) {
+        const float *low = keys_at(tile, offset), *high = keys_at(tile, offset + LANES);
+        const float *next_low = keys_at(tile, offset + TILE_COLUMNS);
+        const float *next_high = keys_at(tile, offset + TILE_COLUMNS + LANES);
         Pair sums[TILE_ROWS];
         clear_tile(sums, rows);
         const float *operand = tile->queries;
-        for (size_t done = 0; done < head_dim; done += LANES, operand += OPERAND_BLOCK) {
-            const float *end = operand + least(LANES, head_dim - done);
-            for (const float *left = operand; left < end; left++) {
-                /* The values follow the keys, and are needed next. */
-                __builtin_prefetch(low + block_floats, 0, 2);
-                if (LANES == BLOCK_SLOTS) __builtin_prefetch(high + block_floats, 0, 2);
-                add_to_tile(sums, rows, left, (Pair){load(low), load(high)});
-                low += BLOCK_SLOTS, high += BLOCK_SLOTS;
+        for (size_t done = 0, at = 0; done < tile->head_dim; done += LANES, operand += OPERAND_BLOCK) {
+            const float *end = operand + least(LANES, tile->head_dim - done);
+            for (const float *left = operand; left < end; left++, at += BLOCK_SLOTS) {
+                FETCH_TO_LEVEL_1(next_low + at);
+                if (sizeof(vec) == CACHE_LINE) FETCH_TO_LEVEL_1(next_high + at);
+                add_to_tile(sums, rows, left, (Pair){load(low + at), load(high + at)});
             }
         }
         UNROLL for (int row = 0; row < rows; row++) {
@@ -103,7 +106,7 @@ static float weigh(const Tile *tile, size_t row, size_t first, size_t last) {
         }
         largest = larger(load(own), largest);
     }
-    float peak = largest_lane(largest), scale = 1 / sqrtf(tile->op->cache.head_dim);
+    float peak = largest_lane(largest), scale = 1 / sqrtf(tile->head_dim);
     for (size_t index = 0; index < vectors; index++) {
         float *own = scores + index * OPERAND_BLOCK;
         vec weights = exp_of_negative((load(own) - peak) * scale);
@@ -114,16 +117,19 @@ static float weigh(const Tile *tile, size_t row, size_t first, size_t last) {
 }
 
 INLINE void mix(int rows, const Tile *tile, size_t first_dimension, Pair *result) {
-    size_t head_dim = tile->op->cache.head_dim;
+    size_t length = tile->end - tile->start;
     const float *operand = tile->scores;
     Pair sums[TILE_ROWS];
     clear_tile(sums, rows);
-    for (size_t position = tile->start; position < tile->end; position += LANES) {
-        const float *value = values_from(tile, position) + first_dimension;
-        const float *end = operand + least(LANES, tile->end - position);
-        for (const float *left = operand; left < end; left++, value += head_dim)
-            add_to_tile(sums, rows, left, (Pair){load(value), load(value + LANES)});
-        operand += OPERAND_BLOCK;
+    for (size_t offset = 0; offset < length; offset += LANES, operand += OPERAND_BLOCK) {
+        const float *values = values_at(tile, offset), *next = values_at(tile, offset + 2 * LANES);
+        const float *end = operand + least(LANES, length - offset);
+        size_t at = first_dimension;
+        for (const float *left = operand; left < end; left++, at += tile->head_dim) {
+            FETCH_TO_LEVEL_1(next + at);
+            if (sizeof(vec) == CACHE_LINE) FETCH_TO_LEVEL_1(next + at + LANES);
+            add_to_tile(sums, rows, left, (Pair){load(values + at), load(values + at + LANES)});
+        }
     }
     UNROLL for (int row = 0; row < rows; row++) result[row] = sums[row];
 }
@@ -132,27 +138,26 @@ INLINE size_t first_seen(const Attention *op, size_t position) {
     return op->window && position >= op->window ? position + 1 - op->window : 0;
 }
 
-INLINE size_t spare_floats(size_t head_dim) { return 2 * BLOCK_SLOTS * head_dim + TILE_COLUMNS; }
-
 static void attend_tile(const void *argument, size_t item, size_t thread) {
     const AttentionJob *job = argument;
     const Attention *op = &job->op;
     TilePlace place = job->places[item % job->tiles];
     size_t head_dim = op->cache.head_dim, group = op->cache.heads / op->cache.kv_heads;
-    Tile tile = {op, op->page_table + place.span * op->table_width, item / job->tiles};
-    tile.queries = job->scratch + thread * job->floats_per_thread;
-    tile.spare = tile.queries + operand_floats(head_dim);
-    tile.scores = tile.spare + spare_floats(head_dim);
+    size_t kv_head = item / job->tiles;
+    Tile tile = {head_dim, .queries = job->scratch + thread * job->floats_per_thread};
+    tile.scores = tile.queries + operand_floats(head_dim);
+    tile.blocks = (const float **)(tile.scores + operand_floats(job->room));
 
     size_t positions[TILE_ROWS], offsets[TILE_ROWS];
     for (size_t row = 0; row < place.rows; row++) {
         size_t pair = place.first_pair + row, token = op->first_rows[place.span] + pair / group;
         positions[row] = op->lengths[place.span] - (op->first_rows[place.span + 1] - token);
-        offsets[row] = (token * op->cache.heads + tile.kv_head * group + pair % group) * head_dim;
+        offsets[row] = (token * op->cache.heads + kv_head * group + pair % group) * head_dim;
         set_operand_row(tile.queries, row, op->queries + offsets[row], head_dim);
-        if (row == 0) tile.start = first_seen(op, positions[row]) / LANES * LANES;
+        if (row == 0) tile.start = first_seen(op, positions[row]) / BLOCK_SLOTS * BLOCK_SLOTS;
         tile.end = positions[row] + 1;
     }
+    find_blocks(&tile, op, place.span, kv_head, (float *)tile.blocks + job->room);
 
     float totals[TILE_ROWS];
     WITH_CONSTANT_ROWS(place.rows, score, &tile)
@@ -173,10 +178,11 @@ static bool attend(Pool *pool, const Attention *op) {
     size_t longest = 0, most_tiles = op->spans + op->first_rows[op->spans] * group / TILE_ROWS;
     for (size_t span = 0; span < op->spans; span++) longest = most(longest, op->lengths[span]);
 
-    AttentionJob job = {*op};
-    job.floats_per_thread = round_up(
-        operand_floats(head_dim) + spare_floats(head_dim) + operand_floats(longest + TILE_COLUMNS),
-        CACHE_LINE);
+    AttentionJob job = {*op, .room = round_up(longest, TILE_COLUMNS) + SPARE_BLOCKS * BLOCK_SLOTS};
+    size_t copied = op->page_size % BLOCK_SLOTS ? 2 * head_dim : 0;
+    /* The queries, then for each position its scores, room for the block list, and its copy. */
+    job.floats_per_thread =
+        round_up(operand_floats(head_dim) + job.room * (TILE_ROWS + 1 + copied), CACHE_LINE);
     size_t floats = pool_threads(pool) * job.floats_per_thread;
     job.scratch = pool_scratch(pool, floats * sizeof(float) + most_tiles * sizeof(TilePlace));
     if (!job.scratch) return false;

@@ -4,17 +4,16 @@
 #include "matrix.h"
 
 /* The tiles that pass over a panel together should stay in the level 2 cache. */
-#ifndef BAND_BYTES
 #define BAND_BYTES (384 << 10)
-#endif
 #define LEAST_TILES_PER_BAND 4
-/* With one tile the op waits on memory, and reads this far ahead. */
-#ifndef STREAM_AHEAD_BYTES
-#define STREAM_AHEAD_BYTES 4096
-#endif
-#ifndef LOCALITY
-#define LOCALITY 2
-#endif
+
+/* Weights are fetched twice: early from memory to level 2, and just in time to level 1. */
+#define NEAR_BYTES 512
+#define PAGE_BYTES 4096
+/* With so few rows the op waits only on memory. The CPU's own prefetcher follows one stream in
+ * each page, so taking lines from several pages in turn keeps more of them in flight. */
+#define FEW_ROWS (TILE_ROWS / 2 + 1)
+#define STREAMS 4
 
 typedef struct {
     Linear op;
@@ -50,20 +49,34 @@ static void write_sums(const Linear *op, const Pair *sums, size_t first_row, siz
     }
 }
 
+INLINE uintptr_t across_pages(uintptr_t address) {
+    uintptr_t offset = address % (STREAMS * PAGE_BYTES), line = offset / CACHE_LINE;
+    return address - offset + line % STREAMS * PAGE_BYTES + line / STREAMS * CACHE_LINE;
+}
+
+/* Two inputs at a time, since a line of weights may be only half a cache line. */
 INLINE void multiply_tile(int rows, int type, const float *operand, const char *line, size_t inputs,
                           Prefetch ahead, Pair *result) {
     Pair sums[TILE_ROWS];
     clear_tile(sums, rows);
-    for (size_t done = 0; done < inputs; done += LANES, operand += OPERAND_BLOCK) {
-        const float *end = operand + least(LANES, inputs - done);
-        for (const float *left = operand; left < end; left++) {
-            for (size_t byte = 0; byte < line_bytes(type); byte += CACHE_LINE)
-                __builtin_prefetch((const void *)(ahead.address + byte), 0, LOCALITY);
-            add_to_tile(sums, rows, left, load_line(line, type));
-            line += line_bytes(type);
-            ahead.address += ahead.step;
+    for (size_t block = 0; block < inputs / LANES; block++, operand += OPERAND_BLOCK) {
+        NO_UNROLL for (size_t lane = 0; lane < LANES; lane += 2) {
+            for (size_t byte = 0; byte < 2 * line_bytes(type); byte += CACHE_LINE) {
+                uintptr_t far = ahead.address + byte;
+                FETCH_TO_LEVEL_2(rows <= FEW_ROWS ? across_pages(far) : far);
+                FETCH_TO_LEVEL_1(line + NEAR_BYTES + byte);
+            }
+            for (size_t byte = 0; rows > FEW_ROWS && byte < 2 * sizeof(vec); byte += CACHE_LINE)
+                FETCH_TO_LEVEL_1((const char *)(operand + 2 * OPERAND_BLOCK + lane * LANES) + byte);
+            add_to_tile(sums, rows, operand + lane, load_line(line, type));
+            settle_tile(sums, rows);
+            add_to_tile(sums, rows, operand + lane + 1, load_line(line + line_bytes(type), type));
+            line += 2 * line_bytes(type);
+            ahead.address += 2 * ahead.step;
         }
     }
+    for (size_t lane = 0; lane < inputs % LANES; lane++, line += line_bytes(type))
+        add_to_tile(sums, rows, operand + lane, load_line(line, type));
     UNROLL for (int row = 0; row < rows; row++) result[row] = sums[row];
 }
 
@@ -77,7 +90,8 @@ static void multiply_panel(const void *argument, size_t item, size_t thread) {
     /* Several tiles share the fetching of the next panel, which this thread most likely gets. */
     size_t line = line_bytes(matrix->type);
     Prefetch ahead = {(uintptr_t)weights, ceil_div(line, end - first)};
-    ahead.address += end - first == 1 ? STREAM_AHEAD_BYTES : inputs * line;
+    if (end - first > 1) ahead.address += inputs * line;
+    else ahead.address += (job->op.rows <= FEW_ROWS ? STREAMS : 1) * PAGE_BYTES;
 
     for (size_t tile = first; tile < end; tile++, ahead.address += inputs * ahead.step) {
         size_t first_row = first_row_of(job, tile), rows = first_row_of(job, tile + 1) - first_row;

@@ -12,7 +12,15 @@
 typedef struct {
     const Kernels *kernels;
     Pool *pool;
+    PyObject *recording; /* A list of Calls as bytes, or NULL. */
 } Machine;
+
+#define MOST_ARGUMENT_BYTES 112
+
+typedef struct {
+    bool (*run)(const Machine *, const void *op);
+    char op[MOST_ARGUMENT_BYTES];
+} Call;
 
 /* Those that this CPU runs, best first, then NULL. */
 static void find_kernels(const Kernels **found) {
@@ -46,6 +54,7 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
 static void free_machine(PyObject *capsule) {
     Machine *machine = PyCapsule_GetPointer(capsule, NULL);
     pool_free(machine->pool);
+    Py_XDECREF(machine->recording);
     free(machine);
 }
 
@@ -65,20 +74,55 @@ static PyObject *new_machine(PyObject *module, PyObject *arguments) {
     return PyErr_NoMemory();
 }
 
+static PyObject *record(PyObject *module, PyObject *arguments) {
+    PyObject *capsule, *list;
+    if (!PyArg_ParseTuple(arguments, "OO", &capsule, &list)) return NULL;
+    Machine *machine = PyCapsule_GetPointer(capsule, NULL);
+    if (!machine) return NULL;
+    Py_CLEAR(machine->recording);
+    if (list != Py_None) machine->recording = Py_NewRef(list);
+    Py_RETURN_NONE;
+}
+
+static PyObject *run_calls(PyObject *capsule, const Call *calls, size_t count) {
+    Machine *machine = PyCapsule_GetPointer(capsule, NULL);
+    if (!machine) return NULL;
+    if (machine->recording) {
+        PyObject *bytes = PyBytes_FromStringAndSize((const char *)calls, count * sizeof(Call));
+        bool kept = bytes && PyList_Append(machine->recording, bytes) == 0;
+        Py_XDECREF(bytes);
+        if (!kept) return NULL;
+    }
+    size_t done = 0;
+    PyThreadState *state = PyEval_SaveThread();
+    while (done < count && calls[done].run(machine, calls[done].op)) done++;
+    PyEval_RestoreThread(state);
+    return done == count ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyObject *replay(PyObject *module, PyObject *arguments) {
+    PyObject *capsule, *calls;
+    if (!PyArg_ParseTuple(arguments, "OS", &capsule, &calls)) return NULL;
+    size_t count = PyBytes_Size(calls) / sizeof(Call);
+    return run_calls(capsule, (const Call *)PyBytes_AsString(calls), count);
+}
+
 /* Addresses and sizes are both read with "n", which writes a Py_ssize_t. */
 _Static_assert(sizeof(void *) == sizeof(Py_ssize_t), "addresses must fit Py_ssize_t");
 
-#define BINDING(name, Op, format, ...)                                               \
-    static PyObject *name(PyObject *module, PyObject *arguments) {                   \
-        PyObject *capsule;                                                           \
-        Op op;                                                                       \
+#define BINDING(name, Op, format, ...)                                                    \
+    _Static_assert(sizeof(Op) <= MOST_ARGUMENT_BYTES, #Op " must fit a Call");            \
+    static bool run_##name(const Machine *machine, const void *bytes) {                   \
+        Op op;                                                                            \
+        return machine->kernels->name(machine->pool, memcpy(&op, bytes, sizeof op));      \
+    }                                                                                     \
+    static PyObject *name(PyObject *module, PyObject *arguments) {                        \
+        PyObject *capsule;                                                                \
+        Op op;                                                                            \
         if (!PyArg_ParseTuple(arguments, "O" format, &capsule, __VA_ARGS__)) return NULL; \
-        Machine *machine = PyCapsule_GetPointer(capsule, NULL);                      \
-        if (!machine) return NULL;                                                   \
-        PyThreadState *state = PyEval_SaveThread();                                  \
-        bool done = machine->kernels->name(machine->pool, &op);                      \
-        PyEval_RestoreThread(state);                                                 \
-        return done ? Py_NewRef(Py_None) : PyErr_NoMemory();                         \
+        Call call = {run_##name};                                                         \
+        memcpy(call.op, &op, sizeof op);                                                  \
+        return run_calls(capsule, &call, 1);                                              \
     }
 
 #define MATRIX &op.matrix.panels, &op.matrix.type, &op.matrix.outputs, &op.matrix.inputs
@@ -104,7 +148,7 @@ static PyMethodDef methods[] = {
     METHOD(lookup),           METHOD(linear),      METHOD(rms_norm),
     METHOD(silu_gate),        METHOD(attend),      METHOD(rotate_and_store),
     METHOD(log_softmax),      METHOD(draw),        METHOD(top),
-    {NULL},
+    METHOD(record),           METHOD(replay),      {NULL},
 };
 
 PyMODINIT_FUNC PyInit__kernels(void) {

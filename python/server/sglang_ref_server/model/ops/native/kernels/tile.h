@@ -5,6 +5,9 @@
 
 #define TILE_COLUMNS (2 * LANES)
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+#define FETCH_TO_LEVEL_1(address) __builtin_prefetch((const void *)(address), 0, 3)
+#define FETCH_TO_LEVEL_2(address) __builtin_prefetch((const void *)(address), 0, 2)
 
 typedef struct {
     vec low, high;
@@ -31,6 +34,14 @@ INLINE void add_to_tile(Pair *sums, int rows, const float *operand, Pair right) 
         sums[row].low = multiply_add(left, right.low, sums[row].low);
         sums[row].high = multiply_add(left, right.high, sums[row].high);
     }
+}
+
+/* Ends a step here. GCC would interleave two steps, and run out of registers. */
+INLINE void settle_tile(Pair *sums, int rows) {
+#ifdef TARGET
+    UNROLL for (int row = 0; row < rows; row++)
+        __asm__ volatile("" : "+v"(sums[row].low), "+v"(sums[row].high));
+#endif
 }
 
 INLINE void store_pair(float *to, Pair pair, size_t left) {
