@@ -36,7 +36,12 @@ _CODE = '''def summarise(orders):
     largest = max(totals, key=totals.get, default=None)
     return len(orders), sum(totals.values()), largest
 '''
-_EDIT = f"{_CODE}\n# The same function, with `totals` renamed to `sums`:\n{_CODE[:105]}sums ="
+_EDIT = (
+    "<|im_start|>user\nRename this function to `report`, and change nothing else.\n\n"
+    f"```python\n{_CODE}```<|im_end|>\n<|im_start|>assistant\n```python\n"
+)
+# SmolLM2 strays from the original here, and invents half of what it writes.
+_REWRITE = f"{_CODE}\n# The same function, with `totals` renamed to `sums`:\n{_CODE[:105]}sums ="
 _PROSE = "Write a short story about a lighthouse keeper who finds a letter.\n\nThe"
 
 
@@ -68,7 +73,8 @@ def mixed_arrivals(rounds: int) -> None:
 def speculation(rounds: int) -> None:
     tokenizer = Tokenizer.load(Path(hf_hub_download(SMOLLM, "tokenizer.json")).parent)
     cases: dict[str, tuple[str, GenerateOptions]] = {
-        "copy and edit (target: 2)": (_EDIT, {"max_new_tokens": 88}),
+        "copy and edit (target: 2)": (_EDIT, {"max_new_tokens": 100}),
+        "loose rewrite": (_REWRITE, {"max_new_tokens": 88}),
         "sampled prose (target: 0.97)": (_PROSE, {**_SAMPLED, "max_new_tokens": 128}),
     }
     with (

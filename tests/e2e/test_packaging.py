@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from sglang_scheduler import SchedulerClient
 from tests.support.servers import SMOLLM, spawn
 
 ROOT = Path(__file__).parents[2]
@@ -68,7 +70,24 @@ def test_the_wheel_holds_every_file_of_both_packages(repository, wheel):
     tracked = run("git", "ls-files", "python", cwd=repository).split()
     expected = {name.split("/", 2)[2] for name in tracked if not name.endswith((".c", ".h"))}
     assert {"sglang_scheduler/py.typed", "sglang_ref_server/py.typed"} <= expected
+    expected.add("sglang_ref_server/model/ops/native/_kernels.abi3.so")
     assert expected <= set(zipfile.ZipFile(wheel).namelist())
+
+
+def test_without_a_compiler_it_installs_and_serves_on_the_torch_ops(repository, tmp_path):
+    options = ["--quiet", "--no-deps", "--no-cache", "--python", sys.executable]
+    no_compiler = os.environ | {"CC": "false"}
+    run(UV, "pip", "install", *options, "--target", tmp_path, repository, env=no_compiler)
+    # -S keeps this checkout's editable install out of sight, but not its dependencies.
+    path = os.pathsep.join([str(tmp_path), sysconfig.get_path("purelib")])
+    command = [sys.executable, "-S", "-m", "sglang_ref_server", "--device", "cpu"]
+    with spawn(
+        "--model-path", "tiny", command=command, env=os.environ | {"PYTHONPATH": path}
+    ) as server:
+        assert server.facts["ops"] == "torch"
+        with SchedulerClient(server.address) as client:
+            result = client.generate([1, 2], max_new_tokens=3, ignore_eos=True)
+        assert len(result.completions[0].token_ids) == 3
 
 
 @pytest.mark.parametrize(

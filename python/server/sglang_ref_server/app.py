@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import logging
 import re
@@ -45,6 +46,7 @@ async def serving(config: ServerConfig) -> AsyncIterator[Server]:
 
 def run(config: ServerConfig) -> None:
     """Serve until SIGTERM or Ctrl-C. A second signal aborts the requests that are draining."""
+    gc.disable()  # Loading makes no garbage worth the search.
     # Not asyncio.run: from Python 3.11 it would hold back Ctrl-C while the model loads.
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         asyncio.set_event_loop(loop)
@@ -53,6 +55,8 @@ def run(config: ServerConfig) -> None:
 
 async def _run(config: ServerConfig) -> None:
     async with serving(config) as server:
+        gc.freeze()  # Or each full collection would stall all streams to walk torch's objects.
+        gc.enable()
         worker = server.worker
 
         def on_signal() -> None:

@@ -102,7 +102,7 @@ def main(**flags: Any) -> None:
 
     # OpenMP's threads would spin for milliseconds after each op, starving whatever shares the
     # cores. It reads these when torch is imported.
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("KMP_BLOCKTIME", "0")
 
     from .app import run

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,16 @@ _GROUP_TOKENS = 16384
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if x.is_cpu and x.dtype is torch.float32:  # There F.rms_norm takes three times the ops.
+        floor, root = _norm_constants(x.shape[-1], eps)
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor)
+        return (x * weight).mul_(root / length)
     return F.rms_norm(x.float(), x.shape[-1:], None, eps).to(x.dtype).mul_(weight)
+
+
+@cache
+def _norm_constants(width: int, eps: float) -> tuple[Tensor, Tensor]:
+    return torch.tensor((width * eps) ** 0.5), torch.tensor(width**0.5)
 
 
 class TorchKvCache:
@@ -48,8 +58,8 @@ class _Group:
 
 
 class TorchAttention:
-    def __init__(self, cache: TorchKvCache, batch: Batch, rope_table: Tensor) -> None:
-        self._shape, self._pool, self._batch = cache.shape, cache.pool, batch
+    def __init__(self, kv_cache: TorchKvCache, batch: Batch, rope_table: Tensor) -> None:
+        self._shape, self._pool, self._batch = kv_cache.shape, kv_cache.pool, batch
         self._slots = batch.slots.long()
         cos, sin = rope_table.index_select(0, batch.positions)[:, None].chunk(2, dim=2)
         self._cos, self._sin = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
@@ -64,23 +74,32 @@ class TorchAttention:
         if qk_norms is not None:
             qk[:, :heads] = rms_norm(qk[:, :heads], qk_norms[0], eps)
             qk[:, heads:] = rms_norm(qk[:, heads:], qk_norms[1], eps)
-        qk.copy_(torch.addcmul(qk * self._cos, qk.roll(head_dim // 2, dims=2), self._sin))
+        torch.addcmul(qk.roll(head_dim // 2, dims=2).mul_(self._sin), qk, self._cos, out=qk)
         self._pool[layer].index_copy_(0, self._slots, qkv[:, heads:])
         return qkv[:, :heads]
 
     def attend(self, layer: int, queries: Tensor, window: int | None) -> Tensor:
         if window not in self._groups:
             self._groups[window] = [self._group(spans, window) for spans in _similar(self._batch)]
-        result = queries.new_empty(queries.shape)
-        _, heads, head_dim = queries.shape
-        for group in self._groups[window]:
-            spans, context = group.slots.shape
-            gathered = self._pool[layer].index_select(0, group.slots.view(-1))
-            keys, values = gathered.view(spans, context, -1, head_dim).transpose(1, 2).chunk(2, 1)
-            own = queries[group.rows].view(spans, -1, heads, head_dim).transpose(1, 2)
-            mixed = F.scaled_dot_product_attention(own, keys, values, group.mask, enable_gqa=True)
-            result.index_copy_(0, group.rows, mixed.transpose(1, 2).flatten(0, 1))
-        return result.flatten(1)
+        groups, pool = self._groups[window], self._pool[layer]
+        if len(groups) == 1:
+            return self._attend(groups[0], queries, pool)
+        result = queries.new_empty(queries.shape).flatten(1)
+        for group in groups:
+            result.index_copy_(0, group.rows, self._attend(group, queries[group.rows], pool))
+        return result
+
+    def _attend(self, group: _Group, queries: Tensor, pool: Tensor) -> Tensor:
+        spans, context = group.slots.shape
+        tokens, heads, head_dim = queries.shape
+        gathered = pool.index_select(0, group.slots.view(-1))
+        keys, values = gathered.view(spans, context, -1, head_dim).transpose(1, 2).chunk(2, 1)
+        if tokens == spans:  # The heads that share keys can stand in for a span's queries.
+            own = queries.view(spans, self._shape.kv_heads, -1, head_dim)
+            return F.scaled_dot_product_attention(own, keys, values, group.mask).reshape(tokens, -1)
+        own = queries.view(spans, -1, heads, head_dim).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(own, keys, values, group.mask, enable_gqa=True)
+        return mixed.transpose(1, 2).reshape(tokens, -1)
 
     def _group(self, members: list[int], window: int | None) -> _Group:
         batch, device = self._batch, self._pool.device

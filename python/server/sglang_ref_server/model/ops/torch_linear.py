@@ -31,13 +31,18 @@ class TorchLinear:
 class _HalfStoredLinear:
     """FBGEMM reads float16 weights and sums in float32: half the memory traffic."""
 
+    operator: Any
     packed: Any
     scale: float
+    scale_tensor: Tensor  # torch would convert the float anew in each call.
     bias: Tensor | None
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, self.packed)
-        out = product.mul_(self.scale) if add_to is None else add_to.add_(product, alpha=self.scale)
+        product: Tensor = self.operator(x, self.packed)
+        if add_to is None:
+            out = product.mul_(self.scale_tensor)
+        else:
+            out = add_to.add_(product, alpha=self.scale)
         return out if self.bias is None else out.add_(self.bias)
 
 
@@ -74,7 +79,9 @@ def _half_stored(weight: Tensor, bias: Tensor | None) -> Linear | None:
     scaled = weight / scale
     if not torch.equal(scaled.half().float(), scaled):
         return None
-    return _HalfStoredLinear(torch.ops.quantized.linear_prepack_fp16(scaled, None), scale, bias)
+    packed = torch.ops.quantized.linear_prepack_fp16(scaled, None)
+    operator = torch.ops.quantized.linear_dynamic_fp16.default
+    return _HalfStoredLinear(operator, packed, scale, torch.tensor(scale), bias)
 
 
 def _tried(linear: Linear, weight: Tensor) -> Linear:

@@ -79,5 +79,7 @@ class NativeAttention:
     def attend(self, layer: int, queries: Tensor, window: int | None) -> Tensor:
         assert queries is self._queries
         cache, out = self._layers[layer], self._out.data_ptr()
-        _kernels.attend(self._machine.handle, cache, queries.data_ptr(), out, self._spans, window or 0)
+        _kernels.attend(
+            self._machine.handle, cache, queries.data_ptr(), out, self._spans, window or 0
+        )
         return self._out

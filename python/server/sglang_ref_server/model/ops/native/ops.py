@@ -109,7 +109,10 @@ class NativeOps:
     def log_softmax(self, logits: Tensor, temperatures: Sequence[float]) -> Tensor:
         rows, width = logits.shape
         assert len(temperatures) == rows
-        divisors, out = torch.tensor(temperatures, dtype=torch.float32), self._machine.floats(rows, width)
+        divisors, out = (
+            torch.tensor(temperatures, dtype=torch.float32),
+            self._machine.floats(rows, width),
+        )
         _kernels.log_softmax(
             self._machine.handle, address(logits), address(divisors), address(out), rows, width
         )

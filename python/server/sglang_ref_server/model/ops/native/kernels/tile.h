@@ -51,11 +51,12 @@ INLINE void store_pair(float *to, Pair pair, size_t left) {
 
 /* Calls `function(rows, ...)` with a constant, so that its sums can stay in registers. */
 #define ROWS_CASE(rows, function, ...) \
-    case rows: if (rows <= TILE_ROWS) function(rows, __VA_ARGS__); break;
+    case rows: rows <= TILE_ROWS ? function(rows, __VA_ARGS__) : __builtin_unreachable(); break;
 #define WITH_CONSTANT_ROWS(rows, ...)                                                    \
     switch (rows) {                                                                      \
         ROWS_CASE(1, __VA_ARGS__) ROWS_CASE(2, __VA_ARGS__) ROWS_CASE(3, __VA_ARGS__)    \
         ROWS_CASE(4, __VA_ARGS__) ROWS_CASE(5, __VA_ARGS__) ROWS_CASE(6, __VA_ARGS__)    \
         ROWS_CASE(7, __VA_ARGS__) ROWS_CASE(8, __VA_ARGS__) ROWS_CASE(9, __VA_ARGS__)    \
         ROWS_CASE(10, __VA_ARGS__) ROWS_CASE(11, __VA_ARGS__) ROWS_CASE(12, __VA_ARGS__) \
+        default: __builtin_unreachable();                                                \
     }
