@@ -23,7 +23,8 @@ static void *read_memory(void *memory) {
     size_t count = BYTES_PER_THREAD / sizeof(vec) / STREAMS;
     vec sums[STREAMS] = {0};
     for (size_t at = 0; at < count; at++)
-        for (size_t stream = 0; stream < STREAMS; stream++) sums[stream] += from[stream * count + at];
+        for (size_t stream = 0; stream < STREAMS; stream++)
+            sums[stream] += from[stream * count + at];
     for (size_t stream = 0; stream < STREAMS; stream++) sink += sums[stream][0];
     return NULL;
 }
@@ -65,5 +66,6 @@ int main(int count, char **arguments) {
 #endif
     memset(memory, 0x3C, bytes);
     printf("%g ", bytes / least_seconds(read_memory, threads, memory));
-    printf("%g\n", 2.0 * LANES * CHAINS * STEPS * threads / least_seconds(multiply_add, threads, memory));
+    double operations = 2.0 * LANES * CHAINS * STEPS * threads;
+    printf("%g\n", operations / least_seconds(multiply_add, threads, memory));
 }

@@ -33,11 +33,13 @@ typedef struct {
 
 INLINE size_t slot_of(const Attention *op, size_t span, uint32_t position) {
     uint32_t size = op->page_size;
-    return (size_t)op->page_table[span * op->table_width + position / size] * size + position % size;
+    size_t page = op->page_table[span * op->table_width + position / size];
+    return page * size + position % size;
 }
 
 /* Where a page is not whole blocks, the tile works on a copy of its keys and values in `spare`. */
-static void find_blocks(Tile *tile, const Attention *op, size_t span, size_t kv_head, float *spare) {
+static void find_blocks(Tile *tile, const Attention *op, size_t span, size_t kv_head,
+                        float *spare) {
     Cache copy = {spare, 1, 1, tile->head_dim};
     size_t count = 0;
     for (size_t position = tile->start; position < tile->end; position += BLOCK_SLOTS) {
@@ -64,7 +66,8 @@ INLINE const float *keys_at(const Tile *tile, size_t offset) {
 }
 
 INLINE const float *values_at(const Tile *tile, size_t offset) {
-    return tile->blocks[offset / BLOCK_SLOTS] + (BLOCK_SLOTS + offset % BLOCK_SLOTS) * tile->head_dim;
+    const float *block = tile->blocks[offset / BLOCK_SLOTS];
+    return block + (BLOCK_SLOTS + offset % BLOCK_SLOTS) * tile->head_dim;
 }
 
 INLINE void score(int rows, const Tile *tile) {
@@ -76,7 +79,8 @@ INLINE void score(int rows, const Tile *tile) {
         Pair sums[TILE_ROWS];
         clear_tile(sums, rows);
         const float *operand = tile->queries;
-        for (size_t done = 0, at = 0; done < tile->head_dim; done += LANES, operand += OPERAND_BLOCK) {
+        size_t at = 0;
+        for (size_t done = 0; done < tile->head_dim; done += LANES, operand += OPERAND_BLOCK) {
             const float *end = operand + least(LANES, tile->head_dim - done);
             for (const float *left = operand; left < end; left++, at += BLOCK_SLOTS) {
                 FETCH_TO_LEVEL_1(next_low + at);

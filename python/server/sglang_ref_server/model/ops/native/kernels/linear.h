@@ -28,7 +28,9 @@ typedef struct {
 } Prefetch;
 
 /* Tiles are as equal as they can be: 16 rows are 8 and 8, not 12 and 4. */
-INLINE size_t first_row_of(const LinearJob *job, size_t tile) { return tile * job->op.rows / job->tiles; }
+INLINE size_t first_row_of(const LinearJob *job, size_t tile) {
+    return tile * job->op.rows / job->tiles;
+}
 
 INLINE float *operand_of(const LinearJob *job, size_t tile) {
     return job->operands + tile * operand_floats(job->op.matrix.inputs);
@@ -40,7 +42,8 @@ INLINE Pair add_pair(Pair sums, const float *from, size_t left) {
     return sums;
 }
 
-static void write_sums(const Linear *op, const Pair *sums, size_t first_row, size_t rows, size_t panel) {
+static void write_sums(const Linear *op, const Pair *sums, size_t first_row, size_t rows,
+                       size_t panel) {
     size_t column = panel * TILE_COLUMNS, left = op->matrix.outputs - column;
     for (size_t row = 0; row < rows; row++) {
         float *out = op->out + (first_row + row) * op->matrix.outputs + column;
@@ -102,7 +105,8 @@ static void multiply_panel(const void *argument, size_t item, size_t thread) {
             __builtin_prefetch(out, 1);
             __builtin_prefetch(out + LANES, 1);
         }
-#define MULTIPLY(type) WITH_CONSTANT_ROWS(rows, multiply_tile, type, operand, weights, inputs, ahead, sums)
+#define MULTIPLY(type) \
+    WITH_CONSTANT_ROWS(rows, multiply_tile, type, operand, weights, inputs, ahead, sums)
         switch (matrix->type) {
             case FLOAT32: MULTIPLY(FLOAT32) break;
             case FLOAT16: MULTIPLY(FLOAT16) break;

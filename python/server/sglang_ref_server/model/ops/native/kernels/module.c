@@ -137,7 +137,8 @@ BINDING(rotate_and_store, Rotary, "(nnnn)nn(nn)(nnnn)f", CACHE, &op.qkv, &op.que
         &op.query_norm, &op.key_norm, &op.rope_table, &op.positions, &op.slots, &op.rows, &op.eps)
 BINDING(attend, Attention, "(nnnn)nn(nnnnnn)n", CACHE, &op.queries, &op.out, &op.first_rows,
         &op.lengths, &op.page_table, &op.spans, &op.table_width, &op.page_size, &op.window)
-BINDING(log_softmax, LogSoftmax, "nnnnn", &op.logits, &op.temperatures, &op.out, &op.rows, &op.width)
+BINDING(log_softmax, LogSoftmax, "nnnnn", &op.logits, &op.temperatures, &op.out, &op.rows,
+        &op.width)
 BINDING(draw, Draw, "nnnnn", &op.logprobs, &op.options, &op.out, &op.rows, &op.width)
 BINDING(top, Top, "nnnnn", &op.values, &op.out, &op.rows, &op.width, &op.count)
 

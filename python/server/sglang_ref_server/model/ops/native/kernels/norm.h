@@ -14,7 +14,8 @@ static void normalise(const float *x, const float *weight, float *out, size_t wi
     float scale = 1 / sqrtf(sum_of_lanes(squares) / width + eps);
     for (size_t at = 0; at < width; at += LANES) {
         size_t left = width - at;
-        store_some(out + at, load_some(x + at, left, 0) * scale * load_some(weight + at, left, 0), left);
+        vec scaled = load_some(x + at, left, 0) * scale;
+        store_some(out + at, scaled * load_some(weight + at, left, 0), left);
     }
 }
 

@@ -8,7 +8,8 @@
 /* Only these functions may use the wider instructions: the module must load on any CPU. */
 #define PRAGMA(text) _Pragma(#text)
 #if defined(TARGET) && defined(__clang__)
-#define USE_TARGET(set) PRAGMA(clang attribute push(__attribute__((target(set))), apply_to = function))
+#define USE_TARGET(set) \
+    PRAGMA(clang attribute push(__attribute__((target(set))), apply_to = function))
 USE_TARGET(TARGET)
 #elif defined(TARGET)
 #define USE_TARGET(set) PRAGMA(GCC target(set))

@@ -18,7 +18,8 @@ static void run_rows(const void *argument, size_t item, size_t thread) {
     for (size_t row = first; row < end; row++) job->function(job->op, row);
 }
 
-static bool for_each_row(Pool *pool, RowFunction *function, const void *op, size_t rows, size_t width) {
+static bool for_each_row(Pool *pool, RowFunction *function, const void *op, size_t rows,
+                         size_t width) {
     RowJob job = {function, op, rows, ceil_div(FLOATS_PER_ITEM, width)};
     pool_run(pool, run_rows, &job, ceil_div(rows, job.rows_per_item));
     return true;

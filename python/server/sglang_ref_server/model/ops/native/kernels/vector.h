@@ -88,7 +88,8 @@ INLINE float sum_of_lanes(vec value) {
 
 INLINE float largest_lane(vec value) {
     float largest = value[0];
-    for (size_t lane = 1; lane < LANES; lane++) largest = value[lane] > largest ? value[lane] : largest;
+    for (size_t lane = 1; lane < LANES; lane++)
+        largest = value[lane] > largest ? value[lane] : largest;
     return largest;
 }
 
@@ -106,7 +107,8 @@ INLINE vec exp_of_negative(vec x) {
     vec rest = multiply_add(twos, splat(-ln2_low), multiply_add(twos, splat(-ln2_high), x));
     vec series = splat(1.f / 5040);
 #pragma GCC unroll 7
-    for (size_t term = 0; term < 7; term++) series = multiply_add(series, rest, splat(taylor[term]));
+    for (size_t term = 0; term < 7; term++)
+        series = multiply_add(series, rest, splat(taylor[term]));
     vec power_of_two = (vec)(((bits)shifted + 127) << 23);
     return choose(x < zero_below, splat(0), series * power_of_two);
 }
