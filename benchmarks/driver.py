@@ -2,14 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import grpc
 
 from benchmarks.workloads import Timing, Workload
 from sglang_scheduler import AsyncSchedulerClient, Delta, GenerateOptions
 from sglang_scheduler.proto.sglang import common_pb2, sglang_scheduler_pb2_grpc
+from sglang_scheduler.proto.sglang.sglang_scheduler_pb2 import GenerateRequest
 
 GREEDY: GenerateOptions = {"temperature": 0, "ignore_eos": True}
 
@@ -31,12 +33,31 @@ class Trace:
 
 
 def run(address: str, calls: Sequence[Call]) -> list[Trace]:
-    """From an empty prefix cache."""
+    _flush(address)
+    return asyncio.run(_run(address, calls))
+
+
+def time_raw(address: str, prompts: Sequence[Sequence[int]], fields: Mapping[str, Any]) -> float:
+    """Seconds for GenerateRequests with these fields, all sent at once."""
+    _flush(address)
+    with grpc.insecure_channel(address) as channel:
+        stub, started = sglang_scheduler_pb2_grpc.SglangSchedulerStub(channel), time.perf_counter()
+        calls = [
+            stub.Generate(
+                GenerateRequest(request_id=str(i), tokenized={"input_ids": ids}, **fields)
+            )
+            for i, ids in enumerate(prompts)
+        ]
+        if any(list(call)[-1].complete.finish_reason != "length" for call in calls):
+            raise SystemExit("a request ended early")
+        return time.perf_counter() - started
+
+
+def _flush(address: str) -> None:
     with grpc.insecure_channel(address) as channel:
         stub = sglang_scheduler_pb2_grpc.SglangSchedulerStub(channel)
         if not stub.FlushCache(common_pb2.FlushCacheRequest(timeout_s=10)).success:
             raise SystemExit("the server is busy")
-    return asyncio.run(_run(address, calls))
 
 
 def time_workload(address: str, workload: Workload, vocab_size: int) -> Timing:

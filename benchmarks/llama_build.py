@@ -1,6 +1,6 @@
 """Builds llama.cpp from its source package, once, under build/.
 
-Packaged binaries are no fair peer: they are compiled without AVX and run several times slower.
+The conda-forge binary is no fair peer: it is compiled without AVX and runs several times slower.
 """
 
 import os

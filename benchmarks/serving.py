@@ -1,11 +1,13 @@
-"""Workload E, speculation, memory and shared cores: each against the same server without it."""
+"""Sampling, schemas, adapters, speculation, memory and sharing, each against plain serving."""
 
 import argparse
+import json
 import random
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -36,12 +38,19 @@ _CODE = '''def summarise(orders):
     largest = max(totals, key=totals.get, default=None)
     return len(orders), sum(totals.values()), largest
 '''
-_EDIT = (
-    "<|im_start|>user\nRename this function to `report`, and change nothing else.\n\n"
-    f"```python\n{_CODE}```<|im_end|>\n<|im_start|>assistant\n```python\n"
-)
+# SmolLM2 ignores an instruction to edit, but follows an example.
+_EDIT = f"# Before\n{_CODE}\n# After, with `orders` renamed to `sales`\n" + _CODE[
+    : _CODE.index("    totals")
+].replace("orders", "sales")
 # SmolLM2 strays from the original here, and invents half of what it writes.
 _REWRITE = f"{_CODE}\n# The same function, with `totals` renamed to `sums`:\n{_CODE[:105]}sums ="
+_EDIT_TITLE = "copy and edit (target: 2)"
+_WRITE_ADAPTER = """
+import sys, peft, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+config = peft.LoraConfig(r=16, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+peft.get_peft_model(model, config).save_pretrained(sys.argv[2])
+"""
 _PROSE = "Write a short story about a lighthouse keeper who finds a letter.\n\nThe"
 
 
@@ -56,12 +65,16 @@ def mixed_arrivals(rounds: int) -> None:
         return made
 
     with server(SMOLLM, *_CPU) as running:
-        runs = [
-            [driver.run(running.address, calls(options)) for options in (_SAMPLED, GREEDY)]
-            for _ in range(rounds)
-        ]
-    cost = statistics.median(driver.seconds(own) / driver.seconds(base) - 1 for own, base in runs)
-    print(f"E: sampling and logprobs cost {cost:.1%} against greedy (target: under 15%)")
+        driver.run(running.address, calls(GREEDY)[:16])
+        runs = []
+        for turn in range(rounds):
+            order = 1 if turn % 2 else -1
+            pair = [
+                driver.run(running.address, calls(each)) for each in (_SAMPLED, GREEDY)[::order]
+            ]
+            runs.append(pair[::order])
+    costs = [driver.seconds(own) / driver.seconds(base) - 1 for own, base in runs]
+    print(f"E: sampling and logprobs cost {_spread(costs)} against greedy (target: under 15%)")
     for title, traces in zip(("sampled", "greedy"), zip(*runs, strict=True), strict=True):
         rate = statistics.median(_tokens(run) / driver.seconds(run) for run in traces)
         every = [trace for run in traces for trace in run]
@@ -70,10 +83,36 @@ def mixed_arrivals(rounds: int) -> None:
         print(f"  {title}: {rate:.0f} tokens/s; p50/p90/p99 ms: first {first}, between {between}")
 
 
+def schema_and_adapter(rounds: int) -> None:
+    """Workload B. The schema asks for more text than fits, so that no sample ends early."""
+    text = {"type": "string", "maxLength": 30}
+    item = {"properties": {"name": text, "age": {"type": "integer"}}, "required": ["name", "age"]}
+    items = {"type": "object", "additionalProperties": False, **item}
+    schema = json.dumps({"type": "array", "items": items, "minItems": 30})
+    workload = WORKLOADS["B"]
+
+    def seconds(index: int, address: str) -> float:
+        params = {"max_new_tokens": workload.new_tokens, "ignore_eos": True}
+        params |= {"json_schema": schema} if index == 1 else {}
+        fields = {"sampling_params": params, "lora_id": "a" if index == 2 else "", "stream": True}
+        return driver.time_raw(address, workload.prompts(_VOCAB_SIZE), fields)
+
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([sys.executable, "-c", _WRITE_ADAPTER, SMOLLM, folder], check=True)
+        with server(SMOLLM, *_CPU, "--lora-paths", f"a={folder}") as running:
+            runs = []
+            for turn in range(rounds + 1):  # The first warms up.
+                order = [(index + turn) % 3 for index in range(3)]
+                runs.append({index: seconds(index, running.address) for index in order})
+    for index, title in ((1, "A JSON schema"), (2, "A rank-16 adapter on every linear layer")):
+        costs = [1 - run[0] / run[index] for run in runs[1:]]
+        print(f"{title} costs {_spread(costs)} of B's throughput (target: under 20%)")
+
+
 def speculation(rounds: int) -> None:
     tokenizer = Tokenizer.load(Path(hf_hub_download(SMOLLM, "tokenizer.json")).parent)
     cases: dict[str, tuple[str, GenerateOptions]] = {
-        "copy and edit (target: 2)": (_EDIT, {"max_new_tokens": 100}),
+        _EDIT_TITLE: (_EDIT, {"max_new_tokens": 80}),
         "loose rewrite": (_REWRITE, {"max_new_tokens": 88}),
         "sampled prose (target: 0.97)": (_PROSE, {**_SAMPLED, "max_new_tokens": 128}),
     }
@@ -87,6 +126,8 @@ def speculation(rounds: int) -> None:
                 (own,), (base,) = (driver.run(each.address, [call]) for each in (drafting, plain))
                 if own.token_ids != base.token_ids:
                     raise SystemExit("speculation changed a token")
+                if title == _EDIT_TITLE and "in sales:" not in tokenizer.decode(own.token_ids):
+                    raise SystemExit("the model made no edit")
                 ratios.append(_decoding_s(base) / _decoding_s(own))
             print(f"Speculation, {title}: {statistics.median(ratios):.2f} times plain decoding")
 
@@ -125,6 +166,10 @@ def shared_cores(rounds: int) -> None:
         )
 
 
+def _spread(shares: Sequence[float]) -> str:
+    return f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})"
+
+
 def _tokens(traces: Sequence[Trace]) -> int:
     return sum(len(trace.token_ids) for trace in traces)
 
@@ -143,7 +188,8 @@ def _peak_mb(status: str) -> float:
 
 
 PARTS: dict[str, Callable[[int], None]] = {
-    part.__name__: part for part in (mixed_arrivals, speculation, memory, shared_cores)
+    part.__name__: part
+    for part in (mixed_arrivals, schema_and_adapter, speculation, memory, shared_cores)
 }
 
 if __name__ == "__main__":

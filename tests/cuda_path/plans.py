@@ -3,8 +3,7 @@
 from sglang_ref_server.config import ServerConfig
 from sglang_ref_server.engine.request import Logprobs, Sampling
 from sglang_ref_server.engine.runner import Pick, Span, StepPlan
-from sglang_ref_server.model.architecture import read_architecture
-from sglang_ref_server.model.runner import TorchRunner
+from sglang_ref_server.model.build import judge
 
 GREEDY = Sampling(temperature=0)
 TRUNCATED = Sampling(temperature=0.8, top_k=5, top_p=0.9, min_p=0.01)
@@ -12,9 +11,11 @@ ADJUSTED = Sampling(frequency_penalty=0.5, repetition_penalty=1.2, logit_bias={4
 PICKS_PER_PASS = 4
 
 
-def load_runner(folder, **flags):
-    config = ServerConfig(model_path="", max_total_tokens=128, max_running_requests=4, **flags)
-    return TorchRunner(folder, read_architecture(folder), config, context_length=32)
+def load_model(folder, **flags):
+    sizes = {"max_total_tokens": 128, "max_running_requests": 4, "context_length": 32}
+    return judge(folder, ServerConfig(model_path="", **sizes, **flags), lambda _: None)(
+        folder, folder
+    )
 
 
 def _pick(position, sampling, logprobs=None, **fields):

@@ -60,8 +60,8 @@ def meta_runner(checkpoint):
         patch.setitem(runner._LOGITS_PER_PASS, "meta", plans.PICKS_PER_PASS * VOCAB_SIZE)
         patch.setitem(runner._CHEAP_STEP_TOKENS, "meta", 1)
         with Waits():
-            loaded = plans.load_runner(checkpoint("qwen3-biases-window"), dtype="bfloat16")
-        yield loaded
+            loaded = plans.load_model(checkpoint("qwen3-biases-window"), dtype="bfloat16")
+        yield loaded.runner
 
 
 @pytest.mark.parametrize("name", plans.PLANS)
@@ -70,7 +70,7 @@ def test_a_step_waits_once(meta_runner, name):
     with Waits() as waits:
         result = meta_runner.run(plan)
     assert waits.seen == ["download"]
-    assert [len(tokens) for tokens in result] == [len(span.picks) for span in plan.spans]
+    assert [len(each.tokens) for each in result] == [len(span.picks) for span in plan.spans]
 
 
 @pytest.mark.parametrize(

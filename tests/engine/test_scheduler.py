@@ -1,4 +1,4 @@
-from sglang_ref_server.engine.events import Cause
+from sglang_ref_server.engine.events import Cause, Fault
 from tests.support.paper_model import Bench
 
 PROMPT = [position % 7 for position in range(18)]
@@ -92,7 +92,7 @@ def test_logits_that_are_not_finite_fail_only_their_request():
     bad, good = bench.add([1, 2], n=2), bench.add([3, 4])
     plan = bench.scheduler.plan()
     result = bench.runner.run(plan)
-    result[0][1] = None
+    result[0].tokens[1] = Fault(Cause.INTERNAL, "not finite")
     bench.scheduler.apply(plan, result)
     bench.finish()
     assert [event.cause for event in bench.of(bad)] == [Cause.INTERNAL]
@@ -113,3 +113,32 @@ def test_waiting_tokens_leave_out_what_is_cached():
     bench.finish()
     bench.add(PROMPT)
     assert bench.scheduler.load().waiting_tokens == 2
+
+
+def test_rejected_drafts_give_their_pages_back():
+    bench = Bench(60, 1, draft_tokens=11)
+    bench.add([4, 5, 2, 6] * 3 + [0, 1, 0, 1, 0, 5, 1, 0, 1, 6], 30)
+    while not bench.scheduler.idle:
+        bench.step()
+        load = bench.scheduler.load()
+        assert load.used_tokens in (0, load.prompt_tokens + load.generated_tokens - 1)
+    assert load.drafted_tokens > load.accepted_tokens
+
+
+def test_higher_priorities_overtake_and_equal_ones_keep_their_order():
+    bench = Bench(max_running=1)
+    sent = [bench.add([1], 3, priority=priority) for priority in (0, 5, -1, 5)]
+    bench.finish()
+    bench.of(sent[0])
+    assert [sent.index(event.request) for event in bench.events] == [1, 3, 0, 2]
+
+
+def test_a_higher_priority_takes_the_pages_of_a_lower_one():
+    bench = Bench(page_count=6, cache_prefixes=False)
+    low = bench.add([1] * 12, 10)
+    bench.step()
+    equal, high = bench.add([2] * 16, 2), bench.add([3] * 16, 2, priority=1)
+    assert [span.token_ids[0] for span in bench.step().spans] == [3]
+    bench.finish()
+    assert bench.scheduler.load().preemptions == 1 and len(bench.output(low)) == 10
+    assert [event.request for event in bench.events] == [high, low, equal]

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from sglang_ref_server.engine.conditioning import Conditioning
 from sglang_ref_server.engine.events import Failure
 from sglang_ref_server.engine.request import Logprobs, Sampling, Stopping
 from tests.support.paper_model import VOCAB, Bench
@@ -21,6 +22,9 @@ def random_fields(rng, stems, max_length):
             token_ids=frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 1]))),
         ),
         "logprobs": Logprobs(),
+        "priority": rng.choice([0, 0, 0, -1, 2]),
+        "conditioning": Conditioning(cache_salt=rng.choice(["", "", "", "salt"])),
+        "hidden_states": rng.random() < 0.15,
         "score_prompt_from": rng.choice([None, None, rng.randint(1, len(prompt))]),
         "stream_interval": rng.choice([None, 1, 3]),
     }
@@ -63,6 +67,10 @@ def storm(seed):
     return bench, sent, max_length
 
 
+def hidden_states(updates, index):
+    return [x for each in updates if each.index == index for run in each.vectors for x in run]
+
+
 @pytest.mark.parametrize("seed", range(150))
 def test_every_sample_ends_once_with_its_solo_output_and_no_page_leaks(seed):
     bench, sent, max_length = storm(seed)
@@ -86,11 +94,12 @@ def test_every_sample_ends_once_with_its_solo_output_and_no_page_leaks(seed):
             else:
                 assert output == expected
                 assert own[0].prompt_scores == alone.of(twin)[0].prompt_scores
+                assert hidden_states(own, index) == hidden_states(alone.of(twin), index)
                 assert own[0].cached_tokens < len(request.prompt)
 
 
 def test_the_storms_do_preempt_reuse_prefixes_and_accept_drafts():
-    loads = [storm(seed)[0].scheduler.load() for seed in range(40)]
+    loads = [storm(seed)[0].scheduler.load() for seed in range(60)]
     assert sum(load.preemptions > 0 for load in loads) >= 20
     assert sum(load.cached_tokens > 0 for load in loads) >= 20
     assert sum(0 < load.accepted_tokens < load.drafted_tokens for load in loads) >= 5

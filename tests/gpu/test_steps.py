@@ -41,14 +41,14 @@ def test_decode_steps_replay_graphs_and_answer_as_transformers(checkpoint, devic
 @pytest.mark.parametrize("name", plans.PLANS)
 def test_a_step_waits_once(checkpoint, name, monkeypatch):
     monkeypatch.setitem(runner._LOGITS_PER_PASS, "cuda", plans.PICKS_PER_PASS * VOCAB_SIZE)
-    loaded = plans.load_runner(checkpoint(RECIPE), device="cuda")
-    assert loaded.describe()["ops"] == "triton"
-    loaded.run(plans.PLANS[name])  # Libraries may wait on first use.
+    loaded = plans.load_model(checkpoint(RECIPE), device="cuda")
+    assert loaded.facts["ops"] == "triton"
+    loaded.runner.run(plans.PLANS[name])  # Libraries may wait on first use.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            loaded.run(plans.PLANS[name])
+            loaded.runner.run(plans.PLANS[name])
         finally:
             torch.cuda.set_sync_debug_mode("default")
     waits = [each for each in caught if "called a synchronizing" in str(each.message)]

@@ -17,6 +17,7 @@ from tests.support.oracle import TOLERANCE, Oracle, largest_error
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.shows("GenerateRequest.tokenized", "input_ids", "top_logprobs_num")
 def test_a_checkpoint_answers_as_in_transformers(serve, checkpoint, name, record_property):
     record_property("error", parity.check_float32(serve, checkpoint(name)))
 
@@ -89,7 +90,9 @@ def test_a_tied_checkpoint_that_stores_its_head(serve, checkpoint, own_checkpoin
         extra_bytes = (
             server.deployment.capacity.weight_bytes - tied.deployment.capacity.weight_bytes
         )
-    assert (extra_bytes > 0) == (stored == "another head")
+    # The torch ops pack a head of their own, tied or not.
+    is_shared = server.deployment.backend["ops"] != "torch"
+    assert (extra_bytes > 0) == (is_shared and stored == "another head")
 
 
 def test_yarn_stretches_the_context_past_max_position_embeddings(serve, own_checkpoint):

@@ -18,6 +18,7 @@ FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 @pytest.mark.parametrize("name", sampling.DISTRIBUTIONS)
+@pytest.mark.shows("temperature", "top_p", "top_k", "min_p")
 def test_frequencies_match_the_distribution_and_not_a_near_miss(server, oracle, name):
     sampling.check_frequencies(server, oracle, name)
 
@@ -32,6 +33,7 @@ def test_top_p_is_measured_before_top_k_renormalises(server, oracle):
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
 @pytest.mark.parametrize("name", sampling.ADJUSTMENTS)
+@pytest.mark.shows("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias")
 def test_penalties_bias_and_bans_follow_their_formulas(server, oracle, name, temperature):
     sampling.check_adjustment(server, oracle, name, temperature)
 
@@ -113,6 +115,7 @@ def test_extreme_options_still_give_a_distribution(server, options):
 
 
 @pytest.mark.parametrize("tokens", [0, 3])
+@pytest.mark.shows("token_ids_logprob")
 def test_requested_logprobs_come_in_request_order(server, oracle, tokens):
     wanted = [258, 0, 65, 0]
     answer = ask(server, PROMPT, tokens, token_ids_logprob=wanted, top_logprobs_num=2)

@@ -23,6 +23,7 @@ def failure(*flags):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.shows("HealthCheck")
 def test_a_signal_drains_and_a_second_aborts(number):
     flags = ("--model-path", "tiny", "--served-model-name", 'my "model"', "--device", "cpu")
     with spawn(*flags, stderr=subprocess.PIPE) as server, connect(server.address) as stub:

@@ -23,10 +23,11 @@ def forced(monkeypatch):
 
     def force(token_ids):
         def dictate(runner, plan):
-            return [
-                [token._replace(token_id=token_ids[span.end - len(PROMPT)]) for token in tokens]
-                for span, tokens in zip(plan.spans, run(runner, plan), strict=True)
-            ]
+            outcomes = run(runner, plan)
+            for span, (tokens, _) in zip(plan.spans, outcomes, strict=True):
+                token_id = token_ids[span.end - len(PROMPT)]
+                tokens[:] = [token._replace(token_id=token_id) for token in tokens]
+            return outcomes
 
         monkeypatch.setattr(TorchRunner, "run", dictate)
         return {"max_new_tokens": len(token_ids)}
@@ -42,6 +43,7 @@ def greedy(stub):
 @pytest.mark.parametrize(
     ("stream", "n", "logprobs"), list(itertools.product([False, True], [1, 3], [False, True]))
 )
+@pytest.mark.shows("Generate", "stream", "n", "max_new_tokens", "GenerateRequest.sampling_params")
 def test_every_mode_gives_one_whole_complete_per_index(stub, greedy, stream, n, logprobs):
     message = request(max_new_tokens=4, ignore_eos=True, stream=stream, n=n)
     message.return_logprob = logprobs
@@ -77,6 +79,7 @@ def test_unstreamed_samples_arrive_in_index_order_however_they_finish(stub):
 @pytest.mark.parametrize(
     ("interval", "sizes"), [(0, [1] * 9), (1, [1] * 9), (3, [1, 3, 3, 2]), (50, [1, 8])]
 )
+@pytest.mark.shows("stream_interval")
 def test_stream_interval_sets_the_chunk_sizes(stub, interval, sizes):
     message = request(max_new_tokens=9, ignore_eos=True, stream=True, stream_interval=interval)
     assert [len(r.chunk.token_ids) for r in stub.Generate(message)][:-1] == sizes
@@ -116,11 +119,13 @@ class TestStopping:
         assert complete.output_ids == complete.output_logprobs.token_ids == [97, EOS]
         assert (complete.finish_reason, complete.matched_token_id) == ("stop", EOS)
 
+    @pytest.mark.shows("stop_token_ids")
     def test_stop_token_zero_is_reported(self, stub, forced):
         complete = only(stub, stop_token_ids=[0], **forced([97, 0, 98]))
         assert complete.output_ids == [97, 0]
         assert complete.WhichOneof("matched_stop") == "matched_token_id"
 
+    @pytest.mark.shows("ignore_eos")
     def test_ignore_eos_disables_stop_ids_but_not_strings(self, stub, forced):
         fields = {"ignore_eos": True, "stop_token_ids": [97], **forced([EOS, *b"abc"])}
         assert only(stub, **fields).finish_reason == "length"
@@ -136,6 +141,7 @@ class TestStopping:
             (["Δx", "world", "da"], "abΔcd", ""),  # The prompt ends in "world".
         ],
     )
+    @pytest.mark.shows("stop")
     def test_strings_match_across_tokens_and_only_in_the_output(
         self, stub, forced, stops, output, matched
     ):
@@ -151,6 +157,7 @@ class TestStopping:
         responses = stub.Generate(request(stream=True, stop=["bcx"], **forced(b"abcde")))
         assert [bytes(list(r.chunk.token_ids)) for r in responses][:-1] == [b"a", b"bcd", b"e"]
 
+    @pytest.mark.shows("min_new_tokens")
     def test_min_new_tokens_holds_back_eos_but_not_strings(self, stub):
         fields = {"min_new_tokens": 2, "logit_bias": {str(EOS): 100, "97": 50}}
         assert only(stub, **fields).output_ids == [*b"aa", EOS]
@@ -164,6 +171,7 @@ class TestPromptLogprobs:
         return only(stub, prompt, **dict(self.FIELDS, **fields))
 
     @pytest.mark.parametrize("start", [0, 1, 5, len(PROMPT) - 1])
+    @pytest.mark.shows("logprob_start_len")
     def test_the_entry_at_the_start_has_no_value(self, stub, start):
         whole = self.scores(stub, logprob_start_len=0).input_logprobs
         part = self.scores(stub, logprob_start_len=start).input_logprobs
@@ -179,6 +187,7 @@ class TestPromptLogprobs:
     def test_none_are_sent_for_minus_one_or_the_end(self, stub, start):
         assert not self.scores(stub, logprob_start_len=start).HasField("input_logprobs")
 
+    @pytest.mark.shows("return_logprob")
     def test_none_of_any_kind_are_sent_without_return_logprob(self, stub):
         complete = self.scores(stub, logprob_start_len=0, return_logprob=False)
         assert not complete.HasField("input_logprobs") and not complete.HasField("output_logprobs")

@@ -24,6 +24,7 @@ def smollm():
         yield server, stub
 
 
+@pytest.mark.shows("GetModelInfo")
 def test_model_info_holds_the_checkpoints_values(smollm):
     assert smollm[1].GetModelInfo(pb.GetModelInfoRequest()) == pb.GetModelInfoResponse(
         model_path=SMOLLM,
@@ -42,6 +43,7 @@ def test_model_info_holds_the_checkpoints_values(smollm):
     )
 
 
+@pytest.mark.shows("GetServerInfo")
 def test_server_info_holds_the_settings_and_the_extensions(smollm):
     server, stub = smollm
     before = time.time()
@@ -57,6 +59,7 @@ def test_server_info_holds_the_settings_and_the_extensions(smollm):
     assert info.uptime_seconds > 0
 
 
+@pytest.mark.shows("GetTokenizer")
 def test_the_tokenizer_comes_as_a_flat_zip_with_its_checksum_last(smollm):
     server, stub = smollm
     pieces = list(stub.GetTokenizer(common.GetTokenizerRequest()))
@@ -79,6 +82,7 @@ def test_tokenizer_path_replaces_the_models_tokenizer():
     assert len(tokenizer["model"]["vocab"]) == 49152
 
 
+@pytest.mark.shows("GetLoads")
 def test_loads_follow_the_work():
     with serve(max_running_requests=2) as server, connect(server.address) as stub:
         call = stub.Generate(request(n=3, ignore_eos=True, stream=True))
@@ -106,11 +110,13 @@ def test_loads_follow_the_work():
         (["memory"], {"memory"}),
     ],
 )
+@pytest.mark.shows("include")
 def test_loads_hold_the_sections_asked_for(stub, include, sections):
     (load,) = stub.GetLoads(pb.GetLoadsRequest(include=include)).loads
     assert {field.name for field, _ in load.ListFields() if field.message_type} == sections
 
 
+@pytest.mark.shows("dp_rank")
 def test_loads_filter_by_rank_and_refuse_unknown_sections(stub):
     counts = [len(stub.GetLoads(pb.GetLoadsRequest(dp_rank=rank)).loads) for rank in (0, 1)]
     assert counts == [1, 0]

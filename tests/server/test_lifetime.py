@@ -36,6 +36,7 @@ def assert_freed_early(server, stub):
     assert server.worker.engine.load.generated_tokens < server.deployment.max_length
 
 
+@pytest.mark.shows("Abort", "AbortRequest.request_id", "GenerateRequest.request_id")
 def test_abort_matches_the_exact_id_and_ends_every_sample(server, stub):
     first = stub.Generate(request(request_id="job-1", n=2, **ENDLESS))
     other = stub.Generate(request(request_id="job-10", **ENDLESS))
@@ -114,12 +115,14 @@ class TestFlushCache:
     def cached_tokens(self, stub):
         return completes(stub.Generate(request(self.PROMPT, max_new_tokens=1)))[0].cached_tokens
 
+    @pytest.mark.shows("FlushCache")
     def test_it_empties_the_cache(self, stub):
         assert [self.cached_tokens(stub), self.cached_tokens(stub)] == [0, 32]
         assert load(stub).cache_hit_rate == 32 / 80
         assert stub.FlushCache(common.FlushCacheRequest()).success
         assert self.cached_tokens(stub) == 0
 
+    @pytest.mark.shows("timeout_s")
     def test_it_fails_harmlessly_while_a_request_runs_or_waits_for_it(self, stub):
         running = stub.Generate(request(self.PROMPT, **ENDLESS))
         next(running)

@@ -35,10 +35,10 @@ BAD = [
                 dict.fromkeys(map(str, range(259)), -math.inf),
             ],
             "custom_params": [{"seed": 1}, {"\n" + "é" * 9000: 1}],
-            "regex": ["a"],
-            "json_schema": ["{}"],
-            "ebnf_grammar": ['root ::= "a"'],
-            "structural_tag": ["{}"],
+            "regex": ["(", "(?=a)b", "a" * 1_000_001],
+            "json_schema": ["{", "[]", '{"$ref": "#/$defs/gone"}', '{"const": NaN}', "[" * 9000],
+            "ebnf_grammar": ['other ::= "a"', "root ::= gone", 'root ::= ("a"', "root ::= *", "?"],
+            "structural_tag": ["{}", "7", '{"format": {"type": "dream"}}'],
         }.items()
         for value in values
     ],
@@ -57,17 +57,20 @@ BAD = [
     ("logprob_start_len", {"logprob_start_len": -2, **SCORED}),
     ("logprob_start_len", {"logprob_start_len": len(PROMPT) + 1, **SCORED}),
     ("data_parallel_rank", {"data_parallel_rank": 1}),
-    ("mm_inputs", {"mm_inputs": {"image_data": [b"x"]}}),
+    ("mm_inputs.image_data", {"mm_inputs": {"image_data": [b"x"]}}),
+    ("sampling_params.custom_params.priority", {"custom_params": {"priority": 0.5}}),
+    ("sampling_params.custom_params.cache_salt", {"custom_params": {"cache_salt": 1}}),
+    ("input_embeds", {"prompt": [1], "input_embeds": [math.inf] * 64}),
     ("disaggregated_params", {"disaggregated_params": {"bootstrap_room": 0}}),
-    ("return_hidden_states", {"return_hidden_states": True}),
+    ("return_hidden_states", {"return_hidden_states": True, "n": 1000}),
     ("custom_logit_processor", {"custom_logit_processor": "x"}),
     ("input_embeds", {"input_embeds": [0.0]}),
     ("lora_id", {"lora_id": "x"}),
-    ("require_reasoning", {"require_reasoning": True}),
 ]
 
 
 @pytest.mark.parametrize(("field", "fields"), BAD, ids=[field for field, _ in BAD])
+@pytest.mark.shows("GenerateRequest.data_parallel_rank", "disaggregated_params")
 def test_bad_input_is_refused_by_name_before_any_message(stub, field, fields):
     for stream in (False, True):
         message = refusal(stub.Generate(request(stream=stream, **fields)))

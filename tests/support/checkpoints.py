@@ -120,7 +120,7 @@ def write_checkpoint(name, folder):
     model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for key, weight in model.named_parameters():
-        weight.copy_(_scaled(key, torch.randn(weight.shape, generator=generator)))
+        weight.copy_(scaled(key, torch.randn(weight.shape, generator=generator)))
     model.to(recipe.dtype).save_pretrained(folder, max_shard_size=recipe.shard_size)
     edit_json(folder / "config.json", recipe.edits)
     for file_name, text in tokenizer.files().items():
@@ -138,7 +138,7 @@ def random_prompts(*lengths):
     return [[generator.randrange(VOCAB_SIZE) for _ in range(length)] for length in lengths]
 
 
-def _scaled(key, noise):
+def scaled(key, noise):
     # transformers' own initialisation is so small that a wrong model would pass for a right one.
     if "norm" in key:
         return 1 + 0.3 * noise

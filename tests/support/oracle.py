@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 TOLERANCE = 1e-3  # On a logprob, in float32.
 
@@ -11,7 +11,12 @@ TOLERANCE = 1e-3  # On a logprob, in float32.
 class Oracle:
     def __init__(self, model_path, device="cpu", dtype=torch.float32, weight_type=None):
         """`weight_type` rounds the weights but leaves the arithmetic in `dtype`."""
-        self.model = AutoModelForCausalLM.from_pretrained(model_path, dtype=dtype).to(device)
+        # SDPA would leave out a cap on the attention scores.
+        capped = getattr(AutoConfig.from_pretrained(model_path), "attn_logit_softcapping", None)
+        options = {"attn_implementation": "eager"} if capped else {}
+        self.model = AutoModelForCausalLM.from_pretrained(model_path, dtype=dtype, **options).to(
+            device
+        )
         self.model.requires_grad_(False)
         if weight_type is not None:
             for weight in self.model.parameters():

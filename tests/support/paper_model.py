@@ -4,10 +4,13 @@ Its "KV" for a position is a hash of the tokens so far, read back through the pa
 that is stale, shared by mistake or not copied therefore changes the tokens that come out.
 """
 
-from sglang_ref_server.engine.events import Token
+from array import array
+
+from sglang_ref_server.engine.events import Started, Token
+from sglang_ref_server.engine.load import Limits
 from sglang_ref_server.engine.request import Request, Stopping
-from sglang_ref_server.engine.runner import Capacity
-from sglang_ref_server.engine.scheduler import Limits, Scheduler
+from sglang_ref_server.engine.runner import Capacity, Outcome
+from sglang_ref_server.engine.scheduler import Scheduler
 
 VOCAB = 7
 
@@ -31,12 +34,15 @@ class PaperRunner:
             self.pages[target] = list(self.pages[source])
         results = []
         for span in plan.spans:
+            salt = len(span.conditioning.cache_salt)
             states = [self.pages[span.page_ids[p // size]][p % size] for p in range(span.start)]
             for position, token_id in enumerate(span.token_ids, span.start):
-                states.append(hash((states[-1] if states else 0, token_id)))
+                states.append(hash((states[-1] if states else 0, token_id, salt)))
                 self.pages[span.page_ids[position // size]][position % size] = states[-1]
             self.computed_tokens += len(span.token_ids)
-            results.append([token_after(states[: pick.position + 1], pick) for pick in span.picks])
+            tokens = [token_after(states[: pick.position + 1], pick) for pick in span.picks]
+            vectors = array("f", [state % 1000 for state in states[span.vectors_from :]])
+            results.append(Outcome(tokens, None if span.vectors_from is None else vectors))
         return results
 
 
@@ -72,7 +78,7 @@ class Bench:
             self.step()
 
     def of(self, request):
-        self.events += self.scheduler.take_events()
+        self.events += [e for e in self.scheduler.take_events() if not isinstance(e, Started)]
         return [event for event in self.events if event.request is request]
 
     def output(self, request, index=0):

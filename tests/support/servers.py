@@ -46,6 +46,7 @@ def serve(model_path="tiny", **flags):
             address=server.address,
             deployment=server.deployment,
             worker=server.worker,
+            metrics_port=server.metrics_port,
             begin_drain=lambda: soon(server.worker.stopping.set),
         )
     finally:

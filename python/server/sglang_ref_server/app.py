@@ -26,6 +26,7 @@ class Server:
     address: str
     deployment: Deployment
     worker: Worker
+    metrics_port: int | None
 
 
 @contextlib.asynccontextmanager
@@ -34,14 +35,23 @@ async def serving(config: ServerConfig) -> AsyncIterator[Server]:
     check_port(config.host, config.port)  # Before the slow part.
     engine, deployment = assemble(config)
     listener = Listener(config.host, config.port)
-    worker = Worker(engine, config.random_seed)
+    worker = Worker(
+        engine, config.random_seed, config.max_queued_requests + config.max_running_requests
+    )
+    metrics = None
     try:
+        if config.enable_metrics:
+            from .rpc.metrics import Metrics
+
+            worker.observer = metrics = Metrics(worker, deployment)
         await listener.start(sglang.service(worker, deployment, listener.port))
-        yield Server(listener.address, deployment, worker)
+        yield Server(listener.address, deployment, worker, metrics.port if metrics else None)
     finally:
         await listener.stop_serving()
         await worker.drain(_DRAIN_TIMEOUT_S)
         await listener.close()
+        if metrics:
+            await asyncio.to_thread(metrics.close)
 
 
 def run(config: ServerConfig) -> None:
@@ -82,6 +92,8 @@ def _ready_line(server: Server) -> str:
         "context_length": str(deployment.context_length),
         "max_total_tokens": str(deployment.capacity.tokens),
     }
+    if server.metrics_port is not None:
+        facts["metrics_port"] = str(server.metrics_port)
     pairs = (
         f"{key}={value if re.fullmatch(r'[A-Za-z0-9_./:@+-]+', value) else json.dumps(value)}"
         for key, value in facts.items()

@@ -1,52 +1,55 @@
 """From the operator's choices to an engine. The only place that picks a backend."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from sglang_scheduler.errors import SchedulerError
 from sglang_scheduler.text import Tokenizer
 
 from . import checkpoint, tiny
+from .adapters import Adapters, Slot
 from .card import read_card
 from .config import ServerConfig, StartupError
 from .deployment import Deployment
+from .engine.load import Limits
 from .engine.loop import Engine
-from .engine.scheduler import Limits, Scheduler
+from .engine.scheduler import Scheduler
+from .features import Features, InputError
+from .grammar import Compiler
+from .processors import import_processors
 
 
 def assemble(config: ServerConfig) -> tuple[Engine, Deployment]:
     """Load the model, and return an engine that is not started yet."""
-    from .model.architecture import read_architecture
-    from .model.runner import TorchRunner
+    from .model.build import judge
+    from .model.profiler import ProfiledRunner
 
+    allowed_paths = tuple(map(_allowed_folder, config.allowed_path))
+    processors = import_processors(config.logit_processor)
     model_name = _expand(config.model_path)
-    architecture = read_architecture(checkpoint.find_config(model_name))
-    context_length = config.context_length or architecture.max_positions
-    if context_length > architecture.max_positions:
-        raise StartupError(
-            f"--context-length is {context_length}, "
-            f"but the model has {architecture.max_positions} positions"
-        )
+    config_folder = checkpoint.find_config(model_name)
+    load = judge(config_folder, config, partial(checkpoint.fetch_member, model_name, config_folder))
     folder = checkpoint.find_model(model_name)
-    tokenizer_name = _expand(config.tokenizer_path) if config.tokenizer_path else model_name
-    flag = "--tokenizer-path" if config.tokenizer_path else "--model-path"
-    tokenizer_folder = checkpoint.find_tokenizer(flag, tokenizer_name)
-    try:
-        tokenizer = Tokenizer.load(tokenizer_folder)
-    except SchedulerError as error:
-        raise StartupError(str(error)) from None
-    card = read_card(folder, tokenizer, architecture.vocab_size)
+    tokenizer, tokenizer_folder, tokenizer_path = _find_tokenizer(config, model_name)
 
-    runner = TorchRunner(folder, architecture, config, context_length)
-    is_local = Path(tokenizer_name).expanduser().exists()
+    model = load(folder, tokenizer_folder)
+    runner = ProfiledRunner(model.runner)
+    card = read_card(folder, tokenizer, model.features.vocab_size)
     deployment = Deployment(
         config=config,
         card=card,
+        features=model.features,
         capacity=runner.capacity,
-        context_length=context_length,
+        context_length=model.context_length,
         tokenizer_folder=tokenizer_folder,
-        tokenizer_path=os.fspath(tokenizer_folder) if is_local else tokenizer_name,
-        backend=runner.describe(),
+        tokenizer_path=tokenizer_path,
+        backend=model.facts,
+        grammars=Compiler(tokenizer, card.vocab_size, card.eos_token_ids),
+        adapters=_first_adapters(config, model.features),
+        processors=processors,
+        profiler=runner,
+        allowed_paths=allowed_paths,
     )
     scheduler = Scheduler(runner.capacity, _limits(deployment), tokenizer)
     return Engine(scheduler, runner), deployment
@@ -58,6 +61,44 @@ def _expand(name: str) -> str:
     from .model.tiny_weights import write_weights
 
     return os.fspath(tiny.ensure_folder(write_weights))
+
+
+def _find_tokenizer(config: ServerConfig, model_name: str) -> tuple[Tokenizer, Path, str]:
+    from .model.build import convert_tokenizer
+
+    name = _expand(config.tokenizer_path) if config.tokenizer_path else model_name
+    flag = "--tokenizer-path" if config.tokenizer_path else "--model-path"
+    folder = checkpoint.find_tokenizer(flag, name)
+    is_local = Path(name).expanduser().exists()
+    if not (folder / "tokenizer.json").exists():
+        folder, is_local = convert_tokenizer(folder), True
+    try:
+        return Tokenizer.load(folder), folder, os.fspath(folder) if is_local else name
+    except SchedulerError as error:
+        raise StartupError(str(error)) from None
+
+
+def _allowed_folder(name: str) -> Path:
+    if not os.path.isdir(path := os.path.expanduser(name)):
+        raise StartupError(f"--allowed-path {name!r} is not a folder")
+    return Path(path).resolve()
+
+
+def _first_adapters(config: ServerConfig, features: Features) -> Adapters:
+    adapters = Adapters(max(config.max_loaded_loras, len(config.lora_paths)))
+    for entry in config.lora_paths:
+        is_named = "=" in entry and not os.path.isdir(entry)
+        name, path = entry.split("=", 1) if is_named else (entry, entry)
+        try:
+            if features.load_adapter is None:
+                raise InputError("only causal models take adapters")
+            if not name:
+                raise InputError("the name is empty")
+            adapter = features.load_adapter(name, Path(os.path.expanduser(path)))
+            adapters.add(Slot(lora_id=name, path=path, pinned=True, adapter=adapter))
+        except InputError as error:
+            raise StartupError(f"--lora-paths {entry!r}: {error}") from None
+    return adapters
 
 
 def _limits(deployment: Deployment) -> Limits:

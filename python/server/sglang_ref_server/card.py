@@ -27,10 +27,14 @@ class ModelCard:
 
 def read_card(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> ModelCard:
     config = read_json(folder / _CONFIG)
+    # A vision model describes its language model apart.
+    text = config.get("text_config")
+    text = text if isinstance(text, dict) else {}
     generation = read_json(folder / _GENERATION, required=False)
 
     def token_ids(key: str, from_tokenizer: int | None) -> list[int]:
-        found = [*_ids(_CONFIG, config, key), *_ids(_GENERATION, generation, key), from_tokenizer]
+        found: list[int | None] = [*_ids(_CONFIG, text if config.get(key) is None else config, key)]
+        found += [*_ids(_GENERATION, generation, key), from_tokenizer]
         # Some checkpoints write -1 for "none".
         return [id_ for id_ in dict.fromkeys(found) if id_ is not None and 0 <= id_ < vocab_size]
 

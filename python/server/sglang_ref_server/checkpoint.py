@@ -27,6 +27,7 @@ TOKENIZER_FILES = (
     "*.tiktoken",
     "*.jinja",
 )
+_OLDER_TOKENIZERS = ("vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 
@@ -35,15 +36,18 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     """The object in a JSON file; empty if the file is optional and absent."""
     if not required and not path.exists():
         return {}
+    if not isinstance(content := read_json_value(path), dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_json_value(path: Path) -> Any:
     try:
-        content = json.loads(path.read_bytes())  # From bytes, json detects a BOM and UTF-16.
+        return json.loads(path.read_bytes())  # From bytes, json detects a BOM and UTF-16.
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} must hold a JSON object")
-    return content
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -71,10 +75,35 @@ def find_model(name: str) -> Path:
 
 
 def find_tokenizer(flag: str, name: str) -> Path:
+    """A folder with a tokenizer.json, or with an older kind of tokenizer to convert."""
     path = Path(os.path.expanduser(name))
     if path.name == "tokenizer.json" and os.path.isfile(path):
         return path.parent.resolve()
-    return _find(flag, name, TOKENIZER_FILES, lambda folder: [folder / "tokenizer.json"])
+
+    def needed(folder: Path) -> list[Path]:
+        found = (folder / each for each in _OLDER_TOKENIZERS if os.path.exists(folder / each))
+        return [next(found, folder / "tokenizer.json")]
+
+    folder = _find(flag, name, (*TOKENIZER_FILES, "vocab.txt"), needed)
+    fetch_member(name, folder, "tokenizer.json")
+    return folder
+
+
+def fetch_member(name: str, folder: Path, member: str) -> Path | None:
+    """A file that a model may lack. `folder` is where its name has led so far."""
+    if os.path.exists(folder / member) or os.path.isdir(os.path.expanduser(name)):
+        return folder / member if os.path.exists(folder / member) else None
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    if try_to_load_from_cache(name, member, revision=folder.name) is not None:
+        return None  # The cache remembers that it is absent.
+    try:
+        return Path(hf_hub_download(name, member, revision=folder.name))
+    except Exception as error:
+        is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+        if is_offline or not isinstance(error, errors.EntryNotFoundError):
+            _log.warning("cannot ask the hub whether %r has %s; going on without", name, member)
+        return None
 
 
 def _find(

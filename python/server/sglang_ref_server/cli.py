@@ -22,7 +22,18 @@ def _option(flag: str, help: str, **settings: Any) -> Callable[[F], F]:
     return click.option(flag, help=help, default=default, show_default=bool(default), **settings)
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """As in SGLang, one --lora-paths takes several values."""
+        spread: list[str] = []
+        for argument in args:
+            if spread[-2:-1] == ["--lora-paths"] and not argument.startswith("-"):
+                spread.append("--lora-paths")
+            spread.append(argument)
+        return super().parse_args(ctx, spread)
+
+
+@click.command(cls=_Command, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option(
     "--model-path",
     required=True,
@@ -77,6 +88,25 @@ def _option(flag: str, help: str, **settings: Any) -> Callable[[F], F]:
     type=click.Choice(["NGRAM"], case_sensitive=False),
 )
 @_option("--speculative-num-draft-tokens", "Most tokens in a draft.", type=click.IntRange(1, 32))
+@_option("--is-embedding", "Serve a causal model's last hidden state through Embed.", is_flag=True)
+@_option("--lora-paths", "PEFT folders to load and pin.", multiple=True, metavar="[NAME=]DIR...")
+@_option("--max-loaded-loras", "Most adapters that are loaded at once.", type=_POSITIVE)
+@_option(
+    "--allowed-path",
+    "A folder within which RPCs may read adapters and write traces. May be repeated.",
+    multiple=True,
+    metavar="DIR",
+)
+@_option("--allow-remote-media", "Fetch the http(s) image URLs in requests.", is_flag=True)
+@_option(
+    "--logit-processor",
+    "A function that requests may name in custom_logit_processor. May be repeated.",
+    multiple=True,
+    metavar="NAME=module:callable",
+)
+@_option("--reasoning-end", "The text that closes a thinking block.")
+@_option("--enable-metrics", "Serve Prometheus metrics over HTTP.", is_flag=True)
+@_option("--metrics-port", "Their port; 0 picks a free one.", type=click.IntRange(0, 65535))
 @_option("--random-seed", "Seeds the requests that bring no seed of their own.", type=int)
 @_option(
     "--log-level",
@@ -92,7 +122,12 @@ def main(**flags: Any) -> None:
     config = ServerConfig(**flags)
     if config.chunked_prefill_size == 0:
         raise click.BadParameter("must be positive, or -1", param_hint="'--chunked-prefill-size'")
-    if missing := [name for name in _SERVER_PACKAGES if importlib.util.find_spec(name) is None]:
+    if not config.reasoning_end:
+        raise click.BadParameter("must not be empty", param_hint="'--reasoning-end'")
+    if config.metrics_port != _DEFAULTS.metrics_port and not config.enable_metrics:
+        raise click.BadParameter("needs --enable-metrics", param_hint="'--metrics-port'")
+    needed = (*_SERVER_PACKAGES, *["prometheus_client"] * config.enable_metrics)
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise click.ClickException(
             f"the server needs {', '.join(missing)}. In the project's folder, run: "
             'pip install ".[server]"'

@@ -29,5 +29,14 @@ class ServerConfig:
     disable_radix_cache: bool = False
     speculative_algorithm: str | None = None
     speculative_num_draft_tokens: int = 11
+    is_embedding: bool = False
+    lora_paths: tuple[str, ...] = ()
+    max_loaded_loras: int = 16
+    allowed_path: tuple[str, ...] = ()
+    allow_remote_media: bool = False
+    logit_processor: tuple[str, ...] = ()
+    reasoning_end: str = "</think>"
+    enable_metrics: bool = False
+    metrics_port: int = 30001
     random_seed: int | None = None
     log_level: str = "info"

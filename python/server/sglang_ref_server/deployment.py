@@ -5,21 +5,31 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .adapters import Adapters
 from .card import ModelCard
 from .config import ServerConfig
 from .engine.runner import Capacity
+from .features import Features, Profiler
+from .grammar import Compiler
+from .processors import LogitProcessor
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Deployment:
     config: ServerConfig
     card: ModelCard
+    features: Features
     capacity: Capacity
     context_length: int
     tokenizer_folder: Path
     # A hub name or an absolute folder: something that a client can load.
     tokenizer_path: str
     backend: Mapping[str, str]  # What the runner chose: device, dtype, ops.
+    grammars: Compiler
+    adapters: Adapters
+    processors: Mapping[str, LogitProcessor]
+    profiler: Profiler
+    allowed_paths: tuple[Path, ...]
     started_at: float = field(default_factory=time.time)
 
     @property
@@ -30,3 +40,7 @@ class Deployment:
     def max_length(self) -> int:
         """The most tokens of prompt plus output."""
         return min(self.context_length, self.capacity.tokens)
+
+    @property
+    def max_prompt_length(self) -> int:
+        return self.max_length - self.features.generates

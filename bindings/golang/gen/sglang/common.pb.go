@@ -395,7 +395,7 @@ type StartProfileRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The folder on the server for the traces. Absent lets the server choose.
 	OutputDir *string `protobuf:"bytes,1,opt,name=output_dir,json=outputDir,proto3,oneof" json:"output_dir,omitempty"`
-	// The engine step at which to begin. Absent means now.
+	// The engine step at which to begin, counted from 0 at the server's start. Absent means now.
 	StartStep *int32 `protobuf:"varint,2,opt,name=start_step,json=startStep,proto3,oneof" json:"start_step,omitempty"`
 	// Engine steps after which to stop. Absent means until StopProfile.
 	NumSteps *int32 `protobuf:"varint,3,opt,name=num_steps,json=numSteps,proto3,oneof" json:"num_steps,omitempty"`
@@ -589,6 +589,7 @@ type SubscribeKvEventsRequest struct {
 	// answers OUT_OF_RANGE or sends a snapshot. Unset starts afresh.
 	StartSequenceNumber uint64 `protobuf:"varint,1,opt,name=start_sequence_number,json=startSequenceNumber,proto3" json:"start_sequence_number,omitempty"`
 	// If set, load-only batches are welcome even before the first batch of events.
+	// sglang-ref-server sends none to other subscribers.
 	LoadRecordsBeforeFirstBatch bool `protobuf:"varint,2,opt,name=load_records_before_first_batch,json=loadRecordsBeforeFirstBatch,proto3" json:"load_records_before_first_batch,omitempty"`
 	unknownFields               protoimpl.UnknownFields
 	sizeCache                   protoimpl.SizeCache

@@ -36,8 +36,9 @@ const (
 // How tokens are chosen and when a sample ends. An empty message means greedy decoding until the
 // context is full; the model's own generation defaults are never applied.
 //
-// Each step applies, in order: the frequency and presence penalties and min_new_tokens; the
-// repetition penalty; the constraint; logit_bias; temperature; softmax; top_k, top_p and min_p.
+// Each step applies, in order: the frequency and presence penalties; the repetition penalty;
+// logit_bias and min_new_tokens; a custom logit processor; the constraint; temperature; softmax;
+// top_k, top_p and min_p.
 type SamplingParams struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Divisor of the logits; finite and at least 0. Unset, or anything below 1e-6, is greedy.
@@ -70,8 +71,9 @@ type SamplingParams struct {
 	// Tells whoever decodes the output to put spaces between special tokens. It never changes the
 	// ids.
 	SpacesBetweenSpecialTokens bool `protobuf:"varint,12,opt,name=spaces_between_special_tokens,json=spacesBetweenSpecialTokens,proto3" json:"spaces_between_special_tokens,omitempty"`
-	// What the output must look like. Unset or an empty string leaves it free. A sample that reaches
-	// its token limit may be left unfinished.
+	// What the output must look like. Unset or an empty string leaves it free. A finished output ends
+	// in an end-of-sequence token, even with ignore_eos. A sample that reaches its token limit may be
+	// left unfinished.
 	//
 	// Types that are valid to be assigned to Constraint:
 	//
@@ -96,8 +98,10 @@ type SamplingParams struct {
 	// Amounts added to logits, keyed by token id in decimal; -inf bans a token. Empty means none.
 	LogitBias map[string]float32 `protobuf:"bytes,22,rep,name=logit_bias,json=logitBias,proto3" json:"logit_bias,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed32,2,opt,name=value"`
 	// Extensions, and arguments for a custom logit processor. `sampling_seed`, an integer from 0 to
-	// 2^31 - 1, makes each sample repeatable while keeping it different from its siblings; send it
-	// only if GetServerInfo lists it. Unset means none.
+	// 2^31 - 1, makes each sample repeatable while keeping it different from its siblings. A request
+	// with a higher integer `priority` (default 0) runs first and may preempt. Only requests with the
+	// same `cache_salt` string share cached prefixes. Send a key only if GetServerInfo lists it.
+	// Unset means none.
 	CustomParams  *structpb.Struct `protobuf:"bytes,23,opt,name=custom_params,json=customParams,proto3" json:"custom_params,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -431,6 +435,7 @@ type GenerateRequest struct {
 	// Tokens whose logprobs are reported at each output position, chosen or not. Empty means none.
 	TokenIdsLogprob []uint32 `protobuf:"varint,8,rep,packed,name=token_ids_logprob,json=tokenIdsLogprob,proto3" json:"token_ids_logprob,omitempty"`
 	// If set, replies carry the last layer's hidden state for each position that the model ran.
+	// The prefix cache is then not read, so that the whole prompt is among them.
 	ReturnHiddenStates bool `protobuf:"varint,9,opt,name=return_hidden_states,json=returnHiddenStates,proto3" json:"return_hidden_states,omitempty"`
 	// Required by a prefill or decode worker; unset for an ordinary one.
 	DisaggregatedParams *DisaggregatedParams `protobuf:"bytes,10,opt,name=disaggregated_params,json=disaggregatedParams,proto3" json:"disaggregated_params,omitempty"`
@@ -439,19 +444,20 @@ type GenerateRequest struct {
 	CustomLogitProcessor string `protobuf:"bytes,11,opt,name=custom_logit_processor,json=customLogitProcessor,proto3" json:"custom_logit_processor,omitempty"`
 	// When the caller made the request. Informational; may be unset.
 	Timestamp *timestamppb.Timestamp `protobuf:"bytes,12,opt,name=timestamp,proto3" json:"timestamp,omitempty"`
-	// Whether the caller wants the request in the server's metrics. It never changes the output.
+	// Adds timings to the request's line in the server's log. Metrics count it either way.
 	LogMetrics bool `protobuf:"varint,13,opt,name=log_metrics,json=logMetrics,proto3" json:"log_metrics,omitempty"`
 	// Vectors that replace the prompt tokens' embeddings, row-major [P, hidden size]. Empty uses the
 	// model's embedding table.
 	InputEmbeds []float32 `protobuf:"fixed32,14,rep,packed,name=input_embeds,json=inputEmbeds,proto3" json:"input_embeds,omitempty"`
-	// The loaded LoRA adapter to apply. Empty means the base model.
+	// The id, or else the name, of the loaded LoRA adapter to apply. Empty means the base model.
 	LoraId string `protobuf:"bytes,15,opt,name=lora_id,json=loraId,proto3" json:"lora_id,omitempty"`
 	// The data-parallel rank that should run the request. Absent lets the server choose.
 	DataParallelRank *int32 `protobuf:"varint,16,opt,name=data_parallel_rank,json=dataParallelRank,proto3,oneof" json:"data_parallel_rank,omitempty"`
 	// If set, tokens are sent in chunks as they are made. Otherwise only completes are sent, in
 	// index order.
 	Stream bool `protobuf:"varint,17,opt,name=stream,proto3" json:"stream,omitempty"`
-	// If set, the output is taken to open with a thinking block, and reasoning_tokens is counted.
+	// If set, the output is taken to open with a thinking block, and reasoning_tokens is counted
+	// up to and including the token that closes it. The constraint starts after that token.
 	RequireReasoning bool `protobuf:"varint,18,opt,name=require_reasoning,json=requireReasoning,proto3" json:"require_reasoning,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache
@@ -789,10 +795,13 @@ func (x *PlaceholderRange) GetLength() uint32 {
 }
 
 // Media for a prompt. Upstream acts only on preprocessed tensors, for which the caller has already
-// expanded the placeholders in input_ids.
+// expanded the placeholders in input_ids. sglang-ref-server also takes image files or URLs, with
+// one image token in input_ids for each. It expands those, and P and all positions then count the
+// expanded prompt. If pixel_values is set, files and URLs are not read.
 type MultimodalInputs struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Addresses of images, in prompt order. Empty means none.
+	// Data URLs of images, or http(s) ones if the operator allows them, in prompt order. Empty
+	// means none.
 	ImageUrls []string `protobuf:"bytes,1,rep,name=image_urls,json=imageUrls,proto3" json:"image_urls,omitempty"`
 	// Addresses of videos, in prompt order. Empty means none.
 	VideoUrls []string `protobuf:"bytes,2,rep,name=video_urls,json=videoUrls,proto3" json:"video_urls,omitempty"`
@@ -811,9 +820,10 @@ type MultimodalInputs struct {
 	Modalities []string `protobuf:"bytes,8,rep,name=modalities,proto3" json:"modalities,omitempty"`
 	// Further model inputs by argument name, such as "image_grid_thw". Empty means none.
 	ModelSpecificTensors map[string]*TensorData `protobuf:"bytes,9,rep,name=model_specific_tensors,json=modelSpecificTensors,proto3" json:"model_specific_tensors,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// The token that stands for one image patch. Absent means not stated.
+	// The token that stands for one image patch. Absent means the model's.
 	ImTokenId *uint32 `protobuf:"varint,10,opt,name=im_token_id,json=imTokenId,proto3,oneof" json:"im_token_id,omitempty"`
-	// Where each item lies in input_ids, in prompt order. Empty means not stated.
+	// Where each item lies in input_ids, in prompt order; only its patch tokens are replaced. Empty
+	// means every patch token of the prompt.
 	MmPlaceholders []*PlaceholderRange `protobuf:"bytes,11,rep,name=mm_placeholders,json=mmPlaceholders,proto3" json:"mm_placeholders,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -1180,7 +1190,7 @@ type GenerateComplete struct {
 	CachedTokens uint32 `protobuf:"varint,5,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
 	// Logprobs of output_ids. Unset without return_logprob.
 	OutputLogprobs *OutputLogProbs `protobuf:"bytes,6,opt,name=output_logprobs,json=outputLogprobs,proto3" json:"output_logprobs,omitempty"`
-	// One entry for each position that the model ran: the uncached prompt, and every output token
+	// One entry for each position that the model ran: the whole prompt, and every output token
 	// but the last. Empty without return_hidden_states.
 	AllHiddenStates []*HiddenStates `protobuf:"bytes,7,rep,name=all_hidden_states,json=allHiddenStates,proto3" json:"all_hidden_states,omitempty"`
 	// What caused a "stop". Unset for any other reason. A string wins if both match at once.
@@ -1350,7 +1360,7 @@ type isGenerateComplete_MatchedStop interface {
 }
 
 type GenerateComplete_MatchedTokenId struct {
-	// The end-of-sequence or stop token, or the token that finished the constraint.
+	// The end-of-sequence or stop token.
 	MatchedTokenId uint32 `protobuf:"varint,8,opt,name=matched_token_id,json=matchedTokenId,proto3,oneof"`
 }
 
@@ -1739,21 +1749,22 @@ type EmbedRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Names the request in the reply and in Abort. Required.
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// The input. Required; a pair of texts is tokenized as one sequence.
+	// The input, in which a pair of texts is one sequence. Required unless `texts` is given.
 	Tokenized *TokenizedInput `protobuf:"bytes,2,opt,name=tokenized,proto3" json:"tokenized,omitempty"`
 	// Media that the input's placeholder tokens stand for. Unset means text only.
 	MmInputs *MultimodalInputs `protobuf:"bytes,4,opt,name=mm_inputs,json=mmInputs,proto3" json:"mm_inputs,omitempty"`
 	// Has no effect, since nothing is sampled. May be unset.
 	SamplingParams *SamplingParams `protobuf:"bytes,5,opt,name=sampling_params,json=samplingParams,proto3" json:"sampling_params,omitempty"`
-	// Whether the caller wants the request in the server's metrics. Only older callers send it.
+	// Adds timings to the request's line in the server's log. Only older callers send it.
 	LogMetrics bool `protobuf:"varint,6,opt,name=log_metrics,json=logMetrics,proto3" json:"log_metrics,omitempty"`
 	// Each token's segment, for models that take a pair of texts. Empty means all 0.
 	TokenTypeIds []int32 `protobuf:"varint,7,rep,packed,name=token_type_ids,json=tokenTypeIds,proto3" json:"token_type_ids,omitempty"`
 	// The data-parallel rank that should run the request. Unset cannot be told from rank 0.
 	DataParallelRank int32 `protobuf:"varint,8,opt,name=data_parallel_rank,json=dataParallelRank,proto3" json:"data_parallel_rank,omitempty"`
-	// If set, the input is a pair for a cross-encoder to score.
+	// If set, the input is a pair for a cross-encoder to score; other models refuse it.
 	IsCrossEncoder bool `protobuf:"varint,9,opt,name=is_cross_encoder,json=isCrossEncoder,proto3" json:"is_cross_encoder,omitempty"`
-	// The texts of that pair before tokenizing. Empty means not given.
+	// The two texts of that pair, for the server to tokenize. They take the place of `tokenized` and
+	// token_type_ids. Empty means not given.
 	Texts         []string `protobuf:"bytes,10,rep,name=texts,proto3" json:"texts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -3423,7 +3434,7 @@ type QueueMetrics struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Requests that wait to be admitted.
 	Waiting int32 `protobuf:"varint,1,opt,name=waiting,proto3" json:"waiting,omitempty"`
-	// Requests whose constraint is being compiled.
+	// Requests whose constraint is being compiled, or whose images are being encoded.
 	Grammar int32 `protobuf:"varint,2,opt,name=grammar,proto3" json:"grammar,omitempty"`
 	// Requests that a pause holds back.
 	Paused int32 `protobuf:"varint,3,opt,name=paused,proto3" json:"paused,omitempty"`
@@ -3585,9 +3596,9 @@ func (x *AggregateMetrics) GetAvgUtilization() float64 {
 // A LoRA adapter to load.
 type LoadLoRAAdapterRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Its name, for people and listings.
+	// Its name, for people and listings. Empty means the id.
 	LoraName string `protobuf:"bytes,1,opt,name=lora_name,json=loraName,proto3" json:"lora_name,omitempty"`
-	// The folder on the server that holds it.
+	// The PEFT folder on the server that holds it, within a folder that the operator allowed.
 	LoraPath string `protobuf:"bytes,2,opt,name=lora_path,json=loraPath,proto3" json:"lora_path,omitempty"`
 	// If set, it is never evicted to make room for another.
 	Pinned bool `protobuf:"varint,3,opt,name=pinned,proto3" json:"pinned,omitempty"`
@@ -3722,9 +3733,9 @@ func (x *LoadLoRAAdapterResponse) GetLoadedLoraIds() []string {
 // A LoRA adapter to remove.
 type UnloadLoRAAdapterRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The name that it was loaded with.
+	// The name that it was loaded with. Empty means whichever the id has.
 	LoraName string `protobuf:"bytes,1,opt,name=lora_name,json=loraName,proto3" json:"lora_name,omitempty"`
-	// The id that it was loaded with.
+	// The id that it was loaded with. Empty means whichever the name has.
 	LoraId        string `protobuf:"bytes,2,opt,name=lora_id,json=loraId,proto3" json:"lora_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -1,6 +1,8 @@
 """Guesses a sample's next tokens: what followed when its last few tokens stood before."""
 
-from .kv import TokenReader
+from collections.abc import Callable
+
+TokenReader = Callable[[int, int], tuple[int, ...]]
 
 # Lengths of the endings to look for. A longer match earns a longer draft.
 _MATCH_LENGTHS = (3, 4, 6, 8, 12, 16, 32)

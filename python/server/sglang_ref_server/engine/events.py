@@ -1,10 +1,12 @@
-"""What the engine reports about a request."""
+"""What the engine reports about its requests and its prefix cache."""
 
 import enum
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from .conditioning import PageKey
 from .request import Request
 
 
@@ -32,18 +34,33 @@ class Update:
 
     request: Request
     index: int
-    tokens: tuple[Token, ...]
-    cached_tokens: int
-    prompt_scores: tuple[Token, ...]  # Only in a sample's first update.
     finish: Finish | None
-    drafted_tokens: int  # Both are totals for the sample.
-    accepted_tokens: int
+    tokens: tuple[Token, ...] = ()
+    cached_tokens: int = 0
+    prompt_scores: tuple[Token, ...] = ()  # Only in a sample's first update.
+    vectors: "tuple[array[float], ...]" = ()  # Runs of hidden states, or the pooled vector.
+    reasoning_tokens: int = 0  # These three are totals for the sample.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """The prompt is computed, whether or not the caller hears of the first token yet."""
+
+    request: Request
 
 
 class Cause(enum.Enum):
     QUEUE_FULL = enum.auto()
     UNAVAILABLE = enum.auto()
+    STEERING = enum.auto()  # The request's own constraint, bias or processor left no way on.
     INTERNAL = enum.auto()
+
+
+class Fault(NamedTuple):
+    cause: Cause
+    message: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,4 +72,24 @@ class Failure:
     message: str
 
 
-Event = Update | Failure
+Event = Update | Started | Failure
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    block_hash: int
+    parent_hash: int | None
+    key: PageKey
+
+
+@dataclass(frozen=True, slots=True)
+class Removed:
+    block_hash: int
+
+
+@dataclass(frozen=True, slots=True)
+class Cleared:
+    pass
+
+
+CacheChange = Stored | Removed | Cleared

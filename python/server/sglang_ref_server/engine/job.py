@@ -1,16 +1,19 @@
 """The progress of one request and of each of its samples."""
 
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 
 from sglang_scheduler.text import Tokenizer
 
 from . import draws
+from .conditioning import PageKey
 from .drafts import Drafter
-from .events import Finish, Token, Update
+from .events import Cause, Fault, Finish, Token, Update
 from .kv import PageTable
 from .request import Logprobs, Request, Sampling
-from .runner import Pick
+from .runner import Pick, Span
+from .steering import Steering
 from .stops import StopRules
 
 _UNALTERED = Sampling()
@@ -24,10 +27,7 @@ class Job:
         self.token_limit = request.token_limit(max_length)
         self.cached_tokens: int | None = None
         self.forked = False
-        self.samples = {
-            index: Sample(self, index, StopRules(request.stopping, self.token_limit, tokenizer))
-            for index in range(request.n)
-        }
+        self.samples = {index: Sample(self, index, tokenizer) for index in range(request.n)}
         self.prompt_scores: list[Token] = []
         self._score_from = len(request.prompt)
         if request.score_prompt_from is not None:
@@ -55,16 +55,24 @@ class Job:
 class Sample:
     """One sequence of tokens: the prompt, then this sample's output."""
 
-    def __init__(self, job: Job, index: int, stops: StopRules) -> None:
+    def __init__(self, job: Job, index: int, tokenizer: Tokenizer | None) -> None:
+        request = job.request
         self.job = job
         self.index = index
+        self.priority = request.priority
         self.table = PageTable()
         self.output: list[int] = []
         self.finish: Finish | None = None
-        self._request = job.request
-        self._stops = stops
+        self._request = request
+        self._stops = StopRules(request.stopping, job.token_limit, tokenizer)
+        self._steering = Steering(request, tokenizer)
+        self._vectors: list[array[float]] = []
+        # The first position whose vector is still owed.
+        self._vectors_from = 0 if request.hidden_states else None
+        if not request.generates:
+            self._vectors_from = len(request.prompt) - 1
         self._drafter = Drafter()
-        self._counts: Counter[int] | None = Counter() if job.request.sampling.penalises else None
+        self._counts: Counter[int] | None = Counter() if request.sampling.penalises else None
         self._unreported: list[Token] = []
         self._report_at = 1
         self._reported = False
@@ -77,10 +85,32 @@ class Sample:
         skip = len(prompt)
         return (*prompt[start:end], *self.output[max(start - skip, 0) : max(end - skip, 0)])
 
+    def page_key(self, start: int, end: int) -> PageKey:
+        return self._request.conditioning.page_key(start, self.tokens(start, end))
+
     @property
     def reusable_tokens(self) -> int:
-        """How much may come from the prefix cache, which holds no logits."""
-        return len(self) - 1 if self.job.forked else self.job.next_unscored - 1
+        """How much may come from the prefix cache, which holds no logits or hidden states."""
+        reusable = len(self) - 1 if self.job.forked else self.job.next_unscored - 1
+        return reusable if self._vectors_from is None else min(reusable, self._vectors_from)
+
+    def span(self, start: int, end: int) -> Span:
+        job, request, owed = self.job, self._request, self._vectors_from
+        picks = [] if job.forked else job.score_picks(end)
+        if end == len(self) and request.generates:
+            picks += [own.next_pick() for own in ([self] if job.forked else job.samples.values())]
+        owed = owed if owed is not None and owed < end else None
+        tokens, decodes = self.tokens(start, end), job.forked and start == len(self) - 1
+        return Span(tokens, start, self.table.page_ids, picks, request.conditioning, owed, decodes)
+
+    def add_vectors(self, vectors: "array[float]", end: int) -> None:
+        self._vectors.append(vectors)
+        self._vectors_from = end
+
+    def follow(self, first: "Sample", table: PageTable) -> None:
+        """Take over from the sibling that computed the prompt."""
+        self.table = table
+        self._vectors, self._vectors_from = list(first._vectors), first._vectors_from
 
     def next_pick(self, after: Sequence[int] = ()) -> Pick:
         """How to choose the next token, or the one that would follow the drafted `after`."""
@@ -88,17 +118,23 @@ class Sample:
         stopping = request.stopping
         produced = len(self.output) + len(after)
         draws_at_random = request.sampling.temperature > 0
-        counts = self._counts
+        counts, processor = self._counts, request.processor
+        too_short = produced < stopping.min_new_tokens and not self._steering.must_end
         return Pick(
             position=len(request.prompt) + produced - 1,
             sampling=request.sampling,
             logprobs=request.logprobs,
             uniform=draws.uniform(request.seed, self.index, produced) if draws_at_random else 0.0,
             counts=counts + Counter(after) if after and counts is not None else counts,
-            banned=stopping.banned_before_min if produced < stopping.min_new_tokens else (),
+            banned=stopping.banned_before_min if too_short else (),
+            process=processor and (lambda logits: processor(logits, tuple(self.output))),
+            allowed=self._steering.allowed,
         )
 
     def draft(self, limit: int) -> tuple[int, ...]:
+        request = self._request
+        if request.constraint or request.processor or request.hidden_states:
+            return ()  # Each needs every token settled before the next.
         room = self.job.token_limit - len(self.output) - 1
         return self._drafter.draft(self.tokens, len(self), min(limit, room))
 
@@ -113,15 +149,18 @@ class Sample:
         self._drafter.learn(len(draft), accepted)
         return accepted
 
-    def append(self, token: Token) -> None:
+    def append(self, token: Token) -> Fault | None:
         if self.job.token_limit == 0:
             self.finish = Finish("length", lookahead=token)
-            return
-        self.output.append(token.token_id)
+            return None
+        token_id = token.token_id
+        self.output.append(token_id)
         self._unreported.append(token)
         if self._counts is not None:
-            self._counts[token.token_id] += 1
-        self.finish = self._stops.check(token.token_id)
+            self._counts[token_id] += 1
+        problem = self._steering.advance(token_id)
+        self.finish = self._stops.check(token_id, ends_constraint=self._steering.ended)
+        return Fault(Cause.STEERING, problem) if problem and not self.finish else None
 
     def due_update(self) -> Update | None:
         """The update that the caller should get now, if any."""
@@ -134,5 +173,16 @@ class Sample:
         tokens, self._unreported = tuple(self._unreported), []
         scores = tuple(job.prompt_scores) if job.forked and not self._reported else ()
         self._reported = True
-        cached, drafts = job.cached_tokens or 0, (self._drafter.drafted, self._drafter.accepted)
-        return Update(self._request, self.index, tokens, cached, scores, self.finish, *drafts)
+        vectors, self._vectors = tuple(self._vectors), []
+        return Update(
+            self._request,
+            self.index,
+            self.finish,
+            tokens,
+            job.cached_tokens or 0,
+            scores,
+            vectors,
+            self._steering.reasoning_tokens,
+            self._drafter.drafted,
+            self._drafter.accepted,
+        )

@@ -4,9 +4,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
+from .conditioning import PageKey
 from .radix import Node, RadixTree
 
-TokenReader = Callable[[int, int], tuple[int, ...]]
+KeyReader = Callable[[int, int], PageKey]  # Of the page from a start to an end.
 
 
 @dataclass(slots=True)
@@ -26,7 +27,7 @@ class KvPages:
         self.page_size = page_size
         self._page_count = page_count
         self._cache_prefixes = cache_prefixes
-        self._tree = RadixTree()
+        self.tree = RadixTree()
         self._users: dict[int, int] = {}
         # Oldest first. Tables release their last page first, so the oldest is always a leaf.
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -38,21 +39,21 @@ class KvPages:
     def used_pages(self) -> int:
         return len(self._users)
 
-    def cached_length(self, tokens: TokenReader, limit: int) -> int:
-        return sum(self.page_size for _ in self._matches(tokens, limit))
+    def cached_length(self, keys: KeyReader, limit: int) -> int:
+        return sum(self.page_size for _ in self._matches(keys, limit))
 
-    def attach_prefix(self, table: PageTable, tokens: TokenReader, limit: int) -> None:
+    def attach_prefix(self, table: PageTable, keys: KeyReader, limit: int) -> None:
         """Start an empty table with the cached pages that match its first `limit` tokens."""
-        for node in self._matches(tokens, limit):
+        for node in self._matches(keys, limit):
             self._acquire(node.page_id)
             table.page_ids.append(node.page_id)
             table.node = node
             table.published += 1
             table.computed += self.page_size
 
-    def next_page(self, table: PageTable, tokens: TokenReader, limit: int) -> Hashable | None:
+    def next_page(self, table: PageTable, keys: KeyReader, limit: int) -> Hashable | None:
         """Names the next page that this table would add to the cache, if it has one."""
-        key = self._next_key(table, tokens, limit)
+        key = self._next_key(table, keys, limit)
         return (table.node, key) if key else None
 
     def reserve(self, table: PageTable, length: int, copies: list[tuple[int, int]]) -> bool:
@@ -70,11 +71,11 @@ class KvPages:
         page_ids.extend(self._allocate() for _ in range(missing))
         return True
 
-    def publish(self, table: PageTable, tokens: TokenReader) -> None:
+    def publish(self, table: PageTable, keys: KeyReader) -> None:
         """Add the table's newly filled pages to the cache."""
-        while key := self._next_key(table, tokens, table.computed):
+        while key := self._next_key(table, keys, table.computed):
             own = table.page_ids[table.published]
-            node = self._tree.find(table.node, key) or self._tree.add(table.node, key, own)
+            node = self.tree.find(table.node, key) or self.tree.add(table.node, key, own)
             if node.page_id != own:  # Someone computed the same page first: share theirs.
                 self._acquire(node.page_id)
                 self._release(own)
@@ -89,6 +90,11 @@ class KvPages:
             self._acquire(page_id)
         return PageTable(page_ids, table.computed, table.published, table.node)
 
+    def trim(self, table: PageTable) -> None:
+        """Give back the pages past those computed."""
+        while (len(table.page_ids) - 1) * self.page_size >= table.computed:
+            self._release(table.page_ids.pop())
+
     def release(self, table: PageTable) -> None:
         while table.page_ids:
             self._release(table.page_ids.pop())
@@ -98,7 +104,7 @@ class KvPages:
     def flush(self) -> None:
         """Empty the cache. No page may be in use."""
         assert not self._users
-        self._tree = RadixTree()
+        self.tree.clear()
         self._evictable.clear()
         self._free.clear()
         self._untouched = 0
@@ -112,19 +118,19 @@ class KvPages:
         assert users == self._users
         assert sorted([*users, *self._evictable, *self._free]) == list(range(self._untouched))
         assert self._untouched <= self._page_count
-        assert len(self._tree) == len(self._evictable) + sum(page in self._tree for page in users)
+        assert len(self.tree) == len(self._evictable) + sum(page in self.tree for page in users)
 
-    def _matches(self, tokens: TokenReader, limit: int) -> Iterator[Node]:
+    def _matches(self, keys: KeyReader, limit: int) -> Iterator[Node]:
         node = None
         for end in range(self.page_size, limit + 1, self.page_size):
-            if (node := self._tree.find(node, tokens(end - self.page_size, end))) is None:
+            if (node := self.tree.find(node, keys(end - self.page_size, end))) is None:
                 return
             yield node
 
-    def _next_key(self, table: PageTable, tokens: TokenReader, limit: int) -> tuple[int, ...]:
+    def _next_key(self, table: PageTable, keys: KeyReader, limit: int) -> PageKey | None:
         start = table.published * self.page_size
         end = start + self.page_size
-        return tokens(start, end) if self._cache_prefixes and end <= limit else ()
+        return keys(start, end) if self._cache_prefixes and end <= limit else None
 
     def _allocate(self) -> int:
         if self._free:
@@ -134,7 +140,7 @@ class KvPages:
             self._untouched += 1
         else:
             page_id, _ = self._evictable.popitem(last=False)
-            self._tree.remove_leaf(page_id)
+            self.tree.remove_leaf(page_id)
         self._users[page_id] = 1
         return page_id
 
@@ -146,7 +152,7 @@ class KvPages:
         self._users[page_id] -= 1
         if self._users[page_id] == 0:
             del self._users[page_id]
-            if page_id in self._tree:
+            if page_id in self.tree:
                 self._evictable[page_id] = None
             else:
                 self._free.append(page_id)

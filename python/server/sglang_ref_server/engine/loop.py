@@ -9,12 +9,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from .events import Event
+from .events import CacheChange, Event
 from .runner import Runner
 from .scheduler import Scheduler
 
 T = TypeVar("T")
-Deliver = Callable[[list[Event]], object]
+Deliver = Callable[[list[Event], list[CacheChange]], object]
 
 _log = logging.getLogger(__name__)
 _THROUGHPUT_STEPS = 32
@@ -91,5 +91,6 @@ class Engine:
             self.tokens_per_s = (generated - before) / (now - then)
         if not self._scheduler.idle:
             self._recent.append((now, generated))
-        if events := self._scheduler.take_events():
-            deliver(events)
+        events, changes = self._scheduler.take_events(), self._scheduler.take_cache_changes()
+        if events or changes:
+            deliver(events, changes)

@@ -1,7 +1,27 @@
 """What the engine is asked to do. Codecs validate these before they build them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from .conditioning import PLAIN, Conditioning
+
+# Takes the back end's row of logits and the output so far. Returns a new row, or None if it
+# changed that one.
+Processor = Callable[[Any, Sequence[int]], Any]
+
+
+class Constraint(Protocol):
+    """A place in a grammar. A request holds the start, which its samples copy."""
+
+    allowed: bytes  # A bit for each token id, lowest first.
+    must_end: bool  # Only the end of the sequence is allowed,
+    ended: bool  # or it has come.
+
+    def copy(self) -> "Constraint": ...
+
+    def advance(self, token_id: int) -> str | None:
+        """Returns why it cannot go on, if so."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,8 +71,17 @@ class Request:
 
     request_id: str
     prompt: tuple[int, ...]
-    seed: int
+    seed: int = 0
     n: int = 1
+    # If not, it ends with the prompt, and reports the one vector that the model pools from it.
+    generates: bool = True
+    priority: int = 0  # Higher runs first.
+    conditioning: Conditioning = PLAIN
+    constraint: Constraint | None = None
+    processor: Processor | None = None
+    # The output opens with a thinking block that this text closes. The constraint starts after it.
+    reasoning_end: str | None = None
+    hidden_states: bool = False
     sampling: Sampling = Sampling()
     stopping: Stopping = Stopping()
     logprobs: Logprobs | None = None

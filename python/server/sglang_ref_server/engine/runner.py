@@ -1,10 +1,12 @@
 """The interface between the scheduler and whatever computes the model."""
 
-from collections.abc import Collection, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
-from .events import Token
+from .conditioning import PLAIN, Conditioning
+from .events import Fault, Token
 from .request import Logprobs, Sampling
 
 
@@ -20,6 +22,8 @@ class Pick:
     uniform: float = 0.0
     counts: Mapping[int, int] | None = None  # Tokens to penalise, and how often each was seen.
     banned: Collection[int] = ()
+    process: Callable[[Any], Any] | None = None  # See Processor.
+    allowed: bytes | None = None  # See Constraint.
 
 
 @dataclass(slots=True)
@@ -30,6 +34,9 @@ class Span:
     start: int
     page_ids: Sequence[int]
     picks: list[Pick]
+    conditioning: Conditioning = PLAIN
+    vectors_from: int | None = None  # The first position whose vector is wanted.
+    decodes: bool = False  # It starts at the newest token of an output.
 
     @property
     def end(self) -> int:
@@ -42,8 +49,11 @@ class StepPlan:
     page_copies: list[tuple[int, int]]  # (source, target), made before the spans run.
 
 
-# For each span, a token per pick; None where the logits were not a distribution.
-StepResult = list[list[Token | None]]
+class Outcome(NamedTuple):
+    """Of one span."""
+
+    tokens: Sequence[Token | Fault]  # One for each pick.
+    vectors: "array[float] | None" = None  # Hidden states, or from a pooling model its vector.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,7 +64,9 @@ class Capacity:
     page_size: int
     # Up to this many tokens, a step costs little more than with one, so a wrong draft is cheap.
     cheap_step_tokens: int = 1
+    whole_prompts: bool = False  # It keeps no KV, so a span must be its whole sequence.
     weight_bytes: int = 0
+    graph_bytes: int = 0
     kv_bytes: int = 0
 
     @property
@@ -66,4 +78,4 @@ class Runner(Protocol):
     @property
     def capacity(self) -> Capacity: ...
 
-    def run(self, plan: StepPlan) -> StepResult: ...
+    def run(self, plan: StepPlan) -> list[Outcome]: ...

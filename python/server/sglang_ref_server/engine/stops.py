@@ -23,12 +23,12 @@ class StopRules:
         """Whether the text ends in what could be the start of a stop string."""
         return self._strings is not None and self._strings.holding
 
-    def check(self, token_id: int) -> Finish | None:
+    def check(self, token_id: int, *, ends_constraint: bool) -> Finish | None:
         self._tokens_left -= 1
         if self._strings is not None:
             self._strings.feed(self._decoder.push(token_id))
             if self._strings.matched is not None:
                 return Finish("stop", self._strings.matched)
-        if token_id in self._token_ids:
+        if ends_constraint or token_id in self._token_ids:
             return Finish("stop", token_id)
         return Finish("length") if self._tokens_left == 0 else None

@@ -2,13 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from ..checkpoint import read_json
-from ..config import StartupError
 from .rope import Rope, parse_rope
-from .settings import Settings
+from .settings import OtherArchitecture, Settings
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Far past any real model. Tables of these sizes are built before the weights can refute them.
@@ -82,18 +79,19 @@ class Architecture:
             shapes[HEAD] = (self.vocab_size, hidden)
         return shapes
 
-
-def read_architecture(folder: Path) -> Architecture:
-    return parse_architecture(read_json(folder / "config.json"))
+    def lora_targets(self) -> dict[str, tuple[int, int]]:
+        return {
+            name.removesuffix(".weight"): (shape[0], shape[1])
+            for name, shape in self.tensor_shapes().items()
+            if name.endswith("_proj.weight")
+        }
 
 
 def parse_architecture(values: Mapping[str, Any]) -> Architecture:
     family = _family(values)
     config = Settings({**_FAMILIES[family][1], **values})
-    if config.get("quantization_config"):
-        raise StartupError("config.json: quantization_config is set; quantised models are refused")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise config.error("hidden_act", "must be silu")
+        raise config.error("hidden_act", "is not silu", OtherArchitecture)
     hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -128,10 +126,8 @@ def _family(values: Mapping[str, Any]) -> str:
     known = isinstance(family, str) and family in _FAMILIES
     if known and classes in (None, [], [_FAMILIES[str(family)][0]]):
         return str(family)
-    supported = ", ".join(name for name, _ in _FAMILIES.values())
-    raise StartupError(
-        f"unsupported architecture: config.json has model_type {family!r:.80} and "
-        f"architectures {classes!r:.80}; the server runs {supported}"
+    raise OtherArchitecture(
+        f"config.json has model_type {family!r:.80} and architectures {classes!r:.80}"
     )
 
 

@@ -80,6 +80,10 @@ def _cuda_ops(device: torch.device, dtype: torch.dtype | None) -> dict[str, Call
     return available | {"torch": partial(TorchOps, device, dtype)}
 
 
+def describe(device: torch.device, weight_type: torch.dtype, ops: str) -> dict[str, str]:
+    return {"device": str(device), "dtype": str(weight_type).removeprefix("torch."), "ops": ops}
+
+
 def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton and graphs launch on the current device, and each thread has its own."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..engine.runner import Span
 from .batch import Batch, build_batch
 from .forward import EagerForward
+from .inserts import has_inserts
 
 Work = Callable[[], Tensor]
 # Records some work. The result repeats it on the same memory, without running its Python again.
@@ -80,7 +81,8 @@ class DecodeGraphs:
             self._graphs[size] = static, capture(partial(eager.run_batch, static))
 
     def __call__(self, spans: Sequence[Span]) -> Tensor:
-        if len(spans) > self._sizes[-1] or any(len(span.token_ids) != 1 for span in spans):
+        is_plain = all(len(s.token_ids) == 1 and not s.conditioning.adapter for s in spans)
+        if len(spans) > self._sizes[-1] or not is_plain or has_inserts(spans):
             return self._eager(spans)
         size = self._sizes[bisect.bisect_left(self._sizes, len(spans))]
         static, replay = self._graphs[size]

@@ -5,7 +5,7 @@ the interpreter's lock back from the event loop.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol, runtime_checkable
 
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch import Tensor
 from ..engine.runner import Span
 from .batch import build_batch
 from .forward import EagerForward
+from .inserts import has_inserts
+from .lora import adapter_runs
 
 _MOST_TOKENS = 64
 _MOST_RECORDINGS = 256
@@ -31,15 +33,17 @@ class ReplayedSteps:
 
     def __init__(self, eager: EagerForward, recorder: Recorder) -> None:
         self._eager, self._recorder = eager, recorder
-        self._recordings: OrderedDict[tuple[int, ...], tuple[Tensor, Recording]] = OrderedDict()
+        self._recordings: OrderedDict[Hashable, tuple[Tensor, Recording]] = OrderedDict()
 
     def __call__(self, spans: Sequence[Span]) -> Tensor:
         eager, tokens = self._eager, sum(len(span.token_ids) for span in spans)
-        if tokens > _MOST_TOKENS:
+        if tokens > _MOST_TOKENS or has_inserts(spans):
             return eager(spans)
         width = 1 << max(len(span.page_ids) for span in spans).bit_length()
         batch = build_batch(spans, eager.page_size, eager.rope_table.device, width)
-        shape = (tokens, len(spans), width)
+        # An adapter's serial never returns, so no recording is replayed on freed weights.
+        runs = [(rows.start, rows.stop, adapter.serial) for rows, adapter in adapter_runs(spans)]
+        shape = (tokens, len(spans), width, *runs)
         if shape in self._recordings:
             self._recordings.move_to_end(shape)
             inputs, (hidden, replay) = self._recordings[shape]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .settings import Settings
+from .settings import OtherArchitecture, Settings
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,10 +26,10 @@ def parse_rope(config: Settings, head_dim: int, max_positions: int) -> Rope:
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     for kind in ("full_attention", "sliding_attention"):
         if rope.get(kind) is not None:
-            raise rope.error(kind, "must not be set, since all layers share one rotation")
+            raise rope.error(kind, "differs between layers", OtherArchitecture)
     for holder in (config, rope):
         if holder.number("partial_rotary_factor", 1.0) != 1:
-            raise holder.error("partial_rotary_factor", "must be 1")
+            raise holder.error("partial_rotary_factor", "is not 1", OtherArchitecture)
     holder = config if rope.get("rope_theta") is None else rope
     if (theta := holder.number("rope_theta", 10000.0)) <= 1:
         raise holder.error("rope_theta", "must exceed 1")
@@ -48,7 +48,9 @@ def parse_rope(config: Settings, head_dim: int, max_positions: int) -> Rope:
             return _llama3(rope, base, trained)
         case "yarn":
             return _yarn(rope, base, theta, trained, rope.number("factor", max_positions / trained))
-    raise rope.error(key, "must be default, linear, dynamic, llama3 or yarn")
+        case "longrope":
+            raise rope.error(key, "depends on the length", OtherArchitecture)
+    raise rope.error(key, "must be default, linear, dynamic, llama3, yarn or longrope")
 
 
 def _llama3(rope: Settings, base: Tensor, trained: int) -> Rope:

@@ -1,23 +1,27 @@
 """From logits to tokens and logprobs, in SGLang's order.
 
-Penalties, bans and bias come first, then the temperature. Logprobs are read at that point;
-top_k, top_p and min_p affect only the draw.
+Penalties, bias, bans, a processor and the constraint come first, then the temperature. Logprobs
+are read at that point; top_k, top_p and min_p affect only the draw.
 """
 
+import logging
 import math
 from array import array
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.events import Token
+from ..engine.events import Cause, Fault, Token
 from ..engine.runner import Pick
 from .ops import Ops
-from .transfer import download, upload
+from .transfer import download, send, upload
+
+_log = logging.getLogger(__name__)
 
 
-def sample(ops: Ops, passes: Iterable[tuple[Tensor, Sequence[Pick]]]) -> list[Token | None]:
+def sample(ops: Ops, passes: Iterable[tuple[Tensor, Sequence[Pick]]]) -> list[Token | Fault]:
     """One token per row of each pass's float32 logits, which it overwrites.
 
     The device is waited for once, after every pass is queued.
@@ -25,21 +29,19 @@ def sample(ops: Ops, passes: Iterable[tuple[Tensor, Sequence[Pick]]]) -> list[To
     tables, layouts = [], []
     for logits, picks in passes:
         top = max(pick.logprobs.top if pick.logprobs else 0 for pick in picks)
+        faults = [_steer(logits[row], p) if _steers(p) else None for row, p in enumerate(picks)]
         tables.append(_tabulate(ops, logits, picks, top))
-        layouts.append((picks, top))
+        layouts.append((picks, faults, top))
         del logits  # Before the next pass makes its own.
-    tokens: list[Token | None] = []
-    for (picks, top), (all_ids, all_values) in zip(layouts, download(tables), strict=True):
-        rows = zip(picks, all_ids.long().tolist(), all_values.tolist(), strict=True)
-        tokens += [_token(pick, ids, values, top) for pick, ids, values in rows]
+    tokens: list[Token | Fault] = []
+    for (picks, faults, top), (all_ids, all_values) in zip(layouts, download(tables), strict=True):
+        rows = zip(picks, faults, all_ids.long().tolist(), all_values.tolist(), strict=True)
+        tokens += [fault or _token(pick, ids, values, top) for pick, fault, ids, values in rows]
     return tokens
 
 
 def _tabulate(ops: Ops, logits: Tensor, picks: Sequence[Pick], top: int) -> Tensor:
     """[ids then values, picks, columns]: the chosen token, `top` best ones, the requested ones."""
-    for row, pick in enumerate(picks):
-        if pick.counts or pick.banned or pick.sampling.logit_bias:
-            _adjust(logits[row], pick)
     scores = logits
     if any(pick.logprobs or pick.sampling.temperature for pick in picks):
         scores = ops.log_softmax(logits, [pick.sampling.temperature or 1.0 for pick in picks])
@@ -54,6 +56,29 @@ def _tabulate(ops: Ops, logits: Tensor, picks: Sequence[Pick], top: int) -> Tens
         columns.append(upload(padded, torch.int64, logits.device))
     ids = torch.cat(columns, dim=1)
     return torch.stack([ids.double(), scores.gather(1, ids).double()])  # Holds both exactly.
+
+
+def _steers(pick: Pick) -> bool:
+    return bool(
+        pick.counts or pick.banned or pick.sampling.logit_bias or pick.process or pick.allowed
+    )
+
+
+def _steer(logits: Tensor, pick: Pick) -> Fault | None:
+    _adjust(logits, pick)
+    if pick.process is not None:
+        try:
+            if (processed := pick.process(logits)) is not None:
+                logits.copy_(processed.view_as(logits))
+        except Exception as error:
+            _log.exception("a logit processor failed")
+            message = f"custom_logit_processor: it raised {type(error).__name__}; see the log"
+            return Fault(Cause.STEERING, message)
+    if pick.allowed is not None:
+        bits = np.frombuffer(pick.allowed, np.uint8)
+        barred = np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool)
+        logits.masked_fill_(send(torch.from_numpy(barred), logits.device), -math.inf)
+    return None
 
 
 def _adjust(logits: Tensor, pick: Pick) -> None:
@@ -97,9 +122,13 @@ def _choose(ops: Ops, logits: Tensor, logprobs: Tensor, picks: Sequence[Pick]) -
     return chosen
 
 
-def _token(pick: Pick, ids: list[int], values: list[float], top_columns: int) -> Token | None:
-    if not values[0] < math.inf:  # Phrased so that NaN fails too.
-        return None
+def _token(pick: Pick, ids: list[int], values: list[float], top_columns: int) -> Token | Fault:
+    if not math.isfinite(values[0]):
+        if pick.allowed or pick.process:
+            problem = "the constraint, bias, minimum length and processor together allow no token"
+            return Fault(Cause.STEERING, problem)
+        if pick.given is None or values[0] != -math.inf:
+            return Fault(Cause.INTERNAL, "the model's logits were not finite")
     if pick.logprobs is None:
         return Token(ids[0])
     top = slice(1, 1 + pick.logprobs.top)

@@ -9,6 +9,10 @@ _INT32_MAX = 2**31 - 1
 _FLOAT32_MAX = 3.4e38
 
 
+class OtherArchitecture(StartupError):
+    """Our own forward pass lacks it. That of transformers may not."""
+
+
 class Settings:
     """A null counts as absent, as it does in transformers."""
 
@@ -47,6 +51,6 @@ class Settings:
             raise self.error(key, "must be an object")
         return Settings(value, f"{self._prefix}{key}.")
 
-    def error(self, key: str, problem: str) -> StartupError:
+    def error(self, key: str, problem: str, kind: type[StartupError] = StartupError) -> Exception:
         found = repr(self._values[key])[:80] if key in self._values else "nothing"
-        return StartupError(f"config.json: {self._prefix}{key} {problem}, got {found}")
+        return kind(f"config.json: {self._prefix}{key} {problem}, got {found}")

@@ -4,6 +4,7 @@
 which waits for everything queued before. A step uses these functions instead.
 """
 
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -32,3 +33,8 @@ def download(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     joined = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
     parts = joined.split_with_sizes([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def to_floats(tensor: Tensor) -> "array[float]":
+    """A flat copy for the engine. It waits for the device."""
+    return array("f", tensor.float().cpu().numpy().tobytes())

@@ -91,6 +91,17 @@ class Weights:
             del self._places[HEAD]
 
 
+def tensor_names(folder: Path) -> set[str]:
+    names: set[str] = set()
+    for path in weight_files(folder):
+        try:
+            with safe_open(path, "pt") as file:
+                names.update(file.keys())
+        except (SafetensorError, OSError) as error:
+            raise StartupError(f"cannot read {path}: {_reason(path, error)}") from None
+    return names
+
+
 def _some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more tensors" if names[1:] else "")
 

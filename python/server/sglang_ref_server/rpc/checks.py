@@ -30,8 +30,13 @@ def count(field: str, size: int, limit: int, unit: str = "entries") -> None:
 def request_id(field: str, value: str) -> str:
     if not value:
         raise invalid(field, "must not be empty")
-    count(field, len(value), limits.REQUEST_ID_CHARS, "characters")
+    count(field, len(value), limits.NAME_CHARS, "characters")
     return value
+
+
+def rank(field: str, value: int) -> None:
+    if value:
+        raise invalid(field, f"the only rank is 0, got {value}")
 
 
 def token_ids(field: str, ids: Sequence[int], vocab_size: int, limit: int) -> tuple[int, ...]:
@@ -43,7 +48,7 @@ def token_ids(field: str, ids: Sequence[int], vocab_size: int, limit: int) -> tu
 
 
 def prompt(field: str, ids: Sequence[int], deployment: Deployment) -> tuple[int, ...]:
-    limit = deployment.max_length - 1
+    limit = deployment.max_prompt_length
     if not ids:
         raise invalid(field, "the prompt is empty")
     if len(ids) > limit:  # The clients read both numbers from this text.
@@ -64,6 +69,14 @@ def reply_size(field: str, request: Request, max_length: int) -> Request:
                 problem = f"{scope} could hold {size} logprobs, but the limit is {limit}"
                 raise invalid(field, f"{problem}; ask for fewer, or lower max_new_tokens")
     return request
+
+
+def hidden_states_size(field: str, request: Request, deployment: Deployment) -> None:
+    rows = len(request.prompt) + request.n * request.token_limit(deployment.max_length)
+    size, limit = rows * deployment.features.hidden_size, limits.HIDDEN_VALUES
+    if request.hidden_states and size > limit:
+        problem = f"they could have {size} values, but the limit is {limit}"
+        raise invalid(field, f"{problem}; lower max_new_tokens")
 
 
 def stop_strings(field: str, stops: Sequence[str]) -> tuple[str, ...]:

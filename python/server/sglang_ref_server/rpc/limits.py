@@ -1,7 +1,8 @@
 """The most that one request may ask for. docs/server.md lists these."""
 
 MESSAGE_BYTES = 256 << 20  # As upstream.
-REQUEST_ID_CHARS = 1024  # Every message of the reply repeats it.
+NAME_CHARS = 1024  # Every message of a reply repeats its id.
+PATH_CHARS = 4096
 SAMPLES = 1024
 TOP_LOGPROBS = 1024
 REQUESTED_LOGPROBS = 4096
@@ -12,3 +13,10 @@ LOGPROBS_PER_REQUEST = 2**27
 STOP_STRINGS = 32  # As upstream.
 STOP_STRING_CHARS = 1024
 SEED = 2**31 - 1
+HIDDEN_VALUES = 60_000_000  # So that a complete fits one message.
+GRAMMAR_CHARS = 1_000_000
+CUSTOM_PARAMS_BYTES = 4 << 20
+PAIR_CHARS = 1_000_000
+IMAGES = 64
+IMAGE_BYTES = 32 << 20
+KV_EVENT_HISTORY = 32_768  # Blocks stored or removed. Beyond it, a subscriber gets a snapshot.

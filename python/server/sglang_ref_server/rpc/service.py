@@ -36,11 +36,18 @@ def unary(
 
 
 def streaming(
-    request_type: type[M], handler: Callable[[M], AsyncGenerator[Message, None]]
+    request_type: type[M],
+    handler: Callable[[M], AsyncGenerator[Message, None]],
+    *,
+    greets: bool = False,
 ) -> "grpc.RpcMethodHandler[Any, Any]":
+    """One that `greets` sends its headers at once, as its first reply may be long in coming."""
+
     # Not a generator itself: gRPC would leave a cancelled one for the collector to close.
     async def serve(data: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
         try:
+            if greets:
+                await context.send_initial_metadata(())
             async with contextlib.aclosing(handler(_parse(request_type, data))) as replies:
                 async for reply in replies:
                     await context.write(_serialise(reply))

@@ -4,17 +4,19 @@ import asyncio
 import contextlib
 import random
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from grpc import StatusCode
 
-from ..engine.events import Cause, Event, Failure, Update
+from ..engine.events import CacheChange, Cause, Event, Failure, Finish, Started, Update
 from ..engine.loop import Engine
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
+from .cache_feed import CacheFeed
 from .errors import CallError, invalid, quote
+from .records import Observer, Record
 
 T = TypeVar("T")
 
@@ -23,15 +25,27 @@ _CRASHED = "the engine crashed"
 _CODES = {
     Cause.QUEUE_FULL: StatusCode.RESOURCE_EXHAUSTED,
     Cause.UNAVAILABLE: StatusCode.UNAVAILABLE,
+    Cause.STEERING: StatusCode.FAILED_PRECONDITION,
     Cause.INTERNAL: StatusCode.INTERNAL,
 }
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """A checked request. `complete` does the slow part, such as a grammar, and gives the rest."""
+
+    request: Request
+    complete: Callable[[], Awaitable[Request]] | None = None
+    log_timings: bool = False
 
 
 @dataclass(slots=True)
 class _Open:
     request: Request
+    record: Record
     unfinished: int
-    events: asyncio.Queue[Event] = field(default_factory=asyncio.Queue)
+    events: asyncio.Queue[Update | Exception] = field(default_factory=asyncio.Queue)
+    completing: asyncio.Task[None] | None = None  # While the engine does not know of it yet.
 
 
 async def _wait(event: asyncio.Event, timeout_s: float) -> bool:
@@ -42,12 +56,16 @@ async def _wait(event: asyncio.Event, timeout_s: float) -> bool:
 
 
 class Worker:
-    def __init__(self, engine: Engine, random_seed: int | None) -> None:
+    def __init__(self, engine: Engine, random_seed: int | None, max_completing: int) -> None:
         self.engine = engine
+        self.cache_feed = CacheFeed()
+        self.observer: Observer | None = None
         self.stopping = asyncio.Event()
         self.last_output_at = 0.0
         self._seeds = random.Random(random_seed)
         self._open: dict[str, _Open] = {}
+        self._max_completing = max_completing
+        self._completing: set[asyncio.Task[None]] = set()
         self._idle = asyncio.Event()
         self._idle.set()
         self._readers = 0  # Calls outlast their requests until their replies are read.
@@ -55,7 +73,7 @@ class Worker:
         loop = asyncio.get_running_loop()
         self._crash: asyncio.Future[Any] = loop.create_future()
         engine.start(
-            deliver=lambda events: loop.call_soon_threadsafe(self._dispatch, events),
+            deliver=lambda *news: loop.call_soon_threadsafe(self._dispatch, *news),
             crashed=lambda: loop.call_soon_threadsafe(self._on_crash),
         )
 
@@ -67,39 +85,39 @@ class Worker:
     def open_requests(self) -> int:
         return len(self._open)
 
+    @property
+    def completing_requests(self) -> int:
+        return len(self._completing)
+
     def new_seed(self) -> int:
         return self._seeds.getrandbits(64)
 
-    async def run(self, request: Request) -> AsyncGenerator[Update, None]:
+    async def run(self, order: Order) -> AsyncGenerator[Update, None]:
         """Yield updates until every sample has ended. Closing it early aborts the request."""
-        if self.stopping.is_set():
-            raise CallError(StatusCode.UNAVAILABLE, "the server is shutting down")
-        if request.request_id in self._open:
-            raise invalid("request_id", f"{quote(request.request_id)} is already running")
-        call = self._open[request.request_id] = _Open(request, request.n)
-        self._idle.clear()
+        call = self._admit(order)
         self._readers += 1
-        self.engine.call(lambda scheduler: scheduler.add(request))
         try:
             while call.unfinished or not call.events.empty():
-                event = await call.events.get()
-                if isinstance(event, Failure):
-                    raise CallError(_CODES[event.cause], event.message)
+                if isinstance(event := await call.events.get(), Exception):
+                    raise event
                 yield event
         finally:
             self._readers -= 1
             if not self._readers and self.stopping.is_set():
                 self._may_close.set()
             if call.unfinished:
-                self.engine.call(lambda scheduler: scheduler.abort(request))
-                self._close(call)
+                self.engine.call(lambda scheduler: scheduler.abort(call.request))
+                self._close(call, "cancelled")
 
     async def abort(self, request_id: str) -> bool:
-        call = self._open.get(request_id)
-        return call is not None and await self.call(lambda engine: engine.abort(call.request))
+        if (call := self._open.get(request_id)) is None:
+            return False
+        return self._abort_early(call) or await self.call(lambda own: own.abort(call.request))
 
     def abort_all(self) -> None:
         """Cut a drain short."""
+        for call in list(self._open.values()):
+            self._abort_early(call)
         self.engine.call(Scheduler.abort_all)
         self._may_close.set()
 
@@ -131,26 +149,74 @@ class Worker:
     async def drain(self, timeout_s: float) -> None:
         """Refuse new requests, abort those that outlast the timeout, and stop the engine."""
         self.stopping.set()
+        self.cache_feed.close()
         if self._readers and not await _wait(self._may_close, timeout_s):
             self.abort_all()
         await self._idle.wait()
         await asyncio.to_thread(self.engine.stop)
 
-    def _dispatch(self, events: list[Event]) -> None:
+    def _admit(self, order: Order) -> _Open:
+        request = order.request
+        if self.stopping.is_set():
+            raise CallError(StatusCode.UNAVAILABLE, "the server is shutting down")
+        if request.request_id in self._open:
+            raise invalid("request_id", f"{quote(request.request_id)} is already running")
+        if order.complete and len(self._completing) >= self._max_completing:
+            problem = f"{self._max_completing} requests wait for their grammar or images"
+            raise CallError(StatusCode.RESOURCE_EXHAUSTED, f"the queue is full: {problem}")
+        record = Record(self.observer, log_timings=order.log_timings)
+        call = self._open[request.request_id] = _Open(request, record, request.n)
+        self._idle.clear()
+        if order.complete is None:
+            self.engine.call(lambda scheduler: scheduler.add(request))
+        else:
+            call.completing = asyncio.create_task(self._complete(call, order.complete))
+            self._completing.add(call.completing)
+            call.completing.add_done_callback(self._completing.discard)
+        return call
+
+    async def _complete(self, call: _Open, complete: Callable[[], Awaitable[Request]]) -> None:
+        try:
+            call.request = await complete()
+        except Exception as error:
+            call.events.put_nowait(error)
+            call.completing = None
+            self._close(call, "refused")
+        else:
+            call.completing = None
+            self.engine.call(lambda scheduler: scheduler.add(call.request))
+
+    def _abort_early(self, call: _Open) -> bool:
+        if call.completing is None:
+            return False
+        self._dispatch([Update(call.request, i, Finish("abort")) for i in range(call.unfinished)])
+        return True
+
+    def _dispatch(self, events: Sequence[Event], changes: Sequence[CacheChange] = ()) -> None:
         self.last_output_at = time.time()
+        if changes:
+            self.cache_feed.publish(changes)
         for event in events:
             call = self._open.get(event.request.request_id)
             if call is None or call.request is not event.request:
                 continue  # Its caller has left.
-            call.events.put_nowait(event)
-            if isinstance(event, Failure):
-                call.unfinished = 0
-            elif event.finish is not None:
-                call.unfinished -= 1
-            if not call.unfinished:
-                self._close(call)
+            if isinstance(event, Started):
+                call.record.started(event.request)
+            elif isinstance(event, Failure):
+                call.events.put_nowait(CallError(_CODES[event.cause], event.message))
+                self._close(call, "failed")
+            else:
+                call.events.put_nowait(event)
+                call.record.updated(event)
+                call.unfinished -= event.finish is not None
+                if not call.unfinished:
+                    self._close(call)
 
-    def _close(self, call: _Open) -> None:
+    def _close(self, call: _Open, outcome: str | None = None) -> None:
+        if call.completing is not None:
+            call.completing.cancel()
+        call.unfinished = 0
+        call.record.ended(call.request, outcome)
         del self._open[call.request.request_id]
         if not self._open:
             self._idle.set()

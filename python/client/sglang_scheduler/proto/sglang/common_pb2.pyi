@@ -197,7 +197,7 @@ class StartProfileRequest(google.protobuf.message.Message):
     output_dir: builtins.str
     """The folder on the server for the traces. Absent lets the server choose."""
     start_step: builtins.int
-    """The engine step at which to begin. Absent means now."""
+    """The engine step at which to begin, counted from 0 at the server's start. Absent means now."""
     num_steps: builtins.int
     """Engine steps after which to stop. Absent means until StopProfile."""
     with_stack: builtins.bool
@@ -283,7 +283,9 @@ class SubscribeKvEventsRequest(google.protobuf.message.Message):
     answers OUT_OF_RANGE or sends a snapshot. Unset starts afresh.
     """
     load_records_before_first_batch: builtins.bool
-    """If set, load-only batches are welcome even before the first batch of events."""
+    """If set, load-only batches are welcome even before the first batch of events.
+    sglang-ref-server sends none to other subscribers.
+    """
     def __init__(
         self,
         *,

@@ -34,8 +34,9 @@ class SamplingParams(google.protobuf.message.Message):
     """How tokens are chosen and when a sample ends. An empty message means greedy decoding until the
     context is full; the model's own generation defaults are never applied.
 
-    Each step applies, in order: the frequency and presence penalties and min_new_tokens; the
-    repetition penalty; the constraint; logit_bias; temperature; softmax; top_k, top_p and min_p.
+    Each step applies, in order: the frequency and presence penalties; the repetition penalty;
+    logit_bias and min_new_tokens; a custom logit processor; the constraint; temperature; softmax;
+    top_k, top_p and min_p.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -152,8 +153,10 @@ class SamplingParams(google.protobuf.message.Message):
     @property
     def custom_params(self) -> google.protobuf.struct_pb2.Struct:
         """Extensions, and arguments for a custom logit processor. `sampling_seed`, an integer from 0 to
-        2^31 - 1, makes each sample repeatable while keeping it different from its siblings; send it
-        only if GetServerInfo lists it. Unset means none.
+        2^31 - 1, makes each sample repeatable while keeping it different from its siblings. A request
+        with a higher integer `priority` (default 0) runs first and may preempt. Only requests with the
+        same `cache_salt` string share cached prefixes. Send a key only if GetServerInfo lists it.
+        Unset means none.
         """
 
     def __init__(
@@ -262,15 +265,17 @@ class GenerateRequest(google.protobuf.message.Message):
     top_logprobs_num: builtins.int
     """How many of the likeliest tokens to report at each position. Unset means none."""
     return_hidden_states: builtins.bool
-    """If set, replies carry the last layer's hidden state for each position that the model ran."""
+    """If set, replies carry the last layer's hidden state for each position that the model ran.
+    The prefix cache is then not read, so that the whole prompt is among them.
+    """
     custom_logit_processor: builtins.str
     """The name of a logit processor that the operator registered. It is only ever looked up, never
     deserialised or run as code. Empty means none.
     """
     log_metrics: builtins.bool
-    """Whether the caller wants the request in the server's metrics. It never changes the output."""
+    """Adds timings to the request's line in the server's log. Metrics count it either way."""
     lora_id: builtins.str
-    """The loaded LoRA adapter to apply. Empty means the base model."""
+    """The id, or else the name, of the loaded LoRA adapter to apply. Empty means the base model."""
     data_parallel_rank: builtins.int
     """The data-parallel rank that should run the request. Absent lets the server choose."""
     stream: builtins.bool
@@ -278,7 +283,9 @@ class GenerateRequest(google.protobuf.message.Message):
     index order.
     """
     require_reasoning: builtins.bool
-    """If set, the output is taken to open with a thinking block, and reasoning_tokens is counted."""
+    """If set, the output is taken to open with a thinking block, and reasoning_tokens is counted
+    up to and including the token that closes it. The constraint starts after that token.
+    """
     @property
     def tokenized(self) -> Global___TokenizedInput:
         """The prompt. Required."""
@@ -416,7 +423,9 @@ Global___PlaceholderRange: typing_extensions.TypeAlias = PlaceholderRange
 @typing.final
 class MultimodalInputs(google.protobuf.message.Message):
     """Media for a prompt. Upstream acts only on preprocessed tensors, for which the caller has already
-    expanded the placeholders in input_ids.
+    expanded the placeholders in input_ids. sglang-ref-server also takes image files or URLs, with
+    one image token in input_ids for each. It expands those, and P and all positions then count the
+    expanded prompt. If pixel_values is set, files and URLs are not read.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -451,10 +460,12 @@ class MultimodalInputs(google.protobuf.message.Message):
     IM_TOKEN_ID_FIELD_NUMBER: builtins.int
     MM_PLACEHOLDERS_FIELD_NUMBER: builtins.int
     im_token_id: builtins.int
-    """The token that stands for one image patch. Absent means not stated."""
+    """The token that stands for one image patch. Absent means the model's."""
     @property
     def image_urls(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Addresses of images, in prompt order. Empty means none."""
+        """Data URLs of images, or http(s) ones if the operator allows them, in prompt order. Empty
+        means none.
+        """
 
     @property
     def video_urls(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -492,7 +503,9 @@ class MultimodalInputs(google.protobuf.message.Message):
 
     @property
     def mm_placeholders(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___PlaceholderRange]:
-        """Where each item lies in input_ids, in prompt order. Empty means not stated."""
+        """Where each item lies in input_ids, in prompt order; only its patch tokens are replaced. Empty
+        means every patch token of the prompt.
+        """
 
     def __init__(
         self,
@@ -653,7 +666,7 @@ class GenerateComplete(google.protobuf.message.Message):
     cached_tokens: builtins.int
     """Prompt tokens that came from the prefix cache, at most P - 1."""
     matched_token_id: builtins.int
-    """The end-of-sequence or stop token, or the token that finished the constraint."""
+    """The end-of-sequence or stop token."""
     matched_stop_str: builtins.str
     """The entry of `stop` that appeared."""
     index: builtins.int
@@ -676,7 +689,7 @@ class GenerateComplete(google.protobuf.message.Message):
 
     @property
     def all_hidden_states(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___HiddenStates]:
-        """One entry for each position that the model ran: the uncached prompt, and every output token
+        """One entry for each position that the model ran: the whole prompt, and every output token
         but the last. Empty without return_hidden_states.
         """
 
@@ -907,14 +920,14 @@ class EmbedRequest(google.protobuf.message.Message):
     request_id: builtins.str
     """Names the request in the reply and in Abort. Required."""
     log_metrics: builtins.bool
-    """Whether the caller wants the request in the server's metrics. Only older callers send it."""
+    """Adds timings to the request's line in the server's log. Only older callers send it."""
     data_parallel_rank: builtins.int
     """The data-parallel rank that should run the request. Unset cannot be told from rank 0."""
     is_cross_encoder: builtins.bool
-    """If set, the input is a pair for a cross-encoder to score."""
+    """If set, the input is a pair for a cross-encoder to score; other models refuse it."""
     @property
     def tokenized(self) -> Global___TokenizedInput:
-        """The input. Required; a pair of texts is tokenized as one sequence."""
+        """The input, in which a pair of texts is one sequence. Required unless `texts` is given."""
 
     @property
     def mm_inputs(self) -> Global___MultimodalInputs:
@@ -930,7 +943,9 @@ class EmbedRequest(google.protobuf.message.Message):
 
     @property
     def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The texts of that pair before tokenizing. Empty means not given."""
+        """The two texts of that pair, for the server to tokenize. They take the place of `tokenized` and
+        token_type_ids. Empty means not given.
+        """
 
     def __init__(
         self,
@@ -1664,7 +1679,7 @@ class QueueMetrics(google.protobuf.message.Message):
     waiting: builtins.int
     """Requests that wait to be admitted."""
     grammar: builtins.int
-    """Requests whose constraint is being compiled."""
+    """Requests whose constraint is being compiled, or whose images are being encoded."""
     paused: builtins.int
     """Requests that a pause holds back."""
     retracted: builtins.int
@@ -1730,9 +1745,9 @@ class LoadLoRAAdapterRequest(google.protobuf.message.Message):
     PINNED_FIELD_NUMBER: builtins.int
     LORA_ID_FIELD_NUMBER: builtins.int
     lora_name: builtins.str
-    """Its name, for people and listings."""
+    """Its name, for people and listings. Empty means the id."""
     lora_path: builtins.str
-    """The folder on the server that holds it."""
+    """The PEFT folder on the server that holds it, within a folder that the operator allowed."""
     pinned: builtins.bool
     """If set, it is never evicted to make room for another."""
     lora_id: builtins.str
@@ -1786,9 +1801,9 @@ class UnloadLoRAAdapterRequest(google.protobuf.message.Message):
     LORA_NAME_FIELD_NUMBER: builtins.int
     LORA_ID_FIELD_NUMBER: builtins.int
     lora_name: builtins.str
-    """The name that it was loaded with."""
+    """The name that it was loaded with. Empty means whichever the id has."""
     lora_id: builtins.str
-    """The id that it was loaded with."""
+    """The id that it was loaded with. Empty means whichever the name has."""
     def __init__(
         self,
         *,

@@ -23,7 +23,7 @@ class KvShape:
 
 class Linear(Protocol):
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        """`x @ weight.T + bias`, plus `add_to`, which it may overwrite."""
+        """`x @ weight.T + bias`, or `add_to` with that added in place."""
 
 
 class Embedding(Protocol):

@@ -11,7 +11,7 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from ...deployment import Deployment
 from ..errors import invalid, quote
 from ..worker import Worker
-from .requests import EXTENSIONS
+from .custom_params import KEYS
 
 _SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 _GIGABYTE = 1 << 30  # SGLang's.
@@ -34,15 +34,18 @@ class Information:
 
     async def model(self, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
         deployment, card = self._deployment, self._deployment.card
-        defaults = card.default_sampling
+        defaults, features = card.default_sampling, deployment.features
         return pb.GetModelInfoResponse(
             model_path=deployment.config.model_path,
             tokenizer_path=deployment.tokenizer_path,
-            is_generation=True,
+            is_generation=features.generates,
+            supports_vision=features.encode_images is not None,
+            id2label_json=json.dumps(dict(enumerate(features.labels))) if features.labels else "",
+            num_labels=len(features.labels),
             weight_version="default",
             served_model_name=deployment.served_model_name,
             max_context_length=deployment.context_length,
-            max_req_input_len=deployment.max_length - 1,
+            max_req_input_len=deployment.max_prompt_length,
             vocab_size=card.vocab_size,
             model_type=card.model_type,
             architectures=card.architectures,
@@ -64,7 +67,7 @@ class Information:
         )
         reply.start_time.FromNanoseconds(int(deployment.started_at * 1e9))
         reply.server_args.update(
-            dataclasses.asdict(deployment.config)
+            json.loads(json.dumps(dataclasses.asdict(deployment.config)))  # Tuples to lists.
             | dict(deployment.backend)
             | {
                 "port": self._port,
@@ -80,8 +83,9 @@ class Information:
             {
                 "status": "draining" if self._worker.stopping.is_set() else "ready",
                 "max_total_num_tokens": deployment.capacity.tokens,
-                "max_req_input_len": deployment.max_length - 1,
-                "extensions": list(EXTENSIONS),
+                "max_req_input_len": deployment.max_prompt_length,
+                "extensions": [*KEYS, *["image_data"] * bool(deployment.features.encode_images)],
+                "steps": self._worker.engine.load.steps,
             }
         )
         return reply
@@ -117,9 +121,22 @@ class Information:
         memory = pb.MemoryMetrics(
             weight_gb=capacity.weight_bytes / _GIGABYTE,
             kv_cache_gb=capacity.kv_bytes / _GIGABYTE,
+            graph_gb=capacity.graph_bytes / _GIGABYTE,
             token_capacity=capacity.tokens,
         )
-        queues = pb.QueueMetrics(waiting=load.waiting - load.retracted, retracted=load.retracted)
+        completing, adapters = self._worker.completing_requests, self._deployment.adapters
+        queues = pb.QueueMetrics(
+            waiting=load.waiting - load.retracted, grammar=completing, retracted=load.retracted
+        )
+        lora = pb.LoRAMetrics(
+            slots_used=len(adapters),
+            slots_total=adapters.slot_count,
+            utilization=len(adapters) / adapters.slot_count,
+        )
+        # Without a folder to load from, there will never be more than those given at start.
+        adapts = self._deployment.features.load_adapter and (
+            adapters or self._deployment.allowed_paths
+        )
         speculative = pb.SpeculativeMetrics(
             accept_length=1 + load.accepted_tokens / max(load.verifications, 1),
             accept_rate=load.accepted_tokens / max(load.drafted_tokens, 1),
@@ -127,17 +144,18 @@ class Information:
         speculates = self._deployment.config.speculative_algorithm is not None
         return pb.SchedulerLoad(
             num_running_reqs=load.running,
-            num_waiting_reqs=load.waiting,
-            num_total_reqs=load.running + load.waiting,
+            num_waiting_reqs=load.waiting + completing,
+            num_total_reqs=load.running + load.waiting + completing,
             num_used_tokens=load.used_tokens,
             max_total_num_tokens=capacity.tokens,
             token_usage=usage,
             gen_throughput=engine.tokens_per_s,
-            cache_hit_rate=load.cached_tokens / max(load.prompt_tokens, 1),
+            cache_hit_rate=load.cache_hit_rate,
             utilization=max(usage, load.running / most_running),
             max_running_requests=most_running,
             num_waiting_uncached_tokens=load.waiting_tokens,
             memory=memory if "memory" in sections else None,
             speculative=speculative if speculates and "spec" in sections else None,
+            lora=lora if adapts and "lora" in sections else None,
             queues=queues if "queues" in sections else None,
         )

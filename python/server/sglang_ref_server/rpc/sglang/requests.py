@@ -1,51 +1,115 @@
 """GenerateRequest to a checked engine request."""
 
+import dataclasses
 import math
+from array import array
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from ...card import ModelCard
 from ...deployment import Deployment
-from ...engine.request import Logprobs, Request, Sampling, Stopping
-from .. import checks, limits
+from ...engine.conditioning import Conditioning, Insert
+from ...engine.request import Constraint, Logprobs, Request, Sampling, Stopping
+from ...grammar import GrammarError, Kind
+from .. import checks, limits, slow_work
 from ..errors import invalid, quote
-
-EXTENSIONS = ("sampling_seed",)  # The keys of custom_params that mean something.
+from ..worker import Order
+from .custom_params import CustomParams
+from .images import decode_images
 
 _PARAMS = "sampling_params"
 _GREEDY_BELOW = 1e-6
-_UNSERVED = (
-    "return_hidden_states",
-    "custom_logit_processor",
-    "input_embeds",
-    "lora_id",
-    "require_reasoning",
-)
 
 
 def decode_generate(
     message: pb.GenerateRequest, deployment: Deployment, new_seed: Callable[[], int]
+) -> Order:
+    request = _request(message, deployment, new_seed)
+    add_images = decode_images(message.mm_inputs, request, deployment)
+    if add_images is None:
+        request = _for_final_prompt(request, message, deployment)
+    kind = message.sampling_params.WhichOneof("constraint")
+    grammar: str = getattr(message.sampling_params, kind) if kind else ""
+    checks.count(f"{_PARAMS}.{kind}", len(grammar), limits.GRAMMAR_CHARS, "characters")
+
+    async def complete() -> Request:
+        constraint = await _compile(kind, grammar, deployment) if kind and grammar else None
+        final = (
+            _for_final_prompt(await add_images(), message, deployment) if add_images else request
+        )
+        return dataclasses.replace(final, constraint=constraint)
+
+    return Order(request, complete if add_images or grammar else None, message.log_metrics)
+
+
+def _request(
+    message: pb.GenerateRequest, deployment: Deployment, new_seed: Callable[[], int]
 ) -> Request:
     params, card = message.sampling_params, deployment.card
+    if not deployment.features.generates:
+        raise invalid("Generate", "the loaded model only pools or classifies; call Embed")
     request_id = checks.request_id("request_id", message.request_id)
-    _refuse_unserved(message)
+    if message.HasField("disaggregated_params"):
+        raise invalid("disaggregated_params", "not supported by this server")
+    checks.rank("data_parallel_rank", message.data_parallel_rank)
     prompt = checks.prompt("tokenized.input_ids", message.tokenized.input_ids, deployment)
     interval = checks.integer(f"{_PARAMS}.stream_interval", params.stream_interval, 0, 2**31 - 1)
-    seed = _seed(params)
+    custom = CustomParams(params.custom_params)
+    seed = custom.integer("sampling_seed", 0, limits.SEED)
     request = Request(
         request_id=request_id,
         prompt=prompt,
         seed=new_seed() if seed is None else seed,
         n=checks.integer(f"{_PARAMS}.n", params.n or 1, 1, limits.SAMPLES),
+        priority=custom.integer("priority", -(2**31), 2**31 - 1) or 0,
+        conditioning=_conditioning(message, custom.cache_salt(), deployment),
+        processor=custom.processor(message.custom_logit_processor, deployment),
+        reasoning_end=deployment.config.reasoning_end if message.require_reasoning else None,
+        hidden_states=message.return_hidden_states,
         sampling=_sampling(params, card.vocab_size),
         stopping=_stopping(params, card),
         logprobs=_logprobs(message, card.vocab_size),
-        score_prompt_from=_score_prompt_from(message, len(prompt)),
         stream_interval=(interval or 1) if message.stream else None,
     )
     _check_some_token_is_left(request, card.vocab_size)
+    return request
+
+
+def _for_final_prompt(
+    request: Request, message: pb.GenerateRequest, deployment: Deployment
+) -> Request:
+    """What depends on the prompt's length, which images change."""
+    score_from = _score_prompt_from(message, len(request.prompt))
+    request = dataclasses.replace(request, score_prompt_from=score_from)
+    checks.hidden_states_size("return_hidden_states", request, deployment)
     return checks.reply_size("top_logprobs_num, token_ids_logprob", request, deployment.max_length)
+
+
+async def _compile(kind: Kind, text: str, deployment: Deployment) -> Constraint:
+    try:
+        work = partial(deployment.grammars.compile, kind, text)
+        return await slow_work.run(slow_work.GRAMMARS, work)
+    except GrammarError as error:
+        raise invalid(f"{_PARAMS}.{kind}", str(error)) from None
+
+
+def _conditioning(message: pb.GenerateRequest, salt: str, deployment: Deployment) -> Conditioning:
+    adapter = deployment.adapters.use(message.lora_id) if message.lora_id else None
+    if message.lora_id and adapter is None:
+        raise invalid("lora_id", f"no adapter {quote(message.lora_id)} is loaded")
+    if not message.input_embeds:
+        return Conditioning(adapter=adapter, cache_salt=salt)
+    length, width = len(message.tokenized.input_ids), deployment.features.hidden_size
+    if (count := len(message.input_embeds)) != length * width:
+        raise invalid(
+            "input_embeds", f"has {count} values, not {width} for each of {length} tokens"
+        )
+    values = array("f", message.input_embeds)
+    if not math.isfinite(sum(values)):
+        raise invalid("input_embeds", "must be finite")
+    return Conditioning(adapter=adapter, cache_salt=salt, inserts=(Insert.of(0, length, values),))
 
 
 def _check_some_token_is_left(request: Request, vocab_size: int) -> None:
@@ -57,33 +121,6 @@ def _check_some_token_is_left(request: Request, vocab_size: int) -> None:
         raise invalid(
             f"{_PARAMS}.min_new_tokens", "cannot be met, as every token stops or is banned"
         )
-
-
-def _refuse_unserved(message: pb.GenerateRequest) -> None:
-    fields = [name for name in _UNSERVED if getattr(message, name)]
-    fields += ["mm_inputs"] if message.mm_inputs.ListFields() else []
-    fields += ["disaggregated_params"] if message.HasField("disaggregated_params") else []
-    constraint = message.sampling_params.WhichOneof("constraint")
-    if constraint and getattr(message.sampling_params, constraint):
-        fields.append(f"{_PARAMS}.{constraint}")
-    if fields:
-        raise invalid(", ".join(fields), "not supported by this server")
-    if rank := message.data_parallel_rank:
-        raise invalid("data_parallel_rank", f"the only rank is 0, got {rank}")
-
-
-def _seed(params: pb.SamplingParams) -> int | None:
-    values = params.custom_params.fields
-    for key in values:
-        if key not in EXTENSIONS:
-            known = ", ".join(EXTENSIONS)
-            raise invalid(f"{_PARAMS}.custom_params", f"{quote(key)} is not one of {known}")
-    if "sampling_seed" not in values or values["sampling_seed"].HasField("null_value"):
-        return None
-    field, value = f"{_PARAMS}.custom_params.sampling_seed", values["sampling_seed"]
-    if not value.HasField("number_value"):
-        raise invalid(field, f"must be a number, got a {value.WhichOneof('kind')}")
-    return checks.integer(field, value.number_value, 0, limits.SEED)
 
 
 def _sampling(params: pb.SamplingParams, vocab_size: int) -> Sampling:

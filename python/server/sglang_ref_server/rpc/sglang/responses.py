@@ -1,5 +1,6 @@
 """Engine updates to GenerateResponse messages."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
@@ -11,16 +12,19 @@ from ...engine.request import Request
 class ResponseEncoder:
     """Streaming puts every token in a chunk. A complete always holds the whole sample."""
 
-    def __init__(self, request: Request) -> None:
-        self.output_tokens = 0
-        self._request = request
+    _request: Request  # With its images expanded, as the updates have it.
+
+    def __init__(self, hidden_size: int) -> None:
+        self._hidden_size = hidden_size
         self._outputs: dict[int, list[Token]] = {}
+        self._hidden: dict[int, list[array[float]]] = {}
         # Gateways number unstreamed samples by arrival, so those go out in index order.
         self._early: dict[int, Update] = {}
         self._next_index = 0
 
     def encode(self, update: Update) -> Iterator[pb.GenerateResponse]:
-        self.output_tokens += len(update.tokens)
+        self._request = update.request
+        self._hidden.setdefault(update.index, []).extend(update.vectors)
         if self._request.stream_interval is not None:
             yield from self._streamed(update)
             return
@@ -36,6 +40,8 @@ class ResponseEncoder:
         if update.tokens:
             response = pb.GenerateResponse(request_id=self._request.request_id)
             response.chunk.token_ids.extend([token.token_id for token in update.tokens])
+            for rows in update.vectors:
+                response.chunk.hidden_states.extend(rows)
             self._fill(response.chunk, update, update.tokens, len(output), first)
             first = False
             yield response
@@ -51,6 +57,7 @@ class ResponseEncoder:
         complete.output_ids.extend([token.token_id for token in tokens])
         self._fill(complete, update, tokens, len(tokens), first)
         self._fill_finish(complete, update.finish)
+        self._fill_hidden_states(complete, self._hidden.pop(update.index))
         complete.spec_draft_tokens = update.drafted_tokens
         complete.spec_accepted_tokens = update.accepted_tokens
         return response
@@ -67,6 +74,7 @@ class ResponseEncoder:
         message.prompt_tokens = len(self._request.prompt)
         message.cached_tokens = update.cached_tokens
         message.completion_tokens = completion_tokens
+        message.reasoning_tokens = update.reasoning_tokens
         if self._request.logprobs is not None:
             self._fill_output_logprobs(message.output_logprobs, tokens)
         if first:
@@ -80,6 +88,14 @@ class ResponseEncoder:
             complete.matched_token_id = finish.matched
         if finish.lookahead is not None:
             self._add_requested_row(complete.output_logprobs, finish.lookahead)
+
+    def _fill_hidden_states(
+        self, complete: pb.GenerateComplete, runs: "Sequence[array[float]]"
+    ) -> None:
+        width = self._hidden_size
+        rows = (run[start : start + width] for run in runs for start in range(0, len(run), width))
+        for position, row in enumerate(rows):
+            complete.all_hidden_states.add(values=row, layer=-1, position=position)
 
     def _fill_output_logprobs(self, logprobs: pb.OutputLogProbs, tokens: Sequence[Token]) -> None:
         logprobs.SetInParent()

@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
-import time
 from collections.abc import AsyncGenerator
+from functools import partial
 from importlib import resources
 
 from sglang_scheduler.proto import sglang as stubs
@@ -13,10 +13,14 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from ...deployment import Deployment
 from .. import checks
 from ..errors import quote
+from ..kv_events import KvEvents
+from ..profiling import Profiling
 from ..service import Service, streaming, unary
 from ..tokenizer_archive import TokenizerArchive
 from ..worker import Worker
+from .embed import embed
 from .information import Information
+from .lora import Lora
 from .requests import decode_generate
 from .responses import ResponseEncoder
 
@@ -27,8 +31,11 @@ def service(worker: Worker, deployment: Deployment, port: int) -> Service:
     work = _Work(worker, deployment)
     information = Information(worker, deployment, port)
     archive = TokenizerArchive(deployment.tokenizer_folder)
+    profiling, lora = Profiling(worker, deployment), Lora(deployment)
+    subscribe = KvEvents(worker, deployment).subscribe
     methods = {
         "Generate": streaming(pb.GenerateRequest, work.generate),
+        "Embed": unary(pb.EmbedRequest, partial(embed, worker, deployment)),
         "Abort": unary(pb.AbortRequest, work.abort),
         "FlushCache": unary(common.FlushCacheRequest, work.flush_cache),
         "HealthCheck": unary(pb.HealthCheckRequest, information.health),
@@ -36,6 +43,12 @@ def service(worker: Worker, deployment: Deployment, port: int) -> Service:
         "GetServerInfo": unary(pb.GetServerInfoRequest, information.server),
         "GetLoads": unary(pb.GetLoadsRequest, information.loads),
         "GetTokenizer": streaming(common.GetTokenizerRequest, archive.send),
+        "StartProfile": unary(common.StartProfileRequest, profiling.start),
+        "StopProfile": unary(common.StopProfileRequest, profiling.stop),
+        "SubscribeKvEvents": streaming(common.SubscribeKvEventsRequest, subscribe, greets=True),
+        "LoadLoRAAdapter": unary(pb.LoadLoRAAdapterRequest, lora.load),
+        "UnloadLoRAAdapter": unary(pb.UnloadLoRAAdapterRequest, lora.unload),
+        "ListLoadedLoRAAdapters": unary(pb.ListLoadedLoRAAdaptersRequest, lora.describe),
     }
     descriptors = (resources.files(stubs) / "descriptors.binpb").read_bytes()
     return Service("sglang.grpc.scheduler.SglangScheduler", methods, descriptors)
@@ -49,21 +62,12 @@ class _Work:
     async def generate(
         self, message: pb.GenerateRequest
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        started = time.perf_counter()
-        request = decode_generate(message, self._deployment, self._worker.new_seed)
-        encoder = ResponseEncoder(request)
-        async with contextlib.aclosing(self._worker.run(request)) as updates:
+        order = decode_generate(message, self._deployment, self._worker.new_seed)
+        encoder = ResponseEncoder(self._deployment.features.hidden_size)
+        async with contextlib.aclosing(self._worker.run(order)) as updates:
             async for update in updates:
                 for response in encoder.encode(update):
                     yield response
-        _log.log(
-            logging.INFO if message.log_metrics else logging.DEBUG,
-            "finished %s: %d prompt tokens, %d output tokens, %.3f s",
-            quote(request.request_id),
-            len(request.prompt),
-            encoder.output_tokens,
-            time.perf_counter() - started,
-        )
 
     async def abort(self, message: pb.AbortRequest) -> pb.AbortResponse:
         name = quote(message.request_id)

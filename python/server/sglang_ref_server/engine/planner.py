@@ -1,0 +1,125 @@
+"""Decides which samples hold pages, and what each step computes of them."""
+
+from collections.abc import Hashable
+
+from .job import Job, Sample
+from .kv import KvPages
+from .load import Limits
+from .runner import Capacity, StepPlan
+from .waiting import WaitingLine
+
+
+class Planner:
+    def __init__(self, capacity: Capacity, limits: Limits) -> None:
+        self._limits = limits
+        self._whole_prompts = capacity.whole_prompts
+        self._drafting_step_tokens = max(capacity.cheap_step_tokens, limits.draft_tokens + 1)
+        caches = limits.cache_prefixes and not capacity.whole_prompts
+        self.kv = KvPages(capacity.page_count, capacity.page_size, cache_prefixes=caches)
+        self.waiting = WaitingLine()
+        # Samples that hold pages, by priority and then oldest first. Forks and higher priorities
+        # can push it past max_running; those beyond keep their pages and wait their turn.
+        self.active: list[Sample] = []
+        self.planned: list[Sample] = []  # The owners of the last plan's spans.
+        self.prompt_tokens = self.cached_tokens = self.preemptions = 0
+        self._short_of_pages = False
+
+    @property
+    def queue_is_full(self) -> bool:
+        # A burst that is about to run is not a queue.
+        free = 0 if self._short_of_pages else max(self._limits.max_running - len(self.active), 0)
+        return len(self.waiting) - self.waiting.retracted >= self._limits.max_queued + free
+
+    def add(self, sample: Sample) -> None:
+        cached = self.kv.cached_length(sample.page_key, sample.reusable_tokens)
+        self.waiting.add(sample, cached, retracted=False)
+
+    def remove(self, job: Job) -> None:
+        for sample in job.samples.values():
+            self.kv.release(sample.table)
+        self.active = [sample for sample in self.active if sample.job is not job]
+        self.waiting.remove_job(job)
+        self._short_of_pages = False
+
+    def plan(self) -> StepPlan:
+        """Within a priority, running samples come first, then as many waiting ones as fit."""
+        plan = StepPlan([], [])
+        self.planned = []
+        self._short_of_pages = False
+        budget = self._limits.prefill_tokens_per_step
+        pages_under_way: set[Hashable] = set()
+        admitting = True
+        for place in range(self._limits.max_running):
+            if admitting and budget and self._is_next(place):
+                admitting = self._admit(place, pages_under_way)
+            if place == len(self.active) or not self._make_room(self.active[place], plan):
+                break
+            sample = self.active[place]
+            start = sample.table.computed
+            count = len(sample) - start
+            if count > 1:  # Decoding is never made to wait for prefill's budget.
+                count = count if self._whole_prompts else min(count, budget)
+                budget = max(budget - count, 0)
+                pages_under_way.add(self.kv.next_page(sample.table, sample.page_key, len(sample)))
+            if count:
+                plan.spans.append(sample.span(start, start + count))
+                self.planned.append(sample)
+        if self._limits.draft_tokens:
+            self._add_drafts(plan)
+        return plan
+
+    def _is_next(self, place: int) -> bool:
+        """Whether the first waiting sample belongs at this place."""
+        if not self.waiting or self._short_of_pages:
+            return False
+        return (
+            place == len(self.active) or self.waiting.first.priority > self.active[place].priority
+        )
+
+    def _admit(self, place: int, pages_under_way: set[Hashable]) -> bool:
+        sample, kv = self.waiting.first, self.kv
+        kv.attach_prefix(sample.table, sample.page_key, sample.reusable_tokens)
+        wanted = kv.next_page(sample.table, sample.page_key, sample.reusable_tokens)
+        # One step from now that page is cached, so a shared prefix is computed once.
+        if wanted is not None and wanted in pages_under_way:
+            kv.release(sample.table)
+            return False
+        while not kv.reserve(sample.table, len(sample), []):
+            if place == len(self.active):
+                self._short_of_pages = True
+                kv.release(sample.table)
+                return False
+            self._preempt_last()
+        if sample.job.cached_tokens is None:
+            sample.job.cached_tokens = sample.table.computed
+            self.prompt_tokens += len(sample)
+            self.cached_tokens += sample.table.computed
+        self.waiting.remove(sample)
+        self.active.insert(place, sample)
+        return True
+
+    def _make_room(self, sample: Sample, plan: StepPlan) -> bool:
+        """Preempt from the back until this sample has its pages, or was itself preempted."""
+        while not self.kv.reserve(sample.table, len(sample), plan.page_copies):
+            self._short_of_pages = True
+            if self._preempt_last() is sample:
+                return False
+        return True
+
+    def _preempt_last(self) -> Sample:
+        last = self.active.pop()
+        self.kv.release(last.table)
+        self.waiting.add(last, 0, retracted=True)
+        self.preemptions += 1
+        return last
+
+    def _add_drafts(self, plan: StepPlan) -> None:
+        """Drafts get only what is left over: they preempt nobody, and a full step has none."""
+        spare = self._drafting_step_tokens - sum(len(span.token_ids) for span in plan.spans)
+        for sample, span in zip(self.planned, plan.spans, strict=True):
+            if spare > 0 and sample.job.forked and span.end == len(sample):
+                draft = sample.draft(min(spare, self._limits.draft_tokens))
+                if draft and self.kv.reserve(sample.table, span.end + len(draft), plan.page_copies):
+                    span.token_ids = (*span.token_ids, *draft)
+                    span.picks += [sample.next_pick(draft[: n + 1]) for n in range(len(draft))]
+                    spare -= len(draft)

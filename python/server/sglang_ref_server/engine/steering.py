@@ -1,0 +1,43 @@
+"""A sample's way through its thinking block and then its constraint."""
+
+from sglang_scheduler.text import StopMatcher, Tokenizer
+
+from .request import Request
+
+
+class Steering:
+    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+        self.reasoning_tokens = 0
+        self._constraint = request.constraint
+        self._owns_constraint = False
+        self._thinking: StopMatcher | None = None
+        if request.reasoning_end is not None:
+            assert tokenizer is not None
+            self._thinking = StopMatcher((request.reasoning_end,))
+            self._decoder = tokenizer.decoder(skip_special_tokens=False)
+
+    @property
+    def allowed(self) -> bytes | None:
+        return self._constraint.allowed if self._constraint and not self._thinking else None
+
+    @property
+    def must_end(self) -> bool:
+        return self._constraint is not None and not self._thinking and self._constraint.must_end
+
+    @property
+    def ended(self) -> bool:
+        return self._constraint is not None and self._constraint.ended
+
+    def advance(self, token_id: int) -> str | None:
+        """Returns why the constraint cannot go on, if so."""
+        if self._thinking:
+            self.reasoning_tokens += 1
+            self._thinking.feed(self._decoder.push(token_id))
+            if self._thinking.matched is not None:
+                self._thinking = None
+            return None
+        if self._constraint is None:
+            return None
+        if not self._owns_constraint:
+            self._constraint, self._owns_constraint = self._constraint.copy(), True
+        return self._constraint.advance(token_id)

@@ -1,0 +1,81 @@
+"""What a loaded model offers beside its steps. Codecs use these; none needs torch to name them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from .engine.conditioning import Adapter, Insert
+
+Ids = tuple[int, ...]
+
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+class InputError(Exception):
+    """A caller's input does not suit the model. `part` is its name in `Images`, if it has one."""
+
+    def __init__(self, problem: str, part: str = "") -> None:
+        super().__init__(problem)
+        self.part = part
+
+
+@dataclass(frozen=True, slots=True)
+class RawTensor:
+    data: bytes  # Little-endian, and as long as the shape calls for.
+    shape: tuple[int, ...]
+    dtype: str  # As torch names it.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Images:
+    """Either preprocessed, for an expanded prompt, or as files, each with one token in it."""
+
+    pixel_values: RawTensor | None = None
+    tensors: Mapping[str, RawTensor] = field(default_factory=dict)
+    files: Sequence[bytes] = ()
+    token_id: int | None = None
+    placeholders: Sequence[range] = ()
+
+
+class ImageEncoder(Protocol):
+    def __call__(
+        self, prompt: Ids, images: Images, max_length: int
+    ) -> tuple[Ids, tuple[Insert, ...]]:
+        """The expanded prompt, and the vectors for its image tokens."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProfileOptions:
+    folder: Path
+    first_step: int
+    steps: int | None
+    cpu: bool
+    gpu: bool
+    memory: bool
+    with_stack: bool
+    record_shapes: bool
+    by_stage: bool
+
+
+class Profiler(Protocol):
+    """Call it on the engine's thread. Both methods raise InputError, or say what they did."""
+
+    def start(self, options: ProfileOptions) -> str: ...
+
+    def stop(self) -> str: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Features:
+    """The callables are slow, raise InputError, and may run beside the engine's thread."""
+
+    generates: bool  # Otherwise it pools each input into one vector.
+    vocab_size: int
+    hidden_size: int
+    labels: tuple[str, ...] = ()  # A classifier's.
+    segment_count: int = 1
+    load_adapter: Callable[[str, Path], Adapter] | None = None
+    encode_images: ImageEncoder | None = None
+    # Two texts to their token ids and segments.
+    tokenize_pair: Callable[[str, str], tuple[Ids, Ids]] | None = None

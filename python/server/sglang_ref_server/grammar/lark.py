@@ -1,0 +1,43 @@
+"""The pieces of Lark that the translations share."""
+
+import json
+from typing import Any
+
+# Between JSON's tokens. Unbounded, a small model may never leave it.
+_JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
+
+
+class GrammarError(Exception):
+    """Why a constraint does not compile, for whoever sent it."""
+
+
+def parse_json(text: str) -> Any:
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not a JSON value")
+
+    try:
+        return json.loads(text.removeprefix("\ufeff"), parse_constant=refuse)
+    except ValueError as error:
+        raise GrammarError(f"is not valid JSON: {error}") from None
+
+
+def json_schema(schema: Any) -> str:
+    if not (schema is True or isinstance(schema, dict)):
+        raise GrammarError("a schema must be a JSON object, or true")
+    options = {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
+    return f"%json {json.dumps(options if schema is True else schema | options)}"
+
+
+def regex(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern, 'dws')}/"  # Those classes are ASCII, as upstream.
+
+
+def string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def characters(text: str) -> str:
+    """A lexeme for each. The lexer is greedy: a longer one could swallow the next rule's text."""
+    return f"({' '.join(map(string, text)) or string('')})"

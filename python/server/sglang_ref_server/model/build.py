@@ -1,0 +1,83 @@
+"""Chooses how a checkpoint runs: on our own forward pass if that has its architecture."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ..checkpoint import read_json
+from ..config import ServerConfig, StartupError
+from ..features import Features
+from . import device as devices
+from .architecture import Architecture, parse_architecture
+from .loaded import LoadedModel, choose_context
+from .lora import load_adapter
+from .own import OwnModel
+from .runner import TorchRunner, size_pool
+from .settings import OtherArchitecture
+from .weights import Weights
+
+Loader = Callable[[Path, Path], LoadedModel]  # From the model's folder and the tokenizer's.
+
+
+def judge(config_folder: Path, config: ServerConfig, fetch: Callable[[str], Path | None]) -> Loader:
+    """Refuses what config.json rules out, before any weights are fetched."""
+    values = read_json(config_folder / "config.json")
+    if values.get("quantization_config"):
+        raise StartupError("config.json: quantization_config is set; quantised models are refused")
+    reason = "the model declares its own pooling"
+    if not (config.is_embedding and fetch("modules.json")):
+        try:
+            architecture = parse_architecture(values)
+        except OtherArchitecture as error:
+            reason = str(error)
+        else:
+            context_length = choose_context(config, architecture.max_positions)
+            return partial(_load, architecture, config, context_length)
+    _need_transformers(reason)
+    from .hf import build
+
+    return build.judge(config_folder, config, fetch)
+
+
+def convert_tokenizer(folder: Path) -> Path:
+    _need_transformers(f"{folder} has no tokenizer.json")
+    from .hf import loading
+
+    return loading.convert_tokenizer(folder)
+
+
+def _need_transformers(reason: str) -> None:
+    if missing := [name for name in ("transformers", "PIL") if not importlib.util.find_spec(name)]:
+        raise StartupError(
+            f"{reason}, so the server needs {', '.join(missing)}. In the project's folder, run: "
+            'pip install ".[server]"'
+        )
+
+
+def _load(
+    architecture: Architecture, config: ServerConfig, context_length: int, folder: Path, _: Path
+) -> LoadedModel:
+    device = devices.choose_device(config.device)
+    weight_type = devices.choose_weight_type(config.dtype, device)
+    weights = Weights(folder, architecture, weight_type)
+    ops = devices.choose_ops(config, device, weight_type)
+    try:
+        model = OwnModel(architecture, weights, ops)
+        capacity = size_pool(config, device, context_length, model.token_bytes, ops.weight_bytes)
+        graph_bytes = model.allocate(capacity, context_length, config.max_running_requests)
+    except torch.OutOfMemoryError:
+        raise StartupError(f"the model and its KV pool do not fit on {device}") from None
+    capacity = dataclasses.replace(capacity, graph_bytes=graph_bytes)
+    features = Features(
+        generates=not config.is_embedding,
+        vocab_size=architecture.vocab_size,
+        hidden_size=architecture.hidden_size,
+        load_adapter=partial(load_adapter, architecture.lora_targets()),
+    )
+    runner = TorchRunner(model, ops, capacity, pools=config.is_embedding)
+    facts = devices.describe(device, weight_type or weights.stored_type, ops.name)
+    return LoadedModel(runner, features, context_length, facts)

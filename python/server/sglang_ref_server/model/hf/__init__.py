@@ -1,0 +1,1 @@
+"""Models that run through transformers. Only this package imports it, and only when it is used."""

@@ -1,0 +1,98 @@
+"""Puts a transformers model behind a runner."""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...config import ServerConfig, StartupError
+from ...engine.runner import Runner
+from ...features import Features, Ids
+from .. import device as devices
+from ..cores import default_threads
+from ..loaded import LoadedModel, choose_context
+from ..lora import load_adapter
+from ..ops.torch_ops import TorchOps
+from ..runner import TorchRunner, size_pool
+from . import loading
+from .causal import CausalModel
+from .encoder import EncoderRunner, usable_positions
+from .pooling import Fetch, read_stages
+
+
+def judge(
+    config_folder: Path, config: ServerConfig, fetch: Fetch
+) -> Callable[[Path, Path], LoadedModel]:
+    settings, task = loading.read_config(config_folder)
+    if config.ops not in ("auto", "torch"):
+        raise StartupError(f"--ops is {config.ops}, but {settings.model_type} runs on transformers")
+    if task == "generate" and config.is_embedding and fetch("modules.json"):
+        task = "encode"
+    return partial(_load, settings, task, config, fetch)
+
+
+def _load(
+    settings: Any,
+    task: loading.Task,
+    config: ServerConfig,
+    fetch: Fetch,
+    folder: Path,
+    tokenizer_folder: Path,
+) -> LoadedModel:
+    device = devices.choose_device(config.device)
+    torch.set_num_threads(config.threads or default_threads())
+    weight_type = devices.choose_weight_type(config.dtype, device)
+    model = loading.load_model(folder, settings, task, device, weight_type)
+    context_length = choose_context(
+        config, usable_positions(model, loading.max_positions(settings))
+    )
+    vocab_size, hidden_size = model.get_input_embeddings().weight.shape
+    features = Features(generates=False, vocab_size=vocab_size, hidden_size=hidden_size)
+    runner: Runner
+    if task in ("generate", "see"):
+        causal, ops = CausalModel(model), TorchOps(device, model.dtype)
+        capacity = size_pool(
+            config, device, context_length, causal.token_bytes, causal.weight_bytes
+        )
+        with loading.explained("make room for the KV pool"):
+            causal.allocate(capacity.page_count, capacity.page_size)
+        runner = TorchRunner(causal, ops, capacity, pools=config.is_embedding)
+        features = dataclasses.replace(
+            features,
+            generates=not config.is_embedding,
+            load_adapter=partial(load_adapter, causal.lora_targets),
+        )
+        if task == "see":
+            from .images import ImageEncoder
+
+            features = dataclasses.replace(features, encode_images=ImageEncoder(model, folder))
+    else:
+        stages = None
+        if task == "encode":
+            stages = read_stages(fetch, device, bidirectional=loading.is_bidirectional(settings))
+        tokens = config.max_total_tokens or min(config.max_running_requests * context_length, 2**30)
+        runner = EncoderRunner(model, stages, tokens)
+        labels = [str(name) for _, name in sorted(settings.id2label.items()) if stages is None]
+        features = dataclasses.replace(
+            features,
+            labels=tuple(labels),
+            segment_count=getattr(settings, "type_vocab_size", None) or 1,
+            tokenize_pair=_pair_tokenizer(tokenizer_folder) if stages is None else None,
+        )
+    facts = devices.describe(device, weight_type or model.dtype, "transformers")
+    return LoadedModel(runner, features, context_length, facts)
+
+
+def _pair_tokenizer(folder: Path) -> Callable[[str, str], tuple[Ids, Ids]]:
+    load, lock = cache(partial(loading.load_tokenizer, folder)), threading.Lock()
+
+    def tokenize(first: str, second: str) -> tuple[Ids, Ids]:
+        with lock:
+            encoded = load()([first], [second], padding=False, truncation=False)
+        return tuple(encoded["input_ids"][0]), tuple(encoded.get("token_type_ids", [()])[0])
+
+    return tokenize

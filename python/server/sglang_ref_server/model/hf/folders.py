@@ -1,0 +1,32 @@
+"""Temporary folders for transformers. They last until the server exits."""
+
+import atexit
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+
+def scratch_folder() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="sglang-ref-server-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def in_plain_utf8(folder: Path) -> Path:
+    """The folder, or a stand-in for it if its JSON has a BOM, which transformers cannot read."""
+    encodings = {path: _encoding(path) for path in folder.glob("*.json") if path.is_file()}
+    if set(encodings.values()) <= {"utf-8"}:
+        return folder
+    stand_in = scratch_folder()
+    for path in folder.iterdir():
+        if encoding := encodings.get(path):
+            (stand_in / path.name).write_bytes(path.read_bytes().decode(encoding).encode())
+        else:
+            (stand_in / path.name).symlink_to(path.absolute())
+    return stand_in
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4))

@@ -1,0 +1,145 @@
+"""Loads a checkpoint with transformers' own classes: never its code, and never a pickle."""
+
+import contextlib
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from ...checkpoint import read_json
+from ...config import StartupError
+from ..weights import tensor_names
+from .folders import in_plain_utf8, scratch_folder
+
+Task = Literal["generate", "see", "classify", "encode"]
+
+_CLASSES: dict[Task, str] = {
+    "generate": "AutoModelForCausalLM",
+    "see": "AutoModelForImageTextToText",
+    "classify": "AutoModelForSequenceClassification",
+    "encode": "AutoModel",
+}
+_VISION_TYPES = ("llava", "idefics3", "smolvlm")
+_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
+_STATE_KEYS = re.compile(r"mamba|ssm_|rwkv|state_size|lru_width|conv_kernel|conv_L_cache|xlstm")
+_LOCAL = {"local_files_only": True, "trust_remote_code": False}
+
+transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+
+
+@contextlib.contextmanager
+def explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:  # transformers raises every kind.
+        reason = f"{type(error).__name__}: {str(error)[:400]}"
+        raise StartupError(f"transformers cannot {action}: {reason}") from None
+
+
+def read_config(folder: Path) -> tuple[Any, Task]:
+    values = read_json(folder / "config.json")
+    kind, classes = values.get("model_type"), values.get("architectures") or []
+    name = f"model_type {kind!r:.80} and architectures {classes!r:.80}"
+    if not (isinstance(classes, list) and str(kind) in transformers.CONFIG_MAPPING):
+        advice = "; a checkpoint's own code is never run" if "auto_map" in values else ""
+        raise StartupError(f"unsupported architecture: config.json has {name}{advice}")
+    with explained("read config.json"):
+        config = transformers.AutoConfig.from_pretrained(in_plain_utf8(folder), **_LOCAL)
+    if _keeps_state(config.get_text_config()):
+        raise StartupError(f"{kind} is a state-space or hybrid model; only attention is served")
+    task = _task(config, str(classes[0]) if classes else None)
+    if task is None:
+        raise StartupError(f"unsupported architecture: config.json has {name}")
+    return config, task
+
+
+def _keeps_state(config: Any) -> bool:
+    values = config.to_dict()
+    if kinds := values.get("layer_types") or values.get("layers_block_type"):
+        return any(kind not in _ATTENTION_LAYERS for kind in kinds)
+    return any(map(_STATE_KEYS.search, [config.model_type, *values]))
+
+
+def _task(config: Any, class_name: str | None) -> Task | None:
+    kind = config.model_type
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+    is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if config.is_encoder_decoder:
+        return None
+    if kind in _VISION_TYPES:
+        return "see"
+    if causal and (class_name == causal or (class_name is None and not is_encoder)):
+        return "generate"
+    if class_name and class_name.endswith("ForSequenceClassification"):
+        return "classify"
+    is_bare = class_name is None or class_name.endswith(("Model", "ForMaskedLM", "ForPreTraining"))
+    return "encode" if is_bare and (causal or is_encoder) else None
+
+
+def is_bidirectional(config: Any) -> bool:
+    return config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+
+def max_positions(config: Any) -> int:
+    text = config.get_text_config()
+    known = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len"))
+    positions = next(filter(None, known), 2048)  # Models with ALiBi state none.
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # Past this, it would rotate a whole batch differently.
+        positions = rope.get("original_max_position_embeddings", positions)
+    return int(positions)
+
+
+def load_model(
+    folder: Path, config: Any, task: Task, device: torch.device, weight_type: torch.dtype | None
+) -> Any:
+    tensor_names(folder)  # Names a damaged file more clearly than transformers would.
+    loader = getattr(transformers, _CLASSES[task])
+    settings = {"config": config, "dtype": weight_type or torch.float32, "use_safetensors": True}
+
+    def load(attention: str) -> Any:
+        # Always stated, since config.json could name a kernel for transformers to download.
+        options = {"attn_implementation": attention, "output_loading_info": True}
+        return loader.from_pretrained(in_plain_utf8(folder), **settings, **options, **_LOCAL)
+
+    for part in (config, config.get_text_config()):
+        part._experts_implementation = None  # Likewise.
+    # SDPA would leave out the cap.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    with explained(f"load {folder}"):
+        try:
+            model, report = load("eager" if capped else "sdpa")
+        except ValueError:  # Not every architecture has SDPA.
+            model, report = load("eager")
+    # transformers fills what is missing with random numbers.
+    missing = [name for name in report["missing_keys"] if not name.startswith("pooler.")]
+    if missing:
+        raise StartupError(f"the checkpoint lacks {min(missing)}")
+    model = model.float() if device.type == "cpu" else model.to(device)
+    return model.eval().requires_grad_(False)
+
+
+def load_tokenizer(folder: Path) -> Any:
+    with explained(f"load the tokenizer in {folder}"):
+        return transformers.AutoTokenizer.from_pretrained(in_plain_utf8(folder), **_LOCAL)
+
+
+def load_processor(folder: Path) -> Any:
+    with explained(f"load the image processor in {folder}"):
+        return transformers.AutoProcessor.from_pretrained(in_plain_utf8(folder), **_LOCAL)  # type: ignore[no-untyped-call]
+
+
+def convert_tokenizer(folder: Path) -> Path:
+    """A folder with the tokenizer.json that an older checkpoint lacks."""
+    converted = scratch_folder()
+    load_tokenizer(folder).save_pretrained(converted)
+    shutil.copyfile(folder / "config.json", converted / "config.json")
+    return converted

@@ -1,0 +1,136 @@
+"""LoRA adapters, read from PEFT folders."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ..checkpoint import read_json
+from ..config import StartupError
+from ..engine.runner import Span
+from ..features import ADAPTER_FILES, InputError
+
+T = TypeVar("T")
+Targets = Mapping[str, tuple[int, int]]  # The outputs and inputs of each layer, by name.
+Pairs = dict[str, tuple[Tensor, Tensor]]  # A layer gains x @ first.T @ second.T.
+
+_TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+# Each changes the arithmetic, or the base model itself.
+_VARIANTS = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "target_parameters",
+)
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
+_serials = itertools.count()
+
+
+class LoraAdapter:
+    def __init__(self, name: str, pairs: Pairs) -> None:
+        self.name, self.serial = name, next(_serials)
+        digest = hashlib.sha256()
+        for layer, pair in sorted(pairs.items()):
+            digest.update(layer.encode() + b"".join(half.numpy().tobytes() for half in pair))
+        self.digest = digest.hexdigest()
+        self._pairs: Pairs | None = pairs
+        self._prepared: Any = None
+
+    def prepared(self, prepare: Callable[[Pairs], T]) -> T:
+        """In the model's own layout, which is made at first use, on the engine's thread."""
+        if self._pairs is not None:
+            self._prepared, self._pairs = prepare(self._pairs), None
+        result: T = self._prepared
+        return result
+
+
+class AdapterRun(NamedTuple):
+    rows: slice
+    adapter: LoraAdapter
+
+
+def adapter_runs(spans: Sequence[Span]) -> list[AdapterRun]:
+    runs, start = [], 0
+    for adapter, members in itertools.groupby(spans, lambda span: span.conditioning.adapter):
+        end = start + sum(len(span.token_ids) for span in members)
+        if adapter is not None:
+            assert isinstance(adapter, LoraAdapter)
+            runs.append(AdapterRun(slice(start, end), adapter))
+        start = end
+    return runs
+
+
+def load_adapter(targets: Targets, name: str, folder: Path) -> LoraAdapter:
+    settings_path, weights_path = (folder / file_name for file_name in ADAPTER_FILES)
+    try:
+        settings = read_json(settings_path)
+    except StartupError as error:
+        raise InputError(str(error)) from None
+    _check_settings(settings)
+    if not weights_path.is_file():
+        raise InputError(f"{folder} has no {weights_path.name}; pickles are never read")
+    try:
+        tensors = load_file(weights_path)
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"cannot read {weights_path}: {error}") from None
+
+    halves: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        parts = _TENSOR_NAME.fullmatch(key)
+        if not parts or parts[1] not in targets:
+            raise InputError(f"{key[:200]!r} is not LoRA on a linear layer of the model's blocks")
+        if not (tensor.is_floating_point() and tensor.float().isfinite().all()):
+            raise InputError(f"{key} must hold finite floats")
+        halves.setdefault(parts[1], {})[parts[2]] = tensor.to(torch.float32, copy=True)
+    if not halves:
+        raise InputError(f"{weights_path} holds no tensors")
+    pairs = {layer: _pair(settings, layer, each, *targets[layer]) for layer, each in halves.items()}
+    return LoraAdapter(name, pairs)
+
+
+def _check_settings(settings: Mapping[str, Any]) -> None:
+    if (kind := settings.get("peft_type")) != "LORA":
+        raise InputError(f"adapter_config.json: peft_type must be LORA, got {kind!r:.80}")
+    for key in _VARIANTS:
+        if settings.get(key):
+            raise InputError(f"adapter_config.json: {key} is set, but only plain LoRA is served")
+    if (start := settings.get("init_lora_weights")) not in _PLAIN_STARTS:
+        raise InputError(
+            f"adapter_config.json: init_lora_weights {start!r:.80} changes the base model; "
+            "have PEFT save the adapter as plain LoRA"
+        )
+
+
+def _pair(
+    settings: Mapping[str, Any], layer: str, halves: Mapping[str, Tensor], outputs: int, inputs: int
+) -> tuple[Tensor, Tensor]:
+    shapes = [tuple(halves[half].shape) if half in halves else None for half in "AB"]
+    rank = _setting(settings, "r", "rank_pattern", layer)
+    if rank < 1 or shapes != (expected := [(rank, inputs), (outputs, rank)]):
+        raise InputError(f"{layer} has LoRA shapes {shapes}, but this model and r need {expected}")
+    alpha = _setting(settings, "lora_alpha", "alpha_pattern", layer)
+    return halves["A"], halves["B"] * (alpha / (rank**0.5 if settings.get("use_rslora") else rank))
+
+
+def _setting(settings: Mapping[str, Any], key: str, overrides: str, layer: str) -> float:
+    """PEFT's default is 8 for both, and the first pattern that ends the layer's name wins."""
+    try:
+        patterns = (settings.get(overrides) or {}).items()
+        found = (value for pattern, value in patterns if re.match(rf"(.*\.)?({pattern})$", layer))
+        value = next(found, settings.get(key, 8))
+    except (AttributeError, re.error):
+        raise InputError(f"adapter_config.json: {overrides} must map patterns to numbers") from None
+    if not isinstance(value, int | float) or not abs(value) < 1e9:
+        raise InputError(f"adapter_config.json: {key} must be a number, got {value!r:.80}")
+    return value

@@ -1,0 +1,108 @@
+"""torch's profiler around a runner's steps."""
+
+import contextlib
+import logging
+import time
+from collections import Counter
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from ..engine.runner import Outcome, Runner, StepPlan
+from ..features import InputError, ProfileOptions
+
+_log = logging.getLogger(__name__)
+_MOST_SECONDS = 600  # As upstream. A trace grows in memory until it is written.
+
+
+class ProfiledRunner:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self.capacity = runner.capacity
+        self._steps = 0
+        self._session: _Session | None = None
+
+    def start(self, options: ProfileOptions) -> str:
+        if self._session is not None:
+            raise InputError("the profiler is running already")
+        if options.gpu and not (options.cpu or torch.cuda.is_available()):
+            raise InputError("activities: there is no GPU")
+        self._session = _Session(options)
+        return f"traces go to {options.folder}"
+
+    def stop(self) -> str:
+        session, self._session = self._session, None
+        if session is None:
+            raise InputError("the profiler is not running")
+        session.write()
+        if session.failure:
+            raise InputError(session.failure)
+        return f"wrote {', '.join(map(str, session.files))}" if session.files else "no step ran"
+
+    def run(self, plan: StepPlan) -> list[Outcome]:
+        session, number = self._session, self._steps
+        self._steps += 1
+        if session is None or number < session.options.first_step:
+            return self._runner.run(plan)
+        stage = "decode" if all(span.decodes for span in plan.spans) else "prefill"
+        session.begin_step(stage)
+        try:
+            with record_function(stage):
+                return self._runner.run(plan)
+        finally:
+            if session.is_over:
+                with contextlib.suppress(InputError):  # It has been logged.
+                    _log.info("the profiler stopped: %s", self.stop())
+
+
+class _Session:
+    def __init__(self, options: ProfileOptions) -> None:
+        self.options = options
+        self.files: list[Path] = []
+        self.failure = ""
+        self._name = f"{time.time():.6f}"
+        self._steps: Counter[str] = Counter()
+        self._deadline = time.monotonic() + _MOST_SECONDS
+        self._trace: profile | None = None
+        self._stage = ""
+
+    @property
+    def is_over(self) -> bool:
+        """By stage, each gets its steps, and the last to come is decoding."""
+        counted = self._steps["decode" if self.options.by_stage else ""]
+        return counted == self.options.steps or time.monotonic() > self._deadline
+
+    def begin_step(self, stage: str) -> None:
+        options = self.options
+        stage = stage if options.by_stage else ""
+        is_wanted = self._steps[stage] != options.steps
+        if stage != self._stage or not is_wanted:
+            self.write()
+        self._stage = stage
+        self._steps[stage] += is_wanted
+        if is_wanted and self._trace is None:
+            activities = [ProfilerActivity.CPU] * options.cpu
+            activities += [ProfilerActivity.CUDA] * (options.gpu and torch.cuda.is_available())
+            self._trace = profile(
+                activities=activities,
+                with_stack=options.with_stack,
+                record_shapes=options.record_shapes,
+                profile_memory=options.memory,
+            )
+            self._trace.start()
+
+    def write(self) -> None:
+        trace, self._trace = self._trace, None
+        if trace is None:
+            return
+        parts = (self._name, str(len(self.files)), self._stage)
+        path = self.options.folder / f"{'-'.join(filter(None, parts))}.trace.json"
+        try:
+            trace.stop()
+            trace.export_chrome_trace(str(path))
+            path.stat()  # torch only logs a failure to write.
+            self.files.append(path)
+        except (OSError, RuntimeError) as error:
+            self.failure = f"cannot write {path}: {error}"
+            _log.error("%s", self.failure)

@@ -1,0 +1,223 @@
+import base64
+import contextlib
+import http.server
+import io
+import threading
+from functools import cache, partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from tests.support.answers import ask
+from tests.support.foreign import write_vision
+from tests.support.oracle import TOLERANCE, largest_error
+from tests.support.servers import serve
+from tests.support.upstream import connect, pb, refusal, request
+
+TEXT = "Two things to compare: <image> and <image>. So"
+
+
+def picture(seed, size=(50, 30)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8))
+
+
+def png(image, **options):
+    image.save(file := io.BytesIO(), "PNG", **options)
+    return file.getvalue()
+
+
+def tensor(values, dtype="float32"):
+    data = values.to(getattr(torch, dtype)).contiguous().view(torch.uint8).numpy().tobytes()
+    return {"data": data, "shape": values.shape, "dtype": dtype}
+
+
+class Seer:
+    """A served model beside its oracle."""
+
+    def __init__(self, folder, server):
+        self.folder, self.server = folder, server
+        self.processor = AutoProcessor.from_pretrained(folder)
+        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+        self.token = self.model.config.image_token_id
+
+    def inputs(self, images, text=TEXT):
+        tensors = dict(self.processor(text=text, images=images, return_tensors="pt"))
+        ids = tensors.pop("input_ids")[0].tolist()
+        del tensors["attention_mask"]
+        short = self.processor.tokenizer.encode(text)
+        return SimpleNamespace(ids=ids, short=short, tensors=tensors)
+
+    @torch.inference_mode()
+    def check(self, answer, inputs):
+        ids = torch.tensor([inputs.ids + answer.ids[:-1]])
+        logprobs = self.model(input_ids=ids, **inputs.tensors).logits[0].log_softmax(1)
+        best = logprobs[len(inputs.ids) - 1 :].max(dim=1)
+        assert answer.ids == best.indices.tolist()
+        error = largest_error(answer.logprobs, best.values)
+        assert error < TOLERANCE
+        return error
+
+    def ask(self, ids, **mm_inputs):
+        # The oracle could not read back an image token, so these stop at the first.
+        return ask(
+            self.server, ids, 5, mm_inputs=mm_inputs, ignore_eos=False, stop_token_ids=[self.token]
+        )
+
+
+@pytest.fixture(scope="module")
+def seers(tmp_path_factory):
+    with contextlib.ExitStack() as servers:
+
+        def start(kind):
+            folder = write_vision(kind, tmp_path_factory.mktemp(kind))
+            flags = {"chunked_prefill_size": 11, "page_size": 4}
+            return Seer(folder, servers.enter_context(serve(folder, **flags)))
+
+        yield cache(start)
+
+
+@pytest.fixture(params=["llava", "idefics3"])
+def seer(seers, request):
+    return seers(request.param)
+
+
+@pytest.mark.shows("GenerateRequest.mm_inputs", "pixel_values", "data", "shape", "image_data")
+def test_preprocessed_and_raw_images_match_transformers(seer):
+    images = [picture(0), picture(1, (20, 70))]
+    inputs = seer.inputs(images)
+    tensors = {name: tensor(values) for name, values in inputs.tensors.items()}
+    pixels = {"pixel_values": tensors.pop("pixel_values"), "model_specific_tensors": tensors}
+    seer.check(seer.ask(inputs.ids, image_data=[b"loses"], **pixels), inputs)
+    seer.check(seer.ask(inputs.short, image_data=list(map(png, images))), inputs)
+
+
+def test_the_cache_tells_images_apart(seer):
+    cached = []
+    for seeds in ([2, 3], [2, 3], [2, 4], [4, 3]):
+        images = list(map(picture, seeds))
+        inputs = seer.inputs(images)
+        seer.check(answer := seer.ask(inputs.short, image_data=list(map(png, images))), inputs)
+        cached.append(answer.cached_tokens)
+    assert cached[1] > cached[2] > cached[3] > 0
+
+
+@pytest.mark.shows("im_token_id", "mm_placeholders", "offset", "length", "dtype")
+def test_placeholders_and_the_token_id_say_where_an_image_goes(seers):
+    seer = seers("llava")
+    inputs = seer.inputs([picture(5)], "Look: <image>!")
+    inputs.tensors["pixel_values"] = rounded = inputs.tensors["pixel_values"].bfloat16().float()
+    marked = [ord("o") if token == seer.token else token for token in inputs.ids]
+    place = {"offset": inputs.ids.index(seer.token), "length": 16}
+    media = {"pixel_values": tensor(rounded, "bfloat16"), "im_token_id": ord("o")}
+    seer.check(seer.ask(marked, mm_placeholders=[place], **media), inputs)
+
+
+@pytest.mark.shows("model_specific_tensors")
+def test_a_pixel_mask_reaches_the_model(seers):
+    seer = seers("idefics3")
+    inputs = seer.inputs([picture(6)], "<image>?")
+    pixels, mask = inputs.tensors["pixel_values"], inputs.tensors["pixel_attention_mask"]
+    mask[..., 16:] = 0
+    extras = {"pixel_attention_mask": tensor(mask, "int64")}
+    masked = seer.ask(inputs.ids, pixel_values=tensor(pixels), model_specific_tensors=extras)
+    seer.check(masked, inputs)
+    assert masked.logprobs != seer.ask(inputs.ids, pixel_values=tensor(pixels)).logprobs
+
+
+@pytest.mark.shows("image_urls")
+def test_data_urls_work_and_others_need_the_flag(seers, tmp_path):
+    seer, image = seers("llava"), picture(7)
+    inputs = seer.inputs([image], "<image>?")
+    data_url = f"data:image/png;base64,{base64.encodebytes(png(image)).decode()}"
+    seer.check(seer.ask(inputs.short, image_urls=[data_url]), inputs)
+
+    (tmp_path / "a.png").write_bytes(png(image))
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as site:
+        threading.Thread(target=site.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{site.server_port}/a.png"
+        assert "--allow-remote-media" in refused(seer.server, inputs.short, image_urls=[url])
+        with serve(seer.folder, allow_remote_media=True) as server:
+            seer.check(ask(server, inputs.short, 1, mm_inputs={"image_urls": [url]}), inputs)
+            assert "404" in refused(server, inputs.short, image_urls=[f"{url}x"])
+            file_url = (tmp_path / "a.png").as_uri()
+            assert "not a data, http" in refused(server, inputs.short, image_urls=[file_url])
+        site.shutdown()
+
+
+def test_a_photo_is_turned_upright_and_transparency_is_dropped(seers):
+    seer, image = seers("llava"), picture(8)
+    exif = Image.Exif()
+    exif[0x0112] = 3  # Upside down.
+    inputs = seer.inputs([image], "<image>?")
+    stored = png(image.rotate(180).convert("RGBA"), exif=exif)
+    seer.check(seer.ask(inputs.short, image_data=[stored]), inputs)
+
+
+def refused(server, ids, **mm_inputs):
+    with connect(server.address) as stub:
+        return refusal(stub.Generate(request(ids, mm_inputs=mm_inputs)))
+
+
+@pytest.mark.shows("video_urls", "audio_urls", "video_data", "audio_data")
+def test_bad_media_is_refused_by_name(seer):
+    pixels, good = tensor(torch.ones(1, 3, 32, 32)), png(picture(0))
+    for field, reason, inputs in [
+        ("video_urls", "no video input", {"video_urls": ["a"]}),
+        ("video_data", "no video input", {"video_data": [b"a"]}),
+        ("audio_urls", "no audio input", {"audio_urls": ["a"]}),
+        ("audio_data", "no audio input", {"audio_data": [b"a"]}),
+        ("image_data", "is not one of PNG", {"image_data": [b"text"]}),
+        ("image_data", "cannot be read", {"image_data": [good[:-99]]}),
+        ("image_data", "there are 2 images", {"image_data": [good] * 2}),
+        (
+            "image_data",
+            "pixels, but the limit",
+            {"image_data": [png(Image.new("1", (8001, 8000)))]},
+        ),
+        ("image_urls", "base64", {"image_urls": ["data:;base64,a"]}),
+        ("pixel_values", "has 1 image tokens", {"pixel_values": pixels}),
+        ("pixel_values", "the shape must be", {"pixel_values": tensor(torch.ones(1, 3, 8, 8))}),
+        ("pixel_values.dtype", "float32", {"pixel_values": pixels | {"dtype": "object"}}),
+        ("pixel_values.data", "bytes", {"pixel_values": pixels | {"shape": [2**31] * 4}}),
+        ("mm_placeholders", "within", {"pixel_values": pixels, "mm_placeholders": [{"length": 3}]}),
+        (
+            "model_specific_tensors",
+            "takes no 'grid'",
+            {"pixel_values": pixels, "model_specific_tensors": {"grid": pixels}},
+        ),
+    ]:
+        message = refused(seer.server, [1, seer.token], **inputs)
+        assert message.startswith(f"mm_inputs.{field}: ") and reason in message, message
+
+
+@pytest.mark.shows("EmbedRequest.mm_inputs")
+def test_embed_takes_images_too(seers):
+    seer, image = seers("llava"), picture(9)
+    inputs = seer.inputs([image], "<image>?")
+    last = seer.model.model(input_ids=torch.tensor([inputs.ids]), **inputs.tensors)[0][0, -1]
+    with serve(seer.folder, is_embedding=True) as server, connect(server.address) as stub:
+        assert stub.GetModelInfo(pb.GetModelInfoRequest()).supports_vision
+        media = {
+            "tokenized": {"input_ids": inputs.short},
+            "mm_inputs": {"image_data": [png(image)]},
+        }
+        reply = stub.Embed(pb.EmbedRequest(request_id="e", **media))
+    assert reply.prompt_tokens == len(inputs.ids)
+    assert largest_error(list(reply.embedding), last / last.norm()) < 1e-4
+
+
+@pytest.mark.slow
+def test_the_real_smolvlm(record_property):
+    name, image = "HuggingFaceTB/SmolVLM-256M-Instruct", Image.new("RGB", (400, 90), "red")
+    with serve(name) as server:
+        seer = Seer(name, server)
+        text = "<|im_start|>User:<image>Name the colour.<end_of_utterance>\nAssistant:"
+        inputs = seer.inputs([image], text)
+        answer = ask(server, inputs.short, 6, mm_inputs={"image_data": [png(image)]})
+    record_property("error", seer.check(answer, inputs))
+    assert "red" in seer.processor.decode(answer.ids).lower()
