@@ -38,10 +38,14 @@ _CODE = '''def summarise(orders):
     largest = max(totals, key=totals.get, default=None)
     return len(orders), sum(totals.values()), largest
 '''
-# SmolLM2 ignores an instruction to edit, but follows an example.
-_EDIT = f"# Before\n{_CODE}\n# After, with `orders` renamed to `sales`\n" + _CODE[
-    : _CODE.index("    totals")
-].replace("orders", "sales")
+_STORY = (
+    "Alice moved to the coast in spring, and opened a small bakery beside the harbour. Every "
+    "morning before dawn, Alice lit the ovens and listened to the fishing boats going out. The "
+    "villagers were slow to trust a stranger, but by autumn they queued in the rain for the bread "
+    "that Alice made. When the winter storms closed the road, Alice kept the whole village fed for "
+    "nine days."
+)
+_EDIT = f"Original:\n{_STORY}\n\nWith the name changed to Maria:\nMaria moved"
 # SmolLM2 strays from the original here, and invents half of what it writes.
 _REWRITE = f"{_CODE}\n# The same function, with `totals` renamed to `sums`:\n{_CODE[:105]}sums ="
 _EDIT_TITLE = "copy and edit (target: 2)"
@@ -112,7 +116,7 @@ def schema_and_adapter(rounds: int) -> None:
 def speculation(rounds: int) -> None:
     tokenizer = Tokenizer.load(Path(hf_hub_download(SMOLLM, "tokenizer.json")).parent)
     cases: dict[str, tuple[str, GenerateOptions]] = {
-        _EDIT_TITLE: (_EDIT, {"max_new_tokens": 80}),
+        _EDIT_TITLE: (_EDIT, {"max_new_tokens": 75}),
         "loose rewrite": (_REWRITE, {"max_new_tokens": 88}),
         "sampled prose (target: 0.97)": (_PROSE, {**_SAMPLED, "max_new_tokens": 128}),
     }
@@ -126,7 +130,7 @@ def speculation(rounds: int) -> None:
                 (own,), (base,) = (driver.run(each.address, [call]) for each in (drafting, plain))
                 if own.token_ids != base.token_ids:
                     raise SystemExit("speculation changed a token")
-                if title == _EDIT_TITLE and "in sales:" not in tokenizer.decode(own.token_ids):
+                if title == _EDIT_TITLE and tokenizer.decode(own.token_ids).count("Maria") != 3:
                     raise SystemExit("the model made no edit")
                 ratios.append(_decoding_s(base) / _decoding_s(own))
             print(f"Speculation, {title}: {statistics.median(ratios):.2f} times plain decoding")
