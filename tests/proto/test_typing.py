@@ -16,6 +16,7 @@ import grpc
 import grpc.aio
 from typing_extensions import assert_type
 
+from sglang_scheduler import AsyncSchedulerClient, SchedulerClient
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from sglang_scheduler.proto.sglang.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
@@ -35,6 +36,14 @@ async def concurrent(channel: grpc.aio.Channel) -> None:
     async for response in stub.Generate(pb.GenerateRequest()):
         assert_type(response, pb.GenerateResponse)
     stub.Abort(pb.AbortRequest()).success  # attr-defined
+
+
+async def clients(client: SchedulerClient, other: AsyncSchedulerClient) -> None:
+    assert_type(client.embed("a"), list[float])
+    assert_type(await other.embed(["a"]), list[list[float]])
+    client.chat([{"role": "user", "content": "a"}], tool_choice="none", temperature=0)
+    client.chat([], tool_choise="none")  # call-arg
+    await other.generate("a", max_tokens=1)  # call-arg
 """
 
 

@@ -31,11 +31,17 @@ def assemble(config: ServerConfig) -> tuple[Engine, Deployment]:
     config_folder = checkpoint.find_config(model_name)
     load = judge(config_folder, config, partial(checkpoint.fetch_member, model_name, config_folder))
     folder = checkpoint.find_model(model_name)
-    tokenizer, tokenizer_folder, tokenizer_path = _find_tokenizer(config, model_name)
+    tokenizer, tokenizer_folder, tokenizer_path = None, None, ""
+    try:
+        tokenizer, tokenizer_folder, tokenizer_path = _find_tokenizer(config, model_name)
+    except StartupError:  # Even without using one, the server hands it out if it can.
+        if config.tokenizer_path or not config.skip_tokenizer_init:
+            raise
 
-    model = load(folder, tokenizer_folder)
+    model = load(folder, tokenizer_folder or folder)
     runner = ProfiledRunner(model.runner)
     card = read_card(folder, tokenizer, model.features.vocab_size)
+    tokenizer = None if config.skip_tokenizer_init else tokenizer
     deployment = Deployment(
         config=config,
         card=card,
@@ -45,7 +51,7 @@ def assemble(config: ServerConfig) -> tuple[Engine, Deployment]:
         tokenizer_folder=tokenizer_folder,
         tokenizer_path=tokenizer_path,
         backend=model.facts,
-        grammars=Compiler(tokenizer, card.vocab_size, card.eos_token_ids),
+        grammars=Compiler(tokenizer, card.vocab_size, card.eos_token_ids) if tokenizer else None,
         adapters=_first_adapters(config, model.features),
         processors=processors,
         profiler=runner,

@@ -25,16 +25,16 @@ class ModelCard:
     default_sampling: dict[str, float]
 
 
-def read_card(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> ModelCard:
+def read_card(folder: Path, tokenizer: Tokenizer | None, vocab_size: int) -> ModelCard:
     config = read_json(folder / _CONFIG)
     # A vision model describes its language model apart.
     text = config.get("text_config")
     text = text if isinstance(text, dict) else {}
     generation = read_json(folder / _GENERATION, required=False)
 
-    def token_ids(key: str, from_tokenizer: int | None) -> list[int]:
+    def token_ids(key: str) -> list[int]:
         found: list[int | None] = [*_ids(_CONFIG, text if config.get(key) is None else config, key)]
-        found += [*_ids(_GENERATION, generation, key), from_tokenizer]
+        found += [*_ids(_GENERATION, generation, key), getattr(tokenizer, key, None)]
         # Some checkpoints write -1 for "none".
         return [id_ for id_ in dict.fromkeys(found) if id_ is not None and 0 <= id_ < vocab_size]
 
@@ -42,9 +42,9 @@ def read_card(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> ModelCard:
         model_type=config["model_type"],
         architectures=tuple(map(str, config.get("architectures") or ())),
         vocab_size=vocab_size,
-        eos_token_ids=tuple(token_ids("eos_token_id", tokenizer.eos_token_id)),
-        bos_token_id=next(iter(token_ids("bos_token_id", tokenizer.bos_token_id)), None),
-        pad_token_id=next(iter(token_ids("pad_token_id", tokenizer.pad_token_id)), None),
+        eos_token_ids=tuple(token_ids("eos_token_id")),
+        bos_token_id=next(iter(token_ids("bos_token_id")), None),
+        pad_token_id=next(iter(token_ids("pad_token_id")), None),
         default_sampling=_sampling_defaults(generation),
     )
 

@@ -19,6 +19,7 @@ class ServerConfig:
     ops: str = "auto"
     threads: int | None = None
     tokenizer_path: str | None = None
+    skip_tokenizer_init: bool = False
     served_model_name: str | None = None
     context_length: int | None = None
     max_total_tokens: int | None = None

@@ -21,11 +21,11 @@ class Deployment:
     features: Features
     capacity: Capacity
     context_length: int
-    tokenizer_folder: Path
+    tokenizer_folder: Path | None
     # A hub name or an absolute folder: something that a client can load.
     tokenizer_path: str
     backend: Mapping[str, str]  # What the runner chose: device, dtype, ops.
-    grammars: Compiler
+    grammars: Compiler | None
     adapters: Adapters
     processors: Mapping[str, LogitProcessor]
     profiler: Profiler

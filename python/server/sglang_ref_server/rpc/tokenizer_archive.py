@@ -7,29 +7,34 @@ import zipfile
 from collections.abc import AsyncGenerator
 from pathlib import Path
 
+from grpc import StatusCode
+
 from sglang_scheduler.proto.sglang import common_pb2
 
 from ..checkpoint import TOKENIZER_FILES
+from .errors import CallError
 
 _PIECE_BYTES = 64 << 10
 
 
 class TokenizerArchive:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._archive: bytes | None = None
 
     async def send(
         self, _: common_pb2.GetTokenizerRequest
     ) -> AsyncGenerator[common_pb2.GetTokenizerChunk, None]:
-        archive = self._archive = self._archive or await asyncio.to_thread(self._pack)
+        if self._folder is None:
+            raise CallError(StatusCode.FAILED_PRECONDITION, "the model has no tokenizer")
+        archive = self._archive = self._archive or await asyncio.to_thread(self._pack, self._folder)
         for start in range(0, len(archive), _PIECE_BYTES):
             end = start + _PIECE_BYTES
             checksum = hashlib.sha256(archive).hexdigest() if end >= len(archive) else ""
             yield common_pb2.GetTokenizerChunk(data=archive[start:end], sha256=checksum)
 
-    def _pack(self) -> bytes:
-        paths = {path for pattern in TOKENIZER_FILES for path in self._folder.glob(pattern)}
+    def _pack(self, folder: Path) -> bytes:
+        paths = {path for pattern in TOKENIZER_FILES for path in folder.glob(pattern)}
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as archive:
             for path in sorted(filter(Path.is_file, paths)):

@@ -34,6 +34,16 @@ def decode_generate(
     grammar: str = getattr(message.sampling_params, kind) if kind else ""
     checks.count(f"{_PARAMS}.{kind}", len(grammar), limits.GRAMMAR_CHARS, "characters")
 
+    if deployment.config.skip_tokenizer_init:
+        stops, reasons = request.stopping.strings, message.require_reasoning
+        uses = {
+            f"{_PARAMS}.stop": stops,
+            f"{_PARAMS}.{kind}": grammar,
+            "require_reasoning": reasons,
+        }
+        if field := next(filter(uses.get, uses), None):
+            raise invalid(field, "needs a tokenizer, but the server has --skip-tokenizer-init")
+
     async def complete() -> Request:
         constraint = await _compile(kind, grammar, deployment) if kind and grammar else None
         final = (
@@ -88,6 +98,7 @@ def _for_final_prompt(
 
 
 async def _compile(kind: Kind, text: str, deployment: Deployment) -> Constraint:
+    assert deployment.grammars is not None
     try:
         work = partial(deployment.grammars.compile, kind, text)
         return await slow_work.run(slow_work.GRAMMARS, work)
