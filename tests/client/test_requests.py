@@ -1,10 +1,13 @@
 """What the clients put on the wire, and what they refuse to."""
 
+import base64
+import json
 import math
 import subprocess
 import sys
 
 import pytest
+from google.protobuf import json_format
 
 from sglang_scheduler import GenerateOptions, UnsupportedError
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
@@ -45,6 +48,42 @@ def test_zero_differs_from_unset(sent):
     assert not sent(max_new_tokens=None).sampling_params.HasField("max_new_tokens")
 
 
+# Each option's value, and the part of the request that it sets.
+FURTHER = {
+    "regex": ("a", {"sampling_params": {"regex": "a"}}),
+    "json_schema": ({"type": "null"}, {"sampling_params": {"json_schema": '{"type": "null"}'}}),
+    "ebnf": ("a", {"sampling_params": {"ebnf_grammar": "a"}}),
+    "structural_tag": ({}, {"sampling_params": {"structural_tag": "{}"}}),
+    "priority": (-2, {"sampling_params": {"custom_params": {"priority": -2}}}),
+    "cache_salt": ("s", {"sampling_params": {"custom_params": {"cache_salt": "s"}}}),
+    "lora_id": ("a", {"lora_id": "a"}),
+    "logit_processor": ("p", {"custom_logit_processor": "p"}),
+    "hidden_states": (True, {"return_hidden_states": True}),
+    "require_reasoning": (True, {"require_reasoning": True}),
+    "input_embeds": ([[1], [2], [3]], {"input_embeds": [1, 2, 3]}),
+    "images": ([b"x"], {"mm_inputs": {"image_data": [b"x"]}}),
+    "prompt_logprobs_from": (2, {"logprob_start_len": 1, "return_logprob": True}),
+    "request_fields": ({"data_parallel_rank": 0}, {"data_parallel_rank": 0}),
+}
+
+
+@pytest.mark.parametrize("name", FURTHER)
+def test_a_further_option_sets_its_own_field_alone(server, sent, name):
+    server.offer("priority", "cache_salt", "image_data")
+    value, part = FURTHER[name]
+    expected = pb.GenerateRequest()
+    expected.CopyFrom(sent([1, 2, 3], request_id="a"))
+    for field, given in part.items():
+        addition = pb.GenerateRequest()
+        json_format.ParseDict(json.loads(json.dumps({field: given}, default=as_base64)), addition)
+        expected.MergeFrom(addition)
+    assert sent([1, 2, 3], request_id="a", **{name: value}) == expected
+
+
+def as_base64(data):
+    return base64.b64encode(data).decode()
+
+
 def test_every_option_reaches_the_wire(server, sent):
     server.offer("sampling_seed")
     alike = {
@@ -78,7 +117,7 @@ def test_every_option_reaches_the_wire(server, sent):
         "decode": True,
         "timeout_s": 60,
     }
-    assert {*alike, *reshaped} == {*GenerateOptions.__annotations__}
+    assert {*alike, *reshaped, *FURTHER, "metadata"} == {*GenerateOptions.__annotations__}
 
     params = pb.SamplingParams(**alike, logit_bias={"5": -math.inf})
     params.custom_params.update({"k": [1, {"a": None}], "sampling_seed": 11})

@@ -134,3 +134,8 @@ def test_the_stop_matcher_agrees_with_a_search_of_the_whole_text():
             assert shown == text[: min(map(text.index, found) if found else partial, default=None)]
         assert matcher.matched == (found[0] if found else None)
         assert shown + matcher.flush() == (shown if found else text)
+
+
+def test_a_pair_is_one_sequence_with_segments():
+    tokenizer = Tokenizer.load("cross-encoder/ms-marco-MiniLM-L6-v2")
+    assert tokenizer.encode_pair("a", "b") == ([101, 1037, 102, 1038, 102], [0, 0, 0, 1, 1])

@@ -216,3 +216,33 @@ def test_a_real_vocabulary(kind):
         fields = {field: grammar, "n": 4, "temperature": 1, "seed": 0, "max_new_tokens": 200}
         found = completes(stub.Generate(request(tokenizer.encode("Example: "), **fields)))
     assert all(is_valid(tokenizer.decode(each.output_ids)) for each in found) and len(found) == 4
+
+
+def chained(links):
+    rules = [f"r{i} ::= r{i + 1}" for i in range(links)]
+    refer = {
+        f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}}
+        for i in range(links // 2)
+    }
+    schema = {"$ref": "#/$defs/d0", "$defs": refer | {f"d{links // 2}": {"type": "null"}}}
+    ebnf = "\n".join(["root ::= r0", *rules, f'r{links} ::= "a"'])
+    return [{"ebnf_grammar": ebnf}, {"json_schema": json.dumps(schema)}]
+
+
+def test_a_very_deep_grammar_compiles_or_is_refused(stub):
+    for fields in chained(19_900):
+        assert completes(stub.Generate(request(max_new_tokens=3, **fields)))[0].output_ids
+    for fields in chained(20_100):
+        assert "the limit is 20000" in refusal(stub.Generate(request(**fields)))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"type": "or", "elements": [HI, WORD["content"]]},
+        {"type": "sequence", "elements": [WORD | {"content": ANY, "end": ""}, HI]},
+    ],
+)
+def test_text_that_could_swallow_its_neighbour_is_refused(stub, spec):
+    message = request(structural_tag=json.dumps({"format": spec}))
+    assert "must come last" in refusal(stub.Generate(message))

@@ -179,6 +179,7 @@ def test_bad_media_is_refused_by_name(seer):
             "pixels, but the limit",
             {"image_data": [png(Image.new("1", (8001, 8000)))]},
         ),
+        ("image_data", "200 times", {"image_data": [png(Image.new("1", (60000, 1)))]}),
         ("image_urls", "base64", {"image_urls": ["data:;base64,a"]}),
         ("pixel_values", "has 1 image tokens", {"pixel_values": pixels}),
         ("pixel_values", "the shape must be", {"pixel_values": tensor(torch.ones(1, 3, 8, 8))}),

@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from sglang_ref_server.engine.scheduler import Scheduler
-from sglang_ref_server.rpc import limits
+from sglang_ref_server.rpc import cache_feed, limits
 from tests.support.servers import eventually, serve
 from tests.support.upstream import common, connect, pb, refusal, request
 
@@ -194,3 +194,14 @@ def test_an_abort_logs_its_reason(stub, caplog):
     next(endless)
     assert stub.Abort(pb.AbortRequest(request_id="gone", reason="Stream dropped")).success
     assert "aborted 'gone', for the reason 'Stream dropped'" in caplog.messages
+
+
+def test_nobody_resumes_from_the_middle_of_a_snapshot(monkeypatch):
+    monkeypatch.setattr(limits, "KV_EVENT_HISTORY", 8)
+    monkeypatch.setattr(cache_feed, "_SNAPSHOT_BLOCKS_PER_BATCH", 4)
+    with serve(page_size=1) as server, connect(server.address) as stub:
+        generate(stub, tokens=30)
+        first = next(subscribe(stub))
+        assert first.snapshot.count > 1
+        refusal(subscribe(stub, first.sequence_number), grpc.StatusCode.OUT_OF_RANGE)
+        Mirror().follow(server, subscribe(stub))

@@ -70,8 +70,8 @@ def test_the_prompt_is_that_of_transformers(tiny, tmp_path, name):
 
 
 def test_nothing_is_dropped_in_silence(client):
-    with pytest.raises(UnsupportedError, match="leaves out the tool 'count'"):
-        prompt_ids(SMOLLM, HELLO, tools=TOOLS)
+    with pytest.raises(UnsupportedError, match="leaves out the tools"):
+        prompt_ids(SMOLLM, [{"role": "user", "content": "count and spell"}], tools=TOOLS)
     picture = [{"role": "user", "content": [{"type": "image", "image": b"x"}]}]
     with pytest.raises(UnsupportedError, match="cannot honour images"):
         client.chat(picture)
@@ -134,3 +134,26 @@ def test_images_reach_a_vision_model_in_order(tmp_path):
         chat = client.chat(messages, **options)
         plain = client.generate("Look<image><image>", images=[first, second], **options)
     assert chat.completions == plain.completions and len(chat.prompt_logprobs) == 4 + 32
+
+
+def test_tools_can_be_shared_by_many_chats(client):
+    options = {"tools": TOOLS, "tool_choice": "count", "max_new_tokens": 900}
+    (result,) = client.generate_many([{"messages": HELLO}], **options)
+    assert result.completions[0].tool_calls[0].name == "count"
+
+
+def test_a_constraints_end_stays_out_of_the_text(client):
+    result = client.generate("x", regex="ab", ignore_eos=True, skip_special_tokens=False)
+    assert result.completions[0].text == "ab"
+
+
+def test_a_template_that_opens_the_thinking_block(tiny, tmp_path):
+    words = AutoTokenizer.from_pretrained(tiny.deployment.tokenizer_folder)
+    words.chat_template = "{{ messages[0].content }}<think>\n"
+    words.save_pretrained(tmp_path)
+    with (
+        serve(skip_tokenizer_init=True) as server,
+        SchedulerClient(server.address, tokenizer=tmp_path) as client,
+    ):
+        (reply,) = client.chat(HELLO, max_new_tokens=2, logit_bias={97: 99}).completions
+    assert (reply.reasoning, reply.text) == ("aa", "")

@@ -1,6 +1,7 @@
 """Clients for SGLang's scheduler gRPC protocol.
 
-Tokenizers are in `sglang_scheduler.text`, and the raw stubs in `sglang_scheduler.proto`.
+Tokenizers are in `text`, reshaping in `logprobs`, what servers report in `info`, and the raw stubs
+in `proto`.
 """
 
 import importlib
@@ -15,22 +16,27 @@ from sglang_scheduler.errors import (
     TokenizerError,
     UnsupportedError,
 )
+from sglang_scheduler.info import Health, ModelInfo, ServerInfo
+from sglang_scheduler.options import ChatOptions, GenerateOptions, Tls
 from sglang_scheduler.types import (
+    Classification,
     Completion,
     Delta,
-    GenerateOptions,
     GenerateResult,
-    Health,
-    ModelInfo,
     PromptLogprob,
+    Ranked,
+    Score,
     TokenLogprob,
+    ToolCall,
     Usage,
 )
 
 # The clients load on first use, so that `text`, `types` and `errors` need no gRPC or protobuf.
 if TYPE_CHECKING:
-    from sglang_scheduler._aio import AsyncSchedulerClient, AsyncStream
-    from sglang_scheduler._client import SchedulerClient, Stream
+    from sglang_scheduler._aio import AsyncSchedulerClient
+    from sglang_scheduler._aio_connection import AsyncStream
+    from sglang_scheduler._client import SchedulerClient
+    from sglang_scheduler._connection import Stream
 else:
 
     def __getattr__(name: str) -> type:
@@ -46,6 +52,8 @@ else:
 __all__ = [
     "AsyncSchedulerClient",
     "AsyncStream",
+    "ChatOptions",
+    "Classification",
     "Completion",
     "ContextLengthError",
     "Delta",
@@ -56,12 +64,17 @@ __all__ = [
     "ModelInfo",
     "PromptLogprob",
     "ProtocolError",
+    "Ranked",
     "SchedulerClient",
     "SchedulerError",
+    "Score",
     "ServerError",
+    "ServerInfo",
     "Stream",
+    "Tls",
     "TokenLogprob",
     "TokenizerError",
+    "ToolCall",
     "UnsupportedError",
     "Usage",
 ]

@@ -1,200 +1,221 @@
-"""The blocking client: the channel, deadlines and cancellation."""
+"""The blocking client."""
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
 
-import grpc
-
-from sglang_scheduler import _transport
-from sglang_scheduler._request import Request, check_text, parse_request
-from sglang_scheduler._session import GenerateCall, Plan, Session, TokenizerSource
-from sglang_scheduler._stream import BaseStream
-from sglang_scheduler._transport import QUERY_TIMEOUT_S, Deadline
-from sglang_scheduler._wire import sglang, status
-from sglang_scheduler._wire.rpc import Rpc
-from sglang_scheduler.errors import SchedulerError
-from sglang_scheduler.text import Tokenizer
-from sglang_scheduler.types import (
-    Completion,
-    Delta,
-    GenerateOptions,
-    GenerateResult,
+from sglang_scheduler import _tasks
+from sglang_scheduler._checks import check_text
+from sglang_scheduler._connection import Connection, Stream
+from sglang_scheduler._request import parse_chat, parse_request
+from sglang_scheduler._session import Session, TokenizerSource
+from sglang_scheduler._transport import QUERY_TIMEOUT_S, Deadline, Endpoint
+from sglang_scheduler._wire import sglang, sglang_admin
+from sglang_scheduler.info import (
     Health,
+    KvBatch,
+    Load,
+    LoraAdapter,
     ModelInfo,
+    ProfileOptions,
+    ServerInfo,
 )
+from sglang_scheduler.options import ChatOptions, GenerateOptions, Many, Messages, Tls
+from sglang_scheduler.text import Tokenizer
+from sglang_scheduler.types import Classification, GenerateResult, Prompt, Ranked, Score
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
-
-_T = TypeVar("_T")
-
-
-class Stream(BaseStream):
-    """The events of one request, for one reader. Leaving a `with` block aborts the request."""
-
-    def __init__(self, request: Request, call: GenerateCall, replies: Any) -> None:
-        super().__init__(request)
-        self._replies: Iterator[bytes] = replies
-        self._begin(call, replies.cancel)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Delta | Completion:
-        while not self._events:
-            if self._outcome is not None:
-                self._result()
-                raise StopIteration
-            self._awaited = object()
-            try:
-                self._on_message(next(self._replies))
-            except StopIteration:
-                self._on_end(None)
-            except grpc.RpcError as error:
-                self._on_end(status.from_status(error.code(), error.details()))
-        return self._events.popleft()
-
-    def result(self) -> GenerateResult:
-        """Read to the end, and return what `generate` would."""
-        for _ in self:
-            pass
-        return self._result()
-
-    def close(self) -> None:
-        """Abort the request, from any thread. Unfinished samples end with the reason "abort"."""
-        self._abort()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-
-def _call_later(delay_s: float, function: Callable[[], None]) -> None:
-    timer = threading.Timer(delay_s, function)
-    timer.daemon = True
-    timer.start()
 
 
 class SchedulerClient:
     """A connection to one worker, which threads may share. It connects on first use.
 
-    `target` is `HOST:PORT` or `grpc://HOST:PORT`. `tokenizer` is a folder, a tokenizer.json, a hub
-    name or a `Tokenizer`; by default the server's is fetched once text is needed.
+    `target` is `HOST:PORT`, `grpc://HOST:PORT`, or `grpcs://HOST:PORT` for TLS. `tokenizer` is a
+    folder, a tokenizer.json, a hub name or a `Tokenizer`; by default the server's is fetched once
+    text is needed. `metadata` goes with every call. A call that is UNAVAILABLE before its first
+    reply is tried `max_retries` more times.
     """
 
-    def __init__(self, target: str, *, tokenizer: TokenizerSource = None) -> None:
+    def __init__(
+        self,
+        target: str,
+        *,
+        tokenizer: TokenizerSource = None,
+        tls: bool | Tls = False,
+        metadata: Mapping[str, str] | None = None,
+        max_retries: int = 2,
+    ) -> None:
         self._session = Session(tokenizer)
-        address = _transport.grpc_target(target)
-        self._channel = grpc.insecure_channel(address, _transport.CHANNEL_OPTIONS)
-        self._closed = False
-        self._learning = threading.Lock()
-        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
-        self._streams_lock = threading.Lock()
+        self._io = Connection(Endpoint(target, tls, metadata, max_retries), self._session)
 
-    def generate(
-        self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]
-    ) -> GenerateResult:
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> GenerateResult:
         """Continue a text or a sequence of token ids, and return every sample whole."""
-        with self._start(parse_request(prompt, options, stream=False)) as stream:
-            return stream.result()
+        return self._io.generate(parse_request(prompt, options, stream=False))
 
-    def stream(self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]) -> Stream:
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream:
         """Like `generate`, but yield each sample's `Delta`s as they come, then its `Completion`."""
-        return self._start(parse_request(prompt, options, stream=True))
+        return self._io.start(parse_request(prompt, options, stream=True))
+
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> GenerateResult:
+        """Answer OpenAI-shaped messages, rendered by the model's own chat template."""
+        return self._io.generate(parse_chat(messages, options, stream=False))
+
+    def stream_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Stream:
+        """Like `chat`, but as `stream` does."""
+        return self._io.start(parse_chat(messages, options, stream=True))
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt | Mapping[str, Any]],
+        *,
+        concurrency: int = 32,
+        progress: bool | Callable[[int, int], object] = False,
+        **options: Unpack[ChatOptions],
+    ) -> list[GenerateResult | Exception]:
+        """Return each prompt's result or error, in order.
+
+        An item may be a mapping with "prompt" or "messages", and options of its own. `progress` is
+        True for a bar on standard error, or a function of the counts done and in all.
+        """
+        return self._io.run(_tasks.generate_many(prompts, options, concurrency, progress), None)
+
+    def score(
+        self,
+        context: Prompt,
+        continuation: Prompt,
+        *,
+        lora_id: str | None = None,
+        timeout_s: float | None = None,
+    ) -> Score:
+        """Return how likely the model finds a continuation after a context."""
+        options = {"lora_id": lora_id, "timeout_s": timeout_s}
+        return self._io.run(_tasks.score(self._session, context, continuation, options), timeout_s)
+
+    @overload
+    def embed(
+        self, inputs: Prompt, *, dimensions: int | None = None, timeout_s: float | None = None
+    ) -> list[float]: ...
+    @overload
+    def embed(
+        self, inputs: Many, *, dimensions: int | None = None, timeout_s: float | None = None
+    ) -> list[list[float]]: ...
+    def embed(
+        self, inputs: Any, *, dimensions: int | None = None, timeout_s: float | None = None
+    ) -> Any:
+        """Return one input's vector, or each one's. `dimensions` cuts it, and keeps its norm."""
+        return self._io.run(_tasks.embed(self._session, inputs, dimensions), timeout_s)
+
+    @overload
+    def classify(self, inputs: Prompt, *, timeout_s: float | None = None) -> Classification: ...
+    @overload
+    def classify(self, inputs: Many, *, timeout_s: float | None = None) -> list[Classification]: ...
+    def classify(self, inputs: Any, *, timeout_s: float | None = None) -> Any:
+        """Return a classifier's label for one input, or for each."""
+        return self._io.run(_tasks.classify(self._session, inputs), timeout_s)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        timeout_s: float | None = None,
+    ) -> list[Ranked]:
+        """Return the documents by a cross-encoder's score, best first."""
+        return self._io.run(_tasks.rerank(self._session, query, documents, top_n), timeout_s)
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        plan = _tasks.tokenize(self._session, text, add_special_tokens=add_special_tokens)
+        return self._io.run(plan, None)
+
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        plan = _tasks.detokenize(self._session, token_ids, skip_special_tokens=skip_special_tokens)
+        return self._io.run(plan, None)
+
+    def tokenizer(self, *, timeout_s: float | None = None) -> Tokenizer:
+        """Return the tokenizer that this client uses, loading it if need be."""
+        return self._io.in_turn(self._session.tokenizer(), Deadline(timeout_s))
 
     def abort(self, request_id: str, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> bool:
         """End a request, and return whether the server says that it knew it.
 
         SGLang's own servers also end every request whose id starts with `request_id`.
         """
-        rpc = sglang.abort(check_text("request_id", request_id))
-        with self._streams_lock:
-            streams = [stream for stream in self._streams if stream.request_id == request_id]
-        known = self._call(rpc, Deadline(timeout_s))
-        for stream in streams:
-            stream._end_once_silent(_call_later)
-        return known
+        return self._io.abort(check_text("request_id", request_id), timeout_s)
+
+    def wait_until_ready(self, *, timeout_s: float | None = 300.0) -> None:
+        """Return once the server is up and healthy."""
+        self._io.run(_tasks.wait_until_ready(timeout_s), timeout_s)
 
     def health(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> Health:
         """Ask whether the engine works. A server that is out of reach raises `ServerError`."""
-        return self._call(sglang.health(), Deadline(timeout_s))
+        return self._io.ask(sglang.health(), timeout_s)
 
     def model_info(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> ModelInfo:
-        """Describe the served model."""
-        return self._call(sglang.model_info(), Deadline(timeout_s))
+        return self._io.ask(sglang.model_info(), timeout_s)
 
-    def tokenizer(self, *, timeout_s: float | None = None) -> Tokenizer:
-        """Return the tokenizer that this client uses, loading it if need be."""
-        return self._learn(self._session.tokenizer(), Deadline(timeout_s))
+    def server_info(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> ServerInfo:
+        return self._io.ask(sglang_admin.server_info(), timeout_s)
+
+    def loads(
+        self,
+        *,
+        dp_rank: int | None = None,
+        include: Sequence[str] = (),
+        timeout_s: float | None = QUERY_TIMEOUT_S,
+    ) -> list[Load]:
+        return self._io.ask(sglang_admin.loads(dp_rank, include), timeout_s)
+
+    def flush_cache(self, *, wait_s: float = 0.0, timeout_s: float | None = None) -> bool:
+        """Empty the prefix cache. Return False if requests still run after `wait_s`."""
+        return self._io.ask(sglang_admin.flush_cache(wait_s), timeout_s)
+
+    def start_profile(
+        self, *, timeout_s: float | None = QUERY_TIMEOUT_S, **options: Unpack[ProfileOptions]
+    ) -> str:
+        return self._io.ask(sglang_admin.start_profile(options), timeout_s)
+
+    def stop_profile(self, *, timeout_s: float | None = None) -> str:
+        """Return the server's message, which names the traces."""
+        return self._io.ask(sglang_admin.stop_profile(), timeout_s)
+
+    def load_lora(
+        self,
+        lora_id: str,
+        path: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        pinned: bool = False,
+        timeout_s: float | None = None,
+    ) -> list[str]:
+        """Load a folder on the server, and return the ids of all loaded adapters."""
+        return self._io.ask(
+            sglang_admin.load_lora(lora_id, os.fspath(path), name, pinned), timeout_s
+        )
+
+    def unload_lora(
+        self, lora_id: str, *, name: str | None = None, timeout_s: float | None = QUERY_TIMEOUT_S
+    ) -> list[str]:
+        return self._io.ask(sglang_admin.unload_lora(lora_id, name), timeout_s)
+
+    def list_loras(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> list[LoraAdapter]:
+        return self._io.ask(sglang_admin.list_loras(), timeout_s)
+
+    def kv_events(
+        self, *, after: int = 0, timeout_s: float | None = None
+    ) -> Generator[KvBatch, None, None]:
+        """Follow the prefix cache, from the start or after a batch. Close it to stop."""
+        return self._io.kv_events(after, timeout_s)
 
     def close(self) -> None:
         """Disconnect. Calls in progress, and any later ones, fail with CANCELLED."""
-        self._closed = True
-        self._channel.close()
+        self._io.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
-
-    def _start(self, request: Request) -> Stream:
-        deadline = Deadline(request.timeout_s)
-        if not self._session.is_ready_for(request):
-            self._learn(self._session.learn(request), deadline)
-        call = self._run(self._session.prepare(request), deadline)
-        stream = Stream(request, call, self._send(call.path, call.payload, deadline))
-        with self._streams_lock:
-            self._streams.add(stream)
-        return stream
-
-    def _learn(self, plan: Plan[_T], deadline: Deadline) -> _T:
-        if not self._learning.acquire(timeout=deadline.remaining_s() or -1):
-            raise deadline.error()
-        try:
-            return self._run(plan, deadline)
-        finally:
-            self._learning.release()
-
-    def _run(self, plan: Plan[_T], deadline: Deadline) -> _T:
-        try:
-            step = next(plan)
-            while True:
-                try:
-                    result = self._call(step, deadline) if isinstance(step, Rpc) else step()
-                except SchedulerError as error:
-                    step = plan.throw(error)
-                else:
-                    step = plan.send(result)
-        except StopIteration as done:
-            value: _T = done.value
-            return value
-
-    def _call(self, rpc: Rpc[_T], deadline: Deadline) -> _T:
-        call = self._send(rpc.path, rpc.payload, deadline)
-        replies, size = [], 0
-        try:
-            for reply in call:
-                rpc.check_size(size := size + len(reply))
-                replies.append(reply)
-        except grpc.RpcError as error:
-            raise status.from_status(error.code(), error.details()) from None
-        finally:
-            call.cancel()
-        return rpc.decode(replies)
-
-    def _send(self, path: str, payload: bytes, deadline: Deadline) -> Any:
-        # On the wire a unary call is a stream of one reply, so one kind of call serves for all.
-        try:
-            method: Any = self._channel.unary_stream(path)
-            return method(payload, timeout=deadline.remaining_s())
-        except ValueError:
-            if self._closed:
-                raise _transport.closed_error() from None
-            raise

@@ -1,8 +1,11 @@
 """Splits a Generate stream by sample, and checks that each one ends exactly once."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from sglang_scheduler._chat import Chat
+from sglang_scheduler._reply import MARKERS, ReplyReader
 from sglang_scheduler._request import Request
 from sglang_scheduler._sample_text import SampleText
 from sglang_scheduler._update import Finish, Update
@@ -14,6 +17,7 @@ from sglang_scheduler.types import (
     GenerateResult,
     PromptLogprob,
     TokenLogprob,
+    ToolCall,
     Usage,
 )
 
@@ -22,12 +26,14 @@ from sglang_scheduler.types import (
 class _Sample:
     index: int
     text: SampleText | None
+    reply: ReplyReader | None
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
     completion: Completion | None = None
 
-    def snapshot(self, finish: Finish | None) -> Completion:
+    def snapshot(self, finish: Finish | None, request: Request) -> Completion:
         return Completion(
             index=self.index,
             token_ids=self.token_ids,
@@ -36,6 +42,11 @@ class _Sample:
             matched_stop=finish.matched_stop if finish else None,
             logprobs=self.logprobs,
             next_token_logprobs=finish.next_token_logprobs if finish else {},
+            reasoning="".join(self.thoughts).strip() or None,
+            reasoning_tokens=finish.reasoning_tokens if finish else 0,
+            tool_calls=self.reply.calls if self.reply else [],
+            hidden_states=finish.hidden_states if finish else [],
+            _parse=request.parse,
         )
 
 
@@ -66,16 +77,21 @@ class Demux:
 
         sample.token_ids += update.token_ids
         sample.logprobs += update.logprobs
-        text = None
+        text, reasoning = None, ""
+        calls: Sequence[ToolCall] = ()
         if sample.text is not None:
             text = sample.text.push(update.token_ids)
             if update.finish is not None:
                 text += sample.text.finish(update.finish)
+            if sample.reply is not None:
+                text, reasoning, calls = sample.reply.push(text, final=update.finish is not None)
+                sample.thoughts.append(reasoning)
             sample.pieces.append(text)
-        if update.token_ids or text:
-            self._events.append(Delta(update.index, update.token_ids, text, update.logprobs))
+        if update.token_ids or text or reasoning or calls:
+            delta = Delta(update.index, update.token_ids, text, update.logprobs, reasoning, calls)
+            self._events.append(delta)
         if update.finish is not None:
-            sample.completion = sample.snapshot(update.finish)
+            sample.completion = sample.snapshot(update.finish, self._request)
             self._events.append(sample.completion)
 
     def abort(self) -> None:
@@ -88,7 +104,9 @@ class Demux:
         samples = map(self._sample, range(self._request.n))
         result = GenerateResult(
             request_id=self._request.request_id,
-            completions=[sample.completion or sample.snapshot(None) for sample in samples],
+            completions=[
+                sample.completion or sample.snapshot(None, self._request) for sample in samples
+            ],
             prompt_logprobs=self._prompt_logprobs,
             usage=self.usage(),
         )
@@ -111,6 +129,18 @@ class Demux:
         if index not in self._samples:
             if index >= self._request.n:
                 raise ProtocolError(f"the server sent sample {index}, but n is {self._request.n}")
-            text = SampleText(self._tokenizer, self._request) if self._tokenizer else None
-            self._samples[index] = _Sample(index, text)
+            self._samples[index] = _Sample(index, *self._readers())
         return self._samples[index]
+
+    def _readers(self) -> tuple[SampleText | None, ReplyReader | None]:
+        request, tokenizer = self._request, self._tokenizer
+        if tokenizer is None:
+            return None, None
+        chat = request.prompt if isinstance(request.prompt, Chat) else None
+        if chat is None and not request.require_reasoning:
+            return SampleText(tokenizer, request, frozenset()), None
+        names = chat.tools.names if chat and chat.tools else ()
+        reader = ReplyReader(names, thinking=request.require_reasoning or request.opens_thinking)
+        markers = MARKERS if names else MARKERS[:2]
+        shown = {i for i in tokenizer.special_token_ids if tokenizer.token_text(i) in markers}
+        return SampleText(tokenizer, request, shown), reader

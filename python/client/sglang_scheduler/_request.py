@@ -3,24 +3,23 @@
 SGLang's own servers check none of the ranges, and read some zeros as "unset".
 """
 
-import math
-import numbers
-import operator
+import dataclasses
+import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
-_INT32_MAX = 2**31 - 1
-# Floats travel as float32, where anything smaller would arrive as 0 and anything larger as inf.
-_FLOAT32_MIN, _FLOAT32_MAX = 1.2e-38, 3.4e38
+from sglang_scheduler import _checks
+from sglang_scheduler._chat import Chat, read_messages
+from sglang_scheduler._tools import read_tools
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """`GenerateOptions` describes the fields."""
 
-    prompt: str | tuple[int, ...]
+    prompt: str | tuple[int, ...] | Chat
     stream: bool
     request_id: str
     decode: bool
@@ -43,12 +42,33 @@ class Request:
     top_logprobs: int = 0
     token_ids_logprob: tuple[int, ...] = ()
     prompt_logprobs: bool = False
+    prompt_logprobs_from: int = 0
+    regex: str | None = None
+    json_schema: str | None = None
+    parse: Callable[[str], Any] | None = None
+    ebnf: str | None = None
+    structural_tag: str | None = None
+    lora_id: str | None = None
+    priority: int | None = None
+    cache_salt: str | None = None
+    images: tuple[bytes | str, ...] = ()
+    hidden_states: bool = False
+    input_embeds: list[float] | None = None
+    logit_processor: str | None = None
+    require_reasoning: bool = False
+    opens_thinking: bool = False  # The chat template has.
+    request_fields: Mapping[str, Any] | None = None
+    metadata: tuple[tuple[str, str], ...] = ()
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     no_stop_trim: bool = False
     stream_interval: int | None = None
     custom_params: Mapping[str, Any] | None = None
     timeout_s: float | None = None
+
+    @property
+    def is_constrained(self) -> bool:
+        return any(getattr(self, name) for name in _CONSTRAINTS)
 
 
 def parse_request(prompt: object, options: Mapping[str, object], *, stream: bool) -> Request:
@@ -60,16 +80,22 @@ def parse_request(prompt: object, options: Mapping[str, object], *, stream: bool
         if value is not None or name not in _NONE_IS_DEFAULT:
             fields[name] = _CHECKS[name](name, value)
 
+    if len(constraints := [name for name in _CONSTRAINTS if name in fields]) > 1:
+        raise ValueError(f"{' and '.join(constraints)} cannot be combined")
+    if "json_schema" in fields:
+        fields["parse"] = getattr(options["json_schema"], "model_validate_json", json.loads)
+    if "prompt_logprobs_from" in fields and not fields.setdefault("prompt_logprobs", True):
+        raise ValueError("prompt_logprobs=False contradicts prompt_logprobs_from")
     implying = [name for name in _IMPLY_LOGPROBS if fields.get(name)]
     if not fields.setdefault("logprobs", bool(implying)) and implying:
         raise ValueError(f"logprobs=False contradicts {implying[0]}")
-    fields.setdefault("decode", isinstance(prompt, str))
+    fields.setdefault("decode", isinstance(prompt, str | Chat) or "parse" in fields)
     # One length for all, as upstream aborts every id that starts with the one it is given.
     fields.setdefault("request_id", os.urandom(16).hex())
     if isinstance(prompt, Set):
         raise TypeError("prompt must be a sequence of token ids, but a set has no order")
-    if not isinstance(prompt, str):
-        prompt = _token_ids("prompt", prompt)
+    if not isinstance(prompt, str | Chat):
+        prompt = _checks.token_ids("prompt", prompt)
 
     request = Request(prompt=prompt, stream=stream, **fields)
     if request.max_new_tokens is not None and request.min_new_tokens > request.max_new_tokens:
@@ -80,128 +106,83 @@ def parse_request(prompt: object, options: Mapping[str, object], *, stream: bool
     return request
 
 
+def parse_chat(messages: object, options: Mapping[str, object], *, stream: bool) -> Request:
+    rest = dict(options)
+    tools = read_tools(rest.pop("tools", None), rest.pop("tool_choice", None))
+    variables = _checks.mapping("template_variables", rest.pop("template_variables", None) or {})
+    read, images = read_messages(messages)
+    if rest.get("images"):
+        raise ValueError("a chat's images belong in its messages")
+    if tools and (given := [name for name in _CONSTRAINTS if rest.get(name) is not None]):
+        raise ValueError(f"{given[0]} cannot be combined with tools")
+    if tools and rest.get("decode") is False:
+        raise ValueError("decode=False cannot be combined with tools")
+    chat = Chat(messages=read, tools=tools, variables=variables)
+    request = parse_request(chat, rest | {"images": images}, stream=stream)
+    if tools and tools.schema:
+        return dataclasses.replace(request, json_schema=_checks.json_text("tools", tools.schema))
+    return request
+
+
 def _unknown_keyword(name: str) -> str:
     import difflib
 
-    close = difflib.get_close_matches(name, _CHECKS, n=1)
+    close = difflib.get_close_matches(name, [*_CHECKS, *CHAT_ONLY], n=1)
+    if name in CHAT_ONLY:
+        return f"{name} is only for chats"
     return f"unknown keyword {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
 
 
-_Check = Callable[[str, Any], Any]
-
-
-def _integer(low: int, high: int = _INT32_MAX) -> _Check:
-    def check(name: str, value: Any) -> int:
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"{name} must be an integer, got {value!r}")
-        if not low <= value <= high:
-            raise ValueError(f"{name} must be from {low} to {high}, got {value}")
-        return operator.index(value)
-
-    return check
-
-
-def _number(low: float, high: float, allowed: str) -> _Check:
-    def check(name: str, value: Any) -> float:
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
-            raise TypeError(f"{name} must be a number, got {value!r}")
-        if not low <= float(value) <= high:  # NaN fails too.
-            raise ValueError(f"{name} must be {allowed}, got {value}")
-        return float(value)
-
-    return check
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
-    return value
-
-
-def check_text(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be a string, got {value!r}")
-    if not value:
-        raise ValueError(f"{name} must not be an empty string")
-    return value
-
-
-def _top_k(name: str, value: Any) -> int:
-    top_k: int = _integer(-1)(name, value)
-    if top_k == 0:
-        raise ValueError(f"{name} must be -1 (off) or at least 1, got 0")
-    return top_k
-
-
-def _token_limit(name: str, value: Any) -> int | None:
-    return None if value is None else _integer(0)(name, value)
-
-
-def _stops(name: str, value: Any) -> tuple[str, ...]:
-    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
-        value = [value]
-    return tuple(check_text(name, stop) for stop in value)
-
-
-def _token_ids(name: str, value: Any) -> tuple[int, ...]:
-    if isinstance(value, str | bytes | bytearray | Mapping):
-        raise TypeError(f"{name} must be a sequence of token ids, got {type(value).__name__}")
-    try:
-        ids = tuple(map(operator.index, value))
-    except TypeError as error:
-        raise TypeError(f"{name} must be a sequence of token ids: {error}") from None
-    for extreme in (min(ids), max(ids)) if ids else ():
-        _integer(0)(f"a token id in {name}", extreme)
-    return ids
-
-
-def _mapping(name: str, value: Any) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"{name} must be a mapping, got {type(value).__name__}")
-    return dict(value)
-
-
-def _logit_bias(name: str, value: Any) -> dict[int, float]:
-    token_id, bias = _integer(0), _number(-math.inf, _FLOAT32_MAX, "finite or -inf")
-    return {
-        token_id(f"a key of {name}", key): bias(f"{name}[{key}]", amount)
-        for key, amount in _mapping(name, value).items()
-    }
-
-
-check_timeout = _number(_FLOAT32_MIN, 1e9, "above 0 and at most 1e9, or None")
-
-_CHECKS: Mapping[str, _Check] = {
-    "n": _integer(1),
-    "max_new_tokens": _token_limit,
-    "min_new_tokens": _integer(0),
-    "temperature": _number(0, _FLOAT32_MAX, "finite and at least 0"),
-    "top_p": _number(_FLOAT32_MIN, 1, "in (0, 1]"),
-    "top_k": _top_k,
-    "min_p": _number(0, 1, "in [0, 1]"),
-    "frequency_penalty": _number(-2, 2, "in [-2, 2]"),
-    "presence_penalty": _number(-2, 2, "in [-2, 2]"),
-    "repetition_penalty": _number(_FLOAT32_MIN, 2, "in (0, 2]"),
-    "logit_bias": _logit_bias,
-    "seed": _integer(0),
-    "stop": _stops,
-    "stop_token_ids": _token_ids,
-    "ignore_eos": _flag,
-    "logprobs": _flag,
-    "top_logprobs": _integer(0),
-    "token_ids_logprob": _token_ids,
-    "prompt_logprobs": _flag,
-    "decode": _flag,
-    "skip_special_tokens": _flag,
-    "spaces_between_special_tokens": _flag,
-    "no_stop_trim": _flag,
-    "stream_interval": _integer(1),
-    "custom_params": _mapping,
-    "request_id": check_text,
-    "timeout_s": check_timeout,
+_CHECKS: Mapping[str, _checks.Check] = {
+    "n": _checks.integer(1),
+    "max_new_tokens": _checks.token_limit,
+    "min_new_tokens": _checks.integer(0),
+    "temperature": _checks.number(0, _checks.FLOAT32_MAX, "finite and at least 0"),
+    "top_p": _checks.number(_checks.FLOAT32_MIN, 1, "in (0, 1]"),
+    "top_k": _checks.top_k,
+    "min_p": _checks.number(0, 1, "in [0, 1]"),
+    "frequency_penalty": _checks.number(-2, 2, "in [-2, 2]"),
+    "presence_penalty": _checks.number(-2, 2, "in [-2, 2]"),
+    "repetition_penalty": _checks.number(_checks.FLOAT32_MIN, 2, "in (0, 2]"),
+    "logit_bias": _checks.logit_bias,
+    "seed": _checks.integer(0),
+    "stop": _checks.stops,
+    "stop_token_ids": _checks.token_ids,
+    "ignore_eos": _checks.flag,
+    "logprobs": _checks.flag,
+    "top_logprobs": _checks.integer(0),
+    "token_ids_logprob": _checks.token_ids,
+    "prompt_logprobs": _checks.flag,
+    "prompt_logprobs_from": _checks.integer(0),
+    "regex": _checks.check_text,
+    "json_schema": _checks.schema,
+    "ebnf": _checks.check_text,
+    "structural_tag": _checks.json_text,
+    "lora_id": _checks.check_text,
+    "priority": _checks.integer(-(2**31)),
+    "cache_salt": _checks.check_text,
+    "images": _checks.images,
+    "hidden_states": _checks.flag,
+    "input_embeds": _checks.vectors,
+    "logit_processor": _checks.check_text,
+    "require_reasoning": _checks.flag,
+    "request_fields": _checks.mapping,
+    "metadata": _checks.metadata,
+    "decode": _checks.flag,
+    "skip_special_tokens": _checks.flag,
+    "spaces_between_special_tokens": _checks.flag,
+    "no_stop_trim": _checks.flag,
+    "stream_interval": _checks.integer(1),
+    "custom_params": _checks.mapping,
+    "request_id": _checks.check_text,
+    "timeout_s": _checks.check_timeout,
 }
 _IMPLY_LOGPROBS = ("top_logprobs", "token_ids_logprob", "prompt_logprobs")
+_CONSTRAINTS = ("regex", "json_schema", "ebnf", "structural_tag")
+CHAT_ONLY = ("tools", "tool_choice", "template_variables")
 _NONE_IS_DEFAULT = frozenset(
     {"logit_bias", "seed", "stop", "stop_token_ids", "token_ids_logprob", "decode"}
-    | {"stream_interval", "custom_params", "request_id", "timeout_s"}
+    | {"stream_interval", "custom_params", "request_id", "timeout_s", *_CONSTRAINTS}
+    | {"prompt_logprobs_from", "lora_id", "priority", "cache_salt", "images", "input_embeds"}
+    | {"logit_processor", "request_fields", "metadata"}
 )

@@ -1,26 +1,29 @@
 """One sample's text as it grows: whole characters, without whatever stops it."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from sglang_scheduler._request import Request
 from sglang_scheduler._update import Finish
-from sglang_scheduler.text import StopMatcher, Tokenizer
+from sglang_scheduler.text import IncrementalDecoder, StopMatcher, Tokenizer
 
 
 class SampleText:
     """The result does not depend on how the tokens were split into messages."""
 
-    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
-        self._decoder = tokenizer.decoder(skip_special_tokens=request.skip_special_tokens)
+    def __init__(self, tokenizer: Tokenizer, request: Request, shown: Set[int]) -> None:
+        """The special tokens in `shown` are kept as they are, for whoever reads the text next."""
+        specials = tokenizer.special_token_ids - shown
+        skipped = specials if request.skip_special_tokens else ()
+        self._decoder = IncrementalDecoder(tokenizer.token_bytes, skipped)
         self._filter = _StopFilter(tokenizer, request) if request.stop else None
         spaced = request.spaces_between_special_tokens and not request.skip_special_tokens
-        self._spaced_ids = tokenizer.special_token_ids if spaced else frozenset()
+        self._spaced_ids = specials if spaced else frozenset()
         self._previous_id: int | None = None
         # A stop token is streamed before the message that names it, so likely ones have to wait.
         # Any other "matched" token ended a grammar, and belongs to the text.
         self._suspects: frozenset[int | None] = frozenset()
-        if not (request.no_stop_trim or request.ignore_eos):
+        if not request.no_stop_trim and (request.is_constrained or not request.ignore_eos):
             self._suspects = tokenizer.special_token_ids.union(
                 request.stop_token_ids, [tokenizer.eos_token_id]
             )

@@ -1,28 +1,25 @@
-"""What a client must learn from a server before it generates, without the I/O.
+"""What a client must learn from a server before it generates, and the call that it then makes."""
 
-A plan is a generator. It yields each step that blocks, and a client sends back the step's result
-or throws in its error: so one body of logic serves threads and asyncio alike.
-"""
-
+import dataclasses
 import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias
 
 from grpc import StatusCode
 
+from sglang_scheduler._chat import Chat
+from sglang_scheduler._own_stops import OwnStops
+from sglang_scheduler._reply import THINK
 from sglang_scheduler._request import Request
+from sglang_scheduler._steps import InTurn, Plan
 from sglang_scheduler._update import Update
-from sglang_scheduler._wire import sglang
-from sglang_scheduler._wire.rpc import Rpc
+from sglang_scheduler._wire import sglang, sglang_admin
 from sglang_scheduler._wire.sglang_stream import StreamReader
 from sglang_scheduler.errors import ServerError, TokenizerError, UnsupportedError
 from sglang_scheduler.text import Tokenizer
 
-_T = TypeVar("_T")
-Plan: TypeAlias = Generator[Rpc[Any] | Callable[[], Any], Any, _T]
-"""A step is a call to the server, or a function that is too slow for an event loop."""
 TokenizerSource: TypeAlias = Tokenizer | str | os.PathLike[str] | None
 
 # How servers say that they have nothing to give, as opposed to being out of reach. Upstream's
@@ -42,11 +39,13 @@ class GenerateCall:
     path: str
     payload: bytes
     read: Callable[[bytes], Update | None]
+    request: Request
     tokenizer: Tokenizer | None
+    own_stops: OwnStops | None
 
 
 class Session:
-    """Remembers one server's tokenizer and extensions. Run one learning plan at a time."""
+    """Remembers one server's tokenizer and extensions. Plans that learn them run `InTurn`."""
 
     def __init__(self, tokenizer: TokenizerSource) -> None:
         if not isinstance(tokenizer, Tokenizer | str | os.PathLike | None):
@@ -58,46 +57,72 @@ class Session:
         self._tokenizer: Tokenizer | None = None
         self._can_encode = False
         self._extensions: frozenset[str] | None = None
-
-    def is_ready_for(self, request: Request) -> bool:
-        """Whether `learn` has nothing to do."""
-        return next(self.learn(request), None) is None
-
-    def learn(self, request: Request) -> Plan[None]:
-        if request.seed is not None and self._extensions is None:
-            try:
-                self._extensions = yield sglang.extensions()
-            except ServerError as error:
-                if error.code is not StatusCode.UNIMPLEMENTED:
-                    raise
-                self._extensions = frozenset()
-        if request.decode or isinstance(request.prompt, str):
-            tokenizer = yield from self.tokenizer()
-            if isinstance(request.prompt, str) and not self._can_encode:
-                yield partial(tokenizer.encode, "")  # Builds the encoder once, not once a thread.
-                self._can_encode = True
+        self._matches_stops = True
 
     def prepare(self, request: Request) -> Plan[GenerateCall]:
-        """Run `learn` first."""
-        if request.seed is not None and sglang.SEED_EXTENSION not in (self._extensions or ()):
-            raise UnsupportedError(
-                "this server cannot honour seed: the protocol has none, and GetServerInfo does "
-                f"not list the extension {sglang.SEED_EXTENSION!r}"
-            )
-        ids: Sequence[int]
-        if isinstance(request.prompt, str):
-            ids = yield partial((yield from self.tokenizer()).encode, request.prompt)
-        else:
-            ids = request.prompt
+        needed = sglang.extensions_for(request)
+        if (needed or request.stop) and self._extensions is None:
+            yield InTurn(self._learn_extensions())
+        for option, extension in needed.items():
+            if extension not in (self._extensions or ()):
+                raise UnsupportedError(
+                    f"this server cannot honour {option}: GetServerInfo does not list the "
+                    f"extension {extension!r}"
+                )
+        request, ids = yield from self._encode(request)
         if not ids:
             raise ValueError("prompt must have at least one token")
-        tokenizer = None
-        if request.decode:
-            tokenizer = yield from self.tokenizer()
-            tokenizer.decoder()  # One that cannot decode fails before the server does any work.
-        payload = sglang.generate_payload(request, ids)
-        read = StreamReader(request, ids).read
-        return GenerateCall(sglang.GENERATE_PATH, payload, read, tokenizer)
+        if request.prompt_logprobs_from >= len(ids) and not request.images:
+            raise ValueError(f"prompt_logprobs_from must be below the prompt's length, {len(ids)}")
+        sent, tokenizer, own_stops = request, None, None
+        if request.decode or (request.stop and not self._matches_stops):
+            loaded: Tokenizer = self._tokenizer or (yield InTurn(self.tokenizer()))
+            loaded.decoder()  # One that cannot decode fails before the server does any work.
+            tokenizer = loaded if request.decode else None
+            if request.stop and not self._matches_stops:
+                if request.hidden_states:
+                    raise UnsupportedError("this server cannot combine stop with hidden_states")
+                sent = dataclasses.replace(request, stop=(), stream=True)
+                own_stops = OwnStops(request, loaded)
+        payload = sglang.generate_payload(sent, ids)
+        reader = StreamReader(sent, ids, tokenizer.token_text if tokenizer else lambda _: None)
+        return GenerateCall(
+            sglang.GENERATE_PATH, payload, reader.read, request, tokenizer, own_stops
+        )
+
+    def _encode(self, request: Request) -> Plan[tuple[Request, Sequence[int]]]:
+        if isinstance(prompt := request.prompt, tuple):
+            return request, prompt
+        tokenizer = self._tokenizer if self._can_encode else (yield InTurn(self.encoder()))
+        assert tokenizer is not None
+        if not isinstance(prompt, Chat):
+            return request, (yield partial(tokenizer.encode, prompt))
+        text = yield partial(prompt.render, tokenizer)
+        if text.rstrip().endswith(THINK):
+            # The server need only know if it is to hold back a constraint.
+            tell = request.require_reasoning or request.is_constrained
+            request = dataclasses.replace(request, opens_thinking=True, require_reasoning=tell)
+        return request, (yield partial(tokenizer.encode, text, add_special_tokens=False))
+
+    def _learn_extensions(self) -> Plan[None]:
+        if self._extensions is not None:
+            return
+        try:
+            info = yield sglang_admin.server_info()
+        except ServerError as error:
+            if error.code is not StatusCode.UNIMPLEMENTED:
+                raise
+            self._extensions = frozenset()
+        else:
+            self._matches_stops = not info.server_args.get("skip_tokenizer_init")
+            self._extensions = frozenset(map(str, info.extensions))
+
+    def encoder(self) -> Plan[Tokenizer]:
+        tokenizer = yield from self.tokenizer()
+        if not self._can_encode:
+            yield partial(tokenizer.encode, "")  # Builds the encoder once, not once a thread.
+            self._can_encode = True
+        return tokenizer
 
     def tokenizer(self) -> Plan[Tokenizer]:
         if self._tokenizer is None:

@@ -21,6 +21,7 @@ class BaseStream:
         self._demux = Demux(request, None, self._events)
         self._cancel_call: Callable[[], object] = lambda: None
         self._aborted = False
+        self._has_heard = False
         self._awaited: object | None = None  # A new object for each message that is waited for.
         self._outcome: GenerateResult | SchedulerError | None = None
 
@@ -35,8 +36,8 @@ class BaseStream:
         return self._demux.usage()
 
     def _begin(self, call: GenerateCall, cancel: Callable[[], object]) -> None:
-        self._read = call.read
-        self._demux = Demux(self._request, call.tokenizer, self._events)
+        self._read, self._own_stops = call.read, call.own_stops
+        self._demux = Demux(call.request, call.tokenizer, self._events)
         self._cancel_call = cancel
 
     def _abort(self) -> None:
@@ -64,13 +65,23 @@ class BaseStream:
         call_later(_transport.ABORT_GRACE_S, check)
 
     def _on_message(self, data: bytes) -> None:
-        self._awaited = None
+        self._awaited, self._has_heard = None, True
         try:
-            if (update := self._read(data)) is not None:
+            update, stops = self._read(data), self._own_stops
+            if update is not None and stops is not None:
+                update = stops.apply(update)
+            if update is not None:
                 self._demux.feed(update)
+            if stops is not None and stops.leaves_nothing_to_wait_for:
+                self._abort()
+                self._on_end(None)
         except SchedulerError as error:
             self._outcome = error
             self._cancel_call()
+
+    def _pause_before_retry(self, error: ServerError, retries: _transport.Retries) -> float | None:
+        """Once output has come, a second try could repeat or contradict it."""
+        return None if self._has_heard or self._aborted else retries.pause_s(error)
 
     def _on_end(self, error: ServerError | None) -> None:
         if self._aborted and (error is None or error.code is StatusCode.CANCELLED):

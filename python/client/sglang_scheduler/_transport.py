@@ -1,14 +1,20 @@
 """Addresses, channel settings and deadlines, for both clients."""
 
+import random
 import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
+import grpc
 from grpc import StatusCode
 
-from sglang_scheduler._request import check_text, check_timeout
+from sglang_scheduler import _checks
 from sglang_scheduler._wire.rpc import MAX_MESSAGE_BYTES
 from sglang_scheduler.errors import ServerError
+from sglang_scheduler.options import Tls
 
-CHANNEL_OPTIONS = (
+_CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # SGLang up to 0.5.9 drops a quiet call that is pinged more often than every five minutes.
@@ -17,18 +23,48 @@ CHANNEL_OPTIONS = (
     # With its retry layer on, grpcio 1.64 to 1.71 can hang past any deadline in a blocking
     # streaming call made after the server has gone.
     ("grpc.enable_retries", 0),
+    # Or a retry would fail at once, while the channel waits a second to reconnect.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
 )
 QUERY_TIMEOUT_S = 60.0  # Upstream's HealthCheck alone may take 20 s.
 # After Abort, upstream may leave the stream open for ever. This is how long it gets to end it.
 ABORT_GRACE_S = 1.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 8.0
+_JITTER = random.SystemRandom()  # Leaves a script's seeded generator alone.
 
 
-def grpc_target(target: str) -> str:
-    """Take off `grpc://`. gRPC's own schemes, such as `unix:` and `dns:`, pass through."""
-    address = check_text("target", target).strip().removeprefix("grpc://").rstrip("/")
-    if not address or address.startswith(("http://", "https://", "grpcs://")):
-        raise ValueError(f"target must be HOST:PORT or grpc://HOST:PORT, got {target!r}")
-    return address
+class Endpoint:
+    """Where and how a client connects. gRPC's own schemes, such as `unix:`, pass through."""
+
+    def __init__(
+        self, target: str, tls: bool | Tls, metadata: Mapping[str, str] | None, max_retries: int
+    ) -> None:
+        address = _checks.check_text("target", target).strip()
+        tls = tls or address.startswith("grpcs://")
+        self._address = address.removeprefix("grpc://").removeprefix("grpcs://").rstrip("/")
+        if not self._address or self._address.startswith(("http://", "https://")):
+            raise ValueError(f"target must be HOST:PORT or grpc://HOST:PORT, got {target!r}")
+        self._credentials = _credentials(Tls() if tls is True else tls) if tls else None
+        self.metadata = _checks.metadata("metadata", metadata or {})
+        self.max_retries: int = _checks.integer(0)("max_retries", max_retries)
+
+    def open(self, module: Any) -> Any:
+        """A channel of `grpc` or `grpc.aio`."""
+        if self._credentials is None:
+            return module.insecure_channel(self._address, _CHANNEL_OPTIONS)
+        return module.secure_channel(self._address, self._credentials, _CHANNEL_OPTIONS)
+
+
+def _credentials(tls: Tls) -> grpc.ChannelCredentials:
+    if not isinstance(tls, Tls):
+        raise TypeError(f"tls must be True, False or a Tls, got {type(tls).__name__}")
+    if (tls.cert_file is None) != (tls.key_file is None):
+        raise ValueError("tls needs cert_file and key_file together")
+    files = (tls.ca_file, tls.key_file, tls.cert_file)
+    return grpc.ssl_channel_credentials(
+        *(None if f is None else Path(f).read_bytes() for f in files)
+    )
 
 
 def closed_error() -> ServerError:
@@ -41,7 +77,7 @@ class Deadline:
     def __init__(self, timeout_s: float | None) -> None:
         self._end: float | None = None
         if timeout_s is not None:
-            self._end = time.monotonic() + check_timeout("timeout_s", timeout_s)
+            self._end = time.monotonic() + _checks.check_timeout("timeout_s", timeout_s)
 
     def remaining_s(self) -> float | None:
         """Raises once the time is up."""
@@ -51,6 +87,24 @@ class Deadline:
             raise self.error()
         return remaining_s
 
+    def allows(self, seconds: float) -> bool:
+        return self._end is None or time.monotonic() + seconds < self._end
+
     @staticmethod
     def error() -> ServerError:
         return ServerError(StatusCode.DEADLINE_EXCEEDED, "timeout_s passed before the call began")
+
+
+class Retries:
+    """Of one call."""
+
+    def __init__(self, count: int, deadline: Deadline) -> None:
+        self._left, self._deadline, self._pause_s = count, deadline, _FIRST_PAUSE_S
+
+    def pause_s(self, error: ServerError) -> float | None:
+        """How long to wait before the next try; None if there is to be none."""
+        pause_s = self._pause_s * _JITTER.uniform(0.75, 1.25)
+        if error.code is not StatusCode.UNAVAILABLE or not self._left:
+            return None
+        self._left, self._pause_s = self._left - 1, min(2 * self._pause_s, _LONGEST_PAUSE_S)
+        return pause_s if self._deadline.allows(2 * pause_s) else None

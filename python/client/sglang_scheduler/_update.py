@@ -10,6 +10,8 @@ class Finish:
     reason: str
     matched_stop: int | str | None = None
     next_token_logprobs: dict[int, float] = field(default_factory=dict)
+    reasoning_tokens: int = 0
+    hidden_states: list[list[float]] = field(default_factory=list)
 
 
 @dataclass(slots=True)  # Not frozen: that triples the cost of making one, once per message.

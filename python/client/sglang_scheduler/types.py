@@ -1,69 +1,15 @@
-"""What callers pass to the clients and get back from them."""
+"""What the clients give back."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypedDict
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
+from sglang_scheduler._json import plain
 
-class GenerateOptions(TypedDict, total=False):
-    """The keywords of `generate` and `stream`. Sampling keywords have SGLang's names."""
-
-    n: int
-    """How many samples to draw. Default 1."""
-    max_new_tokens: int | None
-    """Default 128. None runs until the context is full; 0 only reads the prompt."""
-    min_new_tokens: int
-    """EOS and `stop_token_ids` cannot be drawn before this many tokens. Default 0."""
-    temperature: float
-    """Default 1; 0 is greedy."""
-    top_p: float
-    """Default 1, which is off."""
-    top_k: int
-    """Default -1, which is off."""
-    min_p: float
-    """Default 0, which is off."""
-    frequency_penalty: float
-    """Subtracted from a logit once for each time its token was generated. Default 0."""
-    presence_penalty: float
-    """Subtracted from the logit of each token generated so far. Default 0."""
-    repetition_penalty: float
-    """Scales down the logit of each token generated so far. Default 1, which is off."""
-    logit_bias: Mapping[int, float] | None
-    """Added to the logits of these token ids."""
-    seed: int | None
-    """Makes each sample repeatable. Raises `UnsupportedError` if the server cannot."""
-    stop: str | Sequence[str] | None
-    """A sample ends once its text holds one of these."""
-    stop_token_ids: Sequence[int] | None
-    """A sample ends on one of these, as on EOS."""
-    ignore_eos: bool
-    """Go on past EOS and `stop_token_ids`. Default False."""
-    logprobs: bool
-    """Return each chosen token's logprob. The next three options imply it."""
-    top_logprobs: int
-    """Also return this many of the likeliest tokens at each position. Default 0."""
-    token_ids_logprob: Sequence[int] | None
-    """Also return these tokens' logprobs at each output position."""
-    prompt_logprobs: bool
-    """Also score the prompt. Default False."""
-    decode: bool | None
-    """Whether to fill `text`. By default it is filled when the prompt is text."""
-    skip_special_tokens: bool
-    """Leave special tokens out of `text`. Default True."""
-    spaces_between_special_tokens: bool
-    """Put a space between adjacent special tokens that `text` shows. Default True."""
-    no_stop_trim: bool
-    """Keep the stop string or stop token in `text`. Default False."""
-    stream_interval: int | None
-    """Tokens per streamed message. By default the server chooses."""
-    custom_params: Mapping[str, object] | None
-    """JSON values for the server's own extensions."""
-    request_id: str | None
-    """The name that `abort` takes. By default a random one."""
-    timeout_s: float | None
-    """A deadline for the whole call. By default there is none."""
+Prompt: TypeAlias = str | Sequence[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +22,8 @@ class TokenLogprob:
     """The `top_logprobs` likeliest tokens at this position, best first."""
     requested: dict[int, float]
     """The tokens of `token_ids_logprob` at this position."""
+    text: str | None = None
+    """The token alone, if the call decodes. Part of a character shows as U+FFFD."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +35,18 @@ class PromptLogprob:
     """None for the first token: nothing precedes it."""
     top: dict[int, float]
     """The `top_logprobs` likeliest tokens at this position, best first."""
+    text: str | None = None
+    """The token alone, if the call decodes. Part of a character shows as U+FFFD."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    index: int
+    """Its place among the sample's calls."""
+    id: str = field(compare=False)
+    """Made up by the client, for the `tool_call_id` of the answer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +58,10 @@ class Delta:
     text: str | None
     """Whole characters that belong to no stop string, so it can lag behind `token_ids`."""
     logprobs: list[TokenLogprob]
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    """Each call that has grown, with all its arguments so far. One that is never finished is not
+    among the `Completion`'s."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -117,6 +81,30 @@ class Completion:
     """One for each token, or empty if none were asked for."""
     next_token_logprobs: dict[int, float]
     """With `max_new_tokens=0`, the tokens of `token_ids_logprob` right after the prompt."""
+    reasoning: str | None = None
+    """A chat's thinking block, which `text` leaves out."""
+    reasoning_tokens: int = 0
+    """As the server counts them, with `require_reasoning`."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    hidden_states: list[list[float]] = field(default_factory=list)
+    """A vector for each position that the model ran, if asked for."""
+    _parse: Any = field(default=None, repr=False, compare=False)
+
+    @property
+    def parsed(self) -> Any:
+        """The value that `json_schema` asked for; None without one, or if it was cut short."""
+        is_whole = self.finish_reason == "stop" and not isinstance(self.matched_stop, str)
+        return self._parse(self.text) if self._parse and self.text and is_whole else None
+
+    def to_message(self) -> dict[str, Any]:
+        """As the assistant's turn in the next call's `messages`."""
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in self.tool_calls
+        ]
+        return {"role": "assistant", "content": self.text} | (
+            {"tool_calls": calls} if calls else {}
+        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -139,37 +127,35 @@ class GenerateResult:
     """One for each prompt token, or empty if none were asked for."""
     usage: Usage
 
+    def to_dict(self) -> dict[str, Any]:
+        """Values for strict JSON: -inf becomes the lowest float32, and token ids as keys, text."""
+        values: dict[str, Any] = plain(self)
+        return values
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Health:
-    """A server's verdict on itself. It is truthy when healthy."""
-
-    healthy: bool
-    message: str
-
-    def __bool__(self) -> bool:
-        return self.healthy
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), allow_nan=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ModelInfo:
-    """The served model, as the server describes it.
+class Score:
+    """How likely a continuation is after its context."""
 
-    SGLang's own servers send placeholders for `vocab_size`, `max_context_length`,
-    `supports_vision` and the token ids.
-    """
+    logprob: float
+    tokens: list[PromptLogprob]
+    is_greedy: bool
 
-    model_path: str
-    tokenizer_path: str
-    served_model_name: str
-    model_type: str
-    architectures: list[str]
-    weight_version: str
-    is_generation: bool
-    supports_vision: bool
-    vocab_size: int
-    max_context_length: int
-    max_req_input_len: int
-    eos_token_ids: list[int]
-    bos_token_id: int
-    pad_token_id: int
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ranked:
+    index: int
+    document: str
+    score: float
+    """The model's raw score. Higher is more relevant."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Classification:
+    label: str
+    probabilities: dict[str, float]
+    scores: list[float]
+    """The model's raw score for each class."""

@@ -58,6 +58,7 @@ class _Command(click.Command):
 )
 @_option("--threads", "CPU threads.  [default: the usable cores]", type=click.IntRange(1, 1024))
 @_option("--tokenizer-path", "Tokenizer name or folder.  [default: the model's]")
+@_option("--skip-tokenizer-init", "Serve as SGLang does without a tokenizer.", is_flag=True)
 @_option("--served-model-name", "Name reported to gateways.  [default: --model-path]")
 @_option(
     "--context-length",

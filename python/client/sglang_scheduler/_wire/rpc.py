@@ -21,6 +21,7 @@ class Rpc(Generic[_T]):
     path: str
     payload: bytes
     decode: Callable[[list[bytes]], _T]
+    retries: bool = True
 
     def check_size(self, reply_bytes: int) -> None:
         if reply_bytes > MAX_MESSAGE_BYTES:

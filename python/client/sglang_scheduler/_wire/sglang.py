@@ -1,32 +1,83 @@
 """The calls of `sglang.grpc.scheduler.SglangScheduler`."""
 
+import base64
 import dataclasses
 import hashlib
+import json
+import os
 from collections.abc import Sequence
+from typing import Any
+
+from grpc import StatusCode
 
 from sglang_scheduler._request import Request
 from sglang_scheduler._wire.rpc import Rpc, parse, unary
-from sglang_scheduler.errors import ProtocolError
+from sglang_scheduler.errors import ProtocolError, ServerError
+from sglang_scheduler.info import Health, ModelInfo
 from sglang_scheduler.proto.sglang import common_pb2
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
-from sglang_scheduler.types import Health, ModelInfo
 
-_SERVICE = "/sglang.grpc.scheduler.SglangScheduler/"
-GENERATE_PATH = _SERVICE + "Generate"
-SEED_EXTENSION = "sampling_seed"
+SERVICE = "/sglang.grpc.scheduler.SglangScheduler/"
+GENERATE_PATH = SERVICE + "Generate"
+# The options that the protocol has no field for, and their keys in custom_params.
+_CUSTOM = {"seed": "sampling_seed", "priority": "priority", "cache_salt": "cache_salt"}
+_CONSTRAINTS = {name: name for name in ("regex", "json_schema", "structural_tag")}
+_CONSTRAINTS["ebnf"] = "ebnf_grammar"
+_FURTHER_FIELDS = (
+    "mm_inputs",
+    "disaggregated_params",
+    "data_parallel_rank",
+    "log_metrics",
+    "timestamp",
+)
+
+
+def extensions_for(request: Request) -> dict[str, str]:
+    """What the server must list, by the option that needs it."""
+    needed = {name: key for name, key in _CUSTOM.items() if getattr(request, name) is not None}
+    return needed | ({"images": "image_data"} if request.images else {})
 
 
 def generate_payload(request: Request, prompt_ids: Sequence[int]) -> bytes:
-    return pb.GenerateRequest(
+    message = pb.GenerateRequest(
         request_id=request.request_id,
         tokenized=pb.TokenizedInput(input_ids=prompt_ids),
         sampling_params=_sampling_params(request),
         return_logprob=request.logprobs,
-        logprob_start_len=0 if request.prompt_logprobs else -1,
+        logprob_start_len=max(request.prompt_logprobs_from - 1, 0)
+        if request.prompt_logprobs
+        else -1,
         top_logprobs_num=request.top_logprobs,
         token_ids_logprob=request.token_ids_logprob,
         stream=request.stream,
-    ).SerializeToString()
+        mm_inputs=_images(request.images) if request.images else None,
+        return_hidden_states=request.hidden_states,
+        custom_logit_processor=request.logit_processor or "",
+        input_embeds=request.input_embeds,
+        lora_id=request.lora_id or "",
+        require_reasoning=request.require_reasoning,
+    )
+    if request.request_fields:
+        if unknown := request.request_fields.keys() - set(_FURTHER_FIELDS):
+            raise ValueError(
+                f"request_fields takes {', '.join(_FURTHER_FIELDS)}, not {min(unknown)}"
+            )
+        try:
+            message.MergeFrom(pb.GenerateRequest(**request.request_fields))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"request_fields: {error}") from error
+    return message.SerializeToString()
+
+
+def _images(images: Sequence[bytes | str]) -> pb.MultimodalInputs:
+    files = [each for each in images if isinstance(each, bytes)]
+    if len(files) == len(images):
+        return pb.MultimodalInputs(image_data=files)
+    # One list, so that their order holds.
+    urls = (
+        e if isinstance(e, str) else f"data:;base64,{base64.b64encode(e).decode()}" for e in images
+    )
+    return pb.MultimodalInputs(image_urls=urls)
 
 
 def _sampling_params(request: Request) -> pb.SamplingParams:
@@ -50,9 +101,13 @@ def _sampling_params(request: Request) -> pb.SamplingParams:
         no_stop_trim=request.no_stop_trim,
         stream_interval=request.stream_interval,
     )
+    for name, field in _CONSTRAINTS.items():
+        if text := getattr(request, name):
+            setattr(params, field, text)
     custom = dict(request.custom_params or {})
-    if request.seed is not None and custom.setdefault(SEED_EXTENSION, request.seed) != request.seed:
-        raise ValueError(f"seed contradicts custom_params[{SEED_EXTENSION!r}]")
+    for name, key in _CUSTOM.items():
+        if (given := getattr(request, name)) is not None and custom.setdefault(key, given) != given:
+            raise ValueError(f"{name} contradicts custom_params[{key!r}]")
     for key, value in custom.items():
         try:
             params.custom_params[key] = value
@@ -63,12 +118,12 @@ def _sampling_params(request: Request) -> pb.SamplingParams:
 
 def abort(request_id: str) -> Rpc[bool]:
     request = pb.AbortRequest(request_id=request_id)
-    return unary(_SERVICE + "Abort", request, pb.AbortResponse, lambda reply: reply.success)
+    return unary(SERVICE + "Abort", request, pb.AbortResponse, lambda reply: reply.success)
 
 
 def health() -> Rpc[Health]:
     return unary(
-        _SERVICE + "HealthCheck",
+        SERVICE + "HealthCheck",
         pb.HealthCheckRequest(),
         pb.HealthCheckResponse,
         lambda reply: Health(healthy=reply.healthy, message=reply.message),
@@ -77,28 +132,45 @@ def health() -> Rpc[Health]:
 
 def model_info() -> Rpc[ModelInfo]:
     request = pb.GetModelInfoRequest()
-    return unary(_SERVICE + "GetModelInfo", request, pb.GetModelInfoResponse, _model_info)
+    return unary(SERVICE + "GetModelInfo", request, pb.GetModelInfoResponse, _model_info)
 
 
 def _model_info(reply: pb.GetModelInfoResponse) -> ModelInfo:
-    fields = {field.name: getattr(reply, field.name) for field in dataclasses.fields(ModelInfo)}
+    fields: dict[str, Any] = {
+        f.name: getattr(reply, f.name, None) for f in dataclasses.fields(ModelInfo)
+    }
     fields.update(architectures=list(reply.architectures), eos_token_ids=list(reply.eos_token_ids))
+    try:
+        labels = json.loads(reply.id2label_json or "{}").items()
+        fields["labels"] = {int(index): str(label) for index, label in labels}
+        fields["default_sampling"] = dict(json.loads(reply.default_sampling_params_json or "{}"))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ProtocolError(f"GetModelInfo holds invalid JSON: {error}") from error
     return ModelInfo(**fields)
 
 
-def extensions() -> Rpc[frozenset[str]]:
-    request = pb.GetServerInfoRequest()
-    return unary(_SERVICE + "GetServerInfo", request, pb.GetServerInfoResponse, _extensions)
+def embed(ids: Sequence[int], segments: Sequence[int] = ()) -> Rpc[list[float]]:
+    if not ids:
+        raise ValueError("an input must have at least one token")
+    request = pb.EmbedRequest(
+        request_id=os.urandom(16).hex(),
+        tokenized=pb.TokenizedInput(input_ids=ids),
+        token_type_ids=segments if any(segments) else (),
+    )
+    return unary(SERVICE + "Embed", request, pb.EmbedResponse, _vector)
 
 
-def _extensions(reply: pb.GetServerInfoResponse) -> frozenset[str]:
-    listed = reply.scheduler_info.fields["extensions"].list_value.values
-    return frozenset(value.string_value for value in listed)
+def _vector(reply: pb.EmbedResponse) -> list[float]:
+    if reply.HasField("error"):
+        raise ServerError(StatusCode.INTERNAL, reply.error.message)
+    if not (vector := reply.embedding[:] or reply.complete.embedding[:]):
+        raise ProtocolError("the reply to Embed holds no vector")
+    return vector
 
 
 def tokenizer_archive() -> Rpc[bytes]:
     payload = common_pb2.GetTokenizerRequest().SerializeToString()
-    return Rpc(_SERVICE + "GetTokenizer", payload, _archive)
+    return Rpc(SERVICE + "GetTokenizer", payload, _archive)
 
 
 def _archive(replies: list[bytes]) -> bytes:

@@ -1,6 +1,6 @@
 """Reading SGLang's Generate stream, in each form that its servers give it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from sglang_scheduler._request import Request
@@ -17,7 +17,10 @@ _T = TypeVar("_T")
 class StreamReader:
     """Turns the messages of one call into updates."""
 
-    def __init__(self, request: Request, prompt_ids: Sequence[int]) -> None:
+    def __init__(
+        self, request: Request, prompt_ids: Sequence[int], token_text: Callable[[int], str | None]
+    ) -> None:
+        self._token_text = token_text
         self._request = request
         self._prompt_ids = prompt_ids
         self._prompt_logprobs_due = request.prompt_logprobs
@@ -65,7 +68,11 @@ class StreamReader:
             if request.max_new_tokens == 0 and request.token_ids_logprob:
                 rows = complete.output_logprobs.token_ids_logprobs
                 next_token = _row(_last(1, rows, "token_ids_logprob")[0])
-        return Finish(complete.finish_reason, matched_stop, next_token)
+            if request.hidden_states and not complete.all_hidden_states:
+                raise _ignored("hidden_states")
+        states = [each.values[:] for each in complete.all_hidden_states]
+        reason, reasoning = complete.finish_reason, complete.reasoning_tokens
+        return Finish(reason, matched_stop, next_token, reasoning, states)
 
     def _update(
         self,
@@ -90,7 +97,10 @@ class StreamReader:
     def _output_logprobs(self, ids: list[int], sent: pb.OutputLogProbs) -> list[TokenLogprob]:
         """The lists of a complete can start at different tokens, but all end at the last."""
         values = _last(len(ids), sent.token_logprobs, "logprobs")
-        records = [TokenLogprob(i, value, {}, {}) for i, value in zip(ids, values, strict=True)]
+        records = [
+            TokenLogprob(i, value, {}, {}, self._token_text(i))
+            for i, value in zip(ids, values, strict=True)
+        ]
         if self._request.top_logprobs:
             rows = _last(len(ids), sent.top_logprobs, "top_logprobs")
             for record, row in zip(records, rows, strict=True):
@@ -103,13 +113,19 @@ class StreamReader:
 
     def _prompt_logprobs(self, sent: pb.InputLogProbs) -> list[PromptLogprob]:
         # Our own ids are used, because upstream reports the vocabulary's last id as 0.
-        first, *scored = self._prompt_ids
+        start = self._request.prompt_logprobs_from
+        first, *scored = (
+            sent.token_ids if self._request.images else self._prompt_ids[max(start - 1, 0) :]
+        )
         values = _last(len(scored), sent.token_logprobs, "prompt_logprobs")
         rows: Sequence[pb.TopLogProbs] = [pb.TopLogProbs()] * len(scored)
         if self._request.top_logprobs:
             rows = _last(len(scored), sent.top_logprobs, "top_logprobs")
-        return [PromptLogprob(first, None, {})] + [
-            PromptLogprob(i, entry.value if entry.HasField("value") else None, _best_first(row))
+        text = self._token_text
+        return [PromptLogprob(first, None, {}, text(first))] * (start == 0) + [
+            PromptLogprob(
+                i, entry.value if entry.HasField("value") else None, _best_first(row), text(i)
+            )
             for i, entry, row in zip(scored, values, rows, strict=True)
         ]
 

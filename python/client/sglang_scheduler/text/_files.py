@@ -10,7 +10,8 @@ from pathlib import Path
 TOKENIZER = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
-_NAMES = (TOKENIZER, CONFIG, SPECIAL_TOKENS)
+TEMPLATE, TEMPLATE_JSON = "chat_template.jinja", "chat_template.json"
+_NAMES = (TOKENIZER, CONFIG, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON)
 
 # The limits that the smg gateway applies to the same archive.
 MAX_ARCHIVE_BYTES = 200 << 20

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from sglang_scheduler.errors import TokenizerError
 from sglang_scheduler.text import _files
 from sglang_scheduler.text._decoding import IncrementalDecoder, Spelling
+
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask", "image", "boi", "eoi")
 
 
 class Tokenizer:
@@ -48,6 +50,9 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
 
         configs = [_parse_json(files, name) for name in (_files.CONFIG, _files.SPECIAL_TOKENS)]
+        named = {f"{role}_token": _named_token(configs, role) for role in _ROLES}
+        self._named_tokens = {name: token for name, token in named.items() if token is not None}
+        self._templates = _chat_templates(files, configs[0])
         self.eos_token_id, self.bos_token_id, self.pad_token_id = (
             None if token is None else added_ids.get(token, ids.get(token))
             for token in (_named_token(configs, role) for role in ("eos", "bos", "pad"))
@@ -75,6 +80,39 @@ class Tokenizer:
         text.encode()  # Names a lone surrogate, which the library reports as a wrong type.
         return list(self._encoder.encode(text, add_special_tokens=add_special_tokens).ids)
 
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """Return two texts as one sequence, and each token's segment."""
+        (first + second).encode()
+        encoder = self._encoder
+        is_old = hasattr(encoder, "no_padding")  # From 1.0 on, a pair is one argument.
+        encoding = encoder.encode(first, second) if is_old else encoder.encode((first, second))
+        return list(encoding.ids), list(encoding.type_ids)
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, object] | None = None,
+    ) -> str:
+        """Return the prompt for the assistant's next turn. Encode it without special tokens."""
+        from sglang_scheduler.text._template import compile_template
+
+        source = (tools and self._templates.get("tool_use")) or self._templates.get("default")
+        if not isinstance(source, str):
+            raise self._cannot("chat", "it has no chat template")
+        try:
+            template = compile_template(source)
+        except Exception as error:
+            raise self._cannot("chat", f"its template is invalid: {error}") from error
+        values = {"add_generation_prompt": True, "documents": None, **self._named_tokens}
+        try:
+            return template.render(
+                {**values, **(variables or {}), "messages": messages, "tools": tools}
+            )
+        except Exception as error:  # A template can raise whatever Python can.
+            raise ValueError(f"the chat template refuses these messages: {error}") from error
+
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """Decode a whole text. Use `decoder` for a continuation, whose leading space matters."""
         skipped = self.special_token_ids if skip_special_tokens else ()
@@ -86,6 +124,10 @@ class Tokenizer:
         _ = self._spelling  # An unknown decoder fails here, not in the middle of a stream.
         skipped = self.special_token_ids if skip_special_tokens else ()
         return IncrementalDecoder(self.token_bytes, skipped)
+
+    def token_text(self, token_id: int) -> str:
+        """Return one token as text. Part of a character shows as U+FFFD."""
+        return self.token_bytes(token_id).decode(errors="replace")
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return the bytes that a token adds to a text: none for an id the tokenizer lacks."""
@@ -130,6 +172,19 @@ def _parse_json(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{name} must hold a JSON object, not {type(value).__name__}")
     return value
+
+
+def _chat_templates(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, Any]:
+    if _files.TEMPLATE in files:
+        return {"default": files[_files.TEMPLATE].decode("utf-8-sig", errors="replace")}
+    found = config.get("chat_template") or _parse_json(files, _files.TEMPLATE_JSON).get(
+        "chat_template"
+    )
+    if isinstance(found, list):
+        return {
+            str(each.get("name")): each.get("template") for each in found if isinstance(each, dict)
+        }
+    return found if isinstance(found, dict) else {"default": found}
 
 
 def _model_vocabulary(vocab: Any) -> dict[str, int]:

@@ -1,7 +1,9 @@
 """From a constraint's text to the start of its matcher."""
 
 import functools
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal
 
 from sglang_scheduler.errors import TokenizerError
@@ -21,8 +23,11 @@ Kind = Literal["regex", "json_schema", "ebnf_grammar", "structural_tag"]
 _HEADER = '%llguidance {"no_forcing": true}'
 _ANY_JSON = "$$ANY$$"
 _CACHED_GRAMMARS = 64
-# A lexeme for each character takes far more parser items than llguidance expects.
-_ITEMS_PER_TOKEN = 5_000_000
+# A lexeme for each character takes far more parser items than llguidance expects. Masks are made
+# on the engine's thread, so past this an ambiguous grammar fails instead of slowing everyone.
+_ITEMS_PER_TOKEN = 500_000
+_STACK_BYTES = 512 << 20  # Only what is used takes memory.
+_STACK_SETTING = threading.Lock()
 
 
 class Compiler:
@@ -50,7 +55,9 @@ class Compiler:
         except (UnicodeError, TokenizerError) as error:
             raise GrammarError(str(error)) from None
         limits = LLParserLimits(step_max_items=_ITEMS_PER_TOKEN, verbose_errors=False)
-        matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
+        matcher = _on_a_deep_stack(
+            lambda: LLMatcher(vocabulary, source, log_level=0, limits=limits)
+        )
         place = _Place(matcher, frozenset(self._end_ids), matcher.compute_bitmask())
         if matcher.is_error():
             raise GrammarError(f"does not compile: {_reason(matcher)}")
@@ -100,6 +107,18 @@ class _Place:
         return f"the constraint failed: {_reason(matcher)}" if matcher.is_error() else None
 
 
+def _on_a_deep_stack(work: Callable[[], "LLMatcher"]) -> "LLMatcher":
+    """Overflowing a thread's usual stack would end the process."""
+    with ThreadPoolExecutor(1) as thread:
+        with _STACK_SETTING:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
 def _translate(kind: Kind, text: str) -> tuple[str, list[str], list[str]]:
     """The start expression, the other rules, and the fixed strings that may be special tokens."""
     if kind == "regex":
@@ -114,6 +133,6 @@ def _translate(kind: Kind, text: str) -> tuple[str, list[str], list[str]]:
 
 def _reason(matcher: "LLMatcher") -> str:
     """Without the lines that quote our translation, which the caller has never seen."""
-    lines = [line.strip() for line in matcher.get_error().splitlines()]
+    lines = [line.strip() for line in matcher.get_error().partition("<backtrace")[0].splitlines()]
     kept = [line for line in lines if not line.partition("|")[0].strip().isdigit()]
     return " ".join(line for line in kept if line.strip("^| ") and line != "<non-verbose>")

@@ -31,6 +31,8 @@ _Words = list[tuple[str, str]]
 def translate(text: str, prefix: str, *, stands_alone: bool) -> tuple[str, list[str]]:
     """The name of the start rule, and the rules. All names begin with `prefix`."""
     rules = _split(text.removeprefix("\ufeff"))
+    nests = sum(word == "(" or kind == "repeat" for each in rules.values() for kind, word in each)
+    lark.check_parts(len(rules) + nests, "rules, groups and repetitions")
     uses = {rule: {word for kind, word in words if kind == "name"} for rule, words in rules.items()}
     if missing := {"root"}.union(*uses.values()) - rules.keys():
         raise GrammarError(f"the rule {min(missing)[:80]!r} is not defined")

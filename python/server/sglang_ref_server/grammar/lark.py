@@ -5,10 +5,17 @@ from typing import Any
 
 # Between JSON's tokens. Unbounded, a small model may never leave it.
 _JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
+# llguidance recurses once for each level of a grammar, and a level takes at least one part.
+MOST_PARTS = 20_000
 
 
 class GrammarError(Exception):
     """Why a constraint does not compile, for whoever sent it."""
+
+
+def check_parts(count: int, parts: str) -> None:
+    if count > MOST_PARTS:
+        raise GrammarError(f"has {count} {parts}, but the limit is {MOST_PARTS}")
 
 
 def parse_json(text: str) -> Any:
@@ -25,7 +32,9 @@ def json_schema(schema: Any) -> str:
     if not (schema is True or isinstance(schema, dict)):
         raise GrammarError("a schema must be a JSON object, or true")
     options = {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
-    return f"%json {json.dumps(options if schema is True else schema | options)}"
+    text = json.dumps(options if schema is True else schema | options)
+    check_parts(text.count("{") + text.count("["), "objects and arrays")
+    return f"%json {text}"
 
 
 def regex(pattern: str) -> str:

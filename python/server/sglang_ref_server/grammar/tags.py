@@ -48,7 +48,8 @@ class Tags:
             raise GrammarError(f"the format {kind[:80]!r} is not one of {', '.join(_KEYS)}")
         _check_keys(spec, _KEYS[kind])
         if not is_last and kind in ("any_text", "regex", "triggered_tags"):
-            raise GrammarError(f"{kind} must come last{' or fill a tag' * (kind[0] != 't')}")
+            in_tag = "" if kind == "triggered_tags" else ", or fill a tag that has an end"
+            raise GrammarError(f"{kind} must come last, outside any `or`{in_tag}")
         translations: dict[str, Callable[[], str]] = {
             "const_string": lambda: self._literal(_get(spec, "value", str)),
             "json_schema": lambda: self._rule(lark.json_schema(spec.get("json_schema"))),
@@ -57,9 +58,9 @@ class Tags:
             "grammar": lambda: self._grammar(_get(spec, "grammar", str)),
             "sequence": lambda: self._sequence(_filled(spec, "elements"), is_last),
             "or": lambda: _either(
-                [self._format(each, is_last=is_last) for each in _filled(spec, "elements")]
+                [self._format(each, is_last=False) for each in _filled(spec, "elements")]
             ),
-            "tag": lambda: self._tag(spec),
+            "tag": lambda: self._tag(spec, is_last),
             "triggered_tags": lambda: self._triggered(spec, _filled(spec, "tags")),
             "tags_with_separator": lambda: self._separated(spec),
         }
@@ -74,14 +75,14 @@ class Tags:
         self.rules += rules
         return start
 
-    def _tag(self, spec: Any) -> str:
-        return f"({self._literal(_get(spec, 'begin', str))} {self._after_begin(spec)})"
+    def _tag(self, spec: Any, is_last: bool) -> str:
+        return f"({self._literal(_get(spec, 'begin', str))} {self._after_begin(spec, is_last)})"
 
-    def _after_begin(self, tag: Any) -> str:
+    def _after_begin(self, tag: Any, is_last: bool) -> str:
         _check_keys(tag, _KEYS["tag"])
         content, end = _get(tag, "content", dict), _get(tag, "end", str)
         if not end or content.get("type") not in ("any_text", "regex"):
-            return f"{self._format(content, is_last=not end)} {self._literal(end)}"
+            return f"{self._format(content, is_last=is_last and not end)} {self._literal(end)}"
         # Text that could run on into the end must share its lexeme.
         self.literals.append(end)
         lexeme = f"{self._format(content, is_last=True)} {lark.string(end)}"
@@ -101,7 +102,8 @@ class Tags:
             trigger = min(filter(begin.startswith, triggers), key=len, default=None)
             if trigger is None:
                 raise GrammarError(f"no trigger starts the tag {begin[:80]!r}")
-            rest = self._rule(f"{lark.characters(begin[len(trigger) :])} {self._after_begin(tag)}")
+            body = self._after_begin(tag, True)
+            rest = self._rule(f"{lark.characters(begin[len(trigger) :])} {body}")
             self.literals.append(begin)
             at_once.append(f"{lark.characters(trigger)} {rest}")
             after_text.append(f"{heads[trigger]} {rest}")
@@ -114,7 +116,7 @@ class Tags:
         return f"({first if required else ''} {later}* {_TEXT})"
 
     def _separated(self, spec: Any) -> str:
-        tag = self._rule(_either([self._tag(each) for each in _filled(spec, "tags")]))
+        tag = self._rule(_either([self._tag(each, False) for each in _filled(spec, "tags")]))
         separator = self._literal(_get(spec, "separator", str))
         more = "" if _flag(spec, "stop_after_first") else f"({separator} {tag})*"
         return f"({tag} {more}){'' if _flag(spec, 'at_least_one') else '?'}"

@@ -28,6 +28,7 @@ class CacheFeed:
         self._history: deque[Batch] = deque()
         self._history_changes = 0
         self._blocks: dict[int, Stored] = {}  # Only leaves go, so parents stay before children.
+        self._within_snapshots: set[int] = set()
         self._news = asyncio.Event()
 
     def publish(self, changes: Sequence[CacheChange]) -> None:
@@ -42,6 +43,7 @@ class CacheFeed:
         self.next_number += 1
         self._history_changes += len(changes)
         while self._history_changes > limits.KV_EVENT_HISTORY and len(self._history) > 1:
+            self._within_snapshots.discard(self._history[0].number - 1)
             self._history_changes -= len(self._history.popleft().changes)
         self._wake()
 
@@ -53,6 +55,10 @@ class CacheFeed:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._news.wait(), timeout_s)
 
+    def can_resume_after(self, number: int) -> bool:
+        """Not after a part of a snapshot, whose number a real batch has as well."""
+        return number < self.next_number and number not in self._within_snapshots
+
     def read(self, number: int) -> list[Batch]:
         """The batch with this number; or if that is forgotten, a snapshot up to the latest."""
         if number == self.next_number:
@@ -63,6 +69,7 @@ class CacheFeed:
         # No more batches than the history has, so that all their numbers are new to the reader.
         count = min(-(-len(changes) // _SNAPSHOT_BLOCKS_PER_BATCH), len(self._history))
         size, first, now = -(-len(changes) // count), self.next_number - count, time.time()
+        self._within_snapshots.update(range(first, self.next_number - 1))
         return [
             Batch(first + i, now, changes[i * size : (i + 1) * size], (i, count, len(self._blocks)))
             for i in range(count)

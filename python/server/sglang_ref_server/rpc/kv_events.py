@@ -28,8 +28,8 @@ class KvEvents:
     ) -> AsyncGenerator[pb.KvEventBatch, None]:
         feed, applied = self._worker.cache_feed, message.start_sequence_number
         number = applied + 1 if applied else 0  # 0 also means that nothing has been applied.
-        if number > feed.next_number:
-            problem = f"batch {applied} was never sent; forget every block and subscribe from 0"
+        if applied and not feed.can_resume_after(applied):
+            problem = f"cannot resume after {applied}; forget every block and subscribe from 0"
             raise CallError(StatusCode.OUT_OF_RANGE, f"start_sequence_number: {problem}")
         wants_load, event_ids = message.load_records_before_first_batch, itertools.count(1)
         sent_load, sent_at = None, 0.0

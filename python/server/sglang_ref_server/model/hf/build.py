@@ -80,7 +80,8 @@ def _load(
         features = dataclasses.replace(
             features,
             labels=tuple(labels),
-            segment_count=getattr(settings, "type_vocab_size", None) or 1,
+            # DeBERTa states 0, takes a pair's segments, and has no use for them.
+            segment_count=getattr(settings, "type_vocab_size", 1) or 2,
             tokenize_pair=_pair_tokenizer(tokenizer_folder) if stages is None else None,
         )
     facts = devices.describe(device, weight_type or model.dtype, "transformers")

@@ -19,6 +19,7 @@ from ..transfer import to_floats
 from .loading import load_processor
 
 MOST_PIXELS = 64_000_000
+_MOST_ELONGATED = 200  # Processors scale the short side up before they crop.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Some others would start a program.
 _CACHED_BYTES = 64 << 20
 _MASK = "pixel_attention_mask"
@@ -73,9 +74,12 @@ class ImageEncoder:
                 expanded.append(token)
                 continue
             text, image = str(self._processor.image_token), _open(*next(files))
-            inputs = self._processor(
-                text=text, images=[image], add_special_tokens=False, return_tensors="pt"
-            )
+            try:
+                inputs = self._processor(
+                    text=text, images=[image], add_special_tokens=False, return_tensors="pt"
+                )
+            except ValueError as error:
+                raise InputError(f"the model's processor refuses an image: {error}") from None
             expanded += inputs["input_ids"][0].tolist()
             if len(expanded) > max_length:
                 raise InputError(f"with its images the prompt has over {max_length} tokens")
@@ -137,6 +141,8 @@ def _open(index: int, data: bytes) -> Image.Image:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if (pixels := image.width * image.height) > MOST_PIXELS:
             raise ValueError(f"it has {pixels} pixels, but the limit is {MOST_PIXELS}")
+        if max(image.size) > _MOST_ELONGATED * min(image.size):
+            raise ValueError(f"one side is over {_MOST_ELONGATED} times the other")
         return ImageOps.exif_transpose(image).convert("RGB")
     except UnidentifiedImageError:
         raise InputError(f"image {index} is not one of {', '.join(_FORMATS)}") from None

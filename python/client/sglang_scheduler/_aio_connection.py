@@ -1,0 +1,268 @@
+"""asyncio I/O: the channel, deadlines, retries and cancellation."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import grpc
+
+from sglang_scheduler import _transport
+from sglang_scheduler._request import Request
+from sglang_scheduler._session import GenerateCall, Session
+from sglang_scheduler._steps import InTurn, Pause, Plan, Step, Together
+from sglang_scheduler._stream import BaseStream
+from sglang_scheduler._transport import Deadline, Endpoint, Retries
+from sglang_scheduler._wire import sglang, sglang_admin, status
+from sglang_scheduler._wire.rpc import Rpc
+from sglang_scheduler.errors import SchedulerError, ServerError
+from sglang_scheduler.info import KvBatch
+from sglang_scheduler.types import Completion, Delta, GenerateResult
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_T = TypeVar("_T")
+
+
+class AsyncStream(BaseStream):
+    """The events of one request, for one reader. Leaving `async with` aborts the request.
+
+    The request is sent on entering the block, or else on the first read.
+    """
+
+    def __init__(self, request: Request, connection: AsyncConnection) -> None:
+        super().__init__(request)
+        self._connection = connection
+        self._replies: AsyncIterator[bytes] | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta | Completion:
+        while not self._events:
+            if self._outcome is not None:
+                self._result()
+                raise StopAsyncIteration
+            if self._replies is None:
+                await self._start()
+                continue
+            self._awaited = object()
+            try:
+                self._on_message(await anext(self._replies))
+            except StopAsyncIteration:
+                self._on_end(None)
+            except grpc.RpcError as error:
+                await self._on_failure(status.from_status(error.code(), error.details()))
+            except asyncio.CancelledError:
+                if not (self._aborted or self._connection._closed) or _task_is_cancelling():
+                    self._abort()
+                    raise
+                self._on_end(_transport.closed_error())
+        return self._events.popleft()
+
+    async def result(self) -> GenerateResult:
+        """Read to the end, and return what `generate` would."""
+        async for _ in self:
+            pass
+        return self._result()
+
+    async def close(self) -> None:
+        """Abort the request, from any task. Unfinished samples end with the reason "abort"."""
+        self._abort()
+
+    async def __aenter__(self) -> Self:
+        if self._replies is None and self._outcome is None:
+            await self._start()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def _start(self) -> None:
+        self._deadline = deadline = Deadline(self._request.timeout_s)
+        self._retries = Retries(self._connection._endpoint.max_retries, deadline)
+        plan = self._connection._session.prepare(self._request)
+        self._call: GenerateCall = await self._connection._run(plan, deadline)
+        self._send()
+
+    async def _on_failure(self, error: ServerError) -> None:
+        if (pause_s := self._pause_before_retry(error, self._retries)) is None:
+            self._on_end(error)
+        else:
+            await asyncio.sleep(pause_s)
+            self._send()
+
+    def _send(self) -> None:
+        call, metadata = self._call, self._request.metadata
+        if self._aborted:
+            self._begin(call, lambda: None)
+            self._on_end(None)
+            return
+        replies = self._connection._send(call.path, call.payload, self._deadline, metadata)
+        self._begin(call, replies.cancel)
+        self._replies = aiter(replies)
+        # The call is in a reference cycle, so dropping the stream would not cancel it in time.
+        weakref.finalize(self, _cancel_soon, asyncio.get_running_loop(), replies).atexit = False
+
+
+def _cancel_soon(loop: asyncio.AbstractEventLoop, call: Any) -> None:
+    if not (call.done() or loop.is_closed()):
+        loop.call_soon_threadsafe(call.cancel)
+
+
+def _task_is_cancelling() -> bool:
+    """gRPC raises CancelledError for a cancelled call too. Python 3.10 cannot tell them apart."""
+    cancelling = getattr(asyncio.current_task(), "cancelling", None)
+    return bool(cancelling and cancelling())
+
+
+class AsyncConnection:
+    def __init__(self, endpoint: Endpoint, session: Session) -> None:
+        self._endpoint, self._session = endpoint, session
+        self._channel: Any = None  # Made late, as it binds to a loop.
+        self._closed = False
+        self._learning = asyncio.Lock()
+        self._streams: weakref.WeakSet[AsyncStream] = weakref.WeakSet()
+        self._calls: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def start(self, request: Request) -> AsyncStream:
+        stream = AsyncStream(request, self)
+        self._streams.add(stream)
+        return stream
+
+    async def generate(self, request: Request) -> GenerateResult:
+        async with self.start(request) as stream:
+            return await stream.result()
+
+    async def abort(self, request_id: str, timeout_s: float | None) -> bool:
+        streams = [stream for stream in self._streams if stream.request_id == request_id]
+        known = await self.ask(sglang.abort(request_id), timeout_s)
+        for stream in streams:
+            stream._end_once_silent(asyncio.get_running_loop().call_later)
+        return known
+
+    async def ask(self, rpc: Rpc[_T], timeout_s: float | None) -> _T:
+        return await self._call(rpc, Deadline(timeout_s))
+
+    async def run(self, plan: Plan[_T], timeout_s: float | None) -> _T:
+        return await self._run(plan, Deadline(timeout_s))
+
+    async def in_turn(self, plan: Plan[_T], deadline: Deadline) -> _T:
+        async def locked() -> _T:
+            async with self._learning:
+                return await self._run(plan, deadline)
+
+        remaining_s = deadline.remaining_s()
+        try:
+            return await asyncio.wait_for(locked(), remaining_s)
+        except asyncio.TimeoutError:
+            raise deadline.error() from None
+
+    async def kv_events(self, after: int, timeout_s: float | None) -> AsyncGenerator[KvBatch, None]:
+        payload = sglang_admin.kv_events_payload(after)
+        call = self._send(sglang_admin.KV_EVENTS_PATH, payload, Deadline(timeout_s))
+        with self._as_our_errors(call):
+            async for reply in call:
+                if batch := sglang_admin.kv_batch(reply):
+                    yield batch
+
+    async def close(self) -> None:
+        self._closed = True
+        for call in list(self._calls):  # Older releases of gRPC leave them running.
+            call.cancel()
+        if self._channel is not None:
+            await self._channel.close()
+
+    async def _run(self, plan: Plan[_T], deadline: Deadline) -> _T:
+        try:
+            step = next(plan)
+            while True:
+                try:
+                    result = await self._step(step, deadline)
+                except SchedulerError as error:
+                    step = plan.throw(error)
+                else:
+                    step = plan.send(result)
+        except StopIteration as done:
+            value: _T = done.value
+            return value
+
+    async def _step(self, step: Step, deadline: Deadline) -> Any:
+        if isinstance(step, Rpc):
+            return await self._call(step, deadline)
+        if isinstance(step, Request):
+            return await self.generate(step)
+        if isinstance(step, InTurn):
+            return await self.in_turn(step.plan, deadline)
+        if isinstance(step, Together):
+            return await self._together(step, deadline)
+        if isinstance(step, Pause):
+            return await asyncio.sleep(step.seconds)
+        return await asyncio.to_thread(step)
+
+    async def _together(self, step: Together, deadline: Deadline) -> list[Any]:
+        results: list[Any] = [None] * len(step.plans)
+        remaining = enumerate(step.plans)
+
+        async def work() -> None:
+            for index, plan in remaining:
+                try:
+                    results[index] = await self._run(plan, deadline)
+                except Exception as error:
+                    results[index] = error
+                step.on_done()
+
+        workers = [asyncio.create_task(work()) for _ in step.plans[: step.concurrency]]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+        return results
+
+    async def _call(self, rpc: Rpc[_T], deadline: Deadline) -> _T:
+        retries = Retries(self._endpoint.max_retries * rpc.retries, deadline)
+        while True:
+            call = self._send(rpc.path, rpc.payload, deadline)
+            replies, size = [], 0
+            try:
+                with self._as_our_errors(call):
+                    async for reply in call:
+                        rpc.check_size(size := size + len(reply))
+                        replies.append(reply)
+            except ServerError as failure:
+                if replies or (pause_s := retries.pause_s(failure)) is None:
+                    raise
+                await asyncio.sleep(pause_s)
+            else:
+                return rpc.decode(replies)
+
+    @contextlib.contextmanager
+    def _as_our_errors(self, call: Any) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise status.from_status(error.code(), error.details()) from None
+        except asyncio.CancelledError:
+            if not self._closed or _task_is_cancelling():
+                raise
+            raise _transport.closed_error() from None
+        finally:
+            call.cancel()
+
+    def _send(
+        self, path: str, payload: bytes, deadline: Deadline, metadata: tuple[Any, ...] = ()
+    ) -> Any:
+        if self._closed:
+            raise _transport.closed_error()
+        if self._channel is None:
+            self._channel = self._endpoint.open(grpc.aio)
+        # On the wire a unary call is a stream of one reply, so one kind of call serves for all.
+        method, metadata = self._channel.unary_stream(path), self._endpoint.metadata + metadata
+        call = method(payload, timeout=deadline.remaining_s(), metadata=metadata)
+        self._calls.add(call)
+        return call

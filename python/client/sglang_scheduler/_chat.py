@@ -1,0 +1,109 @@
+"""OpenAI-shaped messages to a prompt, by the model's own template."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sglang_scheduler._tools import Tools
+from sglang_scheduler.errors import UnsupportedError
+from sglang_scheduler.text import Tokenizer
+
+_PROBE = "Zq7probe"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Chat:
+    messages: list[dict[str, Any]]  # With a bare part where each image was.
+    tools: Tools | None
+    variables: Mapping[str, object]
+
+    def render(self, tokenizer: Tokenizer) -> str:
+        messages = _fit_content(self.messages, tokenizer)
+        tools = self.tools.definitions if self.tools else None
+        prompt = tokenizer.render_chat(messages, tools=tools, variables=self.variables)
+        is_auto = self.tools is not None and self.tools.schema is None
+        if is_auto and prompt == tokenizer.render_chat(messages, variables=self.variables):
+            raise UnsupportedError(
+                "the model's chat template leaves out the tools, so the model cannot "
+                'choose one. Use tool_choice="required", or name a tool'
+            )
+        return prompt
+
+
+def read_messages(messages: object) -> tuple[list[dict[str, Any]], list[object]]:
+    """Copies of the messages as templates expect them, and their images in order."""
+    if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+        raise TypeError(f"messages must be a list of messages, got {type(messages).__name__}")
+    read: list[dict[str, Any]] = []
+    images: list[object] = []
+    for index, given in enumerate(messages):
+        name = f"messages[{index}]"
+        if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+            raise TypeError(f"{name} must be a mapping with a role, got {given!r:.80}")
+        # A key that is present but null would pass a template's `in` test.
+        message = {key: value for key, value in given.items() if value is not None}
+        content = message.setdefault("content", "")
+        if isinstance(content, list | tuple):
+            message["content"] = [_part(f"{name}.content", part, images) for part in content]
+        elif not isinstance(content, str):
+            raise TypeError(f"{name}.content must be text or a list of parts, got {content!r:.80}")
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = [_call(f"{name}.tool_calls", call) for call in calls]
+        read.append(message)
+    if not read:
+        raise ValueError("messages must not be empty")
+    return read, images
+
+
+def _part(name: str, part: Any, images: list[object]) -> dict[str, Any]:
+    match part:
+        case {"type": "text", "text": str()}:
+            return dict(part)
+        case (
+            {"type": "image_url", "image_url": {"url": image}}
+            | {"type": "image_url", "image_url": image}
+            | {"type": "image", "image": image}
+            | {"type": "image", "url": image}
+        ):
+            images.append(image)
+            return {"type": "image"}
+    raise ValueError(f"{name} may hold only text and images, got {part!r:.80}")
+
+
+def _call(name: str, call: Any) -> dict[str, Any]:
+    """OpenAI's arguments are JSON text, which a template would quote a second time."""
+    if not isinstance(call, Mapping):
+        raise TypeError(f"{name} must hold mappings, got {call!r:.80}")
+    match call:
+        case {"function": {"arguments": str(arguments)} as function}:
+            try:
+                return {
+                    **call,
+                    "function": {**function, "arguments": json.loads(arguments or "{}")},
+                }
+            except ValueError as error:
+                raise ValueError(f"{name}: the arguments are not JSON: {error}") from None
+    return dict(call)
+
+
+def _fit_content(messages: list[dict[str, Any]], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """Given the kind of content that it does not expect, a template may drop the text unnoticed."""
+    contents = [message["content"] for message in messages]
+    parts = [part for content in contents if not isinstance(content, str) for part in content]
+    takes_parts = _shows([{"type": "text", "text": _PROBE}], tokenizer)
+    if not takes_parts:
+        if any(part["type"] == "image" for part in parts):
+            raise UnsupportedError("the model's chat template has no place for images")
+        contents = [c if isinstance(c, str) else "\n".join(p["text"] for p in c) for c in contents]
+    elif not _shows(_PROBE, tokenizer):
+        contents = [[{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents]
+    return [message | {"content": c} for message, c in zip(messages, contents, strict=True)]
+
+
+def _shows(content: object, tokenizer: Tokenizer) -> bool:
+    with contextlib.suppress(ValueError):
+        prompt = tokenizer.render_chat([{"role": "user", "content": content}])
+        return _PROBE in prompt and repr(_PROBE) not in prompt and f'"{_PROBE}"' not in prompt
+    return False

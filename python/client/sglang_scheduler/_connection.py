@@ -1,0 +1,221 @@
+"""Blocking I/O: the channel, deadlines, retries and cancellation."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import grpc
+
+from sglang_scheduler import _transport
+from sglang_scheduler._request import Request
+from sglang_scheduler._session import GenerateCall, Session
+from sglang_scheduler._steps import InTurn, Pause, Plan, Step, Together
+from sglang_scheduler._stream import BaseStream
+from sglang_scheduler._transport import Deadline, Endpoint, Retries
+from sglang_scheduler._wire import sglang, sglang_admin, status
+from sglang_scheduler._wire.rpc import Rpc
+from sglang_scheduler.errors import SchedulerError, ServerError
+from sglang_scheduler.info import KvBatch
+from sglang_scheduler.types import Completion, Delta, GenerateResult
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_T = TypeVar("_T")
+
+
+class Stream(BaseStream):
+    """The events of one request, for one reader. Leaving a `with` block aborts the request."""
+
+    def __init__(self, call: GenerateCall, send: Callable[[], Any], retries: Retries) -> None:
+        super().__init__(call.request)
+        self._send, self._retries = send, retries
+        replies = send()
+        self._replies: Iterator[bytes] = replies
+        self._begin(call, replies.cancel)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta | Completion:
+        while not self._events:
+            if self._outcome is not None:
+                self._result()
+                raise StopIteration
+            self._awaited = object()
+            try:
+                self._on_message(next(self._replies))
+            except StopIteration:
+                self._on_end(None)
+            except grpc.RpcError as error:
+                self._on_failure(status.from_status(error.code(), error.details()))
+        return self._events.popleft()
+
+    def _on_failure(self, error: ServerError) -> None:
+        if (pause_s := self._pause_before_retry(error, self._retries)) is None:
+            self._on_end(error)
+            return
+        time.sleep(pause_s)
+        self._replies = replies = self._send()
+        self._cancel_call = replies.cancel
+        if self._aborted:
+            replies.cancel()
+
+    def result(self) -> GenerateResult:
+        """Read to the end, and return what `generate` would."""
+        for _ in self:
+            pass
+        return self._result()
+
+    def close(self) -> None:
+        """Abort the request, from any thread. Unfinished samples end with the reason "abort"."""
+        self._abort()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def _call_later(delay_s: float, function: Callable[[], None]) -> None:
+    timer = threading.Timer(delay_s, function)
+    timer.daemon = True
+    timer.start()
+
+
+class Connection:
+    def __init__(self, endpoint: Endpoint, session: Session) -> None:
+        self._endpoint, self._session = endpoint, session
+        self._channel = endpoint.open(grpc)
+        self._closed = False
+        self._learning = threading.Lock()
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._streams_lock = threading.Lock()
+
+    def start(self, request: Request) -> Stream:
+        deadline = Deadline(request.timeout_s)
+        call = self._run(self._session.prepare(request), deadline)
+        send = partial(self._send, call.path, call.payload, deadline, request.metadata)
+        stream = Stream(call, send, Retries(self._endpoint.max_retries, deadline))
+        with self._streams_lock:
+            self._streams.add(stream)
+        return stream
+
+    def generate(self, request: Request) -> GenerateResult:
+        with self.start(request) as stream:
+            return stream.result()
+
+    def abort(self, request_id: str, timeout_s: float | None) -> bool:
+        with self._streams_lock:
+            streams = [stream for stream in self._streams if stream.request_id == request_id]
+        known = self.ask(sglang.abort(request_id), timeout_s)
+        for stream in streams:
+            stream._end_once_silent(_call_later)
+        return known
+
+    def ask(self, rpc: Rpc[_T], timeout_s: float | None) -> _T:
+        return self._call(rpc, Deadline(timeout_s))
+
+    def run(self, plan: Plan[_T], timeout_s: float | None) -> _T:
+        return self._run(plan, Deadline(timeout_s))
+
+    def in_turn(self, plan: Plan[_T], deadline: Deadline) -> _T:
+        if not self._learning.acquire(timeout=deadline.remaining_s() or -1):
+            raise deadline.error()
+        try:
+            return self._run(plan, deadline)
+        finally:
+            self._learning.release()
+
+    def kv_events(self, after: int, timeout_s: float | None) -> Generator[KvBatch, None, None]:
+        payload = sglang_admin.kv_events_payload(after)
+        call = self._send(sglang_admin.KV_EVENTS_PATH, payload, Deadline(timeout_s))
+        try:
+            yield from filter(None, map(sglang_admin.kv_batch, call))
+        except grpc.RpcError as error:
+            raise status.from_status(error.code(), error.details()) from None
+        finally:
+            call.cancel()
+
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+
+    def _run(self, plan: Plan[_T], deadline: Deadline) -> _T:
+        try:
+            step = next(plan)
+            while True:
+                try:
+                    result = self._step(step, deadline)
+                except SchedulerError as error:
+                    step = plan.throw(error)
+                else:
+                    step = plan.send(result)
+        except StopIteration as done:
+            value: _T = done.value
+            return value
+
+    def _step(self, step: Step, deadline: Deadline) -> Any:
+        if isinstance(step, Rpc):
+            return self._call(step, deadline)
+        if isinstance(step, Request):
+            return self.generate(step)
+        if isinstance(step, InTurn):
+            return self.in_turn(step.plan, deadline)
+        if isinstance(step, Together):
+            return self._together(step, deadline)
+        return time.sleep(step.seconds) if isinstance(step, Pause) else step()
+
+    def _together(self, step: Together, deadline: Deadline) -> list[Any]:
+        def attempt(plan: Plan[Any]) -> Any:
+            try:
+                return self._run(plan, deadline)
+            except Exception as error:
+                return error
+
+        threads = ThreadPoolExecutor(step.concurrency)
+        try:
+            futures = [threads.submit(attempt, plan) for plan in step.plans]
+            for _ in as_completed(futures):
+                step.on_done()
+            return [future.result() for future in futures]
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)  # So that Ctrl-C starts no more.
+
+    def _call(self, rpc: Rpc[_T], deadline: Deadline) -> _T:
+        retries = Retries(self._endpoint.max_retries * rpc.retries, deadline)
+        while True:
+            call = self._send(rpc.path, rpc.payload, deadline)
+            replies, size = [], 0
+            try:
+                for reply in call:
+                    rpc.check_size(size := size + len(reply))
+                    replies.append(reply)
+                return rpc.decode(replies)
+            except grpc.RpcError as error:
+                failure = status.from_status(error.code(), error.details())
+            finally:
+                call.cancel()
+            if replies or (pause_s := retries.pause_s(failure)) is None:
+                raise failure
+            time.sleep(pause_s)
+
+    def _send(
+        self, path: str, payload: bytes, deadline: Deadline, metadata: tuple[Any, ...] = ()
+    ) -> Any:
+        # On the wire a unary call is a stream of one reply, so one kind of call serves for all.
+        try:
+            method = self._channel.unary_stream(path)
+            metadata = self._endpoint.metadata + metadata
+            return method(payload, timeout=deadline.remaining_s(), metadata=metadata)
+        except ValueError:
+            if self._closed:
+                raise _transport.closed_error() from None
+            raise

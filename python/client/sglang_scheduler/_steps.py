@@ -1,0 +1,40 @@
+"""Work without its I/O, so that one body of logic serves threads and asyncio alike.
+
+A plan is a generator. It yields each step that blocks, and a client sends back the step's result or
+throws in its error.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from sglang_scheduler._request import Request
+from sglang_scheduler._wire.rpc import Rpc
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, slots=True)
+class InTurn:
+    """A plan that learns something for all callers, so that only one may run it at a time."""
+
+    plan: "Plan[Any]"
+
+
+@dataclass(frozen=True, slots=True)
+class Together:
+    """Gives each plan's result or error, in order."""
+
+    plans: "Sequence[Plan[Any]]"
+    concurrency: int
+    on_done: Callable[[], object] = lambda: None
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    seconds: float
+
+
+# A Request is generated whole. A function is too slow for an event loop.
+Step: TypeAlias = Rpc[Any] | Request | InTurn | Together | Pause | Callable[[], Any]
+Plan: TypeAlias = Generator[Step, Any, _T]

@@ -1,0 +1,218 @@
+"""The calls that take several steps."""
+
+import dataclasses
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from grpc import StatusCode
+
+from sglang_scheduler import _checks
+from sglang_scheduler._request import CHAT_ONLY, parse_chat, parse_request
+from sglang_scheduler._session import Session
+from sglang_scheduler._steps import InTurn, Pause, Plan, Together
+from sglang_scheduler._wire import sglang
+from sglang_scheduler.errors import ServerError, UnsupportedError
+from sglang_scheduler.info import ModelInfo
+from sglang_scheduler.types import Classification, GenerateResult, Prompt, Ranked, Score
+
+_T = TypeVar("_T")
+Progress = bool | Callable[[int, int], object]
+
+_EMBED_CONCURRENCY = 32
+_READY_POLL_S = 0.1
+_PROGRESS_INTERVAL_S = 0.1
+
+
+def tokenize(session: Session, text: str, *, add_special_tokens: bool) -> Plan[list[int]]:
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a string, got {type(text).__name__}")
+    tokenizer = yield InTurn(session.encoder())
+    ids: list[int] = yield partial(tokenizer.encode, text, add_special_tokens=add_special_tokens)
+    return ids
+
+
+def detokenize(session: Session, ids: Sequence[int], *, skip_special_tokens: bool) -> Plan[str]:
+    tokenizer = yield InTurn(session.tokenizer())
+    ids = _checks.token_ids("token_ids", ids)
+    text: str = yield partial(tokenizer.decode, ids, skip_special_tokens=skip_special_tokens)
+    return text
+
+
+def score(
+    session: Session, context: Prompt, continuation: Prompt, options: Mapping[str, object]
+) -> Plan[Score]:
+    before = yield from _ids(session, "context", context)
+    if isinstance(context, str) and isinstance(continuation, str):
+        # A token that spans the seam counts towards the continuation.
+        ids = yield from _ids(session, "continuation", context + continuation)
+        pairs = enumerate(zip(before, ids, strict=False))
+        start = next((at for at, (old, new) in pairs if old != new), len(before))
+    else:
+        after = yield from _ids(session, "continuation", continuation, add_special_tokens=False)
+        ids, start = [*before, *after], len(before)
+    if start >= len(ids):
+        raise ValueError("continuation must have at least one token")
+    if start == 0:  # Nothing would predict the first token.
+        tokenizer = yield InTurn(session.tokenizer())
+        opening = [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t is not None]
+        if not opening:
+            raise ValueError("context must have a token, since the tokenizer has no BOS or EOS")
+        ids, start = [opening[0], *ids], 1
+    scoring = {"max_new_tokens": 0, "prompt_logprobs_from": start, "top_logprobs": 1}
+    scoring |= {"decode": isinstance(continuation, str)}
+    result: GenerateResult = yield parse_request(ids, {**options, **scoring}, stream=False)
+    values = [each.logprob for each in result.prompt_logprobs if each.logprob is not None]
+    if len(values) != len(ids) - start:
+        raise ServerError(StatusCode.ABORTED, "the server ended the request without scoring it")
+    best = [max(each.top.values()) for each in result.prompt_logprobs]
+    is_greedy = all(own >= top for own, top in zip(values, best, strict=True))
+    return Score(logprob=sum(values), tokens=result.prompt_logprobs, is_greedy=is_greedy)
+
+
+def generate_many(
+    prompts: Iterable[Prompt | Mapping[str, Any]],
+    shared: Mapping[str, object],
+    concurrency: int,
+    progress: Progress,
+) -> Plan[list[GenerateResult | Exception]]:
+    def one(item: Prompt | Mapping[str, Any]) -> Plan[GenerateResult]:
+        options = {**shared, **(item if isinstance(item, Mapping) else {"prompt": item})}
+        if ("prompt" in options) == ("messages" in options):
+            raise ValueError('an item must have either "prompt" or "messages"')
+        parse = parse_request if "prompt" in options else parse_chat
+        given = options.pop("prompt" if "prompt" in options else "messages")
+        result: GenerateResult = yield parse(given, options, stream=False)
+        return result
+
+    if isinstance(prompts, str | Mapping):
+        raise TypeError("prompts must be a list of prompts")
+    # A bad shared option is the caller's error, not each item's.
+    parse_request([0], {k: v for k, v in shared.items() if k not in CHAT_ONLY}, stream=False)
+    if shared.get("request_id"):
+        raise ValueError("request_id cannot be shared; give each item its own")
+    plans = [one(item) for item in prompts]
+    concurrency = _checks.integer(1)("concurrency", concurrency)
+    step = Together(plans, concurrency, _counter(progress, len(plans)))
+    results: list[GenerateResult | Exception] = yield step
+    return results
+
+
+def _counter(progress: Progress, total: int) -> Callable[[], None]:
+    done, shown_at = 0, 0.0
+
+    def count() -> None:
+        nonlocal done, shown_at
+        done += 1
+        if callable(progress):
+            progress(done, total)
+        elif progress and (done == total or time.monotonic() > shown_at + _PROGRESS_INTERVAL_S):
+            shown_at, bar = time.monotonic(), "#" * (30 * done // total)
+            end = "\n" * (done == total)
+            print(f"\r[{bar:30}] {done}/{total}", end=end, file=sys.stderr, flush=True)
+
+    return count
+
+
+def embed(session: Session, inputs: Any, dimensions: int | None) -> Plan[Any]:
+    if dimensions is not None:
+        dimensions = _checks.integer(1)("dimensions", dimensions)
+
+    def one(item: Prompt) -> Plan[list[float]]:
+        vector: list[float] = yield sglang.embed((yield from _ids(session, "inputs", item)))
+        if dimensions is None:
+            return vector
+        if dimensions > len(vector):
+            raise ValueError(f"dimensions is {dimensions}, but the model has {len(vector)}")
+        kept = vector[:dimensions]
+        scale = math.hypot(*vector) / (math.hypot(*kept) or 1)  # Keeps a unit vector one.
+        return [value * scale for value in kept]
+
+    return (yield from _one_or_many(inputs, one))
+
+
+def classify(session: Session, inputs: Any) -> Plan[Any]:
+    info = yield from _classifier("classify")
+
+    def one(item: Prompt) -> Plan[Classification]:
+        scores: list[float] = yield sglang.embed((yield from _ids(session, "inputs", item)))
+        labels = [info.labels.get(index, f"LABEL_{index}") for index in range(len(scores))]
+        logits = scores if len(scores) > 1 else [scores[0], 0.0]  # One score means a sigmoid.
+        weights = [math.exp(each - max(logits)) for each in logits]
+        shares = {name: each / sum(weights) for name, each in zip(labels, weights, strict=False)}
+        label = max(shares, key=shares.__getitem__)
+        return Classification(label=label, probabilities=shares, scores=scores)
+
+    return (yield from _one_or_many(inputs, one))
+
+
+def rerank(
+    session: Session, query: str, documents: Sequence[str], top_n: int | None
+) -> Plan[list[Ranked]]:
+    if isinstance(documents, str) or not all(isinstance(t, str) for t in (query, *documents)):
+        raise TypeError("query must be a string, and documents a list of them")
+    top_n = None if top_n is None else _checks.integer(1)("top_n", top_n)
+    info = yield from _classifier("rerank")
+    if info.num_labels != 1:
+        raise UnsupportedError(f"rerank needs one score, but the model gives {info.num_labels}")
+    tokenizer = yield InTurn(session.encoder())
+
+    def one(index: int) -> Plan[Ranked]:
+        ids, segments = yield partial(tokenizer.encode_pair, query, documents[index])
+        # DistilBERT has BERT's tokenizer, but no segments.
+        scores = yield sglang.embed(ids, () if info.model_type == "distilbert" else segments)
+        return Ranked(index=index, document=documents[index], score=scores[0])
+
+    ranked = yield from _all([one(index) for index in range(len(documents))])
+    return sorted(ranked, key=lambda each: -each.score)[:top_n]
+
+
+def wait_until_ready(timeout_s: float | None) -> Plan[None]:
+    end = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+    problem = "it did not answer"
+    while time.monotonic() < end:
+        try:
+            if health := (yield dataclasses.replace(sglang.health(), retries=False)):
+                return
+            problem = health.message or "it is unhealthy"
+        except ServerError as error:
+            if error.code is StatusCode.DEADLINE_EXCEEDED:
+                break
+            if error.code is not StatusCode.UNAVAILABLE:
+                raise
+            problem = error.message
+        yield Pause(_READY_POLL_S)
+    raise ServerError(StatusCode.DEADLINE_EXCEEDED, f"the server is not ready: {problem}")
+
+
+def _classifier(method: str) -> Plan[ModelInfo]:
+    info: ModelInfo = yield sglang.model_info()
+    if info.is_generation or not info.num_labels:
+        raise UnsupportedError(f"{method} needs a classifier, and {info.model_path} is none")
+    return info
+
+
+def _ids(
+    session: Session, name: str, given: Prompt, *, add_special_tokens: bool = True
+) -> Plan[Sequence[int]]:
+    if isinstance(given, str):
+        return (yield from tokenize(session, given, add_special_tokens=add_special_tokens))
+    return _checks.token_ids(name, given)
+
+
+def _one_or_many(inputs: Any, one: Callable[[Prompt], Plan[_T]]) -> Plan[_T | list[_T]]:
+    items = inputs if isinstance(inputs, str) else list(inputs)
+    if isinstance(items, str) or (items and not isinstance(items[0], Iterable)):
+        return (yield from one(items))
+    return (yield from _all([one(item) for item in items]))
+
+
+def _all(plans: Sequence[Plan[_T]]) -> Plan[list[_T]]:
+    results: list[Any] = yield Together(plans, _EMBED_CONCURRENCY)
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results

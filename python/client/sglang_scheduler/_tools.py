@@ -1,0 +1,79 @@
+"""Tool definitions, and the JSON Schema that forces calls to them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+_HOLD_DATA = ("const", "enum", "default", "examples")
+_HOLD_NAMES = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+
+
+@dataclass(frozen=True, slots=True)
+class Tools:
+    definitions: list[Mapping[str, Any]]
+    names: list[str]
+    schema: dict[str, Any] | None  # None leaves the choice to the model.
+
+
+def read_tools(tools: object, choice: object) -> Tools | None:
+    if not isinstance(tools, Sequence | None) or isinstance(tools, str):
+        raise TypeError(f"tools must be a list, got {type(tools).__name__}")
+    if choice == "none" or (not tools and choice in (None, "auto")):
+        return None
+    if not tools:
+        raise ValueError(f"tool_choice={choice!r} needs tools")
+    parameters: dict[str, Mapping[str, Any]] = {}
+    definitions: list[Mapping[str, Any]] = []
+    for index, tool in enumerate(tools):
+        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise TypeError(f"tools[{index}] must be a function with a name, got {tool!r:.80}")
+        if not isinstance(function.get("parameters"), Mapping | None):
+            raise TypeError(f"the parameters of tools[{index}] must be a JSON Schema")
+        if function["name"] in parameters:
+            raise ValueError(f"tools has two called {function['name']!r}")
+        parameters[function["name"]] = function.get("parameters") or _NO_PARAMETERS
+        definitions.append(tool if "function" in tool else {"type": "function", "function": tool})
+    match choice:
+        case None | "auto":
+            schema = None
+        case "required":
+            schema = _calls_to(parameters)
+        case str(name) | {"function": {"name": str(name)}} | {"name": str(name)} if (
+            name in parameters
+        ):
+            schema = _calls_to({name: parameters[name]}) | {"maxItems": 1}
+        case _:
+            allowed = ", ".join(["auto", "none", "required", *parameters])
+            raise ValueError(f"tool_choice must be one of {allowed}, got {choice!r}")
+    return Tools(definitions, list(parameters), schema)
+
+
+def _calls_to(parameters: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Each tool's schema moves whole under a name of its own, and its references follow."""
+    definitions, choices = {}, []
+    for index, (name, schema) in enumerate(parameters.items()):
+        home = f"#/$defs/tool{index}"
+        own = {key: value for key, value in schema.items() if key not in ("$id", "$schema")}
+        definitions[f"tool{index}"] = _moved({"type": "object", **own}, home)
+        properties = {"name": {"const": name}, "parameters": {"$ref": home}}
+        closed = {"required": list(properties), "additionalProperties": False}
+        choices.append({"type": "object", "properties": properties, **closed})
+    return {"type": "array", "minItems": 1, "items": {"anyOf": choices}, "$defs": definitions}
+
+
+def _moved(schema: Any, home: str) -> Any:
+    if isinstance(schema, list | tuple):
+        return [_moved(each, home) for each in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    moved = dict(schema)
+    for key, value in schema.items():
+        if key == "$ref" and isinstance(value, str) and value[:2] in ("#", "#/"):
+            moved[key] = home + value[1:]
+        elif key in _HOLD_NAMES and isinstance(value, Mapping):
+            moved[key] = {name: _moved(each, home) for name, each in value.items()}
+        elif key not in _HOLD_DATA:
+            moved[key] = _moved(value, home)
+    return moved
