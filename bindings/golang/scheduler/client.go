@@ -1,8 +1,8 @@
 // Package scheduler is a client for SGLang's scheduler gRPC protocol. It works on token ids.
 //
 // [Dial] or [NewClient] makes a [Client]. [Client.Generate] returns whole samples, and
-// [Client.Stream] yields their tokens as they are made. Failures are a [ServerError], a
-// [ProtocolError], an [UnsupportedError] or [ErrInvalidRequest].
+// [Client.Stream] yields their tokens as they are made. Every other RPC has a method too. Failures
+// are a [ServerError], a [ProtocolError], an [UnsupportedError] or [ErrInvalidRequest].
 package scheduler
 
 import (
@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
 
@@ -28,22 +29,43 @@ const (
 	// often than every five minutes during a quiet call.
 	pingInterval = 330 * time.Second
 	pingTimeout  = 20 * time.Second
+
+	defaultMaxRetries = 2
 )
 
 // A Client talks to one worker. It is safe for concurrent use.
 type Client struct {
-	stub        sglangpb.SglangSchedulerClient
-	ownedConn   io.Closer // nil if the connection is the caller's
-	honoursSeed atomic.Bool
+	stub       sglangpb.SglangSchedulerClient
+	ownedConn  io.Closer // nil if the connection is the caller's
+	maxRetries int
+	extensions atomic.Pointer[[]string] // nil until the server has been asked
+	calls      callSet
 }
 
-// An Option configures [Dial].
+// An Option configures [Dial] or [NewClient].
 type Option func(*settings)
 
-type settings struct{ dialOptions []grpc.DialOption }
+type settings struct {
+	dialOptions []grpc.DialOption
+	maxRetries  int
+}
+
+func settingsOf(options []Option) settings {
+	s := settings{maxRetries: defaultMaxRetries}
+	for _, option := range options {
+		option(&s)
+	}
+	return s
+}
+
+// WithMaxRetries sets how often a call is repeated after UNAVAILABLE. The default is 2, and 0 turns
+// retries off. A call is never repeated once a message has arrived.
+func WithMaxRetries(count int) Option {
+	return func(s *settings) { s.maxRetries = count }
+}
 
 // WithDialOptions adds gRPC options, such as TLS credentials or interceptors. They override Dial's
-// own credentials and keepalive.
+// own credentials, keepalive and reconnection delays. [NewClient] ignores them.
 func WithDialOptions(options ...grpc.DialOption) Option {
 	return func(s *settings) { s.dialOptions = append(s.dialOptions, options...) }
 }
@@ -56,26 +78,28 @@ func Dial(target string, options ...Option) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("scheduler: target %q: %w", target, err)
 	}
-	s := settings{dialOptions: []grpc.DialOption{
+	dialOptions := []grpc.DialOption{
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingInterval, Timeout: pingTimeout}),
-	}}
-	for _, option := range options {
-		option(&s)
+		// By default gRPC waits a second or more to reconnect, and until then a retry fails at once.
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
+			MinConnectTimeout: 20 * time.Second,
+		}),
 	}
-	conn, err := grpc.NewClient(address, s.dialOptions...)
+	conn, err := grpc.NewClient(address, append(dialOptions, settingsOf(options).dialOptions...)...)
 	if err != nil {
 		return nil, fmt.Errorf("scheduler: target %q: %w", target, err)
 	}
-	client := NewClient(conn)
+	client := NewClient(conn, options...)
 	client.ownedConn = conn
 	return client, nil
 }
 
 // NewClient returns a client that uses conn, which remains the caller's to close. Its calls allow
 // messages of 256 MiB, whatever conn's defaults are.
-func NewClient(conn grpc.ClientConnInterface) *Client {
-	return &Client{stub: sglangpb.NewSglangSchedulerClient(conn)}
+func NewClient(conn grpc.ClientConnInterface, options ...Option) *Client {
+	return &Client{stub: sglangpb.NewSglangSchedulerClient(conn), maxRetries: settingsOf(options).maxRetries}
 }
 
 // Close closes the connection that [Dial] made, which cancels calls in progress. It does nothing to

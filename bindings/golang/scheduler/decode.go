@@ -15,6 +15,8 @@ type update struct {
 	tokenIDs       []uint32
 	logprobs       []TokenLogprob // of the last len(logprobs) tokens
 	promptLogprobs []PromptLogprob
+	hasTop         bool // whether logprobs came with top rows, which may be empty
+	promptHasTop   bool
 	promptTokens   int
 	cachedTokens   int
 	ending         *ending // nil in a chunk
@@ -27,6 +29,8 @@ type ending struct {
 	matchedTokenID    *uint32
 	matchedStop       string
 	nextTokenLogprobs []Candidate
+	reasoningTokens   int
+	hiddenStates      [][]float32
 }
 
 // decodeResponse reports false for a kind of message that it does not know.
@@ -63,6 +67,8 @@ func decodeMessage(message sampleMessage, tokenIDs []uint32) (update, error) {
 		tokenIDs:       tokenIDs,
 		logprobs:       logprobs,
 		promptLogprobs: promptLogprobs,
+		hasTop:         len(message.GetOutputLogprobs().GetTopLogprobs()) > 0,
+		promptHasTop:   len(message.GetInputLogprobs().GetTopLogprobs()) > 0,
 		promptTokens:   int(message.GetPromptTokens()),
 		cachedTokens:   int(message.GetCachedTokens()),
 	}, cmp.Or(outputErr, inputErr)
@@ -74,9 +80,13 @@ func decodeComplete(complete *sglangpb.GenerateComplete) (update, error) {
 		return update{}, err
 	}
 	decoded.ending = &ending{
-		totalTokens:  int(complete.GetCompletionTokens()),
-		finishReason: complete.GetFinishReason(),
-		matchedStop:  complete.GetMatchedStopStr(),
+		totalTokens:     int(complete.GetCompletionTokens()),
+		finishReason:    complete.GetFinishReason(),
+		matchedStop:     complete.GetMatchedStopStr(),
+		reasoningTokens: int(complete.GetReasoningTokens()),
+	}
+	for _, state := range complete.GetAllHiddenStates() {
+		decoded.ending.hiddenStates = append(decoded.ending.hiddenStates, state.GetValues())
 	}
 	if matched, ok := complete.GetMatchedStop().(*sglangpb.GenerateComplete_MatchedTokenId); ok {
 		decoded.ending.matchedTokenID = Ptr(matched.MatchedTokenId)

@@ -5,6 +5,8 @@ import (
 	"slices"
 )
 
+const aborted = "abort"
+
 // A demux follows the samples that are interleaved on one Generate stream. It does no I/O.
 type demux struct {
 	request  *Request
@@ -44,8 +46,11 @@ func (d *demux) feed(u update) (Event, bool, error) {
 	if err != nil {
 		return Event{}, false, err
 	}
+	if err := d.notePromptLogprobs(u); err != nil {
+		return Event{}, false, err
+	}
 	sample.TokenIDs = append(sample.TokenIDs, tokenIDs...)
-	sample.Logprobs = append(sample.Logprobs, logprobs...)
+	sample.Logprobs = appendDoubling(sample.Logprobs, logprobs)
 	d.notePrompt(u)
 	d.result.Usage.CompletionTokens += len(tokenIDs)
 
@@ -68,14 +73,17 @@ func (d *demux) end() error {
 	if d.open == 0 {
 		return nil
 	}
-	var unfinished []int
+	message := fmt.Sprintf("the stream ended with samples %v unfinished", d.unfinished())
+	return &IncompleteStreamError{ProtocolError: ProtocolError{Message: message}, Partial: &d.result}
+}
+
+func (d *demux) unfinished() (indices []int) {
 	for index, finished := range d.finished {
 		if !finished {
-			unfinished = append(unfinished, index)
+			indices = append(indices, index)
 		}
 	}
-	message := fmt.Sprintf("the stream ended with samples %v unfinished", unfinished)
-	return &IncompleteStreamError{ProtocolError: ProtocolError{Message: message}, Partial: &d.result}
+	return indices
 }
 
 func (d *demux) indexOf(u update) (int, error) {
@@ -119,7 +127,10 @@ func (d *demux) logprobsOf(tokenIDs []uint32, u update) ([]TokenLogprob, error) 
 		return nil, protocolErrorf("the logprobs of sample %d are missing or belong to other tokens", u.index)
 	}
 	if len(d.request.TokenIDsLogprob) > 0 && records[0].Requested == nil {
-		return nil, tokenIDsLogprobIgnored()
+		return nil, ignored("TokenIDsLogprob")
+	}
+	if d.request.TopLogprobs > 0 && !u.hasTop {
+		return nil, ignored("TopLogprobs")
 	}
 	return records, nil
 }
@@ -129,18 +140,49 @@ func (d *demux) notePrompt(u update) {
 	usage := &d.result.Usage
 	usage.PromptTokens = max(usage.PromptTokens, u.promptTokens)
 	usage.CachedTokens = max(usage.CachedTokens, u.cachedTokens)
-	if d.request.PromptLogprobs && d.result.PromptLogprobs == nil {
-		d.result.PromptLogprobs = u.promptLogprobs
+}
+
+// notePromptLogprobs keeps the first copy. Every sample repeats them, some twice.
+func (d *demux) notePromptLogprobs(u update) error {
+	r, records := d.request, u.promptLogprobs
+	if records == nil || !r.scoresPrompt() || d.result.PromptLogprobs != nil {
+		return nil
 	}
+	if r.TopLogprobs > 0 && !u.promptHasTop && len(records) > 1 {
+		return ignored("TopLogprobs")
+	}
+	// Our own ids are used, because upstream reports the vocabulary's last id as 0. With images,
+	// only the server knows them.
+	if len(r.Images) == 0 {
+		ids := r.InputIDs[r.logprobStart():]
+		if len(records) < len(ids) {
+			return protocolErrorf("the server scored %d of %d prompt tokens", len(records), len(ids))
+		}
+		records = last(records, len(ids))
+		for i, id := range ids {
+			records[i].TokenID = id
+		}
+	}
+	d.result.PromptLogprobs = records[min(r.PromptLogprobsFrom, 1):]
+	return nil
 }
 
 func (d *demux) finish(sample *Completion, end *ending) error {
-	if d.request.maxNewTokens() == 0 && len(d.request.TokenIDsLogprob) > 0 {
-		if end.nextTokenLogprobs == nil && end.finishReason != "abort" {
-			return tokenIDsLogprobIgnored()
-		}
+	scoresNext := d.request.maxNewTokens() == 0 && len(d.request.TokenIDsLogprob) > 0
+	switch {
+	case end.finishReason == aborted: // It may have ended before anything was computed.
+	case scoresNext && end.nextTokenLogprobs == nil:
+		return ignored("TokenIDsLogprob")
+	case d.request.scoresPrompt() && d.result.PromptLogprobs == nil:
+		return ignored("PromptLogprobs")
+	case d.request.HiddenStates && end.hiddenStates == nil:
+		return ignored("HiddenStates")
+	}
+	if scoresNext {
 		sample.NextTokenLogprobs = end.nextTokenLogprobs
 	}
+	sample.ReasoningTokens = end.reasoningTokens
+	sample.HiddenStates = end.hiddenStates
 	sample.FinishReason = end.finishReason
 	sample.MatchedTokenID = end.matchedTokenID
 	sample.MatchedStop = end.matchedStop
@@ -149,7 +191,15 @@ func (d *demux) finish(sample *Completion, end *ending) error {
 	return nil
 }
 
-// Older servers accept the field and send nothing for it.
-func tokenIDsLogprobIgnored() error {
-	return &UnsupportedError{Option: "TokenIDsLogprob", Reason: "it sent no logprobs for those tokens"}
+// Older servers accept some fields and send nothing for them.
+func ignored(option string) error {
+	return &UnsupportedError{Option: option, Reason: "it sent nothing for it"}
+}
+
+// append grows a long slice by only a quarter, and so would copy these large records five times.
+func appendDoubling(records, more []TokenLogprob) []TokenLogprob {
+	if len(records)+len(more) > cap(records) {
+		records = slices.Grow(records, len(records)+len(more))
+	}
+	return append(records, more...)
 }

@@ -2,18 +2,18 @@ package scheduler
 
 import (
 	"cmp"
+	"encoding/base64"
 	"encoding/json"
 	"fmt"
 	"maps"
+	"slices"
 	"strconv"
 
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
-
-// The protocol has no seed. This is its key in custom_params, and the name of that extension.
-const seedKey = "sampling_seed"
 
 // encodeRequest spells out every default, since servers disagree on what proto3's zeros mean.
 // The request must be valid.
@@ -24,19 +24,48 @@ func encodeRequest(r *Request, streamed bool) (*sglangpb.GenerateRequest, error)
 		return nil, fmt.Errorf("%w: CustomParams: %w", ErrInvalidRequest, err)
 	}
 	message := &sglangpb.GenerateRequest{
-		RequestId:       r.RequestID,
-		Tokenized:       &sglangpb.TokenizedInput{InputIds: r.InputIDs},
-		SamplingParams:  sampling,
-		ReturnLogprob:   r.wantsLogprobs(),
-		LogprobStartLen: -1,
-		TopLogprobsNum:  int32(r.TopLogprobs),
-		TokenIdsLogprob: r.TokenIDsLogprob,
-		Stream:          streamed,
+		RequestId:            r.RequestID,
+		Tokenized:            &sglangpb.TokenizedInput{InputIds: r.InputIDs},
+		SamplingParams:       sampling,
+		ReturnLogprob:        r.wantsLogprobs(),
+		LogprobStartLen:      -1,
+		TopLogprobsNum:       int32(r.TopLogprobs),
+		TokenIdsLogprob:      r.TokenIDsLogprob,
+		Stream:               streamed,
+		MmInputs:             encodeImages(r.Images),
+		InputEmbeds:          slices.Concat(r.InputEmbeds...),
+		LoraId:               r.LoRAID,
+		ReturnHiddenStates:   r.HiddenStates,
+		CustomLogitProcessor: r.LogitProcessor,
+		RequireReasoning:     r.RequireReasoning,
 	}
-	if r.PromptLogprobs {
-		message.LogprobStartLen = 0
+	if r.scoresPrompt() {
+		message.LogprobStartLen = int32(r.logprobStart())
+	}
+	if r.Extra != nil {
+		proto.Merge(message, r.Extra)
 	}
 	return message, nil
+}
+
+func encodeImages(images []Image) *sglangpb.MultimodalInputs {
+	if len(images) == 0 {
+		return nil
+	}
+	// Files and URLs have a list each, so a mixture travels as URLs to keep its order.
+	asURLs := slices.ContainsFunc(images, func(image Image) bool { return image.URL != "" })
+	inputs := &sglangpb.MultimodalInputs{}
+	for _, image := range images {
+		switch {
+		case !asURLs:
+			inputs.ImageData = append(inputs.ImageData, image.Data)
+		case image.URL != "":
+			inputs.ImageUrls = append(inputs.ImageUrls, image.URL)
+		default:
+			inputs.ImageUrls = append(inputs.ImageUrls, "data:;base64,"+base64.StdEncoding.EncodeToString(image.Data))
+		}
+	}
+	return inputs
 }
 
 func encodeSampling(r *Request) *sglangpb.SamplingParams {
@@ -66,17 +95,27 @@ func encodeSampling(r *Request) *sglangpb.SamplingParams {
 	for id, bias := range r.LogitBias {
 		sampling.LogitBias[strconv.FormatUint(uint64(id), 10)] = float32(bias)
 	}
+	switch {
+	case r.Regex != "":
+		sampling.Constraint = &sglangpb.SamplingParams_Regex{Regex: r.Regex}
+	case r.JSONSchema != "":
+		sampling.Constraint = &sglangpb.SamplingParams_JsonSchema{JsonSchema: r.JSONSchema}
+	case r.EBNF != "":
+		sampling.Constraint = &sglangpb.SamplingParams_EbnfGrammar{EbnfGrammar: r.EBNF}
+	case r.StructuralTag != "":
+		sampling.Constraint = &sglangpb.SamplingParams_StructuralTag{StructuralTag: r.StructuralTag}
+	}
 	return sampling
 }
 
 func encodeCustomParams(r *Request) (*structpb.Struct, error) {
-	if len(r.CustomParams) == 0 && r.Seed == nil {
-		return nil, nil
-	}
 	params := map[string]any{}
 	maps.Copy(params, r.CustomParams)
-	if r.Seed != nil {
-		params[seedKey] = *r.Seed
+	for _, used := range r.customExtensions() {
+		params[used.name] = used.value
+	}
+	if len(params) == 0 {
+		return nil, nil
 	}
 	// By way of JSON, because structpb.NewStruct refuses typed slices, maps and structs.
 	text, err := json.Marshal(params)

@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// ErrInvalidRequest is wrapped by the error for a [Request] that no server could accept. Nothing was
+// ErrInvalidRequest is wrapped by the error for a request that no server could accept. Nothing was
 // sent.
 var ErrInvalidRequest = errors.New("scheduler: invalid request")
 
@@ -69,7 +69,7 @@ func (e *IncompleteStreamError) Unwrap() error { return &e.ProtocolError }
 // An UnsupportedError means that this server cannot honour an option. It matches
 // [errors.ErrUnsupported].
 type UnsupportedError struct {
-	// Option is the name of the field in [Request].
+	// Option is the name of the field in [Request] or [EmbedRequest].
 	Option string
 	Reason string
 }

@@ -5,21 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"time"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
-
-var exampleWorker = fake.Worker{OnGenerate: func(request *sglangpb.GenerateRequest, stream fake.Stream) error {
-	if length := len(request.GetTokenized().GetInputIds()); length > 15 {
-		return status.Errorf(codes.InvalidArgument, "the prompt has %d tokens, but the limit is 15", length)
-	}
-	return fake.Count(request, stream)
-}}
 
 func ExampleClient_Generate() {
 	client, err := scheduler.Dial(target) // such as "127.0.0.1:30000"
@@ -74,4 +65,63 @@ func ExampleContextLengthError() {
 	}
 	// Output:
 	// InvalidArgument 17 15
+}
+
+func ExampleClient_GenerateMany() {
+	requests := []scheduler.Request{
+		{InputIDs: []uint32{15496, 995}, MaxNewTokens: scheduler.Ptr(2)},
+		{InputIDs: []uint32{445}, TopP: 1.5},
+	}
+	results, errs := client.GenerateMany(context.Background(), requests, 8)
+	for i, result := range results {
+		if errs[i] != nil {
+			fmt.Println(errs[i])
+			continue
+		}
+		fmt.Println(result.Completions[0].TokenIDs)
+	}
+	// Output:
+	// [10 11]
+	// scheduler: invalid request: TopP must be from 0 to 1, got 1.5
+}
+
+func ExampleClient_Score() {
+	before := scheduler.Request{InputIDs: []uint32{445, 4077}}
+	score, err := client.Score(context.Background(), before, []uint32{4171, 12768})
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(score.Logprob, len(score.Tokens), score.IsGreedy)
+	// Output:
+	// -1 2 true
+}
+
+func ExampleClient_Embed() {
+	vector, err := client.Embed(context.Background(), scheduler.EmbedRequest{InputIDs: []uint32{15496, 995}})
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(vector)
+	// Output:
+	// [0.6 0.8]
+}
+
+func ExampleClient_KVEvents() {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	if err := client.WaitUntilReady(ctx); err != nil {
+		log.Fatal(err)
+	}
+	for batch, err := range client.KVEvents(ctx, 0) {
+		if err != nil {
+			log.Fatal(err)
+		}
+		for _, event := range batch.Events {
+			if block, ok := event.(scheduler.BlockStored); ok {
+				fmt.Println("cached", block.TokenIDs)
+			}
+		}
+	}
+	// Output:
+	// cached [15496 995]
 }

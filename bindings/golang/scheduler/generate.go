@@ -4,20 +4,20 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/hex"
-	"io"
 	"iter"
-
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
+	"sync"
+	"sync/atomic"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
+
+const defaultConcurrency = 32
 
 // Generate runs request to its end and returns every sample. Cancelling ctx ends the work on the
 // server.
 func (c *Client) Generate(ctx context.Context, request Request) (*Result, error) {
 	var result *Result
-	err := c.run(ctx, request, false, func(event Event) bool {
+	err := c.run(ctx, request, false, func(event Event, _ error) bool {
 		result = event.Result
 		return true
 	})
@@ -27,59 +27,78 @@ func (c *Client) Generate(ctx context.Context, request Request) (*Result, error)
 	return result, nil
 }
 
+// GenerateMany runs at most concurrency requests at a time, or 32 if that is not positive. Both
+// slices follow the order of requests, and at each position one of them is nil. One failure does
+// not stop the rest.
+func (c *Client) GenerateMany(ctx context.Context, requests []Request, concurrency int) ([]*Result, []error) {
+	if concurrency <= 0 {
+		concurrency = defaultConcurrency
+	}
+	results, failures := make([]*Result, len(requests)), make([]error, len(requests))
+	var taken atomic.Int64
+	var workers sync.WaitGroup
+	for range min(concurrency, len(requests)) {
+		workers.Go(func() {
+			for i := taken.Add(1) - 1; i < int64(len(requests)); i = taken.Add(1) - 1 {
+				results[i], failures[i] = c.Generate(ctx, requests[i])
+			}
+		})
+	}
+	workers.Wait()
+	return results, failures
+}
+
 // Stream yields the samples' tokens as they are made, interleaved. An error is the last thing
 // yielded. Leaving the loop or cancelling ctx ends the work on the server.
 //
 // Nothing is sent until the loop starts, and each loop over the sequence is a new call.
 func (c *Client) Stream(ctx context.Context, request Request) iter.Seq2[Event, error] {
 	return func(yield func(Event, error) bool) {
-		if err := c.run(ctx, request, true, func(event Event) bool { return yield(event, nil) }); err != nil {
+		if err := c.run(ctx, request, true, yield); err != nil {
 			yield(Event{}, err)
 		}
 	}
 }
 
-// run makes one call, and returns nil if it ends well or emit asks to stop.
-func (c *Client) run(ctx context.Context, request Request, streamed bool, emit func(Event) bool) error {
-	// Every server frees a cancelled call's work. No Abort follows: upstream matches its id as a
-	// prefix, so aborting "job-1" would also end someone's "job-10".
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-
+// run makes one call, and returns nil if it ends well or emit asks to stop. It emits no errors.
+func (c *Client) run(ctx context.Context, request Request, streamed bool, emit func(Event, error) bool) error {
 	if request.RequestID == "" {
 		request.RequestID = newRequestID()
 	}
-	call, err := c.start(ctx, &request, streamed)
+	message, err := c.prepare(ctx, &request, streamed)
 	if err != nil {
 		return err
 	}
+	// Every server frees a cancelled call's work. No Abort follows: upstream matches its id as a
+	// prefix, so aborting "job-1" would also end someone's "job-10".
+	ctx, call := c.calls.add(ctx, request.RequestID)
+	defer c.calls.remove(call)
+
 	samples := newDemux(&request, streamed)
-	for {
-		response, err := call.Recv()
-		if err == io.EOF {
-			return samples.end()
-		}
+	for response, err := range follow(ctx, c, c.stub.Generate, message) {
 		if err != nil {
-			return callError(err)
+			if context.Cause(ctx) == errSilentAfterAbort {
+				return abortRest(samples, emit)
+			}
+			return err
 		}
+		call.turn.Add(1)
 		decoded, known, err := decodeResponse(response)
 		if err != nil {
 			return err
 		}
-		if !known {
-			continue
+		if known {
+			event, ok, err := samples.feed(decoded)
+			if err != nil || ok && !emit(event, nil) {
+				return err
+			}
 		}
-		event, ok, err := samples.feed(decoded)
-		if err != nil {
-			return err
-		}
-		if ok && !emit(event) {
-			return nil
-		}
+		call.turn.Add(1)
 	}
+	return samples.end()
 }
 
-func (c *Client) start(ctx context.Context, request *Request, streamed bool) (sglangpb.SglangScheduler_GenerateClient, error) {
+func (c *Client) prepare(ctx context.Context, request *Request, streamed bool) (*sglangpb.GenerateRequest, error) {
 	if err := request.validate(); err != nil {
 		return nil, err
 	}
@@ -87,34 +106,18 @@ func (c *Client) start(ctx context.Context, request *Request, streamed bool) (sg
 	if err != nil {
 		return nil, err
 	}
-	if request.Seed != nil {
-		if err := c.requireSeedSupport(ctx); err != nil {
-			return nil, err
-		}
-	}
-	call, err := c.stub.Generate(ctx, message, messageLimits()...)
-	if err != nil {
-		return nil, callError(err)
-	}
-	return call, nil
+	return message, c.require(ctx, append(request.customExtensions(), imageExtension(request.Images)...))
 }
 
-// requireSeedSupport remembers only a yes, so that a refusal does not outlive the server it was for.
-func (c *Client) requireSeedSupport(ctx context.Context) error {
-	if c.honoursSeed.Load() {
-		return nil
-	}
-	info, err := c.stub.GetServerInfo(ctx, &sglangpb.GetServerInfoRequest{}, messageLimits()...)
-	if err != nil && status.Code(err) != codes.Unimplemented {
-		return callError(err)
-	}
-	for _, extension := range info.GetSchedulerInfo().GetFields()["extensions"].GetListValue().GetValues() {
-		if extension.GetStringValue() == seedKey {
-			c.honoursSeed.Store(true)
-			return nil
+// abortRest ends the unfinished samples on the server's behalf.
+func abortRest(samples *demux, emit func(Event, error) bool) error {
+	for _, index := range samples.unfinished() {
+		event, _, err := samples.feed(update{index: index, ending: &ending{finishReason: aborted}})
+		if err != nil || !emit(event, nil) {
+			return err
 		}
 	}
-	return &UnsupportedError{Option: "Seed", Reason: "it does not list the " + seedKey + " extension"}
+	return nil
 }
 
 // newRequestID has a fixed length, so that no id is a prefix of another.

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"go.uber.org/goleak"
+	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/internal/fake"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
@@ -22,7 +23,7 @@ var (
 var prompt = []uint32{15496, 995}
 
 func TestMain(m *testing.M) {
-	server := exampleWorker.Server()
+	server := exampleServer()
 	target = fake.Listen(server)
 	var err error
 	if client, err = scheduler.Dial(target); err != nil {
@@ -121,4 +122,25 @@ func as[E error](t *testing.T, err error) E {
 		t.Fatalf("got %T (%v), want %T", err, err, found)
 	}
 	return found
+}
+
+func check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// wantRequest compares a request in its wire format with want. Unless want has an id, any will do.
+func wantRequest(t *testing.T, wire []byte, want proto.Message) {
+	t.Helper()
+	got := want.ProtoReflect().New()
+	check(t, proto.Unmarshal(wire, got.Interface()))
+	if id := got.Descriptor().Fields().ByName("request_id"); id != nil && !want.ProtoReflect().Has(id) {
+		equal(t, "has an id", got.Has(id), true)
+		got.Clear(id)
+	}
+	if !proto.Equal(got.Interface(), want) {
+		t.Errorf("got  %v\nwant %v", got.Interface(), want)
+	}
 }

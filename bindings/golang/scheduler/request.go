@@ -2,9 +2,8 @@ package scheduler
 
 import (
 	"cmp"
-	"fmt"
-	"math"
-	"unicode/utf8"
+
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
 // UntilContextFull, as [Request.MaxNewTokens], sets no limit but the server's context length.
@@ -26,6 +25,14 @@ type Request struct {
 	InputIDs []uint32
 	// RequestID names the request on the server. The default is a random id.
 	RequestID string
+
+	// Images holds one image for each image token of InputIDs. If the server cannot read them, the
+	// call fails with an [UnsupportedError].
+	Images []Image
+	// InputEmbeds holds a vector for each token of InputIDs, in place of its embedding.
+	InputEmbeds [][]float32
+	// LoRAID names a loaded adapter. The default is the base model.
+	LoRAID string
 
 	// N is how many samples to draw. The default is 1.
 	N int
@@ -62,7 +69,21 @@ type Request struct {
 	// IgnoreEOS goes on past EOS and StopTokenIDs.
 	IgnoreEOS bool
 
-	// Logprobs asks for each chosen token's logprob. The next three fields imply it.
+	// Regex is a pattern that the whole output matches. At most one of these four constraints may be set.
+	Regex string
+	// JSONSchema is the text of a JSON Schema that the output satisfies.
+	JSONSchema string
+	// EBNF is a GBNF grammar whose start rule is root.
+	EBNF string
+	// StructuralTag is JSON text that lists triggers and the tags that must follow them.
+	StructuralTag string
+	// RequireReasoning says that the output opens inside a thinking block. The server counts its
+	// tokens, and starts any constraint after it.
+	RequireReasoning bool
+	// LogitProcessor names a processor that the server's operator registered. It gets CustomParams.
+	LogitProcessor string
+
+	// Logprobs asks for each chosen token's logprob. The next four fields imply it.
 	Logprobs bool
 	// TopLogprobs also asks for this many of the likeliest tokens at each position.
 	TopLogprobs int
@@ -70,11 +91,31 @@ type Request struct {
 	TokenIDsLogprob []uint32
 	// PromptLogprobs also scores the prompt.
 	PromptLogprobs bool
+	// PromptLogprobsFrom scores the prompt from this position only, so that the part before it can
+	// come from the cache.
+	PromptLogprobsFrom int
+	// HiddenStates fills [Completion.HiddenStates].
+	HiddenStates bool
+
+	// Priority lets a request run before those with a lower one. It is checked like Seed, unless 0.
+	Priority int
+	// CacheSalt shares cached prefixes only with requests of the same salt. It is checked like Seed.
+	CacheSalt string
 
 	// StreamInterval is the number of tokens per streamed message. By default the server chooses.
 	StreamInterval int
 	// CustomParams holds values for the server's own extensions: anything that encoding/json takes.
 	CustomParams map[string]any
+	// Extra sets the fields that gateways use: MmInputs (for preprocessed tensors),
+	// DisaggregatedParams, DataParallelRank, LogMetrics and Timestamp. Any other is refused.
+	Extra *sglangpb.GenerateRequest
+}
+
+// An Image is either a file's bytes or a URL.
+type Image struct {
+	Data []byte
+	// URL is a data URL, or an http(s) one if the server's operator allows those.
+	URL string
 }
 
 func (r *Request) samples() int { return cmp.Or(r.N, 1) }
@@ -84,55 +125,13 @@ func (r *Request) maxNewTokens() int { return valueOr(r.MaxNewTokens, defaultMax
 func (r *Request) temperature() float64 { return valueOr(r.Temperature, 1) }
 
 func (r *Request) wantsLogprobs() bool {
-	return r.Logprobs || r.TopLogprobs > 0 || len(r.TokenIDsLogprob) > 0 || r.PromptLogprobs
+	return r.Logprobs || r.TopLogprobs > 0 || len(r.TokenIDsLogprob) > 0 || r.scoresPrompt()
 }
 
-// validate checks the ranges that SGLang defines, because its gRPC servers do not.
-func (r *Request) validate() error {
-	if len(r.InputIDs) == 0 {
-		return fmt.Errorf("%w: InputIDs is empty", ErrInvalidRequest)
-	}
-	if _, both := r.CustomParams[seedKey]; both && r.Seed != nil {
-		return fmt.Errorf("%w: Seed and CustomParams[%q] are both set", ErrInvalidRequest, seedKey)
-	}
-	for i, stop := range r.Stop {
-		if stop == "" || !utf8.ValidString(stop) {
-			return fmt.Errorf("%w: Stop[%d] is empty or not UTF-8", ErrInvalidRequest, i)
-		}
-	}
-	for id, bias := range r.LogitBias {
-		if math.IsNaN(bias) {
-			return fmt.Errorf("%w: LogitBias[%d] is NaN", ErrInvalidRequest, id)
-		}
-	}
-	longest := r.maxNewTokens()
-	if longest == UntilContextFull {
-		longest = math.MaxInt32
-	}
-	return cmp.Or(
-		inRange("N", r.N, 0, maxSamples),
-		inRange("MaxNewTokens", longest, 0, math.MaxInt32),
-		inRange("MinNewTokens", r.MinNewTokens, 0, longest),
-		inRange("Temperature", r.temperature(), 0, math.MaxFloat32),
-		inRange("TopP", r.TopP, 0, 1),
-		inRange("TopK", r.TopK, -1, math.MaxInt32),
-		inRange("MinP", r.MinP, 0, 1),
-		inRange("FrequencyPenalty", r.FrequencyPenalty, -2, 2),
-		inRange("PresencePenalty", r.PresencePenalty, -2, 2),
-		inRange("RepetitionPenalty", r.RepetitionPenalty, 0, 2),
-		inRange("Seed", valueOr(r.Seed, 0), 0, math.MaxInt32),
-		inRange("TopLogprobs", r.TopLogprobs, 0, math.MaxInt32),
-		inRange("StreamInterval", r.StreamInterval, 0, math.MaxInt32),
-	)
-}
+func (r *Request) scoresPrompt() bool { return r.PromptLogprobs || r.PromptLogprobsFrom > 0 }
 
-func inRange[T int | float64](field string, value, low, high T) error {
-	// Phrased so that NaN fails too.
-	if low <= value && value <= high {
-		return nil
-	}
-	return fmt.Errorf("%w: %s must be from %v to %v, got %v", ErrInvalidRequest, field, low, high, value)
-}
+// logprobStart is one position early, because servers give the first position no value.
+func (r *Request) logprobStart() int { return max(r.PromptLogprobsFrom-1, 0) }
 
 func valueOr[T any](pointer *T, fallback T) T {
 	if pointer == nil {

@@ -26,7 +26,10 @@ func record(t *testing.T, info serverInfo) (*scheduler.Client, chan *sglangpb.Ge
 	worker := fake.Worker{OnServerInfo: info, OnGenerate: func(request *sglangpb.GenerateRequest, stream fake.Stream) error {
 		requests <- request
 		for index := range request.GetSamplingParams().GetN() {
-			fake.Send(stream, fake.Complete(index, 0))
+			// Only an abort may leave out what the request asked for.
+			complete := fake.Complete(index, 0)
+			complete.GetComplete().FinishReason = "abort"
+			fake.Send(stream, complete)
 		}
 		return nil
 	}}
@@ -49,6 +52,20 @@ func TestWhatGoesOnTheWire(t *testing.T) {
 			scheduler.Request{MaxNewTokens: scheduler.Ptr(scheduler.UntilContextFull), MinNewTokens: 500, TopLogprobs: 1},
 			neutral + ", temperature: 1, min_new_tokens: 500",
 			"logprob_start_len: -1, return_logprob: true, top_logprobs_num: 1",
+		},
+		"image files": {
+			scheduler.Request{Images: []scheduler.Image{{Data: []byte("a")}, {Data: []byte("b")}}, PromptLogprobsFrom: 9},
+			neutral + ", temperature: 1, max_new_tokens: 128",
+			`logprob_start_len: 8, return_logprob: true, mm_inputs {image_data: ["a", "b"]}`,
+		},
+		"mixed images and extra fields": {
+			scheduler.Request{
+				Images: []scheduler.Image{{Data: []byte("a")}, {URL: "data:,b"}},
+				Extra:  &sglangpb.GenerateRequest{DataParallelRank: scheduler.Ptr[int32](0), LogMetrics: true},
+			},
+			neutral + ", temperature: 1, max_new_tokens: 128",
+			`logprob_start_len: -1, mm_inputs {image_urls: ["data:;base64,YQ==", "data:,b"]},
+			data_parallel_rank: 0, log_metrics: true`,
 		},
 		"everything": {
 			scheduler.Request{
@@ -73,7 +90,7 @@ func TestWhatGoesOnTheWire(t *testing.T) {
 			if err := prototext.Unmarshal([]byte(text), want); err != nil {
 				t.Fatal(err)
 			}
-			client, requests := record(t, fake.Extensions("other", "sampling_seed"))
+			client, requests := record(t, fake.Extensions("image_data", "sampling_seed"))
 			test.request.InputIDs, test.request.RequestID = prompt, "r"
 			generate(t, client, test.request)
 			stream(t, client, test.request)
@@ -119,17 +136,27 @@ func TestASeedIsNeverDroppedSilently(t *testing.T) {
 	}
 }
 
+func TestImagesAreNeverDroppedSilently(t *testing.T) {
+	client, _ := record(t, fake.Extensions("sampling_seed"))
+	images := []scheduler.Image{{Data: []byte("a")}}
+	_, generateErr := client.Generate(t.Context(), scheduler.Request{InputIDs: prompt, Images: images})
+	_, embedErr := client.Embed(t.Context(), scheduler.EmbedRequest{InputIDs: prompt, Images: images})
+	for _, err := range []error{generateErr, embedErr} {
+		equal(t, "option", as[*scheduler.UnsupportedError](t, err).Option, "Images")
+	}
+}
+
 func TestSeedSupportIsAskedForUntilConfirmed(t *testing.T) {
 	var asked atomic.Int32
 	client, _ := record(t, func() (*sglangpb.GetServerInfoResponse, error) {
 		if asked.Add(1) == 1 {
-			return nil, status.Error(codes.Unavailable, "warming up")
+			return nil, status.Error(codes.Internal, "broken")
 		}
 		return fake.Extensions("sampling_seed")()
 	})
 	request := scheduler.Request{InputIDs: prompt, Seed: scheduler.Ptr(7)}
 	_, err := client.Generate(t.Context(), request)
-	equal(t, "code", as[*scheduler.ServerError](t, err).Code, codes.Unavailable)
+	equal(t, "code", as[*scheduler.ServerError](t, err).Code, codes.Internal)
 	generate(t, client, request)
 	generate(t, client, request)
 	equal(t, "questions", asked.Load(), 2)
@@ -138,25 +165,32 @@ func TestSeedSupportIsAskedForUntilConfirmed(t *testing.T) {
 func TestABadRequestNamesItsFieldAndIsNotSent(t *testing.T) {
 	client, requests := record(t, fake.Extensions("sampling_seed"))
 	for want, request := range map[string]scheduler.Request{
-		"InputIDs is empty":                  {},
-		"N must":                             {N: -1},
-		"MaxNewTokens must":                  {MaxNewTokens: scheduler.Ptr(-2)},
-		"MinNewTokens must be from 0 to 128": {MinNewTokens: 129},
-		"Temperature must":                   {Temperature: scheduler.Ptr(math.NaN())},
-		"TopP must be from 0 to 1, got 1.5":  {TopP: 1.5},
-		"TopK must":                          {TopK: -2},
-		"MinP must":                          {MinP: -0.1},
-		"FrequencyPenalty must":              {FrequencyPenalty: 3},
-		"PresencePenalty must":               {PresencePenalty: -3},
-		"RepetitionPenalty must":             {RepetitionPenalty: math.Inf(1)},
-		"LogitBias[3]":                       {LogitBias: map[uint32]float64{3: math.NaN()}},
-		"Seed must":                          {Seed: scheduler.Ptr(-1)},
-		"Seed and CustomParams":              {Seed: scheduler.Ptr(1), CustomParams: map[string]any{"sampling_seed": 2}},
-		"TopLogprobs must":                   {TopLogprobs: -1},
-		"StreamInterval must":                {StreamInterval: -1},
-		"CustomParams: ":                     {CustomParams: map[string]any{"f": func() {}}},
-		"Stop[1] is empty or not UTF-8":      {Stop: []string{"a", "\xce"}},
-		"Stop[0] is empty or not UTF-8":      {Stop: []string{""}},
+		"InputIDs is empty":                      {},
+		"N must":                                 {N: -1},
+		"MaxNewTokens must":                      {MaxNewTokens: scheduler.Ptr(-2)},
+		"MinNewTokens must be from 0 to 128":     {MinNewTokens: 129},
+		"Temperature must":                       {Temperature: scheduler.Ptr(math.NaN())},
+		"TopP must be from 0 to 1, got 1.5":      {TopP: 1.5},
+		"TopK must":                              {TopK: -2},
+		"MinP must":                              {MinP: -0.1},
+		"FrequencyPenalty must":                  {FrequencyPenalty: 3},
+		"PresencePenalty must":                   {PresencePenalty: -3},
+		"RepetitionPenalty must":                 {RepetitionPenalty: math.Inf(1)},
+		"LogitBias[3]":                           {LogitBias: map[uint32]float64{3: math.NaN()}},
+		"Seed must":                              {Seed: scheduler.Ptr(-1)},
+		"Seed and CustomParams":                  {Seed: scheduler.Ptr(1), CustomParams: map[string]any{"sampling_seed": 2}},
+		"TopLogprobs must":                       {TopLogprobs: -1},
+		"StreamInterval must":                    {StreamInterval: -1},
+		"CustomParams: ":                         {CustomParams: map[string]any{"f": func() {}}},
+		"Stop[1] is empty or not UTF-8":          {Stop: []string{"a", "\xce"}},
+		"EBNF and Regex cannot be combined":      {Regex: "a", EBNF: "b"},
+		"PromptLogprobsFrom must be from 0 to 1": {PromptLogprobsFrom: 2},
+		"InputEmbeds has 1 vectors for 2":        {InputEmbeds: [][]float32{{1}}},
+		"InputEmbeds[1]":                         {InputEmbeds: [][]float32{{1}, {1, 2}}},
+		"Images[0]":                              {Images: []scheduler.Image{{}}},
+		"CacheSalt and CustomParams":             {CacheSalt: "a", CustomParams: map[string]any{"cache_salt": "b"}},
+		"Extra sets stream":                      {Extra: &sglangpb.GenerateRequest{Stream: true}},
+		"Stop[0] is empty or not UTF-8":          {Stop: []string{""}},
 	} {
 		if !strings.HasPrefix(want, "InputIDs") {
 			request.InputIDs = prompt

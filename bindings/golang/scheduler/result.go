@@ -5,7 +5,8 @@ type Result struct {
 	RequestID string
 	// Completions holds one entry per sample, in index order.
 	Completions []Completion
-	// PromptLogprobs holds one entry per prompt token, or none if they were not asked for.
+	// PromptLogprobs holds one entry per prompt token from [Request.PromptLogprobsFrom] on, or none
+	// if they were not asked for.
 	PromptLogprobs []PromptLogprob
 	Usage          Usage
 }
@@ -27,6 +28,11 @@ type Completion struct {
 	// NextTokenLogprobs holds, when MaxNewTokens is 0, the tokens of [Request.TokenIDsLogprob] right
 	// after the prompt.
 	NextTokenLogprobs []Candidate
+	// ReasoningTokens counts the thinking block's tokens, with [Request.RequireReasoning].
+	ReasoningTokens int
+	// HiddenStates holds, if asked for, the last layer's vector for each position that the model
+	// ran: the prompt, and every generated token but the last.
+	HiddenStates [][]float32
 }
 
 // An Event is what one sample gained. A sample's events add up to its [Completion].

@@ -1,6 +1,9 @@
 package fake
 
 import (
+	"cmp"
+
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
@@ -77,5 +80,33 @@ func Count(request *sglangpb.GenerateRequest, stream Stream) error {
 	for index, ids := range samples {
 		responses = append(responses, Complete(uint32(index), length, ids...))
 	}
+	for _, response := range responses {
+		addAskedFor(request, response)
+	}
 	return Send(stream, responses...)
+}
+
+// addAskedFor adds empty top rows and the prompt's logprobs. Every prompt token scores -0.5, the best.
+func addAskedFor(request *sglangpb.GenerateRequest, response *sglangpb.GenerateResponse) {
+	output := cmp.Or(response.GetChunk().GetOutputLogprobs(), response.GetComplete().GetOutputLogprobs())
+	if request.GetTopLogprobsNum() > 0 {
+		for range output.GetTokenIds() {
+			output.TopLogprobs = append(output.TopLogprobs, &sglangpb.TopLogProbs{})
+		}
+	}
+	if response.GetComplete() == nil || !request.GetReturnLogprob() || request.GetLogprobStartLen() < 0 {
+		return
+	}
+	input := &sglangpb.InputLogProbs{TokenIds: request.GetTokenized().GetInputIds()[request.GetLogprobStartLen():]}
+	for i, id := range input.TokenIds {
+		value, row := &sglangpb.InputTokenLogProb{}, &sglangpb.TopLogProbs{}
+		if i > 0 {
+			value.Value, row.TokenIds, row.Values = proto.Float32(-0.5), []uint32{id}, []float32{-0.5}
+		}
+		input.TokenLogprobs = append(input.TokenLogprobs, value)
+		if request.GetTopLogprobsNum() > 0 {
+			input.TopLogprobs = append(input.TopLogprobs, row)
+		}
+	}
+	response.GetComplete().InputLogprobs = input
 }

@@ -1,0 +1,83 @@
+package scheduler
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+)
+
+// After Abort, upstream may leave the stream open for ever. This is how long it gets to end it.
+const abortGrace = time.Second
+
+var errSilentAfterAbort = errors.New("the server did not end an aborted stream")
+
+// Abort ends the request with this id, and reports whether the server knew it. Its unfinished
+// samples end with the reason "abort". SGLang's own servers report true for any id, and also end
+// every request whose id starts with this one.
+func (c *Client) Abort(ctx context.Context, requestID string) (bool, error) {
+	if requestID == "" {
+		return false, invalidf("requestID is empty, which some servers take for every request")
+	}
+	// Taken first, so that a later call that reuses the id is left alone.
+	calls := c.calls.named(requestID)
+	reply, err := ask(ctx, c, c.stub.Abort, &sglangpb.AbortRequest{RequestId: requestID})
+	if err != nil {
+		return false, err
+	}
+	for _, call := range calls {
+		call.endOnceSilent()
+	}
+	return reply.GetSuccess(), nil
+}
+
+// A runningCall is a Generate call that Abort may have to end from this side.
+type runningCall struct {
+	requestID string
+	ended     <-chan struct{}
+	cancel    context.CancelCauseFunc
+	turn      atomic.Uint64 // even while the reader waits for a message, odd while it handles one
+}
+
+// endOnceSilent cancels the call when its reader has waited in vain, so that a slow reader loses no
+// message that was sent.
+func (r *runningCall) endOnceSilent() {
+	turn := r.turn.Load()
+	time.AfterFunc(abortGrace, func() {
+		select {
+		case <-r.ended:
+		default:
+			if turn%2 == 0 && r.turn.Load() == turn {
+				r.cancel(errSilentAfterAbort)
+			} else {
+				r.endOnceSilent()
+			}
+		}
+	})
+}
+
+type callSet struct{ calls sync.Map }
+
+func (s *callSet) add(ctx context.Context, requestID string) (context.Context, *runningCall) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	call := &runningCall{requestID: requestID, ended: ctx.Done(), cancel: cancel}
+	s.calls.Store(call, nil)
+	return ctx, call
+}
+
+func (s *callSet) remove(call *runningCall) {
+	s.calls.Delete(call)
+	call.cancel(nil)
+}
+
+func (s *callSet) named(requestID string) (found []*runningCall) {
+	for key := range s.calls.Range {
+		if call := key.(*runningCall); call.requestID == requestID {
+			found = append(found, call)
+		}
+	}
+	return found
+}

@@ -1,0 +1,82 @@
+package scheduler_test
+
+import (
+	"fmt"
+	"io"
+	"testing"
+
+	"google.golang.org/grpc"
+
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
+)
+
+// BenchmarkStream reads one token per message over loopback. Compare ns/message between the client
+// and the stub, and between the lengths. The server's sending is included in both.
+func BenchmarkStream(b *testing.B) {
+	for _, tokens := range []int{10_000, 100_000} {
+		for _, logprobs := range []bool{false, true} {
+			conn := fake.Connect(b, fake.Serve(b, fake.Worker{OnGenerate: repeatChunk(tokens, logprobs)}.Server()))
+			measure := func(reader string, read func(*testing.B) int) {
+				b.Run(fmt.Sprintf("tokens=%d/logprobs=%t/%s", tokens, logprobs, reader), func(b *testing.B) {
+					for b.Loop() {
+						if got := read(b); got != tokens {
+							b.Fatalf("read %d tokens", got)
+						}
+					}
+					b.ReportMetric(float64(b.Elapsed())/float64(b.N*tokens), "ns/message")
+				})
+			}
+			measure("stub", func(b *testing.B) int { return readWithStub(b, conn) })
+			measure("client", func(b *testing.B) int { return readWithClient(b, conn, logprobs) })
+		}
+	}
+}
+
+func repeatChunk(tokens int, logprobs bool) fake.Handler {
+	chunk := fake.Chunk(0, 4077)
+	chunk.RequestId = "0123456789abcdef0123456789abcdef"
+	if !logprobs {
+		chunk.GetChunk().OutputLogprobs = nil
+	}
+	return func(_ *sglangpb.GenerateRequest, stream fake.Stream) error {
+		// Encoded once, so that the server does not hide the reader's cost.
+		var encoded grpc.PreparedMsg
+		if err := encoded.Encode(stream, chunk); err != nil {
+			return err
+		}
+		for range tokens {
+			if err := stream.SendMsg(&encoded); err != nil {
+				return err
+			}
+		}
+		return stream.Send(fake.Complete(0, uint32(tokens)))
+	}
+}
+
+func readWithStub(b *testing.B, conn *grpc.ClientConn) (tokens int) {
+	call, err := sglangpb.NewSglangSchedulerClient(conn).Generate(b.Context(), &sglangpb.GenerateRequest{Stream: true})
+	check(b, err)
+	for {
+		response, err := call.Recv()
+		if err == io.EOF {
+			return tokens
+		}
+		if err != nil {
+			b.Fatal(err)
+		}
+		tokens += len(response.GetChunk().GetTokenIds())
+	}
+}
+
+func readWithClient(b *testing.B, conn *grpc.ClientConn, logprobs bool) (tokens int) {
+	request := scheduler.Request{InputIDs: prompt, Logprobs: logprobs, MaxNewTokens: scheduler.Ptr(scheduler.UntilContextFull)}
+	for event, err := range scheduler.NewClient(conn).Stream(b.Context(), request) {
+		if err != nil {
+			b.Fatal(err)
+		}
+		tokens += len(event.TokenIDs)
+	}
+	return tokens
+}

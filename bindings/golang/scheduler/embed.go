@@ -1,0 +1,96 @@
+package scheduler
+
+import (
+	"cmp"
+	"context"
+	"math"
+
+	"google.golang.org/grpc/codes"
+
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+)
+
+// An EmbedRequest is one input to pool. It needs either InputIDs or Pair.
+type EmbedRequest struct {
+	// InputIDs is the input, special tokens included. A pair of texts is one sequence.
+	InputIDs []uint32
+	// Segments gives each token's segment, for models that take a pair. The default is all 0.
+	Segments []int32
+	// Pair is a query and a document for a cross-encoder, which the server tokenizes. SGLang's own
+	// servers refuse it.
+	Pair *[2]string
+	// Images is like [Request.Images].
+	Images []Image
+	// Dimensions cuts the vector to this length and keeps its norm. The default keeps it whole.
+	Dimensions int
+	// RequestID names the request on the server. The default is a random id.
+	RequestID string
+}
+
+// Embed returns the input's vector, or a classifier's raw score for each class.
+func (c *Client) Embed(ctx context.Context, request EmbedRequest) ([]float32, error) {
+	if err := request.validate(); err != nil {
+		return nil, err
+	}
+	if err := c.require(ctx, imageExtension(request.Images)); err != nil {
+		return nil, err
+	}
+	message := &sglangpb.EmbedRequest{
+		RequestId:    cmp.Or(request.RequestID, newRequestID()),
+		TokenTypeIds: request.Segments,
+		MmInputs:     encodeImages(request.Images),
+	}
+	if request.Pair != nil {
+		message.IsCrossEncoder, message.Texts = true, request.Pair[:]
+	} else {
+		message.Tokenized = &sglangpb.TokenizedInput{InputIds: request.InputIDs}
+	}
+	reply, err := ask(ctx, c, c.stub.Embed, message)
+	if err != nil {
+		return nil, err
+	}
+	if failure := reply.GetError(); failure != nil {
+		return nil, classify(ServerError{Code: codes.Internal, Message: failure.GetMessage()})
+	}
+	vector := reply.GetEmbedding()
+	if len(vector) == 0 { // Servers before smg-grpc-proto 0.4.6 nest it.
+		vector = reply.GetComplete().GetEmbedding()
+	}
+	if len(vector) == 0 {
+		return nil, protocolErrorf("the reply to Embed holds no vector")
+	}
+	return shorten(vector, request.Dimensions)
+}
+
+func (r *EmbedRequest) validate() error {
+	if (len(r.InputIDs) == 0) == (r.Pair == nil) {
+		return invalidf("either InputIDs or Pair must be set")
+	}
+	if len(r.Segments) > 0 && len(r.Segments) != len(r.InputIDs) {
+		return invalidf("Segments has %d entries for %d tokens", len(r.Segments), len(r.InputIDs))
+	}
+	return cmp.Or(inRange("Dimensions", r.Dimensions, 0, math.MaxInt32), validateImages(r.Images))
+}
+
+func shorten(vector []float32, dimensions int) ([]float32, error) {
+	if dimensions == 0 {
+		return vector, nil
+	}
+	if dimensions > len(vector) {
+		return nil, &UnsupportedError{Option: "Dimensions", Reason: "the model's vectors are shorter"}
+	}
+	kept := vector[:dimensions]
+	scale := norm(vector) / cmp.Or(norm(kept), 1)
+	for i, value := range kept {
+		kept[i] = float32(float64(value) * scale)
+	}
+	return kept, nil
+}
+
+func norm(vector []float32) float64 {
+	var sum float64
+	for _, value := range vector {
+		sum += float64(value) * float64(value)
+	}
+	return math.Sqrt(sum)
+}

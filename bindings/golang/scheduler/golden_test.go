@@ -1,0 +1,155 @@
+package scheduler_test
+
+import (
+	"bytes"
+	"encoding/json"
+	"os"
+	"strings"
+	"testing"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
+)
+
+// tests/golden/README.md describes the fields. The Python client must pass the same cases.
+type goldenCase struct {
+	Name, Call string
+	Arguments  map[string]any
+	Extensions []any
+	Request    json.RawMessage
+	Replies    []json.RawMessage
+	Status     struct {
+		Code    codes.Code
+		Message string
+	}
+	Events, Result, Error any
+}
+
+type goldenArguments struct {
+	scheduler.Request
+	Continuation []uint32
+	Dimensions   int
+	After        uint64
+}
+
+func TestGolden(t *testing.T) {
+	var golden struct {
+		Version int
+		Cases   []goldenCase
+	}
+	text, err := os.ReadFile("../../../tests/golden/streams.json")
+	check(t, err)
+	check(t, json.Unmarshal(text, &golden))
+	if golden.Version != 1 || len(golden.Cases) == 0 {
+		t.Fatalf("version %d with %d cases", golden.Version, len(golden.Cases))
+	}
+	for _, each := range golden.Cases {
+		t.Run(each.Name, each.run)
+	}
+}
+
+func (c goldenCase) run(t *testing.T) {
+	method, request, reply := c.rpc()
+	requests := make(chan []byte, 8)
+	answer := fake.Answer{Requests: requests, Status: status.Error(c.Status.Code, c.Status.Message)}
+	for _, text := range c.Replies {
+		check(t, protojson.Unmarshal(text, reply))
+		answer.Replies = append(answer.Replies, proto.Clone(reply))
+	}
+	player := fake.Player{method: answer}
+	if c.Extensions != nil {
+		info, err := fake.Extensions(c.Extensions...)()
+		check(t, err)
+		player["GetServerInfo"] = fake.Answer{Replies: []proto.Message{info}}
+	}
+
+	var events []any
+	result, err := c.perform(t, dial(t, fake.Serve(t, player.Server())), &events)
+	got := object{"events": events, "result": result}
+	if err != nil {
+		got = object{"events": events, "error": describeError(err)}
+	}
+	equal(t, "outcome", canonical(t, got), canonical(t, object{"events": c.Events, "result": c.Result, "error": c.Error}))
+
+	if c.Request != nil {
+		if len(requests) != 1 {
+			t.Fatalf("%d requests arrived", len(requests))
+		}
+		check(t, protojson.Unmarshal(c.Request, request))
+		wantRequest(t, <-requests, request)
+	}
+}
+
+func (c goldenCase) rpc() (method string, request, reply proto.Message) {
+	switch c.Call {
+	case "embed":
+		return "Embed", &sglangpb.EmbedRequest{}, &sglangpb.EmbedResponse{}
+	case "health":
+		return "HealthCheck", &sglangpb.HealthCheckRequest{}, &sglangpb.HealthCheckResponse{}
+	case "model_info":
+		return "GetModelInfo", &sglangpb.GetModelInfoRequest{}, &sglangpb.GetModelInfoResponse{}
+	case "kv_events":
+		return "SubscribeKvEvents", &sglangpb.SubscribeKvEventsRequest{}, &sglangpb.KvEventBatch{}
+	}
+	return "Generate", &sglangpb.GenerateRequest{}, &sglangpb.GenerateResponse{}
+}
+
+// arguments relies on Go's names being Python's without underscores: encoding/json ignores case.
+func (c goldenCase) arguments(t *testing.T) (arguments goldenArguments) {
+	renamed := object{}
+	for name, value := range c.Arguments {
+		renamed[strings.ReplaceAll(name, "_", "")] = value
+	}
+	text, err := json.Marshal(renamed)
+	check(t, err)
+	decoder := json.NewDecoder(bytes.NewReader(text))
+	decoder.DisallowUnknownFields()
+	check(t, decoder.Decode(&arguments))
+	return arguments
+}
+
+func (c goldenCase) perform(t *testing.T, client *scheduler.Client, events *[]any) (any, error) {
+	ctx, arguments := t.Context(), c.arguments(t)
+	switch c.Call {
+	case "generate":
+		result, err := client.Generate(ctx, arguments.Request)
+		return describeResult(result), err
+	case "stream":
+		var result *scheduler.Result
+		yielded, err := drain(t, client, arguments.Request)
+		for _, event := range yielded {
+			*events, result = append(*events, describeEvent(event)...), event.Result
+		}
+		return describeResult(result), err
+	case "score":
+		score, err := client.Score(ctx, arguments.Request, arguments.Continuation)
+		tokens := each(score.Tokens, func(token scheduler.TokenLogprob) any { return []any{token.TokenID, token.Logprob} })
+		return object{"logprob": score.Logprob, "tokens": tokens, "is_greedy": score.IsGreedy}, err
+	case "embed":
+		return client.Embed(ctx, scheduler.EmbedRequest{InputIDs: arguments.InputIDs, Dimensions: arguments.Dimensions})
+	case "health":
+		health, err := client.Health(ctx)
+		return object{"healthy": health.Healthy, "message": health.Message}, err
+	case "model_info":
+		info, err := client.ModelInfo(ctx)
+		return object{
+			"model_path": info.ModelPath, "vocab_size": info.VocabSize, "max_context_length": info.MaxContextLength,
+			"eos_token_ids": info.EOSTokenIDs, "bos_token_id": info.BOSTokenID,
+		}, err
+	case "kv_events":
+		for batch, err := range client.KVEvents(ctx, arguments.After) {
+			if err != nil {
+				return nil, err
+			}
+			*events = append(*events, object{"sequence": batch.Sequence, "changes": each(batch.Events, describeChange)})
+		}
+		return nil, nil
+	}
+	panic("unknown call " + c.Call)
+}

@@ -1,0 +1,87 @@
+package scheduler
+
+import (
+	"context"
+	"iter"
+	"time"
+
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+)
+
+// A KVBatch holds changes to one rank's prefix cache, to be applied in order.
+type KVBatch struct {
+	// Sequence rises by 1 per batch of a rank. A gap means lost events.
+	Sequence uint64
+	Rank     int
+	Time     time.Time
+	Events   []KVEvent
+	// IsSnapshot marks a batch that stands in for history that the server no longer has.
+	IsSnapshot bool
+}
+
+// A KVEvent is a [BlockStored], a [BlockRemoved] or a [CacheCleared].
+type KVEvent interface{ isKVEvent() }
+
+// BlockStored says that a run of tokens entered the cache.
+type BlockStored struct {
+	Hash int64
+	// ParentHash is nil at the start of a sequence.
+	ParentHash          *int64
+	TokenIDs            []uint32
+	LoRAName, CacheSalt string
+}
+
+// BlockRemoved says that a block was evicted.
+type BlockRemoved struct{ Hash int64 }
+
+// CacheCleared says that every block is gone.
+type CacheCleared struct{}
+
+func (BlockStored) isKVEvent()  {}
+func (BlockRemoved) isKVEvent() {}
+func (CacheCleared) isKVEvent() {}
+
+// KVEvents follows the prefix cache until the loop is left or ctx ends. To resume, pass the last
+// Sequence that was applied; 0 starts afresh. After OUT_OF_RANGE or DATA_LOSS, forget every block
+// and start from 0. An error is the last thing yielded.
+func (c *Client) KVEvents(ctx context.Context, after uint64) iter.Seq2[KVBatch, error] {
+	return func(yield func(KVBatch, error) bool) {
+		request := &sglangpb.SubscribeKvEventsRequest{StartSequenceNumber: after}
+		for batch, err := range follow(ctx, c, c.stub.SubscribeKvEvents, request) {
+			if err != nil {
+				yield(KVBatch{}, err)
+				return
+			}
+			// A batch that only reports load repeats the previous number.
+			if !batch.GetLoad().GetLoadOnly() && !yield(decodeBatch(batch), nil) {
+				return
+			}
+		}
+	}
+}
+
+func decodeBatch(wire *sglangpb.KvEventBatch) KVBatch {
+	batch := KVBatch{
+		Sequence: wire.SequenceNumber, Rank: int(wire.GetDpRank()), Time: unixTime(wire.Timestamp),
+		IsSnapshot: wire.Snapshot != nil,
+	}
+	for _, event := range wire.Events {
+		if stored := event.GetStored(); stored != nil {
+			parent := stored.ParentBlockHash
+			for _, block := range stored.Blocks {
+				batch.Events = append(batch.Events, BlockStored{
+					Hash: block.BlockHash, ParentHash: parent, TokenIDs: block.TokenIds,
+					LoRAName: stored.GetLoraName(), CacheSalt: stored.GetCacheSalt(),
+				})
+				parent = Ptr(block.BlockHash)
+			}
+		}
+		for _, hash := range event.GetRemoved().GetBlockHashes() {
+			batch.Events = append(batch.Events, BlockRemoved{Hash: hash})
+		}
+		if event.GetCleared() != nil {
+			batch.Events = append(batch.Events, CacheCleared{})
+		}
+	}
+	return batch
+}

@@ -1,0 +1,125 @@
+package scheduler
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"google.golang.org/protobuf/reflect/protoreflect"
+)
+
+// validate checks the ranges that SGLang defines, because its gRPC servers do not.
+func (r *Request) validate() error {
+	if len(r.InputIDs) == 0 {
+		return invalidf("InputIDs is empty")
+	}
+	for _, used := range r.customExtensions() {
+		if _, both := r.CustomParams[used.name]; both {
+			return invalidf("%s and CustomParams[%q] are both set", used.option, used.name)
+		}
+	}
+	for i, stop := range r.Stop {
+		if stop == "" || !utf8.ValidString(stop) {
+			return invalidf("Stop[%d] is empty or not UTF-8", i)
+		}
+	}
+	for id, bias := range r.LogitBias {
+		if math.IsNaN(bias) {
+			return invalidf("LogitBias[%d] is NaN", id)
+		}
+	}
+	longest := r.maxNewTokens()
+	if longest == UntilContextFull {
+		longest = math.MaxInt32
+	}
+	lastPosition := len(r.InputIDs) - 1
+	if len(r.Images) > 0 {
+		lastPosition = math.MaxInt32 // Only the server knows how many tokens they become.
+	}
+	return cmp.Or(
+		inRange("N", r.N, 0, maxSamples),
+		inRange("MaxNewTokens", longest, 0, math.MaxInt32),
+		inRange("MinNewTokens", r.MinNewTokens, 0, longest),
+		inRange("Temperature", r.temperature(), 0, math.MaxFloat32),
+		inRange("TopP", r.TopP, 0, 1),
+		inRange("TopK", r.TopK, -1, math.MaxInt32),
+		inRange("MinP", r.MinP, 0, 1),
+		inRange("FrequencyPenalty", r.FrequencyPenalty, -2, 2),
+		inRange("PresencePenalty", r.PresencePenalty, -2, 2),
+		inRange("RepetitionPenalty", r.RepetitionPenalty, 0, 2),
+		inRange("Seed", valueOr(r.Seed, 0), 0, math.MaxInt32),
+		inRange("TopLogprobs", r.TopLogprobs, 0, math.MaxInt32),
+		inRange("StreamInterval", r.StreamInterval, 0, math.MaxInt32),
+		inRange("PromptLogprobsFrom", r.PromptLogprobsFrom, 0, lastPosition),
+		inRange("Priority", r.Priority, math.MinInt32, math.MaxInt32),
+		r.validateConstraint(),
+		r.validateEmbeds(),
+		r.validateExtra(),
+		validateImages(r.Images),
+	)
+}
+
+func inRange[T int | float64](field string, value, low, high T) error {
+	// Phrased so that NaN fails too.
+	if low <= value && value <= high {
+		return nil
+	}
+	return invalidf("%s must be from %v to %v, got %v", field, low, high, value)
+}
+
+func (r *Request) validateConstraint() error {
+	var given []string
+	for name, text := range map[string]string{
+		"Regex": r.Regex, "JSONSchema": r.JSONSchema, "EBNF": r.EBNF, "StructuralTag": r.StructuralTag,
+	} {
+		if text != "" {
+			given = append(given, name)
+		}
+	}
+	if len(given) > 1 {
+		slices.Sort(given)
+		return invalidf("%s cannot be combined", strings.Join(given, " and "))
+	}
+	return nil
+}
+
+func (r *Request) validateEmbeds() error {
+	if len(r.InputEmbeds) > 0 && len(r.InputEmbeds) != len(r.InputIDs) {
+		return invalidf("InputEmbeds has %d vectors for %d tokens", len(r.InputEmbeds), len(r.InputIDs))
+	}
+	for i, vector := range r.InputEmbeds {
+		if len(vector) == 0 || len(vector) != len(r.InputEmbeds[0]) {
+			return invalidf("InputEmbeds[%d] is empty or not as long as the first vector", i)
+		}
+	}
+	return nil
+}
+
+// validateExtra keeps out the fields on which reading the reply depends.
+func (r *Request) validateExtra() (err error) {
+	r.Extra.ProtoReflect().Range(func(field protoreflect.FieldDescriptor, _ protoreflect.Value) bool {
+		switch field.Name() {
+		case "mm_inputs", "disaggregated_params", "data_parallel_rank", "log_metrics", "timestamp":
+		default:
+			err = invalidf("Extra sets %s, which Request's own fields decide", field.Name())
+		}
+		return err == nil
+	})
+	return err
+}
+
+func validateImages(images []Image) error {
+	for i, image := range images {
+		if (len(image.Data) == 0) == (image.URL == "") {
+			return invalidf("Images[%d] must have either Data or URL", i)
+		}
+	}
+	return nil
+}
+
+func invalidf(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", ErrInvalidRequest, fmt.Sprintf(format, args...))
+}
