@@ -1,0 +1,20 @@
+"""The `sglang-scheduler` command. It uses only the client's public API."""
+
+import io
+import sys
+
+import click
+
+from sglang_scheduler.cli import batch, bench, chat, embed, generate, info
+
+
+@click.group(
+    commands=[info.info, generate.generate, chat.chat, embed.embed, batch.batch, bench.bench],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(package_name="sglang-scheduler")
+def main() -> None:
+    """Talk to an SGLang worker over gRPC, with no gateway."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model can write characters that the console's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")

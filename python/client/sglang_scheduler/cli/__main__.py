@@ -1,0 +1,3 @@
+from sglang_scheduler.cli import main
+
+main(prog_name="sglang-scheduler")

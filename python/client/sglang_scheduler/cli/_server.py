@@ -1,0 +1,92 @@
+"""The options that say where the server is, and what a command says when a call fails."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from sglang_scheduler import AsyncSchedulerClient, SchedulerClient, SchedulerError, ServerError, Tls
+from sglang_scheduler.cli._terminal import one_line
+
+Command = Callable[..., None]
+# What a server's refusal or a bad argument raises.
+REQUEST_ERRORS = (SchedulerError, TypeError, ValueError)
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    target: str
+    settings: dict[str, Any]
+
+    def connect(self) -> SchedulerClient:
+        return SchedulerClient(self.target, **self.settings)
+
+    def connect_async(self) -> AsyncSchedulerClient:
+        return AsyncSchedulerClient(self.target, **self.settings)
+
+
+def is_unreachable(error: Exception) -> bool:
+    return isinstance(error, ServerError) and error.code.name == "UNAVAILABLE"
+
+
+def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    pairs = [each.partition("=") for each in given]
+    if not all(key and equals for key, equals, _ in pairs):
+        raise click.BadParameter("it must be KEY=VALUE")  # Not quoted: it may be a secret.
+    return {key.lower(): value for key, _, value in pairs}
+
+
+_PEM = click.Path(exists=True, dir_okay=False)
+_OPTIONS = (
+    click.option(
+        "--target",
+        envvar="SGLANG_SCHEDULER_TARGET",
+        show_envvar=True,
+        default="127.0.0.1:30000",
+        metavar="HOST:PORT",
+        help="The worker. grpcs://HOST:PORT turns TLS on.",
+    ),
+    click.option("--tokenizer", help="A folder, tokenizer.json or hub name, for the server's own."),
+    click.option("--tls", is_flag=True, help="Use TLS. The next three options imply it."),
+    click.option("--tls-ca", type=_PEM, help="Trust these PEM roots."),
+    click.option("--tls-cert", type=_PEM, help="The client's certificate, for mutual TLS."),
+    click.option("--tls-key", type=_PEM, help="That certificate's private key."),
+    click.option(
+        "--metadata",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=_pairs,
+        help="gRPC metadata for every call. May be repeated.",
+    ),
+)
+
+
+def with_server(command: Command) -> Command:
+    """Add the options, pass a `Server` first, and turn a failure into one line."""
+
+    @functools.wraps(command)
+    def run(target: str, tls: bool, **values: Any) -> None:
+        files = {f"{kind}_file": values.pop(f"tls_{kind}") for kind in ("ca", "cert", "key")}
+        if bool(files["cert_file"]) != bool(files["key_file"]):
+            raise click.UsageError("--tls-cert and --tls-key go together")
+        settings = {name: values.pop(name) for name in ("tokenizer", "metadata")}
+        settings["tls"] = Tls(**files) if any(files.values()) else tls
+        try:
+            command(Server(target, settings), **values)
+        except BrokenPipeError:
+            raise  # Click ends quietly, as `| head` expects.
+        except (*REQUEST_ERRORS, OSError) as error:
+            message = str(error)
+            if is_unreachable(error):
+                message = (
+                    f"no server answers at {target}. Start one with `sglang-ref-server "
+                    f"--model-path MODEL`, or name another with --target. ({error})"
+                )
+            raise click.ClickException(one_line(message)) from error
+
+    wrapped: Command = run
+    for option in reversed(_OPTIONS):
+        wrapped = option(wrapped)
+    return wrapped

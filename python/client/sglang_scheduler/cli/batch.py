@@ -1,0 +1,153 @@
+"""`batch`: JSON Lines in, JSON Lines out."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import click
+
+from sglang_scheduler import AsyncSchedulerClient, ChatOptions, GenerateOptions
+from sglang_scheduler.cli._input import numbered_lines, parse_object
+from sglang_scheduler.cli._journal import Journal
+from sglang_scheduler.cli._sampling import from_json, with_sampling
+from sglang_scheduler.cli._server import REQUEST_ERRORS, Server, is_unreachable, with_server
+from sglang_scheduler.cli._terminal import ABORTED, one_line, was_aborted
+from sglang_scheduler.cli._workers import for_each
+
+_CHAT_ONLY = ChatOptions.__optional_keys__ - GenerateOptions.__optional_keys__
+# These cannot alter an answer, so a rerun may change them.
+_NOT_IN_KEY = ("timeout_s", "metadata", "priority")
+_ERASE_BAR = "\r\x1b[K"
+
+
+@click.command()
+@click.argument("file", type=click.File("rb"))
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Where the results go. A rerun does only what it lacks.",
+)
+@click.option("--concurrency", type=click.IntRange(1), default=32, help="Requests in flight.")
+@click.option("--overwrite", is_flag=True, help="Discard what the output holds.")
+@with_server
+@with_sampling
+def batch(
+    server: Server,
+    file: IO[bytes],
+    output: Path,
+    concurrency: int,
+    overwrite: bool,
+    options: dict[str, Any],
+) -> None:
+    """Answer each line of FILE: a JSON object with "prompt" or "messages", and any options.
+
+    A line's own options win over those given here. The exit status is 1 if any line failed.
+    """
+    _check_output(file, output)
+    with server.connect() as client:
+        # Checks the shared options once, so that one bad flag does not fail every line.
+        shared = {name: value for name, value in options.items() if name not in _CHAT_ONLY}
+        client.generate_many([], **from_json(shared))
+        info = client.model_info()
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy)  # It is read twice, and may be a pipe or be edited.
+        keys, total = _fingerprints(copy, options, [info.model_path, info.weight_version])
+        if not total:
+            raise click.ClickException("the input has no lines")
+        with contextlib.closing(Journal(output, keys)) as journal:
+            kept = journal.resume(overwrite=overwrite)
+            due = (each for each in numbered_lines(copy) if not journal.is_done(each[0]))
+            with contextlib.closing(due):
+                failed = asyncio.run(_run(server, due, total - kept, options, journal, concurrency))
+            journal.put_in_order()
+    click.echo(f"{total - kept - failed} answered, {kept} done before, {failed} failed", err=True)
+    if failed:
+        raise SystemExit(1)
+
+
+def _check_output(file: IO[bytes], output: Path) -> None:
+    if str(output) == "-" or (output.exists() and not output.is_file()):
+        raise click.UsageError("--output must be a regular file, for a rerun to read")
+    with contextlib.suppress(OSError):  # The output is new, or the input is no file.
+        if os.path.samestat(os.fstat(file.fileno()), output.stat()):
+            raise click.UsageError("--output is the input file")
+
+
+def _fingerprints(
+    file: IO[bytes], options: dict[str, Any], model: list[str]
+) -> tuple["array[int]", int]:
+    """A key for each line number, and the count of lines. Spacing and encoding do not matter."""
+    keys, total = array("Q"), 0
+    for number, line in numbered_lines(file):
+        total += 1
+        keys.extend([0] * (number + 1 - len(keys)))
+        with contextlib.suppress(ValueError):  # It is reported in its turn.
+            item = options | parse_object(line)
+            asked = [(name, item[name]) for name in sorted(item) if name not in _NOT_IN_KEY]
+            digest = hashlib.sha256(json.dumps([model, asked]).encode()).digest()
+            keys[number] = int.from_bytes(digest[:8], "big")
+    return keys, total
+
+
+async def _run(
+    server: Server,
+    lines: Iterator[tuple[int, str]],
+    count: int,
+    options: dict[str, Any],
+    journal: Journal,
+    concurrency: int,
+) -> int:
+    """Return how many lines failed."""
+    failed = 0
+
+    async def handle(numbered: tuple[int, str]) -> None:
+        nonlocal failed
+        number, line = numbered
+        fields = await _answer(client, line, options)
+        journal.add(number, fields)
+        if "error" in fields:
+            failed += 1
+            erase = _ERASE_BAR if sys.stderr.isatty() else ""
+            click.echo(f"{erase}line {number}: {one_line(fields['error'])}", err=True)
+        bar.update(1)
+
+    async with server.connect_async() as client:
+        with click.progressbar(length=count, show_pos=True, file=sys.stderr) as bar:
+            await for_each(lines, handle, concurrency)
+    return failed
+
+
+async def _answer(
+    client: AsyncSchedulerClient, line: str, options: dict[str, Any]
+) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    try:
+        item = parse_object(line)
+        if (name := item.pop("id", None)) is not None:
+            if not isinstance(name, str | int):
+                raise TypeError(f"id must be a string or an integer, got {name!r:.80}")
+            fields["id"] = name
+        if ("prompt" in item) == ("messages" in item):
+            raise ValueError('it must have either "prompt" or "messages"')
+        if "prompt" in item:
+            result = await client.generate(item.pop("prompt"), **from_json(options | item))
+        else:
+            result = await client.chat(item.pop("messages"), **from_json(options | item))
+    except REQUEST_ERRORS as error:
+        if is_unreachable(error):
+            raise  # No fault of the line's, and the rest would fail too.
+        return fields | {"error": str(error)}
+    if was_aborted(result.completions):
+        return fields | {"error": ABORTED}
+    return fields | {"result": result.to_dict()}
