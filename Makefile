@@ -11,7 +11,7 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 export TORCH
 
 .PHONY: setup demo test test-full test-gpu lint test-go test-stubs FORCE
-.PHONY: bench bench-startup bench-gpu
+.PHONY: bench bench-client bench-startup bench-gpu
 
 setup: .venv/.installed
 
@@ -53,6 +53,9 @@ bench: setup
 # Installs nothing and needs no network.
 bench-gpu:
 	PYTHONPATH=python/client:python/server $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+bench-client: setup
+	$(BIN)/python -m benchmarks.client $(ARGS)
 
 bench-startup: setup
 	$(BIN)/python -m benchmarks.startup
