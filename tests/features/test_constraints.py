@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 import torch
 
-from sglang_ref_server.grammar import Compiler
+from sglang_ref_server.grammar import Compiler, compiler
 from sglang_scheduler.text import Tokenizer
 from tests.support.answers import ask
 from tests.support.oracle import Oracle
@@ -246,3 +246,9 @@ def test_a_very_deep_grammar_compiles_or_is_refused(stub):
 def test_text_that_could_swallow_its_neighbour_is_refused(stub, spec):
     message = request(structural_tag=json.dumps({"format": spec}))
     assert "must come last" in refusal(stub.Generate(message))
+
+
+def test_a_constraint_that_is_too_slow_fails_its_request(stub, monkeypatch):
+    monkeypatch.setattr(compiler, "_MASK_CPU_S", -1)
+    call = stub.Generate(request(ebnf_grammar="root ::= root root | [a-z]"))
+    assert "less ambiguous" in refusal(call, grpc.StatusCode.FAILED_PRECONDITION)

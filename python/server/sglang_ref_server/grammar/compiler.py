@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal
@@ -23,9 +24,10 @@ Kind = Literal["regex", "json_schema", "ebnf_grammar", "structural_tag"]
 _HEADER = '%llguidance {"no_forcing": true}'
 _ANY_JSON = "$$ANY$$"
 _CACHED_GRAMMARS = 64
-# A lexeme for each character takes far more parser items than llguidance expects. Masks are made
-# on the engine's thread, so past this an ambiguous grammar fails instead of slowing everyone.
-_ITEMS_PER_TOKEN = 500_000
+# A lexeme for each character takes far more parser items than llguidance expects.
+_ITEMS_PER_TOKEN = 5_000_000
+# Masks are made on the engine's thread, and an ambiguous grammar's take ever longer.
+_MASK_CPU_S = 0.25
 _STACK_BYTES = 512 << 20  # Only what is used takes memory.
 _STACK_SETTING = threading.Lock()
 
@@ -102,8 +104,13 @@ class _Place:
     def advance(self, token_id: int) -> str | None:
         matcher, self.ended = self._matcher, token_id in self._end_ids
         if not self.ended:
+            started = time.thread_time()
             matcher.consume_token(token_id)
             self.allowed, self.must_end = matcher.compute_bitmask(), matcher.is_stopped()
+            if time.thread_time() - started > _MASK_CPU_S:
+                return (
+                    f"the constraint took over {_MASK_CPU_S} s for a token; make it less ambiguous"
+                )
         return f"the constraint failed: {_reason(matcher)}" if matcher.is_error() else None
 
 
