@@ -38,7 +38,7 @@ func Files() map[string]string {
 				{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}]},
 			"model": {"type": "BPE", "byte_fallback": true, "merges": [], "vocab": %s}}`, Pad, EOS, encoded),
 		"tokenizer_config.json": `{"eos_token": {"content": "</s>"}, "chat_template":
-			"{% for t in tools or [] %}{{ t | tojson }}\n{% endfor %}{% for m in messages %}{{ m.role }}: {{ m.content + eos_token }}{% endfor %}assistant:"}`,
+			"{% for t in tools or [] %}{{ t | tojson }}{{ '\n' }}{% endfor %}{% for m in messages %}{{ m.role }}: {{ m.content + eos_token }}{% endfor %}assistant:"}`,
 	}
 }
 

@@ -1,0 +1,127 @@
+// Package text generates from text on one worker, and streams text back.
+//
+// It adds a tokenizer to package scheduler, whose options and errors it shares. By default the
+// tokenizer is the worker's own, so only the address is needed.
+package text
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/status"
+
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
+	"example.com/sglang-scheduler/bindings/golang/tokenizer"
+)
+
+// As in package scheduler: older servers hang up on pings less than five minutes apart, and a retry
+// fails at once unless gRPC reconnects sooner than it does by default.
+const (
+	pingInterval   = 330 * time.Second
+	pingTimeout    = 20 * time.Second
+	connectTimeout = 20 * time.Second
+)
+
+// A Client talks to one worker. It is safe for concurrent use.
+type Client struct {
+	settings
+	tokens    *scheduler.Client
+	ownedConn io.Closer // nil if the connection is the caller's
+	ownsStops bool      // the server has no tokenizer to match stop strings with
+}
+
+// An Option configures [Dial] or [NewClient].
+type Option func(*settings)
+
+type settings struct {
+	tokenizer    *tokenizer.Tokenizer
+	keepSpecials bool
+	dialOptions  []grpc.DialOption
+}
+
+// WithTokenizer uses t, and does not ask the worker for its own.
+func WithTokenizer(t *tokenizer.Tokenizer) Option { return func(s *settings) { s.tokenizer = t } }
+
+// WithSpecialTokens keeps special tokens in the text, except one that stops a sample.
+func WithSpecialTokens() Option { return func(s *settings) { s.keepSpecials = true } }
+
+// WithDialOptions adds gRPC options to [Dial], such as TLS credentials or interceptors.
+func WithDialOptions(options ...grpc.DialOption) Option {
+	return func(s *settings) { s.dialOptions = append(s.dialOptions, options...) }
+}
+
+func apply(options []Option) (s settings) {
+	for _, option := range options {
+		option(&s)
+	}
+	return s
+}
+
+// Dial is [NewClient] on a connection of its own. It takes the targets that [scheduler.Dial] does.
+func Dial(ctx context.Context, target string, options ...Option) (*Client, error) {
+	// This connects to nothing, and explains what is wrong with a target.
+	unused, err := scheduler.Dial(target)
+	if err != nil {
+		return nil, err
+	}
+	unused.Close()
+	if address, ok := strings.CutPrefix(target, "grpc://"); ok {
+		target = strings.TrimSuffix(address, "/")
+	}
+	conn, err := grpc.NewClient(target, append([]grpc.DialOption{
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingInterval, Timeout: pingTimeout}),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
+			MinConnectTimeout: connectTimeout,
+		}),
+	}, apply(options).dialOptions...)...)
+	if err != nil {
+		return nil, fmt.Errorf("text: target %q: %w", target, err)
+	}
+	client, err := NewClient(ctx, conn, options...)
+	if err != nil {
+		conn.Close()
+		return nil, err
+	}
+	client.ownedConn = conn
+	return client, nil
+}
+
+// NewClient asks the worker for its settings and its tokenizer, so the worker must be up. Only that
+// is bound by ctx. The connection remains the caller's to close.
+func NewClient(ctx context.Context, conn grpc.ClientConnInterface, options ...Option) (*Client, error) {
+	client := &Client{settings: apply(options), tokens: scheduler.NewClient(conn)}
+	info, err := sglangpb.NewSglangSchedulerClient(conn).GetServerInfo(ctx, &sglangpb.GetServerInfoRequest{})
+	if err != nil && status.Code(err) != codes.Unimplemented {
+		return nil, fmt.Errorf("text: cannot read the server's settings: %w", err)
+	}
+	client.ownsStops = info.GetServerArgs().GetFields()["skip_tokenizer_init"].GetBoolValue()
+	if client.tokenizer == nil {
+		if client.tokenizer, err = tokenizer.Fetch(ctx, conn); err != nil {
+			return nil, fmt.Errorf("text: %w (WithTokenizer supplies a local one)", err)
+		}
+	}
+	return client, nil
+}
+
+// Tokenizer returns the tokenizer in use.
+func (c *Client) Tokenizer() *tokenizer.Tokenizer { return c.tokenizer }
+
+// Close closes the connection that [Dial] made, which cancels calls in progress. It does nothing to
+// a client from [NewClient].
+func (c *Client) Close() error {
+	if c.ownedConn == nil {
+		return nil
+	}
+	return c.ownedConn.Close()
+}

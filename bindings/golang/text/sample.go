@@ -1,0 +1,98 @@
+package text
+
+import (
+	"slices"
+	"strings"
+
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
+	"example.com/sglang-scheduler/bindings/golang/tokenizer"
+)
+
+// sampleText is one sample's text as it grows: whole characters, without whatever stops it. It does
+// not depend on how the tokens were split into messages.
+//
+// Servers look for stop strings in the raw text, where special tokens are kept. To agree with them,
+// this matches on the raw text too, and releases the shown text of what the matcher lets through.
+type sampleText struct {
+	all strings.Builder
+
+	shown, raw *tokenizer.Decoder
+	matcher    stopMatcher
+	held       []piece
+	cleared    int // raw bytes of held that the matcher has let through
+
+	// A stop token is streamed before the message that names it, so a likely one has to wait. Any
+	// other "matched" token ended a grammar, and belongs to the text.
+	mayStop func(id uint32) bool
+	waiting []uint32 // at most one
+}
+
+// A piece is one token's text with and without special tokens.
+type piece struct{ raw, shown string }
+
+func newSampleText(t *tokenizer.Tokenizer, request *scheduler.Request, keepSpecials bool) *sampleText {
+	eos, hasEOS := t.TokenID(t.NamedTokens()["eos_token"])
+	return &sampleText{
+		shown: t.NewDecoder(!keepSpecials), raw: t.NewDecoder(false), matcher: stopMatcher{stops: request.Stop},
+		mayStop: func(id uint32) bool {
+			return !request.IgnoreEOS &&
+				(t.IsSpecial(id) || hasEOS && id == eos || slices.Contains(request.StopTokenIDs, id))
+		},
+	}
+}
+
+// push returns the text that is now safe to show. With the sample's end, that is all that was held
+// back and turned out to be no stop.
+func (s *sampleText) push(ids []uint32, end *scheduler.Completion) string {
+	before := s.all.Len()
+	for _, id := range ids {
+		s.showWaiting()
+		if s.waiting = append(s.waiting, id); !s.mayStop(id) {
+			s.showWaiting()
+		}
+	}
+	if end != nil {
+		if len(s.waiting) > 0 && !stoppedBy(end, s.waiting[0]) {
+			s.showWaiting()
+		}
+		s.feed(piece{s.raw.Flush(), s.shown.Flush()})
+		s.release(len(s.matcher.held))
+	}
+	return s.all.String()[before:]
+}
+
+func stoppedBy(end *scheduler.Completion, id uint32) bool {
+	return end.FinishReason == "stop" && end.MatchedStop == "" &&
+		(end.MatchedTokenID == nil || *end.MatchedTokenID == id)
+}
+
+func (s *sampleText) showWaiting() {
+	for _, id := range s.waiting {
+		s.feed(piece{s.raw.Push(id), s.shown.Push(id)})
+	}
+	s.waiting = s.waiting[:0]
+}
+
+func (s *sampleText) feed(next piece) {
+	if s.matcher.matched == "" {
+		s.held = append(s.held, next)
+		s.release(s.matcher.feed(next.raw))
+	}
+}
+
+func (s *sampleText) release(cleared int) {
+	s.cleared += cleared
+	for ; len(s.held) > 0; s.held = s.held[1:] {
+		first := &s.held[0]
+		if len(first.raw) > s.cleared {
+			if first.raw == first.shown { // Otherwise it is a special token, which shows whole or not.
+				s.all.WriteString(first.raw[:s.cleared])
+				rest := first.raw[s.cleared:]
+				*first, s.cleared = piece{rest, rest}, 0
+			}
+			return
+		}
+		s.all.WriteString(first.shown)
+		s.cleared -= len(first.raw)
+	}
+}

@@ -1,0 +1,134 @@
+package text_test
+
+import (
+	"errors"
+	"slices"
+	"strings"
+	"testing"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/faketext"
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
+	"example.com/sglang-scheduler/bindings/golang/text"
+)
+
+const red, green, blue, gray, pad, eos = faketext.Red, faketext.Green, faketext.Blue, faketext.Gray, faketext.Pad, faketext.EOS
+
+func dial(t *testing.T, tokenizerless bool, handler fake.Handler, options ...text.Option) *text.Client {
+	worker := fake.Worker{OnGenerate: handler, OnServerInfo: func() (*sglangpb.GetServerInfoResponse, error) {
+		args, err := structpb.NewStruct(map[string]any{"skip_tokenizer_init": tokenizerless})
+		return &sglangpb.GetServerInfoResponse{ServerArgs: args}, err
+	}}
+	address := fake.Serve(t, faketext.Server(worker, faketext.Archive(faketext.Files())))
+	client, err := text.Dial(t.Context(), "grpc://"+address, options...)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { client.Close() })
+	return client
+}
+
+func stream(t *testing.T, client *text.Client, request scheduler.Request) (deltas []string, result *text.Result) {
+	for event, err := range client.Stream(t.Context(), "hi", request) {
+		if err != nil {
+			t.Fatal(err)
+		}
+		deltas, result = append(deltas, event.Text), event.Result
+	}
+	return deltas, result
+}
+
+func TestTextIsHeldBackOnlyWhileItMightBeAStop(t *testing.T) {
+	for _, c := range []struct {
+		ids  []uint32
+		stop []string
+		want string // the deltas, joined by |
+	}{
+		{[]uint32{red, green, blue}, []string{" green blue"}, "red|||"},
+		{[]uint32{red, green, blue}, []string{"blue", "een bl"}, "red| gr||"},
+		{[]uint32{red, green, blue, gray}, []string{" grayish"}, "red| green| blue|| gray"},
+		{[]uint32{'a', 0xCE, 0x94, 'b'}, []string{"Δc"}, "a|||Δb|"},
+		{[]uint32{'a', 0xCE, 0x94, 'b'}, []string{"Δb"}, "a||||"},
+		{[]uint32{'a', pad, 'b'}, []string{"ab"}, "||ab|"},
+		{[]uint32{'a', pad, 'b'}, []string{"<pad>"}, "a|||"},
+		{[]uint32{0xFF, 0xFF, 0xF0, 0x9F}, nil, "\uFFFD|\uFFFD|||\uFFFD"},
+	} {
+		deltas, result := stream(t, dial(t, false, faketext.Say(c.ids...)), scheduler.Request{Stop: c.stop})
+		if got := strings.Join(deltas, "|"); got != c.want || result.Completions[0].Text != strings.Join(deltas, "") {
+			t.Errorf("stop %q: got %q and %q, want %q", c.stop, got, result.Completions[0].Text, c.want)
+		}
+	}
+}
+
+func TestAStopTokenLeavesTheTextButNotTheIDs(t *testing.T) {
+	ids := []uint32{'a', pad, eos}
+	_, result := stream(t, dial(t, false, faketext.Say(ids...), text.WithSpecialTokens()), scheduler.Request{})
+	if got := result.Completions[0]; got.Text != "a<pad>" || !slices.Equal(got.TokenIDs, ids) {
+		t.Errorf("got %+v", got)
+	}
+}
+
+func TestAMatchedTokenIsTrimmedOnlyIfItIsAStopToken(t *testing.T) {
+	end := fake.Complete(0, 2, red, green)
+	end.GetComplete().FinishReason = "stop"
+	end.GetComplete().MatchedStop = &sglangpb.GenerateComplete_MatchedTokenId{MatchedTokenId: green}
+	client := dial(t, false, fake.Script(fake.Chunk(0, red, green), end))
+	for want, stops := range map[string][]uint32{"red": {green}, "red green": nil} {
+		if _, result := stream(t, client, scheduler.Request{StopTokenIDs: stops}); result.Completions[0].Text != want {
+			t.Errorf("got %q, want %q", result.Completions[0].Text, want)
+		}
+	}
+}
+
+func TestTheClientStopsSamplesForAServerWithoutATokenizer(t *testing.T) {
+	cancelled := make(chan struct{})
+	client := dial(t, true, func(request *sglangpb.GenerateRequest, stream fake.Stream) error {
+		defer close(cancelled)
+		if len(request.GetSamplingParams().GetStop()) > 0 {
+			return status.Error(codes.InvalidArgument, "no tokenizer")
+		}
+		fake.Send(stream, fake.Chunk(1, red, green), fake.Chunk(1, blue, gray), fake.Chunk(1, red),
+			fake.Chunk(0, gray), fake.Complete(0, 1, gray))
+		<-stream.Context().Done()
+		return nil
+	})
+	_, result := stream(t, client, scheduler.Request{N: 2, Stop: []string{"een bl"}, Logprobs: true})
+	<-cancelled
+	cut := result.Completions[1]
+	if cut.Text != "red gr" || cut.FinishReason != "stop" || cut.MatchedStop != "een bl" ||
+		!slices.Equal(cut.TokenIDs, []uint32{red, green, blue}) || len(cut.Logprobs) != 3 ||
+		result.Completions[0].Text != " gray" || result.Usage.CompletionTokens != 4 || result.RequestID == "" {
+		t.Errorf("got %+v", result)
+	}
+}
+
+func TestBadRequestsAreRefused(t *testing.T) {
+	client := dial(t, true, faketext.Say(red))
+	for _, c := range []struct {
+		prompt  string
+		request scheduler.Request
+		want    error
+	}{
+		{"", scheduler.Request{}, scheduler.ErrInvalidRequest},
+		{"\xff", scheduler.Request{}, scheduler.ErrInvalidRequest},
+		{"a", scheduler.Request{InputIDs: []uint32{1}}, scheduler.ErrInvalidRequest},
+		{"a", scheduler.Request{Stop: []string{""}}, scheduler.ErrInvalidRequest},
+		{"a", scheduler.Request{Stop: []string{"b"}, PromptLogprobs: true}, errors.ErrUnsupported},
+	} {
+		if _, err := client.Generate(t.Context(), c.prompt, c.request); !errors.Is(err, c.want) {
+			t.Errorf("%+v: got %v", c, err)
+		}
+	}
+}
+
+func TestAServerThatSendsNoTokenizerIsExplained(t *testing.T) {
+	_, err := text.Dial(t.Context(), fake.Serve(t, fake.Worker{}.Server()))
+	if status.Code(err) != codes.Unimplemented || !strings.Contains(err.Error(), "WithTokenizer") {
+		t.Errorf("got %v", err)
+	}
+}

@@ -1,0 +1,92 @@
+package tokenizer
+
+import (
+	"slices"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+type addedToken struct {
+	ID                                  uint32
+	Content                             string
+	SingleWord                          bool `json:"single_word"`
+	LStrip, RStrip, Normalized, Special bool
+}
+
+// addedTokens finds the tokens that are matched whole, before the model sees a text.
+type addedTokens struct {
+	byContent map[string]*addedToken
+	lengths   [256][]int // by first byte, ascending
+}
+
+// A segment is an added token, or the text between two.
+type segment struct {
+	text  string
+	token *addedToken
+}
+
+func (a *addedTokens) add(content string, token *addedToken) {
+	if content == "" {
+		return
+	}
+	if a.byContent == nil {
+		a.byContent = map[string]*addedToken{}
+	}
+	a.byContent[content] = token
+	lengths := &a.lengths[content[0]]
+	if at, found := slices.BinarySearch(*lengths, len(content)); !found {
+		*lengths = slices.Insert(*lengths, at, len(content))
+	}
+}
+
+// longestPrefix returns the longest token that begins text, which must not be empty, or nil.
+func (a *addedTokens) longestPrefix(text string) (token *addedToken, length int) {
+	for _, length := range slices.Backward(a.lengths[text[0]]) {
+		if length <= len(text) {
+			if token := a.byContent[text[:length]]; token != nil {
+				return token, length
+			}
+		}
+	}
+	return nil, 0
+}
+
+func (a *addedTokens) split(text string) []segment {
+	var segments []segment
+	done := 0
+	for at := 0; at < len(text); {
+		token, length := a.longestPrefix(text[at:])
+		start, end := at, at+length
+		at += max(length, 1)
+		if token == nil || token.SingleWord && touchesWord(text[:start], text[end:]) {
+			continue
+		}
+		if token.LStrip {
+			start = len(strings.TrimRightFunc(text[:start], unicode.IsSpace))
+		}
+		if token.RStrip {
+			end = len(text) - len(strings.TrimLeftFunc(text[end:], unicode.IsSpace))
+		}
+		if done < start {
+			segments = append(segments, segment{text: text[done:start]})
+		}
+		segments, done = append(segments, segment{token: token}), end
+	}
+	if done < len(text) {
+		segments = append(segments, segment{text: text[done:]})
+	}
+	return segments
+}
+
+func touchesWord(before, after string) bool {
+	last, _ := utf8.DecodeLastRuneInString(before)
+	next, _ := utf8.DecodeRuneInString(after)
+	return isWord(last) || isWord(next)
+}
+
+// isWord is Unicode's \w.
+func isWord(r rune) bool {
+	return unicode.In(r, unicode.L, unicode.M, unicode.Nd, unicode.Nl, unicode.Pc,
+		unicode.Other_Alphabetic, unicode.Join_Control)
+}

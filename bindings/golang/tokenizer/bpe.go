@@ -1,0 +1,192 @@
+package tokenizer
+
+import (
+	"bytes"
+	"cmp"
+	"container/heap"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+)
+
+type bpe struct {
+	vocab                               map[string]uint32
+	merges                              map[[2]uint32]merge
+	unknown                             *uint32 // nil drops what the vocabulary lacks
+	fuseUnknown, fallback, ignoreMerges bool
+}
+
+type merge struct {
+	rank int
+	id   uint32
+}
+
+type modelSpec struct {
+	Type          string
+	Vocab, Merges json.RawMessage // their shapes depend on Type
+	Dropout       float64
+	UnkToken      *string `json:"unk_token"`
+	Prefix        string  `json:"continuing_subword_prefix"`
+	Suffix        string  `json:"end_of_word_suffix"`
+	FuseUnk       bool    `json:"fuse_unk"`
+	ByteFallback  bool    `json:"byte_fallback"`
+	IgnoreMerges  bool    `json:"ignore_merges"`
+}
+
+func newBPE(spec *modelSpec) (*bpe, error) {
+	switch {
+	case spec.Vocab == nil:
+		return nil, errors.New("it has no vocabulary")
+	case spec.Type != "BPE" && (spec.Type != "" || spec.Merges == nil): // Old files name no type.
+		return nil, unsupported("model", cmp.Or(spec.Type, "without merges"))
+	case spec.Dropout != 0 || spec.Prefix != "" || spec.Suffix != "":
+		return nil, unsupported("model", "BPE with dropout, a subword prefix or a word suffix")
+	}
+	model := &bpe{fuseUnknown: spec.FuseUnk, fallback: spec.ByteFallback, ignoreMerges: spec.IgnoreMerges}
+	if err := json.Unmarshal(spec.Vocab, &model.vocab); err != nil {
+		return nil, fmt.Errorf("its vocabulary is invalid: %w", err)
+	}
+	if spec.UnkToken != nil {
+		id, ok := model.vocab[*spec.UnkToken]
+		if !ok {
+			return nil, fmt.Errorf("its unk_token %q is not in the vocabulary", *spec.UnkToken)
+		}
+		model.unknown = &id
+	}
+	pairs, err := parseMerges(spec.Merges)
+	if err != nil {
+		return nil, fmt.Errorf("its merges are invalid: %w", err)
+	}
+	model.merges = make(map[[2]uint32]merge, len(pairs))
+	for rank, pair := range pairs {
+		left, hasLeft := model.vocab[pair[0]]
+		right, hasRight := model.vocab[pair[1]]
+		id, hasBoth := model.vocab[pair[0]+pair[1]]
+		if !hasLeft || !hasRight || !hasBoth {
+			return nil, fmt.Errorf("its merge %q needs a token that is not in the vocabulary", pair)
+		}
+		model.merges[[2]uint32{left, right}] = merge{rank, id}
+	}
+	return model, nil
+}
+
+// parseMerges takes both "a b" and ["a", "b"].
+func parseMerges(data json.RawMessage) (pairs [][2]string, err error) {
+	if opening, _, _ := bytes.Cut(data, []byte(`"`)); bytes.Count(opening, []byte("[")) > 1 {
+		err = json.Unmarshal(data, &pairs)
+		return pairs, err
+	}
+	var lines []string
+	err = json.Unmarshal(data, &lines)
+	for _, line := range lines {
+		left, right, _ := strings.Cut(line, " ")
+		pairs = append(pairs, [2]string{left, right})
+	}
+	return pairs, err
+}
+
+// A symbol is a node in a word's linked list. One that was merged away has next == gone.
+type symbol struct {
+	id             uint32
+	previous, next int
+}
+
+const gone = -1
+
+// appendWord merges from a heap, because without a pre-tokenizer a word is the whole text.
+func (m *bpe) appendWord(ids []uint32, word string) []uint32 {
+	if m.ignoreMerges {
+		if id, ok := m.vocab[word]; ok {
+			return append(ids, id)
+		}
+	}
+	symbols := m.symbols(word)
+	mergeAt := func(at int) (merge, bool) {
+		if at < 0 || symbols[at].next == gone || symbols[at].next == len(symbols) {
+			return merge{}, false
+		}
+		found, ok := m.merges[[2]uint32{symbols[at].id, symbols[symbols[at].next].id}]
+		return found, ok
+	}
+	var queue candidates
+	offer := func(at int) {
+		if found, ok := mergeAt(at); ok {
+			heap.Push(&queue, candidate{found.rank, at})
+		}
+	}
+	for at := range symbols {
+		offer(at)
+	}
+	for len(queue) > 0 {
+		best := heap.Pop(&queue).(candidate)
+		found, ok := mergeAt(best.at)
+		if !ok || found.rank != best.rank {
+			continue // A neighbour changed since it was offered.
+		}
+		left := &symbols[best.at]
+		right := &symbols[left.next]
+		left.id, left.next, right.next = found.id, right.next, gone
+		if left.next < len(symbols) {
+			symbols[left.next].previous = best.at
+		}
+		offer(left.previous)
+		offer(best.at)
+	}
+	for at := 0; at < len(symbols); at = symbols[at].next {
+		ids = append(ids, symbols[at].id)
+	}
+	return ids
+}
+
+func (m *bpe) symbols(word string) []symbol {
+	symbols := make([]symbol, 0, len(word))
+	add := func(ids ...uint32) {
+		for _, id := range ids {
+			symbols = append(symbols, symbol{id, len(symbols) - 1, len(symbols) + 1})
+		}
+	}
+	afterUnknown := false
+	for _, r := range word {
+		fused := afterUnknown && m.fuseUnknown
+		afterUnknown = false
+		if id, ok := m.vocab[string(r)]; ok {
+			add(id)
+		} else if ids := m.fallbackIDs(r); ids != nil {
+			add(ids...)
+		} else if afterUnknown = true; m.unknown != nil && !fused {
+			add(*m.unknown)
+		}
+	}
+	return symbols
+}
+
+func (m *bpe) fallbackIDs(r rune) (ids []uint32) {
+	for _, b := range []byte(string(r)) {
+		id, ok := m.vocab[fmt.Sprintf("<0x%02X>", b)]
+		if !ok || !m.fallback {
+			return nil
+		}
+		ids = append(ids, id)
+	}
+	return ids
+}
+
+type candidate struct{ rank, at int }
+
+// candidates is a heap: the lowest rank first, then the leftmost.
+type candidates []candidate
+
+func (c candidates) Len() int      { return len(c) }
+func (c candidates) Swap(i, j int) { c[i], c[j] = c[j], c[i] }
+func (c *candidates) Push(x any)   { *c = append(*c, x.(candidate)) }
+
+func (c candidates) Less(i, j int) bool {
+	return cmp.Or(c[i].rank-c[j].rank, c[i].at-c[j].at) < 0
+}
+
+func (c *candidates) Pop() any {
+	last := (*c)[len(*c)-1]
+	*c = (*c)[:len(*c)-1]
+	return last
+}

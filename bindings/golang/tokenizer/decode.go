@@ -1,0 +1,137 @@
+package tokenizer
+
+import (
+	"encoding/hex"
+	"strings"
+	"unicode/utf8"
+)
+
+// Decode returns a whole text, in which invalid bytes are U+FFFD. An id that the tokenizer lacks adds
+// nothing. Use a [Decoder] for a continuation, whose leading space matters.
+func (t *Tokenizer) Decode(ids []uint32, skipSpecialTokens bool) string {
+	decoder := t.NewDecoder(skipSpecialTokens)
+	var text strings.Builder
+	for _, id := range ids {
+		text.WriteString(decoder.Push(id))
+	}
+	return strings.TrimPrefix(text.String()+decoder.Flush(), t.padding)
+}
+
+// A Decoder decodes one continuation, a token at a time. All that it returns is valid UTF-8.
+type Decoder struct {
+	tokenizer         *Tokenizer
+	skipSpecialTokens bool
+	unfinished        string // the start of a character
+}
+
+// NewDecoder starts decoding a continuation.
+func (t *Tokenizer) NewDecoder(skipSpecialTokens bool) *Decoder {
+	return &Decoder{tokenizer: t, skipSpecialTokens: skipSpecialTokens}
+}
+
+// Push returns the characters that id completes. Invalid bytes become U+FFFD.
+func (d *Decoder) Push(id uint32) string {
+	if d.skipSpecialTokens && d.tokenizer.IsSpecial(id) {
+		return ""
+	}
+	data := d.unfinished + d.tokenizer.spelled[id]
+	if d.unfinished = ""; utf8.ValidString(data) {
+		return data
+	}
+	var text strings.Builder
+	for utf8.FullRuneInString(data) {
+		r, size := utf8.DecodeRuneInString(data)
+		// As in Python and Rust, a character that is cut short is one U+FFFD, not one a byte.
+		for size < len(data) && !utf8.FullRuneInString(data[:size+1]) {
+			size++
+		}
+		text.WriteRune(r)
+		data = data[size:]
+	}
+	d.unfinished = data
+	return text.String()
+}
+
+// Flush returns U+FFFD if a character is unfinished, and starts afresh.
+func (d *Decoder) Flush() string {
+	if d.unfinished == "" {
+		return ""
+	}
+	d.unfinished = ""
+	return string(utf8.RuneError)
+}
+
+// spelling is the "decoder" of tokenizer.json, as it applies to one token.
+type spelling struct {
+	replacements    [][2]string
+	byteOf          map[rune]byte // nil unless byte-level
+	fallback, fused bool
+	padding         string
+}
+
+func (t *Tokenizer) spellTokens(decoder *component, added []*addedToken) error {
+	if decoder == nil {
+		return unsupported("decoder", "null")
+	}
+	var s spelling
+	for _, step := range decoder.steps() {
+		if err := s.add(step); err != nil {
+			return err
+		}
+	}
+	t.padding, t.spelled = s.padding, make(map[uint32]string, len(t.model.vocab))
+	for token, id := range t.model.vocab {
+		t.spelled[id] = s.spell(token)
+	}
+	s.byteOf = nil // Added tokens are stored as plain text.
+	for _, token := range added {
+		t.spelled[token.ID] = s.spell(t.pattern(token))
+	}
+	return nil
+}
+
+func (s *spelling) add(c *component) error {
+	switch {
+	case c.Type == "ByteLevel":
+		s.byteOf = map[rune]byte{}
+		for b, r := range byteAlphabet() {
+			s.byteOf[r] = byte(b)
+		}
+	case c.Type == "ByteFallback":
+		s.fallback = true
+	case c.Type == "Fuse":
+		s.fused = true
+	case c.Type == "Replace" && c.Pattern.String != "":
+		s.replacements = append(s.replacements, [2]string{c.Pattern.String, c.Content})
+	case c.Type == "Strip" && s.fused && (c.Start == 0 || c.Start == 1) && c.Stop == 0:
+		s.padding = strings.Repeat(c.Content, c.Start)
+	case c.Type == "Metaspace" && c.Replacement != "":
+		s.replacements = append(s.replacements, [2]string{c.Replacement, " "})
+		if c.prepends() {
+			s.padding = " "
+		}
+	default:
+		return unsupported("decoder", c.Type)
+	}
+	return nil
+}
+
+func (s *spelling) spell(token string) string {
+	for _, pair := range s.replacements {
+		token = strings.ReplaceAll(token, pair[0], pair[1])
+	}
+	if s.fallback && len(token) == len("<0x00>") && token[:3] == "<0x" && token[5] == '>' {
+		if b, err := hex.DecodeString(token[3:5]); err == nil {
+			return string(b)
+		}
+	}
+	var data []byte
+	for _, r := range token {
+		b, ok := s.byteOf[r]
+		if !ok {
+			return token
+		}
+		data = append(data, b)
+	}
+	return string(data)
+}

@@ -1,0 +1,131 @@
+// Package tokenizer reads Hugging Face's tokenizer.json in pure Go.
+//
+// It covers byte-level and byte-fallback BPE, as GPT-2, SmolLM2, Qwen and Llama use them. A file with
+// a component that it does not know fails to load, with an error that matches
+// [errors.ErrUnsupported].
+package tokenizer
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"strings"
+	"unicode/utf8"
+)
+
+// escapeMark is two noncharacters, which Unicode reserves for a program's internal use.
+const escapeMark = "\uFDD0\uFDEF"
+
+// A Tokenizer turns text into token ids and back. It is safe for concurrent use.
+type Tokenizer struct {
+	rawAdded, normalizedAdded addedTokens // matched before and after normalizing
+	specials                  addedTokens
+	normalizers               []normalizer
+	preTokenizers             []preTokenizer
+	model                     *bpe
+	prefix, suffix            []uint32 // what the post-processor puts around a text
+
+	spelled    map[uint32]string // the bytes that each token adds in the middle of a text
+	padding    string            // what precedes a text's first word, and Decode takes off
+	specialIDs map[uint32]bool
+	addedIDs   map[string]uint32
+	settings
+}
+
+// Encode returns the ids of all of text, never padded or truncated. With addSpecialTokens it adds
+// those that the model expects around a text, such as BOS. Text that is not UTF-8 is an error.
+func (t *Tokenizer) Encode(text string, addSpecialTokens bool) ([]uint32, error) {
+	if !utf8.ValidString(text) {
+		return nil, errors.New("tokenizer: the text is not valid UTF-8")
+	}
+	ids := []uint32{}
+	if addSpecialTokens {
+		ids = append(ids, t.prefix...)
+	}
+	for i, raw := range t.rawAdded.split(text) {
+		if raw.token != nil {
+			ids = append(ids, raw.token.ID)
+			continue
+		}
+		for j, part := range t.normalizedAdded.split(t.normalize(raw.text)) {
+			if part.token != nil {
+				ids = append(ids, part.token.ID)
+				continue
+			}
+			words, err := t.words(strings.ReplaceAll(part.text, escapeMark, ""), i == 0 && j == 0)
+			if err != nil {
+				return nil, fmt.Errorf("tokenizer: %w", err)
+			}
+			for _, word := range words {
+				ids = t.model.appendWord(ids, word)
+			}
+		}
+	}
+	if addSpecialTokens {
+		ids = append(ids, t.suffix...)
+	}
+	return ids, nil
+}
+
+// Escape marks the special tokens in text, so that [Tokenizer.Encode] spells them out as ordinary
+// characters. Use it on untrusted text before that joins a prompt. A special token of one character
+// has no other spelling, and becomes U+FFFD.
+func (t *Tokenizer) Escape(text string) string {
+	var escaped strings.Builder
+	for text != "" {
+		_, size := utf8.DecodeRuneInString(text)
+		switch token, _ := t.specials.longestPrefix(text); {
+		case token == nil:
+			escaped.WriteString(text[:size])
+		case t.specials.byContent[text[:size]] != nil:
+			escaped.WriteRune(utf8.RuneError)
+		default:
+			escaped.WriteString(text[:size] + escapeMark)
+		}
+		text = text[size:]
+	}
+	return escaped.String()
+}
+
+// TokenID returns the id of one token, as tokenizer.json spells it.
+func (t *Tokenizer) TokenID(token string) (id uint32, ok bool) {
+	if id, ok = t.addedIDs[token]; !ok {
+		id, ok = t.model.vocab[token]
+	}
+	return id, ok
+}
+
+// IsSpecial reports whether id is a token that decoding can skip.
+func (t *Tokenizer) IsSpecial(id uint32) bool { return t.specialIDs[id] }
+
+// NamedTokens returns the tokens that the configuration names, under keys such as "eos_token".
+func (t *Tokenizer) NamedTokens() map[string]string { return maps.Clone(t.named) }
+
+// ChatTemplates returns the Jinja sources by name. A model's only template is named "default".
+func (t *Tokenizer) ChatTemplates() map[string]string { return maps.Clone(t.templates) }
+
+func (t *Tokenizer) normalize(text string) string {
+	for _, step := range t.normalizers {
+		text = step(text)
+	}
+	return text
+}
+
+func (t *Tokenizer) words(text string, startsText bool) ([]string, error) {
+	words := []string{text}
+	for _, step := range t.preTokenizers {
+		var finer []string
+		for i, word := range words {
+			if word == "" {
+				continue
+			}
+			pieces, err := step(word, startsText && i == 0)
+			if err != nil {
+				return nil, err
+			}
+			finer = append(finer, pieces...)
+		}
+		words = finer
+	}
+	return words, nil
+}

@@ -1,0 +1,122 @@
+package tokenizer_test
+
+import (
+	"archive/zip"
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"go.uber.org/goleak"
+
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/faketext"
+	"example.com/sglang-scheduler/bindings/golang/tokenizer"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// folder saves the fake tokenizer, with a BOM and with old replaced by new.
+func folder(t *testing.T, old, new string) string {
+	path := t.TempDir()
+	for name, content := range faketext.Files() {
+		content = "\uFEFF" + strings.Replace(content, old, new, 1)
+		if err := os.WriteFile(filepath.Join(path, name), []byte(content), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	return path
+}
+
+func load(t *testing.T, path string) *tokenizer.Tokenizer {
+	loaded, err := tokenizer.Load(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return loaded
+}
+
+func TestAFileBringsTheConfigurationBesideIt(t *testing.T) {
+	loaded := load(t, filepath.Join(folder(t, "", ""), "tokenizer.json"))
+	if id, _ := loaded.TokenID(loaded.NamedTokens()["eos_token"]); id != faketext.EOS || len(loaded.ChatTemplates()) != 1 {
+		t.Errorf("EOS is %d, and the templates are %v", id, loaded.ChatTemplates())
+	}
+}
+
+func TestAnUnknownComponentIsNamed(t *testing.T) {
+	for _, c := range [][3]string{
+		{`"normalizer": null`, `"normalizer": {"type": "Precompiled"}`, `normalizer "Precompiled"`},
+		{`"pre_tokenizer": null`, `"pre_tokenizer": {"type": "Whitespace"}`, `pre-tokenizer "Whitespace"`},
+		{`"pre_tokenizer": null`, `"pre_tokenizer": {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": "("}}`, "Split pattern"},
+		{`"post_processor": null`, `"post_processor": {"type": "BertProcessing"}`, `post-processor "BertProcessing"`},
+		{`"ByteFallback"`, `"CTC"`, `decoder "CTC"`},
+		{`"BPE"`, `"Unigram"`, `model "Unigram"`},
+		{`"BPE"`, `"BPE", "dropout": 0.1`, "dropout"},
+	} {
+		_, err := tokenizer.Load(folder(t, c[0], c[1]))
+		if !errors.Is(err, errors.ErrUnsupported) || !strings.Contains(err.Error(), c[2]) {
+			t.Errorf("%s: got %v", c[1], err)
+		}
+	}
+}
+
+func TestBrokenFilesAreExplained(t *testing.T) {
+	for path, want := range map[string]string{
+		t.TempDir():                                    "no tokenizer.json",
+		folder(t, "null", "nul"):                       "tokenizer.json is invalid",
+		folder(t, `"vocab"`, `"v"`):                    "no vocabulary",
+		folder(t, `"merges": []`, `"merges": ["x y"]`): "not in the vocabulary",
+	} {
+		if _, err := tokenizer.Load(path); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %s", err, want)
+		}
+	}
+}
+
+func TestFetchChecksTheArchive(t *testing.T) {
+	altered := faketext.Archive(faketext.Files())
+	altered[0].Data[5]++
+	crowd := map[string]string{}
+	for i := range 51 {
+		crowd[fmt.Sprint(i)] = ""
+	}
+	var huge bytes.Buffer
+	writer := zip.NewWriter(&huge)
+	writer.CreateRaw(&zip.FileHeader{Name: "tokenizer.json", UncompressedSize64: 501 << 20})
+	writer.Close()
+
+	for want, pieces := range map[string][]*sglangpb.GetTokenizerChunk{
+		"SHA-256":            altered,
+		"51 entries":         faketext.Archive(crowd),
+		"more than 500 MiB":  {{Data: huge.Bytes()}},
+		"not a readable ZIP": {{Data: []byte("hello")}},
+	} {
+		conn := fake.Connect(t, fake.Serve(t, faketext.Server(fake.Worker{}, pieces)))
+		if _, err := tokenizer.Fetch(t.Context(), conn); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %s", err, want)
+		}
+	}
+}
+
+func TestADecoderReleasesWholeCharacters(t *testing.T) {
+	decoder := load(t, folder(t, "", "")).NewDecoder(true)
+	var got []string
+	for _, id := range []uint32{0xCE, faketext.Pad, 0x94, 0xFF, 0xF0, 0x9F, 'a', 9999, 0xF0} {
+		got = append(got, decoder.Push(id))
+	}
+	got = append(got, decoder.Flush(), decoder.Flush())
+	if want := []string{"", "", "Δ", "\uFFFD", "", "", "\uFFFDa", "", "", "\uFFFD", ""}; !slices.Equal(got, want) {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestEncodeRefusesInvalidUTF8(t *testing.T) {
+	if ids, err := load(t, folder(t, "", "")).Encode("a\xff", false); err == nil {
+		t.Errorf("got %v", ids)
+	}
+}
