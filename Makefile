@@ -4,7 +4,6 @@ TORCH ?= torch
 
 BIN := .venv/bin
 UV := $(BIN)/uv
-GO := go -C bindings/golang
 KERNELS := $(wildcard python/server/sglang_ref_server/model/ops/native/kernels/*)
 INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 
@@ -40,10 +39,10 @@ test-stubs: setup
 test-go:
 	@unformatted=$$(gofmt -l bindings/golang); test -z "$$unformatted" || \
 		{ echo "gofmt would change: $$unformatted"; exit 1; }
-	$(GO) vet ./...
 	go -C bindings/golang/tools build -o ../../../build/staticcheck honnef.co/go/tools/cmd/staticcheck
-	cd bindings/golang && ../../build/staticcheck ./...
-	$(GO) test -race ./...
+	set -e; for module in $$(find bindings/golang -name go.mod -not -path '*/tools/*'); do \
+		(cd "$${module%/go.mod}" && go vet ./... && "$(CURDIR)/build/staticcheck" ./... && go test -race ./...); \
+	done
 
 bench: setup
 	$(INSTALL) --group bench

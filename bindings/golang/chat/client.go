@@ -1,0 +1,81 @@
+// Package chat goes from messages to streamed text, by the model's own Jinja template.
+//
+// It is a module of its own because its Jinja library needs a newer Go than the stubs do.
+package chat
+
+import (
+	"context"
+	"fmt"
+	"iter"
+
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
+	"example.com/sglang-scheduler/bindings/golang/text"
+	"example.com/sglang-scheduler/bindings/golang/tokenizer"
+)
+
+// A Client chats with one worker. It is safe for concurrent use.
+type Client struct {
+	text     *text.Client
+	template *Template
+}
+
+// Dial is [text.Dial], then [NewClient].
+func Dial(ctx context.Context, target string, options ...text.Option) (*Client, error) {
+	inner, err := text.Dial(ctx, target, options...)
+	if err != nil {
+		return nil, err
+	}
+	client, err := NewClient(inner)
+	if err != nil {
+		inner.Close()
+	}
+	return client, err
+}
+
+// NewClient uses the chat template of inner's tokenizer.
+func NewClient(inner *text.Client) (*Client, error) {
+	template, err := NewTemplate(inner.Tokenizer())
+	if err != nil {
+		return nil, err
+	}
+	return &Client{text: inner, template: template}, nil
+}
+
+// Tokenizer returns the tokenizer in use.
+func (c *Client) Tokenizer() *tokenizer.Tokenizer { return c.text.Tokenizer() }
+
+// Close closes the text client.
+func (c *Client) Close() error { return c.text.Close() }
+
+// Generate returns the assistant's next turn. The request holds the options, and no InputIDs.
+func (c *Client) Generate(ctx context.Context, conversation Conversation, request scheduler.Request) (*text.Result, error) {
+	request, err := c.encode(conversation, request)
+	if err != nil {
+		return nil, err
+	}
+	return c.text.Generate(ctx, "", request)
+}
+
+// Stream yields the assistant's next turn as [text.Client.Stream] does.
+func (c *Client) Stream(ctx context.Context, conversation Conversation, request scheduler.Request) iter.Seq2[text.Event, error] {
+	return func(yield func(text.Event, error) bool) {
+		request, err := c.encode(conversation, request)
+		if err != nil {
+			yield(text.Event{}, err)
+			return
+		}
+		c.text.Stream(ctx, "", request)(yield)
+	}
+}
+
+func (c *Client) encode(conversation Conversation, request scheduler.Request) (scheduler.Request, error) {
+	if len(request.InputIDs) > 0 {
+		return request, fmt.Errorf("%w: a conversation and InputIDs are both set", scheduler.ErrInvalidRequest)
+	}
+	prompt, err := c.template.Render(conversation)
+	if err == nil {
+		// The template has written BOS if the model wants it.
+		request.InputIDs, err = c.Tokenizer().Encode(prompt, false)
+	}
+	return request, err
+}

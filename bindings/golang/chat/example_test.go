@@ -1,0 +1,45 @@
+package chat_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"log"
+
+	"example.com/sglang-scheduler/bindings/golang/chat"
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
+)
+
+func ExampleClient_Stream() {
+	client, err := chat.Dial(ctx, target) // such as "127.0.0.1:30000"
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer client.Close()
+
+	conversation := chat.Conversation{Messages: []chat.Message{{Role: "user", Content: "Name three colours."}}}
+	for event, err := range client.Stream(ctx, conversation, scheduler.Request{MaxNewTokens: scheduler.Ptr(32)}) {
+		if err != nil {
+			log.Fatal(err)
+		}
+		fmt.Print(event.Text)
+	}
+	// Output: red green blue
+}
+
+func ExampleTemplate_Render() {
+	template, err := chat.NewTemplate(client.Tokenizer())
+	if err != nil {
+		log.Fatal(err)
+	}
+	prompt, err := template.Render(chat.Conversation{
+		Messages: []chat.Message{{Role: "user", Content: "Is 1 < 2?"}},
+		Tools:    []json.RawMessage{[]byte(`{"type":"function","function":{"name":"less","description":"a < b"}}`)},
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(prompt)
+	// Output:
+	// {"type": "function", "function": {"name": "less", "description": "a < b"}}
+	// user: Is 1 < 2?</s>assistant:
+}

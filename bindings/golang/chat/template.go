@@ -1,0 +1,117 @@
+package chat
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"regexp"
+	"strings"
+
+	"github.com/ardanlabs/jinja"
+
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
+	"example.com/sglang-scheduler/bindings/golang/tokenizer"
+)
+
+// A Template renders prompts as transformers' apply_chat_template does. It is safe for concurrent use.
+type Template struct {
+	plain, withTools *jinja.Template
+	globals          map[string]jinja.Value
+	contentAsParts   bool
+}
+
+// NewTemplate compiles the chat template that came with t.
+func NewTemplate(t *tokenizer.Tokenizer) (template *Template, err error) {
+	sources := t.ChatTemplates()
+	if sources["default"] == "" {
+		return nil, fmt.Errorf("chat: the model has no chat template: %w", errors.ErrUnsupported)
+	}
+	template = &Template{globals: map[string]jinja.Value{
+		"add_generation_prompt": jinja.NewBool(true),
+		"documents":             jinja.None(),
+		ownFilter + "tojson":    jinja.NewCallable("tojson", toJSONFilter),
+		ownFilter + "string":    jinja.NewCallable("string", stringFilter),
+		ownFilter + "trim":      jinja.NewCallable("trim", trimFilter),
+	}}
+	for name, token := range t.NamedTokens() {
+		template.globals[name] = jinja.NewString(token)
+	}
+	template.plain, err = compile(sources["default"])
+	if template.withTools = template.plain; err == nil && sources["tool_use"] != "" {
+		template.withTools, err = compile(sources["tool_use"])
+	}
+	if err != nil {
+		return nil, fmt.Errorf("chat: the model's template is invalid: %w", err)
+	}
+	if !template.showsContent() { // A template that expects parts may drop a string unnoticed.
+		template.contentAsParts = true
+		template.contentAsParts = template.showsContent()
+	}
+	return template, nil
+}
+
+// Render returns the prompt for the assistant's next turn. Encode it without adding special tokens.
+//
+// A conversation that is malformed, or that the template refuses, is [scheduler.ErrInvalidRequest].
+// A tool that the template leaves out is [errors.ErrUnsupported].
+func (t *Template) Render(conversation Conversation) (string, error) {
+	given, toolNames, err := conversation.values(t.contentAsParts)
+	if err != nil {
+		return "", fmt.Errorf("%w: %w", scheduler.ErrInvalidRequest, err)
+	}
+	values, template := maps.Clone(t.globals), t.plain
+	maps.Copy(values, given)
+	if len(conversation.Tools) > 0 {
+		template = t.withTools
+	}
+	prompt, err := render(template, values)
+	if err != nil {
+		return "", fmt.Errorf("%w: the chat template refuses these messages: %w", scheduler.ErrInvalidRequest, err)
+	}
+	for _, name := range toolNames {
+		if !strings.Contains(prompt, name) {
+			return "", fmt.Errorf("chat: the model's template leaves out the tool %q: %w", name, errors.ErrUnsupported)
+		}
+	}
+	return prompt, nil
+}
+
+func (t *Template) showsContent() bool {
+	const probe = "Zq7probe"
+	prompt, _ := t.Render(Conversation{Messages: []Message{{Role: "user", Content: probe}}})
+	return strings.Contains(prompt, probe)
+}
+
+// The library's filters cannot be replaced, but it looks for unknown ones among the variables. So
+// those that differ from Python's are renamed in the source, with this prefix.
+const (
+	ownFilter = "python_"
+	literal   = `'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"`
+)
+
+var (
+	tagPattern    = regexp.MustCompile(`(?s)\{#.*?#\}|\{[{%](?:` + literal + `|[^'"])*?[}%]\}`)
+	filterPattern = regexp.MustCompile(`(?s)` + literal + `|\|\s*(?:tojson|string|trim)\b`)
+)
+
+func compile(source string) (*jinja.Template, error) {
+	// Jinja reads every line ending as \n, and drops the last.
+	source = strings.TrimSuffix(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(source), "\n")
+	return jinja.Compile(tagPattern.ReplaceAllStringFunc(source, func(tag string) string {
+		return filterPattern.ReplaceAllStringFunc(tag, func(match string) string {
+			if name, ok := strings.CutPrefix(match, "|"); ok {
+				return "| " + ownFilter + strings.TrimSpace(name)
+			}
+			return match
+		})
+	}))
+}
+
+func render(template *jinja.Template, values map[string]jinja.Value) (prompt string, err error) {
+	defer func() { // The library panics on some operands, as in "a" * -1.
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("%v", cause)
+		}
+	}()
+	return template.RenderValues(values)
+}
