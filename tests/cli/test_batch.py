@@ -6,9 +6,12 @@ import signal
 import subprocess
 import sys
 
+import grpc
 import pytest
 
 from sglang_scheduler.cli._workers import for_each
+from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
+from tests.client.fake import FakeScheduler, sample
 from tests.support.servers import eventually, serve, spawn
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -231,3 +234,25 @@ def test_work_is_drawn_no_faster_than_it_is_done():
 
     asyncio.run(for_each(supply(), handle, 4))
     assert (len(sizes), max(sizes)) == (50, 4)
+
+
+def test_a_full_queue_or_a_huge_number_fails_only_its_line(batch, source, output):
+    def full_for_two(context):
+        if server.requests()[-1].tokenized.input_ids == [2]:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the queue is full")
+
+    items = [{"prompt": [1], "top_p": 10**400}, {"prompt": [2]}, {"prompt": [3]}]
+    source.write_text("\n".join(map(json.dumps, items)))
+    server = FakeScheduler()
+    server.scripts["GetModelInfo"] = [pb.GetModelInfoResponse()]
+    server.play(full_for_two, *sample([7]))
+    try:
+        batch("--target", server.address, "--concurrency", 1, status=1)
+    finally:
+        server.stop()
+    assert ["error" in record for record in records(output)] == [True, True, False]
+
+
+def test_another_tokenizer_is_other_work(batch, tiny):
+    batch()
+    assert "--overwrite" in batch("--tokenizer", tiny.deployment.tokenizer_folder, status=1).stderr

@@ -110,8 +110,10 @@ def test_a_setting_that_cannot_be_honoured_is_refused(models):
     from lm_eval.api.instance import Instance
 
     request = Instance("generate_until", {}, ("Hi", {"num_beams": 4, "max_gen_toks": 4}), 0)
-    with pytest.raises(TypeError, match="num_beams"):
+    with pytest.raises(ValueError, match="num_beams"):
         models[0].generate_until([request])
+    request = Instance("generate_until", {}, ("Hi", {"num_beams": 1, "max_gen_toks": 4}), 0)
+    assert len(models[0].generate_until([request])) == 1
 
 
 @pytest.mark.slow

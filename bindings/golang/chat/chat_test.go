@@ -62,10 +62,13 @@ func TestAMalformedConversationIsRefused(t *testing.T) {
 
 func TestATemplatesFaultsAreErrors(t *testing.T) {
 	for template, want := range map[string]string{
-		"":                          "no chat template",
-		"{% if":                     "template is invalid",
-		"{{ 'a' * -1 }}":            "refuses these messages",
-		"{{ messages[0].content }}": `leaves out the tool "lookup"`,
+		"":                                   "no chat template",
+		"please lookup":                      `leaves out the tool "lookup"`,
+		"{{ tools | map('tojson') | join }}": "would not render as in Python",
+		"{{ strftime_now('%-d') }}":          "would not render as in Python",
+		"{% if":                              "template is invalid",
+		"{{ 'a' * -1 }}":                     "refuses these messages",
+		"{{ messages[0].content }}":          `leaves out the tool "lookup"`,
 	} {
 		files := faketext.Files()
 		files["chat_template.jinja"] = template

@@ -68,8 +68,13 @@ func (t *Template) Render(conversation Conversation) (string, error) {
 	if err != nil {
 		return "", fmt.Errorf("%w: the chat template refuses these messages: %w", scheduler.ErrInvalidRequest, err)
 	}
+	if len(toolNames) == 0 {
+		return prompt, nil
+	}
+	values["tools"] = jinja.None() // A message may hold a tool's name too.
+	bare, _ := render(t.plain, values)
 	for _, name := range toolNames {
-		if !strings.Contains(prompt, name) {
+		if prompt == bare || !strings.Contains(prompt, name) {
 			return "", fmt.Errorf("chat: the model's template leaves out the tool %q: %w", name, errors.ErrUnsupported)
 		}
 	}
@@ -92,9 +97,16 @@ const (
 var (
 	tagPattern    = regexp.MustCompile(`(?s)\{#.*?#\}|\{[{%](?:` + literal + `|[^'"])*?[}%]\}`)
 	filterPattern = regexp.MustCompile(`(?s)` + literal + `|\|\s*(?:tojson|string|trim)\b`)
+	// Those that map() names cannot be renamed, and the library's strftime_now knows no flags.
+	wrongPattern = regexp.MustCompile(`\bmap\(\s*['"](?:tojson|string|trim)['"]|strftime_now\([^)]*%-`)
 )
 
 func compile(source string) (*jinja.Template, error) {
+	for _, tag := range tagPattern.FindAllString(source, -1) {
+		if wrong := wrongPattern.FindString(tag); wrong != "" && !strings.HasPrefix(tag, "{#") {
+			return nil, fmt.Errorf("%q would not render as in Python: %w", wrong, errors.ErrUnsupported)
+		}
+	}
 	// Jinja reads every line ending as \n, and drops the last.
 	source = strings.TrimSuffix(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(source), "\n")
 	return jinja.Compile(tagPattern.ReplaceAllStringFunc(source, func(tag string) string {

@@ -154,6 +154,8 @@ class SchedulerLM(TemplateLM):
         count, stops = options.pop("max_gen_toks"), options.pop("until")
         options.setdefault("temperature", 1.0 if options["do_sample"] else 0.0)
         del options["do_sample"]
+        if options.pop("num_beams", 1) != 1:
+            raise ValueError("num_beams must be 1, since the server has no beam search")
         if count >= self.max_length:
             raise ValueError(f"max_gen_toks is {count}, but max_length is {self.max_length}")
         ids = self.tok_encode(context) or [self.prefix_token_id]

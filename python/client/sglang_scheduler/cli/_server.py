@@ -12,7 +12,7 @@ from sglang_scheduler.cli._terminal import one_line
 
 Command = Callable[..., None]
 # What a server's refusal or a bad argument raises.
-REQUEST_ERRORS = (SchedulerError, TypeError, ValueError)
+REQUEST_ERRORS = (SchedulerError, TypeError, ValueError, OverflowError)
 
 
 @dataclass(frozen=True, slots=True)

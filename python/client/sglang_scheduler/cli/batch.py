@@ -62,7 +62,8 @@ def batch(
         info = client.model_info()
     with tempfile.TemporaryFile() as copy:
         shutil.copyfileobj(file, copy)  # It is read twice, and may be a pipe or be edited.
-        keys, total = _fingerprints(copy, options, [info.model_path, info.weight_version])
+        model = [info.model_path, info.weight_version, server.settings["tokenizer"] or ""]
+        keys, total = _fingerprints(copy, options, model)
         if not total:
             raise click.ClickException("the input has no lines")
         with contextlib.closing(Journal(output, keys)) as journal:
@@ -145,8 +146,8 @@ async def _answer(
         else:
             result = await client.chat(item.pop("messages"), **from_json(options | item))
     except REQUEST_ERRORS as error:
-        if is_unreachable(error):
-            raise  # No fault of the line's, and the rest would fail too.
+        if is_unreachable(error):  # Or only full: upstream uses one status for both.
+            await client.model_info()  # If this raises too, the rest would all fail.
         return fields | {"error": str(error)}
     if was_aborted(result.completions):
         return fields | {"error": ABORTED}
