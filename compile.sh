@@ -12,6 +12,11 @@ cd "$(dirname "$0")"
 # entry files. Imported files are generated into the same package.
 SCHEMAS=(
   "sglang proto sglang_scheduler.proto"
+  "sglang_smg proto/legacy/smg:proto sglang_scheduler.proto"
+  "sglang_0_5_6 proto/legacy/0.5.6 sglang_scheduler.proto"
+  "sglang_0_5_3rc2 proto/legacy/0.5.3rc2 sglang_scheduler.proto"
+  "vllm proto vllm_engine.proto"
+  "handoff proto handoff.proto"
 )
 
 # Stubs from this grpcio-tools load on protobuf 5 to 7. It has no wheels after Python 3.12.
