@@ -9,13 +9,16 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 
 export TORCH
 
-.PHONY: setup demo test test-full test-gpu lint test-go test-stubs FORCE
-.PHONY: bench bench-client bench-startup bench-gpu
+.PHONY: setup demo cluster test test-full test-gpu lint test-go test-stubs FORCE
+.PHONY: bench bench-client bench-cluster bench-startup bench-gpu
 
 setup: .venv/.installed
 
 demo: setup
 	$(BIN)/python examples/demo.py
+
+cluster: setup
+	exec $(BIN)/python examples/cluster.py $(ARGS)
 
 test: lint test-stubs test-go
 	$(BIN)/pytest -m "not slow"
@@ -55,6 +58,9 @@ bench-gpu:
 
 bench-client: setup
 	$(BIN)/python -m benchmarks.client $(ARGS)
+
+bench-cluster: setup
+	$(BIN)/python -m benchmarks.cluster $(ARGS)
 
 bench-startup: setup
 	$(BIN)/python -m benchmarks.startup
