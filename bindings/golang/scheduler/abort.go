@@ -6,8 +6,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
 // After Abort, upstream may leave the stream open for ever. This is how long it gets to end it.
@@ -17,29 +15,37 @@ var errSilentAfterAbort = errors.New("the server did not end an aborted stream")
 
 // Abort ends the request with this id, and reports whether the server knew it. Its unfinished
 // samples end with the reason "abort". SGLang's own servers report true for any id, and also end
-// every request whose id starts with this one.
+// every request whose id starts with this one. vLLM does not say, so there it is always true.
 func (c *Client) Abort(ctx context.Context, requestID string) (bool, error) {
 	if requestID == "" {
 		return false, invalidf("requestID is empty, which some servers take for every request")
 	}
+	l, err := c.link(ctx)
+	if err != nil {
+		return false, err
+	}
 	// Taken first, so that a later call that reuses the id is left alone.
 	calls := c.calls.named(requestID)
-	reply, err := ask(ctx, c, c.stub.Abort, &sglangpb.AbortRequest{RequestId: requestID})
+	for _, call := range calls {
+		call.abortAsked.Store(true)
+	}
+	known, err := l.codec.abort(ctx, l, requestID)
 	if err != nil {
 		return false, err
 	}
 	for _, call := range calls {
 		call.endOnceSilent()
 	}
-	return reply.GetSuccess(), nil
+	return known, nil
 }
 
 // A runningCall is a Generate call that Abort may have to end from this side.
 type runningCall struct {
-	requestID string
-	ended     <-chan struct{}
-	cancel    context.CancelCauseFunc
-	turn      atomic.Uint64 // even while the reader waits for a message, odd while it handles one
+	requestID  string
+	ended      <-chan struct{}
+	cancel     context.CancelCauseFunc
+	abortAsked atomic.Bool
+	turn       atomic.Uint64 // even while the reader waits for a message, odd while it handles one
 }
 
 // endOnceSilent cancels the call when its reader has waited in vain, so that a slow reader loses no

@@ -7,13 +7,24 @@ import (
 	"time"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
 // FlushCache empties the prefix cache. It reports false if requests still run after wait.
 func (c *Client) FlushCache(ctx context.Context, wait time.Duration) (bool, error) {
-	reply, err := ask(ctx, c, c.stub.FlushCache, &sglangpb.FlushCacheRequest{TimeoutS: float32(wait.Seconds())})
+	l, err := c.link(ctx)
+	if err != nil {
+		return false, err
+	}
+	reply, err := ask[sglangpb.FlushCacheResponse](ctx, l, "FlushCache", &sglangpb.FlushCacheRequest{TimeoutS: float32(wait.Seconds())})
+	// The caller's own deadline has the same code, and can be reported before ctx notices it.
+	deadline, limited := ctx.Deadline()
+	if l.lateFlushFails && status.Code(err) == codes.DeadlineExceeded && (!limited || time.Now().Before(deadline)) {
+		return false, nil
+	}
 	return reply.GetSuccess(), err
 }
 
@@ -38,7 +49,11 @@ func (c *Client) StartProfile(ctx context.Context, options ProfileOptions) (stri
 	); err != nil {
 		return "", err
 	}
-	reply, err := succeeded(ask(ctx, c, c.stub.StartProfile, &sglangpb.StartProfileRequest{
+	l, err := c.link(ctx)
+	if err != nil {
+		return "", err
+	}
+	request := &sglangpb.StartProfileRequest{
 		OutputDir:      unlessZero(options.OutputDir),
 		StartStep:      unlessZero(int32(options.StartStep)),
 		NumSteps:       unlessZero(int32(options.NumSteps)),
@@ -46,13 +61,17 @@ func (c *Client) StartProfile(ctx context.Context, options ProfileOptions) (stri
 		WithStack:      options.WithStack,
 		RecordShapes:   options.RecordShapes,
 		ProfileByStage: options.ByStage,
-	}))
+	}
+	if err := l.allow(map[string]bool{"ProfileOptions": proto.Size(request) > 0}); err != nil {
+		return "", err
+	}
+	reply, err := succeeded(ask[sglangpb.ProfileResponse](ctx, l, "StartProfile", request))
 	return reply.GetMessage(), err
 }
 
 // StopProfile has the server write its traces, and returns the server's message.
 func (c *Client) StopProfile(ctx context.Context) (string, error) {
-	reply, err := succeeded(ask(ctx, c, c.stub.StopProfile, &sglangpb.StopProfileRequest{}))
+	reply, err := succeeded(askAny[sglangpb.ProfileResponse](ctx, c, "StopProfile", &sglangpb.StopProfileRequest{}))
 	return reply.GetMessage(), err
 }
 
@@ -70,7 +89,7 @@ type LoRA struct {
 
 // LoadLoRA makes adapter available to requests.
 func (c *Client) LoadLoRA(ctx context.Context, adapter LoRA) error {
-	_, err := succeeded(ask(ctx, c, c.stub.LoadLoRAAdapter, &sglangpb.LoadLoRAAdapterRequest{
+	_, err := succeeded(askAny[sglangpb.LoadLoRAAdapterResponse](ctx, c, "LoadLoRAAdapter", &sglangpb.LoadLoRAAdapterRequest{
 		LoraId: adapter.ID, LoraName: cmp.Or(adapter.Name, adapter.ID), LoraPath: adapter.Path, Pinned: adapter.Pinned,
 	}))
 	return err
@@ -78,13 +97,13 @@ func (c *Client) LoadLoRA(ctx context.Context, adapter LoRA) error {
 
 // UnloadLoRA removes the adapter with this id.
 func (c *Client) UnloadLoRA(ctx context.Context, id string) error {
-	_, err := succeeded(ask(ctx, c, c.stub.UnloadLoRAAdapter, &sglangpb.UnloadLoRAAdapterRequest{LoraId: id}))
+	_, err := succeeded(askAny[sglangpb.UnloadLoRAAdapterResponse](ctx, c, "UnloadLoRAAdapter", &sglangpb.UnloadLoRAAdapterRequest{LoraId: id}))
 	return err
 }
 
 // ListLoRAs returns the loaded adapters.
 func (c *Client) ListLoRAs(ctx context.Context) ([]LoRA, error) {
-	reply, err := ask(ctx, c, c.stub.ListLoadedLoRAAdapters, &sglangpb.ListLoadedLoRAAdaptersRequest{})
+	reply, err := askAny[sglangpb.ListLoadedLoRAAdaptersResponse](ctx, c, "ListLoadedLoRAAdapters", &sglangpb.ListLoadedLoRAAdaptersRequest{})
 	var adapters []LoRA
 	for _, each := range reply.GetLoadedAdapters() {
 		adapters = append(adapters, LoRA{ID: each.LoraId, Name: each.LoraName, Path: each.LoraPath, Pinned: each.Pinned})

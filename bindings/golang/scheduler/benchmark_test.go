@@ -72,7 +72,7 @@ func readWithStub(b *testing.B, conn *grpc.ClientConn) (tokens int) {
 
 func readWithClient(b *testing.B, conn *grpc.ClientConn, logprobs bool) (tokens int) {
 	request := scheduler.Request{InputIDs: prompt, Logprobs: logprobs, MaxNewTokens: scheduler.Ptr(scheduler.UntilContextFull)}
-	for event, err := range scheduler.NewClient(conn).Stream(b.Context(), request) {
+	for event, err := range scheduler.NewClient(conn, scheduler.WithProtocol(scheduler.SGLang)).Stream(b.Context(), request) {
 		if err != nil {
 			b.Fatal(err)
 		}

@@ -1,4 +1,5 @@
-// Package scheduler is a client for SGLang's scheduler gRPC protocol. It works on token ids.
+// Package scheduler is a client for SGLang's scheduler gRPC protocol, in all its revisions, and for
+// vLLM's. It works on token ids, and finds out which [Protocol] a server speaks.
 //
 // [Dial] or [NewClient] makes a [Client]. [Client.Generate] returns whole samples, and
 // [Client.Stream] yields their tokens as they are made. Every other RPC has a method too. Failures
@@ -17,8 +18,6 @@ import (
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
-
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
 const (
@@ -35,9 +34,12 @@ const (
 
 // A Client talks to one worker. It is safe for concurrent use.
 type Client struct {
-	stub       sglangpb.SglangSchedulerClient
+	conn       grpc.ClientConnInterface
 	ownedConn  io.Closer // nil if the connection is the caller's
 	maxRetries int
+	named      Protocol                 // empty if it is to be detected
+	detecting  chan struct{}            // a lock that a context can stop waiting for
+	linked     atomic.Pointer[link]     // nil until the protocol is known
 	extensions atomic.Pointer[[]string] // nil until the server has been asked
 	calls      callSet
 }
@@ -48,6 +50,7 @@ type Option func(*settings)
 type settings struct {
 	dialOptions []grpc.DialOption
 	maxRetries  int
+	protocol    Protocol
 }
 
 func settingsOf(options []Option) settings {
@@ -64,6 +67,12 @@ func WithMaxRetries(count int) Option {
 	return func(s *settings) { s.maxRetries = count }
 }
 
+// WithProtocol names the server's protocol, so that it is not detected. The empty name detects it.
+// A wrong name can exchange wrong values with no error.
+func WithProtocol(protocol Protocol) Option {
+	return func(s *settings) { s.protocol = protocol }
+}
+
 // WithDialOptions adds gRPC options, such as TLS credentials or interceptors. They override Dial's
 // own credentials, keepalive and reconnection delays. [NewClient] ignores them.
 func WithDialOptions(options ...grpc.DialOption) Option {
@@ -77,6 +86,11 @@ func Dial(target string, options ...Option) (*Client, error) {
 	address, err := parseTarget(target)
 	if err != nil {
 		return nil, fmt.Errorf("scheduler: target %q: %w", target, err)
+	}
+	if named := settingsOf(options).protocol; named != "" {
+		if _, err := dialectOf(named); err != nil {
+			return nil, err
+		}
 	}
 	dialOptions := []grpc.DialOption{
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
@@ -99,7 +113,8 @@ func Dial(target string, options ...Option) (*Client, error) {
 // NewClient returns a client that uses conn, which remains the caller's to close. Its calls allow
 // messages of 256 MiB, whatever conn's defaults are.
 func NewClient(conn grpc.ClientConnInterface, options ...Option) *Client {
-	return &Client{stub: sglangpb.NewSglangSchedulerClient(conn), maxRetries: settingsOf(options).maxRetries}
+	s := settingsOf(options)
+	return &Client{conn: conn, maxRetries: s.maxRetries, named: s.protocol, detecting: make(chan struct{}, 1)}
 }
 
 // Close closes the connection that [Dial] made, which cancels calls in progress. It does nothing to
@@ -126,8 +141,9 @@ func parseTarget(target string) (string, error) {
 	return target, nil
 }
 
-func messageLimits() []grpc.CallOption {
+func callOptions() []grpc.CallOption {
 	return []grpc.CallOption{
+		grpc.StaticMethod(),
 		grpc.MaxCallRecvMsgSize(maxMessageBytes),
 		grpc.MaxCallSendMsgSize(maxMessageBytes),
 	}

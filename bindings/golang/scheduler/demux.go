@@ -9,6 +9,7 @@ const aborted = "abort"
 
 // A demux follows the samples that are interleaved on one Generate stream. It does no I/O.
 type demux struct {
+	dialect  *dialect
 	request  *Request
 	streamed bool
 	result   Result
@@ -16,13 +17,14 @@ type demux struct {
 	open     int
 }
 
-func newDemux(request *Request, streamed bool) *demux {
+func newDemux(dialect *dialect, request *Request, streamed bool) *demux {
 	n := request.samples()
 	completions := make([]Completion, n)
 	for index := range completions {
 		completions[index].Index = index
 	}
 	return &demux{
+		dialect:  dialect,
 		request:  request,
 		streamed: streamed,
 		result:   Result{RequestID: request.RequestID, Completions: completions},
@@ -127,10 +129,10 @@ func (d *demux) logprobsOf(tokenIDs []uint32, u update) ([]TokenLogprob, error) 
 		return nil, protocolErrorf("the logprobs of sample %d are missing or belong to other tokens", u.index)
 	}
 	if len(d.request.TokenIDsLogprob) > 0 && records[0].Requested == nil {
-		return nil, ignored("TokenIDsLogprob")
+		return nil, d.ignored("TokenIDsLogprob")
 	}
 	if d.request.TopLogprobs > 0 && !u.hasTop {
-		return nil, ignored("TopLogprobs")
+		return nil, d.ignored("TopLogprobs")
 	}
 	return records, nil
 }
@@ -149,7 +151,7 @@ func (d *demux) notePromptLogprobs(u update) error {
 		return nil
 	}
 	if r.TopLogprobs > 0 && !u.promptHasTop && len(records) > 1 {
-		return ignored("TopLogprobs")
+		return d.ignored("TopLogprobs")
 	}
 	// Our own ids are used, because upstream reports the vocabulary's last id as 0. With images,
 	// only the server knows them.
@@ -172,11 +174,11 @@ func (d *demux) finish(sample *Completion, end *ending) error {
 	switch {
 	case end.finishReason == aborted: // It may have ended before anything was computed.
 	case scoresNext && end.nextTokenLogprobs == nil:
-		return ignored("TokenIDsLogprob")
+		return d.ignored("TokenIDsLogprob")
 	case d.request.scoresPrompt() && d.result.PromptLogprobs == nil:
-		return ignored("PromptLogprobs")
+		return d.ignored("PromptLogprobs")
 	case d.request.HiddenStates && end.hiddenStates == nil:
-		return ignored("HiddenStates")
+		return d.ignored("HiddenStates")
 	}
 	if scoresNext {
 		sample.NextTokenLogprobs = end.nextTokenLogprobs
@@ -186,14 +188,18 @@ func (d *demux) finish(sample *Completion, end *ending) error {
 	sample.FinishReason = end.finishReason
 	sample.MatchedTokenID = end.matchedTokenID
 	sample.MatchedStop = end.matchedStop
+	unnamed := end.finishReason == "stop" && end.matchedTokenID == nil && end.matchedStop == ""
+	if d.dialect.unnamedEOS && unnamed && len(sample.TokenIDs) > 0 {
+		sample.MatchedTokenID = Ptr(sample.TokenIDs[len(sample.TokenIDs)-1])
+	}
 	d.finished[sample.Index] = true
 	d.open--
 	return nil
 }
 
 // Older servers accept some fields and send nothing for them.
-func ignored(option string) error {
-	return &UnsupportedError{Option: option, Reason: "it sent nothing for it"}
+func (d *demux) ignored(option string) error {
+	return d.dialect.unsupported(option, "it sent nothing for it")
 }
 
 // append grows a long slice by only a quarter, and so would copy these large records five times.

@@ -32,7 +32,17 @@ func (c *Client) Embed(ctx context.Context, request EmbedRequest) ([]float32, er
 	if err := request.validate(); err != nil {
 		return nil, err
 	}
-	if err := c.require(ctx, imageExtension(request.Images)); err != nil {
+	l, err := c.link(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if err := l.allow(map[string]bool{
+		"Pair": request.Pair != nil, "Segments": len(request.Segments) > 0,
+		"Images": len(request.Images) > 0, "EmbedRequest.Images": len(request.Images) > 0,
+	}); err != nil {
+		return nil, err
+	}
+	if err := c.require(ctx, l, imageExtension(request.Images)); err != nil {
 		return nil, err
 	}
 	message := &sglangpb.EmbedRequest{
@@ -45,7 +55,7 @@ func (c *Client) Embed(ctx context.Context, request EmbedRequest) ([]float32, er
 	} else {
 		message.Tokenized = &sglangpb.TokenizedInput{InputIds: request.InputIDs}
 	}
-	reply, err := ask(ctx, c, c.stub.Embed, message)
+	reply, err := l.codec.embed(ctx, l, message)
 	if err != nil {
 		return nil, err
 	}
@@ -59,7 +69,10 @@ func (c *Client) Embed(ctx context.Context, request EmbedRequest) ([]float32, er
 	if len(vector) == 0 {
 		return nil, protocolErrorf("the reply to Embed holds no vector")
 	}
-	return shorten(vector, request.Dimensions)
+	if request.Dimensions > len(vector) {
+		return nil, l.unsupported("Dimensions", "the model's vectors are shorter")
+	}
+	return shorten(vector, request.Dimensions), nil
 }
 
 func (r *EmbedRequest) validate() error {
@@ -72,19 +85,16 @@ func (r *EmbedRequest) validate() error {
 	return cmp.Or(inRange("Dimensions", r.Dimensions, 0, math.MaxInt32), validateImages(r.Images))
 }
 
-func shorten(vector []float32, dimensions int) ([]float32, error) {
+func shorten(vector []float32, dimensions int) []float32 {
 	if dimensions == 0 {
-		return vector, nil
-	}
-	if dimensions > len(vector) {
-		return nil, &UnsupportedError{Option: "Dimensions", Reason: "the model's vectors are shorter"}
+		return vector
 	}
 	kept := vector[:dimensions]
 	scale := norm(vector) / cmp.Or(norm(kept), 1)
 	for i, value := range kept {
 		kept[i] = float32(float64(value) * scale)
 	}
-	return kept, nil
+	return kept
 }
 
 func norm(vector []float32) float64 {

@@ -56,16 +56,20 @@ func encodeImages(images []Image) *sglangpb.MultimodalInputs {
 	asURLs := slices.ContainsFunc(images, func(image Image) bool { return image.URL != "" })
 	inputs := &sglangpb.MultimodalInputs{}
 	for _, image := range images {
-		switch {
-		case !asURLs:
+		if asURLs {
+			inputs.ImageUrls = append(inputs.ImageUrls, image.asURL())
+		} else {
 			inputs.ImageData = append(inputs.ImageData, image.Data)
-		case image.URL != "":
-			inputs.ImageUrls = append(inputs.ImageUrls, image.URL)
-		default:
-			inputs.ImageUrls = append(inputs.ImageUrls, "data:;base64,"+base64.StdEncoding.EncodeToString(image.Data))
 		}
 	}
 	return inputs
+}
+
+func (i Image) asURL() string {
+	if i.URL != "" {
+		return i.URL
+	}
+	return "data:;base64," + base64.StdEncoding.EncodeToString(i.Data)
 }
 
 func encodeSampling(r *Request) *sglangpb.SamplingParams {

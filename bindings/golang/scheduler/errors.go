@@ -66,19 +66,25 @@ type IncompleteStreamError struct {
 
 func (e *IncompleteStreamError) Unwrap() error { return &e.ProtocolError }
 
-// An UnsupportedError means that this server cannot honour an option. It matches
-// [errors.ErrUnsupported].
+// An UnsupportedError means that this server cannot honour an option, or lacks an RPC. It matches
+// [errors.ErrUnsupported], and wraps the [ServerError] if the server answered UNIMPLEMENTED.
 type UnsupportedError struct {
-	// Option is the name of the field in [Request] or [EmbedRequest].
-	Option string
-	Reason string
+	// Option is the name of the RPC, or of the field in [Request] or [EmbedRequest].
+	Option   string
+	Protocol Protocol
+	Reason   string
+
+	cause error
 }
 
 func (e *UnsupportedError) Error() string {
-	return fmt.Sprintf("scheduler: this server cannot honour %s: %s", e.Option, e.Reason)
+	return fmt.Sprintf("scheduler: this %s server cannot honour %s: %s", e.Protocol, e.Option, e.Reason)
 }
 
-func (e *UnsupportedError) Unwrap() error { return errors.ErrUnsupported }
+// Is makes it match [errors.ErrUnsupported].
+func (e *UnsupportedError) Is(target error) bool { return target == errors.ErrUnsupported }
+
+func (e *UnsupportedError) Unwrap() error { return e.cause }
 
 // Only its text tells a long prompt from other refusals. The first wording is sglang-ref-server's,
 // and the others are SGLang's.
@@ -104,8 +110,11 @@ func classify(failure ServerError) error {
 	return &failure
 }
 
-// callError converts an error from gRPC.
+// callError converts an error from gRPC, unless that has been done.
 func callError(err error) error {
+	if errors.As(err, new(*ServerError)) {
+		return err
+	}
 	original := status.Convert(err)
 	return classify(ServerError{Code: original.Code(), Message: original.Message(), original: original})
 }

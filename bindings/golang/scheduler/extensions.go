@@ -8,6 +8,8 @@ import (
 	"google.golang.org/grpc/status"
 )
 
+const readsImages = "image_data"
+
 // An extension is something that a server ignores silently unless GetServerInfo lists its name.
 type extension struct {
 	option string // the field of Request that needs it
@@ -33,26 +35,30 @@ func imageExtension(images []Image) []extension {
 	if len(images) == 0 {
 		return nil
 	}
-	return []extension{{option: "Images", name: "image_data"}}
+	return []extension{{option: "Images", name: readsImages}}
 }
 
 // require asks again before it refuses, so that a refusal does not outlive the server it was for.
-func (c *Client) require(ctx context.Context, needed []extension) error {
-	if checkListed(needed, valueOr(c.extensions.Load(), nil)) == nil {
+func (c *Client) require(ctx context.Context, l *link, needed []extension) error {
+	if l.checkListed(needed, valueOr(c.extensions.Load(), nil)) == nil {
 		return nil
 	}
 	info, err := c.ServerInfo(ctx)
 	if err != nil && status.Code(err) != codes.Unimplemented {
 		return err
 	}
+	// This is how vLLM says that it reads images.
+	if processor, _ := info.ServerArgs["mm_processor"].(string); l.protocol == VLLM && processor != "" {
+		info.Extensions = append(info.Extensions, readsImages)
+	}
 	c.extensions.Store(&info.Extensions)
-	return checkListed(needed, info.Extensions)
+	return l.checkListed(needed, info.Extensions)
 }
 
-func checkListed(needed []extension, listed []string) error {
+func (d *dialect) checkListed(needed []extension, listed []string) error {
 	for _, each := range needed {
 		if !slices.Contains(listed, each.name) {
-			return &UnsupportedError{Option: each.option, Reason: "it does not list the " + each.name + " extension"}
+			return d.unsupported(each.option, "GetServerInfo does not offer "+each.name)
 		}
 	}
 	return nil

@@ -4,11 +4,13 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/hex"
+	"fmt"
 	"iter"
 	"sync"
 	"sync/atomic"
 
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/proto"
 )
 
 const defaultConcurrency = 32
@@ -65,7 +67,14 @@ func (c *Client) run(ctx context.Context, request Request, streamed bool, emit f
 	if request.RequestID == "" {
 		request.RequestID = newRequestID()
 	}
-	message, err := c.prepare(ctx, &request, streamed)
+	if err := request.validate(); err != nil {
+		return err
+	}
+	l, err := c.link(ctx)
+	if err != nil {
+		return err
+	}
+	message, err := c.prepare(ctx, l, &request, streamed)
 	if err != nil {
 		return err
 	}
@@ -74,8 +83,8 @@ func (c *Client) run(ctx context.Context, request Request, streamed bool, emit f
 	ctx, call := c.calls.add(ctx, request.RequestID)
 	defer c.calls.remove(call)
 
-	samples := newDemux(&request, streamed)
-	for response, err := range follow(ctx, c, c.stub.Generate, message) {
+	samples := newDemux(l.dialect, &request, streamed)
+	for response, err := range l.codec.generate(ctx, l, message) {
 		if err != nil {
 			if context.Cause(ctx) == errSilentAfterAbort {
 				return abortRest(samples, emit)
@@ -88,6 +97,10 @@ func (c *Client) run(ctx context.Context, request Request, streamed bool, emit f
 			return err
 		}
 		if known {
+			if l.refusesByAbort && decoded.ending != nil && decoded.ending.finishReason == aborted && !call.abortAsked.Load() {
+				return explainAbort(ctx, l, &request)
+			}
+			l.restore(&request, &decoded)
 			event, ok, err := samples.feed(decoded)
 			if err != nil || ok && !emit(event, nil) {
 				return err
@@ -98,15 +111,30 @@ func (c *Client) run(ctx context.Context, request Request, streamed bool, emit f
 	return samples.end()
 }
 
-func (c *Client) prepare(ctx context.Context, request *Request, streamed bool) (*sglangpb.GenerateRequest, error) {
-	if err := request.validate(); err != nil {
-		return nil, err
-	}
-	message, err := encodeRequest(request, streamed)
+func (c *Client) prepare(ctx context.Context, l *link, request *Request, streamed bool) (proto.Message, error) {
+	sent, err := l.adapt(*request)
 	if err != nil {
 		return nil, err
 	}
-	return message, c.require(ctx, append(request.customExtensions(), imageExtension(request.Images)...))
+	message, err := l.codec.encode(sent, streamed)
+	if err != nil {
+		return nil, err
+	}
+	return message, c.require(ctx, l, l.codec.extensions(sent))
+}
+
+// explainAbort is the error for an "abort" that nobody here asked for. Of its usual causes, only a
+// long prompt can be confirmed.
+func explainAbort(ctx context.Context, l *link, request *Request) error {
+	info, _ := l.codec.modelInfo(ctx, l.withoutRetries())
+	if length, limit := len(request.InputIDs), int(info.GetMaxReqInputLen()); limit > 0 && length >= limit {
+		message := fmt.Sprintf("the server aborted a prompt of %d tokens, and its limit is %d", length, limit)
+		return &ContextLengthError{
+			ServerError: ServerError{Code: codes.InvalidArgument, Message: message}, PromptTokens: length, Limit: limit,
+		}
+	}
+	return &ServerError{Code: codes.Aborted, Message: fmt.Sprintf(
+		"the server aborted the request, which is how %s refuses one: check the prompt's length and any constraint", l.protocol)}
 }
 
 // abortRest ends the unfinished samples on the server's behalf.

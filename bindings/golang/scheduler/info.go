@@ -25,7 +25,15 @@ type Health struct {
 
 // Health asks whether the engine works. SGLang's own servers can take 20 s to answer.
 func (c *Client) Health(ctx context.Context) (Health, error) {
-	reply, err := ask(ctx, c, c.stub.HealthCheck, &sglangpb.HealthCheckRequest{})
+	l, err := c.link(ctx)
+	if err != nil {
+		return Health{}, err
+	}
+	return l.health(ctx)
+}
+
+func (l *link) health(ctx context.Context) (Health, error) {
+	reply, err := ask[sglangpb.HealthCheckResponse](ctx, l, "HealthCheck", l.healthRequest())
 	return Health{Healthy: reply.GetHealthy(), Message: reply.GetMessage()}, err
 }
 
@@ -34,18 +42,22 @@ func (c *Client) Health(ctx context.Context) (Health, error) {
 func (c *Client) WaitUntilReady(ctx context.Context) error {
 	problem := "it did not answer"
 	for {
-		reply, err := c.stub.HealthCheck(ctx, &sglangpb.HealthCheckRequest{})
+		var health Health
+		l, err := c.tryLink(ctx)
+		if err == nil {
+			health, err = l.withoutRetries().health(ctx)
+		}
 		switch code := status.Code(err); {
-		case reply.GetHealthy():
+		case health.Healthy:
 			return nil
 		case code == codes.OK:
-			problem = cmp.Or(reply.GetMessage(), "it is unhealthy")
+			problem = cmp.Or(health.Message, "it is unhealthy")
 		case code == codes.Unavailable:
 			problem = status.Convert(err).Message()
 		case code == codes.DeadlineExceeded || code == codes.Canceled:
 			return &ServerError{Code: code, Message: "the server is not ready: " + problem}
 		default:
-			return callError(err)
+			return err
 		}
 		if err := sleep(ctx, readyPollInterval); err != nil {
 			return &ServerError{Code: status.Code(err), Message: "the server is not ready: " + problem}
@@ -53,8 +65,8 @@ func (c *Client) WaitUntilReady(ctx context.Context) error {
 	}
 }
 
-// ModelInfo describes the served model. SGLang's own servers send placeholders for VocabSize,
-// MaxContextLength, SupportsVision and the token ids.
+// ModelInfo describes the served model. SGLang's own servers send placeholders, which are left out:
+// there VocabSize, MaxContextLength, SupportsVision and EOSTokenIDs are zero, and the other ids -1.
 type ModelInfo struct {
 	ModelPath       string
 	TokenizerPath   string
@@ -81,7 +93,11 @@ type ModelInfo struct {
 
 // ModelInfo calls GetModelInfo.
 func (c *Client) ModelInfo(ctx context.Context) (ModelInfo, error) {
-	reply, err := ask(ctx, c, c.stub.GetModelInfo, &sglangpb.GetModelInfoRequest{})
+	l, err := c.link(ctx)
+	if err != nil {
+		return ModelInfo{}, err
+	}
+	reply, err := l.codec.modelInfo(ctx, l)
 	if err != nil {
 		return ModelInfo{}, err
 	}
@@ -102,6 +118,10 @@ func (c *Client) ModelInfo(ctx context.Context) (ModelInfo, error) {
 		PadTokenID:       reply.PadTokenId,
 		NumLabels:        int(reply.NumLabels),
 	}
+	if l.placeholderModel {
+		info.VocabSize, info.MaxContextLength, info.SupportsVision = 0, 0, false
+		info.EOSTokenIDs, info.BOSTokenID, info.PadTokenID = nil, -1, -1
+	}
 	if err := errors.Join(
 		json.Unmarshal([]byte(cmp.Or(reply.Id2LabelJson, "null")), &info.Labels),
 		json.Unmarshal([]byte(cmp.Or(reply.DefaultSamplingParamsJson, "null")), &info.DefaultSampling),
@@ -113,7 +133,8 @@ func (c *Client) ModelInfo(ctx context.Context) (ModelInfo, error) {
 
 // ServerInfo holds a server's settings and state.
 type ServerInfo struct {
-	// ServerArgs and SchedulerInfo hold JSON values, so every number is a float64.
+	// ServerArgs and SchedulerInfo hold JSON values, so every number is a float64. vLLM has only
+	// ServerArgs, under its schema's field names.
 	ServerArgs    map[string]any
 	SchedulerInfo map[string]any
 	// Extensions lists what the server offers beyond the protocol.
@@ -130,7 +151,11 @@ type ServerInfo struct {
 
 // ServerInfo calls GetServerInfo.
 func (c *Client) ServerInfo(ctx context.Context) (ServerInfo, error) {
-	reply, err := ask(ctx, c, c.stub.GetServerInfo, &sglangpb.GetServerInfoRequest{})
+	l, err := c.link(ctx)
+	if err != nil {
+		return ServerInfo{}, err
+	}
+	reply, err := l.codec.serverInfo(ctx, l)
 	if err != nil {
 		return ServerInfo{}, err
 	}
@@ -155,7 +180,7 @@ func (c *Client) ServerInfo(ctx context.Context) (ServerInfo, error) {
 func (c *Client) TokenizerArchive(ctx context.Context) ([]byte, error) {
 	var archive []byte
 	var digest string
-	for piece, err := range follow(ctx, c, c.stub.GetTokenizer, &sglangpb.GetTokenizerRequest{}) {
+	for piece, err := range followAny[sglangpb.GetTokenizerChunk](ctx, c, "GetTokenizer", &sglangpb.GetTokenizerRequest{}) {
 		if err != nil {
 			return nil, err
 		}

@@ -47,7 +47,7 @@ func (CacheCleared) isKVEvent() {}
 func (c *Client) KVEvents(ctx context.Context, after uint64) iter.Seq2[KVBatch, error] {
 	return func(yield func(KVBatch, error) bool) {
 		request := &sglangpb.SubscribeKvEventsRequest{StartSequenceNumber: after}
-		for batch, err := range follow(ctx, c, c.stub.SubscribeKvEvents, request) {
+		for batch, err := range followAny[sglangpb.KvEventBatch](ctx, c, "SubscribeKvEvents", request) {
 			if err != nil {
 				yield(KVBatch{}, err)
 				return

@@ -2,10 +2,9 @@ package scheduler
 
 import (
 	"context"
+	"slices"
 
 	"google.golang.org/protobuf/proto"
-
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
 // A Load describes one data-parallel rank.
@@ -30,11 +29,19 @@ type Load struct {
 }
 
 // Loads returns each rank's load. By default it asks for every section; include narrows that to
-// some of "core", "memory", "spec", "lora", "disagg" and "queues".
+// some of "core", "memory", "spec", "lora", "disagg" and "queues". vLLM has only the core.
 func (c *Client) Loads(ctx context.Context, include ...string) ([]Load, error) {
-	reply, err := ask(ctx, c, c.stub.GetLoads, &sglangpb.GetLoadsRequest{Include: include})
+	l, err := c.link(ctx)
+	if err != nil {
+		return nil, err
+	}
+	wantsSection := slices.ContainsFunc(include, func(name string) bool { return name != "core" && name != "all" })
+	if err := l.allow(map[string]bool{"include": wantsSection}); err != nil {
+		return nil, err
+	}
+	ranks, err := l.codec.loads(ctx, l, include)
 	var loads []Load
-	for _, load := range reply.GetLoads() {
+	for _, load := range ranks {
 		loads = append(loads, Load{
 			Rank:                  int(load.DpRank),
 			RunningRequests:       int(load.NumRunningReqs),

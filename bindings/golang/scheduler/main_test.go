@@ -45,9 +45,10 @@ func serve(t *testing.T, handler fake.Handler) *scheduler.Client {
 	return dial(t, fake.Serve(t, fake.Worker{OnGenerate: handler}.Server()))
 }
 
+// dial names the superset unless options say otherwise, so that a fake sees no probes.
 func dial(t *testing.T, target string, options ...scheduler.Option) *scheduler.Client {
 	t.Helper()
-	client, err := scheduler.Dial(target, options...)
+	client, err := scheduler.Dial(target, append([]scheduler.Option{scheduler.WithProtocol(scheduler.SGLang)}, options...)...)
 	if err != nil {
 		t.Fatal(err)
 	}

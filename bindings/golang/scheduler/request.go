@@ -54,7 +54,8 @@ type Request struct {
 	FrequencyPenalty float64
 	// PresencePenalty is subtracted from the logit of each token generated so far.
 	PresencePenalty float64
-	// RepetitionPenalty scales down the logit of each token generated so far. The default, 1, is off.
+	// RepetitionPenalty scales down the logit of each token generated so far, and on vLLM of the
+	// prompt's too. The default, 1, is off.
 	RepetitionPenalty float64
 	// LogitBias is added to the logits of these token ids.
 	LogitBias map[uint32]float64

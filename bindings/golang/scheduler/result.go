@@ -21,7 +21,7 @@ type Completion struct {
 	// FinishReason is usually "stop", "length" or "abort". It is empty for the unfinished samples in
 	// [IncompleteStreamError.Partial].
 	FinishReason string
-	// MatchedTokenID is the token that ended the sample, if the server named one.
+	// MatchedTokenID is the token that ended the sample, if one did.
 	MatchedTokenID *uint32
 	// MatchedStop is the stop string that ended the sample, if the server named one.
 	MatchedStop string

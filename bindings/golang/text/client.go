@@ -18,7 +18,6 @@ import (
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/status"
 
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/tokenizer"
 )
@@ -35,6 +34,7 @@ const (
 type Client struct {
 	settings
 	tokens    *scheduler.Client
+	protocol  scheduler.Protocol
 	ownedConn io.Closer // nil if the connection is the caller's
 	ownsStops bool      // the server has no tokenizer to match stop strings with
 }
@@ -45,6 +45,7 @@ type Option func(*settings)
 type settings struct {
 	tokenizer    *tokenizer.Tokenizer
 	keepSpecials bool
+	named        scheduler.Protocol
 	dialOptions  []grpc.DialOption
 }
 
@@ -53,6 +54,11 @@ func WithTokenizer(t *tokenizer.Tokenizer) Option { return func(s *settings) { s
 
 // WithSpecialTokens keeps special tokens in the text, except one that stops a sample.
 func WithSpecialTokens() Option { return func(s *settings) { s.keepSpecials = true } }
+
+// WithProtocol is [scheduler.WithProtocol].
+func WithProtocol(protocol scheduler.Protocol) Option {
+	return func(s *settings) { s.named = protocol }
+}
 
 // WithDialOptions adds gRPC options to [Dial], such as TLS credentials or interceptors.
 func WithDialOptions(options ...grpc.DialOption) Option {
@@ -100,14 +106,19 @@ func Dial(ctx context.Context, target string, options ...Option) (*Client, error
 // NewClient asks the worker for its settings and its tokenizer, so the worker must be up. Only that
 // is bound by ctx. The connection remains the caller's to close.
 func NewClient(ctx context.Context, conn grpc.ClientConnInterface, options ...Option) (*Client, error) {
-	client := &Client{settings: apply(options), tokens: scheduler.NewClient(conn)}
-	info, err := sglangpb.NewSglangSchedulerClient(conn).GetServerInfo(ctx, &sglangpb.GetServerInfoRequest{})
+	client := &Client{settings: apply(options)}
+	client.tokens = scheduler.NewClient(conn, scheduler.WithProtocol(client.named))
+	var err error
+	if client.protocol, err = client.tokens.Protocol(ctx); err != nil {
+		return nil, fmt.Errorf("text: cannot read the server's settings: %w", err)
+	}
+	info, err := client.tokens.ServerInfo(ctx)
 	if err != nil && status.Code(err) != codes.Unimplemented {
 		return nil, fmt.Errorf("text: cannot read the server's settings: %w", err)
 	}
-	client.ownsStops = info.GetServerArgs().GetFields()["skip_tokenizer_init"].GetBoolValue()
+	client.ownsStops = info.ServerArgs["skip_tokenizer_init"] == true
 	if client.tokenizer == nil {
-		if client.tokenizer, err = tokenizer.Fetch(ctx, conn); err != nil {
+		if client.tokenizer, err = tokenizer.FetchFrom(ctx, client.tokens); err != nil {
 			return nil, fmt.Errorf("text: %w (WithTokenizer supplies a local one)", err)
 		}
 	}

@@ -76,8 +76,9 @@ func (c *Client) prepare(prompt string, request *scheduler.Request) (err error) 
 	needsEnd := request.PromptLogprobs || request.PromptLogprobsFrom > 0 || request.HiddenStates
 	if c.ownsStops && len(request.Stop) > 0 && needsEnd {
 		return &scheduler.UnsupportedError{
-			Option: "Stop",
-			Reason: "it has no tokenizer, so a match cancels the call before prompt logprobs or hidden states arrive",
+			Option:   "Stop",
+			Protocol: c.protocol,
+			Reason:   "it has no tokenizer, so a match cancels the call before prompt logprobs or hidden states arrive",
 		}
 	}
 	if request.RequestID == "" { // A cancelled call has no result to learn it from.

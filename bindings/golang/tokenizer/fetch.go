@@ -4,15 +4,13 @@ import (
 	"archive/zip"
 	"bytes"
 	"context"
-	"crypto/sha256"
-	"errors"
 	"fmt"
 	"io"
 	"slices"
 
 	"google.golang.org/grpc"
 
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
 // The limits that the smg gateway applies to the same archive.
@@ -22,48 +20,27 @@ const (
 	maxEntries       = 50
 )
 
-// Fetch loads the archive that a worker's GetTokenizer sends, without touching the disk. If the call
-// fails, status.Code works on the error.
+// Fetch loads the archive that a worker's GetTokenizer sends, in any protocol and without touching
+// the disk. A failed call's error is package scheduler's.
 func Fetch(ctx context.Context, conn grpc.ClientConnInterface) (*Tokenizer, error) {
+	return FetchFrom(ctx, scheduler.NewClient(conn))
+}
+
+// FetchFrom is [Fetch] through a client that exists already.
+func FetchFrom(ctx context.Context, client *scheduler.Client) (*Tokenizer, error) {
 	var found files
-	archive, err := download(ctx, conn)
+	archive, err := client.TokenizerArchive(ctx)
 	if err == nil {
 		found, err = readArchive(archive)
 	}
 	return found.load("the server's archive", err)
 }
 
-func download(ctx context.Context, conn grpc.ClientConnInterface) ([]byte, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	call, err := sglangpb.NewSglangSchedulerClient(conn).GetTokenizer(ctx, &sglangpb.GetTokenizerRequest{},
-		grpc.MaxCallRecvMsgSize(maxArchiveBytes))
-	if err != nil {
-		return nil, err
-	}
-	var archive []byte
-	var checksum string
-	for {
-		piece, err := call.Recv()
-		if err == io.EOF {
-			break
-		}
-		if err != nil {
-			return nil, err
-		}
-		if len(archive)+len(piece.GetData()) > maxArchiveBytes {
-			return nil, fmt.Errorf("it is larger than %d MiB", maxArchiveBytes>>20)
-		}
-		archive, checksum = append(archive, piece.GetData()...), piece.GetSha256()
-	}
-	if checksum != "" && checksum != fmt.Sprintf("%x", sha256.Sum256(archive)) {
-		return nil, errors.New("it does not match its SHA-256")
-	}
-	return archive, nil
-}
-
 // readArchive can trust the declared sizes: package zip fails a member that outgrows its own.
 func readArchive(archive []byte) (files, error) {
+	if len(archive) > maxArchiveBytes {
+		return nil, fmt.Errorf("it is larger than %d MiB", maxArchiveBytes>>20)
+	}
 	bundle, err := zip.NewReader(bytes.NewReader(archive), int64(len(archive)))
 	if err != nil {
 		return nil, fmt.Errorf("it is not a readable ZIP file: %w", err)

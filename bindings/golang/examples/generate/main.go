@@ -18,9 +18,10 @@ import (
 )
 
 type arguments struct {
-	target  string
-	asJSON  bool
-	request scheduler.Request
+	target        string
+	protocol      string
+	asJSON, whole bool
+	request       scheduler.Request
 }
 
 func main() {
@@ -40,21 +41,15 @@ func main() {
 }
 
 func run(ctx context.Context, args arguments, out io.Writer) error {
-	client, err := scheduler.Dial(args.target)
+	client, err := scheduler.Dial(args.target, scheduler.WithProtocol(scheduler.Protocol(args.protocol)))
 	if err != nil {
 		return err
 	}
 	defer client.Close()
 
-	var result *scheduler.Result
-	for event, err := range client.Stream(ctx, args.request) {
-		if err != nil {
-			return err
-		}
-		if !args.asJSON {
-			printEvent(out, event)
-		}
-		result = event.Result // Set in the last event.
+	result, err := generate(ctx, client, args, out)
+	if err != nil {
+		return err
 	}
 	if args.asJSON {
 		return printJSON(out, result)
@@ -63,14 +58,34 @@ func run(ctx context.Context, args arguments, out io.Writer) error {
 	return nil
 }
 
+func generate(ctx context.Context, client *scheduler.Client, args arguments, out io.Writer) (*scheduler.Result, error) {
+	if args.whole {
+		return client.Generate(ctx, args.request)
+	}
+	var result *scheduler.Result
+	for event, err := range client.Stream(ctx, args.request) {
+		if err != nil {
+			return nil, err
+		}
+		if !args.asJSON {
+			printEvent(out, event)
+		}
+		result = event.Result // Set in the last event.
+	}
+	return result, nil
+}
+
 // parseArguments explains any error on stderr itself.
 func parseArguments(words []string, stderr io.Writer) (arguments, error) {
-	args := arguments{request: scheduler.Request{N: 3, TopLogprobs: 2, PromptLogprobs: true}}
+	args := arguments{request: scheduler.Request{TopLogprobs: 2, PromptLogprobs: true}}
 	request := &args.request
 
 	flags := flag.NewFlagSet("generate", flag.ContinueOnError)
 	flags.SetOutput(stderr)
 	flags.StringVar(&args.target, "target", "127.0.0.1:30000", "the worker's `address`")
+	flags.StringVar(&args.protocol, "protocol", "", "the worker's protocol, by `name`; the default detects it")
+	flags.IntVar(&request.N, "n", 3, "the `number` of samples")
+	flags.BoolVar(&args.whole, "no-stream", false, "wait for the whole samples")
 	flags.BoolVar(&args.asJSON, "json", false, "print only the final result, as one JSON object")
 	request.Temperature = flags.Float64("temperature", 1, "0 is greedy")
 	request.MaxNewTokens = flags.Int("max-new-tokens", 8, "the most tokens per sample; -1 fills the context")

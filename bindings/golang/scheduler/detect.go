@@ -1,0 +1,183 @@
+package scheduler
+
+import (
+	"context"
+	"io"
+	"slices"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	reflectionpb "google.golang.org/grpc/reflection/grpc_reflection_v1"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/descriptorpb"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+)
+
+// The engines serve only v1alpha, whose messages are v1's under a deprecated name.
+const reflectionMethod = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
+
+// Protocol returns the protocol in use. Unless [WithProtocol] named one, the first call of any
+// method finds it out, with requests that change nothing on the server. The answer is kept for the
+// client's life, and a failure is not.
+func (c *Client) Protocol(ctx context.Context) (Protocol, error) {
+	l, err := c.link(ctx)
+	if err != nil {
+		return "", err
+	}
+	return l.protocol, nil
+}
+
+// link pauses outside the turn, so that callers of a dead server do not queue for each other's retries.
+func (c *Client) link(ctx context.Context) (*link, error) {
+	for retries := 0; ; retries++ {
+		l, err := c.tryLink(ctx)
+		if status.Code(err) != codes.Unavailable {
+			return l, err
+		}
+		if err := pauseBeforeRetry(ctx, err, retries, c.maxRetries); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// tryLink lets one caller at a time ask, under its own context. If that one gives up, the next asks.
+func (c *Client) tryLink(ctx context.Context) (*link, error) {
+	if l := c.linked.Load(); l != nil {
+		return l, nil
+	}
+	select {
+	case c.detecting <- struct{}{}:
+		defer func() { <-c.detecting }()
+	case <-ctx.Done():
+		return nil, contextError(ctx)
+	}
+	if l := c.linked.Load(); l != nil {
+		return l, nil
+	}
+	protocol := c.named
+	var err error
+	if protocol == "" {
+		if protocol, err = detect(ctx, c.conn); err != nil {
+			return nil, err
+		}
+	}
+	found, err := dialectOf(protocol)
+	if err != nil {
+		return nil, err
+	}
+	c.linked.Store(&link{dialect: found, conn: c.conn, maxRetries: c.maxRetries})
+	return c.linked.Load(), nil
+}
+
+func detect(ctx context.Context, conn grpc.ClientConnInterface) (Protocol, error) {
+	protocol, err := reflectOn(ctx, conn)
+	switch code := status.Code(err); {
+	case protocol != "":
+		return protocol, nil
+	case code == codes.Unavailable || code == codes.Canceled || code == codes.DeadlineExceeded:
+		return "", callError(err)
+	}
+	return probe(ctx, conn)
+}
+
+// reflectOn returns no protocol if the server does not describe a service that we know.
+func reflectOn(ctx context.Context, conn grpc.ClientConnInterface) (Protocol, error) {
+	reply, err := askReflection(ctx, conn, &reflectionpb.ServerReflectionRequest{
+		MessageRequest: &reflectionpb.ServerReflectionRequest_ListServices{},
+	})
+	lists := func(name string) bool {
+		return slices.ContainsFunc(reply.GetListServicesResponse().GetService(),
+			func(service *reflectionpb.ServiceResponse) bool { return service.Name == name })
+	}
+	if !lists(sglangService) {
+		if lists(vllmService) {
+			return VLLM, nil
+		}
+		return "", err
+	}
+	reply, err = askReflection(ctx, conn, &reflectionpb.ServerReflectionRequest{
+		MessageRequest: &reflectionpb.ServerReflectionRequest_FileContainingSymbol{FileContainingSymbol: sglangService},
+	})
+	for _, data := range reply.GetFileDescriptorResponse().GetFileDescriptorProto() {
+		var file descriptorpb.FileDescriptorProto
+		if proto.Unmarshal(data, &file) == nil && fieldName(&file, "GenerateStreamChunk", 1) != "" {
+			return revisionOf(&file), nil
+		}
+	}
+	return "", err
+}
+
+func askReflection(
+	ctx context.Context, conn grpc.ClientConnInterface, request *reflectionpb.ServerReflectionRequest,
+) (*reflectionpb.ServerReflectionResponse, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	call, err := open(ctx, conn, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, reflectionMethod, request)
+	if err != nil {
+		return nil, err
+	}
+	reply := &reflectionpb.ServerReflectionResponse{}
+	if err := call.RecvMsg(reply); err != nil && err != io.EOF {
+		return nil, err
+	}
+	return reply, nil
+}
+
+// revisionOf tells revisions apart by the fields that each break changed.
+func revisionOf(file *descriptorpb.FileDescriptorProto) Protocol {
+	switch {
+	case fieldName(file, "GenerateStreamChunk", 1) == "token_id":
+		return sglang053RC0
+	case fieldName(file, "SamplingParams", 17) == "lora_path":
+		return SGLang053RC2
+	case fieldName(file, "EmbedResponse", 2) != "" && fieldName(file, "EmbedResponse", 5) != "":
+		return SGLang
+	case fieldName(file, "GenerateResponse", 4) != "":
+		return SGLang056
+	}
+	return SGLangSMG
+}
+
+func fieldName(file *descriptorpb.FileDescriptorProto, message string, number int32) string {
+	for _, each := range file.MessageType {
+		for _, field := range each.Field {
+			if each.GetName() == message && field.GetNumber() == number {
+				return field.GetName()
+			}
+		}
+	}
+	return ""
+}
+
+// probe uses only RPCs that read. HealthCheck is not one: it runs the model.
+func probe(ctx context.Context, conn grpc.ClientConnInterface) (Protocol, error) {
+	var failure error
+	answers := func(service, method string, reply proto.Message) bool {
+		if failure != nil {
+			return false
+		}
+		err := conn.Invoke(ctx, "/"+service+"/"+method, &emptypb.Empty{}, reply, callOptions()...)
+		if err != nil && status.Code(err) != codes.Unimplemented {
+			failure = callError(err)
+		}
+		return err == nil
+	}
+	protocol := SGLang // A partial mock, unless the answers say otherwise.
+	var info sglangpb.GetServerInfoResponse
+	switch {
+	case !answers(sglangService, "GetModelInfo", &emptypb.Empty{}):
+		if answers(vllmService, "GetModelInfo", &emptypb.Empty{}) {
+			protocol = VLLM
+		}
+	case !answers(sglangService, "GetServerInfo", &info):
+	case info.SchedulerInfo.GetFields()["extensions"] != nil:
+	case info.MaxTotalNumTokens > 0: // The field came with smg-grpc-proto 0.4.4.
+		protocol = SGLangSMG
+	default:
+		protocol = SGLang056
+	}
+	return protocol, failure
+}

@@ -1,0 +1,147 @@
+package scheduler
+
+import (
+	"context"
+	"io"
+	"iter"
+	"math/rand/v2"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+)
+
+const (
+	firstPause   = 250 * time.Millisecond
+	longestPause = 8 * time.Second
+)
+
+// A link makes calls, with retries, to a server whose protocol is known.
+type link struct {
+	*dialect
+	conn       grpc.ClientConnInterface
+	maxRetries int
+}
+
+func (l *link) path(method string) string { return "/" + l.service + "/" + method }
+
+// withoutRetries is for callers with a loop of their own.
+func (l *link) withoutRetries() *link { return &link{dialect: l.dialect, conn: l.conn} }
+
+// ask makes a unary call.
+func ask[R any](ctx context.Context, l *link, method string, request proto.Message) (*R, error) {
+	for retries := 0; ; retries++ {
+		reply := new(R)
+		err := l.conn.Invoke(ctx, l.path(method), request, reply, callOptions()...)
+		if err == nil {
+			return reply, nil
+		}
+		if err := l.afterFailure(ctx, method, err, retries); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// askAny is ask for an RPC whose messages are the same in every protocol that has it.
+func askAny[R any](ctx context.Context, c *Client, method string, request proto.Message) (*R, error) {
+	l, err := c.link(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return ask[R](ctx, l, method, request)
+}
+
+// follow yields the replies of a streaming call, and cancels it when the loop is left. It retries
+// only before the first reply, since a second try could repeat or contradict that.
+func follow[R any](ctx context.Context, l *link, method string, request proto.Message) iter.Seq2[*R, error] {
+	return func(yield func(*R, error) bool) {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		for retries, heard := 0, false; ; retries++ {
+			call, err := open(ctx, l.conn, &grpc.StreamDesc{StreamName: method, ServerStreams: true}, l.path(method), request)
+			for err == nil {
+				reply := new(R)
+				if err = call.RecvMsg(reply); err == nil {
+					if heard = true; !yield(reply, nil) {
+						return
+					}
+				}
+			}
+			switch {
+			case err == io.EOF:
+				return
+			case heard:
+				err = callError(err)
+			default:
+				err = l.afterFailure(ctx, method, err, retries)
+			}
+			if err != nil {
+				yield(nil, err)
+				return
+			}
+		}
+	}
+}
+
+// followAny is to follow what askAny is to ask.
+func followAny[R any](ctx context.Context, c *Client, method string, request proto.Message) iter.Seq2[*R, error] {
+	l, err := c.link(ctx)
+	if err != nil {
+		return func(yield func(*R, error) bool) { yield(nil, err) }
+	}
+	return follow[R](ctx, l, method, request)
+}
+
+// open starts a streaming call that has one request.
+func open(
+	ctx context.Context, conn grpc.ClientConnInterface, kind *grpc.StreamDesc, path string, request proto.Message,
+) (grpc.ClientStream, error) {
+	call, err := conn.NewStream(ctx, kind, path, callOptions()...)
+	if err != nil {
+		return nil, err
+	}
+	// EOF means that the call has ended already, and RecvMsg will say why.
+	if err := call.SendMsg(request); err != nil && err != io.EOF {
+		return nil, err
+	}
+	return call, call.CloseSend()
+}
+
+// afterFailure returns nil once it is time for the next try, or else the error to report.
+func (l *link) afterFailure(ctx context.Context, method string, failure error, retries int) error {
+	if status.Code(failure) == codes.Unimplemented {
+		return &UnsupportedError{
+			Option: method, Protocol: l.protocol, Reason: "it answers UNIMPLEMENTED: " + status.Convert(failure).Message(),
+			cause: callError(failure),
+		}
+	}
+	return pauseBeforeRetry(ctx, failure, retries, l.maxRetries)
+}
+
+func pauseBeforeRetry(ctx context.Context, failure error, retries, maxRetries int) error {
+	if status.Code(failure) != codes.Unavailable || retries >= maxRetries {
+		return callError(failure)
+	}
+	pause := min(firstPause<<min(retries, 8), longestPause)
+	pause = pause*3/4 + rand.N(pause/2)
+	// UNAVAILABLE says more than the missed deadline that would replace it.
+	if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) < 2*pause {
+		return callError(failure)
+	}
+	return sleep(ctx, pause)
+}
+
+func sleep(ctx context.Context, duration time.Duration) error {
+	select {
+	case <-time.After(duration):
+		return nil
+	case <-ctx.Done():
+		return contextError(ctx)
+	}
+}
+
+func contextError(ctx context.Context) error {
+	return callError(status.FromContextError(ctx.Err()).Err())
+}
