@@ -15,6 +15,12 @@ import (
 	"google.golang.org/protobuf/types/descriptorpb"
 	"google.golang.org/protobuf/types/dynamicpb"
 
+	"example.com/sglang-scheduler/bindings/golang/gen/handoff"
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	rc2pb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_3rc2"
+	oldpb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_6"
+	smgpb "example.com/sglang-scheduler/bindings/golang/gen/sglang_smg"
+	"example.com/sglang-scheduler/bindings/golang/gen/vllm"
 	"example.com/sglang-scheduler/bindings/golang/internal/fake"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
@@ -22,16 +28,36 @@ import (
 // This does what plainly generated stubs do at start-up: it enters the real paths and names in the
 // global registries, which panic if our stubs hold any of them.
 func init() {
-	var set descriptorpb.FileDescriptorSet
-	check(proto.Unmarshal(must(os.ReadFile("gen/sglang/descriptors.binpb")), &set))
-	for _, description := range set.File {
-		if strings.HasPrefix(description.GetName(), "google/protobuf/") {
-			continue
+	for _, folder := range []string{"sglang", "vllm", "handoff"} {
+		var set descriptorpb.FileDescriptorSet
+		check(proto.Unmarshal(must(os.ReadFile("gen/"+folder+"/descriptors.binpb")), &set))
+		for _, description := range set.File {
+			// The engines share common.proto, which one program can register only once.
+			shared := folder != "sglang" && description.GetName() == "common.proto"
+			if !shared && !strings.HasPrefix(description.GetName(), "google/protobuf/") {
+				register(must(protodesc.NewFile(description, protoregistry.GlobalFiles)))
+			}
 		}
-		file := must(protodesc.NewFile(description, protoregistry.GlobalFiles))
-		check(protoregistry.GlobalFiles.RegisterFile(file))
-		for i := range file.Messages().Len() {
-			check(protoregistry.GlobalTypes.RegisterMessage(dynamicpb.NewMessageType(file.Messages().Get(i))))
+	}
+}
+
+func register(file protoreflect.FileDescriptor) {
+	check(protoregistry.GlobalFiles.RegisterFile(file))
+	for i := range file.Messages().Len() {
+		check(protoregistry.GlobalTypes.RegisterMessage(dynamicpb.NewMessageType(file.Messages().Get(i))))
+	}
+}
+
+func TestEverySchemaLinksBesideThePlainOnes(t *testing.T) {
+	for schema, message := range map[string]proto.Message{
+		"sglang": &sglangpb.GenerateRequest{}, "sglang_smg": &smgpb.GenerateRequest{},
+		"sglang_0_5_6": &oldpb.GenerateRequest{}, "sglang_0_5_3rc2": &rc2pb.GenerateRequest{},
+		"vllm": &vllmpb.GenerateRequest{}, "handoff": &handoffpb.FetchRequest{},
+	} {
+		real, prefixed := strings.CutPrefix(string(proto.MessageName(message)), "schedsdk."+schema+".")
+		other, err := protoregistry.GlobalTypes.FindMessageByName(protoreflect.FullName(real))
+		if !prefixed || err != nil || other.Descriptor() == message.ProtoReflect().Descriptor() {
+			t.Errorf("%s is registered as %s, and the plain copy as %v (%v)", schema, proto.MessageName(message), other, err)
 		}
 	}
 }

@@ -9,11 +9,18 @@ import pytest
 OURS = """
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as ours
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2_grpc as ours_grpc
+
+import sglang_scheduler.proto.handoff.handoff_pb2_grpc
+import sglang_scheduler.proto.sglang_0_5_3rc2.sglang_scheduler_pb2_grpc
+import sglang_scheduler.proto.sglang_0_5_6.sglang_scheduler_pb2_grpc
+import sglang_scheduler.proto.sglang_smg.sglang_scheduler_pb2_grpc
+from sglang_scheduler.proto.vllm import vllm_engine_pb2 as ours_vllm
 """
 
 UPSTREAM = """
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as theirs
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as theirs_grpc
+from smg_grpc_proto.generated import vllm_engine_pb2 as theirs_vllm
 """
 
 CALL_EACH_OTHER = """
@@ -51,6 +58,8 @@ def call(client, client_grpc, served, served_grpc):
 print(*call(theirs, theirs_grpc, ours, ours_grpc).complete.output_ids)
 response = call(ours, ours_grpc, theirs, theirs_grpc)
 print(*pickle.loads(pickle.dumps(response)).complete.output_ids)
+seeded = ours_vllm.SamplingParams(seed=7).SerializeToString()
+print(theirs_vllm.SamplingParams.FromString(seeded).seed)
 """
 
 
@@ -66,4 +75,4 @@ def test_both_sets_of_stubs_load_and_call_each_other(runtime, imports):
         text=True,
     )
     assert process.returncode == 0, process.stderr
-    assert process.stdout.split() == [runtime, "7", "7"]
+    assert process.stdout.split() == [runtime, "7", "7", "7"]

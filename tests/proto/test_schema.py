@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
 
@@ -15,10 +16,10 @@ from google.protobuf.descriptor_pb2 import (
 )
 from smg_grpc_proto.generated import common_pb2 as upstream_common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as upstream_scheduler
-
-from sglang_scheduler.proto.sglang import common_pb2, sglang_scheduler_pb2
+from smg_grpc_proto.generated import vllm_engine_pb2 as upstream_vllm
 
 PROTO = Path(__file__).parents[2] / "proto"
+SCHEMAS = ["sglang", "sglang_smg", "sglang_0_5_6", "sglang_0_5_3rc2", "vllm", "handoff"]
 
 # What sglang 0.5.6 had and upstream has since dropped.
 RESTORED = {
@@ -88,31 +89,44 @@ def loaded(*descriptors: FileDescriptor) -> list[FileDescriptorProto]:
     return [FileDescriptorProto.FromString(file.serialized_pb) for file in descriptors]
 
 
-@pytest.fixture
-def ours() -> list[FileDescriptorProto]:
+def served(schema: str) -> list[FileDescriptorProto]:
     """The set that reflection serves, without the well-known types."""
-    data = (files("sglang_scheduler.proto.sglang") / "descriptors.binpb").read_bytes()
-    schema = FileDescriptorSet.FromString(data).file
-    return [file for file in schema if not file.name.startswith("google/")]
+    data = (files(f"sglang_scheduler.proto.{schema}") / "descriptors.binpb").read_bytes()
+    described = FileDescriptorSet.FromString(data).file
+    return [file for file in described if not file.name.startswith("google/")]
 
 
-def test_the_schema_is_upstreams_plus_the_restored_fields(ours):
+def test_the_schema_is_upstreams_plus_the_restored_fields():
+    ours = facts(served("sglang"))
     upstream = facts(loaded(upstream_common.DESCRIPTOR, upstream_scheduler.DESCRIPTOR))
-    assert upstream - facts(ours) == set()
-    added = {fact.replace(".sglang.grpc.scheduler.", "") for fact in facts(ours) - upstream}
-    assert added == RESTORED
+    assert upstream - ours == set()
+    assert {fact.replace(".sglang.grpc.scheduler.", "") for fact in ours - upstream} == RESTORED
 
 
-def test_the_stubs_differ_from_the_schema_only_by_their_prefix(ours):
-    stubs = facts(loaded(common_pb2.DESCRIPTOR, sglang_scheduler_pb2.DESCRIPTOR))
-    assert all(fact.startswith(".schedsdk.sglang.") for fact in stubs)
-    assert {fact.replace(".schedsdk.sglang", "") for fact in stubs} == facts(ours)
+@pytest.mark.parametrize(
+    ("schema", "upstream"), [("sglang_smg", upstream_scheduler), ("vllm", upstream_vllm)]
+)
+def test_the_untouched_schemas_are_upstreams(schema, upstream):
+    ours, theirs = served(schema), loaded(upstream_common.DESCRIPTOR, upstream.DESCRIPTOR)
+    assert facts(ours) == facts(theirs)
+    assert [(file.name, file.syntax) for file in ours] == [(f.name, f.syntax) for f in theirs]
 
 
-def test_every_declaration_has_a_comment(ours):
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_the_stubs_differ_from_the_schema_only_by_their_prefix(schema):
+    ours = served(schema)
+    package, prefix = f"sglang_scheduler.proto.{schema}", f".schedsdk.{schema}"
+    modules = [import_module(f"{package}.{Path(file.name).stem}_pb2") for file in ours]
+    stubs = facts(loaded(*(module.DESCRIPTOR for module in modules)))
+    assert all(fact.startswith(f"{prefix}.") for fact in stubs)
+    assert {fact.replace(prefix, "") for fact in stubs} == facts(ours)
+
+
+@pytest.mark.parametrize("schema", ["sglang", "vllm", "handoff"])
+def test_every_declaration_has_a_comment(schema):
     member = re.compile(r"\s*(?!//).*\b\w+ = \d+;")
     block = re.compile(r"\s*(message|enum|service|rpc|oneof) ")
-    for file in ours:
+    for file in served(schema):
         lines = (PROTO / file.name).read_text(encoding="utf-8").splitlines()
         members = [number for number, line in enumerate(lines) if member.match(line)]
         blocks = [number for number, line in enumerate(lines) if block.match(line)]
