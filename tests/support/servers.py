@@ -47,6 +47,7 @@ def serve(model_path="tiny", **flags):
             deployment=server.deployment,
             worker=server.worker,
             metrics_port=server.metrics_port,
+            bootstrap_port=server.bootstrap_port,
             begin_drain=lambda: soon(server.worker.stopping.set),
         )
     finally:

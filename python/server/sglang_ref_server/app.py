@@ -13,8 +13,10 @@ from dataclasses import dataclass
 from .assemble import assemble
 from .config import ServerConfig, StartupError
 from .deployment import Deployment
-from .rpc import sglang
+from .rpc.handoff import Handoff
 from .rpc.listener import Listener, check_port
+from .rpc.protocols import service_for
+from .rpc.site import Site
 from .rpc.worker import Worker
 
 _log = logging.getLogger(__name__)
@@ -27,29 +29,41 @@ class Server:
     deployment: Deployment
     worker: Worker
     metrics_port: int | None
+    bootstrap_port: int | None
 
 
 @contextlib.asynccontextmanager
 async def serving(config: ServerConfig) -> AsyncIterator[Server]:
     """Serve inside the block. Leaving it lets open requests finish first."""
-    check_port(config.host, config.port)  # Before the slow part.
+    is_prefill = config.disaggregation_mode == "prefill"
+    for port in (config.port, *[config.disaggregation_bootstrap_port] * is_prefill):
+        check_port(config.host, port)  # Before the slow part.
     engine, deployment = assemble(config)
-    listener = Listener(config.host, config.port)
     worker = Worker(
         engine, config.random_seed, config.max_queued_requests + config.max_running_requests
     )
+    listeners: list[Listener] = []
     metrics = None
     try:
+        handoff = Handoff(worker, deployment)
+        listeners.append(listener := Listener(config.host, config.port))
+        if is_prefill:
+            listeners.append(Listener(config.host, config.disaggregation_bootstrap_port))
+            handoff.port = listeners[-1].port
+            await listeners[-1].start(handoff.rooms.service())
         if config.enable_metrics:
             from .rpc.metrics import Metrics
 
             worker.observer = metrics = Metrics(worker, deployment)
-        await listener.start(sglang.service(worker, deployment, listener.port))
-        yield Server(listener.address, deployment, worker, metrics.port if metrics else None)
+        await listener.start(service_for(Site(worker, deployment, handoff, listener.port)))
+        ports = metrics.port if metrics else None, handoff.port
+        yield Server(listener.address, deployment, worker, *ports)
     finally:
-        await listener.stop_serving()
+        for listener in listeners:
+            await listener.stop_serving()
         await worker.drain(_DRAIN_TIMEOUT_S)
-        await listener.close()
+        for listener in listeners:
+            await listener.close()
         if metrics:
             await asyncio.to_thread(metrics.close)
 
@@ -92,8 +106,10 @@ def _ready_line(server: Server) -> str:
         "context_length": str(deployment.context_length),
         "max_total_tokens": str(deployment.capacity.tokens),
     }
-    if server.metrics_port is not None:
-        facts["metrics_port"] = str(server.metrics_port)
+    if deployment.config.protocol != "sglang":
+        facts["protocol"] = deployment.config.protocol
+    ports = {"metrics_port": server.metrics_port, "bootstrap_port": server.bootstrap_port}
+    facts |= {name: str(port) for name, port in ports.items() if port is not None}
     pairs = (
         f"{key}={value if re.fullmatch(r'[A-Za-z0-9_./:@+-]+', value) else json.dumps(value)}"
         for key, value in facts.items()

@@ -1,6 +1,8 @@
 """From the operator's choices to an engine. The only place that picks a backend."""
 
+import hashlib
 import os
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -39,6 +41,8 @@ def assemble(config: ServerConfig) -> tuple[Engine, Deployment]:
             raise
 
     model = load(folder, tokenizer_folder or folder)
+    if config.is_disaggregated and not model.features.generates:
+        raise StartupError("--disaggregation-mode needs a model that generates")
     runner = ProfiledRunner(model.runner)
     card = read_card(folder, tokenizer, model.features.vocab_size)
     tokenizer = None if config.skip_tokenizer_init else tokenizer
@@ -51,6 +55,8 @@ def assemble(config: ServerConfig) -> tuple[Engine, Deployment]:
         tokenizer_folder=tokenizer_folder,
         tokenizer_path=tokenizer_path,
         backend=model.facts,
+        tokenizer=tokenizer,
+        kv_identity=_kv_identity(folder, model.facts) if config.is_disaggregated else "",
         grammars=Compiler(tokenizer, card.vocab_size, card.eos_token_ids) if tokenizer else None,
         adapters=_first_adapters(config, model.features),
         processors=processors,
@@ -82,6 +88,16 @@ def _find_tokenizer(config: ServerConfig, model_name: str) -> tuple[Tokenizer, P
         return Tokenizer.load(folder), folder, os.fspath(folder) if is_local else name
     except SchedulerError as error:
         raise StartupError(str(error)) from None
+
+
+def _kv_identity(folder: Path, backend: Mapping[str, str]) -> str:
+    layout = (backend["dtype"], backend["device"] == "cpu", backend["ops"] == "transformers")
+    digest = hashlib.sha256(repr((layout, checkpoint.read_json(folder / "config.json"))).encode())
+    for path in checkpoint.weight_files(folder):
+        with path.open("rb") as file:
+            while piece := file.read(1 << 20):
+                digest.update(piece)
+    return digest.hexdigest()
 
 
 def _allowed_folder(name: str) -> Path:

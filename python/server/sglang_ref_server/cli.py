@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 import click
 
-from .config import ServerConfig, StartupError
+from .config import PROTOCOLS, ServerConfig, StartupError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _DEFAULTS = ServerConfig(model_path="")
 _POSITIVE = click.IntRange(1, 2**31 - 1)
+_LIST_FLAGS = ("--lora-paths", "--disaggregation-peers")
 _SERVER_PACKAGES = ("torch", "safetensors", "numpy")
 
 
@@ -24,11 +25,11 @@ def _option(flag: str, help: str, **settings: Any) -> Callable[[F], F]:
 
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """As in SGLang, one --lora-paths takes several values."""
+        """As in SGLang, a flag for a list takes several values."""
         spread: list[str] = []
         for argument in args:
-            if spread[-2:-1] == ["--lora-paths"] and not argument.startswith("-"):
-                spread.append("--lora-paths")
+            if spread[1:] and spread[-2] in _LIST_FLAGS and not argument.startswith("-"):
+                spread.append(spread[-2])
             spread.append(argument)
         return super().parse_args(ctx, spread)
 
@@ -42,6 +43,7 @@ class _Command(click.Command):
 )
 @_option("--host", "Address to listen on.")
 @_option("--port", "Port to listen on; 0 picks a free one.", type=click.IntRange(0, 65535))
+@_option("--protocol", "The wire format, and whose habits to have.", type=click.Choice(PROTOCOLS))
 @_option("--device", "cpu, cuda or cuda:N; auto is CUDA if present.")
 @_option(
     "--dtype",
@@ -106,6 +108,27 @@ class _Command(click.Command):
     metavar="NAME=module:callable",
 )
 @_option("--reasoning-end", "The text that closes a thinking block.")
+@_option(
+    "--disaggregation-mode",
+    "Be one half of a pair: compute prompts for a peer, or continue the peer's.",
+    type=click.Choice(["null", "prefill", "decode"]),
+)
+@_option(
+    "--disaggregation-bootstrap-port",
+    "Where a prefill worker hands out KV; 0 picks a free one.",
+    type=click.IntRange(0, 65535),
+)
+@_option(
+    "--disaggregation-peers",
+    "What a decode worker may connect to.  [default: loopback]",
+    multiple=True,
+    metavar="HOST_OR_NETWORK...",
+)
+@_option(
+    "--disaggregation-timeout",
+    "Seconds that one half waits for the other.",
+    type=click.FloatRange(0, 86400, min_open=True),
+)
 @_option("--enable-metrics", "Serve Prometheus metrics over HTTP.", is_flag=True)
 @_option("--metrics-port", "Their port; 0 picks a free one.", type=click.IntRange(0, 65535))
 @_option("--random-seed", "Seeds the requests that bring no seed of their own.", type=int)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+PROTOCOLS = ("sglang", "sglang-smg", "sglang-0.5.6", "sglang-0.5.3rc2", "vllm")
+
 
 class StartupError(Exception):
     """The server cannot start as asked. The message is one line for the operator."""
@@ -14,6 +16,7 @@ class ServerConfig:
     model_path: str
     host: str = "127.0.0.1"
     port: int = 30000
+    protocol: str = "sglang"
     device: str = "auto"
     dtype: str = "auto"
     ops: str = "auto"
@@ -37,7 +40,15 @@ class ServerConfig:
     allow_remote_media: bool = False
     logit_processor: tuple[str, ...] = ()
     reasoning_end: str = "</think>"
+    disaggregation_mode: str = "null"
+    disaggregation_bootstrap_port: int = 8998
+    disaggregation_peers: tuple[str, ...] = ()
+    disaggregation_timeout: float = 30.0
     enable_metrics: bool = False
     metrics_port: int = 30001
     random_seed: int | None = None
     log_level: str = "info"
+
+    @property
+    def is_disaggregated(self) -> bool:
+        return self.disaggregation_mode != "null"

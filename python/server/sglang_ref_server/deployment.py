@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sglang_scheduler.text import Tokenizer
+
 from .adapters import Adapters
 from .card import ModelCard
 from .config import ServerConfig
@@ -25,6 +27,8 @@ class Deployment:
     # A hub name or an absolute folder: something that a client can load.
     tokenizer_path: str
     backend: Mapping[str, str]  # What the runner chose: device, dtype, ops.
+    tokenizer: Tokenizer | None  # None under --skip-tokenizer-init.
+    kv_identity: str  # Equal on two workers if one can use the other's KV.
     grammars: Compiler | None
     adapters: Adapters
     processors: Mapping[str, LogitProcessor]

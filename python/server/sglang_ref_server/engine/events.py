@@ -49,6 +49,8 @@ class Started:
     """The prompt is computed, whether or not the caller hears of the first token yet."""
 
     request: Request
+    cached_tokens: int
+    kv: bytes  # Empty unless the request exports it.
 
 
 class Cause(enum.Enum):

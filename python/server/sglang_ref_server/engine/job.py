@@ -32,7 +32,7 @@ class Job:
         self._score_from = len(request.prompt)
         if request.score_prompt_from is not None:
             self._score_from = request.score_prompt_from
-        self._score_logprobs = Logprobs(top=request.logprobs.top if request.logprobs else 0)
+        self._score_logprobs = Logprobs(top=request.prompt_top)
 
     @property
     def next_unscored(self) -> int:
@@ -71,8 +71,13 @@ class Sample:
         self._vectors_from = 0 if request.hidden_states else None
         if not request.generates:
             self._vectors_from = len(request.prompt) - 1
+        self._stream = (request.seed, index)  # Of random numbers.
+        if request.consecutive_seeds:
+            self._stream = ((request.seed + index) % 2**64, 0)
         self._drafter = Drafter()
         self._counts: Counter[int] | None = Counter() if request.sampling.penalises else None
+        if request.sampling.penalises_prompt and request.sampling.repetition_penalty != 1:
+            self._counts = Counter(dict.fromkeys(request.prompt, 0))
         self._unreported: list[Token] = []
         self._report_at = 1
         self._reported = False
@@ -101,7 +106,9 @@ class Sample:
             picks += [own.next_pick() for own in ([self] if job.forked else job.samples.values())]
         owed = owed if owed is not None and owed < end else None
         tokens, decodes = self.tokens(start, end), job.forked and start == len(self) - 1
-        return Span(tokens, start, self.table.page_ids, picks, request.conditioning, owed, decodes)
+        exports = request.exports_kv and not job.forked and end == len(self)
+        pages = self.table.page_ids
+        return Span(tokens, start, pages, picks, request.conditioning, owed, decodes, exports)
 
     def add_vectors(self, vectors: "array[float]", end: int) -> None:
         self._vectors.append(vectors)
@@ -117,15 +124,17 @@ class Sample:
         request = self._request
         stopping = request.stopping
         produced = len(self.output) + len(after)
-        draws_at_random = request.sampling.temperature > 0
         counts, processor = self._counts, request.processor
+        if after and counts is not None:
+            counts = counts.copy()
+            counts.update(after)
         too_short = produced < stopping.min_new_tokens and not self._steering.must_end
         return Pick(
             position=len(request.prompt) + produced - 1,
             sampling=request.sampling,
             logprobs=request.logprobs,
-            uniform=draws.uniform(request.seed, self.index, produced) if draws_at_random else 0.0,
-            counts=counts + Counter(after) if after and counts is not None else counts,
+            uniform=draws.uniform(*self._stream, produced) if request.sampling.temperature else 0.0,
+            counts=counts,
             banned=stopping.banned_before_min if too_short else (),
             process=processor and (lambda logits: processor(logits, tuple(self.output))),
             allowed=self._steering.allowed,

@@ -25,6 +25,7 @@ class Load:
     steps: int
     prompt_tokens: int
     cached_tokens: int
+    computed_tokens: int  # Positions that the model has run.
     generated_tokens: int
     preemptions: int
     verifications: int

@@ -5,14 +5,14 @@ from collections.abc import Hashable
 from .job import Job, Sample
 from .kv import KvPages
 from .load import Limits
-from .runner import Capacity, StepPlan
+from .runner import Capacity, KvImport, StepPlan
 from .waiting import WaitingLine
 
 
 class Planner:
     def __init__(self, capacity: Capacity, limits: Limits) -> None:
         self._limits = limits
-        self._whole_prompts = capacity.whole_prompts
+        self._whole_prompts, self._token_bytes = capacity.whole_prompts, capacity.token_bytes
         self._drafting_step_tokens = max(capacity.cheap_step_tokens, limits.draft_tokens + 1)
         caches = limits.cache_prefixes and not capacity.whole_prompts
         self.kv = KvPages(capacity.page_count, capacity.page_size, cache_prefixes=caches)
@@ -55,6 +55,8 @@ class Planner:
             if place == len(self.active) or not self._make_room(self.active[place], plan):
                 break
             sample = self.active[place]
+            if not sample.job.forked:
+                self._import_kv(sample, plan)
             start = sample.table.computed
             count = len(sample) - start
             if count > 1:  # Decoding is never made to wait for prefill's budget.
@@ -97,6 +99,17 @@ class Planner:
         self.waiting.remove(sample)
         self.active.insert(place, sample)
         return True
+
+    def _import_kv(self, sample: Sample, plan: StepPlan) -> None:
+        job, table = sample.job, sample.table
+        imported, start, end = job.request.imported_kv, table.computed, sample.reusable_tokens
+        if imported is None:
+            return
+        job.cached_tokens = imported.cached_tokens
+        if start < end:
+            data = memoryview(imported.data)[start * self._token_bytes : end * self._token_bytes]
+            plan.kv_imports.append(KvImport(table.page_ids, range(start, end), data))
+            table.computed = end
 
     def _make_room(self, sample: Sample, plan: StepPlan) -> bool:
         """Preempt from the back until this sample has its pages, or was itself preempted."""

@@ -36,6 +36,9 @@ class Sampling:
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    penalises_prompt: bool = False  # Whether the repetition penalty sees the prompt too.
+    bias_first: bool = False  # Bias, repetition, then the other penalties; or the reverse.
+    renormalises: bool = False  # top_p is a share of what top_k and min_p leave, not of all.
 
     @property
     def penalises(self) -> bool:
@@ -55,6 +58,8 @@ class Stopping:
     strings: tuple[str, ...] = ()
     min_new_tokens: int = 0
     banned_before_min: frozenset[int] = frozenset()
+    strings_before_min: bool = True  # Whether a string may end a sample below its minimum.
+    strings_see_special_tokens: bool = True
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,6 +68,15 @@ class Logprobs:
 
     top: int = 0
     token_ids: tuple[int, ...] = ()
+    raw: bool = False  # Read under the constraint alone: before bias, penalties and temperature.
+
+
+@dataclass(slots=True)
+class PromptKv:
+    """What another engine exported. It is not read once the request has started."""
+
+    data: bytes | bytearray
+    cached_tokens: int  # To report: that engine's.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -72,6 +86,7 @@ class Request:
     request_id: str
     prompt: tuple[int, ...]
     seed: int = 0
+    consecutive_seeds: bool = False  # Sample i draws as sample 0 would with seed + i.
     n: int = 1
     # If not, it ends with the prompt, and reports the one vector that the model pools from it.
     generates: bool = True
@@ -87,8 +102,12 @@ class Request:
     logprobs: Logprobs | None = None
     # Prompt positions from here on are scored, each given everything before it.
     score_prompt_from: int | None = None
+    prompt_top: int = 0  # Top logprobs at each of them.
     # Tokens per update after the first; None reports a sample only when it ends.
     stream_interval: int | None = None
+    # Both cover the prompt but for its last token, which has to run for its logits anyway.
+    exports_kv: bool = False
+    imported_kv: PromptKv | None = None
 
     def token_limit(self, max_length: int) -> int:
         """The most tokens that a sample gets, where prompt plus output may reach `max_length`."""

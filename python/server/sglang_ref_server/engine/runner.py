@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from .conditioning import PLAIN, Conditioning
@@ -20,7 +20,7 @@ class Pick:
     given: int | None = None
     # The draw is the first kept token, in id order, whose cumulative share exceeds this.
     uniform: float = 0.0
-    counts: Mapping[int, int] | None = None  # Tokens to penalise, and how often each was seen.
+    counts: Mapping[int, int] | None = None  # Tokens to penalise, and their count in the output.
     banned: Collection[int] = ()
     process: Callable[[Any], Any] | None = None  # See Processor.
     allowed: bytes | None = None  # See Constraint.
@@ -37,16 +37,26 @@ class Span:
     conditioning: Conditioning = PLAIN
     vectors_from: int | None = None  # The first position whose vector is wanted.
     decodes: bool = False  # It starts at the newest token of an output.
+    exports_kv: bool = False  # Of every position of the sequence before the span's last.
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
 
 
+class KvImport(NamedTuple):
+    """Exported KV has Capacity.token_bytes for each position, in order."""
+
+    page_ids: Sequence[int]
+    positions: range
+    data: memoryview  # Of those positions.
+
+
 @dataclass(slots=True)
 class StepPlan:
     spans: list[Span]
     page_copies: list[tuple[int, int]]  # (source, target), made before the spans run.
+    kv_imports: list[KvImport] = field(default_factory=list)  # Written after the copies.
 
 
 class Outcome(NamedTuple):
@@ -54,6 +64,7 @@ class Outcome(NamedTuple):
 
     tokens: Sequence[Token | Fault]  # One for each pick.
     vectors: "array[float] | None" = None  # Hidden states, or from a pooling model its vector.
+    kv: bytes = b""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,7 +78,7 @@ class Capacity:
     whole_prompts: bool = False  # It keeps no KV, so a span must be its whole sequence.
     weight_bytes: int = 0
     graph_bytes: int = 0
-    kv_bytes: int = 0
+    token_bytes: int = 0  # Of KV.
 
     @property
     def tokens(self) -> int:

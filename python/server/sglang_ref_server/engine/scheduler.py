@@ -21,7 +21,8 @@ class Scheduler:
         self._kv = self._planner.kv
         self._jobs: dict[Request, Job] = {}
         self._events: list[Event] = []
-        self._steps = self._generated = self._verifications = self._drafted = self._accepted = 0
+        self._steps = self._computed = self._generated = 0
+        self._verifications = self._drafted = self._accepted = 0
 
     @property
     def idle(self) -> bool:
@@ -76,6 +77,7 @@ class Scheduler:
             steps=self._steps,
             prompt_tokens=planner.prompt_tokens,
             cached_tokens=planner.cached_tokens,
+            computed_tokens=self._computed,
             generated_tokens=self._generated,
             preemptions=planner.preemptions,
             verifications=self._verifications,
@@ -113,6 +115,7 @@ class Scheduler:
         tokens = [token for token in outcome.tokens if isinstance(token, Token)]
         if len(tokens) < len(outcome.tokens):
             return next(fault for fault in outcome.tokens if isinstance(fault, Fault))
+        self._computed += len(span.token_ids)
         accepted = self._verify(sample, span, tokens)
         self._kv.publish(sample.table, sample.page_key)
         if outcome.vectors is not None:
@@ -125,7 +128,7 @@ class Scheduler:
             job.prompt_scores += tokens[:scored]
             tokens = tokens[scored:]
             if span.end == len(sample):
-                drawing = self._fork(sample)
+                drawing = self._fork(sample, outcome.kv)
         if job.forked and not job.request.generates:
             sample.finish = Finish("stop")
             self._report(sample)
@@ -150,9 +153,9 @@ class Scheduler:
             self._kv.trim(sample.table)
         return accepted
 
-    def _fork(self, first: Sample) -> list[Sample]:
+    def _fork(self, first: Sample, kv: bytes) -> list[Sample]:
         first.job.forked = True
-        self._events.append(Started(first.job.request))
+        self._events.append(Started(first.job.request, first.job.cached_tokens or 0, kv))
         samples = list(first.job.samples.values())
         for sibling in samples[1:]:
             sibling.follow(first, self._kv.fork(first.table))

@@ -10,13 +10,16 @@ class StopRules:
     """Follows one sample's output. A string outranks a token id, which outranks the limit."""
 
     def __init__(self, stopping: Stopping, token_limit: int, tokenizer: Tokenizer | None) -> None:
-        self._token_ids = stopping.token_ids
+        self._stopping, self._token_ids = stopping, stopping.token_ids
+        self._too_early = 0 if stopping.strings_before_min else stopping.min_new_tokens
+        self._early_text = ""
         self._tokens_left = token_limit
         self._strings: StopMatcher | None = None
         if stopping.strings:
             assert tokenizer is not None, "codecs refuse stop strings without a tokenizer"
             self._strings = StopMatcher(stopping.strings)
-            self._decoder = tokenizer.decoder(skip_special_tokens=False)
+            skip = not stopping.strings_see_special_tokens
+            self._decoder = tokenizer.decoder(skip_special_tokens=skip)
 
     @property
     def holding(self) -> bool:
@@ -26,9 +29,22 @@ class StopRules:
     def check(self, token_id: int, *, ends_constraint: bool) -> Finish | None:
         self._tokens_left -= 1
         if self._strings is not None:
-            self._strings.feed(self._decoder.push(token_id))
+            self._strings.feed(self._matchable(self._decoder.push(token_id)))
             if self._strings.matched is not None:
                 return Finish("stop", self._strings.matched)
         if ends_constraint or token_id in self._token_ids:
             return Finish("stop", token_id)
         return Finish("length") if self._tokens_left == 0 else None
+
+    def _matchable(self, text: str) -> str:
+        """A string that ends too early does not count. One that only begins there does."""
+        if not (self._too_early or self._early_text):
+            return text
+        text, self._early_text = self._early_text + text, ""
+        if not self._too_early:
+            return text
+        self._too_early -= 1
+        strings = self._stopping.strings
+        last_match = max(text.rfind(string) for string in strings)
+        self._early_text = text[last_match + 1 :][-max(map(len, strings)) :]
+        return ""

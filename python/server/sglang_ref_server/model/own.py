@@ -57,6 +57,12 @@ class OwnModel:
     def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
         self._cache.copy_pages(copies)
 
+    def read_kv(self, slots: Tensor) -> Tensor:
+        return self._cache.read(slots)
+
+    def write_kv(self, slots: Tensor, rows: Tensor) -> None:
+        self._cache.write(slots, rows)
+
     def forward(self, spans: Sequence[Span]) -> Tensor:
         self._transformer.prepare_adapters(spans)  # Or a recording would repeat their loading.
         return self._forward(spans)

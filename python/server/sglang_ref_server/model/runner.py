@@ -14,7 +14,7 @@ from ..engine.runner import Capacity, Outcome, Pick, Span, StepPlan
 from . import device as devices
 from .ops import Ops
 from .sampler import sample
-from .transfer import select_rows, to_floats
+from .transfer import select_rows, send, to_floats, upload
 
 # Logits are made this many at a time, so scoring a long prompt needs little memory.
 _LOGITS_PER_PASS = {"cpu": 1 << 22, "cuda": 1 << 26}
@@ -28,6 +28,11 @@ class Model(Protocol):
     vocab_size: int
 
     def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None: ...
+
+    def read_kv(self, slots: Tensor) -> Tensor:
+        """A row for each slot, whose layout does not depend on the ops or the page size."""
+
+    def write_kv(self, slots: Tensor, rows: Tensor) -> None: ...
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         """Store the spans' KV, and return their final hidden states, [tokens, hidden]."""
@@ -51,6 +56,10 @@ class TorchRunner:
         outcomes: dict[int, Outcome] = {}
         with devices.selected(self._ops.device):
             self._model.copy_pages(plan.page_copies)
+            for each in plan.kv_imports:
+                rows = torch.frombuffer(bytearray(each.data), dtype=self._ops.dtype)
+                rows = send(rows.view(len(each.positions), -1), self._ops.device)
+                self._model.write_kv(self._slots(each.page_ids, each.positions), rows)
             hidden = self._model.forward(spans)
             tokens = iter(sample(self._ops, self._logit_passes(hidden, spans)))
             end = 0
@@ -62,8 +71,19 @@ class TorchRunner:
                     vectors = to_floats(F.normalize(rows) if self._pools else rows)
                 own = [next(tokens) for _ in _picks(span)]
                 is_wanted = span.picks or isinstance(own[0], Fault)
-                outcomes[index] = Outcome(own if is_wanted else (), vectors)
+                outcomes[index] = Outcome(own if is_wanted else (), vectors, self._export(span))
         return [outcomes[index] for index in range(len(spans))]
+
+    def _export(self, span: Span) -> bytes:
+        if not span.exports_kv or span.end == 1:
+            return b""
+        rows = self._model.read_kv(self._slots(span.page_ids, range(span.end - 1)))
+        return rows.cpu().view(torch.uint8).numpy().tobytes()
+
+    def _slots(self, page_ids: Sequence[int], positions: range) -> Tensor:
+        size = self.capacity.page_size
+        slots = [page_ids[position // size] * size + position % size for position in positions]
+        return upload(slots, torch.int64, self._ops.device)
 
     def _logit_passes(
         self, hidden: Tensor, spans: Sequence[Span]
@@ -118,5 +138,5 @@ def size_pool(
         page_size=page_size,
         cheap_step_tokens=_CHEAP_STEP_TOKENS[device.type],
         weight_bytes=weight_bytes,
-        kv_bytes=page_count * page_size * token_bytes,
+        token_bytes=token_bytes,
     )

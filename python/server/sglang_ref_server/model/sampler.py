@@ -1,7 +1,7 @@
-"""From logits to tokens and logprobs, in SGLang's order.
+"""From logits to tokens and logprobs.
 
 Penalties, bias, bans, a processor and the constraint come first, then the temperature. Logprobs
-are read at that point; top_k, top_p and min_p affect only the draw.
+are read at that point, unless raw ones are wanted; top_k, top_p and min_p affect only the draw.
 """
 
 import logging
@@ -19,6 +19,7 @@ from .ops import Ops
 from .transfer import download, send, upload
 
 _log = logging.getLogger(__name__)
+_Rows = tuple[Tensor, Tensor]  # Some rows' numbers, and their values.
 
 
 def sample(ops: Ops, passes: Iterable[tuple[Tensor, Sequence[Pick]]]) -> list[Token | Fault]:
@@ -29,10 +30,11 @@ def sample(ops: Ops, passes: Iterable[tuple[Tensor, Sequence[Pick]]]) -> list[To
     tables, layouts = [], []
     for logits, picks in passes:
         top = max(pick.logprobs.top if pick.logprobs else 0 for pick in picks)
+        raw = _raw_logprobs(ops, logits, picks)
         faults = [_steer(logits[row], p) if _steers(p) else None for row, p in enumerate(picks)]
-        tables.append(_tabulate(ops, logits, picks, top))
+        tables.append(_tabulate(ops, logits, picks, top, raw))
         layouts.append((picks, faults, top))
-        del logits  # Before the next pass makes its own.
+        del logits, raw  # Before the next pass makes its own.
     tokens: list[Token | Fault] = []
     for (picks, faults, top), (all_ids, all_values) in zip(layouts, download(tables), strict=True):
         rows = zip(picks, faults, all_ids.long().tolist(), all_values.tolist(), strict=True)
@@ -40,12 +42,30 @@ def sample(ops: Ops, passes: Iterable[tuple[Tensor, Sequence[Pick]]]) -> list[To
     return tokens
 
 
-def _tabulate(ops: Ops, logits: Tensor, picks: Sequence[Pick], top: int) -> Tensor:
+def _raw_logprobs(ops: Ops, logits: Tensor, picks: Sequence[Pick]) -> _Rows | None:
+    rows = [row for row, pick in enumerate(picks) if pick.logprobs and pick.logprobs.raw]
+    if not rows:
+        return None
+    index = upload(rows, torch.int64, logits.device)
+    raw = logits[index]
+    for place, row in enumerate(rows):
+        _mask(raw[place], picks[row].allowed)
+    return index, ops.log_softmax(raw, [1.0] * len(rows))
+
+
+def _tabulate(
+    ops: Ops, logits: Tensor, picks: Sequence[Pick], top: int, raw: _Rows | None
+) -> Tensor:
     """[ids then values, picks, columns]: the chosen token, `top` best ones, the requested ones."""
     scores = logits
     if any(pick.logprobs or pick.sampling.temperature for pick in picks):
         scores = ops.log_softmax(logits, [pick.sampling.temperature or 1.0 for pick in picks])
     chosen = _choose(ops, logits, scores, picks)
+    if raw is not None:
+        rows, values = raw
+        # A row that allowed no token keeps the scores that say so.
+        could_choose = scores[rows, chosen[rows]].isfinite()[:, None]
+        scores[rows] = torch.where(could_choose, values, scores[rows])
 
     requested = [pick.logprobs.token_ids if pick.logprobs else () for pick in picks]
     columns = [chosen[:, None]]
@@ -74,31 +94,66 @@ def _steer(logits: Tensor, pick: Pick) -> Fault | None:
             _log.exception("a logit processor failed")
             message = f"custom_logit_processor: it raised {type(error).__name__}; see the log"
             return Fault(Cause.STEERING, message)
-    if pick.allowed is not None:
-        bits = np.frombuffer(pick.allowed, np.uint8)
-        barred = np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool)
-        logits.masked_fill_(send(torch.from_numpy(barred), logits.device), -math.inf)
+    _mask(logits, pick.allowed)
     return None
 
 
+def _mask(logits: Tensor, allowed: bytes | None) -> None:
+    if allowed is not None:
+        bits = np.frombuffer(allowed, np.uint8)
+        barred = np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool)
+        logits.masked_fill_(send(torch.from_numpy(barred), logits.device), -math.inf)
+
+
 def _adjust(logits: Tensor, pick: Pick) -> None:
-    sampling, device = pick.sampling, logits.device
-    largest = torch.finfo(logits.dtype).max
-    # Clamped because an extreme penalty or bias must not turn the softmax into NaN.
-    if pick.counts:
-        seen = upload(list(pick.counts), torch.int64, device)
-        counts = upload(list(pick.counts.values()), logits.dtype, device)
-        values = logits[seen] - (sampling.frequency_penalty * counts + sampling.presence_penalty)
-        repetition = sampling.repetition_penalty
-        values = torch.where(values < 0, values * repetition, values / repetition)
-        logits[seen] = values.clamp_(-largest, largest)
-    if bias := sampling.logit_bias:
-        biased = upload(list(bias), torch.int64, device)
-        amounts = upload(list(bias.values()), logits.dtype, device)
-        values = (logits[biased] + amounts).clamp_(-largest, largest)
-        logits[biased] = torch.where(amounts.isinf(), amounts, values)
+    for change in (_bias, _penalise) if pick.sampling.bias_first else (_penalise, _bias):
+        change(logits, pick)
     if pick.banned:
-        logits.index_fill_(0, upload(list(pick.banned), torch.int64, device), -math.inf)
+        logits.index_fill_(0, upload(list(pick.banned), torch.int64, logits.device), -math.inf)
+
+
+def _penalise(logits: Tensor, pick: Pick) -> None:
+    if not pick.counts:
+        return
+    sampling, repetition = pick.sampling, pick.sampling.repetition_penalty
+    seen = upload(list(pick.counts), torch.int64, logits.device)
+    counts = upload(list(pick.counts.values()), logits.dtype, logits.device)
+    amounts = sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
+    before = logits[seen]
+    values = before if sampling.bias_first else before - amounts
+    values = torch.where(values < 0, values * repetition, values / repetition)
+    values = _clamped(values - amounts if sampling.bias_first else values)
+    logits[seen] = torch.where(before.isinf(), before, values)
+
+
+def _bias(logits: Tensor, pick: Pick) -> None:
+    if bias := pick.sampling.logit_bias:
+        biased = upload(list(bias), torch.int64, logits.device)
+        amounts = upload(list(bias.values()), logits.dtype, logits.device)
+        logits[biased] = torch.where(amounts.isinf(), amounts, _clamped(logits[biased] + amounts))
+
+
+def _clamped(values: Tensor) -> Tensor:
+    """An extreme penalty or bias must not turn the softmax into NaN."""
+    largest = torch.finfo(values.dtype).max
+    return values.clamp_(-largest, largest)
+
+
+def _draw(ops: Ops, logprobs: Tensor, picks: Sequence[Pick]) -> Tensor:
+    sampling = [pick.sampling for pick in picks]
+    rows = [
+        row
+        for row, each in enumerate(sampling)
+        if each.renormalises and each.top_p < 1 and (each.top_k or each.min_p)
+    ]
+    if rows:
+        logprobs = logprobs.clone()
+    for row in rows:
+        values, top_k, min_p = logprobs[row], sampling[row].top_k, sampling[row].min_p
+        floor = values.max() + (math.log(min_p) if min_p else -math.inf)
+        floor = floor.maximum(values.topk(top_k).values[-1]) if top_k else floor
+        values.sub_(values.masked_fill_(values < floor, -math.inf).logsumexp(0))
+    return ops.draw(logprobs, sampling, [pick.uniform for pick in picks])
 
 
 def _choose(ops: Ops, logits: Tensor, logprobs: Tensor, picks: Sequence[Pick]) -> Tensor:
@@ -107,10 +162,8 @@ def _choose(ops: Ops, logits: Tensor, logprobs: Tensor, picks: Sequence[Pick]) -
     if len(greedy) == len(picks):
         return ops.top(logits, 1)[:, 0]
     drawn = [row for row in free if picks[row].sampling.temperature]
-    sampling = [picks[row].sampling for row in drawn]
-    uniforms = [picks[row].uniform for row in drawn]
     if len(drawn) == len(picks):
-        return ops.draw(logprobs, sampling, uniforms)
+        return _draw(ops, logprobs, picks)
 
     chosen = upload([pick.given or 0 for pick in picks], torch.int64, logits.device)
     if greedy:
@@ -118,7 +171,7 @@ def _choose(ops: Ops, logits: Tensor, logprobs: Tensor, picks: Sequence[Pick]) -
         chosen[rows] = ops.top(logits[rows], 1)[:, 0]
     if drawn:
         rows = upload(drawn, torch.int64, logits.device)
-        chosen[rows] = ops.draw(logprobs[rows], sampling, uniforms)
+        chosen[rows] = _draw(ops, logprobs[rows], [picks[row] for row in drawn])
     return chosen
 
 

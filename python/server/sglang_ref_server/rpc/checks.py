@@ -1,12 +1,12 @@
 """Checks that every codec makes of a request's fields. Each returns the value that passed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..deployment import Deployment
 from ..engine.request import Request
 from . import limits
-from .errors import invalid
+from .errors import Infeasible, invalid
 
 
 def number(field: str, value: float, low: float, high: float = math.inf) -> float:
@@ -52,22 +52,23 @@ def prompt(field: str, ids: Sequence[int], deployment: Deployment) -> tuple[int,
     if not ids:
         raise invalid(field, "the prompt is empty")
     if len(ids) > limit:  # The clients read both numbers from this text.
-        raise invalid(field, f"the prompt has {len(ids)} tokens, but the limit is {limit}")
+        problem = f"the prompt has {len(ids)} tokens, but the limit is {limit}"
+        raise invalid(field, problem, Infeasible)
     return token_ids(field, ids, deployment.card.vocab_size, limit)
 
 
 def reply_size(field: str, request: Request, max_length: int) -> Request:
-    if (wanted := request.logprobs) is not None:
-        length = len(request.prompt)
-        scored = (length - (request.score_prompt_from or length)) * (1 + wanted.top)
-        output = request.token_limit(max_length) * (1 + wanted.top + len(wanted.token_ids))
-        for scope, size, limit in (
-            ("one sample", scored + output, limits.LOGPROBS_PER_SAMPLE),
-            ("all samples", scored + request.n * output, limits.LOGPROBS_PER_REQUEST),
-        ):
-            if size > limit:
-                problem = f"{scope} could hold {size} logprobs, but the limit is {limit}"
-                raise invalid(field, f"{problem}; ask for fewer, or lower max_new_tokens")
+    length, wanted = len(request.prompt), request.logprobs
+    scored = (length - (request.score_prompt_from or length)) * (1 + request.prompt_top)
+    width = 1 + wanted.top + len(wanted.token_ids) if wanted else 0
+    output = request.token_limit(max_length) * width
+    for scope, size, limit in (
+        ("one sample", scored + output, limits.LOGPROBS_PER_SAMPLE),
+        ("all samples", scored + request.n * output, limits.LOGPROBS_PER_REQUEST),
+    ):
+        if size > limit:
+            problem = f"{scope} could hold {size} logprobs, but the limit is {limit}"
+            raise invalid(field, f"{problem}; ask for fewer, or lower the token limit")
     return request
 
 
@@ -79,8 +80,41 @@ def hidden_states_size(field: str, request: Request, deployment: Deployment) -> 
         raise invalid(field, f"{problem}; lower max_new_tokens")
 
 
-def stop_strings(field: str, stops: Sequence[str]) -> tuple[str, ...]:
-    count(field, len(stops), limits.STOP_STRINGS)
+def logit_bias(field: str, bias: Mapping[int, float], vocab_size: int) -> dict[int, float]:
+    count(field, len(bias), vocab_size)
+    for token_id, value in bias.items():
+        if not 0 <= token_id < vocab_size:
+            raise invalid(field, f"'{token_id}' is not a token id from 0 to {vocab_size - 1}")
+        if not value < math.inf:
+            problem = f"the bias of token {token_id} must be finite or -inf, got {value}"
+            raise invalid(field, problem)
+    return dict(bias)
+
+
+def some_token_is_left(bias_field: str, min_field: str, request: Request, vocab_size: int) -> None:
+    banned = {id_ for id_, bias in request.sampling.logit_bias.items() if bias == -math.inf}
+    if len(banned) == vocab_size:
+        raise invalid(bias_field, "bans every token")
+    stopping = request.stopping
+    if stopping.min_new_tokens and len(banned | stopping.banned_before_min) == vocab_size:
+        raise invalid(min_field, "cannot be met, as every token stops or is banned")
+
+
+def generates(deployment: Deployment, *, wanted: bool) -> None:
+    if wanted and not deployment.features.generates:
+        raise invalid("Generate", "the loaded model only pools or classifies; call Embed")
+    if deployment.features.generates and not wanted:
+        raise invalid("Embed", "the loaded model generates; start it with --is-embedding to pool")
+
+
+def has_tokenizer(deployment: Deployment, uses: Mapping[str, object]) -> None:
+    """`uses` holds the values of the fields that need one."""
+    if deployment.tokenizer is None and (field := next(filter(uses.get, uses), None)):
+        raise invalid(field, "needs a tokenizer, but the server has --skip-tokenizer-init")
+
+
+def stop_strings(field: str, stops: Sequence[str], limit: int) -> tuple[str, ...]:
+    count(field, len(stops), limit)
     for stop in stops:
         if not stop:
             raise invalid(field, "must not hold an empty string")

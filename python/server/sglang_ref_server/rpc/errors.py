@@ -10,12 +10,21 @@ _MAX_QUOTED_CHARS = 80
 class CallError(Exception):
     def __init__(self, code: StatusCode, message: str) -> None:
         self.code = code
+        self.trailers: tuple[tuple[str, str], ...] = ()
         self.message = message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
         super().__init__(self.message)
 
 
-def invalid(field: str, problem: str) -> CallError:
-    return CallError(StatusCode.INVALID_ARGUMENT, f"{field}: {problem}")
+class Infeasible(CallError):
+    """A well-formed request that the model cannot run, such as one with too long a prompt."""
+
+
+class Stuck(CallError):
+    """A request whose own constraint, bias or processor left it no token."""
+
+
+def invalid(field: str, problem: str, kind: type[CallError] = CallError) -> CallError:
+    return kind(StatusCode.INVALID_ARGUMENT, f"{field}: {problem}")
 
 
 def quote(text: str) -> str:

@@ -19,8 +19,8 @@ _LOAD_REPEAT_S = 1.0
 
 
 class KvEvents:
-    def __init__(self, worker: Worker, deployment: Deployment) -> None:
-        self._worker, self._deployment = worker, deployment
+    def __init__(self, worker: Worker, deployment: Deployment, *, replays: bool) -> None:
+        self._worker, self._deployment, self._replays = worker, deployment, replays
         self._samples = itertools.count(1)
 
     async def subscribe(
@@ -28,7 +28,8 @@ class KvEvents:
     ) -> AsyncGenerator[pb.KvEventBatch, None]:
         feed, applied = self._worker.cache_feed, message.start_sequence_number
         number = applied + 1 if applied else 0  # 0 also means that nothing has been applied.
-        if applied and not feed.can_resume_after(applied):
+        number = number if self._replays else feed.next_number
+        if applied and not (self._replays and feed.can_resume_after(applied)):
             problem = f"cannot resume after {applied}; forget every block and subscribe from 0"
             raise CallError(StatusCode.OUT_OF_RANGE, f"start_sequence_number: {problem}")
         wants_load, event_ids = message.load_records_before_first_batch, itertools.count(1)

@@ -17,6 +17,7 @@ HIDDEN_VALUES = 60_000_000  # So that a complete fits one message.
 GRAMMAR_CHARS = 1_000_000
 CUSTOM_PARAMS_BYTES = 4 << 20
 PAIR_CHARS = 1_000_000
+TEXT_CHARS = 4_000_000  # A prompt for the server to tokenize.
 IMAGES = 64
 IMAGE_BYTES = 32 << 20
 KV_EVENT_HISTORY = 32_768  # Blocks stored or removed. Beyond it, a subscriber gets a snapshot.

@@ -3,6 +3,7 @@
 import errno
 import logging
 import socket
+from importlib import resources
 from typing import Any
 
 import grpc
@@ -39,7 +40,7 @@ def check_port(host: str, port: int) -> None:
                     raise
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise StartupError(f"cannot listen on {_join(host, port)}: {reason}") from None
+        raise StartupError(f"cannot listen on {join_address(host, port)}: {reason}") from None
 
 
 class Listener:
@@ -47,10 +48,10 @@ class Listener:
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health: Any = None
         try:
-            self.port = self._server.add_insecure_port(_join(host, port))
+            self.port = self._server.add_insecure_port(join_address(host, port))
         except RuntimeError:
-            raise StartupError(f"cannot listen on {_join(host, port)}") from None
-        self.address = _join(host, self.port)
+            raise StartupError(f"cannot listen on {join_address(host, port)}") from None
+        self.address = join_address(host, self.port)
 
     async def start(self, service: Service) -> None:
         handler = grpc.method_handlers_generic_handler(service.name, dict(service.methods))
@@ -75,17 +76,20 @@ class Listener:
 
         self._health = health.aio.HealthServicer()
         await self._health.set(service.name, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        names = [service.name, reflection.SERVICE_NAME]
+        if service.has_standard_health:
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+            names.insert(1, health.SERVICE_NAME)
 
         # A pool of its own, because our stubs register the messages under prefixed names.
         pool = descriptor_pool.DescriptorPool()
-        for file in descriptor_pb2.FileDescriptorSet.FromString(service.descriptors).file:
+        descriptors = (resources.files(service.stubs) / "descriptors.binpb").read_bytes()
+        for file in descriptor_pb2.FileDescriptorSet.FromString(descriptors).file:
             pool.Add(file)
         for module in (health_pb2, reflection_pb2):
             pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
-        names = [service.name, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server, pool)
 
 
-def _join(host: str, port: int) -> str:
+def join_address(host: str, port: int) -> str:
     return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"

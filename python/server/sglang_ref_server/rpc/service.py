@@ -4,7 +4,8 @@ import contextlib
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -13,24 +14,25 @@ from . import limits
 from .errors import CallError
 
 M = TypeVar("M", bound=Message)
+Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
+
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class Service:
     name: str
-    methods: "Mapping[str, grpc.RpcMethodHandler[Any, Any]]"
-    descriptors: bytes  # The FileDescriptorSet that reflection shows.
+    methods: Mapping[str, Handler]
+    stubs: ModuleType  # The package whose descriptor set reflection shows.
+    has_standard_health: bool = True
 
 
-def unary(
-    request_type: type[M], handler: Callable[[M], Awaitable[Message]]
-) -> "grpc.RpcMethodHandler[Any, Any]":
+def unary(request_type: type[M], handler: Callable[[M], Awaitable[Message]]) -> Handler:
     async def serve(data: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
         try:
             return _serialise(await handler(_parse(request_type, data)))
         except Exception as error:
-            await context.abort(*_status(error))
+            await _fail(context, error)
 
     return grpc.unary_unary_rpc_method_handler(serve)
 
@@ -40,7 +42,7 @@ def streaming(
     handler: Callable[[M], AsyncGenerator[Message, None]],
     *,
     greets: bool = False,
-) -> "grpc.RpcMethodHandler[Any, Any]":
+) -> Handler:
     """One that `greets` sends its headers at once, as its first reply may be long in coming."""
 
     # Not a generator itself: gRPC would leave a cancelled one for the collector to close.
@@ -54,7 +56,7 @@ def streaming(
         except grpc.aio.InternalError:
             return  # The caller left during a write.
         except Exception as error:
-            await context.abort(*_status(error))
+            await _fail(context, error)
 
     return grpc.unary_stream_rpc_method_handler(serve)
 
@@ -75,8 +77,14 @@ def _serialise(reply: Message) -> bytes:
     return data
 
 
-def _status(error: Exception) -> tuple[grpc.StatusCode, str]:
+def as_call_error(error: Exception) -> CallError:
     if isinstance(error, CallError):
-        return error.code, error.message
+        return error
     _log.error("a call failed", exc_info=error)
-    return grpc.StatusCode.INTERNAL, f"the server failed with {type(error).__name__}; see its log"
+    message = f"the server failed with {type(error).__name__}; see its log"
+    return CallError(grpc.StatusCode.INTERNAL, message)
+
+
+async def _fail(context: "grpc.aio.ServicerContext[bytes, bytes]", error: Exception) -> NoReturn:
+    failure = as_call_error(error)
+    await context.abort(failure.code, failure.message, failure.trailers)

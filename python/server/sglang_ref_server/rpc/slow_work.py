@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 GRAMMARS = ThreadPoolExecutor(4, "grammar")
 DOWNLOADS = ThreadPoolExecutor(8, "download")
+TEXT = ThreadPoolExecutor(2, "tokenize")
 MODEL = ThreadPoolExecutor(1, "preprocess")  # torch spreads each job over the cores itself.
 
 

@@ -15,7 +15,8 @@ from ..engine.loop import Engine
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
 from .cache_feed import CacheFeed
-from .errors import CallError, invalid, quote
+from .errors import CallError, Stuck, invalid, quote
+from .order import Order
 from .records import Observer, Record
 
 T = TypeVar("T")
@@ -30,25 +31,17 @@ _CODES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Order:
-    """A checked request. `complete` does the slow part, such as a grammar, and gives the rest."""
-
-    request: Request
-    complete: Callable[[], Awaitable[Request]] | None = None
-    log_timings: bool = False
-
-
 @dataclass(slots=True)
 class _Open:
     request: Request
     record: Record
     unfinished: int
+    on_started: Callable[[Started], None] | None
     events: asyncio.Queue[Update | Exception] = field(default_factory=asyncio.Queue)
     completing: asyncio.Task[None] | None = None  # While the engine does not know of it yet.
 
 
-async def _wait(event: asyncio.Event, timeout_s: float) -> bool:
+async def wait_for(event: asyncio.Event, timeout_s: float) -> bool:
     if timeout_s > 0:
         with contextlib.suppress(asyncio.TimeoutError):
             return await asyncio.wait_for(event.wait(), timeout_s)
@@ -109,6 +102,14 @@ class Worker:
                 self.engine.call(lambda scheduler: scheduler.abort(call.request))
                 self._close(call, "cancelled")
 
+    async def pool(self, order: Order) -> Update:
+        """Run a request that does not generate. Its one update holds its vector."""
+        async with contextlib.aclosing(self.run(order)) as updates:
+            (update,) = [update async for update in updates]
+        if not update.vectors:
+            raise CallError(StatusCode.ABORTED, "the request was aborted")
+        return update
+
     async def abort(self, request_id: str) -> bool:
         if (call := self._open.get(request_id)) is None:
             return False
@@ -124,7 +125,7 @@ class Worker:
     async def flush_cache(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
         while not await self.call(Scheduler.flush_cache):
-            if not await _wait(self._idle, deadline - time.monotonic()):
+            if not await wait_for(self._idle, deadline - time.monotonic()):
                 return False
         return True
 
@@ -150,7 +151,7 @@ class Worker:
         """Refuse new requests, abort those that outlast the timeout, and stop the engine."""
         self.stopping.set()
         self.cache_feed.close()
-        if self._readers and not await _wait(self._may_close, timeout_s):
+        if self._readers and not await wait_for(self._may_close, timeout_s):
             self.abort_all()
         await self._idle.wait()
         await asyncio.to_thread(self.engine.stop)
@@ -162,10 +163,10 @@ class Worker:
         if request.request_id in self._open:
             raise invalid("request_id", f"{quote(request.request_id)} is already running")
         if order.complete and len(self._completing) >= self._max_completing:
-            problem = f"{self._max_completing} requests wait for their grammar or images"
+            problem = f"{self._max_completing} requests wait for a grammar, images or KV"
             raise CallError(StatusCode.RESOURCE_EXHAUSTED, f"the queue is full: {problem}")
         record = Record(self.observer, log_timings=order.log_timings)
-        call = self._open[request.request_id] = _Open(request, record, request.n)
+        call = self._open[request.request_id] = _Open(request, record, request.n, order.on_started)
         self._idle.clear()
         if order.complete is None:
             self.engine.call(lambda scheduler: scheduler.add(request))
@@ -202,8 +203,11 @@ class Worker:
                 continue  # Its caller has left.
             if isinstance(event, Started):
                 call.record.started(event.request)
+                if call.on_started:
+                    call.on_started(event)
             elif isinstance(event, Failure):
-                call.events.put_nowait(CallError(_CODES[event.cause], event.message))
+                kind = Stuck if event.cause is Cause.STEERING else CallError
+                call.events.put_nowait(kind(_CODES[event.cause], event.message))
                 self._close(call, "failed")
             else:
                 call.events.put_nowait(event)

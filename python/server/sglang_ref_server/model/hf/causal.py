@@ -60,6 +60,15 @@ class CausalModel:
                 pages = pool.view(len(pool) // self._page_size, -1)
                 pages[target] = pages[source]
 
+    def read_kv(self, slots: Tensor) -> Tensor:
+        return torch.cat([pool[slots].flatten(1) for layer in self._pools for pool in layer], 1)
+
+    def write_kv(self, slots: Tensor, rows: Tensor) -> None:
+        pools = [pool for layer in self._pools for pool in layer]
+        parts = rows.split_with_sizes([pool[0].numel() for pool in pools], dim=1)
+        for pool, part in zip(pools, parts, strict=True):
+            pool[slots] = part.view(len(slots), *pool.shape[1:])
+
     def forward(self, spans: Sequence[Span]) -> Tensor:
         hidden: dict[int, Tensor] = {}
         for group in _groups(spans):

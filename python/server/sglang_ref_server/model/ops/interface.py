@@ -48,6 +48,11 @@ class Attention(Protocol):
 class KvCache(Protocol):
     def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None: ...
 
+    def read(self, slots: Tensor) -> Tensor:
+        """[slot, layer * (keys then values) * kv head * head_dim]"""
+
+    def write(self, slots: Tensor, rows: Tensor) -> None: ...
+
     def attention(self, batch: Batch, rope_table: Tensor) -> Attention: ...
 
 

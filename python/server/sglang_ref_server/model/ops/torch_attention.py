@@ -44,6 +44,12 @@ class TorchKvCache:
         for source, target in copies:
             pages[:, target] = pages[:, source]
 
+    def read(self, slots: Tensor) -> Tensor:
+        return self.pool[:, slots].transpose(0, 1).reshape(len(slots), -1).contiguous()
+
+    def write(self, slots: Tensor, rows: Tensor) -> None:
+        self.pool[:, slots] = rows.view(len(slots), -1, *self.pool.shape[2:]).transpose(0, 1)
+
     def attention(self, batch: Batch, rope_table: Tensor) -> Attention:
         return TorchAttention(self, batch, rope_table)
 

@@ -1,10 +1,7 @@
 """The Embed RPC."""
 
-import contextlib
 import dataclasses
 from functools import partial
-
-from grpc import StatusCode
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
@@ -12,18 +9,16 @@ from ...deployment import Deployment
 from ...engine.conditioning import Conditioning
 from ...engine.request import Request
 from .. import checks, limits, slow_work
-from ..errors import CallError, invalid
-from ..worker import Order, Worker
+from ..errors import invalid
+from ..order import Order
+from ..worker import Worker
 from .images import decode_images
 
 
 async def embed(
     worker: Worker, deployment: Deployment, message: pb.EmbedRequest
 ) -> pb.EmbedResponse:
-    async with contextlib.aclosing(worker.run(_decode(message, deployment))) as updates:
-        (update,) = [update async for update in updates]
-    if not update.vectors:
-        raise CallError(StatusCode.ABORTED, "the request was aborted")
+    update = await worker.pool(_decode(message, deployment))
     (vector,) = update.vectors
     length, size = len(update.request.prompt), len(vector)
     nested = pb.EmbedComplete(
@@ -43,8 +38,7 @@ async def embed(
 
 def _decode(message: pb.EmbedRequest, deployment: Deployment) -> Order:
     features = deployment.features
-    if features.generates:
-        raise invalid("Embed", "the loaded model generates; start it with --is-embedding to pool")
+    checks.generates(deployment, wanted=False)
     checks.rank("data_parallel_rank", message.data_parallel_rank)
     request_id = checks.request_id("request_id", message.request_id)
     request = Request(request_id=request_id, prompt=(), generates=False)
@@ -62,9 +56,9 @@ def _decode(message: pb.EmbedRequest, deployment: Deployment) -> Order:
     for segment in set(segments):
         checks.integer("token_type_ids", segment, 0, features.segment_count - 1)
     request = _with_input(request, prompt, tuple(segments))
-    return Order(
-        request, decode_images(message.mm_inputs, request, deployment), message.log_metrics
-    )
+    order = Order(request, log_timings=message.log_metrics)
+    add_images = decode_images(message.mm_inputs, request, deployment)
+    return order.then(add_images) if add_images else order
 
 
 def _check_texts(message: pb.EmbedRequest) -> None:

@@ -3,56 +3,41 @@
 import dataclasses
 import json
 import time
-from datetime import datetime, timezone
-from importlib import metadata
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
-from ...deployment import Deployment
+from .. import reports
 from ..errors import invalid, quote
-from ..worker import Worker
+from ..site import Site
 from .custom_params import KEYS
+from .habits import Habits
 
 _SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 _GIGABYTE = 1 << 30  # SGLang's.
-_NO_TOKEN = -1
+_PLACEHOLDERS = {"vocab_size": 128256, "pad_token_id": 0, "bos_token_id": 1}
 
 
 class Information:
-    def __init__(self, worker: Worker, deployment: Deployment, port: int) -> None:
-        self._worker = worker
-        self._deployment = deployment
-        self._port = port
-        try:
-            self._version = metadata.version("sglang-scheduler")
-        except metadata.PackageNotFoundError:  # Run from a source tree.
-            self._version = "unknown"
+    def __init__(self, site: Site, habits: Habits) -> None:
+        self._site, self._habits = site, habits
+        self._worker, self._deployment = site.worker, site.deployment
 
-    async def health(self, _: pb.HealthCheckRequest) -> pb.HealthCheckResponse:
+    async def health(self) -> pb.HealthCheckResponse:
         complaint = await self._worker.complaint()
         return pb.HealthCheckResponse(healthy=not complaint, message=complaint or "healthy")
 
     async def model(self, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
-        deployment, card = self._deployment, self._deployment.card
-        defaults, features = card.default_sampling, deployment.features
+        deployment, labels = self._deployment, self._deployment.features.labels
+        facts = reports.model(deployment)
+        if self._habits.has_placeholders:
+            facts |= _PLACEHOLDERS | {"eos_token_ids": (), "supports_vision": False}
+            facts["max_context_length"] = deployment.capacity.tokens
         return pb.GetModelInfoResponse(
-            model_path=deployment.config.model_path,
-            tokenizer_path=deployment.tokenizer_path,
-            is_generation=features.generates,
-            supports_vision=features.encode_images is not None,
-            id2label_json=json.dumps(dict(enumerate(features.labels))) if features.labels else "",
-            num_labels=len(features.labels),
+            **facts,
+            id2label_json=json.dumps(dict(enumerate(labels))) if labels else "",
+            num_labels=len(labels),
             weight_version="default",
-            served_model_name=deployment.served_model_name,
-            max_context_length=deployment.context_length,
             max_req_input_len=deployment.max_prompt_length,
-            vocab_size=card.vocab_size,
-            model_type=card.model_type,
-            architectures=card.architectures,
-            eos_token_ids=card.eos_token_ids,
-            pad_token_id=_NO_TOKEN if card.pad_token_id is None else card.pad_token_id,
-            bos_token_id=_NO_TOKEN if card.bos_token_id is None else card.bos_token_id,
-            default_sampling_params_json=json.dumps(defaults) if defaults else "",
         )
 
     async def server(self, _: pb.GetServerInfoRequest) -> pb.GetServerInfoResponse:
@@ -61,7 +46,7 @@ class Information:
             active_requests=self._worker.open_requests,
             last_receive_timestamp=self._worker.last_output_at,
             uptime_seconds=time.time() - deployment.started_at,
-            sglang_version=self._version,
+            sglang_version=reports.version(),
             server_type="grpc",
             max_total_num_tokens=deployment.capacity.tokens,
         )
@@ -70,11 +55,12 @@ class Information:
             json.loads(json.dumps(dataclasses.asdict(deployment.config)))  # Tuples to lists.
             | dict(deployment.backend)
             | {
-                "port": self._port,
+                "port": self._site.port,
                 "tokenizer_path": deployment.tokenizer_path,
                 "served_model_name": deployment.served_model_name,
                 "context_length": deployment.context_length,
                 "max_total_tokens": deployment.capacity.tokens,
+                "disaggregation_bootstrap_port": self._site.handoff.port,
                 "tp_size": 1,
                 "dp_size": 1,
             }
@@ -84,10 +70,13 @@ class Information:
                 "status": "draining" if self._worker.stopping.is_set() else "ready",
                 "max_total_num_tokens": deployment.capacity.tokens,
                 "max_req_input_len": deployment.max_prompt_length,
-                "extensions": [*KEYS, *["image_data"] * bool(deployment.features.encode_images)],
                 "steps": self._worker.engine.load.steps,
+                "computed_tokens": self._worker.engine.load.computed_tokens,
             }
         )
+        if self._habits.has_extensions:
+            sees = bool(deployment.features.encode_images)
+            reply.scheduler_info["extensions"] = [*KEYS, *["image_data"] * sees]
         return reply
 
     async def loads(self, message: pb.GetLoadsRequest) -> pb.GetLoadsResponse:
@@ -95,8 +84,7 @@ class Information:
             if section not in _SECTIONS:
                 raise invalid("include", f"{quote(section)} is not one of {', '.join(_SECTIONS)}")
         everything = not message.include or "all" in message.include
-        now = datetime.now(timezone.utc).isoformat()
-        reply = pb.GetLoadsResponse(timestamp=now, version=self._version)
+        reply = pb.GetLoadsResponse(timestamp=reports.now(), version=reports.version())
         if message.dp_rank != 0:
             return reply
         load = self._load(set(_SECTIONS if everything else message.include))
@@ -115,12 +103,10 @@ class Information:
         return reply
 
     def _load(self, sections: set[str]) -> pb.SchedulerLoad:
-        engine, capacity = self._worker.engine, self._deployment.capacity
-        load, most_running = engine.load, self._deployment.config.max_running_requests
-        usage = load.used_tokens / capacity.tokens
+        load, capacity = self._worker.engine.load, self._deployment.capacity
         memory = pb.MemoryMetrics(
             weight_gb=capacity.weight_bytes / _GIGABYTE,
-            kv_cache_gb=capacity.kv_bytes / _GIGABYTE,
+            kv_cache_gb=capacity.tokens * capacity.token_bytes / _GIGABYTE,
             graph_gb=capacity.graph_bytes / _GIGABYTE,
             token_capacity=capacity.tokens,
         )
@@ -143,19 +129,27 @@ class Information:
         )
         speculates = self._deployment.config.speculative_algorithm is not None
         return pb.SchedulerLoad(
-            num_running_reqs=load.running,
-            num_waiting_reqs=load.waiting + completing,
-            num_total_reqs=load.running + load.waiting + completing,
-            num_used_tokens=load.used_tokens,
-            max_total_num_tokens=capacity.tokens,
-            token_usage=usage,
-            gen_throughput=engine.tokens_per_s,
-            cache_hit_rate=load.cache_hit_rate,
-            utilization=max(usage, load.running / most_running),
-            max_running_requests=most_running,
-            num_waiting_uncached_tokens=load.waiting_tokens,
+            **reports.load(self._worker, self._deployment),
             memory=memory if "memory" in sections else None,
             speculative=speculative if speculates and "spec" in sections else None,
             lora=lora if adapts and "lora" in sections else None,
             queues=queues if "queues" in sections else None,
+            disaggregation=self._transfers() if "disagg" in sections else None,
+        )
+
+    def _transfers(self) -> pb.DisaggregationMetrics | None:
+        handoff, config = self._site.handoff, self._deployment.config
+        if not config.is_disaggregated:
+            return None
+        rooms, fetcher = handoff.rooms, handoff.fetcher
+        retracted = self._worker.engine.load.retracted
+        return pb.DisaggregationMetrics(
+            mode=config.disaggregation_mode,
+            prefill_prealloc_queue_reqs=rooms.count(claimed=False),
+            prefill_inflight_queue_reqs=rooms.count(claimed=True),
+            decode_prealloc_queue_reqs=fetcher.waiting,
+            decode_transfer_queue_reqs=fetcher.under_way - fetcher.waiting,
+            decode_retracted_queue_reqs=retracted * (config.disaggregation_mode == "decode"),
+            kv_transfer_speed_gb_s=fetcher.last_bytes_per_s / _GIGABYTE,
+            kv_transfer_latency_ms=fetcher.last_seconds * 1000,
         )

@@ -11,11 +11,11 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from ...card import ModelCard
 from ...deployment import Deployment
 from ...engine.conditioning import Conditioning, Insert
-from ...engine.request import Constraint, Logprobs, Request, Sampling, Stopping
-from ...grammar import GrammarError, Kind
-from .. import checks, limits, slow_work
-from ..errors import invalid, quote
-from ..worker import Order
+from ...engine.request import Logprobs, Request, Sampling, Stopping
+from .. import checks, limits
+from ..constraints import constraint_step
+from ..errors import Infeasible, invalid, quote
+from ..order import Order
 from .custom_params import CustomParams
 from .images import decode_images
 
@@ -26,52 +26,34 @@ _GREEDY_BELOW = 1e-6
 def decode_generate(
     message: pb.GenerateRequest, deployment: Deployment, new_seed: Callable[[], int]
 ) -> Order:
-    request = _request(message, deployment, new_seed)
-    add_images = decode_images(message.mm_inputs, request, deployment)
-    if add_images is None:
-        request = _for_final_prompt(request, message, deployment)
-    kind = message.sampling_params.WhichOneof("constraint")
-    grammar: str = getattr(message.sampling_params, kind) if kind else ""
-    checks.count(f"{_PARAMS}.{kind}", len(grammar), limits.GRAMMAR_CHARS, "characters")
-
-    if deployment.config.skip_tokenizer_init:
-        stops, reasons = request.stopping.strings, message.require_reasoning
-        uses = {
-            f"{_PARAMS}.stop": stops,
-            f"{_PARAMS}.{kind}": grammar,
-            "require_reasoning": reasons,
-        }
-        if field := next(filter(uses.get, uses), None):
-            raise invalid(field, "needs a tokenizer, but the server has --skip-tokenizer-init")
-
-    async def complete() -> Request:
-        constraint = await _compile(kind, grammar, deployment) if kind and grammar else None
-        final = (
-            _for_final_prompt(await add_images(), message, deployment) if add_images else request
-        )
-        return dataclasses.replace(final, constraint=constraint)
-
-    return Order(request, complete if add_images or grammar else None, message.log_metrics)
+    params = message.sampling_params
+    seed = CustomParams(params.custom_params).integer("sampling_seed", 0, limits.SEED)
+    request = _request(message, deployment, new_seed() if seed is None else seed)
+    order = Order(request, log_timings=message.log_metrics, is_seeded=seed is not None)
+    kind = params.WhichOneof("constraint")
+    grammar: str = getattr(params, kind) if kind else ""
+    uses = {f"{_PARAMS}.stop": params.stop, "require_reasoning": message.require_reasoning}
+    checks.has_tokenizer(deployment, uses)
+    if add_images := decode_images(message.mm_inputs, request, deployment):
+        order = order.then(add_images)
+    order = order.changed(partial(_for_final_prompt, message=message, deployment=deployment))
+    if kind and grammar:
+        order = order.then(constraint_step(f"{_PARAMS}.{kind}", kind, grammar, deployment))
+    return order
 
 
-def _request(
-    message: pb.GenerateRequest, deployment: Deployment, new_seed: Callable[[], int]
-) -> Request:
+def _request(message: pb.GenerateRequest, deployment: Deployment, seed: int) -> Request:
     params, card = message.sampling_params, deployment.card
-    if not deployment.features.generates:
-        raise invalid("Generate", "the loaded model only pools or classifies; call Embed")
+    checks.generates(deployment, wanted=True)
     request_id = checks.request_id("request_id", message.request_id)
-    if message.HasField("disaggregated_params"):
-        raise invalid("disaggregated_params", "not supported by this server")
     checks.rank("data_parallel_rank", message.data_parallel_rank)
     prompt = checks.prompt("tokenized.input_ids", message.tokenized.input_ids, deployment)
     interval = checks.integer(f"{_PARAMS}.stream_interval", params.stream_interval, 0, 2**31 - 1)
     custom = CustomParams(params.custom_params)
-    seed = custom.integer("sampling_seed", 0, limits.SEED)
     request = Request(
         request_id=request_id,
         prompt=prompt,
-        seed=new_seed() if seed is None else seed,
+        seed=seed,
         n=checks.integer(f"{_PARAMS}.n", params.n or 1, 1, limits.SAMPLES),
         priority=custom.integer("priority", -(2**31), 2**31 - 1) or 0,
         conditioning=_conditioning(message, custom.cache_salt(), deployment),
@@ -83,7 +65,8 @@ def _request(
         logprobs=_logprobs(message, card.vocab_size),
         stream_interval=(interval or 1) if message.stream else None,
     )
-    _check_some_token_is_left(request, card.vocab_size)
+    fields = f"{_PARAMS}.logit_bias", f"{_PARAMS}.min_new_tokens"
+    checks.some_token_is_left(*fields, request, card.vocab_size)
     return request
 
 
@@ -92,18 +75,10 @@ def _for_final_prompt(
 ) -> Request:
     """What depends on the prompt's length, which images change."""
     score_from = _score_prompt_from(message, len(request.prompt))
-    request = dataclasses.replace(request, score_prompt_from=score_from)
+    top = request.logprobs.top if request.logprobs else 0
+    request = dataclasses.replace(request, score_prompt_from=score_from, prompt_top=top)
     checks.hidden_states_size("return_hidden_states", request, deployment)
     return checks.reply_size("top_logprobs_num, token_ids_logprob", request, deployment.max_length)
-
-
-async def _compile(kind: Kind, text: str, deployment: Deployment) -> Constraint:
-    assert deployment.grammars is not None
-    try:
-        work = partial(deployment.grammars.compile, kind, text)
-        return await slow_work.run(slow_work.GRAMMARS, work)
-    except GrammarError as error:
-        raise invalid(f"{_PARAMS}.{kind}", str(error)) from None
 
 
 def _conditioning(message: pb.GenerateRequest, salt: str, deployment: Deployment) -> Conditioning:
@@ -121,17 +96,6 @@ def _conditioning(message: pb.GenerateRequest, salt: str, deployment: Deployment
     if not math.isfinite(sum(values)):
         raise invalid("input_embeds", "must be finite")
     return Conditioning(adapter=adapter, cache_salt=salt, inserts=(Insert.of(0, length, values),))
-
-
-def _check_some_token_is_left(request: Request, vocab_size: int) -> None:
-    banned = {id_ for id_, bias in request.sampling.logit_bias.items() if bias == -math.inf}
-    if len(banned) == vocab_size:
-        raise invalid(f"{_PARAMS}.logit_bias", "bans every token")
-    stopping = request.stopping
-    if stopping.min_new_tokens and len(banned | stopping.banned_before_min) == vocab_size:
-        raise invalid(
-            f"{_PARAMS}.min_new_tokens", "cannot be met, as every token stops or is banned"
-        )
 
 
 def _sampling(params: pb.SamplingParams, vocab_size: int) -> Sampling:
@@ -154,16 +118,11 @@ def _sampling(params: pb.SamplingParams, vocab_size: int) -> Sampling:
 def _logit_bias(entries: Mapping[str, float], vocab_size: int) -> dict[int, float]:
     field = f"{_PARAMS}.logit_bias"
     checks.count(field, len(entries), vocab_size)
-    bias = {}
-    for key, value in entries.items():
+    for key in entries:
         # One spelling for each id, so that "7" and "07" cannot disagree.
-        is_decimal = key.isdecimal() and len(key) <= 10 and str(int(key)) == key
-        if not is_decimal or int(key) >= vocab_size:
+        if not (key.isdecimal() and len(key) <= 10 and str(int(key)) == key):
             raise invalid(field, f"{quote(key)} is not a token id from 0 to {vocab_size - 1}")
-        if not value < math.inf:
-            raise invalid(field, f"the bias of token {key} must be finite or -inf, got {value}")
-        bias[int(key)] = value
-    return bias
+    return checks.logit_bias(field, {int(key): entries[key] for key in entries}, vocab_size)
 
 
 def _stopping(params: pb.SamplingParams, card: ModelCard) -> Stopping:
@@ -177,7 +136,7 @@ def _stopping(params: pb.SamplingParams, card: ModelCard) -> Stopping:
     return Stopping(
         max_new_tokens=most,
         token_ids=frozenset() if params.ignore_eos else ending,
-        strings=checks.stop_strings(f"{_PARAMS}.stop", params.stop),
+        strings=checks.stop_strings(f"{_PARAMS}.stop", params.stop, limits.STOP_STRINGS),
         min_new_tokens=least,
         banned_before_min=ending,
     )
@@ -198,6 +157,7 @@ def _logprobs(message: pb.GenerateRequest, vocab_size: int) -> Logprobs | None:
 def _score_prompt_from(message: pb.GenerateRequest, length: int) -> int | None:
     if not message.return_logprob:
         return None
-    start = checks.integer("logprob_start_len", message.logprob_start_len, -1, length)
+    if not -1 <= (start := message.logprob_start_len) <= length:
+        raise invalid("logprob_start_len", f"must be from -1 to {length}, got {start}", Infeasible)
     # The entry at the start itself is sent without a value.
     return start + 1 if 0 <= start < length else None

@@ -2,77 +2,137 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncGenerator
-from functools import partial
-from importlib import resources
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any
 
-from sglang_scheduler.proto import sglang as stubs
+from google.protobuf.message import Message
+from grpc import StatusCode
+
 from sglang_scheduler.proto.sglang import common_pb2 as common
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
-from ...deployment import Deployment
-from .. import checks
-from ..errors import quote
+from .. import checks, limits
+from ..errors import CallError, quote
 from ..kv_events import KvEvents
 from ..profiling import Profiling
-from ..service import Service, streaming, unary
+from ..replies import Replies
+from ..service import Handler, Service, as_call_error, streaming, unary
+from ..site import Site
 from ..tokenizer_archive import TokenizerArchive
-from ..worker import Worker
+from . import disaggregation, failures
 from .embed import embed
+from .habits import HABITS, Habits
 from .information import Information
 from .lora import Lora
 from .requests import decode_generate
-from .responses import ResponseEncoder
+from .responses import encode
+from .revision import Revision
 
 _log = logging.getLogger(__name__)
 
 
-def service(worker: Worker, deployment: Deployment, port: int) -> Service:
-    work = _Work(worker, deployment)
-    information = Information(worker, deployment, port)
+def service(site: Site) -> Service:
+    worker, deployment = site.worker, site.deployment
+    habits = HABITS[deployment.config.protocol]
+    revision = Revision(habits)
+    work, information = _Work(site, habits, revision), Information(site, habits)
     archive = TokenizerArchive(deployment.tokenizer_folder)
     profiling, lora = Profiling(worker, deployment), Lora(deployment)
-    subscribe = KvEvents(worker, deployment).subscribe
+    subscribe = KvEvents(worker, deployment, replays=habits.replays_kv_events).subscribe
+
+    async def health(message: Any) -> Message:
+        if habits.health_needs_prompt and not message.tokenized.input_ids:
+            return pb.HealthCheckResponse(healthy=False, message="tokenized: a prompt is required")
+        return await information.health()
+
+    # Where a handler names no class, it takes the revision's own message.
+    calls: dict[str, tuple[type[Message] | None, Callable[[Any], Awaitable[Message]]]] = {
+        "Embed": (None, work.embed),
+        "HealthCheck": (None, health),
+        "Abort": (pb.AbortRequest, work.abort),
+        "FlushCache": (common.FlushCacheRequest, work.flush_cache),
+        "GetModelInfo": (pb.GetModelInfoRequest, information.model),
+        "GetServerInfo": (pb.GetServerInfoRequest, information.server),
+        "GetLoads": (pb.GetLoadsRequest, information.loads),
+        "StartProfile": (common.StartProfileRequest, profiling.start),
+        "StopProfile": (common.StopProfileRequest, profiling.stop),
+        "LoadLoRAAdapter": (pb.LoadLoRAAdapterRequest, lora.load),
+        "UnloadLoRAAdapter": (pb.UnloadLoRAAdapterRequest, lora.unload),
+        "ListLoadedLoRAAdapters": (pb.ListLoadedLoRAAdaptersRequest, lora.describe),
+    } | dict.fromkeys(habits.unimplemented, (None, _unimplemented))
     methods = {
-        "Generate": streaming(pb.GenerateRequest, work.generate),
-        "Embed": unary(pb.EmbedRequest, partial(embed, worker, deployment)),
-        "Abort": unary(pb.AbortRequest, work.abort),
-        "FlushCache": unary(common.FlushCacheRequest, work.flush_cache),
-        "HealthCheck": unary(pb.HealthCheckRequest, information.health),
-        "GetModelInfo": unary(pb.GetModelInfoRequest, information.model),
-        "GetServerInfo": unary(pb.GetServerInfoRequest, information.server),
-        "GetLoads": unary(pb.GetLoadsRequest, information.loads),
-        "GetTokenizer": streaming(common.GetTokenizerRequest, archive.send),
-        "StartProfile": unary(common.StartProfileRequest, profiling.start),
-        "StopProfile": unary(common.StopProfileRequest, profiling.stop),
-        "SubscribeKvEvents": streaming(common.SubscribeKvEventsRequest, subscribe, greets=True),
-        "LoadLoRAAdapter": unary(pb.LoadLoRAAdapterRequest, lora.load),
-        "UnloadLoRAAdapter": unary(pb.UnloadLoRAAdapterRequest, lora.unload),
-        "ListLoadedLoRAAdapters": unary(pb.ListLoadedLoRAAdaptersRequest, lora.describe),
+        name: _translated(revision, name, *calls[name]) for name in calls & revision.rpcs.keys()
     }
-    descriptors = (resources.files(stubs) / "descriptors.binpb").read_bytes()
-    return Service("sglang.grpc.scheduler.SglangScheduler", methods, descriptors)
+    methods |= {
+        "Generate": streaming(revision.rpcs["Generate"][0], work.generate),
+        "GetTokenizer": streaming(common.GetTokenizerRequest, archive.send),
+        "SubscribeKvEvents": streaming(common.SubscribeKvEventsRequest, subscribe, greets=True),
+    }
+    methods = {name: methods[name] for name in revision.rpcs}
+    name = "sglang.grpc.scheduler.SglangScheduler"
+    return Service(name, methods, revision.stubs, habits.has_standard_health)
+
+
+def _translated(
+    revision: Revision,
+    name: str,
+    kind: type[Message] | None,
+    handler: Callable[[Any], Awaitable[Message]],
+) -> Handler:
+    request_type, reply_type = revision.rpcs[name]
+
+    async def serve(message: Message) -> Message:
+        reply = await handler(revision.widen(message, kind) if kind else message)
+        return revision.narrow(reply, reply_type)
+
+    return unary(request_type, serve)
+
+
+async def _unimplemented(_: Message) -> Message:
+    raise CallError(StatusCode.UNIMPLEMENTED, "Method not implemented!")  # grpcio's own words.
 
 
 class _Work:
-    def __init__(self, worker: Worker, deployment: Deployment) -> None:
-        self._worker = worker
-        self._deployment = deployment
+    def __init__(self, site: Site, habits: Habits, revision: Revision) -> None:
+        self._site, self._habits, self._revision = site, habits, revision
+        self._worker, self._deployment = site.worker, site.deployment
 
-    async def generate(
-        self, message: pb.GenerateRequest
-    ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        order = decode_generate(message, self._deployment, self._worker.new_seed)
-        encoder = ResponseEncoder(self._deployment.features.hidden_size)
-        async with contextlib.aclosing(self._worker.run(order)) as updates:
-            async for update in updates:
-                for response in encoder.encode(update):
-                    yield response
+    async def generate(self, own: Any) -> AsyncGenerator[Message, None]:
+        habits, revision, deployment = self._habits, self._revision, self._deployment
+        reply_type, replies = revision.rpcs["Generate"][1], Replies(habits.stream)
+        unfinished = set(range(min(own.sampling_params.n or 1, limits.SAMPLES)))
+        try:
+            message = revision.widen(own, pb.GenerateRequest)
+            order = decode_generate(message, deployment, self._worker.new_seed)
+            updates = disaggregation.run(self._site, message, order)
+            async with contextlib.aclosing(updates):
+                async for update in updates:
+                    for reply in replies.of(update):
+                        if reply.output is not None:
+                            unfinished.discard(reply.update.index)
+                        yield revision.narrow(encode(reply, deployment, habits), reply_type)
+        except Exception as error:
+            if not habits.errors_in_band:
+                raise failures.as_status(as_call_error(error), habits) from None
+            indexes = sorted(unfinished) if own.stream else [0] * len(unfinished)
+            request_id = own.request_id[: limits.NAME_CHARS]
+            for response in failures.as_messages(as_call_error(error), request_id, indexes):
+                yield revision.narrow(response, reply_type)
+
+    async def embed(self, own: Any) -> pb.EmbedResponse:
+        try:
+            message = self._revision.widen(own, pb.EmbedRequest)
+            return await embed(self._worker, self._deployment, message)
+        except Exception as error:
+            if not self._habits.errors_in_band:
+                raise failures.as_status(as_call_error(error), self._habits) from None
+            return failures.as_embed_reply(as_call_error(error), own.request_id)
 
     async def abort(self, message: pb.AbortRequest) -> pb.AbortResponse:
-        name = quote(message.request_id)
-        if not await self._worker.abort(message.request_id):
-            return pb.AbortResponse(success=False, message=f"no request {name} is in progress")
+        request_id, name = message.request_id, quote(message.request_id)
+        if not (await self._worker.abort(request_id) or self._site.handoff.abort(request_id)):
+            success = self._habits.aborts_always_succeed
+            return pb.AbortResponse(success=success, message=f"no request {name} is in progress")
         _log.info("aborted %s, for the reason %s", name, quote(message.reason))
         return pb.AbortResponse(success=True, message=f"aborted {name}")
 

@@ -40,6 +40,16 @@ class NativeKvCache:
                     )
                     new.copy_(old)
 
+    def read(self, slots: Tensor) -> Tensor:
+        blocks, places = slots // BLOCK_SLOTS, slots % BLOCK_SLOTS
+        halves = [half[:, blocks, :, places] for half in (self._keys, self._values)]
+        return torch.stack(halves, dim=2).reshape(len(slots), -1)
+
+    def write(self, slots: Tensor, rows: Tensor) -> None:
+        blocks, places, shape = slots // BLOCK_SLOTS, slots % BLOCK_SLOTS, self.shape
+        halves = rows.view(len(slots), shape.layers, 2, shape.kv_heads, shape.head_dim).unbind(2)
+        self._keys[:, blocks, :, places], self._values[:, blocks, :, places] = halves
+
     def attention(self, batch: Batch, rope_table: Tensor) -> Attention:
         return NativeAttention(self, batch, rope_table)
 

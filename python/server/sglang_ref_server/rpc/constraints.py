@@ -1,0 +1,27 @@
+"""Compiling a request's constraint, off the event loop."""
+
+import dataclasses
+from functools import partial
+
+from ..deployment import Deployment
+from ..engine.request import Request
+from ..grammar import GrammarError, Kind
+from . import checks, limits, slow_work
+from .errors import Infeasible, invalid
+from .order import Step
+
+
+def constraint_step(field: str, kind: Kind, text: str, deployment: Deployment) -> Step:
+    checks.count(field, len(text), limits.GRAMMAR_CHARS, "characters")
+    checks.has_tokenizer(deployment, {field: True})
+
+    async def step(request: Request) -> Request:
+        assert deployment.grammars is not None
+        try:
+            work = partial(deployment.grammars.compile, kind, text)
+            constraint = await slow_work.run(slow_work.GRAMMARS, work)
+        except GrammarError as error:
+            raise invalid(field, str(error), Infeasible) from None
+        return dataclasses.replace(request, constraint=constraint)
+
+    return step

@@ -1,0 +1,5 @@
+"""The codec of `vllm.grpc.engine.VllmEngine`."""
+
+from .servicer import service
+
+__all__ = ["service"]

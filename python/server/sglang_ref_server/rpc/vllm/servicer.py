@@ -1,0 +1,128 @@
+"""Every RPC of the service."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+
+from grpc import StatusCode
+
+from sglang_scheduler.proto import vllm as stubs
+from sglang_scheduler.proto.sglang import common_pb2 as common  # The same bytes as vLLM's copy.
+from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
+
+from ...engine.request import Request
+from .. import checks, limits, reports
+from ..errors import CallError, invalid
+from ..kv_events import KvEvents
+from ..order import Order
+from ..profiling import Profiling
+from ..replies import Replies
+from ..service import Service, streaming, unary
+from ..site import Site
+from ..tokenizer_archive import TokenizerArchive
+from .disaggregation import Transfers
+from .requests import decode_generate
+from .responses import STREAM, encode
+
+_KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+
+
+def service(site: Site) -> Service:
+    own, archive = _Servicer(site), TokenizerArchive(site.deployment.tokenizer_folder)
+    subscribe = KvEvents(site.worker, site.deployment, replays=False).subscribe
+    methods = {
+        "Generate": streaming(pb.GenerateRequest, own.generate),
+        "Embed": unary(pb.EmbedRequest, own.embed),
+        "Abort": unary(pb.AbortRequest, own.abort),
+        "FlushCache": unary(common.FlushCacheRequest, own.flush_cache),
+        "HealthCheck": unary(pb.HealthCheckRequest, own.health),
+        "GetModelInfo": unary(pb.GetModelInfoRequest, own.model),
+        "GetServerInfo": unary(pb.GetServerInfoRequest, own.server),
+        "GetLoads": unary(pb.GetLoadsRequest, own.loads),
+        "GetTokenizer": streaming(common.GetTokenizerRequest, archive.send),
+        "StartProfile": unary(common.StartProfileRequest, own.start_profile),
+        "StopProfile": unary(common.StopProfileRequest, own.profiling.stop),
+        "SubscribeKvEvents": streaming(common.SubscribeKvEventsRequest, subscribe, greets=True),
+    }
+    return Service("vllm.grpc.engine.VllmEngine", methods, stubs)
+
+
+class _Servicer:
+    def __init__(self, site: Site) -> None:
+        self._worker, self._deployment = site.worker, site.deployment
+        self._transfers = Transfers(site)
+        self.profiling = Profiling(site.worker, site.deployment)
+
+    async def generate(
+        self, message: pb.GenerateRequest
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        order = decode_generate(message, self._deployment, self._worker.new_seed)
+        (updates, directions), replies = self._transfers.run(message, order), Replies(STREAM)
+        async with contextlib.aclosing(updates):
+            async for update in updates:
+                for reply in replies.of(update):
+                    response = encode(reply, self._deployment.card)
+                    if directions and response.complete.finish_reason in ("stop", "length"):
+                        response.complete.MergeFrom(directions)
+                    yield response
+
+    async def embed(self, message: pb.EmbedRequest) -> pb.EmbedResponse:
+        checks.generates(self._deployment, wanted=False)
+        request_id = checks.request_id("request_id", message.request_id)
+        prompt = checks.prompt("tokenized.input_ids", message.tokenized.input_ids, self._deployment)
+        request = Request(request_id=request_id, prompt=prompt, generates=False)
+        (vector,) = (await self._worker.pool(Order(request))).vectors
+        return pb.EmbedResponse(
+            embedding=vector, embedding_dim=len(vector), prompt_tokens=len(prompt)
+        )
+
+    async def abort(self, message: pb.AbortRequest) -> pb.AbortResponse:
+        for request_id in message.request_ids:
+            await self._worker.abort(request_id)
+        return pb.AbortResponse()
+
+    async def flush_cache(self, message: common.FlushCacheRequest) -> common.FlushCacheResponse:
+        timeout_s = checks.number("timeout_s", message.timeout_s, 0)
+        if await self._worker.flush_cache(timeout_s):
+            return common.FlushCacheResponse(success=True, message="the cache is empty")
+        if timeout_s:
+            raise CallError(StatusCode.DEADLINE_EXCEEDED, "timeout_s: requests are in progress")
+        return common.FlushCacheResponse(success=False, message="requests are in progress")
+
+    async def start_profile(self, message: common.StartProfileRequest) -> common.ProfileResponse:
+        if options := message.ListFields():
+            raise invalid(options[0][0].name, "vLLM's profiler takes no options")
+        return await self.profiling.start(message)
+
+    async def health(self, _: pb.HealthCheckRequest) -> pb.HealthCheckResponse:
+        complaint = await self._worker.complaint()
+        return pb.HealthCheckResponse(healthy=not complaint, message=complaint or "Health")
+
+    async def model(self, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
+        reply = pb.GetModelInfoResponse(**reports.model(self._deployment))
+        reply.max_context_length = reply.max_req_input_len = self._deployment.max_length
+        return reply
+
+    async def server(self, _: pb.GetServerInfoRequest) -> pb.GetServerInfoResponse:
+        deployment, config = self._deployment, self._deployment.config
+        reply = pb.GetServerInfoResponse(
+            kv_connector="NixlConnector" if config.is_disaggregated else "",
+            kv_role=_KV_ROLES.get(config.disaggregation_mode, ""),
+            kv_engine_id=self._transfers.engine_id,
+            data_parallel_size=1,
+            kv_cache_dtype="auto",
+            block_size=deployment.capacity.page_size,
+            model_dtype=f"torch.{deployment.backend['dtype']}",
+            max_num_seqs=config.max_running_requests,
+            constrained_decoding_start="first_token",
+        )
+        if deployment.features.encode_images is not None:
+            reply.mm_processor, reply.mm_processor_source = "inprocess", "default"
+            reply.mm_media_ref_schemes = "http,https,data" if config.allow_remote_media else "data"
+            reply.mm_item_limits = f"image={limits.IMAGES}"
+        return reply
+
+    async def loads(self, _: pb.GetLoadsRequest) -> pb.GetLoadsResponse:
+        load = pb.SchedulerLoad(**reports.load(self._worker, self._deployment))
+        return pb.GetLoadsResponse(
+            timestamp=reports.now(), version=reports.version(), dp_rank_count=1, loads=[load]
+        )
