@@ -12,7 +12,6 @@ from sglang_scheduler._checks import check_text
 from sglang_scheduler._request import parse_chat, parse_request
 from sglang_scheduler._session import Session, TokenizerSource
 from sglang_scheduler._transport import QUERY_TIMEOUT_S, Deadline, Endpoint
-from sglang_scheduler._wire import sglang, sglang_admin
 from sglang_scheduler.info import (
     Health,
     KvBatch,
@@ -37,12 +36,13 @@ class AsyncSchedulerClient:
         self,
         target: str,
         *,
+        protocol: str | None = None,
         tokenizer: TokenizerSource = None,
         tls: bool | Tls = False,
         metadata: Mapping[str, str] | None = None,
         max_retries: int = 2,
     ) -> None:
-        self._session = Session(tokenizer)
+        self._session = Session(tokenizer, protocol)
         self._io = AsyncConnection(Endpoint(target, tls, metadata, max_retries), self._session)
 
     async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> GenerateResult:
@@ -150,19 +150,23 @@ class AsyncSchedulerClient:
         """
         return await self._io.abort(check_text("request_id", request_id), timeout_s)
 
+    async def protocol(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> str:
+        """Return the protocol's name: the one that was stated, or else the one that is detected."""
+        return await self._io.run(self._session.protocol(), timeout_s)
+
     async def wait_until_ready(self, *, timeout_s: float | None = 300.0) -> None:
         """Return once the server is up and healthy."""
-        await self._io.run(_tasks.wait_until_ready(timeout_s), timeout_s)
+        await self._io.run(_tasks.wait_until_ready(self._session, timeout_s), timeout_s)
 
     async def health(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> Health:
         """Ask whether the engine works. A server that is out of reach raises `ServerError`."""
-        return await self._io.ask(sglang.health(), timeout_s)
+        return await self._io.ask(lambda codec: codec.health(), timeout_s)
 
     async def model_info(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> ModelInfo:
-        return await self._io.ask(sglang.model_info(), timeout_s)
+        return await self._io.ask(lambda codec: codec.model_info(), timeout_s)
 
     async def server_info(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> ServerInfo:
-        return await self._io.ask(sglang_admin.server_info(), timeout_s)
+        return await self._io.ask(lambda codec: codec.server_info(), timeout_s)
 
     async def loads(
         self,
@@ -171,20 +175,20 @@ class AsyncSchedulerClient:
         include: Sequence[str] = (),
         timeout_s: float | None = QUERY_TIMEOUT_S,
     ) -> list[Load]:
-        return await self._io.ask(sglang_admin.loads(dp_rank, include), timeout_s)
+        return await self._io.ask(lambda codec: codec.loads(dp_rank, include), timeout_s)
 
     async def flush_cache(self, *, wait_s: float = 0.0, timeout_s: float | None = None) -> bool:
         """Empty the prefix cache. Return False if requests still run after `wait_s`."""
-        return await self._io.ask(sglang_admin.flush_cache(wait_s), timeout_s)
+        return await self._io.ask(lambda codec: codec.flush_cache(wait_s, timeout_s), timeout_s)
 
     async def start_profile(
         self, *, timeout_s: float | None = QUERY_TIMEOUT_S, **options: Unpack[ProfileOptions]
     ) -> str:
-        return await self._io.ask(sglang_admin.start_profile(options), timeout_s)
+        return await self._io.ask(lambda codec: codec.start_profile(options), timeout_s)
 
     async def stop_profile(self, *, timeout_s: float | None = None) -> str:
         """Return the server's message, which names the traces."""
-        return await self._io.ask(sglang_admin.stop_profile(), timeout_s)
+        return await self._io.ask(lambda codec: codec.stop_profile(), timeout_s)
 
     async def load_lora(
         self,
@@ -197,16 +201,16 @@ class AsyncSchedulerClient:
     ) -> list[str]:
         """Load a folder on the server, and return the ids of all loaded adapters."""
         return await self._io.ask(
-            sglang_admin.load_lora(lora_id, os.fspath(path), name, pinned), timeout_s
+            lambda codec: codec.load_lora(lora_id, os.fspath(path), name, pinned), timeout_s
         )
 
     async def unload_lora(
         self, lora_id: str, *, name: str | None = None, timeout_s: float | None = QUERY_TIMEOUT_S
     ) -> list[str]:
-        return await self._io.ask(sglang_admin.unload_lora(lora_id, name), timeout_s)
+        return await self._io.ask(lambda codec: codec.unload_lora(lora_id, name), timeout_s)
 
     async def list_loras(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> list[LoraAdapter]:
-        return await self._io.ask(sglang_admin.list_loras(), timeout_s)
+        return await self._io.ask(lambda codec: codec.list_loras(), timeout_s)
 
     def kv_events(
         self, *, after: int = 0, timeout_s: float | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc
@@ -16,7 +16,8 @@ from sglang_scheduler._session import GenerateCall, Session
 from sglang_scheduler._steps import InTurn, Pause, Plan, Step, Together
 from sglang_scheduler._stream import BaseStream
 from sglang_scheduler._transport import Deadline, Endpoint, Retries
-from sglang_scheduler._wire import sglang, sglang_admin, status
+from sglang_scheduler._wire import status
+from sglang_scheduler._wire.codec import Codec
 from sglang_scheduler._wire.rpc import Rpc
 from sglang_scheduler.errors import SchedulerError, ServerError
 from sglang_scheduler.info import KvBatch
@@ -140,13 +141,15 @@ class AsyncConnection:
 
     async def abort(self, request_id: str, timeout_s: float | None) -> bool:
         streams = [stream for stream in self._streams if stream.request_id == request_id]
-        known = await self.ask(sglang.abort(request_id), timeout_s)
+        for stream in streams:
+            stream._abort_was_sent = True
+        known = await self.ask(lambda codec: codec.abort(request_id), timeout_s)
         for stream in streams:
             stream._end_once_silent(asyncio.get_running_loop().call_later)
         return known
 
-    async def ask(self, rpc: Rpc[_T], timeout_s: float | None) -> _T:
-        return await self._call(rpc, Deadline(timeout_s))
+    async def ask(self, make: Callable[[Codec], Rpc[_T]], timeout_s: float | None) -> _T:
+        return await self.run(self._session.ask(make), timeout_s)
 
     async def run(self, plan: Plan[_T], timeout_s: float | None) -> _T:
         return await self._run(plan, Deadline(timeout_s))
@@ -163,12 +166,16 @@ class AsyncConnection:
             raise deadline.error() from None
 
     async def kv_events(self, after: int, timeout_s: float | None) -> AsyncGenerator[KvBatch, None]:
-        payload = sglang_admin.kv_events_payload(after)
-        call = self._send(sglang_admin.KV_EVENTS_PATH, payload, Deadline(timeout_s))
-        with self._as_our_errors(call):
-            async for reply in call:
-                if batch := sglang_admin.kv_batch(reply):
-                    yield batch
+        deadline = Deadline(timeout_s)
+        rpc = (await self._run(self._session.codec(), deadline)).kv_events(after)
+        call = self._send(rpc.path, rpc.payload, deadline)
+        try:
+            with self._as_our_errors(call):
+                async for reply in call:
+                    if batch := rpc.decode([reply]):
+                        yield batch
+        except ServerError as failure:
+            rpc.on_error(failure)
 
     async def close(self) -> None:
         self._closed = True
@@ -236,7 +243,7 @@ class AsyncConnection:
                         replies.append(reply)
             except ServerError as failure:
                 if replies or (pause_s := retries.pause_s(failure)) is None:
-                    raise
+                    return rpc.on_error(failure)
                 await asyncio.sleep(pause_s)
             else:
                 return rpc.decode(replies)

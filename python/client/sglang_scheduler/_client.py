@@ -12,7 +12,6 @@ from sglang_scheduler._connection import Connection, Stream
 from sglang_scheduler._request import parse_chat, parse_request
 from sglang_scheduler._session import Session, TokenizerSource
 from sglang_scheduler._transport import QUERY_TIMEOUT_S, Deadline, Endpoint
-from sglang_scheduler._wire import sglang, sglang_admin
 from sglang_scheduler.info import (
     Health,
     KvBatch,
@@ -36,19 +35,21 @@ class SchedulerClient:
     `target` is `HOST:PORT`, `grpc://HOST:PORT`, or `grpcs://HOST:PORT` for TLS. `tokenizer` is a
     folder, a tokenizer.json, a hub name or a `Tokenizer`; by default the server's is fetched once
     text is needed. `metadata` goes with every call. A call that is UNAVAILABLE before its first
-    reply is tried `max_retries` more times.
+    reply is tried `max_retries` more times. `protocol` is "sglang", "sglang-smg", "sglang-0.5.6",
+    "sglang-0.5.3rc2" or "vllm"; by default it is detected on first use.
     """
 
     def __init__(
         self,
         target: str,
         *,
+        protocol: str | None = None,
         tokenizer: TokenizerSource = None,
         tls: bool | Tls = False,
         metadata: Mapping[str, str] | None = None,
         max_retries: int = 2,
     ) -> None:
-        self._session = Session(tokenizer)
+        self._session = Session(tokenizer, protocol)
         self._io = Connection(Endpoint(target, tls, metadata, max_retries), self._session)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> GenerateResult:
@@ -146,19 +147,23 @@ class SchedulerClient:
         """
         return self._io.abort(check_text("request_id", request_id), timeout_s)
 
+    def protocol(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> str:
+        """Return the protocol's name: the one that was stated, or else the one that is detected."""
+        return self._io.run(self._session.protocol(), timeout_s)
+
     def wait_until_ready(self, *, timeout_s: float | None = 300.0) -> None:
         """Return once the server is up and healthy."""
-        self._io.run(_tasks.wait_until_ready(timeout_s), timeout_s)
+        self._io.run(_tasks.wait_until_ready(self._session, timeout_s), timeout_s)
 
     def health(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> Health:
         """Ask whether the engine works. A server that is out of reach raises `ServerError`."""
-        return self._io.ask(sglang.health(), timeout_s)
+        return self._io.ask(lambda codec: codec.health(), timeout_s)
 
     def model_info(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> ModelInfo:
-        return self._io.ask(sglang.model_info(), timeout_s)
+        return self._io.ask(lambda codec: codec.model_info(), timeout_s)
 
     def server_info(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> ServerInfo:
-        return self._io.ask(sglang_admin.server_info(), timeout_s)
+        return self._io.ask(lambda codec: codec.server_info(), timeout_s)
 
     def loads(
         self,
@@ -167,20 +172,20 @@ class SchedulerClient:
         include: Sequence[str] = (),
         timeout_s: float | None = QUERY_TIMEOUT_S,
     ) -> list[Load]:
-        return self._io.ask(sglang_admin.loads(dp_rank, include), timeout_s)
+        return self._io.ask(lambda codec: codec.loads(dp_rank, include), timeout_s)
 
     def flush_cache(self, *, wait_s: float = 0.0, timeout_s: float | None = None) -> bool:
         """Empty the prefix cache. Return False if requests still run after `wait_s`."""
-        return self._io.ask(sglang_admin.flush_cache(wait_s), timeout_s)
+        return self._io.ask(lambda codec: codec.flush_cache(wait_s, timeout_s), timeout_s)
 
     def start_profile(
         self, *, timeout_s: float | None = QUERY_TIMEOUT_S, **options: Unpack[ProfileOptions]
     ) -> str:
-        return self._io.ask(sglang_admin.start_profile(options), timeout_s)
+        return self._io.ask(lambda codec: codec.start_profile(options), timeout_s)
 
     def stop_profile(self, *, timeout_s: float | None = None) -> str:
         """Return the server's message, which names the traces."""
-        return self._io.ask(sglang_admin.stop_profile(), timeout_s)
+        return self._io.ask(lambda codec: codec.stop_profile(), timeout_s)
 
     def load_lora(
         self,
@@ -193,16 +198,16 @@ class SchedulerClient:
     ) -> list[str]:
         """Load a folder on the server, and return the ids of all loaded adapters."""
         return self._io.ask(
-            sglang_admin.load_lora(lora_id, os.fspath(path), name, pinned), timeout_s
+            lambda codec: codec.load_lora(lora_id, os.fspath(path), name, pinned), timeout_s
         )
 
     def unload_lora(
         self, lora_id: str, *, name: str | None = None, timeout_s: float | None = QUERY_TIMEOUT_S
     ) -> list[str]:
-        return self._io.ask(sglang_admin.unload_lora(lora_id, name), timeout_s)
+        return self._io.ask(lambda codec: codec.unload_lora(lora_id, name), timeout_s)
 
     def list_loras(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> list[LoraAdapter]:
-        return self._io.ask(sglang_admin.list_loras(), timeout_s)
+        return self._io.ask(lambda codec: codec.list_loras(), timeout_s)
 
     def kv_events(
         self, *, after: int = 0, timeout_s: float | None = None

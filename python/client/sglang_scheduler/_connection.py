@@ -18,7 +18,8 @@ from sglang_scheduler._session import GenerateCall, Session
 from sglang_scheduler._steps import InTurn, Pause, Plan, Step, Together
 from sglang_scheduler._stream import BaseStream
 from sglang_scheduler._transport import Deadline, Endpoint, Retries
-from sglang_scheduler._wire import sglang, sglang_admin, status
+from sglang_scheduler._wire import status
+from sglang_scheduler._wire.codec import Codec
 from sglang_scheduler._wire.rpc import Rpc
 from sglang_scheduler.errors import SchedulerError, ServerError
 from sglang_scheduler.info import KvBatch
@@ -115,13 +116,15 @@ class Connection:
     def abort(self, request_id: str, timeout_s: float | None) -> bool:
         with self._streams_lock:
             streams = [stream for stream in self._streams if stream.request_id == request_id]
-        known = self.ask(sglang.abort(request_id), timeout_s)
+        for stream in streams:
+            stream._abort_was_sent = True
+        known = self.ask(lambda codec: codec.abort(request_id), timeout_s)
         for stream in streams:
             stream._end_once_silent(_call_later)
         return known
 
-    def ask(self, rpc: Rpc[_T], timeout_s: float | None) -> _T:
-        return self._call(rpc, Deadline(timeout_s))
+    def ask(self, make: Callable[[Codec], Rpc[_T]], timeout_s: float | None) -> _T:
+        return self.run(self._session.ask(make), timeout_s)
 
     def run(self, plan: Plan[_T], timeout_s: float | None) -> _T:
         return self._run(plan, Deadline(timeout_s))
@@ -135,14 +138,17 @@ class Connection:
             self._learning.release()
 
     def kv_events(self, after: int, timeout_s: float | None) -> Generator[KvBatch, None, None]:
-        payload = sglang_admin.kv_events_payload(after)
-        call = self._send(sglang_admin.KV_EVENTS_PATH, payload, Deadline(timeout_s))
+        deadline = Deadline(timeout_s)
+        rpc = (self._run(self._session.codec(), deadline)).kv_events(after)
+        call = self._send(rpc.path, rpc.payload, deadline)
         try:
-            yield from filter(None, map(sglang_admin.kv_batch, call))
+            yield from filter(None, (rpc.decode([reply]) for reply in call))
+            return
         except grpc.RpcError as error:
-            raise status.from_status(error.code(), error.details()) from None
+            failure = status.from_status(error.code(), error.details())
         finally:
             call.cancel()
+        rpc.on_error(failure)
 
     def close(self) -> None:
         self._closed = True
@@ -155,7 +161,7 @@ class Connection:
                 try:
                     result = self._step(step, deadline)
                 except SchedulerError as error:
-                    step = plan.throw(error)
+                    step = plan.throw(error.with_traceback(None))
                 else:
                     step = plan.send(result)
         except StopIteration as done:
@@ -200,11 +206,14 @@ class Connection:
                     replies.append(reply)
                 return rpc.decode(replies)
             except grpc.RpcError as error:
+                # A traceback would hold the callers' frames in a cycle, and a stream in them
+                # would then outlive its last use.
+                error.__traceback__ = None
                 failure = status.from_status(error.code(), error.details())
             finally:
                 call.cancel()
             if replies or (pause_s := retries.pause_s(failure)) is None:
-                raise failure
+                return rpc.on_error(failure)
             time.sleep(pause_s)
 
     def _send(

@@ -5,21 +5,24 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from grpc import StatusCode
 
 from sglang_scheduler._chat import Chat
+from sglang_scheduler._detect import detect
 from sglang_scheduler._own_stops import OwnStops
 from sglang_scheduler._reply import THINK
 from sglang_scheduler._request import Request
 from sglang_scheduler._steps import InTurn, Plan
 from sglang_scheduler._update import Update
-from sglang_scheduler._wire import sglang, sglang_admin
-from sglang_scheduler._wire.sglang_stream import StreamReader
+from sglang_scheduler._wire import revisions, status
+from sglang_scheduler._wire.codec import Codec
+from sglang_scheduler._wire.rpc import Rpc
 from sglang_scheduler.errors import ServerError, TokenizerError, UnsupportedError
 from sglang_scheduler.text import Tokenizer
 
+_T = TypeVar("_T")
 TokenizerSource: TypeAlias = Tokenizer | str | os.PathLike[str] | None
 
 # How servers say that they have nothing to give, as opposed to being out of reach. Upstream's
@@ -42,53 +45,86 @@ class GenerateCall:
     request: Request
     tokenizer: Tokenizer | None
     own_stops: OwnStops | None
+    revision: revisions.Revision
 
 
 class Session:
-    """Remembers one server's tokenizer and extensions. Plans that learn them run `InTurn`."""
+    """Remembers a server's protocol, tokenizer and extensions. They are learnt `InTurn`."""
 
-    def __init__(self, tokenizer: TokenizerSource) -> None:
+    def __init__(self, tokenizer: TokenizerSource, protocol: str | None) -> None:
         if not isinstance(tokenizer, Tokenizer | str | os.PathLike | None):
             raise TypeError(
                 "tokenizer must be a folder, a file, a hub name or a "
                 f"sglang_scheduler.text.Tokenizer, got {type(tokenizer).__name__}"
             )
+        self._codec = None if protocol is None else revisions.codec_for(revisions.named(protocol))
+        self._outage: ServerError | None = None
         self._source = tokenizer
         self._tokenizer: Tokenizer | None = None
         self._can_encode = False
         self._extensions: frozenset[str] | None = None
         self._matches_stops = True
 
+    def codec(self) -> Plan[Codec]:
+        return self._codec or (yield InTurn(self._detect(self._outage)))
+
+    def protocol(self) -> Plan[str]:
+        return (yield from self.codec()).revision.name
+
+    def ask(self, make: Callable[[Codec], Rpc[_T]]) -> Plan[_T]:
+        answer: _T = yield make((yield from self.codec()))
+        return answer
+
     def prepare(self, request: Request) -> Plan[GenerateCall]:
-        needed = sglang.extensions_for(request)
-        if (needed or request.stop) and self._extensions is None:
-            yield InTurn(self._learn_extensions())
-        for option, extension in needed.items():
-            if extension not in (self._extensions or ()):
-                raise UnsupportedError(
-                    f"this server cannot honour {option}: GetServerInfo does not list the "
-                    f"extension {extension!r}"
-                )
         request, ids = yield from self._encode(request)
         if not ids:
             raise ValueError("prompt must have at least one token")
         if request.prompt_logprobs_from >= len(ids) and not request.images:
             raise ValueError(f"prompt_logprobs_from must be below the prompt's length, {len(ids)}")
+        codec = yield from self.codec()
+        yield from self._check(codec, request)
+        max_stops = (codec.revision.max_stops or len(request.stop)) if self._matches_stops else 0
+        needs_own_stops = len(request.stop) > max_stops
         sent, tokenizer, own_stops = request, None, None
-        if request.decode or (request.stop and not self._matches_stops):
+        if request.decode or needs_own_stops:
             loaded: Tokenizer = self._tokenizer or (yield InTurn(self.tokenizer()))
             loaded.decoder()  # One that cannot decode fails before the server does any work.
             tokenizer = loaded if request.decode else None
-            if request.stop and not self._matches_stops:
+            if needs_own_stops:
                 if request.hidden_states:
                     raise UnsupportedError("this server cannot combine stop with hidden_states")
                 sent = dataclasses.replace(request, stop=(), stream=True)
                 own_stops = OwnStops(request, loaded)
-        payload = sglang.generate_payload(sent, ids)
-        reader = StreamReader(sent, ids, tokenizer.token_text if tokenizer else lambda _: None)
+        payload = codec.generate_payload(sent, ids)
+        reader = codec.reader(sent, ids, tokenizer.token_text if tokenizer else lambda _: None)
         return GenerateCall(
-            sglang.GENERATE_PATH, payload, reader.read, request, tokenizer, own_stops
+            codec.generate_path, payload, reader.read, request, tokenizer, own_stops, codec.revision
         )
+
+    def _detect(self, earlier_outage: ServerError | None) -> Plan[Codec]:
+        if self._codec is None:
+            # Those who waited for a try share its failure, or each would retry in its turn.
+            if (outage := self._outage) is not None and outage is not earlier_outage:
+                raise ServerError(outage.code, outage.message)
+            try:
+                self._codec = revisions.codec_for((yield from detect()))
+            except ServerError as error:
+                if error.code is StatusCode.UNAVAILABLE:
+                    self._outage = ServerError(error.code, error.message)
+                raise
+        return self._codec
+
+    def _check(self, codec: Codec, request: Request) -> Plan[None]:
+        codec.check(request)
+        needed = codec.extensions_for(request)
+        if (needed or request.stop) and self._extensions is None:
+            yield InTurn(self._learn_extensions(codec))
+        for option, extension in needed.items():
+            if extension not in (self._extensions or ()):
+                raise UnsupportedError(
+                    f"this server (protocol {codec.revision.name}) cannot honour {option}: "
+                    f"GetServerInfo does not list the extension {extension!r}"
+                )
 
     def _encode(self, request: Request) -> Plan[tuple[Request, Sequence[int]]]:
         if isinstance(prompt := request.prompt, tuple):
@@ -104,13 +140,13 @@ class Session:
             request = dataclasses.replace(request, opens_thinking=True, require_reasoning=tell)
         return request, (yield partial(tokenizer.encode, text, add_special_tokens=False))
 
-    def _learn_extensions(self) -> Plan[None]:
+    def _learn_extensions(self, codec: Codec) -> Plan[None]:
         if self._extensions is not None:
             return
         try:
-            info = yield sglang_admin.server_info()
-        except ServerError as error:
-            if error.code is not StatusCode.UNIMPLEMENTED:
+            info = yield codec.server_info()
+        except (ServerError, UnsupportedError) as error:
+            if not status.means_no_such_rpc(error):
                 raise
             self._extensions = frozenset()
         else:
@@ -131,16 +167,17 @@ class Session:
             elif self._source is not None:
                 self._tokenizer = yield partial(Tokenizer.load, self._source)
             else:
-                self._tokenizer = yield from _servers_tokenizer()
+                codec = yield from self._detect(self._outage)  # This plan has the turn.
+                self._tokenizer = yield from _servers_tokenizer(codec)
         return self._tokenizer
 
 
-def _servers_tokenizer() -> Plan[Tokenizer]:
+def _servers_tokenizer(codec: Codec) -> Plan[Tokenizer]:
     causes = []
-    for rpc_name, plan in (("GetTokenizer", _from_archive()), ("GetModelInfo", _from_path())):
+    for rpc_name, plan in (("GetTokenizer", _from_archive), ("GetModelInfo", _from_path)):
         try:
-            return (yield from plan)
-        except (ServerError, TokenizerError) as error:
+            return (yield from plan(codec))
+        except (ServerError, TokenizerError, UnsupportedError) as error:
             if isinstance(error, ServerError) and error.code not in _NOT_OFFERED:
                 raise
             causes.append(f"{rpc_name}: {error}")
@@ -150,14 +187,14 @@ def _servers_tokenizer() -> Plan[Tokenizer]:
     )
 
 
-def _from_archive() -> Plan[Tokenizer]:
-    archive = yield sglang.tokenizer_archive()
+def _from_archive(codec: Codec) -> Plan[Tokenizer]:
+    archive = yield codec.tokenizer_archive()
     tokenizer: Tokenizer = yield partial(Tokenizer.from_archive, archive)
     return tokenizer
 
 
-def _from_path() -> Plan[Tokenizer]:
-    info = yield sglang.model_info()
+def _from_path(codec: Codec) -> Plan[Tokenizer]:
+    info = yield codec.model_info()
     if not info.tokenizer_path:
         raise TokenizerError("tokenizer_path is empty")
     tokenizer: Tokenizer = yield partial(Tokenizer.load, info.tokenizer_path)

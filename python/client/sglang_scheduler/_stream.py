@@ -21,6 +21,7 @@ class BaseStream:
         self._demux = Demux(request, None, self._events)
         self._cancel_call: Callable[[], object] = lambda: None
         self._aborted = False
+        self._abort_was_sent = False
         self._has_heard = False
         self._awaited: object | None = None  # A new object for each message that is waited for.
         self._outcome: GenerateResult | SchedulerError | None = None
@@ -37,6 +38,7 @@ class BaseStream:
 
     def _begin(self, call: GenerateCall, cancel: Callable[[], object]) -> None:
         self._read, self._own_stops = call.read, call.own_stops
+        self._revision = call.revision
         self._demux = Demux(call.request, call.tokenizer, self._events)
         self._cancel_call = cancel
 
@@ -71,6 +73,8 @@ class BaseStream:
             if update is not None and stops is not None:
                 update = stops.apply(update)
             if update is not None:
+                if update.finish is not None and update.finish.reason == "abort":
+                    self._check_abort_was_asked_for()
                 self._demux.feed(update)
             if stops is not None and stops.leaves_nothing_to_wait_for:
                 self._abort()
@@ -78,6 +82,15 @@ class BaseStream:
         except SchedulerError as error:
             self._outcome = error
             self._cancel_call()
+
+    def _check_abort_was_asked_for(self) -> None:
+        if self._revision.refuses_by_abort and not (self._aborted or self._abort_was_sent):
+            raise ServerError(
+                StatusCode.ABORTED,
+                f"the server aborted the request, and the protocol {self._revision.name} gives no "
+                "reason. The prompt may be too long or a constraint invalid, or another client "
+                "sent Abort",
+            )
 
     def _pause_before_retry(self, error: ServerError, retries: _transport.Retries) -> float | None:
         """Once output has come, a second try could repeat or contradict it."""

@@ -14,7 +14,6 @@ from sglang_scheduler import _checks
 from sglang_scheduler._request import CHAT_ONLY, parse_chat, parse_request
 from sglang_scheduler._session import Session
 from sglang_scheduler._steps import InTurn, Pause, Plan, Together
-from sglang_scheduler._wire import sglang
 from sglang_scheduler.errors import ServerError, UnsupportedError
 from sglang_scheduler.info import ModelInfo
 from sglang_scheduler.types import Classification, GenerateResult, Prompt, Ranked, Score
@@ -122,7 +121,7 @@ def embed(session: Session, inputs: Any, dimensions: int | None) -> Plan[Any]:
         dimensions = _checks.integer(1)("dimensions", dimensions)
 
     def one(item: Prompt) -> Plan[list[float]]:
-        vector: list[float] = yield sglang.embed((yield from _ids(session, "inputs", item)))
+        vector = yield from _pool(session, (yield from _ids(session, "inputs", item)))
         if dimensions is None:
             return vector
         if dimensions > len(vector):
@@ -135,10 +134,10 @@ def embed(session: Session, inputs: Any, dimensions: int | None) -> Plan[Any]:
 
 
 def classify(session: Session, inputs: Any) -> Plan[Any]:
-    info = yield from _classifier("classify")
+    info = yield from _classifier(session, "classify")
 
     def one(item: Prompt) -> Plan[Classification]:
-        scores: list[float] = yield sglang.embed((yield from _ids(session, "inputs", item)))
+        scores = yield from _pool(session, (yield from _ids(session, "inputs", item)))
         labels = [info.labels.get(index, f"LABEL_{index}") for index in range(len(scores))]
         logits = scores if len(scores) > 1 else [scores[0], 0.0]  # One score means a sigmoid.
         weights = [math.exp(each - max(logits)) for each in logits]
@@ -155,7 +154,7 @@ def rerank(
     if isinstance(documents, str) or not all(isinstance(t, str) for t in (query, *documents)):
         raise TypeError("query must be a string, and documents a list of them")
     top_n = None if top_n is None else _checks.integer(1)("top_n", top_n)
-    info = yield from _classifier("rerank")
+    info = yield from _classifier(session, "rerank")
     if info.num_labels != 1:
         raise UnsupportedError(f"rerank needs one score, but the model gives {info.num_labels}")
     tokenizer = yield InTurn(session.encoder())
@@ -163,19 +162,20 @@ def rerank(
     def one(index: int) -> Plan[Ranked]:
         ids, segments = yield partial(tokenizer.encode_pair, query, documents[index])
         # DistilBERT has BERT's tokenizer, but no segments.
-        scores = yield sglang.embed(ids, () if info.model_type == "distilbert" else segments)
+        scores = yield from _pool(session, ids, () if info.model_type == "distilbert" else segments)
         return Ranked(index=index, document=documents[index], score=scores[0])
 
     ranked = yield from _all([one(index) for index in range(len(documents))])
     return sorted(ranked, key=lambda each: -each.score)[:top_n]
 
 
-def wait_until_ready(timeout_s: float | None) -> Plan[None]:
+def wait_until_ready(session: Session, timeout_s: float | None) -> Plan[None]:
     end = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
     problem = "it did not answer"
     while time.monotonic() < end:
         try:
-            if health := (yield dataclasses.replace(sglang.health(), retries=False)):
+            codec = yield from session.codec()
+            if health := (yield dataclasses.replace(codec.health(), retries=False)):
                 return
             problem = health.message or "it is unhealthy"
         except ServerError as error:
@@ -188,11 +188,21 @@ def wait_until_ready(timeout_s: float | None) -> Plan[None]:
     raise ServerError(StatusCode.DEADLINE_EXCEEDED, f"the server is not ready: {problem}")
 
 
-def _classifier(method: str) -> Plan[ModelInfo]:
-    info: ModelInfo = yield sglang.model_info()
+def _classifier(session: Session, method: str) -> Plan[ModelInfo]:
+    codec = yield from session.codec()
+    info: ModelInfo = yield codec.model_info()
     if info.is_generation or not info.num_labels:
-        raise UnsupportedError(f"{method} needs a classifier, and {info.model_path} is none")
+        raise UnsupportedError(
+            f"{method} needs a classifier, and this server (protocol {codec.revision.name}) "
+            f"reports no labels for {info.model_path}"
+        )
     return info
+
+
+def _pool(session: Session, ids: Sequence[int], segments: Sequence[int] = ()) -> Plan[list[float]]:
+    if not ids:
+        raise ValueError("an input must have at least one token")
+    return (yield from session.ask(lambda codec: codec.embed(ids, segments)))
 
 
 def _ids(

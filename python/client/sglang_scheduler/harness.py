@@ -50,6 +50,7 @@ class SchedulerLM(TemplateLM):
         max_gen_toks: int = 256,
         add_bos_token: bool | None = None,
         lora_id: str | None = None,
+        protocol: str | None = None,
         tokenizer: str | None = None,
         tls: bool | Tls = False,
         metadata: dict[str, str] | None = None,
@@ -59,9 +60,17 @@ class SchedulerLM(TemplateLM):
         device: str | None = None,
     ) -> None:
         super().__init__()
-        self.client = SchedulerClient(target, tokenizer=tokenizer, tls=tls, metadata=metadata)
-        self._info, self._tokenizer = self.client.model_info(), self.client.tokenizer()
-        self.max_length = max_length or self._info.max_req_input_len - _LENGTH_MARGIN
+        self.client = SchedulerClient(
+            target, protocol=protocol, tokenizer=tokenizer, tls=tls, metadata=metadata
+        )
+        self._tokenizer = self.client.tokenizer()
+        # Given both, it needs no GetModelInfo, which the oldest protocol lacks.
+        if max_length and tokenizer:
+            self._tokenizer_path, self.max_length = tokenizer, max_length
+        else:
+            info = self.client.model_info()
+            self._tokenizer_path = info.tokenizer_path
+            self.max_length = max_length or info.max_req_input_len - _LENGTH_MARGIN
         self.max_gen_toks = max_gen_toks
         self._concurrency, self._add_bos_token = concurrency, add_bos_token
         self._call: dict[str, Any] = {"lora_id": lora_id, "timeout_s": timeout_s}
@@ -191,7 +200,7 @@ class SchedulerLM(TemplateLM):
     def tokenizer_name(self) -> str:
         """Part of the name of the harness's cache of rendered prompts."""
         sample = self.apply_chat_template(_SAMPLE_CHAT)
-        return hashlib.sha256(f"{self._info.tokenizer_path}\n{sample}".encode()).hexdigest()[:16]
+        return hashlib.sha256(f"{self._tokenizer_path}\n{sample}".encode()).hexdigest()[:16]
 
 
 if __name__ == "__main__":

@@ -22,8 +22,7 @@ class Health:
 class ModelInfo:
     """The served model, as the server describes it.
 
-    SGLang's own servers send placeholders for `vocab_size`, `max_context_length`,
-    `supports_vision` and the token ids.
+    A field is None where SGLang's own servers send only a placeholder.
     """
 
     model_path: str
@@ -33,13 +32,13 @@ class ModelInfo:
     architectures: list[str]
     weight_version: str
     is_generation: bool
-    supports_vision: bool
-    vocab_size: int
-    max_context_length: int
+    supports_vision: bool | None
+    vocab_size: int | None
+    max_context_length: int | None
     max_req_input_len: int
-    eos_token_ids: list[int]
-    bos_token_id: int
-    pad_token_id: int
+    eos_token_ids: list[int] | None
+    bos_token_id: int | None
+    pad_token_id: int | None
     num_labels: int
     labels: dict[int, str]
     """A classifier's, by class."""

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from sglang_scheduler.errors import ProtocolError
+from sglang_scheduler.errors import ProtocolError, ServerError
 
 MAX_MESSAGE_BYTES = 256 << 20  # SGLang's limit in both directions.
 
 _T = TypeVar("_T")
 _M = TypeVar("_M", bound=Message)
+
+
+def _raise(error: ServerError) -> NoReturn:
+    raise error
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +26,8 @@ class Rpc(Generic[_T]):
     payload: bytes
     decode: Callable[[list[bytes]], _T]
     retries: bool = True
+    on_error: Callable[[ServerError], _T] = _raise
+    """Takes the status that the last try ended with."""
 
     def check_size(self, reply_bytes: int) -> None:
         if reply_bytes > MAX_MESSAGE_BYTES:

@@ -1,72 +1,123 @@
-"""The calls of `sglang.grpc.scheduler.SglangScheduler`."""
+"""The calls of `sglang.grpc.scheduler.SglangScheduler`.
 
-import base64
-import dataclasses
-import hashlib
-import json
+The superset's stubs read every revision's replies, and write all but the earliest one's requests.
+"""
+
 import os
 from collections.abc import Sequence
 from typing import Any
 
+from google.protobuf.message import Message
 from grpc import StatusCode
 
+from sglang_scheduler import info
 from sglang_scheduler._request import Request
-from sglang_scheduler._wire.rpc import Rpc, parse, unary
-from sglang_scheduler.errors import ProtocolError, ServerError
-from sglang_scheduler.info import Health, ModelInfo
-from sglang_scheduler.proto.sglang import common_pb2
+from sglang_scheduler._wire import status
+from sglang_scheduler._wire.codec import (
+    GREEDY_BELOW,
+    Codec,
+    fields_of,
+    image_url,
+    succeeded,
+    with_request_fields,
+)
+from sglang_scheduler._wire.reader import Reader, TokenText
+from sglang_scheduler._wire.rpc import Rpc
+from sglang_scheduler._wire.sglang_stream import SglangReader
+from sglang_scheduler.errors import ProtocolError
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
-SERVICE = "/sglang.grpc.scheduler.SglangScheduler/"
-GENERATE_PATH = SERVICE + "Generate"
 # The options that the protocol has no field for, and their keys in custom_params.
 _CUSTOM = {"seed": "sampling_seed", "priority": "priority", "cache_salt": "cache_salt"}
 _CONSTRAINTS = {name: name for name in ("regex", "json_schema", "structural_tag")}
 _CONSTRAINTS["ebnf"] = "ebnf_grammar"
-_FURTHER_FIELDS = (
-    "mm_inputs",
-    "disaggregated_params",
-    "data_parallel_rank",
-    "log_metrics",
-    "timestamp",
-)
+_ENDLESS = 2**30  # The server lowers a token limit to what fits.
 
 
-def extensions_for(request: Request) -> dict[str, str]:
-    """What the server must list, by the option that needs it."""
-    needed = {name: key for name, key in _CUSTOM.items() if getattr(request, name) is not None}
-    return needed | ({"images": "image_data"} if request.images else {})
+class SglangCodec(Codec):
+    _pb = pb
+
+    def extensions_for(self, request: Request) -> dict[str, str]:
+        needed = {name: key for name, key in _CUSTOM.items() if getattr(request, name) is not None}
+        return needed | ({"images": "image_data"} if request.images else {})
+
+    def generate_payload(self, request: Request, prompt_ids: Sequence[int]) -> bytes:
+        is_early = self.revision.has_early_sampling
+        stubs: Any = _early_stubs() if is_early else pb
+        params = _sampling_params(stubs, request)
+        if is_early:
+            _avoid_zeros(params)
+        start = max(request.prompt_logprobs_from - 1, 0) if request.prompt_logprobs else -1
+        message = stubs.GenerateRequest(
+            request_id=request.request_id,
+            tokenized=stubs.TokenizedInput(input_ids=prompt_ids),
+            sampling_params=params,
+            return_logprob=request.logprobs,
+            logprob_start_len=start,
+            top_logprobs_num=request.top_logprobs,
+            token_ids_logprob=request.token_ids_logprob,
+            stream=request.stream,
+            mm_inputs=_images(request.images) if request.images else None,
+            return_hidden_states=request.hidden_states,
+            custom_logit_processor=request.logit_processor or "",
+            input_embeds=request.input_embeds,
+            lora_id=request.lora_id or "",
+        )
+        if request.require_reasoning:
+            message.require_reasoning = True
+        return with_request_fields(message, request)
+
+    def reader(self, request: Request, prompt_ids: Sequence[int], text: TokenText) -> Reader:
+        return SglangReader(self.revision, request, prompt_ids, text)
+
+    def abort(self, request_id: str) -> Rpc[bool]:
+        request = pb.AbortRequest(request_id=request_id)
+        return self._unary("Abort", request, pb.AbortResponse, lambda reply: reply.success)
+
+    def _health_request(self) -> Any:
+        if self.revision.health_needs_prompt:
+            return _early_stubs().HealthCheckRequest(tokenized={"input_ids": [0]})
+        return pb.HealthCheckRequest()
+
+    def embed(self, ids: Sequence[int], segments: Sequence[int] = ()) -> Rpc[list[float]]:
+        request = pb.EmbedRequest(
+            request_id=os.urandom(16).hex(),
+            tokenized=pb.TokenizedInput(input_ids=ids),
+            token_type_ids=segments if any(segments) else (),
+        )
+        return self._unary("Embed", request, pb.EmbedResponse, _vector)
+
+    def server_info(self) -> Rpc[info.ServerInfo]:
+        request = pb.GetServerInfoRequest()
+        return self._unary("GetServerInfo", request, pb.GetServerInfoResponse, _server_info)
+
+    def load_lora(self, lora_id: str, path: str, name: str | None, pinned: bool) -> Rpc[list[str]]:
+        request = pb.LoadLoRAAdapterRequest(
+            lora_id=lora_id, lora_path=path, lora_name=name or lora_id, pinned=pinned
+        )
+        return self._unary("LoadLoRAAdapter", request, pb.LoadLoRAAdapterResponse, _lora_ids)
+
+    def unload_lora(self, lora_id: str, name: str | None) -> Rpc[list[str]]:
+        request = pb.UnloadLoRAAdapterRequest(lora_id=lora_id, lora_name=name or "")
+        return self._unary("UnloadLoRAAdapter", request, pb.UnloadLoRAAdapterResponse, _lora_ids)
+
+    def list_loras(self) -> Rpc[list[info.LoraAdapter]]:
+        request, reply = pb.ListLoadedLoRAAdaptersRequest(), pb.ListLoadedLoRAAdaptersResponse
+        return self._unary("ListLoadedLoRAAdapters", request, reply, _adapters)
 
 
-def generate_payload(request: Request, prompt_ids: Sequence[int]) -> bytes:
-    message = pb.GenerateRequest(
-        request_id=request.request_id,
-        tokenized=pb.TokenizedInput(input_ids=prompt_ids),
-        sampling_params=_sampling_params(request),
-        return_logprob=request.logprobs,
-        logprob_start_len=max(request.prompt_logprobs_from - 1, 0)
-        if request.prompt_logprobs
-        else -1,
-        top_logprobs_num=request.top_logprobs,
-        token_ids_logprob=request.token_ids_logprob,
-        stream=request.stream,
-        mm_inputs=_images(request.images) if request.images else None,
-        return_hidden_states=request.hidden_states,
-        custom_logit_processor=request.logit_processor or "",
-        input_embeds=request.input_embeds,
-        lora_id=request.lora_id or "",
-        require_reasoning=request.require_reasoning,
-    )
-    if request.request_fields:
-        if unknown := request.request_fields.keys() - set(_FURTHER_FIELDS):
-            raise ValueError(
-                f"request_fields takes {', '.join(_FURTHER_FIELDS)}, not {min(unknown)}"
-            )
-        try:
-            message.MergeFrom(pb.GenerateRequest(**request.request_fields))
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"request_fields: {error}") from error
-    return message.SerializeToString()
+def _early_stubs() -> Any:
+    from sglang_scheduler.proto.sglang_0_5_3rc2 import sglang_scheduler_pb2
+
+    return sglang_scheduler_pb2
+
+
+def _avoid_zeros(params: Any) -> None:
+    """sglang 0.5.3rc2 reads temperature 0 as 1, and a token limit of 0 or none as 128."""
+    if params.temperature < GREEDY_BELOW:
+        params.temperature, params.top_k = 1, 1
+    has_limit = params.HasField("max_new_tokens")
+    params.max_new_tokens = max(params.max_new_tokens, 1) if has_limit else _ENDLESS
 
 
 def _images(images: Sequence[bytes | str]) -> pb.MultimodalInputs:
@@ -74,14 +125,11 @@ def _images(images: Sequence[bytes | str]) -> pb.MultimodalInputs:
     if len(files) == len(images):
         return pb.MultimodalInputs(image_data=files)
     # One list, so that their order holds.
-    urls = (
-        e if isinstance(e, str) else f"data:;base64,{base64.b64encode(e).decode()}" for e in images
-    )
-    return pb.MultimodalInputs(image_urls=urls)
+    return pb.MultimodalInputs(image_urls=map(image_url, images))
 
 
-def _sampling_params(request: Request) -> pb.SamplingParams:
-    params = pb.SamplingParams(
+def _sampling_params(stubs: Any, request: Request) -> Any:
+    params = stubs.SamplingParams(
         n=request.n,
         max_new_tokens=request.max_new_tokens,
         min_new_tokens=request.min_new_tokens,
@@ -116,66 +164,31 @@ def _sampling_params(request: Request) -> pb.SamplingParams:
     return params
 
 
-def abort(request_id: str) -> Rpc[bool]:
-    request = pb.AbortRequest(request_id=request_id)
-    return unary(SERVICE + "Abort", request, pb.AbortResponse, lambda reply: reply.success)
-
-
-def health() -> Rpc[Health]:
-    return unary(
-        SERVICE + "HealthCheck",
-        pb.HealthCheckRequest(),
-        pb.HealthCheckResponse,
-        lambda reply: Health(healthy=reply.healthy, message=reply.message),
-    )
-
-
-def model_info() -> Rpc[ModelInfo]:
-    request = pb.GetModelInfoRequest()
-    return unary(SERVICE + "GetModelInfo", request, pb.GetModelInfoResponse, _model_info)
-
-
-def _model_info(reply: pb.GetModelInfoResponse) -> ModelInfo:
-    fields: dict[str, Any] = {
-        f.name: getattr(reply, f.name, None) for f in dataclasses.fields(ModelInfo)
-    }
-    fields.update(architectures=list(reply.architectures), eos_token_ids=list(reply.eos_token_ids))
-    try:
-        labels = json.loads(reply.id2label_json or "{}").items()
-        fields["labels"] = {int(index): str(label) for index, label in labels}
-        fields["default_sampling"] = dict(json.loads(reply.default_sampling_params_json or "{}"))
-    except (ValueError, TypeError, AttributeError) as error:
-        raise ProtocolError(f"GetModelInfo holds invalid JSON: {error}") from error
-    return ModelInfo(**fields)
-
-
-def embed(ids: Sequence[int], segments: Sequence[int] = ()) -> Rpc[list[float]]:
-    if not ids:
-        raise ValueError("an input must have at least one token")
-    request = pb.EmbedRequest(
-        request_id=os.urandom(16).hex(),
-        tokenized=pb.TokenizedInput(input_ids=ids),
-        token_type_ids=segments if any(segments) else (),
-    )
-    return unary(SERVICE + "Embed", request, pb.EmbedResponse, _vector)
-
-
 def _vector(reply: pb.EmbedResponse) -> list[float]:
     if reply.HasField("error"):
-        raise ServerError(StatusCode.INTERNAL, reply.error.message)
+        raise status.from_status(StatusCode.INTERNAL, reply.error.message)
     if not (vector := reply.embedding[:] or reply.complete.embedding[:]):
         raise ProtocolError("the reply to Embed holds no vector")
     return vector
 
 
-def tokenizer_archive() -> Rpc[bytes]:
-    payload = common_pb2.GetTokenizerRequest().SerializeToString()
-    return Rpc(SERVICE + "GetTokenizer", payload, _archive)
+def _server_info(reply: pb.GetServerInfoResponse) -> info.ServerInfo:
+    structs = {name: _struct(getattr(reply, name)) for name in ("server_args", "scheduler_info")}
+    return info.ServerInfo(**fields_of(reply, info.ServerInfo) | structs)
 
 
-def _archive(replies: list[bytes]) -> bytes:
-    pieces = [parse(common_pb2.GetTokenizerChunk, reply) for reply in replies]
-    archive = b"".join(piece.data for piece in pieces)
-    if pieces and pieces[-1].sha256 not in ("", hashlib.sha256(archive).hexdigest()):
-        raise ProtocolError("the archive from GetTokenizer does not match its SHA-256")
-    return archive
+def _struct(value: Any) -> Any:
+    """Struct has only doubles, but a port or a count should be an integer."""
+    if hasattr(value, "keys"):
+        return {key: _struct(value[key]) for key in sorted(value.keys())}
+    if isinstance(value, Message):
+        return [_struct(each) for each in value.items()]  # type: ignore[attr-defined]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _lora_ids(reply: Any) -> list[str]:
+    return list(succeeded(reply).loaded_lora_ids)
+
+
+def _adapters(reply: pb.ListLoadedLoRAAdaptersResponse) -> list[info.LoraAdapter]:
+    return [info.LoraAdapter(**fields_of(e, info.LoraAdapter)) for e in reply.loaded_adapters]

@@ -4,13 +4,16 @@ import re
 
 from grpc import StatusCode
 
-from sglang_scheduler.errors import ContextLengthError, ServerError
+from sglang_scheduler.errors import ContextLengthError, ServerError, UnsupportedError
 
 # Only the text tells an overlong prompt from any other refusal. The first wording is ours.
 _TOO_LONG = (
-    r"the prompt has (\d+) tokens, but the limit is (\d+)",
-    r"Input length \((\d+) tokens\) exceeds the maximum allowed length \((\d+) tokens\)",
-    r"The input \((\d+) tokens\) is longer than the model's context length \((\d+) tokens\)",
+    r"the prompt has (?P<length>\d+) tokens, but the limit is (?P<limit>\d+)",
+    r"Input length \((?P<length>\d+) tokens\) exceeds the maximum allowed length \((?P<limit>\d+)",
+    r"input \((?P<length>\d+) tokens\) is longer than the model's context length \((?P<limit>\d+)",
+    # vLLM's.
+    r"prompt \(length (?P<length>\d+)\).* than the maximum model length of (?P<limit>\d+)",
+    r"maximum context length is (?P<limit>\d+) tokens.* (?P<length>\d+) input tokens",
 )
 _CODE_OF_HTTP_STATUS = {
     "400": StatusCode.INVALID_ARGUMENT,
@@ -26,8 +29,13 @@ def from_status(code: StatusCode, message: str | None) -> ServerError:
     message = message or ""
     for wording in _TOO_LONG:
         if found := re.search(wording, message):
-            return ContextLengthError(code, message, int(found[1]), int(found[2]))
+            return ContextLengthError(code, message, int(found["length"]), int(found["limit"]))
     return ServerError(code, message)
+
+
+def means_no_such_rpc(error: Exception) -> bool:
+    is_unimplemented = isinstance(error, ServerError) and error.code is StatusCode.UNIMPLEMENTED
+    return is_unimplemented or isinstance(error, UnsupportedError)
 
 
 def from_http_status(http_status: str, message: str) -> ServerError:

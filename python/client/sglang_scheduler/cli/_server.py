@@ -3,13 +3,22 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from sglang_scheduler import AsyncSchedulerClient, SchedulerClient, SchedulerError, ServerError, Tls
+from sglang_scheduler import (
+    AsyncSchedulerClient,
+    SchedulerClient,
+    SchedulerError,
+    ServerError,
+    Tls,
+)
+from sglang_scheduler._wire.revisions import REVISIONS
+from sglang_scheduler._wire.status import means_no_such_rpc
 from sglang_scheduler.cli._terminal import one_line
 
+_T = TypeVar("_T")
 Command = Callable[..., None]
 # What a server's refusal or a bad argument raises.
 REQUEST_ERRORS = (SchedulerError, TypeError, ValueError, OverflowError)
@@ -31,6 +40,25 @@ def is_unreachable(error: Exception) -> bool:
     return isinstance(error, ServerError) and error.code.name == "UNAVAILABLE"
 
 
+def if_offered(ask: Callable[[], _T]) -> _T | None:
+    """The oldest protocol has no RPCs that describe the model or the server."""
+    try:
+        return ask()
+    except SchedulerError as error:
+        if not means_no_such_rpc(error):
+            raise
+        return None
+
+
+async def reach(client: AsyncSchedulerClient) -> None:
+    """Raises unless the server answers."""
+    try:
+        await client.model_info()
+    except SchedulerError as error:
+        if not means_no_such_rpc(error):
+            raise
+
+
 def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
     pairs = [each.partition("=") for each in given]
     if not all(key and equals for key, equals, _ in pairs):
@@ -47,6 +75,11 @@ _OPTIONS = (
         default="127.0.0.1:30000",
         metavar="HOST:PORT",
         help="The worker. grpcs://HOST:PORT turns TLS on.",
+    ),
+    click.option(
+        "--protocol",
+        type=click.Choice(list(REVISIONS)),
+        help="What the worker speaks. By default it is detected.",
     ),
     click.option("--tokenizer", help="A folder, tokenizer.json or hub name, for the server's own."),
     click.option("--tls", is_flag=True, help="Use TLS. The next three options imply it."),
@@ -71,7 +104,7 @@ def with_server(command: Command) -> Command:
         files = {f"{kind}_file": values.pop(f"tls_{kind}") for kind in ("ca", "cert", "key")}
         if bool(files["cert_file"]) != bool(files["key_file"]):
             raise click.UsageError("--tls-cert and --tls-key go together")
-        settings = {name: values.pop(name) for name in ("tokenizer", "metadata")}
+        settings = {name: values.pop(name) for name in ("protocol", "tokenizer", "metadata")}
         settings["tls"] = Tls(**files) if any(files.values()) else tls
         try:
             command(Server(target, settings), **values)

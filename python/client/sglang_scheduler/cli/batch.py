@@ -19,7 +19,14 @@ from sglang_scheduler import AsyncSchedulerClient, ChatOptions, GenerateOptions
 from sglang_scheduler.cli._input import numbered_lines, parse_object
 from sglang_scheduler.cli._journal import Journal
 from sglang_scheduler.cli._sampling import from_json, with_sampling
-from sglang_scheduler.cli._server import REQUEST_ERRORS, Server, is_unreachable, with_server
+from sglang_scheduler.cli._server import (
+    REQUEST_ERRORS,
+    Server,
+    if_offered,
+    is_unreachable,
+    reach,
+    with_server,
+)
 from sglang_scheduler.cli._terminal import ABORTED, one_line, was_aborted
 from sglang_scheduler.cli._workers import for_each
 
@@ -59,10 +66,11 @@ def batch(
         # Checks the shared options once, so that one bad flag does not fail every line.
         shared = {name: value for name, value in options.items() if name not in _CHAT_ONLY}
         client.generate_many([], **from_json(shared))
-        info = client.model_info()
+        info = if_offered(client.model_info)
     with tempfile.TemporaryFile() as copy:
         shutil.copyfileobj(file, copy)  # It is read twice, and may be a pipe or be edited.
-        model = [info.model_path, info.weight_version, server.settings["tokenizer"] or ""]
+        model = [info.model_path, info.weight_version] if info else ["", ""]
+        model += [server.settings["tokenizer"] or ""]
         keys, total = _fingerprints(copy, options, model)
         if not total:
             raise click.ClickException("the input has no lines")
@@ -147,7 +155,7 @@ async def _answer(
             result = await client.chat(item.pop("messages"), **from_json(options | item))
     except REQUEST_ERRORS as error:
         if is_unreachable(error):  # Or only full: upstream uses one status for both.
-            await client.model_info()  # If this raises too, the rest would all fail.
+            await reach(client)  # If this raises too, the rest would all fail.
         return fields | {"error": str(error)}
     if was_aborted(result.completions):
         return fields | {"error": ABORTED}

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from sglang_scheduler import AsyncSchedulerClient, Delta, SchedulerError, Usage
-from sglang_scheduler.cli._server import Server, is_unreachable, with_server
+from sglang_scheduler.cli._server import Server, is_unreachable, reach, with_server
 from sglang_scheduler.cli._terminal import ABORTED, one_line, print_json, was_aborted
 from sglang_scheduler.cli._workers import for_each
 
@@ -78,7 +78,7 @@ async def _measure(
             errors.append(str(error))
 
     async with server.connect_async() as client:
-        await client.model_info()  # Connects before the clock starts.
+        await reach(client)  # Connects before the clock starts.
         await for_each(iter(range(warmup)), send, concurrency)
         timings.clear()
         errors.clear()

@@ -10,7 +10,7 @@ import click
 
 from sglang_scheduler import Completion, Delta, SchedulerClient
 from sglang_scheduler.cli._sampling import from_json, with_sampling
-from sglang_scheduler.cli._server import REQUEST_ERRORS, Server, with_server
+from sglang_scheduler.cli._server import REQUEST_ERRORS, Server, if_offered, with_server
 from sglang_scheduler.cli._terminal import ABORTED, note, safe, was_aborted
 
 
@@ -26,9 +26,11 @@ def chat(server: Server, system: str | None, options: dict[str, Any]) -> None:
     opening: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     history = opening
     with server.connect() as client:
-        model = client.model_info()  # A missing server shows before anything is typed.
+        # A missing server shows before anything is typed.
+        model = if_offered(client.model_info)
+        name = model.model_path if model else server.target
         if interactive:
-            note(f"{model.model_path}. /clear starts again, Ctrl-C stops an answer, Ctrl-D ends.")
+            note(f"{name}. /clear starts again, Ctrl-C stops an answer, Ctrl-D ends.")
         for line in _turns(interactive):
             if line == "/clear":
                 history = opening

@@ -1,0 +1,165 @@
+"""The calls of `vllm.grpc.engine.VllmEngine`."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+from grpc import StatusCode
+
+from sglang_scheduler import info
+from sglang_scheduler._request import Request
+from sglang_scheduler._update import Finish, Update
+from sglang_scheduler._wire.codec import (
+    GREEDY_BELOW,
+    Codec,
+    fields_of,
+    image_url,
+    with_request_fields,
+)
+from sglang_scheduler._wire.reader import Reader, TokenText
+from sglang_scheduler._wire.rpc import Rpc, parse
+from sglang_scheduler.errors import ProtocolError, ServerError
+from sglang_scheduler.proto.vllm import common_pb2
+from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
+
+_CONSTRAINTS = {name: name for name in ("regex", "json_schema", "structural_tag")}
+_CONSTRAINTS["ebnf"] = "grammar"
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2.0  # A lower one would be raised in silence.
+_MAX_LOGPROBS, _MAX_STOP_IDS = 20, 128
+
+
+class VllmCodec(Codec):
+    _pb = pb
+
+    def check(self, request: Request) -> None:
+        super().check(request)
+        temperature = request.temperature
+        if GREEDY_BELOW <= temperature < _MIN_TEMPERATURE or temperature > _MAX_TEMPERATURE:
+            raise self.lacks(f"temperature={temperature}: it takes 0, or 0.01 to 2")
+        if request.top_logprobs > _MAX_LOGPROBS:
+            raise self.lacks(f"top_logprobs above {_MAX_LOGPROBS}")
+        if len(request.stop_token_ids) > _MAX_STOP_IDS:
+            raise self.lacks(f"more than {_MAX_STOP_IDS} stop_token_ids")
+
+    def generate_payload(self, request: Request, prompt_ids: Sequence[int]) -> bytes:
+        images = [pb.MediaRef(modality=common_pb2.IMAGE, url=image_url(e)) for e in request.images]
+        message = pb.GenerateRequest(
+            request_id=request.request_id,
+            tokenized=pb.TokenizedInput(input_ids=prompt_ids),
+            sampling_params=_sampling_params(request),
+            stream=request.stream,
+            media_refs=pb.MediaRefs(items=images) if images else None,
+        )
+        return with_request_fields(message, request)
+
+    def reader(self, request: Request, prompt_ids: Sequence[int], text: TokenText) -> Reader:
+        return _Reader(self.revision, request, prompt_ids, text)
+
+    def abort(self, request_id: str) -> Rpc[bool]:
+        request = pb.AbortRequest(request_ids=[request_id])
+        return self._unary("Abort", request, pb.AbortResponse, lambda _: True)
+
+    def embed(self, ids: Sequence[int], segments: Sequence[int] = ()) -> Rpc[list[float]]:
+        if any(segments):
+            raise self.lacks("a pair's segments in Embed")
+        tokenized = pb.TokenizedInput(input_ids=ids)
+        request = pb.EmbedRequest(request_id=os.urandom(16).hex(), tokenized=tokenized)
+        return self._unary("Embed", request, pb.EmbedResponse, _vector)
+
+    def server_info(self) -> Rpc[info.ServerInfo]:
+        request = pb.GetServerInfoRequest()
+        return self._unary("GetServerInfo", request, pb.GetServerInfoResponse, _server_info)
+
+    def loads(self, dp_rank: int | None, include: Sequence[str]) -> Rpc[list[info.Load]]:
+        if sections := set(include) - {"core", "all"}:
+            raise self.lacks(f"include={min(sections)!r} in GetLoads")
+        return super().loads(dp_rank, include)
+
+    def flush_cache(self, wait_s: float, timeout_s: float | None) -> Rpc[bool]:
+        rpc = super().flush_cache(wait_s, timeout_s)
+        wait_ends_first = wait_s > 0 and (timeout_s is None or wait_s < timeout_s)
+
+        def on_error(error: ServerError) -> bool:
+            is_busy = wait_ends_first and error.code is StatusCode.DEADLINE_EXCEEDED
+            return False if is_busy else rpc.on_error(error)
+
+        return dataclasses.replace(rpc, on_error=on_error)
+
+    def start_profile(self, options: info.ProfileOptions) -> Rpc[str]:
+        if options:
+            raise self.lacks(f"{min(options)} in StartProfile")
+        return super().start_profile(options)
+
+
+def _sampling_params(request: Request) -> pb.SamplingParams:
+    # A row opens with the chosen token, so one more entry is needed to hold all the best.
+    row = request.top_logprobs and min(request.top_logprobs + 1, _MAX_LOGPROBS)
+    params = pb.SamplingParams(
+        n=request.n,
+        max_tokens=1 if request.max_new_tokens == 0 else request.max_new_tokens,
+        min_tokens=request.min_new_tokens,
+        temperature=request.temperature,
+        top_p=request.top_p,
+        top_k=max(request.top_k, 0),
+        min_p=request.min_p,
+        frequency_penalty=request.frequency_penalty,
+        presence_penalty=request.presence_penalty,
+        repetition_penalty=request.repetition_penalty,
+        logit_bias=request.logit_bias,
+        seed=request.seed,
+        stop=request.stop,
+        # These two keep SGLang's meanings of ignore_eos and stop.
+        stop_token_ids=() if request.ignore_eos else request.stop_token_ids,
+        skip_special_tokens=False,
+        ignore_eos=request.ignore_eos,
+        include_stop_str_in_output=request.no_stop_trim,
+        logprobs=row if request.logprobs else None,
+        prompt_logprobs=row if request.prompt_logprobs else None,
+    )
+    if request.temperature < GREEDY_BELOW:  # Refused with several samples.
+        params.temperature, params.top_k = (1, 1) if request.n > 1 else (0, 0)
+    for name, field in _CONSTRAINTS.items():
+        if text := getattr(request, name):
+            setattr(params, field, text)
+    return params
+
+
+class _Reader(Reader):
+    _scores_whole_prompt = True
+
+    def read(self, data: bytes) -> Update | None:
+        response = parse(pb.GenerateResponse, data)
+        kind = response.WhichOneof("response")
+        if kind == "chunk":
+            chunk = response.chunk
+            return self._update(chunk, chunk.index, chunk.token_ids[:], None)
+        return self._complete(response.complete) if kind == "complete" else None
+
+    def _complete(self, complete: pb.GenerateComplete) -> Update:
+        reason, matched_stop = complete.finish_reason, self._matched_stop(complete)
+        if reason == "error":
+            raise ServerError(StatusCode.INTERNAL, f"the engine failed on sample {complete.index}")
+        if reason == "stop" and matched_stop is None and complete.output_ids:
+            matched_stop = complete.output_ids[-1]  # The main EOS, which SGLang would name.
+        # After chunks it only repeats the last of them.
+        ids = [] if self._token_counts.get(complete.index) else complete.output_ids[:]
+        self._check_prompt_logprobs(complete)
+        return self._update(complete, complete.index, ids, Finish(reason, matched_stop))
+
+
+def _vector(reply: pb.EmbedResponse) -> list[float]:
+    if not reply.embedding:
+        raise ProtocolError("the reply to Embed holds no vector")
+    return reply.embedding[:]
+
+
+def _server_info(reply: pb.GetServerInfoResponse) -> info.ServerInfo:
+    state = fields_of(reply, info.ServerInfo)
+    names = sorted(reply.DESCRIPTOR.fields_by_name.keys() - state.keys())
+    return info.ServerInfo(
+        server_args={name: getattr(reply, name) for name in names},
+        scheduler_info={},
+        sglang_version="",
+        max_total_num_tokens=0,
+        **state,
+    )
