@@ -24,7 +24,7 @@ func (r *Request) usedOptions() map[string]bool {
 		"RepetitionPenalty":                  cmp.Or(r.RepetitionPenalty, 1) != 1,
 		"TokenIDsLogprob":                    len(r.TokenIDsLogprob) > 0,
 		"RequireReasoning":                   r.RequireReasoning,
-		"StreamInterval":                     r.StreamInterval > 1,
+		"StreamInterval":                     r.StreamInterval != 0,
 		"CustomParams":                       len(r.CustomParams) > 0,
 		"Extra.MmInputs":                     media != nil,
 		"Extra.MmInputs without PixelValues": media != nil && media.PixelValues == nil,
@@ -77,6 +77,8 @@ func (d *dialect) adapt(r Request) (*Request, error) {
 			// The logprobs stay the same too: greedy reports them at temperature 1.
 			r.Temperature, r.TopK = Ptr(1.0), 1
 		}
+	} else if low := d.limits.minTemperature; r.temperature() < low {
+		return nil, d.unsupported("Temperature", fmt.Sprintf("it would raise %v to %v", r.temperature(), low))
 	}
 	switch limit := r.maxNewTokens(); {
 	case limit == 0 && d.needsOneToken:

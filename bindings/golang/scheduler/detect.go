@@ -74,13 +74,19 @@ func (c *Client) tryLink(ctx context.Context) (*link, error) {
 
 func detect(ctx context.Context, conn grpc.ClientConnInterface) (Protocol, error) {
 	protocol, err := reflectOn(ctx, conn)
-	switch code := status.Code(err); {
+	switch {
 	case protocol != "":
 		return protocol, nil
-	case code == codes.Unavailable || code == codes.Canceled || code == codes.DeadlineExceeded:
+	case notReached(err):
 		return "", callError(err)
 	}
 	return probe(ctx, conn)
+}
+
+// These failures say nothing about the server's schema, so no guess may be built on them.
+func notReached(err error) bool {
+	return slices.Contains(
+		[]codes.Code{codes.Unavailable, codes.Canceled, codes.DeadlineExceeded, codes.ResourceExhausted}, status.Code(err))
 }
 
 // reflectOn returns no protocol if the server does not describe a service that we know.
@@ -133,10 +139,10 @@ func revisionOf(file *descriptorpb.FileDescriptorProto) Protocol {
 		return sglang053RC0
 	case fieldName(file, "SamplingParams", 17) == "lora_path":
 		return SGLang053RC2
+	case fieldName(file, "MultimodalInputs", 4) == "processed_features":
+		return SGLang056
 	case fieldName(file, "EmbedResponse", 2) != "" && fieldName(file, "EmbedResponse", 5) != "":
 		return SGLang
-	case fieldName(file, "GenerateResponse", 4) != "":
-		return SGLang056
 	}
 	return SGLangSMG
 }
@@ -160,7 +166,7 @@ func probe(ctx context.Context, conn grpc.ClientConnInterface) (Protocol, error)
 			return false
 		}
 		err := conn.Invoke(ctx, "/"+service+"/"+method, &emptypb.Empty{}, reply, callOptions()...)
-		if err != nil && status.Code(err) != codes.Unimplemented {
+		if code := status.Code(err); notReached(err) || code == codes.Unauthenticated || code == codes.PermissionDenied {
 			failure = callError(err)
 		}
 		return err == nil

@@ -85,6 +85,17 @@ func ExampleClient_GenerateMany() {
 	// scheduler: invalid request: TopP must be from 0 to 1, got 1.5
 }
 
+func ExampleWithProtocol() {
+	client, err := scheduler.Dial(target, scheduler.WithProtocol(scheduler.VLLM))
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer client.Close()
+
+	fmt.Println(client.Protocol(context.Background()))
+	// Output: vllm <nil>
+}
+
 func ExampleClient_Score() {
 	before := scheduler.Request{InputIDs: []uint32{445, 4077}}
 	score, err := client.Score(context.Background(), before, []uint32{4171, 12768})

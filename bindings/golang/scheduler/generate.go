@@ -97,8 +97,10 @@ func (c *Client) run(ctx context.Context, request Request, streamed bool, emit f
 			return err
 		}
 		if known {
-			if l.refusesByAbort && decoded.ending != nil && decoded.ending.finishReason == aborted && !call.abortAsked.Load() {
-				return explainAbort(ctx, l, &request)
+			if decoded.ending != nil {
+				if err := failureIn(ctx, l, call, &request, decoded.ending); err != nil {
+					return err
+				}
 			}
 			l.restore(&request, &decoded)
 			event, ok, err := samples.feed(decoded)
@@ -123,6 +125,17 @@ func (c *Client) prepare(ctx context.Context, l *link, request *Request, streame
 	return message, c.require(ctx, l, l.codec.extensions(sent))
 }
 
+// failureIn returns the error that some engines pass off as a sample's end.
+func failureIn(ctx context.Context, l *link, call *runningCall, request *Request, end *ending) error {
+	switch {
+	case l.failsByReason && end.finishReason == "error":
+		return &ServerError{Code: codes.Internal, Message: "the engine failed on a sample"}
+	case l.refusesByAbort && end.finishReason == aborted && !call.abortAsked.Load():
+		return explainAbort(ctx, l, request)
+	}
+	return nil
+}
+
 // explainAbort is the error for an "abort" that nobody here asked for. Of its usual causes, only a
 // long prompt can be confirmed.
 func explainAbort(ctx context.Context, l *link, request *Request) error {
@@ -130,7 +143,7 @@ func explainAbort(ctx context.Context, l *link, request *Request) error {
 	if length, limit := len(request.InputIDs), int(info.GetMaxReqInputLen()); limit > 0 && length >= limit {
 		message := fmt.Sprintf("the server aborted a prompt of %d tokens, and its limit is %d", length, limit)
 		return &ContextLengthError{
-			ServerError: ServerError{Code: codes.InvalidArgument, Message: message}, PromptTokens: length, Limit: limit,
+			ServerError: ServerError{Code: codes.Aborted, Message: message}, PromptTokens: length, Limit: limit,
 		}
 	}
 	return &ServerError{Code: codes.Aborted, Message: fmt.Sprintf(

@@ -178,9 +178,13 @@ func (c *Client) ServerInfo(ctx context.Context) (ServerInfo, error) {
 
 // TokenizerArchive returns the tokenizer's files as a ZIP archive, checked against its SHA-256.
 func (c *Client) TokenizerArchive(ctx context.Context) ([]byte, error) {
+	l, err := c.link(ctx)
+	if err != nil {
+		return nil, err
+	}
 	var archive []byte
 	var digest string
-	for piece, err := range followAny[sglangpb.GetTokenizerChunk](ctx, c, "GetTokenizer", &sglangpb.GetTokenizerRequest{}) {
+	for piece, err := range follow[sglangpb.GetTokenizerChunk](ctx, l, "GetTokenizer", &sglangpb.GetTokenizerRequest{}) {
 		if err != nil {
 			return nil, err
 		}

@@ -43,11 +43,19 @@ func (CacheCleared) isKVEvent() {}
 
 // KVEvents follows the prefix cache until the loop is left or ctx ends. To resume, pass the last
 // Sequence that was applied; 0 starts afresh. After OUT_OF_RANGE or DATA_LOSS, forget every block
-// and start from 0. An error is the last thing yielded.
+// and start from 0. Only the protocol [SGLang] can resume. An error is the last thing yielded.
 func (c *Client) KVEvents(ctx context.Context, after uint64) iter.Seq2[KVBatch, error] {
 	return func(yield func(KVBatch, error) bool) {
+		l, err := c.link(ctx)
+		if err == nil {
+			err = l.allow(map[string]bool{"after": after != 0})
+		}
+		if err != nil {
+			yield(KVBatch{}, err)
+			return
+		}
 		request := &sglangpb.SubscribeKvEventsRequest{StartSequenceNumber: after}
-		for batch, err := range followAny[sglangpb.KvEventBatch](ctx, c, "SubscribeKvEvents", request) {
+		for batch, err := range follow[sglangpb.KvEventBatch](ctx, l, "SubscribeKvEvents", request) {
 			if err != nil {
 				yield(KVBatch{}, err)
 				return

@@ -85,15 +85,6 @@ func follow[R any](ctx context.Context, l *link, method string, request proto.Me
 	}
 }
 
-// followAny is to follow what askAny is to ask.
-func followAny[R any](ctx context.Context, c *Client, method string, request proto.Message) iter.Seq2[*R, error] {
-	l, err := c.link(ctx)
-	if err != nil {
-		return func(yield func(*R, error) bool) { yield(nil, err) }
-	}
-	return follow[R](ctx, l, method, request)
-}
-
 // open starts a streaming call that has one request.
 func open(
 	ctx context.Context, conn grpc.ClientConnInterface, kind *grpc.StreamDesc, path string, request proto.Message,

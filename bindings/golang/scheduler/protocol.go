@@ -12,9 +12,9 @@ type Protocol string
 const (
 	// SGLang is this project's superset of the two revisions below it.
 	SGLang Protocol = "sglang"
-	// SGLangSMG is SGLang behind smg-grpc-servicer 0.5.2 or later.
+	// SGLangSMG is SGLang behind smg-grpc-servicer, which serves sglang from 0.5.10 on.
 	SGLangSMG Protocol = "sglang-smg"
-	// SGLang056 is sglang 0.5.3.post1 to 0.5.9, and the servicers before 0.5.2.
+	// SGLang056 is the server built into sglang 0.5.3.post1 to 0.5.9.
 	SGLang056 Protocol = "sglang-0.5.6"
 	// SGLang053RC2 is sglang 0.5.3rc2 and 0.5.3.
 	SGLang053RC2 Protocol = "sglang-0.5.3rc2"
@@ -39,7 +39,7 @@ type dialect struct {
 	protocol Protocol
 	service  string
 	codec    codec
-	lacks    []string // options that it cannot carry, or ignores; see usedOptions
+	lacks    []string // fields and arguments that it cannot carry, or ignores
 	limits   limits
 
 	greedyUpTo       int  // the largest N for which temperature 0 is greedy
@@ -51,19 +51,20 @@ type dialect struct {
 	chosenLeadsRows  bool // a top row is the chosen token, then the best others
 	wholePrompt      bool // prompt logprobs always start at position 0
 	unnamedEOS       bool // EOS and a finished constraint set no matched token
+	failsByReason    bool // a failure can be a sample that ends with "error"
 	lateFlushFails   bool // FlushCache reports a busy server as DEADLINE_EXCEEDED
 }
 
 // A limit of 0 is none.
 type limits struct {
-	temperature                      float64
+	minTemperature, temperature      float64
 	topLogprobs, stops, stopTokenIDs int
 }
 
 var (
 	lackedBySMG = []string{
 		"Seed", "Priority", "CacheSalt", "Images", "InputEmbeds", "LogitProcessor", "HiddenStates", "Pair",
-		"Extra.DataParallelRank", "Extra.LogMetrics", "Extra.Timestamp", "Extra.MmInputs without PixelValues",
+		"Extra.DataParallelRank", "Extra.LogMetrics", "Extra.Timestamp", "Extra.MmInputs without PixelValues", "after",
 	}
 	lackedByOld = slices.Concat(lackedBySMG, []string{
 		"RepetitionPenalty", "TokenIDsLogprob", "RequireReasoning", "Extra.MmInputs",
@@ -72,7 +73,7 @@ var (
 		"Priority", "CacheSalt", "InputEmbeds", "LogitProcessor", "HiddenStates", "LoRAID", "TokenIDsLogprob",
 		"RequireReasoning", "StreamInterval", "CustomParams", "Pair", "Segments", "EmbedRequest.Images",
 		"Extra.MmInputs", "Extra.DisaggregatedParams", "Extra.LogMetrics", "Extra.Timestamp",
-		"ProfileOptions", "include",
+		"ProfileOptions", "include", "after",
 	}
 )
 
@@ -81,6 +82,7 @@ var dialects = map[Protocol]*dialect{
 	SGLangSMG: {
 		protocol: SGLangSMG, service: sglangService, codec: sglangCodec{}, lacks: lackedBySMG,
 		greedyUpTo: math.MaxInt, placeholderModel: true,
+		refusesByAbort: true, // Through smg-grpc-servicer 0.8.0.
 	},
 	SGLang056: {
 		protocol: SGLang056, service: sglangService, codec: sglangCodec{}, lacks: lackedByOld,
@@ -92,9 +94,9 @@ var dialects = map[Protocol]*dialect{
 	},
 	VLLM: {
 		protocol: VLLM, service: vllmService, codec: vllmCodec{}, lacks: lackedByVLLM,
-		limits:     limits{temperature: 2, topLogprobs: 20, stops: 4, stopTokenIDs: 128},
+		limits:     limits{minTemperature: 0.01, temperature: 2, topLogprobs: 20, stops: 4, stopTokenIDs: 128},
 		greedyUpTo: 1, needsOneToken: true, chosenLeadsRows: true, wholePrompt: true, unnamedEOS: true,
-		lateFlushFails: true,
+		failsByReason: true, lateFlushFails: true,
 	},
 }
 

@@ -87,6 +87,13 @@ func TestAMissingRPCIsUnsupportedAndKeepsItsCode(t *testing.T) {
 	}
 }
 
+func TestKVEventsAreNotResumedWhereTheStartMayBeIgnored(t *testing.T) {
+	var failure error
+	for _, failure = range speaking(t, scheduler.SGLangSMG, nil).KVEvents(t.Context(), 5) {
+	}
+	wantUnsupported(t, failure, "after", scheduler.SGLangSMG)
+}
+
 func TestRC2GetsItsOwnNumbersAndNoZeroThatItWouldRewrite(t *testing.T) {
 	client, requests := recording(t, scheduler.SGLang053RC2, "Generate", fake.Complete(0, 1, 7), fake.Complete(0, 1, 8))
 	result := generate(t, client, scheduler.Request{

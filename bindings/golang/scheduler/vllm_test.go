@@ -77,6 +77,12 @@ func TestVLLMScoresTheContinuationOutOfTheWholePrompt(t *testing.T) {
 	}})
 }
 
+func TestVLLMsFailedSampleIsAnError(t *testing.T) {
+	client, _ := recording(t, scheduler.VLLM, "Generate", vllmReplies(t, `{"complete": {"finish_reason": "error"}}`)...)
+	_, err := client.Generate(t.Context(), scheduler.Request{InputIDs: prompt})
+	equal(t, "code", as[*scheduler.ServerError](t, err).Code, codes.Internal)
+}
+
 func TestVLLMGetsImagesIfItReadsThem(t *testing.T) {
 	requests := make(chan []byte, 1)
 	generate(t, speaking(t, scheduler.VLLM, fake.Player{
@@ -115,6 +121,7 @@ func TestVLLMsOtherRPCs(t *testing.T) {
 		"Pair":           failure(client.Embed(ctx, scheduler.EmbedRequest{Pair: &[2]string{"q", "d"}})),
 		"Segments":       failure(client.Embed(ctx, scheduler.EmbedRequest{InputIDs: prompt, Segments: []int32{0, 1}})),
 		"ProfileOptions": failure(client.StartProfile(ctx, scheduler.ProfileOptions{NumSteps: 1})),
+		"Temperature":    failure(client.Generate(ctx, scheduler.Request{InputIDs: prompt, Temperature: scheduler.Ptr(0.001)})),
 		"include":        failure(client.Loads(ctx, "memory")),
 	} {
 		wantUnsupported(t, err, option, scheduler.VLLM)

@@ -11,6 +11,8 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
+const maxVLLMStops = 4
+
 // Generate runs [Client.Stream] to its end and returns every sample.
 func (c *Client) Generate(ctx context.Context, prompt string, request scheduler.Request) (*Result, error) {
 	var result *Result
@@ -40,7 +42,7 @@ func (c *Client) run(ctx context.Context, prompt string, request scheduler.Reque
 		return err
 	}
 	sent := request
-	if c.ownsStops {
+	if c.matchesStops(&request) {
 		sent.Stop = nil
 	}
 	call := &call{client: c, request: &request, samples: map[int]*sample{}}
@@ -59,6 +61,11 @@ func (c *Client) run(ctx context.Context, prompt string, request scheduler.Reque
 	return nil
 }
 
+// matchesStops reports whether the request's stop strings are left to this side.
+func (c *Client) matchesStops(request *scheduler.Request) bool {
+	return c.ownsStops && len(request.Stop) > 0 || c.protocol == scheduler.VLLM && len(request.Stop) > maxVLLMStops
+}
+
 func (c *Client) prepare(prompt string, request *scheduler.Request) (err error) {
 	if len(request.InputIDs) == 0 {
 		if request.InputIDs, err = c.tokenizer.Encode(prompt, true); err != nil {
@@ -74,11 +81,11 @@ func (c *Client) prepare(prompt string, request *scheduler.Request) (err error) 
 		return fmt.Errorf("%w: Stop[%d] is empty or not UTF-8", scheduler.ErrInvalidRequest, i)
 	}
 	needsEnd := request.PromptLogprobs || request.PromptLogprobsFrom > 0 || request.HiddenStates
-	if c.ownsStops && len(request.Stop) > 0 && needsEnd {
+	if c.matchesStops(request) && needsEnd {
 		return &scheduler.UnsupportedError{
 			Option:   "Stop",
 			Protocol: c.protocol,
-			Reason:   "it has no tokenizer, so a match cancels the call before prompt logprobs or hidden states arrive",
+			Reason:   "it cannot match these strings, and a match in the client cancels the call before prompt logprobs or hidden states arrive",
 		}
 	}
 	if request.RequestID == "" { // A cancelled call has no result to learn it from.
@@ -140,7 +147,7 @@ func (c *call) sample(index int) *sample {
 	if c.samples[index] == nil {
 		t := c.client.tokenizer
 		c.samples[index] = &sample{text: newSampleText(t, c.request, c.client.keepSpecials)}
-		if c.client.ownsStops && len(c.request.Stop) > 0 {
+		if c.client.matchesStops(c.request) {
 			c.samples[index].stops = &ownStops{raw: t.NewDecoder(false), matcher: stopMatcher{stops: c.request.Stop}}
 		}
 	}

@@ -13,7 +13,7 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/text"
 )
 
-func TestTextOverVLLMLeavesOutItsUnnamedEOS(t *testing.T) {
+func TestTextOverVLLMLeavesOutItsUnnamedEOSAndTakesAnyNumberOfStops(t *testing.T) {
 	pieces := faketext.Archive(faketext.Files())
 	chunk := &vllmpb.GenerateStreamChunk{TokenIds: []uint32{faketext.Red, faketext.EOS}}
 	end := &vllmpb.GenerateComplete{OutputIds: []uint32{faketext.EOS}, CompletionTokens: 1, FinishReason: "stop"}
@@ -28,9 +28,11 @@ func TestTextOverVLLMLeavesOutItsUnnamedEOS(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	result, err := client.Generate(t.Context(), "a", scheduler.Request{})
-	if err != nil || result.Completions[0].Text != "red" {
-		t.Errorf("got %+v, %v", result, err)
+	for want, stops := range map[string][]string{"red": nil, "re": {"1", "2", "3", "4", "d"}} {
+		result, err := client.Generate(t.Context(), "a", scheduler.Request{Stop: stops})
+		if err != nil || result.Completions[0].Text != want {
+			t.Errorf("got %+v, %v; want %q", result, err, want)
+		}
 	}
 }
 

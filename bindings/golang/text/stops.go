@@ -40,7 +40,7 @@ func (m *stopMatcher) feed(text string) int {
 	return safe
 }
 
-// ownStops ends one sample at a stop string, for a server that has no tokenizer to do so.
+// ownStops ends one sample at a stop string, for a server that cannot.
 type ownStops struct {
 	raw      *tokenizer.Decoder
 	matcher  stopMatcher
