@@ -76,13 +76,15 @@ class Session:
         return answer
 
     def prepare(self, request: Request) -> Plan[GenerateCall]:
+        codec = yield from self.codec()
+        yield from self._check(codec, request)
         request, ids = yield from self._encode(request)
+        if request.opens_thinking:  # The chat template may have added require_reasoning.
+            codec.check(request)
         if not ids:
             raise ValueError("prompt must have at least one token")
         if request.prompt_logprobs_from >= len(ids) and not request.images:
             raise ValueError(f"prompt_logprobs_from must be below the prompt's length, {len(ids)}")
-        codec = yield from self.codec()
-        yield from self._check(codec, request)
         max_stops = (codec.revision.max_stops or len(request.stop)) if self._matches_stops else 0
         needs_own_stops = len(request.stop) > max_stops
         sent, tokenizer, own_stops = request, None, None
