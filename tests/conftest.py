@@ -1,8 +1,12 @@
 """Fixtures import the server only when used: tests/client also runs where torch is absent."""
 
+import signal
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+# A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,7 +17,6 @@ INFORMATIONAL = {
     "SamplingParams.no_stop_trim",
     "EmbedRequest.sampling_params",
 }
-REFUSED_WHOLE = "DisaggregatedParams"
 
 
 def fields_of(message):
@@ -26,7 +25,7 @@ def fields_of(message):
         inner = field.message_type
         if inner and inner.GetOptions().map_entry:
             inner = inner.fields_by_name["value"].message_type
-        if inner and not inner.full_name.startswith("google.") and inner.name != REFUSED_WHOLE:
+        if inner and not inner.full_name.startswith("google."):
             yield from fields_of(inner)
 
 

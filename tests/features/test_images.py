@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from tests.support import vllm
 from tests.support.answers import ask
 from tests.support.foreign import write_vision
 from tests.support.oracle import TOLERANCE, largest_error
@@ -93,6 +94,23 @@ def test_preprocessed_and_raw_images_match_transformers(seer):
     pixels = {"pixel_values": tensors.pop("pixel_values"), "model_specific_tensors": tensors}
     seer.check(seer.ask(inputs.ids, image_data=[b"loses"], **pixels), inputs)
     seer.check(seer.ask(inputs.short, image_data=list(map(png, images))), inputs)
+
+
+def test_the_vllm_service_takes_inline_tensors_and_media_references(seer):
+    images = [picture(0), picture(1, (20, 70))]
+    inputs = seer.inputs(images)
+    tensors = {name: tensor(values) for name, values in inputs.tensors.items()}
+    tensors = {name: {"inline": each.pop("data"), **each} for name, each in tensors.items()}
+    pixels = {"pixel_values": tensors.pop("pixel_values"), "model_specific_tensors": tensors}
+    urls = [{"url": f"data:;base64,{base64.b64encode(png(each)).decode()}"} for each in images]
+    with serve(seer.folder, protocol="vllm") as server, vllm.connect(server.address) as stub:
+        generate = partial(vllm.generate, stub, logprobs=0, stop_token_ids=[seer.token])
+        for found in (
+            generate(inputs.ids, mm_inputs=pixels),
+            generate(inputs.short, media_refs={"items": urls}),
+        ):
+            logprobs = list(found.output_logprobs.token_logprobs)
+            seer.check(SimpleNamespace(ids=list(found.output_ids), logprobs=logprobs), inputs)
 
 
 def test_the_cache_tells_images_apart(seer):

@@ -70,7 +70,5 @@ class Revision:
         for name in _SIGNED_IN_OLD_SCHEMAS:
             if given.get(name, 0) < 0:
                 raise invalid(f"{_PARAMS}.{name}", f"must not be negative, got {given[name]}")
-        if min(given.get("stop_token_ids", [0])) < 0:
-            raise invalid(f"{_PARAMS}.stop_token_ids", "must not hold a negative id")
         zeros = {name: v for name, v in self._habits.zero_means.items() if not given.get(name)}
         return given | zeros
