@@ -17,6 +17,7 @@ SCHEMAS=(
   "sglang_0_5_3rc2 proto/legacy/0.5.3rc2 sglang_scheduler.proto"
   "vllm proto vllm_engine.proto"
   "handoff proto handoff.proto"
+  "admin proto admin.proto"
 )
 
 # Stubs from this grpcio-tools load on protobuf 5 to 7. It has no wheels after Python 3.12.

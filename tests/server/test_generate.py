@@ -24,7 +24,7 @@ def forced(monkeypatch):
     def force(token_ids):
         def dictate(runner, plan):
             outcomes = run(runner, plan)
-            for span, (tokens, _) in zip(plan.spans, outcomes, strict=True):
+            for span, (tokens, *_) in zip(plan.spans, outcomes, strict=True):
                 token_id = token_ids[span.end - len(PROMPT)]
                 tokens[:] = [token._replace(token_id=token_id) for token in tokens]
             return outcomes
