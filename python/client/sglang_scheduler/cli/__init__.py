@@ -5,11 +5,19 @@ import sys
 
 import click
 
-from sglang_scheduler.cli import batch, bench, chat, embed, generate, info
+from sglang_scheduler.cli import batch, bench, chat, diff, embed, generate, info
 
 
 @click.group(
-    commands=[info.info, generate.generate, chat.chat, embed.embed, batch.batch, bench.bench],
+    commands=[
+        info.info,
+        generate.generate,
+        chat.chat,
+        embed.embed,
+        batch.batch,
+        bench.bench,
+        diff.diff,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="sglang-scheduler")

@@ -1,0 +1,235 @@
+"""`diff`: the same greedy requests to two workers, compared token by token."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO
+
+import click
+
+from sglang_scheduler import SchedulerClient, SchedulerError, TokenizerError, TokenLogprob
+from sglang_scheduler.cli import _diff_page, _diff_prompts, _diff_text
+from sglang_scheduler.cli._diff_verdict import (
+    Comparison,
+    Divergence,
+    Endpoint,
+    Rated,
+    Report,
+    first_difference,
+)
+from sglang_scheduler.cli._server import REQUEST_ERRORS, Server, if_offered, with_server
+from sglang_scheduler.cli._terminal import ABORTED, one_line, print_json, was_aborted
+from sglang_scheduler.text import Tokenizer
+
+
+class Trouble(click.ClickException):
+    exit_code = 2  # As in diff(1), where 1 means "different".
+
+
+@contextlib.contextmanager
+def _blaming(*subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (*REQUEST_ERRORS, OSError, Trouble) as error:
+        raise Trouble(one_line(": ".join([*subject, str(error)]))) from error
+    except KeyboardInterrupt:
+        raise Trouble("interrupted") from None
+
+
+@dataclass(frozen=True, slots=True)
+class _Side:
+    """One of the two workers. Its failures say which."""
+
+    endpoint: Endpoint
+    client: SchedulerClient
+    max_new_tokens: int
+    timeout_s: float
+
+    def generate(self, prompt: list[int]) -> list[TokenLogprob]:
+        with _blaming(f"{self.endpoint.label} at {self.endpoint.target}"):
+            result = self.client.generate(
+                prompt,
+                max_new_tokens=self.max_new_tokens,
+                temperature=0,
+                logprobs=True,
+                timeout_s=self.timeout_s,
+            )
+            if was_aborted(result.completions):
+                raise SchedulerError(ABORTED)
+            if not result.completions[0].logprobs:  # Two empty answers would agree.
+                raise SchedulerError("the server generated no tokens")
+            return result.completions[0].logprobs
+
+    def score(self, context: list[int], ids: list[int]) -> list[float]:
+        if not ids:
+            return []
+        with _blaming(f"{self.endpoint.label} at {self.endpoint.target}, scoring"):
+            tokens = self.client.score(context, ids, timeout_s=self.timeout_s).tokens
+            return [each.logprob for each in tokens if each.logprob is not None]
+
+
+def _finite(_: click.Context, __: click.Parameter, value: float) -> float:
+    if not math.isfinite(value):
+        raise click.BadParameter(f"{value} is not a finite number")
+    return value
+
+
+@click.command()
+@click.argument("target", metavar="A")
+@click.argument("other", metavar="B")
+@click.option("--prompt", "texts", multiple=True, help="Send this text. May be repeated.")
+@click.option(
+    "--prompts",
+    "file",
+    type=click.File("rb"),
+    help='Send each line of this file: text, or {"prompt": ...} if it is named *.jsonl.',
+)
+@click.option("--max-new-tokens", type=click.IntRange(1), default=32, help="In each answer.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    default=1e-3,
+    callback=_finite,
+    help="The largest logprob gap that counts as the same.",
+)
+@click.option(
+    "--timeout-s",
+    type=click.FloatRange(0, min_open=True),
+    default=300,
+    callback=_finite,
+    help="The deadline of each request.",
+)
+@click.option(
+    "--html",
+    "page",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Also write a page with the tokens coloured by gap.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print every token's figures, as JSON.")
+@with_server
+def diff(
+    server: Server,
+    other: str,
+    texts: tuple[str, ...],
+    file: IO[bytes] | None,
+    max_new_tokens: int,
+    tolerance: float,
+    timeout_s: float,
+    page: Path | None,
+    as_json: bool,
+) -> None:
+    """Judge the worker at B against the reference at A, on the same greedy requests.
+
+    Each is HOST:PORT, and the connection options apply to both. Without --prompt or --prompts,
+    built-in prompts are sent. The exit status is 0 if they agree, 1 if not, and 2 after a failure.
+    """
+    with _blaming(), contextlib.ExitStack() as stack:
+        _check_page(page, file)
+        given = _diff_prompts.gather(texts, file)
+        a, b = (
+            _Side(*_connect(label, each, stack), max_new_tokens, timeout_s)
+            for label, each in (("A", server), ("B", replace(server, target=other)))
+        )
+        tokenizer = _tokenizer(a, b)
+        prompts = [_encode(each, tokenizer) for each in given]
+        if not as_json:
+            for side in (a, b):
+                click.echo(f"{side.endpoint.label}: {_diff_text.describe(side.endpoint)}")
+        comparisons = []
+        for name, text, ids in prompts:
+            with _blaming(name):
+                comparisons.append(_compare(a, b, name, text, ids, tolerance))
+            if not as_json:
+                _diff_text.print_comparison(comparisons[-1], tokenizer)
+        report = Report(a=a.endpoint, b=b.endpoint, tolerance=tolerance, comparisons=comparisons)
+        _publish(report, tokenizer, page, as_json)
+    if report.differs:
+        raise SystemExit(1)
+
+
+# The argument A takes the place of the shared --target.
+diff.params = [each for each in diff.params if "--target" not in each.opts]
+
+
+def _check_page(page: Path | None, file: IO[bytes] | None) -> None:
+    """Before the work, which may be long."""
+    if page is None:
+        return
+    if not page.parent.is_dir():
+        raise ValueError(f"--html: there is no folder {page.parent}")
+    source = Path(str(getattr(file, "name", "")))
+    if page.exists() and source.is_file() and page.samefile(source):
+        raise ValueError("--html is the prompts file")
+
+
+def _connect(
+    label: str, server: Server, stack: contextlib.ExitStack
+) -> tuple[Endpoint, SchedulerClient]:
+    with _blaming(f"{label} at {server.target}"):
+        client = stack.enter_context(server.connect())
+        info = if_offered(client.model_info)
+        model = info.model_path if info else None
+        protocol = client.protocol()
+    return Endpoint(label=label, target=server.target, protocol=protocol, model=model), client
+
+
+def _tokenizer(a: _Side, b: _Side) -> Tokenizer:
+    try:
+        return a.client.tokenizer()
+    except TokenizerError:
+        with contextlib.suppress(TokenizerError):
+            return b.client.tokenizer()
+        raise
+
+
+def _encode(given: _diff_prompts.Given, tokenizer: Tokenizer) -> tuple[str, str, list[int]]:
+    with _blaming(given.name):
+        if isinstance(given.prompt, str):
+            text, ids = given.prompt, tokenizer.encode(given.prompt)
+        else:
+            text, ids = tokenizer.decode(given.prompt, skip_special_tokens=False), given.prompt
+        if not ids:
+            raise ValueError("it has no tokens")
+    return given.name, text, ids
+
+
+def _compare(
+    a: _Side, b: _Side, name: str, text: str, prompt: list[int], tolerance: float
+) -> Comparison:
+    own_a, own_b = a.generate(prompt), b.generate(prompt)
+    ids_a, ids_b = ([each.token_id for each in own] for own in (own_a, own_b))
+    at = first_difference(ids_a, ids_b)
+    shared = ids_a[:at]
+    # From where they part, B's own logprobs are of another text. So it scores A's.
+    on_b = [each.logprob for each in own_b[: len(shared)]]
+    on_b += b.score(prompt + shared, ids_a[len(shared) :])
+    tokens = [Rated(x.token_id, x.logprob, value) for x, value in zip(own_a, on_b, strict=True)]
+    divergence = None
+    if at is not None:
+        choice_b = None
+        if at < len(own_b):
+            (on_a,) = a.score(prompt + shared, [ids_b[at]])
+            choice_b = Rated(ids_b[at], on_a, own_b[at].logprob)
+        divergence = Divergence(at, tokens[at] if at < len(tokens) else None, choice_b)
+    return Comparison(
+        name=name,
+        prompt=text,
+        prompt_ids=prompt,
+        tokens=tokens,
+        output_b=ids_b,
+        divergence=divergence,
+        tolerance=tolerance,
+    )
+
+
+def _publish(report: Report, tokenizer: Tokenizer, page: Path | None, as_json: bool) -> None:
+    if as_json:
+        print_json(_diff_text.to_dict(report))
+    else:
+        outcome = click.style("Different" if report.differs else "Same", bold=True)
+        click.echo(f"{outcome}: {_diff_text.totals(report)}")
+    if page:
+        # Bytes, since the policy holds a hash of the style as it is here.
+        page.write_bytes(_diff_page.render(report, tokenizer).encode())
