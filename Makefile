@@ -10,7 +10,7 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 export TORCH
 
 .PHONY: setup demo cluster test test-full test-gpu lint test-go test-stubs FORCE
-.PHONY: bench bench-client bench-cluster bench-startup bench-gpu
+.PHONY: bench bench-client bench-cluster bench-sim bench-startup bench-gpu
 
 setup: .venv/.installed
 
@@ -61,6 +61,9 @@ bench-client: setup
 
 bench-cluster: setup
 	$(BIN)/python -m benchmarks.cluster $(ARGS)
+
+bench-sim: setup
+	$(BIN)/python -m benchmarks.sim $(ARGS)
 
 bench-startup: setup
 	$(BIN)/python -m benchmarks.startup

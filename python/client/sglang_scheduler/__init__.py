@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from sglang_scheduler.errors import (
     ContextLengthError,
     IncompleteStreamError,
+    JournalTimeoutError,
     ProtocolError,
     SchedulerError,
     ServerError,
@@ -17,7 +18,9 @@ from sglang_scheduler.errors import (
     UnsupportedError,
 )
 from sglang_scheduler.info import Health, ModelInfo, ServerInfo
+from sglang_scheduler.journal import Call
 from sglang_scheduler.options import ChatOptions, GenerateOptions, Tls
+from sglang_scheduler.script import Rule
 from sglang_scheduler.types import (
     Classification,
     Completion,
@@ -33,25 +36,36 @@ from sglang_scheduler.types import (
 
 # The clients load on first use, so that `text`, `types` and `errors` need no gRPC or protobuf.
 if TYPE_CHECKING:
+    from sglang_scheduler._admin import AdminClient, Journal
     from sglang_scheduler._aio import AsyncSchedulerClient
+    from sglang_scheduler._aio_admin import AsyncAdminClient, AsyncJournal
     from sglang_scheduler._aio_connection import AsyncStream
     from sglang_scheduler._client import SchedulerClient
     from sglang_scheduler._connection import Stream
 else:
+    _MODULES = {
+        **dict.fromkeys(("SchedulerClient", "Stream"), "_client"),
+        **dict.fromkeys(("AsyncSchedulerClient", "AsyncStream"), "_aio"),
+        **dict.fromkeys(("AdminClient", "Journal"), "_admin"),
+        **dict.fromkeys(("AsyncAdminClient", "AsyncJournal"), "_aio_admin"),
+    }
 
     def __getattr__(name: str) -> type:
-        if name not in __all__:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = "_aio" if name.startswith("Async") else "_client"
-        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
 
 __all__ = [
+    "AdminClient",
+    "AsyncAdminClient",
+    "AsyncJournal",
     "AsyncSchedulerClient",
     "AsyncStream",
+    "Call",
     "ChatOptions",
     "Classification",
     "Completion",
@@ -61,10 +75,13 @@ __all__ = [
     "GenerateResult",
     "Health",
     "IncompleteStreamError",
+    "Journal",
+    "JournalTimeoutError",
     "ModelInfo",
     "PromptLogprob",
     "ProtocolError",
     "Ranked",
+    "Rule",
     "SchedulerClient",
     "SchedulerError",
     "Score",

@@ -151,6 +151,9 @@ class AsyncConnection:
     async def ask(self, make: Callable[[Codec], Rpc[_T]], timeout_s: float | None) -> _T:
         return await self.run(self._session.ask(make), timeout_s)
 
+    async def call(self, rpc: Rpc[_T], timeout_s: float | None) -> _T:
+        return await self._call(rpc, Deadline(timeout_s))
+
     async def run(self, plan: Plan[_T], timeout_s: float | None) -> _T:
         return await self._run(plan, Deadline(timeout_s))
 

@@ -126,6 +126,9 @@ class Connection:
     def ask(self, make: Callable[[Codec], Rpc[_T]], timeout_s: float | None) -> _T:
         return self.run(self._session.ask(make), timeout_s)
 
+    def call(self, rpc: Rpc[_T], timeout_s: float | None) -> _T:
+        return self._call(rpc, Deadline(timeout_s))
+
     def run(self, plan: Plan[_T], timeout_s: float | None) -> _T:
         return self._run(plan, Deadline(timeout_s))
 

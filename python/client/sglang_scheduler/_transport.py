@@ -38,7 +38,13 @@ class Endpoint:
     """Where and how a client connects. gRPC's own schemes, such as `unix:`, pass through."""
 
     def __init__(
-        self, target: str, tls: bool | Tls, metadata: Mapping[str, str] | None, max_retries: int
+        self,
+        target: str,
+        tls: bool | Tls,
+        metadata: Mapping[str, str] | None,
+        max_retries: int,
+        *,
+        shares_socket: bool = True,
     ) -> None:
         address = _checks.check_text("target", target).strip()
         tls = tls or address.startswith("grpcs://")
@@ -48,12 +54,17 @@ class Endpoint:
         self._credentials = _credentials(Tls() if tls is True else tls) if tls else None
         self.metadata = _checks.metadata("metadata", metadata or {})
         self.max_retries: int = _checks.integer(0)("max_retries", max_retries)
+        # gRPC gives like channels one socket, which a scripted drop would close for them all.
+        self._options = (
+            *_CHANNEL_OPTIONS,
+            ("grpc.use_local_subchannel_pool", int(not shares_socket)),
+        )
 
     def open(self, module: Any) -> Any:
         """A channel of `grpc` or `grpc.aio`."""
         if self._credentials is None:
-            return module.insecure_channel(self._address, _CHANNEL_OPTIONS)
-        return module.secure_channel(self._address, self._credentials, _CHANNEL_OPTIONS)
+            return module.insecure_channel(self._address, self._options)
+        return module.secure_channel(self._address, self._credentials, self._options)
 
 
 def _credentials(tls: Tls) -> grpc.ChannelCredentials:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import grpc
 
+    from sglang_scheduler.journal import Call
     from sglang_scheduler.types import GenerateResult
 
 
@@ -37,6 +38,15 @@ class ContextLengthError(ServerError):
         self.args += (prompt_tokens, limit)
         self.prompt_tokens = prompt_tokens
         self.limit = limit
+
+
+class JournalTimeoutError(ServerError):
+    """The awaited calls did not come in time. `calls` is what the journal held instead."""
+
+    def __init__(self, code: grpc.StatusCode, message: str, calls: list[Call]) -> None:
+        super().__init__(code, message)
+        self.args += (calls,)
+        self.calls = calls
 
 
 class ProtocolError(SchedulerError):
