@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/types/descriptorpb"
 	"google.golang.org/protobuf/types/dynamicpb"
 
+	"example.com/sglang-scheduler/bindings/golang/gen/admin"
 	"example.com/sglang-scheduler/bindings/golang/gen/handoff"
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 	rc2pb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_3rc2"
@@ -28,7 +29,7 @@ import (
 // This does what plainly generated stubs do at start-up: it enters the real paths and names in the
 // global registries, which panic if our stubs hold any of them.
 func init() {
-	for _, folder := range []string{"sglang", "vllm", "handoff"} {
+	for _, folder := range []string{"sglang", "vllm", "handoff", "admin"} {
 		var set descriptorpb.FileDescriptorSet
 		check(proto.Unmarshal(must(os.ReadFile("gen/"+folder+"/descriptors.binpb")), &set))
 		for _, description := range set.File {
@@ -52,7 +53,7 @@ func TestEverySchemaLinksBesideThePlainOnes(t *testing.T) {
 	for schema, message := range map[string]proto.Message{
 		"sglang": &sglangpb.GenerateRequest{}, "sglang_smg": &smgpb.GenerateRequest{},
 		"sglang_0_5_6": &oldpb.GenerateRequest{}, "sglang_0_5_3rc2": &rc2pb.GenerateRequest{},
-		"vllm": &vllmpb.GenerateRequest{}, "handoff": &handoffpb.FetchRequest{},
+		"vllm": &vllmpb.GenerateRequest{}, "handoff": &handoffpb.FetchRequest{}, "admin": &adminpb.Rule{},
 	} {
 		real, prefixed := strings.CutPrefix(string(proto.MessageName(message)), "schedsdk."+schema+".")
 		other, err := protoregistry.GlobalTypes.FindMessageByName(protoreflect.FullName(real))

@@ -1,0 +1,128 @@
+package scripted
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+
+	"example.com/sglang-scheduler/bindings/golang/gen/admin"
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+)
+
+// These bound the journal's memory.
+const (
+	maxCalls     = 1024
+	maxKeptBytes = 64 << 10
+)
+
+type journal struct {
+	latest  []*call
+	open    []*call // those that have not ended, however old
+	arrived uint32
+	changed chan struct{} // closed and replaced at each change
+}
+
+type call struct {
+	entry   *adminpb.Call
+	aborted context.Context
+	abort   context.CancelFunc
+	release chan struct{} // nil unless it is stalled
+}
+
+type request interface {
+	proto.Message
+	GetRequestId() string
+	GetTokenized() *sglangpb.TokenizedInput
+}
+
+func describe(ctx context.Context, rpc string, r request) *adminpb.Call {
+	ids := r.GetTokenized().GetInputIds()
+	entry := &adminpb.Call{
+		Rpc: rpc, RequestId: r.GetRequestId(), PromptIds: ids, Prompt: decode(ids),
+		Outcome: "running", Metadata: map[string]string{},
+	}
+	if proto.Size(r) <= maxKeptBytes {
+		text, _ := protojson.MarshalOptions{UseProtoNames: true}.Marshal(r) // Empty if JSON cannot hold it.
+		entry.RequestJson = string(text)
+	}
+	headers, _ := metadata.FromIncomingContext(ctx)
+	for key, values := range headers {
+		isTransport := key == "content-type" || strings.HasPrefix(key, ":") || strings.HasPrefix(key, "grpc-")
+		if key != "authorization" && !isTransport && !strings.HasSuffix(key, "-bin") {
+			entry.Metadata[key] = strings.ToValidUTF8(values[len(values)-1], "\uFFFD")
+		}
+	}
+	return entry
+}
+
+func (j *journal) add(entry *adminpb.Call) *call {
+	if entry.RequestJson == "" {
+		entry.PromptIds, entry.Prompt = nil, ""
+	}
+	j.arrived++
+	entry.Number = uint64(j.arrived)
+	c := &call{entry: entry}
+	c.aborted, c.abort = context.WithCancel(context.Background())
+	j.open = append(j.open, c)
+	j.latest = append(j.latest[max(0, len(j.latest)+1-maxCalls):], c)
+	j.notify()
+	return c
+}
+
+func (j *journal) end(c *call, outcome, message string) {
+	c.entry.Outcome, c.entry.Message = outcome, message
+	j.open = slices.DeleteFunc(j.open, func(other *call) bool { return other == c })
+	j.notify()
+}
+
+func (j *journal) find(requestID string) *call {
+	for _, c := range j.open {
+		if c.entry.RequestId == requestID {
+			return c
+		}
+	}
+	return nil
+}
+
+func (j *journal) stall(c *call) <-chan struct{} {
+	c.entry.Outcome, c.release = "stalled", make(chan struct{})
+	j.notify()
+	return c.release
+}
+
+// resume reports whether c was stalled.
+func (c *call) resume() bool {
+	if c.release == nil {
+		return false
+	}
+	close(c.release)
+	c.entry.Outcome, c.release = "running", nil
+	return true
+}
+
+func (j *journal) reached(least *adminpb.ReadJournalRequest) bool {
+	var stalled uint32
+	for _, c := range j.open {
+		if c.release != nil {
+			stalled++
+		}
+	}
+	return j.arrived >= least.Arrived && j.arrived-uint32(len(j.open)) >= least.Ended && stalled >= least.Stalled
+}
+
+func (j *journal) snapshot() *adminpb.ReadJournalResponse {
+	reply := &adminpb.ReadJournalResponse{}
+	for _, c := range j.latest {
+		reply.Calls = append(reply.Calls, proto.CloneOf(c.entry))
+	}
+	return reply
+}
+
+func (j *journal) notify() {
+	close(j.changed)
+	j.changed = make(chan struct{})
+}

@@ -1,0 +1,110 @@
+package scripted
+
+import (
+	"bytes"
+	"slices"
+
+	"example.com/sglang-scheduler/bindings/golang/gen/admin"
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+)
+
+// A sample is one whole output, decided before any of it is sent.
+type sample struct {
+	request *sglangpb.GenerateRequest
+	index   uint32
+	ids     []uint32
+	reason  string
+	matched string // the stop string, if one ended it
+
+	sent     int  // tokens
+	chunks   int  // sent so far
+	complete bool // whether that has been sent
+}
+
+func newSample(request *sglangpb.GenerateRequest, index uint32, outputs []*adminpb.Output) *sample {
+	s := &sample{request: request, index: index, reason: "length"}
+	params := request.GetSamplingParams()
+	limit := contextLength - len(request.Tokenized.InputIds)
+	if params != nil && params.MaxNewTokens != nil {
+		limit = int(min(uint32(limit), *params.MaxNewTokens))
+	}
+	var dictated []uint32
+	if len(outputs) > 0 {
+		output := outputs[int(index)%len(outputs)]
+		if dictated = output.GetTokens().GetIds(); dictated == nil {
+			dictated = append(encode(output.GetText()), eosID)
+		}
+	}
+	var text []byte
+	for at := 0; at < limit && s.reason == "length"; at++ {
+		id := 'a' + (index+uint32(at))%26
+		if dictated != nil {
+			id = dictated[at]
+		}
+		s.ids, text = append(s.ids, id), appendToken(text, id)
+		s.matched = firstStop(text, len(appendToken(nil, id)), params.GetStop())
+		isStopToken := id == eosID || slices.Contains(params.GetStopTokenIds(), id)
+		mayStop := !params.GetIgnoreEos() && uint32(at) >= params.GetMinNewTokens()
+		if s.matched != "" || isStopToken && mayStop || at+1 == len(dictated) {
+			s.reason = "stop"
+		}
+	}
+	return s
+}
+
+// firstStop returns the earliest of stops that ends in the last fresh bytes of text.
+func firstStop(text []byte, fresh int, stops []string) (first string) {
+	earliest := len(text)
+	for _, stop := range stops {
+		from := max(0, len(text)-fresh-len(stop)+1)
+		if at := bytes.Index(text[from:], []byte(stop)); at >= 0 && from+at < earliest {
+			first, earliest = stop, from+at
+		}
+	}
+	return first
+}
+
+// nextSize follows the rule's sizes if it has any, or else the request's interval.
+func (s *sample) nextSize(sizes []uint32) int {
+	size := uint32(1)
+	switch {
+	case s.chunks < len(sizes):
+		size = sizes[s.chunks]
+	case len(sizes) == 0 && s.chunks > 0:
+		size = uint32(max(1, s.request.GetSamplingParams().GetStreamInterval()))
+	}
+	return int(min(size, uint32(len(s.ids)-s.sent)))
+}
+
+func (s *sample) takeChunk(size int) *sglangpb.GenerateResponse {
+	ids := s.ids[s.sent : s.sent+size]
+	chunk := &sglangpb.GenerateStreamChunk{
+		Index: s.index, TokenIds: ids, OutputLogprobs: outputLogprobs(s.request, ids),
+		PromptTokens: uint32(len(s.request.Tokenized.InputIds)), CompletionTokens: uint32(s.sent + size),
+	}
+	if s.chunks == 0 {
+		chunk.InputLogprobs = inputLogprobs(s.request)
+	}
+	s.sent, s.chunks = s.sent+size, s.chunks+1
+	return &sglangpb.GenerateResponse{Response: &sglangpb.GenerateResponse_Chunk{Chunk: chunk}}
+}
+
+func (s *sample) takeComplete() *sglangpb.GenerateResponse {
+	complete := &sglangpb.GenerateComplete{
+		Index: s.index, OutputIds: s.ids, OutputLogprobs: outputLogprobs(s.request, s.ids), FinishReason: s.reason,
+		PromptTokens: uint32(len(s.request.Tokenized.InputIds)), CompletionTokens: uint32(len(s.ids)),
+	}
+	if s.chunks == 0 {
+		complete.InputLogprobs = inputLogprobs(s.request)
+	}
+	switch asked := s.request.TokenIdsLogprob; {
+	case s.reason == "stop" && s.matched != "":
+		complete.MatchedStop = &sglangpb.GenerateComplete_MatchedStopStr{MatchedStopStr: s.matched}
+	case s.reason == "stop":
+		complete.MatchedStop = &sglangpb.GenerateComplete_MatchedTokenId{MatchedTokenId: s.ids[len(s.ids)-1]}
+	case s.reason == "length" && len(s.ids) == 0 && s.request.ReturnLogprob && len(asked) > 0:
+		complete.OutputLogprobs.TokenIdsLogprobs = []*sglangpb.TopLogProbs{row('a', asked)}
+	}
+	s.sent, s.complete = len(s.ids), true
+	return &sglangpb.GenerateResponse{Response: &sglangpb.GenerateResponse_Complete{Complete: complete}}
+}

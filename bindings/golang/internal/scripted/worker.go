@@ -1,0 +1,112 @@
+// Package scripted is the worker behind schedulertest.Fake. It serves the scheduler protocol and
+// the admin service with no model, and gives rules the meaning that sglang-ref-server does.
+package scripted
+
+import (
+	"context"
+	"net"
+	"strings"
+	"sync"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"example.com/sglang-scheduler/bindings/golang/gen/admin"
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+)
+
+const (
+	modelName       = "fake"
+	contextLength   = 16384 // tiny's
+	maxMessageBytes = 256 << 20
+)
+
+type worker struct {
+	sglangpb.UnimplementedSglangSchedulerServer
+
+	mu      sync.Mutex // guards the script, the journal and its calls
+	script  script
+	journal journal
+}
+
+// Serve starts a worker on a free loopback port. Stopping it waits for its calls to end.
+func Serve() (address string, stop func(), err error) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return "", nil, err
+	}
+	w := &worker{journal: journal{changed: make(chan struct{})}}
+	server := grpc.NewServer(grpc.WaitForHandlers(true), grpc.MaxRecvMsgSize(maxMessageBytes))
+	sglangpb.RegisterSglangSchedulerServer(server, w)
+	adminpb.RegisterAdminServer(server, controls{w: w})
+	grpc_health_v1.RegisterHealthServer(server, health{w: w})
+	sglangpb.RegisterReflection(server)
+	go server.Serve(droppingListener{listener})
+	return listener.Addr().String(), server.Stop, nil
+}
+
+func (w *worker) HealthCheck(context.Context, *sglangpb.HealthCheckRequest) (*sglangpb.HealthCheckResponse, error) {
+	if !w.isHealthy() {
+		return &sglangpb.HealthCheckResponse{Message: defaultMessage}, nil
+	}
+	return &sglangpb.HealthCheckResponse{Healthy: true}, nil
+}
+
+func (w *worker) isHealthy() bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return !w.script.unhealthy
+}
+
+func (w *worker) Abort(_ context.Context, request *sglangpb.AbortRequest) (*sglangpb.AbortResponse, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	c := w.journal.find(request.RequestId)
+	if c == nil {
+		return &sglangpb.AbortResponse{Message: "no such request is running"}, nil
+	}
+	c.abort()
+	return &sglangpb.AbortResponse{Success: true}, nil
+}
+
+func (w *worker) GetModelInfo(context.Context, *sglangpb.GetModelInfoRequest) (*sglangpb.GetModelInfoResponse, error) {
+	return &sglangpb.GetModelInfoResponse{
+		ModelPath: modelName, TokenizerPath: modelName, ServedModelName: modelName, IsGeneration: true,
+		VocabSize: vocabSize, MaxContextLength: contextLength, MaxReqInputLen: contextLength - 1,
+		EosTokenIds: []int32{eosID}, BosTokenId: bosID, PadTokenId: padID,
+	}, nil
+}
+
+func (w *worker) GetServerInfo(context.Context, *sglangpb.GetServerInfoRequest) (*sglangpb.GetServerInfoResponse, error) {
+	var names []any
+	for _, name := range strings.Fields(extensions) {
+		names = append(names, name)
+	}
+	info, err := structpb.NewStruct(map[string]any{"extensions": names})
+	return &sglangpb.GetServerInfoResponse{SchedulerInfo: info}, err
+}
+
+func (w *worker) Embed(ctx context.Context, request *sglangpb.EmbedRequest) (*sglangpb.EmbedResponse, error) {
+	entry := describe(ctx, "Embed", request)
+	err := status.Error(codes.Unimplemented, "Embed"+needsModel)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.journal.end(w.journal.add(entry), "error", status.Convert(err).Message())
+	return nil, err
+}
+
+// health is grpc.health.v1, which gateways and orchestrators ask.
+type health struct {
+	grpc_health_v1.UnimplementedHealthServer
+	w *worker
+}
+
+func (h health) Check(context.Context, *grpc_health_v1.HealthCheckRequest) (*grpc_health_v1.HealthCheckResponse, error) {
+	if !h.w.isHealthy() {
+		return &grpc_health_v1.HealthCheckResponse{Status: grpc_health_v1.HealthCheckResponse_NOT_SERVING}, nil
+	}
+	return &grpc_health_v1.HealthCheckResponse{Status: grpc_health_v1.HealthCheckResponse_SERVING}, nil
+}
