@@ -16,7 +16,11 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+# The testing page's examples are tests, which tests/kit/test_plugin.py gives to pytest.
+SCRIPTS = [page for page in PAGES if python_blocks(page) and page.name != "testing.md"]
+
+
+@pytest.mark.parametrize("page", SCRIPTS, ids=lambda page: page.name)
 def test_python_examples_run(page, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}

@@ -1,6 +1,7 @@
 """What users install, in environments of its own and away from the checkout."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from sglang_scheduler import SchedulerClient
+from tests.support import user_project
 from tests.support.servers import SMOLLM, spawn
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +25,10 @@ with SchedulerClient(sys.argv[1]) as client:
     result = client.generate("The capital of France is", **options)
 print([(c.index, c.text.split()[0], len(c.logprobs[0].top)) for c in result.completions])
 """
+GO_MODULE = "example.com/sglang-scheduler/bindings/golang"
+GO_IMPORTS = ["context", "errors", "slices", "testing"] + [
+    f"{GO_MODULE}/{package}" for package in ("admin", "scheduler", "schedulertest", "text")
+]
 
 
 def run(*command, **settings):
@@ -120,6 +126,39 @@ def test_the_client_alone_needs_no_torch_and_passes_its_tests(wheel, tmp_path, v
         [programs / "sglang-ref-server", "--model-path", "tiny"], capture_output=True, text=True
     )
     assert server.returncode == 1 and 'pip install ".[server]"' in server.stderr
+    project = user_project.write(tmp_path / "project", user_project.blocks("python")[0])
+    report = user_project.run_pytest(project, python=programs / "python")
+    assert "1 error" in report and 'pip install ".[sim]"' in report
+
+
+@pytest.fixture(scope="module")
+def sim_only(wheel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sim")
+    programs = environment(folder, f"sglang-scheduler[sim] @ {wheel.as_uri()}", "pytest")
+    assert "torch" not in run(UV, "pip", "list", "--python", programs / "python")
+    return programs
+
+
+def test_a_project_with_only_the_sim_extra_runs_the_first_example(sim_only, tmp_path):
+    project = user_project.write(tmp_path, user_project.blocks("python")[0])
+    python = sim_only / "python"
+    assert "1 passed" in user_project.run_pytest(project, python=python)
+    run(UV, "pip", "install", "--quiet", "--python", python, "pytest-xdist")
+    assert "2 passed" in user_project.run_pytest(project, "-n2", "--dist=each", python=python)
+
+
+def test_a_go_project_runs_its_twin_against_that_server(sim_only, tmp_path):
+    example = user_project.blocks("go")[0].replace("Fake(t)", "Start(t)")
+    imports = "".join(f'import "{name}"\n' for name in GO_IMPORTS)
+    (tmp_path / "it_test.go").write_text(f"package service\n{imports}{example}")
+    source = ROOT / "bindings" / "golang"
+    shutil.copy(source / "go.sum", tmp_path)
+    run("go", "mod", "init", "example.com/service", cwd=tmp_path)
+    edits = [f"-require={GO_MODULE}@v0.0.0", f"-replace={GO_MODULE}={source}"]
+    run("go", "mod", "edit", *edits, cwd=tmp_path)
+    env = os.environ | {"SGLANG_REF_SERVER": str(sim_only / "sglang-ref-server")}
+    output = run("go", "test", "-mod=mod", "-vet=off", "-v", cwd=tmp_path, env=env)
+    assert "--- PASS: TestRetriesACutStream" in output
 
 
 @pytest.mark.slow

@@ -11,7 +11,6 @@ import pytest
 if TYPE_CHECKING:
     from .testing import Server
 
-_SERVERS: pytest.StashKey[list[Server]] = pytest.StashKey()
 _MOST_LOG_CHARACTERS = 20_000
 _MOST_CALLS = 20
 _REPORT_TIMEOUT_S = 2.0
@@ -56,7 +55,7 @@ def sglang_server(request: pytest.FixtureRequest, _sglang_shared_server: _Shared
     """A sim worker on a free port, with no rules, no calls and an empty cache."""
     # Cleaned before the test and not after, or a late call of the last one could slip in.
     server = _sglang_shared_server.clean()
-    request.node.stash.setdefault(_SERVERS, []).append(server)
+    _servers_of(request.node).append(server)
     return server
 
 
@@ -67,7 +66,7 @@ def sglang_server_factory(request: pytest.FixtureRequest) -> Iterator[Callable[.
 
     def start(*args: Any, **flags: Any) -> Server:
         server = servers.enter_context(Server(*args, **flags))
-        request.node.stash.setdefault(_SERVERS, []).append(server)
+        _servers_of(request.node).append(server)
         return server
 
     with contextlib.ExitStack() as servers:
@@ -78,8 +77,14 @@ def sglang_server_factory(request: pytest.FixtureRequest) -> Iterator[Callable[.
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     report = (yield).get_result()
     if report.failed:
-        for server in item.stash.get(_SERVERS, []):
+        for server in _servers_of(item):
             report.sections.extend(section for section in _sections(server) if section[1])
+
+
+def _servers_of(item: pytest.Item) -> list[Server]:
+    # Not `item.stash`, for lack of which every run of pytest 6 would fail.
+    servers: list[Server] = vars(item).setdefault("_sglang_servers", [])
+    return servers
 
 
 def _sections(server: Server) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,159 @@
+"""The sim model: start, memory, fixture cost, speed and many workers, beside bare gRPC."""
+
+import argparse
+import asyncio
+import contextlib
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import grpc
+
+from sglang_ref_server.testing import Rule, Server
+from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
+
+STREAMS = 256
+GENERATE = f"/{pb.DESCRIPTOR.services_by_name['SglangScheduler'].full_name}/Generate"
+# The least that a Python server can do: it parses nothing, and sends one message again and again.
+BARE_SERVER = """
+import asyncio, sys, grpc
+
+service, message, count = sys.argv[1], bytes.fromhex(sys.argv[2]), int(sys.argv[3])
+
+async def generate(request, context):
+    for _ in range(count):
+        await context.write(message)
+
+async def main():
+    methods = {"Generate": grpc.unary_stream_rpc_method_handler(generate)}
+    server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(service, methods)])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    print(port, flush=True)
+    await server.wait_for_termination()
+
+asyncio.run(main())
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Bare:
+    address: str
+    pid: int
+
+
+@contextlib.contextmanager
+def bare(tokens: int) -> Iterator[Bare]:
+    chunk = pb.GenerateStreamChunk(token_ids=[97], prompt_tokens=8, completion_tokens=1)
+    message = pb.GenerateResponse(request_id="000-000", chunk=chunk).SerializeToString()
+    arguments = [GENERATE.split("/")[1], message.hex(), str(tokens + 1)]
+    command = [sys.executable, "-c", BARE_SERVER, *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout is not None
+        try:
+            yield Bare(f"127.0.0.1:{int(process.stdout.readline())}", process.pid)
+        finally:
+            process.kill()
+
+
+def resident_mb(pid: int) -> float:
+    return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)])) * 1024 / 1e6
+
+
+def request(request_id: str, tokens: int) -> bytes:
+    return pb.GenerateRequest(
+        request_id=request_id,
+        tokenized=pb.TokenizedInput(input_ids=request_id.encode()),
+        sampling_params=pb.SamplingParams(temperature=1, max_new_tokens=tokens, ignore_eos=True),
+        logprob_start_len=-1,
+        stream=True,
+    ).SerializeToString()
+
+
+async def load(address: str, round_: int, tokens: int) -> tuple[float, float]:
+    """Tokens a second, and the share of a core that this client took. It parses no reply."""
+
+    async def count(payload: bytes) -> int:
+        return sum([1 async for _ in generate(payload)])
+
+    payloads = [request(f"{round_:03}-{stream:03}", tokens) for stream in range(STREAMS)]
+    async with grpc.aio.insecure_channel(address) as channel:
+        await channel.channel_ready()
+        generate = channel.unary_stream(GENERATE)
+        started, busy = time.perf_counter(), time.process_time()
+        counts = await asyncio.gather(*map(count, payloads))
+        seconds, busy = time.perf_counter() - started, time.process_time() - busy
+    if set(counts) != {tokens + 1}:
+        raise SystemExit(f"expected a chunk a token and a complete, got {set(counts)} messages")
+    return STREAMS * tokens / seconds, busy / seconds
+
+
+def start_and_stream(round_: int, tokens: int) -> dict[str, float]:
+    figures = {}
+    for name, start in {"sim": Server, "bare grpc.aio": lambda: bare(tokens)}.items():
+        started = time.perf_counter()
+        with start() as server:
+            figures[f"{name}: seconds to ready"] = time.perf_counter() - started
+            figures[f"{name}: MB resident when ready"] = resident_mb(server.pid)
+            rate, busy = asyncio.run(load(server.address, round_, tokens))
+            figures[f"{name}: tokens/s to {STREAMS} streams"] = rate
+            figures[f"{name}: cores that the load client took"] = busy
+    return figures
+
+
+def fixture_cost(tests: int = 50) -> dict[str, float]:
+    """The fixture's work for a test is `reset`."""
+    resets, wholes = [], []
+    with Server() as server:
+        for _ in range(tests):
+            started = time.perf_counter()
+            server.script(Rule(text="hello there"))
+            server.client().generate("hi")
+            server.journal.wait_for(1)
+            tested = time.perf_counter()
+            server.reset()
+            resets.append(time.perf_counter() - tested)
+            wholes.append(time.perf_counter() - started)
+    return {
+        "fixture: ms a test": 1000 * statistics.median(resets),
+        "fixture: ms with a script, a client and a call": 1000 * statistics.median(wholes),
+    }
+
+
+def many_workers(count: int) -> dict[str, float]:
+    started = time.perf_counter()
+    with Server(workers=count) as server:
+        ready = time.perf_counter()
+        for worker in server.workers:
+            result = worker.client().generate([1, 2, 3], max_new_tokens=8, ignore_eos=True)
+            assert len(result.completions[0].token_ids) == 8
+        return {
+            f"{count} workers: seconds to ready": ready - started,
+            f"{count} workers: seconds for each to answer in turn": time.perf_counter() - ready,
+            f"{count} workers: MB resident after that": resident_mb(server.pid),
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tokens", type=int, default=200, help="of each stream")
+    parser.add_argument("--workers", type=int, default=200)
+    options = parser.parse_args()
+    Server().close()  # Fills the file caches.
+    rounds = [
+        start_and_stream(round_, options.tokens) | fixture_cost() | many_workers(options.workers)
+        for round_ in range(options.rounds)
+    ]
+    print(f"Median (range) of {options.rounds}")
+    for name in rounds[0]:
+        values = [round_[name] for round_ in rounds]
+        low, middle, high = min(values), statistics.median(values), max(values)
+        print(f"{name:52}{middle:10,.2f}  ({low:,.2f} to {high:,.2f})")
+
+
+if __name__ == "__main__":
+    main()

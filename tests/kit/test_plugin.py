@@ -1,0 +1,81 @@
+"""The fixtures, in a user's own run of pytest, and the examples of docs/testing.md."""
+
+import dataclasses
+import re
+
+from sglang_scheduler import Call, Rule
+from tests.support import user_project
+
+UNTIDY_TESTS = """
+import pytest
+from sglang_ref_server.testing import Rule
+from sglang_scheduler import SchedulerClient, ServerError
+
+PROMPT = "long enough to fill some pages of the prefix cache"
+left = {}
+
+def test_leaves_a_mess(sglang_server):
+    left.update(pid=sglang_server.pid, client=sglang_server.client())
+    left["client"].generate(PROMPT, max_new_tokens=1)
+    sglang_server.script(Rule(unhealthy=True), Rule(stall_after_tokens=0))
+    left["own"] = SchedulerClient(sglang_server.address)
+    left["stream"] = left["own"].stream("hi")
+    sglang_server.journal.wait_for(1, "stalled")
+
+def test_finds_the_same_process_clean(sglang_server):
+    assert sglang_server.pid == left["pid"]
+    assert list(sglang_server.journal) == []
+    with left["own"], pytest.raises(ServerError, match="ABORTED"):
+        left["stream"].result()
+    with pytest.raises(ServerError, match="closed"):
+        left["client"].health()
+    client = sglang_server.client()
+    assert client.health()
+    assert client.generate(PROMPT, max_new_tokens=1).usage.cached_tokens == 0
+    sglang_server.kill()
+    with pytest.raises(ServerError, match="UNAVAILABLE"):
+        client.health()
+
+def test_finds_a_new_process(sglang_server):
+    assert sglang_server.pid != left["pid"] and sglang_server.client().health()
+
+def test_fails(sglang_server, sglang_server_factory):
+    sglang_server.client().generate("my " + "prompt", max_new_tokens=1)
+    left["made"] = sglang_server_factory()
+    left["stopped"] = sglang_server_factory()
+    left["stopped"].stop()
+    assert False
+
+def test_the_factory_has_stopped_its_server():
+    assert not left["made"].is_running
+"""
+
+
+def test_each_test_starts_clean_and_a_failure_shows_the_log_and_the_journal(tmp_path):
+    report = user_project.run_pytest(user_project.write(tmp_path, UNTIDY_TESTS))
+    assert "1 failed, 4 passed" in report
+    assert re.search(r"sglang-ref-server log, .*\n.*draining", report)
+    assert re.search(r"sglang-ref-server journal, .*\n1\. Generate .*'my prompt'", report)
+
+
+def test_the_pages_examples_pass(tmp_path):
+    tests = "\n".join(user_project.blocks("python"))
+    report = user_project.run_pytest(user_project.write(tmp_path, tests))
+    assert f"\n{tests.count('def test_')} passed in" in report
+
+
+def test_the_pages_script_file_is_obeyed(sglang_server_factory, tmp_path):
+    (script,) = user_project.blocks("json")
+    (tmp_path / "script.json").write_text(script)
+    client = sglang_server_factory(script=tmp_path / "script.json", enable_admin=False).client()
+    assert client.generate("And the weather?").completions[0].text == "Sunny."
+
+
+def test_the_page_has_every_field_of_a_rule_and_a_call():
+    page = (user_project.DOCS / "testing.md").read_text()
+    fields = dataclasses.fields(Rule) + dataclasses.fields(Call)
+    assert [field.name for field in fields if f"`{field.name}`" not in page] == []
+
+
+def test_both_pages_open_with_the_same_go_example():
+    assert user_project.blocks("go")[0] == user_project.blocks("go", "go-testing.md")[0]
