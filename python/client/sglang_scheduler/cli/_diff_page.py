@@ -31,7 +31,7 @@ small, dt, th, .note { color: var(--dim); font-weight: normal }
 .good { color: var(--good) } .bad { color: var(--bad) }
 section { margin-top: 1rem; padding: .8rem 1rem; border: 1px solid var(--line);
   border-radius: 8px; background: var(--card) }
-dl { display: grid; grid-template-columns: max-content minmax(0, 1fr); gap: .4rem 1rem;
+dl { display: grid; grid-template-columns: minmax(4.5rem, max-content) minmax(0, 1fr); gap: .4rem 1rem;
   margin: 0; align-items: baseline }
 dd { margin: 0 }
 .legend { position: sticky; top: 0; z-index: 2; padding: .5rem 0; background: var(--page) }
@@ -39,15 +39,16 @@ dd { margin: 0 }
 .text, td { font: 13.5px/1.75 ui-monospace, monospace }
 .text { position: relative; white-space: pre-wrap }
 .prompt { max-height: 9em; overflow: auto }
-.token { padding: 2px 0; border-radius: 3px; box-shadow: inset -1px 0 var(--card) }
+.token { padding: 2px 0; border-radius: 3px; box-shadow: inset -1px 0 var(--card);
+  white-space: pre }
 .g0 { background: var(--g0) } .g1 { background: var(--g1) } .g2 { background: var(--g2) }
 .g3 { background: var(--g3) } .g4 { background: var(--g4) }
-.split { padding: 2px 0; border-radius: 3px; box-shadow: inset 0 0 0 2px var(--ink) }
+.split { padding: 2px 4px; border-radius: 3px; box-shadow: inset 0 0 0 2px var(--ink) }
 .token:hover, .token:focus { outline: 2px solid var(--ink) }
 .token:hover::after, .token:focus::after { content: attr(data-details); position: absolute;
   left: 0; z-index: 1; margin-top: 2em; padding: .2rem .6rem; border-radius: 5px;
-  background: var(--ink); color: var(--page); pointer-events: none }
-table { border-collapse: collapse }
+  background: var(--ink); color: var(--page); white-space: pre-wrap; pointer-events: none }
+table { border-collapse: collapse } th { vertical-align: baseline }
 th, td { padding: 0 1.5rem 0 0; text-align: right }
 th:first-child, td:nth-child(2) { text-align: left; white-space: pre-wrap }
 """
@@ -132,7 +133,7 @@ def _tokens(each: Comparison, tokenizer: Tokenizer) -> Iterator[str]:
         inside = markup.rstrip("\n")
         yield (
             f'<span class="token g{level}{mark}" tabindex="0" data-details="{_escape(details)}">'
-            f"{inside}</span>{markup[len(inside) :]}"
+            f"{inside}</span>{markup[len(inside) :] or '<wbr>'}"
         )
 
 

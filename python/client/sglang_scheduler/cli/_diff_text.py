@@ -25,9 +25,11 @@ def gaps(comparison: Comparison) -> str:
 
 
 def totals(report: Report) -> str:
-    counts = ", ".join(f"{count} {verdict}" for verdict, count in report.counts.items() if count)
+    counts = ", ".join(f"{verdict}: {count}" for verdict, count in report.counts.items() if count)
+    differing = sum(each.differs for each in report.comparisons)
     return (
-        f"{counts}. Max gap {report.max_gap:.2g}, mean {mean_gap(report.comparisons):.2g}, over "
+        f"{differing} of {len(report.comparisons)} prompts differ ({counts}). "
+        f"Max gap {report.max_gap:.2g}, mean {mean_gap(report.comparisons):.2g}, over "
         f"{report.token_count} tokens; the tolerance is {report.tolerance:g}."
     )
 

@@ -228,8 +228,7 @@ def _publish(report: Report, tokenizer: Tokenizer, page: Path | None, as_json: b
     if as_json:
         print_json(_diff_text.to_dict(report))
     else:
-        outcome = click.style("Different" if report.differs else "Same", bold=True)
-        click.echo(f"{outcome}: {_diff_text.totals(report)}")
+        click.secho(_diff_text.totals(report), bold=True)
     if page:
         # Bytes, since the policy holds a hash of the style as it is here.
         page.write_bytes(_diff_page.render(report, tokenizer).encode())
