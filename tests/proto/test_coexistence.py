@@ -10,6 +10,7 @@ OURS = """
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as ours
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2_grpc as ours_grpc
 
+import sglang_scheduler.proto.admin.admin_pb2_grpc
 import sglang_scheduler.proto.handoff.handoff_pb2_grpc
 import sglang_scheduler.proto.sglang_0_5_3rc2.sglang_scheduler_pb2_grpc
 import sglang_scheduler.proto.sglang_0_5_6.sglang_scheduler_pb2_grpc

@@ -19,7 +19,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as upstream_scheduler
 from smg_grpc_proto.generated import vllm_engine_pb2 as upstream_vllm
 
 PROTO = Path(__file__).parents[2] / "proto"
-SCHEMAS = ["sglang", "sglang_smg", "sglang_0_5_6", "sglang_0_5_3rc2", "vllm", "handoff"]
+SCHEMAS = ["sglang", "sglang_smg", "sglang_0_5_6", "sglang_0_5_3rc2", "vllm", "handoff", "admin"]
 
 # What sglang 0.5.6 had and upstream has since dropped.
 RESTORED = {
@@ -122,7 +122,7 @@ def test_the_stubs_differ_from_the_schema_only_by_their_prefix(schema):
     assert {fact.replace(prefix, "") for fact in stubs} == facts(ours)
 
 
-@pytest.mark.parametrize("schema", ["sglang", "vllm", "handoff"])
+@pytest.mark.parametrize("schema", ["sglang", "vllm", "handoff", "admin"])
 def test_every_declaration_has_a_comment(schema):
     member = re.compile(r"\s*(?!//).*\b\w+ = \d+;")
     block = re.compile(r"\s*(message|enum|service|rpc|oneof) ")
