@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from sglang_scheduler.cli import batch, bench, chat, diff, embed, generate, info
+from sglang_scheduler.cli import batch, bench, chat, check, diff, embed, generate, info
 
 
 @click.group(
@@ -16,6 +16,7 @@ from sglang_scheduler.cli import batch, bench, chat, diff, embed, generate, info
         embed.embed,
         batch.batch,
         bench.bench,
+        check.check,
         diff.diff,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},

@@ -1,0 +1,1 @@
+"""What `sglang-scheduler check` runs. docs/conformance.md is its manual."""

@@ -1,0 +1,87 @@
+"""Embed, in either layout of its reply."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from sglang_scheduler._conformance.calls import Call
+from sglang_scheduler._conformance.target import Target, fresh_prompt
+from sglang_scheduler._conformance.verdicts import Skipped, close, equal, expect
+from sglang_scheduler._conformance.wires import PROMPT
+
+
+def _start(target: Target, ids: Sequence[int]) -> Call:
+    if target.generates:
+        raise Skipped("the model does not embed")
+    return target.embed(ids)
+
+
+def _layouts(call: Call) -> list[Any]:
+    reply = call.only_reply()
+    layouts = [reply, getattr(reply, "complete", None)]
+    filled = [each for each in layouts if getattr(each, "embedding", None)]
+    expect(filled, "the embedding", "some values", [])
+    return filled
+
+
+def _vector(target: Target, ids: Sequence[int]) -> list[float]:
+    return list(_layouts(_start(target, ids))[0].embedding)
+
+
+def _same(what: str, actual: Sequence[float], expected: Sequence[float], target: Target) -> None:
+    equal(f"{what}: the length", len(actual), len(expected))
+    # The tolerance is for logprobs. A vector's relative error is several times smaller.
+    bound = target.tolerance / 4 * max(math.hypot(*expected), 1)
+    close(f"{what}: the distance", math.dist(actual, expected), 0, bound)
+
+
+def check_length_is_embedding_dim(target: Target) -> None:
+    for layout in _layouts(_start(target, PROMPT)):
+        equal("embedding_dim", layout.embedding_dim, len(layout.embedding))
+
+
+def check_counts_the_prompt(target: Target) -> None:
+    for layout in _layouts(_start(target, PROMPT)):
+        equal("prompt_tokens", layout.prompt_tokens, len(PROMPT))
+
+
+def check_values_are_finite(target: Target) -> None:
+    vector = _vector(target, PROMPT)
+    expect(
+        all(map(math.isfinite, vector)) and any(vector), "the values", "finite, not all 0", vector
+    )
+
+
+def check_layouts_agree(target: Target) -> None:
+    layouts = _layouts(_start(target, PROMPT))
+    if len(layouts) < 2:
+        raise Skipped("the server fills one layout")
+    equal("the nested vector", list(layouts[1].embedding), list(layouts[0].embedding))
+
+
+def check_reads_the_whole_input(target: Target) -> None:
+    vector = _vector(target, PROMPT)
+    for which, ids in (("first", [65, *PROMPT[1:]]), ("last", [*PROMPT[:-1], 65])):
+        other = _vector(target, ids)
+        expect(other != vector, f"the vector with another {which} token", "a different one", other)
+
+
+def check_is_batch_invariant(target: Target) -> None:
+    target.need_room(50)
+    alone = _vector(target, PROMPT)
+    others = [_start(target, fresh_prompt(50)) for _ in range(3)]
+    _same("beside longer inputs", _vector(target, PROMPT), alone, target)
+    for call in others:
+        call.succeeded()
+
+
+def check_empty_input_is_refused(target: Target) -> None:
+    target.need_risk()
+    call = _start(target, [])
+    expect(call.is_refused(), "the answer to no tokens", "a refusal", call.outline())
+
+
+def check_long_input_is_refused(target: Target) -> None:
+    target.need_risk()
+    call = _start(target, target.overlong_prompt())
+    expect(call.is_refused(), "the answer to an overlong input", "a refusal", call.outline())

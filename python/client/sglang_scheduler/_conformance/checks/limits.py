@@ -1,0 +1,57 @@
+"""The token limit and the context's end."""
+
+from sglang_scheduler._conformance.calls import expect_refusal
+from sglang_scheduler._conformance.target import Target, fresh_prompt
+from sglang_scheduler._conformance.verdicts import Skipped, equal, expect
+from sglang_scheduler._conformance.wires import Ask
+
+
+def _fill_the_context(target: Target, tokens: int | None) -> None:
+    limit = target.input_limit
+    if limit > target.settings.max_prompt_tokens:
+        raise Skipped(f"it needs --max-prompt-tokens {limit}")
+    prompt = fresh_prompt(limit - 4)
+    sample = target.sample(prompt=prompt, tokens=tokens)
+    equal("the ending", sample.ending, ("length", None))
+    # vLLM's limit is the context, and SGLang's keeps up to five tokens in reserve.
+    most, total = limit if target.wire.is_vllm else limit + 5, len(prompt) + len(sample.ids)
+    expect(limit <= total <= most, "prompt plus output", f"{limit} to {most} tokens", total)
+
+
+def check_max_new_tokens(target: Target) -> None:
+    for tokens in (1, 7):
+        equal("the count of tokens", len(target.sample(tokens=tokens).ids), tokens)
+
+
+def check_reason_is_length(target: Target) -> None:
+    for stream in (False, True):
+        equal("the ending", target.sample(stream=stream).ending, ("length", None))
+
+
+def check_zero_is_not_unset(target: Target) -> None:
+    if target.wire.is_vllm:
+        expect_refusal(target.start(Ask(tokens=0)), "max_tokens 0")
+    else:
+        sample = target.sample(tokens=0)
+        equal("the ids and the ending", (sample.ids, sample.ending), ([], ("length", None)))
+
+
+def check_output_ends_with_the_context(target: Target) -> None:
+    _fill_the_context(target, 64)
+
+
+def check_unset_runs_to_the_context(target: Target) -> None:
+    _fill_the_context(target, None)
+
+
+def check_long_prompt_is_refused(target: Target) -> None:
+    prompt = target.overlong_prompt()
+    for stream in (False, True):
+        call = target.start(Ask(prompt=prompt, stream=stream))
+        expect_refusal(call, f"{len(prompt)} prompt tokens, stream={stream}")
+
+
+def check_refusal_gives_the_length(target: Target) -> None:
+    prompt = target.overlong_prompt()
+    error = target.start(Ask(prompt=prompt)).error()
+    expect(str(len(prompt)) in (error or ""), "the error", f"one that says {len(prompt)}", error)

@@ -1,0 +1,62 @@
+"""The grammar of a Generate reply."""
+
+import itertools
+
+from sglang_scheduler._conformance.calls import Call
+from sglang_scheduler._conformance.samples import (
+    same_greedy,
+)
+from sglang_scheduler._conformance.target import FORCE, Target
+from sglang_scheduler._conformance.verdicts import Skipped, equal
+from sglang_scheduler._conformance.wires import PROMPT, Ask
+
+
+def _kinds(call: Call) -> list[str | None]:
+    return [reply.WhichOneof("response") for reply in call.succeeded()]
+
+
+def check_ends_with_one_complete(target: Target) -> None:
+    kinds = _kinds(target.finish(Ask(stream=True)))
+    equal("the messages", kinds, ["chunk"] * (len(kinds) - 1) + ["complete"])
+
+
+def check_no_chunks_unless_asked(target: Target) -> None:
+    equal("the messages", _kinds(target.finish(Ask())), ["complete"])
+
+
+def check_request_id_is_echoed(target: Target) -> None:
+    if target.wire.is_vllm:
+        raise Skipped("the vllm protocol's replies have no request_id")
+    ask = Ask(stream=True, n=2)
+    echoed = {reply.request_id for reply in target.finish(ask).succeeded()}
+    equal("request_id", echoed, {ask.request_id})
+
+
+def check_chunks_are_incremental(target: Target) -> None:
+    sample = target.sample(stream=True, tokens=6, bias={PROMPT[0]: FORCE})
+    equal("the joined ids", sample.ids, [PROMPT[0]] * 6)
+
+
+def check_every_token_is_in_a_chunk(target: Target) -> None:
+    chunks = target.sample(stream=True, tokens=5).chunks
+    equal("the count of ids in chunks", sum(len(chunk.token_ids) for chunk in chunks), 5)
+
+
+def check_complete_holds_the_whole_sample(target: Target) -> None:
+    sample = target.sample(stream=True, tokens=5, top=0)
+    equal("output_ids", list(sample.complete.output_ids), sample.ids)
+    equal("its logprobs", list(sample.complete.output_logprobs.token_logprobs), sample.logprobs)
+
+
+def check_interval_loses_nothing(target: Target) -> None:
+    expected = target.sample(tokens=8, top=5)
+    actual = target.sample(tokens=8, top=0, stream=True, sampling={"stream_interval": 3})
+    same_greedy("stream_interval 3", actual, expected, target.tolerance)
+
+
+def check_options_combine(target: Target) -> None:
+    expected = target.sample(top=5)
+    for stream, n, top in itertools.product((False, True), (1, 3), (None, 0)):
+        for sample in target.samples(Ask(stream=stream, n=n, top=top)):
+            what = f"stream={stream}, n={n}, logprobs={top is not None}"
+            same_greedy(what, sample, expected, target.tolerance)

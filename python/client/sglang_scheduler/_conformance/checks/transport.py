@@ -1,0 +1,50 @@
+"""The connection itself."""
+
+import threading
+from types import SimpleNamespace
+
+import grpc
+
+from sglang_scheduler._conformance.target import Target
+from sglang_scheduler._conformance.verdicts import Skipped, expect
+from sglang_scheduler._conformance.wires import Ask
+
+_PINGS = 5  # gRPC hangs up at the third ping that comes too soon.
+
+
+def check_large_request_is_read(target: Target) -> None:
+    """gRPC's default limit of 4 MiB is too small for images and long prompts."""
+    request = target.wire.generate(Ask(tokens=1))
+    request.tokenized.original_text = "x" * (5 << 20)
+    target.need_generation()
+    target.call("Generate", request, target.wire.pb.GenerateResponse).succeeded()
+
+
+def check_keepalive_pings_are_allowed(target: Target) -> None:
+    if not target.settings.slow:
+        raise Skipped("it needs --slow")
+    interval_s = target.settings.ping_interval_s
+    options = (
+        ("grpc.keepalive_time_ms", round(interval_s * 1000)),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+    )
+    # In place of the grpc module, so that the endpoint's address and TLS get these options.
+    pinging = SimpleNamespace(
+        insecure_channel=lambda address, _: grpc.insecure_channel(address, options),
+        secure_channel=lambda address, tls, _: grpc.secure_channel(address, tls, options),
+    )
+    ready, dropped = threading.Event(), threading.Event()
+
+    def watch(state: grpc.ChannelConnectivity) -> None:
+        if state is grpc.ChannelConnectivity.READY:
+            ready.set()
+        elif ready.is_set():
+            dropped.set()
+
+    with target.endpoint.open(pinging) as channel:
+        channel.subscribe(watch, try_to_connect=True)
+        connected = ready.wait(target.settings.timeout_s)
+        is_kept = connected and not dropped.wait(_PINGS * interval_s)
+        channel.unsubscribe(watch)
+    expect(is_kept, f"a quiet connection, pinged every {interval_s:g} s", "open", "closed")

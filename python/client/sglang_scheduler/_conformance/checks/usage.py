@@ -1,0 +1,34 @@
+"""Token counts."""
+
+import itertools
+
+from sglang_scheduler._conformance.target import FORCE, Target
+from sglang_scheduler._conformance.verdicts import equal
+from sglang_scheduler._conformance.wires import PROMPT, Ask
+
+
+def check_prompt_tokens_in_every_message(target: Target) -> None:
+    for stream in (False, True):
+        for sample in target.samples(Ask(n=3, stream=stream)):
+            for body in (*sample.chunks, sample.complete):
+                equal("prompt_tokens", body.prompt_tokens, len(PROMPT))
+
+
+def check_completion_tokens_are_per_sample(target: Target) -> None:
+    counts = [sample.complete.completion_tokens for sample in target.samples(Ask(n=3))]
+    equal("completion_tokens", counts, [4, 4, 4])
+
+
+def check_chunks_count_their_tokens(target: Target) -> None:
+    for sample in target.samples(Ask(n=3, stream=True)):
+        sizes = [len(chunk.token_ids) for chunk in sample.chunks]
+        expected = sizes if target.wire.is_vllm else list(itertools.accumulate(sizes))
+        equal("completion_tokens", [chunk.completion_tokens for chunk in sample.chunks], expected)
+
+
+def check_streamed_complete_has_the_total(target: Target) -> None:
+    equal("completion_tokens", target.sample(stream=True, tokens=5).complete.completion_tokens, 5)
+
+
+def check_output_leaves_out_the_prompt(target: Target) -> None:
+    equal("output_ids", target.sample(tokens=3, bias={PROMPT[2]: FORCE}).ids, [PROMPT[2]] * 3)

@@ -1,0 +1,145 @@
+"""`check`: does a server keep the protocol's promises?"""
+
+import contextlib
+import io
+import math
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from sglang_scheduler._transport import Endpoint
+from sglang_scheduler._wire import revisions
+from sglang_scheduler.cli._input import numbered_lines
+from sglang_scheduler.cli._server import Server, with_server
+from sglang_scheduler.cli._terminal import one_line, safe
+
+if TYPE_CHECKING:
+    from sglang_scheduler._conformance.runner import Result
+
+_MARKS = {
+    "passed": ("pass ", "green"),
+    "failed": ("FAIL ", "red"),
+    "skipped": ("skip ", "yellow"),
+    "known": ("known", "yellow"),
+}
+
+
+def _finite(_: click.Context, __: click.Parameter, value: float) -> float:
+    if not math.isfinite(value):
+        raise click.BadParameter(f"it must be finite, got {value}")
+    return value
+
+
+@click.command()
+@click.option("--only", multiple=True, metavar="PATTERN", help="A name, topic or glob to run.")
+@click.option("--skip", multiple=True, metavar="PATTERN", help="One to leave out.")
+@click.option("--list", "only_list", is_flag=True, help="Print the names, and call no server.")
+@click.option(
+    "--known-failures",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A file of checks that must fail, one a line.",
+)
+@click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Write JUnit XML.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(min=0),
+    default=0.25,
+    callback=_finite,
+    help="How far two logprobs of one token may differ. The default suits bfloat16.",
+)
+@click.option(
+    "--timeout",
+    "timeout_s",
+    type=click.FloatRange(min=0, max=86_400, min_open=True),
+    default=60.0,
+    callback=_finite,
+    help="Seconds for each call.",
+)
+@click.option(
+    "--max-prompt-tokens",
+    type=click.IntRange(min=0),
+    default=2048,
+    help="Fill the context only if it is no longer than this.",
+)
+@click.option("--flush-cache", is_flag=True, help="Allow checks that empty the prefix cache.")
+@click.option("--risky", is_flag=True, help="Send bad input even to engines that it may crash.")
+@click.option("--slow", is_flag=True, help="Also check keepalive pings, which takes 50 s.")
+@with_server
+def check(
+    server: Server,
+    only: tuple[str, ...],
+    skip: tuple[str, ...],
+    only_list: bool,
+    known_failures: Path | None,
+    junit: Path | None,
+    **settings: Any,
+) -> None:
+    """Run the conformance checks. The exit status is 1 if any fails."""
+    # Imported here, so that the other commands start without them.
+    from sglang_scheduler._conformance import runner
+    from sglang_scheduler._conformance.junit import junit_xml
+    from sglang_scheduler._conformance.target import Settings, Target
+
+    checks = runner.all_checks()
+    try:
+        known = _read_names(known_failures, {c.name for c in checks}) if known_failures else set()
+        checks = runner.select(checks, only, skip)
+    except ValueError as error:
+        raise click.UsageError(one_line(error)) from error
+    if only_list:
+        click.echo("\n".join(each.name for each in checks))
+        return
+    if junit:
+        junit.parent.mkdir(parents=True, exist_ok=True)
+        junit.write_bytes(b"")  # A bad path fails now, and no older report outlives a failed run.
+
+    chosen, results = Settings(**settings), []
+    endpoint = Endpoint(server.target, server.settings["tls"], server.settings["metadata"], 0)
+    with server.connect() as client:
+        protocol = client.protocol(timeout_s=chosen.timeout_s)
+        target = Target(
+            endpoint,
+            revisions.named(protocol),
+            chosen,
+            lambda: client.tokenizer(timeout_s=chosen.timeout_s),
+        )
+        with contextlib.closing(target):
+            target.reach()
+            for each in checks:
+                results.append(runner.run(each, target, known))
+                _show(results[-1])
+    if junit:
+        junit.write_bytes(junit_xml(results, protocol))
+    counts = Counter(result.outcome for result in results)
+    click.echo(
+        f"\n{counts['passed']} passed, {counts['failed']} failed, {counts['known']} known to fail, "
+        f"{counts['skipped']} skipped in {sum(each.duration_s for each in results):.1f} s "
+        f"(protocol {protocol})"
+    )
+    if counts["failed"]:
+        raise SystemExit(1)
+
+
+def _read_names(path: Path, names: Collection[str]) -> set[str]:
+    found, unknown = set(), []
+    for number, line in numbered_lines(io.BytesIO(path.read_bytes())):  # It may be a pipe.
+        if (name := line.partition("#")[0].strip()) in names:
+            found.add(name)
+        elif name:
+            unknown.append(f"line {number}: no check is named {name[:80]!r}")
+    if unknown:
+        raise ValueError(f"{path}, {'; '.join(unknown[:10])}. --list shows the names")
+    return found
+
+
+def _show(result: "Result") -> None:
+    mark, colour = _MARKS[result.outcome]
+    line = f"{click.style(mark, fg=colour)} {result.name}"
+    if result.outcome == "skipped":
+        line += f": {one_line(result.message)}"
+    elif result.outcome == "failed":
+        line += "".join(f"\n      {safe(each)}" for each in result.message.split("\n"))
+    click.echo(line)
