@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from sglang_ref_server.assemble import assemble
+from sglang_ref_server.assemble import Assembler
 from sglang_ref_server.config import ServerConfig, StartupError
 from tests.support.answers import ask
 from tests.support.checkpoints import ABSENT, edit_json
@@ -23,7 +23,8 @@ UP = "model.layers.1.mlp.up_proj.weight"
 
 
 def load(model_path, **flags):
-    return assemble(ServerConfig(model_path=str(model_path), **{"device": "cpu", **flags}))[1]
+    config = ServerConfig(model_path=str(model_path), **{"device": "cpu", **flags})
+    return Assembler(config).build(config)[1]
 
 
 def refusal(model_path, **flags):

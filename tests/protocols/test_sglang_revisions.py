@@ -71,7 +71,7 @@ def test_old_errors_are_messages(of, name):
         assert reply.error.http_status_code == "500"
         assert next(iter(fields)) in reply.error.message
     stuck = {"regex": "a", "logit_bias": {str(A): -float("inf")}}
-    late = {"return_logprob": True, "logprob_start_len": 99}
+    late = {"return_logprob": True, "logprob_start_len": len(PROMPT)}
     for fields in ({"prompt": [A] * 300}, {"regex": "("}, late, stuck):
         found = completes(of(name).generate(n=2, stream=True, **fields))
         assert [(each.index, each.finish_reason) for each in found] == [(0, "abort"), (1, "abort")]
@@ -152,7 +152,7 @@ def test_reflection_shows_the_revision_and_other_rpcs_are_missing(of, name, rpcs
 def test_information_has_upstreams_gaps(of, name):
     pb, stub = of(name).pb, of(name).stub
     model = stub.GetModelInfo(pb.GetModelInfoRequest())
-    assert (model.vocab_size, model.eos_token_ids, model.max_req_input_len) == (128256, [], 255)
+    assert (model.vocab_size, model.eos_token_ids, model.max_req_input_len) == (128256, [], 256)
     assert "extensions" not in stub.GetServerInfo(pb.GetServerInfoRequest()).scheduler_info
     assert stub.Abort(pb.AbortRequest(request_id="unknown")).success
     if name == SMG:

@@ -26,9 +26,9 @@ def serve(model_path="tiny", **flags):
 
     async def main():
         try:
-            async with app.serving(config) as server:
+            async with app.serving(config) as (server,):
                 started.set_result((server, asyncio.get_running_loop()))
-                await server.worker.stopping.wait()
+                await server.site.worker.stopping.wait()
         except BaseException as error:
             if started.done():
                 raise
@@ -41,17 +41,18 @@ def serve(model_path="tiny", **flags):
     thread = threading.Thread(target=asyncio.run, args=(main(),), daemon=True)
     thread.start()
     server, loop = started.result()
+    site = server.site
     try:
         yield SimpleNamespace(
             address=server.address,
-            deployment=server.deployment,
-            worker=server.worker,
+            deployment=site.deployment,
+            worker=site.worker,
             metrics_port=server.metrics_port,
-            bootstrap_port=server.bootstrap_port,
-            begin_drain=lambda: soon(server.worker.stopping.set),
+            bootstrap_port=site.handoff.port,
+            begin_drain=lambda: soon(site.worker.stopping.set),
         )
     finally:
-        soon(lambda: (server.worker.stopping.set(), server.worker.abort_all()))
+        soon(lambda: (site.worker.stopping.set(), site.cut_drain_short()))
         thread.join()
 
 

@@ -2,70 +2,94 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import gc
 import json
 import logging
+import os
 import re
 import signal
-from collections.abc import AsyncIterator
+import threading
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
-from .assemble import assemble
+from .assemble import Assembler
 from .config import ServerConfig, StartupError
-from .deployment import Deployment
+from .rpc import limits
 from .rpc.handoff import Handoff
 from .rpc.listener import Listener, check_port
-from .rpc.protocols import service_for
+from .rpc.protocols import services_for
 from .rpc.site import Site
+from .rpc.stage import Stage
 from .rpc.worker import Worker
 
 _log = logging.getLogger(__name__)
 _DRAIN_TIMEOUT_S = 30.0
+_PORTS = ("port", "metrics_port", "disaggregation_bootstrap_port")
 
 
 @dataclass(frozen=True, slots=True)
 class Server:
     address: str
-    deployment: Deployment
-    worker: Worker
+    site: Site
     metrics_port: int | None
-    bootstrap_port: int | None
 
 
 @contextlib.asynccontextmanager
-async def serving(config: ServerConfig) -> AsyncIterator[Server]:
+async def serving(config: ServerConfig) -> AsyncIterator[list[Server]]:
     """Serve inside the block. Leaving it lets open requests finish first."""
-    is_prefill = config.disaggregation_mode == "prefill"
-    for port in (config.port, *[config.disaggregation_bootstrap_port] * is_prefill):
-        check_port(config.host, port)  # Before the slow part.
-    engine, deployment = assemble(config)
-    worker = Worker(
-        engine, config.random_seed, config.max_queued_requests + config.max_running_requests
-    )
-    listeners: list[Listener] = []
-    metrics = None
+    configs = [_for_worker(config, number) for number in range(config.workers)]
+    for each in configs:  # Before the slow part.
+        check_port(each.host, each.port)
+        if each.disaggregation_mode == "prefill":
+            check_port(each.host, each.disaggregation_bootstrap_port)
+    assembler = Assembler(config)
+    closers = [contextlib.AsyncExitStack() for _ in configs]
     try:
-        handoff = Handoff(worker, deployment)
-        listeners.append(listener := Listener(config.host, config.port))
-        if is_prefill:
-            listeners.append(Listener(config.host, config.disaggregation_bootstrap_port))
-            handoff.port = listeners[-1].port
-            await listeners[-1].start(handoff.rooms.service())
-        if config.enable_metrics:
-            from .rpc.metrics import Metrics
-
-            worker.observer = metrics = Metrics(worker, deployment)
-        await listener.start(service_for(Site(worker, deployment, handoff, listener.port)))
-        ports = metrics.port if metrics else None, handoff.port
-        yield Server(listener.address, deployment, worker, *ports)
+        yield [await _start(assembler, *pair) for pair in zip(configs, closers, strict=True)]
     finally:
-        for listener in listeners:
-            await listener.stop_serving()
-        await worker.drain(_DRAIN_TIMEOUT_S)
-        for listener in listeners:
-            await listener.close()
-        if metrics:
-            await asyncio.to_thread(metrics.close)
+        await asyncio.gather(*(closer.aclose() for closer in closers))
+
+
+def _for_worker(config: ServerConfig, number: int) -> ServerConfig:
+    ports = {name: getattr(config, name) + number for name in _PORTS if getattr(config, name)}
+    if max(ports.values(), default=0) > 65535:
+        raise StartupError(f"--workers {config.workers} would need a port above 65535")
+    return dataclasses.replace(config, **ports)
+
+
+async def _start(
+    assembler: Assembler, config: ServerConfig, closer: contextlib.AsyncExitStack
+) -> Server:
+    engine, deployment = assembler.build(config)
+    listeners = [listener := Listener(config.host, config.port)]
+    if config.disaggregation_mode == "prefill":
+        listeners.append(Listener(config.host, config.disaggregation_bootstrap_port))
+    for each in listeners:
+        closer.push_async_callback(each.close)
+    waiting_room = config.max_queued_requests + config.max_running_requests
+    worker = Worker(engine, config.random_seed, waiting_room)
+    closer.push_async_callback(worker.stop)
+    handoff = Handoff(worker, deployment, listeners[1].port if listeners[1:] else None)
+    site = Site(worker, deployment, handoff, Stage(deployment, listener), listener.port)
+    if config.script:
+        from .script_file import read_script
+
+        read_script(config.script, limits.SCRIPT_BYTES, site.stage.script.add)
+    metrics = None
+    if config.enable_metrics:
+        from .rpc.metrics import Metrics
+
+        worker.observer = metrics = Metrics(worker, deployment)
+        closer.push_async_callback(asyncio.to_thread, metrics.close)
+    closer.push_async_callback(site.drain, _DRAIN_TIMEOUT_S)
+    for each, services in zip(
+        listeners, (services_for(site), [handoff.rooms.service()]), strict=False
+    ):
+        await each.start(services)
+        closer.push_async_callback(each.stop_serving)
+    await site.stage.follow(site.stage.script)
+    return Server(listener.address, site, metrics.port if metrics else None)
 
 
 def run(config: ServerConfig) -> None:
@@ -78,28 +102,45 @@ def run(config: ServerConfig) -> None:
 
 
 async def _run(config: ServerConfig) -> None:
-    async with serving(config) as server:
+    async with serving(config) as servers:
         gc.freeze()  # Or each full collection would stall all streams to walk torch's objects.
         gc.enable()
-        worker = server.worker
-
-        def on_signal() -> None:
-            if worker.stopping.is_set():
-                worker.abort_all()
-            else:
-                _log.info("draining %d requests; signal again to abort them", worker.open_requests)
-                worker.stopping.set()
-
+        sites, loop = [server.site for server in servers], asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, on_signal)
-        print(_ready_line(server), flush=True)
-        await worker.stopping.wait()
-    if worker.crashed:
+            loop.add_signal_handler(number, _stop, sites)
+        if config.stop_on_stdin_close:
+            _when_stdin_closes(lambda: loop.call_soon_threadsafe(_stop, sites, True))
+        print("\n".join(map(_ready_line, servers)), flush=True)
+        stops = [asyncio.create_task(site.worker.stopping.wait()) for site in sites]
+        await asyncio.wait(stops, return_when=asyncio.FIRST_COMPLETED)
+    if any(site.worker.crashed for site in sites):
         raise StartupError("the engine crashed; the log above says why")
 
 
+def _stop(sites: Sequence[Site], at_once: bool = False) -> None:
+    at_once = at_once or sites[0].worker.stopping.is_set()
+    if not at_once:
+        count = sum(site.worker.open_requests for site in sites)
+        _log.info("draining %d requests; signal again to abort them", count)
+    for site in sites:
+        site.worker.stopping.set()
+        if at_once:
+            site.cut_drain_short()
+
+
+def _when_stdin_closes(action: Callable[[], object]) -> None:
+    def watch() -> None:
+        with contextlib.suppress(OSError):
+            while os.read(0, 4096):
+                pass
+        with contextlib.suppress(RuntimeError):  # The loop has ended already.
+            action()
+
+    threading.Thread(target=watch, name="stdin", daemon=True).start()
+
+
 def _ready_line(server: Server) -> str:
-    deployment = server.deployment
+    deployment = server.site.deployment
     facts = {
         "model": deployment.served_model_name,
         **deployment.backend,
@@ -108,7 +149,7 @@ def _ready_line(server: Server) -> str:
     }
     if deployment.config.protocol != "sglang":
         facts["protocol"] = deployment.config.protocol
-    ports = {"metrics_port": server.metrics_port, "bootstrap_port": server.bootstrap_port}
+    ports = {"metrics_port": server.metrics_port, "bootstrap_port": server.site.handoff.port}
     facts |= {name: str(port) for name, port in ports.items() if port is not None}
     pairs = (
         f"{key}={value if re.fullmatch(r'[A-Za-z0-9_./:@+-]+', value) else json.dumps(value)}"

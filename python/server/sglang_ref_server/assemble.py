@@ -1,8 +1,9 @@
 """From the operator's choices to an engine. The only place that picks a backend."""
 
 import hashlib
+import importlib.util
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -12,62 +13,87 @@ from sglang_scheduler.text import Tokenizer
 from . import checkpoint, tiny
 from .adapters import Adapters, Slot
 from .card import read_card
-from .config import ServerConfig, StartupError
+from .config import SIM, ServerConfig, StartupError
 from .deployment import Deployment
 from .engine.load import Limits
 from .engine.loop import Engine
 from .engine.scheduler import Scheduler
 from .features import Features, InputError
 from .grammar import Compiler
+from .loaded import LoadedModel
 from .processors import import_processors
 
+_Prepared = tuple[Path, Callable[[], LoadedModel]]  # The model's folder, and how to load it.
 
-def assemble(config: ServerConfig) -> tuple[Engine, Deployment]:
-    """Load the model, and return an engine that is not started yet."""
-    from .model.build import judge
-    from .model.profiler import ProfiledRunner
 
-    allowed_paths = tuple(map(_allowed_folder, config.allowed_path))
-    processors = import_processors(config.logit_processor)
-    model_name = _expand(config.model_path)
-    config_folder = checkpoint.find_config(model_name)
-    load = judge(config_folder, config, partial(checkpoint.fetch_member, model_name, config_folder))
-    folder = checkpoint.find_model(model_name)
-    tokenizer, tokenizer_folder, tokenizer_path = None, None, ""
-    try:
-        tokenizer, tokenizer_folder, tokenizer_path = _find_tokenizer(config, model_name)
-    except StartupError:  # Even without using one, the server hands it out if it can.
-        if config.tokenizer_path or not config.skip_tokenizer_init:
-            raise
+class Assembler:
+    """Finds once what a process's workers share: files, the tokenizer and compiled grammars."""
 
-    model = load(folder, tokenizer_folder or folder)
-    if config.is_disaggregated and not model.features.generates:
-        raise StartupError("--disaggregation-mode needs a model that generates")
-    runner = ProfiledRunner(model.runner)
-    card = read_card(folder, tokenizer, model.features.vocab_size)
-    tokenizer = None if config.skip_tokenizer_init else tokenizer
-    deployment = Deployment(
-        config=config,
-        card=card,
-        features=model.features,
-        capacity=runner.capacity,
-        context_length=model.context_length,
-        tokenizer_folder=tokenizer_folder,
-        tokenizer_path=tokenizer_path,
-        backend=model.facts,
-        tokenizer=tokenizer,
-        kv_identity=_kv_identity(folder, model.facts) if config.is_disaggregated else "",
-        grammars=Compiler(tokenizer, card.vocab_size, card.eos_token_ids) if tokenizer else None,
-        adapters=_first_adapters(config, model.features),
-        processors=processors,
-        profiler=runner,
-        allowed_paths=allowed_paths,
-    )
-    scheduler = Scheduler(runner.capacity, _limits(deployment), tokenizer)
-    return Engine(scheduler, runner), deployment
+    def __init__(self, config: ServerConfig) -> None:
+        self._allowed_paths = tuple(map(_allowed_folder, config.allowed_path))
+        self._processors = import_processors(config.logit_processor)
+        self._tokenizer: Tokenizer | None = None
+        self._tokenizer_folder: Path | None = None
+        self._tokenizer_path = ""
+        self._grammars: Compiler | None = None
+        prepare = self._prepare_sim if config.model_path == SIM else self._prepare_torch
+        self._folder, self._load = prepare(config, _expand(config.model_path))
+
+    def build(self, config: ServerConfig) -> tuple[Engine, Deployment]:
+        """Load the model, and return an engine that is not started yet."""
+        model, tokenizer = self._load(), self._tokenizer
+        if config.is_disaggregated and not model.features.generates:
+            raise StartupError("--disaggregation-mode needs a model that generates")
+        card = read_card(self._folder, tokenizer, model.features.vocab_size)
+        if tokenizer and not self._grammars:
+            self._grammars = Compiler(tokenizer, card.vocab_size, card.eos_token_ids)
+        deployment = Deployment(
+            config=config,
+            card=card,
+            features=model.features,
+            capacity=model.runner.capacity,
+            context_length=model.context_length,
+            tokenizer_folder=self._tokenizer_folder,
+            tokenizer_path=self._tokenizer_path,
+            backend=model.facts,
+            tokenizer=tokenizer,
+            kv_identity=_kv_identity(self._folder, model.facts) if config.is_disaggregated else "",
+            grammars=self._grammars,
+            adapters=_first_adapters(config, model.features),
+            processors=self._processors,
+            allowed_paths=self._allowed_paths,
+        )
+        scheduler = Scheduler(deployment.capacity, _limits(deployment), tokenizer)
+        return Engine(scheduler, model.runner), deployment
+
+    def _prepare_sim(self, config: ServerConfig, name: str) -> _Prepared:
+        from . import sim
+
+        tokenizer, folder, self._tokenizer_path = _find_tokenizer(config, name)
+        self._tokenizer, self._tokenizer_folder = tokenizer, folder
+        card = read_card(folder, tokenizer, sim.vocab_size(folder, tokenizer))
+        language = sim.Language(tokenizer, card.vocab_size, card.eos_token_ids)
+        return folder, partial(sim.load, config, language)
+
+    def _prepare_torch(self, config: ServerConfig, name: str) -> _Prepared:
+        from .model.build import judge
+        from .model.profiler import profiled
+
+        config_folder = checkpoint.find_config(name)
+        load = judge(config_folder, config, partial(checkpoint.fetch_member, name, config_folder))
+        folder = checkpoint.find_model(name)
+        try:
+            found = _find_tokenizer(config, name)
+            self._tokenizer, self._tokenizer_folder, self._tokenizer_path = found
+        except StartupError:  # Even without using one, the server hands it out if it can.
+            if config.tokenizer_path or not config.skip_tokenizer_init:
+                raise
+        return folder, lambda: profiled(load(folder, self._tokenizer_folder or folder))
 
 
 def _expand(name: str) -> str:
+    if name == SIM:
+        return os.fspath(tiny.ensure_folder(None))
     if name != tiny.NAME:
         return name
     from .model.tiny_weights import write_weights
@@ -76,13 +102,15 @@ def _expand(name: str) -> str:
 
 
 def _find_tokenizer(config: ServerConfig, model_name: str) -> tuple[Tokenizer, Path, str]:
-    from .model.build import convert_tokenizer
-
     name = _expand(config.tokenizer_path) if config.tokenizer_path else model_name
     flag = "--tokenizer-path" if config.tokenizer_path else "--model-path"
     folder = checkpoint.find_tokenizer(flag, name)
     is_local = Path(name).expanduser().exists()
     if not (folder / "tokenizer.json").exists():
+        if importlib.util.find_spec("torch") is None:
+            raise StartupError(f"{flag} {name!r} has no tokenizer.json")
+        from .model.build import convert_tokenizer
+
         folder, is_local = convert_tokenizer(folder), True
     try:
         return Tokenizer.load(folder), folder, os.fspath(folder) if is_local else name
@@ -92,8 +120,9 @@ def _find_tokenizer(config: ServerConfig, model_name: str) -> tuple[Tokenizer, P
 
 def _kv_identity(folder: Path, backend: Mapping[str, str]) -> str:
     layout = (backend["dtype"], backend["device"] == "cpu", backend["ops"] == "transformers")
-    digest = hashlib.sha256(repr((layout, checkpoint.read_json(folder / "config.json"))).encode())
-    for path in checkpoint.weight_files(folder):
+    settings = checkpoint.read_json(folder / "config.json", required=False)
+    digest = hashlib.sha256(repr((layout, settings)).encode())
+    for path in () if backend["ops"] == SIM else checkpoint.weight_files(folder):
         with path.open("rb") as file:
             while piece := file.read(1 << 20):
                 digest.update(piece)
@@ -113,7 +142,7 @@ def _first_adapters(config: ServerConfig, features: Features) -> Adapters:
         name, path = entry.split("=", 1) if is_named else (entry, entry)
         try:
             if features.load_adapter is None:
-                raise InputError("only causal models take adapters")
+                raise InputError("only real causal models take adapters")
             if not name:
                 raise InputError("the name is empty")
             adapter = features.load_adapter(name, Path(os.path.expanduser(path)))

@@ -26,7 +26,7 @@ class ModelCard:
 
 
 def read_card(folder: Path, tokenizer: Tokenizer | None, vocab_size: int) -> ModelCard:
-    config = read_json(folder / _CONFIG)
+    config = read_json(folder / _CONFIG, required=False)  # sim may have only a tokenizer.
     # A vision model describes its language model apart.
     text = config.get("text_config")
     text = text if isinstance(text, dict) else {}
@@ -39,7 +39,7 @@ def read_card(folder: Path, tokenizer: Tokenizer | None, vocab_size: int) -> Mod
         return [id_ for id_ in dict.fromkeys(found) if id_ is not None and 0 <= id_ < vocab_size]
 
     return ModelCard(
-        model_type=config["model_type"],
+        model_type=str(config.get("model_type", "")),
         architectures=tuple(map(str, config.get("architectures") or ())),
         vocab_size=vocab_size,
         eos_token_ids=tuple(token_ids("eos_token_id")),

@@ -2,20 +2,21 @@
 
 import importlib.util
 import logging
+import math
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
-from .config import PROTOCOLS, ServerConfig, StartupError
+from .config import PROTOCOLS, SIM, ServerConfig, StartupError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _DEFAULTS = ServerConfig(model_path="")
 _POSITIVE = click.IntRange(1, 2**31 - 1)
 _LIST_FLAGS = ("--lora-paths", "--disaggregation-peers")
-_SERVER_PACKAGES = ("torch", "safetensors", "numpy")
+_MS = click.FloatRange(0, 10_000)
 
 
 def _option(flag: str, help: str, **settings: Any) -> Callable[[F], F]:
@@ -39,10 +40,11 @@ class _Command(click.Command):
     "--model-path",
     required=True,
     metavar="NAME_OR_DIR",
-    help="A Hugging Face name, a checkpoint folder, or 'tiny' (needs no download).",
+    help="A Hugging Face name, a checkpoint folder, 'tiny' (no download) or 'sim' (no torch).",
 )
 @_option("--host", "Address to listen on.")
 @_option("--port", "Port to listen on; 0 picks a free one.", type=click.IntRange(0, 65535))
+@_option("--workers", "Independent workers, on consecutive ports.", type=click.IntRange(1, 1024))
 @_option("--protocol", "The wire format, and whose habits to have.", type=click.Choice(PROTOCOLS))
 @_option("--device", "cpu, cuda or cuda:N; auto is CUDA if present.")
 @_option(
@@ -129,6 +131,13 @@ class _Command(click.Command):
     "Seconds that one half waits for the other.",
     type=click.FloatRange(0, 86400, min_open=True),
 )
+@_option("--sim-prefill-ms", "sim's time for each prompt token that it computes.", type=_MS)
+@_option("--sim-decode-ms", "sim's time for each step that decodes.", type=_MS)
+@_option("--script", "Rules that dictate outputs and faults, as JSON.", metavar="FILE")
+@_option("--enable-admin", "Serve the admin service on the same port.", is_flag=True)
+@_option(
+    "--stop-on-stdin-close", "Stop when standard input ends, as with its parent.", is_flag=True
+)
 @_option("--enable-metrics", "Serve Prometheus metrics over HTTP.", is_flag=True)
 @_option("--metrics-port", "Their port; 0 picks a free one.", type=click.IntRange(0, 65535))
 @_option("--random-seed", "Seeds the requests that bring no seed of their own.", type=int)
@@ -150,11 +159,19 @@ def main(**flags: Any) -> None:
         raise click.BadParameter("must not be empty", param_hint="'--reasoning-end'")
     if config.metrics_port != _DEFAULTS.metrics_port and not config.enable_metrics:
         raise click.BadParameter("needs --enable-metrics", param_hint="'--metrics-port'")
-    needed = (*_SERVER_PACKAGES, *["prometheus_client"] * config.enable_metrics)
+    is_sim = config.model_path == SIM
+    for name, value in flags.items():
+        flag = f"'--{name.replace('_', '-')}'"
+        if isinstance(value, float) and math.isnan(value):  # It passes click's ranges.
+            raise click.BadParameter("must be a number", param_hint=flag)
+        if name.startswith("sim_") and value and not is_sim:
+            raise click.BadParameter("needs --model-path sim", param_hint=flag)
+    needed = ["numpy"] if is_sim else ["torch", "safetensors", "numpy"]
+    needed += ["prometheus_client"] * config.enable_metrics
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise click.ClickException(
             f"the server needs {', '.join(missing)}. In the project's folder, run: "
-            'pip install ".[server]"'
+            f'pip install ".[{"sim" if is_sim else "server"}]"'
         )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("sglang_ref_server").setLevel(config.log_level.upper())
@@ -163,6 +180,8 @@ def main(**flags: Any) -> None:
     # cores. It reads these when torch is imported.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("KMP_BLOCKTIME", "0")
+    if is_sim:  # It multiplies no matrices, and each of numpy's threads takes time to start.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
     from .app import run
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+SIM = "sim"
 PROTOCOLS = ("sglang", "sglang-smg", "sglang-0.5.6", "sglang-0.5.3rc2", "vllm")
 
 
@@ -16,6 +17,7 @@ class ServerConfig:
     model_path: str
     host: str = "127.0.0.1"
     port: int = 30000
+    workers: int = 1
     protocol: str = "sglang"
     device: str = "auto"
     dtype: str = "auto"
@@ -44,6 +46,11 @@ class ServerConfig:
     disaggregation_bootstrap_port: int = 8998
     disaggregation_peers: tuple[str, ...] = ()
     disaggregation_timeout: float = 30.0
+    sim_prefill_ms: float = 0.0
+    sim_decode_ms: float = 0.0
+    script: str | None = None
+    enable_admin: bool = False
+    stop_on_stdin_close: bool = False
     enable_metrics: bool = False
     metrics_port: int = 30001
     random_seed: int | None = None

@@ -11,7 +11,7 @@ from .adapters import Adapters
 from .card import ModelCard
 from .config import ServerConfig
 from .engine.runner import Capacity
-from .features import Features, Profiler
+from .features import Features
 from .grammar import Compiler
 from .processors import LogitProcessor
 
@@ -27,12 +27,11 @@ class Deployment:
     # A hub name or an absolute folder: something that a client can load.
     tokenizer_path: str
     backend: Mapping[str, str]  # What the runner chose: device, dtype, ops.
-    tokenizer: Tokenizer | None  # None under --skip-tokenizer-init.
+    tokenizer: Tokenizer | None  # Under --skip-tokenizer-init, requests may not use it.
     kv_identity: str  # Equal on two workers if one can use the other's KV.
     grammars: Compiler | None
     adapters: Adapters
     processors: Mapping[str, LogitProcessor]
-    profiler: Profiler
     allowed_paths: tuple[Path, ...]
     started_at: float = field(default_factory=time.time)
 

@@ -76,6 +76,7 @@ class Features:
     labels: tuple[str, ...] = ()  # A classifier's.
     segment_count: int = 1
     load_adapter: Callable[[str, Path], Adapter] | None = None
+    profiler: Profiler | None = None
     encode_images: ImageEncoder | None = None
     # Two texts to their token ids and segments.
     tokenize_pair: Callable[[str, str], tuple[Ids, Ids]] | None = None

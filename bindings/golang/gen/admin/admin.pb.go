@@ -274,7 +274,7 @@ func (x *Rule) GetUnhealthy() bool {
 // One sample's output.
 type Output struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Exactly one is set.
+	// Exactly one is set, and the same in all of a rule's outputs.
 	//
 	// Types that are valid to be assigned to Content:
 	//

@@ -32,7 +32,9 @@ type FetchRequest struct {
 	// A digest of the model's settings, its weights and the layout of its KV.
 	Model string `protobuf:"bytes,2,opt,name=model,proto3" json:"model,omitempty"`
 	// A digest of the prompt, and of all else that its KV depends on.
-	Prompt        string `protobuf:"bytes,3,opt,name=prompt,proto3" json:"prompt,omitempty"`
+	Prompt string `protobuf:"bytes,3,opt,name=prompt,proto3" json:"prompt,omitempty"`
+	// Without a `room`, the one whose request had this id is preferred.
+	RequestId     string `protobuf:"bytes,4,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -84,6 +86,13 @@ func (x *FetchRequest) GetModel() string {
 func (x *FetchRequest) GetPrompt() string {
 	if x != nil {
 		return x.Prompt
+	}
+	return ""
+}
+
+func (x *FetchRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
 	}
 	return ""
 }
@@ -157,11 +166,13 @@ var File_sglang_scheduler_proto_handoff_handoff_proto protoreflect.FileDescripto
 
 const file_sglang_scheduler_proto_handoff_handoff_proto_rawDesc = "" +
 	"\n" +
-	",sglang_scheduler/proto/handoff/handoff.proto\x12-schedsdk.handoff.sglang_ref_server.handoff.v1\"P\n" +
+	",sglang_scheduler/proto/handoff/handoff.proto\x12-schedsdk.handoff.sglang_ref_server.handoff.v1\"o\n" +
 	"\fFetchRequest\x12\x12\n" +
 	"\x04room\x18\x01 \x01(\tR\x04room\x12\x14\n" +
 	"\x05model\x18\x02 \x01(\tR\x05model\x12\x16\n" +
-	"\x06prompt\x18\x03 \x01(\tR\x06prompt\"\\\n" +
+	"\x06prompt\x18\x03 \x01(\tR\x06prompt\x12\x1d\n" +
+	"\n" +
+	"request_id\x18\x04 \x01(\tR\trequestId\"\\\n" +
 	"\rFetchResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12\x12\n" +
 	"\x04seed\x18\x02 \x01(\x04R\x04seed\x12#\n" +

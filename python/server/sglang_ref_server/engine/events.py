@@ -65,6 +65,14 @@ class Fault(NamedTuple):
     message: str
 
 
+NO_TOKEN_LEFT = "the constraint, bias, minimum length and processor together allow no token"
+
+
+def processor_fault(error: Exception) -> Fault:
+    problem = f"custom_logit_processor: it raised {type(error).__name__}; see the log"
+    return Fault(Cause.STEERING, problem)
+
+
 @dataclass(frozen=True, slots=True)
 class Failure:
     """Ends every open sample of a request."""

@@ -74,6 +74,7 @@ class Sample:
         self._stream = (request.seed, index)  # Of random numbers.
         if request.consecutive_seeds:
             self._stream = ((request.seed + index) % 2**64, 0)
+        self._dictated = request.dictated and request.dictated[index % len(request.dictated)]
         self._drafter = Drafter()
         self._counts: Counter[int] | None = Counter() if request.sampling.penalises else None
         if request.sampling.penalises_prompt and request.sampling.repetition_penalty != 1:
@@ -133,6 +134,7 @@ class Sample:
             position=len(request.prompt) + produced - 1,
             sampling=request.sampling,
             logprobs=request.logprobs,
+            given=self._dictated[produced] if self._dictated else None,
             uniform=draws.uniform(*self._stream, produced) if request.sampling.temperature else 0.0,
             counts=counts,
             banned=stopping.banned_before_min if too_short else (),
@@ -142,7 +144,7 @@ class Sample:
 
     def draft(self, limit: int) -> tuple[int, ...]:
         request = self._request
-        if request.constraint or request.processor or request.hidden_states:
+        if request.constraint or request.processor or request.hidden_states or self._dictated:
             return ()  # Each needs every token settled before the next.
         room = self.job.token_limit - len(self.output) - 1
         return self._drafter.draft(self.tokens, len(self), min(limit, room))
@@ -169,6 +171,8 @@ class Sample:
             self._counts[token_id] += 1
         problem = self._steering.advance(token_id)
         self.finish = self._stops.check(token_id, ends_constraint=self._steering.ended)
+        if self.finish is None and len(self.output) == len(self._dictated):
+            self.finish = Finish("stop")
         return Fault(Cause.STEERING, problem) if problem and not self.finish else None
 
     def due_update(self) -> Update | None:

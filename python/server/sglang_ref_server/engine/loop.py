@@ -34,7 +34,7 @@ class Engine:
         self.tokens_per_s = 0.0
 
     def start(self, deliver: Deliver, crashed: Callable[[], object]) -> None:
-        """Both callbacks run on the engine thread and must not block."""
+        """Both callbacks run on the engine thread. `deliver` may wait for its reader's thread."""
         self._thread = threading.Thread(
             target=self._serve, args=(deliver, crashed), name="engine", daemon=True
         )

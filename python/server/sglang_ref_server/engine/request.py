@@ -94,6 +94,8 @@ class Request:
     conditioning: Conditioning = PLAIN
     constraint: Constraint | None = None
     processor: Processor | None = None
+    # Sample i says entry i, and the list repeats. Each then ends, unless a stop came first.
+    dictated: tuple[tuple[int, ...], ...] = ()
     # The output opens with a thinking block that this text closes. The constraint starts after it.
     reasoning_end: str | None = None
     hidden_states: bool = False

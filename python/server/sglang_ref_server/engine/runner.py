@@ -25,6 +25,11 @@ class Pick:
     process: Callable[[Any], Any] | None = None  # See Processor.
     allowed: bytes | None = None  # See Constraint.
 
+    @property
+    def is_steered(self) -> bool:
+        bias = self.sampling.logit_bias
+        return bool(self.counts or self.banned or bias or self.process or self.allowed)
+
 
 @dataclass(slots=True)
 class Span:

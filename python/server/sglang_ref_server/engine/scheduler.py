@@ -50,6 +50,10 @@ class Scheduler:
         for request in list(self._jobs):
             self.abort(request)
 
+    def reset(self) -> None:
+        self.abort_all()
+        self.flush_cache()
+
     def flush_cache(self) -> bool:
         if self.idle:
             self._kv.flush()
@@ -124,7 +128,7 @@ class Scheduler:
         if job.forked:
             tokens = tokens[accepted:]
         else:
-            scored = sum(pick.given is not None for pick in span.picks)
+            scored = sum(pick.position < len(job.request.prompt) - 1 for pick in span.picks)
             job.prompt_scores += tokens[:scored]
             tokens = tokens[scored:]
             if span.end == len(sample):

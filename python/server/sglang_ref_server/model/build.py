@@ -11,9 +11,9 @@ import torch
 from ..checkpoint import read_json
 from ..config import ServerConfig, StartupError
 from ..features import Features
+from ..loaded import LoadedModel, choose_context
 from . import device as devices
 from .architecture import Architecture, parse_architecture
-from .loaded import LoadedModel, choose_context
 from .lora import load_adapter
 from .own import OwnModel
 from .runner import TorchRunner, size_pool

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,9 +12,15 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from ..engine.runner import Outcome, Runner, StepPlan
 from ..features import InputError, ProfileOptions
+from ..loaded import LoadedModel
 
 _log = logging.getLogger(__name__)
 _MOST_SECONDS = 600  # As upstream. A trace grows in memory until it is written.
+
+
+def profiled(model: LoadedModel) -> LoadedModel:
+    runner = ProfiledRunner(model.runner)
+    return replace(model, runner=runner, features=replace(model.features, profiler=runner))
 
 
 class ProfiledRunner:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.events import Cause, Fault, Token
+from ..engine.events import NO_TOKEN_LEFT, Cause, Fault, Token, processor_fault
 from ..engine.runner import Pick
 from .ops import Ops
 from .transfer import download, send, upload
@@ -31,7 +31,7 @@ def sample(ops: Ops, passes: Iterable[tuple[Tensor, Sequence[Pick]]]) -> list[To
     for logits, picks in passes:
         top = max(pick.logprobs.top if pick.logprobs else 0 for pick in picks)
         raw = _raw_logprobs(ops, logits, picks)
-        faults = [_steer(logits[row], p) if _steers(p) else None for row, p in enumerate(picks)]
+        faults = [_steer(logits[row], p) if p.is_steered else None for row, p in enumerate(picks)]
         tables.append(_tabulate(ops, logits, picks, top, raw))
         layouts.append((picks, faults, top))
         del logits, raw  # Before the next pass makes its own.
@@ -78,12 +78,6 @@ def _tabulate(
     return torch.stack([ids.double(), scores.gather(1, ids).double()])  # Holds both exactly.
 
 
-def _steers(pick: Pick) -> bool:
-    return bool(
-        pick.counts or pick.banned or pick.sampling.logit_bias or pick.process or pick.allowed
-    )
-
-
 def _steer(logits: Tensor, pick: Pick) -> Fault | None:
     _adjust(logits, pick)
     if pick.process is not None:
@@ -92,8 +86,7 @@ def _steer(logits: Tensor, pick: Pick) -> Fault | None:
                 logits.copy_(processed.view_as(logits))
         except Exception as error:
             _log.exception("a logit processor failed")
-            message = f"custom_logit_processor: it raised {type(error).__name__}; see the log"
-            return Fault(Cause.STEERING, message)
+            return processor_fault(error)
     _mask(logits, pick.allowed)
     return None
 
@@ -178,8 +171,7 @@ def _choose(ops: Ops, logits: Tensor, logprobs: Tensor, picks: Sequence[Pick]) -
 def _token(pick: Pick, ids: list[int], values: list[float], top_columns: int) -> Token | Fault:
     if not math.isfinite(values[0]):
         if pick.allowed or pick.process:
-            problem = "the constraint, bias, minimum length and processor together allow no token"
-            return Fault(Cause.STEERING, problem)
+            return Fault(Cause.STEERING, NO_TOKEN_LEFT)
         if pick.given is None or values[0] != -math.inf:
             return Fault(Cause.INTERNAL, "the model's logits were not finite")
     if pick.logprobs is None:

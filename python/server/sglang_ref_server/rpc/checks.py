@@ -109,7 +109,7 @@ def generates(deployment: Deployment, *, wanted: bool) -> None:
 
 def has_tokenizer(deployment: Deployment, uses: Mapping[str, object]) -> None:
     """`uses` holds the values of the fields that need one."""
-    if deployment.tokenizer is None and (field := next(filter(uses.get, uses), None)):
+    if deployment.config.skip_tokenizer_init and (field := next(filter(uses.get, uses), None)):
         raise invalid(field, "needs a tokenizer, but the server has --skip-tokenizer-init")
 
 

@@ -23,6 +23,18 @@ class Stuck(CallError):
     """A request whose own constraint, bias or processor left it no token."""
 
 
+class ScriptedStatus(CallError):
+    """Sent as exactly this status, whatever the protocol's habits."""
+
+
+class ScriptedError(CallError):
+    """Sent inside a message."""
+
+    def __init__(self, http_status: int, message: str) -> None:
+        super().__init__(StatusCode.UNKNOWN, message)
+        self.http_status = http_status
+
+
 def invalid(field: str, problem: str, kind: type[CallError] = CallError) -> CallError:
     return kind(StatusCode.INVALID_ARGUMENT, f"{field}: {problem}")
 

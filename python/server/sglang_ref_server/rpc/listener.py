@@ -1,9 +1,12 @@
 """One port: a service, with the standard health and reflection services beside it."""
 
 import errno
+import functools
 import logging
 import socket
+from collections.abc import Sequence
 from importlib import resources
+from types import ModuleType
 from typing import Any
 
 import grpc
@@ -47,20 +50,28 @@ class Listener:
     def __init__(self, host: str, port: int) -> None:
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health: Any = None
+        self._checked_names: tuple[str, ...] = ()
         try:
             self.port = self._server.add_insecure_port(join_address(host, port))
         except RuntimeError:
             raise StartupError(f"cannot listen on {join_address(host, port)}") from None
         self.address = join_address(host, self.port)
 
-    async def start(self, service: Service) -> None:
-        handler = grpc.method_handlers_generic_handler(service.name, dict(service.methods))
-        self._server.add_generic_rpc_handlers([handler])
+    async def start(self, services: Sequence[Service]) -> None:
+        """Health checks are about the first."""
+        for service in services:
+            handler = grpc.method_handlers_generic_handler(service.name, dict(service.methods))
+            self._server.add_generic_rpc_handlers([handler])
         try:
-            await self._add_standard_services(service)
+            self._add_standard_services(services)
         except ImportError as error:
             _log.warning("grpc.health.v1 and reflection are off: %s", error)
+        await self.set_health(True)
         await self._server.start()
+
+    async def set_health(self, is_healthy: bool) -> None:
+        for name in self._checked_names:
+            await self._health.set(name, "SERVING" if is_healthy else "NOT_SERVING")
 
     async def stop_serving(self) -> None:
         """Tell health checkers to send no more work."""
@@ -70,25 +81,33 @@ class Listener:
     async def close(self) -> None:
         await self._server.stop(_CLOSE_GRACE_S)
 
-    async def _add_standard_services(self, service: Service) -> None:
-        from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-        from grpc_reflection.v1alpha import reflection, reflection_pb2
+    def _add_standard_services(self, services: Sequence[Service]) -> None:
+        from grpc_health.v1 import health, health_pb2_grpc
+        from grpc_reflection.v1alpha import reflection
 
-        self._health = health.aio.HealthServicer()
-        await self._health.set(service.name, health_pb2.HealthCheckResponse.SERVING)
-        names = [service.name, reflection.SERVICE_NAME]
-        if service.has_standard_health:
+        names = [service.name for service in services]
+        if services[0].has_standard_health:
+            self._health, self._checked_names = health.aio.HealthServicer(), ("", names[0])
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-            names.insert(1, health.SERVICE_NAME)
+            names.append(health.SERVICE_NAME)
+        pool = _real_names(*(service.stubs for service in services))
+        reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], self._server, pool)
 
-        # A pool of its own, because our stubs register the messages under prefixed names.
-        pool = descriptor_pool.DescriptorPool()
-        descriptors = (resources.files(service.stubs) / "descriptors.binpb").read_bytes()
+
+@functools.cache
+def _real_names(*packages: ModuleType) -> descriptor_pool.DescriptorPool:
+    """A pool of its own, because our stubs register the messages under prefixed names."""
+    from grpc_health.v1 import health_pb2
+    from grpc_reflection.v1alpha import reflection_pb2
+
+    pool = descriptor_pool.DescriptorPool()
+    for package in packages:
+        descriptors = (resources.files(package) / "descriptors.binpb").read_bytes()
         for file in descriptor_pb2.FileDescriptorSet.FromString(descriptors).file:
             pool.Add(file)
-        for module in (health_pb2, reflection_pb2):
-            pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
-        reflection.enable_server_reflection(names, self._server, pool)
+    for module in (health_pb2, reflection_pb2):
+        pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    return pool
 
 
 def join_address(host: str, port: int) -> str:

@@ -1,12 +1,13 @@
 """A checked request, with the slow work that it still needs before the engine can take it."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, replace
 
-from ..engine.events import Started
+from ..engine.events import Started, Update
 from ..engine.request import Request
 
 Step = Callable[[Request], Awaitable[Request]]
+Run = Callable[["Order"], AsyncGenerator[Update, None]]
 
 
 @dataclass(frozen=True, slots=True)

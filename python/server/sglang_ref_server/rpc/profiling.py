@@ -8,7 +8,7 @@ from pathlib import Path
 from sglang_scheduler.proto.sglang import common_pb2 as pb
 
 from ..deployment import Deployment
-from ..features import InputError, ProfileOptions
+from ..features import InputError, ProfileOptions, Profiler
 from . import checks
 from .errors import invalid, quote
 from .paths import confine
@@ -47,19 +47,22 @@ class Profiling:
             record_shapes=message.record_shapes or not message.HasField("record_shapes"),
             by_stage=message.profile_by_stage,
         )
-        return await self._between_steps(lambda: self._deployment.profiler.start(options))
+        return await self._between_steps(lambda profiler: profiler.start(options))
 
     async def stop(self, _: pb.StopProfileRequest) -> pb.ProfileResponse:
-        return await self._between_steps(self._deployment.profiler.stop)
+        return await self._between_steps(lambda profiler: profiler.stop())
 
     @cached_property
     def _own_folder(self) -> Path:
         return Path(tempfile.mkdtemp(prefix="sglang-ref-server-traces-"))
 
-    async def _between_steps(self, action: Callable[[], str]) -> pb.ProfileResponse:
+    async def _between_steps(self, action: Callable[[Profiler], str]) -> pb.ProfileResponse:
+        if (profiler := self._deployment.features.profiler) is None:
+            return pb.ProfileResponse(success=False, message="sim has no model to profile")
+
         def attempt(_: object) -> pb.ProfileResponse:
             try:
-                return pb.ProfileResponse(success=True, message=action())
+                return pb.ProfileResponse(success=True, message=action(profiler))
             except InputError as error:
                 return pb.ProfileResponse(success=False, message=str(error))
 

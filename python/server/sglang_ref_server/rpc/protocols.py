@@ -1,12 +1,16 @@
-"""Picks the codec that --protocol names."""
+"""Picks the codecs that the flags name."""
 
 from .service import Service
 from .site import Site
 
 
-def service_for(site: Site) -> Service:
+def services_for(site: Site) -> list[Service]:
     if site.deployment.config.protocol == "vllm":
         from .vllm import service
     else:
         from .sglang import service
-    return service(site)
+    if not site.deployment.config.enable_admin:
+        return [service(site)]
+    from . import admin
+
+    return [service(site), admin.service(site)]

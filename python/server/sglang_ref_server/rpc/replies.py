@@ -55,7 +55,7 @@ class Replies:
         if update.vectors:
             self._vectors.setdefault(index, []).extend(update.vectors)
         count = len(output) if habits.counts_so_far else len(tokens)
-        if tokens and not (update.finish and habits.ending == "withheld"):
+        if update.finish is None or (tokens and habits.ending != "withheld"):
             yield Reply(update, index, tokens, count, is_first, update.vectors)
             is_first = is_first and habits.ending == "repeated"
         if update.finish is not None:

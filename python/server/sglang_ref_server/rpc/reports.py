@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from ..deployment import Deployment
-from .worker import Worker
+from .site import Site
 
 _NO_TOKEN = -1
 
@@ -43,14 +43,16 @@ def model(deployment: Deployment) -> dict[str, Any]:
     }
 
 
-def load(worker: Worker, deployment: Deployment) -> dict[str, Any]:
+def load(site: Site) -> dict[str, Any]:
+    worker, deployment = site.worker, site.deployment
     state, pool = worker.engine.load, deployment.capacity.tokens
+    running = state.running + site.held_requests
     waiting = state.waiting + worker.completing_requests
     most_running = deployment.config.max_running_requests
     return {
-        "num_running_reqs": state.running,
+        "num_running_reqs": running,
         "num_waiting_reqs": waiting,
-        "num_total_reqs": state.running + waiting,
+        "num_total_reqs": running + waiting,
         "num_used_tokens": state.used_tokens,
         "max_total_num_tokens": pool,
         "token_usage": state.used_tokens / pool,

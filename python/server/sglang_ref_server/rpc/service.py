@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NoReturn, TypeAlias, TypeVar
@@ -15,8 +16,10 @@ from .errors import CallError
 
 M = TypeVar("M", bound=Message)
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
+_Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
 _log = logging.getLogger(__name__)
+_CLOCK_SLACK_S = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,8 +30,33 @@ class Service:
     has_standard_health: bool = True
 
 
+class Caller:
+    """The other end of the call that is being served."""
+
+    def __init__(self, context: _Context) -> None:
+        self._context, self._timeout_s = context, context.time_remaining()
+
+    def address(self) -> str:
+        return self._context.peer()
+
+    def headers(self) -> dict[str, str]:
+        pairs = tuple(self._context.invocation_metadata() or ())
+        return {k: v for k, v in pairs if isinstance(v, str) and k != "authorization"}
+
+    def is_out_of_time(self) -> bool:
+        """A caller gives up a little before we would, since its timeout is rounded up."""
+        if self._timeout_s is None:
+            return False
+        return self._context.time_remaining() <= _CLOCK_SLACK_S + self._timeout_s / 100
+
+
+_caller: ContextVar[Caller] = ContextVar("caller")
+caller = _caller.get
+
+
 def unary(request_type: type[M], handler: Callable[[M], Awaitable[Message]]) -> Handler:
-    async def serve(data: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
+    async def serve(data: bytes, context: _Context) -> bytes:
+        _caller.set(Caller(context))
         try:
             return _serialise(await handler(_parse(request_type, data)))
         except Exception as error:
@@ -46,7 +74,8 @@ def streaming(
     """One that `greets` sends its headers at once, as its first reply may be long in coming."""
 
     # Not a generator itself: gRPC would leave a cancelled one for the collector to close.
-    async def serve(data: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
+    async def serve(data: bytes, context: _Context) -> None:
+        _caller.set(Caller(context))
         try:
             if greets:
                 await context.send_initial_metadata(())
@@ -85,6 +114,6 @@ def as_call_error(error: Exception) -> CallError:
     return CallError(grpc.StatusCode.INTERNAL, message)
 
 
-async def _fail(context: "grpc.aio.ServicerContext[bytes, bytes]", error: Exception) -> NoReturn:
+async def _fail(context: _Context, error: Exception) -> NoReturn:
     failure = as_call_error(error)
     await context.abort(failure.code, failure.message, failure.trailers)

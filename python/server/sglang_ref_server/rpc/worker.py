@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ from .records import Observer, Record
 T = TypeVar("T")
 
 _HEALTH_TIMEOUT_S = 20.0  # As upstream.
+# An engine whose steps take no time would otherwise starve the event loop of the interpreter.
+_STEPS_AHEAD = 2
 _CRASHED = "the engine crashed"
 _CODES = {
     Cause.QUEUE_FULL: StatusCode.RESOURCE_EXHAUSTED,
@@ -55,20 +58,23 @@ class Worker:
         self.observer: Observer | None = None
         self.stopping = asyncio.Event()
         self.last_output_at = 0.0
-        self._seeds = random.Random(random_seed)
+        self._random_seed, self._seeds = random_seed, random.Random(random_seed)
         self._open: dict[str, _Open] = {}
         self._max_completing = max_completing
         self._completing: set[asyncio.Task[None]] = set()
         self._idle = asyncio.Event()
         self._idle.set()
-        self._readers = 0  # Calls outlast their requests until their replies are read.
-        self._may_close = asyncio.Event()
+        self.holds, self.may_close = 0, asyncio.Event()
+        self._deliveries = threading.Semaphore(_STEPS_AHEAD)
         loop = asyncio.get_running_loop()
         self._crash: asyncio.Future[Any] = loop.create_future()
-        engine.start(
-            deliver=lambda *news: loop.call_soon_threadsafe(self._dispatch, *news),
-            crashed=lambda: loop.call_soon_threadsafe(self._on_crash),
-        )
+
+        def deliver(events: Sequence[Event], changes: Sequence[CacheChange]) -> None:
+            self._deliveries.acquire()
+            loop.call_soon_threadsafe(self._deliveries.release)
+            loop.call_soon_threadsafe(self._dispatch, events, changes)
+
+        engine.start(deliver, crashed=lambda: loop.call_soon_threadsafe(self._on_crash))
 
     @property
     def crashed(self) -> bool:
@@ -82,33 +88,37 @@ class Worker:
     def completing_requests(self) -> int:
         return len(self._completing)
 
+    def is_open(self, request_id: str) -> bool:
+        return request_id in self._open
+
     def new_seed(self) -> int:
         return self._seeds.getrandbits(64)
 
     async def run(self, order: Order) -> AsyncGenerator[Update, None]:
         """Yield updates until every sample has ended. Closing it early aborts the request."""
         call = self._admit(order)
-        self._readers += 1
+        let_go = self.hold()  # A call outlasts its request until its replies are read.
         try:
             while call.unfinished or not call.events.empty():
                 if isinstance(event := await call.events.get(), Exception):
                     raise event
                 yield event
         finally:
-            self._readers -= 1
-            if not self._readers and self.stopping.is_set():
-                self._may_close.set()
+            let_go()
             if call.unfinished:
                 self.engine.call(lambda scheduler: scheduler.abort(call.request))
                 self._close(call, "cancelled")
 
-    async def pool(self, order: Order) -> Update:
-        """Run a request that does not generate. Its one update holds its vector."""
-        async with contextlib.aclosing(self.run(order)) as updates:
-            (update,) = [update async for update in updates]
-        if not update.vectors:
-            raise CallError(StatusCode.ABORTED, "the request was aborted")
-        return update
+    def hold(self) -> Callable[[], None]:
+        """Keep a drain waiting until the result is called."""
+        self.holds += 1
+
+        def let_go() -> None:
+            self.holds -= 1
+            if not self.holds and self.stopping.is_set():
+                self.may_close.set()
+
+        return let_go
 
     async def abort(self, request_id: str) -> bool:
         if (call := self._open.get(request_id)) is None:
@@ -116,11 +126,13 @@ class Worker:
         return self._abort_early(call) or await self.call(lambda own: own.abort(call.request))
 
     def abort_all(self) -> None:
-        """Cut a drain short."""
         for call in list(self._open.values()):
             self._abort_early(call)
         self.engine.call(Scheduler.abort_all)
-        self._may_close.set()
+
+    async def reset(self) -> None:
+        self._seeds = random.Random(self._random_seed)
+        await self.call(Scheduler.reset)
 
     async def flush_cache(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
@@ -147,12 +159,7 @@ class Worker:
             raise CallError(StatusCode.UNAVAILABLE, _CRASHED)
         return result.result()
 
-    async def drain(self, timeout_s: float) -> None:
-        """Refuse new requests, abort those that outlast the timeout, and stop the engine."""
-        self.stopping.set()
-        self.cache_feed.close()
-        if self._readers and not await wait_for(self._may_close, timeout_s):
-            self.abort_all()
+    async def stop(self) -> None:
         await self._idle.wait()
         await asyncio.to_thread(self.engine.stop)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..config import StartupError
+from ..config import SIM, StartupError
 from . import tokenizer
 
 NAME = "tiny"
@@ -37,13 +37,17 @@ CONFIG: Mapping[str, Any] = {
     "pad_token_id": tokenizer.SPECIAL_IDS[tokenizer.PAD],
 }
 _WEIGHTS = "model.safetensors"
+WeightWriter = Callable[[Mapping[str, Any], Path], None]
 
 
-def ensure_folder(write_weights: Callable[[Mapping[str, Any], Path], None]) -> Path:
-    """The model's folder in the user's cache, written if it is absent or has lost a file."""
-    folder = _cache_folder() / f"{NAME}-v{VERSION}"
+def ensure_folder(write_weights: WeightWriter | None) -> Path:
+    """The model's folder in the user's cache, written if it is absent or has lost a file.
+
+    Without weights it is sim's folder.
+    """
+    folder = _cache_folder() / f"{NAME if write_weights else SIM}-v{VERSION}"
     texts = {"config.json": json.dumps(CONFIG, indent=2), **tokenizer.files()}
-    if all((folder / name).is_file() for name in (*texts, _WEIGHTS)):
+    if all((folder / name).is_file() for name in (*texts, *[_WEIGHTS] * bool(write_weights))):
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +56,8 @@ def ensure_folder(write_weights: Callable[[Mapping[str, Any], Path], None]) -> P
             draft.mkdir()
             for name, text in texts.items():
                 (draft / name).write_bytes(text.encode())
-            write_weights(CONFIG, draft / _WEIGHTS)
+            if write_weights:
+                write_weights(CONFIG, draft / _WEIGHTS)
             _move_into_place(draft, folder)
     except OSError as error:
         raise StartupError(

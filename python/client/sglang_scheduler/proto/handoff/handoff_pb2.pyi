@@ -27,20 +27,24 @@ class FetchRequest(google.protobuf.message.Message):
     ROOM_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     PROMPT_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     room: builtins.str
     """The name under which the two halves meet. Empty means any room with this prompt."""
     model: builtins.str
     """A digest of the model's settings, its weights and the layout of its KV."""
     prompt: builtins.str
     """A digest of the prompt, and of all else that its KV depends on."""
+    request_id: builtins.str
+    """Without a `room`, the one whose request had this id is preferred."""
     def __init__(
         self,
         *,
         room: builtins.str = ...,
         model: builtins.str = ...,
         prompt: builtins.str = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "prompt", b"prompt", "room", b"room"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "prompt", b"prompt", "request_id", b"request_id", "room", b"room"]) -> None: ...
 
 Global___FetchRequest: typing_extensions.TypeAlias = FetchRequest
 

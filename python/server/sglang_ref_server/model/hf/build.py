@@ -12,9 +12,9 @@ import torch
 from ...config import ServerConfig, StartupError
 from ...engine.runner import Runner
 from ...features import Features, Ids
+from ...loaded import LoadedModel, choose_context
 from .. import device as devices
 from ..cores import default_threads
-from ..loaded import LoadedModel, choose_context
 from ..lora import load_adapter
 from ..ops.torch_ops import TorchOps
 from ..runner import TorchRunner, size_pool

@@ -61,7 +61,10 @@ class Fetcher:
         deployment, first, data = self._deployment, None, bytearray()
         size = (len(request.prompt) - 1) * deployment.capacity.token_bytes
         wanted = pb.FetchRequest(
-            room=room, model=deployment.kv_identity, prompt=prompt_digest(request)
+            room=room,
+            request_id=request.request_id,
+            model=deployment.kv_identity,
+            prompt=prompt_digest(request),
         )
         fetch = channel.unary_stream(
             f"/{SERVICE}/Fetch", pb.FetchRequest.SerializeToString, pb.FetchResponse.FromString

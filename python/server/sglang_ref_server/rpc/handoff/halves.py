@@ -17,16 +17,16 @@ from ..worker import Worker
 from .budget import Budget, Share
 from .fetcher import Fetcher
 from .peers import Peers
-from .rooms import Room, Rooms
+from .rooms import Room, Rooms, aborted
 
 
 class Handoff:
-    def __init__(self, worker: Worker, deployment: Deployment) -> None:
-        self.port: int | None = None  # The bootstrap port, once it is bound.
+    def __init__(self, worker: Worker, deployment: Deployment, port: int | None) -> None:
+        self.port = port  # A prefill worker's bootstrap port.
         self._worker = worker
         self._budget = Budget(deployment.capacity.tokens)
         self._peers = Peers(deployment.config.disaggregation_peers)
-        self.rooms, self.fetcher = Rooms(deployment, self._budget), Fetcher(deployment)
+        self.rooms, self.fetcher = Rooms(worker, deployment, self._budget), Fetcher(deployment)
         self._awaiting_peer: dict[str, Room] = {}  # By request id.
 
     def peer(self, host_field: str, host: str, port_field: str, port: float) -> str:
@@ -38,7 +38,9 @@ class Handoff:
         self, field: str, order: Order, name: str, *, awaits_peer: bool
     ) -> AsyncGenerator[Update, None]:
         """If it `awaits_peer`, it reports nothing until the KV is taken. Its pages are free."""
-        room, request_id = self.rooms.open(field, name), order.request.request_id
+        if (request_id := order.request.request_id) in self._awaiting_peer:
+            raise invalid("request_id", f"{quote(request_id)} is already running")
+        room = self.rooms.open(field, name)
 
         async def export(request: Request) -> Request:
             await room.share.take(len(request.prompt))
@@ -49,7 +51,7 @@ class Handoff:
 
         order = replace(order.then(export), on_started=lambda kv: self.rooms.fill(room, kv))
         held: list[Update] = []
-        error: CallError | None = _aborted()
+        error: CallError | None = aborted()
         try:
             async with contextlib.aclosing(self._worker.run(order)) as updates:
                 async for update in updates:
@@ -100,9 +102,5 @@ class Handoff:
     def abort(self, request_id: str) -> bool:
         """For a request that has left the engine, and only waits for its peer."""
         if room := self._awaiting_peer.get(request_id):
-            self.rooms.close(room, _aborted())
+            self.rooms.close(room, aborted())
         return room is not None
-
-
-def _aborted() -> CallError:
-    return CallError(StatusCode.ABORTED, "the prefill request was aborted")

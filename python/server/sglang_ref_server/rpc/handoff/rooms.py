@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 
 from grpc import StatusCode
@@ -16,7 +16,7 @@ from ...engine.request import Request
 from .. import checks, limits
 from ..errors import CallError, invalid, quote
 from ..service import Service, streaming
-from ..worker import wait_for
+from ..worker import Worker, wait_for
 from .budget import Budget, Share
 
 SERVICE = "sglang_ref_server.handoff.v1.KvHandoff"
@@ -30,6 +30,10 @@ def prompt_digest(request: Request) -> str:
     return hashlib.sha256(key._replace(inserts=places).digest(b"")).hexdigest()
 
 
+def aborted() -> CallError:
+    return CallError(StatusCode.ABORTED, "the prefill request was aborted")
+
+
 @dataclass(slots=True, eq=False)
 class Room:
     """Whichever half comes first makes it."""
@@ -37,6 +41,7 @@ class Room:
     name: str
     share: Share
     is_claimed: bool = False
+    request_id: str = ""
     prompt: str = ""
     content: Started | None = None
     error: CallError | None = None
@@ -44,11 +49,12 @@ class Room:
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # It has content, or is closed.
     closed: asyncio.Event = field(default_factory=asyncio.Event)
     timer: asyncio.TimerHandle | None = None
+    let_go: Callable[[], None] | None = None  # Of a drain, which waits for promised KV.
 
 
 class Rooms:
-    def __init__(self, deployment: Deployment, budget: Budget) -> None:
-        self._deployment, self._budget = deployment, budget
+    def __init__(self, worker: Worker, deployment: Deployment, budget: Budget) -> None:
+        self._worker, self._deployment, self._budget = worker, deployment, budget
         self._timeout_s = deployment.config.disaggregation_timeout
         self._rooms: dict[str, Room] = {}
 
@@ -61,6 +67,9 @@ class Rooms:
 
     def open(self, field: str, name: str) -> Room:
         room = self._rooms.get(name)
+        if room is not None and room.error is not None and room.is_claimed:
+            self._forget(room)
+            raise room.error
         if room is None or room.closed.is_set():
             room = self._rooms[name] = Room(name, Share(self._budget))
         elif room.opened.is_set():
@@ -72,6 +81,8 @@ class Rooms:
         if room.closed.is_set():
             return
         room.content, room.prompt = content, prompt_digest(content.request)
+        room.request_id = content.request.request_id
+        room.let_go = self._worker.hold()
         room.settled.set()
         if not room.is_claimed:
             error = self._late("decode", room)
@@ -86,6 +97,8 @@ class Rooms:
         has_both_halves = room.opened.is_set() and room.is_claimed
         room.content, room.error = None, error
         room.share.end()
+        if room.let_go is not None:
+            room.let_go()
         for event in (room.opened, room.settled, room.closed):
             event.set()
         if room.timer is not None:
@@ -94,6 +107,10 @@ class Rooms:
             self._forget(room)
         else:
             asyncio.get_running_loop().call_later(self._timeout_s, self._forget, room)
+
+    def abort_all(self) -> None:
+        for room in list(self._rooms.values()):
+            self.close(room, aborted())
 
     def _forget(self, room: Room) -> None:
         if self._rooms.get(room.name) is room:
@@ -112,8 +129,9 @@ class Rooms:
             error = failure
             raise
         finally:
+            if room.closed.is_set():  # By the prefill half, so now both have heard.
+                self._forget(room)
             self.close(room, error)
-            self._forget(room)
 
     def _claim(self, message: pb.FetchRequest) -> Room:
         checks.count("room", len(message.room), limits.NAME_CHARS, "characters")
@@ -123,7 +141,8 @@ class Rooms:
             ready = (each for each in self._rooms.values() if each.content and not each.is_claimed)
             if not (found := [each for each in ready if each.prompt == message.prompt]):
                 raise CallError(StatusCode.NOT_FOUND, "it holds no KV for this prompt")
-            room = found[0]
+            own = (each for each in found if each.request_id == message.request_id)
+            room = next(own, found[0])
         if room.is_claimed:
             raise invalid("room", f"{quote(room.name)} is in use")
         room.is_claimed = True

@@ -7,18 +7,15 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from ...deployment import Deployment
 from ...engine.conditioning import Conditioning
+from ...engine.events import Update
 from ...engine.request import Request
 from .. import checks, limits, slow_work
 from ..errors import invalid
 from ..order import Order
-from ..worker import Worker
 from .images import decode_images
 
 
-async def embed(
-    worker: Worker, deployment: Deployment, message: pb.EmbedRequest
-) -> pb.EmbedResponse:
-    update = await worker.pool(_decode(message, deployment))
+def encode_embed(update: Update) -> pb.EmbedResponse:
     (vector,) = update.vectors
     length, size = len(update.request.prompt), len(vector)
     nested = pb.EmbedComplete(
@@ -28,7 +25,7 @@ async def embed(
         cached_tokens=update.cached_tokens,
     )
     return pb.EmbedResponse(
-        request_id=message.request_id,
+        request_id=update.request.request_id,
         complete=nested,
         embedding=vector,
         embedding_dim=size,
@@ -36,7 +33,7 @@ async def embed(
     )
 
 
-def _decode(message: pb.EmbedRequest, deployment: Deployment) -> Order:
+def decode_embed(message: pb.EmbedRequest, deployment: Deployment) -> Order:
     features = deployment.features
     checks.generates(deployment, wanted=False)
     checks.rank("data_parallel_rank", message.data_parallel_rank)

@@ -14,13 +14,14 @@ class Habits:
     stream: StreamHabits = field(default_factory=StreamHabits)
     # Errors are messages, and a request that the model cannot run just ends in "abort".
     errors_in_band: bool = False
-    limit_outranks_stops: bool = False
+    limit_outranks_stops: bool = False  # And then a stop token outranks a string.
+    scores_from_prompt_end: bool = True  # logprob_start_len may be the prompt's length.
     zero_means: Mapping[str, float] = field(default_factory=dict)  # By field of SamplingParams.
     ignored: tuple[str, ...] = ()  # Paths from a request.
     refused: tuple[str, ...] = ()
     unimplemented: tuple[str, ...] = ()  # RPCs that the schema has.
     has_extensions: bool = True
-    has_placeholders: bool = False  # In GetModelInfo.
+    has_placeholders: bool = False  # In GetModelInfo, whose max_req_input_len is then exclusive.
     has_standard_health: bool = True
     health_needs_prompt: bool = False
     aborts_always_succeed: bool = False
@@ -58,6 +59,7 @@ _0_5_6 = replace(
     stream=StreamHabits(ending="withheld", numbers_unstreamed=False),
     errors_in_band=True,
     limit_outranks_stops=True,
+    scores_from_prompt_end=False,
     ignored=(
         *_IGNORED_BY_ALL,
         "mm_inputs",

@@ -21,9 +21,10 @@ class Information:
     def __init__(self, site: Site, habits: Habits) -> None:
         self._site, self._habits = site, habits
         self._worker, self._deployment = site.worker, site.deployment
+        self._input_limit = site.deployment.max_prompt_length + habits.has_placeholders
 
     async def health(self) -> pb.HealthCheckResponse:
-        complaint = await self._worker.complaint()
+        complaint = await self._site.complaint()
         return pb.HealthCheckResponse(healthy=not complaint, message=complaint or "healthy")
 
     async def model(self, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
@@ -37,13 +38,13 @@ class Information:
             id2label_json=json.dumps(dict(enumerate(labels))) if labels else "",
             num_labels=len(labels),
             weight_version="default",
-            max_req_input_len=deployment.max_prompt_length,
+            max_req_input_len=self._input_limit,
         )
 
     async def server(self, _: pb.GetServerInfoRequest) -> pb.GetServerInfoResponse:
         deployment = self._deployment
         reply = pb.GetServerInfoResponse(
-            active_requests=self._worker.open_requests,
+            active_requests=self._worker.open_requests + self._site.held_requests,
             last_receive_timestamp=self._worker.last_output_at,
             uptime_seconds=time.time() - deployment.started_at,
             sglang_version=reports.version(),
@@ -69,7 +70,7 @@ class Information:
             {
                 "status": "draining" if self._worker.stopping.is_set() else "ready",
                 "max_total_num_tokens": deployment.capacity.tokens,
-                "max_req_input_len": deployment.max_prompt_length,
+                "max_req_input_len": self._input_limit,
                 "steps": self._worker.engine.load.steps,
                 "computed_tokens": self._worker.engine.load.computed_tokens,
             }
@@ -129,7 +130,7 @@ class Information:
         )
         speculates = self._deployment.config.speculative_algorithm is not None
         return pb.SchedulerLoad(
-            **reports.load(self._worker, self._deployment),
+            **reports.load(self._site),
             memory=memory if "memory" in sections else None,
             speculative=speculative if speculates and "spec" in sections else None,
             lora=lora if adapts and "lora" in sections else None,

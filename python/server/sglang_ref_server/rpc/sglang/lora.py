@@ -23,7 +23,7 @@ class Lora:
         problem, load = "", self._deployment.features.load_adapter
         try:
             if load is None:
-                raise InputError("only causal models take adapters")
+                raise InputError("only real causal models take adapters")
             folder = confine(message.lora_path, self._deployment.allowed_paths, ADAPTER_FILES)
             work = partial(load, message.lora_name or message.lora_id, folder)
             adapter = await slow_work.run(slow_work.MODEL, work)

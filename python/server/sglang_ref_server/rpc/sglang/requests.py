@@ -17,6 +17,7 @@ from ..constraints import constraint_step
 from ..errors import Infeasible, invalid, quote
 from ..order import Order
 from .custom_params import CustomParams
+from .habits import Habits
 from .images import decode_images
 
 _PARAMS = "sampling_params"
@@ -24,7 +25,7 @@ _GREEDY_BELOW = 1e-6
 
 
 def decode_generate(
-    message: pb.GenerateRequest, deployment: Deployment, new_seed: Callable[[], int]
+    message: pb.GenerateRequest, deployment: Deployment, habits: Habits, new_seed: Callable[[], int]
 ) -> Order:
     params = message.sampling_params
     seed = CustomParams(params.custom_params).integer("sampling_seed", 0, limits.SEED)
@@ -36,7 +37,7 @@ def decode_generate(
     checks.has_tokenizer(deployment, uses)
     if add_images := decode_images(message.mm_inputs, request, deployment):
         order = order.then(add_images)
-    order = order.changed(partial(_for_final_prompt, message=message, deployment=deployment))
+    order = order.changed(partial(_for_final_prompt, message, deployment, habits))
     if kind and grammar:
         order = order.then(constraint_step(f"{_PARAMS}.{kind}", kind, grammar, deployment))
     return order
@@ -71,10 +72,11 @@ def _request(message: pb.GenerateRequest, deployment: Deployment, seed: int) -> 
 
 
 def _for_final_prompt(
-    request: Request, message: pb.GenerateRequest, deployment: Deployment
+    message: pb.GenerateRequest, deployment: Deployment, habits: Habits, request: Request
 ) -> Request:
     """What depends on the prompt's length, which images change."""
-    score_from = _score_prompt_from(message, len(request.prompt))
+    may_start_at_end = habits.scores_from_prompt_end or request.stopping.max_new_tokens == 0
+    score_from = _score_prompt_from(message, len(request.prompt), may_start_at_end)
     top = request.logprobs.top if request.logprobs else 0
     request = dataclasses.replace(request, score_prompt_from=score_from, prompt_top=top)
     checks.hidden_states_size("return_hidden_states", request, deployment)
@@ -154,10 +156,13 @@ def _logprobs(message: pb.GenerateRequest, vocab_size: int) -> Logprobs | None:
     )
 
 
-def _score_prompt_from(message: pb.GenerateRequest, length: int) -> int | None:
+def _score_prompt_from(
+    message: pb.GenerateRequest, length: int, may_start_at_end: bool
+) -> int | None:
     if not message.return_logprob:
         return None
-    if not -1 <= (start := message.logprob_start_len) <= length:
-        raise invalid("logprob_start_len", f"must be from -1 to {length}, got {start}", Infeasible)
+    start, last = message.logprob_start_len, length if may_start_at_end else length - 1
+    if not -1 <= start <= last:
+        raise invalid("logprob_start_len", f"must be from -1 to {last}, got {start}", Infeasible)
     # The entry at the start itself is sent without a value.
     return start + 1 if 0 <= start < length else None

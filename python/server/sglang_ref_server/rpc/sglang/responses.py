@@ -24,10 +24,12 @@ def encode(reply: Reply, deployment: Deployment, habits: Habits) -> pb.GenerateR
 
     complete, width = response.complete, deployment.features.hidden_size
     fill_finish(complete, reply)
-    is_at_limit = len(reply.output) == request.token_limit(deployment.max_length)
-    if habits.limit_outranks_stops and is_at_limit and complete.finish_reason == "stop":
-        complete.finish_reason = "length"
-        complete.ClearField("matched_stop")
+    if habits.limit_outranks_stops and complete.finish_reason == "stop":
+        if len(reply.output) == request.token_limit(deployment.max_length):
+            complete.finish_reason = "length"
+            complete.ClearField("matched_stop")
+        elif (last := reply.output[-1].token_id) in request.stopping.token_ids:
+            complete.matched_token_id = last
     states = (run[at : at + width] for run in reply.vectors for at in range(0, len(run), width))
     for position, state in enumerate(states):
         complete.all_hidden_states.add(values=state, layer=-1, position=position)

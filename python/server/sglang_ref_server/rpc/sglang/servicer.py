@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from functools import cache, partial
 from typing import Any
 
 from google.protobuf.message import Message
@@ -14,13 +15,14 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from .. import checks, limits
 from ..errors import CallError, quote
 from ..kv_events import KvEvents
+from ..order import Order
 from ..profiling import Profiling
-from ..replies import Replies
 from ..service import Handler, Service, as_call_error, streaming, unary
 from ..site import Site
+from ..stage import Arrival
 from ..tokenizer_archive import TokenizerArchive
 from . import disaggregation, failures
-from .embed import embed
+from .embed import decode_embed, encode_embed
 from .habits import HABITS, Habits
 from .information import Information
 from .lora import Lora
@@ -99,38 +101,44 @@ class _Work:
 
     async def generate(self, own: Any) -> AsyncGenerator[Message, None]:
         habits, revision, deployment = self._habits, self._revision, self._deployment
-        reply_type, replies = revision.rpcs["Generate"][1], Replies(habits.stream)
-        unfinished = set(range(min(own.sampling_params.n or 1, limits.SAMPLES)))
+        reply_type, arrival = revision.rpcs["Generate"][1], Arrival("Generate", own)
+        unfinished = set(range(min(max(own.sampling_params.n, 1), limits.SAMPLES)))
+        message = cache(partial(revision.widen, own, pb.GenerateRequest))
+        replies = self._site.stage.replies(
+            arrival,
+            lambda: decode_generate(message(), deployment, habits, self._worker.new_seed),
+            lambda order: disaggregation.run(self._site, message(), order),
+            habits.stream,
+        )
         try:
-            message = revision.widen(own, pb.GenerateRequest)
-            order = decode_generate(message, deployment, self._worker.new_seed)
-            updates = disaggregation.run(self._site, message, order)
-            async with contextlib.aclosing(updates):
-                async for update in updates:
-                    for reply in replies.of(update):
-                        if reply.output is not None:
-                            unfinished.discard(reply.update.index)
-                        yield revision.narrow(encode(reply, deployment, habits), reply_type)
+            async with contextlib.aclosing(replies):
+                async for reply in replies:
+                    if reply.output is not None:
+                        unfinished.discard(reply.update.index)
+                    yield revision.narrow(encode(reply, deployment, habits), reply_type)
         except Exception as error:
-            if not habits.errors_in_band:
-                raise failures.as_status(as_call_error(error), habits) from None
+            if not failures.is_in_band(failure := as_call_error(error), habits):
+                raise failures.as_status(failure, habits) from None
             indexes = sorted(unfinished) if own.stream else [0] * len(unfinished)
             request_id = own.request_id[: limits.NAME_CHARS]
-            for response in failures.as_messages(as_call_error(error), request_id, indexes):
+            for response in failures.as_messages(failure, request_id, indexes):
                 yield revision.narrow(response, reply_type)
 
     async def embed(self, own: Any) -> pb.EmbedResponse:
+        def decode() -> Order:
+            return decode_embed(self._revision.widen(own, pb.EmbedRequest), self._deployment)
+
         try:
-            message = self._revision.widen(own, pb.EmbedRequest)
-            return await embed(self._worker, self._deployment, message)
+            arrival = Arrival("Embed", own)
+            return encode_embed(await self._site.stage.pool(arrival, decode, self._worker.run))
         except Exception as error:
-            if not self._habits.errors_in_band:
-                raise failures.as_status(as_call_error(error), self._habits) from None
-            return failures.as_embed_reply(as_call_error(error), own.request_id)
+            if not failures.is_in_band(failure := as_call_error(error), self._habits):
+                raise failures.as_status(failure, self._habits) from None
+            return failures.as_embed_reply(failure, own.request_id)
 
     async def abort(self, message: pb.AbortRequest) -> pb.AbortResponse:
         request_id, name = message.request_id, quote(message.request_id)
-        if not (await self._worker.abort(request_id) or self._site.handoff.abort(request_id)):
+        if not await self._site.abort(request_id):
             success = self._habits.aborts_always_succeed
             return pb.AbortResponse(success=success, message=f"no request {name} is in progress")
         _log.info("aborted %s, for the reason %s", name, quote(message.reason))

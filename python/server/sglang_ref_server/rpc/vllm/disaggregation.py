@@ -29,13 +29,13 @@ class Transfers:
         self.engine_id = uuid.uuid4().hex if config.is_disaggregated else ""
 
     def run(
-        self, message: pb.GenerateRequest, order: Order
-    ) -> tuple[AsyncGenerator[Update, None], pb.GenerateComplete | None]:
-        """The updates, and what a prefill worker adds to each complete."""
+        self, message: pb.GenerateRequest, directions: pb.GenerateComplete, order: Order
+    ) -> AsyncGenerator[Update, None]:
+        """A prefill worker fills `directions` with what it adds to each complete."""
         field, params = _params(message)
         roles = [role for flag, role in _ROLES.items() if params.get(flag)]
         if not roles:
-            return self._site.worker.run(order), None
+            return self._site.worker.run(order)
         if roles != [self._mode]:
             raise invalid(field, f"needs --disaggregation-mode {' and '.join(roles)}")
         room, handoff = _get(field, params, "transfer_id", ""), self._site.handoff
@@ -43,10 +43,10 @@ class Transfers:
         if self._mode == "decode":
             host, port = _address(field, params)
             peer = handoff.peer(f"{field}.remote_host", host, f"{field}.remote_port", port)
-            return handoff.decode(order, peer, room), None
+            return handoff.decode(order, peer, room)
         room = room or uuid.uuid4().hex
-        updates = handoff.prefill(f"{field}.transfer_id", order, room, awaits_peer=False)
-        return updates, self._directions(room)
+        directions.CopyFrom(self._directions(room))
+        return handoff.prefill(f"{field}.transfer_id", order, room, awaits_peer=False)
 
     def _directions(self, room: str) -> pb.GenerateComplete:
         place: dict[str, Any] = {"remote_host": self._host, "remote_port": self._site.handoff.port}

@@ -1,4 +1,4 @@
-"""GenerateRequest to a checked engine request."""
+"""GenerateRequest or EmbedRequest to a checked engine request."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -55,6 +55,13 @@ def decode_generate(
         if text:
             order = order.then(constraint_step(f"{_PARAMS}.{name}", kind, text, deployment))
     return order
+
+
+def decode_embed(message: pb.EmbedRequest, deployment: Deployment) -> Order:
+    checks.generates(deployment, wanted=False)
+    request_id = checks.request_id("request_id", message.request_id)
+    prompt = checks.prompt("tokenized.input_ids", message.tokenized.input_ids, deployment)
+    return Order(Request(request_id=request_id, prompt=prompt, generates=False))
 
 
 def _request(message: pb.GenerateRequest, deployment: Deployment, seed: int) -> Request:

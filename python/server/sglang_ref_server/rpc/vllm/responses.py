@@ -12,7 +12,7 @@ from ..reply_fields import fill, fill_finish
 STREAM = StreamHabits(ending="repeated", counts_so_far=False)
 
 
-def encode(reply: Reply, card: ModelCard) -> pb.GenerateResponse:
+def encode(reply: Reply, card: ModelCard, ignore_eos: bool) -> pb.GenerateResponse:
     response = pb.GenerateResponse()
     if reply.output is None:
         fill(response.chunk, reply, _own_token_first)
@@ -21,8 +21,9 @@ def encode(reply: Reply, card: ModelCard) -> pb.GenerateResponse:
     complete, request = response.complete, reply.update.request
     fill(complete, reply, _own_token_first)
     fill_finish(complete, reply)
+    main_eos = () if ignore_eos else card.eos_token_ids[:1]
     # A constraint ends with any of the EOS tokens.
-    unnamed = card.eos_token_ids if request.constraint else card.eos_token_ids[:1]
+    unnamed = card.eos_token_ids if request.constraint else main_eos
     if complete.HasField("matched_token_id") and complete.matched_token_id in unnamed:
         complete.ClearField("matched_token_id")
     return response

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncGenerator
+from functools import partial
 
 from grpc import StatusCode
 
@@ -9,18 +10,16 @@ from sglang_scheduler.proto import vllm as stubs
 from sglang_scheduler.proto.sglang import common_pb2 as common  # The same bytes as vLLM's copy.
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
 
-from ...engine.request import Request
 from .. import checks, limits, reports
 from ..errors import CallError, invalid
 from ..kv_events import KvEvents
-from ..order import Order
 from ..profiling import Profiling
-from ..replies import Replies
 from ..service import Service, streaming, unary
 from ..site import Site
+from ..stage import Arrival
 from ..tokenizer_archive import TokenizerArchive
 from .disaggregation import Transfers
-from .requests import decode_generate
+from .requests import decode_embed, decode_generate
 from .responses import STREAM, encode
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -48,36 +47,33 @@ def service(site: Site) -> Service:
 
 class _Servicer:
     def __init__(self, site: Site) -> None:
-        self._worker, self._deployment = site.worker, site.deployment
+        self._site, self._worker, self._deployment = site, site.worker, site.deployment
         self._transfers = Transfers(site)
         self.profiling = Profiling(site.worker, site.deployment)
 
     async def generate(
         self, message: pb.GenerateRequest
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        order = decode_generate(message, self._deployment, self._worker.new_seed)
-        (updates, directions), replies = self._transfers.run(message, order), Replies(STREAM)
-        async with contextlib.aclosing(updates):
-            async for update in updates:
-                for reply in replies.of(update):
-                    response = encode(reply, self._deployment.card)
-                    if directions and response.complete.finish_reason in ("stop", "length"):
-                        response.complete.MergeFrom(directions)
-                    yield response
+        directions = pb.GenerateComplete()
+        decode = partial(decode_generate, message, self._deployment, self._worker.new_seed)
+        run = partial(self._transfers.run, message, directions)
+        replies = self._site.stage.replies(Arrival("Generate", message), decode, run, STREAM)
+        async with contextlib.aclosing(replies):
+            async for reply in replies:
+                response = encode(reply, self._deployment.card, message.sampling_params.ignore_eos)
+                if response.complete.finish_reason in ("stop", "length"):
+                    response.complete.MergeFrom(directions)
+                yield response
 
     async def embed(self, message: pb.EmbedRequest) -> pb.EmbedResponse:
-        checks.generates(self._deployment, wanted=False)
-        request_id = checks.request_id("request_id", message.request_id)
-        prompt = checks.prompt("tokenized.input_ids", message.tokenized.input_ids, self._deployment)
-        request = Request(request_id=request_id, prompt=prompt, generates=False)
-        (vector,) = (await self._worker.pool(Order(request))).vectors
-        return pb.EmbedResponse(
-            embedding=vector, embedding_dim=len(vector), prompt_tokens=len(prompt)
-        )
+        decode = partial(decode_embed, message, self._deployment)
+        update = await self._site.stage.pool(Arrival("Embed", message), decode, self._worker.run)
+        (vector,), length = update.vectors, len(update.request.prompt)
+        return pb.EmbedResponse(embedding=vector, embedding_dim=len(vector), prompt_tokens=length)
 
     async def abort(self, message: pb.AbortRequest) -> pb.AbortResponse:
         for request_id in message.request_ids:
-            await self._worker.abort(request_id)
+            await self._site.abort(request_id)
         return pb.AbortResponse()
 
     async def flush_cache(self, message: common.FlushCacheRequest) -> common.FlushCacheResponse:
@@ -94,7 +90,7 @@ class _Servicer:
         return await self.profiling.start(message)
 
     async def health(self, _: pb.HealthCheckRequest) -> pb.HealthCheckResponse:
-        complaint = await self._worker.complaint()
+        complaint = await self._site.complaint()
         return pb.HealthCheckResponse(healthy=not complaint, message=complaint or "Health")
 
     async def model(self, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
@@ -122,7 +118,7 @@ class _Servicer:
         return reply
 
     async def loads(self, _: pb.GetLoadsRequest) -> pb.GetLoadsResponse:
-        load = pb.SchedulerLoad(**reports.load(self._worker, self._deployment))
+        load = pb.SchedulerLoad(**reports.load(self._site))
         return pb.GetLoadsResponse(
             timestamp=reports.now(), version=reports.version(), dp_rank_count=1, loads=[load]
         )

@@ -1,0 +1,5 @@
+"""The codec of our own `Admin` service."""
+
+from .servicer import service
+
+__all__ = ["service"]

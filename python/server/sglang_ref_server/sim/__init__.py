@@ -1,0 +1,43 @@
+"""`--model-path sim`: a runner without torch, under the real scheduler."""
+
+from pathlib import Path
+
+from sglang_scheduler.text import Tokenizer
+
+from ..checkpoint import read_json
+from ..config import ServerConfig, StartupError
+from ..engine.runner import Capacity
+from ..features import Features
+from ..loaded import LoadedModel
+from .language import HIDDEN_SIZE, Language
+from .runner import STATE_BYTES, SimRunner
+
+__all__ = ["Language", "load", "vocab_size"]
+
+_CONTEXT_LENGTH = 32_768
+_POOL_TOKENS = 1 << 18
+_ONLY_FOR_REAL_MODELS = {"dtype": ("auto",), "ops": ("auto",), "threads": (None,)}
+
+
+def vocab_size(folder: Path, tokenizer: Tokenizer) -> int:
+    """A model's table is often padded beyond its tokenizer's."""
+    stated = read_json(folder / "config.json", required=False).get("vocab_size")
+    return max(tokenizer.vocab_size, stated if type(stated) is int else 0)
+
+
+def load(config: ServerConfig, language: Language) -> LoadedModel:
+    for name, allowed in (_ONLY_FOR_REAL_MODELS | {"device": ("auto", "cpu")}).items():
+        if getattr(config, name) not in allowed:
+            raise StartupError(f"--{name} has no meaning for sim")
+    context_length = config.context_length or _CONTEXT_LENGTH
+    tokens = config.max_total_tokens or max(_POOL_TOKENS, context_length + config.page_size)
+    if tokens < config.page_size:
+        raise StartupError(f"--max-total-tokens is less than one page of {config.page_size}")
+    capacity = Capacity(
+        page_count=tokens // config.page_size, page_size=config.page_size, token_bytes=STATE_BYTES
+    )
+    features = Features(
+        generates=not config.is_embedding, vocab_size=language.vocab_size, hidden_size=HIDDEN_SIZE
+    )
+    facts = {"device": "cpu", "dtype": "float32", "ops": "sim"}
+    return LoadedModel(SimRunner(language, capacity, config), features, context_length, facts)

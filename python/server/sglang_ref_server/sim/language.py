@@ -1,0 +1,58 @@
+"""What sim says: a hash of the tokens so far picks a stretch of fixed noise as the logits."""
+
+import hashlib
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from sglang_scheduler.text import Tokenizer
+
+Floats = npt.NDArray[np.float32]
+
+HIDDEN_SIZE = 32
+_STRETCHES = 1 << 16
+_SPREAD = 1.5
+_WORDLIKE = re.compile(rb"[a-z ]+")
+_ODD_TOKEN = -12.0  # So that free text is nearly always printable.
+# How often each leads, whatever the vocabulary's size, so that outputs and JSON strings end.
+_EOS_EVERY, _QUOTE_EVERY = 64, 24
+_MASK = 2**64 - 1
+
+
+def next_state(state: int, token_id: int) -> int:
+    state = (state + token_id + 1) * 0x9E3779B97F4A7C15 & _MASK
+    return (state ^ state >> 29) * 0xBF58476D1CE4E5B9 & _MASK
+
+
+class Language:
+    """Read-only, so workers share it. Its noise is made without numpy's changeable generators."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Sequence[int]) -> None:
+        self.vocab_size = vocab_size
+        width = max(vocab_size, HIDDEN_SIZE)
+        bits = hashlib.shake_128(b"sim").digest(4 * (_STRETCHES + width))
+        uniform = (np.frombuffer(bits, "<u4") + 0.5) / 2**32
+        noise = (-_SPREAD * np.log(uniform)).astype(np.float32)
+        self._stretches = np.lib.stride_tricks.sliding_window_view(noise, width)
+
+        spellings = [tokenizer.token_bytes(token) for token in range(vocab_size)]
+        is_wordlike = [bool(_WORDLIKE.fullmatch(spelling)) for spelling in spellings]
+        self._prior = np.where(is_wordlike, 0, _ODD_TOKEN).astype(np.float32)
+        self._lead = _SPREAD * (math.log(max(sum(is_wordlike), 1)) + 2) - _ODD_TOKEN
+        quotes = [token for token, spelling in enumerate(spellings) if spelling == b'"']
+        self._closers = [(token, _EOS_EVERY) for token in eos_ids[:1]]
+        self._closers += [(token, _QUOTE_EVERY) for token in quotes[:1]]
+
+    def logits(self, states: Sequence[int]) -> Floats:
+        values = np.array(states, np.uint64)
+        logits: Floats = self._stretches[values >> np.uint64(48), : self.vocab_size] + self._prior
+        for token, every in self._closers:
+            logits[(values >> np.uint64(24)) % np.uint64(every) == every - 1, token] += self._lead
+        return logits
+
+    def hidden(self, states: Sequence[int]) -> Floats:
+        hidden: Floats = self._stretches[[state >> 48 for state in states], :HIDDEN_SIZE] - _SPREAD
+        return hidden

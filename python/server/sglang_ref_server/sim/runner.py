@@ -1,0 +1,91 @@
+"""Runs step plans on sim. A position's "KV" is the hash of the tokens up to it.
+
+It is read back through the page table, so a stale or wrongly shared page changes the output.
+"""
+
+import struct
+import time
+import zlib
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..config import ServerConfig
+from ..engine.events import Fault, Token
+from ..engine.runner import Capacity, Outcome, Span, StepPlan
+from .language import HIDDEN_SIZE, Language, next_state
+from .sampler import sample
+
+STATE_BYTES = 8
+_LOGITS_PER_PASS = 1 << 19
+
+
+class SimRunner:
+    def __init__(self, language: Language, capacity: Capacity, config: ServerConfig) -> None:
+        self.capacity, self._language, self._config = capacity, language, config
+        blank = bytes(STATE_BYTES * capacity.page_size)
+        self._pages: defaultdict[int, array[int]] = defaultdict(lambda: array("Q", blank))
+
+    def run(self, plan: StepPlan) -> list[Outcome]:
+        began, pages, size = time.perf_counter(), self._pages, self.capacity.page_size
+        for source, target in plan.page_copies:
+            pages[target] = pages[source][:]
+        for page_ids, positions, data in plan.kv_imports:
+            for position, (state,) in zip(positions, struct.iter_unpack("<Q", data), strict=True):
+                pages[page_ids[position // size]][position % size] = state
+        states = [self._compute(span) for span in plan.spans]
+        tokens, outcomes, end = self._sample(plan.spans, states), [], 0
+        for span, own in zip(plan.spans, states, strict=True):
+            start, end = end, end + len(span.picks)
+            vectors = None if span.vectors_from is None else self._vectors(span, own)
+            kv = self._export(span) if span.exports_kv else b""
+            outcomes.append(Outcome(tokens[start:end], vectors, kv))
+        # Even for no time, as that lets the event loop have the interpreter.
+        time.sleep(max(began + self._seconds(plan.spans) - time.perf_counter(), 0))
+        return outcomes
+
+    def _compute(self, span: Span) -> list[int]:
+        pages, page_ids, size = self._pages, span.page_ids, self.capacity.page_size
+        page, slot = divmod(span.start - 1, size)
+        state, states = pages[page_ids[page]][slot] if span.start else 0, []
+        inputs = _with_inserts(span) if span.conditioning.inserts else span.token_ids
+        for position, token_id in enumerate(inputs, span.start):
+            pages[page_ids[position // size]][position % size] = state = next_state(state, token_id)
+            states.append(state)
+        return states
+
+    def _sample(self, spans: Sequence[Span], states: Sequence[list[int]]) -> list[Token | Fault]:
+        picks = [pick for span in spans for pick in span.picks]
+        pairs = zip(spans, states, strict=True)
+        read = [own[pick.position - span.start] for span, own in pairs for pick in span.picks]
+        rows, tokens = max(_LOGITS_PER_PASS // self._language.vocab_size, 1), []
+        for at in range(0, len(picks), rows):
+            tokens += sample(self._language.logits(read[at : at + rows]), picks[at : at + rows])
+        return tokens
+
+    def _vectors(self, span: Span, states: list[int]) -> "array[float]":
+        assert span.vectors_from is not None
+        rows = self._language.hidden(states[span.vectors_from - span.start :])
+        if self._config.is_embedding:
+            rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+        return array("f", rows.tobytes())
+
+    def _export(self, span: Span) -> bytes:
+        states = [state for page_id in span.page_ids for state in self._pages[page_id]]
+        return struct.pack(f"<{span.end - 1}Q", *states[: span.end - 1])
+
+    def _seconds(self, spans: Sequence[Span]) -> float:
+        prompt_tokens = sum(len(span.token_ids) for span in spans if not span.decodes)
+        decoding_ms = self._config.sim_decode_ms * any(span.decodes for span in spans)
+        return (prompt_tokens * self._config.sim_prefill_ms + decoding_ms) / 1000
+
+
+def _with_inserts(span: Span) -> list[int]:
+    inputs = list(span.token_ids)
+    for insert in span.conditioning.inserts_within(span.start, span.end):
+        for position in range(max(insert.start, span.start), min(insert.end, span.end)):
+            first = (position - insert.start) * HIDDEN_SIZE
+            inputs[position - span.start] = zlib.crc32(insert.values[first : first + HIDDEN_SIZE])
+    return inputs
