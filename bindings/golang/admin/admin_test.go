@@ -1,0 +1,63 @@
+package admin_test
+
+// What rules mean is tested in package schedulertest.
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"testing"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"example.com/sglang-scheduler/bindings/golang/admin"
+	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
+	"example.com/sglang-scheduler/bindings/golang/schedulertest"
+)
+
+func TestAServerWithoutTheServiceIsExplained(t *testing.T) {
+	err := admin.NewClient(fake.Connect(t, fake.Serve(t, fake.Worker{}.Server()))).Reset(t.Context())
+	if !errors.Is(err, admin.ErrDisabled) || status.Code(err) != codes.Unimplemented || !strings.Contains(err.Error(), "--enable-admin") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestARuleThatCannotBeSentNamesItsField(t *testing.T) {
+	client := schedulertest.Fake(t).Admin
+	for want, rule := range map[string]admin.Rule{
+		"rules[1]: Times":          {Times: -1},
+		"rules[1]: Chunks":         {Chunks: []int{1, -1}},
+		"rules[1]: CutAfterTokens": {CutAfterTokens: scheduler.Ptr(-1)},
+		"Text and Tokens":          {Text: "a", Tokens: []uint32{1}},
+		"Outputs":                  {Text: "a", Outputs: []admin.Output{{}}},
+	} {
+		if err := client.Script(t.Context(), admin.Rule{}, rule); status.Code(err) != codes.InvalidArgument || !strings.Contains(err.Error(), want) {
+			t.Errorf("want %q, got %v", want, err)
+		}
+	}
+}
+
+func TestWaitingEndsWithItsContext(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	go cancel()
+	if _, err := schedulertest.Fake(t).Admin.WaitFor(ctx, admin.Counts{Arrived: 1}); status.Code(err) != codes.Canceled {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestDialTakesTheReadyLinesTargetAndNoWebAddress(t *testing.T) {
+	address := schedulertest.Fake(t).Address
+	client, err := admin.Dial("grpc://" + address)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer client.Close()
+	if journal, err := client.Journal(t.Context()); err != nil || len(journal) != 0 {
+		t.Errorf("got %v, %v", journal, err)
+	}
+	if _, err := admin.Dial("http://" + address); err == nil {
+		t.Error("an http address was taken")
+	}
+}

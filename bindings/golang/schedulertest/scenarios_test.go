@@ -1,0 +1,144 @@
+package schedulertest_test
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc/codes"
+
+	"example.com/sglang-scheduler/bindings/golang/admin"
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
+	"example.com/sglang-scheduler/bindings/golang/schedulertest"
+)
+
+type (
+	rule     = admin.Rule
+	params   = sglangpb.SamplingParams
+	scenario func(context.Context, *testing.T, *schedulertest.Server)
+)
+
+var (
+	at  = scheduler.Ptr[int]
+	two = []admin.Output{{Tokens: ids("ab")}, {Tokens: ids("xyz")}}
+)
+
+// scenarios is what rules mean, on every worker.
+var scenarios = map[string]scenario{
+	"text ends in EOS":            plays(rule{Text: "ab"}, "0:a 0:b 0:$ 0=ab$/stop OK", admin.Finished),
+	"text may be empty":           plays(rule{Outputs: []admin.Output{{}}}, "0:$ 0=$/stop OK", admin.Finished),
+	"text may hold EOS":           plays(rule{Text: "a<|im_end|>b"}, "0=a$/stop OK", admin.Finished, unstreamed),
+	"tokens are exact":            plays(rule{Tokens: ids("ab")}, "0:a 0:b 0=ab/stop OK", admin.Finished),
+	"outputs repeat":              plays(rule{Outputs: two}, "0=ab/stop 1=xyz/stop 2=ab/stop OK", admin.Finished, n(3), unstreamed),
+	"the limit applies":           plays(rule{Text: "abc"}, "0:a 0:b 0=ab/length OK", admin.Finished, limit(2)),
+	"a limit of 0 applies":        plays(rule{Text: "abc"}, "0=/length OK", admin.Finished, limit(0)),
+	"the end outranks the limit":  plays(rule{Tokens: ids("ab")}, "0=ab/stop OK", admin.Finished, limit(2), unstreamed),
+	"stop strings apply":          plays(rule{Text: "abcd"}, "0=abc/stopbc OK", admin.Finished, unstreamed, sampling(&params{Stop: []string{"x", "bc"}})),
+	"stop tokens apply":           plays(rule{Text: "abcd"}, "0=ab/stop OK", admin.Finished, unstreamed, sampling(&params{StopTokenIds: ids("b")})),
+	"ignore_eos does not prolong": plays(rule{Text: "ab"}, "0=ab$/stop OK", admin.Finished, unstreamed, sampling(&params{IgnoreEos: true, StopTokenIds: ids("a")})),
+	"a constraint does not apply": plays(rule{Text: "ab"}, "0=ab$/stop OK", admin.Finished, unstreamed, sampling(&params{Constraint: &sglangpb.SamplingParams_Regex{Regex: "x+"}})),
+	"a bad request is refused":    plays(rule{Text: "ab"}, "InvalidArgument", admin.Error, sampling(&params{TopP: 2})),
+
+	"chunks":          plays(rule{Text: "abcd", Chunks: []int{2, 0, 1}}, "0:ab 0: 0:c 0:d 0:$ 0=abcd$/stop OK", admin.Finished),
+	"a chunk too big": plays(rule{Text: "ab", Chunks: []int{9, 9}}, "0:ab$ 0=ab$/stop OK", admin.Finished),
+	"interleave":      plays(rule{Outputs: two, Interleave: []int{1, 1, 0, 1, 0}}, "1:x 1:y 0:a 1:z 1=xyz/stop 0:b 0=ab/stop OK", admin.Finished, n(2)),
+	"short delays":    plays(rule{Text: "a", Delay: time.Millisecond, ChunkDelay: time.Millisecond}, "0:a 0:$ 0=a$/stop OK", admin.Finished),
+
+	"a status at once":          plays(rule{Status: codes.ResourceExhausted}, "ResourceExhausted", admin.Fault),
+	"a status of CANCELLED":     plays(rule{Status: codes.Canceled}, "Canceled", admin.Fault),
+	"a status after tokens":     plays(rule{Text: "abc", Status: codes.Internal, FailAfterTokens: 2}, "0:a 0:b Internal", admin.Fault),
+	"an in-band error":          plays(rule{Text: "abc", Error: 503, Message: "busy", FailAfterTokens: 1}, "0:a error(503,busy) OK", admin.Fault),
+	"a cut":                     plays(rule{Text: "abc", CutAfterTokens: at(2)}, "0:a 0:b OK", admin.Fault),
+	"a cut at once":             plays(rule{CutAfterTokens: at(0)}, "OK", admin.Fault),
+	"a cut within a chunk":      plays(rule{Text: "abcd", Chunks: []int{3}, CutAfterTokens: at(2)}, "0:ab OK", admin.Fault),
+	"a cut beyond the output":   plays(rule{Text: "a", CutAfterTokens: at(9)}, "0:a 0:$ OK", admin.Fault),
+	"a cut without streaming":   plays(rule{Text: "abc", CutAfterTokens: at(2)}, "OK", admin.Fault, n(2), unstreamed),
+	"a cut counts every sample": plays(rule{Outputs: two, Interleave: []int{0, 0, 1, 1}, CutAfterTokens: at(3)}, "0:a 0:b 0=ab/stop 1:x OK", admin.Fault, n(2)),
+	"a drop":                    plays(rule{Text: "abc", DropAfterTokens: at(2)}, "0:a 0:b Unavailable", admin.Fault),
+	"a drop at once":            plays(rule{DropAfterTokens: at(0)}, "Unavailable", admin.Fault),
+	"a repeated index":          plays(rule{Tokens: ids("a"), RepeatIndex: at(0)}, "0:a 0=a/stop 0=a/stop OK", admin.Fault),
+	"an unknown index":          plays(rule{Tokens: ids("a"), UnknownIndex: at(7)}, "7:a 0:a 0=a/stop OK", admin.Fault),
+
+	"request id":      picks([]rule{{RequestID: "b"}}, []change{id("bb"), id("b")}, -1, 0),
+	"prompt":          picks([]rule{{Prompt: "ab"}}, prompts("abc", "ab"), -1, 0),
+	"prefix":          picks([]rule{{PromptPrefix: "ab"}}, prompts("cab", "abc"), -1, 0),
+	"contains":        picks([]rule{{PromptContains: "ab"}}, prompts("ba", "cabc"), -1, 0),
+	"prefix of ids":   picks([]rule{{PromptIDsPrefix: ids("ab")}}, prompts("a", "abc"), -1, 0),
+	"nth":             picks([]rule{{Prompt: "a", Nth: 2}}, prompts("a", "b", "a", "a"), -1, -1, 0, -1),
+	"times":           picks([]rule{{Times: 2}, {}}, prompts("a", "a", "a"), 0, 0, 1),
+	"nth after a win": picks([]rule{{Times: 1}, {Nth: 2}}, prompts("a", "a", "a"), 0, 1, -1),
+	"only unhealthy":  picks([]rule{{Unhealthy: true}, {}}, prompts("a"), 1),
+
+	"a stall is released":      stallIsReleased,
+	"a stall is aborted":       stallIsAborted,
+	"a stall is cancelled":     stallIsCancelled,
+	"a delay meets a deadline": delayMeetsDeadline,
+	"a chunk delay is aborted": chunkDelayIsAborted,
+	"a drop takes other calls": dropTakesOtherCalls,
+	"reset":                    resetEmptiesEverything,
+	"health":                   healthFollowsTheScript,
+	"the journal":              journalHoldsTheRequest,
+	"bad rules":                badRulesChangeNothing,
+	"logprobs":                 logprobsAreWellFormed,
+	"text":                     textWorks,
+}
+
+func TestScenarios(t *testing.T) {
+	for worker, start := range workers {
+		t.Run(worker, func(t *testing.T) {
+			shared := start(t)
+			for _, name := range slices.Sorted(maps.Keys(scenarios)) {
+				t.Run(name, func(t *testing.T) {
+					ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+					defer cancel()
+					server := schedulertest.Attach(t, shared.Address)
+					server.Reset()
+					scenarios[name](ctx, t, server)
+				})
+			}
+		})
+	}
+}
+
+// plays checks one call's transcript and outcome.
+func plays(r rule, transcript string, outcome admin.Outcome, changes ...change) scenario {
+	return func(ctx context.Context, t *testing.T, server *schedulertest.Server) {
+		server.Script(r)
+		begin(ctx, t, server, changes...).expect(t, transcript)
+		expectOutcomes(t, server, outcome)
+	}
+}
+
+// picks checks which rule takes each call.
+func picks(rules []rule, calls []change, want ...int) scenario {
+	return func(ctx context.Context, t *testing.T, server *schedulertest.Server) {
+		server.Script(rules...)
+		for _, change := range calls {
+			begin(ctx, t, server, change, limit(0)).expect(t, "0=/length OK")
+		}
+		var got []int
+		for _, call := range server.WaitFor(admin.Counts{Ended: len(calls)}) {
+			got = append(got, call.Rule)
+		}
+		if !slices.Equal(got, want) {
+			t.Errorf("the calls went to rules %v, want %v", got, want)
+		}
+	}
+}
+
+func prompts(texts ...string) (changes []change) {
+	for _, text := range texts {
+		changes = append(changes, prompt(text))
+	}
+	return changes
+}
+
+func expectOutcomes(t *testing.T, server *schedulertest.Server, want ...admin.Outcome) {
+	t.Helper()
+	if got := server.WaitFor(admin.Counts{Ended: len(want)}).Outcomes(); !slices.Equal(got, want) {
+		t.Errorf("the outcomes are %v, want %v", got, want)
+	}
+}

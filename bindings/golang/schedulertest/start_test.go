@@ -1,0 +1,73 @@
+package schedulertest_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"testing"
+
+	"example.com/sglang-scheduler/bindings/golang/schedulertest"
+)
+
+// A recorder stands in for a test that is meant to fail.
+type recorder struct {
+	testing.TB
+	output   string
+	failed   bool
+	cleanups []func()
+}
+
+func (r *recorder) Cleanup(cleanup func())          { r.cleanups = append(r.cleanups, cleanup) }
+func (r *recorder) Failed() bool                    { return r.failed }
+func (r *recorder) Logf(format string, args ...any) { r.output += fmt.Sprintf(format+"\n", args...) }
+
+func (r *recorder) Fatalf(format string, args ...any) {
+	r.Logf(format, args...)
+	r.failed = true
+	runtime.Goexit()
+}
+
+func expectFailedStart(t *testing.T, flags []string, wants ...string) {
+	t.Helper()
+	r, done := &recorder{TB: t}, make(chan struct{})
+	go func() {
+		defer close(done)
+		schedulertest.Start(r, flags...)
+	}()
+	<-done
+	for _, cleanup := range slices.Backward(r.cleanups) {
+		cleanup()
+	}
+	for _, want := range wants {
+		if !r.failed || !strings.Contains(r.output, want) {
+			t.Errorf("want a failure with %q, got:\n%s", want, r.output)
+		}
+	}
+}
+
+func standIn(t *testing.T, script string) {
+	path := filepath.Join(t.TempDir(), "server")
+	if err := os.WriteFile(path, []byte("#!/bin/sh\n"+script), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	t.Setenv("SGLANG_REF_SERVER", path)
+}
+
+func TestAMissingCommandSaysHowToInstallIt(t *testing.T) {
+	t.Setenv("SGLANG_REF_SERVER", "")
+	t.Setenv("PATH", t.TempDir())
+	expectFailedStart(t, nil, `pip install ".[sim]"`, "$SGLANG_REF_SERVER")
+}
+
+func TestAServerThatExitsShowsItsLog(t *testing.T) {
+	standIn(t, `echo "cannot use $3" >&2; exit 3`)
+	expectFailedStart(t, []string{"--odd"}, "exit status 3", "cannot use --odd")
+}
+
+func TestAnotherProgramIsNotTakenForTheServer(t *testing.T) {
+	standIn(t, "echo hello; exec cat")
+	expectFailedStart(t, nil, `printed "hello\n"`)
+}
