@@ -197,6 +197,7 @@ def test_files_are_read_as_people_save_them(compare, tiny, tmp_path, encoding, n
     [
         ("p.txt", b"\n \n", "has no lines"),
         ("p.txt", b"ok\nGr\xfc\xdfe\n", "line 2 of the prompts file: it is not UTF-8"),
+        ("p.txt", b"Hello\0", "holds a NUL byte"),
         ("p.jsonl", b"Hello\n", "line 1 of the prompts file: it is not one JSON object"),
         ("p.jsonl", b'{"prompt": "a", "temperature": 1}', "but has 'temperature'"),
         ("p.jsonl", b'{"prompt": [1, true]}', "text or a list of token ids"),

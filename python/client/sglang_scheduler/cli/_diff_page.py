@@ -31,8 +31,8 @@ small, dt, th, .note { color: var(--dim); font-weight: normal }
 .good { color: var(--good) } .bad { color: var(--bad) }
 section { margin-top: 1rem; padding: .8rem 1rem; border: 1px solid var(--line);
   border-radius: 8px; background: var(--card) }
-dl { display: grid; grid-template-columns: minmax(4.5rem, max-content) minmax(0, 1fr); gap: .4rem 1rem;
-  margin: 0; align-items: baseline }
+dl { display: grid; grid-template-columns: minmax(4.5rem, max-content) minmax(0, 1fr);
+  gap: .4rem 1rem; margin: 0; align-items: baseline }
 dd { margin: 0 }
 .legend { position: sticky; top: 0; z-index: 2; padding: .5rem 0; background: var(--page) }
 .legend span { display: inline-block; padding: 0 .5rem; border-radius: 3px }

@@ -51,8 +51,9 @@ def _read(file: IO[bytes]) -> list[Given]:
 
 
 def _plain(line: str) -> str:
-    # A NUL is the sign of a binary file, or of UTF-16 that went unrecognised.
-    if any(each == "\0" or "\udc80" <= each <= "\udcff" for each in line):
+    if "\0" in line:  # A binary file, or UTF-16 that went unrecognised.
+        raise ValueError("it holds a NUL byte; save the file as UTF-8 text")
+    if any("\udc80" <= each <= "\udcff" for each in line):
         raise ValueError("it is not UTF-8; save the file as UTF-8")
     return line
 
