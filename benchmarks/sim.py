@@ -1,7 +1,6 @@
 """The sim model: start, memory, fixture cost, speed and many workers, beside bare gRPC."""
 
 import argparse
-import asyncio
 import contextlib
 import statistics
 import subprocess
@@ -10,13 +9,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import grpc
-
+from benchmarks import raw_streams
 from sglang_ref_server.testing import Rule, Server
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 STREAMS = 256
-GENERATE = f"/{pb.DESCRIPTOR.services_by_name['SglangScheduler'].full_name}/Generate"
+GENERATE = "/sglang.grpc.scheduler.SglangScheduler/Generate"
 # The least that a Python server can do: it parses nothing, and sends one message again and again.
 BARE_SERVER = """
 import asyncio, sys, grpc
@@ -73,19 +71,13 @@ def request(request_id: str, tokens: int) -> bytes:
     ).SerializeToString()
 
 
-async def load(address: str, round_: int, tokens: int) -> tuple[float, float]:
-    """Tokens a second, and the share of a core that this client took. It parses no reply."""
-
-    async def count(payload: bytes) -> int:
-        return sum([1 async for _ in generate(payload)])
-
+def load(address: str, round_: int, tokens: int) -> tuple[float, float]:
+    """Tokens a second, and the share of a core that this client took."""
     payloads = [request(f"{round_:03}-{stream:03}", tokens) for stream in range(STREAMS)]
-    async with grpc.aio.insecure_channel(address) as channel:
-        await channel.channel_ready()
-        generate = channel.unary_stream(GENERATE)
-        started, busy = time.perf_counter(), time.process_time()
-        counts = await asyncio.gather(*map(count, payloads))
-        seconds, busy = time.perf_counter() - started, time.process_time() - busy
+    started, busy = time.perf_counter(), time.process_time()
+    replies = raw_streams.receive(address, GENERATE, payloads)
+    seconds, busy = time.perf_counter() - started, time.process_time() - busy
+    counts = list(map(raw_streams.count_messages, replies))
     if set(counts) != {tokens + 1}:
         raise SystemExit(f"expected a chunk a token and a complete, got {set(counts)} messages")
     return STREAMS * tokens / seconds, busy / seconds
@@ -98,7 +90,7 @@ def start_and_stream(round_: int, tokens: int) -> dict[str, float]:
         with start() as server:
             figures[f"{name}: seconds to ready"] = time.perf_counter() - started
             figures[f"{name}: MB resident when ready"] = resident_mb(server.pid)
-            rate, busy = asyncio.run(load(server.address, round_, tokens))
+            rate, busy = load(server.address, round_, tokens)
             figures[f"{name}: tokens/s to {STREAMS} streams"] = rate
             figures[f"{name}: cores that the load client took"] = busy
     return figures

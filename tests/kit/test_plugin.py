@@ -25,8 +25,8 @@ def test_leaves_a_mess(sglang_server):
 def test_finds_the_same_process_clean(sglang_server):
     assert sglang_server.pid == left["pid"]
     assert list(sglang_server.journal) == []
-    with left["own"], pytest.raises(ServerError, match="ABORTED"):
-        left["stream"].result()
+    with left["own"]:
+        assert left["stream"].result().completions[0].finish_reason == "abort"
     with pytest.raises(ServerError, match="closed"):
         left["client"].health()
     client = sglang_server.client()

@@ -56,8 +56,7 @@ def test_stopping_aborts_a_stalled_call():
         events = server.client().stream("hi")
         server.journal.wait_for(1, "stalled")
         server.stop(grace_s=0.1)
-        with pytest.raises(ServerError, match="ABORTED"):
-            events.result()
+        assert events.result().completions[0].finish_reason == "abort"
 
 
 def test_a_client_never_retries(sglang_server):
@@ -72,6 +71,20 @@ def test_an_async_client_is_closed_after_its_loop(sglang_server):
     sglang_server.reset()
     with pytest.raises(ServerError, match="the client is closed"):
         asyncio.run(client.health())
+
+
+def test_an_async_client_is_closed_from_within_its_loop(sglang_server):
+    async def main():
+        sglang_server.script(Rule(stall_after_tokens=0))
+        client = sglang_server.async_client()
+        reply = asyncio.create_task(client.generate("hi"))
+        await asyncio.to_thread(sglang_server.journal.wait_for, 1, "stalled")
+        sglang_server.reset()
+        await asyncio.gather(reply, return_exceptions=True)
+        with pytest.raises(ServerError, match="the client is closed"):
+            await client.health()
+
+    asyncio.run(main(), debug=True)
 
 
 def test_the_server_ends_with_a_killed_parent():

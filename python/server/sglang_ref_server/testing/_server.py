@@ -143,12 +143,15 @@ class Server(Worker):
 
 
 def _close_from_outside(client: AsyncSchedulerClient) -> None:
-    """The client's own loop may have closed, or be the one that waits for us."""
+    """The client's loop may be the one that waits for us, or have closed."""
 
     def close() -> None:
         with contextlib.suppress(RuntimeError):  # A cancelled call could not tell its loop.
             asyncio.run(client.close())
 
-    thread = threading.Thread(target=close)
-    thread.start()
-    thread.join()
+    try:
+        asyncio.get_running_loop().create_task(client.close())
+    except RuntimeError:
+        thread = threading.Thread(target=close)  # asyncio.run would unset this thread's loop.
+        thread.start()
+        thread.join()
