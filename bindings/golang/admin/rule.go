@@ -53,11 +53,12 @@ type Rule struct {
 	UnknownIndex *int // first sends a copy of the first message under this index
 
 	// Unhealthy fails health checks from the rule's first call on, or at once if it has no
-	// condition, until the script is replaced. Calls are still served.
+	// condition but Times, until the script is replaced. Calls are still served.
 	Unhealthy bool
 }
 
 // An Output is what one sample says: exactly Tokens if there are any, or else Text and then EOS.
+// A rule's outputs are all of one kind.
 type Output struct {
 	Text   string
 	Tokens []uint32

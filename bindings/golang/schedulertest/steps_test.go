@@ -45,8 +45,16 @@ func stallIsReleased(ctx context.Context, t *testing.T, server *schedulertest.Se
 	if first, second := server.ReleaseStalls(), server.ReleaseStalls(); first != 1 || second != 0 {
 		t.Errorf("released %d and then %d", first, second)
 	}
-	c.expect(t, "0:b 0:$ 0=ab$/stop OK")
+	c.expect(t, "0:b 0:$ 0=ab$/stop($) OK")
 	expectOutcomes(t, server, admin.Finished, admin.Error)
+}
+
+func stallSplitsAChunk(ctx context.Context, t *testing.T, server *schedulertest.Server) {
+	server.Script(rule{Tokens: ids("abcdef"), Chunks: []int{3, 2}, StallAfterTokens: at(1)})
+	c := begin(ctx, t, server)
+	server.WaitFor(admin.Counts{Stalled: 1})
+	server.ReleaseStalls()
+	c.expect(t, "0:a 0:bc 0:de 0:f 0=abcdef/stop OK")
 }
 
 func stallIsAborted(ctx context.Context, t *testing.T, server *schedulertest.Server) {
@@ -117,6 +125,8 @@ func healthFollowsTheScript(ctx context.Context, t *testing.T, server *scheduler
 	}
 	server.Script(rule{Unhealthy: true})
 	expect(false)
+	server.Script(rule{Times: 1, Unhealthy: true})
+	expect(false)
 	server.Script(rule{Nth: 1, Unhealthy: true, Tokens: ids("a")})
 	expect(true)
 	begin(ctx, t, server).expect(t, "0:a 0=a/stop OK")
@@ -149,6 +159,7 @@ func badRulesChangeNothing(ctx context.Context, t *testing.T, server *schedulert
 	server.Script(rule{Tokens: ids("a")})
 	for field, bad := range map[string]rule{
 		"tokens":           {Tokens: []uint32{259}},
+		"outputs":          {Outputs: []admin.Output{{Text: "a"}, {Tokens: ids("a")}}},
 		"error":            {Error: 200},
 		"status":           {Status: 99},
 		"delay_s":          {Delay: -time.Second},

@@ -58,7 +58,7 @@ func begin(ctx context.Context, t *testing.T, server *schedulertest.Server, chan
 	return call{must(sglangpb.NewSglangSchedulerClient(fake.Connect(t, server.Address)).Generate(ctx, request))}
 }
 
-// next spells a chunk as 0:ab, a complete as 0=ab/stop, EOS as $, and the end as its status.
+// next spells a chunk as 0:ab, a complete as 0=ab/stop(b), EOS as $, and the end as its status.
 func (c call) next() (word string, ended bool) {
 	response, err := c.stream.Recv()
 	switch {
@@ -72,7 +72,14 @@ func (c call) next() (word string, ended bool) {
 		return fmt.Sprintf("error(%s,%s)", response.GetError().HttpStatusCode, response.GetError().Message), false
 	}
 	complete := response.GetComplete()
-	return fmt.Sprintf("%d=%s/%s%s", complete.Index, spell(complete.OutputIds), complete.FinishReason, complete.GetMatchedStopStr()), false
+	matched := complete.GetMatchedStopStr()
+	if id := complete.GetMatchedTokenId(); id != 0 {
+		matched = spell([]uint32{id})
+	}
+	if matched != "" {
+		matched = "(" + matched + ")"
+	}
+	return fmt.Sprintf("%d=%s/%s%s", complete.Index, spell(complete.OutputIds), complete.FinishReason, matched), false
 }
 
 // expect reads as many words as want has. A transcript that ends in a status is thus whole.

@@ -25,9 +25,9 @@ func (w *worker) Generate(request *sglangpb.GenerateRequest, stream sglangpb.Sgl
 	} else {
 		end = p.run()
 	}
-	w.mu.Lock()
-	w.journal.end(p.call, end.outcome, end.message)
-	w.mu.Unlock()
+	if end.outcome != "" {
+		p.record(end)
+	}
 	if end.err == errDrop {
 		return p.drop()
 	}
@@ -56,6 +56,12 @@ func (p *playback) admit() error {
 		return err
 	}
 	return checkSupported(p.request, len(p.rule.Outputs) > 0)
+}
+
+func (p *playback) record(end ending) {
+	p.w.mu.Lock()
+	defer p.w.mu.Unlock()
+	p.w.journal.end(p.call, end.outcome, end.message)
 }
 
 // abandoned is the ending of a call whose caller has gone.

@@ -2,6 +2,7 @@ package scripted
 
 import (
 	"cmp"
+	"slices"
 	"strconv"
 	"time"
 
@@ -28,6 +29,7 @@ type playback struct {
 	open    int      // samples whose complete is still due
 	turns   []uint32 // what is left of the rule's interleave
 	current *sample  // whose turn it was last
+	rest    int      // tokens left of a chunk that a stall has split
 	stallAt *uint32  // nil once the stall is over
 	tokens  uint32   // sent so far, by all samples
 	begun   bool     // whether any message has been sent
@@ -45,23 +47,20 @@ func (p *playback) run() ending {
 	}
 	p.sleep(p.rule.DelayS)
 	for p.open > 0 {
-		switch {
+		switch failAt := failsAfter(p.rule); {
 		case p.isAbandoned():
 			return abandoned(p.stream.Context())
 		case p.call.aborted.Err() != nil:
-			return p.abort()
-		case p.isDue(p.stallAt):
+			p.abort()
+		case p.isDue(p.stallAt) && (failAt == nil || *p.stallAt <= *failAt):
 			p.stall()
-		case p.isDue(failsAfter(p.rule)):
+		case p.isDue(failAt):
 			return p.fail()
 		default:
 			p.step()
 		}
 	}
-	if p.broken {
-		return ending{outcome: "fault"}
-	}
-	return ending{outcome: "finished"}
+	return ending{} // The last complete has ended the entry.
 }
 
 // A client that hangs up at a wrong index does not hide the fault.
@@ -74,11 +73,12 @@ func (p *playback) isDue(after *uint32) bool {
 	if after == nil {
 		return false
 	}
-	isLast := p.open == 1
-	for _, s := range p.samples {
-		isLast = isLast && s.sent == len(s.ids)
+	if !p.request.Stream {
+		next := p.samples[len(p.samples)-p.open]
+		return p.open == 1 || p.tokens+uint32(len(next.ids)) >= *after
 	}
-	return p.tokens >= *after || !p.request.Stream || isLast
+	isLast := p.open == 1 && !slices.ContainsFunc(p.samples, func(s *sample) bool { return s.sent < len(s.ids) })
+	return isLast || p.tokens >= *after
 }
 
 // step sends the next chunk or complete.
@@ -86,23 +86,32 @@ func (p *playback) step() {
 	s := p.next()
 	p.current = s
 	if !p.request.Stream || s.sent == len(s.ids) {
-		p.complete(s)
+		if p.complete(s); p.open > 0 {
+			p.sleep(p.rule.ChunkDelayS)
+		}
 		return
 	}
-	size := s.nextSize(p.rule.Chunks)
+	whole := p.rest
+	if whole == 0 {
+		whole = s.nextSize(p.rule.Chunks)
+	}
+	size := whole
 	for _, after := range []*uint32{p.stallAt, failsAfter(p.rule)} {
 		if after != nil {
 			size = int(min(uint32(size), *after-p.tokens))
 		}
 	}
+	p.rest = whole - size
 	p.count(size)
 	p.send(s.takeChunk(size))
-	p.sleep(p.rule.ChunkDelayS)
+	if s.sent < len(s.ids) { // A last chunk and its complete go together.
+		p.sleep(p.rule.ChunkDelayS)
+	}
 }
 
-// next prefers a complete that is due, then the rule's order, and then takes the samples in turn.
+// next prefers what the current sample owes, then the rule's order, and then takes the samples in turn.
 func (p *playback) next() *sample {
-	if s := p.current; s != nil && !s.complete && s.sent == len(s.ids) {
+	if s := p.current; s != nil && !s.complete && (p.rest > 0 || s.sent == len(s.ids)) {
 		return s
 	}
 	for p.request.Stream && len(p.turns) > 0 {
@@ -125,10 +134,21 @@ func (p *playback) next() *sample {
 func (p *playback) complete(s *sample) {
 	p.count(len(s.ids) - s.sent)
 	p.open--
+	repeats := p.rule.RepeatIndex != nil && *p.rule.RepeatIndex == s.index
+	p.broken = p.broken || repeats || p.rule.UnknownIndex != nil
+	// The entry ends first, so that a caller who has its result finds it ended.
+	switch {
+	case p.open > 0:
+	case s.reason == "abort":
+		p.record(ending{outcome: "aborted"})
+	case p.broken:
+		p.record(ending{outcome: "fault"})
+	default:
+		p.record(ending{outcome: "finished"})
+	}
 	response := s.takeComplete()
 	p.send(response)
-	if p.rule.RepeatIndex != nil && *p.rule.RepeatIndex == s.index {
-		p.broken = true
+	if repeats {
 		p.send(response)
 	}
 }
@@ -183,18 +203,17 @@ func (p *playback) stall() {
 	p.call.resume()
 }
 
-func (p *playback) abort() ending {
+func (p *playback) abort() {
 	for _, s := range p.samples {
 		if !s.complete {
 			s.ids, s.reason = s.ids[:s.sent], "abort"
 			p.complete(s)
 		}
 	}
-	return ending{outcome: "aborted"}
 }
 
 func (p *playback) fail() ending {
-	message := cmp.Or(p.rule.GetMessage(), defaultMessage)
+	message := *cmp.Or(p.rule.Message, proto.String(defaultMessage))
 	switch {
 	case p.rule.Status != nil:
 		return ending{"fault", message, status.Error(codes.Code(rpccode.Code_value[*p.rule.Status]), message)}

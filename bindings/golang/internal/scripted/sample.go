@@ -15,10 +15,12 @@ type sample struct {
 	ids     []uint32
 	reason  string
 	matched string // the stop string, if one ended it
+	byToken bool   // whether its last token did
 
 	sent     int  // tokens
-	chunks   int  // sent so far
-	complete bool // whether that has been sent
+	chunks   int  // sized so far
+	begun    bool // whether a chunk has been sent
+	complete bool // whether its complete has been sent
 }
 
 func newSample(request *sglangpb.GenerateRequest, index uint32, outputs []*adminpb.Output) *sample {
@@ -44,8 +46,9 @@ func newSample(request *sglangpb.GenerateRequest, index uint32, outputs []*admin
 		s.ids, text = append(s.ids, id), appendToken(text, id)
 		s.matched = firstStop(text, len(appendToken(nil, id)), params.GetStop())
 		isStopToken := id == eosID || slices.Contains(params.GetStopTokenIds(), id)
-		mayStop := !params.GetIgnoreEos() && uint32(at) >= params.GetMinNewTokens()
-		if s.matched != "" || isStopToken && mayStop || at+1 == len(dictated) {
+		mayStop := !params.GetIgnoreEos() && (dictated != nil || uint32(at) >= params.GetMinNewTokens())
+		s.byToken = isStopToken && mayStop
+		if s.matched != "" || s.byToken || at+1 == len(dictated) && at+1 < limit {
 			s.reason = "stop"
 		}
 	}
@@ -64,7 +67,7 @@ func firstStop(text []byte, fresh int, stops []string) (first string) {
 	return first
 }
 
-// nextSize follows the rule's sizes if it has any, or else the request's interval.
+// nextSize begins a chunk. It follows the rule's sizes if it has any, or else the request's interval.
 func (s *sample) nextSize(sizes []uint32) int {
 	size := uint32(1)
 	switch {
@@ -73,6 +76,7 @@ func (s *sample) nextSize(sizes []uint32) int {
 	case len(sizes) == 0 && s.chunks > 0:
 		size = uint32(max(1, s.request.GetSamplingParams().GetStreamInterval()))
 	}
+	s.chunks++
 	return int(min(size, uint32(len(s.ids)-s.sent)))
 }
 
@@ -82,10 +86,10 @@ func (s *sample) takeChunk(size int) *sglangpb.GenerateResponse {
 		Index: s.index, TokenIds: ids, OutputLogprobs: outputLogprobs(s.request, ids),
 		PromptTokens: uint32(len(s.request.Tokenized.InputIds)), CompletionTokens: uint32(s.sent + size),
 	}
-	if s.chunks == 0 {
+	if !s.begun {
 		chunk.InputLogprobs = inputLogprobs(s.request)
 	}
-	s.sent, s.chunks = s.sent+size, s.chunks+1
+	s.sent, s.begun = s.sent+size, true
 	return &sglangpb.GenerateResponse{Response: &sglangpb.GenerateResponse_Chunk{Chunk: chunk}}
 }
 
@@ -94,13 +98,13 @@ func (s *sample) takeComplete() *sglangpb.GenerateResponse {
 		Index: s.index, OutputIds: s.ids, OutputLogprobs: outputLogprobs(s.request, s.ids), FinishReason: s.reason,
 		PromptTokens: uint32(len(s.request.Tokenized.InputIds)), CompletionTokens: uint32(len(s.ids)),
 	}
-	if s.chunks == 0 {
+	if !s.begun {
 		complete.InputLogprobs = inputLogprobs(s.request)
 	}
 	switch asked := s.request.TokenIdsLogprob; {
 	case s.reason == "stop" && s.matched != "":
 		complete.MatchedStop = &sglangpb.GenerateComplete_MatchedStopStr{MatchedStopStr: s.matched}
-	case s.reason == "stop":
+	case s.reason == "stop" && s.byToken:
 		complete.MatchedStop = &sglangpb.GenerateComplete_MatchedTokenId{MatchedTokenId: s.ids[len(s.ids)-1]}
 	case s.reason == "length" && len(s.ids) == 0 && s.request.ReturnLogprob && len(asked) > 0:
 		complete.OutputLogprobs.TokenIdsLogprobs = []*sglangpb.TopLogProbs{row('a', asked)}

@@ -66,9 +66,10 @@ func matches(r *adminpb.Rule, call *adminpb.Call) bool {
 		slices.Equal(call.PromptIds[:min(len(call.PromptIds), len(r.PromptIdsPrefix))], r.PromptIdsPrefix)
 }
 
+// hasCondition leaves out times, which cannot keep a rule from the first call.
 func hasCondition(r *adminpb.Rule) bool {
 	return countTrue(r.RequestId != nil, r.Prompt != nil, r.PromptPrefix != nil, r.PromptContains != nil,
-		len(r.PromptIdsPrefix) > 0, r.Nth != nil, r.Times != nil) > 0
+		len(r.PromptIdsPrefix) > 0, r.Nth != nil) > 0
 }
 
 func checkRule(r *adminpb.Rule) error {
@@ -88,14 +89,19 @@ func checkRule(r *adminpb.Rule) error {
 		return errors.New("message or fail_after_tokens needs status or error")
 	}
 	for _, output := range r.Outputs {
-		if _, isText := output.Content.(*adminpb.Output_Text); isText {
-			continue
+		if isText(output) != isText(r.Outputs[0]) {
+			return errors.New("outputs must all have text, or all have tokens")
 		}
-		if ids := output.GetTokens().GetIds(); len(ids) == 0 || slices.Max(ids) >= vocabSize {
+		if ids := output.GetTokens().GetIds(); !isText(output) && (len(ids) == 0 || slices.Max(ids) >= vocabSize) {
 			return fmt.Errorf("tokens must be one or more ids below %d, got %v", vocabSize, ids)
 		}
 	}
 	return nil
+}
+
+func isText(output *adminpb.Output) bool {
+	_, ok := output.Content.(*adminpb.Output_Text)
+	return ok
 }
 
 func countTrue(facts ...bool) (count int) {
