@@ -85,9 +85,9 @@ def load(address: str, round_: int, tokens: int) -> tuple[float, float]:
 
 def start_and_stream(round_: int, tokens: int) -> dict[str, float]:
     figures = {}
-    for name, start in {"sim": Server, "bare grpc.aio": lambda: bare(tokens)}.items():
+    for name in ("sim", "bare grpc.aio"):
         started = time.perf_counter()
-        with start() as server:
+        with Server() if name == "sim" else bare(tokens) as server:
             figures[f"{name}: seconds to ready"] = time.perf_counter() - started
             figures[f"{name}: MB resident when ready"] = resident_mb(server.pid)
             rate, busy = load(server.address, round_, tokens)
