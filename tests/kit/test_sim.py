@@ -148,10 +148,11 @@ def test_latency_follows_the_work(monkeypatch):
     assert slept == [0.04, 0.005, 0.008, 0.005]
 
 
-def test_it_takes_any_tokenizer():
-    with serve("sim", tokenizer_path=SMOLLM) as server, connect(server.address) as stub:
+@pytest.mark.parametrize(("name", "size"), [(SMOLLM, 49152), ("openai-community/gpt2", 50257)])
+def test_it_takes_any_tokenizer(name, size):
+    with serve("sim", tokenizer_path=name) as server, connect(server.address) as stub:
         info = stub.GetModelInfo(pb.GetModelInfoRequest())
-        assert (info.vocab_size, info.tokenizer_path) == (49152, SMOLLM)
+        assert (info.vocab_size, info.tokenizer_path) == (size, name)
         assert answer(stub, temperature=1, seed=0).output_ids[-1] == info.eos_token_ids[0]
 
 

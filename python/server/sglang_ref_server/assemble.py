@@ -71,6 +71,8 @@ class Assembler:
 
         tokenizer, folder, self._tokenizer_path = _find_tokenizer(config, name)
         self._tokenizer, self._tokenizer_folder = tokenizer, folder
+        # Some tokenizers leave it to the model to name EOS.
+        checkpoint.fetch_member(self._tokenizer_path, folder, "config.json")
         card = read_card(folder, tokenizer, sim.vocab_size(folder, tokenizer))
         language = sim.Language(tokenizer, card.vocab_size, card.eos_token_ids)
         return folder, partial(sim.load, config, language)

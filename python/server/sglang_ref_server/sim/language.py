@@ -16,7 +16,7 @@ HIDDEN_SIZE = 32
 _STRETCHES = 1 << 16
 _SPREAD = 1.5
 _WORDLIKE = re.compile(rb"[a-z ]+")
-_ODD_TOKEN = -12.0  # So that free text is nearly always printable.
+_ODD_TOKEN = -18.0  # So that free text is nearly always printable.
 # How often each leads, whatever the vocabulary's size, so that outputs and JSON strings end.
 _EOS_EVERY, _QUOTE_EVERY = 64, 24
 _MASK = 2**64 - 1
