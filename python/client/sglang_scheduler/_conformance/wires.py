@@ -73,7 +73,8 @@ class Wire:
 
     def message(self, name: str) -> Any:
         if not hasattr(self.pb, name):
-            raise Skipped(f"the {self.revision.name} protocol has no {name}")
+            rpc = name.removesuffix("Response")
+            raise Skipped(f"the {self.revision.name} protocol has no {rpc}")
         return getattr(self.pb, name)
 
 

@@ -19,7 +19,7 @@ from sglang_scheduler._conformance.wires import Ask
 
 def _text(target: Target, **constraint: str) -> tuple[str, str]:
     tokenizer = target.tokenizer
-    sample = target.sample(tokens=48, sampling={"ignore_eos": False, **constraint})
+    sample = target.sample(tokens=128, sampling={"ignore_eos": False, **constraint})
     return tokenizer.decode(sample.ids), sample.ending[0]
 
 
@@ -32,9 +32,10 @@ def _says(target: Target, allowed: Sequence[str], **constraint: str) -> None:
 def _says_json(target: Target, allowed: Sequence[str], schema: dict[str, Any]) -> None:
     text, reason = _text(target, json_schema=json.dumps(schema))
     compact = "".join(text.split())
-    # A model may spend its whole limit on the whitespace that JSON allows.
     is_cut = reason == "length" and any(each.startswith(compact) for each in allowed)
-    expect(is_cut or compact in allowed, "the text", f"one of {allowed}", text)
+    if is_cut and compact not in allowed:
+        raise Skipped("the model spent its tokens on the whitespace that JSON allows")
+    expect(compact in allowed, "the text", f"one of {allowed}", text)
 
 
 def _object(value: dict[str, Any]) -> dict[str, Any]:

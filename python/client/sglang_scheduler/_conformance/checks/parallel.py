@@ -1,8 +1,8 @@
 """Several samples of one prompt."""
 
 from sglang_scheduler._conformance.target import FORCE, Target
-from sglang_scheduler._conformance.verdicts import equal, expect
-from sglang_scheduler._conformance.wires import PROMPT, Ask
+from sglang_scheduler._conformance.verdicts import equal, expect, fail
+from sglang_scheduler._conformance.wires import Ask
 
 
 def check_streamed_samples_each_complete(target: Target) -> None:
@@ -25,20 +25,26 @@ def check_chunks_belong_to_open_samples(target: Target) -> None:
             expect(index in unfinished, "a chunk's index", f"one of {sorted(unfinished)}", index)
 
 
+def _is_ordinary(target: Target, token: int) -> bool:
+    sample = target.sample(tokens=2, bias={token: FORCE}, sampling={"ignore_eos": False})
+    return len(sample.ids) == 2
+
+
 def check_samples_end_independently(target: Target) -> None:
-    # Each step is a toss between the stop token and another, so the lengths differ.
-    stop, other = PROMPT[:2]
-    sampling = {"temperature": 2, "ignore_eos": False, "stop_token_ids": [stop]}
-    ask = Ask(n=8, tokens=6, stream=True, bias={stop: FORCE, other: FORCE}, sampling=sampling)
-    for sample in target.samples(ask):
-        stopped = stop in sample.ids
-        equal(
-            f"the length of {sample.ids}",
-            len(sample.ids),
-            sample.ids.index(stop) + 1 if stopped else 6,
-        )
-        if len(sample.ids) < 6 or not stopped:
-            equal(f"the end of {sample.ids}", sample.ending[0], "stop" if stopped else "length")
+    # The biases make the first step a fair toss between a stop token and one that is not EOS.
+    row = dict(target.sample(tokens=1, top=8).rows[0])
+    other = next((token for token in row if _is_ordinary(target, token)), None)
+    if other is None:
+        fail("the likeliest first tokens", "one that does not end a sample", list(row))
+    stop = min(row.keys() - {other})
+    bias = {token: FORCE - row[token] for token in (stop, other)}
+    sampling = {"temperature": 1, "ignore_eos": False, "stop_token_ids": [stop]}
+    for sample in target.samples(Ask(n=16, stream=True, bias=bias, sampling=sampling)):
+        length = sample.ids.index(stop) + 1 if stop in sample.ids else 4
+        equal(f"the length of {sample.ids}", len(sample.ids), length)
+        # A stop on the last allowed token has a check of its own.
+        if sample.ids[3:] != [stop]:
+            equal(f"the end of {sample.ids}", sample.ending[0], "stop" if length < 4 else "length")
 
 
 def check_samples_differ(target: Target) -> None:

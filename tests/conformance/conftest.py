@@ -1,0 +1,16 @@
+import pytest
+
+from tests.support.servers import serve
+
+
+@pytest.fixture(scope="package")
+def sim():
+    """Its context is short enough to fill, and its cache may be flushed."""
+    with serve("sim", context_length=512) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def embedder():
+    with serve(is_embedding=True) as server:
+        yield server
