@@ -61,7 +61,7 @@ def check_cancel_frees_the_work(target: Target) -> None:
 def check_deadline_frees_the_work(target: Target) -> None:
     ask = target.long_ask(3)
     target.need_idle()
-    target.start(ask, timeout_s=0.1).drain()
+    target.start(ask, timeout_s=0.5).drain()
     _work_ends(target, "a deadline")
 
 
