@@ -29,7 +29,8 @@ const (
 
 // Which calls to take over, and what to do with them. A call must meet every condition that is set,
 // and the first rule that it meets wins. "After k tokens" counts the tokens of all samples; 0 is
-// before any message. If the output is shorter or is not streamed, it means before the complete.
+// before any message. Without streaming it means before the complete that reaches k, and if the
+// output is shorter, before the last complete.
 // Of status, error, cut_after_tokens and drop_after_tokens, at most one is set.
 type Rule struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -59,7 +60,7 @@ type Rule struct {
 	Interleave []uint32 `protobuf:"varint,10,rep,packed,name=interleave,proto3" json:"interleave,omitempty"`
 	// Seconds to wait before the request is run. 0 is none.
 	DelayS float64 `protobuf:"fixed64,11,opt,name=delay_s,json=delayS,proto3" json:"delay_s,omitempty"`
-	// Seconds to wait after each chunk. 0 is none.
+	// Seconds to wait between chunks. 0 is none.
 	ChunkDelayS float64 `protobuf:"fixed64,12,opt,name=chunk_delay_s,json=chunkDelayS,proto3" json:"chunk_delay_s,omitempty"`
 	// Falls silent after so many tokens, until ReleaseStalls or an abort. Unset means never.
 	StallAfterTokens *uint32 `protobuf:"varint,13,opt,name=stall_after_tokens,json=stallAfterTokens,proto3,oneof" json:"stall_after_tokens,omitempty"`
@@ -80,8 +81,9 @@ type Rule struct {
 	RepeatIndex *uint32 `protobuf:"varint,20,opt,name=repeat_index,json=repeatIndex,proto3,oneof" json:"repeat_index,omitempty"`
 	// First sends a copy of the stream's first message under this index.
 	UnknownIndex *uint32 `protobuf:"varint,21,opt,name=unknown_index,json=unknownIndex,proto3,oneof" json:"unknown_index,omitempty"`
-	// Health checks fail from the rule's first call on, or at once if it has no condition, until the
-	// script is replaced. Calls are still served. A rule that has nothing else takes no call.
+	// Health checks fail from the rule's first call on, or at once if it has no condition but
+	// `times`, until the script is replaced. Calls are still served. A rule that has nothing else
+	// takes no call.
 	Unhealthy     bool `protobuf:"varint,22,opt,name=unhealthy,proto3" json:"unhealthy,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -350,7 +352,7 @@ type Output_Text struct {
 }
 
 type Output_Tokens struct {
-	// Exactly these tokens. The sample then ends in "stop".
+	// Exactly these tokens. The sample then ends in "stop", unless they fill its limit.
 	Tokens *TokenIds `protobuf:"bytes,2,opt,name=tokens,proto3,oneof"`
 }
 
@@ -893,6 +895,1524 @@ func (*ResetResponse) Descriptor() ([]byte, []int) {
 	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{11}
 }
 
+// A piece of an upload. Together the pieces hold one or more safetensors files, back to back.
+type UpdateWeightsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The next bytes. A megabyte a message is a good size.
+	Data []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	// Set on the last message. An upload that ends without it changes nothing.
+	IsLast bool `protobuf:"varint,2,opt,name=is_last,json=isLast,proto3" json:"is_last,omitempty"`
+	// The new weights' version, on any message: up to 128 printable ASCII characters, with no comma
+	// and no space at either end. Empty has the server count: "1", "2" and so on.
+	Version       string `protobuf:"bytes,3,opt,name=version,proto3" json:"version,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateWeightsRequest) Reset() {
+	*x = UpdateWeightsRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateWeightsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateWeightsRequest) ProtoMessage() {}
+
+func (x *UpdateWeightsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateWeightsRequest.ProtoReflect.Descriptor instead.
+func (*UpdateWeightsRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *UpdateWeightsRequest) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+func (x *UpdateWeightsRequest) GetIsLast() bool {
+	if x != nil {
+		return x.IsLast
+	}
+	return false
+}
+
+func (x *UpdateWeightsRequest) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+// Where a checkpoint is.
+type UpdateWeightsFromFolderRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A folder within an --allowed-path. Only its weights are read.
+	Path string `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	// As in UpdateWeightsRequest.
+	Version       string `protobuf:"bytes,2,opt,name=version,proto3" json:"version,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateWeightsFromFolderRequest) Reset() {
+	*x = UpdateWeightsFromFolderRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateWeightsFromFolderRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateWeightsFromFolderRequest) ProtoMessage() {}
+
+func (x *UpdateWeightsFromFolderRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateWeightsFromFolderRequest.ProtoReflect.Descriptor instead.
+func (*UpdateWeightsFromFolderRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *UpdateWeightsFromFolderRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *UpdateWeightsFromFolderRequest) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+// Where some files are. Needs --allow-remote-weights.
+type UpdateWeightsFromUrlsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// One http(s) URL for each shard. At least one.
+	Urls []string `protobuf:"bytes,1,rep,name=urls,proto3" json:"urls,omitempty"`
+	// As in UpdateWeightsRequest.
+	Version       string `protobuf:"bytes,2,opt,name=version,proto3" json:"version,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateWeightsFromUrlsRequest) Reset() {
+	*x = UpdateWeightsFromUrlsRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateWeightsFromUrlsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateWeightsFromUrlsRequest) ProtoMessage() {}
+
+func (x *UpdateWeightsFromUrlsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateWeightsFromUrlsRequest.ProtoReflect.Descriptor instead.
+func (*UpdateWeightsFromUrlsRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *UpdateWeightsFromUrlsRequest) GetUrls() []string {
+	if x != nil {
+		return x.Urls
+	}
+	return nil
+}
+
+func (x *UpdateWeightsFromUrlsRequest) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+// What is about to be broadcast. If the group fails, the server leaves it.
+type UpdateWeightsFromGroupRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in InitWeightsGroupRequest.
+	GroupName string `protobuf:"bytes,1,opt,name=group_name,json=groupName,proto3" json:"group_name,omitempty"`
+	// In the order of their broadcasts. At least one.
+	Tensors []*TensorSpec `protobuf:"bytes,2,rep,name=tensors,proto3" json:"tensors,omitempty"`
+	// As in UpdateWeightsRequest.
+	Version       string `protobuf:"bytes,3,opt,name=version,proto3" json:"version,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateWeightsFromGroupRequest) Reset() {
+	*x = UpdateWeightsFromGroupRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateWeightsFromGroupRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateWeightsFromGroupRequest) ProtoMessage() {}
+
+func (x *UpdateWeightsFromGroupRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateWeightsFromGroupRequest.ProtoReflect.Descriptor instead.
+func (*UpdateWeightsFromGroupRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *UpdateWeightsFromGroupRequest) GetGroupName() string {
+	if x != nil {
+		return x.GroupName
+	}
+	return ""
+}
+
+func (x *UpdateWeightsFromGroupRequest) GetTensors() []*TensorSpec {
+	if x != nil {
+		return x.Tensors
+	}
+	return nil
+}
+
+func (x *UpdateWeightsFromGroupRequest) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+// A tensor without its values.
+type TensorSpec struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its Hugging Face name.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// As torch names it, such as "bfloat16".
+	Dtype string `protobuf:"bytes,2,opt,name=dtype,proto3" json:"dtype,omitempty"`
+	// The size of each dimension.
+	Shape         []uint32 `protobuf:"varint,3,rep,packed,name=shape,proto3" json:"shape,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TensorSpec) Reset() {
+	*x = TensorSpec{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TensorSpec) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TensorSpec) ProtoMessage() {}
+
+func (x *TensorSpec) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TensorSpec.ProtoReflect.Descriptor instead.
+func (*TensorSpec) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *TensorSpec) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *TensorSpec) GetDtype() string {
+	if x != nil {
+		return x.Dtype
+	}
+	return ""
+}
+
+func (x *TensorSpec) GetShape() []uint32 {
+	if x != nil {
+		return x.Shape
+	}
+	return nil
+}
+
+// What is served now.
+type UpdateWeightsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// GetModelInfo reports it as weight_version. The trailer `weight-versions` of a Generate or
+	// Embed call lists those that it used, in order and joined by commas.
+	Version       string `protobuf:"bytes,1,opt,name=version,proto3" json:"version,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateWeightsResponse) Reset() {
+	*x = UpdateWeightsResponse{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateWeightsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateWeightsResponse) ProtoMessage() {}
+
+func (x *UpdateWeightsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateWeightsResponse.ProtoReflect.Descriptor instead.
+func (*UpdateWeightsResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *UpdateWeightsResponse) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+// A group whose rank 0 is the trainer. It runs on gloo for a CPU and on NCCL for CUDA.
+type InitWeightsGroupRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Rank 0's host. One beyond loopback needs --allow-remote-weights.
+	MasterAddress string `protobuf:"bytes,1,opt,name=master_address,json=masterAddress,proto3" json:"master_address,omitempty"`
+	// The port of its TCP store.
+	MasterPort uint32 `protobuf:"varint,2,opt,name=master_port,json=masterPort,proto3" json:"master_port,omitempty"`
+	// The server's rank, from 1.
+	Rank uint32 `protobuf:"varint,3,opt,name=rank,proto3" json:"rank,omitempty"`
+	// The number of ranks, the trainer's included.
+	WorldSize uint32 `protobuf:"varint,4,opt,name=world_size,json=worldSize,proto3" json:"world_size,omitempty"`
+	// Empty joins the group that torch's init_process_group makes. A name joins one that was made
+	// under it as SGLang's trainers do, beside their default group.
+	GroupName string `protobuf:"bytes,5,opt,name=group_name,json=groupName,proto3" json:"group_name,omitempty"`
+	// Seconds to wait for the others, and later for each broadcast; up to 3,600. 0 means 60.
+	TimeoutS      float64 `protobuf:"fixed64,6,opt,name=timeout_s,json=timeoutS,proto3" json:"timeout_s,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *InitWeightsGroupRequest) Reset() {
+	*x = InitWeightsGroupRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *InitWeightsGroupRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*InitWeightsGroupRequest) ProtoMessage() {}
+
+func (x *InitWeightsGroupRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use InitWeightsGroupRequest.ProtoReflect.Descriptor instead.
+func (*InitWeightsGroupRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *InitWeightsGroupRequest) GetMasterAddress() string {
+	if x != nil {
+		return x.MasterAddress
+	}
+	return ""
+}
+
+func (x *InitWeightsGroupRequest) GetMasterPort() uint32 {
+	if x != nil {
+		return x.MasterPort
+	}
+	return 0
+}
+
+func (x *InitWeightsGroupRequest) GetRank() uint32 {
+	if x != nil {
+		return x.Rank
+	}
+	return 0
+}
+
+func (x *InitWeightsGroupRequest) GetWorldSize() uint32 {
+	if x != nil {
+		return x.WorldSize
+	}
+	return 0
+}
+
+func (x *InitWeightsGroupRequest) GetGroupName() string {
+	if x != nil {
+		return x.GroupName
+	}
+	return ""
+}
+
+func (x *InitWeightsGroupRequest) GetTimeoutS() float64 {
+	if x != nil {
+		return x.TimeoutS
+	}
+	return 0
+}
+
+// Says nothing.
+type InitWeightsGroupResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *InitWeightsGroupResponse) Reset() {
+	*x = InitWeightsGroupResponse{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *InitWeightsGroupResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*InitWeightsGroupResponse) ProtoMessage() {}
+
+func (x *InitWeightsGroupResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use InitWeightsGroupResponse.ProtoReflect.Descriptor instead.
+func (*InitWeightsGroupResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{19}
+}
+
+// The group to leave.
+type DestroyWeightsGroupRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in InitWeightsGroupRequest.
+	GroupName     string `protobuf:"bytes,1,opt,name=group_name,json=groupName,proto3" json:"group_name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DestroyWeightsGroupRequest) Reset() {
+	*x = DestroyWeightsGroupRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DestroyWeightsGroupRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DestroyWeightsGroupRequest) ProtoMessage() {}
+
+func (x *DestroyWeightsGroupRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DestroyWeightsGroupRequest.ProtoReflect.Descriptor instead.
+func (*DestroyWeightsGroupRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *DestroyWeightsGroupRequest) GetGroupName() string {
+	if x != nil {
+		return x.GroupName
+	}
+	return ""
+}
+
+// Says nothing.
+type DestroyWeightsGroupResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DestroyWeightsGroupResponse) Reset() {
+	*x = DestroyWeightsGroupResponse{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DestroyWeightsGroupResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DestroyWeightsGroupResponse) ProtoMessage() {}
+
+func (x *DestroyWeightsGroupResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DestroyWeightsGroupResponse.ProtoReflect.Descriptor instead.
+func (*DestroyWeightsGroupResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{21}
+}
+
+// The weight to read.
+type GetWeightRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its Hugging Face name.
+	Name          string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetWeightRequest) Reset() {
+	*x = GetWeightRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetWeightRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetWeightRequest) ProtoMessage() {}
+
+func (x *GetWeightRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetWeightRequest.ProtoReflect.Descriptor instead.
+func (*GetWeightRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *GetWeightRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+// A piece of a weight.
+type GetWeightResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Only on the first piece.
+	Spec *TensorSpec `protobuf:"bytes,1,opt,name=spec,proto3" json:"spec,omitempty"`
+	// The next bytes, little-endian and row-major.
+	Data          []byte `protobuf:"bytes,2,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetWeightResponse) Reset() {
+	*x = GetWeightResponse{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetWeightResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetWeightResponse) ProtoMessage() {}
+
+func (x *GetWeightResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetWeightResponse.ProtoReflect.Descriptor instead.
+func (*GetWeightResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *GetWeightResponse) GetSpec() *TensorSpec {
+	if x != nil {
+		return x.Spec
+	}
+	return nil
+}
+
+func (x *GetWeightResponse) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+// Has no options.
+type GetWeightsChecksumRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetWeightsChecksumRequest) Reset() {
+	*x = GetWeightsChecksumRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetWeightsChecksumRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetWeightsChecksumRequest) ProtoMessage() {}
+
+func (x *GetWeightsChecksumRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetWeightsChecksumRequest.ProtoReflect.Descriptor instead.
+func (*GetWeightsChecksumRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{24}
+}
+
+// A digest that depends on the values, but not on the types that hold them.
+type GetWeightsChecksumResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In hex. It covers each weight in order of name: the name in UTF-8, then the values as
+	// little-endian float32. Of tied weights only the embedding counts.
+	Sha256        string `protobuf:"bytes,1,opt,name=sha256,proto3" json:"sha256,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetWeightsChecksumResponse) Reset() {
+	*x = GetWeightsChecksumResponse{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetWeightsChecksumResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetWeightsChecksumResponse) ProtoMessage() {}
+
+func (x *GetWeightsChecksumResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetWeightsChecksumResponse.ProtoReflect.Descriptor instead.
+func (*GetWeightsChecksumResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *GetWeightsChecksumResponse) GetSha256() string {
+	if x != nil {
+		return x.Sha256
+	}
+	return ""
+}
+
+// The new name.
+type SetWeightVersionRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in UpdateWeightsRequest, but not empty.
+	Version       string `protobuf:"bytes,1,opt,name=version,proto3" json:"version,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetWeightVersionRequest) Reset() {
+	*x = SetWeightVersionRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetWeightVersionRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetWeightVersionRequest) ProtoMessage() {}
+
+func (x *SetWeightVersionRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetWeightVersionRequest.ProtoReflect.Descriptor instead.
+func (*SetWeightVersionRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *SetWeightVersionRequest) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+// A piece of an adapter. Its tensors have the names that PEFT saves them under.
+type LoadAdapterRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The next bytes of one safetensors file.
+	Data []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	// Set on the last message. An upload that ends without it changes nothing.
+	IsLast bool `protobuf:"varint,2,opt,name=is_last,json=isLast,proto3" json:"is_last,omitempty"`
+	// On the first message: the adapter's name and its lora_id. Required.
+	Name string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	// On the first message: the content of PEFT's adapter_config.json. Required.
+	ConfigJson string `protobuf:"bytes,4,opt,name=config_json,json=configJson,proto3" json:"config_json,omitempty"`
+	// On the first message: if set, no later adapter takes its slot.
+	Pinned        bool `protobuf:"varint,5,opt,name=pinned,proto3" json:"pinned,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LoadAdapterRequest) Reset() {
+	*x = LoadAdapterRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LoadAdapterRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LoadAdapterRequest) ProtoMessage() {}
+
+func (x *LoadAdapterRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LoadAdapterRequest.ProtoReflect.Descriptor instead.
+func (*LoadAdapterRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *LoadAdapterRequest) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+func (x *LoadAdapterRequest) GetIsLast() bool {
+	if x != nil {
+		return x.IsLast
+	}
+	return false
+}
+
+func (x *LoadAdapterRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *LoadAdapterRequest) GetConfigJson() string {
+	if x != nil {
+		return x.ConfigJson
+	}
+	return ""
+}
+
+func (x *LoadAdapterRequest) GetPinned() bool {
+	if x != nil {
+		return x.Pinned
+	}
+	return false
+}
+
+// Says nothing.
+type LoadAdapterResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LoadAdapterResponse) Reset() {
+	*x = LoadAdapterResponse{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LoadAdapterResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LoadAdapterResponse) ProtoMessage() {}
+
+func (x *LoadAdapterResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LoadAdapterResponse.ProtoReflect.Descriptor instead.
+func (*LoadAdapterResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{28}
+}
+
+// How to pause.
+type PauseRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// For the open requests: "abort" ends them. "retract" drops their KV, which is computed again
+	// under the weights of that time. "in_place" keeps it.
+	Mode          string `protobuf:"bytes,1,opt,name=mode,proto3" json:"mode,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PauseRequest) Reset() {
+	*x = PauseRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PauseRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PauseRequest) ProtoMessage() {}
+
+func (x *PauseRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PauseRequest.ProtoReflect.Descriptor instead.
+func (*PauseRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *PauseRequest) GetMode() string {
+	if x != nil {
+		return x.Mode
+	}
+	return ""
+}
+
+// Says nothing.
+type PauseResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PauseResponse) Reset() {
+	*x = PauseResponse{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PauseResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PauseResponse) ProtoMessage() {}
+
+func (x *PauseResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PauseResponse.ProtoReflect.Descriptor instead.
+func (*PauseResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{30}
+}
+
+// Has no options.
+type ResumeRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeRequest) Reset() {
+	*x = ResumeRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeRequest) ProtoMessage() {}
+
+func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeRequest.ProtoReflect.Descriptor instead.
+func (*ResumeRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{31}
+}
+
+// Says nothing.
+type ResumeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeResponse) Reset() {
+	*x = ResumeResponse{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeResponse) ProtoMessage() {}
+
+func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeResponse.ProtoReflect.Descriptor instead.
+func (*ResumeResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{32}
+}
+
+// Has no options.
+type AbortAllRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AbortAllRequest) Reset() {
+	*x = AbortAllRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AbortAllRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AbortAllRequest) ProtoMessage() {}
+
+func (x *AbortAllRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AbortAllRequest.ProtoReflect.Descriptor instead.
+func (*AbortAllRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{33}
+}
+
+// Says nothing.
+type AbortAllResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AbortAllResponse) Reset() {
+	*x = AbortAllResponse{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AbortAllResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AbortAllResponse) ProtoMessage() {}
+
+func (x *AbortAllResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AbortAllResponse.ProtoReflect.Descriptor instead.
+func (*AbortAllResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{34}
+}
+
+// Which memory. At least one is set. One that is in the wanted state already is left alone.
+type MemoryRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The model's weights.
+	Weights bool `protobuf:"varint,1,opt,name=weights,proto3" json:"weights,omitempty"`
+	// The KV pool, and with it the prefix cache.
+	KvCache       bool `protobuf:"varint,2,opt,name=kv_cache,json=kvCache,proto3" json:"kv_cache,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MemoryRequest) Reset() {
+	*x = MemoryRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[35]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MemoryRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MemoryRequest) ProtoMessage() {}
+
+func (x *MemoryRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[35]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MemoryRequest.ProtoReflect.Descriptor instead.
+func (*MemoryRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{35}
+}
+
+func (x *MemoryRequest) GetWeights() bool {
+	if x != nil {
+		return x.Weights
+	}
+	return false
+}
+
+func (x *MemoryRequest) GetKvCache() bool {
+	if x != nil {
+		return x.KvCache
+	}
+	return false
+}
+
+// Says nothing.
+type MemoryResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MemoryResponse) Reset() {
+	*x = MemoryResponse{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[36]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MemoryResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MemoryResponse) ProtoMessage() {}
+
+func (x *MemoryResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[36]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MemoryResponse.ProtoReflect.Descriptor instead.
+func (*MemoryResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{36}
+}
+
+// Has no options.
+type GetStateRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetStateRequest) Reset() {
+	*x = GetStateRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[37]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetStateRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetStateRequest) ProtoMessage() {}
+
+func (x *GetStateRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[37]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetStateRequest.ProtoReflect.Descriptor instead.
+func (*GetStateRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{37}
+}
+
+// What can change at run time. In SetState, unset leaves a setting alone.
+type Settings struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As the flag: most samples in a step; at least 1.
+	MaxRunningRequests *int32 `protobuf:"varint,1,opt,name=max_running_requests,json=maxRunningRequests,proto3,oneof" json:"max_running_requests,omitempty"`
+	// As the flag: most requests that may wait.
+	MaxQueuedRequests *int32 `protobuf:"varint,2,opt,name=max_queued_requests,json=maxQueuedRequests,proto3,oneof" json:"max_queued_requests,omitempty"`
+	// As the flag, but without -1: most prompt tokens in a step.
+	ChunkedPrefillSize *int32 `protobuf:"varint,3,opt,name=chunked_prefill_size,json=chunkedPrefillSize,proto3,oneof" json:"chunked_prefill_size,omitempty"`
+	// Seconds to wait before each step, up to 3,600. Other calls are answered meanwhile.
+	StepDelayS *float64 `protobuf:"fixed64,4,opt,name=step_delay_s,json=stepDelayS,proto3,oneof" json:"step_delay_s,omitempty"`
+	// "debug", "info", "warning" or "error", for all workers of the process.
+	LogLevel      *string `protobuf:"bytes,5,opt,name=log_level,json=logLevel,proto3,oneof" json:"log_level,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Settings) Reset() {
+	*x = Settings{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[38]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Settings) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Settings) ProtoMessage() {}
+
+func (x *Settings) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[38]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Settings.ProtoReflect.Descriptor instead.
+func (*Settings) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{38}
+}
+
+func (x *Settings) GetMaxRunningRequests() int32 {
+	if x != nil && x.MaxRunningRequests != nil {
+		return *x.MaxRunningRequests
+	}
+	return 0
+}
+
+func (x *Settings) GetMaxQueuedRequests() int32 {
+	if x != nil && x.MaxQueuedRequests != nil {
+		return *x.MaxQueuedRequests
+	}
+	return 0
+}
+
+func (x *Settings) GetChunkedPrefillSize() int32 {
+	if x != nil && x.ChunkedPrefillSize != nil {
+		return *x.ChunkedPrefillSize
+	}
+	return 0
+}
+
+func (x *Settings) GetStepDelayS() float64 {
+	if x != nil && x.StepDelayS != nil {
+		return *x.StepDelayS
+	}
+	return 0
+}
+
+func (x *Settings) GetLogLevel() string {
+	if x != nil && x.LogLevel != nil {
+		return *x.LogLevel
+	}
+	return ""
+}
+
+// The worker between two steps.
+type State struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Every one is set.
+	Settings *Settings `protobuf:"bytes,1,opt,name=settings,proto3" json:"settings,omitempty"`
+	// Samples that hold a running place.
+	Running uint32 `protobuf:"varint,2,opt,name=running,proto3" json:"running,omitempty"`
+	// Samples that wait for one.
+	Waiting uint32 `protobuf:"varint,3,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	// Those of them that have run before.
+	Retracted uint32 `protobuf:"varint,4,opt,name=retracted,proto3" json:"retracted,omitempty"`
+	// Requests whose grammar, images or KV are being prepared.
+	Preparing uint32 `protobuf:"varint,5,opt,name=preparing,proto3" json:"preparing,omitempty"`
+	// Tokens in a KV page.
+	PageSize uint32 `protobuf:"varint,6,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	// Pages in the pool.
+	TotalPages uint32 `protobuf:"varint,7,opt,name=total_pages,json=totalPages,proto3" json:"total_pages,omitempty"`
+	// Pages that requests hold. 0 when idle.
+	UsedPages uint32 `protobuf:"varint,8,opt,name=used_pages,json=usedPages,proto3" json:"used_pages,omitempty"`
+	// Pages in the prefix cache's tree, held or not.
+	CachedPages uint32 `protobuf:"varint,9,opt,name=cached_pages,json=cachedPages,proto3" json:"cached_pages,omitempty"`
+	// Steps since the start.
+	Steps uint64 `protobuf:"varint,10,opt,name=steps,proto3" json:"steps,omitempty"`
+	// Whether Pause is in force.
+	IsPaused bool `protobuf:"varint,11,opt,name=is_paused,json=isPaused,proto3" json:"is_paused,omitempty"`
+	// Whether the weights are released.
+	WeightsReleased bool `protobuf:"varint,12,opt,name=weights_released,json=weightsReleased,proto3" json:"weights_released,omitempty"`
+	// Whether the KV pool is released.
+	KvCacheReleased bool `protobuf:"varint,13,opt,name=kv_cache_released,json=kvCacheReleased,proto3" json:"kv_cache_released,omitempty"`
+	// As in UpdateWeightsResponse. "default" at first.
+	WeightVersion string `protobuf:"bytes,14,opt,name=weight_version,json=weightVersion,proto3" json:"weight_version,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *State) Reset() {
+	*x = State{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[39]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *State) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*State) ProtoMessage() {}
+
+func (x *State) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[39]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use State.ProtoReflect.Descriptor instead.
+func (*State) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{39}
+}
+
+func (x *State) GetSettings() *Settings {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+func (x *State) GetRunning() uint32 {
+	if x != nil {
+		return x.Running
+	}
+	return 0
+}
+
+func (x *State) GetWaiting() uint32 {
+	if x != nil {
+		return x.Waiting
+	}
+	return 0
+}
+
+func (x *State) GetRetracted() uint32 {
+	if x != nil {
+		return x.Retracted
+	}
+	return 0
+}
+
+func (x *State) GetPreparing() uint32 {
+	if x != nil {
+		return x.Preparing
+	}
+	return 0
+}
+
+func (x *State) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *State) GetTotalPages() uint32 {
+	if x != nil {
+		return x.TotalPages
+	}
+	return 0
+}
+
+func (x *State) GetUsedPages() uint32 {
+	if x != nil {
+		return x.UsedPages
+	}
+	return 0
+}
+
+func (x *State) GetCachedPages() uint32 {
+	if x != nil {
+		return x.CachedPages
+	}
+	return 0
+}
+
+func (x *State) GetSteps() uint64 {
+	if x != nil {
+		return x.Steps
+	}
+	return 0
+}
+
+func (x *State) GetIsPaused() bool {
+	if x != nil {
+		return x.IsPaused
+	}
+	return false
+}
+
+func (x *State) GetWeightsReleased() bool {
+	if x != nil {
+		return x.WeightsReleased
+	}
+	return false
+}
+
+func (x *State) GetKvCacheReleased() bool {
+	if x != nil {
+		return x.KvCacheReleased
+	}
+	return false
+}
+
+func (x *State) GetWeightVersion() string {
+	if x != nil {
+		return x.WeightVersion
+	}
+	return ""
+}
+
 var File_sglang_scheduler_proto_admin_admin_proto protoreflect.FileDescriptor
 
 const file_sglang_scheduler_proto_admin_admin_proto_rawDesc = "" +
@@ -979,12 +2499,127 @@ const file_sglang_scheduler_proto_admin_admin_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\a\n" +
 	"\x05_rule\"\x0e\n" +
 	"\fResetRequest\"\x0f\n" +
-	"\rResetResponse2\xb0\x04\n" +
+	"\rResetResponse\"]\n" +
+	"\x14UpdateWeightsRequest\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\x12\x17\n" +
+	"\ais_last\x18\x02 \x01(\bR\x06isLast\x12\x18\n" +
+	"\aversion\x18\x03 \x01(\tR\aversion\"N\n" +
+	"\x1eUpdateWeightsFromFolderRequest\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x18\n" +
+	"\aversion\x18\x02 \x01(\tR\aversion\"L\n" +
+	"\x1cUpdateWeightsFromUrlsRequest\x12\x12\n" +
+	"\x04urls\x18\x01 \x03(\tR\x04urls\x12\x18\n" +
+	"\aversion\x18\x02 \x01(\tR\aversion\"\xa9\x01\n" +
+	"\x1dUpdateWeightsFromGroupRequest\x12\x1d\n" +
+	"\n" +
+	"group_name\x18\x01 \x01(\tR\tgroupName\x12O\n" +
+	"\atensors\x18\x02 \x03(\v25.schedsdk.admin.sglang_ref_server.admin.v1.TensorSpecR\atensors\x12\x18\n" +
+	"\aversion\x18\x03 \x01(\tR\aversion\"L\n" +
+	"\n" +
+	"TensorSpec\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12\x14\n" +
+	"\x05shape\x18\x03 \x03(\rR\x05shape\"1\n" +
+	"\x15UpdateWeightsResponse\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\tR\aversion\"\xd0\x01\n" +
+	"\x17InitWeightsGroupRequest\x12%\n" +
+	"\x0emaster_address\x18\x01 \x01(\tR\rmasterAddress\x12\x1f\n" +
+	"\vmaster_port\x18\x02 \x01(\rR\n" +
+	"masterPort\x12\x12\n" +
+	"\x04rank\x18\x03 \x01(\rR\x04rank\x12\x1d\n" +
+	"\n" +
+	"world_size\x18\x04 \x01(\rR\tworldSize\x12\x1d\n" +
+	"\n" +
+	"group_name\x18\x05 \x01(\tR\tgroupName\x12\x1b\n" +
+	"\ttimeout_s\x18\x06 \x01(\x01R\btimeoutS\"\x1a\n" +
+	"\x18InitWeightsGroupResponse\";\n" +
+	"\x1aDestroyWeightsGroupRequest\x12\x1d\n" +
+	"\n" +
+	"group_name\x18\x01 \x01(\tR\tgroupName\"\x1d\n" +
+	"\x1bDestroyWeightsGroupResponse\"&\n" +
+	"\x10GetWeightRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"r\n" +
+	"\x11GetWeightResponse\x12I\n" +
+	"\x04spec\x18\x01 \x01(\v25.schedsdk.admin.sglang_ref_server.admin.v1.TensorSpecR\x04spec\x12\x12\n" +
+	"\x04data\x18\x02 \x01(\fR\x04data\"\x1b\n" +
+	"\x19GetWeightsChecksumRequest\"4\n" +
+	"\x1aGetWeightsChecksumResponse\x12\x16\n" +
+	"\x06sha256\x18\x01 \x01(\tR\x06sha256\"3\n" +
+	"\x17SetWeightVersionRequest\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\tR\aversion\"\x8e\x01\n" +
+	"\x12LoadAdapterRequest\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\x12\x17\n" +
+	"\ais_last\x18\x02 \x01(\bR\x06isLast\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\tR\x04name\x12\x1f\n" +
+	"\vconfig_json\x18\x04 \x01(\tR\n" +
+	"configJson\x12\x16\n" +
+	"\x06pinned\x18\x05 \x01(\bR\x06pinned\"\x15\n" +
+	"\x13LoadAdapterResponse\"\"\n" +
+	"\fPauseRequest\x12\x12\n" +
+	"\x04mode\x18\x01 \x01(\tR\x04mode\"\x0f\n" +
+	"\rPauseResponse\"\x0f\n" +
+	"\rResumeRequest\"\x10\n" +
+	"\x0eResumeResponse\"\x11\n" +
+	"\x0fAbortAllRequest\"\x12\n" +
+	"\x10AbortAllResponse\"D\n" +
+	"\rMemoryRequest\x12\x18\n" +
+	"\aweights\x18\x01 \x01(\bR\aweights\x12\x19\n" +
+	"\bkv_cache\x18\x02 \x01(\bR\akvCache\"\x10\n" +
+	"\x0eMemoryResponse\"\x11\n" +
+	"\x0fGetStateRequest\"\xdf\x02\n" +
+	"\bSettings\x125\n" +
+	"\x14max_running_requests\x18\x01 \x01(\x05H\x00R\x12maxRunningRequests\x88\x01\x01\x123\n" +
+	"\x13max_queued_requests\x18\x02 \x01(\x05H\x01R\x11maxQueuedRequests\x88\x01\x01\x125\n" +
+	"\x14chunked_prefill_size\x18\x03 \x01(\x05H\x02R\x12chunkedPrefillSize\x88\x01\x01\x12%\n" +
+	"\fstep_delay_s\x18\x04 \x01(\x01H\x03R\n" +
+	"stepDelayS\x88\x01\x01\x12 \n" +
+	"\tlog_level\x18\x05 \x01(\tH\x04R\blogLevel\x88\x01\x01B\x17\n" +
+	"\x15_max_running_requestsB\x16\n" +
+	"\x14_max_queued_requestsB\x17\n" +
+	"\x15_chunked_prefill_sizeB\x0f\n" +
+	"\r_step_delay_sB\f\n" +
+	"\n" +
+	"_log_level\"\xf9\x03\n" +
+	"\x05State\x12O\n" +
+	"\bsettings\x18\x01 \x01(\v23.schedsdk.admin.sglang_ref_server.admin.v1.SettingsR\bsettings\x12\x18\n" +
+	"\arunning\x18\x02 \x01(\rR\arunning\x12\x18\n" +
+	"\awaiting\x18\x03 \x01(\rR\awaiting\x12\x1c\n" +
+	"\tretracted\x18\x04 \x01(\rR\tretracted\x12\x1c\n" +
+	"\tpreparing\x18\x05 \x01(\rR\tpreparing\x12\x1b\n" +
+	"\tpage_size\x18\x06 \x01(\rR\bpageSize\x12\x1f\n" +
+	"\vtotal_pages\x18\a \x01(\rR\n" +
+	"totalPages\x12\x1d\n" +
+	"\n" +
+	"used_pages\x18\b \x01(\rR\tusedPages\x12!\n" +
+	"\fcached_pages\x18\t \x01(\rR\vcachedPages\x12\x14\n" +
+	"\x05steps\x18\n" +
+	" \x01(\x04R\x05steps\x12\x1b\n" +
+	"\tis_paused\x18\v \x01(\bR\bisPaused\x12)\n" +
+	"\x10weights_released\x18\f \x01(\bR\x0fweightsReleased\x12*\n" +
+	"\x11kv_cache_released\x18\r \x01(\bR\x0fkvCacheReleased\x12%\n" +
+	"\x0eweight_version\x18\x0e \x01(\tR\rweightVersion2\xd7\x17\n" +
 	"\x05Admin\x12\x86\x01\n" +
 	"\tSetScript\x12;.schedsdk.admin.sglang_ref_server.admin.v1.SetScriptRequest\x1a<.schedsdk.admin.sglang_ref_server.admin.v1.SetScriptResponse\x12\x92\x01\n" +
 	"\rReleaseStalls\x12?.schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsRequest\x1a@.schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsResponse\x12\x8c\x01\n" +
 	"\vReadJournal\x12=.schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalRequest\x1a>.schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse\x12z\n" +
-	"\x05Reset\x127.schedsdk.admin.sglang_ref_server.admin.v1.ResetRequest\x1a8.schedsdk.admin.sglang_ref_server.admin.v1.ResetResponseb\x06proto3"
+	"\x05Reset\x127.schedsdk.admin.sglang_ref_server.admin.v1.ResetRequest\x1a8.schedsdk.admin.sglang_ref_server.admin.v1.ResetResponse\x12\x94\x01\n" +
+	"\rUpdateWeights\x12?.schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsRequest\x1a@.schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse(\x01\x12\xa6\x01\n" +
+	"\x17UpdateWeightsFromFolder\x12I.schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromFolderRequest\x1a@.schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse\x12\xa2\x01\n" +
+	"\x15UpdateWeightsFromUrls\x12G.schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromUrlsRequest\x1a@.schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse\x12\xa4\x01\n" +
+	"\x16UpdateWeightsFromGroup\x12H.schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromGroupRequest\x1a@.schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse\x12\x9b\x01\n" +
+	"\x10InitWeightsGroup\x12B.schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupRequest\x1aC.schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupResponse\x12\xa4\x01\n" +
+	"\x13DestroyWeightsGroup\x12E.schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupRequest\x1aF.schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupResponse\x12\x88\x01\n" +
+	"\tGetWeight\x12;.schedsdk.admin.sglang_ref_server.admin.v1.GetWeightRequest\x1a<.schedsdk.admin.sglang_ref_server.admin.v1.GetWeightResponse0\x01\x12\xa1\x01\n" +
+	"\x12GetWeightsChecksum\x12D.schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumRequest\x1aE.schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumResponse\x12\x98\x01\n" +
+	"\x10SetWeightVersion\x12B.schedsdk.admin.sglang_ref_server.admin.v1.SetWeightVersionRequest\x1a@.schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse\x12\x8e\x01\n" +
+	"\vLoadAdapter\x12=.schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterRequest\x1a>.schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterResponse(\x01\x12z\n" +
+	"\x05Pause\x127.schedsdk.admin.sglang_ref_server.admin.v1.PauseRequest\x1a8.schedsdk.admin.sglang_ref_server.admin.v1.PauseResponse\x12}\n" +
+	"\x06Resume\x128.schedsdk.admin.sglang_ref_server.admin.v1.ResumeRequest\x1a9.schedsdk.admin.sglang_ref_server.admin.v1.ResumeResponse\x12\x83\x01\n" +
+	"\bAbortAll\x12:.schedsdk.admin.sglang_ref_server.admin.v1.AbortAllRequest\x1a;.schedsdk.admin.sglang_ref_server.admin.v1.AbortAllResponse\x12\x84\x01\n" +
+	"\rReleaseMemory\x128.schedsdk.admin.sglang_ref_server.admin.v1.MemoryRequest\x1a9.schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse\x12\x83\x01\n" +
+	"\fResumeMemory\x128.schedsdk.admin.sglang_ref_server.admin.v1.MemoryRequest\x1a9.schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse\x12x\n" +
+	"\bGetState\x12:.schedsdk.admin.sglang_ref_server.admin.v1.GetStateRequest\x1a0.schedsdk.admin.sglang_ref_server.admin.v1.State\x12q\n" +
+	"\bSetState\x123.schedsdk.admin.sglang_ref_server.admin.v1.Settings\x1a0.schedsdk.admin.sglang_ref_server.admin.v1.Stateb\x06proto3"
 
 var (
 	file_sglang_scheduler_proto_admin_admin_proto_rawDescOnce sync.Once
@@ -998,41 +2633,106 @@ func file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP() []byte {
 	return file_sglang_scheduler_proto_admin_admin_proto_rawDescData
 }
 
-var file_sglang_scheduler_proto_admin_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_sglang_scheduler_proto_admin_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 41)
 var file_sglang_scheduler_proto_admin_admin_proto_goTypes = []any{
-	(*Rule)(nil),                  // 0: schedsdk.admin.sglang_ref_server.admin.v1.Rule
-	(*Output)(nil),                // 1: schedsdk.admin.sglang_ref_server.admin.v1.Output
-	(*TokenIds)(nil),              // 2: schedsdk.admin.sglang_ref_server.admin.v1.TokenIds
-	(*SetScriptRequest)(nil),      // 3: schedsdk.admin.sglang_ref_server.admin.v1.SetScriptRequest
-	(*SetScriptResponse)(nil),     // 4: schedsdk.admin.sglang_ref_server.admin.v1.SetScriptResponse
-	(*ReleaseStallsRequest)(nil),  // 5: schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsRequest
-	(*ReleaseStallsResponse)(nil), // 6: schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsResponse
-	(*ReadJournalRequest)(nil),    // 7: schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalRequest
-	(*ReadJournalResponse)(nil),   // 8: schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse
-	(*Call)(nil),                  // 9: schedsdk.admin.sglang_ref_server.admin.v1.Call
-	(*ResetRequest)(nil),          // 10: schedsdk.admin.sglang_ref_server.admin.v1.ResetRequest
-	(*ResetResponse)(nil),         // 11: schedsdk.admin.sglang_ref_server.admin.v1.ResetResponse
-	nil,                           // 12: schedsdk.admin.sglang_ref_server.admin.v1.Call.MetadataEntry
+	(*Rule)(nil),                           // 0: schedsdk.admin.sglang_ref_server.admin.v1.Rule
+	(*Output)(nil),                         // 1: schedsdk.admin.sglang_ref_server.admin.v1.Output
+	(*TokenIds)(nil),                       // 2: schedsdk.admin.sglang_ref_server.admin.v1.TokenIds
+	(*SetScriptRequest)(nil),               // 3: schedsdk.admin.sglang_ref_server.admin.v1.SetScriptRequest
+	(*SetScriptResponse)(nil),              // 4: schedsdk.admin.sglang_ref_server.admin.v1.SetScriptResponse
+	(*ReleaseStallsRequest)(nil),           // 5: schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsRequest
+	(*ReleaseStallsResponse)(nil),          // 6: schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsResponse
+	(*ReadJournalRequest)(nil),             // 7: schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalRequest
+	(*ReadJournalResponse)(nil),            // 8: schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse
+	(*Call)(nil),                           // 9: schedsdk.admin.sglang_ref_server.admin.v1.Call
+	(*ResetRequest)(nil),                   // 10: schedsdk.admin.sglang_ref_server.admin.v1.ResetRequest
+	(*ResetResponse)(nil),                  // 11: schedsdk.admin.sglang_ref_server.admin.v1.ResetResponse
+	(*UpdateWeightsRequest)(nil),           // 12: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsRequest
+	(*UpdateWeightsFromFolderRequest)(nil), // 13: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromFolderRequest
+	(*UpdateWeightsFromUrlsRequest)(nil),   // 14: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromUrlsRequest
+	(*UpdateWeightsFromGroupRequest)(nil),  // 15: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromGroupRequest
+	(*TensorSpec)(nil),                     // 16: schedsdk.admin.sglang_ref_server.admin.v1.TensorSpec
+	(*UpdateWeightsResponse)(nil),          // 17: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	(*InitWeightsGroupRequest)(nil),        // 18: schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupRequest
+	(*InitWeightsGroupResponse)(nil),       // 19: schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupResponse
+	(*DestroyWeightsGroupRequest)(nil),     // 20: schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupRequest
+	(*DestroyWeightsGroupResponse)(nil),    // 21: schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupResponse
+	(*GetWeightRequest)(nil),               // 22: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightRequest
+	(*GetWeightResponse)(nil),              // 23: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightResponse
+	(*GetWeightsChecksumRequest)(nil),      // 24: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumRequest
+	(*GetWeightsChecksumResponse)(nil),     // 25: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumResponse
+	(*SetWeightVersionRequest)(nil),        // 26: schedsdk.admin.sglang_ref_server.admin.v1.SetWeightVersionRequest
+	(*LoadAdapterRequest)(nil),             // 27: schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterRequest
+	(*LoadAdapterResponse)(nil),            // 28: schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterResponse
+	(*PauseRequest)(nil),                   // 29: schedsdk.admin.sglang_ref_server.admin.v1.PauseRequest
+	(*PauseResponse)(nil),                  // 30: schedsdk.admin.sglang_ref_server.admin.v1.PauseResponse
+	(*ResumeRequest)(nil),                  // 31: schedsdk.admin.sglang_ref_server.admin.v1.ResumeRequest
+	(*ResumeResponse)(nil),                 // 32: schedsdk.admin.sglang_ref_server.admin.v1.ResumeResponse
+	(*AbortAllRequest)(nil),                // 33: schedsdk.admin.sglang_ref_server.admin.v1.AbortAllRequest
+	(*AbortAllResponse)(nil),               // 34: schedsdk.admin.sglang_ref_server.admin.v1.AbortAllResponse
+	(*MemoryRequest)(nil),                  // 35: schedsdk.admin.sglang_ref_server.admin.v1.MemoryRequest
+	(*MemoryResponse)(nil),                 // 36: schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse
+	(*GetStateRequest)(nil),                // 37: schedsdk.admin.sglang_ref_server.admin.v1.GetStateRequest
+	(*Settings)(nil),                       // 38: schedsdk.admin.sglang_ref_server.admin.v1.Settings
+	(*State)(nil),                          // 39: schedsdk.admin.sglang_ref_server.admin.v1.State
+	nil,                                    // 40: schedsdk.admin.sglang_ref_server.admin.v1.Call.MetadataEntry
 }
 var file_sglang_scheduler_proto_admin_admin_proto_depIdxs = []int32{
 	1,  // 0: schedsdk.admin.sglang_ref_server.admin.v1.Rule.outputs:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Output
 	2,  // 1: schedsdk.admin.sglang_ref_server.admin.v1.Output.tokens:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.TokenIds
 	0,  // 2: schedsdk.admin.sglang_ref_server.admin.v1.SetScriptRequest.rules:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Rule
 	9,  // 3: schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse.calls:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Call
-	12, // 4: schedsdk.admin.sglang_ref_server.admin.v1.Call.metadata:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Call.MetadataEntry
-	3,  // 5: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetScript:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.SetScriptRequest
-	5,  // 6: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseStalls:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsRequest
-	7,  // 7: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReadJournal:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalRequest
-	10, // 8: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Reset:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResetRequest
-	4,  // 9: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetScript:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.SetScriptResponse
-	6,  // 10: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseStalls:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsResponse
-	8,  // 11: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReadJournal:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse
-	11, // 12: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Reset:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResetResponse
-	9,  // [9:13] is the sub-list for method output_type
-	5,  // [5:9] is the sub-list for method input_type
-	5,  // [5:5] is the sub-list for extension type_name
-	5,  // [5:5] is the sub-list for extension extendee
-	0,  // [0:5] is the sub-list for field type_name
+	40, // 4: schedsdk.admin.sglang_ref_server.admin.v1.Call.metadata:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Call.MetadataEntry
+	16, // 5: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromGroupRequest.tensors:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.TensorSpec
+	16, // 6: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightResponse.spec:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.TensorSpec
+	38, // 7: schedsdk.admin.sglang_ref_server.admin.v1.State.settings:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Settings
+	3,  // 8: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetScript:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.SetScriptRequest
+	5,  // 9: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseStalls:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsRequest
+	7,  // 10: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReadJournal:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalRequest
+	10, // 11: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Reset:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResetRequest
+	12, // 12: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeights:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsRequest
+	13, // 13: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromFolder:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromFolderRequest
+	14, // 14: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromUrls:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromUrlsRequest
+	15, // 15: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromGroup:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromGroupRequest
+	18, // 16: schedsdk.admin.sglang_ref_server.admin.v1.Admin.InitWeightsGroup:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupRequest
+	20, // 17: schedsdk.admin.sglang_ref_server.admin.v1.Admin.DestroyWeightsGroup:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupRequest
+	22, // 18: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeight:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightRequest
+	24, // 19: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeightsChecksum:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumRequest
+	26, // 20: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetWeightVersion:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.SetWeightVersionRequest
+	27, // 21: schedsdk.admin.sglang_ref_server.admin.v1.Admin.LoadAdapter:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterRequest
+	29, // 22: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Pause:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.PauseRequest
+	31, // 23: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Resume:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResumeRequest
+	33, // 24: schedsdk.admin.sglang_ref_server.admin.v1.Admin.AbortAll:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.AbortAllRequest
+	35, // 25: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseMemory:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryRequest
+	35, // 26: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ResumeMemory:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryRequest
+	37, // 27: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetState:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetStateRequest
+	38, // 28: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetState:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.Settings
+	4,  // 29: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetScript:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.SetScriptResponse
+	6,  // 30: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseStalls:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsResponse
+	8,  // 31: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReadJournal:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse
+	11, // 32: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Reset:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResetResponse
+	17, // 33: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeights:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	17, // 34: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromFolder:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	17, // 35: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromUrls:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	17, // 36: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	19, // 37: schedsdk.admin.sglang_ref_server.admin.v1.Admin.InitWeightsGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupResponse
+	21, // 38: schedsdk.admin.sglang_ref_server.admin.v1.Admin.DestroyWeightsGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupResponse
+	23, // 39: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeight:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightResponse
+	25, // 40: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeightsChecksum:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumResponse
+	17, // 41: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetWeightVersion:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	28, // 42: schedsdk.admin.sglang_ref_server.admin.v1.Admin.LoadAdapter:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterResponse
+	30, // 43: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Pause:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.PauseResponse
+	32, // 44: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Resume:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResumeResponse
+	34, // 45: schedsdk.admin.sglang_ref_server.admin.v1.Admin.AbortAll:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.AbortAllResponse
+	36, // 46: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseMemory:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse
+	36, // 47: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ResumeMemory:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse
+	39, // 48: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetState:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.State
+	39, // 49: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetState:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.State
+	29, // [29:50] is the sub-list for method output_type
+	8,  // [8:29] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_sglang_scheduler_proto_admin_admin_proto_init() }
@@ -1046,13 +2746,14 @@ func file_sglang_scheduler_proto_admin_admin_proto_init() {
 		(*Output_Tokens)(nil),
 	}
 	file_sglang_scheduler_proto_admin_admin_proto_msgTypes[9].OneofWrappers = []any{}
+	file_sglang_scheduler_proto_admin_admin_proto_msgTypes[38].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sglang_scheduler_proto_admin_admin_proto_rawDesc), len(file_sglang_scheduler_proto_admin_admin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   13,
+			NumMessages:   41,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

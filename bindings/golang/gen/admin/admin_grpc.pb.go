@@ -25,10 +25,27 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Admin_SetScript_FullMethodName     = "/sglang_ref_server.admin.v1.Admin/SetScript"
-	Admin_ReleaseStalls_FullMethodName = "/sglang_ref_server.admin.v1.Admin/ReleaseStalls"
-	Admin_ReadJournal_FullMethodName   = "/sglang_ref_server.admin.v1.Admin/ReadJournal"
-	Admin_Reset_FullMethodName         = "/sglang_ref_server.admin.v1.Admin/Reset"
+	Admin_SetScript_FullMethodName               = "/sglang_ref_server.admin.v1.Admin/SetScript"
+	Admin_ReleaseStalls_FullMethodName           = "/sglang_ref_server.admin.v1.Admin/ReleaseStalls"
+	Admin_ReadJournal_FullMethodName             = "/sglang_ref_server.admin.v1.Admin/ReadJournal"
+	Admin_Reset_FullMethodName                   = "/sglang_ref_server.admin.v1.Admin/Reset"
+	Admin_UpdateWeights_FullMethodName           = "/sglang_ref_server.admin.v1.Admin/UpdateWeights"
+	Admin_UpdateWeightsFromFolder_FullMethodName = "/sglang_ref_server.admin.v1.Admin/UpdateWeightsFromFolder"
+	Admin_UpdateWeightsFromUrls_FullMethodName   = "/sglang_ref_server.admin.v1.Admin/UpdateWeightsFromUrls"
+	Admin_UpdateWeightsFromGroup_FullMethodName  = "/sglang_ref_server.admin.v1.Admin/UpdateWeightsFromGroup"
+	Admin_InitWeightsGroup_FullMethodName        = "/sglang_ref_server.admin.v1.Admin/InitWeightsGroup"
+	Admin_DestroyWeightsGroup_FullMethodName     = "/sglang_ref_server.admin.v1.Admin/DestroyWeightsGroup"
+	Admin_GetWeight_FullMethodName               = "/sglang_ref_server.admin.v1.Admin/GetWeight"
+	Admin_GetWeightsChecksum_FullMethodName      = "/sglang_ref_server.admin.v1.Admin/GetWeightsChecksum"
+	Admin_SetWeightVersion_FullMethodName        = "/sglang_ref_server.admin.v1.Admin/SetWeightVersion"
+	Admin_LoadAdapter_FullMethodName             = "/sglang_ref_server.admin.v1.Admin/LoadAdapter"
+	Admin_Pause_FullMethodName                   = "/sglang_ref_server.admin.v1.Admin/Pause"
+	Admin_Resume_FullMethodName                  = "/sglang_ref_server.admin.v1.Admin/Resume"
+	Admin_AbortAll_FullMethodName                = "/sglang_ref_server.admin.v1.Admin/AbortAll"
+	Admin_ReleaseMemory_FullMethodName           = "/sglang_ref_server.admin.v1.Admin/ReleaseMemory"
+	Admin_ResumeMemory_FullMethodName            = "/sglang_ref_server.admin.v1.Admin/ResumeMemory"
+	Admin_GetState_FullMethodName                = "/sglang_ref_server.admin.v1.Admin/GetState"
+	Admin_SetState_FullMethodName                = "/sglang_ref_server.admin.v1.Admin/SetState"
 )
 
 // AdminClient is the client API for Admin service.
@@ -43,8 +60,50 @@ type AdminClient interface {
 	ReleaseStalls(ctx context.Context, in *ReleaseStallsRequest, opts ...grpc.CallOption) (*ReleaseStallsResponse, error)
 	// Waits until the journal is as asked, however long that takes, and returns it. Set a deadline.
 	ReadJournal(ctx context.Context, in *ReadJournalRequest, opts ...grpc.CallOption) (*ReadJournalResponse, error)
-	// Aborts every call, and empties the script, the journal and the prefix cache.
+	// Aborts every call, and empties the script, the journal and the prefix cache. Undoes Pause,
+	// ReleaseMemory and SetState. Weights and adapters stay.
 	Reset(ctx context.Context, in *ResetRequest, opts ...grpc.CallOption) (*ResetResponse, error)
+	// The four updates are atomic: the weights change between two steps, or not at all. Each empties
+	// the prefix cache and sets a new version. Requests under way go on with the KV that they have,
+	// which is never cached. Names are Hugging Face's, any float type will do, and values must be
+	// finite. On sim, and while the weights are released, all that needs tensors is
+	// FAILED_PRECONDITION.
+	//
+	// Replaces some or all weights with those in a stream of safetensors bytes.
+	UpdateWeights(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[UpdateWeightsRequest, UpdateWeightsResponse], error)
+	// Replaces all weights with those of a checkpoint on the server.
+	UpdateWeightsFromFolder(ctx context.Context, in *UpdateWeightsFromFolderRequest, opts ...grpc.CallOption) (*UpdateWeightsResponse, error)
+	// Replaces some or all weights with those of safetensors files that the server fetches.
+	UpdateWeightsFromUrls(ctx context.Context, in *UpdateWeightsFromUrlsRequest, opts ...grpc.CallOption) (*UpdateWeightsResponse, error)
+	// Replaces some or all weights with tensors that rank 0 of a group broadcasts during the call.
+	UpdateWeightsFromGroup(ctx context.Context, in *UpdateWeightsFromGroupRequest, opts ...grpc.CallOption) (*UpdateWeightsResponse, error)
+	// Joins a torch.distributed group. It returns once every rank has.
+	InitWeightsGroup(ctx context.Context, in *InitWeightsGroupRequest, opts ...grpc.CallOption) (*InitWeightsGroupResponse, error)
+	// Leaves a group. An unknown one is NOT_FOUND.
+	DestroyWeightsGroup(ctx context.Context, in *DestroyWeightsGroupRequest, opts ...grpc.CallOption) (*DestroyWeightsGroupResponse, error)
+	// Sends one weight, in the type that it is held in.
+	GetWeight(ctx context.Context, in *GetWeightRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetWeightResponse], error)
+	// Digests all weights.
+	GetWeightsChecksum(ctx context.Context, in *GetWeightsChecksumRequest, opts ...grpc.CallOption) (*GetWeightsChecksumResponse, error)
+	// Renames the present weights. The cache stays.
+	SetWeightVersion(ctx context.Context, in *SetWeightVersionRequest, opts ...grpc.CallOption) (*UpdateWeightsResponse, error)
+	// Loads a LoRA adapter from a stream of safetensors bytes, in place of any with its name.
+	LoadAdapter(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[LoadAdapterRequest, LoadAdapterResponse], error)
+	// Stops stepping. It returns after the last step. New requests queue.
+	Pause(ctx context.Context, in *PauseRequest, opts ...grpc.CallOption) (*PauseResponse, error)
+	// Goes on after Pause. Otherwise it does nothing.
+	Resume(ctx context.Context, in *ResumeRequest, opts ...grpc.CallOption) (*ResumeResponse, error)
+	// Ends every open call with "abort".
+	AbortAll(ctx context.Context, in *AbortAllRequest, opts ...grpc.CallOption) (*AbortAllResponse, error)
+	// Gives memory back to the device. Until all is resumed, new requests are UNAVAILABLE and open
+	// ones wait. Weights go to a temporary file; KV is dropped, and computed again.
+	ReleaseMemory(ctx context.Context, in *MemoryRequest, opts ...grpc.CallOption) (*MemoryResponse, error)
+	// Takes released memory again. If the device lacks it, this is RESOURCE_EXHAUSTED.
+	ResumeMemory(ctx context.Context, in *MemoryRequest, opts ...grpc.CallOption) (*MemoryResponse, error)
+	// Reports the scheduler's state between two steps.
+	GetState(ctx context.Context, in *GetStateRequest, opts ...grpc.CallOption) (*State, error)
+	// Changes the settings that are set, and reports the state after.
+	SetState(ctx context.Context, in *Settings, opts ...grpc.CallOption) (*State, error)
 }
 
 type adminClient struct {
@@ -95,6 +154,191 @@ func (c *adminClient) Reset(ctx context.Context, in *ResetRequest, opts ...grpc.
 	return out, nil
 }
 
+func (c *adminClient) UpdateWeights(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[UpdateWeightsRequest, UpdateWeightsResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Admin_ServiceDesc.Streams[0], Admin_UpdateWeights_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[UpdateWeightsRequest, UpdateWeightsResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Admin_UpdateWeightsClient = grpc.ClientStreamingClient[UpdateWeightsRequest, UpdateWeightsResponse]
+
+func (c *adminClient) UpdateWeightsFromFolder(ctx context.Context, in *UpdateWeightsFromFolderRequest, opts ...grpc.CallOption) (*UpdateWeightsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UpdateWeightsResponse)
+	err := c.cc.Invoke(ctx, Admin_UpdateWeightsFromFolder_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) UpdateWeightsFromUrls(ctx context.Context, in *UpdateWeightsFromUrlsRequest, opts ...grpc.CallOption) (*UpdateWeightsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UpdateWeightsResponse)
+	err := c.cc.Invoke(ctx, Admin_UpdateWeightsFromUrls_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) UpdateWeightsFromGroup(ctx context.Context, in *UpdateWeightsFromGroupRequest, opts ...grpc.CallOption) (*UpdateWeightsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UpdateWeightsResponse)
+	err := c.cc.Invoke(ctx, Admin_UpdateWeightsFromGroup_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) InitWeightsGroup(ctx context.Context, in *InitWeightsGroupRequest, opts ...grpc.CallOption) (*InitWeightsGroupResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(InitWeightsGroupResponse)
+	err := c.cc.Invoke(ctx, Admin_InitWeightsGroup_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) DestroyWeightsGroup(ctx context.Context, in *DestroyWeightsGroupRequest, opts ...grpc.CallOption) (*DestroyWeightsGroupResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DestroyWeightsGroupResponse)
+	err := c.cc.Invoke(ctx, Admin_DestroyWeightsGroup_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) GetWeight(ctx context.Context, in *GetWeightRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetWeightResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Admin_ServiceDesc.Streams[1], Admin_GetWeight_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[GetWeightRequest, GetWeightResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Admin_GetWeightClient = grpc.ServerStreamingClient[GetWeightResponse]
+
+func (c *adminClient) GetWeightsChecksum(ctx context.Context, in *GetWeightsChecksumRequest, opts ...grpc.CallOption) (*GetWeightsChecksumResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetWeightsChecksumResponse)
+	err := c.cc.Invoke(ctx, Admin_GetWeightsChecksum_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) SetWeightVersion(ctx context.Context, in *SetWeightVersionRequest, opts ...grpc.CallOption) (*UpdateWeightsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UpdateWeightsResponse)
+	err := c.cc.Invoke(ctx, Admin_SetWeightVersion_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) LoadAdapter(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[LoadAdapterRequest, LoadAdapterResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Admin_ServiceDesc.Streams[2], Admin_LoadAdapter_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[LoadAdapterRequest, LoadAdapterResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Admin_LoadAdapterClient = grpc.ClientStreamingClient[LoadAdapterRequest, LoadAdapterResponse]
+
+func (c *adminClient) Pause(ctx context.Context, in *PauseRequest, opts ...grpc.CallOption) (*PauseResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PauseResponse)
+	err := c.cc.Invoke(ctx, Admin_Pause_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) Resume(ctx context.Context, in *ResumeRequest, opts ...grpc.CallOption) (*ResumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ResumeResponse)
+	err := c.cc.Invoke(ctx, Admin_Resume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) AbortAll(ctx context.Context, in *AbortAllRequest, opts ...grpc.CallOption) (*AbortAllResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AbortAllResponse)
+	err := c.cc.Invoke(ctx, Admin_AbortAll_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) ReleaseMemory(ctx context.Context, in *MemoryRequest, opts ...grpc.CallOption) (*MemoryResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(MemoryResponse)
+	err := c.cc.Invoke(ctx, Admin_ReleaseMemory_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) ResumeMemory(ctx context.Context, in *MemoryRequest, opts ...grpc.CallOption) (*MemoryResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(MemoryResponse)
+	err := c.cc.Invoke(ctx, Admin_ResumeMemory_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) GetState(ctx context.Context, in *GetStateRequest, opts ...grpc.CallOption) (*State, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(State)
+	err := c.cc.Invoke(ctx, Admin_GetState_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) SetState(ctx context.Context, in *Settings, opts ...grpc.CallOption) (*State, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(State)
+	err := c.cc.Invoke(ctx, Admin_SetState_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // AdminServer is the server API for Admin service.
 // All implementations must embed UnimplementedAdminServer
 // for forward compatibility.
@@ -107,8 +351,50 @@ type AdminServer interface {
 	ReleaseStalls(context.Context, *ReleaseStallsRequest) (*ReleaseStallsResponse, error)
 	// Waits until the journal is as asked, however long that takes, and returns it. Set a deadline.
 	ReadJournal(context.Context, *ReadJournalRequest) (*ReadJournalResponse, error)
-	// Aborts every call, and empties the script, the journal and the prefix cache.
+	// Aborts every call, and empties the script, the journal and the prefix cache. Undoes Pause,
+	// ReleaseMemory and SetState. Weights and adapters stay.
 	Reset(context.Context, *ResetRequest) (*ResetResponse, error)
+	// The four updates are atomic: the weights change between two steps, or not at all. Each empties
+	// the prefix cache and sets a new version. Requests under way go on with the KV that they have,
+	// which is never cached. Names are Hugging Face's, any float type will do, and values must be
+	// finite. On sim, and while the weights are released, all that needs tensors is
+	// FAILED_PRECONDITION.
+	//
+	// Replaces some or all weights with those in a stream of safetensors bytes.
+	UpdateWeights(grpc.ClientStreamingServer[UpdateWeightsRequest, UpdateWeightsResponse]) error
+	// Replaces all weights with those of a checkpoint on the server.
+	UpdateWeightsFromFolder(context.Context, *UpdateWeightsFromFolderRequest) (*UpdateWeightsResponse, error)
+	// Replaces some or all weights with those of safetensors files that the server fetches.
+	UpdateWeightsFromUrls(context.Context, *UpdateWeightsFromUrlsRequest) (*UpdateWeightsResponse, error)
+	// Replaces some or all weights with tensors that rank 0 of a group broadcasts during the call.
+	UpdateWeightsFromGroup(context.Context, *UpdateWeightsFromGroupRequest) (*UpdateWeightsResponse, error)
+	// Joins a torch.distributed group. It returns once every rank has.
+	InitWeightsGroup(context.Context, *InitWeightsGroupRequest) (*InitWeightsGroupResponse, error)
+	// Leaves a group. An unknown one is NOT_FOUND.
+	DestroyWeightsGroup(context.Context, *DestroyWeightsGroupRequest) (*DestroyWeightsGroupResponse, error)
+	// Sends one weight, in the type that it is held in.
+	GetWeight(*GetWeightRequest, grpc.ServerStreamingServer[GetWeightResponse]) error
+	// Digests all weights.
+	GetWeightsChecksum(context.Context, *GetWeightsChecksumRequest) (*GetWeightsChecksumResponse, error)
+	// Renames the present weights. The cache stays.
+	SetWeightVersion(context.Context, *SetWeightVersionRequest) (*UpdateWeightsResponse, error)
+	// Loads a LoRA adapter from a stream of safetensors bytes, in place of any with its name.
+	LoadAdapter(grpc.ClientStreamingServer[LoadAdapterRequest, LoadAdapterResponse]) error
+	// Stops stepping. It returns after the last step. New requests queue.
+	Pause(context.Context, *PauseRequest) (*PauseResponse, error)
+	// Goes on after Pause. Otherwise it does nothing.
+	Resume(context.Context, *ResumeRequest) (*ResumeResponse, error)
+	// Ends every open call with "abort".
+	AbortAll(context.Context, *AbortAllRequest) (*AbortAllResponse, error)
+	// Gives memory back to the device. Until all is resumed, new requests are UNAVAILABLE and open
+	// ones wait. Weights go to a temporary file; KV is dropped, and computed again.
+	ReleaseMemory(context.Context, *MemoryRequest) (*MemoryResponse, error)
+	// Takes released memory again. If the device lacks it, this is RESOURCE_EXHAUSTED.
+	ResumeMemory(context.Context, *MemoryRequest) (*MemoryResponse, error)
+	// Reports the scheduler's state between two steps.
+	GetState(context.Context, *GetStateRequest) (*State, error)
+	// Changes the settings that are set, and reports the state after.
+	SetState(context.Context, *Settings) (*State, error)
 	mustEmbedUnimplementedAdminServer()
 }
 
@@ -130,6 +416,57 @@ func (UnimplementedAdminServer) ReadJournal(context.Context, *ReadJournalRequest
 }
 func (UnimplementedAdminServer) Reset(context.Context, *ResetRequest) (*ResetResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Reset not implemented")
+}
+func (UnimplementedAdminServer) UpdateWeights(grpc.ClientStreamingServer[UpdateWeightsRequest, UpdateWeightsResponse]) error {
+	return status.Error(codes.Unimplemented, "method UpdateWeights not implemented")
+}
+func (UnimplementedAdminServer) UpdateWeightsFromFolder(context.Context, *UpdateWeightsFromFolderRequest) (*UpdateWeightsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method UpdateWeightsFromFolder not implemented")
+}
+func (UnimplementedAdminServer) UpdateWeightsFromUrls(context.Context, *UpdateWeightsFromUrlsRequest) (*UpdateWeightsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method UpdateWeightsFromUrls not implemented")
+}
+func (UnimplementedAdminServer) UpdateWeightsFromGroup(context.Context, *UpdateWeightsFromGroupRequest) (*UpdateWeightsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method UpdateWeightsFromGroup not implemented")
+}
+func (UnimplementedAdminServer) InitWeightsGroup(context.Context, *InitWeightsGroupRequest) (*InitWeightsGroupResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method InitWeightsGroup not implemented")
+}
+func (UnimplementedAdminServer) DestroyWeightsGroup(context.Context, *DestroyWeightsGroupRequest) (*DestroyWeightsGroupResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DestroyWeightsGroup not implemented")
+}
+func (UnimplementedAdminServer) GetWeight(*GetWeightRequest, grpc.ServerStreamingServer[GetWeightResponse]) error {
+	return status.Error(codes.Unimplemented, "method GetWeight not implemented")
+}
+func (UnimplementedAdminServer) GetWeightsChecksum(context.Context, *GetWeightsChecksumRequest) (*GetWeightsChecksumResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetWeightsChecksum not implemented")
+}
+func (UnimplementedAdminServer) SetWeightVersion(context.Context, *SetWeightVersionRequest) (*UpdateWeightsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetWeightVersion not implemented")
+}
+func (UnimplementedAdminServer) LoadAdapter(grpc.ClientStreamingServer[LoadAdapterRequest, LoadAdapterResponse]) error {
+	return status.Error(codes.Unimplemented, "method LoadAdapter not implemented")
+}
+func (UnimplementedAdminServer) Pause(context.Context, *PauseRequest) (*PauseResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Pause not implemented")
+}
+func (UnimplementedAdminServer) Resume(context.Context, *ResumeRequest) (*ResumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Resume not implemented")
+}
+func (UnimplementedAdminServer) AbortAll(context.Context, *AbortAllRequest) (*AbortAllResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method AbortAll not implemented")
+}
+func (UnimplementedAdminServer) ReleaseMemory(context.Context, *MemoryRequest) (*MemoryResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ReleaseMemory not implemented")
+}
+func (UnimplementedAdminServer) ResumeMemory(context.Context, *MemoryRequest) (*MemoryResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ResumeMemory not implemented")
+}
+func (UnimplementedAdminServer) GetState(context.Context, *GetStateRequest) (*State, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetState not implemented")
+}
+func (UnimplementedAdminServer) SetState(context.Context, *Settings) (*State, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetState not implemented")
 }
 func (UnimplementedAdminServer) mustEmbedUnimplementedAdminServer() {}
 func (UnimplementedAdminServer) testEmbeddedByValue()               {}
@@ -224,6 +561,283 @@ func _Admin_Reset_Handler(srv interface{}, ctx context.Context, dec func(interfa
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Admin_UpdateWeights_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(AdminServer).UpdateWeights(&grpc.GenericServerStream[UpdateWeightsRequest, UpdateWeightsResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Admin_UpdateWeightsServer = grpc.ClientStreamingServer[UpdateWeightsRequest, UpdateWeightsResponse]
+
+func _Admin_UpdateWeightsFromFolder_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateWeightsFromFolderRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).UpdateWeightsFromFolder(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_UpdateWeightsFromFolder_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).UpdateWeightsFromFolder(ctx, req.(*UpdateWeightsFromFolderRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_UpdateWeightsFromUrls_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateWeightsFromUrlsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).UpdateWeightsFromUrls(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_UpdateWeightsFromUrls_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).UpdateWeightsFromUrls(ctx, req.(*UpdateWeightsFromUrlsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_UpdateWeightsFromGroup_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateWeightsFromGroupRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).UpdateWeightsFromGroup(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_UpdateWeightsFromGroup_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).UpdateWeightsFromGroup(ctx, req.(*UpdateWeightsFromGroupRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_InitWeightsGroup_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(InitWeightsGroupRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).InitWeightsGroup(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_InitWeightsGroup_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).InitWeightsGroup(ctx, req.(*InitWeightsGroupRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_DestroyWeightsGroup_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DestroyWeightsGroupRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).DestroyWeightsGroup(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_DestroyWeightsGroup_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).DestroyWeightsGroup(ctx, req.(*DestroyWeightsGroupRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_GetWeight_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(GetWeightRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(AdminServer).GetWeight(m, &grpc.GenericServerStream[GetWeightRequest, GetWeightResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Admin_GetWeightServer = grpc.ServerStreamingServer[GetWeightResponse]
+
+func _Admin_GetWeightsChecksum_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetWeightsChecksumRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).GetWeightsChecksum(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_GetWeightsChecksum_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).GetWeightsChecksum(ctx, req.(*GetWeightsChecksumRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_SetWeightVersion_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SetWeightVersionRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).SetWeightVersion(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_SetWeightVersion_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).SetWeightVersion(ctx, req.(*SetWeightVersionRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_LoadAdapter_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(AdminServer).LoadAdapter(&grpc.GenericServerStream[LoadAdapterRequest, LoadAdapterResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Admin_LoadAdapterServer = grpc.ClientStreamingServer[LoadAdapterRequest, LoadAdapterResponse]
+
+func _Admin_Pause_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PauseRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).Pause(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_Pause_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).Pause(ctx, req.(*PauseRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_Resume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ResumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).Resume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_Resume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).Resume(ctx, req.(*ResumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_AbortAll_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AbortAllRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).AbortAll(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_AbortAll_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).AbortAll(ctx, req.(*AbortAllRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_ReleaseMemory_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(MemoryRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).ReleaseMemory(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_ReleaseMemory_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).ReleaseMemory(ctx, req.(*MemoryRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_ResumeMemory_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(MemoryRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).ResumeMemory(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_ResumeMemory_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).ResumeMemory(ctx, req.(*MemoryRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_GetState_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetStateRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).GetState(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_GetState_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).GetState(ctx, req.(*GetStateRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_SetState_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Settings)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).SetState(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_SetState_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).SetState(ctx, req.(*Settings))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Admin_ServiceDesc is the grpc.ServiceDesc for Admin service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -247,7 +861,79 @@ var Admin_ServiceDesc = grpc.ServiceDesc{
 			MethodName: "Reset",
 			Handler:    _Admin_Reset_Handler,
 		},
+		{
+			MethodName: "UpdateWeightsFromFolder",
+			Handler:    _Admin_UpdateWeightsFromFolder_Handler,
+		},
+		{
+			MethodName: "UpdateWeightsFromUrls",
+			Handler:    _Admin_UpdateWeightsFromUrls_Handler,
+		},
+		{
+			MethodName: "UpdateWeightsFromGroup",
+			Handler:    _Admin_UpdateWeightsFromGroup_Handler,
+		},
+		{
+			MethodName: "InitWeightsGroup",
+			Handler:    _Admin_InitWeightsGroup_Handler,
+		},
+		{
+			MethodName: "DestroyWeightsGroup",
+			Handler:    _Admin_DestroyWeightsGroup_Handler,
+		},
+		{
+			MethodName: "GetWeightsChecksum",
+			Handler:    _Admin_GetWeightsChecksum_Handler,
+		},
+		{
+			MethodName: "SetWeightVersion",
+			Handler:    _Admin_SetWeightVersion_Handler,
+		},
+		{
+			MethodName: "Pause",
+			Handler:    _Admin_Pause_Handler,
+		},
+		{
+			MethodName: "Resume",
+			Handler:    _Admin_Resume_Handler,
+		},
+		{
+			MethodName: "AbortAll",
+			Handler:    _Admin_AbortAll_Handler,
+		},
+		{
+			MethodName: "ReleaseMemory",
+			Handler:    _Admin_ReleaseMemory_Handler,
+		},
+		{
+			MethodName: "ResumeMemory",
+			Handler:    _Admin_ResumeMemory_Handler,
+		},
+		{
+			MethodName: "GetState",
+			Handler:    _Admin_GetState_Handler,
+		},
+		{
+			MethodName: "SetState",
+			Handler:    _Admin_SetState_Handler,
+		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "UpdateWeights",
+			Handler:       _Admin_UpdateWeights_Handler,
+			ClientStreams: true,
+		},
+		{
+			StreamName:    "GetWeight",
+			Handler:       _Admin_GetWeight_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "LoadAdapter",
+			Handler:       _Admin_LoadAdapter_Handler,
+			ClientStreams: true,
+		},
+	},
 	Metadata: "sglang_scheduler/proto/admin/admin.proto",
 }

@@ -106,7 +106,9 @@ type FetchResponse struct {
 	// The prefill worker's seed, so that both draw the same first token.
 	Seed uint64 `protobuf:"varint,2,opt,name=seed,proto3" json:"seed,omitempty"`
 	// Prompt tokens that the prefill worker had in its prefix cache.
-	CachedTokens  uint32 `protobuf:"varint,3,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
+	CachedTokens uint32 `protobuf:"varint,3,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
+	// If set, the weights were updated since the KV was computed, so none follows.
+	IsStale       bool `protobuf:"varint,4,opt,name=is_stale,json=isStale,proto3" json:"is_stale,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -162,6 +164,13 @@ func (x *FetchResponse) GetCachedTokens() uint32 {
 	return 0
 }
 
+func (x *FetchResponse) GetIsStale() bool {
+	if x != nil {
+		return x.IsStale
+	}
+	return false
+}
+
 var File_sglang_scheduler_proto_handoff_handoff_proto protoreflect.FileDescriptor
 
 const file_sglang_scheduler_proto_handoff_handoff_proto_rawDesc = "" +
@@ -172,11 +181,12 @@ const file_sglang_scheduler_proto_handoff_handoff_proto_rawDesc = "" +
 	"\x05model\x18\x02 \x01(\tR\x05model\x12\x16\n" +
 	"\x06prompt\x18\x03 \x01(\tR\x06prompt\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x04 \x01(\tR\trequestId\"\\\n" +
+	"request_id\x18\x04 \x01(\tR\trequestId\"w\n" +
 	"\rFetchResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12\x12\n" +
 	"\x04seed\x18\x02 \x01(\x04R\x04seed\x12#\n" +
-	"\rcached_tokens\x18\x03 \x01(\rR\fcachedTokens2\x92\x01\n" +
+	"\rcached_tokens\x18\x03 \x01(\rR\fcachedTokens\x12\x19\n" +
+	"\bis_stale\x18\x04 \x01(\bR\aisStale2\x92\x01\n" +
 	"\tKvHandoff\x12\x84\x01\n" +
 	"\x05Fetch\x12;.schedsdk.handoff.sglang_ref_server.handoff.v1.FetchRequest\x1a<.schedsdk.handoff.sglang_ref_server.handoff.v1.FetchResponse0\x01b\x06proto3"
 

@@ -27,7 +27,8 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 class Rule(google.protobuf.message.Message):
     """Which calls to take over, and what to do with them. A call must meet every condition that is set,
     and the first rule that it meets wins. "After k tokens" counts the tokens of all samples; 0 is
-    before any message. If the output is shorter or is not streamed, it means before the complete.
+    before any message. Without streaming it means before the complete that reaches k, and if the
+    output is shorter, before the last complete.
     Of status, error, cut_after_tokens and drop_after_tokens, at most one is set.
     """
 
@@ -70,7 +71,7 @@ class Rule(google.protobuf.message.Message):
     delay_s: builtins.float
     """Seconds to wait before the request is run. 0 is none."""
     chunk_delay_s: builtins.float
-    """Seconds to wait after each chunk. 0 is none."""
+    """Seconds to wait between chunks. 0 is none."""
     stall_after_tokens: builtins.int
     """Falls silent after so many tokens, until ReleaseStalls or an abort. Unset means never."""
     status: builtins.str
@@ -92,8 +93,9 @@ class Rule(google.protobuf.message.Message):
     unknown_index: builtins.int
     """First sends a copy of the stream's first message under this index."""
     unhealthy: builtins.bool
-    """Health checks fail from the rule's first call on, or at once if it has no condition, until the
-    script is replaced. Calls are still served. A rule that has nothing else takes no call.
+    """Health checks fail from the rule's first call on, or at once if it has no condition but
+    `times`, until the script is replaced. Calls are still served. A rule that has nothing else
+    takes no call.
     """
     @property
     def prompt_ids_prefix(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -189,7 +191,7 @@ class Output(google.protobuf.message.Message):
     """This text, and then EOS."""
     @property
     def tokens(self) -> Global___TokenIds:
-        """Exactly these tokens. The sample then ends in "stop"."""
+        """Exactly these tokens. The sample then ends in "stop", unless they fill its limit."""
 
     def __init__(
         self,
@@ -439,3 +441,618 @@ class ResetResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 Global___ResetResponse: typing_extensions.TypeAlias = ResetResponse
+
+@typing.final
+class UpdateWeightsRequest(google.protobuf.message.Message):
+    """A piece of an upload. Together the pieces hold one or more safetensors files, back to back."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    IS_LAST_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """The next bytes. A megabyte a message is a good size."""
+    is_last: builtins.bool
+    """Set on the last message. An upload that ends without it changes nothing."""
+    version: builtins.str
+    """The new weights' version, on any message: up to 128 printable ASCII characters, with no comma
+    and no space at either end. Empty has the server count: "1", "2" and so on.
+    """
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+        is_last: builtins.bool = ...,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "is_last", b"is_last", "version", b"version"]) -> None: ...
+
+Global___UpdateWeightsRequest: typing_extensions.TypeAlias = UpdateWeightsRequest
+
+@typing.final
+class UpdateWeightsFromFolderRequest(google.protobuf.message.Message):
+    """Where a checkpoint is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    """A folder within an --allowed-path. Only its weights are read."""
+    version: builtins.str
+    """As in UpdateWeightsRequest."""
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["path", b"path", "version", b"version"]) -> None: ...
+
+Global___UpdateWeightsFromFolderRequest: typing_extensions.TypeAlias = UpdateWeightsFromFolderRequest
+
+@typing.final
+class UpdateWeightsFromUrlsRequest(google.protobuf.message.Message):
+    """Where some files are. Needs --allow-remote-weights."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    URLS_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    """As in UpdateWeightsRequest."""
+    @property
+    def urls(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """One http(s) URL for each shard. At least one."""
+
+    def __init__(
+        self,
+        *,
+        urls: collections.abc.Iterable[builtins.str] | None = ...,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["urls", b"urls", "version", b"version"]) -> None: ...
+
+Global___UpdateWeightsFromUrlsRequest: typing_extensions.TypeAlias = UpdateWeightsFromUrlsRequest
+
+@typing.final
+class UpdateWeightsFromGroupRequest(google.protobuf.message.Message):
+    """What is about to be broadcast. If the group fails, the server leaves it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_NAME_FIELD_NUMBER: builtins.int
+    TENSORS_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    group_name: builtins.str
+    """As in InitWeightsGroupRequest."""
+    version: builtins.str
+    """As in UpdateWeightsRequest."""
+    @property
+    def tensors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___TensorSpec]:
+        """In the order of their broadcasts. At least one."""
+
+    def __init__(
+        self,
+        *,
+        group_name: builtins.str = ...,
+        tensors: collections.abc.Iterable[Global___TensorSpec] | None = ...,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["group_name", b"group_name", "tensors", b"tensors", "version", b"version"]) -> None: ...
+
+Global___UpdateWeightsFromGroupRequest: typing_extensions.TypeAlias = UpdateWeightsFromGroupRequest
+
+@typing.final
+class TensorSpec(google.protobuf.message.Message):
+    """A tensor without its values."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    SHAPE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Its Hugging Face name."""
+    dtype: builtins.str
+    """As torch names it, such as "bfloat16"."""
+    @property
+    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The size of each dimension."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        dtype: builtins.str = ...,
+        shape: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "name", b"name", "shape", b"shape"]) -> None: ...
+
+Global___TensorSpec: typing_extensions.TypeAlias = TensorSpec
+
+@typing.final
+class UpdateWeightsResponse(google.protobuf.message.Message):
+    """What is served now."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    """GetModelInfo reports it as weight_version. The trailer `weight-versions` of a Generate or
+    Embed call lists those that it used, in order and joined by commas.
+    """
+    def __init__(
+        self,
+        *,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
+
+Global___UpdateWeightsResponse: typing_extensions.TypeAlias = UpdateWeightsResponse
+
+@typing.final
+class InitWeightsGroupRequest(google.protobuf.message.Message):
+    """A group whose rank 0 is the trainer. It runs on gloo for a CPU and on NCCL for CUDA."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MASTER_ADDRESS_FIELD_NUMBER: builtins.int
+    MASTER_PORT_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    GROUP_NAME_FIELD_NUMBER: builtins.int
+    TIMEOUT_S_FIELD_NUMBER: builtins.int
+    master_address: builtins.str
+    """Rank 0's host. One beyond loopback needs --allow-remote-weights."""
+    master_port: builtins.int
+    """The port of its TCP store."""
+    rank: builtins.int
+    """The server's rank, from 1."""
+    world_size: builtins.int
+    """The number of ranks, the trainer's included."""
+    group_name: builtins.str
+    """Empty joins the group that torch's init_process_group makes. A name joins one that was made
+    under it as SGLang's trainers do, beside their default group.
+    """
+    timeout_s: builtins.float
+    """Seconds to wait for the others, and later for each broadcast; up to 3,600. 0 means 60."""
+    def __init__(
+        self,
+        *,
+        master_address: builtins.str = ...,
+        master_port: builtins.int = ...,
+        rank: builtins.int = ...,
+        world_size: builtins.int = ...,
+        group_name: builtins.str = ...,
+        timeout_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["group_name", b"group_name", "master_address", b"master_address", "master_port", b"master_port", "rank", b"rank", "timeout_s", b"timeout_s", "world_size", b"world_size"]) -> None: ...
+
+Global___InitWeightsGroupRequest: typing_extensions.TypeAlias = InitWeightsGroupRequest
+
+@typing.final
+class InitWeightsGroupResponse(google.protobuf.message.Message):
+    """Says nothing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___InitWeightsGroupResponse: typing_extensions.TypeAlias = InitWeightsGroupResponse
+
+@typing.final
+class DestroyWeightsGroupRequest(google.protobuf.message.Message):
+    """The group to leave."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_NAME_FIELD_NUMBER: builtins.int
+    group_name: builtins.str
+    """As in InitWeightsGroupRequest."""
+    def __init__(
+        self,
+        *,
+        group_name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["group_name", b"group_name"]) -> None: ...
+
+Global___DestroyWeightsGroupRequest: typing_extensions.TypeAlias = DestroyWeightsGroupRequest
+
+@typing.final
+class DestroyWeightsGroupResponse(google.protobuf.message.Message):
+    """Says nothing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___DestroyWeightsGroupResponse: typing_extensions.TypeAlias = DestroyWeightsGroupResponse
+
+@typing.final
+class GetWeightRequest(google.protobuf.message.Message):
+    """The weight to read."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Its Hugging Face name."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+Global___GetWeightRequest: typing_extensions.TypeAlias = GetWeightRequest
+
+@typing.final
+class GetWeightResponse(google.protobuf.message.Message):
+    """A piece of a weight."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """The next bytes, little-endian and row-major."""
+    @property
+    def spec(self) -> Global___TensorSpec:
+        """Only on the first piece."""
+
+    def __init__(
+        self,
+        *,
+        spec: Global___TensorSpec | None = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "spec", b"spec"]) -> None: ...
+
+Global___GetWeightResponse: typing_extensions.TypeAlias = GetWeightResponse
+
+@typing.final
+class GetWeightsChecksumRequest(google.protobuf.message.Message):
+    """Has no options."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___GetWeightsChecksumRequest: typing_extensions.TypeAlias = GetWeightsChecksumRequest
+
+@typing.final
+class GetWeightsChecksumResponse(google.protobuf.message.Message):
+    """A digest that depends on the values, but not on the types that hold them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SHA256_FIELD_NUMBER: builtins.int
+    sha256: builtins.str
+    """In hex. It covers each weight in order of name: the name in UTF-8, then the values as
+    little-endian float32. Of tied weights only the embedding counts.
+    """
+    def __init__(
+        self,
+        *,
+        sha256: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["sha256", b"sha256"]) -> None: ...
+
+Global___GetWeightsChecksumResponse: typing_extensions.TypeAlias = GetWeightsChecksumResponse
+
+@typing.final
+class SetWeightVersionRequest(google.protobuf.message.Message):
+    """The new name."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    """As in UpdateWeightsRequest, but not empty."""
+    def __init__(
+        self,
+        *,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
+
+Global___SetWeightVersionRequest: typing_extensions.TypeAlias = SetWeightVersionRequest
+
+@typing.final
+class LoadAdapterRequest(google.protobuf.message.Message):
+    """A piece of an adapter. Its tensors have the names that PEFT saves them under."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    IS_LAST_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    CONFIG_JSON_FIELD_NUMBER: builtins.int
+    PINNED_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """The next bytes of one safetensors file."""
+    is_last: builtins.bool
+    """Set on the last message. An upload that ends without it changes nothing."""
+    name: builtins.str
+    """On the first message: the adapter's name and its lora_id. Required."""
+    config_json: builtins.str
+    """On the first message: the content of PEFT's adapter_config.json. Required."""
+    pinned: builtins.bool
+    """On the first message: if set, no later adapter takes its slot."""
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+        is_last: builtins.bool = ...,
+        name: builtins.str = ...,
+        config_json: builtins.str = ...,
+        pinned: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "data", b"data", "is_last", b"is_last", "name", b"name", "pinned", b"pinned"]) -> None: ...
+
+Global___LoadAdapterRequest: typing_extensions.TypeAlias = LoadAdapterRequest
+
+@typing.final
+class LoadAdapterResponse(google.protobuf.message.Message):
+    """Says nothing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___LoadAdapterResponse: typing_extensions.TypeAlias = LoadAdapterResponse
+
+@typing.final
+class PauseRequest(google.protobuf.message.Message):
+    """How to pause."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: builtins.int
+    mode: builtins.str
+    """For the open requests: "abort" ends them. "retract" drops their KV, which is computed again
+    under the weights of that time. "in_place" keeps it.
+    """
+    def __init__(
+        self,
+        *,
+        mode: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mode", b"mode"]) -> None: ...
+
+Global___PauseRequest: typing_extensions.TypeAlias = PauseRequest
+
+@typing.final
+class PauseResponse(google.protobuf.message.Message):
+    """Says nothing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___PauseResponse: typing_extensions.TypeAlias = PauseResponse
+
+@typing.final
+class ResumeRequest(google.protobuf.message.Message):
+    """Has no options."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ResumeRequest: typing_extensions.TypeAlias = ResumeRequest
+
+@typing.final
+class ResumeResponse(google.protobuf.message.Message):
+    """Says nothing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ResumeResponse: typing_extensions.TypeAlias = ResumeResponse
+
+@typing.final
+class AbortAllRequest(google.protobuf.message.Message):
+    """Has no options."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___AbortAllRequest: typing_extensions.TypeAlias = AbortAllRequest
+
+@typing.final
+class AbortAllResponse(google.protobuf.message.Message):
+    """Says nothing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___AbortAllResponse: typing_extensions.TypeAlias = AbortAllResponse
+
+@typing.final
+class MemoryRequest(google.protobuf.message.Message):
+    """Which memory. At least one is set. One that is in the wanted state already is left alone."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    KV_CACHE_FIELD_NUMBER: builtins.int
+    weights: builtins.bool
+    """The model's weights."""
+    kv_cache: builtins.bool
+    """The KV pool, and with it the prefix cache."""
+    def __init__(
+        self,
+        *,
+        weights: builtins.bool = ...,
+        kv_cache: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kv_cache", b"kv_cache", "weights", b"weights"]) -> None: ...
+
+Global___MemoryRequest: typing_extensions.TypeAlias = MemoryRequest
+
+@typing.final
+class MemoryResponse(google.protobuf.message.Message):
+    """Says nothing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___MemoryResponse: typing_extensions.TypeAlias = MemoryResponse
+
+@typing.final
+class GetStateRequest(google.protobuf.message.Message):
+    """Has no options."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___GetStateRequest: typing_extensions.TypeAlias = GetStateRequest
+
+@typing.final
+class Settings(google.protobuf.message.Message):
+    """What can change at run time. In SetState, unset leaves a setting alone."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MAX_RUNNING_REQUESTS_FIELD_NUMBER: builtins.int
+    MAX_QUEUED_REQUESTS_FIELD_NUMBER: builtins.int
+    CHUNKED_PREFILL_SIZE_FIELD_NUMBER: builtins.int
+    STEP_DELAY_S_FIELD_NUMBER: builtins.int
+    LOG_LEVEL_FIELD_NUMBER: builtins.int
+    max_running_requests: builtins.int
+    """As the flag: most samples in a step; at least 1."""
+    max_queued_requests: builtins.int
+    """As the flag: most requests that may wait."""
+    chunked_prefill_size: builtins.int
+    """As the flag, but without -1: most prompt tokens in a step."""
+    step_delay_s: builtins.float
+    """Seconds to wait before each step, up to 3,600. Other calls are answered meanwhile."""
+    log_level: builtins.str
+    """"debug", "info", "warning" or "error", for all workers of the process."""
+    def __init__(
+        self,
+        *,
+        max_running_requests: builtins.int | None = ...,
+        max_queued_requests: builtins.int | None = ...,
+        chunked_prefill_size: builtins.int | None = ...,
+        step_delay_s: builtins.float | None = ...,
+        log_level: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_chunked_prefill_size", b"_chunked_prefill_size", "_log_level", b"_log_level", "_max_queued_requests", b"_max_queued_requests", "_max_running_requests", b"_max_running_requests", "_step_delay_s", b"_step_delay_s", "chunked_prefill_size", b"chunked_prefill_size", "log_level", b"log_level", "max_queued_requests", b"max_queued_requests", "max_running_requests", b"max_running_requests", "step_delay_s", b"step_delay_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_chunked_prefill_size", b"_chunked_prefill_size", "_log_level", b"_log_level", "_max_queued_requests", b"_max_queued_requests", "_max_running_requests", b"_max_running_requests", "_step_delay_s", b"_step_delay_s", "chunked_prefill_size", b"chunked_prefill_size", "log_level", b"log_level", "max_queued_requests", b"max_queued_requests", "max_running_requests", b"max_running_requests", "step_delay_s", b"step_delay_s"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_chunked_prefill_size", b"_chunked_prefill_size"]) -> typing.Literal["chunked_prefill_size"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_log_level", b"_log_level"]) -> typing.Literal["log_level"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_queued_requests", b"_max_queued_requests"]) -> typing.Literal["max_queued_requests"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_running_requests", b"_max_running_requests"]) -> typing.Literal["max_running_requests"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_step_delay_s", b"_step_delay_s"]) -> typing.Literal["step_delay_s"] | None: ...
+
+Global___Settings: typing_extensions.TypeAlias = Settings
+
+@typing.final
+class State(google.protobuf.message.Message):
+    """The worker between two steps."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SETTINGS_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    RETRACTED_FIELD_NUMBER: builtins.int
+    PREPARING_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    TOTAL_PAGES_FIELD_NUMBER: builtins.int
+    USED_PAGES_FIELD_NUMBER: builtins.int
+    CACHED_PAGES_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    IS_PAUSED_FIELD_NUMBER: builtins.int
+    WEIGHTS_RELEASED_FIELD_NUMBER: builtins.int
+    KV_CACHE_RELEASED_FIELD_NUMBER: builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: builtins.int
+    running: builtins.int
+    """Samples that hold a running place."""
+    waiting: builtins.int
+    """Samples that wait for one."""
+    retracted: builtins.int
+    """Those of them that have run before."""
+    preparing: builtins.int
+    """Requests whose grammar, images or KV are being prepared."""
+    page_size: builtins.int
+    """Tokens in a KV page."""
+    total_pages: builtins.int
+    """Pages in the pool."""
+    used_pages: builtins.int
+    """Pages that requests hold. 0 when idle."""
+    cached_pages: builtins.int
+    """Pages in the prefix cache's tree, held or not."""
+    steps: builtins.int
+    """Steps since the start."""
+    is_paused: builtins.bool
+    """Whether Pause is in force."""
+    weights_released: builtins.bool
+    """Whether the weights are released."""
+    kv_cache_released: builtins.bool
+    """Whether the KV pool is released."""
+    weight_version: builtins.str
+    """As in UpdateWeightsResponse. "default" at first."""
+    @property
+    def settings(self) -> Global___Settings:
+        """Every one is set."""
+
+    def __init__(
+        self,
+        *,
+        settings: Global___Settings | None = ...,
+        running: builtins.int = ...,
+        waiting: builtins.int = ...,
+        retracted: builtins.int = ...,
+        preparing: builtins.int = ...,
+        page_size: builtins.int = ...,
+        total_pages: builtins.int = ...,
+        used_pages: builtins.int = ...,
+        cached_pages: builtins.int = ...,
+        steps: builtins.int = ...,
+        is_paused: builtins.bool = ...,
+        weights_released: builtins.bool = ...,
+        kv_cache_released: builtins.bool = ...,
+        weight_version: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cached_pages", b"cached_pages", "is_paused", b"is_paused", "kv_cache_released", b"kv_cache_released", "page_size", b"page_size", "preparing", b"preparing", "retracted", b"retracted", "running", b"running", "settings", b"settings", "steps", b"steps", "total_pages", b"total_pages", "used_pages", b"used_pages", "waiting", b"waiting", "weight_version", b"weight_version", "weights_released", b"weights_released"]) -> None: ...
+
+Global___State: typing_extensions.TypeAlias = State

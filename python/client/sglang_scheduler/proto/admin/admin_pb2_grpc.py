@@ -60,6 +60,91 @@ class AdminStub(object):
                 request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ResetRequest.SerializeToString,
                 response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ResetResponse.FromString,
                 _registered_method=True)
+        self.UpdateWeights = channel.stream_unary(
+                '/sglang_ref_server.admin.v1.Admin/UpdateWeights',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.UpdateWeightsFromFolder = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/UpdateWeightsFromFolder',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsFromFolderRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.UpdateWeightsFromUrls = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/UpdateWeightsFromUrls',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsFromUrlsRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.UpdateWeightsFromGroup = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/UpdateWeightsFromGroup',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsFromGroupRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.InitWeightsGroup = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/InitWeightsGroup',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.InitWeightsGroupRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.InitWeightsGroupResponse.FromString,
+                _registered_method=True)
+        self.DestroyWeightsGroup = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/DestroyWeightsGroup',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.DestroyWeightsGroupRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.DestroyWeightsGroupResponse.FromString,
+                _registered_method=True)
+        self.GetWeight = channel.unary_stream(
+                '/sglang_ref_server.admin.v1.Admin/GetWeight',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetWeightRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetWeightResponse.FromString,
+                _registered_method=True)
+        self.GetWeightsChecksum = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/GetWeightsChecksum',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetWeightsChecksumRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetWeightsChecksumResponse.FromString,
+                _registered_method=True)
+        self.SetWeightVersion = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/SetWeightVersion',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.SetWeightVersionRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.LoadAdapter = channel.stream_unary(
+                '/sglang_ref_server.admin.v1.Admin/LoadAdapter',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.Pause = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/Pause',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.PauseRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.PauseResponse.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/Resume',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ResumeResponse.FromString,
+                _registered_method=True)
+        self.AbortAll = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/AbortAll',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.AbortAllRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.AbortAllResponse.FromString,
+                _registered_method=True)
+        self.ReleaseMemory = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/ReleaseMemory',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.MemoryRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.MemoryResponse.FromString,
+                _registered_method=True)
+        self.ResumeMemory = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/ResumeMemory',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.MemoryRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.MemoryResponse.FromString,
+                _registered_method=True)
+        self.GetState = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/GetState',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetStateRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.State.FromString,
+                _registered_method=True)
+        self.SetState = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/SetState',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.Settings.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.State.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -88,7 +173,134 @@ class AdminServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Reset(self, request, context):
-        """Aborts every call, and empties the script, the journal and the prefix cache.
+        """Aborts every call, and empties the script, the journal and the prefix cache. Undoes Pause,
+        ReleaseMemory and SetState. Weights and adapters stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeights(self, request_iterator, context):
+        """The four updates are atomic: the weights change between two steps, or not at all. Each empties
+        the prefix cache and sets a new version. Requests under way go on with the KV that they have,
+        which is never cached. Names are Hugging Face's, any float type will do, and values must be
+        finite. On sim, and while the weights are released, all that needs tensors is
+        FAILED_PRECONDITION.
+
+        Replaces some or all weights with those in a stream of safetensors bytes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeightsFromFolder(self, request, context):
+        """Replaces all weights with those of a checkpoint on the server.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeightsFromUrls(self, request, context):
+        """Replaces some or all weights with those of safetensors files that the server fetches.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeightsFromGroup(self, request, context):
+        """Replaces some or all weights with tensors that rank 0 of a group broadcasts during the call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def InitWeightsGroup(self, request, context):
+        """Joins a torch.distributed group. It returns once every rank has.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DestroyWeightsGroup(self, request, context):
+        """Leaves a group. An unknown one is NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetWeight(self, request, context):
+        """Sends one weight, in the type that it is held in.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetWeightsChecksum(self, request, context):
+        """Digests all weights.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetWeightVersion(self, request, context):
+        """Renames the present weights. The cache stays.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadAdapter(self, request_iterator, context):
+        """Loads a LoRA adapter from a stream of safetensors bytes, in place of any with its name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pause(self, request, context):
+        """Stops stepping. It returns after the last step. New requests queue.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Goes on after Pause. Otherwise it does nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AbortAll(self, request, context):
+        """Ends every open call with "abort".
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseMemory(self, request, context):
+        """Gives memory back to the device. Until all is resumed, new requests are UNAVAILABLE and open
+        ones wait. Weights go to a temporary file; KV is dropped, and computed again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeMemory(self, request, context):
+        """Takes released memory again. If the device lacks it, this is RESOURCE_EXHAUSTED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetState(self, request, context):
+        """Reports the scheduler's state between two steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetState(self, request, context):
+        """Changes the settings that are set, and reports the state after.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -116,6 +328,91 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Reset,
                     request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ResetRequest.FromString,
                     response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ResetResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.stream_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'UpdateWeightsFromFolder': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeightsFromFolder,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsFromFolderRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'UpdateWeightsFromUrls': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeightsFromUrls,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsFromUrlsRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'UpdateWeightsFromGroup': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeightsFromGroup,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsFromGroupRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'InitWeightsGroup': grpc.unary_unary_rpc_method_handler(
+                    servicer.InitWeightsGroup,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.InitWeightsGroupRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.InitWeightsGroupResponse.SerializeToString,
+            ),
+            'DestroyWeightsGroup': grpc.unary_unary_rpc_method_handler(
+                    servicer.DestroyWeightsGroup,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.DestroyWeightsGroupRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.DestroyWeightsGroupResponse.SerializeToString,
+            ),
+            'GetWeight': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetWeight,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetWeightRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetWeightResponse.SerializeToString,
+            ),
+            'GetWeightsChecksum': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetWeightsChecksum,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetWeightsChecksumRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetWeightsChecksumResponse.SerializeToString,
+            ),
+            'SetWeightVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetWeightVersion,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.SetWeightVersionRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'LoadAdapter': grpc.stream_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.PauseRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.PauseResponse.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ResumeRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ResumeResponse.SerializeToString,
+            ),
+            'AbortAll': grpc.unary_unary_rpc_method_handler(
+                    servicer.AbortAll,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.AbortAllRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.AbortAllResponse.SerializeToString,
+            ),
+            'ReleaseMemory': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseMemory,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.MemoryRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.MemoryResponse.SerializeToString,
+            ),
+            'ResumeMemory': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeMemory,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.MemoryRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.MemoryResponse.SerializeToString,
+            ),
+            'GetState': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetState,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetStateRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.State.SerializeToString,
+            ),
+            'SetState': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetState,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.Settings.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.State.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -227,6 +524,465 @@ class Admin(object):
             '/sglang_ref_server.admin.v1.Admin/Reset',
             sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ResetRequest.SerializeToString,
             sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ResetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/UpdateWeights',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeightsFromFolder(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/UpdateWeightsFromFolder',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsFromFolderRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeightsFromUrls(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/UpdateWeightsFromUrls',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsFromUrlsRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeightsFromGroup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/UpdateWeightsFromGroup',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsFromGroupRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InitWeightsGroup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/InitWeightsGroup',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.InitWeightsGroupRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.InitWeightsGroupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DestroyWeightsGroup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/DestroyWeightsGroup',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.DestroyWeightsGroupRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.DestroyWeightsGroupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetWeight(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/GetWeight',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetWeightRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetWeightResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetWeightsChecksum(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/GetWeightsChecksum',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetWeightsChecksumRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetWeightsChecksumResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetWeightVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/SetWeightVersion',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.SetWeightVersionRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/LoadAdapter',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/Pause',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.PauseRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.PauseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/Resume',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ResumeRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ResumeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AbortAll(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/AbortAll',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.AbortAllRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.AbortAllResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseMemory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/ReleaseMemory',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.MemoryRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.MemoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeMemory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/ResumeMemory',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.MemoryRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.MemoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/GetState',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.GetStateRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.State.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/SetState',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.Settings.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.State.FromString,
             options,
             channel_credentials,
             insecure,

@@ -94,7 +94,279 @@ _AdminResetType = typing_extensions.TypeVar(
     ],
 )
 
-class AdminStub(typing.Generic[_AdminSetScriptType, _AdminReleaseStallsType, _AdminReadJournalType, _AdminResetType]):
+_AdminUpdateWeightsType = typing_extensions.TypeVar(
+    '_AdminUpdateWeightsType',
+    grpc.StreamUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    grpc.aio.StreamUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    default=grpc.StreamUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+)
+
+_AdminUpdateWeightsFromFolderType = typing_extensions.TypeVar(
+    '_AdminUpdateWeightsFromFolderType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromFolderRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromFolderRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromFolderRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+)
+
+_AdminUpdateWeightsFromUrlsType = typing_extensions.TypeVar(
+    '_AdminUpdateWeightsFromUrlsType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromUrlsRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromUrlsRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromUrlsRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+)
+
+_AdminUpdateWeightsFromGroupType = typing_extensions.TypeVar(
+    '_AdminUpdateWeightsFromGroupType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromGroupRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromGroupRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromGroupRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+)
+
+_AdminInitWeightsGroupType = typing_extensions.TypeVar(
+    '_AdminInitWeightsGroupType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupRequest,
+        sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupRequest,
+        sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupRequest,
+        sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupResponse,
+    ],
+)
+
+_AdminDestroyWeightsGroupType = typing_extensions.TypeVar(
+    '_AdminDestroyWeightsGroupType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupRequest,
+        sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupRequest,
+        sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupRequest,
+        sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupResponse,
+    ],
+)
+
+_AdminGetWeightType = typing_extensions.TypeVar(
+    '_AdminGetWeightType',
+    grpc.UnaryStreamMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightRequest,
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightRequest,
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightResponse,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightRequest,
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightResponse,
+    ],
+)
+
+_AdminGetWeightsChecksumType = typing_extensions.TypeVar(
+    '_AdminGetWeightsChecksumType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumRequest,
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumRequest,
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumRequest,
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumResponse,
+    ],
+)
+
+_AdminSetWeightVersionType = typing_extensions.TypeVar(
+    '_AdminSetWeightVersionType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.SetWeightVersionRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.SetWeightVersionRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.SetWeightVersionRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+)
+
+_AdminLoadAdapterType = typing_extensions.TypeVar(
+    '_AdminLoadAdapterType',
+    grpc.StreamUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.LoadAdapterRequest,
+        sglang_scheduler.proto.admin.admin_pb2.LoadAdapterResponse,
+    ],
+    grpc.aio.StreamUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.LoadAdapterRequest,
+        sglang_scheduler.proto.admin.admin_pb2.LoadAdapterResponse,
+    ],
+    default=grpc.StreamUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.LoadAdapterRequest,
+        sglang_scheduler.proto.admin.admin_pb2.LoadAdapterResponse,
+    ],
+)
+
+_AdminPauseType = typing_extensions.TypeVar(
+    '_AdminPauseType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.PauseRequest,
+        sglang_scheduler.proto.admin.admin_pb2.PauseResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.PauseRequest,
+        sglang_scheduler.proto.admin.admin_pb2.PauseResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.PauseRequest,
+        sglang_scheduler.proto.admin.admin_pb2.PauseResponse,
+    ],
+)
+
+_AdminResumeType = typing_extensions.TypeVar(
+    '_AdminResumeType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ResumeRequest,
+        sglang_scheduler.proto.admin.admin_pb2.ResumeResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ResumeRequest,
+        sglang_scheduler.proto.admin.admin_pb2.ResumeResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ResumeRequest,
+        sglang_scheduler.proto.admin.admin_pb2.ResumeResponse,
+    ],
+)
+
+_AdminAbortAllType = typing_extensions.TypeVar(
+    '_AdminAbortAllType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.AbortAllRequest,
+        sglang_scheduler.proto.admin.admin_pb2.AbortAllResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.AbortAllRequest,
+        sglang_scheduler.proto.admin.admin_pb2.AbortAllResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.AbortAllRequest,
+        sglang_scheduler.proto.admin.admin_pb2.AbortAllResponse,
+    ],
+)
+
+_AdminReleaseMemoryType = typing_extensions.TypeVar(
+    '_AdminReleaseMemoryType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.MemoryRequest,
+        sglang_scheduler.proto.admin.admin_pb2.MemoryResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.MemoryRequest,
+        sglang_scheduler.proto.admin.admin_pb2.MemoryResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.MemoryRequest,
+        sglang_scheduler.proto.admin.admin_pb2.MemoryResponse,
+    ],
+)
+
+_AdminResumeMemoryType = typing_extensions.TypeVar(
+    '_AdminResumeMemoryType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.MemoryRequest,
+        sglang_scheduler.proto.admin.admin_pb2.MemoryResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.MemoryRequest,
+        sglang_scheduler.proto.admin.admin_pb2.MemoryResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.MemoryRequest,
+        sglang_scheduler.proto.admin.admin_pb2.MemoryResponse,
+    ],
+)
+
+_AdminGetStateType = typing_extensions.TypeVar(
+    '_AdminGetStateType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.GetStateRequest,
+        sglang_scheduler.proto.admin.admin_pb2.State,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.GetStateRequest,
+        sglang_scheduler.proto.admin.admin_pb2.State,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.GetStateRequest,
+        sglang_scheduler.proto.admin.admin_pb2.State,
+    ],
+)
+
+_AdminSetStateType = typing_extensions.TypeVar(
+    '_AdminSetStateType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.Settings,
+        sglang_scheduler.proto.admin.admin_pb2.State,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.Settings,
+        sglang_scheduler.proto.admin.admin_pb2.State,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.Settings,
+        sglang_scheduler.proto.admin.admin_pb2.State,
+    ],
+)
+
+class AdminStub(typing.Generic[_AdminSetScriptType, _AdminReleaseStallsType, _AdminReadJournalType, _AdminResetType, _AdminUpdateWeightsType, _AdminUpdateWeightsFromFolderType, _AdminUpdateWeightsFromUrlsType, _AdminUpdateWeightsFromGroupType, _AdminInitWeightsGroupType, _AdminDestroyWeightsGroupType, _AdminGetWeightType, _AdminGetWeightsChecksumType, _AdminSetWeightVersionType, _AdminLoadAdapterType, _AdminPauseType, _AdminResumeType, _AdminAbortAllType, _AdminReleaseMemoryType, _AdminResumeMemoryType, _AdminGetStateType, _AdminSetStateType]):
     """One worker's controls. Bad input is INVALID_ARGUMENT, names the field and changes nothing."""
 
     @typing.overload
@@ -114,6 +386,74 @@ class AdminStub(typing.Generic[_AdminSetScriptType, _AdminReleaseStallsType, _Ad
         grpc.UnaryUnaryMultiCallable[
             sglang_scheduler.proto.admin.admin_pb2.ResetRequest,
             sglang_scheduler.proto.admin.admin_pb2.ResetResponse,
+        ],
+        grpc.StreamUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsRequest,
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromFolderRequest,
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromUrlsRequest,
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromGroupRequest,
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupRequest,
+            sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupRequest,
+            sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupResponse,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.GetWeightRequest,
+            sglang_scheduler.proto.admin.admin_pb2.GetWeightResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumRequest,
+            sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.SetWeightVersionRequest,
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+        ],
+        grpc.StreamUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.LoadAdapterRequest,
+            sglang_scheduler.proto.admin.admin_pb2.LoadAdapterResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.PauseRequest,
+            sglang_scheduler.proto.admin.admin_pb2.PauseResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.ResumeRequest,
+            sglang_scheduler.proto.admin.admin_pb2.ResumeResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.AbortAllRequest,
+            sglang_scheduler.proto.admin.admin_pb2.AbortAllResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.MemoryRequest,
+            sglang_scheduler.proto.admin.admin_pb2.MemoryResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.MemoryRequest,
+            sglang_scheduler.proto.admin.admin_pb2.MemoryResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.GetStateRequest,
+            sglang_scheduler.proto.admin.admin_pb2.State,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.Settings,
+            sglang_scheduler.proto.admin.admin_pb2.State,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -135,6 +475,74 @@ class AdminStub(typing.Generic[_AdminSetScriptType, _AdminReleaseStallsType, _Ad
             sglang_scheduler.proto.admin.admin_pb2.ResetRequest,
             sglang_scheduler.proto.admin.admin_pb2.ResetResponse,
         ],
+        grpc.aio.StreamUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsRequest,
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromFolderRequest,
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromUrlsRequest,
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromGroupRequest,
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupRequest,
+            sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupRequest,
+            sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupResponse,
+        ],
+        grpc.aio.UnaryStreamMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.GetWeightRequest,
+            sglang_scheduler.proto.admin.admin_pb2.GetWeightResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumRequest,
+            sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.SetWeightVersionRequest,
+            sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+        ],
+        grpc.aio.StreamUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.LoadAdapterRequest,
+            sglang_scheduler.proto.admin.admin_pb2.LoadAdapterResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.PauseRequest,
+            sglang_scheduler.proto.admin.admin_pb2.PauseResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.ResumeRequest,
+            sglang_scheduler.proto.admin.admin_pb2.ResumeResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.AbortAllRequest,
+            sglang_scheduler.proto.admin.admin_pb2.AbortAllResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.MemoryRequest,
+            sglang_scheduler.proto.admin.admin_pb2.MemoryResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.MemoryRequest,
+            sglang_scheduler.proto.admin.admin_pb2.MemoryResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.GetStateRequest,
+            sglang_scheduler.proto.admin.admin_pb2.State,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.Settings,
+            sglang_scheduler.proto.admin.admin_pb2.State,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     SetScript: _AdminSetScriptType
@@ -147,7 +555,69 @@ class AdminStub(typing.Generic[_AdminSetScriptType, _AdminReleaseStallsType, _Ad
     """Waits until the journal is as asked, however long that takes, and returns it. Set a deadline."""
 
     Reset: _AdminResetType
-    """Aborts every call, and empties the script, the journal and the prefix cache."""
+    """Aborts every call, and empties the script, the journal and the prefix cache. Undoes Pause,
+    ReleaseMemory and SetState. Weights and adapters stay.
+    """
+
+    UpdateWeights: _AdminUpdateWeightsType
+    """The four updates are atomic: the weights change between two steps, or not at all. Each empties
+    the prefix cache and sets a new version. Requests under way go on with the KV that they have,
+    which is never cached. Names are Hugging Face's, any float type will do, and values must be
+    finite. On sim, and while the weights are released, all that needs tensors is
+    FAILED_PRECONDITION.
+
+    Replaces some or all weights with those in a stream of safetensors bytes.
+    """
+
+    UpdateWeightsFromFolder: _AdminUpdateWeightsFromFolderType
+    """Replaces all weights with those of a checkpoint on the server."""
+
+    UpdateWeightsFromUrls: _AdminUpdateWeightsFromUrlsType
+    """Replaces some or all weights with those of safetensors files that the server fetches."""
+
+    UpdateWeightsFromGroup: _AdminUpdateWeightsFromGroupType
+    """Replaces some or all weights with tensors that rank 0 of a group broadcasts during the call."""
+
+    InitWeightsGroup: _AdminInitWeightsGroupType
+    """Joins a torch.distributed group. It returns once every rank has."""
+
+    DestroyWeightsGroup: _AdminDestroyWeightsGroupType
+    """Leaves a group. An unknown one is NOT_FOUND."""
+
+    GetWeight: _AdminGetWeightType
+    """Sends one weight, in the type that it is held in."""
+
+    GetWeightsChecksum: _AdminGetWeightsChecksumType
+    """Digests all weights."""
+
+    SetWeightVersion: _AdminSetWeightVersionType
+    """Renames the present weights. The cache stays."""
+
+    LoadAdapter: _AdminLoadAdapterType
+    """Loads a LoRA adapter from a stream of safetensors bytes, in place of any with its name."""
+
+    Pause: _AdminPauseType
+    """Stops stepping. It returns after the last step. New requests queue."""
+
+    Resume: _AdminResumeType
+    """Goes on after Pause. Otherwise it does nothing."""
+
+    AbortAll: _AdminAbortAllType
+    """Ends every open call with "abort"."""
+
+    ReleaseMemory: _AdminReleaseMemoryType
+    """Gives memory back to the device. Until all is resumed, new requests are UNAVAILABLE and open
+    ones wait. Weights go to a temporary file; KV is dropped, and computed again.
+    """
+
+    ResumeMemory: _AdminResumeMemoryType
+    """Takes released memory again. If the device lacks it, this is RESOURCE_EXHAUSTED."""
+
+    GetState: _AdminGetStateType
+    """Reports the scheduler's state between two steps."""
+
+    SetState: _AdminSetStateType
+    """Changes the settings that are set, and reports the state after."""
 
 AdminAsyncStub: typing_extensions.TypeAlias = AdminStub[
     grpc.aio.UnaryUnaryMultiCallable[
@@ -165,6 +635,74 @@ AdminAsyncStub: typing_extensions.TypeAlias = AdminStub[
     grpc.aio.UnaryUnaryMultiCallable[
         sglang_scheduler.proto.admin.admin_pb2.ResetRequest,
         sglang_scheduler.proto.admin.admin_pb2.ResetResponse,
+    ],
+    grpc.aio.StreamUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromFolderRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromUrlsRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromGroupRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupRequest,
+        sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupRequest,
+        sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightRequest,
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumRequest,
+        sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.SetWeightVersionRequest,
+        sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse,
+    ],
+    grpc.aio.StreamUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.LoadAdapterRequest,
+        sglang_scheduler.proto.admin.admin_pb2.LoadAdapterResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.PauseRequest,
+        sglang_scheduler.proto.admin.admin_pb2.PauseResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ResumeRequest,
+        sglang_scheduler.proto.admin.admin_pb2.ResumeResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.AbortAllRequest,
+        sglang_scheduler.proto.admin.admin_pb2.AbortAllResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.MemoryRequest,
+        sglang_scheduler.proto.admin.admin_pb2.MemoryResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.MemoryRequest,
+        sglang_scheduler.proto.admin.admin_pb2.MemoryResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.GetStateRequest,
+        sglang_scheduler.proto.admin.admin_pb2.State,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.Settings,
+        sglang_scheduler.proto.admin.admin_pb2.State,
     ],
 ]
 
@@ -201,6 +739,153 @@ class AdminServicer(metaclass=abc.ABCMeta):
         request: sglang_scheduler.proto.admin.admin_pb2.ResetRequest,
         context: _ServicerContext,
     ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.ResetResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.ResetResponse]]:
-        """Aborts every call, and empties the script, the journal and the prefix cache."""
+        """Aborts every call, and empties the script, the journal and the prefix cache. Undoes Pause,
+        ReleaseMemory and SetState. Weights and adapters stay.
+        """
+
+    @abc.abstractmethod
+    def UpdateWeights(
+        self,
+        request_iterator: _MaybeAsyncIterator[sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse]]:
+        """The four updates are atomic: the weights change between two steps, or not at all. Each empties
+        the prefix cache and sets a new version. Requests under way go on with the KV that they have,
+        which is never cached. Names are Hugging Face's, any float type will do, and values must be
+        finite. On sim, and while the weights are released, all that needs tensors is
+        FAILED_PRECONDITION.
+
+        Replaces some or all weights with those in a stream of safetensors bytes.
+        """
+
+    @abc.abstractmethod
+    def UpdateWeightsFromFolder(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromFolderRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse]]:
+        """Replaces all weights with those of a checkpoint on the server."""
+
+    @abc.abstractmethod
+    def UpdateWeightsFromUrls(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromUrlsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse]]:
+        """Replaces some or all weights with those of safetensors files that the server fetches."""
+
+    @abc.abstractmethod
+    def UpdateWeightsFromGroup(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsFromGroupRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse]]:
+        """Replaces some or all weights with tensors that rank 0 of a group broadcasts during the call."""
+
+    @abc.abstractmethod
+    def InitWeightsGroup(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.InitWeightsGroupResponse]]:
+        """Joins a torch.distributed group. It returns once every rank has."""
+
+    @abc.abstractmethod
+    def DestroyWeightsGroup(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.DestroyWeightsGroupResponse]]:
+        """Leaves a group. An unknown one is NOT_FOUND."""
+
+    @abc.abstractmethod
+    def GetWeight(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.GetWeightRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[sglang_scheduler.proto.admin.admin_pb2.GetWeightResponse], collections.abc.AsyncIterator[sglang_scheduler.proto.admin.admin_pb2.GetWeightResponse]]:
+        """Sends one weight, in the type that it is held in."""
+
+    @abc.abstractmethod
+    def GetWeightsChecksum(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.GetWeightsChecksumResponse]]:
+        """Digests all weights."""
+
+    @abc.abstractmethod
+    def SetWeightVersion(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.SetWeightVersionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.UpdateWeightsResponse]]:
+        """Renames the present weights. The cache stays."""
+
+    @abc.abstractmethod
+    def LoadAdapter(
+        self,
+        request_iterator: _MaybeAsyncIterator[sglang_scheduler.proto.admin.admin_pb2.LoadAdapterRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.LoadAdapterResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.LoadAdapterResponse]]:
+        """Loads a LoRA adapter from a stream of safetensors bytes, in place of any with its name."""
+
+    @abc.abstractmethod
+    def Pause(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.PauseRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.PauseResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.PauseResponse]]:
+        """Stops stepping. It returns after the last step. New requests queue."""
+
+    @abc.abstractmethod
+    def Resume(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.ResumeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.ResumeResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.ResumeResponse]]:
+        """Goes on after Pause. Otherwise it does nothing."""
+
+    @abc.abstractmethod
+    def AbortAll(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.AbortAllRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.AbortAllResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.AbortAllResponse]]:
+        """Ends every open call with "abort"."""
+
+    @abc.abstractmethod
+    def ReleaseMemory(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.MemoryRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.MemoryResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.MemoryResponse]]:
+        """Gives memory back to the device. Until all is resumed, new requests are UNAVAILABLE and open
+        ones wait. Weights go to a temporary file; KV is dropped, and computed again.
+        """
+
+    @abc.abstractmethod
+    def ResumeMemory(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.MemoryRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.MemoryResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.MemoryResponse]]:
+        """Takes released memory again. If the device lacks it, this is RESOURCE_EXHAUSTED."""
+
+    @abc.abstractmethod
+    def GetState(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.GetStateRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.State, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.State]]:
+        """Reports the scheduler's state between two steps."""
+
+    @abc.abstractmethod
+    def SetState(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.Settings,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.State, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.State]]:
+        """Changes the settings that are set, and reports the state after."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n,sglang_scheduler/proto/handoff/handoff.proto\x12-schedsdk.handoff.sglang_ref_server.handoff.v1\"o\n\x0c\x46\x65tchRequest\x12\x12\n\x04room\x18\x01 \x01(\tR\x04room\x12\x14\n\x05model\x18\x02 \x01(\tR\x05model\x12\x16\n\x06prompt\x18\x03 \x01(\tR\x06prompt\x12\x1d\n\nrequest_id\x18\x04 \x01(\tR\trequestId\"\\\n\rFetchResponse\x12\x12\n\x04\x64\x61ta\x18\x01 \x01(\x0cR\x04\x64\x61ta\x12\x12\n\x04seed\x18\x02 \x01(\x04R\x04seed\x12#\n\rcached_tokens\x18\x03 \x01(\rR\x0c\x63\x61\x63hedTokens2\x92\x01\n\tKvHandoff\x12\x84\x01\n\x05\x46\x65tch\x12;.schedsdk.handoff.sglang_ref_server.handoff.v1.FetchRequest\x1a<.schedsdk.handoff.sglang_ref_server.handoff.v1.FetchResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n,sglang_scheduler/proto/handoff/handoff.proto\x12-schedsdk.handoff.sglang_ref_server.handoff.v1\"o\n\x0c\x46\x65tchRequest\x12\x12\n\x04room\x18\x01 \x01(\tR\x04room\x12\x14\n\x05model\x18\x02 \x01(\tR\x05model\x12\x16\n\x06prompt\x18\x03 \x01(\tR\x06prompt\x12\x1d\n\nrequest_id\x18\x04 \x01(\tR\trequestId\"w\n\rFetchResponse\x12\x12\n\x04\x64\x61ta\x18\x01 \x01(\x0cR\x04\x64\x61ta\x12\x12\n\x04seed\x18\x02 \x01(\x04R\x04seed\x12#\n\rcached_tokens\x18\x03 \x01(\rR\x0c\x63\x61\x63hedTokens\x12\x19\n\x08is_stale\x18\x04 \x01(\x08R\x07isStale2\x92\x01\n\tKvHandoff\x12\x84\x01\n\x05\x46\x65tch\x12;.schedsdk.handoff.sglang_ref_server.handoff.v1.FetchRequest\x1a<.schedsdk.handoff.sglang_ref_server.handoff.v1.FetchResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,7 +24,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FETCHREQUEST']._serialized_start=95
   _globals['_FETCHREQUEST']._serialized_end=206
   _globals['_FETCHRESPONSE']._serialized_start=208
-  _globals['_FETCHRESPONSE']._serialized_end=300
-  _globals['_KVHANDOFF']._serialized_start=303
-  _globals['_KVHANDOFF']._serialized_end=449
+  _globals['_FETCHRESPONSE']._serialized_end=327
+  _globals['_KVHANDOFF']._serialized_start=330
+  _globals['_KVHANDOFF']._serialized_end=476
 # @@protoc_insertion_point(module_scope)

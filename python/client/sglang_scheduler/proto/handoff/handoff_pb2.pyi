@@ -57,6 +57,7 @@ class FetchResponse(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    IS_STALE_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """The bytes that follow those of the earlier pieces. All of them cover the prompt but for its
     last token.
@@ -65,13 +66,16 @@ class FetchResponse(google.protobuf.message.Message):
     """The prefill worker's seed, so that both draw the same first token."""
     cached_tokens: builtins.int
     """Prompt tokens that the prefill worker had in its prefix cache."""
+    is_stale: builtins.bool
+    """If set, the weights were updated since the KV was computed, so none follows."""
     def __init__(
         self,
         *,
         data: builtins.bytes = ...,
         seed: builtins.int = ...,
         cached_tokens: builtins.int = ...,
+        is_stale: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "data", b"data", "seed", b"seed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "data", b"data", "is_stale", b"is_stale", "seed", b"seed"]) -> None: ...
 
 Global___FetchResponse: typing_extensions.TypeAlias = FetchResponse
