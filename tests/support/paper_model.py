@@ -6,7 +6,7 @@ that is stale, shared by mistake or not copied therefore changes the tokens that
 
 from array import array
 
-from sglang_ref_server.engine.events import Started, Token
+from sglang_ref_server.engine.events import Started, Token, UsedVersion
 from sglang_ref_server.engine.load import Limits
 from sglang_ref_server.engine.request import Request, Stopping
 from sglang_ref_server.engine.runner import Capacity, Outcome
@@ -78,7 +78,7 @@ class Bench:
             self.step()
 
     def of(self, request):
-        self.events += [e for e in self.scheduler.take_events() if not isinstance(e, Started)]
+        self.events += [e for e in self.scheduler.take_events() if not isinstance(e, Started | UsedVersion)]
         return [event for event in self.events if event.request is request]
 
     def output(self, request, index=0):

@@ -57,13 +57,15 @@ class Assembler:
             tokenizer_path=self._tokenizer_path,
             backend=model.facts,
             tokenizer=tokenizer,
-            kv_identity=_kv_identity(self._folder, model.facts) if config.is_disaggregated else "",
+            kv_layout=_kv_layout(self._folder, model.facts) if config.is_disaggregated else "",
             grammars=self._grammars,
             adapters=_first_adapters(config, model.features),
             processors=self._processors,
             allowed_paths=self._allowed_paths,
         )
-        scheduler = Scheduler(deployment.capacity, _limits(deployment), tokenizer)
+        weights = model.features.weights
+        digest = weights.checksum() if weights and config.is_disaggregated else ""
+        scheduler = Scheduler(deployment.capacity, _limits(deployment), tokenizer, digest)
         return Engine(scheduler, model.runner), deployment
 
     def _prepare_sim(self, config: ServerConfig, name: str) -> _Prepared:
@@ -120,15 +122,10 @@ def _find_tokenizer(config: ServerConfig, model_name: str) -> tuple[Tokenizer, P
         raise StartupError(str(error)) from None
 
 
-def _kv_identity(folder: Path, backend: Mapping[str, str]) -> str:
+def _kv_layout(folder: Path, backend: Mapping[str, str]) -> str:
     layout = (backend["dtype"], backend["device"] == "cpu", backend["ops"] == "transformers")
     settings = checkpoint.read_json(folder / "config.json", required=False)
-    digest = hashlib.sha256(repr((layout, settings)).encode())
-    for path in () if backend["ops"] == SIM else checkpoint.weight_files(folder):
-        with path.open("rb") as file:
-            while piece := file.read(1 << 20):
-                digest.update(piece)
-    return digest.hexdigest()
+    return hashlib.sha256(repr((layout, settings)).encode()).hexdigest()
 
 
 def _allowed_folder(name: str) -> Path:

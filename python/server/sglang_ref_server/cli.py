@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from .config import PROTOCOLS, SIM, ServerConfig, StartupError
+from .config import LOG_LEVELS, PROTOCOLS, SIM, ServerConfig, StartupError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -98,11 +98,12 @@ class _Command(click.Command):
 @_option("--max-loaded-loras", "Most adapters that are loaded at once.", type=_POSITIVE)
 @_option(
     "--allowed-path",
-    "A folder within which RPCs may read adapters and write traces. May be repeated.",
+    "A folder within which RPCs may read weights and adapters, and write traces. May be repeated.",
     multiple=True,
     metavar="DIR",
 )
 @_option("--allow-remote-media", "Fetch the http(s) image URLs in requests.", is_flag=True)
+@_option("--allow-remote-weights", "Take weights from URLs and other hosts.", is_flag=True)
 @_option(
     "--logit-processor",
     "A function that requests may name in custom_logit_processor. May be repeated.",
@@ -144,7 +145,7 @@ class _Command(click.Command):
 @_option(
     "--log-level",
     "Logs go to standard error.",
-    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    type=click.Choice(LOG_LEVELS, case_sensitive=False),
 )
 @click.version_option(package_name="sglang-scheduler")
 def main(**flags: Any) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 SIM = "sim"
+LOG_LEVELS = ("debug", "info", "warning", "error")
 PROTOCOLS = ("sglang", "sglang-smg", "sglang-0.5.6", "sglang-0.5.3rc2", "vllm")
 
 
@@ -40,6 +41,7 @@ class ServerConfig:
     max_loaded_loras: int = 16
     allowed_path: tuple[str, ...] = ()
     allow_remote_media: bool = False
+    allow_remote_weights: bool = False
     logit_processor: tuple[str, ...] = ()
     reasoning_end: str = "</think>"
     disaggregation_mode: str = "null"

@@ -28,7 +28,7 @@ class Deployment:
     tokenizer_path: str
     backend: Mapping[str, str]  # What the runner chose: device, dtype, ops.
     tokenizer: Tokenizer | None  # Under --skip-tokenizer-init, requests may not use it.
-    kv_identity: str  # Equal on two workers if one can use the other's KV.
+    kv_layout: str  # Equal on two workers that could use each other's KV, given equal weights.
     grammars: Compiler | None
     adapters: Adapters
     processors: Mapping[str, LogitProcessor]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from .engine.conditioning import Adapter, Insert
 
@@ -20,9 +20,17 @@ class InputError(Exception):
         self.part = part
 
 
+class NoMemoryError(Exception):
+    """The device or the disk has no room. Nothing has changed."""
+
+
+class PeerError(Exception):
+    """Another rank of a group failed, left or was late."""
+
+
 @dataclass(frozen=True, slots=True)
 class RawTensor:
-    data: bytes  # Little-endian, and as long as the shape calls for.
+    data: bytes | memoryview  # Little-endian, and as long as the shape calls for.
     shape: tuple[int, ...]
     dtype: str  # As torch names it.
 
@@ -67,6 +75,47 @@ class Profiler(Protocol):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class GroupOptions:
+    name: str
+    host: str
+    port: int
+    rank: int
+    world_size: int
+    timeout_s: float
+
+
+class Receiver(Protocol):
+    def receive(self, tensors: Mapping[str, RawTensor]) -> None:
+        """Fill each from rank 0's next broadcast. Raises PeerError."""
+
+    def close(self) -> None: ...
+
+
+class Weights(Protocol):
+    """`stage*` and `join` are slow and suit any thread. The rest run on the engine's."""
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    def stage(self, tensors: dict[str, RawTensor]) -> object:
+        """Takes over tensors that have the model's names and shapes. The result is for `swap`."""
+
+    def stage_folder(self, folder: Path) -> object: ...
+
+    def join(self, options: GroupOptions) -> Receiver: ...
+
+    def swap(self, staged: object) -> None: ...
+
+    def read(self, name: str) -> RawTensor: ...
+
+    def checksum(self) -> str: ...
+
+    def hold_weights(self, is_held: bool) -> None: ...
+
+    def hold_kv(self, is_held: bool) -> None: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Features:
     """The callables are slow, raise InputError, and may run beside the engine's thread."""
 
@@ -76,6 +125,11 @@ class Features:
     labels: tuple[str, ...] = ()  # A classifier's.
     segment_count: int = 1
     load_adapter: Callable[[str, Path], Adapter] | None = None
+    # From a name, PEFT's settings and its tensors.
+    build_adapter: Callable[[str, Mapping[str, Any], Mapping[str, RawTensor]], Adapter] | None = (
+        None
+    )
+    weights: Weights | None = None
     profiler: Profiler | None = None
     encode_images: ImageEncoder | None = None
     # Two texts to their token ids and segments.

@@ -1,4 +1,4 @@
-"""The `sglang-scheduler` command. It uses only the client's public API."""
+"""The `sglang-scheduler` command."""
 
 import io
 import sys

@@ -51,6 +51,15 @@ class Started:
     request: Request
     cached_tokens: int
     kv: bytes  # Empty unless the request exports it.
+    weights_epoch: int  # When its computing began.
+
+
+@dataclass(frozen=True, slots=True)
+class UsedVersion:
+    """A step has computed for the request under a weight version other than its last."""
+
+    request: Request
+    version: str
 
 
 class Cause(enum.Enum):
@@ -82,7 +91,7 @@ class Failure:
     message: str
 
 
-Event = Update | Started | Failure
+Event = Update | Started | UsedVersion | Failure
 
 
 @dataclass(frozen=True, slots=True)

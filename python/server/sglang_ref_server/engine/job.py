@@ -27,6 +27,7 @@ class Job:
         self.token_limit = request.token_limit(max_length)
         self.cached_tokens: int | None = None
         self.forked = False
+        self.weight_version: str | None = None  # Of its last step.
         self.samples = {index: Sample(self, index, tokenizer) for index in range(request.n)}
         self.prompt_scores: list[Token] = []
         self._score_from = len(request.prompt)

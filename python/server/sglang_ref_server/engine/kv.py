@@ -18,6 +18,7 @@ class PageTable:
     computed: int = 0  # Tokens whose KV is in the pages.
     published: int = 0  # Leading pages that are in the prefix tree,
     node: Node | None = None  # and the last of them.
+    epoch: int | None = None  # Of the weights under which its first KV was computed.
 
 
 class KvPages:
@@ -27,6 +28,7 @@ class KvPages:
         self.page_size = page_size
         self._page_count = page_count
         self._cache_prefixes = cache_prefixes
+        self.epoch = 0
         self.tree = RadixTree()
         self._users: dict[int, int] = {}
         # Oldest first. Tables release their last page first, so the oldest is always a leaf.
@@ -44,6 +46,7 @@ class KvPages:
 
     def attach_prefix(self, table: PageTable, keys: KeyReader, limit: int) -> None:
         """Start an empty table with the cached pages that match its first `limit` tokens."""
+        table.epoch = self.epoch
         for node in self._matches(keys, limit):
             self._acquire(node.page_id)
             table.page_ids.append(node.page_id)
@@ -88,7 +91,7 @@ class KvPages:
         page_ids = table.page_ids[: -(-table.computed // self.page_size)]
         for page_id in page_ids:
             self._acquire(page_id)
-        return PageTable(page_ids, table.computed, table.published, table.node)
+        return PageTable(page_ids, table.computed, table.published, table.node, table.epoch)
 
     def trim(self, table: PageTable) -> None:
         """Give back the pages past those computed."""
@@ -100,6 +103,13 @@ class KvPages:
             self._release(table.page_ids.pop())
         table.computed = table.published = 0
         table.node = None
+
+    def begin_epoch(self) -> None:
+        """Empty the cache, and keep out whatever builds on the pages that are in use."""
+        self.epoch += 1
+        self.tree.clear()
+        self._free += self._evictable
+        self._evictable.clear()
 
     def flush(self) -> None:
         """Empty the cache. No page may be in use."""
@@ -130,7 +140,8 @@ class KvPages:
     def _next_key(self, table: PageTable, keys: KeyReader, limit: int) -> PageKey | None:
         start = table.published * self.page_size
         end = start + self.page_size
-        return keys(start, end) if self._cache_prefixes and end <= limit else None
+        is_cached = self._cache_prefixes and table.epoch == self.epoch
+        return keys(start, end) if is_cached and end <= limit else None
 
     def _allocate(self) -> int:
         if self._free:

@@ -11,12 +11,19 @@ class Limits:
     prefill_tokens_per_step: int
     cache_prefixes: bool = True
     draft_tokens: int = 0  # Per sample and step.
+    step_delay_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Load:
     """The scheduler's state between two steps, and its totals since it started."""
 
+    limits: Limits
+    holds: frozenset[str]  # The reasons for which no step may run.
+    weight_version: str
+    weights_epoch: int  # How often they were replaced. KV is good only within one epoch.
+    weights_digest: str  # Empty unless another engine needs to know.
+    cached_pages: int
     running: int
     waiting: int
     retracted: int  # Waiting again after a preemption.

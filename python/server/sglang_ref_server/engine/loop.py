@@ -49,24 +49,44 @@ class Engine:
         future: Future[T] = Future()
         # Marked as running, so a caller who stops waiting cannot withdraw the command.
         future.set_running_or_notify_cancel()
-        self._inbox.put(lambda: future.set_result(command(self._scheduler)))
+
+        def run() -> None:
+            result = command(self._scheduler)
+            self.load = self._scheduler.load()  # Whoever gets the result must see its effect.
+            future.set_result(result)
+
+        self._inbox.put(run)
         return future
 
     def _serve(self, deliver: Deliver, crashed: Callable[[], object]) -> None:
         try:
-            while True:
-                while self._scheduler.idle or not self._inbox.empty():
-                    if self._inbox.empty():
-                        self._publish(deliver)
-                    command = self._inbox.get()
-                    if command is None:
-                        return
-                    command()
-                self._publish(deliver)
+            while self._obey(deliver):
                 self._step()
         except BaseException:
             _log.exception("the engine crashed")
             crashed()
+
+    def _obey(self, deliver: Deliver) -> bool:
+        """Run commands until a step is due. False means stop."""
+        scheduler, ready_since = self._scheduler, None
+        while True:
+            timeout_s = None
+            if not scheduler.can_step:
+                ready_since = None
+            elif delay_s := scheduler.limits.step_delay_s:
+                ready_since = ready_since or time.monotonic()
+                timeout_s = max(ready_since + delay_s - time.monotonic(), 0)
+            else:
+                timeout_s = 0
+            if self._inbox.empty():
+                self._publish(deliver)
+            try:
+                command = self._inbox.get(timeout=timeout_s)
+            except queue.Empty:
+                return True
+            if command is None:
+                return False
+            command()
 
     def _step(self) -> None:
         plan = self._scheduler.plan()
@@ -83,13 +103,13 @@ class Engine:
         # The load goes first: whoever sees a request end must not find it still counted.
         self.load = self._scheduler.load()
         now, generated = time.perf_counter(), self.load.generated_tokens
-        if self._scheduler.idle:
+        if not self._scheduler.can_step:
             self._recent.clear()
         self.tokens_per_s = 0.0
         if self._recent:
             then, before = self._recent[0]
             self.tokens_per_s = (generated - before) / (now - then)
-        if not self._scheduler.idle:
+        if self._scheduler.can_step:
             self._recent.append((now, generated))
         events, changes = self._scheduler.take_events(), self._scheduler.take_cache_changes()
         if events or changes:

@@ -11,7 +11,7 @@ from .waiting import WaitingLine
 
 class Planner:
     def __init__(self, capacity: Capacity, limits: Limits) -> None:
-        self._limits = limits
+        self.limits = limits
         self._whole_prompts, self._token_bytes = capacity.whole_prompts, capacity.token_bytes
         self._drafting_step_tokens = max(capacity.cheap_step_tokens, limits.draft_tokens + 1)
         caches = limits.cache_prefixes and not capacity.whole_prompts
@@ -27,8 +27,8 @@ class Planner:
     @property
     def queue_is_full(self) -> bool:
         # A burst that is about to run is not a queue.
-        free = 0 if self._short_of_pages else max(self._limits.max_running - len(self.active), 0)
-        return len(self.waiting) - self.waiting.retracted >= self._limits.max_queued + free
+        free = 0 if self._short_of_pages else max(self.limits.max_running - len(self.active), 0)
+        return len(self.waiting) - self.waiting.retracted >= self.limits.max_queued + free
 
     def add(self, sample: Sample) -> None:
         cached = self.kv.cached_length(sample.page_key, sample.reusable_tokens)
@@ -41,15 +41,19 @@ class Planner:
         self.waiting.remove_job(job)
         self._short_of_pages = False
 
+    def retract_all(self) -> None:
+        while self.active:
+            self._preempt_last()
+
     def plan(self) -> StepPlan:
         """Within a priority, running samples come first, then as many waiting ones as fit."""
         plan = StepPlan([], [])
         self.planned = []
         self._short_of_pages = False
-        budget = self._limits.prefill_tokens_per_step
+        budget = self.limits.prefill_tokens_per_step
         pages_under_way: set[Hashable] = set()
         admitting = True
-        for place in range(self._limits.max_running):
+        for place in range(self.limits.max_running):
             if admitting and budget and self._is_next(place):
                 admitting = self._admit(place, pages_under_way)
             if place == len(self.active) or not self._make_room(self.active[place], plan):
@@ -66,7 +70,7 @@ class Planner:
             if count:
                 plan.spans.append(sample.span(start, start + count))
                 self.planned.append(sample)
-        if self._limits.draft_tokens:
+        if self.limits.draft_tokens:
             self._add_drafts(plan)
         return plan
 
@@ -103,7 +107,7 @@ class Planner:
     def _import_kv(self, sample: Sample, plan: StepPlan) -> None:
         job, table = sample.job, sample.table
         imported, start, end = job.request.imported_kv, table.computed, sample.reusable_tokens
-        if imported is None:
+        if imported is None or not imported.weights_epoch == table.epoch == self.kv.epoch:
             return
         job.cached_tokens = imported.cached_tokens
         if start < end:
@@ -131,7 +135,7 @@ class Planner:
         spare = self._drafting_step_tokens - sum(len(span.token_ids) for span in plan.spans)
         for sample, span in zip(self.planned, plan.spans, strict=True):
             if spare > 0 and sample.job.forked and span.end == len(sample):
-                draft = sample.draft(min(spare, self._limits.draft_tokens))
+                draft = sample.draft(min(spare, self.limits.draft_tokens))
                 if draft and self.kv.reserve(sample.table, span.end + len(draft), plan.page_copies):
                     span.token_ids = (*span.token_ids, *draft)
                     span.picks += [sample.next_pick(draft[: n + 1]) for n in range(len(draft))]

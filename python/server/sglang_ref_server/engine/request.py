@@ -77,6 +77,7 @@ class PromptKv:
 
     data: bytes | bytearray
     cached_tokens: int  # To report: that engine's.
+    weights_epoch: int  # The importing engine's, when the two had the same weights.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)

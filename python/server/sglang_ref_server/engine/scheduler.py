@@ -2,7 +2,7 @@
 
 from sglang_scheduler.text import Tokenizer
 
-from .events import CacheChange, Cause, Event, Failure, Fault, Finish, Started, Token
+from .events import CacheChange, Cause, Event, Failure, Fault, Finish, Started, Token, UsedVersion
 from .job import Job, Sample
 from .load import Limits, Load
 from .planner import Planner
@@ -13,12 +13,19 @@ from .runner import Capacity, Outcome, Span, StepPlan
 class Scheduler:
     """Each step is `plan`, the runner, then `apply` or `fail_step`; `take_events` reports."""
 
-    def __init__(self, capacity: Capacity, limits: Limits, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        limits: Limits,
+        tokenizer: Tokenizer | None,
+        weights_digest: str = "",
+    ) -> None:
         assert limits.max_length <= capacity.tokens
-        self._limits = limits
         self._tokenizer = tokenizer
         self._planner = Planner(capacity, limits)
         self._kv = self._planner.kv
+        self._holds: frozenset[str] = frozenset()
+        self._version, self._digest = "default", weights_digest
         self._jobs: dict[Request, Job] = {}
         self._events: list[Event] = []
         self._steps = self._computed = self._generated = 0
@@ -28,12 +35,39 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._jobs
 
+    @property
+    def can_step(self) -> bool:
+        return bool(self._jobs) and not self._holds
+
+    @property
+    def limits(self) -> Limits:
+        return self._planner.limits
+
+    def set_limits(self, limits: Limits) -> None:
+        self._planner.limits = limits
+
+    def hold(self, reason: str, *, retract: bool) -> None:
+        """No step runs until every reason is let go. Retracted samples give up their pages."""
+        self._holds |= {reason}
+        if retract:
+            self._planner.retract_all()
+
+    def let_go(self, reason: str) -> None:
+        self._holds -= {reason}
+
+    def name_weights(self, version: str) -> None:
+        self._version = version
+
+    def replace_weights(self, version: str, digest: str) -> None:
+        self._version, self._digest = version, digest
+        self._kv.begin_epoch()
+
     def add(self, request: Request) -> None:
         if self._planner.queue_is_full:
-            message = f"the queue is full: at most {self._limits.max_queued} requests may wait"
+            message = f"the queue is full: at most {self.limits.max_queued} requests may wait"
             self._events.append(Failure(request, Cause.QUEUE_FULL, message))
             return
-        job = self._jobs[request] = Job(request, self._limits.max_length, self._tokenizer)
+        job = self._jobs[request] = Job(request, self.limits.max_length, self._tokenizer)
         self._planner.add(job.samples[0])
 
     def abort(self, request: Request) -> bool:
@@ -55,9 +89,10 @@ class Scheduler:
         self.flush_cache()
 
     def flush_cache(self) -> bool:
-        if self.idle:
+        may_flush = self.idle or (bool(self._holds) and not self._planner.active)
+        if may_flush:
             self._kv.flush()
-        return self.idle
+        return may_flush
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -71,8 +106,14 @@ class Scheduler:
 
     def load(self) -> Load:
         planner = self._planner
-        running = min(len(planner.active), self._limits.max_running)
+        running = min(len(planner.active), self.limits.max_running)
         return Load(
+            limits=self.limits,
+            holds=self._holds,
+            weight_version=self._version,
+            weights_epoch=self._kv.epoch,
+            weights_digest=self._digest,
+            cached_pages=len(self._kv.tree),
             running=running,
             waiting=len(planner.waiting) + len(planner.active) - running,
             retracted=planner.waiting.retracted,
@@ -116,6 +157,9 @@ class Scheduler:
 
     def _advance(self, sample: Sample, span: Span, outcome: Outcome) -> Fault | None:
         job = sample.job
+        if job.weight_version != self._version:
+            job.weight_version = self._version
+            self._events.append(UsedVersion(job.request, self._version))
         tokens = [token for token in outcome.tokens if isinstance(token, Token)]
         if len(tokens) < len(outcome.tokens):
             return next(fault for fault in outcome.tokens if isinstance(fault, Fault))
@@ -159,7 +203,8 @@ class Scheduler:
 
     def _fork(self, first: Sample, kv: bytes) -> list[Sample]:
         first.job.forked = True
-        self._events.append(Started(first.job.request, first.job.cached_tokens or 0, kv))
+        cached_tokens, epoch = first.job.cached_tokens or 0, first.table.epoch or 0
+        self._events.append(Started(first.job.request, cached_tokens, kv, epoch))
         samples = list(first.job.samples.values())
         for sibling in samples[1:]:
             sibling.follow(first, self._kv.fork(first.table))

@@ -14,7 +14,8 @@ from ..features import Features
 from ..loaded import LoadedModel, choose_context
 from . import device as devices
 from .architecture import Architecture, parse_architecture
-from .lora import load_adapter
+from .live import LiveWeights
+from .lora import build_adapter, load_adapter
 from .own import OwnModel
 from .runner import TorchRunner, size_pool
 from .settings import OtherArchitecture
@@ -77,6 +78,8 @@ def _load(
         vocab_size=architecture.vocab_size,
         hidden_size=architecture.hidden_size,
         load_adapter=partial(load_adapter, architecture.lora_targets()),
+        build_adapter=partial(build_adapter, architecture.lora_targets()),
+        weights=LiveWeights(model, device, weight_type),
     )
     runner = TorchRunner(model, ops, capacity, pools=config.is_embedding)
     facts = devices.describe(device, weight_type or weights.stored_type, ops.name)

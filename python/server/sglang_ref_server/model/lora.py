@@ -15,7 +15,8 @@ from torch import Tensor
 from ..checkpoint import read_json
 from ..config import StartupError
 from ..engine.runner import Span
-from ..features import ADAPTER_FILES, InputError
+from ..features import ADAPTER_FILES, InputError, RawTensor
+from .live import as_tensor
 
 T = TypeVar("T")
 Targets = Mapping[str, tuple[int, int]]  # The outputs and inputs of each layer, by name.
@@ -77,14 +78,26 @@ def load_adapter(targets: Targets, name: str, folder: Path) -> LoraAdapter:
         settings = read_json(settings_path)
     except StartupError as error:
         raise InputError(str(error)) from None
-    _check_settings(settings)
+    _check_settings(settings)  # Before the larger file is read.
     if not weights_path.is_file():
         raise InputError(f"{folder} has no {weights_path.name}; pickles are never read")
     try:
         tensors = load_file(weights_path)
     except (SafetensorError, OSError) as error:
         raise InputError(f"cannot read {weights_path}: {error}") from None
+    return _adapter(targets, name, settings, tensors)
 
+
+def build_adapter(
+    targets: Targets, name: str, settings: Mapping[str, Any], tensors: Mapping[str, RawTensor]
+) -> LoraAdapter:
+    _check_settings(settings)
+    return _adapter(targets, name, settings, {key: as_tensor(raw) for key, raw in tensors.items()})
+
+
+def _adapter(
+    targets: Targets, name: str, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> LoraAdapter:
     halves: dict[str, dict[str, Tensor]] = {}
     for key, tensor in tensors.items():
         parts = _TENSOR_NAME.fullmatch(key)
@@ -94,7 +107,7 @@ def load_adapter(targets: Targets, name: str, folder: Path) -> LoraAdapter:
             raise InputError(f"{key} must hold finite floats")
         halves.setdefault(parts[1], {})[parts[2]] = tensor.to(torch.float32, copy=True)
     if not halves:
-        raise InputError(f"{weights_path} holds no tensors")
+        raise InputError("the adapter holds no tensors")
     pairs = {layer: _pair(settings, layer, each, *targets[layer]) for layer, each in halves.items()}
     return LoraAdapter(name, pairs)
 

@@ -1,7 +1,7 @@
 """The forward pass of Llama, Mistral, Qwen2 and Qwen3."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,9 +10,9 @@ from ..engine.runner import Span
 from .architecture import EMBEDDING, HEAD, Architecture
 from .batch import Batch
 from .inserts import apply_inserts
+from .live import Source
 from .lora import Pairs, adapter_runs
-from .ops import KvCache, Linear, Ops
-from .weights import Weights
+from .ops import Embedding, KvCache, Linear, Ops
 
 # One matrix product serves the projections that share their input.
 _PRODUCTS = {
@@ -22,27 +22,79 @@ _PRODUCTS = {
     "down": ("mlp.down_proj",),
 }
 _AdapterProducts = dict[tuple[int, str], tuple[Linear, Linear]]  # By layer and product.
+_NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
+_FINAL_NORM = "model.norm.weight"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class Layer:
-    attention_norm: Tensor
-    qk_norms: tuple[Tensor, Tensor] | None
-    mlp_norm: Tensor
-    products: dict[str, Linear]
+    prefix: str
     window: int | None
+    norms: dict[str, Tensor] = field(default_factory=dict)
+    products: dict[str, Linear] = field(default_factory=dict)
 
 
 class Transformer:
-    def __init__(self, architecture: Architecture, weights: Weights, ops: Ops) -> None:
-        self._architecture = architecture
-        self._ops = ops
-        self._embedding = ops.embedding(weights.read(EMBEDDING))
-        self._layers = [self._load_layer(weights, index) for index in range(architecture.layers)]
-        self._norm = ops.vector(weights.read("model.norm.weight"))
-        self._head = (
-            ops.linear([weights.read(HEAD)]) if HEAD in weights else self._embedding.as_linear()
-        )
+    def __init__(self, architecture: Architecture, weights: Source, ops: Ops) -> None:
+        self._architecture, self._ops = architecture, ops
+        self._shapes = architecture.tensor_shapes()
+        self.drop()
+        self.load(weights)
+
+    def drop(self) -> None:
+        windows = enumerate(self._architecture.windows)
+        self._layers = [Layer(f"model.layers.{index}", window) for index, window in windows]
+        self.types: dict[str, torch.dtype] = {}  # Of each weight that it holds, as it came.
+        self._vectors: dict[str, Tensor] = {}  # Likewise: they are too small to unpack.
+        for name in ("_embedding", "_head"):
+            vars(self).pop(name, None)
+
+    def load(self, weights: Source) -> None:
+        """Take the weights that `weights` has, one product at a time, and keep the others."""
+        ops = self._ops
+
+        def take(name: str) -> Tensor:
+            if name not in weights:
+                return self.read(name)
+            tensor = weights.read(name)
+            self.types[name] = tensor.dtype
+            if tensor.dim() == 1:
+                self._vectors[name] = tensor.clone()
+            return tensor
+
+        if EMBEDDING in weights:
+            self._embedding: Embedding = ops.embedding(take(EMBEDDING))
+            if HEAD not in self.types and HEAD not in weights:
+                self._head: Linear = self._embedding.as_linear()
+        if HEAD in weights:
+            self._head = ops.linear([take(HEAD)])
+        self._norm = ops.vector(take(_FINAL_NORM))
+        for layer in self._layers:
+            for norm in _NORMS:
+                if (name := f"{layer.prefix}.{norm}.weight") in self._shapes:
+                    layer.norms[norm] = ops.vector(take(name))
+            for product, members in _PRODUCTS.items():
+                matrices = [f"{layer.prefix}.{member}.weight" for member in members]
+                biases = [f"{layer.prefix}.{member}.bias" for member in members]
+                biases = [name for name in biases if name in self._shapes]
+                if any(name in weights for name in (*matrices, *biases)):
+                    parts = [take(name) for name in matrices]
+                    layer.products[product] = ops.linear(parts, [take(name) for name in biases])
+
+    def read(self, name: str) -> Tensor:
+        """A copy, on the CPU."""
+        if name in self._vectors:
+            return self._vectors[name].clone()
+        if name in (EMBEDDING, HEAD):
+            name = name if name in self.types else EMBEDDING
+            rows = (self._head if name == HEAD else self._embedding).matrix()
+        else:
+            _, _, index, member = name.removesuffix(".weight").split(".", 3)
+            layer = self._layers[int(index)]
+            product, members = next(pair for pair in _PRODUCTS.items() if member in pair[1])
+            sizes = [self._shapes[f"{layer.prefix}.{each}.weight"][0] for each in members]
+            rows = layer.products[product].matrix().split_with_sizes(sizes)[members.index(member)]
+        return rows.to("cpu", self.types[name], copy=True)
 
     def forward(self, batch: Batch, cache: KvCache, rope_table: Tensor) -> Tensor:
         """Store the batch's KV and return its final hidden states, [tokens, hidden]."""
@@ -60,12 +112,13 @@ class Transformer:
         hidden = self._embedding.lookup(batch.token_ids)
         apply_inserts(hidden, batch.spans)
         for index, layer in enumerate(self._layers):
-            qkv = project(index, "qkv", ops.rms_norm(hidden, layer.attention_norm, eps))
-            queries = attention.rotate_and_store(index, qkv, layer.qk_norms, eps)
+            attention_norm, mlp_norm, *qk = layer.norms.values()
+            qkv = project(index, "qkv", ops.rms_norm(hidden, attention_norm, eps))
+            queries = attention.rotate_and_store(index, qkv, (qk[0], qk[1]) if qk else None, eps)
             hidden = project(
                 index, "output", attention.attend(index, queries, layer.window), hidden
             )
-            gate_up = project(index, "gate_up", ops.rms_norm(hidden, layer.mlp_norm, eps))
+            gate_up = project(index, "gate_up", ops.rms_norm(hidden, mlp_norm, eps))
             hidden = project(index, "down", ops.silu_gate(gate_up), hidden)
         return ops.rms_norm(hidden, self._norm, eps)
 
@@ -74,28 +127,6 @@ class Transformer:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden).float()
-
-    def _load_layer(self, weights: Weights, index: int) -> Layer:
-        prefix = f"model.layers.{index}"
-
-        def vector(name: str) -> Tensor:
-            return self._ops.vector(weights.read(f"{prefix}.{name}.weight"))
-
-        def linear(names: Sequence[str]) -> Linear:
-            parts = [weights.read(f"{prefix}.{name}.weight") for name in names]
-            biases = [f"{prefix}.{name}.bias" for name in names]
-            return self._ops.linear(parts, [weights.read(n) for n in biases if n in weights])
-
-        qk_norms = None
-        if self._architecture.qk_norm:
-            qk_norms = (vector("self_attn.q_norm"), vector("self_attn.k_norm"))
-        return Layer(
-            attention_norm=vector("input_layernorm"),
-            qk_norms=qk_norms,
-            mlp_norm=vector("post_attention_layernorm"),
-            products={product: linear(names) for product, names in _PRODUCTS.items()},
-            window=self._architecture.windows[index],
-        )
 
     def _load_adapter(self, pairs: Pairs) -> _AdapterProducts:
         targets, products = self._architecture.lora_targets(), {}

@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from functools import partial
 
+from grpc import StatusCode
+
 from ..deployment import Deployment
 from ..engine.request import Request
-from ..features import Images, InputError
+from ..features import Images, InputError, NoMemoryError
 from . import checks, limits, media, slow_work
-from .errors import invalid
+from .errors import CallError, invalid
 from .order import Step
 
 
@@ -51,6 +53,8 @@ async def _encode(
     try:
         work = partial(encode, request.prompt, images, deployment.max_prompt_length)
         prompt, inserts = await slow_work.run(slow_work.MODEL, work)
+    except NoMemoryError as error:
+        raise CallError(StatusCode.UNAVAILABLE, str(error)) from None
     except InputError as error:
         field = "mm_inputs.model_specific_tensors" if error.part == "tensors" else field
         raise invalid(field, str(error)) from None

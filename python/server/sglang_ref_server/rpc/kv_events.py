@@ -80,7 +80,7 @@ class KvEvents:
             waiting_uncached_tokens=load.waiting_tokens,
             token_usage=load.used_tokens / pool,
             gen_throughput=engine.tokens_per_s,
-            max_running_requests=self._deployment.config.max_running_requests,
+            max_running_requests=load.limits.max_running,
             sample=next(self._samples),
             cache_hit_rate=load.cache_hit_rate,
             num_used_tokens=load.used_tokens,

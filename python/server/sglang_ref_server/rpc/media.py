@@ -2,12 +2,13 @@
 
 import base64
 import binascii
+import contextlib
 import http.client
 import math
 import time
 import urllib.parse
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 from ..features import RawTensor
 from . import checks, limits
@@ -55,18 +56,25 @@ def _decode(field: str, url: str) -> bytes:
 
 
 def _fetch(field: str, url: str) -> bytes:
+    data = bytearray()
+    with contextlib.closing(fetch(field, url, _FETCH_TIMEOUT_S)) as pieces:
+        while len(data) <= limits.IMAGE_BYTES and (piece := next(pieces, None)):
+            data += piece
+    return bytes(data)
+
+
+def fetch(field: str, url: str, timeout_s: float) -> Generator[bytes, None, None]:
     # Built by hand, since the default opener would follow a redirect to FTP.
     opener = urllib.request.OpenerDirector()
     for name in ("HTTP", "HTTPS", "HTTPRedirect", "HTTPDefaultError", "Unknown"):
         opener.add_handler(getattr(urllib.request, f"{name}Handler")())
     opener.add_handler(urllib.request.HTTPErrorProcessor())
-    data, deadline = bytearray(), time.monotonic() + _FETCH_TIMEOUT_S
+    deadline = time.monotonic() + timeout_s
     try:
         with opener.open(url, timeout=_FETCH_TIMEOUT_S) as reply:
-            while len(data) <= limits.IMAGE_BYTES and (piece := reply.read1(1 << 16)):
-                data += piece
+            while piece := reply.read1(1 << 20):
+                yield piece
                 if time.monotonic() > deadline:
-                    raise TimeoutError(f"it took over {_FETCH_TIMEOUT_S:g} s")
+                    raise TimeoutError(f"it took over {timeout_s:g} s")
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise invalid(field, f"cannot fetch {quote(url)}: {quote(str(error))}") from None
-    return bytes(data)

@@ -48,7 +48,7 @@ def load(site: Site) -> dict[str, Any]:
     state, pool = worker.engine.load, deployment.capacity.tokens
     running = state.running + site.held_requests
     waiting = state.waiting + worker.completing_requests
-    most_running = deployment.config.max_running_requests
+    most_running = state.limits.max_running
     return {
         "num_running_reqs": running,
         "num_waiting_reqs": waiting,

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
@@ -35,6 +35,13 @@ class Caller:
 
     def __init__(self, context: _Context) -> None:
         self._context, self._timeout_s = context, context.time_remaining()
+        self.weight_versions: list[str] = []
+
+    def trailers(self) -> tuple[tuple[str, str], ...]:
+        listed, most = ",".join(self.weight_versions), limits.VERSIONS_TRAILER_CHARS
+        if len(listed) > most:  # An empty entry stands for those left out.
+            listed = f"{self.weight_versions[0]},,{listed[-most:].partition(',')[2]}"
+        return (("weight-versions", listed),) if listed else ()
 
     def address(self) -> str:
         return self._context.peer()
@@ -58,11 +65,26 @@ def unary(request_type: type[M], handler: Callable[[M], Awaitable[Message]]) -> 
     async def serve(data: bytes, context: _Context) -> bytes:
         _caller.set(Caller(context))
         try:
-            return _serialise(await handler(_parse(request_type, data)))
+            reply = _serialise(await handler(_parse(request_type, data)))
+            context.set_trailing_metadata(caller().trailers())
+            return reply
         except Exception as error:
             await _fail(context, error)
 
     return grpc.unary_unary_rpc_method_handler(serve)
+
+
+def uploading(
+    request_type: type[M], handler: Callable[[AsyncIterator[M]], Awaitable[Message]]
+) -> Handler:
+    async def serve(pieces: AsyncIterator[bytes], context: _Context) -> bytes:
+        _caller.set(Caller(context))
+        try:
+            return _serialise(await handler(_parse(request_type, data) async for data in pieces))
+        except Exception as error:
+            await _fail(context, error)
+
+    return grpc.stream_unary_rpc_method_handler(serve)
 
 
 def streaming(
@@ -82,6 +104,7 @@ def streaming(
             async with contextlib.aclosing(handler(_parse(request_type, data))) as replies:
                 async for reply in replies:
                     await context.write(_serialise(reply))
+            context.set_trailing_metadata(caller().trailers())
         except grpc.aio.InternalError:
             return  # The caller left during a write.
         except Exception as error:
@@ -116,4 +139,4 @@ def as_call_error(error: Exception) -> CallError:
 
 async def _fail(context: _Context, error: Exception) -> NoReturn:
     failure = as_call_error(error)
-    await context.abort(failure.code, failure.message, failure.trailers)
+    await context.abort(failure.code, failure.message, failure.trailers + caller().trailers())

@@ -47,6 +47,8 @@ class Site:
         self.worker.cache_feed.close()
         for request_id in self.stage.performances:  # A stall would only ever time out.
             self.stage.abort(request_id)
+        if self.worker.engine.load.holds:  # Paused requests would never finish.
+            self.abort_all()
         if self.worker.holds and not await wait_for(self.worker.may_close, timeout_s):
             self.abort_all()
         await self.worker.stop()

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from grpc import StatusCode
 
-from ..engine.events import CacheChange, Cause, Event, Failure, Finish, Started, Update
+from ..engine.events import CacheChange, Cause, Event, Failure, Finish, Started, Update, UsedVersion
 from ..engine.loop import Engine
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
@@ -19,6 +19,7 @@ from .cache_feed import CacheFeed
 from .errors import CallError, Stuck, invalid, quote
 from .order import Order
 from .records import Observer, Record
+from .service import caller
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ class _Open:
     record: Record
     unfinished: int
     on_started: Callable[[Started], None] | None
+    weight_versions: list[str]
     events: asyncio.Queue[Update | Exception] = field(default_factory=asyncio.Queue)
     completing: asyncio.Task[None] | None = None  # While the engine does not know of it yet.
 
@@ -167,13 +169,18 @@ class Worker:
         request = order.request
         if self.stopping.is_set():
             raise CallError(StatusCode.UNAVAILABLE, "the server is shutting down")
+        if released := sorted(self.engine.load.holds - {"pause"}):
+            problem = f"the server has released its memory for {' and '.join(released)}"
+            raise CallError(StatusCode.UNAVAILABLE, problem)
         if request.request_id in self._open:
             raise invalid("request_id", f"{quote(request.request_id)} is already running")
         if order.complete and len(self._completing) >= self._max_completing:
             problem = f"{self._max_completing} requests wait for a grammar, images or KV"
             raise CallError(StatusCode.RESOURCE_EXHAUSTED, f"the queue is full: {problem}")
         record = Record(self.observer, log_timings=order.log_timings)
-        call = self._open[request.request_id] = _Open(request, record, request.n, order.on_started)
+        call = self._open[request.request_id] = _Open(
+            request, record, request.n, order.on_started, caller().weight_versions
+        )
         self._idle.clear()
         if order.complete is None:
             self.engine.call(lambda scheduler: scheduler.add(request))
@@ -212,6 +219,8 @@ class Worker:
                 call.record.started(event.request)
                 if call.on_started:
                     call.on_started(event)
+            elif isinstance(event, UsedVersion):
+                call.weight_versions.append(event.version)
             elif isinstance(event, Failure):
                 kind = Stuck if event.cause is Cause.STEERING else CallError
                 call.events.put_nowait(kind(_CODES[event.cause], event.message))

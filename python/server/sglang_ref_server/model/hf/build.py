@@ -15,12 +15,14 @@ from ...features import Features, Ids
 from ...loaded import LoadedModel, choose_context
 from .. import device as devices
 from ..cores import default_threads
-from ..lora import load_adapter
+from ..live import LiveWeights
+from ..lora import build_adapter, load_adapter
 from ..ops.torch_ops import TorchOps
 from ..runner import TorchRunner, size_pool
 from . import loading
 from .causal import CausalModel
 from .encoder import EncoderRunner, usable_positions
+from .holder import ModuleHolder, own_storage
 from .pooling import Fetch, read_stages
 
 
@@ -47,12 +49,14 @@ def _load(
     torch.set_num_threads(config.threads or default_threads())
     weight_type = devices.choose_weight_type(config.dtype, device)
     model = loading.load_model(folder, settings, task, device, weight_type)
+    own_storage(model)
     context_length = choose_context(
         config, usable_positions(model, loading.max_positions(settings))
     )
     vocab_size, hidden_size = model.get_input_embeddings().weight.shape
     features = Features(generates=False, vocab_size=vocab_size, hidden_size=hidden_size)
     runner: Runner
+    hold_kv: Callable[[bool], None]
     if task in ("generate", "see"):
         causal, ops = CausalModel(model), TorchOps(device, model.dtype)
         capacity = size_pool(
@@ -60,22 +64,20 @@ def _load(
         )
         with loading.explained("make room for the KV pool"):
             causal.allocate(capacity.page_count, capacity.page_size)
+        hold_kv = partial(causal.hold_kv, capacity.page_count, capacity.page_size)
         runner = TorchRunner(causal, ops, capacity, pools=config.is_embedding)
         features = dataclasses.replace(
             features,
             generates=not config.is_embedding,
             load_adapter=partial(load_adapter, causal.lora_targets),
+            build_adapter=partial(build_adapter, causal.lora_targets),
         )
-        if task == "see":
-            from .images import ImageEncoder
-
-            features = dataclasses.replace(features, encode_images=ImageEncoder(model, folder))
     else:
         stages = None
         if task == "encode":
             stages = read_stages(fetch, device, bidirectional=loading.is_bidirectional(settings))
         tokens = config.max_total_tokens or min(config.max_running_requests * context_length, 2**30)
-        runner = EncoderRunner(model, stages, tokens)
+        runner, hold_kv = EncoderRunner(model, stages, tokens), lambda _: None
         labels = [str(name) for _, name in sorted(settings.id2label.items()) if stages is None]
         features = dataclasses.replace(
             features,
@@ -84,6 +86,17 @@ def _load(
             segment_count=getattr(settings, "type_vocab_size", 1) or 2,
             tokenize_pair=_pair_tokenizer(tokenizer_folder) if stages is None else None,
         )
+
+    def load_again(other: Path) -> Any:
+        return loading.load_model(other, settings, task, torch.device("cpu"), weight_type)
+
+    holder = ModuleHolder(model, load_again, hold_kv)
+    features = dataclasses.replace(features, weights=LiveWeights(holder, device, weight_type))
+    if task == "see":
+        from .images import ImageEncoder
+
+        encode = holder.guarded(ImageEncoder(model, folder))
+        features = dataclasses.replace(features, encode_images=encode)
     facts = devices.describe(device, weight_type or model.dtype, "transformers")
     return LoadedModel(runner, features, context_length, facts)
 

@@ -54,6 +54,9 @@ class CausalModel:
             tuple(half.new_empty(slots, *half.shape) for half in layer) for layer in self._examples
         ]
 
+    def hold_kv(self, page_count: int, page_size: int, is_held: bool) -> None:
+        self.allocate(page_count if is_held else 0, page_size)
+
     def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
         for source, target in copies:
             for pool in (pool for layer in self._pools for pool in layer):

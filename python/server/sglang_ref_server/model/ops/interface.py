@@ -25,9 +25,14 @@ class Linear(Protocol):
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`, or `add_to` with that added in place."""
 
+    def matrix(self) -> Tensor:
+        """The weights as they were given, in a type that holds them exactly. Maybe not a copy."""
+
 
 class Embedding(Protocol):
     def lookup(self, token_ids: Tensor) -> Tensor: ...
+
+    def matrix(self) -> Tensor: ...
 
     def as_linear(self) -> Linear:
         """The output head of a model that ties it to this table."""

@@ -26,6 +26,9 @@ class TorchLinear:
         product = F.linear(x, self.weight, self.bias)
         return product if add_to is None else add_to.add_(product)
 
+    def matrix(self) -> Tensor:
+        return self.weight
+
 
 @dataclass(frozen=True, slots=True)
 class _HalfStoredLinear:
@@ -45,6 +48,10 @@ class _HalfStoredLinear:
             out = add_to.add_(product, alpha=self.scale)
         return out if self.bias is None else out.add_(self.bias)
 
+    def matrix(self) -> Tensor:
+        scaled: Tensor = torch.ops.quantized.linear_unpack_fp16(self.packed)[0]
+        return scaled.float() * self.scale
+
 
 @dataclass(frozen=True, slots=True)
 class _OneDnnLinear:
@@ -56,6 +63,9 @@ class _OneDnnLinear:
             x, self.packed, self.bias, "none", [], ""
         )
         return product if add_to is None else add_to.add_(product)
+
+    def matrix(self) -> Tensor:
+        return self.packed.to_dense()
 
 
 def fastest_linear(weight: Tensor, bias: Tensor | None) -> tuple[Linear, int]:

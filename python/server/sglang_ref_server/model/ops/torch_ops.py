@@ -22,6 +22,9 @@ class TorchEmbedding:
     def lookup(self, token_ids: Tensor) -> Tensor:
         return self.weight.index_select(0, token_ids)
 
+    def matrix(self) -> Tensor:
+        return self.weight
+
     def as_linear(self) -> Linear:
         return self.ops.linear([self.weight]) if self.weight.is_cpu else TorchLinear(self.weight)
 

@@ -9,10 +9,11 @@ from grpc import StatusCode
 from sglang_scheduler.proto.handoff import handoff_pb2 as pb
 
 from ...deployment import Deployment
+from ...engine.loop import Engine
 from ...engine.request import PromptKv, Request
 from ..errors import CallError
 from .budget import Share
-from .rooms import SERVICE, prompt_digest
+from .rooms import SERVICE, model_digest, prompt_digest
 
 _PASSED_ON = (
     StatusCode.DEADLINE_EXCEEDED,
@@ -26,8 +27,8 @@ _PING_MS = 10_000
 
 
 class Fetcher:
-    def __init__(self, deployment: Deployment) -> None:
-        self._deployment = deployment
+    def __init__(self, engine: Engine, deployment: Deployment) -> None:
+        self._engine, self._deployment = engine, deployment
         self.under_way = self.waiting = 0  # Transfers, and those of them that wait for memory.
         self.last_seconds = self.last_bytes_per_s = 0.0
         timeout_ms = max(int(deployment.config.disaggregation_timeout * 1000), 100)
@@ -59,11 +60,12 @@ class Fetcher:
         self, channel: grpc.aio.Channel, room: str, share: Share, request: Request
     ) -> Request:
         deployment, first, data = self._deployment, None, bytearray()
+        load = self._engine.load
         size = (len(request.prompt) - 1) * deployment.capacity.token_bytes
         wanted = pb.FetchRequest(
             room=room,
             request_id=request.request_id,
-            model=deployment.kv_identity,
+            model=model_digest(deployment, load),
             prompt=prompt_digest(request),
         )
         fetch = channel.unary_stream(
@@ -81,9 +83,12 @@ class Fetcher:
             data += piece.data
             if len(data) > size:
                 break
+        if first is not None and first.is_stale:
+            return replace(request, seed=first.seed)
         if first is None or len(data) != size:
             problem = f"the prefill worker sent {len(data)} bytes of KV instead of {size}"
             raise CallError(StatusCode.DATA_LOSS, problem)
         self.last_seconds = time.perf_counter() - began
         self.last_bytes_per_s = size / self.last_seconds
-        return replace(request, seed=first.seed, imported_kv=PromptKv(data, first.cached_tokens))
+        imported = PromptKv(data, first.cached_tokens, load.weights_epoch)
+        return replace(request, seed=first.seed, imported_kv=imported)

@@ -26,7 +26,10 @@ class Handoff:
         self._worker = worker
         self._budget = Budget(deployment.capacity.tokens)
         self._peers = Peers(deployment.config.disaggregation_peers)
-        self.rooms, self.fetcher = Rooms(worker, deployment, self._budget), Fetcher(deployment)
+        self.rooms, self.fetcher = (
+            Rooms(worker, deployment, self._budget),
+            Fetcher(worker.engine, deployment),
+        )
         self._awaiting_peer: dict[str, Room] = {}  # By request id.
 
     def peer(self, host_field: str, host: str, port_field: str, port: float) -> str:
@@ -87,8 +90,8 @@ class Handoff:
             return replace(fetched, seed=request.seed) if is_seeded else fetched
 
         def let_go(started: Started) -> None:
-            assert started.request.imported_kv is not None
-            started.request.imported_kv.data = b""
+            if started.request.imported_kv is not None:
+                started.request.imported_kv.data = b""
             share.end()
 
         order = replace(order.then(fetch), on_started=let_go)

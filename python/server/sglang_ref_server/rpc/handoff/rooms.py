@@ -12,6 +12,7 @@ from sglang_scheduler.proto.handoff import handoff_pb2 as pb
 
 from ...deployment import Deployment
 from ...engine.events import Started
+from ...engine.load import Load
 from ...engine.request import Request
 from .. import checks, limits
 from ..errors import CallError, invalid, quote
@@ -21,6 +22,10 @@ from .budget import Budget, Share
 
 SERVICE = "sglang_ref_server.handoff.v1.KvHandoff"
 _PIECE_BYTES = 1 << 20
+
+
+def model_digest(deployment: Deployment, load: Load) -> str:
+    return f"{deployment.kv_layout}:{load.weights_digest}"
 
 
 def prompt_digest(request: Request) -> str:
@@ -121,8 +126,12 @@ class Rooms:
         error: CallError | None = CallError(StatusCode.UNAVAILABLE, "the decode worker left")
         try:
             content = await self._content_for(room, message)
-            yield pb.FetchResponse(seed=content.request.seed, cached_tokens=content.cached_tokens)
-            for start in range(0, len(content.kv), _PIECE_BYTES):
+            load = self._worker.engine.load
+            is_stale = content.weights_epoch != load.weights_epoch
+            is_stale |= message.model != model_digest(self._deployment, load)
+            seed, cached_tokens = content.request.seed, content.cached_tokens
+            yield pb.FetchResponse(seed=seed, cached_tokens=cached_tokens, is_stale=is_stale)
+            for start in range(0, 0 if is_stale else len(content.kv), _PIECE_BYTES):
                 yield pb.FetchResponse(data=content.kv[start : start + _PIECE_BYTES])
             error = None
         except CallError as failure:
@@ -153,9 +162,7 @@ class Rooms:
     async def _content_for(self, room: Room, message: pb.FetchRequest) -> Started:
         if not await wait_for(room.opened, self._timeout_s):
             raise self._late("prefill", room)
-        if message.model != self._deployment.kv_identity:
-            problem = "the prefill and decode workers differ in model, weights, type or device"
-            raise CallError(StatusCode.FAILED_PRECONDITION, problem)
+        self._check_model(message)
         await room.settled.wait()  # However long the queue is: the peer is there.
         if room.content is None:
             assert room.error is not None
@@ -164,6 +171,11 @@ class Rooms:
             problem = f"the two requests for room {quote(room.name)} differ in their prompts"
             raise CallError(StatusCode.FAILED_PRECONDITION, problem)
         return room.content
+
+    def _check_model(self, message: pb.FetchRequest) -> None:
+        if message.model != model_digest(self._deployment, self._worker.engine.load):
+            problem = "the prefill and decode workers differ in model, weights, type or device"
+            raise CallError(StatusCode.FAILED_PRECONDITION, problem)
 
     def _late(self, half: str, room: Room) -> CallError:
         problem = f"no {half} request came for room {quote(room.name)} in {self._timeout_s:g} s"

@@ -37,7 +37,7 @@ class Information:
             **facts,
             id2label_json=json.dumps(dict(enumerate(labels))) if labels else "",
             num_labels=len(labels),
-            weight_version="default",
+            weight_version=self._worker.engine.load.weight_version,
             max_req_input_len=self._input_limit,
         )
 
@@ -45,6 +45,7 @@ class Information:
         deployment = self._deployment
         reply = pb.GetServerInfoResponse(
             active_requests=self._worker.open_requests + self._site.held_requests,
+            is_paused="pause" in self._worker.engine.load.holds,
             last_receive_timestamp=self._worker.last_output_at,
             uptime_seconds=time.time() - deployment.started_at,
             sglang_version=reports.version(),

@@ -47,6 +47,9 @@ class _UnbiasedLinear:
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         return F.linear(x, self.weight) if add_to is None else add_to.addmm_(x, self.weight.T)
 
+    def matrix(self) -> Tensor:
+        return self.weight
+
 
 class _KvCache(TorchKvCache):
     def __init__(self, shape: KvShape, ops: TritonOps) -> None:

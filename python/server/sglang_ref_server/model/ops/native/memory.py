@@ -2,6 +2,8 @@
 
 import contextlib
 import mmap
+import weakref
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,6 +20,10 @@ def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
 
 def reserve(size: int, *, huge_pages: bool) -> Tensor:
     """Zeroed bytes that take memory only once they are touched."""
+    return _reserve(size, huge_pages)[1]
+
+
+def _reserve(size: int, huge_pages: bool) -> tuple[mmap.mmap, Tensor]:
     padding = _HUGE_PAGE_BYTES if huge_pages else 0
     region = mmap.mmap(-1, size + padding, flags=mmap.MAP_PRIVATE)
     if huge_pages:
@@ -25,18 +31,25 @@ def reserve(size: int, *, huge_pages: bool) -> Tensor:
             region.madvise(mmap.MADV_HUGEPAGE)
     whole = torch.frombuffer(region, dtype=torch.uint8)
     start = -whole.data_ptr() % (padding or 1)
-    return whole[start : start + size]
+    return region, whole[start : start + size]
 
 
 class Arena:
-    """Lays weights end to end on huge pages, since a step streams through all of them."""
+    """Lays weights end to end on huge pages, since a step streams through all of them.
+
+    A part is never used twice. Its memory goes back when its tensor is dropped.
+    """
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._region, self._rest = _reserve(1, False)
 
     def take(self, size: int) -> Tensor:
-        if size > len(self._rest):
-            self._rest = reserve(max(size, _SLAB_BYTES), huge_pages=True)
-        taken = self._rest[:size]
+        if size >= len(self._rest):
+            self._region, self._rest = _reserve(max(size + _CACHE_LINE_BYTES, _SLAB_BYTES), True)
+        taken, start = self._rest[:size], int(self._rest.storage_offset())
         self._rest = self._rest[size + -size % _CACHE_LINE_BYTES :]
+        first, end = start + -start % mmap.PAGESIZE, (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
+        if first < end:
+            give_back = partial(self._region.madvise, mmap.MADV_DONTNEED, first, end - first)
+            weakref.finalize(taken, give_back).atexit = False
         return taken

@@ -58,6 +58,9 @@ class PackedMatrix:
         _kernels.lookup(self._machine.handle, self._matrix, source, address(out), len(ids))
         return out
 
+    def matrix(self) -> Tensor:
+        return self.lookup(torch.arange(self._outputs, dtype=torch.int32))
+
     def as_linear(self) -> Linear:
         return self
 

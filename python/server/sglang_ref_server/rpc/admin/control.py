@@ -1,0 +1,130 @@
+"""The RPCs that pause the engine, release its memory, and read and change its settings."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sglang_scheduler.proto.admin import admin_pb2 as pb
+
+from ...config import LOG_LEVELS
+from ...engine.scheduler import Scheduler
+from .. import checks
+from ..errors import invalid, quote
+from ..site import Site
+from .turns import Turns
+
+_MODES = ("abort", "retract", "in_place")
+_MOST_DELAY_S = 3600
+_LIMITS = {  # Each setting's name in the engine, and its least value.
+    "max_running_requests": ("max_running", 1),
+    "max_queued_requests": ("max_queued", 0),
+    "chunked_prefill_size": ("prefill_tokens_per_step", 1),
+}
+_PACKAGE_LOG = logging.getLogger("sglang_ref_server")
+
+
+class Control:
+    def __init__(self, site: Site, turns: Turns) -> None:
+        self._site, self._worker, self._turns = site, site.worker, turns
+        self._first_settings = self._settings()
+
+    async def pause(self, message: pb.PauseRequest) -> pb.PauseResponse:
+        if message.mode not in _MODES:
+            raise invalid("mode", f"{quote(message.mode)} is not one of {', '.join(_MODES)}")
+        if message.mode == "abort":
+            self._site.abort_all()
+        await self._worker.call(lambda own: own.hold("pause", retract=message.mode == "retract"))
+        return pb.PauseResponse()
+
+    async def resume(self, _: pb.ResumeRequest) -> pb.ResumeResponse:
+        await self._worker.call(lambda own: own.let_go("pause"))
+        return pb.ResumeResponse()
+
+    async def abort_all(self, _: pb.AbortAllRequest) -> pb.AbortAllResponse:
+        self._site.abort_all()
+        await self._worker.call(lambda _: None)
+        return pb.AbortAllResponse()
+
+    async def move_memory(self, message: pb.MemoryRequest, *, is_held: bool) -> pb.MemoryResponse:
+        if not (message.weights or message.kv_cache):
+            raise invalid("weights, kv_cache", "at least one must be set")
+        for field, _ in message.ListFields():
+            await self._turns.between_steps(self._mover(field.name, is_held), needs_weights=False)
+        return pb.MemoryResponse()
+
+    async def get_state(self, _: pb.GetStateRequest) -> pb.State:
+        load, capacity = await self._worker.call(Scheduler.load), self._site.deployment.capacity
+        return pb.State(
+            settings=self._settings(),
+            running=load.running,
+            waiting=load.waiting,
+            retracted=load.retracted,
+            preparing=self._worker.completing_requests,
+            page_size=capacity.page_size,
+            total_pages=capacity.page_count,
+            used_pages=load.used_tokens // capacity.page_size,
+            cached_pages=load.cached_pages,
+            steps=load.steps,
+            is_paused="pause" in load.holds,
+            weights_released="weights" in load.holds,
+            kv_cache_released="kv_cache" in load.holds,
+            weight_version=load.weight_version,
+        )
+
+    async def set_state(self, message: pb.Settings) -> pb.State:
+        given = {field.name: value for field, value in message.ListFields()}
+        changes: dict[str, Any] = {
+            own_name: checks.integer(name, given[name], least, 2**31 - 1)
+            for name, (own_name, least) in _LIMITS.items()
+            if name in given
+        }
+        if "step_delay_s" in given:
+            changes["step_delay_s"] = checks.number(
+                "step_delay_s", message.step_delay_s, 0, _MOST_DELAY_S
+            )
+        if "log_level" in given:
+            if message.log_level.lower() not in LOG_LEVELS:
+                problem = f"{quote(message.log_level)} is not one of {', '.join(LOG_LEVELS)}"
+                raise invalid("log_level", problem)
+            _PACKAGE_LOG.setLevel(message.log_level.upper())
+        await self._worker.call(
+            lambda own: own.set_limits(dataclasses.replace(own.limits, **changes))
+        )
+        return await self.get_state(pb.GetStateRequest())
+
+    async def reset(self, _: pb.ResetRequest) -> pb.ResetResponse:
+        await self._site.stage.clear()
+        self._site.abort_all()
+        await self._worker.reset()
+        if self._worker.engine.load.holds:
+            await self.move_memory(pb.MemoryRequest(weights=True, kv_cache=True), is_held=True)
+            await self.resume(pb.ResumeRequest())
+        if self._settings() != self._first_settings:
+            await self.set_state(self._first_settings)
+        return pb.ResetResponse()
+
+    def _mover(self, part: str, is_held: bool) -> Callable[[Scheduler], None]:
+        weights = self._site.deployment.features.weights
+
+        def move(scheduler: Scheduler) -> None:
+            if is_held == (part not in scheduler.load().holds):
+                return
+            if weights is not None:
+                (weights.hold_weights if part == "weights" else weights.hold_kv)(is_held)
+            if is_held:
+                scheduler.let_go(part)
+                return
+            scheduler.hold(part, retract=part == "kv_cache")
+            if part == "kv_cache":
+                scheduler.flush_cache()
+
+        return move
+
+    def _settings(self) -> pb.Settings:
+        limits = self._worker.engine.load.limits
+        return pb.Settings(
+            **{name: getattr(limits, own_name) for name, (own_name, _) in _LIMITS.items()},
+            step_delay_s=limits.step_delay_s,
+            log_level=logging.getLevelName(_PACKAGE_LOG.getEffectiveLevel()).lower(),
+        )

@@ -1,0 +1,56 @@
+"""Runs work on the model between two steps, and turns its refusals into statuses."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from grpc import StatusCode
+
+from ...engine.scheduler import Scheduler
+from ...features import InputError, NoMemoryError, PeerError, Weights
+from ..errors import CallError, invalid
+from ..site import Site
+
+T = TypeVar("T")
+
+
+class Turns:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self.staging = asyncio.Lock()  # One update at a time holds a copy of the weights.
+
+    @property
+    def weights(self) -> Weights:
+        if (weights := self._site.deployment.features.weights) is None:
+            raise CallError(StatusCode.FAILED_PRECONDITION, "sim has no tensors")
+        return weights
+
+    async def between_steps(self, work: Callable[[Scheduler], T], *, needs_weights: bool) -> T:
+        """Any other exception leaves the model in doubt, and so crashes the engine."""
+
+        def attempt(scheduler: Scheduler) -> tuple[T] | CallError:
+            if needs_weights and "weights" in scheduler.load().holds:
+                problem = "the weights are released; call ResumeMemory first"
+                return CallError(StatusCode.FAILED_PRECONDITION, problem)
+            try:
+                with statuses("tensors"):
+                    return (work(scheduler),)
+            except CallError as error:
+                return error
+
+        if isinstance(result := await self._site.worker.call(attempt), CallError):
+            raise result
+        return result[0]
+
+
+@contextlib.contextmanager
+def statuses(field: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise invalid(field, str(error)) from None
+    except NoMemoryError as error:
+        raise CallError(StatusCode.RESOURCE_EXHAUSTED, f"there is no room: {error}") from None
+    except PeerError as error:
+        raise CallError(StatusCode.ABORTED, f"the group failed: {error}") from None
