@@ -185,7 +185,7 @@ def test_a_refused_update_changes_nothing(new, tmp_path):
 def test_sixteen_streams_pass_a_killed_upload_and_an_update(base, new):
     folder, state, _ = new
     prompts = [[token, *PROMPT] for token in range(16)]
-    with worker() as own:
+    with worker(chunked_prefill_size=-1) as own:
         calls = own.midway(prompts, stream=True)
         halfway, never = threading.Event(), threading.Event()
 
