@@ -6,10 +6,12 @@ import (
 	"encoding/hex"
 	"fmt"
 	"iter"
+	"strings"
 	"sync"
 	"sync/atomic"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/proto"
 )
 
@@ -84,6 +86,35 @@ func (c *Client) run(ctx context.Context, request Request, streamed bool, emit f
 	defer c.calls.remove(call)
 
 	samples := newDemux(l.dialect, &request, streamed)
+	own := *l
+	own.onTrailer = func(trailer metadata.MD) { samples.result.WeightVersions = weightVersions(trailer) }
+	// The last event waits for the trailer, unless the server may never end the stream.
+	var last Event
+	err = read(ctx, &own, call, &request, message, samples, func(event Event, _ error) bool {
+		if event.Result == nil || l.refusesByAbort && event.Completion.FinishReason == aborted {
+			return emit(event, nil)
+		}
+		last = event
+		return true
+	})
+	if last.Result != nil && !emit(last, nil) {
+		return nil
+	}
+	return err
+}
+
+func weightVersions(trailer metadata.MD) []string {
+	if joined := strings.Join(trailer.Get("weight-versions"), ","); joined != "" {
+		return strings.Split(joined, ",")
+	}
+	return nil
+}
+
+// read sends message, and emits the events of its replies.
+func read(
+	ctx context.Context, l *link, call *runningCall, request *Request, message proto.Message,
+	samples *demux, emit func(Event, error) bool,
+) error {
 	for response, err := range l.codec.generate(ctx, l, message) {
 		if err != nil {
 			if context.Cause(ctx) == errSilentAfterAbort {
@@ -98,11 +129,11 @@ func (c *Client) run(ctx context.Context, request Request, streamed bool, emit f
 		}
 		if known {
 			if decoded.ending != nil {
-				if err := failureIn(ctx, l, call, &request, decoded.ending); err != nil {
+				if err := failureIn(ctx, l, call, request, decoded.ending); err != nil {
 					return err
 				}
 			}
-			l.restore(&request, &decoded)
+			l.restore(request, &decoded)
 			event, ok, err := samples.feed(decoded)
 			if err != nil || ok && !emit(event, nil) {
 				return err

@@ -9,6 +9,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 )
@@ -23,6 +24,7 @@ type link struct {
 	*dialect
 	conn       grpc.ClientConnInterface
 	maxRetries int
+	onTrailer  func(metadata.MD) // If set, it hears of each streaming call that ends well.
 }
 
 func (l *link) path(method string) string { return "/" + l.service + "/" + method }
@@ -71,6 +73,9 @@ func follow[R any](ctx context.Context, l *link, method string, request proto.Me
 			}
 			switch {
 			case err == io.EOF:
+				if l.onTrailer != nil {
+					l.onTrailer(call.Trailer())
+				}
 				return
 			case heard:
 				err = callError(err)

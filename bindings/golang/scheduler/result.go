@@ -9,6 +9,9 @@ type Result struct {
 	// if they were not asked for.
 	PromptLogprobs []PromptLogprob
 	Usage          Usage
+	// WeightVersions holds the versions of the weights that made it, in order, or none if the server
+	// did not say.
+	WeightVersions []string
 }
 
 // A Completion is one whole sample.

@@ -138,6 +138,7 @@ func (c *call) feed(tokens scheduler.Event) (Event, bool) {
 		}
 		if tokens.Result != nil {
 			event.Result.PromptLogprobs = tokens.Result.PromptLogprobs
+			event.Result.WeightVersions = tokens.Result.WeightVersions
 		}
 	}
 	return event, true

@@ -10,6 +10,8 @@ type Result struct {
 	// PromptLogprobs holds one entry per prompt token, or none if they were not asked for.
 	PromptLogprobs []scheduler.PromptLogprob
 	Usage          scheduler.Usage
+	// WeightVersions is as in [scheduler.Result].
+	WeightVersions []string
 }
 
 // A Completion is one whole sample.
