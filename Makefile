@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # What to install as torch: a requirement, then any `uv pip install` options.
 TORCH ?= torch
+FUZZ_SECONDS ?= 600
+TARGETS ?= requests script-files kernels client-streams go-demux go-tokenizer
 
 BIN := .venv/bin
 UV := $(BIN)/uv
@@ -10,7 +12,8 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 export TORCH
 
 .PHONY: setup demo cluster test test-full test-gpu lint test-go test-stubs FORCE
-.PHONY: bench bench-client bench-cluster bench-sim bench-startup bench-gpu
+.PHONY: fuzz soak bench-scaling
+.PHONY: bench bench-client bench-cluster bench-sim bench-startup bench-training bench-gpu
 
 setup: .venv/.installed
 
@@ -47,6 +50,26 @@ test-go:
 		(cd "$${module%/go.mod}" && go vet ./... && "$(CURDIR)/build/staticcheck" ./... && go test -race ./...); \
 	done
 
+# Each target takes one core, so `make -j2 fuzz` runs two at once.
+fuzz: $(addprefix fuzz-,$(TARGETS))
+
+GO_FUZZ = go -C bindings/golang test -run '^$$' -parallel 1 -timeout 0 -fuzztime $(FUZZ_SECONDS)s
+
+fuzz-go-demux: FORCE
+	$(GO_FUZZ) -fuzz '^FuzzDemux$$' ./scheduler
+
+fuzz-go-tokenizer: FORCE
+	$(GO_FUZZ) -fuzz '^FuzzTokenizer$$' ./tokenizer
+
+fuzz-%: setup
+	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -q tests/fuzz/test_$(subst -,_,$*).py
+
+soak: setup
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+bench-scaling: setup
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
 bench: setup
 	$(INSTALL) --group bench
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
@@ -67,6 +90,9 @@ bench-sim: setup
 
 bench-startup: setup
 	$(BIN)/python -m benchmarks.startup
+
+bench-training: setup
+	$(BIN)/python -m benchmarks.training $(ARGS)
 
 $(UV):
 	$(PYTHON) -m venv .venv
