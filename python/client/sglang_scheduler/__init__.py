@@ -1,7 +1,7 @@
 """Clients for SGLang's scheduler gRPC protocol.
 
-Tokenizers are in `text`, reshaping in `logprobs`, what servers report in `info`, and the raw stubs
-in `proto`.
+Tokenizers are in `text`, reshaping in `logprobs`, what servers report in `info`, the types of
+a training loop in `training`, and the raw stubs in `proto`.
 """
 
 import importlib

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, overload
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
 
 from sglang_scheduler import _journal_wait
 from sglang_scheduler._connection import Connection
 from sglang_scheduler._journal_wait import LAST_LOOK_TIMEOUT_S, WAIT_TIMEOUT_S
 from sglang_scheduler._session import Session
+from sglang_scheduler._tensors import Safetensors
 from sglang_scheduler._transport import QUERY_TIMEOUT_S, Endpoint
 from sglang_scheduler._wire import admin
+from sglang_scheduler._wire import training as calls
 from sglang_scheduler.errors import ServerError
 from sglang_scheduler.journal import Call, CallState
 from sglang_scheduler.options import Tls
 from sglang_scheduler.script import Rule
+from sglang_scheduler.training import PauseMode, Settings, State, Tensors, Weight
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
+    from typing_extensions import Self, Unpack
 
 
 class Journal:
@@ -66,9 +70,16 @@ class AdminClient:
     """
 
     def __init__(
-        self, address: str, *, tls: bool | Tls = False, metadata: Mapping[str, str] | None = None
+        self,
+        address: str,
+        *,
+        tls: bool | Tls = False,
+        api_key: str | None = None,
+        metadata: Mapping[str, str] | None = None,
     ) -> None:
-        endpoint = Endpoint(address, tls, metadata, max_retries=0, shares_socket=False)
+        endpoint = Endpoint(
+            address, tls, metadata, max_retries=0, api_key=api_key, shares_socket=False
+        )
         self._io = Connection(endpoint, Session(None, None))
         self.journal = Journal(self._io)
 
@@ -81,8 +92,152 @@ class AdminClient:
         return self._io.call(admin.release_stalls(), timeout_s)
 
     def reset(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
-        """Abort every call, and empty the script, the journal and the prefix cache."""
+        """Abort every call, and empty the script, the journal and the prefix cache.
+
+        It undoes `pause`, `release_memory` and `set_state`. Weights and adapters stay.
+        """
         self._io.call(admin.reset(), timeout_s)
+
+    def update_weights(
+        self,
+        tensors: Tensors | Safetensors,
+        *,
+        version: str | None = None,
+        timeout_s: float | None = None,
+    ) -> str:
+        """Replace some or all weights between two steps, and return their version.
+
+        `tensors` is `model.state_dict()`, (name, tensor) pairs, or safetensors bytes. Tensors are
+        read one at a time, so leave them unchanged until this returns. Without `version` the
+        server counts.
+        """
+        return self._io.run(calls.update(tensors, version), timeout_s)
+
+    def update_weights_from_folder(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        version: str | None = None,
+        timeout_s: float | None = None,
+    ) -> str:
+        """Like `update_weights`, from a checkpoint within the server's `--allowed-path`."""
+        return self._io.call(calls.update_from_folder(path, version), timeout_s)
+
+    def update_weights_from_urls(
+        self,
+        urls: str | Sequence[str],
+        *,
+        version: str | None = None,
+        timeout_s: float | None = None,
+    ) -> str:
+        """Like `update_weights`, from safetensors files. It needs `--allow-remote-weights`."""
+        return self._io.call(calls.update_from_urls(urls, version), timeout_s)
+
+    def init_weights_group(
+        self,
+        master_address: str,
+        master_port: int,
+        *,
+        join: Callable[[], object] | None = None,
+        rank: int = 1,
+        world_size: int = 2,
+        group_name: str = "",
+        group_timeout_s: float = 60.0,
+        timeout_s: float | None = None,
+    ) -> None:
+        """Have the server join a torch.distributed group as `rank`, and wait until all ranks have.
+
+        `join` is called meanwhile, in this thread, to join as rank 0. `group_timeout_s` is how
+        long the server waits for the others, and later for each broadcast.
+        """
+        master, ranks = (master_address, master_port), (rank, world_size)
+        self._io.run(calls.init_group(master, join, ranks, group_name, group_timeout_s), timeout_s)
+
+    def update_weights_from_group(
+        self,
+        tensors: Tensors,
+        *,
+        broadcast: Callable[[Any], object] | None = None,
+        group_name: str = "",
+        version: str | None = None,
+        timeout_s: float | None = None,
+    ) -> str:
+        """Like `update_weights`, but the values go by broadcast from rank 0.
+
+        `broadcast` is called meanwhile with each tensor, in this thread. Without it, something
+        else must broadcast them in this order.
+        """
+        return self._io.run(
+            calls.update_from_group(tensors, broadcast, group_name, version), timeout_s
+        )
+
+    def destroy_weights_group(
+        self, group_name: str = "", *, timeout_s: float | None = QUERY_TIMEOUT_S
+    ) -> None:
+        """Have the server leave a group."""
+        self._io.call(calls.destroy_group(group_name), timeout_s)
+
+    def get_weight(self, name: str, *, timeout_s: float | None = None) -> Weight:
+        """Return a weight by its Hugging Face name, in the type that the server holds it in."""
+        return self._io.run(calls.get_weight(name), timeout_s)
+
+    def weights_checksum(self, *, timeout_s: float | None = None) -> str:
+        """Return a SHA-256, in hex, that depends on all weights' values but not on their types."""
+        return self._io.call(calls.checksum(), timeout_s)
+
+    def set_weight_version(self, version: str, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> str:
+        """Rename the present weights, and return the name. The prefix cache stays."""
+        return self._io.call(calls.set_version(version), timeout_s)
+
+    def load_adapter(
+        self,
+        name: str,
+        tensors: Tensors | Safetensors,
+        config: object,
+        *,
+        pinned: bool = False,
+        timeout_s: float | None = None,
+    ) -> None:
+        """Load a LoRA adapter whose `lora_id` is `name`, in place of any with that name.
+
+        `tensors` is `peft.get_peft_model_state_dict(model)`. `config` is a `peft.LoraConfig`, or
+        adapter_config.json as a mapping or as text.
+        """
+        self._io.run(calls.load_adapter(name, tensors, config, pinned), timeout_s)
+
+    def pause(self, mode: PauseMode, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+        """Stop stepping. Open requests end ("abort"), lose their KV ("retract") or keep it."""
+        self._io.call(calls.pause(mode), timeout_s)
+
+    def resume(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+        """Go on after `pause`."""
+        self._io.call(calls.resume(), timeout_s)
+
+    def abort_all(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+        """End every open request with "abort"."""
+        self._io.call(calls.abort_all(), timeout_s)
+
+    def release_memory(
+        self, *, weights: bool = True, kv_cache: bool = True, timeout_s: float | None = None
+    ) -> None:
+        """Give memory back to the device. Until all is resumed, new requests are UNAVAILABLE."""
+        self._io.call(calls.release_memory(weights, kv_cache), timeout_s)
+
+    def resume_memory(
+        self, *, weights: bool = True, kv_cache: bool = True, timeout_s: float | None = None
+    ) -> None:
+        """Take released memory again."""
+        self._io.call(calls.resume_memory(weights, kv_cache), timeout_s)
+
+    def state(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> State:
+        """Return the queues, pages and settings, as they are between two steps."""
+        return self._io.call(calls.state(), timeout_s)
+
+    def set_state(
+        self, *, timeout_s: float | None = QUERY_TIMEOUT_S, **settings: Unpack[Settings]
+    ) -> State:
+        """Change the settings that are given, and return the state after."""
+        return self._io.call(calls.set_state(settings), timeout_s)
 
     def close(self) -> None:
         """Disconnect. Calls in progress, and any later ones, fail with CANCELLED."""

@@ -6,11 +6,13 @@ import asyncio
 import contextlib
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc
 
 from sglang_scheduler import _transport
+from sglang_scheduler._exchange import OpenExchange
 from sglang_scheduler._request import Request
 from sglang_scheduler._session import GenerateCall, Session
 from sglang_scheduler._steps import InTurn, Pause, Plan, Step, Together
@@ -18,7 +20,7 @@ from sglang_scheduler._stream import BaseStream
 from sglang_scheduler._transport import Deadline, Endpoint, Retries
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.codec import Codec
-from sglang_scheduler._wire.rpc import Rpc
+from sglang_scheduler._wire.rpc import Exchange, Rpc
 from sglang_scheduler.errors import SchedulerError, ServerError
 from sglang_scheduler.info import KvBatch
 from sglang_scheduler.types import Completion, Delta, GenerateResult
@@ -55,7 +57,7 @@ class AsyncStream(BaseStream):
             try:
                 self._on_message(await anext(self._replies))
             except StopAsyncIteration:
-                self._on_end(None)
+                self._on_end(None, await self._trailing_metadata())
             except grpc.RpcError as error:
                 await self._on_failure(status.from_status(error.code(), error.details()))
             except asyncio.CancelledError:
@@ -105,7 +107,7 @@ class AsyncStream(BaseStream):
             return
         replies = self._connection._send(call.path, call.payload, self._deadline, metadata)
         self._begin(call, replies.cancel)
-        self._replies = aiter(replies)
+        self._replies, self._trailing_metadata = aiter(replies), replies.trailing_metadata
         # The call is in a reference cycle, so dropping the stream would not cancel it in time.
         weakref.finalize(self, _cancel_soon, asyncio.get_running_loop(), replies).atexit = False
 
@@ -204,6 +206,8 @@ class AsyncConnection:
     async def _step(self, step: Step, deadline: Deadline) -> Any:
         if isinstance(step, Rpc):
             return await self._call(step, deadline)
+        if isinstance(step, Exchange):
+            return await self._exchange(step, deadline)
         if isinstance(step, Request):
             return await self.generate(step)
         if isinstance(step, InTurn):
@@ -250,6 +254,21 @@ class AsyncConnection:
                 await asyncio.sleep(pause_s)
             else:
                 return rpc.decode(replies)
+
+    async def _exchange(self, exchange: Exchange[_T], deadline: Deadline) -> _T:
+        """On a blocking channel: grpc.aio can lose the status of a call refused in mid-write."""
+        if self._closed:
+            raise _transport.closed_error()
+        timeout_s, channel = deadline.remaining_s(), self._endpoint.open(grpc)
+        call = OpenExchange(exchange, channel, self._endpoint.metadata, timeout_s)
+        self._calls.add(call)
+        thread = ThreadPoolExecutor(1)  # A group's calls wait for each other, so none may queue.
+        try:
+            return await asyncio.wrap_future(thread.submit(call.finish))
+        finally:
+            call.cancel()
+            thread.submit(channel.close)
+            thread.shutdown(wait=False)
 
     @contextlib.contextmanager
     def _as_our_errors(self, call: Any) -> Iterator[None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import grpc
 
 from sglang_scheduler import _transport
+from sglang_scheduler._exchange import OpenExchange
 from sglang_scheduler._request import Request
 from sglang_scheduler._session import GenerateCall, Session
 from sglang_scheduler._steps import InTurn, Pause, Plan, Step, Together
@@ -20,7 +21,7 @@ from sglang_scheduler._stream import BaseStream
 from sglang_scheduler._transport import Deadline, Endpoint, Retries
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.codec import Codec
-from sglang_scheduler._wire.rpc import Rpc
+from sglang_scheduler._wire.rpc import Exchange, Rpc
 from sglang_scheduler.errors import SchedulerError, ServerError
 from sglang_scheduler.info import KvBatch
 from sglang_scheduler.types import Completion, Delta, GenerateResult
@@ -38,7 +39,7 @@ class Stream(BaseStream):
         super().__init__(call.request)
         self._send, self._retries = send, retries
         replies = send()
-        self._replies: Iterator[bytes] = replies
+        self._replies = replies
         self._begin(call, replies.cancel)
 
     def __iter__(self) -> Self:
@@ -53,7 +54,7 @@ class Stream(BaseStream):
             try:
                 self._on_message(next(self._replies))
             except StopIteration:
-                self._on_end(None)
+                self._on_end(None, self._replies.trailing_metadata())
             except grpc.RpcError as error:
                 self._on_failure(status.from_status(error.code(), error.details()))
         return self._events.popleft()
@@ -174,6 +175,8 @@ class Connection:
     def _step(self, step: Step, deadline: Deadline) -> Any:
         if isinstance(step, Rpc):
             return self._call(step, deadline)
+        if isinstance(step, Exchange):
+            return self._exchange(step, deadline)
         if isinstance(step, Request):
             return self.generate(step)
         if isinstance(step, InTurn):
@@ -218,6 +221,12 @@ class Connection:
             if replies or (pause_s := retries.pause_s(failure)) is None:
                 return rpc.on_error(failure)
             time.sleep(pause_s)
+
+    def _exchange(self, exchange: Exchange[_T], deadline: Deadline) -> _T:
+        if self._closed:
+            raise _transport.closed_error()
+        metadata = self._endpoint.metadata
+        return OpenExchange(exchange, self._channel, metadata, deadline.remaining_s()).finish()
 
     def _send(
         self, path: str, payload: bytes, deadline: Deadline, metadata: tuple[Any, ...] = ()

@@ -99,21 +99,25 @@ class Demux:
         for index in self._unfinished():
             self.feed(Update(index, [], [], 0, 0, None, Finish("abort")))
 
-    def end(self) -> GenerateResult:
+    def end(self, weight_versions: list[str]) -> GenerateResult:
         """Call this when the stream has closed without an error."""
+        result = self.so_far(weight_versions)
+        if unfinished := self._unfinished():
+            message = f"the stream ended with samples {unfinished} unfinished"
+            raise IncompleteStreamError(message, result)
+        return result
+
+    def so_far(self, weight_versions: list[str]) -> GenerateResult:
         samples = map(self._sample, range(self._request.n))
-        result = GenerateResult(
+        return GenerateResult(
             request_id=self._request.request_id,
             completions=[
                 sample.completion or sample.snapshot(None, self._request) for sample in samples
             ],
             prompt_logprobs=self._prompt_logprobs,
             usage=self.usage(),
+            weight_versions=weight_versions,
         )
-        if unfinished := self._unfinished():
-            message = f"the stream ended with samples {unfinished} unfinished"
-            raise IncompleteStreamError(message, result)
-        return result
 
     def usage(self) -> Usage:
         return Usage(

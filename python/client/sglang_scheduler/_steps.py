@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from sglang_scheduler._request import Request
-from sglang_scheduler._wire.rpc import Rpc
+from sglang_scheduler._wire.rpc import Exchange, Rpc
 
 _T = TypeVar("_T")
 
@@ -36,5 +36,5 @@ class Pause:
 
 
 # A Request is generated whole. A function is too slow for an event loop.
-Step: TypeAlias = Rpc[Any] | Request | InTurn | Together | Pause | Callable[[], Any]
+Step: TypeAlias = Rpc[Any] | Exchange[Any] | Request | InTurn | Together | Pause | Callable[[], Any]
 Plan: TypeAlias = Generator[Step, Any, _T]

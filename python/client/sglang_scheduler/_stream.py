@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from grpc import StatusCode
 
@@ -67,7 +67,7 @@ class BaseStream:
         call_later(_transport.ABORT_GRACE_S, check)
 
     def _on_message(self, data: bytes) -> None:
-        self._awaited, self._has_heard = None, True
+        had_heard, self._awaited, self._has_heard = self._has_heard, None, True
         try:
             update, stops = self._read(data), self._own_stops
             if update is not None and stops is not None:
@@ -80,6 +80,8 @@ class BaseStream:
                 self._abort()
                 self._on_end(None)
         except SchedulerError as error:
+            if had_heard and isinstance(error, ServerError):
+                error.partial = self._demux.so_far([])
             self._outcome = error
             self._cancel_call()
 
@@ -96,12 +98,17 @@ class BaseStream:
         """Once output has come, a second try could repeat or contradict it."""
         return None if self._has_heard or self._aborted else retries.pause_s(error)
 
-    def _on_end(self, error: ServerError | None) -> None:
+    def _on_end(
+        self, error: ServerError | None, trailers: Iterable[tuple[str, str]] | None = None
+    ) -> None:
         if self._aborted and (error is None or error.code is StatusCode.CANCELLED):
             self._demux.abort()
             error = None
+        if error is not None and self._has_heard:
+            error.partial = self._demux.so_far([])
+        joined = next((value for key, value in trailers or () if key == "weight-versions"), "")
         try:
-            self._outcome = error or self._demux.end()
+            self._outcome = error or self._demux.end(joined.split(",") if joined else [])
         except SchedulerError as incomplete:
             self._outcome = incomplete
 

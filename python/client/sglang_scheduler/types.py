@@ -126,6 +126,8 @@ class GenerateResult:
     prompt_logprobs: list[PromptLogprob]
     """One for each prompt token, or empty if none were asked for."""
     usage: Usage
+    weight_versions: list[str] = field(default_factory=list)
+    """The versions of the weights that made it, in order. Empty if the server did not say."""
 
     def to_dict(self) -> dict[str, Any]:
         """Values for strict JSON: -inf becomes the lowest float32, and token ids as keys, text."""

@@ -1,4 +1,4 @@
-"""The calls of proto/admin.proto."""
+"""The calls of proto/admin.proto that script a worker and read its journal."""
 
 import dataclasses
 import json
@@ -20,28 +20,30 @@ _M = TypeVar("_M", bound=Message)
 
 def set_script(rules: Sequence[Rule]) -> Rpc[None]:
     request = pb.SetScriptRequest(rules=[_rule(rule) for rule in rules])
-    return _rpc("SetScript", request, pb.SetScriptResponse, lambda _: None)
+    return admin_rpc("SetScript", request, pb.SetScriptResponse, lambda _: None)
 
 
 def release_stalls() -> Rpc[int]:
     request = pb.ReleaseStallsRequest()
-    return _rpc("ReleaseStalls", request, pb.ReleaseStallsResponse, lambda reply: reply.released)
+    return admin_rpc(
+        "ReleaseStalls", request, pb.ReleaseStallsResponse, lambda reply: reply.released
+    )
 
 
 def reset() -> Rpc[None]:
-    return _rpc("Reset", pb.ResetRequest(), pb.ResetResponse, lambda _: None)
+    return admin_rpc("Reset", pb.ResetRequest(), pb.ResetResponse, lambda _: None)
 
 
 def read_journal(count: int = 0, state: CallState = "arrived") -> Rpc[list[Call]]:
     """The whole journal, once `count` calls are in that state."""
     request = pb.ReadJournalRequest()
     setattr(request, state, count)
-    return _rpc(
+    return admin_rpc(
         "ReadJournal", request, pb.ReadJournalResponse, lambda reply: list(map(_call, reply.calls))
     )
 
 
-def _rpc(name: str, request: Message, reply: type[_M], convert: Callable[[_M], _T]) -> Rpc[_T]:
+def admin_rpc(name: str, request: Message, reply: type[_M], convert: Callable[[_M], _T]) -> Rpc[_T]:
     def on_error(error: ServerError) -> NoReturn:
         if status.means_no_such_rpc(error):
             raise UnsupportedError(

@@ -1,6 +1,6 @@
 """A call described as data, so that either client can make it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, NoReturn, TypeVar
 
@@ -28,10 +28,23 @@ class Rpc(Generic[_T]):
     retries: bool = True
     on_error: Callable[[ServerError], _T] = _raise
     """Takes the status that the last try ended with."""
+    max_reply_bytes: int = MAX_MESSAGE_BYTES
+    """Of all replies together."""
 
     def check_size(self, reply_bytes: int) -> None:
-        if reply_bytes > MAX_MESSAGE_BYTES:
-            raise ProtocolError(f"{self.path} sent more than {MAX_MESSAGE_BYTES >> 20} MiB")
+        if reply_bytes > self.max_reply_bytes:
+            raise ProtocolError(f"{self.path} sent more than {self.max_reply_bytes >> 20} MiB")
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange(Generic[_T]):
+    """A call with one reply, during which the caller's own code runs. It is never retried."""
+
+    rpc: Rpc[_T]
+    more: Iterable[bytes] = ()
+    """The messages after the first, each made when there is room for it."""
+    meanwhile: Iterable[Callable[[], object]] = ()
+    """What the server waits for before it replies."""
 
 
 def unary(path: str, request: Message, reply: type[_M], convert: Callable[[_M], _T]) -> Rpc[_T]:

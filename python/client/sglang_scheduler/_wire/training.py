@@ -1,0 +1,211 @@
+"""The calls of proto/admin.proto that a training loop makes."""
+
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, cast, get_args
+
+from google.protobuf.message import Message
+
+from sglang_scheduler import _checks, _tensors
+from sglang_scheduler._checks import check_text, flag, integer
+from sglang_scheduler._steps import Plan
+from sglang_scheduler._tensors import Named, Safetensors
+from sglang_scheduler._wire.admin import admin_rpc
+from sglang_scheduler._wire.rpc import Exchange, Rpc, parse
+from sglang_scheduler.errors import ProtocolError
+from sglang_scheduler.proto.admin import admin_pb2 as pb
+from sglang_scheduler.training import PauseMode, Settings, State, Tensors, Weight
+
+_SETTINGS: Mapping[str, _checks.Check] = {
+    "max_running_requests": integer(1),
+    "max_queued_requests": integer(0),
+    "chunked_prefill_size": integer(1),
+    "step_delay_s": _checks.number(0, math.inf, "at least 0"),
+    "log_level": check_text,
+}
+
+
+def update(tensors: Tensors | Safetensors, version: str | None) -> Plan[str]:
+    rpc = _update("UpdateWeights", pb.UpdateWeightsRequest(version=_version(version)))
+    pieces = yield partial(_tensors.pieces, tensors)
+    served: str = yield Exchange(rpc, more=_upload(pb.UpdateWeightsRequest, pieces))
+    return served
+
+
+def update_from_folder(path: str | os.PathLike[str], version: str | None) -> Rpc[str]:
+    request = pb.UpdateWeightsFromFolderRequest(
+        path=check_text("path", os.fspath(path)), version=_version(version)
+    )
+    return _update("UpdateWeightsFromFolder", request)
+
+
+def update_from_urls(urls: str | Sequence[str], version: str | None) -> Rpc[str]:
+    checked = [check_text("urls", url) for url in ([urls] if isinstance(urls, str) else urls)]
+    request = pb.UpdateWeightsFromUrlsRequest(urls=checked, version=_version(version))
+    return _update("UpdateWeightsFromUrls", request)
+
+
+def init_group(
+    master: tuple[str, int],
+    join: Callable[[], object] | None,
+    ranks: tuple[int, int],
+    group_name: str,
+    group_timeout_s: float,
+) -> Plan[None]:
+    world_size = integer(2)("world_size", ranks[1])
+    request = pb.InitWeightsGroupRequest(
+        master_address=check_text("master_address", master[0]),
+        master_port=integer(1, 65535)("master_port", master[1]),
+        rank=integer(1, world_size - 1)("rank", ranks[0]),
+        world_size=world_size,
+        group_name=group_name,
+        timeout_s=_checks.number(0.001, 3600, "0.001 to 3600")("group_timeout_s", group_timeout_s),
+    )
+    rpc = _command("InitWeightsGroup", request, pb.InitWeightsGroupResponse)
+    if join is not None:
+        yield state()  # Nothing can interrupt `join`, so first see that there is a server to meet.
+    yield Exchange(rpc, meanwhile=[] if join is None else [join])
+
+
+def update_from_group(
+    tensors: Tensors,
+    broadcast: Callable[[Any], object] | None,
+    group_name: str,
+    version: str | None,
+) -> Plan[str]:
+    request = pb.UpdateWeightsFromGroupRequest(group_name=group_name, version=_version(version))
+    listed: list[Named] = yield partial(list, _tensors.named(tensors))
+    if not listed or len({each.name for each in listed}) < len(listed):
+        raise ValueError("tensors must name one or more weights, each once")
+    for each in listed:
+        request.tensors.add(name=each.name, dtype=each.dtype, shape=each.shape)
+    jobs = [] if broadcast is None else [partial(_send, broadcast, each) for each in listed]
+    served: str = yield Exchange(_update("UpdateWeightsFromGroup", request), meanwhile=jobs)
+    return served
+
+
+def destroy_group(group_name: str) -> Rpc[None]:
+    request = pb.DestroyWeightsGroupRequest(group_name=group_name)
+    return _command("DestroyWeightsGroup", request, pb.DestroyWeightsGroupResponse)
+
+
+def get_weight(name: str) -> Plan[Weight]:
+    request = pb.GetWeightRequest(name=check_text("name", name))
+    rpc: Rpc[Any] = _command("GetWeight", request, pb.GetWeightResponse)
+    # A weight may be larger than any message, and too large to join on an event loop.
+    replies = yield dataclasses.replace(rpc, decode=list, max_reply_bytes=sys.maxsize)
+    weight: Weight = yield partial(_weight, replies)
+    return weight
+
+
+def checksum() -> Rpc[str]:
+    request, reply = pb.GetWeightsChecksumRequest(), pb.GetWeightsChecksumResponse
+    return admin_rpc("GetWeightsChecksum", request, reply, lambda digest: digest.sha256)
+
+
+def set_version(version: str) -> Rpc[str]:
+    request = pb.SetWeightVersionRequest(version=check_text("version", version))
+    return _update("SetWeightVersion", request)
+
+
+def load_adapter(
+    name: str, tensors: Tensors | Safetensors, config: object, pinned: bool
+) -> Plan[None]:
+    request = pb.LoadAdapterRequest(
+        name=check_text("name", name),
+        config_json=_config_json(config),
+        pinned=flag("pinned", pinned),
+    )
+    pieces = yield partial(_tensors.pieces, tensors, one_file=True)
+    rpc = _command("LoadAdapter", request, pb.LoadAdapterResponse)
+    yield Exchange(rpc, more=_upload(pb.LoadAdapterRequest, pieces))
+
+
+def pause(mode: PauseMode) -> Rpc[None]:
+    if mode not in (modes := get_args(PauseMode)):
+        raise ValueError(f"mode must be one of {', '.join(modes)}, got {mode!r}")
+    return _command("Pause", pb.PauseRequest(mode=mode), pb.PauseResponse)
+
+
+def resume() -> Rpc[None]:
+    return _command("Resume", pb.ResumeRequest(), pb.ResumeResponse)
+
+
+def abort_all() -> Rpc[None]:
+    return _command("AbortAll", pb.AbortAllRequest(), pb.AbortAllResponse)
+
+
+def release_memory(weights: bool, kv_cache: bool) -> Rpc[None]:
+    return _command("ReleaseMemory", _memory(weights, kv_cache), pb.MemoryResponse)
+
+
+def resume_memory(weights: bool, kv_cache: bool) -> Rpc[None]:
+    return _command("ResumeMemory", _memory(weights, kv_cache), pb.MemoryResponse)
+
+
+def state() -> Rpc[State]:
+    return admin_rpc("GetState", pb.GetStateRequest(), pb.State, _state)
+
+
+def set_state(settings: Mapping[str, object]) -> Rpc[State]:
+    if unknown := sorted(settings.keys() - _SETTINGS.keys()):
+        raise TypeError(f"{unknown[0]} is not a setting; they are {', '.join(_SETTINGS)}")
+    request = pb.Settings(**{name: _SETTINGS[name](name, each) for name, each in settings.items()})
+    return admin_rpc("SetState", request, pb.State, _state)
+
+
+def _command(name: str, request: Message, reply: type[Message]) -> Rpc[None]:
+    return admin_rpc(name, request, reply, lambda _: None)
+
+
+def _update(name: str, request: Message) -> Rpc[str]:
+    return admin_rpc(name, request, pb.UpdateWeightsResponse, lambda reply: reply.version)
+
+
+def _version(version: str | None) -> str:
+    return "" if version is None else check_text("version", version)
+
+
+def _upload(
+    message: type[pb.UpdateWeightsRequest | pb.LoadAdapterRequest], pieces: Iterator[bytes]
+) -> Iterator[bytes]:
+    for piece in pieces:
+        yield message(data=piece).SerializeToString()
+    yield message(is_last=True).SerializeToString()
+
+
+def _send(broadcast: Callable[[Any], object], tensor: Named) -> None:
+    broadcast(tensor.dense())  # A collective sends memory as it lies, whatever the strides.
+
+
+def _config_json(config: Any) -> str:
+    if hasattr(config, "to_dict"):
+        config = config.to_dict()
+    if isinstance(config, Mapping):  # PEFT keeps module names in sets.
+        config = {k: sorted(v) if isinstance(v, set) else v for k, v in config.items()}
+    return _checks.json_text("config", config)
+
+
+def _memory(weights: bool, kv_cache: bool) -> pb.MemoryRequest:
+    if not flag("weights", weights) | flag("kv_cache", kv_cache):
+        raise ValueError("at least one of weights and kv_cache must be True")
+    return pb.MemoryRequest(weights=weights, kv_cache=kv_cache)
+
+
+def _weight(replies: list[bytes]) -> Weight:
+    if not replies or not (spec := parse(pb.GetWeightResponse, replies[0]).spec).name:
+        raise ProtocolError("GetWeight did not begin with the weight's name, type and shape")
+    data = bytearray()
+    while replies:  # Each piece is let go as it is copied.
+        data += parse(pb.GetWeightResponse, replies.pop(0)).data
+    return Weight(name=spec.name, dtype=spec.dtype, shape=tuple(spec.shape), data=data)
+
+
+def _state(reply: pb.State) -> State:
+    values = {field.name: getattr(reply, field.name) for field in dataclasses.fields(State)}
+    values["settings"] = cast(Settings, {name: getattr(reply.settings, name) for name in _SETTINGS})
+    return State(**values)
