@@ -1,6 +1,9 @@
 """The manual's examples run, and what it lists is complete."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,7 +20,8 @@ def python_blocks(page):
 
 
 # The testing page's examples are tests, which tests/kit/test_plugin.py gives to pytest.
-SCRIPTS = [page for page in PAGES if python_blocks(page) and page.name != "testing.md"]
+APART = ("testing.md", "training.md")
+SCRIPTS = [page for page in PAGES if python_blocks(page) and page.name not in APART]
 
 
 @pytest.mark.parametrize("page", SCRIPTS, ids=lambda page: page.name)
@@ -26,6 +30,13 @@ def test_python_examples_run(page, tiny, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for block in python_blocks(page):
         exec(compile(block.replace("127.0.0.1:30000", tiny.address), page, "exec"), namespace)
+
+
+def test_the_training_examples_run(tmp_path):
+    """In a process of their own, as they start a server and a torch.distributed group."""
+    code = "\n".join(python_blocks(ROOT / "docs" / "training.md"))
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    assert code and subprocess.call([sys.executable, "-c", code], cwd=tmp_path, env=env) == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -46,7 +57,7 @@ def test_the_server_page_has_every_flag_and_limit():
     page = (ROOT / "docs" / "server.md").read_text()
     flags = {flag for option in main.params for flag in option.opts} - {"--version"}
     assert [flag for flag in flags if f"`{flag}`" not in page] == []
-    table = page.partition("## Limits")[2]
+    table = (ROOT / "docs" / "limits.md").read_text()
     values = [value for name, value in vars(limits).items() if name.isupper()]
     assert [
         v for v in values if f"{v:,}" not in table and f"| {v / 2**20:g} MiB" not in table

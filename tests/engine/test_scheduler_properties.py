@@ -3,8 +3,9 @@ import random
 import pytest
 
 from sglang_ref_server.engine.conditioning import Conditioning
-from sglang_ref_server.engine.events import Failure
+from sglang_ref_server.engine.events import Cause, Failure, Fault
 from sglang_ref_server.engine.request import Logprobs, Sampling, Stopping
+from sglang_ref_server.engine.runner import Outcome
 from tests.support.paper_model import VOCAB, Bench
 
 
@@ -31,7 +32,7 @@ def random_fields(rng, stems, max_length):
 
 
 def storm(seed):
-    """Random arrivals, aborts, flushes and failed steps, on a pool that fits few requests."""
+    """All that can befall a scheduler, at random, on a pool that fits few requests."""
     rng = random.Random(seed)
     page_size, page_count = rng.choice([1, 2, 4, 5]), rng.randint(4, 12)
     max_length = rng.randint(4, page_count * page_size)
@@ -57,12 +58,23 @@ def storm(seed):
             bench.scheduler.abort(rng.choice(list(sent)[-6:]))
         elif chance < 0.33:
             bench.scheduler.flush_cache()
-        elif chance < 0.34 and not bench.scheduler.idle:
-            bench.scheduler.plan()
-            bench.scheduler.fail_step("on purpose")
-        elif not bench.scheduler.idle:
+        elif chance < 0.40 and sent:
+            bench.scheduler.park(rng.choice(list(sent)[-6:]), rng.random() < 0.6)
+        elif chance < 0.42:
+            bench.scheduler.hold("pause", retract=True)
+            bench.scheduler.let_go("pause")
+        elif chance < 0.44:
+            bench.scheduler.replace_weights("the same", "")
+        elif chance < 0.45 and bench.scheduler.can_step:
+            plan, failed = bench.scheduler.plan(), Outcome([Fault(Cause.INTERNAL, "on purpose")])
+            bench.scheduler.apply(
+                plan, [rng.choice([each, failed]) for each in bench.runner.run(plan)]
+            )
+        elif bench.scheduler.can_step:
             bench.step()
         bench.scheduler.check_pages()
+    for request in sent:
+        bench.scheduler.park(request, False)
     bench.finish()
     return bench, sent, max_length
 

@@ -254,6 +254,24 @@ def test_rules_under_other_protocols_and_for_embed():
         assert worker.outcomes(2) == ["fault", "finished"]
 
 
+def test_a_drain_lets_a_slow_script_finish_but_not_a_stall():
+    with scripted() as worker:
+        worker.script({"nth": 1, "stall_after_tokens": 0}, {**AB, "chunk_delay_s": 0.1})
+        stalled = worker.start()
+        worker.journal(stalled=1)
+        next(slow := worker.start())
+        worker.server.begin_drain()
+        assert (trace(stalled), trace(slow)) == ("0=abort OK", "0:b 0:$ 0=stop OK")
+
+
+def test_a_wait_on_the_journal_outlasts_a_reset(worker):
+    waiting = worker.admin.ReadJournal.future(admin_pb2.ReadJournalRequest(ended=1), timeout=60)
+    worker.journal()
+    worker.admin.Reset(admin_pb2.ResetRequest())
+    completes(worker.start())
+    assert len(waiting.result().calls) == 1
+
+
 def test_the_admin_service_is_off_by_default(tiny):
     with grpc.insecure_channel(tiny.address) as channel:
         call = admin_pb2_grpc.AdminStub(channel).Reset.future(admin_pb2.ResetRequest())

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import http.server
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,7 +16,9 @@ import pytest
 import torch
 from grpc import StatusCode
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
+from sglang_ref_server.rpc import limits
 from tests.support import foreign, upstream
 from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import Oracle
@@ -289,6 +292,38 @@ def test_kv_from_before_an_update_is_not_handed_to_a_decode_worker(new):
         second.update(state)
         assert second.answer(**rooms[1]) == expected
         assert completes(waiting[1])
+
+
+def test_a_silent_upload_gives_way(new, monkeypatch):
+    monkeypatch.setattr(limits, "UPLOAD_SILENCE_SECONDS", 0.2)
+    with worker() as own:
+        over = threading.Event()
+        code, _ = failure(own.admin.UpdateWeights, iter(over.wait, True))
+        over.set()
+        monkeypatch.undo()
+        assert (code, own.update(new[1])) == (StatusCode.DEADLINE_EXCEEDED, "1")
+
+
+def test_a_known_image_is_encoded_again_by_a_new_vision_tower(tmp_path):
+    folder = foreign.write_vision("llava", tmp_path / "old")
+    model = AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(False)
+    for weight in model.model.multi_modal_projector.parameters():
+        weight *= -3
+    shutil.copytree(folder, tmp_path / "new")
+    model.save_pretrained(tmp_path / "new")
+    pixels = {
+        "data": torch.rand(3072).numpy().tobytes(),
+        "shape": [1, 3, 32, 32],
+        "dtype": "float32",
+    }
+    asked = {
+        "prompt": [model.config.image_token_id] * 16 + [1],
+        "mm_inputs": {"pixel_values": pixels},
+    }
+    with worker(folder) as own:
+        before = own.answer(**asked)
+        own.update(model.state_dict())
+        assert own.answer(**asked) == fresh_answer(tmp_path / "new", **asked) != before
 
 
 def test_sim_has_a_version_but_no_tensors(new):

@@ -12,10 +12,12 @@ import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from .assemble import Assembler
 from .config import ServerConfig, StartupError
 from .rpc import limits
+from .rpc.access import Access, read_access
 from .rpc.handoff import Handoff
 from .rpc.listener import Listener, check_port
 from .rpc.protocols import services_for
@@ -43,10 +45,10 @@ async def serving(config: ServerConfig) -> AsyncIterator[list[Server]]:
         check_port(each.host, each.port)
         if each.disaggregation_mode == "prefill":
             check_port(each.host, each.disaggregation_bootstrap_port)
-    assembler = Assembler(config)
+    start = partial(_start, read_access(config), Assembler(config))
     closers = [contextlib.AsyncExitStack() for _ in configs]
     try:
-        yield [await _start(assembler, *pair) for pair in zip(configs, closers, strict=True)]
+        yield [await start(*pair) for pair in zip(configs, closers, strict=True)]
     finally:
         await asyncio.gather(*(closer.aclose() for closer in closers))
 
@@ -59,18 +61,18 @@ def _for_worker(config: ServerConfig, number: int) -> ServerConfig:
 
 
 async def _start(
-    assembler: Assembler, config: ServerConfig, closer: contextlib.AsyncExitStack
+    access: Access, assembler: Assembler, config: ServerConfig, closer: contextlib.AsyncExitStack
 ) -> Server:
     engine, deployment = assembler.build(config)
-    listeners = [listener := Listener(config.host, config.port)]
+    listeners = [listener := Listener(config.host, config.port, access)]
     if config.disaggregation_mode == "prefill":
-        listeners.append(Listener(config.host, config.disaggregation_bootstrap_port))
+        listeners.append(Listener(config.host, config.disaggregation_bootstrap_port, access))
     for each in listeners:
         closer.push_async_callback(each.close)
     waiting_room = config.max_queued_requests + config.max_running_requests
     worker = Worker(engine, config.random_seed, waiting_room)
     closer.push_async_callback(worker.stop)
-    handoff = Handoff(worker, deployment, listeners[1].port if listeners[1:] else None)
+    handoff = Handoff(worker, deployment, access, listeners[1].port if listeners[1:] else None)
     site = Site(worker, deployment, handoff, Stage(deployment, listener), listener.port)
     if config.script:
         from .script_file import read_script
@@ -155,4 +157,5 @@ def _ready_line(server: Server) -> str:
         f"{key}={value if re.fullmatch(r'[A-Za-z0-9_./:@+-]+', value) else json.dumps(value)}"
         for key, value in facts.items()
     )
-    return f"ready grpc://{server.address} {' '.join(pairs)}"
+    scheme = "grpcs" if deployment.config.tls_cert else "grpc"
+    return f"ready {scheme}://{server.address} {' '.join(pairs)}"

@@ -1,7 +1,6 @@
 """The `sglang-ref-server` command."""
 
 import importlib.util
-import logging
 import math
 import os
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from . import logs
 from .config import LOG_LEVELS, PROTOCOLS, SIM, ServerConfig, StartupError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,6 +44,17 @@ class _Command(click.Command):
 )
 @_option("--host", "Address to listen on.")
 @_option("--port", "Port to listen on; 0 picks a free one.", type=click.IntRange(0, 65535))
+@_option("--tls-cert", "Serve TLS with this PEM certificate chain.", metavar="FILE")
+@_option("--tls-key", "That certificate's private key.", metavar="FILE")
+@_option("--tls-client-ca", "Accept only clients that these roots vouch for.", metavar="FILE")
+@_option("--tls-peer-ca", "The roots that a decode worker trusts for its peers.", metavar="FILE")
+@_option(
+    "--api-key",
+    "Require the header `authorization: Bearer KEY`.",
+    envvar="SGLANG_API_KEY",
+    show_envvar=True,
+    metavar="KEY",
+)
 @_option("--workers", "Independent workers, on consecutive ports.", type=click.IntRange(1, 1024))
 @_option("--protocol", "The wire format, and whose habits to have.", type=click.Choice(PROTOCOLS))
 @_option("--device", "cpu, cuda or cuda:N; auto is CUDA if present.")
@@ -174,8 +185,7 @@ def main(**flags: Any) -> None:
             f"the server needs {', '.join(missing)}. In the project's folder, run: "
             f'pip install ".[{"sim" if is_sim else "server"}]"'
         )
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("sglang_ref_server").setLevel(config.log_level.upper())
+    logs.configure(config.log_level, config.api_key)
 
     # OpenMP's threads would spin for milliseconds after each op, starving whatever shares the
     # cores. It reads these when torch is imported.

@@ -1,6 +1,6 @@
 """The operator's choices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 SIM = "sim"
 LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -18,6 +18,11 @@ class ServerConfig:
     model_path: str
     host: str = "127.0.0.1"
     port: int = 30000
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    tls_client_ca: str | None = None
+    tls_peer_ca: str | None = None
+    api_key: str | None = field(default=None, repr=False)
     workers: int = 1
     protocol: str = "sglang"
     device: str = "auto"

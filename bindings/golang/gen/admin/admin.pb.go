@@ -1070,7 +1070,8 @@ func (x *UpdateWeightsFromUrlsRequest) GetVersion() string {
 	return ""
 }
 
-// What is about to be broadcast. If the group fails, the server leaves it.
+// What is about to be broadcast. A wrong name, shape or value is refused once all is received.
+// After any other failure the server leaves the group.
 type UpdateWeightsFromGroupRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// As in InitWeightsGroupRequest.

@@ -3436,7 +3436,7 @@ type QueueMetrics struct {
 	Waiting int32 `protobuf:"varint,1,opt,name=waiting,proto3" json:"waiting,omitempty"`
 	// Requests whose constraint is being compiled, or whose images are being encoded.
 	Grammar int32 `protobuf:"varint,2,opt,name=grammar,proto3" json:"grammar,omitempty"`
-	// Requests that a pause holds back.
+	// Samples that a pause holds back, or that wait for their reader.
 	Paused int32 `protobuf:"varint,3,opt,name=paused,proto3" json:"paused,omitempty"`
 	// Requests that were preempted to free KV pages.
 	Retracted     int32 `protobuf:"varint,4,opt,name=retracted,proto3" json:"retracted,omitempty"`

@@ -64,6 +64,7 @@ class UsedVersion:
 
 class Cause(enum.Enum):
     QUEUE_FULL = enum.auto()
+    NO_MEMORY = enum.auto()
     UNAVAILABLE = enum.auto()
     STEERING = enum.auto()  # The request's own constraint, bias or processor left no way on.
     INTERNAL = enum.auto()

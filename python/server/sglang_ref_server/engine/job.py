@@ -101,6 +101,10 @@ class Sample:
         reusable = len(self) - 1 if self.job.forked else self.job.next_unscored - 1
         return reusable if self._vectors_from is None else min(reusable, self._vectors_from)
 
+    @property
+    def is_resting(self) -> bool:
+        return self._request.constraint is not None and self._steering.is_resting
+
     def span(self, start: int, end: int) -> Span:
         job, request, owed = self.job, self._request, self._vectors_from
         picks = [] if job.forked else job.score_picks(end)

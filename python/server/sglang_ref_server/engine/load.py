@@ -27,6 +27,7 @@ class Load:
     running: int
     waiting: int
     retracted: int  # Waiting again after a preemption.
+    parked: int  # Waiting for their readers.
     waiting_tokens: int
     used_tokens: int
     steps: int

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from .events import CacheChange, Event
-from .runner import Runner
+from .events import CacheChange, Cause, Event, Fault
+from .runner import Outcome, Runner, StepPlan
 from .scheduler import Scheduler
 
 T = TypeVar("T")
@@ -91,13 +91,24 @@ class Engine:
     def _step(self) -> None:
         plan = self._scheduler.plan()
         self.load = self._scheduler.load()
+        self._scheduler.apply(plan, self._run(plan))
+
+    def _run(self, plan: StepPlan) -> list[Outcome]:
+        """After a failure each span runs alone, so that only those that caused it fail."""
         try:
-            result = self._runner.run(plan)
+            return self._runner.run(plan)
         except Exception as error:
             _log.exception("a step failed")
-            self._scheduler.fail_step(f"the model step failed with {type(error).__name__}")
-        else:
-            self._scheduler.apply(plan, result)
+            failed = Outcome([_fault(error)])
+        # Whether these were written is not known, and their sources may have changed.
+        in_doubt = {target for _, target in plan.page_copies}
+        in_doubt.update(each.page_ids[-1] for each in plan.kv_imports)
+        return [
+            self._run(StepPlan([span], []))[0]
+            if plan.spans[1:] and in_doubt.isdisjoint(span.page_ids)
+            else failed
+            for span in plan.spans
+        ]
 
     def _publish(self, deliver: Deliver) -> None:
         # The load goes first: whoever sees a request end must not find it still counted.
@@ -114,3 +125,9 @@ class Engine:
         events, changes = self._scheduler.take_events(), self._scheduler.take_cache_changes()
         if events or changes:
             deliver(events, changes)
+
+
+def _fault(error: Exception) -> Fault:
+    if isinstance(error, MemoryError):
+        return Fault(Cause.NO_MEMORY, "the device ran out of memory in this request's step")
+    return Fault(Cause.INTERNAL, f"the model step failed with {type(error).__name__}")

@@ -1,5 +1,6 @@
 """Decides which samples hold pages, and what each step computes of them."""
 
+import bisect
 from collections.abc import Hashable
 
 from .job import Job, Sample
@@ -7,6 +8,8 @@ from .kv import KvPages
 from .load import Limits
 from .runner import Capacity, KvImport, StepPlan
 from .waiting import WaitingLine
+
+_LONG_PROMPT_STEPS = 4
 
 
 class Planner:
@@ -20,6 +23,8 @@ class Planner:
         # Samples that hold pages, by priority and then oldest first. Forks and higher priorities
         # can push it past max_running; those beyond keep their pages and wait their turn.
         self.active: list[Sample] = []
+        # Samples whose reader is behind. They keep their pages until another needs them.
+        self.parked: dict[Sample, None] = {}
         self.planned: list[Sample] = []  # The owners of the last plan's spans.
         self.prompt_tokens = self.cached_tokens = self.preemptions = 0
         self._short_of_pages = False
@@ -28,20 +33,35 @@ class Planner:
     def queue_is_full(self) -> bool:
         # A burst that is about to run is not a queue.
         free = 0 if self._short_of_pages else max(self.limits.max_running - len(self.active), 0)
-        return len(self.waiting) - self.waiting.retracted >= self.limits.max_queued + free
+        return (
+            len(self.waiting) - self.waiting.retracted + len(self.parked)
+            >= self.limits.max_queued + free
+        )
 
     def add(self, sample: Sample) -> None:
         cached = self.kv.cached_length(sample.page_key, sample.reusable_tokens)
         self.waiting.add(sample, cached, retracted=False)
 
     def remove(self, job: Job) -> None:
+        self._withdraw(job)
         for sample in job.samples.values():
             self.kv.release(sample.table)
-        self.active = [sample for sample in self.active if sample.job is not job]
-        self.waiting.remove_job(job)
-        self._short_of_pages = False
+
+    def park(self, job: Job) -> None:
+        self._withdraw(job)
+        self.parked |= dict.fromkeys(job.samples.values())
+
+    def unpark(self, job: Job) -> None:
+        for sample in [each for each in job.samples.values() if each in self.parked]:
+            del self.parked[sample]
+            if sample.table.page_ids:
+                bisect.insort(self.active, sample, key=lambda each: -each.priority)
+            else:
+                self.waiting.add(sample, 0, retracted=True)
 
     def retract_all(self) -> None:
+        while self._free_parked_pages():
+            pass
         while self.active:
             self._preempt_last()
 
@@ -49,8 +69,17 @@ class Planner:
         """Within a priority, running samples come first, then as many waiting ones as fit."""
         plan = StepPlan([], [])
         self.planned = []
+        self._add_spans(plan, allow_rest=True)
+        if not plan.spans:
+            self._add_spans(plan, allow_rest=False)
+        if self.limits.draft_tokens:
+            self._add_drafts(plan)
+        return plan
+
+    def _add_spans(self, plan: StepPlan, *, allow_rest: bool) -> None:
         self._short_of_pages = False
         budget = self.limits.prefill_tokens_per_step
+        long_length, long_budget = _LONG_PROMPT_STEPS * budget, None
         pages_under_way: set[Hashable] = set()
         admitting = True
         for place in range(self.limits.max_running):
@@ -61,18 +90,42 @@ class Planner:
             sample = self.active[place]
             if not sample.job.forked:
                 self._import_kv(sample, plan)
-            start = sample.table.computed
-            count = len(sample) - start
+            elif allow_rest and sample.is_resting:
+                continue
+            start, end = sample.table.computed, len(sample)
+            count = end - start
             if count > 1:  # Decoding is never made to wait for prefill's budget.
-                count = count if self._whole_prompts else min(count, budget)
+                if count > long_length and not self._whole_prompts:
+                    long_budget = (
+                        self._long_budget(long_length) if long_budget is None else long_budget
+                    )
+                    count = min(count, budget, long_budget)
+                    long_budget -= count
+                elif not self._whole_prompts:
+                    count = min(count, budget)
                 budget = max(budget - count, 0)
-                pages_under_way.add(self.kv.next_page(sample.table, sample.page_key, len(sample)))
+                pages_under_way.add(self.kv.next_page(sample.table, sample.page_key, end))
             if count:
                 plan.spans.append(sample.span(start, start + count))
                 self.planned.append(sample)
-        if self.limits.draft_tokens:
-            self._add_drafts(plan)
-        return plan
+
+    def _long_budget(self, long_length: int) -> int:
+        """Long prompts together leave half of a step to shorter ones, if there may be any."""
+        budget = self.limits.prefill_tokens_per_step
+        others = (1 < len(each) - each.table.computed <= long_length for each in self.active)
+        return max(budget // 2, 1) if self.waiting or any(others) else budget
+
+    def _withdraw(self, job: Job) -> None:
+        self.active = [sample for sample in self.active if sample.job is not job]
+        self.waiting.remove_job(job)
+        for sample in job.samples.values():
+            self.parked.pop(sample, None)
+        self._short_of_pages = False
+
+    def _free_parked_pages(self) -> bool:
+        if sample := next((each for each in self.parked if each.table.page_ids), None):
+            self.kv.release(sample.table)
+        return sample is not None
 
     def _is_next(self, place: int) -> bool:
         """Whether the first waiting sample belongs at this place."""
@@ -91,6 +144,8 @@ class Planner:
             kv.release(sample.table)
             return False
         while not kv.reserve(sample.table, len(sample), []):
+            if self._free_parked_pages():
+                continue
             if place == len(self.active):
                 self._short_of_pages = True
                 kv.release(sample.table)
@@ -118,6 +173,8 @@ class Planner:
     def _make_room(self, sample: Sample, plan: StepPlan) -> bool:
         """Preempt from the back until this sample has its pages, or was itself preempted."""
         while not self.kv.reserve(sample.table, len(sample), plan.page_copies):
+            if self._free_parked_pages():
+                continue
             self._short_of_pages = True
             if self._preempt_last() is sample:
                 return False

@@ -18,6 +18,10 @@ class Constraint(Protocol):
     must_end: bool  # Only the end of the sequence is allowed,
     ended: bool  # or it has come.
 
+    @property
+    def is_resting(self) -> bool:
+        """Its last token took so long that others should have the next steps."""
+
     def copy(self) -> "Constraint": ...
 
     def advance(self, token_id: int) -> str | None:

@@ -94,4 +94,5 @@ class Runner(Protocol):
     @property
     def capacity(self) -> Capacity: ...
 
-    def run(self, plan: StepPlan) -> list[Outcome]: ...
+    def run(self, plan: StepPlan) -> list[Outcome]:
+        """Raises MemoryError if the device is short of memory."""

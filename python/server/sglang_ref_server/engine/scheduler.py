@@ -11,7 +11,7 @@ from .runner import Capacity, Outcome, Span, StepPlan
 
 
 class Scheduler:
-    """Each step is `plan`, the runner, then `apply` or `fail_step`; `take_events` reports."""
+    """Each step is `plan`, the runner, then `apply`; `take_events` reports."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Scheduler:
 
     @property
     def can_step(self) -> bool:
-        return bool(self._jobs) and not self._holds
+        return bool(self._planner.active or self._planner.waiting) and not self._holds
 
     @property
     def limits(self) -> Limits:
@@ -80,6 +80,10 @@ class Scheduler:
         self._drop(job)
         return True
 
+    def park(self, request: Request, is_parked: bool) -> None:
+        if job := self._jobs.get(request):
+            (self._planner.park if is_parked else self._planner.unpark)(job)
+
     def abort_all(self) -> None:
         for request in list(self._jobs):
             self.abort(request)
@@ -89,7 +93,7 @@ class Scheduler:
         self.flush_cache()
 
     def flush_cache(self) -> bool:
-        may_flush = self.idle or (bool(self._holds) and not self._planner.active)
+        may_flush = self.idle or (bool(self._holds) and not self._kv.used_pages)
         if may_flush:
             self._kv.flush()
         return may_flush
@@ -115,7 +119,8 @@ class Scheduler:
             weights_digest=self._digest,
             cached_pages=len(self._kv.tree),
             running=running,
-            waiting=len(planner.waiting) + len(planner.active) - running,
+            waiting=len(planner.waiting) + len(planner.active) - running + len(planner.parked),
+            parked=len(planner.parked),
             retracted=planner.waiting.retracted,
             waiting_tokens=planner.waiting.uncached_tokens,
             used_tokens=self._kv.used_pages * self._kv.page_size,
@@ -131,7 +136,7 @@ class Scheduler:
         )
 
     def check_pages(self) -> None:
-        self._kv.check([sample.table for sample in self._planner.active])
+        self._kv.check([sample.table for sample in (*self._planner.active, *self._planner.parked)])
 
     def plan(self) -> StepPlan:
         self._steps += 1
@@ -149,11 +154,6 @@ class Scheduler:
         for job, fault in faults.items():
             self._fail(job, fault)
         self._retire_finished()
-
-    def fail_step(self, message: str) -> None:
-        """End the requests of a step that the runner could not compute."""
-        for job in dict.fromkeys(sample.job for sample in self._planner.planned):
-            self._fail(job, Fault(Cause.INTERNAL, message))
 
     def _advance(self, sample: Sample, span: Span, outcome: Outcome) -> Fault | None:
         job = sample.job

@@ -25,6 +25,10 @@ class Steering:
         return self._constraint is not None and not self._thinking and self._constraint.must_end
 
     @property
+    def is_resting(self) -> bool:
+        return self._constraint is not None and self._constraint.is_resting
+
+    @property
     def ended(self) -> bool:
         return self._constraint is not None and self._constraint.ended
 

@@ -28,6 +28,8 @@ _CACHED_GRAMMARS = 64
 _ITEMS_PER_TOKEN = 5_000_000
 # Masks are made on the engine's thread, and an ambiguous grammar's take ever longer.
 _MASK_CPU_S = 0.25
+# After a slower mask than this, its sample sits out so many times as long, unless it is alone.
+_SLOW_MASK_S, _REST_FACTOR = 0.01, 9
 _STACK_BYTES = 512 << 20  # Only what is used takes memory.
 _STACK_SETTING = threading.Lock()
 
@@ -97,6 +99,11 @@ class _Place:
     def __init__(self, matcher: "LLMatcher", end_ids: frozenset[int], allowed: bytes) -> None:
         self._matcher, self._end_ids = matcher, end_ids
         self.allowed, self.must_end, self.ended = allowed, matcher.is_stopped(), False
+        self._rests_until = 0.0
+
+    @property
+    def is_resting(self) -> bool:
+        return time.monotonic() < self._rests_until
 
     def copy(self) -> Constraint:
         return _Place(self._matcher.deep_copy(), self._end_ids, self.allowed)
@@ -107,7 +114,9 @@ class _Place:
             started = time.thread_time()
             matcher.consume_token(token_id)
             self.allowed, self.must_end = matcher.compute_bitmask(), matcher.is_stopped()
-            if time.thread_time() - started > _MASK_CPU_S:
+            if (spent_s := time.thread_time() - started) > _SLOW_MASK_S:
+                self._rests_until = time.monotonic() + _REST_FACTOR * spent_s
+            if spent_s > _MASK_CPU_S:
                 return (
                     f"the constraint took over {_MASK_CPU_S} s for a token; make it less ambiguous"
                 )

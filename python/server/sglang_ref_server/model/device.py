@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -87,6 +87,17 @@ def describe(device: torch.device, weight_type: torch.dtype, ops: str) -> dict[s
 def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton and graphs launch on the current device, and each thread has its own."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def shortage_as_memory_error() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # The CPU's allocator raises no class of its own.
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise MemoryError(str(error)) from None
+        raise
 
 
 def free_bytes(device: torch.device) -> int:

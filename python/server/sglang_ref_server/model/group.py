@@ -3,6 +3,7 @@
 It is built from the parts, not by init_process_group, because that allows one group a process.
 """
 
+import contextlib
 import ipaddress
 from collections.abc import Mapping
 from datetime import timedelta
@@ -50,7 +51,8 @@ class Group:
             raise PeerError(_reason(error)) from None
 
     def close(self) -> None:
-        self._group.abort()
+        with contextlib.suppress(RuntimeError):  # It has failed already.
+            self._group.abort()
 
 
 def _gloo_device(master: str) -> Any:

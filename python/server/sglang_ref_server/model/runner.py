@@ -49,6 +49,7 @@ class TorchRunner:
         self._picks_per_pass = max(_LOGITS_PER_PASS[ops.device.type] // model.vocab_size, 1)
 
     @torch.inference_mode()
+    @devices.shortage_as_memory_error()
     def run(self, plan: StepPlan) -> list[Outcome]:
         # Each adapter's rows then lie together.
         order = sorted(range(len(plan.spans)), key=lambda index: _adapter(plan.spans[index]))

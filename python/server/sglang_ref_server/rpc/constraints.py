@@ -1,5 +1,6 @@
 """Compiling a request's constraint, off the event loop."""
 
+import asyncio
 import dataclasses
 from functools import partial
 
@@ -19,7 +20,12 @@ def constraint_step(field: str, kind: Kind, text: str, deployment: Deployment) -
         assert deployment.grammars is not None
         try:
             work = partial(deployment.grammars.compile, kind, text)
-            constraint = await slow_work.run(slow_work.GRAMMARS, work)
+            constraint = await slow_work.run_within(
+                slow_work.GRAMMARS, work, limits.GRAMMAR_SECONDS
+            )
+        except asyncio.TimeoutError:
+            problem = f"takes over {limits.GRAMMAR_SECONDS} s to compile"
+            raise invalid(field, problem, Infeasible) from None
         except GrammarError as error:
             raise invalid(field, str(error), Infeasible) from None
         return dataclasses.replace(request, constraint=constraint)

@@ -14,6 +14,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool
 
 from ..config import StartupError
 from . import limits
+from .access import Access
 from .service import Service
 
 _log = logging.getLogger(__name__)
@@ -47,12 +48,16 @@ def check_port(host: str, port: int) -> None:
 
 
 class Listener:
-    def __init__(self, host: str, port: int) -> None:
-        self._server = grpc.aio.server(options=_OPTIONS)
+    def __init__(self, host: str, port: int, access: Access) -> None:
+        self._server = grpc.aio.server(options=_OPTIONS, interceptors=access.interceptors)
         self._health: Any = None
         self._checked_names: tuple[str, ...] = ()
         try:
-            self.port = self._server.add_insecure_port(join_address(host, port))
+            address, credentials = join_address(host, port), access.server_credentials
+            if credentials is None:
+                self.port = self._server.add_insecure_port(address)
+            else:
+                self.port = self._server.add_secure_port(address, credentials)
         except RuntimeError:
             raise StartupError(f"cannot listen on {join_address(host, port)}") from None
         self.address = join_address(host, self.port)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from . import limits
+from . import field_sizes, limits
 from .errors import CallError
 
 M = TypeVar("M", bound=Message)
@@ -114,10 +114,13 @@ def streaming(
 
 
 def _parse(request_type: type[M], data: bytes) -> M:
+    field_sizes.check(request_type, data)
     try:
         return request_type.FromString(data)
     except (DecodeError, UnicodeDecodeError):
         message = f"the request is not a valid {request_type.__name__}"
+        if "sampling_params" in request_type.DESCRIPTOR.fields_by_name:
+            message += f", or its custom_params nests over {limits.CUSTOM_PARAMS_DEPTH} deep"
         raise CallError(grpc.StatusCode.INVALID_ARGUMENT, message) from None
 
 

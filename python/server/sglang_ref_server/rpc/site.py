@@ -45,8 +45,9 @@ class Site:
         """Refuse new requests, abort those that outlast the timeout, and stop the engine."""
         self.worker.stopping.set()
         self.worker.cache_feed.close()
-        for request_id in self.stage.performances:  # A stall would only ever time out.
-            self.stage.abort(request_id)
+        for performance in self.stage.performances.values():
+            if performance.may_stall:  # It would only ever time out.
+                performance.abort()
         if self.worker.engine.load.holds:  # Paused requests would never finish.
             self.abort_all()
         if self.worker.holds and not await wait_for(self.worker.may_close, timeout_s):

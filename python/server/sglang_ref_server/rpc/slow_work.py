@@ -20,6 +20,23 @@ async def run(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(threads.submit(work))
 
 
+async def run_within(threads: ThreadPoolExecutor, work: Callable[[], T], timeout_s: float) -> T:
+    """The time counts from when a thread takes the work. That thread cannot be stopped."""
+    began: Future[None] = Future()
+
+    def announced() -> T:
+        if began.set_running_or_notify_cancel():
+            began.set_result(None)
+        return work()
+
+    result = asyncio.wrap_future(threads.submit(announced))
+    try:
+        await asyncio.wrap_future(began)
+        return await asyncio.wait_for(result, timeout_s)
+    finally:
+        result.cancel()
+
+
 async def run_apart(work: Callable[[], T]) -> T:
     """For work that waits on another program: the process can exit without it."""
     future: Future[T] = Future()

@@ -15,6 +15,7 @@ from ..engine.events import CacheChange, Cause, Event, Failure, Finish, Started,
 from ..engine.loop import Engine
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
+from . import limits
 from .cache_feed import CacheFeed
 from .errors import CallError, Stuck, invalid, quote
 from .order import Order
@@ -29,6 +30,7 @@ _STEPS_AHEAD = 2
 _CRASHED = "the engine crashed"
 _CODES = {
     Cause.QUEUE_FULL: StatusCode.RESOURCE_EXHAUSTED,
+    Cause.NO_MEMORY: StatusCode.RESOURCE_EXHAUSTED,
     Cause.UNAVAILABLE: StatusCode.UNAVAILABLE,
     Cause.STEERING: StatusCode.FAILED_PRECONDITION,
     Cause.INTERNAL: StatusCode.INTERNAL,
@@ -44,6 +46,8 @@ class _Open:
     weight_versions: list[str]
     events: asyncio.Queue[Update | Exception] = field(default_factory=asyncio.Queue)
     completing: asyncio.Task[None] | None = None  # While the engine does not know of it yet.
+    unread_tokens: int = 0
+    is_parked: bool = False
 
 
 async def wait_for(event: asyncio.Event, timeout_s: float) -> bool:
@@ -104,6 +108,9 @@ class Worker:
             while call.unfinished or not call.events.empty():
                 if isinstance(event := await call.events.get(), Exception):
                     raise event
+                call.unread_tokens -= len(event.tokens)
+                if call.is_parked and call.unread_tokens <= limits.UNREAD_TOKENS // 2:
+                    self._park(call, False)
                 yield event
         finally:
             let_go()
@@ -229,8 +236,15 @@ class Worker:
                 call.events.put_nowait(event)
                 call.record.updated(event)
                 call.unfinished -= event.finish is not None
+                call.unread_tokens += len(event.tokens)
                 if not call.unfinished:
                     self._close(call)
+                elif call.unread_tokens > limits.UNREAD_TOKENS and not call.is_parked:
+                    self._park(call, True)
+
+    def _park(self, call: _Open, is_parked: bool) -> None:
+        call.is_parked = is_parked
+        self.engine.call(lambda scheduler: scheduler.park(call.request, is_parked))
 
     def _close(self, call: _Open, outcome: str | None = None) -> None:
         if call.completing is not None:

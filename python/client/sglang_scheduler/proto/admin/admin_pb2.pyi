@@ -518,7 +518,9 @@ Global___UpdateWeightsFromUrlsRequest: typing_extensions.TypeAlias = UpdateWeigh
 
 @typing.final
 class UpdateWeightsFromGroupRequest(google.protobuf.message.Message):
-    """What is about to be broadcast. If the group fails, the server leaves it."""
+    """What is about to be broadcast. A wrong name, shape or value is refused once all is received.
+    After any other failure the server leaves the group.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

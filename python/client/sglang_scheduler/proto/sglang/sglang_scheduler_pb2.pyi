@@ -1681,7 +1681,7 @@ class QueueMetrics(google.protobuf.message.Message):
     grammar: builtins.int
     """Requests whose constraint is being compiled, or whose images are being encoded."""
     paused: builtins.int
-    """Requests that a pause holds back."""
+    """Samples that a pause holds back, or that wait for their reader."""
     retracted: builtins.int
     """Requests that were preempted to free KV pages."""
     def __init__(

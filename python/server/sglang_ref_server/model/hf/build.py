@@ -95,8 +95,9 @@ def _load(
     if task == "see":
         from .images import ImageEncoder
 
-        encode = holder.guarded(ImageEncoder(model, folder))
-        features = dataclasses.replace(features, encode_images=encode)
+        encoder = ImageEncoder(model, folder)
+        holder.on_change = encoder.forget
+        features = dataclasses.replace(features, encode_images=holder.guarded(encoder))
     facts = devices.describe(device, weight_type or model.dtype, "transformers")
     return LoadedModel(runner, features, context_length, facts)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...engine.runner import Capacity, Outcome, Span, StepPlan
+from ..device import shortage_as_memory_error
 from ..transfer import to_floats, upload
 from .pooling import Stage
 
@@ -34,6 +35,7 @@ class EncoderRunner:
         )
 
     @torch.inference_mode()
+    @shortage_as_memory_error()
     def run(self, plan: StepPlan) -> list[Outcome]:
         groups: dict[int, list[int]] = {}
         # A decoder's classifier finds each input's end by the padding token, so it needs one.

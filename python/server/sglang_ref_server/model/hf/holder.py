@@ -29,6 +29,7 @@ class ModuleHolder:
         }
         self._types: dict[str, torch.dtype] = {}  # Those that updates came in.
         self._in_use, self._is_dropped = threading.Lock(), False
+        self.on_change: Callable[[], None] = lambda: None
 
     def guarded(self, work: Callable[P, T]) -> Callable[P, T]:
         """For work that runs the model beside the engine's thread."""
@@ -69,6 +70,7 @@ class ModuleHolder:
                 own.copy_(tensor)
                 self._types[name] = tensor.dtype
             self._is_dropped = False
+            self.on_change()
 
     def drop_weights(self) -> None:
         with self._in_use:

@@ -36,6 +36,9 @@ class ImageEncoder:
         self._known: OrderedDict[bytes, Tensor] = OrderedDict()
         self._lock = threading.Lock()
 
+    def forget(self) -> None:
+        self._known.clear()
+
     def __call__(
         self, prompt: Ids, images: Images, max_length: int
     ) -> tuple[Ids, tuple[Insert, ...]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from sglang_scheduler.proto.admin import admin_pb2 as pb
 
+from ... import logs
 from ...config import LOG_LEVELS
 from ...engine.scheduler import Scheduler
 from .. import checks
@@ -21,7 +22,6 @@ _LIMITS = {  # Each setting's name in the engine, and its least value.
     "max_queued_requests": ("max_queued", 0),
     "chunked_prefill_size": ("prefill_tokens_per_step", 1),
 }
-_PACKAGE_LOG = logging.getLogger("sglang_ref_server")
 
 
 class Control:
@@ -87,7 +87,7 @@ class Control:
             if message.log_level.lower() not in LOG_LEVELS:
                 problem = f"{quote(message.log_level)} is not one of {', '.join(LOG_LEVELS)}"
                 raise invalid("log_level", problem)
-            _PACKAGE_LOG.setLevel(message.log_level.upper())
+            logs.PACKAGE.setLevel(message.log_level.upper())
         await self._worker.call(
             lambda own: own.set_limits(dataclasses.replace(own.limits, **changes))
         )
@@ -126,5 +126,5 @@ class Control:
         return pb.Settings(
             **{name: getattr(limits, own_name) for name, (own_name, _) in _LIMITS.items()},
             step_delay_s=limits.step_delay_s,
-            log_level=logging.getLevelName(_PACKAGE_LOG.getEffectiveLevel()).lower(),
+            log_level=logging.getLevelName(logs.PACKAGE.getEffectiveLevel()).lower(),
         )

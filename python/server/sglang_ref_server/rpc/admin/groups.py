@@ -1,6 +1,8 @@
 """The torch.distributed groups that the server has joined."""
 
 import math
+import threading
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from grpc import StatusCode
@@ -11,7 +13,7 @@ from ...features import GroupOptions, InputError, RawTensor, Receiver
 from ...safetensors_stream import blank, size_of
 from .. import checks, limits, slow_work
 from ..errors import CallError, invalid, quote
-from ..handoff.peers import Peers
+from ..peers import LOOPBACK
 from ..site import Site
 from .turns import Turns, statuses
 from .uploads import fitting
@@ -29,7 +31,7 @@ class Groups:
         weights, name, host = self._turns.weights, message.group_name, message.master_address
         checks.count("group_name", len(name), limits.NAME_CHARS, "characters")
         checks.request_id("master_address", host)
-        if not (self._config.allow_remote_weights or host in Peers(())):
+        if not (self._config.allow_remote_weights or host in LOOPBACK):
             raise invalid("master_address", "one beyond loopback needs --allow-remote-weights")
         world_size = checks.integer("world_size", message.world_size, 2, 65536)
         timeout_s = checks.number("timeout_s", message.timeout_s, 0, _MOST_TIMEOUT_S)
@@ -63,24 +65,19 @@ class Groups:
 
     async def receive(self, message: pb.UpdateWeightsFromGroupRequest) -> dict[str, RawTensor]:
         """Wrong names and shapes are received and then refused, or the trainer would hang."""
-        shapes, name = self._turns.weights.shapes, message.group_name
-        group = self._find(name)
-        checks.count("tensors", len(message.tensors), limits.TENSORS)
+        name, shapes = message.group_name, self._turns.weights.shapes
+        group, self._groups[name] = self._find(name), None
+        try:
+            async with self._turns.staging:
+                with statuses("tensors"):
+                    tensors = _room_for(message.tensors, shapes)
+                    await slow_work.run_apart(partial(group.receive, tensors))
+        except BaseException:  # Its ranks no longer agree on what comes next.
+            del self._groups[name]
+            threading.Thread(target=group.close, daemon=True).start()
+            raise
+        self._groups[name] = group
         with statuses("tensors"):
-            specs = {each.name: (each.dtype, tuple(each.shape)) for each in message.tensors}
-            if not specs or len(specs) < len(message.tensors):
-                raise InputError("must name one or more weights, each once")
-            size = sum(size_of(key, *spec) for key, spec in specs.items())
-            if size > _WIDEST_FLOAT_BYTES * sum(map(math.prod, shapes.values())):
-                raise InputError("they are larger than the model")
-            tensors = {key: blank(*spec) for key, spec in specs.items()}
-            self._groups[name] = None
-            try:
-                await slow_work.run_apart(partial(group.receive, tensors))
-            except BaseException:  # Its ranks no longer agree on what comes next.
-                del self._groups[name]
-                raise
-            self._groups[name] = group
             for key, raw in tensors.items():
                 fitting(shapes)(key, raw.shape, len(raw.data))
         return tensors
@@ -91,3 +88,16 @@ class Groups:
         if (group := self._groups[name]) is None:
             raise CallError(StatusCode.FAILED_PRECONDITION, f"group_name: {quote(name)} is busy")
         return group
+
+
+def _room_for(
+    wanted: Sequence[pb.TensorSpec], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, RawTensor]:
+    checks.count("tensors", len(wanted), limits.TENSORS)
+    specs = {each.name: (each.dtype, tuple(each.shape)) for each in wanted}
+    if not specs or len(specs) < len(wanted):
+        raise InputError("must name one or more weights, each once")
+    size = sum(size_of(name, *spec) for name, spec in specs.items())
+    if size > _WIDEST_FLOAT_BYTES * sum(map(math.prod, shapes.values())):
+        raise InputError("they are larger than the model")
+    return {name: blank(*spec) for name, spec in specs.items()}

@@ -32,18 +32,20 @@ class Testing:
         return pb.ReleaseStallsResponse(released=self._stage.release_stalls())
 
     async def read_journal(self, wanted: pb.ReadJournalRequest) -> pb.ReadJournalResponse:
-        journal = self._stage.journal
-        await journal.wait_until(
-            lambda: (
-                journal.arrived >= wanted.arrived
-                and journal.ended >= wanted.ended
-                and journal.stalled >= wanted.stalled
-            )
-        )
+        while not (journal := self._stage.journal).has(
+            wanted.arrived, wanted.ended, wanted.stalled
+        ):
+            await journal.changed.wait()
         entries = list(map(copy.copy, journal.entries))  # As they are now.
-        return await asyncio.to_thread(
-            lambda: pb.ReadJournalResponse(calls=map(self._call, entries))
-        )
+        return await asyncio.to_thread(self._render, entries)
+
+    def _render(self, entries: list[Entry]) -> pb.ReadJournalResponse:
+        calls, room = [], limits.JOURNAL_REPLY_BYTES
+        for entry in reversed(entries):
+            entry.data = entry.data if room > 0 else b""
+            calls.append(self._call(entry))
+            room -= calls[-1].ByteSize()
+        return pb.ReadJournalResponse(calls=reversed(calls))
 
     def _script(self, messages: Sequence[pb.Rule]) -> Script:
         script = Script(self._deployment)

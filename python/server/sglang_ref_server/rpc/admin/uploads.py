@@ -1,6 +1,9 @@
 """Tensors from a call's stream of pieces, or from URLs."""
 
+import asyncio
+import threading
 from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 from grpc import StatusCode
@@ -9,7 +12,7 @@ from sglang_scheduler.proto.admin import admin_pb2 as pb
 
 from ...features import InputError, RawTensor
 from ...safetensors_stream import Admit, Reader
-from .. import limits, media
+from .. import limits, media, slow_work
 from ..errors import CallError
 from .turns import statuses
 
@@ -45,7 +48,7 @@ async def receive(
     """The pieces' other fields are gathered in `settings`."""
     reader = Reader(admit)
     with statuses("data"):
-        async for piece in pieces:
+        while piece := await _next(pieces):
             reader.feed(piece.data)
             piece.ClearField("data")
             settings.MergeFrom(piece)
@@ -54,12 +57,27 @@ async def receive(
     raise CallError(StatusCode.ABORTED, "is_last: the upload ended without it, so nothing changed")
 
 
-def download(urls: Sequence[str], admit: Admit) -> dict[str, RawTensor]:
-    """It blocks."""
-    reader, tensors = Reader(admit), {}
-    with statuses("urls"):
-        for url in urls:
-            for piece in media.fetch("urls", url, limits.WEIGHTS_FETCH_SECONDS):
-                reader.feed(piece)
-            tensors = reader.finish()
-    return tensors
+async def download(urls: Sequence[str], admit: Admit) -> dict[str, RawTensor]:
+    reader, is_over = Reader(admit), threading.Event()
+
+    def fetch(url: str) -> dict[str, RawTensor]:
+        for piece in media.fetch("urls", url, limits.WEIGHTS_FETCH_SECONDS):
+            if is_over.is_set():
+                return {}
+            reader.feed(piece)
+        return reader.finish()
+
+    try:
+        with statuses("urls"):
+            return [await slow_work.run_apart(partial(fetch, url)) for url in urls][-1]
+    finally:
+        is_over.set()
+
+
+async def _next(pieces: AsyncIterator[Piece]) -> Piece | None:
+    """A silent upload would keep every other update waiting."""
+    try:
+        return await asyncio.wait_for(anext(pieces, None), limits.UPLOAD_SILENCE_SECONDS)
+    except asyncio.TimeoutError:
+        problem = f"data: none came for {limits.UPLOAD_SILENCE_SECONDS} s, so nothing changed"
+        raise CallError(StatusCode.DEADLINE_EXCEEDED, problem) from None

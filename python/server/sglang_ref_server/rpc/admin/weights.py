@@ -64,16 +64,16 @@ class WeightCalls:
         checks.count("urls", len(message.urls), limits.TENSORS)
         if not (message.urls and all(re.match("(?i)https?://", url) for url in message.urls)):
             raise invalid("urls", "must be one or more http or https URLs")
-        download = partial(uploads.download, message.urls, uploads.fitting(weights.shapes))
         async with self._turns.staging:
-            return await self._update("urls", lambda: weights.stage(download()), message.version)
+            tensors = await uploads.download(message.urls, uploads.fitting(weights.shapes))
+            return await self._update("urls", partial(weights.stage, tensors), message.version)
 
     async def from_group(
         self, message: pb.UpdateWeightsFromGroupRequest
     ) -> pb.UpdateWeightsResponse:
         weights = self._turns.weights
+        tensors = await self._groups.receive(message)
         async with self._turns.staging:
-            tensors = await self._groups.receive(message)
             return await self._update("tensors", partial(weights.stage, tensors), message.version)
 
     async def set_version(self, message: pb.SetWeightVersionRequest) -> pb.UpdateWeightsResponse:

@@ -11,6 +11,7 @@ from sglang_scheduler.proto.handoff import handoff_pb2 as pb
 from ...deployment import Deployment
 from ...engine.loop import Engine
 from ...engine.request import PromptKv, Request
+from ..access import Access
 from ..errors import CallError
 from .budget import Share
 from .rooms import SERVICE, model_digest, prompt_digest
@@ -27,8 +28,8 @@ _PING_MS = 10_000
 
 
 class Fetcher:
-    def __init__(self, engine: Engine, deployment: Deployment) -> None:
-        self._engine, self._deployment = engine, deployment
+    def __init__(self, engine: Engine, deployment: Deployment, access: Access) -> None:
+        self._engine, self._deployment, self._access = engine, deployment, access
         self.under_way = self.waiting = 0  # Transfers, and those of them that wait for memory.
         self.last_seconds = self.last_bytes_per_s = 0.0
         timeout_ms = max(int(deployment.config.disaggregation_timeout * 1000), 100)
@@ -47,7 +48,7 @@ class Fetcher:
         """Gives the request the KV, and the seed that the peer drew with."""
         self.under_way += 1
         try:
-            async with grpc.aio.insecure_channel(f"dns:///{peer}", self._options) as channel:
+            async with self._connect(f"dns:///{peer}") as channel:
                 return await self._receive(channel, room, share, request)
         except grpc.aio.AioRpcError as error:
             code = error.code() if error.code() in _PASSED_ON else StatusCode.UNAVAILABLE
@@ -55,6 +56,11 @@ class Fetcher:
             raise CallError(code, problem) from None
         finally:
             self.under_way -= 1
+
+    def _connect(self, target: str) -> grpc.aio.Channel:
+        if self._access.peer_credentials is None:
+            return grpc.aio.insecure_channel(target, self._options)
+        return grpc.aio.secure_channel(target, self._access.peer_credentials, self._options)
 
     async def _receive(
         self, channel: grpc.aio.Channel, room: str, share: Share, request: Request
@@ -71,7 +77,7 @@ class Fetcher:
         fetch = channel.unary_stream(
             f"/{SERVICE}/Fetch", pb.FetchRequest.SerializeToString, pb.FetchResponse.FromString
         )
-        async for piece in fetch(wanted):
+        async for piece in fetch(wanted, metadata=self._access.headers):
             if first is None:
                 # Only now, or KV that is not ready could keep out KV that is.
                 self.waiting += 1

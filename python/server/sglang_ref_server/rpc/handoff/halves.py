@@ -10,25 +10,28 @@ from ...deployment import Deployment
 from ...engine.events import Finish, Started, Update
 from ...engine.request import Request
 from .. import checks
+from ..access import Access
 from ..errors import CallError, invalid, quote
 from ..listener import join_address
 from ..order import Order
+from ..peers import Peers
 from ..worker import Worker
 from .budget import Budget, Share
 from .fetcher import Fetcher
-from .peers import Peers
 from .rooms import Room, Rooms, aborted
 
 
 class Handoff:
-    def __init__(self, worker: Worker, deployment: Deployment, port: int | None) -> None:
+    def __init__(
+        self, worker: Worker, deployment: Deployment, access: Access, port: int | None
+    ) -> None:
         self.port = port  # A prefill worker's bootstrap port.
         self._worker = worker
         self._budget = Budget(deployment.capacity.tokens)
         self._peers = Peers(deployment.config.disaggregation_peers)
         self.rooms, self.fetcher = (
             Rooms(worker, deployment, self._budget),
-            Fetcher(worker.engine, deployment),
+            Fetcher(worker.engine, deployment, access),
         )
         self._awaiting_peer: dict[str, Room] = {}  # By request id.
 

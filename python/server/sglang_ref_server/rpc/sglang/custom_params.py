@@ -51,13 +51,15 @@ class CustomParams:
         return getattr(fields[key], wanted) if kind == wanted else None
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, depth: int = 1) -> Any:
     """As json would load it. Struct has only doubles, but token ids must be usable as indices."""
     if isinstance(value, struct_pb2.Value):
         kind = value.WhichOneof("kind")
-        return None if kind in (None, "null_value") else _plain(getattr(value, str(kind)))
+        return None if kind in (None, "null_value") else _plain(getattr(value, str(kind)), depth)
+    if isinstance(value, struct_pb2.Struct | struct_pb2.ListValue):
+        checks.count(_FIELD, depth, limits.CUSTOM_PARAMS_DEPTH, "or more levels")
     if isinstance(value, struct_pb2.Struct):
-        return {key: _plain(each) for key, each in value.fields.items()}
+        return {key: _plain(each, depth + 1) for key, each in value.fields.items()}
     if isinstance(value, struct_pb2.ListValue):
-        return list(map(_plain, value.values))
+        return [_plain(each, depth + 1) for each in value.values]
     return int(value) if isinstance(value, float) and value.is_integer() else value

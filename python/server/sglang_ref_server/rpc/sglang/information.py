@@ -67,6 +67,7 @@ class Information:
                 "dp_size": 1,
             }
         )
+        del reply.server_args["api_key"]
         reply.scheduler_info.update(
             {
                 "status": "draining" if self._worker.stopping.is_set() else "ready",
@@ -114,7 +115,10 @@ class Information:
         )
         completing, adapters = self._worker.completing_requests, self._deployment.adapters
         queues = pb.QueueMetrics(
-            waiting=load.waiting - load.retracted, grammar=completing, retracted=load.retracted
+            waiting=load.waiting - load.retracted - load.parked,
+            grammar=completing,
+            retracted=load.retracted,
+            paused=load.parked + load.running * bool(load.holds),
         )
         lora = pb.LoRAMetrics(
             slots_used=len(adapters),

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -60,7 +60,7 @@ class Journal:
     def __init__(self) -> None:
         self.entries: deque[Entry] = deque()
         self.arrived = self.ended = self.stalled = self._bytes = 0
-        self._changed = asyncio.Event()
+        self.changed = asyncio.Event()
 
     def add(self, arrival: Arrival, metadata: Mapping[str, str], rule: int | None) -> Entry:
         self.arrived += 1
@@ -87,10 +87,9 @@ class Journal:
             self.ended += 1
             self._announce()
 
-    async def wait_until(self, holds: Callable[[], bool]) -> None:
-        while not holds():
-            await self._changed.wait()
+    def has(self, arrived: int, ended: int, stalled: int) -> bool:
+        return self.arrived >= arrived and self.ended >= ended and self.stalled >= stalled
 
     def _announce(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self.changed.set()
+        self.changed = asyncio.Event()

@@ -40,6 +40,10 @@ class Performance:
         self._open: dict[int, Update] = {}  # By sample: what would abort it.
         self._marks = self._plan()
 
+    @property
+    def may_stall(self) -> bool:
+        return self.is_stalled or any(action == self._stall for _, action in self._marks)
+
     def abort(self) -> None:
         self._is_aborted = True
         self._woken.set()

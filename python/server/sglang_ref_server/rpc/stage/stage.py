@@ -34,6 +34,7 @@ class Stage:
         await self._listener.set_health(not script.is_unhealthy)
 
     async def clear(self) -> None:
+        self.journal.changed.set()
         self.journal = Journal()  # Calls under way end in the old one.
         await self.follow(Script(self._deployment))
 

@@ -1,10 +1,10 @@
-"""The hosts that a decode worker may connect to."""
+"""Sets of hosts, such as those that a decode worker may connect to."""
 
 import ipaddress
 import re
 from collections.abc import Sequence
 
-from ...config import StartupError
+from ..config import StartupError
 
 _LOOPBACK = ("127.0.0.0/8", "::1", "localhost")
 _NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]*[a-z0-9_])?")
@@ -31,3 +31,6 @@ class Peers:
         except ValueError:
             return host.lower() in self._names
         return "%" not in host and any(address in network for network in self._networks)
+
+
+LOOPBACK = Peers(())

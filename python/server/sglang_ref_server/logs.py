@@ -1,0 +1,34 @@
+"""The server's log: one line a record, with no traceback unless the level is debug."""
+
+import logging
+import traceback
+from pathlib import Path
+from typing import Any
+
+PACKAGE = logging.getLogger("sglang_ref_server")
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, secret: str | None) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(message)s")
+        self._secret = secret
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = super().format(record)
+        if not PACKAGE.isEnabledFor(logging.DEBUG):
+            text = ": ".join(text.splitlines())
+        return text.replace(self._secret, "***") if self._secret else text
+
+    def formatException(self, ei: Any) -> str:
+        if PACKAGE.isEnabledFor(logging.DEBUG):
+            return super().formatException(ei)
+        kind, error, trace = ei
+        places = [f" ({Path(at.filename).name}:{at.lineno})" for at in traceback.extract_tb(trace)]
+        return f"{kind.__name__}: {error!s:.500}{''.join(places[-1:])}"
+
+
+def configure(level: str, secret: str | None) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(secret))
+    logging.basicConfig(handlers=[handler])
+    PACKAGE.setLevel(level.upper())

@@ -1,0 +1,5 @@
+"""Logit processors for servers in other processes."""
+
+
+def die(*_):
+    raise SystemExit
