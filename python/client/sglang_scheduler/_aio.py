@@ -39,11 +39,13 @@ class AsyncSchedulerClient:
         protocol: str | None = None,
         tokenizer: TokenizerSource = None,
         tls: bool | Tls = False,
+        api_key: str | None = None,
         metadata: Mapping[str, str] | None = None,
         max_retries: int = 2,
     ) -> None:
         self._session = Session(tokenizer, protocol)
-        self._io = AsyncConnection(Endpoint(target, tls, metadata, max_retries), self._session)
+        endpoint = Endpoint(target, tls, metadata, max_retries, api_key=api_key)
+        self._io = AsyncConnection(endpoint, self._session)
 
     async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> GenerateResult:
         """Continue a text or a sequence of token ids, and return every sample whole."""

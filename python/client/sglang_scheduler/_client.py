@@ -34,9 +34,9 @@ class SchedulerClient:
 
     `target` is `HOST:PORT`, `grpc://HOST:PORT`, or `grpcs://HOST:PORT` for TLS. `tokenizer` is a
     folder, a tokenizer.json, a hub name or a `Tokenizer`; by default the server's is fetched once
-    text is needed. `metadata` goes with every call. A call that is UNAVAILABLE before its first
-    reply is tried `max_retries` more times. `protocol` is "sglang", "sglang-smg", "sglang-0.5.6",
-    "sglang-0.5.3rc2" or "vllm"; by default it is detected on first use.
+    text is needed. `api_key` and `metadata` go with every call. A call that is UNAVAILABLE before
+    its first reply is tried `max_retries` more times. `protocol` is "sglang", "sglang-smg",
+    "sglang-0.5.6", "sglang-0.5.3rc2" or "vllm"; by default it is detected on first use.
     """
 
     def __init__(
@@ -46,11 +46,13 @@ class SchedulerClient:
         protocol: str | None = None,
         tokenizer: TokenizerSource = None,
         tls: bool | Tls = False,
+        api_key: str | None = None,
         metadata: Mapping[str, str] | None = None,
         max_retries: int = 2,
     ) -> None:
         self._session = Session(tokenizer, protocol)
-        self._io = Connection(Endpoint(target, tls, metadata, max_retries), self._session)
+        endpoint = Endpoint(target, tls, metadata, max_retries, api_key=api_key)
+        self._io = Connection(endpoint, self._session)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> GenerateResult:
         """Continue a text or a sequence of token ids, and return every sample whole."""

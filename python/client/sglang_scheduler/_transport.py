@@ -44,6 +44,7 @@ class Endpoint:
         metadata: Mapping[str, str] | None,
         max_retries: int,
         *,
+        api_key: str | None = None,
         shares_socket: bool = True,
     ) -> None:
         address = _checks.check_text("target", target).strip()
@@ -53,6 +54,10 @@ class Endpoint:
             raise ValueError(f"target must be HOST:PORT or grpc://HOST:PORT, got {target!r}")
         self._credentials = _credentials(Tls() if tls is True else tls) if tls else None
         self.metadata = _checks.metadata("metadata", metadata or {})
+        if api_key is not None:
+            if "authorization" in dict(self.metadata):
+                raise ValueError("api_key and metadata['authorization'] cannot both be given")
+            self.metadata += (("authorization", _bearer(api_key)),)
         self.max_retries: int = _checks.integer(0)("max_retries", max_retries)
         # gRPC gives like channels one socket, which a scripted drop would close for them all.
         self._options = (
@@ -65,6 +70,12 @@ class Endpoint:
         if self._credentials is None:
             return module.insecure_channel(self._address, self._options)
         return module.secure_channel(self._address, self._credentials, self._options)
+
+
+def _bearer(api_key: object) -> str:
+    if not (isinstance(api_key, str) and api_key and api_key.isascii() and api_key.isprintable()):
+        raise ValueError("api_key must be printable ASCII text, and not empty")  # Never shown.
+    return f"Bearer {api_key}"
 
 
 def _credentials(tls: Tls) -> grpc.ChannelCredentials:

@@ -19,7 +19,12 @@ class SchedulerError(Exception):
 
 
 class ServerError(SchedulerError):
-    """A call failed: the server refused it, broke, or was not reached in time."""
+    """A call failed: the server refused it, broke, or was not reached in time.
+
+    `partial` holds what had arrived, if a Generate call failed after its first message.
+    """
+
+    partial: GenerateResult | None = None
 
     def __init__(self, code: grpc.StatusCode, message: str) -> None:
         super().__init__(code, message)

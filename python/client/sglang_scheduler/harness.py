@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -53,6 +54,7 @@ class SchedulerLM(TemplateLM):
         protocol: str | None = None,
         tokenizer: str | None = None,
         tls: bool | Tls = False,
+        api_key: str | None = None,
         metadata: dict[str, str] | None = None,
         timeout_s: float | None = None,
         batch_size: int | str | None = None,
@@ -61,7 +63,12 @@ class SchedulerLM(TemplateLM):
     ) -> None:
         super().__init__()
         self.client = SchedulerClient(
-            target, protocol=protocol, tokenizer=tokenizer, tls=tls, metadata=metadata
+            target,
+            protocol=protocol,
+            tokenizer=tokenizer,
+            tls=tls,
+            api_key=api_key,
+            metadata=metadata,
         )
         self._tokenizer = self.client.tokenizer()
         # Given both, it needs no GetModelInfo, which the oldest protocol lacks.
@@ -74,6 +81,14 @@ class SchedulerLM(TemplateLM):
         self.max_gen_toks = max_gen_toks
         self._concurrency, self._add_bos_token = concurrency, add_bos_token
         self._call: dict[str, Any] = {"lora_id": lora_id, "timeout_s": timeout_s}
+
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None
+    ) -> Any:
+        """The harness logs and saves --model_args, so the key may come from $SGLANG_API_KEY."""
+        key = {"api_key": os.environ.get("SGLANG_API_KEY") or None}
+        return super().create_from_arg_obj(key | arg_dict, additional_config)
 
     @property
     def eot_token_id(self) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import click
@@ -27,7 +27,7 @@ REQUEST_ERRORS = (SchedulerError, TypeError, ValueError, OverflowError)
 @dataclass(frozen=True, slots=True)
 class Server:
     target: str
-    settings: dict[str, Any]
+    settings: dict[str, Any] = field(repr=False)  # They hold secrets.
 
     def connect(self) -> SchedulerClient:
         return SchedulerClient(self.target, **self.settings)
@@ -87,6 +87,13 @@ _OPTIONS = (
     click.option("--tls-cert", type=_PEM, help="The client's certificate, for mutual TLS."),
     click.option("--tls-key", type=_PEM, help="That certificate's private key."),
     click.option(
+        "--api-key",
+        envvar="SGLANG_API_KEY",
+        show_envvar=True,
+        metavar="KEY",
+        help="The server's key. Other users can see a flag, but not the variable.",
+    ),
+    click.option(
         "--metadata",
         multiple=True,
         metavar="KEY=VALUE",
@@ -104,7 +111,8 @@ def with_server(command: Command) -> Command:
         files = {f"{kind}_file": values.pop(f"tls_{kind}") for kind in ("ca", "cert", "key")}
         if bool(files["cert_file"]) != bool(files["key_file"]):
             raise click.UsageError("--tls-cert and --tls-key go together")
-        settings = {name: values.pop(name) for name in ("protocol", "tokenizer", "metadata")}
+        names = ("protocol", "tokenizer", "api_key", "metadata")
+        settings = {name: values.pop(name) for name in names}
         settings["tls"] = Tls(**files) if any(files.values()) else tls
         try:
             command(Server(target, settings), **values)
@@ -117,6 +125,8 @@ def with_server(command: Command) -> Command:
                     f"no server answers at {target}. Start one with `sglang-ref-server "
                     f"--model-path MODEL`, or name another with --target. ({error})"
                 )
+            elif isinstance(error, ServerError) and error.code.name == "UNAUTHENTICATED":
+                message += " (give the server's key in --api-key or $SGLANG_API_KEY)"
             raise click.ClickException(one_line(message)) from error
 
     wrapped: Command = run

@@ -97,7 +97,8 @@ def check(
         junit.write_bytes(b"")  # A bad path fails now, and no older report outlives a failed run.
 
     chosen, results = Settings(**settings), []
-    endpoint = Endpoint(server.target, server.settings["tls"], server.settings["metadata"], 0)
+    access = {name: server.settings[name] for name in ("tls", "metadata", "api_key")}
+    endpoint = Endpoint(server.target, max_retries=0, **access)
     with server.connect() as client:
         protocol = client.protocol(timeout_s=chosen.timeout_s)
         target = Target(

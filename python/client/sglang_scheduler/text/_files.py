@@ -5,6 +5,7 @@ Failures are OSError or ValueError with the cause alone; the caller names the so
 
 import io
 import os
+import re
 from pathlib import Path
 
 TOKENIZER = "tokenizer.json"
@@ -17,6 +18,8 @@ _NAMES = (TOKENIZER, CONFIG, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON)
 MAX_ARCHIVE_BYTES = 200 << 20
 _MAX_UNPACKED_BYTES = 500 << 20
 _MAX_ENTRIES = 50
+_LEAVES_FOLDER = re.compile(r"^[/\\]|^[A-Za-z]:|(^|[/\\])\.\.($|[/\\])")
+_END_RECORD = b"PK\x05\x06"
 
 
 def read_source(source: str | os.PathLike[str]) -> dict[str, bytes]:
@@ -61,6 +64,11 @@ def _hub_folder(name: str) -> Path:
         raise OSError(f"no such folder, and the hub did not provide it: {cause}") from error
 
 
+def _check_entries(count: int) -> None:
+    if count > _MAX_ENTRIES:
+        raise ValueError(f"it has {count} entries, but the limit is {_MAX_ENTRIES}")
+
+
 def read_archive(archive: bytes) -> dict[str, bytes]:
     """Read the files in memory: a member's name is never used as a path."""
     import zipfile
@@ -68,13 +76,19 @@ def read_archive(archive: bytes) -> dict[str, bytes]:
 
     if len(archive) > MAX_ARCHIVE_BYTES:
         raise ValueError(f"it is larger than {MAX_ARCHIVE_BYTES >> 20} MiB")
+    # zipfile would first parse the whole directory, which can hold millions of entries.
+    end = archive.rfind(_END_RECORD, -(1 << 16) - 22)
+    if end >= 0:
+        _check_entries(int.from_bytes(archive[end + 10 : end + 12], "little"))
     try:
         with zipfile.ZipFile(io.BytesIO(archive)) as bundle:
             members = bundle.infolist()
-            if len(members) > _MAX_ENTRIES:
-                raise ValueError(f"it has {len(members)} entries, but the limit is {_MAX_ENTRIES}")
+            _check_entries(len(members))
             if sum(member.file_size for member in members) > _MAX_UNPACKED_BYTES:
                 raise ValueError(f"it unpacks to more than {_MAX_UNPACKED_BYTES >> 20} MiB")
+            for member in members:
+                if _LEAVES_FOLDER.search(member.filename):
+                    raise ValueError(f"the path {member.filename!r:.80} leaves the archive")
             files = {}
             for member in members:
                 if member.filename not in _NAMES:

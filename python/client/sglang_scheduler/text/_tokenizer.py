@@ -96,6 +96,8 @@ class Tokenizer:
         variables: Mapping[str, object] | None = None,
     ) -> str:
         """Return the prompt for the assistant's next turn. Encode it without special tokens."""
+        from sglang_scheduler.text._budget import LimitError
+        from sglang_scheduler.text._sandbox import render
         from sglang_scheduler.text._template import compile_template
 
         source = (tools and self._templates.get("tool_use")) or self._templates.get("default")
@@ -107,9 +109,11 @@ class Tokenizer:
             raise self._cannot("chat", f"its template is invalid: {error}") from error
         values = {"add_generation_prompt": True, "documents": None, **self._named_tokens}
         try:
-            return template.render(
-                {**values, **(variables or {}), "messages": messages, "tools": tools}
+            return render(
+                template, {**values, **(variables or {}), "messages": messages, "tools": tools}
             )
+        except LimitError as error:
+            raise self._cannot("chat", f"its template {error}") from None
         except Exception as error:  # A template can raise whatever Python can.
             raise ValueError(f"the chat template refuses these messages: {error}") from error
 

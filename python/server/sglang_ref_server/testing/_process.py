@@ -11,9 +11,10 @@ import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-_READY = re.compile(r"ready grpc://(\S+)(.*)")
+_READY = re.compile(r"ready grpcs?://(\S+)(.*)")
 _FACT = re.compile(r'(\w+)=("(?:[^"\\]|\\.)*"|\S+)')
 _EXIT_TIMEOUT_S = 10.0
+_KEY_VARIABLE = "SGLANG_API_KEY"
 
 
 class StartError(RuntimeError):
@@ -35,8 +36,13 @@ class Process:
         # A file never fills as a pipe does, and holds a line as soon as it is written.
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._final_log = b""
+        # A stray key would lock the tests out, and one on the command line shows in `ps`.
+        environment = {name: value for name, value in os.environ.items() if name != _KEY_VARIABLE}
+        if flags.get("api_key") is not None:
+            environment[_KEY_VARIABLE] = str(flags["api_key"])
         self._child = subprocess.Popen(
-            [sys.executable, "-m", "sglang_ref_server", *_arguments(flags)],
+            [sys.executable, "-m", "sglang_ref_server", *_arguments({**flags, "api_key": None})],
+            env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -16,7 +16,14 @@ from ._process import Process, Ready
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from sglang_scheduler import AdminClient, AsyncSchedulerClient, Journal, Rule, SchedulerClient
+    from sglang_scheduler import (
+        AdminClient,
+        AsyncSchedulerClient,
+        Journal,
+        Rule,
+        SchedulerClient,
+        Tls,
+    )
 
 
 class Worker:
@@ -25,15 +32,16 @@ class Worker:
     `address` is `HOST:PORT`, and `facts` has the pairs of its ready line, such as "metrics_port".
     """
 
-    def __init__(self, ready: Ready, protocol: str) -> None:
+    def __init__(self, ready: Ready, protocol: str, access: dict[str, Any]) -> None:
         self.address = ready.address
         self.facts = ready.facts
         self._client_options: dict[str, Any] = {"protocol": protocol, "max_retries": 0}
+        self._access = access
         self._clients = contextlib.ExitStack()
 
     @cached_property
     def admin(self) -> AdminClient:
-        return sglang_scheduler.AdminClient(self.address)
+        return sglang_scheduler.AdminClient(self.address, **self._with_access({}))
 
     @property
     def journal(self) -> Journal:
@@ -41,12 +49,13 @@ class Worker:
 
     def client(self, **options: Any) -> SchedulerClient:
         """Return a new client that never retries. It is closed with the server, or by `reset`."""
-        client = sglang_scheduler.SchedulerClient(self.address, **self._client_options | options)
+        options = self._with_access(self._client_options | options)
+        client = sglang_scheduler.SchedulerClient(self.address, **options)
         return self._clients.enter_context(client)
 
     def async_client(self, **options: Any) -> AsyncSchedulerClient:
         """Like `client`, for asyncio."""
-        options = self._client_options | options
+        options = self._with_access(self._client_options | options)
         client = sglang_scheduler.AsyncSchedulerClient(self.address, **options)
         self._clients.callback(_close_from_outside, client)
         return client
@@ -59,6 +68,12 @@ class Worker:
         """Let the calls that are stalled now go on, and return their number."""
         return self.admin.release_stalls()
 
+    def _with_access(self, options: dict[str, Any]) -> dict[str, Any]:
+        options = self._access | options
+        if options["tls"] is None:
+            raise ValueError("this server uses TLS: give Server client_tls=Tls(ca_file=...)")
+        return options
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} at {self.address}>"
 
@@ -69,6 +84,8 @@ class Server(Worker):
     `flags` are the command's, with underscores: True for a switch, a list to repeat one. The server
     stands for its first worker, and `workers` has them all. Leaving a `with` block ends it, and so
     does the end of this process. Raises `StartError` with the server's own message.
+
+    Its clients send `api_key` if that is among the flags, and use `client_tls` with `tls_cert`.
     """
 
     def __init__(
@@ -78,6 +95,7 @@ class Server(Worker):
         workers: int = 1,
         protocol: str = "sglang",
         start_timeout_s: float | None = 120.0,
+        client_tls: Tls | None = None,
         **flags: object,
     ) -> None:
         if not isinstance(workers, int) or workers < 1:
@@ -98,8 +116,13 @@ class Server(Worker):
         self._process = Process(defaults | flags, workers, start_timeout_s)
         self._log_start = 0
         first, *others = self._process.ready
-        super().__init__(first, protocol)
-        self.workers: tuple[Worker, ...] = (self, *(Worker(ready, protocol) for ready in others))
+        tls = client_tls if flags.get("tls_cert") else False
+        access = {"tls": tls, "api_key": flags.get("api_key")}
+        super().__init__(first, protocol, access)
+        self.workers: tuple[Worker, ...] = (
+            self,
+            *(Worker(ready, protocol, access) for ready in others),
+        )
         self.pid = self._process.pid
 
     @property
