@@ -81,7 +81,7 @@ class Scheduler:
         return True
 
     def park(self, request: Request, is_parked: bool) -> None:
-        if job := self._jobs.get(request):
+        if (job := self._jobs.get(request)) and job.forked:  # Before that it has no output.
             (self._planner.park if is_parked else self._planner.unpark)(job)
 
     def abort_all(self) -> None:
