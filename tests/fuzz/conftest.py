@@ -1,7 +1,7 @@
 """Properties are seeded and quick. With FUZZ_SECONDS, each file runs that long on fresh seeds.
 
 A test needs only `@given`. Its `max_examples` is the size of the quick run, and of each round of
-a long one. FUZZ_SEED repeats the round that a failure names.
+a long one, and sets its share of the time. FUZZ_SEED repeats the round that a failure names.
 """
 
 import collections
@@ -23,6 +23,7 @@ hypothesis.settings.register_profile(
     database=None,
     deadline=None,
     print_blob=True,
+    report_multiple_bugs=False,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("fuzz")
@@ -30,6 +31,10 @@ hypothesis.settings.load_profile("fuzz")
 
 def is_property(item):
     return hypothesis.is_hypothesis_test(getattr(item, "obj", None))
+
+
+def size(item):
+    return item.obj._hypothesis_internal_use_settings.max_examples
 
 
 def pytest_collection_modifyitems(items):
@@ -43,8 +48,8 @@ def seeds(item):
     if SEED:
         yield int(SEED)
         return
-    peers = sum(peer.path == item.path and is_property(peer) for peer in item.session.items)
-    deadline = time.monotonic() + SECONDS / peers
+    peers = [peer for peer in item.session.items if peer.path == item.path and is_property(peer)]
+    deadline = time.monotonic() + SECONDS * size(item) / sum(map(size, peers))
     yield secrets.randbits(48)
     while time.monotonic() < deadline:
         yield secrets.randbits(48)

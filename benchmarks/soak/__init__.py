@@ -1,0 +1,1 @@
+"""Two servers under a long, hostile mix of traffic. docs/reliability.md says what it checks."""

@@ -1,0 +1,175 @@
+"""The callers: seeded requests from a fixed menu, most of which meet some accident."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import grpc
+
+from sglang_scheduler.proto.sglang import common_pb2
+from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
+from sglang_scheduler.proto.sglang import sglang_scheduler_pb2_grpc as rpc
+
+Code = grpc.StatusCode
+Samples = dict[int, list[tuple[int, float]]]  # Tokens and their logprobs, by index.
+HANG_S = 120
+ADAPTERS = ("steady", "fickle")
+# How often each comes up, and the statuses that it may end in beside OK.
+FATES = {
+    "plain": (12, ()),
+    "slow reader": (1, ()),
+    "abort": (2, ()),
+    "cancel": (1, (Code.CANCELLED,)),
+    "disconnect": (1, (Code.CANCELLED,)),
+    "deadline": (1, (Code.DEADLINE_EXCEEDED, Code.CANCELLED)),
+    "bad request": (1, (Code.INVALID_ARGUMENT,)),
+}
+MISTAKES = (
+    {"tokenized": {"input_ids": [10**6]}},
+    {"tokenized": {"input_ids": [1] * 2000}},
+    {"sampling_params": {"temperature": float("nan")}},
+    {"sampling_params": {"regex": "("}},
+)
+
+
+def menu(size: int, adapters: tuple[str, ...]) -> list[pb.GenerateRequest]:
+    """Their prompts share prefixes, so that the cache is used as well as churned."""
+    chance = random.Random(0)
+    stems = [chance.choices(range(256), k=80) for _ in range(6)]
+    return [
+        pb.GenerateRequest(
+            tokenized={"input_ids": [*chance.choice(stems)[: chance.randrange(80)], seed]},
+            sampling_params={
+                "temperature": chance.choice([0, 0.7, 1.2]),
+                "top_k": chance.choice([0, 20]),
+                "frequency_penalty": chance.choice([0, 0.5]),
+                "n": chance.choice([1, 1, 1, 3]),
+                "max_new_tokens": chance.randint(1, 40),
+                "regex": chance.choice([None] * 5 + ["[a-z ]{5,30}"]),
+                "custom_params": {"sampling_seed": seed},
+            },
+            lora_id=chance.choice(["", "", *adapters]),
+            return_logprob=True,
+            logprob_start_len=-1,
+            stream=chance.random() < 0.8,
+        )
+        for seed in range(size)
+    ]
+
+
+@dataclass(slots=True)
+class Reply:
+    code: grpc.StatusCode = Code.UNKNOWN
+    details: str = ""
+    versions: list[str] = field(default_factory=list)
+    samples: Samples = field(default_factory=dict)
+    endings: list[tuple[int, str]] = field(default_factory=list)
+    streamed: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+
+class Traffic:
+    def __init__(self, address: str, channel: grpc.aio.Channel, *, has_weights: bool) -> None:
+        self.counts: Counter[str] = Counter()
+        self.faults: list[str] = []
+        self.is_open = asyncio.Event()
+        self.stub = rpc.SglangSchedulerStub(channel)
+        self.has_weights = has_weights
+        self._address = address
+        self._menu = menu(48, ADAPTERS if has_weights else ())
+        self._solo: dict[tuple[str, int], Samples] = {}
+        self._ids = itertools.count()
+
+    async def run_alone(self, weights: str) -> None:
+        for place in range(len(self._menu)):
+            await self.stub.FlushCache(common_pb2.FlushCacheRequest(timeout_s=5))
+            reply = await self._call(self._request(place), "plain", random.Random())
+            if reply.code is not Code.OK:
+                raise SystemExit(f"a solo run failed: {reply.details}")
+            self._solo[weights, place] = reply.samples
+
+    async def keep_calling(self, chance: random.Random, stop: asyncio.Event) -> None:
+        while await self.is_open.wait() and not stop.is_set():
+            place = chance.randrange(len(self._menu))
+            (fate,) = chance.choices(list(FATES), [weight for weight, _ in FATES.values()])
+            request = self._request(place)
+            if fate == "bad request":
+                request.MergeFrom(pb.GenerateRequest(**chance.choice(MISTAKES)))
+            reply = await self._call(request, fate, chance)
+            self.counts.update(["requests", fate])
+            self.counts["tokens"] += sum(map(len, reply.samples.values()))
+            if fault := self._fault(request, fate, reply) or self._difference(place, reply):
+                self.faults.append(f"request {request.request_id} ({fate}, menu {place}): {fault}")
+
+    def _request(self, place: int) -> pb.GenerateRequest:
+        request = pb.GenerateRequest(request_id=str(next(self._ids)))
+        request.MergeFrom(self._menu[place])
+        return request
+
+    async def _call(self, request: pb.GenerateRequest, fate: str, chance: random.Random) -> Reply:
+        stub, soon_s = self.stub, chance.choice([0.002, 0.05, 1.0]) * chance.random()
+        if fate == "disconnect":
+            own = grpc.aio.insecure_channel(self._address, [("grpc.use_local_subchannel_pool", 1)])
+            stub = rpc.SglangSchedulerStub(own)
+        call = stub.Generate(request, timeout=soon_s if fate == "deadline" else HANG_S)
+        reading = asyncio.create_task(_read(call, pause_s=0.05 * (fate == "slow reader")))
+        if fate in ("abort", "cancel", "disconnect"):
+            await asyncio.wait([reading], timeout=soon_s)
+        if fate == "abort":
+            await self.stub.Abort(pb.AbortRequest(request_id=request.request_id))
+        elif fate == "cancel":
+            call.cancel()
+        elif fate == "disconnect":
+            await own.close()
+        return await reading
+
+    def _fault(self, request: pb.GenerateRequest, fate: str, reply: Reply) -> str | None:
+        indexes = sorted(index for index, _ in reply.endings)
+        if len(set(indexes)) < len(indexes):
+            return f"a sample ended twice: {reply.endings}"
+        if reply.code is not Code.OK:
+            lost_adapter = request.lora_id == "fickle" and reply.details.startswith("lora_id")
+            is_due = lost_adapter or reply.code in FATES[fate][1]
+            return None if is_due else f"{reply.code.name}: {reply.details}"
+        if fate == "bad request":
+            # An abort of everything may come before its grammar is compiled.
+            return None if {why for _, why in reply.endings} == {"abort"} else "it was accepted"
+        if indexes != list(range(request.sampling_params.n)):
+            return f"it ended with {reply.endings}"
+        ids = {index: [id_ for id_, _ in sample] for index, sample in reply.samples.items()}
+        if request.stream and any(reply.streamed[index] != ids[index] for index in ids):
+            return "its chunks differ from its completes"
+        return None
+
+    def _difference(self, place: int, reply: Reply) -> str | None:
+        if reply.code is not Code.OK or (self.has_weights and len(reply.versions) != 1):
+            return None
+        weights = reply.versions[0][:1] if self.has_weights else "a"
+        for index, reason in reply.endings:
+            if reason != "abort":
+                self.counts["samples compared with solo runs"] += 1
+                if reply.samples[index] != self._solo[weights, place][index]:
+                    return f"sample {index} differs from its solo run on {reply.versions}"
+        return None
+
+
+async def _read(call: grpc.aio.UnaryStreamCall, pause_s: float) -> Reply:
+    reply = Reply()
+    # A call that is cancelled on this side raises CancelledError in its reader.
+    with contextlib.suppress(grpc.RpcError, asyncio.CancelledError):
+        while (message := await call.read()) is not grpc.aio.EOF:
+            if message.HasField("chunk"):
+                reply.streamed[message.chunk.index] += message.chunk.token_ids
+            else:
+                done = message.complete
+                pairs = zip(done.output_ids, done.output_logprobs.token_logprobs, strict=True)
+                reply.samples[done.index] = list(pairs)
+                reply.endings.append((done.index, done.finish_reason))
+            if pause_s:
+                await asyncio.sleep(pause_s)
+    reply.code, reply.details = await call.code(), await call.details()
+    trailers = dict(tuple(await call.trailing_metadata() or ()))
+    reply.versions = trailers.get("weight-versions", "").split(",")
+    return reply
