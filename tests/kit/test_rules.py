@@ -161,7 +161,8 @@ def test_a_stall_holds_until_something_ends_it(worker, how, after):
     assert [(each.outcome, each.output_tokens) for each in worker.journal(stalled=1)] == [
         ("stalled", after)
     ]
-    assert worker.stub.GetLoads(pb.GetLoadsRequest()).loads[0].num_total_reqs == 1
+    eventually(lambda: not worker.server.worker.open_requests)  # The engine runs ahead.
+    assert worker.stub.GetLoads(pb.GetLoadsRequest()).loads[0].num_running_reqs == 1
     assert "already running" in refusal(worker.start(request_id="s"))
     if how == "finished":
         assert worker.admin.ReleaseStalls(admin_pb2.ReleaseStallsRequest()).released == 1

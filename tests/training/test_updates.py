@@ -305,6 +305,7 @@ def test_a_silent_upload_gives_way(new, monkeypatch):
 
 
 def test_a_known_image_is_encoded_again_by_a_new_vision_tower(tmp_path):
+    (tmp_path / "old").mkdir()
     folder = foreign.write_vision("llava", tmp_path / "old")
     model = AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(False)
     for weight in model.model.multi_modal_projector.parameters():
