@@ -17,6 +17,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/admin"
+	"example.com/sglang-scheduler/bindings/golang/internal/apikey"
 )
 
 // ErrDisabled matches the error of any call to a server that does not serve the admin service.
@@ -26,6 +27,11 @@ var ErrDisabled = errors.New("the server has no admin service: start sglang-ref-
 type Client struct {
 	stub      adminpb.AdminClient
 	ownedConn io.Closer // nil if the connection is the caller's
+}
+
+// WithAPIKey is an option of [Dial], or of a connection for [NewClient], that sends key with every call.
+func WithAPIKey(key string) grpc.DialOption {
+	return grpc.WithPerRPCCredentials(apikey.Credentials(key))
 }
 
 // Dial returns a client for the worker at "host:port" or "grpc://host:port". It connects on first

@@ -36,6 +36,9 @@ func toJSONFilter(args []jinja.Value, keywords map[string]jinja.Value) (jinja.Va
 	}
 	n := notation{ascii: option(1, "ensure_ascii").IsTruthy(), sortKeys: option(4, "sort_keys").IsTruthy(), comma: ", ", colon: ": "}
 	if indent := option(2, "indent"); indent.IsInt() {
+		if b := new(budget); !b.limit(int(indent.AsInt()), maxIndent, "spaces of indent") {
+			return args[0], b.err
+		}
 		n.comma, n.newline, n.indent = ",", "\n", strings.Repeat(" ", max(0, int(indent.AsInt())))
 	} else if indent.IsString() {
 		n.comma, n.newline, n.indent = ",", "\n", indent.AsString()

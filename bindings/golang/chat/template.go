@@ -1,6 +1,7 @@
 package chat
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -15,9 +16,14 @@ import (
 
 // A Template renders prompts as transformers' apply_chat_template does. It is safe for concurrent use.
 type Template struct {
-	plain, withTools *jinja.Template
+	plain, withTools *program
 	globals          map[string]jinja.Value
 	contentAsParts   bool
+}
+
+type program struct {
+	*jinja.Template
+	literalBytes int
 }
 
 // NewTemplate compiles the chat template that came with t.
@@ -53,7 +59,8 @@ func NewTemplate(t *tokenizer.Tokenizer) (template *Template, err error) {
 // Render returns the prompt for the assistant's next turn. Encode it without adding special tokens.
 //
 // A conversation that is malformed, or that the template refuses, is [scheduler.ErrInvalidRequest].
-// A tool that the template leaves out is [errors.ErrUnsupported].
+// A tool that the template leaves out is [errors.ErrUnsupported], and a template that runs away
+// is [ErrTemplateLimit].
 func (t *Template) Render(conversation Conversation) (string, error) {
 	given, toolNames, err := conversation.values(t.contentAsParts)
 	if err != nil {
@@ -65,6 +72,9 @@ func (t *Template) Render(conversation Conversation) (string, error) {
 		template = t.withTools
 	}
 	prompt, err := render(template, values)
+	if errors.Is(err, ErrTemplateLimit) {
+		return "", fmt.Errorf("chat: %w", err)
+	}
 	if err != nil {
 		return "", fmt.Errorf("%w: the chat template refuses these messages: %w", scheduler.ErrInvalidRequest, err)
 	}
@@ -101,7 +111,10 @@ var (
 	wrongPattern = regexp.MustCompile(`\bmap\(\s*['"](?:tojson|string|trim)['"]|strftime_now\([^)]*%-`)
 )
 
-func compile(source string) (*jinja.Template, error) {
+func compile(source string) (*program, error) {
+	if b := new(budget); !b.limit(len(source), maxSourceBytes, "bytes of source") {
+		return nil, b.err
+	}
 	for _, tag := range tagPattern.FindAllString(source, -1) {
 		if wrong := wrongPattern.FindString(tag); wrong != "" && !strings.HasPrefix(tag, "{#") {
 			return nil, fmt.Errorf("%q would not render as in Python: %w", wrong, errors.ErrUnsupported)
@@ -109,7 +122,10 @@ func compile(source string) (*jinja.Template, error) {
 	}
 	// Jinja reads every line ending as \n, and drops the last.
 	source = strings.TrimSuffix(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(source), "\n")
-	return jinja.Compile(tagPattern.ReplaceAllStringFunc(source, func(tag string) string {
+	var refusal error
+	compiled, err := jinja.Compile(tagPattern.ReplaceAllStringFunc(source, func(tag string) string {
+		tag, err := meter(tag)
+		refusal = cmp.Or(refusal, err)
 		return filterPattern.ReplaceAllStringFunc(tag, func(match string) string {
 			if name, ok := strings.CutPrefix(match, "|"); ok {
 				return "| " + ownFilter + strings.TrimSpace(name)
@@ -117,13 +133,20 @@ func compile(source string) (*jinja.Template, error) {
 			return match
 		})
 	}))
+	return &program{compiled, len(strings.TrimSpace(tagPattern.ReplaceAllString(source, "")))}, cmp.Or(refusal, err)
 }
 
-func render(template *jinja.Template, values map[string]jinja.Value) (prompt string, err error) {
-	defer func() { // The library panics on some operands, as in "a" * -1.
+func render(template *program, values map[string]jinja.Value) (prompt string, err error) {
+	defer func() { // The library panics on some operands, as the budget does.
 		if cause := recover(); cause != nil {
 			err = fmt.Errorf("%v", cause)
 		}
 	}()
-	return template.RenderValues(values)
+	spent := &budget{stepBytes: template.literalBytes}
+	spent.install(values)
+	prompt, err = template.RenderValues(values)
+	if !spent.limit(len(prompt), maxValueBytes, "bytes in the prompt") {
+		return "", spent.err
+	}
+	return prompt, err
 }

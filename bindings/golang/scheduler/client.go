@@ -18,6 +18,8 @@ import (
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
+
+	"example.com/sglang-scheduler/bindings/golang/internal/apikey"
 )
 
 const (
@@ -51,6 +53,7 @@ type settings struct {
 	dialOptions []grpc.DialOption
 	maxRetries  int
 	protocol    Protocol
+	apiKey      string
 }
 
 func settingsOf(options []Option) settings {
@@ -71,6 +74,11 @@ func WithMaxRetries(count int) Option {
 // A wrong name can exchange wrong values with no error.
 func WithProtocol(protocol Protocol) Option {
 	return func(s *settings) { s.protocol = protocol }
+}
+
+// WithAPIKey sends key with every call, as "authorization: Bearer KEY". The empty key sends nothing.
+func WithAPIKey(key string) Option {
+	return func(s *settings) { s.apiKey = key }
 }
 
 // WithDialOptions adds gRPC options, such as TLS credentials or interceptors. They override Dial's
@@ -114,7 +122,7 @@ func Dial(target string, options ...Option) (*Client, error) {
 // messages of 256 MiB, whatever conn's defaults are.
 func NewClient(conn grpc.ClientConnInterface, options ...Option) *Client {
 	s := settingsOf(options)
-	return &Client{conn: conn, maxRetries: s.maxRetries, named: s.protocol, detecting: make(chan struct{}, 1)}
+	return &Client{conn: apikey.Wrap(conn, s.apiKey), maxRetries: s.maxRetries, named: s.protocol, detecting: make(chan struct{}, 1)}
 }
 
 // Close closes the connection that [Dial] made, which cancels calls in progress. It does nothing to

@@ -15,6 +15,7 @@ type demux struct {
 	result   Result
 	finished []bool
 	open     int
+	heard    bool
 }
 
 func newDemux(dialect *dialect, request *Request, streamed bool) *demux {
@@ -35,6 +36,7 @@ func newDemux(dialect *dialect, request *Request, streamed bool) *demux {
 
 // feed takes the stream's next message, and reports false if it held nothing to pass on.
 func (d *demux) feed(u update) (Event, bool, error) {
+	d.heard = true
 	index, err := d.indexOf(u)
 	if err != nil {
 		return Event{}, false, err

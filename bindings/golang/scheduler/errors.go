@@ -20,6 +20,8 @@ var ErrInvalidRequest = errors.New("scheduler: invalid request")
 type ServerError struct {
 	Code    codes.Code
 	Message string
+	// Partial holds what had arrived, if a Generate call failed after its first message.
+	Partial *Result
 
 	original *status.Status // nil unless the failure came as a status, which may hold details
 }

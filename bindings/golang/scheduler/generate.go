@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"iter"
 	"strings"
@@ -97,6 +98,9 @@ func (c *Client) run(ctx context.Context, request Request, streamed bool, emit f
 		last = event
 		return true
 	})
+	if failure := new(ServerError); errors.As(err, &failure) && samples.heard {
+		failure.Partial = &samples.result
+	}
 	if last.Result != nil && !emit(last, nil) {
 		return nil
 	}

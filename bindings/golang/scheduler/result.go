@@ -22,7 +22,7 @@ type Completion struct {
 	// Logprobs holds one entry per token, or none if they were not asked for.
 	Logprobs []TokenLogprob
 	// FinishReason is usually "stop", "length" or "abort". It is empty for the unfinished samples in
-	// [IncompleteStreamError.Partial].
+	// an error's Partial.
 	FinishReason string
 	// MatchedTokenID is the token that ended the sample, if one did.
 	MatchedTokenID *uint32

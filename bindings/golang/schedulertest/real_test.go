@@ -57,3 +57,14 @@ func tokenizerFiles(t *testing.T, server *schedulertest.Server) map[string]any {
 	}
 	return files
 }
+
+func TestStartGivesItsClientsTheKey(t *testing.T) {
+	server := schedulertest.Start(t, "--api-key", "sesame")
+	server.Script(admin.Rule{Tokens: ids("ab")})
+	if said := must(server.Client().Generate(t.Context(), scheduler.Request{InputIDs: ids("hi")})); spell(said.Completions[0].TokenIDs) != "ab" {
+		t.Errorf("got %+v", said)
+	}
+	if _, err := server.Client(scheduler.WithAPIKey("")).ModelInfo(t.Context()); err == nil {
+		t.Error("the server wants no key")
+	}
+}

@@ -24,7 +24,8 @@ type Server struct {
 	// Admin has a connection of its own, which no rule drops.
 	Admin *admin.Client
 
-	t testing.TB
+	t       testing.TB
+	withKey scheduler.Option
 }
 
 // Fake starts a worker in this process. It speaks [scheduler.SGLang] with the byte tokenizer of the
@@ -37,13 +38,13 @@ func Fake(t testing.TB) *Server {
 		t.Fatalf("schedulertest: %v", err)
 	}
 	t.Cleanup(stop)
-	return attach(t, address)
+	return attach(t, address, "")
 }
 
-func attach(t testing.TB, address string) *Server {
+func attach(t testing.TB, address, apiKey string) *Server {
 	t.Helper()
-	client, err := admin.Dial(address)
-	server := &Server{Address: address, Admin: client, t: t}
+	client, err := admin.Dial(address, admin.WithAPIKey(apiKey))
+	server := &Server{Address: address, Admin: client, t: t, withKey: scheduler.WithAPIKey(apiKey)}
 	server.check(err)
 	t.Cleanup(func() { client.Close() })
 	return server
@@ -53,7 +54,7 @@ func attach(t testing.TB, address string) *Server {
 // turn them on, so that each fault is seen.
 func (s *Server) Client(options ...scheduler.Option) *scheduler.Client {
 	s.t.Helper()
-	client, err := scheduler.Dial(s.Address, append([]scheduler.Option{scheduler.WithMaxRetries(0)}, options...)...)
+	client, err := scheduler.Dial(s.Address, append([]scheduler.Option{scheduler.WithMaxRetries(0), s.withKey}, options...)...)
 	s.check(err)
 	s.t.Cleanup(func() { client.Close() })
 	return client

@@ -17,6 +17,7 @@ import (
 
 const (
 	commandVariable = "SGLANG_REF_SERVER"
+	keyVariable     = "SGLANG_API_KEY"
 	// A real model may have to be read from a slow disk.
 	startTimeout = 5 * time.Minute
 	stopTimeout  = 5 * time.Second
@@ -27,9 +28,14 @@ const (
 //
 //	Start(t, "--model-path", "tiny", "--protocol", "vllm")
 //
-// If the test fails, the server's log is added to the test's.
+// With --api-key, the server's Admin and Client send that key. $SGLANG_API_KEY is not passed on, and
+// the TLS flags are refused. If the test fails, the server's log is added to the test's.
 func Start(t testing.TB, flags ...string) *Server {
 	t.Helper()
+	if slices.ContainsFunc(flags, func(flag string) bool { return strings.HasPrefix(flag, "--tls-") }) {
+		t.Fatalf("schedulertest: Start takes no TLS flags, since its own clients speak plaintext")
+	}
+	flags, apiKey := cutAPIKey(flags)
 	path, err := exec.LookPath(cmp.Or(os.Getenv(commandVariable), "sglang-ref-server"))
 	if err != nil {
 		t.Fatalf(`schedulertest: %v. Run pip install ".[sim]" in a checkout of sglang-scheduler, `+
@@ -38,7 +44,7 @@ func Start(t testing.TB, flags ...string) *Server {
 	// The last of a repeated flag wins, so the model is a default and the rest is not.
 	arguments := slices.Concat([]string{"--model-path", "sim"}, flags,
 		[]string{"--host", "127.0.0.1", "--port", "0", "--enable-admin", "--stop-on-stdin-close"})
-	server, err := launch(path, arguments)
+	server, err := launch(path, arguments, apiKey)
 	if err != nil {
 		t.Fatalf("schedulertest: %v", err)
 	}
@@ -52,7 +58,22 @@ func Start(t testing.TB, flags ...string) *Server {
 	if err != nil {
 		t.Fatalf("schedulertest: %v", err)
 	}
-	return attach(t, address)
+	return attach(t, address, apiKey)
+}
+
+// cutAPIKey keeps the key out of the command line, which a failed test prints.
+func cutAPIKey(flags []string) (rest []string, apiKey string) {
+	for i := 0; i < len(flags); i++ {
+		if key, ok := strings.CutPrefix(flags[i], "--api-key="); ok {
+			apiKey = key
+		} else if flags[i] == "--api-key" && i+1 < len(flags) {
+			i++
+			apiKey = flags[i]
+		} else {
+			rest = append(rest, flags[i])
+		}
+	}
+	return rest, apiKey
 }
 
 type process struct {
@@ -63,8 +84,12 @@ type process struct {
 	exited    chan struct{}
 }
 
-func launch(path string, arguments []string) (*process, error) {
+func launch(path string, arguments []string, apiKey string) (*process, error) {
 	p := &process{command: exec.Command(path, arguments...), firstLine: make(chan string, 1), exited: make(chan struct{})}
+	p.command.Env = slices.DeleteFunc(os.Environ(), func(pair string) bool { return strings.HasPrefix(pair, keyVariable+"=") })
+	if apiKey != "" {
+		p.command.Env = append(p.command.Env, keyVariable+"="+apiKey)
+	}
 	output, stdout := io.Pipe()
 	p.command.Stdout, p.command.Stderr = stdout, &p.log
 	p.command.WaitDelay = time.Second // A wrapper script's child may keep the pipes open.

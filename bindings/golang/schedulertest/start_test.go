@@ -71,3 +71,14 @@ func TestAnotherProgramIsNotTakenForTheServer(t *testing.T) {
 	standIn(t, "echo hello; exec cat")
 	expectFailedStart(t, nil, `printed "hello\n"`)
 }
+
+func TestTLSFlagsAreRefused(t *testing.T) {
+	expectFailedStart(t, []string{"--tls-cert", "cert.pem"}, "no TLS flags")
+}
+
+func TestTheKeyGoesByTheEnvironmentOnlyIfAFlagGivesIt(t *testing.T) {
+	t.Setenv("SGLANG_API_KEY", "stray")
+	standIn(t, `echo "key=[$SGLANG_API_KEY] next=$3" >&2`)
+	expectFailedStart(t, nil, "key=[]")
+	expectFailedStart(t, []string{"--api-key", "given"}, "key=[given] next=--host")
+}

@@ -45,7 +45,7 @@ type Option func(*settings)
 type settings struct {
 	tokenizer    *tokenizer.Tokenizer
 	keepSpecials bool
-	named        scheduler.Protocol
+	tokenOptions []scheduler.Option
 	dialOptions  []grpc.DialOption
 }
 
@@ -57,7 +57,12 @@ func WithSpecialTokens() Option { return func(s *settings) { s.keepSpecials = tr
 
 // WithProtocol is [scheduler.WithProtocol].
 func WithProtocol(protocol scheduler.Protocol) Option {
-	return func(s *settings) { s.named = protocol }
+	return func(s *settings) { s.tokenOptions = append(s.tokenOptions, scheduler.WithProtocol(protocol)) }
+}
+
+// WithAPIKey is [scheduler.WithAPIKey].
+func WithAPIKey(key string) Option {
+	return func(s *settings) { s.tokenOptions = append(s.tokenOptions, scheduler.WithAPIKey(key)) }
 }
 
 // WithDialOptions adds gRPC options to [Dial], such as TLS credentials or interceptors.
@@ -107,7 +112,7 @@ func Dial(ctx context.Context, target string, options ...Option) (*Client, error
 // is bound by ctx. The connection remains the caller's to close.
 func NewClient(ctx context.Context, conn grpc.ClientConnInterface, options ...Option) (*Client, error) {
 	client := &Client{settings: apply(options)}
-	client.tokens = scheduler.NewClient(conn, scheduler.WithProtocol(client.named))
+	client.tokens = scheduler.NewClient(conn, client.tokenOptions...)
 	var err error
 	if client.protocol, err = client.tokens.Protocol(ctx); err != nil {
 		return nil, fmt.Errorf("text: cannot read the server's settings: %w", err)

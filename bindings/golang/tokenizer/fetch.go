@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"regexp"
 	"slices"
 
 	"google.golang.org/grpc"
@@ -19,6 +20,8 @@ const (
 	maxUnpackedBytes = 500 << 20
 	maxEntries       = 50
 )
+
+var leavesFolder = regexp.MustCompile(`^[/\\]|^[A-Za-z]:|(^|[/\\])\.\.($|[/\\])`)
 
 // Fetch loads the archive that a worker's GetTokenizer sends, in any protocol and without touching
 // the disk. A failed call's error is package scheduler's.
@@ -54,6 +57,11 @@ func readArchive(archive []byte) (files, error) {
 			return nil, fmt.Errorf("it unpacks to more than %d MiB", maxUnpackedBytes>>20)
 		}
 		room -= member.UncompressedSize64
+		if leavesFolder.MatchString(member.Name) {
+			return nil, fmt.Errorf("the path %.80q leaves the archive", member.Name)
+		}
+	}
+	for _, member := range bundle.File {
 		if slices.Contains(fileNames[:], member.Name) {
 			if found[member.Name], err = readMember(member); err != nil {
 				return nil, fmt.Errorf("%s is not readable: %w", member.Name, err)

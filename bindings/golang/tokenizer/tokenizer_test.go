@@ -92,6 +92,7 @@ func TestFetchChecksTheArchive(t *testing.T) {
 
 	for want, pieces := range map[string][]*sglangpb.GetTokenizerChunk{
 		"SHA-256":            altered,
+		"leaves the archive": faketext.Archive(map[string]string{"../tokenizer.json": ""}),
 		"51 entries":         faketext.Archive(crowd),
 		"more than 500 MiB":  {{Data: huge.Bytes()}},
 		"not a readable ZIP": {{Data: []byte("hello")}},
