@@ -119,10 +119,10 @@ def oversized() -> Iterator[tuple[str, int, bytes]]:
             240_000,
             lambda size: request(json_schema=json.dumps({"anyOf": [{}] * size})),
         ),
-        "image_data": (
-            limits.IMAGES,
-            10**6,
-            lambda size: request(mm_inputs={"image_data": [b"ab"] * size}),
+        "cache_salt": (
+            limits.NAME_CHARS,
+            10**7,
+            lambda size: request(custom_params={"cache_salt": "x" * size}),
         ),
     }
     for name, (limit, far, build) in cases.items():
@@ -147,7 +147,7 @@ def refusal_ms(channel: grpc.Channel, payload: bytes) -> tuple[float, float]:
 
 def refusals() -> None:
     print(f"\n{'':18}{'size':>14}{'bytes':>12}{'ms':>9}{'trivial':>9}  refused as")
-    with Server() as server, grpc.insecure_channel(server.address) as channel:
+    with Server(context_length=CONTEXT) as server, grpc.insecure_channel(server.address) as channel:
         for name, size, payload in oversized():
             refused, trivial = refusal_ms(channel, payload)
             row = f"{name:18}{size:14,}{len(payload):12,}{refused:9.1f}{trivial:9.1f}"

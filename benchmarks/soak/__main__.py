@@ -16,7 +16,7 @@ from sglang_scheduler.proto.sglang import common_pb2
 from .traffic import Traffic
 from .upheavals import Upheavals
 
-# The streams, and a pool that holds about a third of what they want.
+# The streams, and a pool too small for them.
 LOADS = {"sim": (512, 8192), "tiny": (32, 768)}
 MOST_GROWTH = 1.05
 # A shorter run is still filling the journal and the allocator's arenas.
@@ -49,10 +49,12 @@ async def soak(model: str, server: Server, seconds: float, seed: int) -> list[st
             upheavals.keep_going(stop, every_s=min(3, seconds / 12)),
             *(traffic.keep_calling(random.Random(f"{seed} {i}"), stop) for i in range(streams)),
         )
-        deadline = time.monotonic() + seconds
+        deadline, fullest = time.monotonic() + seconds, 0.0
         while time.monotonic() < deadline and not work.done():
             await asyncio.wait([work], timeout=seconds / 100)
             sizes_mb.append(await asyncio.to_thread(resident_mb, server.pid))
+            state = await upheavals.admin.GetState(admin.GetStateRequest())
+            fullest = max(fullest, state.used_pages / state.total_pages)
         stop.set()
         await work
         faults = traffic.faults + await leftovers(traffic, upheavals)
@@ -66,6 +68,7 @@ async def soak(model: str, server: Server, seconds: float, seed: int) -> list[st
     print(f"{model}: {streams} streams for {seconds:g} s")
     for name, count in sorted(traffic.counts.items()):
         print(f"  {name:36}{count:12,}")
+    print(f"  {'most of the pool in use':36}{fullest:12.0%}")
     print(f"  {'MB resident, middle and last fifth':36}{early:12.1f}{late:8.1f}")
     return [f"{model}: {fault}" for fault in faults]
 

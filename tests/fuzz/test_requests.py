@@ -75,29 +75,29 @@ def embedder(request):
 
 def check_refusal(request, text):
     field = re.match(r"\w+(?=[^:]*: )", text)
-    is_named = field and field[0] in request.DESCRIPTOR.fields_by_name
+    names = {*request.DESCRIPTOR.fields_by_name, *request.DESCRIPTOR.oneofs_by_name}
+    is_named = field and field[0] in names
     assert is_named or NO_TOKEN_LEFT in text, text
 
 
 def answer(served, request):
     """The messages, or None after a proper refusal."""
-    replies = []
-    try:
-        replies.extend(served.call(request, timeout=60))
-    except grpc.RpcError as error:
-        if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
-            assert NO_TOKEN_LEFT in error.details(), error.details()
+    call, replies = served.call(request, timeout=60), []
+    with contextlib.suppress(grpc.RpcError):
+        replies.extend(call)
+    if call.code() is not grpc.StatusCode.OK:
+        if call.code() is grpc.StatusCode.FAILED_PRECONDITION:
+            assert NO_TOKEN_LEFT in call.details(), call.details()
         else:
-            assert error.code() is grpc.StatusCode.INVALID_ARGUMENT, error.details()
+            assert call.code() is grpc.StatusCode.INVALID_ARGUMENT, call.details()
             assert served.ending != "withheld", "these revisions refuse in a message"
             assert not replies
-            check_refusal(request, error.details())
+            check_refusal(request, call.details())
         return None
     last = replies[-1]
     if "error" in last.DESCRIPTOR.fields_by_name and last.HasField("error"):
         assert served.ending == "withheld" and len(replies) == 1
-        if "Embed" in last.DESCRIPTOR.name or last.error.http_status_code == "500":
-            return check_refusal(request, last.error.message)
+        return check_refusal(request, last.error.message)
     if served.ending == "withheld" and getattr(last.complete, "finish_reason", "") == "abort":
         return None
     return replies
