@@ -10,6 +10,7 @@ import pytest
 
 from sglang_ref_server.cli import main
 from sglang_ref_server.rpc import limits
+from tests.support import user_project
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,6 +33,14 @@ def test_python_examples_run(page, tiny, tmp_path, monkeypatch):
         exec(compile(block.replace("127.0.0.1:30000", tiny.address), page, "exec"), namespace)
 
 
+def test_the_readmes_test_passes_and_its_go_is_from_an_example(tmp_path):
+    project = user_project.write(tmp_path, python_blocks(PAGES[0])[1])
+    assert "1 passed" in user_project.run_pytest(project)
+    (block,) = user_project.blocks("go", "../README.md")
+    example = (ROOT / "bindings" / "golang" / "text" / "example_test.go").read_text()
+    assert "".join(re.sub("//.*", "", block).split()) in "".join(example.split())
+
+
 def test_the_training_examples_run(tmp_path):
     """In a process of their own, as they start a server and a torch.distributed group."""
     code = "\n".join(python_blocks(ROOT / "docs" / "training.md"))
@@ -46,6 +55,14 @@ def test_links_lead_to_files(page):
         re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL),
     )
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_headings(page):
+    for name, anchor in re.findall(r"\]\(((?:[\w./-]+\.md)?)#([^)]+)\)", page.read_text()):
+        text = (page.parent / (name or page.name)).read_text().lower()
+        headings = [re.sub(r"[^\w -]", "", each) for each in re.findall(r"(?m)^#+ (.*)", text)]
+        assert anchor in [each.replace(" ", "-") for each in headings]
 
 
 def test_the_readme_lists_every_page():
