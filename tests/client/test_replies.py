@@ -61,3 +61,10 @@ def test_arguments_grow():
 
 def test_without_tools_a_call_is_text():
     assert read([HERMES], names=())[:3] == (HERMES, "", [])
+
+
+def test_quoted_arguments_that_nest_too_deeply_are_not_a_call():
+    text = '<tool_call>{"name": "f", "arguments": "' + "[" * 100_000 + '"}</tool_call>'
+    reader = ReplyReader(("f",), thinking=False)
+    assert reader.push(text, final=True)[0] == text
+    assert not reader.calls

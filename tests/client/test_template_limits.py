@@ -38,6 +38,7 @@ def repeated(start, step):
         "'%9999999999d' | format(1)",
         "'{:9999999999}'.format(1)",
         "('\\t' * 10**5).expandtabs(10**5)",
+        "('a' * 10**7).strip('b' * 10**7 + 'a')",
         "[1] | batch(10**10, 0) | list",
         "[1] | tojson(indent=10**10)",
         "range(10**5) | list | tojson(indent=10**5)",
@@ -74,6 +75,12 @@ def test_nested_loops_run_out_of_time(monkeypatch, condition):
     loops = f"{{% for a in r %}}{{% for b in r {condition} %}}{{% endfor %}}{{% endfor %}}"
     with pytest.raises(TokenizerError, match="runs for more than"):
         render("{% set r = range(10**5) %}" + loops)
+
+
+def test_a_chain_of_lazy_filters_runs_out_of_time(monkeypatch):
+    monkeypatch.setattr(_budget, "MAX_CPU_S", 0.05)
+    with pytest.raises(TokenizerError, match="runs for more than"):
+        render("{{ ('a' * 10**7)" + " | select" * 50 + " | reject | first }}")
 
 
 def test_a_long_conversation_is_within_the_limits():

@@ -18,9 +18,10 @@ _PIECES += ('{"name": "f", "arguments": ', '{"a": NaN}', "{}", "}", "[", '"', "\
 _IDS = st.lists(st.integers(0, 270), max_size=3) | st.sampled_from(
     [[_FIRST_BYTE + byte for byte in piece.encode()] for piece in _PIECES]
 )
-_TEXT = st.sampled_from(["", "stop", "length", "abort", "error", "400", "503"]) | st.text(
-    max_size=4
-)
+_LONG_NUMBER = f"the prompt has {'9' * 5000} tokens, but the limit is 1"
+_TEXT = st.sampled_from(
+    ["", "stop", "length", "abort", "error", "400", "503", _LONG_NUMBER]
+) | st.text(max_size=4)
 _SCALARS = {
     Field.CPPTYPE_INT32: st.integers(-2, 4) | st.sampled_from([-(2**31), 2**31 - 1]),
     Field.CPPTYPE_UINT32: st.integers(0, 4) | st.just(2**32 - 1),

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from sglang_ref_server.testing import Server
+from sglang_scheduler import ServerError
 from tests.support.servers import SMOLLM, serve
 
 MAX_LENGTH = 96
@@ -138,3 +140,14 @@ def test_a_missing_extra_says_what_to_install():
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert 'pip install "sglang-scheduler[lm-eval]"' in line
+
+
+def test_only_the_harnesss_own_arguments_take_the_key_from_the_environment(monkeypatch):
+    from sglang_scheduler.harness import SchedulerLM
+
+    monkeypatch.setenv("SGLANG_API_KEY", "sesame")
+    with Server(api_key="sesame") as server:
+        assert SchedulerLM(server.address, api_key="sesame").max_length > 0
+        assert SchedulerLM.create_from_arg_obj({"target": server.address}).max_length > 0
+        with pytest.raises(ServerError, match="UNAUTHENTICATED"):
+            SchedulerLM(server.address)

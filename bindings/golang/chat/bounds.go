@@ -29,13 +29,14 @@ var (
 	keyword    = regexp.MustCompile(`^\w+`)
 	assignment = regexp.MustCompile(`(?s)^(set\s[\w\s.,]+=)(.*)$`)
 	product    = regexp.MustCompile(literal + `|\*\s*(?:[\w.]+|\([^()'"*]*\)|` + literal + `)(?:\s*\|\s*\w+)*[(\[.]?`)
+	parameter  = regexp.MustCompile(`[(,]\s*(\w+)`)
 	literals   = regexp.MustCompile(literal)
 )
 
 // meter returns tag with its loop rounds, calls, values and output put on the budget.
 func meter(tag string) (string, error) {
 	parts := tagParts.FindStringSubmatch(tag)
-	if parts == nil {
+	if parts == nil || parts[1][1] == '%' && keyword.FindString(parts[2]) == "raw" {
 		return tag, nil
 	}
 	start, end := parts[1]+" ", " "+parts[3]
@@ -46,13 +47,20 @@ func meter(tag string) (string, error) {
 	case word == "for":
 		body += " %}{% set budget_ = budget_step()"
 	case word == "macro":
-		body += " %}{% set budget_ = budget_enter()"
+		body += " %}{% set budget_ = budget_enter([" + strings.Join(parameters(body), ", ") + "])"
 	case word == "endmacro":
 		body = "set budget_ = budget_leave() %}{% endmacro"
 	default:
 		body = assignment.ReplaceAllString(body, "$1 budget_keep(($2))")
 	}
 	return start + body + end, err
+}
+
+func parameters(macro string) (names []string) {
+	for _, match := range parameter.FindAllStringSubmatch(literals.ReplaceAllString(macro, ""), -1) {
+		names = append(names, match[1])
+	}
+	return names
 }
 
 // meterProducts turns * into a filter. That binds tighter, so other uses are refused.
@@ -85,7 +93,7 @@ func (b *budget) install(values map[string]jinja.Value) {
 	none := jinja.None()
 	for name, spend := range map[string]func(args []jinja.Value) jinja.Value{
 		"budget_step":  func([]jinja.Value) jinja.Value { b.step(); return none },
-		"budget_enter": func([]jinja.Value) jinja.Value { b.step(); b.depth++; return none },
+		"budget_enter": func(args []jinja.Value) jinja.Value { b.step(); b.depth++; b.size(args[0], 0); return none },
 		"budget_leave": func([]jinja.Value) jinja.Value { b.depth--; return none },
 		"budget_keep":  func(args []jinja.Value) jinja.Value { b.total += b.size(args[0], 0); return args[0] },
 		"budget_write": func(args []jinja.Value) jinja.Value { b.written += b.size(args[0], 0); return args[0] },

@@ -39,6 +39,7 @@ func TestARunawayTemplateIsStopped(t *testing.T) {
 		{"{{ range(10000000000) }}", "numbers in a range"},
 		{"{% for a in range(99999) %}{% if range(99999) %}{% endif %}{% endfor %}", "steps"},
 		{"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "nested macro calls"},
+		{"{% macro f(n, s='a') %}{{ f(n, s ~ s) }}{% endmacro %}{{ f(1) }}", "bytes in a value"},
 		{repeat("'a'", "n.v ~ n.v"), "bytes in a value"},
 		{repeat("[]", "[n.v, n.v]"), "bytes in a value"},
 		{repeat("1", "n"), "levels in a value"},
@@ -53,6 +54,13 @@ func TestARunawayTemplateIsStopped(t *testing.T) {
 func TestAProductThatCannotBeBoundedIsRefused(t *testing.T) {
 	if _, err := renderSource(t, "{{ 'a' * 10**10 }}"); !errors.Is(err, errors.ErrUnsupported) {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestBracesInsideATagDoNotEndIt(t *testing.T) {
+	got, err := renderSource(t, "{% set d = {'a': {'b': 1}} %}{{ d.a.b }}}{{ {'a': {'b': '}}'} }.a.b }}{% raw %}{{ a * b }}{% endraw %}")
+	if want := "1}}}{{ a * b }}"; got != want || err != nil {
+		t.Errorf("got %q, %v, want %q", got, err, want)
 	}
 }
 

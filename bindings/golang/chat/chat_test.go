@@ -67,7 +67,7 @@ func TestATemplatesFaultsAreErrors(t *testing.T) {
 		"{{ tools | map('tojson') | join }}": "would not render as in Python",
 		"{{ strftime_now('%-d') }}":          "would not render as in Python",
 		"{% if":                              "template is invalid",
-		"{{ 'a' * none }}":                     "refuses these messages",
+		"{{ 'a' * none }}":                   "refuses these messages",
 		"{{ messages[0].content }}":          `leaves out the tool "lookup"`,
 	} {
 		files := faketext.Files()

@@ -105,11 +105,19 @@ const (
 )
 
 var (
-	tagPattern    = regexp.MustCompile(`(?s)\{#.*?#\}|\{[{%](?:` + literal + `|[^'"])*?[}%]\}`)
+	tagPattern    = regexp.MustCompile(`(?s)\{#.*?#\}|\{%[-+]?\s*raw\b.*?endraw\s*[-+]?%\}|\{%(?:` + literal + `|[^'"])*?%\}|\{\{` + balanced(8) + `\}\}`)
 	filterPattern = regexp.MustCompile(`(?s)` + literal + `|\|\s*(?:tojson|string|trim)\b`)
 	// Those that map() names cannot be renamed, and the library's strftime_now knows no flags.
 	wrongPattern = regexp.MustCompile(`\bmap\(\s*['"](?:tojson|string|trim)['"]|strftime_now\([^)]*%-`)
 )
+
+// balanced is a pattern for code whose braces nest at most depth deep.
+func balanced(depth int) string {
+	if depth == 0 {
+		return `(?:` + literal + `|[^'"{}])*`
+	}
+	return `(?:` + literal + `|[^'"{}]|\{` + balanced(depth-1) + `\})*`
+}
 
 func compile(source string) (*program, error) {
 	if b := new(budget); !b.limit(len(source), maxSourceBytes, "bytes of source") {

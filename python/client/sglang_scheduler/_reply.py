@@ -150,7 +150,7 @@ class ReplyReader:
         if whole and isinstance(arguments, str):  # Some models quote them, as OpenAI's API does.
             try:
                 arguments = json.loads(arguments)
-            except ValueError:
+            except (ValueError, RecursionError):
                 return None
         if not (isinstance(name, str) and isinstance(arguments, dict)):
             return None

@@ -15,6 +15,7 @@ _TOO_LONG = (
     r"prompt \(length (?P<length>\d+)\).* than the maximum model length of (?P<limit>\d+)",
     r"maximum context length is (?P<limit>\d+) tokens.* (?P<length>\d+) input tokens",
 )
+_SEARCHED_CHARS = 1000  # More could take quadratic time, or hold a number that int() refuses.
 _CODE_OF_HTTP_STATUS = {
     "400": StatusCode.INVALID_ARGUMENT,
     "404": StatusCode.NOT_FOUND,
@@ -28,7 +29,7 @@ _CODE_OF_HTTP_STATUS = {
 def from_status(code: StatusCode, message: str | None) -> ServerError:
     message = message or ""
     for wording in _TOO_LONG:
-        if found := re.search(wording, message):
+        if found := re.search(wording, message[:_SEARCHED_CHARS]):
             return ContextLengthError(code, message, int(found["length"]), int(found["limit"]))
     return ServerError(code, message)
 

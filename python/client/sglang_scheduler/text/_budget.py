@@ -17,6 +17,7 @@ _CONTAINERS = (list, tuple, set, dict, MappingView)
 _PADDERS = frozenset({"center", "ljust", "rjust", "zfill", "to_bytes", "batch", "slice"})
 # These may add an argument's worth for each character of their subject.
 _MULTIPLIERS = frozenset({"expandtabs", "translate", "wordwrap", "urlize"})
+_STRIPPERS = frozenset({"trim", "strip", "lstrip", "rstrip"})
 _WIDTH = re.compile(r"%(?:\([^)]*\))?[-+ #]*([\d.*]+)|:([^:}]*)\}")
 
 
@@ -85,6 +86,8 @@ class Budget:
             )
         elif name in _MULTIPLIERS:
             self.allow(self.size(subject) * self._largest(arguments))
+        elif name in _STRIPPERS:  # They search their argument once for each character.
+            self.allow(self.size(subject) * (self._largest(arguments) >> 8))
         elif name == "round":
             self._allow_bits(3 * self._largest(arguments))
         elif name == "indent":

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from types import GeneratorType
 from typing import Any
 
 import jinja2
@@ -91,7 +92,9 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
             subject = _stepped(subject, budget)  # Adding up lists takes quadratic time.
         else:
             budget.before_call(name, subject, given)
-        return budget.charge(function(*args[:start], subject, *rest, **kwargs))
+        result = function(*args[:start], subject, *rest, **kwargs)
+        is_lazy = isinstance(result, GeneratorType)  # Its work is still to come.
+        return _stepped(result, budget) if is_lazy else budget.charge(result)
 
     return metered
 
