@@ -17,7 +17,7 @@ from .traffic import Traffic
 from .upheavals import Upheavals
 
 # The streams, and a pool too small for them.
-LOADS = {"sim": (512, 8192), "tiny": (32, 768)}
+LOADS = {"sim": (512, 1280), "tiny": (32, 768)}
 MOST_GROWTH = 1.05
 # A shorter run is still filling the journal and the allocator's arenas.
 SETTLED_AFTER_S = 300
@@ -44,6 +44,8 @@ async def soak(model: str, server: Server, seconds: float, seed: int) -> list[st
         traffic = Traffic(server.address, channel, has_weights=model != "sim")
         upheavals = Upheavals(channel, traffic)
         await upheavals.prepare()
+        if model == "sim":  # At full speed it outruns its callers, and its pool never fills.
+            await upheavals.admin.SetState(admin.Settings(step_delay_s=0.02))
         traffic.is_open.set()
         work = asyncio.gather(
             upheavals.keep_going(stop, every_s=min(3, seconds / 12)),
