@@ -12,7 +12,7 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 export TORCH
 
 .PHONY: setup demo cluster test test-full test-gpu lint test-go test-stubs FORCE
-.PHONY: fuzz soak bench-scaling
+.PHONY: fuzz soak bench-scaling api-snapshot
 .PHONY: bench bench-client bench-cluster bench-sim bench-startup bench-training bench-gpu
 
 setup: .venv/.installed
@@ -46,6 +46,7 @@ test-go:
 	@unformatted=$$(gofmt -l bindings/golang); test -z "$$unformatted" || \
 		{ echo "gofmt would change: $$unformatted"; exit 1; }
 	go -C bindings/golang/tools build -o ../../../build/staticcheck honnef.co/go/tools/cmd/staticcheck
+	cd bindings/golang/tools && go vet ./... && "$(CURDIR)/build/staticcheck" ./...
 	set -e; for module in $$(find bindings/golang -name go.mod -not -path '*/tools/*'); do \
 		(cd "$${module%/go.mod}" && go vet ./... && "$(CURDIR)/build/staticcheck" ./... && go test -race ./...); \
 	done
@@ -63,6 +64,9 @@ fuzz-go-tokenizer: FORCE
 
 fuzz-%: setup
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -q tests/fuzz/test_$(subst -,_,$*).py
+
+api-snapshot: setup
+	$(BIN)/python -m tests.api.snapshot $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)
