@@ -80,7 +80,8 @@ def test_one_failure_among_many_loses_nothing(server, client):
 
 
 def test_the_client_matches_stops_for_a_server_without_a_tokenizer(server, client):
-    info = pb.GetServerInfoResponse(server_args={"skip_tokenizer_init": True})
+    info = pb.GetServerInfoResponse()
+    info.server_args["skip_tokenizer_init"] = True  # The lowest protobuf takes no dict here.
     server.scripts["GetServerInfo"] = [info]
     server.play(chunk(RGB), chunk([A]), complete([A], index=1), server.hang)
     result = client.generate(HELLO_WORLD, n=2, stop="een bl", decode=True, logprobs=True)
