@@ -46,8 +46,8 @@ class Transformer:
         self._layers = [Layer(f"model.layers.{index}", window) for index, window in windows]
         self.types: dict[str, torch.dtype] = {}  # Of each weight that it holds, as it came.
         self._vectors: dict[str, Tensor] = {}  # Likewise: they are too small to unpack.
-        for name in ("_embedding", "_head"):
-            vars(self).pop(name, None)
+        self._embedding: Embedding | None = None
+        self._head: Linear | None = None
 
     def load(self, weights: Source) -> None:
         """Take the weights that `weights` has, one product at a time, and keep the others."""
@@ -62,12 +62,15 @@ class Transformer:
                 self._vectors[name] = tensor.clone()
             return tensor
 
+        is_tied = HEAD not in self.types and HEAD not in weights
+        # These two are the largest, so the old ones go before the new are made.
+        if HEAD in weights or (is_tied and EMBEDDING in weights):
+            self._head = None
         if EMBEDDING in weights:
-            self._embedding: Embedding = ops.embedding(take(EMBEDDING))
-            if HEAD not in self.types and HEAD not in weights:
-                self._head: Linear = self._embedding.as_linear()
-        if HEAD in weights:
-            self._head = ops.linear([take(HEAD)])
+            self._embedding = None
+            self._embedding = ops.embedding(take(EMBEDDING))
+        if self._head is None and self._embedding is not None:
+            self._head = self._embedding.as_linear() if is_tied else ops.linear([take(HEAD)])
         self._norm = ops.vector(take(_FINAL_NORM))
         for layer in self._layers:
             for norm in _NORMS:
@@ -87,7 +90,9 @@ class Transformer:
             return self._vectors[name].clone()
         if name in (EMBEDDING, HEAD):
             name = name if name in self.types else EMBEDDING
-            rows = (self._head if name == HEAD else self._embedding).matrix()
+            table = self._head if name == HEAD else self._embedding
+            assert table is not None
+            rows = table.matrix()
         else:
             _, _, index, member = name.removesuffix(".weight").split(".", 3)
             layer = self._layers[int(index)]
@@ -108,6 +113,7 @@ class Transformer:
                     pair[1](pair[0](x[rows]), add_to=out[rows])
             return out
 
+        assert self._embedding is not None
         attention = cache.attention(batch, rope_table)
         hidden = self._embedding.lookup(batch.token_ids)
         apply_inserts(hidden, batch.spans)
@@ -126,6 +132,7 @@ class Transformer:
         return [(rows, each.prepared(self._load_adapter)) for rows, each in adapter_runs(spans)]
 
     def logits(self, hidden: Tensor) -> Tensor:
+        assert self._head is not None
         return self._head(hidden).float()
 
     def _load_adapter(self, pairs: Pairs) -> _AdapterProducts:
