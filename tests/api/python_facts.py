@@ -13,6 +13,8 @@ from sglang_ref_server import pytest_plugin, testing
 
 # The command and the stubs have snapshots of their own.
 NOT_LIBRARY = ("cli", "proto")
+# Only the library builds these, so their constructors are free to change.
+HANDED_OUT = ("AsyncJournal", "AsyncStream", "Journal", "Stream", "Worker")
 PROTOCOLS = "aenter aexit aiter anext bool call contains enter exit getitem iter len next"
 SPECIAL_METHODS = {f"__{name}__" for name in PROTOCOLS.split()}
 
@@ -69,7 +71,8 @@ def _of_class(path, cls):
         if base not in (object, typing.Generic) and not base.__name__.startswith("_"):
             yield f"{path} is a {base.__name__}"
     members = {name: value for each in reversed(ours) for name, value in vars(each).items()}
-    if constructor := members.get("__init__", members.get("__new__")):
+    constructor = members.get("__init__", members.get("__new__"))
+    if constructor and cls.__name__ not in HANDED_OUT:
         yield from _of_parameters(path, getattr(constructor, "__func__", constructor), skip=1)
     attributes = {name for each in ours for name in _assigned_attributes(each)}
     if dataclasses.is_dataclass(cls):
@@ -109,6 +112,8 @@ def _of_parameters(path, function, skip):
     for position, each in enumerate(list(inspect.signature(function).parameters.values())[skip:]):
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             yield f"{path}({'*' if each.kind is each.VAR_POSITIONAL else '**'})"
+            continue
+        if each.name.startswith("_") and each.default is not each.empty:
             continue
         ways = [f"position {position}"] * (each.kind is not each.KEYWORD_ONLY)
         ways += ["keyword"] * (each.kind is not each.POSITIONAL_ONLY)

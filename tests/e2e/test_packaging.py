@@ -6,16 +6,22 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from sglang_scheduler import SchedulerClient
 from tests.support import user_project
+from tests.support.installing import (
+    CLIENT_TESTS,
+    KERNELS,
+    ROOT,
+    UV,
+    build_wheel,
+    copy_repository,
+    run,
+)
 from tests.support.servers import SMOLLM, spawn
 
-ROOT = Path(__file__).parents[2]
-UV = Path(sys.executable).with_name("uv")
 MAIN_JOB = """
 import sys
 from sglang_scheduler import SchedulerClient
@@ -31,10 +37,6 @@ GO_IMPORTS = ["context", "errors", "slices", "testing"] + [
 ]
 
 
-def run(*command, **settings):
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **settings).stdout
-
-
 def environment(folder, *requirements):
     run(UV, "venv", "--quiet", "--python", sys.executable, folder)
     run(UV, "pip", "install", "--python", folder / "bin" / "python", *requirements)
@@ -43,40 +45,19 @@ def environment(folder, *requirements):
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """A new repository with the working tree's files, without those that git ignores."""
-    folder = tmp_path_factory.mktemp("repository")
-    git = ["git", f"--git-dir={folder / '.git'}"]
-    run("git", "init", "--quiet", folder)
-    run(*git, f"--work-tree={ROOT}", "add", "--all")
-    run(
-        *git,
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@example.com",
-        "commit",
-        "-qm",
-        "Copy",
-        cwd=folder,
-    )
-    run("git", "checkout", "--quiet", ".", cwd=folder)
-    return folder
+    return copy_repository(tmp_path_factory.mktemp("repository"))
 
 
 @pytest.fixture(scope="module")
 def wheel(repository, tmp_path_factory):
-    """Built from the source distribution, so that a file missing from that shows too."""
-    folder = tmp_path_factory.mktemp("dist")
-    run(UV, "build", "--quiet", "--python", sys.executable, "--out-dir", folder, repository)
-    (path,) = folder.glob("*.whl")
-    return path
+    return build_wheel(repository, tmp_path_factory.mktemp("dist"))
 
 
 def test_the_wheel_holds_every_file_of_both_packages(repository, wheel):
     tracked = run("git", "ls-files", "python", cwd=repository).split()
     expected = {name.split("/", 2)[2] for name in tracked if not name.endswith((".c", ".h"))}
     assert {"sglang_scheduler/py.typed", "sglang_ref_server/py.typed"} <= expected
-    expected.add("sglang_ref_server/model/ops/native/_kernels.abi3.so")
+    expected.add(KERNELS)
     assert expected <= set(zipfile.ZipFile(wheel).namelist())
 
 
@@ -96,32 +77,10 @@ def test_without_a_compiler_it_installs_and_serves_on_the_torch_ops(repository, 
         assert len(result.completions[0].token_ids) == 3
 
 
-@pytest.mark.parametrize(
-    "versions",
-    [
-        pytest.param(["tokenizers>=1"], id="newest"),
-        pytest.param(
-            ["grpcio==1.64.3", "protobuf==5.26.1", "tokenizers==0.22.0"],
-            id="lowest",
-            marks=pytest.mark.slow,
-        ),
-    ],
-)
-def test_the_client_alone_needs_no_torch_and_passes_its_tests(wheel, tmp_path, versions):
-    if sys.version_info >= (3, 13):  # The lowest grpcio has no wheels there.
-        versions = [version for version in versions if not version.startswith("grpcio")]
-    programs = environment(tmp_path, wheel, "pytest", "pytest-timeout", *versions)
+def test_the_client_alone_needs_no_torch_and_passes_its_tests(wheel, tmp_path):
+    programs = environment(tmp_path, wheel, "pytest", "pytest-timeout", "tokenizers>=1")
     assert "torch" not in run(UV, "pip", "list", "--python", programs / "python")
-    run(
-        programs / "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "-m",
-        "not slow",
-        "tests/client",
-        cwd=ROOT,
-    )
+    run(programs / "pytest", *CLIENT_TESTS, cwd=ROOT)
     server = subprocess.run(
         [programs / "sglang-ref-server", "--model-path", "tiny"], capture_output=True, text=True
     )
