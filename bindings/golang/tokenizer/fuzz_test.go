@@ -23,6 +23,7 @@ const smallFile = `{"added_tokens": [{"id": 9, "content": "<s>", "special": true
 func FuzzTokenizer(f *testing.F) {
 	path := filepath.Join(f.TempDir(), "tokenizer.json")
 	from := func(t testing.TB, file string) (*tokenizer.Tokenizer, error) {
+		os.Remove(path) // Some file systems flush a file that is overwritten.
 		if err := os.WriteFile(path, []byte(file), 0o600); err != nil {
 			t.Fatal(err)
 		}
