@@ -54,7 +54,7 @@ test-go:
 # Each target takes one core, so `make -j2 fuzz` runs two at once.
 fuzz: $(addprefix fuzz-,$(TARGETS))
 
-GO_FUZZ = go -C bindings/golang test -run '^$$' -parallel 1 -timeout 0 -fuzztime $(FUZZ_SECONDS)s
+GO_FUZZ = go -C bindings/golang test -run '^$$' -parallel 1 -fuzzminimizetime 5x -timeout 0 -fuzztime $(FUZZ_SECONDS)s
 
 fuzz-go-demux: FORCE
 	$(GO_FUZZ) -fuzz '^FuzzDemux$$' ./scheduler
