@@ -2442,7 +2442,7 @@ type GetModelInfoResponse struct {
 	// The operator's preferred sampling values as a JSON object, for callers to apply. Empty means
 	// none.
 	PreferredSamplingParams string `protobuf:"bytes,4,opt,name=preferred_sampling_params,json=preferredSamplingParams,proto3" json:"preferred_sampling_params,omitempty"`
-	// An opaque label that changes when the weights do. Empty means not stated.
+	// An opaque label that changes when the weights do; "default" at first. Empty means not stated.
 	WeightVersion string `protobuf:"bytes,5,opt,name=weight_version,json=weightVersion,proto3" json:"weight_version,omitempty"`
 	// The name under which an API should offer the model.
 	ServedModelName string `protobuf:"bytes,6,opt,name=served_model_name,json=servedModelName,proto3" json:"served_model_name,omitempty"`
@@ -2682,7 +2682,7 @@ type GetServerInfoResponse struct {
 	SchedulerInfo *structpb.Struct `protobuf:"bytes,2,opt,name=scheduler_info,json=schedulerInfo,proto3" json:"scheduler_info,omitempty"`
 	// Requests in progress, queued or running. Upstream counts each sample.
 	ActiveRequests int32 `protobuf:"varint,3,opt,name=active_requests,json=activeRequests,proto3" json:"active_requests,omitempty"`
-	// Whether generation is paused.
+	// Whether generation is paused, here by the Pause call of admin.proto.
 	IsPaused bool `protobuf:"varint,4,opt,name=is_paused,json=isPaused,proto3" json:"is_paused,omitempty"`
 	// When the engine last produced output, in Unix seconds. 0 means not stated.
 	LastReceiveTimestamp float64 `protobuf:"fixed64,5,opt,name=last_receive_timestamp,json=lastReceiveTimestamp,proto3" json:"last_receive_timestamp,omitempty"`

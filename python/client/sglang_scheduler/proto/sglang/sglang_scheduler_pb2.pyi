@@ -1232,7 +1232,7 @@ class GetModelInfoResponse(google.protobuf.message.Message):
     none.
     """
     weight_version: builtins.str
-    """An opaque label that changes when the weights do. Empty means not stated."""
+    """An opaque label that changes when the weights do; "default" at first. Empty means not stated."""
     served_model_name: builtins.str
     """The name under which an API should offer the model."""
     max_context_length: builtins.int
@@ -1327,7 +1327,7 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     active_requests: builtins.int
     """Requests in progress, queued or running. Upstream counts each sample."""
     is_paused: builtins.bool
-    """Whether generation is paused."""
+    """Whether generation is paused, here by the Pause call of admin.proto."""
     last_receive_timestamp: builtins.float
     """When the engine last produced output, in Unix seconds. 0 means not stated."""
     uptime_seconds: builtins.float
