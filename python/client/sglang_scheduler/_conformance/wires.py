@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from google.protobuf.struct_pb2 import Struct, Value
+
 from sglang_scheduler._conformance.verdicts import Skipped
 from sglang_scheduler._wire.revisions import VLLM_SERVICE, Revision
 
@@ -82,7 +84,8 @@ def _sglang_fields(ask: Ask, params: dict[str, Any]) -> dict[str, Any]:
     params["max_new_tokens"] = ask.tokens
     params["logit_bias"] = {str(token): bias for token, bias in ask.bias.items()}
     if ask.seed is not None:
-        params["custom_params"] = {"sampling_seed": ask.seed}
+        # Older protobuf runtimes do not make a Struct of a plain dict.
+        params["custom_params"] = Struct(fields={"sampling_seed": Value(number_value=ask.seed)})
     return {
         "sampling_params": params,
         "return_logprob": ask.top is not None or ask.score_from is not None,
