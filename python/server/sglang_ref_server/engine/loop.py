@@ -26,7 +26,8 @@ class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self._scheduler = scheduler
         self._runner = runner
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        # Not SimpleQueue: on Python 3.10 its `get` can take a deadline just passed for no deadline.
+        self._inbox: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._recent: deque[tuple[float, int]] = deque(maxlen=_THROUGHPUT_STEPS)
         self._thread: threading.Thread | None = None
         # Replaced whole by the engine thread, so any thread may read them.
