@@ -44,7 +44,7 @@ def of_module(module):
         elif typing.get_origin(value):
             yield f"{path} type alias"
         elif inspect.isclass(value):
-            yield from _of_class(path, value)
+            yield from _of_class(path, value, module)
         elif callable(value):
             yield from _of_function(path, value)
         else:
@@ -59,7 +59,7 @@ def _defined_names(module):
                 yield name
 
 
-def _of_class(path, cls):
+def _of_class(path, cls, module):
     if hasattr(cls, "__required_keys__"):
         yield f"{path} typed dict, requires ({', '.join(sorted(cls.__required_keys__))})"
         yield from (f"{path}[{key}] key" for key in cls.__required_keys__ | cls.__optional_keys__)
@@ -68,7 +68,7 @@ def _of_class(path, cls):
     package = cls.__module__.partition(".")[0]
     ours = [each for each in cls.__mro__ if each.__module__.partition(".")[0] == package]
     for base in (base for each in ours for base in each.__bases__):
-        if base not in (object, typing.Generic) and not base.__name__.startswith("_"):
+        if base not in (object, typing.Generic) and _is_public(base, module):
             yield f"{path} is a {base.__name__}"
     members = {name: value for each in reversed(ours) for name, value in vars(each).items()}
     constructor = members.get("__init__", members.get("__new__"))
@@ -83,6 +83,11 @@ def _of_class(path, cls):
     for name in attributes | set(members):
         if not name.startswith("_") or name in SPECIAL_METHODS:
             yield from _of_member(f"{path}.{name}", members.get(name))
+
+
+def _is_public(base, module):
+    hidden = "._" in base.__module__ and not hasattr(module, base.__name__)
+    return not hidden and not base.__name__.startswith("_")
 
 
 def _assigned_attributes(cls):

@@ -106,7 +106,9 @@ def test_the_command(sglang_server, tmp_path):
     def run(*arguments):
         program = Path(sys.executable).with_name("sglang-scheduler")
         command = [program, *arguments, "--target", sglang_server.address]
-        return subprocess.check_output(command, text=True, cwd=tmp_path)
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, cwd=tmp_path)
+        assert done.returncode == 0, done.stdout
+        return done.stdout
 
     run("check")  # It exits with 1 if the server breaks any of the protocol's rules.
     sglang_server.script(Rule(text="pong"))
