@@ -57,7 +57,9 @@ func TestDialTakesTheReadyLinesTargetAndNoWebAddress(t *testing.T) {
 	if journal, err := client.Journal(t.Context()); err != nil || len(journal) != 0 {
 		t.Errorf("got %v, %v", journal, err)
 	}
-	if _, err := admin.Dial("http://" + address); err == nil {
-		t.Error("an http address was taken")
+	for _, scheme := range []string{"http://", "grpcs://"} {
+		if _, err := admin.Dial(scheme + address); err == nil {
+			t.Errorf("%s was taken", scheme)
+		}
 	}
 }

@@ -9,15 +9,14 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"strings"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/admin"
 	"example.com/sglang-scheduler/bindings/golang/internal/apikey"
+	"example.com/sglang-scheduler/bindings/golang/internal/dial"
 )
 
 // ErrDisabled matches the error of any call to a server that does not serve the admin service.
@@ -37,12 +36,7 @@ func WithAPIKey(key string) grpc.DialOption {
 // Dial returns a client for the worker at "host:port" or "grpc://host:port". It connects on first
 // use, in plaintext unless options say otherwise.
 func Dial(target string, options ...grpc.DialOption) (*Client, error) {
-	address := strings.TrimSuffix(strings.TrimPrefix(target, "grpc://"), "/")
-	if scheme, _, _ := strings.Cut(address, "://"); address == "" || scheme == "http" || scheme == "https" {
-		return nil, fmt.Errorf("admin: target %q: want host:port or grpc://host:port", target)
-	}
-	plaintext := grpc.WithTransportCredentials(insecure.NewCredentials())
-	conn, err := grpc.NewClient(address, append([]grpc.DialOption{plaintext}, options...)...)
+	conn, err := dial.Worker(target, options)
 	if err != nil {
 		return nil, fmt.Errorf("admin: target %q: %w", target, err)
 	}

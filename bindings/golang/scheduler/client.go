@@ -7,29 +7,19 @@
 package scheduler
 
 import (
-	"errors"
 	"fmt"
 	"io"
-	"strings"
 	"sync/atomic"
-	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/keepalive"
 
 	"example.com/sglang-scheduler/bindings/golang/internal/apikey"
+	"example.com/sglang-scheduler/bindings/golang/internal/dial"
 )
 
 const (
 	// SGLang's own limit. A long prompt's logprobs easily pass gRPC's default of 4 MiB.
 	maxMessageBytes = 256 << 20
-
-	// sglang up to 0.5.9 keeps gRPC's default policy, which hangs up on a client that pings more
-	// often than every five minutes during a quiet call.
-	pingInterval = 330 * time.Second
-	pingTimeout  = 20 * time.Second
 
 	defaultMaxRetries = 2
 )
@@ -91,25 +81,12 @@ func WithDialOptions(options ...grpc.DialOption) Option {
 // connection is plaintext by default and is made on first use, so an unreachable server is reported
 // by the first call.
 func Dial(target string, options ...Option) (*Client, error) {
-	address, err := parseTarget(target)
-	if err != nil {
-		return nil, fmt.Errorf("scheduler: target %q: %w", target, err)
-	}
 	if named := settingsOf(options).protocol; named != "" {
 		if _, err := dialectOf(named); err != nil {
 			return nil, err
 		}
 	}
-	dialOptions := []grpc.DialOption{
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingInterval, Timeout: pingTimeout}),
-		// By default gRPC waits a second or more to reconnect, and until then a retry fails at once.
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
-			MinConnectTimeout: 20 * time.Second,
-		}),
-	}
-	conn, err := grpc.NewClient(address, append(dialOptions, settingsOf(options).dialOptions...)...)
+	conn, err := dial.Worker(target, settingsOf(options).dialOptions)
 	if err != nil {
 		return nil, fmt.Errorf("scheduler: target %q: %w", target, err)
 	}
@@ -132,21 +109,6 @@ func (c *Client) Close() error {
 		return nil
 	}
 	return c.ownedConn.Close()
-}
-
-func parseTarget(target string) (string, error) {
-	scheme, rest, _ := strings.Cut(target, "://")
-	switch scheme {
-	case "grpc":
-		target = strings.TrimSuffix(rest, "/")
-	case "http", "https", "grpcs":
-		// gRPC would take the whole URL for a host name, and fail obscurely on the first call.
-		return "", errors.New("want host:port or grpc://host:port; for TLS, use WithDialOptions")
-	}
-	if target == "" {
-		return "", errors.New("want host:port or grpc://host:port")
-	}
-	return target, nil
 }
 
 func callOptions() []grpc.CallOption {

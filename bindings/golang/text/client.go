@@ -8,26 +8,14 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"strings"
-	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/status"
 
+	"example.com/sglang-scheduler/bindings/golang/internal/dial"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/tokenizer"
-)
-
-// As in package scheduler: older servers hang up on pings less than five minutes apart, and a retry
-// fails at once unless gRPC reconnects sooner than it does by default.
-const (
-	pingInterval   = 330 * time.Second
-	pingTimeout    = 20 * time.Second
-	connectTimeout = 20 * time.Second
 )
 
 // A Client talks to one worker. It is safe for concurrent use.
@@ -79,23 +67,7 @@ func apply(options []Option) (s settings) {
 
 // Dial is [NewClient] on a connection of its own. It takes the targets that [scheduler.Dial] does.
 func Dial(ctx context.Context, target string, options ...Option) (*Client, error) {
-	// This connects to nothing, and explains what is wrong with a target.
-	unused, err := scheduler.Dial(target)
-	if err != nil {
-		return nil, err
-	}
-	unused.Close()
-	if address, ok := strings.CutPrefix(target, "grpc://"); ok {
-		target = strings.TrimSuffix(address, "/")
-	}
-	conn, err := grpc.NewClient(target, append([]grpc.DialOption{
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingInterval, Timeout: pingTimeout}),
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
-			MinConnectTimeout: connectTimeout,
-		}),
-	}, apply(options).dialOptions...)...)
+	conn, err := dial.Worker(target, apply(options).dialOptions)
 	if err != nil {
 		return nil, fmt.Errorf("text: target %q: %w", target, err)
 	}

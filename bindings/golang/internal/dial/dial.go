@@ -1,0 +1,55 @@
+// Package dial makes the connection that each package's Dial owns.
+package dial
+
+import (
+	"errors"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/keepalive"
+)
+
+const (
+	// sglang up to 0.5.9 keeps gRPC's default policy, which hangs up on a client that pings more
+	// often than every five minutes during a quiet call.
+	pingInterval = 330 * time.Second
+	pingTimeout  = 20 * time.Second
+
+	connectTimeout = 20 * time.Second
+)
+
+// Worker takes "host:port", "grpc://host:port" or any gRPC target name. The connection is made on
+// first use, and options override its plaintext, keepalive and reconnection delays.
+func Worker(target string, options []grpc.DialOption) (*grpc.ClientConn, error) {
+	address, err := parseTarget(target)
+	if err != nil {
+		return nil, err
+	}
+	return grpc.NewClient(address, append([]grpc.DialOption{
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingInterval, Timeout: pingTimeout}),
+		// By default gRPC waits a second or more to reconnect, and until then a retry fails at once.
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
+			MinConnectTimeout: connectTimeout,
+		}),
+	}, options...)...)
+}
+
+func parseTarget(target string) (string, error) {
+	scheme, rest, _ := strings.Cut(target, "://")
+	switch scheme {
+	case "grpc":
+		target = strings.TrimSuffix(rest, "/")
+	case "http", "https", "grpcs":
+		// gRPC would take the whole URL for a host name, and fail obscurely on the first call.
+		return "", errors.New("want host:port or grpc://host:port; for TLS, pass credentials as a dial option")
+	}
+	if target == "" {
+		return "", errors.New("want host:port or grpc://host:port")
+	}
+	return target, nil
+}
