@@ -89,11 +89,13 @@ func (e *UnsupportedError) Is(target error) bool { return target == errors.ErrUn
 func (e *UnsupportedError) Unwrap() error { return e.cause }
 
 // Only its text tells a long prompt from other refusals. The first wording is sglang-ref-server's,
-// and the others are SGLang's.
+// the next two are SGLang's, and the last two vLLM's.
 var tooLong = []*regexp.Regexp{
-	regexp.MustCompile(`the prompt has (\d+) tokens, but the limit is (\d+)`),
-	regexp.MustCompile(`Input length \((\d+) tokens\) exceeds the maximum allowed length \((\d+) tokens\)`),
-	regexp.MustCompile(`The input \((\d+) tokens\) is longer than the model's context length \((\d+) tokens\)`),
+	regexp.MustCompile(`the prompt has (?P<length>\d+) tokens, but the limit is (?P<limit>\d+)`),
+	regexp.MustCompile(`Input length \((?P<length>\d+) tokens\) exceeds the maximum allowed length \((?P<limit>\d+) tokens\)`),
+	regexp.MustCompile(`The input \((?P<length>\d+) tokens\) is longer than the model's context length \((?P<limit>\d+) tokens\)`),
+	regexp.MustCompile(`prompt \(length (?P<length>\d+)\).* than the maximum model length of (?P<limit>\d+)`),
+	regexp.MustCompile(`maximum context length is (?P<limit>\d+) tokens.* (?P<length>\d+) input tokens`),
 }
 
 // classify returns failure as the most specific error that fits it.
@@ -103,8 +105,8 @@ func classify(failure ServerError) error {
 		if match == nil {
 			continue
 		}
-		promptTokens, promptErr := strconv.Atoi(match[1])
-		limit, limitErr := strconv.Atoi(match[2])
+		promptTokens, promptErr := strconv.Atoi(match[wording.SubexpIndex("length")])
+		limit, limitErr := strconv.Atoi(match[wording.SubexpIndex("limit")])
 		if promptErr == nil && limitErr == nil {
 			return &ContextLengthError{ServerError: failure, PromptTokens: promptTokens, Limit: limit}
 		}

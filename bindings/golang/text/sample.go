@@ -1,6 +1,7 @@
 package text
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
@@ -32,10 +33,12 @@ type piece struct{ raw, shown string }
 
 func newSampleText(t *tokenizer.Tokenizer, request *scheduler.Request, keepSpecials bool) *sampleText {
 	eos, hasEOS := t.TokenID(t.NamedTokens()["eos_token"])
+	// A constraint ends in EOS whatever IgnoreEOS says.
+	constrained := cmp.Or(request.Regex, request.JSONSchema, request.EBNF, request.StructuralTag) != ""
 	return &sampleText{
 		shown: t.NewDecoder(!keepSpecials), raw: t.NewDecoder(false), matcher: stopMatcher{stops: request.Stop},
 		mayStop: func(id uint32) bool {
-			return !request.IgnoreEOS &&
+			return (constrained || !request.IgnoreEOS) &&
 				(t.IsSpecial(id) || hasEOS && id == eos || slices.Contains(request.StopTokenIDs, id))
 		},
 	}

@@ -73,6 +73,15 @@ func TestAStopTokenLeavesTheTextButNotTheIDs(t *testing.T) {
 	}
 }
 
+func TestTheEOSThatEndsAConstraintIsTrimmedDespiteIgnoreEOS(t *testing.T) {
+	end := fake.Complete(0, 2, red, eos)
+	end.GetComplete().FinishReason = "stop"
+	client := dial(t, false, fake.Script(fake.Chunk(0, red, eos), end), text.WithSpecialTokens())
+	if _, result := stream(t, client, scheduler.Request{Regex: "red", IgnoreEOS: true}); result.Completions[0].Text != "red" {
+		t.Errorf("got %q", result.Completions[0].Text)
+	}
+}
+
 func TestAMatchedTokenIsTrimmedOnlyIfItIsAStopToken(t *testing.T) {
 	end := fake.Complete(0, 2, red, green)
 	end.GetComplete().FinishReason = "stop"
