@@ -3,6 +3,8 @@
 import dataclasses
 import re
 
+import trustme
+
 from sglang_scheduler import Call, Rule
 from tests.support import user_project
 
@@ -56,6 +58,18 @@ def test_each_test_starts_clean_and_a_failure_shows_the_log_and_the_journal(tmp_
     assert "1 failed, 4 passed" in report
     assert re.search(r"sglang-ref-server log, .*\n.*draining", report)
     assert re.search(r"sglang-ref-server journal, .*\n1\. Generate .*'my prompt'", report)
+
+
+def test_a_server_that_its_own_clients_cannot_reach_spoils_no_report(tmp_path):
+    pem = tmp_path / "server.pem"
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    test = f"""
+def test_fails(sglang_server_factory):
+    sglang_server_factory(tls_cert={str(pem)!r}, tls_key={str(pem)!r})
+    assert False
+"""
+    report = user_project.run_pytest(user_project.write(tmp_path, test))
+    assert "1 failed" in report and "INTERNALERROR" not in report
 
 
 def test_the_pages_examples_pass(tmp_path):

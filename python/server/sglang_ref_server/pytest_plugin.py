@@ -91,7 +91,8 @@ def _sections(server: Server) -> Iterator[tuple[str, str]]:
     from sglang_scheduler import SchedulerError
 
     yield f"sglang-ref-server log, {server.address}", server.log[-_MOST_LOG_CHARACTERS:]
-    with contextlib.suppress(SchedulerError):  # It may have died, which its log then explains.
+    # It may have died, or use TLS that we lack the files for. An error here would end the run.
+    with contextlib.suppress(SchedulerError, ValueError, OSError):
         for worker in server.workers:
             calls = worker.journal.read(timeout_s=_REPORT_TIMEOUT_S)[-_MOST_CALLS:]
             yield f"sglang-ref-server journal, {worker.address}", "\n".join(map(str, calls))
