@@ -46,7 +46,7 @@ def test_list_needs_no_server_and_obeys_the_filters(nobody):
         (["--only=strem"], "no check matches 'strem'"),
         (["--skip=*"], "leave no check"),
         (["--tolerance=nan"], "--tolerance"),
-        (["--timeout=0"], "--timeout"),
+        (["--timeout-s=0"], "--timeout-s"),
     ],
 )
 def test_bad_usage_is_explained(nobody, arguments, words):
@@ -133,7 +133,7 @@ def test_a_silent_server_meets_the_deadline(sim):
     release = threading.Event()
     with proxy(sim.address, on("Generate", lambda call: release.wait() and [])) as address:
         try:
-            result = check(address, "--only=stops/token-id", "--timeout=1", "--protocol=sglang")
+            result = check(address, "--only=stops/token-id", "--timeout-s=1", "--protocol=sglang")
         finally:
             release.set()
     assert "DEADLINE_EXCEEDED" in result.stdout

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import math
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -13,6 +12,7 @@ import click
 from sglang_scheduler._transport import Endpoint
 from sglang_scheduler._wire import revisions
 from sglang_scheduler.cli._input import numbered_lines
+from sglang_scheduler.cli._numbers import finite
 from sglang_scheduler.cli._server import Server, with_server
 from sglang_scheduler.cli._terminal import one_line, safe
 
@@ -25,12 +25,6 @@ _MARKS = {
     "skipped": ("skip ", "yellow"),
     "known": ("known", "yellow"),
 }
-
-
-def _finite(_: click.Context, __: click.Parameter, value: float) -> float:
-    if not math.isfinite(value):
-        raise click.BadParameter(f"it must be finite, got {value}")
-    return value
 
 
 @click.command()
@@ -47,15 +41,14 @@ def _finite(_: click.Context, __: click.Parameter, value: float) -> float:
     "--tolerance",
     type=click.FloatRange(min=0),
     default=0.25,
-    callback=_finite,
+    callback=finite,
     help="How far two logprobs of one token may differ. The default suits bfloat16.",
 )
 @click.option(
-    "--timeout",
-    "timeout_s",
+    "--timeout-s",
     type=click.FloatRange(min=0, max=86_400, min_open=True),
     default=60.0,
-    callback=_finite,
+    callback=finite,
     help="Seconds for each call.",
 )
 @click.option(

@@ -1,7 +1,6 @@
 """`diff`: the same greedy requests to two workers, compared token by token."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +18,7 @@ from sglang_scheduler.cli._diff_verdict import (
     Report,
     first_difference,
 )
+from sglang_scheduler.cli._numbers import finite
 from sglang_scheduler.cli._server import REQUEST_ERRORS, Server, if_offered, with_server
 from sglang_scheduler.cli._terminal import ABORTED, one_line, print_json, was_aborted
 from sglang_scheduler.text import Tokenizer
@@ -70,12 +70,6 @@ class _Side:
             return [each.logprob for each in tokens if each.logprob is not None]
 
 
-def _finite(_: click.Context, __: click.Parameter, value: float) -> float:
-    if not math.isfinite(value):
-        raise click.BadParameter(f"{value} is not a finite number")
-    return value
-
-
 @click.command()
 @click.argument("target", metavar="A")
 @click.argument("other", metavar="B")
@@ -91,14 +85,14 @@ def _finite(_: click.Context, __: click.Parameter, value: float) -> float:
     "--tolerance",
     type=click.FloatRange(0),
     default=1e-3,
-    callback=_finite,
+    callback=finite,
     help="The largest logprob gap that counts as the same.",
 )
 @click.option(
     "--timeout-s",
     type=click.FloatRange(0, min_open=True),
     default=300,
-    callback=_finite,
+    callback=finite,
     help="The deadline of each request.",
 )
 @click.option(
