@@ -139,7 +139,7 @@ def test_a_missing_extra_says_what_to_install():
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
-    assert 'pip install "sglang-scheduler[lm-eval]"' in line
+    assert 'pip install ".[lm-eval]"' in line
 
 
 def test_only_the_harnesss_own_arguments_take_the_key_from_the_environment(monkeypatch):

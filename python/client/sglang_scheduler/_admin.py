@@ -66,7 +66,7 @@ class Journal:
 class AdminClient:
     """Controls one worker of a `sglang-ref-server --enable-admin`. Threads may share it.
 
-    `address`, `tls` and `metadata` are as for `SchedulerClient`. No call is retried.
+    `address`, `tls`, `api_key` and `metadata` are as for `SchedulerClient`. No call is retried.
     """
 
     def __init__(

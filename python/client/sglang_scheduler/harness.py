@@ -22,7 +22,7 @@ try:
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
     from tqdm import tqdm
 except ModuleNotFoundError as error:
-    _ADVICE = f'{error}. Install the harness with: pip install "sglang-scheduler[lm-eval]"'
+    _ADVICE = f'{error}. In the project\'s folder, run: pip install ".[lm-eval]"'
     if __name__ == "__main__":
         raise SystemExit(_ADVICE) from None
     raise ModuleNotFoundError(_ADVICE, name=error.name) from error

@@ -72,9 +72,9 @@ class Completion:
     token_ids: list[int]
     """Every generated token, including the one that stopped the sample."""
     text: str | None
-    """None unless the prompt was text or `decode=True`."""
+    """None unless the call decodes: see `GenerateOptions.decode`."""
     finish_reason: str | None
-    """Usually "stop", "length" or "abort". None only in `IncompleteStreamError.partial`."""
+    """Usually "stop", "length" or "abort". None only in an error's `partial`."""
     matched_stop: int | str | None
     """The token id or the stop string that ended the sample, if the server named one."""
     logprobs: list[TokenLogprob]

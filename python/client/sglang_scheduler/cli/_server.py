@@ -81,7 +81,7 @@ _OPTIONS = (
         type=click.Choice(list(REVISIONS)),
         help="What the worker speaks. By default it is detected.",
     ),
-    click.option("--tokenizer", help="A folder, tokenizer.json or hub name, for the server's own."),
+    click.option("--tokenizer", help="A folder, file or hub name, in place of the server's."),
     click.option("--tls", is_flag=True, help="Use TLS. The next three options imply it."),
     click.option("--tls-ca", type=_PEM, help="Trust these PEM roots."),
     click.option("--tls-cert", type=_PEM, help="The client's certificate, for mutual TLS."),
