@@ -78,7 +78,9 @@ class Bench:
             self.step()
 
     def of(self, request):
-        self.events += [e for e in self.scheduler.take_events() if not isinstance(e, Started | UsedVersion)]
+        self.events += [
+            e for e in self.scheduler.take_events() if not isinstance(e, Started | UsedVersion)
+        ]
         return [event for event in self.events if event.request is request]
 
     def output(self, request, index=0):
