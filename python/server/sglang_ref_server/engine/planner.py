@@ -6,10 +6,9 @@ from collections.abc import Hashable
 from .job import Job, Sample
 from .kv import KvPages
 from .load import Limits
+from .prefill_budget import PrefillBudget
 from .runner import Capacity, KvImport, StepPlan
 from .waiting import WaitingLine
-
-_LONG_PROMPT_STEPS = 4
 
 
 class Planner:
@@ -78,12 +77,11 @@ class Planner:
 
     def _add_spans(self, plan: StepPlan, *, allow_rest: bool) -> None:
         self._short_of_pages = False
-        budget = self.limits.prefill_tokens_per_step
-        long_length, long_budget = _LONG_PROMPT_STEPS * budget, None
+        budget = PrefillBudget(self.limits.prefill_tokens_per_step, self._short_prompts_wait)
         pages_under_way: set[Hashable] = set()
         admitting = True
         for place in range(self.limits.max_running):
-            if admitting and budget and self._is_next(place):
+            if admitting and budget.left and self._is_next(place):
                 admitting = self._admit(place, pages_under_way)
             if place == len(self.active) or not self._make_room(self.active[place], plan):
                 break
@@ -95,25 +93,16 @@ class Planner:
             start, end = sample.table.computed, len(sample)
             count = end - start
             if count > 1:  # Decoding is never made to wait for prefill's budget.
-                if count > long_length and not self._whole_prompts:
-                    long_budget = (
-                        self._long_budget(long_length) if long_budget is None else long_budget
-                    )
-                    count = min(count, budget, long_budget)
-                    long_budget -= count
-                elif not self._whole_prompts:
-                    count = min(count, budget)
-                budget = max(budget - count, 0)
+                count = budget.take_whole(count) if self._whole_prompts else budget.take(count)
                 pages_under_way.add(self.kv.next_page(sample.table, sample.page_key, end))
             if count:
                 plan.spans.append(sample.span(start, start + count))
                 self.planned.append(sample)
 
-    def _long_budget(self, long_length: int) -> int:
-        """Long prompts together leave half of a step to shorter ones, if there may be any."""
-        budget = self.limits.prefill_tokens_per_step
-        others = (1 < len(each) - each.table.computed <= long_length for each in self.active)
-        return max(budget // 2, 1) if self.waiting or any(others) else budget
+    def _short_prompts_wait(self, most_tokens: int) -> bool:
+        """Whatever is in the line counts, since looking at each would cost more."""
+        begun = (1 < len(each) - each.table.computed <= most_tokens for each in self.active)
+        return bool(self.waiting) or any(begun)
 
     def _withdraw(self, job: Job) -> None:
         self.active = [sample for sample in self.active if sample.job is not job]

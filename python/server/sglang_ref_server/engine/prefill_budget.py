@@ -1,0 +1,30 @@
+"""Shares one step's prompt tokens among the samples that want some."""
+
+from collections.abc import Callable
+
+_LONG_PROMPT_STEPS = 4
+
+
+class PrefillBudget:
+    """First come, first served; but long prompts together leave half of it to shorter ones."""
+
+    def __init__(self, tokens: int, short_ones_wait: Callable[[int], bool]) -> None:
+        """`short_ones_wait` takes the most tokens that a short prompt has left."""
+        self.left = self._tokens = tokens
+        self._short_ones_wait = short_ones_wait
+        self._left_for_long: int | None = None
+
+    def take(self, wanted: int) -> int:
+        granted, longest_short = min(wanted, self.left), _LONG_PROMPT_STEPS * self._tokens
+        if wanted > longest_short:
+            if self._left_for_long is None:
+                is_shared = self._short_ones_wait(longest_short)
+                self._left_for_long = max(self._tokens // 2, 1) if is_shared else self._tokens
+            granted = min(granted, self._left_for_long)
+            self._left_for_long -= granted
+        self.left -= granted
+        return granted
+
+    def take_whole(self, wanted: int) -> int:
+        self.left = max(self.left - wanted, 0)
+        return wanted
