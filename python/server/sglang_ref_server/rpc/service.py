@@ -33,7 +33,8 @@ class Service:
 class Caller:
     """The other end of the call that is being served."""
 
-    def __init__(self, context: _Context) -> None:
+    def __init__(self, context: _Context, data: bytes = b"") -> None:
+        self.data = data  # Its message as it came.
         self._context, self._timeout_s = context, context.time_remaining()
         self.weight_versions: list[str] = []
 
@@ -63,7 +64,7 @@ caller = _caller.get
 
 def unary(request_type: type[M], handler: Callable[[M], Awaitable[Message]]) -> Handler:
     async def serve(data: bytes, context: _Context) -> bytes:
-        _caller.set(Caller(context))
+        _caller.set(Caller(context, data))
         try:
             reply = _serialise(await handler(_parse(request_type, data)))
             context.set_trailing_metadata(caller().trailers())
@@ -97,7 +98,7 @@ def streaming(
 
     # Not a generator itself: gRPC would leave a cancelled one for the collector to close.
     async def serve(data: bytes, context: _Context) -> None:
-        _caller.set(Caller(context))
+        _caller.set(Caller(context, data))
         try:
             if greets:
                 await context.send_initial_metadata(())

@@ -62,10 +62,11 @@ class Journal:
         self.arrived = self.ended = self.stalled = self._bytes = 0
         self.changed = asyncio.Event()
 
-    def add(self, arrival: Arrival, metadata: Mapping[str, str], rule: int | None) -> Entry:
+    def add(
+        self, arrival: Arrival, data: bytes, metadata: Mapping[str, str], rule: int | None
+    ) -> Entry:
         self.arrived += 1
         message, request_id = arrival.message, arrival.request_id[: limits.NAME_CHARS]
-        data = message.SerializeToString()
         data = data if len(data) <= limits.JOURNAL_CALL_BYTES else b""
         entry = Entry(self.arrived, arrival.rpc, request_id, type(message), data, metadata, rule)
         self.entries.append(entry)

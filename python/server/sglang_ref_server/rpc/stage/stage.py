@@ -68,7 +68,7 @@ class Stage:
         self, arrival: Arrival, decode: Callable[[], Order], run: Run, replies: Replies
     ) -> AsyncGenerator[Reply, None]:
         journal, who, cue = self.journal, caller(), self.script.cue_for(arrival)
-        entry = journal.add(arrival, who.headers(), cue.place if cue else None)
+        entry = journal.add(arrival, who.data, who.headers(), cue.place if cue else None)
         request_id, performance = arrival.request_id, None
         try:
             if cue is not None and cue.rule.unhealthy:
