@@ -11,7 +11,7 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 
 export TORCH
 
-.PHONY: setup demo cluster test test-full test-gpu lint test-go test-stubs FORCE
+.PHONY: setup demo cluster test test-python test-full test-gpu lint test-go test-stubs FORCE
 .PHONY: fuzz soak bench-scaling api-snapshot
 .PHONY: bench bench-client bench-cluster bench-sim bench-startup bench-training bench-gpu
 
@@ -23,7 +23,11 @@ demo: setup
 cluster: setup
 	exec $(BIN)/python examples/cluster.py $(ARGS)
 
-test: lint test-stubs test-go
+# Go beside Python, which mostly uses one core: from empty caches each takes minutes to build.
+test:
+	$(MAKE) -j2 test-go test-python
+
+test-python: lint test-stubs
 	$(BIN)/pytest -m "not slow"
 
 test-full: lint test-stubs test-go
