@@ -162,7 +162,8 @@ def test_a_crashed_engine_ends_every_stream_and_stops_the_server(server, stub, m
     with pytest.raises(grpc.RpcError, match="the engine crashed"):
         list(running)
     assert server.worker.crashed
-    refusal(stub.Generate(request()), grpc.StatusCode.UNAVAILABLE)
+    # gRPC itself cancels a call that arrives in the instant in which the port closes.
+    assert stub.Generate(request()).code().name in ("UNAVAILABLE", "CANCELLED")
 
 
 def test_a_drain_waits_for_a_slow_reader(monkeypatch):
