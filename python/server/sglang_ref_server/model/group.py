@@ -13,6 +13,7 @@ import torch
 import torch.distributed
 
 from ..features import GroupOptions, PeerError, RawTensor
+from .transfer import as_tensor
 
 _dist: Any = torch.distributed
 
@@ -39,7 +40,7 @@ class Group:
     def receive(self, tensors: Mapping[str, RawTensor]) -> None:
         try:
             for raw in tensors.values():
-                host = torch.frombuffer(raw.data, dtype=getattr(torch, raw.dtype))
+                host = as_tensor(raw)
                 landing = (
                     host
                     if host.device == self._device

@@ -17,6 +17,7 @@ from ..config import StartupError
 from ..features import GroupOptions, InputError, NoMemoryError, RawTensor, Receiver
 from . import device as devices
 from .group import Group
+from .transfer import as_raw, as_tensor
 
 _KEPT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -166,16 +167,6 @@ class _Spill:
         tensor = torch.empty(shape, dtype=dtype)
         self.file.readinto(as_raw(tensor).data)  # type: ignore[attr-defined]
         return tensor
-
-
-def as_tensor(raw: RawTensor) -> Tensor:
-    """On the same memory, which must be writable."""
-    return torch.frombuffer(raw.data, dtype=getattr(torch, raw.dtype)).view(raw.shape)
-
-
-def as_raw(tensor: Tensor) -> RawTensor:
-    data = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-    return RawTensor(data, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
 
 def _own_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -16,7 +16,7 @@ from ..checkpoint import read_json
 from ..config import StartupError
 from ..engine.runner import Span
 from ..features import ADAPTER_FILES, InputError, RawTensor
-from .live import as_tensor
+from .transfer import as_tensor
 
 T = TypeVar("T")
 Targets = Mapping[str, tuple[int, int]]  # The outputs and inputs of each layer, by name.

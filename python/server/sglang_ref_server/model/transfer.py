@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..features import RawTensor
+
 _CPU = torch.device("cpu")
 
 
@@ -38,3 +40,13 @@ def download(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 def to_floats(tensor: Tensor) -> "array[float]":
     """A flat copy for the engine. It waits for the device."""
     return array("f", tensor.float().cpu().numpy().tobytes())
+
+
+def as_tensor(raw: RawTensor) -> Tensor:
+    """On the same memory, which must be writable."""
+    return torch.frombuffer(raw.data, dtype=getattr(torch, raw.dtype)).view(raw.shape)
+
+
+def as_raw(tensor: Tensor) -> RawTensor:
+    data = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    return RawTensor(data, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
