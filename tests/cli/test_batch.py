@@ -9,7 +9,7 @@ import sys
 import grpc
 import pytest
 
-from sglang_scheduler.cli._workers import for_each
+from sglang_scheduler.cli._concurrency import for_each
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from tests.client.fake import FakeScheduler, sample
 from tests.support.servers import eventually, serve, spawn

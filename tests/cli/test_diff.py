@@ -13,7 +13,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from sglang_ref_server.config import PROTOCOLS
-from sglang_scheduler.cli._diff_prompts import BUILT_IN
+from sglang_scheduler.cli.diff.prompts import BUILT_IN
 from tests.client.fake import FakeScheduler, complete, pb, row
 from tests.support.servers import serve
 

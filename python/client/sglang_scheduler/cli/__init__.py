@@ -5,7 +5,8 @@ import sys
 
 import click
 
-from sglang_scheduler.cli import batch, bench, chat, check, diff, embed, generate, info
+from sglang_scheduler.cli import batch, bench, chat, check, embed, generate, info
+from sglang_scheduler.cli.diff import command as diff
 
 
 @click.group(

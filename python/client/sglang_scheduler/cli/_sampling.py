@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from sglang_scheduler import ChatOptions
-from sglang_scheduler.cli._server import Command
+from sglang_scheduler.cli._server_options import Command
 
 
 def _schema(_: click.Context, __: click.Parameter, given: str | None) -> Any:

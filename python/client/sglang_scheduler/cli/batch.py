@@ -16,19 +16,19 @@ from typing import IO, Any
 import click
 
 from sglang_scheduler import AsyncSchedulerClient, ChatOptions, GenerateOptions
+from sglang_scheduler.cli._batch_output import BatchOutput
+from sglang_scheduler.cli._concurrency import for_each
 from sglang_scheduler.cli._input import numbered_lines, parse_object
-from sglang_scheduler.cli._journal import Journal
 from sglang_scheduler.cli._sampling import from_json, with_sampling
-from sglang_scheduler.cli._server import (
+from sglang_scheduler.cli._server_options import (
     REQUEST_ERRORS,
-    Server,
+    ServerOptions,
     if_offered,
     is_unreachable,
     reach,
     with_server,
 )
 from sglang_scheduler.cli._terminal import ABORTED, one_line, was_aborted
-from sglang_scheduler.cli._workers import for_each
 
 _CHAT_ONLY = ChatOptions.__optional_keys__ - GenerateOptions.__optional_keys__
 # These cannot alter an answer, so a rerun may change them.
@@ -50,7 +50,7 @@ _ERASE_BAR = "\r\x1b[K"
 @with_server
 @with_sampling
 def batch(
-    server: Server,
+    server: ServerOptions,
     file: IO[bytes],
     output: Path,
     concurrency: int,
@@ -74,12 +74,12 @@ def batch(
         keys, total = _fingerprints(copy, options, model)
         if not total:
             raise click.ClickException("the input has no lines")
-        with contextlib.closing(Journal(output, keys)) as journal:
-            kept = journal.resume(overwrite=overwrite)
-            due = (each for each in numbered_lines(copy) if not journal.is_done(each[0]))
+        with contextlib.closing(BatchOutput(output, keys)) as results:
+            kept = results.resume(overwrite=overwrite)
+            due = (each for each in numbered_lines(copy) if not results.is_done(each[0]))
             with contextlib.closing(due):
-                failed = asyncio.run(_run(server, due, total - kept, options, journal, concurrency))
-            journal.put_in_order()
+                failed = asyncio.run(_run(server, due, total - kept, options, results, concurrency))
+            results.put_in_order()
     click.echo(f"{total - kept - failed} answered, {kept} done before, {failed} failed", err=True)
     if failed:
         raise SystemExit(1)
@@ -110,11 +110,11 @@ def _fingerprints(
 
 
 async def _run(
-    server: Server,
+    server: ServerOptions,
     lines: Iterator[tuple[int, str]],
     count: int,
     options: dict[str, Any],
-    journal: Journal,
+    results: BatchOutput,
     concurrency: int,
 ) -> int:
     """Return how many lines failed."""
@@ -124,7 +124,7 @@ async def _run(
         nonlocal failed
         number, line = numbered
         fields = await _answer(client, line, options)
-        journal.add(number, fields)
+        results.add(number, fields)
         if "error" in fields:
             failed += 1
             erase = _ERASE_BAR if sys.stderr.isatty() else ""

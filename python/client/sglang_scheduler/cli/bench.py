@@ -12,9 +12,9 @@ from typing import Any
 import click
 
 from sglang_scheduler import AsyncSchedulerClient, Delta, SchedulerError, Usage
-from sglang_scheduler.cli._server import Server, is_unreachable, reach, with_server
+from sglang_scheduler.cli._concurrency import for_each
+from sglang_scheduler.cli._server_options import ServerOptions, is_unreachable, reach, with_server
 from sglang_scheduler.cli._terminal import ABORTED, one_line, print_json, was_aborted
-from sglang_scheduler.cli._workers import for_each
 
 # Ordinary tokens in nearly every vocabulary. SGLang's servers do not report the true size.
 _TOKEN_IDS = range(128, 256)
@@ -42,7 +42,7 @@ class Timing:
 @click.option("--warmup", type=click.IntRange(0), default=1, help="Untimed requests to send first.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @with_server
-def bench(server: Server, as_json: bool, **load: int) -> None:
+def bench(server: ServerOptions, as_json: bool, **load: int) -> None:
     """Measure time to first token, inter-token time and throughput."""
     timings, errors, elapsed_s = asyncio.run(_measure(server, **load))
     if timings:
@@ -56,7 +56,7 @@ def bench(server: Server, as_json: bool, **load: int) -> None:
 
 
 async def _measure(
-    server: Server,
+    server: ServerOptions,
     *,
     requests: int,
     concurrency: int,

@@ -10,7 +10,12 @@ import click
 
 from sglang_scheduler import Completion, Delta, SchedulerClient
 from sglang_scheduler.cli._sampling import from_json, with_sampling
-from sglang_scheduler.cli._server import REQUEST_ERRORS, Server, if_offered, with_server
+from sglang_scheduler.cli._server_options import (
+    REQUEST_ERRORS,
+    ServerOptions,
+    if_offered,
+    with_server,
+)
 from sglang_scheduler.cli._terminal import ABORTED, note, safe, was_aborted
 
 
@@ -18,7 +23,7 @@ from sglang_scheduler.cli._terminal import ABORTED, note, safe, was_aborted
 @click.option("--system", help="The system message.")
 @with_server
 @with_sampling
-def chat(server: Server, system: str | None, options: dict[str, Any]) -> None:
+def chat(server: ServerOptions, system: str | None, options: dict[str, Any]) -> None:
     """Chat, a line for each turn. /clear starts again, and /exit or Ctrl-D ends."""
     if options.get("n", 1) != 1:
         raise click.UsageError("a chat has one answer to each turn, so n must be 1")

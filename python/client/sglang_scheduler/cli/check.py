@@ -13,7 +13,7 @@ from sglang_scheduler._transport import Endpoint
 from sglang_scheduler._wire import revisions
 from sglang_scheduler.cli._input import numbered_lines
 from sglang_scheduler.cli._numbers import finite
-from sglang_scheduler.cli._server import Server, with_server
+from sglang_scheduler.cli._server_options import ServerOptions, with_server
 from sglang_scheduler.cli._terminal import one_line, safe
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ _MARKS = {
 @click.option("--slow", is_flag=True, help="Also check keepalive pings, which takes 50 s.")
 @with_server
 def check(
-    server: Server,
+    server: ServerOptions,
     only: tuple[str, ...],
     skip: tuple[str, ...],
     only_list: bool,

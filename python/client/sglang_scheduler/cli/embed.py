@@ -3,7 +3,7 @@
 import click
 
 from sglang_scheduler.cli._input import read_stdin
-from sglang_scheduler.cli._server import Server, with_server
+from sglang_scheduler.cli._server_options import ServerOptions, with_server
 from sglang_scheduler.cli._terminal import print_json
 
 _TEXTS_AT_ONCE = 256  # Only this many vectors are held before they are printed.
@@ -14,7 +14,9 @@ _TEXTS_AT_ONCE = 256  # Only this many vectors are held before they are printed.
 @click.option("--dimensions", type=click.IntRange(1), help="Cut each vector, and keep its norm.")
 @click.option("--json", "as_json", is_flag=True, help="Print objects, with the text in each.")
 @with_server
-def embed(server: Server, texts: tuple[str, ...], dimensions: int | None, as_json: bool) -> None:
+def embed(
+    server: ServerOptions, texts: tuple[str, ...], dimensions: int | None, as_json: bool
+) -> None:
     """Print a JSON array for each of TEXTS, or for each line of standard input."""
     inputs = list(texts) or read_stdin().rstrip("\n").split("\n")
     if "" in inputs:  # To skip it would pair every later text with the wrong vector.

@@ -11,7 +11,7 @@ import click
 from sglang_scheduler import Completion, Delta, GenerateResult, TokenLogprob
 from sglang_scheduler.cli._input import read_stdin
 from sglang_scheduler.cli._sampling import from_json, with_sampling
-from sglang_scheduler.cli._server import Server, with_server
+from sglang_scheduler.cli._server_options import ServerOptions, with_server
 from sglang_scheduler.cli._terminal import ABORTED, note, print_json, safe, was_aborted
 from sglang_scheduler.text import Tokenizer
 
@@ -29,7 +29,12 @@ _COLOURS = (("green", 0.5), ("yellow", 0.1), ("red", 0.0))
 @with_server
 @with_sampling
 def generate(
-    server: Server, prompt: str, n: int, logprobs: bool, as_json: bool, options: dict[str, Any]
+    server: ServerOptions,
+    prompt: str,
+    n: int,
+    logprobs: bool,
+    as_json: bool,
+    options: dict[str, Any],
 ) -> None:
     """Continue PROMPT, or standard input. One sample is printed as it comes."""
     prompt = read_stdin() if prompt == "-" else prompt

@@ -6,14 +6,14 @@ from typing import Any
 
 import click
 
-from sglang_scheduler.cli._server import Server, if_offered, with_server
+from sglang_scheduler.cli._server_options import ServerOptions, if_offered, with_server
 from sglang_scheduler.cli._terminal import one_line, print_json
 
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print every field, as JSON.")
 @with_server
-def info(server: Server, as_json: bool) -> None:
+def info(server: ServerOptions, as_json: bool) -> None:
     """Describe the model and the server. The exit status is 1 if it is unhealthy."""
     with server.connect() as client:
         protocol, health = client.protocol(), client.health()

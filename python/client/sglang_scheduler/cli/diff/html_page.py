@@ -6,8 +6,8 @@ import html
 import re
 from collections.abc import Iterator
 
-from sglang_scheduler.cli._diff_text import describe, gaps, totals
-from sglang_scheduler.cli._diff_verdict import Comparison, Divergence, Rated, Report
+from sglang_scheduler.cli.diff.printing import describe, gaps, totals
+from sglang_scheduler.cli.diff.verdict import Comparison, Divergence, RatedToken, Report
 from sglang_scheduler.text import Tokenizer
 
 # Controls, and the marks that would reorder the text around them.
@@ -137,7 +137,7 @@ def _tokens(each: Comparison, tokenizer: Tokenizer) -> Iterator[str]:
         )
 
 
-def _details(position: int, token: Rated, tokenizer: Tokenizer) -> str:
+def _details(position: int, token: RatedToken, tokenizer: Tokenizer) -> str:
     return (
         f"token {position}  {tokenizer.token_text(token.token_id)!r}  id {token.token_id}  "
         f"A {token.logprob_a:.5f}  B {token.logprob_b:.5f}  gap {token.gap:.2g}"

@@ -19,7 +19,7 @@ _NONE = -1
 _WAY_OUT = "Name another --output, or start again with --overwrite"
 
 
-class Journal:
+class BatchOutput:
     """`keys[line]` is the fingerprint of what that line asks for now, or 0."""
 
     def __init__(self, path: Path, keys: Sequence[int]) -> None:

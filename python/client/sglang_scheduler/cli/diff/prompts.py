@@ -23,26 +23,28 @@ BUILT_IN = (
 
 
 @dataclass(frozen=True, slots=True)
-class Given:
+class GivenPrompt:
     name: str
     """How a message refers to it."""
     prompt: str | list[int]
 
 
-def gather(texts: tuple[str, ...], file: IO[bytes] | None) -> list[Given]:
+def gather(texts: tuple[str, ...], file: IO[bytes] | None) -> list[GivenPrompt]:
     if not texts and file is None:
         texts = BUILT_IN
-    prompts = [Given(f"prompt {number}", text) for number, text in enumerate(texts, start=1)]
+    prompts = [GivenPrompt(f"prompt {number}", text) for number, text in enumerate(texts, start=1)]
     return prompts + (_read(file) if file else [])
 
 
-def _read(file: IO[bytes]) -> list[Given]:
+def _read(file: IO[bytes]) -> list[GivenPrompt]:
     # The name decides, since a plain prompt may itself be JSON.
     is_json = str(getattr(file, "name", "")).lower().endswith(_JSON_SUFFIXES)
     prompts = []
     for number, line in list(numbered_lines(io.BytesIO(file.read()))):
         try:
-            prompts.append(Given(f"line {number}", _from_json(line) if is_json else _plain(line)))
+            prompts.append(
+                GivenPrompt(f"line {number}", _from_json(line) if is_json else _plain(line))
+            )
         except ValueError as error:
             raise ValueError(f"line {number} of the prompts file: {error}") from error
     if not prompts:

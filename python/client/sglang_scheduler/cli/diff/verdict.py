@@ -18,7 +18,7 @@ def distance(one: float, other: float) -> float:
 
 
 @dataclass(frozen=True, slots=True)
-class Rated:
+class RatedToken:
     """A token, and the logprob that each server gives it after the same tokens."""
 
     token_id: int
@@ -34,9 +34,9 @@ class Rated:
 class Divergence:
     position: int
     """In the output, from 0."""
-    a: Rated | None
+    a: RatedToken | None
     """A's choice, or None if its output had ended."""
-    b: Rated | None
+    b: RatedToken | None
 
     @property
     def margin(self) -> float:
@@ -54,7 +54,7 @@ class Comparison:
     name: str
     prompt: str
     prompt_ids: list[int]
-    tokens: list[Rated]
+    tokens: list[RatedToken]
     """A's output."""
     output_b: list[int]
     divergence: Divergence | None
@@ -89,7 +89,7 @@ def mean_gap(comparisons: Sequence[Comparison]) -> float:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Endpoint:
+class WorkerIdentity:
     label: str
     target: str
     protocol: str
@@ -98,8 +98,8 @@ class Endpoint:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
-    a: Endpoint
-    b: Endpoint
+    a: WorkerIdentity
+    b: WorkerIdentity
     tolerance: float
     comparisons: list[Comparison]
 

@@ -1,4 +1,4 @@
-"""`diff`: the same greedy requests to two workers, compared token by token."""
+"""The `diff` command, which calls both workers and publishes the report."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,22 +9,28 @@ from typing import IO
 import click
 
 from sglang_scheduler import SchedulerClient, SchedulerError, TokenizerError, TokenLogprob
-from sglang_scheduler.cli import _diff_page, _diff_prompts, _diff_text
-from sglang_scheduler.cli._diff_verdict import (
+from sglang_scheduler.cli._numbers import finite
+from sglang_scheduler.cli._server_options import (
+    REQUEST_ERRORS,
+    ServerOptions,
+    if_offered,
+    with_server,
+)
+from sglang_scheduler.cli._terminal import ABORTED, one_line, print_json, was_aborted
+from sglang_scheduler.cli.diff import html_page, printing
+from sglang_scheduler.cli.diff.prompts import GivenPrompt, gather
+from sglang_scheduler.cli.diff.verdict import (
     Comparison,
     Divergence,
-    Endpoint,
-    Rated,
+    RatedToken,
     Report,
+    WorkerIdentity,
     first_difference,
 )
-from sglang_scheduler.cli._numbers import finite
-from sglang_scheduler.cli._server import REQUEST_ERRORS, Server, if_offered, with_server
-from sglang_scheduler.cli._terminal import ABORTED, one_line, print_json, was_aborted
 from sglang_scheduler.text import Tokenizer
 
 
-class Trouble(click.ClickException):
+class _DiffError(click.ClickException):
     exit_code = 2  # As in diff(1), where 1 means "different".
 
 
@@ -32,23 +38,23 @@ class Trouble(click.ClickException):
 def _blaming(*subject: str) -> Iterator[None]:
     try:
         yield
-    except (*REQUEST_ERRORS, OSError, Trouble) as error:
-        raise Trouble(one_line(": ".join([*subject, str(error)]))) from error
+    except (*REQUEST_ERRORS, OSError, _DiffError) as error:
+        raise _DiffError(one_line(": ".join([*subject, str(error)]))) from error
     except KeyboardInterrupt:
-        raise Trouble("interrupted") from None
+        raise _DiffError("interrupted") from None
 
 
 @dataclass(frozen=True, slots=True)
 class _Side:
     """One of the two workers. Its failures say which."""
 
-    endpoint: Endpoint
+    identity: WorkerIdentity
     client: SchedulerClient
     max_new_tokens: int
     timeout_s: float
 
     def generate(self, prompt: list[int]) -> list[TokenLogprob]:
-        with _blaming(f"{self.endpoint.label} at {self.endpoint.target}"):
+        with _blaming(f"{self.identity.label} at {self.identity.target}"):
             result = self.client.generate(
                 prompt,
                 max_new_tokens=self.max_new_tokens,
@@ -65,7 +71,7 @@ class _Side:
     def score(self, context: list[int], ids: list[int]) -> list[float]:
         if not ids:
             return []
-        with _blaming(f"{self.endpoint.label} at {self.endpoint.target}, scoring"):
+        with _blaming(f"{self.identity.label} at {self.identity.target}, scoring"):
             tokens = self.client.score(context, ids, timeout_s=self.timeout_s).tokens
             return [each.logprob for each in tokens if each.logprob is not None]
 
@@ -104,7 +110,7 @@ class _Side:
 @click.option("--json", "as_json", is_flag=True, help="Print every token's figures, as JSON.")
 @with_server
 def diff(
-    server: Server,
+    server: ServerOptions,
     other: str,
     texts: tuple[str, ...],
     file: IO[bytes] | None,
@@ -121,7 +127,7 @@ def diff(
     """
     with _blaming(), contextlib.ExitStack() as stack:
         _check_page(page, file)
-        given = _diff_prompts.gather(texts, file)
+        given = gather(texts, file)
         a, b = (
             _Side(*_connect(label, each, stack), max_new_tokens, timeout_s)
             for label, each in (("A", server), ("B", replace(server, target=other)))
@@ -130,14 +136,14 @@ def diff(
         prompts = [_encode(each, tokenizer) for each in given]
         if not as_json:
             for side in (a, b):
-                click.echo(f"{side.endpoint.label}: {_diff_text.describe(side.endpoint)}")
+                click.echo(f"{side.identity.label}: {printing.describe(side.identity)}")
         comparisons = []
         for name, text, ids in prompts:
             with _blaming(name):
                 comparisons.append(_compare(a, b, name, text, ids, tolerance))
             if not as_json:
-                _diff_text.print_comparison(comparisons[-1], tokenizer)
-        report = Report(a=a.endpoint, b=b.endpoint, tolerance=tolerance, comparisons=comparisons)
+                printing.print_comparison(comparisons[-1], tokenizer)
+        report = Report(a=a.identity, b=b.identity, tolerance=tolerance, comparisons=comparisons)
         _publish(report, tokenizer, page, as_json)
     if report.differs:
         raise SystemExit(1)
@@ -159,14 +165,14 @@ def _check_page(page: Path | None, file: IO[bytes] | None) -> None:
 
 
 def _connect(
-    label: str, server: Server, stack: contextlib.ExitStack
-) -> tuple[Endpoint, SchedulerClient]:
+    label: str, server: ServerOptions, stack: contextlib.ExitStack
+) -> tuple[WorkerIdentity, SchedulerClient]:
     with _blaming(f"{label} at {server.target}"):
         client = stack.enter_context(server.connect())
         info = if_offered(client.model_info)
         model = info.model_path if info else None
         protocol = client.protocol()
-    return Endpoint(label=label, target=server.target, protocol=protocol, model=model), client
+    return WorkerIdentity(label=label, target=server.target, protocol=protocol, model=model), client
 
 
 def _tokenizer(a: _Side, b: _Side) -> Tokenizer:
@@ -178,7 +184,7 @@ def _tokenizer(a: _Side, b: _Side) -> Tokenizer:
         raise
 
 
-def _encode(given: _diff_prompts.Given, tokenizer: Tokenizer) -> tuple[str, str, list[int]]:
+def _encode(given: GivenPrompt, tokenizer: Tokenizer) -> tuple[str, str, list[int]]:
     with _blaming(given.name):
         if isinstance(given.prompt, str):
             text, ids = given.prompt, tokenizer.encode(given.prompt)
@@ -199,13 +205,15 @@ def _compare(
     # From where they part, B's own logprobs are of another text. So it scores A's.
     on_b = [each.logprob for each in own_b[: len(shared)]]
     on_b += b.score(prompt + shared, ids_a[len(shared) :])
-    tokens = [Rated(x.token_id, x.logprob, value) for x, value in zip(own_a, on_b, strict=True)]
+    tokens = [
+        RatedToken(x.token_id, x.logprob, value) for x, value in zip(own_a, on_b, strict=True)
+    ]
     divergence = None
     if at is not None:
         choice_b = None
         if at < len(own_b):
             (on_a,) = a.score(prompt + shared, [ids_b[at]])
-            choice_b = Rated(ids_b[at], on_a, own_b[at].logprob)
+            choice_b = RatedToken(ids_b[at], on_a, own_b[at].logprob)
         divergence = Divergence(at, tokens[at] if at < len(tokens) else None, choice_b)
     return Comparison(
         name=name,
@@ -220,9 +228,9 @@ def _compare(
 
 def _publish(report: Report, tokenizer: Tokenizer, page: Path | None, as_json: bool) -> None:
     if as_json:
-        print_json(_diff_text.to_dict(report))
+        print_json(printing.to_dict(report))
     else:
-        click.secho(_diff_text.totals(report), bold=True)
+        click.secho(printing.totals(report), bold=True)
     if page:
         # Bytes, since the policy holds a hash of the style as it is here.
-        page.write_bytes(_diff_page.render(report, tokenizer).encode())
+        page.write_bytes(html_page.render(report, tokenizer).encode())

@@ -6,8 +6,14 @@ from typing import Any
 
 import click
 
-from sglang_scheduler.cli._diff_verdict import Comparison, Endpoint, Rated, Report, mean_gap
 from sglang_scheduler.cli._terminal import one_line
+from sglang_scheduler.cli.diff.verdict import (
+    Comparison,
+    RatedToken,
+    Report,
+    WorkerIdentity,
+    mean_gap,
+)
 from sglang_scheduler.text import Tokenizer
 
 FORMAT_VERSION = 1
@@ -15,9 +21,9 @@ _COLOURS = {"same": "green", "near-tie": "cyan", "drifts": "yellow", "diverges":
 _PROMPT_CHARACTERS = 36
 
 
-def describe(endpoint: Endpoint) -> str:
-    facts = ", ".join(filter(None, (endpoint.protocol, endpoint.model)))
-    return one_line(f"{endpoint.target} ({facts})")
+def describe(identity: WorkerIdentity) -> str:
+    facts = ", ".join(filter(None, (identity.protocol, identity.model)))
+    return one_line(f"{identity.target} ({facts})")
 
 
 def gaps(comparison: Comparison) -> str:
@@ -45,7 +51,7 @@ def print_comparison(comparison: Comparison, tokenizer: Tokenizer) -> None:
             click.echo(f"{'':10}at token {split.position}, {label} {_choice(choice, tokenizer)}")
 
 
-def _choice(token: Rated | None, tokenizer: Tokenizer) -> str:
+def _choice(token: RatedToken | None, tokenizer: Tokenizer) -> str:
     if token is None:
         return "has ended"
     return (
@@ -57,8 +63,8 @@ def _choice(token: Rated | None, tokenizer: Tokenizer) -> str:
 def to_dict(report: Report) -> dict[str, Any]:
     return {
         "version": FORMAT_VERSION,
-        "a": _endpoint(report.a),
-        "b": _endpoint(report.b),
+        "a": _identity(report.a),
+        "b": _identity(report.b),
         "tolerance": report.tolerance,
         "same": not report.differs,
         "max_gap": _finite(report.max_gap),
@@ -67,8 +73,8 @@ def to_dict(report: Report) -> dict[str, Any]:
     }
 
 
-def _endpoint(endpoint: Endpoint) -> dict[str, Any]:
-    return {key: value for key, value in dataclasses.asdict(endpoint).items() if key != "label"}
+def _identity(identity: WorkerIdentity) -> dict[str, Any]:
+    return {key: value for key, value in dataclasses.asdict(identity).items() if key != "label"}
 
 
 def _comparison(each: Comparison) -> dict[str, Any]:
@@ -87,7 +93,7 @@ def _comparison(each: Comparison) -> dict[str, Any]:
     }
 
 
-def _token(token: Rated | None) -> dict[str, Any] | None:
+def _token(token: RatedToken | None) -> dict[str, Any] | None:
     if token is None:
         return None
     values = {"logprob_a": token.logprob_a, "logprob_b": token.logprob_b, "gap": token.gap}

@@ -25,7 +25,7 @@ REQUEST_ERRORS = (SchedulerError, TypeError, ValueError, OverflowError)
 
 
 @dataclass(frozen=True, slots=True)
-class Server:
+class ServerOptions:
     target: str
     settings: dict[str, Any] = field(repr=False)  # They hold secrets.
 
@@ -104,7 +104,7 @@ _OPTIONS = (
 
 
 def with_server(command: Command) -> Command:
-    """Add the options, pass a `Server` first, and turn a failure into one line."""
+    """Add the options, pass a `ServerOptions` first, and turn a failure into one line."""
 
     @functools.wraps(command)
     def run(target: str, tls: bool, **values: Any) -> None:
@@ -115,7 +115,7 @@ def with_server(command: Command) -> Command:
         settings = {name: values.pop(name) for name in names}
         settings["tls"] = Tls(**files) if any(files.values()) else tls
         try:
-            command(Server(target, settings), **values)
+            command(ServerOptions(target, settings), **values)
         except BrokenPipeError:
             raise  # Click ends quietly, as `| head` expects.
         except (*REQUEST_ERRORS, OSError) as error:

@@ -1,0 +1,1 @@
+"""`diff`: the same greedy requests to two workers, compared token by token."""
