@@ -70,7 +70,7 @@ fuzz-%: setup
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -q tests/fuzz/test_$(subst -,_,$*).py
 
 api-snapshot: setup
-	$(BIN)/python -m tests.api.snapshot $(ARGS)
+	$(BIN)/python -m tests.release.api.snapshot $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

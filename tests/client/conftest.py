@@ -1,4 +1,8 @@
-"""These tests need no torch, so that they also run where only the client is installed."""
+"""The client against a fake scheduler.
+
+The tests here and in text/ also run where only the client is installed. Those that need the
+reference server are in cli/, conformance/ and with_server/.
+"""
 
 import asyncio
 import contextlib
@@ -10,7 +14,7 @@ from huggingface_hub import snapshot_download
 
 from sglang_scheduler import AsyncSchedulerClient, AsyncStream, SchedulerClient
 from sglang_scheduler.text import Tokenizer
-from tests.client.fake import FakeScheduler
+from tests.support.fake_scheduler import FakeScheduler
 
 
 class Blocking:

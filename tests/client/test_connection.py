@@ -8,7 +8,17 @@ from grpc import StatusCode
 
 from sglang_scheduler import ServerError, UnsupportedError, _transport, logprobs
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
-from tests.client.fake import HELLO_WORLD, RGB, WAIT_S, A, chunk, complete, row, sample, status
+from tests.support.fake_scheduler import (
+    HELLO_WORLD,
+    RGB,
+    WAIT_S,
+    A,
+    chunk,
+    complete,
+    row,
+    sample,
+    status,
+)
 
 
 @pytest.fixture(autouse=True)

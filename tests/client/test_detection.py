@@ -12,7 +12,7 @@ from grpc import StatusCode
 
 from sglang_scheduler import ContextLengthError, ServerError, UnsupportedError
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
-from tests.client.fake import A, complete, sample, status
+from tests.support.fake_scheduler import A, complete, sample, status
 
 SGLANG, VLLM = "sglang.grpc.scheduler.SglangScheduler", "vllm.grpc.engine.VllmEngine"
 REFLECTION = "grpc.reflection.v1alpha.ServerReflection"

@@ -4,7 +4,6 @@ import inspect
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import grpc
 import pytest
@@ -15,8 +14,9 @@ from sglang_scheduler.proto.sglang import common_pb2 as common
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from sglang_scheduler.types import Completion
 from tests.client.conftest import Blocking
+from tests.support.paths import ROOT
 
-GOLDEN = json.loads((Path(__file__).parents[1] / "golden/streams.json").read_text("utf-8"))
+GOLDEN = json.loads((ROOT / "tests/golden/streams.json").read_text("utf-8"))
 GENERATE = ("Generate", pb.GenerateRequest, pb.GenerateResponse)
 RPCS = {
     "generate": GENERATE,

@@ -9,7 +9,7 @@ from grpc import StatusCode
 
 from sglang_scheduler import AsyncSchedulerClient, SchedulerClient, ServerError, _transport
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
-from tests.client.fake import HELLO_WORLD, WAIT_S, A, B, chunk, complete
+from tests.support.fake_scheduler import HELLO_WORLD, WAIT_S, A, B, chunk, complete
 
 
 def endings(result):

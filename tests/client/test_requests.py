@@ -11,7 +11,7 @@ from google.protobuf import json_format
 
 from sglang_scheduler import GenerateOptions, UnsupportedError
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
-from tests.client.fake import HELLO_WORLD, complete
+from tests.support.fake_scheduler import HELLO_WORLD, complete
 
 
 @pytest.fixture

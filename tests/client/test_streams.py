@@ -18,7 +18,7 @@ from sglang_scheduler import (
     Usage,
 )
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
-from tests.client.fake import (
+from tests.support.fake_scheduler import (
     EOS,
     HELLO_WORLD,
     RGB,

@@ -14,8 +14,8 @@ from sglang_scheduler import (
     TokenizerError,
 )
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
-from tests.client.fake import HELLO_WORLD, complete, status, tokenizer_pieces, zipped
-from tests.client.vocabularies import BYTE_FALLBACK, as_json
+from tests.support.fake_scheduler import HELLO_WORLD, complete, status, tokenizer_pieces, zipped
+from tests.support.vocabularies import BYTE_FALLBACK, as_json
 
 ARCHIVE = zipped({"tokenizer.json": as_json(BYTE_FALLBACK)})
 

@@ -9,7 +9,7 @@ import pytest
 
 from sglang_scheduler import AdminClient
 from sglang_scheduler.proto.admin import admin_pb2 as pb
-from tests.client.fake import WAIT_S, A, sample
+from tests.support.fake_scheduler import WAIT_S, A, sample
 
 MIB = 1 << 20
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sglang_ref_server.engine.request import Sampling
 from sglang_ref_server.model.ops import native
 from sglang_ref_server.model.ops.native import attention, memory
-from tests.model import test_native_ops as compare
+from tests.server.model import test_native_ops as compare
 
 
 @pytest.fixture(params=native.instruction_sets())

@@ -17,9 +17,9 @@ from sglang_scheduler import (
     ServerError,
 )
 from sglang_scheduler.text import Tokenizer
-from tests.client.fake import WAIT_S, zipped
-from tests.client.vocabularies import BYTE_FALLBACK
 from tests.fuzz.replies import SCHEMAS, streams
+from tests.support.fake_scheduler import WAIT_S, zipped
+from tests.support.vocabularies import BYTE_FALLBACK
 
 TOKENIZER = {
     "tokenizer.json": json.dumps(BYTE_FALLBACK),

@@ -1,4 +1,4 @@
-"""The model on both CUDA back ends. tests/model runs the same checks on the CPU."""
+"""The model on both CUDA back ends. tests/server/model runs the same checks on the CPU."""
 
 from functools import partial
 

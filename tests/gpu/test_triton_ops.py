@@ -1,4 +1,4 @@
-"""The compiled kernels. tests/cuda_path runs the same checks under the interpreter."""
+"""The compiled kernels. server/model/cuda_emulated runs the same checks under the interpreter."""
 
 import importlib
 
@@ -11,7 +11,7 @@ every_type = pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"]
 @pytest.fixture(scope="module")
 def checks():
     """Imported late: a machine with no GPU may have no Triton either."""
-    return importlib.import_module("tests.cuda_path.kernel_checks")
+    return importlib.import_module("tests.server.model.cuda_emulated.kernel_checks")
 
 
 @every_type

@@ -1,4 +1,4 @@
-"""A user's tests of an installed wheel. tests/e2e/test_versions.py runs them in each environment.
+"""A user's tests of an installed wheel. release/test_versions.py runs them in each environment.
 
 $MODEL is sim or tiny, and $KERNELS says whether the wheel was built with a compiler.
 """

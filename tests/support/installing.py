@@ -4,10 +4,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
+
 UV = Path(sys.executable).with_name("uv")
 KERNELS = "sglang_ref_server/model/ops/native/_kernels.abi3.so"
-CLIENT_TESTS = ("-q", "-p", "no:cacheprovider", "-m", "not slow", "tests/client")
+# The client's tests, without the folders whose tests start the reference server.
+CLIENT_TESTS = (
+    *("-q", "-p", "no:cacheprovider", "-m", "not slow", "tests/client"),
+    *(f"--ignore=tests/client/{name}" for name in ("cli", "conformance", "with_server")),
+)
 
 
 def run(*command, **settings):

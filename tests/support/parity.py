@@ -1,4 +1,4 @@
-"""Comparisons with transformers that tests/model runs on the CPU and tests/gpu on CUDA.
+"""Comparisons with transformers that tests/server/model runs on the CPU and tests/gpu on CUDA.
 
 `serve` is `servers.serve` with a back end's flags bound. Each returns the error that it measured.
 """

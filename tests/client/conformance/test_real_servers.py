@@ -1,0 +1,99 @@
+"""`check` on servers that are right, and on stand-ins with their engines' known quirks."""
+
+import pytest
+
+from tests.client.conformance.running import CHECKS, EVERYTHING, check, marked
+from tests.support.servers import SMOLLM, serve
+
+PINGS = "transport/keepalive-pings-are-allowed"
+EMBED = {name for name in CHECKS if name.startswith("embed/")}
+
+SGLANG_QUIRKS = {
+    "stream/complete-holds-the-whole-sample",
+    "parallel/unstreamed-samples-are-indexed",
+    "abort/unknown-id-is-no-success",
+}
+OLD_QUIRKS = SGLANG_QUIRKS | {
+    "stream/every-token-is-in-a-chunk",
+    "stops/token-outranks-the-limit",
+    "validation/status-is-invalid-argument",
+    "constraints/dangling-reference-is-refused",
+    "constraints/bad-regex-is-refused",
+}
+QUIRKS = {
+    "sglang-smg": SGLANG_QUIRKS | {"info/special-tokens-are-real"},
+    "sglang-0.5.6": OLD_QUIRKS
+    | {
+        "info/special-tokens-are-real",
+        "limits/long-prompt-is-refused",
+        "limits/refusal-gives-the-length",
+    },
+    # It has no GetModelInfo, so the checks that need its limit are skipped.
+    "sglang-0.5.3rc2": OLD_QUIRKS
+    | {
+        "sampling/temperature-zero-is-greedy",
+        "limits/zero-is-not-unset",
+        "scoring/needs-no-output",
+    },
+    "vllm": {
+        "stream/complete-holds-the-whole-sample",
+        "usage/streamed-complete-has-the-total",
+        "logprobs/top-rows-hold-the-best",
+        "info/server-state-is-filled",
+    },
+}
+
+
+def passes(server, *arguments):
+    result = check(server.address, *arguments)
+    assert result.exit_code == 0, result.output
+    return marked(result, "pass")
+
+
+@pytest.mark.parametrize("model", ["sim", "tiny"])
+def test_a_generating_model_passes_all_that_applies(model):
+    with serve(model, context_length=2048) as server:
+        assert passes(server, *EVERYTHING) == CHECKS.keys() - EMBED - {PINGS}
+
+
+def test_an_embedding_model_passes(embedder):
+    assert passes(embedder, *EVERYTHING) >= EMBED
+
+
+@pytest.mark.parametrize("protocol", QUIRKS)
+def test_a_stand_in_fails_exactly_its_engines_quirks(protocol):
+    with serve("sim", protocol=protocol, context_length=2048) as server:
+        result = check(server.address, *EVERYTHING)
+    assert marked(result, "FAIL") == QUIRKS[protocol], result.output
+    assert f"(protocol {protocol})" in result.stdout
+    assert result.exit_code == 1
+
+
+@pytest.mark.parametrize("protocol", QUIRKS)
+def test_embed_passes_in_each_layout(protocol):
+    with serve(protocol=protocol, is_embedding=True) as server:
+        assert len(passes(server, "--only", "embed", "--risky")) >= 6
+
+
+def test_a_server_without_a_tokenizer_has_its_text_checks_skipped():
+    with serve("sim", skip_tokenizer_init=True) as server:
+        passed = passes(server, "--only", "stops", "--only", "constraints")
+    assert "stops/token-id" in passed
+    assert not passed & {"stops/string-across-tokens", "constraints/regex"}
+
+
+def test_input_that_may_crash_an_engine_waits_for_a_flag():
+    with serve("sim", protocol="sglang-smg") as server:
+        result = check(server.address, "--only", "validation/token-outside-the-vocabulary")
+    assert "it needs --risky" in result.stdout
+
+
+@pytest.mark.slow
+def test_smollm_passes():
+    with serve(SMOLLM) as server:
+        assert len(passes(server, *EVERYTHING)) == len(CHECKS) - len(EMBED) - 3
+
+
+@pytest.mark.slow
+def test_pings_are_allowed(sim):
+    assert passes(sim, "--slow", "--only", PINGS) == {PINGS}

@@ -1,0 +1,217 @@
+"""Go renders the prompts that transformers does, and its HTTP example serves a real worker."""
+
+import http.client
+import json
+import subprocess
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import hf_hub_download
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerFast
+
+from sglang_ref_server.tiny import tokenizer as tiny_tokenizer
+from sglang_scheduler import SchedulerClient
+from tests.interop.go.test_tokenizer import SMOLLM, build, drive  # noqa: F401
+
+QWEN = r"""
+{%- if tools %}
+    {{- '<|im_start|>system\n' }}
+    {%- if messages[0].role == 'system' %}{{ messages[0].content + '\n\n' }}{% endif %}
+    {%- for tool in tools %}{{ "\n" }}{{ tool | tojson }}{% endfor %}
+    {{- "\nAnswer with {\"name\": <name>}} | tojson<|im_end|>\n" }}
+{%- endif %}
+{%- set ns = namespace(query=-1) %}
+{%- for message in messages[::-1] %}
+    {%- if message.role == "user" and not message.content.startswith('<tool_response>') %}
+        {%- set ns.query = messages|length - 1 - loop.index0 %}{% break %}
+    {%- endif %}
+{%- endfor %}
+{%- for message in messages %}
+    {%- set content = message.content %}
+    {%- if loop.index0 < ns.query and '</think>' in content %}
+        {%- set content = content.split('</think>')[-1].lstrip('\n') %}
+    {%- endif %}
+    {%- if message.role != "tool" or messages[loop.index0 - 1].role != "tool" %}
+        {{- '<|im_start|>' ~ message.role ~ '\n' }}
+    {%- endif %}
+    {{- content }}
+    {%- for call in message.tool_calls %}
+        {%- if call.function %}{% set call = call.function %}{% endif %}
+        {{- '<tool_call>{"name": "' + call.name + '", "arguments": ' }}{{ call.arguments|tojson }}}
+        {%- for name, value in call.arguments|items %}{{ name }}={{ value|string }};{% endfor %}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant
+{% if enable_thinking is defined and enable_thinking is false %}<think></think>{% endif %}
+{%- endif %}
+"""
+LLAMA = r"""{{- bos_token }}
+{#- The model's system turn is always there. #}
+{%- if not date_string is defined %}{% set date_string = "26 Jul 2024" %}{% endif %}
+{%- if messages[0]['role'] == 'system' %}
+    {%- set system = messages[0]['content']|trim %}
+    {%- set messages = messages[1:] %}
+{%- endif %}
+[system] {{ date_string }} {{ system | default('') }}
+  {% if tools is not none %}
+    {% for t in tools %}
+{{ t | tojson(indent=4) }}
+{{ t | tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}
+    {% endfor %}
+  {% endif %}
+{% for message in messages %}
+  {% if 'tool_calls' in message %}
+    {{ message.tool_calls[0].function.arguments | tojson }}
+  {% elif message.role in ['tool', 'ipython'] %}
+    {{ message.content | tojson if message.content is iterable else message.content }}
+  {% else %}
+    {% generation %}[{{ message.role }}] {{ message.content | trim }}{% endgeneration %}
+  {% endif %}
+{% endfor %}
+{{ eos_token }}
+""".replace("\n", "\r\n")
+MISTRAL = r"""
+{%- set turns = messages | rejectattr("role", "equalto", "system") | list %}
+{%- set users = turns | selectattr("role", "equalto", "user") | list %}
+{%- if turns[0].role != "user" %}{{ raise_exception("the user speaks first") }}{% endif %}
+{%- for message in turns %}
+    {%- if message["role"] == "user" %}
+        {%- if tools is not none and (message == users[-1]) %}[AVAILABLE_TOOLS] [
+            {%- for tool in tools %}
+                {%- for key, val in tool.function.items() if key != "return" %}
+                    {{- '"' + key + '": ' + val|tojson }}{{ ", " if not loop.last }}
+                {%- endfor %}
+            {%- endfor %}]
+        {%- endif %}
+        {{- "[INST] " + message["content"] + "[/INST]" }}
+    {%- elif message.tool_calls is defined and message.tool_calls is not none %}
+        {%- for call in message.tool_calls %}
+            {%- set out = call.function|tojson %}
+            {%- if call.id|length != 9 %}{{ raise_exception("bad id") }}{% endif %}
+            {{- out[:-1] + ', "id": "' + call.id + '"}' }}
+        {%- endfor %}
+    {%- else %}{{ " " + message.content|string|trim + eos_token }}{{ message.tool_call_id }}
+    {%- endif %}
+{%- endfor %}
+"""
+PARTS = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+
+ODD = ' <b>é & 你好 😀 "it\'s" \\ \u2028\x7f\b {{ 1 }}\n\x1c'
+VALUES = {"z": ODD, "a": [1, 1.0, 1e-5, 1e16, 1234567.5, True, None, "it's"], "e": {}, "l": []}
+SCHEMA = {"type": "object", "properties": {"z": {"type": "string"}}, "default": VALUES}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": ODD, "parameters": SCHEMA}}
+    for name in ("look_up", "add_up")
+]
+CALL = {"id": "123456789", "type": "function", "function": {"name": "look_up", "arguments": VALUES}}
+HELLO = [{"role": "user", "content": "Hello"}]
+LONG = [
+    {"role": "system", "content": " Be brief.\n"},
+    {"role": "user", "content": ODD},
+    {"role": "assistant", "content": "<think>hm</think>\n\nYes."},
+    {"role": "user", "content": "Look it up."},
+    {"role": "assistant", "content": "", "tool_calls": [CALL, CALL]},
+    {"role": "tool", "content": ODD, "tool_call_id": "123456789"},
+    {"role": "tool", "content": "2", "tool_call_id": "123456789"},
+]
+CHATS = [
+    {"messages": HELLO},
+    {"messages": HELLO, "variables": {"enable_thinking": False, "date_string": "today"}},
+    {"messages": LONG, "variables": {"add_generation_prompt": False}},
+    {"messages": LONG[2:]},
+    {"messages": HELLO, "tools": TOOLS},
+    {"messages": LONG, "tools": TOOLS},
+]
+
+
+def save_tiny(folder, template=None):
+    files = tiny_tokenizer.files() | ({"chat_template.jinja": template} if template else {})
+    for name, content in files.items():
+        (folder / name).write_bytes(content.encode())
+    return folder
+
+
+def as_openai_sends_it(chat):
+    chat = json.loads(json.dumps(chat))
+    for call in (call for message in chat["messages"] for call in message.get("tool_calls", ())):
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    return {"chat": chat}
+
+
+@pytest.mark.parametrize("name", ["smollm", "tiny", "qwen", "llama", "mistral"])
+def test_prompts_are_those_of_transformers(drive, name, tmp_path):  # noqa: F811
+    if name == "smollm":
+        hf_hub_download(SMOLLM, "tokenizer.json")
+        folder, chats = Path(hf_hub_download(SMOLLM, "tokenizer_config.json")).parent, CHATS[:4]
+    else:
+        template = {"qwen": QWEN, "llama": LLAMA, "mistral": MISTRAL}.get(name)
+        folder, chats = save_tiny(tmp_path, template), CHATS
+    theirs = PreTrainedTokenizerFast.from_pretrained(folder)
+    for chat, ours in zip(chats, drive(folder, [*map(as_openai_sends_it, chats)]), strict=True):
+        options = {"add_generation_prompt": True, "tokenize": False, **chat.get("variables", {})}
+        try:
+            prompt = theirs.apply_chat_template(chat["messages"], chat.get("tools"), **options)
+        except TemplateError as error:
+            assert str(error) in ours["error"]
+        else:
+            assert (ours.get("error"), ours["text"]) == (None, prompt)
+
+
+def test_a_template_that_expects_parts_gets_them(drive, tmp_path):  # noqa: F811
+    assert drive(save_tiny(tmp_path, PARTS), [{"chat": CHATS[0]}])[0]["text"] == "Hello"
+
+
+@pytest.fixture(scope="module")
+def post(tiny, tmp_path_factory):
+    program = build("examples/httpchat", tmp_path_factory.getbasetemp())
+    command = [program, "-target", tiny.address, "-listen", "127.0.0.1:0"]
+
+    def post(**body):
+        connection = http.client.HTTPConnection(url.netloc)
+        try:
+            connection.request("POST", url.path, json.dumps(body))
+            response = connection.getresponse()
+            return response, response.read().decode()
+        finally:
+            connection.close()
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = urlsplit(process.stdout.readline().split()[1])
+            yield post
+        finally:
+            process.kill()
+
+
+def test_the_http_example_streams_what_python_gets(post, tiny):
+    text = "<script> <|im_end|>"
+    # tiny's id of a byte is the byte, so this is the prompt with the user's text kept as text.
+    ids = [257, *f"user\n{text}".encode(), 258, *b"\n", 257, *b"assistant\n"]
+    with SchedulerClient(tiny.address) as client:
+        (sample,) = client.generate(ids, max_new_tokens=24, temperature=0).completions
+    expected = bytes(i for i in sample.token_ids if i < 256).decode(errors="replace")
+    body = {"messages": [{"role": "user", "content": text}], "max_tokens": 24, "temperature": 0}
+    response, reply = post(**body)
+    assert (response.status, reply) == (200, expected)
+    assert response.getheader("Transfer-Encoding") == "chunked"
+    assert response.getheader("Content-Type") == "text/plain; charset=utf-8"
+    stop = next(char for char in expected[2:] if char != "\ufffd")
+    assert post(**body, stop=[stop])[1] == expected.partition(stop)[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"messages": []}, "no messages"),
+        ({"messages": [{"role": "<|im_end|>", "content": ""}]}, "role must be"),
+        ({"messages": HELLO, "temperature": -1}, "Temperature"),
+        ({"messages": HELLO, "top_q": 1}, "top_q"),
+    ],
+)
+def test_the_http_example_explains_a_bad_request(post, body, cause):
+    response, reply = post(**body)
+    assert response.status == 400
+    assert cause in reply

@@ -1,0 +1,91 @@
+"""Two clients by five protocols give the same greedy results."""
+
+import contextlib
+import json
+import subprocess
+
+import pytest
+
+from sglang_scheduler import SchedulerClient
+from tests.support.paths import GO
+from tests.support.servers import serve
+from tests.support.upstream import PROMPT
+
+PROTOCOLS = ["sglang", "sglang-smg", "sglang-0.5.6", "sglang-0.5.3rc2", "vllm"]
+TOKENS = 6
+# What the Go example asks for.
+OPTIONS = {"temperature": 0, "top_logprobs": 2, "prompt_logprobs": True}
+
+
+@pytest.fixture(scope="module")
+def addresses():
+    with contextlib.ExitStack() as servers:
+        yield {name: servers.enter_context(serve(protocol=name)).address for name in PROTOCOLS}
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    path = tmp_path_factory.mktemp("go") / "generate"
+    command = ["go", "build", "-buildvcs=false", "-o", path, "./examples/generate"]
+    subprocess.run(command, cwd=GO, check=True)
+    return path
+
+
+def outcome(samples, prompt, prompt_tokens, completion_tokens):
+    """What must be equal, and the logprobs, which must be close.
+
+    A sample is (ids, finish reason, entries), and an entry is (id, logprob, top pairs).
+    """
+    entries = [*prompt, *(entry for *_, entries in samples for entry in entries)]
+    exact = {
+        "samples": [(ids, reason) for ids, reason, _ in samples],
+        "scored": [(id_, [other for other, _ in top]) for id_, _, top in entries],
+        "usage": (prompt_tokens, completion_tokens),
+    }
+    return exact, [x for _, logprob, top in entries for x in (logprob, *dict(top).values())]
+
+
+def from_python(address, n, streamed, tokens):
+    def entries(records):
+        return [(r.token_id, r.logprob, list((r.top or {}).items())) for r in records or []]
+
+    with SchedulerClient(address) as client:
+        if streamed:
+            with client.stream(PROMPT, n=n, max_new_tokens=tokens, **OPTIONS) as events:
+                result = events.result()
+        else:
+            result = client.generate(PROMPT, n=n, max_new_tokens=tokens, **OPTIONS)
+    samples = [(c.token_ids, c.finish_reason, entries(c.logprobs)) for c in result.completions]
+    counts = result.usage.prompt_tokens, result.usage.completion_tokens
+    return outcome(samples, entries(result.prompt_logprobs), *counts)
+
+
+def from_go(program, address, n, streamed, tokens):
+    def entries(records):
+        return [(r["token_id"], r["logprob"], r["top"]) for r in records]
+
+    flags = {"target": address, "ids": ",".join(map(str, PROMPT)), "temperature": 0, "n": n}
+    flags |= {"max-new-tokens": tokens, "no-stream": not streamed, "json": True}
+    result = json.loads(subprocess.check_output([program, *(f"-{k}={flags[k]}" for k in flags)]))
+    samples = [
+        (c["token_ids"], c["finish_reason"], entries(c["logprobs"])) for c in result["completions"]
+    ]
+    counts = result["usage"]["prompt_tokens"], result["usage"]["completion_tokens"]
+    return outcome(samples, entries(result["prompt_logprobs"]), *counts)
+
+
+@pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize(("n", "tokens"), [(1, TOKENS), (3, TOKENS), (1, 1), (3, 0)])
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("language", ["go", "python"])
+def test_greedy_results_are_the_supersets(
+    addresses, program, language, protocol, n, tokens, streamed
+):
+    expected, expected_logprobs = from_python(addresses["sglang"], n, False, tokens)
+    assert expected["usage"] == (len(PROMPT), n * tokens)
+    assert [len(top) for _, top in expected["scored"]] == [0] + [2] * (len(PROMPT) + n * tokens - 1)
+
+    call = addresses[protocol], n, streamed, tokens
+    exact, logprobs = from_go(program, *call) if language == "go" else from_python(*call)
+    assert exact == expected
+    assert logprobs == pytest.approx(expected_logprobs, abs=1e-4)

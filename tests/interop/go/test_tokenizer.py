@@ -1,0 +1,178 @@
+"""The Go tokenizer gives the ids and the text that the `tokenizers` library does."""
+
+import functools
+import json
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+from huggingface_hub import hf_hub_download
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import pre_tokenizers as pre
+from tokenizers.trainers import BpeTrainer
+
+from tests.support.paths import GO
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>", "</s>", "<unk>"]
+SAMPLE = (
+    "the quick brown fox isn't we'll I'M they'Re he'd x'\u017f 2026 3.14159 1234567 "
+    "f(x)={a:[1]}; --> ... naïve e\u0301 \u212b \ufb01 ½ Ⅷ ٣٤ привет 你好世界 한국어 "
+    "👩\u200d👩\u200d👧 🇯🇵 👍🏽 ❤\ufe0f ▁ ▁▁ Ġ <0x41> <|im_ <think> [L] [R] [W] \ufffd "
+)
+WORDS = SAMPLE.split() + SPECIALS
+SPACES = [*"    \n\n\t\r\v\f\0\x1c\x85\xa0\u2003\u2028\u3000\u200b\ufeff", "", "", "\r\n", "    "]
+# Latin to Arabic, Indic, Thai, Jamo, punctuation, kana, Han, Hangul, emoji and Han's extension B.
+BLOCKS = [
+    *[(0, 0x7F), (0x80, 0x24F), (0x300, 0x34E), (0x370, 0x52F), (0x5D0, 0x6FF), (0x900, 0x97F)],
+    *[(0xE01, 0xE5B), (0x1100, 0x11FF), (0x2000, 0x218B), (0x3041, 0x30FF), (0x4E00, 0x9FA5)],
+    *[(0xAC00, 0xD7A3), (0x1F300, 0x1F64F), (0x20000, 0x200FF)],
+]
+QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@functools.cache
+def build(package, folder):
+    program = folder / Path(package).name
+    subprocess.run(["go", "build", "-buildvcs=false", "-o", program], cwd=GO / package, check=True)
+    return program
+
+
+@pytest.fixture
+def drive(tmp_path_factory):
+    program = build("chat/internal/driver", tmp_path_factory.getbasetemp())
+    return lambda path, cases: json.loads(
+        subprocess.check_output([program, path], input=json.dumps(cases).encode())
+    )
+
+
+@functools.cache
+def strings(seed, count):
+    rng = random.Random(seed)
+
+    def word():
+        if rng.random() < 0.6:
+            return rng.choice(WORDS)
+        block = rng.choice(BLOCKS)
+        return "".join(chr(rng.randint(*block)) for _ in range(rng.randint(0, 4)))
+
+    return [
+        "".join(word() + rng.choice(SPACES) for _ in range(rng.randint(0, 6))) for _ in range(count)
+    ]
+
+
+def train(tokenizer, **options):
+    trainer = BpeTrainer(vocab_size=1500, special_tokens=SPECIALS, show_progress=False, **options)
+    tokenizer.train_from_iterator(strings(1, 1500), trainer)
+    tokenizer.add_tokens(
+        [
+            AddedToken("<think>"),
+            AddedToken("[L]", lstrip=True, normalized=False),
+            AddedToken("[R]", rstrip=True, normalized=False),
+            AddedToken("[W]", single_word=True, normalized=False),
+        ]
+    )
+    return tokenizer
+
+
+def with_bos(tokenizer):
+    bos = [("<s>", tokenizer.token_to_id("<s>"))]
+    template = processors.TemplateProcessing(single="<s> $A", special_tokens=bos)
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), template])
+    return tokenizer
+
+
+def byte_level(split, normalizer=None, **model):
+    tokenizer = Tokenizer(models.BPE(**model))
+    tokenizer.normalizer = normalizer
+    to_bytes = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre.Sequence([split, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return train(tokenizer, initial_alphabet=pre.ByteLevel.alphabet())
+
+
+def byte_fallback(normalizer=None, pre_tokenizer=None):
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    spec = json.loads(train(tokenizer, limit_alphabet=200).to_str())
+    vocab = spec["model"]["vocab"]
+    for byte in range(256):
+        vocab.setdefault(f"<0x{byte:02X}>", len(vocab))
+    return with_bos(Tokenizer.from_str(json.dumps(spec)))
+
+
+def qwen():
+    return byte_level(pre.Split(Regex(QWEN_PATTERN), "isolated"), normalizers.NFC())
+
+
+def llama3():
+    pattern = QWEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+    return with_bos(byte_level(pre.Split(Regex(pattern), "isolated"), ignore_merges=True))
+
+
+def llama2():
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    return byte_fallback(normalizers.Sequence(steps))
+
+
+def llama2_metaspace():
+    return byte_fallback(pre_tokenizer=pre.Metaspace(prepend_scheme="first", split=False))
+
+
+def saved(source, folder):
+    if isinstance(source, str):
+        return hf_hub_download(source, "tokenizer.json")
+    source().save(path := str(folder / "tokenizer.json"))
+    return path
+
+
+def assert_same(drive, path, texts):
+    theirs = Tokenizer.from_file(path)
+    cases = [{"text": text, "special": i % 2 == 0} for i, text in enumerate(texts)]
+    for case, ours in zip(cases, drive(path, cases), strict=True):
+        ids = theirs.encode(case["text"], add_special_tokens=case["special"]).ids
+        text = theirs.decode(ids, skip_special_tokens=not case["special"])
+        assert ours == {"ids": ids, "text": text}, ascii(case)
+
+
+@pytest.mark.parametrize(
+    "source", [SMOLLM, "openai-community/gpt2", qwen, llama3, llama2, llama2_metaspace]
+)
+def test_ids_and_text_are_the_librarys(drive, source, tmp_path):
+    long_runs = [" " * 20_000 + "a", "ab" * 10_000]
+    assert_same(drive, saved(source, tmp_path), strings(0, 10_000) + long_runs)
+
+
+@pytest.mark.parametrize("invert", [False, True])
+@pytest.mark.parametrize(
+    "behavior", ["removed", "contiguous", "merged_with_previous", "merged_with_next"]
+)
+def test_every_split_behaviour(drive, behavior, invert, tmp_path):
+    tokenizer = byte_level(pre.Digits())
+    tokenizer.pre_tokenizer = pre.Sequence(
+        [pre.Split(Regex(r"[ e]"), behavior, invert), pre.Digits(), pre.ByteLevel(use_regex=False)]
+    )
+    assert_same(drive, saved(lambda: tokenizer, tmp_path), strings(2, 300))
+
+
+def test_broken_characters_decode_alike(drive):
+    path, rng = saved("openai-community/gpt2", None), random.Random(3)
+    cases = [{"ids": rng.choices(range(90, 256), k=8)} for _ in range(2000)]
+    expected = Tokenizer.from_file(path).decode_batch([case["ids"] for case in cases])
+    assert [answer["text"] for answer in drive(path, cases)] == expected
+
+
+@pytest.mark.parametrize("source", ["openai-community/gpt2", qwen, llama2])
+def test_escaped_special_tokens_are_ordinary_text(drive, source, tmp_path):
+    path, texts = saved(source, tmp_path), strings(4, 500)
+    theirs = Tokenizer.from_file(path)
+    theirs.encode_special_tokens = True
+    ours = drive(path, [{"text": text, "escape": True} for text in texts])
+    for text, answer in zip(texts, ours, strict=True):
+        assert answer["ids"] == theirs.encode(text, add_special_tokens=False).ids, ascii(text)

@@ -1,0 +1,153 @@
+"""Our model for lm-evaluation-harness, beside the harness's own `hf` model."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from sglang_ref_server.testing import Server
+from sglang_scheduler import ServerError
+from tests.support.paths import DOCS
+from tests.support.servers import SMOLLM, serve
+
+MAX_LENGTH = 96
+QUESTIONS = [
+    {"text": "The capital of France is", "choices": ["Paris", "a city in Spain"], "gold": 0},
+    {"text": "Zwei Äpfel und ", "choices": ["drei 🍐", "\nvier"], "gold": 1},
+    {"text": "Too long by far, so its start is lost. " * 12, "choices": ["yes", "no"], "gold": 0},
+]
+KINDS = {
+    "multiple_choice": {"doc_to_choice": "choices", "doc_to_target": "gold", "metric": "acc"},
+    "loglikelihood_rolling": {"doc_to_target": "text", "metric": "bits_per_byte"},
+    "generate_until": {
+        "doc_to_target": "text",
+        "metric": "exact_match",
+        "generation_kwargs": {"until": ["\n", "e"], "max_gen_toks": 8, "do_sample": False},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def task_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    (folder / "data.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
+    for kind, fields in KINDS.items():
+        task = {
+            "task": f"local_{kind}",
+            "output_type": kind,
+            "dataset_path": "json",
+            "dataset_kwargs": {
+                "data_files": {"test": str(folder / "data.jsonl")},
+                "cache_dir": str(folder / "cache"),
+            },
+            "test_split": "test",
+            "doc_to_text": "text",
+            "metric_list": [{"metric": fields["metric"]}],
+        }
+        task |= {name: value for name, value in fields.items() if name != "metric"}
+        (folder / f"{kind}.yaml").write_text(json.dumps(task))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def no_network_for_data(monkeypatch):
+    import datasets
+
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(scope="module", params=["tiny", pytest.param(SMOLLM, marks=pytest.mark.slow)])
+def models(request):
+    from lm_eval.models.huggingface import HFLM
+
+    from sglang_scheduler.harness import SchedulerLM
+
+    with serve(request.param) as server:
+        folder = str(server.deployment.tokenizer_folder)
+        ours = SchedulerLM(server.address, max_length=MAX_LENGTH)
+        with ours.client:
+            yield ours, HFLM(folder, device="cpu", dtype="float32", max_length=MAX_LENGTH)
+
+
+def answers(model, folder, kind, chat):
+    from lm_eval import evaluate
+    from lm_eval.tasks import TaskManager
+
+    name = f"local_{kind}"
+    tasks = TaskManager(include_path=str(folder), include_defaults=False).load([name])
+    results = evaluate(model, tasks, bootstrap_iters=0, apply_chat_template=chat)
+    return [each for sample in results["samples"][name] for (each,) in sample["resps"]]
+
+
+@pytest.mark.parametrize("chat", [False, True], ids=["plain", "chat"])
+def test_loglikelihoods_equal_those_of_the_hf_model(models, task_folder, chat):
+    ours, theirs = (answers(model, task_folder, "multiple_choice", chat) for model in models)
+    assert len(ours) == 6
+    assert ours == [(pytest.approx(value, abs=1e-3), greedy) for value, greedy in theirs]
+
+
+def test_rolling_loglikelihoods_equal_those_of_the_hf_model(models, task_folder):
+    ours, theirs = (answers(each, task_folder, "loglikelihood_rolling", False) for each in models)
+    assert len(ours) == 3
+    assert ours == pytest.approx(theirs, abs=1e-3)
+
+
+@pytest.mark.parametrize("chat", [False, True], ids=["plain", "chat"])
+def test_generated_texts_equal_those_of_the_hf_model(models, task_folder, chat):
+    ours, theirs = (answers(model, task_folder, "generate_until", chat) for model in models)
+    assert any(ours)
+    assert ours == theirs
+
+
+def test_a_prefilled_answer_is_left_open(models):
+    chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because "}]
+    ours, theirs = (each.apply_chat_template(chat, add_generation_prompt=False) for each in models)
+    assert ours == theirs
+
+
+def test_a_setting_that_cannot_be_honoured_is_refused(models):
+    from lm_eval.api.instance import Instance
+
+    request = Instance("generate_until", {}, ("Hi", {"num_beams": 4, "max_gen_toks": 4}), 0)
+    with pytest.raises(ValueError, match="num_beams"):
+        models[0].generate_until([request])
+    request = Instance("generate_until", {}, ("Hi", {"num_beams": 1, "max_gen_toks": 4}), 0)
+    assert len(models[0].generate_until([request])) == 1
+
+
+@pytest.mark.slow
+def test_the_manuals_command_runs(tiny, task_folder, tmp_path):
+    page = (DOCS / "cli.md").read_text()
+    command = page.partition("```console\n$ python")[2].partition("```")[0].replace("\\\n", "")
+    command = command.replace("127.0.0.1:30000", tiny.address)
+    command = command.replace("hellaswag", str(task_folder / "multiple_choice.yaml"))
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    shown = subprocess.check_output(
+        [sys.executable, *command.split()], cwd=tmp_path, env=offline, text=True
+    )
+    assert "|local_multiple_choice|" in shown
+
+
+def test_a_missing_extra_says_what_to_install():
+    code = (
+        "import runpy, sys; sys.modules['lm_eval'] = None; "
+        "runpy.run_module('sglang_scheduler.harness', run_name='__main__')"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert 'pip install ".[lm-eval]"' in line
+
+
+def test_only_the_harnesss_own_arguments_take_the_key_from_the_environment(monkeypatch):
+    from sglang_scheduler.harness import SchedulerLM
+
+    monkeypatch.setenv("SGLANG_API_KEY", "sesame")
+    with Server(api_key="sesame") as server:
+        assert SchedulerLM(server.address, api_key="sesame").max_length > 0
+        assert SchedulerLM.create_from_arg_obj({"target": server.address}).max_length > 0
+        with pytest.raises(ServerError, match="UNAUTHENTICATED"):
+            SchedulerLM(server.address)

@@ -1,0 +1,80 @@
+"""The manual's examples run, and what it lists is complete."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from sglang_ref_server.cli import main
+from sglang_ref_server.rpc import limits
+from tests.support import user_project
+from tests.support.paths import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+# The testing page's examples are tests, which tests/server/testing/test_plugin.py gives to pytest.
+APART = ("testing.md", "training.md")
+SCRIPTS = [page for page in PAGES if python_blocks(page) and page.name not in APART]
+
+
+@pytest.mark.parametrize("page", SCRIPTS, ids=lambda page: page.name)
+def test_python_examples_run(page, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for block in python_blocks(page):
+        exec(compile(block.replace("127.0.0.1:30000", tiny.address), page, "exec"), namespace)
+
+
+def test_the_readmes_test_passes_and_its_go_is_from_an_example(tmp_path):
+    project = user_project.write(tmp_path, python_blocks(PAGES[0])[1])
+    assert "1 passed" in user_project.run_pytest(project)
+    (block,) = user_project.blocks("go", "../README.md")
+    example = (ROOT / "bindings" / "golang" / "text" / "example_test.go").read_text()
+    assert "".join(re.sub("//.*", "", block).split()) in "".join(example.split())
+
+
+def test_the_training_examples_run(tmp_path):
+    """In a process of their own, as they start a server and a torch.distributed group."""
+    code = "\n".join(python_blocks(ROOT / "docs" / "training.md"))
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    assert code and subprocess.call([sys.executable, "-c", code], cwd=tmp_path, env=env) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(
+        r"\]\((?!https?:|#)([^)#\s]+)[#)]",
+        re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL),
+    )
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_headings(page):
+    for name, anchor in re.findall(r"\]\(((?:[\w./-]+\.md)?)#([^)]+)\)", page.read_text()):
+        text = (page.parent / (name or page.name)).read_text().lower()
+        headings = [re.sub(r"[^\w -]", "", each) for each in re.findall(r"(?m)^#+ (.*)", text)]
+        assert anchor in [each.replace(" ", "-") for each in headings]
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_server_page_has_every_flag_and_limit():
+    page = (ROOT / "docs" / "server.md").read_text()
+    flags = {flag for option in main.params for flag in option.opts} - {"--version"}
+    assert [flag for flag in flags if f"`{flag}`" not in page] == []
+    table = (ROOT / "docs" / "limits.md").read_text()
+    values = [value for name, value in vars(limits).items() if name.isupper()]
+    assert [
+        v for v in values if f"{v:,}" not in table and f"| {v / 2**20:g} MiB" not in table
+    ] == []
