@@ -36,18 +36,18 @@ from sglang_scheduler.types import (
 
 # The clients load on first use, so that `text`, `types` and `errors` need no gRPC or protobuf.
 if TYPE_CHECKING:
-    from sglang_scheduler._admin import AdminClient, Journal
-    from sglang_scheduler._aio import AsyncSchedulerClient
-    from sglang_scheduler._aio_admin import AsyncAdminClient, AsyncJournal
-    from sglang_scheduler._aio_connection import AsyncStream
-    from sglang_scheduler._client import SchedulerClient
-    from sglang_scheduler._connection import Stream
+    from sglang_scheduler._api.admin import AdminClient, Journal
+    from sglang_scheduler._api.aio import AsyncSchedulerClient
+    from sglang_scheduler._api.aio_admin import AsyncAdminClient, AsyncJournal
+    from sglang_scheduler._api.sync import SchedulerClient
+    from sglang_scheduler._io.aio import AsyncStream
+    from sglang_scheduler._io.sync import Stream
 else:
     _MODULES = {
-        **dict.fromkeys(("SchedulerClient", "Stream"), "_client"),
-        **dict.fromkeys(("AsyncSchedulerClient", "AsyncStream"), "_aio"),
-        **dict.fromkeys(("AdminClient", "Journal"), "_admin"),
-        **dict.fromkeys(("AsyncAdminClient", "AsyncJournal"), "_aio_admin"),
+        **dict.fromkeys(("SchedulerClient", "Stream"), "_api.sync"),
+        **dict.fromkeys(("AsyncSchedulerClient", "AsyncStream"), "_api.aio"),
+        **dict.fromkeys(("AdminClient", "Journal"), "_api.admin"),
+        **dict.fromkeys(("AsyncAdminClient", "AsyncJournal"), "_api.aio_admin"),
     }
 
     def __getattr__(name: str) -> type:

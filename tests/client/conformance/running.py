@@ -8,7 +8,7 @@ from sglang_scheduler import SchedulerClient
 from sglang_scheduler._conformance import runner
 from sglang_scheduler._conformance.target import Settings, Target
 from sglang_scheduler._transport import Endpoint
-from sglang_scheduler._wire.revisions import SUPERSET
+from sglang_scheduler._wire.dialects import SUPERSET
 from sglang_scheduler.cli import main
 
 CHECKS = {each.name: each for each in runner.all_checks()}

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from sglang_scheduler._reply import ReplyReader
+from sglang_scheduler.text._parser import ChatParser
 
 F = ("f", {"a": 'x}"{\\', "b": [1, {}]})
 ARGS = r'{"a": "x}\"{\\", "b": [1, {}]}'
@@ -31,7 +31,7 @@ CASES = [
 
 
 def read(pieces, names=("f", "g")):
-    reader = ReplyReader(names, thinking=False)
+    reader = ChatParser(names, thinking=False)
     steps = [reader.push(piece, final=False) for piece in pieces] + [reader.push("", final=True)]
     texts, thoughts, grown = zip(*steps, strict=True)
     calls = [(call.name, call.arguments) for call in reader.calls]
@@ -65,6 +65,6 @@ def test_without_tools_a_call_is_text():
 
 def test_quoted_arguments_that_nest_too_deeply_are_not_a_call():
     text = '<tool_call>{"name": "f", "arguments": "' + "[" * 100_000 + '"}</tool_call>'
-    reader = ReplyReader(("f",), thinking=False)
+    reader = ChatParser(("f",), thinking=False)
     assert reader.push(text, final=True)[0] == text
     assert not reader.calls

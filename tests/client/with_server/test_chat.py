@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from sglang_scheduler import SchedulerClient, UnsupportedError
-from sglang_scheduler._request import parse_chat
+from sglang_scheduler._input.request import parse_chat
 from sglang_scheduler.text import Tokenizer
 from tests.support.foreign import write_vision
 from tests.support.servers import SMOLLM, serve

@@ -16,7 +16,7 @@ from sglang_scheduler._conformance.samples import Sample, samples_of
 from sglang_scheduler._conformance.verdicts import Failed, Skipped, clip
 from sglang_scheduler._conformance.wires import PROMPT, Ask, Wire, new_id
 from sglang_scheduler._transport import Endpoint
-from sglang_scheduler._wire.revisions import Revision
+from sglang_scheduler._wire.dialects import Dialect
 from sglang_scheduler.errors import SchedulerError, ServerError
 from sglang_scheduler.text import Tokenizer
 
@@ -52,7 +52,7 @@ class Target:
     def __init__(
         self,
         endpoint: Endpoint,
-        revision: Revision,
+        revision: Dialect,
         settings: Settings,
         load_tokenizer: Callable[[], Tokenizer],
     ) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf.struct_pb2 import Struct, Value
 
 from sglang_scheduler._conformance.verdicts import Skipped
-from sglang_scheduler._wire.revisions import VLLM_SERVICE, Revision
+from sglang_scheduler._wire.dialects import VLLM_SERVICE, Dialect
 
 # Low ids are in every vocabulary, and these are past the special tokens of most.
 PROMPT = (72, 101, 108, 109, 111, 44, 87, 98)
@@ -42,7 +42,7 @@ class Ask:
 
 
 class Wire:
-    def __init__(self, revision: Revision) -> None:
+    def __init__(self, revision: Dialect) -> None:
         self.revision = revision
         self.is_vllm = revision.service == VLLM_SERVICE
         package = "sglang_scheduler.proto." + revision.name.replace("-", "_").replace(".", "_")

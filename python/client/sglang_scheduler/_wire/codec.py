@@ -1,4 +1,4 @@
-"""What plans ask of a protocol, and the calls that SGLang's service and vLLM's have in common."""
+"""What routines ask of a protocol, and the calls that SGLang's service and vLLM's share."""
 
 import abc
 import base64
@@ -12,10 +12,10 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 
 from sglang_scheduler import info
-from sglang_scheduler._request import Request
-from sglang_scheduler._wire.reader import Reader, TokenText
-from sglang_scheduler._wire.revisions import REVISIONS, Revision
+from sglang_scheduler._input.request import Request
+from sglang_scheduler._wire.dialects import DIALECTS, Dialect
 from sglang_scheduler._wire.rpc import Rpc, parse, unary
+from sglang_scheduler._wire.smg.reader import Reader, TokenText
 from sglang_scheduler.errors import ProtocolError, ServerError, UnsupportedError
 from sglang_scheduler.proto.sglang import common_pb2 as common
 
@@ -40,8 +40,8 @@ class Codec(abc.ABC):
 
     _pb: Any  # The service's messages.
 
-    def __init__(self, revision: Revision) -> None:
-        self.revision = revision
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
         self.generate_path = self._path("Generate")
 
     @abc.abstractmethod
@@ -64,17 +64,17 @@ class Codec(abc.ABC):
         return {}
 
     def check(self, request: Request) -> None:
-        for option in self.revision.lacks:
+        for option in self.dialect.lacks:
             if (value := getattr(request, option)) != _DEFAULTS[option] and value != {}:
                 raise self.lacks(option)
-        allowed = self.revision.request_fields
+        allowed = self.dialect.request_fields
         for name in sorted((request.request_fields or {}).keys() - set(allowed)):
-            if any(name in each.request_fields for each in REVISIONS.values()):
+            if any(name in each.request_fields for each in DIALECTS.values()):
                 raise self.lacks(f"request_fields[{name!r}]")
             raise ValueError(f"request_fields takes {', '.join(allowed)}, not {name}")
 
     def lacks(self, what: str) -> UnsupportedError:
-        return UnsupportedError(f"the protocol {self.revision.name} cannot honour {what}")
+        return UnsupportedError(f"the protocol {self.dialect.name} cannot honour {what}")
 
     def health(self) -> Rpc[info.Health]:
         def convert(reply: Any) -> info.Health:
@@ -101,7 +101,7 @@ class Codec(abc.ABC):
             fields["default_sampling"] = dict(defaults)
         except (ValueError, TypeError, AttributeError) as error:
             raise ProtocolError(f"GetModelInfo holds invalid JSON: {error}") from error
-        if self.revision.has_placeholders:
+        if self.dialect.has_placeholders:
             fields.update(dict.fromkeys(_PLACEHOLDERS))
         return info.ModelInfo(**fields)
 
@@ -140,13 +140,13 @@ class Codec(abc.ABC):
 
     def kv_events(self, after: int) -> Rpc[info.KvBatch | None]:
         """Its replies are decoded one at a time."""
-        if after and not self.revision.resumes_kv_events:
+        if after and not self.dialect.resumes_kv_events:
             raise self.lacks("after, in SubscribeKvEvents")
         payload = common.SubscribeKvEventsRequest(start_sequence_number=after).SerializeToString()
         return self._naming_absence(Rpc(self._path("SubscribeKvEvents"), payload, _kv_batch))
 
     def _path(self, method: str) -> str:
-        return f"/{self.revision.service}/{method}"
+        return f"/{self.dialect.service}/{method}"
 
     def _unary(
         self, method: str, request: Message, reply: type[_M], convert: Callable[[_M], _T]
@@ -157,10 +157,10 @@ class Codec(abc.ABC):
         def on_error(error: ServerError) -> _T:
             if error.code is not StatusCode.UNIMPLEMENTED:
                 raise error
-            method, name = rpc.path.rpartition("/")[2], self.revision.name
+            method, name = rpc.path.rpartition("/")[2], self.dialect.name
             raise UnsupportedError(f"this server (protocol {name}) lacks {method}: {error}")
 
-        return rpc if self.revision.has_every_rpc else dataclasses.replace(rpc, on_error=on_error)
+        return rpc if self.dialect.has_every_rpc else dataclasses.replace(rpc, on_error=on_error)
 
 
 def fields_of(message: Any, kind: Any) -> dict[str, Any]:

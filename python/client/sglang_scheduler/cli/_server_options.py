@@ -14,7 +14,7 @@ from sglang_scheduler import (
     ServerError,
     Tls,
 )
-from sglang_scheduler._wire.revisions import REVISIONS
+from sglang_scheduler._wire.dialects import DIALECTS
 from sglang_scheduler._wire.status import means_no_such_rpc
 from sglang_scheduler.cli._terminal import one_line
 
@@ -78,7 +78,7 @@ _OPTIONS = (
     ),
     click.option(
         "--protocol",
-        type=click.Choice(list(REVISIONS)),
+        type=click.Choice(list(DIALECTS)),
         help="What the worker speaks. By default it is detected.",
     ),
     click.option("--tokenizer", help="A folder, file or hub name, in place of the server's."),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sglang_scheduler._transport import Endpoint
-from sglang_scheduler._wire import revisions
+from sglang_scheduler._wire import dialects
 from sglang_scheduler.cli._input import numbered_lines
 from sglang_scheduler.cli._numbers import finite
 from sglang_scheduler.cli._server_options import ServerOptions, with_server
@@ -96,7 +96,7 @@ def check(
         protocol = client.protocol(timeout_s=chosen.timeout_s)
         target = Target(
             endpoint,
-            revisions.named(protocol),
+            dialects.named(protocol),
             chosen,
             lambda: client.tokenizer(timeout_s=chosen.timeout_s),
         )

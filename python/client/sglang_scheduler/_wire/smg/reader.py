@@ -4,9 +4,9 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from sglang_scheduler._request import Request
-from sglang_scheduler._update import Finish, Update
-from sglang_scheduler._wire.revisions import Revision
+from sglang_scheduler._input.request import Request
+from sglang_scheduler._output.update import Finish, Update
+from sglang_scheduler._wire.dialects import Dialect
 from sglang_scheduler.errors import ProtocolError, UnsupportedError
 from sglang_scheduler.types import PromptLogprob, TokenLogprob
 
@@ -20,15 +20,15 @@ class Reader(abc.ABC):
     _scores_whole_prompt = False
 
     def __init__(
-        self, revision: Revision, request: Request, prompt_ids: Sequence[int], token_text: TokenText
+        self, dialect: Dialect, request: Request, prompt_ids: Sequence[int], token_text: TokenText
     ) -> None:
-        self._protocol = revision.name
+        self._protocol = dialect.name
         self._token_text = token_text
         self._request = request
         self._prompt_ids = prompt_ids
         self._prompt_logprobs_due = request.prompt_logprobs
         # The codec asked for one token, where it could not ask for none.
-        self._drops_output = request.max_new_tokens == 0 and not revision.can_only_prefill
+        self._drops_output = request.max_new_tokens == 0 and not dialect.can_only_prefill
         self._token_counts: dict[int, int] = {}
         self._completed: set[int] = set()
 

@@ -5,7 +5,7 @@ from typing import get_args
 from grpc import StatusCode
 
 from sglang_scheduler import _checks
-from sglang_scheduler._steps import Plan
+from sglang_scheduler._calls.steps import Routine
 from sglang_scheduler._wire import admin
 from sglang_scheduler.errors import JournalTimeoutError, ServerError
 from sglang_scheduler.journal import Call, CallState
@@ -15,14 +15,14 @@ LAST_LOOK_TIMEOUT_S = 5.0
 _MOST_CALLS_SHOWN = 20
 
 
-def wait(count: int, state: CallState) -> Plan[list[Call]]:
+def wait(count: int, state: CallState) -> Routine[list[Call]]:
     if state not in (states := get_args(CallState)):
         raise ValueError(f"state must be one of {', '.join(states)}, got {state!r}")
     calls = yield admin.read_journal(_checks.integer(0)("count", count), state)
     return _those(calls, state)
 
 
-def last_look(error: ServerError, count: int, state: CallState) -> Plan[list[Call]]:
+def last_look(error: ServerError, count: int, state: CallState) -> Routine[list[Call]]:
     """Follows a `wait` that failed, under a deadline of its own, to say what did happen."""
     if error.code is not StatusCode.DEADLINE_EXCEEDED:
         raise error

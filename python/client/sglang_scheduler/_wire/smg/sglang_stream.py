@@ -1,9 +1,9 @@
 """Reading SGLang's Generate stream, in each form that its servers give it."""
 
-from sglang_scheduler._update import Finish, Update
+from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler._wire import status
-from sglang_scheduler._wire.reader import Reader, row_of
 from sglang_scheduler._wire.rpc import parse
+from sglang_scheduler._wire.smg.reader import Reader, row_of
 from sglang_scheduler.errors import ProtocolError
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 

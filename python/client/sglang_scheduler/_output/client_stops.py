@@ -1,11 +1,11 @@
 """Stop strings for a server that has no tokenizer to match them with."""
 
-from sglang_scheduler._request import Request
-from sglang_scheduler._update import Finish, Update
+from sglang_scheduler._input.request import Request
+from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler.text import IncrementalDecoder, StopMatcher, Tokenizer
 
 
-class OwnStops:
+class ClientStops:
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self._request, self._tokenizer = request, tokenizer
         self._samples: dict[int, tuple[IncrementalDecoder, StopMatcher]] = {}

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sglang_scheduler._chat import Chat
-from sglang_scheduler._reply import MARKERS, ReplyReader
-from sglang_scheduler._request import Request
-from sglang_scheduler._sample_text import SampleText
-from sglang_scheduler._update import Finish, Update
+from sglang_scheduler._input.request import Request
+from sglang_scheduler._output.sample_text import SampleText
+from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler.errors import IncompleteStreamError, ProtocolError
 from sglang_scheduler.text import Tokenizer
+from sglang_scheduler.text._chat import Chat
+from sglang_scheduler.text._parser import MARKERS, ChatParser
 from sglang_scheduler.types import (
     Completion,
     Delta,
@@ -26,7 +26,7 @@ from sglang_scheduler.types import (
 class _Sample:
     index: int
     text: SampleText | None
-    reply: ReplyReader | None
+    reply: ChatParser | None
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
@@ -136,7 +136,7 @@ class Demux:
             self._samples[index] = _Sample(index, *self._readers())
         return self._samples[index]
 
-    def _readers(self) -> tuple[SampleText | None, ReplyReader | None]:
+    def _readers(self) -> tuple[SampleText | None, ChatParser | None]:
         request, tokenizer = self._request, self._tokenizer
         if tokenizer is None:
             return None, None
@@ -144,7 +144,7 @@ class Demux:
         if chat is None and not request.require_reasoning:
             return SampleText(tokenizer, request, frozenset()), None
         names = chat.tools.names if chat and chat.tools else ()
-        reader = ReplyReader(names, thinking=request.require_reasoning or request.opens_thinking)
+        reader = ChatParser(names, thinking=request.require_reasoning or request.opens_thinking)
         markers = MARKERS if names else MARKERS[:2]
         shown = {i for i in tokenizer.special_token_ids if tokenizer.token_text(i) in markers}
         return SampleText(tokenizer, request, shown), reader

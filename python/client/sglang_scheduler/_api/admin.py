@@ -1,19 +1,19 @@
-"""The asyncio client of `sglang-ref-server`'s admin service."""
+"""The blocking client of `sglang-ref-server`'s admin service."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
 
-from sglang_scheduler import _journal_wait
-from sglang_scheduler._aio_connection import AsyncConnection
-from sglang_scheduler._journal_wait import LAST_LOOK_TIMEOUT_S, WAIT_TIMEOUT_S
-from sglang_scheduler._session import Session
-from sglang_scheduler._tensors import Safetensors
+from sglang_scheduler._calls import journal
+from sglang_scheduler._calls import training as calls
+from sglang_scheduler._calls.journal import LAST_LOOK_TIMEOUT_S, WAIT_TIMEOUT_S
+from sglang_scheduler._calls.server_profile import ServerProfile
+from sglang_scheduler._input.tensors import Safetensors
+from sglang_scheduler._io.sync import Connection
 from sglang_scheduler._transport import QUERY_TIMEOUT_S, Endpoint
 from sglang_scheduler._wire import admin
-from sglang_scheduler._wire import training as calls
 from sglang_scheduler.errors import ServerError
 from sglang_scheduler.journal import Call, CallState
 from sglang_scheduler.options import Tls
@@ -24,17 +24,17 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 
-class AsyncJournal:
-    """A worker's latest calls, in order of arrival."""
+class Journal:
+    """A worker's latest calls, in order of arrival. `len`, `[]` and `for` each read it afresh."""
 
-    def __init__(self, connection: AsyncConnection) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._io = connection
 
-    async def read(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> list[Call]:
+    def read(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> list[Call]:
         """Return the calls as they stand, open ones included."""
-        return await self._io.call(admin.read_journal(), timeout_s)
+        return self._io.call(admin.read_journal(), timeout_s)
 
-    async def wait_for(
+    def wait_for(
         self, count: int, state: CallState = "ended", *, timeout_s: float | None = WAIT_TIMEOUT_S
     ) -> list[Call]:
         """Wait until at least `count` calls have "ended", have "arrived" or are "stalled".
@@ -42,14 +42,32 @@ class AsyncJournal:
         Return all that are in that state, or raise `JournalTimeoutError`.
         """
         try:
-            return await self._io.run(_journal_wait.wait(count, state), timeout_s)
+            return self._io.run(journal.wait(count, state), timeout_s)
         except ServerError as error:
-            plan = _journal_wait.last_look(error, count, state)
-            return await self._io.run(plan, LAST_LOOK_TIMEOUT_S)
+            return self._io.run(journal.last_look(error, count, state), LAST_LOOK_TIMEOUT_S)
+
+    def __len__(self) -> int:
+        return len(self.read())
+
+    def __iter__(self) -> Iterator[Call]:
+        return iter(self.read())
+
+    def __reversed__(self) -> Iterator[Call]:
+        return reversed(self.read())
+
+    @overload
+    def __getitem__(self, index: int) -> Call: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Call]: ...
+    def __getitem__(self, index: int | slice) -> Call | list[Call]:
+        return self.read()[index]
 
 
-class AsyncAdminClient:
-    """`AdminClient` for asyncio. It belongs to the event loop that first uses it."""
+class AdminClient:
+    """Controls one worker of a `sglang-ref-server --enable-admin`. Threads may share it.
+
+    `address`, `tls`, `api_key` and `metadata` are as for `SchedulerClient`. No call is retried.
+    """
 
     def __init__(
         self,
@@ -62,25 +80,25 @@ class AsyncAdminClient:
         endpoint = Endpoint(
             address, tls, metadata, max_retries=0, api_key=api_key, shares_socket=False
         )
-        self._io = AsyncConnection(endpoint, Session(None, None))
-        self.journal = AsyncJournal(self._io)
+        self._io = Connection(endpoint, ServerProfile(None, None))
+        self.journal = Journal(self._io)
 
-    async def script(self, *rules: Rule, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+    def script(self, *rules: Rule, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Replace the rules, and start their counts again. With none, the worker behaves."""
-        await self._io.call(admin.set_script(rules), timeout_s)
+        self._io.call(admin.set_script(rules), timeout_s)
 
-    async def release_stalls(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> int:
+    def release_stalls(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> int:
         """Let the calls that are stalled now go on, and return their number."""
-        return await self._io.call(admin.release_stalls(), timeout_s)
+        return self._io.call(admin.release_stalls(), timeout_s)
 
-    async def reset(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+    def reset(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Abort every call, and empty the script, the journal and the prefix cache.
 
         It undoes `pause`, `release_memory` and `set_state`. Weights and adapters stay.
         """
-        await self._io.call(admin.reset(), timeout_s)
+        self._io.call(admin.reset(), timeout_s)
 
-    async def update_weights(
+    def update_weights(
         self,
         tensors: Tensors | Safetensors,
         *,
@@ -93,9 +111,9 @@ class AsyncAdminClient:
         read one at a time, so leave them unchanged until this returns. Without `version` the
         server counts.
         """
-        return await self._io.run(calls.update(tensors, version), timeout_s)
+        return self._io.run(calls.update(tensors, version), timeout_s)
 
-    async def update_weights_from_folder(
+    def update_weights_from_folder(
         self,
         path: str | os.PathLike[str],
         *,
@@ -103,9 +121,9 @@ class AsyncAdminClient:
         timeout_s: float | None = None,
     ) -> str:
         """Like `update_weights`, from a checkpoint within the server's `--allowed-path`."""
-        return await self._io.call(calls.update_from_folder(path, version), timeout_s)
+        return self._io.call(calls.update_from_folder(path, version), timeout_s)
 
-    async def update_weights_from_urls(
+    def update_weights_from_urls(
         self,
         urls: str | Sequence[str],
         *,
@@ -113,9 +131,9 @@ class AsyncAdminClient:
         timeout_s: float | None = None,
     ) -> str:
         """Like `update_weights`, from safetensors files. It needs `--allow-remote-weights`."""
-        return await self._io.call(calls.update_from_urls(urls, version), timeout_s)
+        return self._io.call(calls.update_from_urls(urls, version), timeout_s)
 
-    async def init_weights_group(
+    def init_weights_group(
         self,
         master_address: str,
         master_port: int,
@@ -129,15 +147,13 @@ class AsyncAdminClient:
     ) -> None:
         """Have the server join a torch.distributed group as `rank`, and wait until all ranks have.
 
-        `join` is called meanwhile, in a thread, to join as rank 0. `group_timeout_s` is how
+        `join` is called meanwhile, in this thread, to join as rank 0. `group_timeout_s` is how
         long the server waits for the others, and later for each broadcast.
         """
         master, ranks = (master_address, master_port), (rank, world_size)
-        await self._io.run(
-            calls.init_group(master, join, ranks, group_name, group_timeout_s), timeout_s
-        )
+        self._io.run(calls.init_group(master, join, ranks, group_name, group_timeout_s), timeout_s)
 
-    async def update_weights_from_group(
+    def update_weights_from_group(
         self,
         tensors: Tensors,
         *,
@@ -148,34 +164,32 @@ class AsyncAdminClient:
     ) -> str:
         """Like `update_weights`, but the values go by broadcast from rank 0.
 
-        `broadcast` is called meanwhile with each tensor, in a thread. Without it, something
+        `broadcast` is called meanwhile with each tensor, in this thread. Without it, something
         else must broadcast them in this order.
         """
-        return await self._io.run(
+        return self._io.run(
             calls.update_from_group(tensors, broadcast, group_name, version), timeout_s
         )
 
-    async def destroy_weights_group(
+    def destroy_weights_group(
         self, group_name: str = "", *, timeout_s: float | None = QUERY_TIMEOUT_S
     ) -> None:
         """Have the server leave a group."""
-        await self._io.call(calls.destroy_group(group_name), timeout_s)
+        self._io.call(calls.destroy_group(group_name), timeout_s)
 
-    async def get_weight(self, name: str, *, timeout_s: float | None = None) -> Weight:
+    def get_weight(self, name: str, *, timeout_s: float | None = None) -> Weight:
         """Return a weight by its Hugging Face name, in the type that the server holds it in."""
-        return await self._io.run(calls.get_weight(name), timeout_s)
+        return self._io.run(calls.get_weight(name), timeout_s)
 
-    async def weights_checksum(self, *, timeout_s: float | None = None) -> str:
+    def weights_checksum(self, *, timeout_s: float | None = None) -> str:
         """Return a SHA-256, in hex, that depends on all weights' values but not on their types."""
-        return await self._io.call(calls.checksum(), timeout_s)
+        return self._io.call(calls.checksum(), timeout_s)
 
-    async def set_weight_version(
-        self, version: str, *, timeout_s: float | None = QUERY_TIMEOUT_S
-    ) -> str:
+    def set_weight_version(self, version: str, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> str:
         """Rename the present weights, and return the name. The prefix cache stays."""
-        return await self._io.call(calls.set_version(version), timeout_s)
+        return self._io.call(calls.set_version(version), timeout_s)
 
-    async def load_adapter(
+    def load_adapter(
         self,
         name: str,
         tensors: Tensors | Safetensors,
@@ -189,48 +203,48 @@ class AsyncAdminClient:
         `tensors` is `peft.get_peft_model_state_dict(model)`. `config` is a `peft.LoraConfig`, or
         adapter_config.json as a mapping or as text.
         """
-        await self._io.run(calls.load_adapter(name, tensors, config, pinned), timeout_s)
+        self._io.run(calls.load_adapter(name, tensors, config, pinned), timeout_s)
 
-    async def pause(self, mode: PauseMode, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+    def pause(self, mode: PauseMode, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Stop stepping. Open requests end ("abort"), lose their KV ("retract") or keep it."""
-        await self._io.call(calls.pause(mode), timeout_s)
+        self._io.call(calls.pause(mode), timeout_s)
 
-    async def resume(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+    def resume(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Go on after `pause`."""
-        await self._io.call(calls.resume(), timeout_s)
+        self._io.call(calls.resume(), timeout_s)
 
-    async def abort_all(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+    def abort_all(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """End every open request with "abort"."""
-        await self._io.call(calls.abort_all(), timeout_s)
+        self._io.call(calls.abort_all(), timeout_s)
 
-    async def release_memory(
+    def release_memory(
         self, *, weights: bool = True, kv_cache: bool = True, timeout_s: float | None = None
     ) -> None:
         """Give memory back to the device. Until all is resumed, new requests are UNAVAILABLE."""
-        await self._io.call(calls.release_memory(weights, kv_cache), timeout_s)
+        self._io.call(calls.release_memory(weights, kv_cache), timeout_s)
 
-    async def resume_memory(
+    def resume_memory(
         self, *, weights: bool = True, kv_cache: bool = True, timeout_s: float | None = None
     ) -> None:
         """Take released memory again."""
-        await self._io.call(calls.resume_memory(weights, kv_cache), timeout_s)
+        self._io.call(calls.resume_memory(weights, kv_cache), timeout_s)
 
-    async def state(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> State:
+    def state(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> State:
         """Return the queues, pages and settings, as they are between two steps."""
-        return await self._io.call(calls.state(), timeout_s)
+        return self._io.call(calls.state(), timeout_s)
 
-    async def set_state(
+    def set_state(
         self, *, timeout_s: float | None = QUERY_TIMEOUT_S, **settings: Unpack[Settings]
     ) -> State:
         """Change the settings that are given, and return the state after."""
-        return await self._io.call(calls.set_state(settings), timeout_s)
+        return self._io.call(calls.set_state(settings), timeout_s)
 
-    async def close(self) -> None:
+    def close(self) -> None:
         """Disconnect. Calls in progress, and any later ones, fail with CANCELLED."""
-        await self._io.close()
+        self._io.close()
 
-    async def __aenter__(self) -> Self:
+    def __enter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.close()
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

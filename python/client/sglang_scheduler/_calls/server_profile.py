@@ -9,18 +9,19 @@ from typing import TypeAlias, TypeVar
 
 from grpc import StatusCode
 
-from sglang_scheduler._chat import Chat
-from sglang_scheduler._detect import detect
-from sglang_scheduler._own_stops import OwnStops
-from sglang_scheduler._reply import THINK
-from sglang_scheduler._request import Request
-from sglang_scheduler._steps import InTurn, Plan
-from sglang_scheduler._update import Update
-from sglang_scheduler._wire import revisions, status
+from sglang_scheduler._calls.detect import detect
+from sglang_scheduler._calls.steps import Once, Routine
+from sglang_scheduler._input.request import Request
+from sglang_scheduler._output.client_stops import ClientStops
+from sglang_scheduler._output.update import Update
+from sglang_scheduler._wire import dialects, status
 from sglang_scheduler._wire.codec import Codec
+from sglang_scheduler._wire.registry import codec_for
 from sglang_scheduler._wire.rpc import Rpc
 from sglang_scheduler.errors import ServerError, TokenizerError, UnsupportedError
 from sglang_scheduler.text import Tokenizer
+from sglang_scheduler.text._chat import Chat
+from sglang_scheduler.text._parser import THINK
 
 _T = TypeVar("_T")
 TokenizerSource: TypeAlias = Tokenizer | str | os.PathLike[str] | None
@@ -44,12 +45,12 @@ class GenerateCall:
     read: Callable[[bytes], Update | None]
     request: Request
     tokenizer: Tokenizer | None
-    own_stops: OwnStops | None
-    revision: revisions.Revision
+    client_stops: ClientStops | None
+    dialect: dialects.Dialect
 
 
-class Session:
-    """Remembers a server's protocol, tokenizer and extensions. They are learnt `InTurn`."""
+class ServerProfile:
+    """Remembers a server's protocol, tokenizer and extensions. They are learnt `Once`."""
 
     def __init__(self, tokenizer: TokenizerSource, protocol: str | None) -> None:
         if not isinstance(tokenizer, Tokenizer | str | os.PathLike | None):
@@ -57,7 +58,7 @@ class Session:
                 "tokenizer must be a folder, a file, a hub name or a "
                 f"sglang_scheduler.text.Tokenizer, got {type(tokenizer).__name__}"
             )
-        self._codec = None if protocol is None else revisions.codec_for(revisions.named(protocol))
+        self._codec = None if protocol is None else codec_for(dialects.named(protocol))
         self._outage: ServerError | None = None
         self._source = tokenizer
         self._tokenizer: Tokenizer | None = None
@@ -65,17 +66,17 @@ class Session:
         self._extensions: frozenset[str] | None = None
         self._matches_stops = True
 
-    def codec(self) -> Plan[Codec]:
-        return self._codec or (yield InTurn(self._detect(self._outage)))
+    def codec(self) -> Routine[Codec]:
+        return self._codec or (yield Once(self._detect(self._outage)))
 
-    def protocol(self) -> Plan[str]:
-        return (yield from self.codec()).revision.name
+    def protocol(self) -> Routine[str]:
+        return (yield from self.codec()).dialect.name
 
-    def ask(self, make: Callable[[Codec], Rpc[_T]]) -> Plan[_T]:
+    def ask(self, make: Callable[[Codec], Rpc[_T]]) -> Routine[_T]:
         answer: _T = yield make((yield from self.codec()))
         return answer
 
-    def prepare(self, request: Request) -> Plan[GenerateCall]:
+    def prepare(self, request: Request) -> Routine[GenerateCall]:
         codec = yield from self.codec()
         yield from self._check(codec, request)
         request, ids = yield from self._encode(request)
@@ -85,53 +86,59 @@ class Session:
             raise ValueError("prompt must have at least one token")
         if request.prompt_logprobs_from >= len(ids) and not request.images:
             raise ValueError(f"prompt_logprobs_from must be below the prompt's length, {len(ids)}")
-        max_stops = (codec.revision.max_stops or len(request.stop)) if self._matches_stops else 0
-        needs_own_stops = len(request.stop) > max_stops
-        sent, tokenizer, own_stops = request, None, None
-        if request.decode or needs_own_stops:
-            loaded: Tokenizer = self._tokenizer or (yield InTurn(self.tokenizer()))
+        max_stops = (codec.dialect.max_stops or len(request.stop)) if self._matches_stops else 0
+        needs_client_stops = len(request.stop) > max_stops
+        sent, tokenizer, client_stops = request, None, None
+        if request.decode or needs_client_stops:
+            loaded: Tokenizer = self._tokenizer or (yield Once(self.tokenizer()))
             loaded.decoder()  # One that cannot decode fails before the server does any work.
             tokenizer = loaded if request.decode else None
-            if needs_own_stops:
+            if needs_client_stops:
                 if request.hidden_states:
                     raise UnsupportedError("this server cannot combine stop with hidden_states")
                 sent = dataclasses.replace(request, stop=(), stream=True)
-                own_stops = OwnStops(request, loaded)
+                client_stops = ClientStops(request, loaded)
         payload = codec.generate_payload(sent, ids)
         reader = codec.reader(sent, ids, tokenizer.token_text if tokenizer else lambda _: None)
         return GenerateCall(
-            codec.generate_path, payload, reader.read, request, tokenizer, own_stops, codec.revision
+            codec.generate_path,
+            payload,
+            reader.read,
+            request,
+            tokenizer,
+            client_stops,
+            codec.dialect,
         )
 
-    def _detect(self, earlier_outage: ServerError | None) -> Plan[Codec]:
+    def _detect(self, earlier_outage: ServerError | None) -> Routine[Codec]:
         if self._codec is None:
             # Those who waited for a try share its failure, or each would retry in its turn.
             if (outage := self._outage) is not None and outage is not earlier_outage:
                 raise ServerError(outage.code, outage.message)
             try:
-                self._codec = revisions.codec_for((yield from detect()))
+                self._codec = codec_for((yield from detect()))
             except ServerError as error:
                 if error.code is StatusCode.UNAVAILABLE:
                     self._outage = ServerError(error.code, error.message)
                 raise
         return self._codec
 
-    def _check(self, codec: Codec, request: Request) -> Plan[None]:
+    def _check(self, codec: Codec, request: Request) -> Routine[None]:
         codec.check(request)
         needed = codec.extensions_for(request)
         if (needed or request.stop) and self._extensions is None:
-            yield InTurn(self._learn_extensions(codec))
+            yield Once(self._learn_extensions(codec))
         for option, extension in needed.items():
             if extension not in (self._extensions or ()):
                 raise UnsupportedError(
-                    f"this server (protocol {codec.revision.name}) cannot honour {option}: "
+                    f"this server (protocol {codec.dialect.name}) cannot honour {option}: "
                     f"GetServerInfo does not list the extension {extension!r}"
                 )
 
-    def _encode(self, request: Request) -> Plan[tuple[Request, Sequence[int]]]:
+    def _encode(self, request: Request) -> Routine[tuple[Request, Sequence[int]]]:
         if isinstance(prompt := request.prompt, tuple):
             return request, prompt
-        tokenizer = self._tokenizer if self._can_encode else (yield InTurn(self.encoder()))
+        tokenizer = self._tokenizer if self._can_encode else (yield Once(self.encoder()))
         assert tokenizer is not None
         if not isinstance(prompt, Chat):
             return request, (yield partial(tokenizer.encode, prompt))
@@ -142,7 +149,7 @@ class Session:
             request = dataclasses.replace(request, opens_thinking=True, require_reasoning=tell)
         return request, (yield partial(tokenizer.encode, text, add_special_tokens=False))
 
-    def _learn_extensions(self, codec: Codec) -> Plan[None]:
+    def _learn_extensions(self, codec: Codec) -> Routine[None]:
         if self._extensions is not None:
             return
         try:
@@ -155,30 +162,30 @@ class Session:
             self._matches_stops = not info.server_args.get("skip_tokenizer_init")
             self._extensions = frozenset(map(str, info.extensions))
 
-    def encoder(self) -> Plan[Tokenizer]:
+    def encoder(self) -> Routine[Tokenizer]:
         tokenizer = yield from self.tokenizer()
         if not self._can_encode:
             yield partial(tokenizer.encode, "")  # Builds the encoder once, not once a thread.
             self._can_encode = True
         return tokenizer
 
-    def tokenizer(self) -> Plan[Tokenizer]:
+    def tokenizer(self) -> Routine[Tokenizer]:
         if self._tokenizer is None:
             if isinstance(self._source, Tokenizer):
                 self._tokenizer = self._source
             elif self._source is not None:
                 self._tokenizer = yield partial(Tokenizer.load, self._source)
             else:
-                codec = yield from self._detect(self._outage)  # This plan has the turn.
+                codec = yield from self._detect(self._outage)  # This routine has the turn.
                 self._tokenizer = yield from _servers_tokenizer(codec)
         return self._tokenizer
 
 
-def _servers_tokenizer(codec: Codec) -> Plan[Tokenizer]:
+def _servers_tokenizer(codec: Codec) -> Routine[Tokenizer]:
     causes = []
-    for rpc_name, plan in (("GetTokenizer", _from_archive), ("GetModelInfo", _from_path)):
+    for rpc_name, routine in (("GetTokenizer", _from_archive), ("GetModelInfo", _from_path)):
         try:
-            return (yield from plan(codec))
+            return (yield from routine(codec))
         except (ServerError, TokenizerError, UnsupportedError) as error:
             if isinstance(error, ServerError) and error.code not in _NOT_OFFERED:
                 raise
@@ -189,13 +196,13 @@ def _servers_tokenizer(codec: Codec) -> Plan[Tokenizer]:
     )
 
 
-def _from_archive(codec: Codec) -> Plan[Tokenizer]:
+def _from_archive(codec: Codec) -> Routine[Tokenizer]:
     archive = yield codec.tokenizer_archive()
     tokenizer: Tokenizer = yield partial(Tokenizer.from_archive, archive)
     return tokenizer
 
 
-def _from_path(codec: Codec) -> Plan[Tokenizer]:
+def _from_path(codec: Codec) -> Routine[Tokenizer]:
     info = yield codec.model_info()
     if not info.tokenizer_path:
         raise TokenizerError("tokenizer_path is empty")

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 
 from sglang_scheduler import info
-from sglang_scheduler._request import Request
+from sglang_scheduler._input.request import Request
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.codec import (
     GREEDY_BELOW,
@@ -21,9 +21,9 @@ from sglang_scheduler._wire.codec import (
     succeeded,
     with_request_fields,
 )
-from sglang_scheduler._wire.reader import Reader, TokenText
 from sglang_scheduler._wire.rpc import Rpc
-from sglang_scheduler._wire.sglang_stream import SglangReader
+from sglang_scheduler._wire.smg.reader import Reader, TokenText
+from sglang_scheduler._wire.smg.sglang_stream import SglangReader
 from sglang_scheduler.errors import ProtocolError
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
@@ -42,7 +42,7 @@ class SglangCodec(Codec):
         return needed | ({"images": "image_data"} if request.images else {})
 
     def generate_payload(self, request: Request, prompt_ids: Sequence[int]) -> bytes:
-        is_early = self.revision.has_early_sampling
+        is_early = self.dialect.has_early_sampling
         stubs: Any = _early_stubs() if is_early else pb
         params = _sampling_params(stubs, request)
         if is_early:
@@ -68,14 +68,14 @@ class SglangCodec(Codec):
         return with_request_fields(message, request)
 
     def reader(self, request: Request, prompt_ids: Sequence[int], text: TokenText) -> Reader:
-        return SglangReader(self.revision, request, prompt_ids, text)
+        return SglangReader(self.dialect, request, prompt_ids, text)
 
     def abort(self, request_id: str) -> Rpc[bool]:
         request = pb.AbortRequest(request_id=request_id)
         return self._unary("Abort", request, pb.AbortResponse, lambda reply: reply.success)
 
     def _health_request(self) -> Any:
-        if self.revision.health_needs_prompt:
+        if self.dialect.health_needs_prompt:
             return _early_stubs().HealthCheckRequest(tokenized={"input_ids": [0]})
         return pb.HealthCheckRequest()
 

@@ -10,10 +10,10 @@ from typing import Any, cast, get_args
 
 from google.protobuf.message import Message
 
-from sglang_scheduler import _checks, _tensors
+from sglang_scheduler import _checks
+from sglang_scheduler._calls.steps import Routine
 from sglang_scheduler._checks import check_text, flag, integer
-from sglang_scheduler._steps import Plan
-from sglang_scheduler._tensors import Named, Safetensors
+from sglang_scheduler._input.tensors import Named, Safetensors, named, pieces
 from sglang_scheduler._wire.admin import admin_rpc
 from sglang_scheduler._wire.rpc import Exchange, Rpc, parse
 from sglang_scheduler.errors import ProtocolError
@@ -29,10 +29,10 @@ _SETTINGS: Mapping[str, _checks.Check] = {
 }
 
 
-def update(tensors: Tensors | Safetensors, version: str | None) -> Plan[str]:
+def update(tensors: Tensors | Safetensors, version: str | None) -> Routine[str]:
     rpc = _update("UpdateWeights", pb.UpdateWeightsRequest(version=_version(version)))
-    pieces = yield partial(_tensors.pieces, tensors)
-    served: str = yield Exchange(rpc, more=_upload(pb.UpdateWeightsRequest, pieces))
+    data = yield partial(pieces, tensors)
+    served: str = yield Exchange(rpc, more=_upload(pb.UpdateWeightsRequest, data))
     return served
 
 
@@ -55,7 +55,7 @@ def init_group(
     ranks: tuple[int, int],
     group_name: str,
     group_timeout_s: float,
-) -> Plan[None]:
+) -> Routine[None]:
     world_size = integer(2)("world_size", ranks[1])
     request = pb.InitWeightsGroupRequest(
         master_address=check_text("master_address", master[0]),
@@ -76,9 +76,9 @@ def update_from_group(
     broadcast: Callable[[Any], object] | None,
     group_name: str,
     version: str | None,
-) -> Plan[str]:
+) -> Routine[str]:
     request = pb.UpdateWeightsFromGroupRequest(group_name=group_name, version=_version(version))
-    listed: list[Named] = yield partial(list, _tensors.named(tensors))
+    listed: list[Named] = yield partial(list, named(tensors))
     if not listed or len({each.name for each in listed}) < len(listed):
         raise ValueError("tensors must name one or more weights, each once")
     for each in listed:
@@ -93,7 +93,7 @@ def destroy_group(group_name: str) -> Rpc[None]:
     return _command("DestroyWeightsGroup", request, pb.DestroyWeightsGroupResponse)
 
 
-def get_weight(name: str) -> Plan[Weight]:
+def get_weight(name: str) -> Routine[Weight]:
     request = pb.GetWeightRequest(name=check_text("name", name))
     rpc: Rpc[Any] = _command("GetWeight", request, pb.GetWeightResponse)
     # A weight may be larger than any message, and too large to join on an event loop.
@@ -114,15 +114,15 @@ def set_version(version: str) -> Rpc[str]:
 
 def load_adapter(
     name: str, tensors: Tensors | Safetensors, config: object, pinned: bool
-) -> Plan[None]:
+) -> Routine[None]:
     request = pb.LoadAdapterRequest(
         name=check_text("name", name),
         config_json=_config_json(config),
         pinned=flag("pinned", pinned),
     )
-    pieces = yield partial(_tensors.pieces, tensors, one_file=True)
+    data = yield partial(pieces, tensors, one_file=True)
     rpc = _command("LoadAdapter", request, pb.LoadAdapterResponse)
-    yield Exchange(rpc, more=_upload(pb.LoadAdapterRequest, pieces))
+    yield Exchange(rpc, more=_upload(pb.LoadAdapterRequest, data))
 
 
 def pause(mode: PauseMode) -> Rpc[None]:
@@ -171,9 +171,9 @@ def _version(version: str | None) -> str:
 
 
 def _upload(
-    message: type[pb.UpdateWeightsRequest | pb.LoadAdapterRequest], pieces: Iterator[bytes]
+    message: type[pb.UpdateWeightsRequest | pb.LoadAdapterRequest], data: Iterator[bytes]
 ) -> Iterator[bytes]:
-    for piece in pieces:
+    for piece in data:
         yield message(data=piece).SerializeToString()
     yield message(is_last=True).SerializeToString()
 

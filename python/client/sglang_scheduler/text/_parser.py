@@ -23,7 +23,7 @@ _JSON_MARKS = re.compile(r'\\.|["{}]', re.DOTALL)
 _GROWTH = 1 / 64
 
 
-class ReplyReader:
+class ChatParser:
     """Each state consumes some of the buffer, and returns whether to go on."""
 
     def __init__(self, tool_names: Collection[str], *, thinking: bool) -> None:

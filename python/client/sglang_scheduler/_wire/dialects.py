@@ -1,20 +1,14 @@
 """How the protocols differ, as data. docs/revisions.md has the same table."""
 
-from __future__ import annotations
-
 import dataclasses
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from sglang_scheduler._wire.codec import Codec
 
 SGLANG_SERVICE = "sglang.grpc.scheduler.SglangScheduler"
 VLLM_SERVICE = "vllm.grpc.engine.VllmEngine"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Revision:
+class Dialect:
     name: str
     service: str = SGLANG_SERVICE
     lacks: tuple[str, ...] = ()
@@ -35,7 +29,7 @@ class Revision:
     """SamplingParams has its first numbering, and a zero in it means the engine's default."""
 
 
-SUPERSET = Revision(
+SUPERSET = Dialect(
     name="sglang",
     request_fields=(
         "mm_inputs",
@@ -48,7 +42,7 @@ SUPERSET = Revision(
     resumes_kv_events=True,
 )
 _OURS_ALONE = ("priority", "cache_salt", "hidden_states", "input_embeds", "logit_processor")
-SMG = Revision(
+SMG = Dialect(
     name="sglang-smg",
     lacks=(*_OURS_ALONE, "seed", "images"),
     request_fields=("mm_inputs", "disaggregated_params"),
@@ -65,7 +59,7 @@ OLD = dataclasses.replace(
 RC2 = dataclasses.replace(
     OLD, name="sglang-0.5.3rc2", can_only_prefill=False, has_early_sampling=True
 )
-VLLM = Revision(
+VLLM = Dialect(
     name="vllm",
     service=VLLM_SERVICE,
     lacks=(
@@ -85,21 +79,10 @@ VLLM = Revision(
     can_only_prefill=False,
     max_stops=4,
 )
-REVISIONS = {each.name: each for each in (SUPERSET, SMG, OLD, RC2, VLLM)}
+DIALECTS = {each.name: each for each in (SUPERSET, SMG, OLD, RC2, VLLM)}
 
 
-def named(name: object) -> Revision:
-    if not isinstance(name, str) or name not in REVISIONS:
-        raise ValueError(f"protocol must be None or one of {', '.join(REVISIONS)}, got {name!r}")
-    return REVISIONS[name]
-
-
-def codec_for(revision: Revision) -> Codec:
-    """Only now are the stubs imported."""
-    if revision.service == VLLM_SERVICE:
-        from sglang_scheduler._wire.vllm import VllmCodec
-
-        return VllmCodec(revision)
-    from sglang_scheduler._wire.sglang import SglangCodec
-
-    return SglangCodec(revision)
+def named(name: object) -> Dialect:
+    if not isinstance(name, str) or name not in DIALECTS:
+        raise ValueError(f"protocol must be None or one of {', '.join(DIALECTS)}, got {name!r}")
+    return DIALECTS[name]

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sglang_scheduler import _checks
-from sglang_scheduler._chat import Chat, read_messages
-from sglang_scheduler._tools import read_tools
+from sglang_scheduler.text._chat import Chat, read_messages
+from sglang_scheduler.text._tools import read_tools
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

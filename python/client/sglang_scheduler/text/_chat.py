@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sglang_scheduler._tools import Tools
 from sglang_scheduler.errors import UnsupportedError
-from sglang_scheduler.text import Tokenizer
+from sglang_scheduler.text._tokenizer import Tokenizer
+from sglang_scheduler.text._tools import Tools
 
 _PROBE = "Zq7probe"
 

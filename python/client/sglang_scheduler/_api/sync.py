@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
-from sglang_scheduler import _tasks
+from sglang_scheduler._calls import tasks
+from sglang_scheduler._calls.server_profile import ServerProfile, TokenizerSource
 from sglang_scheduler._checks import check_text
-from sglang_scheduler._connection import Connection, Stream
-from sglang_scheduler._request import parse_chat, parse_request
-from sglang_scheduler._session import Session, TokenizerSource
+from sglang_scheduler._input.request import parse_chat, parse_request
+from sglang_scheduler._io.sync import Connection, Stream
 from sglang_scheduler._transport import QUERY_TIMEOUT_S, Deadline, Endpoint
 from sglang_scheduler.info import (
     Health,
@@ -50,9 +50,9 @@ class SchedulerClient:
         metadata: Mapping[str, str] | None = None,
         max_retries: int = 2,
     ) -> None:
-        self._session = Session(tokenizer, protocol)
+        self._profile = ServerProfile(tokenizer, protocol)
         endpoint = Endpoint(target, tls, metadata, max_retries, api_key=api_key)
-        self._io = Connection(endpoint, self._session)
+        self._io = Connection(endpoint, self._profile)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> GenerateResult:
         """Continue a text or a sequence of token ids, and return every sample whole."""
@@ -83,7 +83,7 @@ class SchedulerClient:
         An item may be a mapping with "prompt" or "messages", and options of its own. `progress` is
         True for a bar on standard error, or a function of the counts done and in all.
         """
-        return self._io.run(_tasks.generate_many(prompts, options, concurrency, progress), None)
+        return self._io.run(tasks.generate_many(prompts, options, concurrency, progress), None)
 
     def score(
         self,
@@ -95,7 +95,7 @@ class SchedulerClient:
     ) -> Score:
         """Return how likely the model finds a continuation after a context."""
         options = {"lora_id": lora_id, "timeout_s": timeout_s}
-        return self._io.run(_tasks.score(self._session, context, continuation, options), timeout_s)
+        return self._io.run(tasks.score(self._profile, context, continuation, options), timeout_s)
 
     @overload
     def embed(
@@ -109,7 +109,7 @@ class SchedulerClient:
         self, inputs: Any, *, dimensions: int | None = None, timeout_s: float | None = None
     ) -> Any:
         """Return one input's vector, or each one's. `dimensions` cuts it, and keeps its norm."""
-        return self._io.run(_tasks.embed(self._session, inputs, dimensions), timeout_s)
+        return self._io.run(tasks.embed(self._profile, inputs, dimensions), timeout_s)
 
     @overload
     def classify(self, inputs: Prompt, *, timeout_s: float | None = None) -> Classification: ...
@@ -117,7 +117,7 @@ class SchedulerClient:
     def classify(self, inputs: Many, *, timeout_s: float | None = None) -> list[Classification]: ...
     def classify(self, inputs: Any, *, timeout_s: float | None = None) -> Any:
         """Return a classifier's label for one input, or for each."""
-        return self._io.run(_tasks.classify(self._session, inputs), timeout_s)
+        return self._io.run(tasks.classify(self._profile, inputs), timeout_s)
 
     def rerank(
         self,
@@ -128,19 +128,21 @@ class SchedulerClient:
         timeout_s: float | None = None,
     ) -> list[Ranked]:
         """Return the documents by a cross-encoder's score, best first."""
-        return self._io.run(_tasks.rerank(self._session, query, documents, top_n), timeout_s)
+        return self._io.run(tasks.rerank(self._profile, query, documents, top_n), timeout_s)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        plan = _tasks.tokenize(self._session, text, add_special_tokens=add_special_tokens)
-        return self._io.run(plan, None)
+        routine = tasks.tokenize(self._profile, text, add_special_tokens=add_special_tokens)
+        return self._io.run(routine, None)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
-        plan = _tasks.detokenize(self._session, token_ids, skip_special_tokens=skip_special_tokens)
-        return self._io.run(plan, None)
+        routine = tasks.detokenize(
+            self._profile, token_ids, skip_special_tokens=skip_special_tokens
+        )
+        return self._io.run(routine, None)
 
     def tokenizer(self, *, timeout_s: float | None = None) -> Tokenizer:
         """Return the tokenizer that this client uses, loading it if need be."""
-        return self._io.in_turn(self._session.tokenizer(), Deadline(timeout_s))
+        return self._io.once(self._profile.tokenizer(), Deadline(timeout_s))
 
     def abort(self, request_id: str, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> bool:
         """End a request, and return whether the server says that it knew it.
@@ -151,11 +153,11 @@ class SchedulerClient:
 
     def protocol(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> str:
         """Return the protocol's name: the one that was stated, or else the one that is detected."""
-        return self._io.run(self._session.protocol(), timeout_s)
+        return self._io.run(self._profile.protocol(), timeout_s)
 
     def wait_until_ready(self, *, timeout_s: float | None = 300.0) -> None:
         """Return once the server is up and healthy."""
-        self._io.run(_tasks.wait_until_ready(self._session, timeout_s), timeout_s)
+        self._io.run(tasks.wait_until_ready(self._profile, timeout_s), timeout_s)
 
     def health(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> Health:
         """Ask whether the engine works. A server that is out of reach raises `ServerError`."""

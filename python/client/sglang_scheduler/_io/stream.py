@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from grpc import StatusCode
 
 from sglang_scheduler import _transport
-from sglang_scheduler._demux import Demux
-from sglang_scheduler._request import Request
-from sglang_scheduler._session import GenerateCall
+from sglang_scheduler._calls.server_profile import GenerateCall
+from sglang_scheduler._input.request import Request
+from sglang_scheduler._output.demux import Demux
 from sglang_scheduler.errors import SchedulerError, ServerError
 from sglang_scheduler.types import Completion, Delta, GenerateResult, Usage
 
@@ -37,8 +37,8 @@ class BaseStream:
         return self._demux.usage()
 
     def _begin(self, call: GenerateCall, cancel: Callable[[], object]) -> None:
-        self._read, self._own_stops = call.read, call.own_stops
-        self._revision = call.revision
+        self._read, self._client_stops = call.read, call.client_stops
+        self._dialect = call.dialect
         self._demux = Demux(call.request, call.tokenizer, self._events)
         self._cancel_call = cancel
 
@@ -69,7 +69,7 @@ class BaseStream:
     def _on_message(self, data: bytes) -> None:
         had_heard, self._awaited, self._has_heard = self._has_heard, None, True
         try:
-            update, stops = self._read(data), self._own_stops
+            update, stops = self._read(data), self._client_stops
             if update is not None and stops is not None:
                 update = stops.apply(update)
             if update is not None:
@@ -86,10 +86,10 @@ class BaseStream:
             self._cancel_call()
 
     def _check_abort_was_asked_for(self) -> None:
-        if self._revision.refuses_by_abort and not (self._aborted or self._abort_was_sent):
+        if self._dialect.refuses_by_abort and not (self._aborted or self._abort_was_sent):
             raise ServerError(
                 StatusCode.ABORTED,
-                f"the server aborted the request, and the protocol {self._revision.name} gives no "
+                f"the server aborted the request, and the protocol {self._dialect.name} gives no "
                 "reason. The prompt may be too long or a constraint invalid, or another client "
                 "sent Abort",
             )

@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Iterable, Set
 
-from sglang_scheduler._request import Request
-from sglang_scheduler._update import Finish
+from sglang_scheduler._input.request import Request
+from sglang_scheduler._output.update import Finish
 from sglang_scheduler.text import IncrementalDecoder, StopMatcher, Tokenizer
 
 

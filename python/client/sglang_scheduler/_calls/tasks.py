@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from grpc import StatusCode
 
 from sglang_scheduler import _checks
-from sglang_scheduler._request import CHAT_ONLY, parse_chat, parse_request
-from sglang_scheduler._session import Session
-from sglang_scheduler._steps import InTurn, Pause, Plan, Together
+from sglang_scheduler._calls.server_profile import ServerProfile
+from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep
+from sglang_scheduler._input.request import CHAT_ONLY, parse_chat, parse_request
 from sglang_scheduler.errors import ServerError, UnsupportedError
 from sglang_scheduler.info import ModelInfo
 from sglang_scheduler.types import Classification, GenerateResult, Prompt, Ranked, Score
@@ -26,37 +26,39 @@ _READY_POLL_S = 0.1
 _PROGRESS_INTERVAL_S = 0.1
 
 
-def tokenize(session: Session, text: str, *, add_special_tokens: bool) -> Plan[list[int]]:
+def tokenize(profile: ServerProfile, text: str, *, add_special_tokens: bool) -> Routine[list[int]]:
     if not isinstance(text, str):
         raise TypeError(f"text must be a string, got {type(text).__name__}")
-    tokenizer = yield InTurn(session.encoder())
+    tokenizer = yield Once(profile.encoder())
     ids: list[int] = yield partial(tokenizer.encode, text, add_special_tokens=add_special_tokens)
     return ids
 
 
-def detokenize(session: Session, ids: Sequence[int], *, skip_special_tokens: bool) -> Plan[str]:
-    tokenizer = yield InTurn(session.tokenizer())
+def detokenize(
+    profile: ServerProfile, ids: Sequence[int], *, skip_special_tokens: bool
+) -> Routine[str]:
+    tokenizer = yield Once(profile.tokenizer())
     ids = _checks.token_ids("token_ids", ids)
     text: str = yield partial(tokenizer.decode, ids, skip_special_tokens=skip_special_tokens)
     return text
 
 
 def score(
-    session: Session, context: Prompt, continuation: Prompt, options: Mapping[str, object]
-) -> Plan[Score]:
-    before = yield from _ids(session, "context", context)
+    profile: ServerProfile, context: Prompt, continuation: Prompt, options: Mapping[str, object]
+) -> Routine[Score]:
+    before = yield from _ids(profile, "context", context)
     if isinstance(context, str) and isinstance(continuation, str):
         # A token that spans the seam counts towards the continuation.
-        ids = yield from _ids(session, "continuation", context + continuation)
+        ids = yield from _ids(profile, "continuation", context + continuation)
         pairs = enumerate(zip(before, ids, strict=False))
         start = next((at for at, (old, new) in pairs if old != new), len(before))
     else:
-        after = yield from _ids(session, "continuation", continuation, add_special_tokens=False)
+        after = yield from _ids(profile, "continuation", continuation, add_special_tokens=False)
         ids, start = [*before, *after], len(before)
     if start >= len(ids):
         raise ValueError("continuation must have at least one token")
     if start == 0:  # Nothing would predict the first token.
-        tokenizer = yield InTurn(session.tokenizer())
+        tokenizer = yield Once(profile.tokenizer())
         opening = [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t is not None]
         if not opening:
             raise ValueError("context must have a token, since the tokenizer has no BOS or EOS")
@@ -77,8 +79,8 @@ def generate_many(
     shared: Mapping[str, object],
     concurrency: int,
     progress: Progress,
-) -> Plan[list[GenerateResult | Exception]]:
-    def one(item: Prompt | Mapping[str, Any]) -> Plan[GenerateResult]:
+) -> Routine[list[GenerateResult | Exception]]:
+    def one(item: Prompt | Mapping[str, Any]) -> Routine[GenerateResult]:
         options = {**shared, **(item if isinstance(item, Mapping) else {"prompt": item})}
         if ("prompt" in options) == ("messages" in options):
             raise ValueError('an item must have either "prompt" or "messages"')
@@ -93,9 +95,9 @@ def generate_many(
     parse_request([0], {k: v for k, v in shared.items() if k not in CHAT_ONLY}, stream=False)
     if shared.get("request_id"):
         raise ValueError("request_id cannot be shared; give each item its own")
-    plans = [one(item) for item in prompts]
+    routines = [one(item) for item in prompts]
     concurrency = _checks.integer(1)("concurrency", concurrency)
-    step = Together(plans, concurrency, _counter(progress, len(plans)))
+    step = Gather(routines, concurrency, _counter(progress, len(routines)))
     results: list[GenerateResult | Exception] = yield step
     return results
 
@@ -116,12 +118,12 @@ def _counter(progress: Progress, total: int) -> Callable[[], None]:
     return count
 
 
-def embed(session: Session, inputs: Any, dimensions: int | None) -> Plan[Any]:
+def embed(profile: ServerProfile, inputs: Any, dimensions: int | None) -> Routine[Any]:
     if dimensions is not None:
         dimensions = _checks.integer(1)("dimensions", dimensions)
 
-    def one(item: Prompt) -> Plan[list[float]]:
-        vector = yield from _pool(session, (yield from _ids(session, "inputs", item)))
+    def one(item: Prompt) -> Routine[list[float]]:
+        vector = yield from _pool(profile, (yield from _ids(profile, "inputs", item)))
         if dimensions is None:
             return vector
         if dimensions > len(vector):
@@ -133,11 +135,11 @@ def embed(session: Session, inputs: Any, dimensions: int | None) -> Plan[Any]:
     return (yield from _one_or_many(inputs, one))
 
 
-def classify(session: Session, inputs: Any) -> Plan[Any]:
-    info = yield from _classifier(session, "classify")
+def classify(profile: ServerProfile, inputs: Any) -> Routine[Any]:
+    info = yield from _classifier(profile, "classify")
 
-    def one(item: Prompt) -> Plan[Classification]:
-        scores = yield from _pool(session, (yield from _ids(session, "inputs", item)))
+    def one(item: Prompt) -> Routine[Classification]:
+        scores = yield from _pool(profile, (yield from _ids(profile, "inputs", item)))
         labels = [info.labels.get(index, f"LABEL_{index}") for index in range(len(scores))]
         logits = scores if len(scores) > 1 else [scores[0], 0.0]  # One score means a sigmoid.
         weights = [math.exp(each - max(logits)) for each in logits]
@@ -149,32 +151,32 @@ def classify(session: Session, inputs: Any) -> Plan[Any]:
 
 
 def rerank(
-    session: Session, query: str, documents: Sequence[str], top_n: int | None
-) -> Plan[list[Ranked]]:
+    profile: ServerProfile, query: str, documents: Sequence[str], top_n: int | None
+) -> Routine[list[Ranked]]:
     if isinstance(documents, str) or not all(isinstance(t, str) for t in (query, *documents)):
         raise TypeError("query must be a string, and documents a list of them")
     top_n = None if top_n is None else _checks.integer(1)("top_n", top_n)
-    info = yield from _classifier(session, "rerank")
+    info = yield from _classifier(profile, "rerank")
     if info.num_labels != 1:
         raise UnsupportedError(f"rerank needs one score, but the model gives {info.num_labels}")
-    tokenizer = yield InTurn(session.encoder())
+    tokenizer = yield Once(profile.encoder())
 
-    def one(index: int) -> Plan[Ranked]:
+    def one(index: int) -> Routine[Ranked]:
         ids, segments = yield partial(tokenizer.encode_pair, query, documents[index])
         # DistilBERT has BERT's tokenizer, but no segments.
-        scores = yield from _pool(session, ids, () if info.model_type == "distilbert" else segments)
+        scores = yield from _pool(profile, ids, () if info.model_type == "distilbert" else segments)
         return Ranked(index=index, document=documents[index], score=scores[0])
 
     ranked = yield from _all([one(index) for index in range(len(documents))])
     return sorted(ranked, key=lambda each: -each.score)[:top_n]
 
 
-def wait_until_ready(session: Session, timeout_s: float | None) -> Plan[None]:
+def wait_until_ready(profile: ServerProfile, timeout_s: float | None) -> Routine[None]:
     end = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
     problem = "it did not answer"
     while time.monotonic() < end:
         try:
-            codec = yield from session.codec()
+            codec = yield from profile.codec()
             if health := (yield dataclasses.replace(codec.health(), retries=False)):
                 return
             problem = health.message or "it is unhealthy"
@@ -184,44 +186,46 @@ def wait_until_ready(session: Session, timeout_s: float | None) -> Plan[None]:
             if error.code is not StatusCode.UNAVAILABLE:
                 raise
             problem = error.message
-        yield Pause(_READY_POLL_S)
+        yield Sleep(_READY_POLL_S)
     raise ServerError(StatusCode.DEADLINE_EXCEEDED, f"the server is not ready: {problem}")
 
 
-def _classifier(session: Session, method: str) -> Plan[ModelInfo]:
-    codec = yield from session.codec()
+def _classifier(profile: ServerProfile, method: str) -> Routine[ModelInfo]:
+    codec = yield from profile.codec()
     info: ModelInfo = yield codec.model_info()
     if info.is_generation or not info.num_labels:
         raise UnsupportedError(
-            f"{method} needs a classifier, and this server (protocol {codec.revision.name}) "
+            f"{method} needs a classifier, and this server (protocol {codec.dialect.name}) "
             f"reports no labels for {info.model_path}"
         )
     return info
 
 
-def _pool(session: Session, ids: Sequence[int], segments: Sequence[int] = ()) -> Plan[list[float]]:
+def _pool(
+    profile: ServerProfile, ids: Sequence[int], segments: Sequence[int] = ()
+) -> Routine[list[float]]:
     if not ids:
         raise ValueError("an input must have at least one token")
-    return (yield from session.ask(lambda codec: codec.embed(ids, segments)))
+    return (yield from profile.ask(lambda codec: codec.embed(ids, segments)))
 
 
 def _ids(
-    session: Session, name: str, given: Prompt, *, add_special_tokens: bool = True
-) -> Plan[Sequence[int]]:
+    profile: ServerProfile, name: str, given: Prompt, *, add_special_tokens: bool = True
+) -> Routine[Sequence[int]]:
     if isinstance(given, str):
-        return (yield from tokenize(session, given, add_special_tokens=add_special_tokens))
+        return (yield from tokenize(profile, given, add_special_tokens=add_special_tokens))
     return _checks.token_ids(name, given)
 
 
-def _one_or_many(inputs: Any, one: Callable[[Prompt], Plan[_T]]) -> Plan[_T | list[_T]]:
+def _one_or_many(inputs: Any, one: Callable[[Prompt], Routine[_T]]) -> Routine[_T | list[_T]]:
     items = inputs if isinstance(inputs, str) else list(inputs)
     if isinstance(items, str) or (items and not isinstance(items[0], Iterable)):
         return (yield from one(items))
     return (yield from _all([one(item) for item in items]))
 
 
-def _all(plans: Sequence[Plan[_T]]) -> Plan[list[_T]]:
-    results: list[Any] = yield Together(plans, _EMBED_CONCURRENCY)
+def _all(routines: Sequence[Routine[_T]]) -> Routine[list[_T]]:
+    results: list[Any] = yield Gather(routines, _EMBED_CONCURRENCY)
     for result in results:
         if isinstance(result, Exception):
             raise result

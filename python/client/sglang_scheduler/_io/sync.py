@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import grpc
 
 from sglang_scheduler import _transport
-from sglang_scheduler._exchange import OpenExchange
-from sglang_scheduler._request import Request
-from sglang_scheduler._session import GenerateCall, Session
-from sglang_scheduler._steps import InTurn, Pause, Plan, Step, Together
-from sglang_scheduler._stream import BaseStream
+from sglang_scheduler._calls.server_profile import GenerateCall, ServerProfile
+from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep, Step
+from sglang_scheduler._input.request import Request
+from sglang_scheduler._io.exchange import OpenExchange
+from sglang_scheduler._io.stream import BaseStream
 from sglang_scheduler._transport import Deadline, Endpoint, Retries
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.codec import Codec
@@ -93,8 +93,8 @@ def _call_later(delay_s: float, function: Callable[[], None]) -> None:
 
 
 class Connection:
-    def __init__(self, endpoint: Endpoint, session: Session) -> None:
-        self._endpoint, self._session = endpoint, session
+    def __init__(self, endpoint: Endpoint, profile: ServerProfile) -> None:
+        self._endpoint, self._profile = endpoint, profile
         self._channel = endpoint.open(grpc)
         self._closed = False
         self._learning = threading.Lock()
@@ -103,7 +103,7 @@ class Connection:
 
     def start(self, request: Request) -> Stream:
         deadline = Deadline(request.timeout_s)
-        call = self._run(self._session.prepare(request), deadline)
+        call = self._run(self._profile.prepare(request), deadline)
         send = partial(self._send, call.path, call.payload, deadline, request.metadata)
         stream = Stream(call, send, Retries(self._endpoint.max_retries, deadline))
         with self._streams_lock:
@@ -125,25 +125,25 @@ class Connection:
         return known
 
     def ask(self, make: Callable[[Codec], Rpc[_T]], timeout_s: float | None) -> _T:
-        return self.run(self._session.ask(make), timeout_s)
+        return self.run(self._profile.ask(make), timeout_s)
 
     def call(self, rpc: Rpc[_T], timeout_s: float | None) -> _T:
         return self._call(rpc, Deadline(timeout_s))
 
-    def run(self, plan: Plan[_T], timeout_s: float | None) -> _T:
-        return self._run(plan, Deadline(timeout_s))
+    def run(self, routine: Routine[_T], timeout_s: float | None) -> _T:
+        return self._run(routine, Deadline(timeout_s))
 
-    def in_turn(self, plan: Plan[_T], deadline: Deadline) -> _T:
+    def once(self, routine: Routine[_T], deadline: Deadline) -> _T:
         if not self._learning.acquire(timeout=deadline.remaining_s() or -1):
             raise deadline.error()
         try:
-            return self._run(plan, deadline)
+            return self._run(routine, deadline)
         finally:
             self._learning.release()
 
     def kv_events(self, after: int, timeout_s: float | None) -> Generator[KvBatch, None, None]:
         deadline = Deadline(timeout_s)
-        rpc = (self._run(self._session.codec(), deadline)).kv_events(after)
+        rpc = (self._run(self._profile.codec(), deadline)).kv_events(after)
         call = self._send(rpc.path, rpc.payload, deadline)
         try:
             yield from filter(None, (rpc.decode([reply]) for reply in call))
@@ -158,16 +158,16 @@ class Connection:
         self._closed = True
         self._channel.close()
 
-    def _run(self, plan: Plan[_T], deadline: Deadline) -> _T:
+    def _run(self, routine: Routine[_T], deadline: Deadline) -> _T:
         try:
-            step = next(plan)
+            step = next(routine)
             while True:
                 try:
                     result = self._step(step, deadline)
                 except SchedulerError as error:
-                    step = plan.throw(error.with_traceback(None))
+                    step = routine.throw(error.with_traceback(None))
                 else:
-                    step = plan.send(result)
+                    step = routine.send(result)
         except StopIteration as done:
             value: _T = done.value
             return value
@@ -179,22 +179,22 @@ class Connection:
             return self._exchange(step, deadline)
         if isinstance(step, Request):
             return self.generate(step)
-        if isinstance(step, InTurn):
-            return self.in_turn(step.plan, deadline)
-        if isinstance(step, Together):
-            return self._together(step, deadline)
-        return time.sleep(step.seconds) if isinstance(step, Pause) else step()
+        if isinstance(step, Once):
+            return self.once(step.routine, deadline)
+        if isinstance(step, Gather):
+            return self._gather(step, deadline)
+        return time.sleep(step.seconds) if isinstance(step, Sleep) else step()
 
-    def _together(self, step: Together, deadline: Deadline) -> list[Any]:
-        def attempt(plan: Plan[Any]) -> Any:
+    def _gather(self, step: Gather, deadline: Deadline) -> list[Any]:
+        def attempt(routine: Routine[Any]) -> Any:
             try:
-                return self._run(plan, deadline)
+                return self._run(routine, deadline)
             except Exception as error:
                 return error
 
         threads = ThreadPoolExecutor(step.concurrency)
         try:
-            futures = [threads.submit(attempt, plan) for plan in step.plans]
+            futures = [threads.submit(attempt, routine) for routine in step.routines]
             for _ in as_completed(futures):
                 step.on_done()
             return [future.result() for future in futures]

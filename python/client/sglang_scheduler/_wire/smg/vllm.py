@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from grpc import StatusCode
 
 from sglang_scheduler import info
-from sglang_scheduler._request import Request
-from sglang_scheduler._update import Finish, Update
+from sglang_scheduler._input.request import Request
+from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler._wire.codec import (
     GREEDY_BELOW,
     Codec,
@@ -16,8 +16,8 @@ from sglang_scheduler._wire.codec import (
     image_url,
     with_request_fields,
 )
-from sglang_scheduler._wire.reader import Reader, TokenText
 from sglang_scheduler._wire.rpc import Rpc, parse
+from sglang_scheduler._wire.smg.reader import Reader, TokenText
 from sglang_scheduler.errors import ProtocolError, ServerError
 from sglang_scheduler.proto.vllm import common_pb2
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
@@ -53,7 +53,7 @@ class VllmCodec(Codec):
         return with_request_fields(message, request)
 
     def reader(self, request: Request, prompt_ids: Sequence[int], text: TokenText) -> Reader:
-        return _Reader(self.revision, request, prompt_ids, text)
+        return _Reader(self.dialect, request, prompt_ids, text)
 
     def abort(self, request_id: str) -> Rpc[bool]:
         request = pb.AbortRequest(request_ids=[request_id])

@@ -1,19 +1,19 @@
-"""The blocking client of `sglang-ref-server`'s admin service."""
+"""The asyncio client of `sglang-ref-server`'s admin service."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from sglang_scheduler import _journal_wait
-from sglang_scheduler._connection import Connection
-from sglang_scheduler._journal_wait import LAST_LOOK_TIMEOUT_S, WAIT_TIMEOUT_S
-from sglang_scheduler._session import Session
-from sglang_scheduler._tensors import Safetensors
+from sglang_scheduler._calls import journal
+from sglang_scheduler._calls import training as calls
+from sglang_scheduler._calls.journal import LAST_LOOK_TIMEOUT_S, WAIT_TIMEOUT_S
+from sglang_scheduler._calls.server_profile import ServerProfile
+from sglang_scheduler._input.tensors import Safetensors
+from sglang_scheduler._io.aio import AsyncConnection
 from sglang_scheduler._transport import QUERY_TIMEOUT_S, Endpoint
 from sglang_scheduler._wire import admin
-from sglang_scheduler._wire import training as calls
 from sglang_scheduler.errors import ServerError
 from sglang_scheduler.journal import Call, CallState
 from sglang_scheduler.options import Tls
@@ -24,17 +24,17 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 
-class Journal:
-    """A worker's latest calls, in order of arrival. `len`, `[]` and `for` each read it afresh."""
+class AsyncJournal:
+    """A worker's latest calls, in order of arrival."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: AsyncConnection) -> None:
         self._io = connection
 
-    def read(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> list[Call]:
+    async def read(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> list[Call]:
         """Return the calls as they stand, open ones included."""
-        return self._io.call(admin.read_journal(), timeout_s)
+        return await self._io.call(admin.read_journal(), timeout_s)
 
-    def wait_for(
+    async def wait_for(
         self, count: int, state: CallState = "ended", *, timeout_s: float | None = WAIT_TIMEOUT_S
     ) -> list[Call]:
         """Wait until at least `count` calls have "ended", have "arrived" or are "stalled".
@@ -42,32 +42,14 @@ class Journal:
         Return all that are in that state, or raise `JournalTimeoutError`.
         """
         try:
-            return self._io.run(_journal_wait.wait(count, state), timeout_s)
+            return await self._io.run(journal.wait(count, state), timeout_s)
         except ServerError as error:
-            return self._io.run(_journal_wait.last_look(error, count, state), LAST_LOOK_TIMEOUT_S)
-
-    def __len__(self) -> int:
-        return len(self.read())
-
-    def __iter__(self) -> Iterator[Call]:
-        return iter(self.read())
-
-    def __reversed__(self) -> Iterator[Call]:
-        return reversed(self.read())
-
-    @overload
-    def __getitem__(self, index: int) -> Call: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Call]: ...
-    def __getitem__(self, index: int | slice) -> Call | list[Call]:
-        return self.read()[index]
+            routine = journal.last_look(error, count, state)
+            return await self._io.run(routine, LAST_LOOK_TIMEOUT_S)
 
 
-class AdminClient:
-    """Controls one worker of a `sglang-ref-server --enable-admin`. Threads may share it.
-
-    `address`, `tls`, `api_key` and `metadata` are as for `SchedulerClient`. No call is retried.
-    """
+class AsyncAdminClient:
+    """`AdminClient` for asyncio. It belongs to the event loop that first uses it."""
 
     def __init__(
         self,
@@ -80,25 +62,25 @@ class AdminClient:
         endpoint = Endpoint(
             address, tls, metadata, max_retries=0, api_key=api_key, shares_socket=False
         )
-        self._io = Connection(endpoint, Session(None, None))
-        self.journal = Journal(self._io)
+        self._io = AsyncConnection(endpoint, ServerProfile(None, None))
+        self.journal = AsyncJournal(self._io)
 
-    def script(self, *rules: Rule, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+    async def script(self, *rules: Rule, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Replace the rules, and start their counts again. With none, the worker behaves."""
-        self._io.call(admin.set_script(rules), timeout_s)
+        await self._io.call(admin.set_script(rules), timeout_s)
 
-    def release_stalls(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> int:
+    async def release_stalls(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> int:
         """Let the calls that are stalled now go on, and return their number."""
-        return self._io.call(admin.release_stalls(), timeout_s)
+        return await self._io.call(admin.release_stalls(), timeout_s)
 
-    def reset(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+    async def reset(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Abort every call, and empty the script, the journal and the prefix cache.
 
         It undoes `pause`, `release_memory` and `set_state`. Weights and adapters stay.
         """
-        self._io.call(admin.reset(), timeout_s)
+        await self._io.call(admin.reset(), timeout_s)
 
-    def update_weights(
+    async def update_weights(
         self,
         tensors: Tensors | Safetensors,
         *,
@@ -111,9 +93,9 @@ class AdminClient:
         read one at a time, so leave them unchanged until this returns. Without `version` the
         server counts.
         """
-        return self._io.run(calls.update(tensors, version), timeout_s)
+        return await self._io.run(calls.update(tensors, version), timeout_s)
 
-    def update_weights_from_folder(
+    async def update_weights_from_folder(
         self,
         path: str | os.PathLike[str],
         *,
@@ -121,9 +103,9 @@ class AdminClient:
         timeout_s: float | None = None,
     ) -> str:
         """Like `update_weights`, from a checkpoint within the server's `--allowed-path`."""
-        return self._io.call(calls.update_from_folder(path, version), timeout_s)
+        return await self._io.call(calls.update_from_folder(path, version), timeout_s)
 
-    def update_weights_from_urls(
+    async def update_weights_from_urls(
         self,
         urls: str | Sequence[str],
         *,
@@ -131,9 +113,9 @@ class AdminClient:
         timeout_s: float | None = None,
     ) -> str:
         """Like `update_weights`, from safetensors files. It needs `--allow-remote-weights`."""
-        return self._io.call(calls.update_from_urls(urls, version), timeout_s)
+        return await self._io.call(calls.update_from_urls(urls, version), timeout_s)
 
-    def init_weights_group(
+    async def init_weights_group(
         self,
         master_address: str,
         master_port: int,
@@ -147,13 +129,15 @@ class AdminClient:
     ) -> None:
         """Have the server join a torch.distributed group as `rank`, and wait until all ranks have.
 
-        `join` is called meanwhile, in this thread, to join as rank 0. `group_timeout_s` is how
+        `join` is called meanwhile, in a thread, to join as rank 0. `group_timeout_s` is how
         long the server waits for the others, and later for each broadcast.
         """
         master, ranks = (master_address, master_port), (rank, world_size)
-        self._io.run(calls.init_group(master, join, ranks, group_name, group_timeout_s), timeout_s)
+        await self._io.run(
+            calls.init_group(master, join, ranks, group_name, group_timeout_s), timeout_s
+        )
 
-    def update_weights_from_group(
+    async def update_weights_from_group(
         self,
         tensors: Tensors,
         *,
@@ -164,32 +148,34 @@ class AdminClient:
     ) -> str:
         """Like `update_weights`, but the values go by broadcast from rank 0.
 
-        `broadcast` is called meanwhile with each tensor, in this thread. Without it, something
+        `broadcast` is called meanwhile with each tensor, in a thread. Without it, something
         else must broadcast them in this order.
         """
-        return self._io.run(
+        return await self._io.run(
             calls.update_from_group(tensors, broadcast, group_name, version), timeout_s
         )
 
-    def destroy_weights_group(
+    async def destroy_weights_group(
         self, group_name: str = "", *, timeout_s: float | None = QUERY_TIMEOUT_S
     ) -> None:
         """Have the server leave a group."""
-        self._io.call(calls.destroy_group(group_name), timeout_s)
+        await self._io.call(calls.destroy_group(group_name), timeout_s)
 
-    def get_weight(self, name: str, *, timeout_s: float | None = None) -> Weight:
+    async def get_weight(self, name: str, *, timeout_s: float | None = None) -> Weight:
         """Return a weight by its Hugging Face name, in the type that the server holds it in."""
-        return self._io.run(calls.get_weight(name), timeout_s)
+        return await self._io.run(calls.get_weight(name), timeout_s)
 
-    def weights_checksum(self, *, timeout_s: float | None = None) -> str:
+    async def weights_checksum(self, *, timeout_s: float | None = None) -> str:
         """Return a SHA-256, in hex, that depends on all weights' values but not on their types."""
-        return self._io.call(calls.checksum(), timeout_s)
+        return await self._io.call(calls.checksum(), timeout_s)
 
-    def set_weight_version(self, version: str, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> str:
+    async def set_weight_version(
+        self, version: str, *, timeout_s: float | None = QUERY_TIMEOUT_S
+    ) -> str:
         """Rename the present weights, and return the name. The prefix cache stays."""
-        return self._io.call(calls.set_version(version), timeout_s)
+        return await self._io.call(calls.set_version(version), timeout_s)
 
-    def load_adapter(
+    async def load_adapter(
         self,
         name: str,
         tensors: Tensors | Safetensors,
@@ -203,48 +189,48 @@ class AdminClient:
         `tensors` is `peft.get_peft_model_state_dict(model)`. `config` is a `peft.LoraConfig`, or
         adapter_config.json as a mapping or as text.
         """
-        self._io.run(calls.load_adapter(name, tensors, config, pinned), timeout_s)
+        await self._io.run(calls.load_adapter(name, tensors, config, pinned), timeout_s)
 
-    def pause(self, mode: PauseMode, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+    async def pause(self, mode: PauseMode, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Stop stepping. Open requests end ("abort"), lose their KV ("retract") or keep it."""
-        self._io.call(calls.pause(mode), timeout_s)
+        await self._io.call(calls.pause(mode), timeout_s)
 
-    def resume(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+    async def resume(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Go on after `pause`."""
-        self._io.call(calls.resume(), timeout_s)
+        await self._io.call(calls.resume(), timeout_s)
 
-    def abort_all(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+    async def abort_all(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """End every open request with "abort"."""
-        self._io.call(calls.abort_all(), timeout_s)
+        await self._io.call(calls.abort_all(), timeout_s)
 
-    def release_memory(
+    async def release_memory(
         self, *, weights: bool = True, kv_cache: bool = True, timeout_s: float | None = None
     ) -> None:
         """Give memory back to the device. Until all is resumed, new requests are UNAVAILABLE."""
-        self._io.call(calls.release_memory(weights, kv_cache), timeout_s)
+        await self._io.call(calls.release_memory(weights, kv_cache), timeout_s)
 
-    def resume_memory(
+    async def resume_memory(
         self, *, weights: bool = True, kv_cache: bool = True, timeout_s: float | None = None
     ) -> None:
         """Take released memory again."""
-        self._io.call(calls.resume_memory(weights, kv_cache), timeout_s)
+        await self._io.call(calls.resume_memory(weights, kv_cache), timeout_s)
 
-    def state(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> State:
+    async def state(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> State:
         """Return the queues, pages and settings, as they are between two steps."""
-        return self._io.call(calls.state(), timeout_s)
+        return await self._io.call(calls.state(), timeout_s)
 
-    def set_state(
+    async def set_state(
         self, *, timeout_s: float | None = QUERY_TIMEOUT_S, **settings: Unpack[Settings]
     ) -> State:
         """Change the settings that are given, and return the state after."""
-        return self._io.call(calls.set_state(settings), timeout_s)
+        return await self._io.call(calls.set_state(settings), timeout_s)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         """Disconnect. Calls in progress, and any later ones, fail with CANCELLED."""
-        self._io.close()
+        await self._io.close()
 
-    def __enter__(self) -> Self:
+    async def __aenter__(self) -> Self:
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import grpc
 
 from sglang_scheduler import _transport
-from sglang_scheduler._exchange import OpenExchange
-from sglang_scheduler._request import Request
-from sglang_scheduler._session import GenerateCall, Session
-from sglang_scheduler._steps import InTurn, Pause, Plan, Step, Together
-from sglang_scheduler._stream import BaseStream
+from sglang_scheduler._calls.server_profile import GenerateCall, ServerProfile
+from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep, Step
+from sglang_scheduler._input.request import Request
+from sglang_scheduler._io.exchange import OpenExchange
+from sglang_scheduler._io.stream import BaseStream
 from sglang_scheduler._transport import Deadline, Endpoint, Retries
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.codec import Codec
@@ -88,8 +88,8 @@ class AsyncStream(BaseStream):
     async def _start(self) -> None:
         self._deadline = deadline = Deadline(self._request.timeout_s)
         self._retries = Retries(self._connection._endpoint.max_retries, deadline)
-        plan = self._connection._session.prepare(self._request)
-        self._call: GenerateCall = await self._connection._run(plan, deadline)
+        routine = self._connection._profile.prepare(self._request)
+        self._call: GenerateCall = await self._connection._run(routine, deadline)
         self._send()
 
     async def _on_failure(self, error: ServerError) -> None:
@@ -124,8 +124,8 @@ def _task_is_cancelling() -> bool:
 
 
 class AsyncConnection:
-    def __init__(self, endpoint: Endpoint, session: Session) -> None:
-        self._endpoint, self._session = endpoint, session
+    def __init__(self, endpoint: Endpoint, profile: ServerProfile) -> None:
+        self._endpoint, self._profile = endpoint, profile
         self._channel: Any = None  # Made late, as it binds to a loop.
         self._closed = False
         self._learning = asyncio.Lock()
@@ -151,18 +151,18 @@ class AsyncConnection:
         return known
 
     async def ask(self, make: Callable[[Codec], Rpc[_T]], timeout_s: float | None) -> _T:
-        return await self.run(self._session.ask(make), timeout_s)
+        return await self.run(self._profile.ask(make), timeout_s)
 
     async def call(self, rpc: Rpc[_T], timeout_s: float | None) -> _T:
         return await self._call(rpc, Deadline(timeout_s))
 
-    async def run(self, plan: Plan[_T], timeout_s: float | None) -> _T:
-        return await self._run(plan, Deadline(timeout_s))
+    async def run(self, routine: Routine[_T], timeout_s: float | None) -> _T:
+        return await self._run(routine, Deadline(timeout_s))
 
-    async def in_turn(self, plan: Plan[_T], deadline: Deadline) -> _T:
+    async def once(self, routine: Routine[_T], deadline: Deadline) -> _T:
         async def locked() -> _T:
             async with self._learning:
-                return await self._run(plan, deadline)
+                return await self._run(routine, deadline)
 
         remaining_s = deadline.remaining_s()
         try:
@@ -172,7 +172,7 @@ class AsyncConnection:
 
     async def kv_events(self, after: int, timeout_s: float | None) -> AsyncGenerator[KvBatch, None]:
         deadline = Deadline(timeout_s)
-        rpc = (await self._run(self._session.codec(), deadline)).kv_events(after)
+        rpc = (await self._run(self._profile.codec(), deadline)).kv_events(after)
         call = self._send(rpc.path, rpc.payload, deadline)
         try:
             with self._as_our_errors(call):
@@ -189,16 +189,16 @@ class AsyncConnection:
         if self._channel is not None:
             await self._channel.close()
 
-    async def _run(self, plan: Plan[_T], deadline: Deadline) -> _T:
+    async def _run(self, routine: Routine[_T], deadline: Deadline) -> _T:
         try:
-            step = next(plan)
+            step = next(routine)
             while True:
                 try:
                     result = await self._step(step, deadline)
                 except SchedulerError as error:
-                    step = plan.throw(error)
+                    step = routine.throw(error)
                 else:
-                    step = plan.send(result)
+                    step = routine.send(result)
         except StopIteration as done:
             value: _T = done.value
             return value
@@ -210,27 +210,27 @@ class AsyncConnection:
             return await self._exchange(step, deadline)
         if isinstance(step, Request):
             return await self.generate(step)
-        if isinstance(step, InTurn):
-            return await self.in_turn(step.plan, deadline)
-        if isinstance(step, Together):
-            return await self._together(step, deadline)
-        if isinstance(step, Pause):
+        if isinstance(step, Once):
+            return await self.once(step.routine, deadline)
+        if isinstance(step, Gather):
+            return await self._gather(step, deadline)
+        if isinstance(step, Sleep):
             return await asyncio.sleep(step.seconds)
         return await asyncio.to_thread(step)
 
-    async def _together(self, step: Together, deadline: Deadline) -> list[Any]:
-        results: list[Any] = [None] * len(step.plans)
-        remaining = enumerate(step.plans)
+    async def _gather(self, step: Gather, deadline: Deadline) -> list[Any]:
+        results: list[Any] = [None] * len(step.routines)
+        remaining = enumerate(step.routines)
 
         async def work() -> None:
-            for index, plan in remaining:
+            for index, routine in remaining:
                 try:
-                    results[index] = await self._run(plan, deadline)
+                    results[index] = await self._run(routine, deadline)
                 except Exception as error:
                     results[index] = error
                 step.on_done()
 
-        workers = [asyncio.create_task(work()) for _ in step.plans[: step.concurrency]]
+        workers = [asyncio.create_task(work()) for _ in step.routines[: step.concurrency]]
         try:
             await asyncio.gather(*workers)
         finally:

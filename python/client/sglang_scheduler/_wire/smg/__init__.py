@@ -1,0 +1,1 @@
+"""The protocols that descend from one schema: SGLang's scheduler service and smg's for vLLM."""
