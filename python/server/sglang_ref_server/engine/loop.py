@@ -1,5 +1,6 @@
 """The thread that owns the scheduler and the runner."""
 
+import contextlib
 import logging
 import queue
 import threading
@@ -7,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .events import CacheChange, Cause, Event, Fault
 from .runner import Outcome, Runner, StepPlan
@@ -16,21 +17,42 @@ from .scheduler import Scheduler
 T = TypeVar("T")
 Deliver = Callable[[list[Event], list[CacheChange]], object]
 
+STOPPED, CRASHED = "the engine has stopped", "the engine crashed"
+
 _log = logging.getLogger(__name__)
 _THROUGHPUT_STEPS = 32
 
 
+class EngineStoppedError(Exception):
+    """The command did not run, because the engine has stopped or crashed."""
+
+
+class FatalError(Exception):
+    """A command raises this when it has left the model half changed. The engine then crashes."""
+
+
+class _Command(NamedTuple):
+    run: Callable[[Scheduler], Any]
+    future: "Future[Any] | None"
+
+
 class Engine:
-    """Commands come in through a queue and run between steps; events go out once a step."""
+    """Runs steps on a thread of its own, which alone touches the scheduler and the runner.
+
+    Any thread may send a command, and commands run in order between two steps. Every future that
+    `call` returns is completed, also when the engine stops first. Events go out once a step.
+    """
 
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self._scheduler = scheduler
         self._runner = runner
-        # Not SimpleQueue: on Python 3.10 its `get` can take a deadline just passed for no deadline.
-        self._inbox: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        # On Python 3.10, SimpleQueue's `get` can take a deadline just passed for no deadline.
+        self._inbox: queue.Queue[_Command | None] = queue.Queue()
+        self._inbox_lock = threading.Lock()
+        self._stopped_because: str | None = None
         self._recent: deque[tuple[float, int]] = deque(maxlen=_THROUGHPUT_STEPS)
         self._thread: threading.Thread | None = None
-        # Replaced whole by the engine thread, so any thread may read them.
+        # The engine's thread replaces these two whole, so any thread may read them.
         self.load = scheduler.load()
         self.tokens_per_s = 0.0
 
@@ -42,32 +64,49 @@ class Engine:
         self._thread.start()
 
     def stop(self) -> None:
+        """Let the commands that were sent so far run, and wait for the thread to end."""
         self._inbox.put(None)
         if self._thread is not None:
             self._thread.join()
+        self._fail_commands(STOPPED)
 
     def call(self, command: Callable[[Scheduler], T]) -> "Future[T]":
+        """The future gets the command's result or its exception, and the engine goes on."""
         future: Future[T] = Future()
-        # Marked as running, so a caller who stops waiting cannot withdraw the command.
+        # A running future cannot be cancelled, so a caller who stops waiting withdraws nothing.
         future.set_running_or_notify_cancel()
-
-        def run() -> None:
-            result = command(self._scheduler)
-            self.load = self._scheduler.load()  # Whoever gets the result must see its effect.
-            future.set_result(result)
-
-        self._inbox.put(run)
+        if reason := self._send(_Command(command, future)):
+            future.set_exception(EngineStoppedError(reason))
         return future
+
+    def post(self, command: Callable[[Scheduler], object]) -> None:
+        """Send a command that nobody waits for. With nobody to tell, its exception is fatal."""
+        self._send(_Command(command, None))
+
+    def _send(self, command: _Command) -> str | None:
+        with self._inbox_lock:
+            if self._stopped_because is None:
+                self._inbox.put(command)
+            return self._stopped_because
+
+    def _fail_commands(self, reason: str) -> None:
+        with self._inbox_lock:
+            reason = self._stopped_because = self._stopped_because or reason
+        with contextlib.suppress(queue.Empty):
+            while True:
+                if (command := self._inbox.get_nowait()) and command.future:
+                    command.future.set_exception(EngineStoppedError(reason))
 
     def _serve(self, deliver: Deliver, crashed: Callable[[], object]) -> None:
         try:
-            while self._obey(deliver):
+            while self._run_commands(deliver):
                 self._step()
         except BaseException:
-            _log.exception("the engine crashed")
+            _log.exception(CRASHED)
             crashed()
+            self._fail_commands(CRASHED)
 
-    def _obey(self, deliver: Deliver) -> bool:
+    def _run_commands(self, deliver: Deliver) -> bool:
         """Run commands until a step is due. False means stop."""
         scheduler, ready_since = self._scheduler, None
         while True:
@@ -87,7 +126,24 @@ class Engine:
                 return True
             if command is None:
                 return False
-            command()
+            self._execute(command)
+
+    def _execute(self, command: _Command) -> None:
+        run, future = command
+        try:
+            try:
+                result = run(self._scheduler)
+            finally:
+                self.load = self._scheduler.load()  # Whoever hears back must see the effect.
+        except BaseException as error:
+            if future is None:
+                raise
+            future.set_exception(error if isinstance(error, Exception) else FatalError())
+            if isinstance(error, FatalError) or not isinstance(error, Exception):
+                raise
+        else:
+            if future is not None:
+                future.set_result(result)
 
     def _step(self) -> None:
         plan = self._scheduler.plan()

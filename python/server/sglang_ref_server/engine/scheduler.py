@@ -1,5 +1,7 @@
 """Follows each request from arrival to its last update. No threads, clocks or tensors."""
 
+import logging
+
 from sglang_scheduler.text import Tokenizer
 
 from .events import CacheChange, Cause, Event, Failure, Fault, Finish, Started, Token, UsedVersion
@@ -8,6 +10,8 @@ from .load import Limits, Load
 from .planner import Planner
 from .request import Request
 from .runner import Capacity, Outcome, Span, StepPlan
+
+_log = logging.getLogger(__name__)
 
 
 class Scheduler:
@@ -67,8 +71,14 @@ class Scheduler:
             message = f"the queue is full: at most {self.limits.max_queued} requests may wait"
             self._events.append(Failure(request, Cause.QUEUE_FULL, message))
             return
-        job = self._jobs[request] = Job(request, self.limits.max_length, self._tokenizer)
-        self._planner.add(job.samples[0])
+        try:
+            job = Job(request, self.limits.max_length, self._tokenizer)
+            self._planner.add(job.samples[0])  # It changes nothing until its last line.
+        except Exception as error:
+            _log.exception("a request could not be added")
+            self._events.append(Failure(request, *_admission_fault(error)))
+        else:
+            self._jobs[request] = job
 
     def abort(self, request: Request) -> bool:
         job = self._jobs.get(request)
@@ -233,3 +243,9 @@ class Scheduler:
         self._planner.remove(job)
         job.samples.clear()
         del self._jobs[job.request]
+
+
+def _admission_fault(error: Exception) -> Fault:
+    if isinstance(error, MemoryError):
+        return Fault(Cause.NO_MEMORY, "the server ran out of memory while it added the request")
+    return Fault(Cause.INTERNAL, f"adding the request failed with {type(error).__name__}")

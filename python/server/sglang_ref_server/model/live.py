@@ -95,12 +95,12 @@ class LiveWeights:
         _return_memory()
 
     def read(self, name: str) -> RawTensor:
-        with self._on_device():
+        with self._reporting_shortage(), self._on_device():
             return as_raw(self._holder.read_weight(name))
 
     def checksum(self) -> str:
         digest = hashlib.sha256()
-        with self._on_device():
+        with self._reporting_shortage(), self._on_device():
             for name in sorted(self._holder.names()):
                 digest.update(name.encode())
                 digest.update(as_raw(self._holder.read_weight(name).float()).data)
@@ -141,8 +141,9 @@ class LiveWeights:
     @contextlib.contextmanager
     def _reporting_shortage(self) -> Iterator[None]:
         try:
-            yield
-        except (OSError, MemoryError, torch.OutOfMemoryError) as error:
+            with devices.shortage_as_memory_error():
+                yield
+        except (OSError, MemoryError) as error:
             raise NoMemoryError(str(error).partition("\n")[0] or "out of memory") from None
 
 

@@ -7,12 +7,12 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from grpc import StatusCode
 
 from ..engine.events import CacheChange, Cause, Event, Failure, Finish, Started, Update, UsedVersion
-from ..engine.loop import Engine
+from ..engine.loop import CRASHED, Engine, EngineStoppedError, FatalError
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
 from . import limits
@@ -27,7 +27,6 @@ T = TypeVar("T")
 _HEALTH_TIMEOUT_S = 20.0  # As upstream.
 # An engine whose steps take no time would otherwise starve the event loop of the interpreter.
 _STEPS_AHEAD = 2
-_CRASHED = "the engine crashed"
 _CODES = {
     Cause.QUEUE_FULL: StatusCode.RESOURCE_EXHAUSTED,
     Cause.NO_MEMORY: StatusCode.RESOURCE_EXHAUSTED,
@@ -73,7 +72,7 @@ class Worker:
         self.holds, self.may_close = 0, asyncio.Event()
         self._deliveries = threading.Semaphore(_STEPS_AHEAD)
         loop = asyncio.get_running_loop()
-        self._crash: asyncio.Future[Any] = loop.create_future()
+        self.crashed = False
 
         def deliver(events: Sequence[Event], changes: Sequence[CacheChange]) -> None:
             self._deliveries.acquire()
@@ -81,10 +80,6 @@ class Worker:
             loop.call_soon_threadsafe(self._dispatch, events, changes)
 
         engine.start(deliver, crashed=lambda: loop.call_soon_threadsafe(self._on_crash))
-
-    @property
-    def crashed(self) -> bool:
-        return self._crash.done()
 
     @property
     def open_requests(self) -> int:
@@ -115,7 +110,7 @@ class Worker:
         finally:
             let_go()
             if call.unfinished:
-                self.engine.call(lambda scheduler: scheduler.abort(call.request))
+                self.engine.post(lambda scheduler: scheduler.abort(call.request))
                 self._close(call, "cancelled")
 
     def hold(self) -> Callable[[], None]:
@@ -137,7 +132,7 @@ class Worker:
     def abort_all(self) -> None:
         for call in list(self._open.values()):
             self._abort_early(call)
-        self.engine.call(Scheduler.abort_all)
+        self.engine.post(Scheduler.abort_all)
 
     async def reset(self) -> None:
         self._seeds = random.Random(self._random_seed)
@@ -153,7 +148,7 @@ class Worker:
     async def complaint(self) -> str | None:
         """Why the worker should get no requests, or None if the engine answers."""
         if self.stopping.is_set():
-            return _CRASHED if self.crashed else "the server is shutting down"
+            return CRASHED if self.crashed else "the server is shutting down"
         try:
             await asyncio.wait_for(self.call(lambda _: None), _HEALTH_TIMEOUT_S)
         except asyncio.TimeoutError:
@@ -162,11 +157,12 @@ class Worker:
 
     async def call(self, command: Callable[[Scheduler], T]) -> T:
         """Run a command on the engine's thread, between two steps."""
-        result = asyncio.wrap_future(self.engine.call(command))
-        await asyncio.wait([result, self._crash], return_when=asyncio.FIRST_COMPLETED)
-        if not result.done():
-            raise CallError(StatusCode.UNAVAILABLE, _CRASHED)
-        return result.result()
+        try:
+            return await asyncio.wrap_future(self.engine.call(command))
+        except EngineStoppedError as error:
+            raise CallError(StatusCode.UNAVAILABLE, str(error)) from None
+        except FatalError:
+            raise CallError(StatusCode.UNAVAILABLE, CRASHED) from None
 
     async def stop(self) -> None:
         await self._idle.wait()
@@ -190,7 +186,7 @@ class Worker:
         )
         self._idle.clear()
         if order.complete is None:
-            self.engine.call(lambda scheduler: scheduler.add(request))
+            self.engine.post(lambda scheduler: scheduler.add(request))
         else:
             call.completing = asyncio.create_task(self._complete(call, order.complete))
             self._completing.add(call.completing)
@@ -206,7 +202,7 @@ class Worker:
             self._close(call, "refused")
         else:
             call.completing = None
-            self.engine.call(lambda scheduler: scheduler.add(call.request))
+            self.engine.post(lambda scheduler: scheduler.add(call.request))
 
     def _abort_early(self, call: _Open) -> bool:
         if call.completing is None:
@@ -244,7 +240,7 @@ class Worker:
 
     def _park(self, call: _Open, is_parked: bool) -> None:
         call.is_parked = is_parked
-        self.engine.call(lambda scheduler: scheduler.park(call.request, is_parked))
+        self.engine.post(lambda scheduler: scheduler.park(call.request, is_parked))
 
     def _close(self, call: _Open, outcome: str | None = None) -> None:
         if call.completing is not None:
@@ -256,7 +252,7 @@ class Worker:
             self._idle.set()
 
     def _on_crash(self) -> None:
-        self._crash.set_result(None)
+        self.crashed = True
         self.stopping.set()
         calls = self._open.values()
-        self._dispatch([Failure(call.request, Cause.UNAVAILABLE, _CRASHED) for call in calls])
+        self._dispatch([Failure(call.request, Cause.UNAVAILABLE, CRASHED) for call in calls])

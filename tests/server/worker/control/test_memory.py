@@ -4,6 +4,7 @@ from grpc import StatusCode
 
 from sglang_ref_server.model import live
 from tests.support import foreign
+from tests.support.servers import eventually
 from tests.support.training import PROMPT, fresh_answer, pb, trained, worker
 from tests.support.upstream import completes, refusal
 
@@ -49,3 +50,30 @@ def test_without_room_on_disk_it_goes_on_serving(monkeypatch):
     with worker() as own:
         assert own.admin.ReleaseMemory.future(WEIGHTS).code() is StatusCode.RESOURCE_EXHAUSTED
         assert own.answer() == fresh_answer("tiny")
+
+
+def failing(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("can't allocate memory")])
+def test_a_read_that_runs_out_of_memory_is_refused_and_the_server_goes_on(monkeypatch, error):
+    name = pb.GetWeightRequest(name="model.norm.weight")
+    with worker() as own:
+        monkeypatch.setattr(live, "as_raw", failing(error))
+        checksum = own.admin.GetWeightsChecksum.future(pb.GetWeightsChecksumRequest())
+        assert checksum.code() is StatusCode.RESOURCE_EXHAUSTED
+        assert "no room" in refusal(own.admin.GetWeight(name), StatusCode.RESOURCE_EXHAUSTED)
+        assert own.answer() == fresh_answer("tiny")
+
+
+def test_a_swap_that_fails_midway_never_serves_mixed_weights(tiny, tmp_path, monkeypatch):
+    state = trained(tiny.deployment.tokenizer_folder, tmp_path)
+    with worker() as own:
+        monkeypatch.setattr(live.LiveWeights, "swap", failing(RuntimeError("halfway")))
+        with pytest.raises(grpc.RpcError, match="the engine crashed"):
+            own.update(state)
+        eventually(lambda: own.server.worker.crashed)

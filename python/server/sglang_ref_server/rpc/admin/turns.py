@@ -27,21 +27,14 @@ class Turns:
         return weights
 
     async def between_steps(self, work: Callable[[Scheduler], T], *, needs_weights: bool) -> T:
-        """Any other exception leaves the model in doubt, and so crashes the engine."""
-
-        def attempt(scheduler: Scheduler) -> tuple[T] | CallError:
+        def attempt(scheduler: Scheduler) -> T:
             if needs_weights and "weights" in scheduler.load().holds:
                 problem = "the weights are released; call ResumeMemory first"
-                return CallError(StatusCode.FAILED_PRECONDITION, problem)
-            try:
-                with statuses("tensors"):
-                    return (work(scheduler),)
-            except CallError as error:
-                return error
+                raise CallError(StatusCode.FAILED_PRECONDITION, problem)
+            return work(scheduler)
 
-        if isinstance(result := await self._site.worker.call(attempt), CallError):
-            raise result
-        return result[0]
+        with statuses("tensors"):
+            return await self._site.worker.call(attempt)
 
 
 @contextlib.contextmanager
@@ -50,7 +43,7 @@ def statuses(field: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise invalid(field, str(error)) from None
-    except NoMemoryError as error:
+    except (NoMemoryError, MemoryError) as error:
         raise CallError(StatusCode.RESOURCE_EXHAUSTED, f"there is no room: {error}") from None
     except PeerError as error:
         raise CallError(StatusCode.ABORTED, f"the group failed: {error}") from None

@@ -13,6 +13,7 @@ from sglang_scheduler.proto.admin import admin_pb2 as pb
 from ...adapters import Slot
 from ...checkpoint import weight_files
 from ...config import StartupError
+from ...engine.loop import FatalError
 from ...engine.scheduler import Scheduler
 from ...features import InputError
 from .. import checks, limits, slow_work
@@ -133,10 +134,15 @@ class WeightCalls:
             staged = await slow_work.run(slow_work.WEIGHTS, stage)
 
         def swap(scheduler: Scheduler) -> str:
-            weights.swap(staged)
+            try:
+                weights.swap(staged)
+                digest = weights.checksum() if self._deployment.config.is_disaggregated else ""
+            except InputError:  # This refusal comes before any tensor is replaced.
+                raise
+            except Exception as error:
+                raise FatalError(f"a swap of weights failed midway: {error!r}") from error
             present = scheduler.load().weight_version
             name = version or next(each for each in self._counted_versions if each != present)
-            digest = weights.checksum() if self._deployment.config.is_disaggregated else ""
             scheduler.replace_weights(name, digest)
             return name
 
