@@ -13,7 +13,7 @@ from sglang_scheduler import errors, info
 from sglang_scheduler.proto.sglang import common_pb2 as common
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from sglang_scheduler.types import Completion
-from tests.client.conftest import Blocking
+from tests.support.blocking import Blocking
 from tests.support.paths import ROOT
 
 GOLDEN = json.loads((ROOT / "tests/golden/streams.json").read_text("utf-8"))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sglang_ref_server.engine.request import Sampling
 from sglang_ref_server.model.ops import native
 from sglang_ref_server.model.ops.native import attention, memory
-from tests.server.model import test_native_ops as compare
+from tests.support import native_checks as compare
 
 
 @pytest.fixture(params=native.instruction_sets())
@@ -40,7 +40,7 @@ def draws_stay_within_top_k(ops, chance):
 
 def linear(ops, chance):
     dtype = chance.choice([torch.float32, torch.float16, torch.bfloat16])
-    compare.test_linear_and_lookup(ops, chance, dtype)
+    compare.linear_and_lookup(ops, chance, dtype)
 
 
 @pytest.mark.parametrize(
@@ -48,9 +48,9 @@ def linear(ops, chance):
     [
         linear,
         draws_stay_within_top_k,
-        compare.test_norm_and_gate,
-        compare.test_log_softmax_and_top,
-        compare.test_rotary_store_page_copies_and_attention,
+        compare.norm_and_gate,
+        compare.log_softmax_and_top,
+        compare.rotary_store_page_copies_and_attention,
     ],
 )
 @settings(max_examples=8)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sglang_ref_server.model import runner
-from tests.server.model.cuda_emulated import plans
+from tests.support import plans
 from tests.support.answers import ask_together, request
 from tests.support.checkpoints import VOCAB_SIZE, random_prompts
 from tests.support.oracle import Oracle

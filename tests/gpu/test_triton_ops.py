@@ -11,7 +11,7 @@ every_type = pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"]
 @pytest.fixture(scope="module")
 def checks():
     """Imported late: a machine with no GPU may have no Triton either."""
-    return importlib.import_module("tests.server.model.cuda_emulated.kernel_checks")
+    return importlib.import_module("tests.support.triton_checks")
 
 
 @every_type

@@ -12,9 +12,9 @@ from transformers import pipeline
 
 from sglang_scheduler import SchedulerClient, ServerError, Tls, UnsupportedError
 from sglang_scheduler.info import BlockStored, CacheCleared
-from tests.server.worker.generation.test_embed import MINILM, RERANKER, SENTIMENT, TEXTS
 from tests.support.fake_scheduler import FakeScheduler, sample
 from tests.support.foreign import write_adapter
+from tests.support.hub import MINILM, RERANKER, SENTIMENT, TEXTS
 from tests.support.oracle import TOLERANCE, Oracle, largest_error
 from tests.support.servers import serve
 

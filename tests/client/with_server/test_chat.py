@@ -11,6 +11,7 @@ from sglang_scheduler import SchedulerClient, UnsupportedError
 from sglang_scheduler._input.request import parse_chat
 from sglang_scheduler.text import Tokenizer
 from tests.support.foreign import write_vision
+from tests.support.pictures import picture, png
 from tests.support.servers import SMOLLM, serve
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -114,8 +115,6 @@ def test_parsed_is_a_model_or_plain_json_and_none_when_cut(client):
 
 
 def test_images_reach_a_vision_model_in_order(tmp_path):
-    from tests.server.worker.generation.test_images import picture, png
-
     folder = write_vision("llava", tmp_path)
     (folder / "chat_template.jinja").write_text(
         "{% for m in messages %}{% for p in m.content %}"

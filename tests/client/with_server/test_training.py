@@ -17,8 +17,8 @@ from grpc import StatusCode
 from safetensors.torch import load_file, save, save_file
 
 from sglang_scheduler import AdminClient, AsyncAdminClient, SchedulerClient, ServerError
-from tests.client.conftest import Blocking
 from tests.client.with_server.trainer import NORM, SQUARE, as_tensor
+from tests.support.blocking import Blocking
 from tests.support.paths import ROOT
 from tests.support.servers import serve
 

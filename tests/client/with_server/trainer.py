@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from sglang_scheduler import AdminClient, AsyncAdminClient
-from tests.client.conftest import Blocking
+from tests.support.blocking import Blocking
 
 NORM, SQUARE = "model.norm.weight", "model.layers.0.self_attn.q_proj.weight"
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from sglang_ref_server.tiny import tokenizer as tiny_tokenizer
 from sglang_scheduler import SchedulerClient
-from tests.interop.go.test_tokenizer import SMOLLM, build, drive  # noqa: F401
+from tests.support.hub import SMOLLM
 
 QWEN = r"""
 {%- if tools %}
@@ -142,7 +142,7 @@ def as_openai_sends_it(chat):
 
 
 @pytest.mark.parametrize("name", ["smollm", "tiny", "qwen", "llama", "mistral"])
-def test_prompts_are_those_of_transformers(drive, name, tmp_path):  # noqa: F811
+def test_prompts_are_those_of_transformers(drive, name, tmp_path):
     if name == "smollm":
         hf_hub_download(SMOLLM, "tokenizer.json")
         folder, chats = Path(hf_hub_download(SMOLLM, "tokenizer_config.json")).parent, CHATS[:4]
@@ -160,13 +160,13 @@ def test_prompts_are_those_of_transformers(drive, name, tmp_path):  # noqa: F811
             assert (ours.get("error"), ours["text"]) == (None, prompt)
 
 
-def test_a_template_that_expects_parts_gets_them(drive, tmp_path):  # noqa: F811
+def test_a_template_that_expects_parts_gets_them(drive, tmp_path):
     assert drive(save_tiny(tmp_path, PARTS), [{"chat": CHATS[0]}])[0]["text"] == "Hello"
 
 
 @pytest.fixture(scope="module")
-def post(tiny, tmp_path_factory):
-    program = build("examples/httpchat", tmp_path_factory.getbasetemp())
+def post(tiny, go_program):
+    program = go_program("examples/httpchat")
     command = [program, "-target", tiny.address, "-listen", "127.0.0.1:0"]
 
     def post(**body):

@@ -53,10 +53,9 @@ def test_streaming_and_asyncio_give_the_same_samples(client, tiny):
     assert others == [first, first]
 
 
-def test_go_agrees_with_python(client, tiny):
+def test_go_agrees_with_python(client, tiny, go_program):
     flags = ["-target", tiny.address, "-ids", ",".join(map(str, PROMPT)), "-seed", "7", "-json"]
-    command = ["go", "run", "./examples/generate", *flags]
-    go = json.loads(subprocess.check_output(command, cwd=ROOT / "bindings" / "golang"))
+    go = json.loads(subprocess.check_output([go_program("examples/generate"), *flags]))
     python = client.generate(PROMPT, **OPTIONS)
     pairs = list(zip(go["prompt_logprobs"], python.prompt_logprobs, strict=True))
     for theirs, ours in zip(go["completions"], python.completions, strict=True):

@@ -7,7 +7,6 @@ import subprocess
 import pytest
 
 from sglang_scheduler import SchedulerClient
-from tests.support.paths import GO
 from tests.support.servers import serve
 from tests.support.upstream import PROMPT
 
@@ -21,14 +20,6 @@ OPTIONS = {"temperature": 0, "top_logprobs": 2, "prompt_logprobs": True}
 def addresses():
     with contextlib.ExitStack() as servers:
         yield {name: servers.enter_context(serve(protocol=name)).address for name in PROTOCOLS}
-
-
-@pytest.fixture(scope="module")
-def program(tmp_path_factory):
-    path = tmp_path_factory.mktemp("go") / "generate"
-    command = ["go", "build", "-buildvcs=false", "-o", path, "./examples/generate"]
-    subprocess.run(command, cwd=GO, check=True)
-    return path
 
 
 def outcome(samples, prompt, prompt_tokens, completion_tokens):
@@ -79,12 +70,13 @@ def from_go(program, address, n, streamed, tokens):
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize("language", ["go", "python"])
 def test_greedy_results_are_the_supersets(
-    addresses, program, language, protocol, n, tokens, streamed
+    addresses, go_program, language, protocol, n, tokens, streamed
 ):
     expected, expected_logprobs = from_python(addresses["sglang"], n, False, tokens)
     assert expected["usage"] == (len(PROMPT), n * tokens)
     assert [len(top) for _, top in expected["scored"]] == [0] + [2] * (len(PROMPT) + n * tokens - 1)
 
+    program = go_program("examples/generate")
     call = addresses[protocol], n, streamed, tokens
     exact, logprobs = from_go(program, *call) if language == "go" else from_python(*call)
     assert exact == expected

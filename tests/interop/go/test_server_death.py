@@ -10,7 +10,7 @@ import pytest
 
 from sglang_ref_server.testing import Server
 from sglang_scheduler import ServerError
-from tests.client.conftest import Blocking
+from tests.support.blocking import Blocking
 
 ENDLESS = {"max_new_tokens": None, "ignore_eos": True}
 

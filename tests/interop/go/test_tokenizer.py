@@ -3,8 +3,6 @@
 import functools
 import json
 import random
-import subprocess
-from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
@@ -12,9 +10,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers import pre_tokenizers as pre
 from tokenizers.trainers import BpeTrainer
 
-from tests.support.paths import GO
+from tests.support.hub import GPT2, SMOLLM
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>", "</s>", "<unk>"]
 SAMPLE = (
     "the quick brown fox isn't we'll I'M they'Re he'd x'\u017f 2026 3.14159 1234567 "
@@ -33,21 +30,6 @@ QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-
-
-@functools.cache
-def build(package, folder):
-    program = folder / Path(package).name
-    subprocess.run(["go", "build", "-buildvcs=false", "-o", program], cwd=GO / package, check=True)
-    return program
-
-
-@pytest.fixture
-def drive(tmp_path_factory):
-    program = build("chat/internal/driver", tmp_path_factory.getbasetemp())
-    return lambda path, cases: json.loads(
-        subprocess.check_output([program, path], input=json.dumps(cases).encode())
-    )
 
 
 @functools.cache
@@ -141,9 +123,7 @@ def assert_same(drive, path, texts):
         assert ours == {"ids": ids, "text": text}, ascii(case)
 
 
-@pytest.mark.parametrize(
-    "source", [SMOLLM, "openai-community/gpt2", qwen, llama3, llama2, llama2_metaspace]
-)
+@pytest.mark.parametrize("source", [SMOLLM, GPT2, qwen, llama3, llama2, llama2_metaspace])
 def test_ids_and_text_are_the_librarys(drive, source, tmp_path):
     long_runs = [" " * 20_000 + "a", "ab" * 10_000]
     assert_same(drive, saved(source, tmp_path), strings(0, 10_000) + long_runs)
@@ -162,13 +142,13 @@ def test_every_split_behaviour(drive, behavior, invert, tmp_path):
 
 
 def test_broken_characters_decode_alike(drive):
-    path, rng = saved("openai-community/gpt2", None), random.Random(3)
+    path, rng = saved(GPT2, None), random.Random(3)
     cases = [{"ids": rng.choices(range(90, 256), k=8)} for _ in range(2000)]
     expected = Tokenizer.from_file(path).decode_batch([case["ids"] for case in cases])
     assert [answer["text"] for answer in drive(path, cases)] == expected
 
 
-@pytest.mark.parametrize("source", ["openai-community/gpt2", qwen, llama2])
+@pytest.mark.parametrize("source", [GPT2, qwen, llama2])
 def test_escaped_special_tokens_are_ordinary_text(drive, source, tmp_path):
     path, texts = saved(source, tmp_path), strings(4, 500)
     theirs = Tokenizer.from_file(path)

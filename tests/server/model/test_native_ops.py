@@ -6,16 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from sglang_ref_server.engine.runner import Span
-from sglang_ref_server.model.batch import build_batch
-from sglang_ref_server.model.ops import KvShape, native
-from sglang_ref_server.model.ops.torch_ops import TorchOps
-from sglang_ref_server.model.rope import Rope
-
-CPU = torch.device("cpu")
-REFERENCE = TorchOps(CPU, torch.float32)
-CLOSE = {"atol": 2e-5, "rtol": 2e-5}
-SIZES = [1, 2, 3, 7, 8, 15, 16, 17, 31, 33, 64, 95, 130, 257]
+from sglang_ref_server.model.ops import native
+from tests.support import native_checks
 
 
 @pytest.fixture(params=native.instruction_sets())
@@ -38,22 +30,6 @@ def test_the_server_prefers_the_kernels(tiny):
     assert tiny.deployment.backend["ops"] == f"native-{native.instruction_sets()[0]}"
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_linear_and_lookup(ops, chance, dtype):
-    rows, inputs = chance.choice(SIZES), chance.choice([*SIZES, 2100])
-    outputs = chance.choices(SIZES, k=chance.randint(1, 3))
-    weights = [(torch.randn(size, inputs) / inputs**0.5).to(dtype) for size in outputs]
-    biases = [torch.randn(size).to(dtype) for size in outputs] if chance.random() < 0.5 else []
-    ours, theirs = (each.linear(weights, biases) for each in (ops, REFERENCE))
-    x, residual = torch.randn(rows, inputs), torch.randn(rows, sum(outputs))
-    assert_close(ours(x), theirs(x), **CLOSE)
-    assert_close(ours(x, residual.clone()), theirs(x, residual.clone()), **CLOSE)
-    assert torch.equal(ours(x), torch.cat([ours(row[None]) for row in x]))
-
-    ids = torch.randint(outputs[0], (rows,), dtype=torch.int32)
-    assert torch.equal(ops.embedding(weights[0]).lookup(ids), weights[0][ids].float())
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_half_precision_value_widens_exactly(instructions, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(256, 256)
@@ -62,61 +38,18 @@ def test_every_half_precision_value_widens_exactly(instructions, dtype):
     assert_close(widened, values.float(), atol=0, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_linear_and_lookup(ops, chance, dtype):
+    native_checks.linear_and_lookup(ops, chance, dtype)
+
+
 def test_norm_and_gate(ops, chance):
-    rows, width = chance.choice(SIZES), chance.choice(SIZES)
-    x, weight = torch.randn(rows, 2 * width) * chance.choice([1e-3, 1, 60]), torch.randn(2 * width)
-    assert_close(ops.rms_norm(x, weight, 1e-5), REFERENCE.rms_norm(x, weight, 1e-5), **CLOSE)
-    assert_close(ops.silu_gate(x), REFERENCE.silu_gate(x), **CLOSE)
+    native_checks.norm_and_gate(ops, chance)
 
 
 def test_log_softmax_and_top(ops, chance):
-    rows, width = chance.choice(SIZES), chance.choice([*SIZES, 50_001])
-    logits = (torch.randn(rows, width) * 8).round(decimals=chance.choice([0, 4]))
-    logits[:, 1::5] = -torch.inf
-    temperatures = chance.choices([1.0, 0.05, 3.0], k=rows)
-    exact = REFERENCE.log_softmax(logits.double(), temperatures).float()
-    assert_close(ops.log_softmax(logits, temperatures), exact, **CLOSE)
-    count = min(chance.choice([1, 5, 300]), width)
-    assert torch.equal(ops.top(logits, count), REFERENCE.top(logits, count))
+    native_checks.log_softmax_and_top(ops, chance)
 
 
 def test_rotary_store_page_copies_and_attention(ops, chance):
-    kv_heads, group = chance.choice([1, 2, 3]), chance.choice([1, 2, 3, 7, 16])
-    head_dim, page_size = chance.choice([2, 20, 34, 64, 130]), chance.choice([1, 3, 8, 16, 48])
-    lengths = chance.choices(SIZES, k=3)
-    pages_each = max(lengths) // page_size + 1
-    free = chance.sample(range(6 * pages_each), k=6 * pages_each)
-    tables = [[free.pop() for _ in range(pages_each)] for _ in lengths]
-    shape = KvShape(
-        layers=2,
-        heads=kv_heads * group,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        page_count=6 * pages_each,
-        page_size=page_size,
-    )
-    caches = [each.kv_cache(shape) for each in (ops, REFERENCE)]
-    rope = Rope(torch.rand(head_dim // 2)).table(max(lengths))
-    norms = chance.choice([None, (torch.randn(head_dim), torch.randn(head_dim))])
-    window = chance.choice([None, None, 1, 5, 40])
-
-    done = [0] * len(lengths)
-    while done != lengths:
-        spans = []
-        for index, length in enumerate(lengths):
-            if count := min(chance.choice([1, 1, 13, 100]), length - done[index]):
-                spans.append(Span([0] * count, done[index], tables[index], []))
-                done[index] += count
-        batch = build_batch(spans, page_size, CPU)
-        qkv = torch.randn(len(batch.token_ids), (shape.heads + 2 * kv_heads) * head_dim)
-        results = []
-        for cache in caches:
-            attention = cache.attention(batch, rope)
-            queries = attention.rotate_and_store(1, qkv.clone(), norms, 1e-6)
-            results.append((queries, attention.attend(1, queries, window)))
-        assert_close(*results, **CLOSE)
-        # The first sequence moves to other pages.
-        moved = [free.pop() for _ in tables[0]]
-        for cache in caches:
-            cache.copy_pages(list(zip(tables[0], moved, strict=True)))
-        free[:0], tables[0] = tables[0], moved
+    native_checks.rotary_store_page_copies_and_attention(ops, chance)

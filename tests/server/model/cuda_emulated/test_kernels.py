@@ -3,7 +3,7 @@
 import pytest
 
 from sglang_ref_server.model.ops.cuda.decode import count_splits
-from tests.server.model.cuda_emulated import kernel_checks as checks
+from tests.support import triton_checks as checks
 
 TYPES = ["float32", "float16"]
 

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from sglang_ref_server.model import device as devices
 from sglang_ref_server.model import probe, runner
-from tests.server.model.cuda_emulated import plans
 from tests.server.model.cuda_emulated.stand_ins import cuda_path
+from tests.support import plans
 from tests.support.checkpoints import VOCAB_SIZE
 
 META = torch.device("meta")

@@ -12,14 +12,10 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as ours
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2_grpc as our_rpc
 from tests.support import foreign
 from tests.support.checkpoints import random_prompts
+from tests.support.hub import MINILM, RERANKER, SENTIMENT, TEXTS
 from tests.support.oracle import TOLERANCE, largest_error
 from tests.support.servers import engine_held, eventually, serve
 from tests.support.upstream import connect, pb, refusal, request
-
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-TEXTS = ["A fine day.", "What a dreadful film!", "Größe Δ " * 12, "The cat sat on the mat."]
 
 
 def message(ids=(), request_id="e", **fields):

@@ -1,12 +1,10 @@
 import base64
 import contextlib
 import http.server
-import io
 import threading
 from functools import cache, partial
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -16,19 +14,11 @@ from tests.support import vllm
 from tests.support.answers import ask
 from tests.support.foreign import write_vision
 from tests.support.oracle import TOLERANCE, largest_error
+from tests.support.pictures import picture, png
 from tests.support.servers import serve
 from tests.support.upstream import connect, pb, refusal, request
 
 TEXT = "Two things to compare: <image> and <image>. So"
-
-
-def picture(seed, size=(50, 30)):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8))
-
-
-def png(image, **options):
-    image.save(file := io.BytesIO(), "PNG", **options)
-    return file.getvalue()
 
 
 def tensor(values, dtype="float32"):
