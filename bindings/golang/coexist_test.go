@@ -22,7 +22,7 @@ import (
 	oldpb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_6"
 	smgpb "example.com/sglang-scheduler/bindings/golang/gen/sglang_smg"
 	"example.com/sglang-scheduler/bindings/golang/gen/vllm"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
@@ -64,7 +64,7 @@ func TestEverySchemaLinksBesideThePlainOnes(t *testing.T) {
 }
 
 func TestAPlainClientCallsOurServerStubs(t *testing.T) {
-	conn := fake.Connect(t, fake.Serve(t, fake.Worker{OnGenerate: fake.Count}.Server()))
+	conn := testserver.Connect(t, testserver.Serve(t, testserver.Worker{OnGenerate: testserver.Count}.Server()))
 	response := plain("GenerateResponse", "")
 	// With one sample and no streaming there is one response, as in a unary call.
 	check(conn.Invoke(t.Context(), "/sglang.grpc.scheduler.SglangScheduler/Generate",
@@ -95,7 +95,7 @@ func TestOurClientCallsAPlainServer(t *testing.T) {
 		Streams:     []grpc.StreamDesc{{StreamName: "Generate", ServerStreams: true, Handler: generate}},
 	}, nil)
 
-	client := scheduler.NewClient(fake.Connect(t, fake.Serve(t, server)))
+	client := scheduler.NewClient(testserver.Connect(t, testserver.Serve(t, server)))
 	result := must(client.Generate(t.Context(), scheduler.Request{InputIDs: []uint32{5, 6}}))
 	if prompt := <-prompts; !proto.Equal(prompt, plain("TokenizedInput", "input_ids: [5, 6]")) {
 		t.Errorf("the server got %v", prompt)

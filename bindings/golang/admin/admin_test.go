@@ -12,13 +12,13 @@ import (
 	"google.golang.org/grpc/status"
 
 	"example.com/sglang-scheduler/bindings/golang/admin"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/schedulertest"
 )
 
 func TestAServerWithoutTheServiceIsExplained(t *testing.T) {
-	err := admin.NewClient(fake.Connect(t, fake.Serve(t, fake.Worker{}.Server()))).Reset(t.Context())
+	err := admin.NewClient(testserver.Connect(t, testserver.Serve(t, testserver.Worker{}.Server()))).Reset(t.Context())
 	if !errors.Is(err, admin.ErrDisabled) || status.Code(err) != codes.Unimplemented || !strings.Contains(err.Error(), "--enable-admin") {
 		t.Errorf("got %v", err)
 	}

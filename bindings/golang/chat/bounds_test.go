@@ -8,13 +8,13 @@ import (
 	"testing"
 
 	"example.com/sglang-scheduler/bindings/golang/chat"
-	"example.com/sglang-scheduler/bindings/golang/internal/faketext"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/tokenizer"
 )
 
 func renderSource(t *testing.T, source string) (string, error) {
 	folder := t.TempDir()
-	for name, content := range map[string]string{"tokenizer.json": faketext.Files()["tokenizer.json"], "chat_template.jinja": source} {
+	for name, content := range map[string]string{"tokenizer.json": testserver.TokenizerFiles()["tokenizer.json"], "chat_template.jinja": source} {
 		if err := os.WriteFile(filepath.Join(folder, name), []byte(content), 0o600); err != nil {
 			t.Fatal(err)
 		}

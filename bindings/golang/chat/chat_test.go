@@ -14,8 +14,7 @@ import (
 	"go.uber.org/goleak"
 
 	"example.com/sglang-scheduler/bindings/golang/chat"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
-	"example.com/sglang-scheduler/bindings/golang/internal/faketext"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
@@ -30,10 +29,10 @@ var (
 type withWorker struct{ *testing.M }
 
 func (m withWorker) Run() int {
-	worker := fake.Worker{OnGenerate: faketext.Say(faketext.Red, faketext.Green, faketext.Blue, faketext.EOS)}
-	server := faketext.Server(worker, faketext.Archive(faketext.Files()))
+	worker := testserver.Worker{OnGenerate: testserver.Say(testserver.Red, testserver.Green, testserver.Blue, testserver.EOS)}
+	server := testserver.TokenizerServer(worker, testserver.TokenizerArchive(testserver.TokenizerFiles()))
 	defer server.Stop()
-	target = fake.Listen(server)
+	target = testserver.Listen(server)
 	var err error
 	if client, err = chat.Dial(ctx, target); err != nil {
 		log.Fatal(err)
@@ -70,9 +69,9 @@ func TestATemplatesFaultsAreErrors(t *testing.T) {
 		"{{ 'a' * none }}":                   "refuses these messages",
 		"{{ messages[0].content }}":          `leaves out the tool "lookup"`,
 	} {
-		files := faketext.Files()
+		files := testserver.TokenizerFiles()
 		files["chat_template.jinja"] = template
-		client, err := chat.Dial(ctx, fake.Serve(t, faketext.Server(fake.Worker{}, faketext.Archive(files))))
+		client, err := chat.Dial(ctx, testserver.Serve(t, testserver.TokenizerServer(testserver.Worker{}, testserver.TokenizerArchive(files))))
 		if err == nil {
 			tools := []json.RawMessage{[]byte(`{"function": {"name": "lookup"}}`)}
 			for _, err = range client.Stream(ctx, chat.Conversation{Messages: hello, Tools: tools}, scheduler.Request{}) {

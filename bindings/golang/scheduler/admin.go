@@ -19,7 +19,7 @@ func (c *Client) FlushCache(ctx context.Context, wait time.Duration) (bool, erro
 	if err != nil {
 		return false, err
 	}
-	reply, err := ask[sglangpb.FlushCacheResponse](ctx, l, "FlushCache", &sglangpb.FlushCacheRequest{TimeoutS: float32(wait.Seconds())})
+	reply, err := unary[sglangpb.FlushCacheResponse](ctx, l, "FlushCache", &sglangpb.FlushCacheRequest{TimeoutS: float32(wait.Seconds())})
 	// The caller's own deadline has the same code, and can be reported before ctx notices it.
 	deadline, limited := ctx.Deadline()
 	if l.lateFlushFails && status.Code(err) == codes.DeadlineExceeded && (!limited || time.Now().Before(deadline)) {
@@ -65,7 +65,7 @@ func (c *Client) StartProfile(ctx context.Context, options ProfileOptions) (stri
 	if err := l.allow(map[string]bool{"ProfileOptions": proto.Size(request) > 0}); err != nil {
 		return "", err
 	}
-	reply, err := succeeded(ask[sglangpb.ProfileResponse](ctx, l, "StartProfile", request))
+	reply, err := succeeded(unary[sglangpb.ProfileResponse](ctx, l, "StartProfile", request))
 	return reply.GetMessage(), err
 }
 

@@ -8,7 +8,7 @@ import (
 	"google.golang.org/grpc"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
@@ -17,7 +17,7 @@ import (
 func BenchmarkStream(b *testing.B) {
 	for _, tokens := range []int{10_000, 100_000} {
 		for _, logprobs := range []bool{false, true} {
-			conn := fake.Connect(b, fake.Serve(b, fake.Worker{OnGenerate: repeatChunk(tokens, logprobs)}.Server()))
+			conn := testserver.Connect(b, testserver.Serve(b, testserver.Worker{OnGenerate: repeatChunk(tokens, logprobs)}.Server()))
 			measure := func(reader string, read func(*testing.B) int) {
 				b.Run(fmt.Sprintf("tokens=%d/logprobs=%t/%s", tokens, logprobs, reader), func(b *testing.B) {
 					for b.Loop() {
@@ -34,13 +34,13 @@ func BenchmarkStream(b *testing.B) {
 	}
 }
 
-func repeatChunk(tokens int, logprobs bool) fake.Handler {
-	chunk := fake.Chunk(0, 4077)
+func repeatChunk(tokens int, logprobs bool) testserver.Handler {
+	chunk := testserver.Chunk(0, 4077)
 	chunk.RequestId = "0123456789abcdef0123456789abcdef"
 	if !logprobs {
 		chunk.GetChunk().OutputLogprobs = nil
 	}
-	return func(_ *sglangpb.GenerateRequest, stream fake.Stream) error {
+	return func(_ *sglangpb.GenerateRequest, stream testserver.Stream) error {
 		// Encoded once, so that the server does not hide the reader's cost.
 		var encoded grpc.PreparedMsg
 		if err := encoded.Encode(stream, chunk); err != nil {
@@ -51,7 +51,7 @@ func repeatChunk(tokens int, logprobs bool) fake.Handler {
 				return err
 			}
 		}
-		return stream.Send(fake.Complete(0, uint32(tokens)))
+		return stream.Send(testserver.Complete(0, uint32(tokens)))
 	}
 }
 

@@ -15,14 +15,14 @@ import (
 	"google.golang.org/grpc/status"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
 // stall sends one chunk, and closes ended once the call is cancelled.
-func stall(ended chan<- struct{}) fake.Handler {
-	return func(_ *sglangpb.GenerateRequest, stream fake.Stream) error {
-		fake.Send(stream, fake.Chunk(0, 1))
+func stall(ended chan<- struct{}) testserver.Handler {
+	return func(_ *sglangpb.GenerateRequest, stream testserver.Stream) error {
+		testserver.Send(stream, testserver.Chunk(0, 1))
 		<-stream.Context().Done()
 		close(ended)
 		return status.FromContextError(stream.Context().Err()).Err()
@@ -48,7 +48,7 @@ func TestBreakEndsTheWorkWithoutAnAbortThatCouldHitOtherIDs(t *testing.T) {
 		unaryCalls.Add(1)
 		return handler(ctx, request)
 	}
-	client := dial(t, fake.Serve(t, fake.Worker{OnGenerate: stall(ended)}.Server(grpc.UnaryInterceptor(count))))
+	client := dial(t, testserver.Serve(t, testserver.Worker{OnGenerate: stall(ended)}.Server(grpc.UnaryInterceptor(count))))
 	request := long
 	request.RequestID = "job-1"
 	for _, err := range client.Stream(t.Context(), request) {
@@ -82,7 +82,7 @@ func TestCancellingOrClosingEndsTheWork(t *testing.T) {
 }
 
 func TestADeadlineReachesTheServerAndEndsTheCall(t *testing.T) {
-	client := serve(t, func(request *sglangpb.GenerateRequest, stream fake.Stream) error {
+	client := serve(t, func(request *sglangpb.GenerateRequest, stream testserver.Stream) error {
 		if _, ok := stream.Context().Deadline(); !ok {
 			return errors.New("the call has no deadline")
 		}
@@ -97,9 +97,9 @@ func TestADeadlineReachesTheServerAndEndsTheCall(t *testing.T) {
 
 func TestDialTakesAURLAndOptions(t *testing.T) {
 	agents := make(chan string, 1)
-	address := fake.Serve(t, fake.Worker{OnGenerate: func(request *sglangpb.GenerateRequest, stream fake.Stream) error {
+	address := testserver.Serve(t, testserver.Worker{OnGenerate: func(request *sglangpb.GenerateRequest, stream testserver.Stream) error {
 		agents <- metadata.ValueFromIncomingContext(stream.Context(), "user-agent")[0]
-		return fake.Count(request, stream)
+		return testserver.Count(request, stream)
 	}}.Server())
 	for _, target := range []string{address, "grpc://" + address, "grpc://" + address + "/"} {
 		generate(t, dial(t, target, scheduler.WithDialOptions(grpc.WithUserAgent("mine"))), scheduler.Request{InputIDs: prompt})
@@ -113,18 +113,18 @@ func TestDialTakesAURLAndOptions(t *testing.T) {
 }
 
 func TestALostServerIsUnavailable(t *testing.T) {
-	server := fake.Worker{OnGenerate: stall(make(chan struct{}))}.Server()
+	server := testserver.Worker{OnGenerate: stall(make(chan struct{}))}.Server()
 	var failure error
-	for _, failure = range dial(t, fake.Serve(t, server)).Stream(t.Context(), long) {
+	for _, failure = range dial(t, testserver.Serve(t, server)).Stream(t.Context(), long) {
 		server.Stop()
 	}
 	equal(t, "code", as[*scheduler.ServerError](t, failure).Code, codes.Unavailable)
 }
 
 func TestABorrowedConnectionStaysOpenAndTakesLargeMessages(t *testing.T) {
-	large := fake.Complete(0, 1, 7)
+	large := testserver.Complete(0, 1, 7)
 	large.RequestId = strings.Repeat("x", 5<<20)
-	conn := fake.Connect(t, fake.Serve(t, fake.Worker{OnGenerate: fake.Script(large)}.Server()))
+	conn := testserver.Connect(t, testserver.Serve(t, testserver.Worker{OnGenerate: testserver.Respond(large)}.Server()))
 	equal(t, "Close", scheduler.NewClient(conn).Close(), nil)
 
 	result := generate(t, scheduler.NewClient(conn), scheduler.Request{InputIDs: prompt})
@@ -132,8 +132,8 @@ func TestABorrowedConnectionStaysOpenAndTakesLargeMessages(t *testing.T) {
 }
 
 func TestConcurrentCallsStayApart(t *testing.T) {
-	worker := fake.Worker{OnGenerate: fake.Count, OnServerInfo: fake.Extensions("sampling_seed")}
-	client := dial(t, fake.Serve(t, worker.Server()))
+	worker := testserver.Worker{OnGenerate: testserver.Count, OnServerInfo: testserver.Extensions("sampling_seed")}
+	client := dial(t, testserver.Serve(t, worker.Server()))
 	shared := map[string]any{"key": "value"}
 	var calls sync.WaitGroup
 	for length := range 16 {

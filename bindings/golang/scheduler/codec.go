@@ -36,28 +36,28 @@ func (sglangCodec) extensions(r *Request) []extension {
 }
 
 func (sglangCodec) generate(ctx context.Context, l *link, request proto.Message) iter.Seq2[*sglangpb.GenerateResponse, error] {
-	return follow[sglangpb.GenerateResponse](ctx, l, "Generate", request)
+	return serverStream[sglangpb.GenerateResponse](ctx, l, "Generate", request)
 }
 
 func (sglangCodec) embed(ctx context.Context, l *link, request *sglangpb.EmbedRequest) (*sglangpb.EmbedResponse, error) {
-	return ask[sglangpb.EmbedResponse](ctx, l, "Embed", request)
+	return unary[sglangpb.EmbedResponse](ctx, l, "Embed", request)
 }
 
 func (sglangCodec) abort(ctx context.Context, l *link, requestID string) (bool, error) {
-	reply, err := ask[sglangpb.AbortResponse](ctx, l, "Abort", &sglangpb.AbortRequest{RequestId: requestID})
+	reply, err := unary[sglangpb.AbortResponse](ctx, l, "Abort", &sglangpb.AbortRequest{RequestId: requestID})
 	return reply.GetSuccess(), err
 }
 
 func (sglangCodec) modelInfo(ctx context.Context, l *link) (*sglangpb.GetModelInfoResponse, error) {
-	return ask[sglangpb.GetModelInfoResponse](ctx, l, "GetModelInfo", &sglangpb.GetModelInfoRequest{})
+	return unary[sglangpb.GetModelInfoResponse](ctx, l, "GetModelInfo", &sglangpb.GetModelInfoRequest{})
 }
 
 func (sglangCodec) serverInfo(ctx context.Context, l *link) (*sglangpb.GetServerInfoResponse, error) {
-	return ask[sglangpb.GetServerInfoResponse](ctx, l, "GetServerInfo", &sglangpb.GetServerInfoRequest{})
+	return unary[sglangpb.GetServerInfoResponse](ctx, l, "GetServerInfo", &sglangpb.GetServerInfoRequest{})
 }
 
 func (sglangCodec) loads(ctx context.Context, l *link, include []string) ([]*sglangpb.SchedulerLoad, error) {
-	reply, err := ask[sglangpb.GetLoadsResponse](ctx, l, "GetLoads", &sglangpb.GetLoadsRequest{Include: include})
+	reply, err := unary[sglangpb.GetLoadsResponse](ctx, l, "GetLoads", &sglangpb.GetLoadsRequest{Include: include})
 	return reply.GetLoads(), err
 }
 

@@ -18,8 +18,8 @@ import (
 	"google.golang.org/protobuf/types/descriptorpb"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
 	"example.com/sglang-scheduler/bindings/golang/internal/realnames"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
@@ -48,7 +48,7 @@ func describing(t *testing.T, service, folder, old, new string) *scheduler.Clien
 }
 
 func detecting(t *testing.T, server *grpc.Server) *scheduler.Client {
-	return scheduler.NewClient(fake.Connect(t, fake.Serve(t, server)), scheduler.WithMaxRetries(0))
+	return scheduler.NewClient(testserver.Connect(t, testserver.Serve(t, server)), scheduler.WithMaxRetries(0))
 }
 
 // answering returns a server that passes each call's path to answer. A nil reply is UNIMPLEMENTED.
@@ -100,7 +100,7 @@ func TestRC0IsRefusedByName(t *testing.T) {
 func TestWithoutReflectionOnlyReadingRPCsDecide(t *testing.T) {
 	const model, info = sglangService + "/GetModelInfo", sglangService + "/GetServerInfo"
 	empty := &sglangpb.GetServerInfoResponse{}
-	ours, _ := fake.Extensions()()
+	ours, _ := testserver.Extensions()()
 	for name, test := range map[string]struct {
 		replies map[string]proto.Message
 		want    scheduler.Protocol
@@ -195,7 +195,7 @@ func TestWaitUntilReadyOutlastsAFailingDetection(t *testing.T) {
 }
 
 func TestANamedProtocolIsCheckedAndNotDetected(t *testing.T) {
-	conn := fake.Connect(t, fake.Serve(t, answering(func(_ context.Context, path string) (proto.Message, error) {
+	conn := testserver.Connect(t, testserver.Serve(t, answering(func(_ context.Context, path string) (proto.Message, error) {
 		t.Errorf("the client called %s", path)
 		return nil, nil
 	})))

@@ -10,12 +10,12 @@ import (
 	"google.golang.org/grpc/status"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
 func TestAStreamCutShortIsAnErrorThatHoldsWhatArrived(t *testing.T) {
-	client := serve(t, fake.Script(fake.Complete(0, 1, 9), fake.Chunk(1, 5), fake.Chunk(1, 6)))
+	client := serve(t, testserver.Respond(testserver.Complete(0, 1, 9), testserver.Chunk(1, 5), testserver.Chunk(1, 6)))
 	request := scheduler.Request{InputIDs: prompt, N: 2}
 	_, streamErr := drain(t, client, request)
 	result, generateErr := client.Generate(t.Context(), request)
@@ -31,7 +31,7 @@ func TestAStreamCutShortIsAnErrorThatHoldsWhatArrived(t *testing.T) {
 }
 
 func TestAnEmptyStreamIsNoSuccess(t *testing.T) {
-	_, err := serve(t, fake.Script()).Generate(t.Context(), scheduler.Request{InputIDs: prompt})
+	_, err := serve(t, testserver.Respond()).Generate(t.Context(), scheduler.Request{InputIDs: prompt})
 	equal(t, "partial", as[*scheduler.IncompleteStreamError](t, err).Partial.Completions, []scheduler.Completion{{}})
 }
 
@@ -40,8 +40,8 @@ func TestAStatusAfterChunksKeepsItsCodeAndDetails(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	client := serve(t, func(_ *sglangpb.GenerateRequest, stream fake.Stream) error {
-		fake.Send(stream, fake.Chunk(0, 1))
+	client := serve(t, func(_ *sglangpb.GenerateRequest, stream testserver.Stream) error {
+		testserver.Send(stream, testserver.Chunk(0, 1))
 		return failure.Err()
 	})
 	events, err := drain(t, client, scheduler.Request{InputIDs: prompt})
@@ -53,8 +53,8 @@ func TestAStatusAfterChunksKeepsItsCodeAndDetails(t *testing.T) {
 	equal(t, "taken for a long prompt", errors.As(err, new(*scheduler.ContextLengthError)), false)
 }
 
-func inBand(httpStatus, message string) fake.Handler {
-	return fake.Script(&sglangpb.GenerateResponse{Response: &sglangpb.GenerateResponse_Error{
+func inBand(httpStatus, message string) testserver.Handler {
+	return testserver.Respond(&sglangpb.GenerateResponse{Response: &sglangpb.GenerateResponse_Error{
 		Error: &sglangpb.GenerateError{HttpStatusCode: httpStatus, Message: message},
 	}})
 }
@@ -78,10 +78,10 @@ func TestALongPromptIsATypedErrorInEveryWording(t *testing.T) {
 		"The decoder prompt (length 17) is longer than the maximum model length of 15.",
 		"This model's maximum context length is 15 tokens. However, your request has 17 input tokens.",
 	} {
-		asStatus := func(*sglangpb.GenerateRequest, fake.Stream) error {
+		asStatus := func(*sglangpb.GenerateRequest, testserver.Stream) error {
 			return status.Error(codes.InvalidArgument, message)
 		}
-		for _, handler := range []fake.Handler{asStatus, inBand("400", message)} {
+		for _, handler := range []testserver.Handler{asStatus, inBand("400", message)} {
 			_, err := drain(t, serve(t, handler), scheduler.Request{InputIDs: prompt})
 			tooLong := as[*scheduler.ContextLengthError](t, err)
 			equal(t, "numbers", [2]int{tooLong.PromptTokens, tooLong.Limit}, [2]int{17, 15})
@@ -93,17 +93,17 @@ func TestALongPromptIsATypedErrorInEveryWording(t *testing.T) {
 
 func TestBrokenRulesAreProtocolErrors(t *testing.T) {
 	damaged := func(damage func(*sglangpb.GenerateStreamChunk)) responses {
-		chunk := fake.Chunk(0, 1, 2)
+		chunk := testserver.Chunk(0, 1, 2)
 		damage(chunk.GetChunk())
 		return responses{chunk}
 	}
 	for want, script := range map[string]responses{
-		"sample 2, but N is 2":   {fake.Chunk(2, 1)},
-		"sample 0 after its end": {fake.Complete(0, 0), fake.Complete(0, 0)},
-		"sample 1 after its end": {fake.Complete(0, 0), fake.Complete(1, 0), fake.Chunk(1, 1)},
-		"5 tokens, but only 2":   {fake.Chunk(0, 1), fake.Complete(0, 5, 5)},
+		"sample 2, but N is 2":   {testserver.Chunk(2, 1)},
+		"sample 0 after its end": {testserver.Complete(0, 0), testserver.Complete(0, 0)},
+		"sample 1 after its end": {testserver.Complete(0, 0), testserver.Complete(1, 0), testserver.Chunk(1, 1)},
+		"5 tokens, but only 2":   {testserver.Chunk(0, 1), testserver.Complete(0, 5, 5)},
 		"are missing":            damaged(func(c *sglangpb.GenerateStreamChunk) { c.OutputLogprobs = nil }),
-		"belong to other tokens": damaged(func(c *sglangpb.GenerateStreamChunk) { c.OutputLogprobs = fake.Logprobs(1, 3) }),
+		"belong to other tokens": damaged(func(c *sglangpb.GenerateStreamChunk) { c.OutputLogprobs = testserver.Logprobs(1, 3) }),
 		"2 ids, 0 values":        damaged(func(c *sglangpb.GenerateStreamChunk) { c.OutputLogprobs.TokenLogprobs = nil }),
 		"1 top rows": damaged(func(c *sglangpb.GenerateStreamChunk) {
 			c.OutputLogprobs.TopLogprobs = []*sglangpb.TopLogProbs{row(1, 0)}
@@ -119,7 +119,7 @@ func TestBrokenRulesAreProtocolErrors(t *testing.T) {
 		}),
 	} {
 		t.Run(want, func(t *testing.T) {
-			_, err := drain(t, serve(t, fake.Script(script...)), scheduler.Request{InputIDs: prompt, N: 2, Logprobs: true})
+			_, err := drain(t, serve(t, testserver.Respond(script...)), scheduler.Request{InputIDs: prompt, N: 2, Logprobs: true})
 			if message := as[*scheduler.ProtocolError](t, err).Message; !strings.Contains(message, want) {
 				t.Errorf("got %q", message)
 			}
@@ -128,7 +128,7 @@ func TestBrokenRulesAreProtocolErrors(t *testing.T) {
 }
 
 func TestAServerThatIgnoresTokenIDsLogprobIsFoundOut(t *testing.T) {
-	client := serve(t, fake.Count)
+	client := serve(t, testserver.Count)
 	for _, limit := range []int{0, 1} {
 		_, err := client.Generate(t.Context(), scheduler.Request{InputIDs: prompt, MaxNewTokens: &limit, TokenIDsLogprob: []uint32{7}})
 		equal(t, "option", as[*scheduler.UnsupportedError](t, err).Option, "TokenIDsLogprob")

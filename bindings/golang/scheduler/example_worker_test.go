@@ -8,10 +8,10 @@ import (
 	"google.golang.org/grpc/status"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 )
 
-type exampleWorker struct{ fake.Worker }
+type exampleWorker struct{ testserver.Worker }
 
 func exampleServer() *grpc.Server {
 	server := grpc.NewServer(grpc.WaitForHandlers(true))
@@ -19,11 +19,11 @@ func exampleServer() *grpc.Server {
 	return server
 }
 
-func (exampleWorker) Generate(request *sglangpb.GenerateRequest, stream fake.Stream) error {
+func (exampleWorker) Generate(request *sglangpb.GenerateRequest, stream testserver.Stream) error {
 	if length := len(request.GetTokenized().GetInputIds()); length > 15 {
 		return status.Errorf(codes.InvalidArgument, "the prompt has %d tokens, but the limit is 15", length)
 	}
-	return fake.Count(request, stream)
+	return testserver.Count(request, stream)
 }
 
 func (exampleWorker) Embed(context.Context, *sglangpb.EmbedRequest) (*sglangpb.EmbedResponse, error) {

@@ -13,25 +13,25 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 )
 
-// A replay answers a streaming call with length-prefixed messages, without a socket.
-type replay struct {
+// A cannedConn answers a streaming call with length-prefixed messages, without a socket.
+type cannedConn struct {
 	grpc.ClientStream
 	data []byte
 }
 
-func (r *replay) Invoke(context.Context, string, any, any, ...grpc.CallOption) error { return nil }
-func (r *replay) SendMsg(any) error                                                  { return nil }
-func (r *replay) CloseSend() error                                                   { return nil }
-func (r *replay) Trailer() metadata.MD                                               { return nil }
+func (r *cannedConn) Invoke(context.Context, string, any, any, ...grpc.CallOption) error { return nil }
+func (r *cannedConn) SendMsg(any) error                                                  { return nil }
+func (r *cannedConn) CloseSend() error                                                   { return nil }
+func (r *cannedConn) Trailer() metadata.MD                                               { return nil }
 
-func (r *replay) NewStream(context.Context, *grpc.StreamDesc, string, ...grpc.CallOption) (grpc.ClientStream, error) {
+func (r *cannedConn) NewStream(context.Context, *grpc.StreamDesc, string, ...grpc.CallOption) (grpc.ClientStream, error) {
 	return r, nil
 }
 
-func (r *replay) RecvMsg(reply any) error {
+func (r *cannedConn) RecvMsg(reply any) error {
 	message, size := protowire.ConsumeBytes(r.data)
 	if size < 0 {
 		return io.EOF
@@ -58,21 +58,21 @@ func requestOf(bits uint8) Request {
 
 func FuzzDemux(f *testing.F) {
 	protocols := []Protocol{SGLang, SGLangSMG, SGLang056, SGLang053RC2, VLLM}
-	scored := fake.Complete(0, 2, 4, 5)
+	scored := testserver.Complete(0, 2, 4, 5)
 	rows := []*sglangpb.TopLogProbs{{TokenIds: []uint32{4}, Values: []float32{-1}}, {}, {}}
-	scored.GetComplete().OutputLogprobs = fake.Logprobs(4, 5)
+	scored.GetComplete().OutputLogprobs = testserver.Logprobs(4, 5)
 	scored.GetComplete().OutputLogprobs.TopLogprobs = rows[:2]
 	scored.GetComplete().InputLogprobs = &sglangpb.InputLogProbs{
 		TokenIds: []uint32{1, 2, 3}, TokenLogprobs: []*sglangpb.InputTokenLogProb{{}, {Value: Ptr[float32](-1)}, {}}, TopLogprobs: rows,
 	}
 	for protocol := range uint8(len(protocols)) {
-		f.Add(protocol, uint8(0), framed(fake.Chunk(0, 4), fake.Complete(0, 2, 4, 5)))
-		f.Add(protocol, uint8(1), framed(fake.Chunk(1, 4), fake.Complete(0, 1, 6), fake.Complete(1, 2, 5)))
-		f.Add(protocol, uint8(0x81), framed(fake.Complete(0, 1, 6), fake.Complete(0, 1, 7), fake.Chunk(7, 1)))
+		f.Add(protocol, uint8(0), framed(testserver.Chunk(0, 4), testserver.Complete(0, 2, 4, 5)))
+		f.Add(protocol, uint8(1), framed(testserver.Chunk(1, 4), testserver.Complete(0, 1, 6), testserver.Complete(1, 2, 5)))
+		f.Add(protocol, uint8(0x81), framed(testserver.Complete(0, 1, 6), testserver.Complete(0, 1, 7), testserver.Chunk(7, 1)))
 		f.Add(protocol, uint8(0x0e), framed(scored))
 	}
 	f.Fuzz(func(t *testing.T, protocol, bits uint8, data []byte) {
-		client := NewClient(&replay{data: data}, WithProtocol(protocols[int(protocol)%len(protocols)]), WithMaxRetries(0))
+		client := NewClient(&cannedConn{data: data}, WithProtocol(protocols[int(protocol)%len(protocols)]), WithMaxRetries(0))
 		request := requestOf(bits)
 		tokens, ended, total := make([][]uint32, request.N), make([]bool, request.N), 0
 		var result *Result

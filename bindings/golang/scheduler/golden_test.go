@@ -13,7 +13,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
@@ -57,20 +57,20 @@ func TestGolden(t *testing.T) {
 func (c goldenCase) run(t *testing.T) {
 	method, request, reply := c.rpc()
 	requests := make(chan []byte, 8)
-	answer := fake.Answer{Requests: requests, Status: status.Error(c.Status.Code, c.Status.Message)}
+	answer := testserver.Answer{Requests: requests, Status: status.Error(c.Status.Code, c.Status.Message)}
 	for _, text := range c.Replies {
 		check(t, protojson.Unmarshal(text, reply))
 		answer.Replies = append(answer.Replies, proto.Clone(reply))
 	}
-	player := fake.Player{method: answer}
+	answers := testserver.Answers{method: answer}
 	if c.Extensions != nil {
-		info, err := fake.Extensions(c.Extensions...)()
+		info, err := testserver.Extensions(c.Extensions...)()
 		check(t, err)
-		player["GetServerInfo"] = fake.Answer{Replies: []proto.Message{info}}
+		answers["GetServerInfo"] = testserver.Answer{Replies: []proto.Message{info}}
 	}
 
 	var events []any
-	result, err := c.perform(t, dial(t, fake.Serve(t, player.Server())), &events)
+	result, err := c.perform(t, dial(t, testserver.Serve(t, answers.Server())), &events)
 	got := object{"events": events, "result": result}
 	if err != nil {
 		got = object{"events": events, "error": describeError(err)}

@@ -33,7 +33,7 @@ func (c *Client) Health(ctx context.Context) (Health, error) {
 }
 
 func (l *link) health(ctx context.Context) (Health, error) {
-	reply, err := ask[sglangpb.HealthCheckResponse](ctx, l, "HealthCheck", l.healthRequest())
+	reply, err := unary[sglangpb.HealthCheckResponse](ctx, l, "HealthCheck", l.healthRequest())
 	return Health{Healthy: reply.GetHealthy(), Message: reply.GetMessage()}, err
 }
 
@@ -184,7 +184,7 @@ func (c *Client) TokenizerArchive(ctx context.Context) ([]byte, error) {
 	}
 	var archive []byte
 	var digest string
-	for piece, err := range follow[sglangpb.GetTokenizerChunk](ctx, l, "GetTokenizer", &sglangpb.GetTokenizerRequest{}) {
+	for piece, err := range serverStream[sglangpb.GetTokenizerChunk](ctx, l, "GetTokenizer", &sglangpb.GetTokenizerRequest{}) {
 		if err != nil {
 			return nil, err
 		}

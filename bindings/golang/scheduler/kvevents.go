@@ -55,7 +55,7 @@ func (c *Client) KVEvents(ctx context.Context, after uint64) iter.Seq2[KVBatch, 
 			return
 		}
 		request := &sglangpb.SubscribeKvEventsRequest{StartSequenceNumber: after}
-		for batch, err := range follow[sglangpb.KvEventBatch](ctx, l, "SubscribeKvEvents", request) {
+		for batch, err := range serverStream[sglangpb.KvEventBatch](ctx, l, "SubscribeKvEvents", request) {
 			if err != nil {
 				yield(KVBatch{}, err)
 				return

@@ -15,16 +15,16 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
 // intercept serves handler, and answers every unary call with unary.
-func intercept(t *testing.T, handler fake.Handler, unary func(request any) (any, error)) *scheduler.Client {
+func intercept(t *testing.T, handler testserver.Handler, unary func(request any) (any, error)) *scheduler.Client {
 	answer := func(_ context.Context, request any, _ *grpc.UnaryServerInfo, _ grpc.UnaryHandler) (any, error) {
 		return unary(request)
 	}
-	return dial(t, fake.Serve(t, fake.Worker{OnGenerate: handler}.Server(grpc.UnaryInterceptor(answer))))
+	return dial(t, testserver.Serve(t, testserver.Worker{OnGenerate: handler}.Server(grpc.UnaryInterceptor(answer))))
 }
 
 func TestOnlyUnavailableIsRetriedAndOnlySoOften(t *testing.T) {
@@ -44,8 +44,8 @@ func TestOnlyUnavailableIsRetriedAndOnlySoOften(t *testing.T) {
 			t.Run(name+"/"+method, func(t *testing.T) {
 				t.Parallel()
 				requests := make(chan []byte, 8)
-				player := fake.Player{method: {Requests: requests, Status: status.Error(test.code, "no")}}
-				_, err := call(scheduler.NewClient(fake.Connect(t, fake.Serve(t, player.Server())), test.options...))
+				answers := testserver.Answers{method: {Requests: requests, Status: status.Error(test.code, "no")}}
+				_, err := call(scheduler.NewClient(testserver.Connect(t, testserver.Serve(t, answers.Server())), test.options...))
 				equal(t, "code", as[*scheduler.ServerError](t, err).Code, test.code)
 				equal(t, "calls", len(requests), test.calls)
 			})
@@ -55,11 +55,11 @@ func TestOnlyUnavailableIsRetriedAndOnlySoOften(t *testing.T) {
 
 func TestARetryThatWorksLeavesNoTrace(t *testing.T) {
 	var calls atomic.Int32
-	client := serve(t, func(request *sglangpb.GenerateRequest, stream fake.Stream) error {
+	client := serve(t, func(request *sglangpb.GenerateRequest, stream testserver.Stream) error {
 		if calls.Add(1) == 1 {
 			return status.Error(codes.Unavailable, "the queue is full")
 		}
-		return fake.Count(request, stream)
+		return testserver.Count(request, stream)
 	})
 	_, result := stream(t, client, scheduler.Request{InputIDs: prompt, MaxNewTokens: scheduler.Ptr(2)})
 	equal(t, "ids", result.Completions[0].TokenIDs, []uint32{10, 11})
@@ -89,10 +89,10 @@ func TestAbortEndsAStreamThatTheServerLeavesOpen(t *testing.T) {
 func TestAbortDoesNotCutOffASlowReader(t *testing.T) {
 	t.Parallel()
 	resumed := make(chan struct{})
-	client := intercept(t, func(_ *sglangpb.GenerateRequest, stream fake.Stream) error {
-		fake.Send(stream, fake.Chunk(0, 1))
+	client := intercept(t, func(_ *sglangpb.GenerateRequest, stream testserver.Stream) error {
+		testserver.Send(stream, testserver.Chunk(0, 1))
 		<-resumed
-		return fake.Send(stream, fake.Complete(0, 2, 2))
+		return testserver.Send(stream, testserver.Complete(0, 2, 2))
 	}, func(any) (any, error) { return &sglangpb.AbortResponse{}, nil })
 	var result *scheduler.Result
 	for event, err := range client.Stream(t.Context(), scheduler.Request{InputIDs: prompt, RequestID: "job"}) {
@@ -143,7 +143,7 @@ func TestLeavingKVEventsEndsTheSubscription(t *testing.T) {
 		close(ended)
 		return nil
 	}
-	client := dial(t, fake.Serve(t, grpc.NewServer(grpc.UnknownServiceHandler(hold))))
+	client := dial(t, testserver.Serve(t, grpc.NewServer(grpc.UnknownServiceHandler(hold))))
 	for batch, err := range client.KVEvents(t.Context(), 0) {
 		check(t, err)
 		equal(t, "batch", batch, scheduler.KVBatch{Rank: 1, Time: time.Unix(2, 0), IsSnapshot: true})
@@ -157,7 +157,7 @@ func TestGenerateManyKeepsOrderAndItsLimit(t *testing.T) {
 	var running, excess atomic.Int32
 	full := make(chan struct{})
 	open := sync.OnceFunc(func() { close(full) })
-	client := serve(t, func(request *sglangpb.GenerateRequest, stream fake.Stream) error {
+	client := serve(t, func(request *sglangpb.GenerateRequest, stream testserver.Stream) error {
 		if now := running.Add(1); now > limit {
 			excess.Add(1)
 		} else if now == limit {
@@ -165,7 +165,7 @@ func TestGenerateManyKeepsOrderAndItsLimit(t *testing.T) {
 		}
 		<-full
 		running.Add(-1)
-		return fake.Count(request, stream)
+		return testserver.Count(request, stream)
 	})
 	requests := make([]scheduler.Request, 12)
 	for i := range requests {

@@ -32,8 +32,8 @@ func (l *link) path(method string) string { return "/" + l.service + "/" + metho
 // withoutRetries is for callers with a loop of their own.
 func (l *link) withoutRetries() *link { return &link{dialect: l.dialect, conn: l.conn} }
 
-// ask makes a unary call.
-func ask[R any](ctx context.Context, l *link, method string, request proto.Message) (*R, error) {
+// unary makes a unary call.
+func unary[R any](ctx context.Context, l *link, method string, request proto.Message) (*R, error) {
 	for retries := 0; ; retries++ {
 		reply := new(R)
 		err := l.conn.Invoke(ctx, l.path(method), request, reply, callOptions()...)
@@ -46,18 +46,18 @@ func ask[R any](ctx context.Context, l *link, method string, request proto.Messa
 	}
 }
 
-// askAny is ask for an RPC whose messages are the same in every protocol that has it.
+// askAny is unary for an RPC whose messages are the same in every protocol that has it.
 func askAny[R any](ctx context.Context, c *Client, method string, request proto.Message) (*R, error) {
 	l, err := c.link(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return ask[R](ctx, l, method, request)
+	return unary[R](ctx, l, method, request)
 }
 
-// follow yields the replies of a streaming call, and cancels it when the loop is left. It retries
+// serverStream yields the replies of a streaming call, and cancels it when the loop is left. It retries
 // only before the first reply, since a second try could repeat or contradict that.
-func follow[R any](ctx context.Context, l *link, method string, request proto.Message) iter.Seq2[*R, error] {
+func serverStream[R any](ctx context.Context, l *link, method string, request proto.Message) iter.Seq2[*R, error] {
 	return func(yield func(*R, error) bool) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()

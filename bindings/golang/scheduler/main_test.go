@@ -10,7 +10,7 @@ import (
 	"go.uber.org/goleak"
 	"google.golang.org/protobuf/proto"
 
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
@@ -24,7 +24,7 @@ var prompt = []uint32{15496, 995}
 
 func TestMain(m *testing.M) {
 	server := exampleServer()
-	target = fake.Listen(server)
+	target = testserver.Listen(server)
 	var err error
 	if client, err = scheduler.Dial(target); err != nil {
 		panic(err)
@@ -40,9 +40,9 @@ func TestMain(m *testing.M) {
 }
 
 // serve returns a client for a new worker that answers Generate with handler.
-func serve(t *testing.T, handler fake.Handler) *scheduler.Client {
+func serve(t *testing.T, handler testserver.Handler) *scheduler.Client {
 	t.Helper()
-	return dial(t, fake.Serve(t, fake.Worker{OnGenerate: handler}.Server()))
+	return dial(t, testserver.Serve(t, testserver.Worker{OnGenerate: handler}.Server()))
 }
 
 // dial names the superset unless options say otherwise, so that a fake sees no probes.
@@ -101,7 +101,7 @@ func stream(t *testing.T, client *scheduler.Client, request scheduler.Request) (
 	return events, result
 }
 
-// records is what the client should make of fake.Logprobs.
+// records is what the client should make of testserver.Logprobs.
 func records(ids ...uint32) (records []scheduler.TokenLogprob) {
 	for _, id := range ids {
 		records = append(records, scheduler.TokenLogprob{TokenID: id, Logprob: -float64(id) / 8})

@@ -11,20 +11,20 @@ import (
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 	rc2pb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_3rc2"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
-func speaking(t *testing.T, protocol scheduler.Protocol, player fake.Player) *scheduler.Client {
-	return dial(t, fake.Serve(t, player.Server()), scheduler.WithProtocol(protocol))
+func speaking(t *testing.T, protocol scheduler.Protocol, answers testserver.Answers) *scheduler.Client {
+	return dial(t, testserver.Serve(t, answers.Server()), scheduler.WithProtocol(protocol))
 }
 
-func replying(replies ...proto.Message) fake.Answer { return fake.Answer{Replies: replies} }
+func replying(replies ...proto.Message) testserver.Answer { return testserver.Answer{Replies: replies} }
 
-// recording returns a client whose worker answers method with replies, and the requests that it gets.
-func recording(t *testing.T, protocol scheduler.Protocol, method string, replies ...proto.Message) (*scheduler.Client, <-chan []byte) {
+// capturing returns a client whose worker answers method with replies, and the requests that it gets.
+func capturing(t *testing.T, protocol scheduler.Protocol, method string, replies ...proto.Message) (*scheduler.Client, <-chan []byte) {
 	requests := make(chan []byte, 8)
-	return speaking(t, protocol, fake.Player{method: {Requests: requests, Replies: replies}}), requests
+	return speaking(t, protocol, testserver.Answers{method: {Requests: requests, Replies: replies}}), requests
 }
 
 func wantUnsupported(t *testing.T, err error, option string, protocol scheduler.Protocol) {
@@ -69,7 +69,7 @@ func TestAnOptionThatWouldBeLostIsRefusedBeforeItIsSent(t *testing.T) {
 	} {
 		test.request.InputIDs = prompt
 		for _, protocol := range test.lacking {
-			client, requests := recording(t, protocol, "Generate")
+			client, requests := capturing(t, protocol, "Generate")
 			_, err := client.Generate(t.Context(), test.request)
 			wantUnsupported(t, err, option, protocol)
 			equal(t, "requests sent", len(requests), 0)
@@ -95,7 +95,7 @@ func TestKVEventsAreNotResumedWhereTheStartMayBeIgnored(t *testing.T) {
 }
 
 func TestRC2GetsItsOwnNumbersAndNoZeroThatItWouldRewrite(t *testing.T) {
-	client, requests := recording(t, scheduler.SGLang053RC2, "Generate", fake.Complete(0, 1, 7), fake.Complete(0, 1, 8))
+	client, requests := capturing(t, scheduler.SGLang053RC2, "Generate", testserver.Complete(0, 1, 7), testserver.Complete(0, 1, 8))
 	result := generate(t, client, scheduler.Request{
 		InputIDs: prompt, N: 2, Temperature: scheduler.Ptr(0.0), MaxNewTokens: scheduler.Ptr(scheduler.UntilContextFull),
 		MinNewTokens: 5, IgnoreEOS: true, StreamInterval: 3, LogitBias: map[uint32]float64{4: 2}, CustomParams: object{"a": 1},
@@ -109,9 +109,9 @@ func TestRC2GetsItsOwnNumbersAndNoZeroThatItWouldRewrite(t *testing.T) {
 }
 
 func TestRC2ReadsAPromptByMakingOneTokenThatIsDropped(t *testing.T) {
-	end := fake.Complete(0, 1, 7)
+	end := testserver.Complete(0, 1, 7)
 	end.GetComplete().FinishReason = "stop"
-	client, requests := recording(t, scheduler.SGLang053RC2, "Generate", end)
+	client, requests := capturing(t, scheduler.SGLang053RC2, "Generate", end)
 	result := generate(t, client, scheduler.Request{InputIDs: prompt, MaxNewTokens: scheduler.Ptr(0), Logprobs: true})
 	equal(t, "samples", result.Completions, []scheduler.Completion{{FinishReason: "length"}})
 	equal(t, "tokens", result.Usage.CompletionTokens, 0)
@@ -121,19 +121,19 @@ func TestRC2ReadsAPromptByMakingOneTokenThatIsDropped(t *testing.T) {
 }
 
 func TestRC2sHealthCheckGetsAPrompt(t *testing.T) {
-	client, requests := recording(t, scheduler.SGLang053RC2, "HealthCheck", &rc2pb.HealthCheckResponse{Healthy: true})
+	client, requests := capturing(t, scheduler.SGLang053RC2, "HealthCheck", &rc2pb.HealthCheckResponse{Healthy: true})
 	check(t, client.WaitUntilReady(t.Context()))
 	wantRequest(t, <-requests, parse(t, &rc2pb.HealthCheckRequest{}, `{"tokenized": {"input_ids": [1]}}`))
 }
 
 func bareAbort() *sglangpb.GenerateResponse {
-	end := fake.Complete(0, 0)
+	end := testserver.Complete(0, 0)
 	end.GetComplete().FinishReason = "abort"
 	return end
 }
 
 func TestAnAbortThatNobodyAskedForIsARefusal(t *testing.T) {
-	client := speaking(t, scheduler.SGLang056, fake.Player{
+	client := speaking(t, scheduler.SGLang056, testserver.Answers{
 		"Generate": replying(bareAbort()), "GetModelInfo": replying(&sglangpb.GetModelInfoResponse{MaxReqInputLen: 3}),
 	})
 	_, err := client.Generate(t.Context(), scheduler.Request{InputIDs: prompt})
@@ -145,8 +145,8 @@ func TestAnAbortThatNobodyAskedForIsARefusal(t *testing.T) {
 }
 
 func TestAnAbortThatWasAskedForIsNoError(t *testing.T) {
-	client := speaking(t, scheduler.SGLang056, fake.Player{
-		"Generate": replying(fake.Chunk(0, 1), bareAbort()), "Abort": replying(&sglangpb.AbortResponse{}),
+	client := speaking(t, scheduler.SGLang056, testserver.Answers{
+		"Generate": replying(testserver.Chunk(0, 1), bareAbort()), "Abort": replying(&sglangpb.AbortResponse{}),
 	})
 	var result *scheduler.Result
 	for event, err := range client.Stream(t.Context(), scheduler.Request{InputIDs: prompt, RequestID: "job"}) {
@@ -162,7 +162,7 @@ func TestAnAbortThatWasAskedForIsNoError(t *testing.T) {
 func TestPlaceholderModelInfoIsLeftOut(t *testing.T) {
 	reply := &sglangpb.GetModelInfoResponse{VocabSize: 128256, BosTokenId: 1, MaxContextLength: 99999, MaxReqInputLen: 10}
 	for _, protocol := range []scheduler.Protocol{scheduler.SGLangSMG, scheduler.SGLang056} {
-		info, err := speaking(t, protocol, fake.Player{"GetModelInfo": replying(reply)}).ModelInfo(t.Context())
+		info, err := speaking(t, protocol, testserver.Answers{"GetModelInfo": replying(reply)}).ModelInfo(t.Context())
 		check(t, err)
 		equal(t, "info", info, scheduler.ModelInfo{MaxReqInputLen: 10, BOSTokenID: -1, PadTokenID: -1})
 	}

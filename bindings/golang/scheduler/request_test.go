@@ -14,7 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
@@ -23,17 +23,17 @@ type serverInfo = func() (*sglangpb.GetServerInfoResponse, error)
 // record returns a client, and the Generate requests that reach its worker.
 func record(t *testing.T, info serverInfo) (*scheduler.Client, chan *sglangpb.GenerateRequest) {
 	requests := make(chan *sglangpb.GenerateRequest, 64)
-	worker := fake.Worker{OnServerInfo: info, OnGenerate: func(request *sglangpb.GenerateRequest, stream fake.Stream) error {
+	worker := testserver.Worker{OnServerInfo: info, OnGenerate: func(request *sglangpb.GenerateRequest, stream testserver.Stream) error {
 		requests <- request
 		for index := range request.GetSamplingParams().GetN() {
 			// Only an abort may leave out what the request asked for.
-			complete := fake.Complete(index, 0)
+			complete := testserver.Complete(index, 0)
 			complete.GetComplete().FinishReason = "abort"
-			fake.Send(stream, complete)
+			testserver.Send(stream, complete)
 		}
 		return nil
 	}}
-	return dial(t, fake.Serve(t, worker.Server())), requests
+	return dial(t, testserver.Serve(t, worker.Server())), requests
 }
 
 func TestWhatGoesOnTheWire(t *testing.T) {
@@ -90,7 +90,7 @@ func TestWhatGoesOnTheWire(t *testing.T) {
 			if err := prototext.Unmarshal([]byte(text), want); err != nil {
 				t.Fatal(err)
 			}
-			client, requests := record(t, fake.Extensions("image_data", "sampling_seed"))
+			client, requests := record(t, testserver.Extensions("image_data", "sampling_seed"))
 			test.request.InputIDs, test.request.RequestID = prompt, "r"
 			generate(t, client, test.request)
 			stream(t, client, test.request)
@@ -126,7 +126,7 @@ func TestASeedIsNeverDroppedSilently(t *testing.T) {
 	for name, info := range map[string]serverInfo{
 		"no GetServerInfo": nil,
 		"no extensions":    func() (*sglangpb.GetServerInfoResponse, error) { return &sglangpb.GetServerInfoResponse{}, nil },
-		"other extensions": fake.Extensions("priority"),
+		"other extensions": testserver.Extensions("priority"),
 	} {
 		client, requests := record(t, info)
 		_, err := client.Generate(t.Context(), scheduler.Request{InputIDs: prompt, Seed: scheduler.Ptr(0)})
@@ -137,7 +137,7 @@ func TestASeedIsNeverDroppedSilently(t *testing.T) {
 }
 
 func TestImagesAreNeverDroppedSilently(t *testing.T) {
-	client, _ := record(t, fake.Extensions("sampling_seed"))
+	client, _ := record(t, testserver.Extensions("sampling_seed"))
 	images := []scheduler.Image{{Data: []byte("a")}}
 	_, generateErr := client.Generate(t.Context(), scheduler.Request{InputIDs: prompt, Images: images})
 	_, embedErr := client.Embed(t.Context(), scheduler.EmbedRequest{InputIDs: prompt, Images: images})
@@ -152,7 +152,7 @@ func TestSeedSupportIsAskedForUntilConfirmed(t *testing.T) {
 		if asked.Add(1) == 1 {
 			return nil, status.Error(codes.Internal, "broken")
 		}
-		return fake.Extensions("sampling_seed")()
+		return testserver.Extensions("sampling_seed")()
 	})
 	request := scheduler.Request{InputIDs: prompt, Seed: scheduler.Ptr(7)}
 	_, err := client.Generate(t.Context(), request)
@@ -163,7 +163,7 @@ func TestSeedSupportIsAskedForUntilConfirmed(t *testing.T) {
 }
 
 func TestABadRequestNamesItsFieldAndIsNotSent(t *testing.T) {
-	client, requests := record(t, fake.Extensions("sampling_seed"))
+	client, requests := record(t, testserver.Extensions("sampling_seed"))
 	for want, request := range map[string]scheduler.Request{
 		"InputIDs is empty":                      {},
 		"N must":                                 {N: -1},

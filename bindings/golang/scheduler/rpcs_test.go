@@ -12,7 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
@@ -25,7 +25,7 @@ func expect(t *testing.T, method string, want proto.Message, replies ...proto.Me
 		}
 		wantRequest(t, <-requests, want)
 	})
-	return dial(t, fake.Serve(t, fake.Player{method: {Requests: requests, Replies: replies}}.Server()))
+	return dial(t, testserver.Serve(t, testserver.Answers{method: {Requests: requests, Replies: replies}}.Server()))
 }
 
 func parse[M proto.Message](t *testing.T, message M, text string) M {

@@ -6,15 +6,15 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
 func TestWeightVersionsComeFromTheTrailer(t *testing.T) {
 	for joined, want := range map[string][]string{"": nil, "7": {"7"}, "default,step 1": {"default", "step 1"}} {
-		client := serve(t, func(request *sglangpb.GenerateRequest, stream fake.Stream) error {
+		client := serve(t, func(request *sglangpb.GenerateRequest, stream testserver.Stream) error {
 			stream.SetTrailer(metadata.Pairs("weight-versions", joined))
-			return fake.Count(request, stream)
+			return testserver.Count(request, stream)
 		})
 		request := scheduler.Request{InputIDs: prompt, N: 2, MaxNewTokens: scheduler.Ptr(2)}
 		equal(t, "unstreamed", generate(t, client, request).WeightVersions, want)

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"example.com/sglang-scheduler/bindings/golang/admin"
-	"example.com/sglang-scheduler/bindings/golang/internal/scripted"
+	"example.com/sglang-scheduler/bindings/golang/internal/fakeworker"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
@@ -33,7 +33,7 @@ type Server struct {
 // refuses by name.
 func Fake(t testing.TB) *Server {
 	t.Helper()
-	address, stop, err := scripted.Serve()
+	address, stop, err := fakeworker.Serve()
 	if err != nil {
 		t.Fatalf("schedulertest: %v", err)
 	}

@@ -16,7 +16,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"example.com/sglang-scheduler/bindings/golang/admin"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/schedulertest"
 	"example.com/sglang-scheduler/bindings/golang/text"
@@ -115,7 +115,7 @@ func resetEmptiesEverything(ctx context.Context, t *testing.T, server *scheduler
 }
 
 func healthFollowsTheScript(ctx context.Context, t *testing.T, server *schedulertest.Server) {
-	client, standard := server.Client(), grpc_health_v1.NewHealthClient(fake.Connect(t, server.Address))
+	client, standard := server.Client(), grpc_health_v1.NewHealthClient(testserver.Connect(t, server.Address))
 	expect := func(want bool) {
 		t.Helper()
 		serving := must(standard.Check(ctx, &grpc_health_v1.HealthCheckRequest{})).Status == grpc_health_v1.HealthCheckResponse_SERVING

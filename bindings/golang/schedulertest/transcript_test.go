@@ -11,7 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/schedulertest"
 )
 
@@ -55,7 +55,7 @@ func begin(ctx context.Context, t *testing.T, server *schedulertest.Server, chan
 	for _, change := range changes {
 		change(request)
 	}
-	return call{must(sglangpb.NewSglangSchedulerClient(fake.Connect(t, server.Address)).Generate(ctx, request))}
+	return call{must(sglangpb.NewSglangSchedulerClient(testserver.Connect(t, server.Address)).Generate(ctx, request))}
 }
 
 // next spells a chunk as 0:ab, a complete as 0=ab/stop(b), EOS as $, and the end as its status.

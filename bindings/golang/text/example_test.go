@@ -8,8 +8,7 @@ import (
 
 	"go.uber.org/goleak"
 
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
-	"example.com/sglang-scheduler/bindings/golang/internal/faketext"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/text"
 )
@@ -23,9 +22,9 @@ var (
 type withWorker struct{ *testing.M }
 
 func (m withWorker) Run() int {
-	server := faketext.Server(fake.Worker{OnGenerate: faketext.Say(red, green, blue)}, faketext.Archive(faketext.Files()))
+	server := testserver.TokenizerServer(testserver.Worker{OnGenerate: testserver.Say(red, green, blue)}, testserver.TokenizerArchive(testserver.TokenizerFiles()))
 	defer server.Stop()
-	target = fake.Listen(server)
+	target = testserver.Listen(server)
 	return m.M.Run()
 }
 

@@ -7,17 +7,16 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/vllm"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
-	"example.com/sglang-scheduler/bindings/golang/internal/faketext"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/text"
 )
 
 func TestTextOverVLLMLeavesOutItsUnnamedEOSAndTakesAnyNumberOfStops(t *testing.T) {
-	pieces := faketext.Archive(faketext.Files())
-	chunk := &vllmpb.GenerateStreamChunk{TokenIds: []uint32{faketext.Red, faketext.EOS}}
-	end := &vllmpb.GenerateComplete{OutputIds: []uint32{faketext.EOS}, CompletionTokens: 1, FinishReason: "stop"}
-	conn := fake.Connect(t, fake.Serve(t, fake.Player{
+	pieces := testserver.TokenizerArchive(testserver.TokenizerFiles())
+	chunk := &vllmpb.GenerateStreamChunk{TokenIds: []uint32{testserver.Red, testserver.EOS}}
+	end := &vllmpb.GenerateComplete{OutputIds: []uint32{testserver.EOS}, CompletionTokens: 1, FinishReason: "stop"}
+	conn := testserver.Connect(t, testserver.Serve(t, testserver.Answers{
 		"GetTokenizer": {Replies: []proto.Message{pieces[0], pieces[1]}},
 		"Generate": {Replies: []proto.Message{
 			&vllmpb.GenerateResponse{Response: &vllmpb.GenerateResponse_Chunk{Chunk: chunk}},
@@ -37,7 +36,7 @@ func TestTextOverVLLMLeavesOutItsUnnamedEOSAndTakesAnyNumberOfStops(t *testing.T
 }
 
 func TestAnOldServerHasNoTokenizerToFetch(t *testing.T) {
-	conn := fake.Connect(t, fake.Serve(t, fake.Player{}.Server()))
+	conn := testserver.Connect(t, testserver.Serve(t, testserver.Answers{}.Server()))
 	_, err := text.NewClient(t.Context(), conn, text.WithProtocol(scheduler.SGLang056))
 	var refusal *scheduler.UnsupportedError
 	if !errors.As(err, &refusal) || refusal.Option != "GetTokenizer" || refusal.Protocol != scheduler.SGLang056 {

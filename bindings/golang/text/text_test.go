@@ -11,20 +11,19 @@ import (
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
-	"example.com/sglang-scheduler/bindings/golang/internal/faketext"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/text"
 )
 
-const red, green, blue, gray, pad, eos = faketext.Red, faketext.Green, faketext.Blue, faketext.Gray, faketext.Pad, faketext.EOS
+const red, green, blue, gray, pad, eos = testserver.Red, testserver.Green, testserver.Blue, testserver.Gray, testserver.Pad, testserver.EOS
 
-func dial(t *testing.T, tokenizerless bool, handler fake.Handler, options ...text.Option) *text.Client {
-	worker := fake.Worker{OnGenerate: handler, OnServerInfo: func() (*sglangpb.GetServerInfoResponse, error) {
+func dial(t *testing.T, tokenizerless bool, handler testserver.Handler, options ...text.Option) *text.Client {
+	worker := testserver.Worker{OnGenerate: handler, OnServerInfo: func() (*sglangpb.GetServerInfoResponse, error) {
 		args, err := structpb.NewStruct(map[string]any{"skip_tokenizer_init": tokenizerless})
 		return &sglangpb.GetServerInfoResponse{ServerArgs: args}, err
 	}}
-	address := fake.Serve(t, faketext.Server(worker, faketext.Archive(faketext.Files())))
+	address := testserver.Serve(t, testserver.TokenizerServer(worker, testserver.TokenizerArchive(testserver.TokenizerFiles())))
 	client, err := text.Dial(t.Context(), "grpc://"+address, options...)
 	if err != nil {
 		t.Fatal(err)
@@ -58,7 +57,7 @@ func TestTextIsHeldBackOnlyWhileItMightBeAStop(t *testing.T) {
 		{[]uint32{'a', pad, 'b'}, []string{"<pad>"}, "a|||"},
 		{[]uint32{0xFF, 0xFF, 0xF0, 0x9F}, nil, "\uFFFD|\uFFFD|||\uFFFD"},
 	} {
-		deltas, result := stream(t, dial(t, false, faketext.Say(c.ids...)), scheduler.Request{Stop: c.stop})
+		deltas, result := stream(t, dial(t, false, testserver.Say(c.ids...)), scheduler.Request{Stop: c.stop})
 		if got := strings.Join(deltas, "|"); got != c.want || result.Completions[0].Text != strings.Join(deltas, "") {
 			t.Errorf("stop %q: got %q and %q, want %q", c.stop, got, result.Completions[0].Text, c.want)
 		}
@@ -67,26 +66,26 @@ func TestTextIsHeldBackOnlyWhileItMightBeAStop(t *testing.T) {
 
 func TestAStopTokenLeavesTheTextButNotTheIDs(t *testing.T) {
 	ids := []uint32{'a', pad, eos}
-	_, result := stream(t, dial(t, false, faketext.Say(ids...), text.WithSpecialTokens()), scheduler.Request{})
+	_, result := stream(t, dial(t, false, testserver.Say(ids...), text.WithSpecialTokens()), scheduler.Request{})
 	if got := result.Completions[0]; got.Text != "a<pad>" || !slices.Equal(got.TokenIDs, ids) {
 		t.Errorf("got %+v", got)
 	}
 }
 
 func TestTheEOSThatEndsAConstraintIsTrimmedDespiteIgnoreEOS(t *testing.T) {
-	end := fake.Complete(0, 2, red, eos)
+	end := testserver.Complete(0, 2, red, eos)
 	end.GetComplete().FinishReason = "stop"
-	client := dial(t, false, fake.Script(fake.Chunk(0, red, eos), end), text.WithSpecialTokens())
+	client := dial(t, false, testserver.Respond(testserver.Chunk(0, red, eos), end), text.WithSpecialTokens())
 	if _, result := stream(t, client, scheduler.Request{Regex: "red", IgnoreEOS: true}); result.Completions[0].Text != "red" {
 		t.Errorf("got %q", result.Completions[0].Text)
 	}
 }
 
 func TestAMatchedTokenIsTrimmedOnlyIfItIsAStopToken(t *testing.T) {
-	end := fake.Complete(0, 2, red, green)
+	end := testserver.Complete(0, 2, red, green)
 	end.GetComplete().FinishReason = "stop"
 	end.GetComplete().MatchedStop = &sglangpb.GenerateComplete_MatchedTokenId{MatchedTokenId: green}
-	client := dial(t, false, fake.Script(fake.Chunk(0, red, green), end))
+	client := dial(t, false, testserver.Respond(testserver.Chunk(0, red, green), end))
 	for want, stops := range map[string][]uint32{"red": {green}, "red green": nil} {
 		if _, result := stream(t, client, scheduler.Request{StopTokenIDs: stops}); result.Completions[0].Text != want {
 			t.Errorf("got %q, want %q", result.Completions[0].Text, want)
@@ -96,13 +95,13 @@ func TestAMatchedTokenIsTrimmedOnlyIfItIsAStopToken(t *testing.T) {
 
 func TestTheClientStopsSamplesForAServerWithoutATokenizer(t *testing.T) {
 	cancelled := make(chan struct{})
-	client := dial(t, true, func(request *sglangpb.GenerateRequest, stream fake.Stream) error {
+	client := dial(t, true, func(request *sglangpb.GenerateRequest, stream testserver.Stream) error {
 		defer close(cancelled)
 		if len(request.GetSamplingParams().GetStop()) > 0 {
 			return status.Error(codes.InvalidArgument, "no tokenizer")
 		}
-		fake.Send(stream, fake.Chunk(1, red, green), fake.Chunk(1, blue, gray), fake.Chunk(1, red),
-			fake.Chunk(0, gray), fake.Complete(0, 1, gray))
+		testserver.Send(stream, testserver.Chunk(1, red, green), testserver.Chunk(1, blue, gray), testserver.Chunk(1, red),
+			testserver.Chunk(0, gray), testserver.Complete(0, 1, gray))
 		<-stream.Context().Done()
 		return nil
 	})
@@ -117,7 +116,7 @@ func TestTheClientStopsSamplesForAServerWithoutATokenizer(t *testing.T) {
 }
 
 func TestBadRequestsAreRefused(t *testing.T) {
-	client := dial(t, true, faketext.Say(red))
+	client := dial(t, true, testserver.Say(red))
 	for _, c := range []struct {
 		prompt  string
 		request scheduler.Request
@@ -136,7 +135,7 @@ func TestBadRequestsAreRefused(t *testing.T) {
 }
 
 func TestAServerThatSendsNoTokenizerIsExplained(t *testing.T) {
-	_, err := text.Dial(t.Context(), fake.Serve(t, fake.Worker{}.Server()))
+	_, err := text.Dial(t.Context(), testserver.Serve(t, testserver.Worker{}.Server()))
 	if status.Code(err) != codes.Unimplemented || !strings.Contains(err.Error(), "WithTokenizer") {
 		t.Errorf("got %v", err)
 	}

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"unicode/utf8"
 
-	"example.com/sglang-scheduler/bindings/golang/internal/faketext"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/tokenizer"
 )
 
@@ -29,7 +29,7 @@ func FuzzTokenizer(f *testing.F) {
 		}
 		return tokenizer.Load(path)
 	}
-	lossless, err := from(f, faketext.Files()["tokenizer.json"])
+	lossless, err := from(f, testserver.TokenizerFiles()["tokenizer.json"])
 	if _, smallErr := from(f, smallFile); err != nil || smallErr != nil {
 		f.Fatal(err, smallErr)
 	}

@@ -14,8 +14,7 @@ import (
 	"go.uber.org/goleak"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
-	"example.com/sglang-scheduler/bindings/golang/internal/faketext"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/tokenizer"
 )
 
@@ -24,7 +23,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // folder saves the fake tokenizer, with a BOM and with old replaced by new.
 func folder(t *testing.T, old, new string) string {
 	path := t.TempDir()
-	for name, content := range faketext.Files() {
+	for name, content := range testserver.TokenizerFiles() {
 		content = "\uFEFF" + strings.Replace(content, old, new, 1)
 		if err := os.WriteFile(filepath.Join(path, name), []byte(content), 0o600); err != nil {
 			t.Fatal(err)
@@ -43,7 +42,7 @@ func load(t *testing.T, path string) *tokenizer.Tokenizer {
 
 func TestAFileBringsTheConfigurationBesideIt(t *testing.T) {
 	loaded := load(t, filepath.Join(folder(t, "", ""), "tokenizer.json"))
-	if id, _ := loaded.TokenID(loaded.NamedTokens()["eos_token"]); id != faketext.EOS || len(loaded.ChatTemplates()) != 1 {
+	if id, _ := loaded.TokenID(loaded.NamedTokens()["eos_token"]); id != testserver.EOS || len(loaded.ChatTemplates()) != 1 {
 		t.Errorf("EOS is %d, and the templates are %v", id, loaded.ChatTemplates())
 	}
 }
@@ -79,7 +78,7 @@ func TestBrokenFilesAreExplained(t *testing.T) {
 }
 
 func TestFetchChecksTheArchive(t *testing.T) {
-	altered := faketext.Archive(faketext.Files())
+	altered := testserver.TokenizerArchive(testserver.TokenizerFiles())
 	altered[0].Data[5]++
 	crowd := map[string]string{}
 	for i := range 51 {
@@ -92,12 +91,12 @@ func TestFetchChecksTheArchive(t *testing.T) {
 
 	for want, pieces := range map[string][]*sglangpb.GetTokenizerChunk{
 		"SHA-256":            altered,
-		"leaves the archive": faketext.Archive(map[string]string{"../tokenizer.json": ""}),
-		"51 entries":         faketext.Archive(crowd),
+		"leaves the archive": testserver.TokenizerArchive(map[string]string{"../tokenizer.json": ""}),
+		"51 entries":         testserver.TokenizerArchive(crowd),
 		"more than 500 MiB":  {{Data: huge.Bytes()}},
 		"not a readable ZIP": {{Data: []byte("hello")}},
 	} {
-		conn := fake.Connect(t, fake.Serve(t, faketext.Server(fake.Worker{}, pieces)))
+		conn := testserver.Connect(t, testserver.Serve(t, testserver.TokenizerServer(testserver.Worker{}, pieces)))
 		if _, err := tokenizer.Fetch(t.Context(), conn); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %s", err, want)
 		}
@@ -107,7 +106,7 @@ func TestFetchChecksTheArchive(t *testing.T) {
 func TestADecoderReleasesWholeCharacters(t *testing.T) {
 	decoder := load(t, folder(t, "", "")).NewDecoder(true)
 	var got []string
-	for _, id := range []uint32{0xCE, faketext.Pad, 0x94, 0xFF, 0xF0, 0x9F, 'a', 9999, 0xF0} {
+	for _, id := range []uint32{0xCE, testserver.Pad, 0x94, 0xFF, 0xF0, 0x9F, 'a', 9999, 0xF0} {
 		got = append(got, decoder.Push(id))
 	}
 	got = append(got, decoder.Flush(), decoder.Flush())

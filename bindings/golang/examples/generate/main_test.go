@@ -6,12 +6,12 @@ import (
 	"strings"
 	"testing"
 
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
 func TestItPrintsTokensAsTheyComeAndThenASummary(t *testing.T) {
-	target := fake.Serve(t, fake.Worker{OnGenerate: fake.Count}.Server())
+	target := testserver.Serve(t, testserver.Worker{OnGenerate: testserver.Count}.Server())
 	args, err := parseArguments([]string{"-target", target, "-ids", "1, 2", "-max-new-tokens", "1"}, io.Discard)
 	if err != nil {
 		t.Fatal(err)

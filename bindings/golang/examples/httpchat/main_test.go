@@ -14,15 +14,14 @@ import (
 
 	"example.com/sglang-scheduler/bindings/golang/chat"
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
-	"example.com/sglang-scheduler/bindings/golang/internal/faketext"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func post(t *testing.T, content string, handler fake.Handler) *http.Response {
-	worker := faketext.Server(fake.Worker{OnGenerate: handler}, faketext.Archive(faketext.Files()))
-	client, err := chat.Dial(t.Context(), fake.Serve(t, worker))
+func post(t *testing.T, content string, handler testserver.Handler) *http.Response {
+	worker := testserver.TokenizerServer(testserver.Worker{OnGenerate: handler}, testserver.TokenizerArchive(testserver.TokenizerFiles()))
+	client, err := chat.Dial(t.Context(), testserver.Serve(t, worker))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -40,11 +39,11 @@ func post(t *testing.T, content string, handler fake.Handler) *http.Response {
 
 func TestAUsersSpecialTokenStaysText(t *testing.T) {
 	prompts := make(chan []uint32, 1)
-	post(t, "<pad>", func(request *sglangpb.GenerateRequest, stream fake.Stream) error {
+	post(t, "<pad>", func(request *sglangpb.GenerateRequest, stream testserver.Stream) error {
 		prompts <- request.GetTokenized().GetInputIds()
-		return faketext.Say(faketext.Red)(request, stream)
+		return testserver.Say(testserver.Red)(request, stream)
 	})
-	want := []uint32{'u', 's', 'e', 'r', ':', ' ', '<', 'p', 'a', 'd', '>', faketext.EOS}
+	want := []uint32{'u', 's', 'e', 'r', ':', ' ', '<', 'p', 'a', 'd', '>', testserver.EOS}
 	if got := <-prompts; !slices.Equal(got[:len(want)], want) {
 		t.Errorf("got %v, want it to start with %v", got, want)
 	}
@@ -52,9 +51,9 @@ func TestAUsersSpecialTokenStaysText(t *testing.T) {
 
 func TestTextArrivesAtOnceAndHangingUpCancelsTheWork(t *testing.T) {
 	cancelled := make(chan struct{})
-	response := post(t, "hi", func(_ *sglangpb.GenerateRequest, stream fake.Stream) error {
+	response := post(t, "hi", func(_ *sglangpb.GenerateRequest, stream testserver.Stream) error {
 		defer close(cancelled)
-		stream.Send(fake.Chunk(0, faketext.Red))
+		stream.Send(testserver.Chunk(0, testserver.Red))
 		<-stream.Context().Done()
 		return nil
 	})
@@ -66,13 +65,13 @@ func TestTextArrivesAtOnceAndHangingUpCancelsTheWork(t *testing.T) {
 }
 
 func TestAWorkersFailureNeverLooksLikeAReply(t *testing.T) {
-	early := post(t, "hi", func(*sglangpb.GenerateRequest, fake.Stream) error {
+	early := post(t, "hi", func(*sglangpb.GenerateRequest, testserver.Stream) error {
 		return status.Error(codes.Internal, "broken")
 	})
 	if early.StatusCode != http.StatusBadGateway {
 		t.Errorf("got %s", early.Status)
 	}
-	if reply, err := io.ReadAll(post(t, "hi", fake.Script(fake.Chunk(0, faketext.Red))).Body); err == nil {
+	if reply, err := io.ReadAll(post(t, "hi", testserver.Respond(testserver.Chunk(0, testserver.Red))).Body); err == nil {
 		t.Errorf("the cut reply %q ended well", reply)
 	}
 }

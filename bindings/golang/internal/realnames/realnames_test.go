@@ -10,14 +10,14 @@ import (
 	"google.golang.org/protobuf/types/descriptorpb"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 )
 
 func TestReflectionDescribesEveryServiceByItsRealName(t *testing.T) {
-	server := fake.Worker{}.Server()
+	server := testserver.Worker{}.Server()
 	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
 	sglangpb.RegisterReflection(server)
-	conn := fake.Connect(t, fake.Serve(t, server))
+	conn := testserver.Connect(t, testserver.Serve(t, server))
 
 	// The two versions share their messages' layout.
 	for _, version := range []string{"v1", "v1alpha"} {

@@ -1,5 +1,4 @@
-// Package faketext adds a small tokenizer to package fake's workers, for tests of text and chat.
-package faketext
+package testserver
 
 import (
 	"archive/zip"
@@ -11,7 +10,6 @@ import (
 	"google.golang.org/grpc"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
 )
 
 // Ids below 256 are bytes. The words can be decoded, but no merge leads to them.
@@ -24,8 +22,8 @@ const (
 	EOS
 )
 
-// Files returns a byte-fallback tokenizer with a chat template.
-func Files() map[string]string {
+// TokenizerFiles returns a byte-fallback tokenizer with a chat template.
+func TokenizerFiles() map[string]string {
 	vocab := map[string]uint32{"red": Red, "▁green": Green, "▁blue": Blue, "▁gray": Gray}
 	for b := range uint32(256) {
 		vocab[fmt.Sprintf("<0x%02X>", b)] = b
@@ -42,8 +40,8 @@ func Files() map[string]string {
 	}
 }
 
-// Archive returns files as the pieces that GetTokenizer sends.
-func Archive(files map[string]string) []*sglangpb.GetTokenizerChunk {
+// TokenizerArchive returns files as the pieces that GetTokenizer sends.
+func TokenizerArchive(files map[string]string) []*sglangpb.GetTokenizerChunk {
 	var buffer bytes.Buffer
 	archive := zip.NewWriter(&buffer)
 	for name, content := range files {
@@ -55,12 +53,12 @@ func Archive(files map[string]string) []*sglangpb.GetTokenizerChunk {
 	return []*sglangpb.GetTokenizerChunk{{Data: data[:10]}, {Data: data[10:], Sha256: fmt.Sprintf("%x", sha256.Sum256(data))}}
 }
 
-type worker struct {
-	fake.Worker
+type tokenizerWorker struct {
+	Worker
 	pieces []*sglangpb.GetTokenizerChunk
 }
 
-func (w worker) GetTokenizer(_ *sglangpb.GetTokenizerRequest, stream sglangpb.SglangScheduler_GetTokenizerServer) error {
+func (w tokenizerWorker) GetTokenizer(_ *sglangpb.GetTokenizerRequest, stream sglangpb.SglangScheduler_GetTokenizerServer) error {
 	for _, piece := range w.pieces {
 		if err := stream.Send(piece); err != nil {
 			return err
@@ -69,22 +67,22 @@ func (w worker) GetTokenizer(_ *sglangpb.GetTokenizerRequest, stream sglangpb.Sg
 	return nil
 }
 
-// Server returns a server for w, not yet listening, whose GetTokenizer sends pieces.
-func Server(w fake.Worker, pieces []*sglangpb.GetTokenizerChunk) *grpc.Server {
+// TokenizerServer returns a server for w, not yet listening, whose GetTokenizer sends pieces.
+func TokenizerServer(w Worker, pieces []*sglangpb.GetTokenizerChunk) *grpc.Server {
 	server := grpc.NewServer(grpc.WaitForHandlers(true))
-	sglangpb.RegisterSglangSchedulerServer(server, worker{w, pieces})
+	sglangpb.RegisterSglangSchedulerServer(server, tokenizerWorker{w, pieces})
 	return server
 }
 
 // Say streams ids one by one, and ends the sample: at EOS if that is the last, or else by length.
-func Say(ids ...uint32) fake.Handler {
+func Say(ids ...uint32) Handler {
 	var responses []*sglangpb.GenerateResponse
 	for _, id := range ids {
-		responses = append(responses, fake.Chunk(0, id))
+		responses = append(responses, Chunk(0, id))
 	}
-	end := fake.Complete(0, uint32(len(ids)), ids...)
+	end := Complete(0, uint32(len(ids)), ids...)
 	if ids[len(ids)-1] == EOS {
 		end.GetComplete().FinishReason = "stop"
 	}
-	return fake.Script(append(responses, end)...)
+	return Respond(append(responses, end)...)
 }

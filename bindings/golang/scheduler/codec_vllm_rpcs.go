@@ -10,19 +10,19 @@ import (
 )
 
 func (vllmCodec) embed(ctx context.Context, l *link, request *sglangpb.EmbedRequest) (*sglangpb.EmbedResponse, error) {
-	reply, err := ask[vllmpb.EmbedResponse](ctx, l, "Embed", &vllmpb.EmbedRequest{
+	reply, err := unary[vllmpb.EmbedResponse](ctx, l, "Embed", &vllmpb.EmbedRequest{
 		RequestId: request.RequestId, Tokenized: &vllmpb.TokenizedInput{InputIds: request.Tokenized.GetInputIds()},
 	})
 	return &sglangpb.EmbedResponse{Embedding: reply.GetEmbedding()}, err
 }
 
 func (vllmCodec) abort(ctx context.Context, l *link, requestID string) (bool, error) {
-	_, err := ask[vllmpb.AbortResponse](ctx, l, "Abort", &vllmpb.AbortRequest{RequestIds: []string{requestID}})
+	_, err := unary[vllmpb.AbortResponse](ctx, l, "Abort", &vllmpb.AbortRequest{RequestIds: []string{requestID}})
 	return err == nil, err
 }
 
 func (vllmCodec) modelInfo(ctx context.Context, l *link) (*sglangpb.GetModelInfoResponse, error) {
-	reply, err := ask[vllmpb.GetModelInfoResponse](ctx, l, "GetModelInfo", &vllmpb.GetModelInfoRequest{})
+	reply, err := unary[vllmpb.GetModelInfoResponse](ctx, l, "GetModelInfo", &vllmpb.GetModelInfoRequest{})
 	if err != nil {
 		return nil, err
 	}
@@ -46,7 +46,7 @@ func (vllmCodec) modelInfo(ctx context.Context, l *link) (*sglangpb.GetModelInfo
 
 // serverInfo gives vLLM's configuration, which is a field for each setting, as server_args.
 func (vllmCodec) serverInfo(ctx context.Context, l *link) (*sglangpb.GetServerInfoResponse, error) {
-	reply, err := ask[vllmpb.GetServerInfoResponse](ctx, l, "GetServerInfo", &vllmpb.GetServerInfoRequest{})
+	reply, err := unary[vllmpb.GetServerInfoResponse](ctx, l, "GetServerInfo", &vllmpb.GetServerInfoRequest{})
 	if err != nil {
 		return nil, err
 	}
@@ -63,7 +63,7 @@ func (vllmCodec) serverInfo(ctx context.Context, l *link) (*sglangpb.GetServerIn
 }
 
 func (vllmCodec) loads(ctx context.Context, l *link, _ []string) (loads []*sglangpb.SchedulerLoad, err error) {
-	reply, err := ask[vllmpb.GetLoadsResponse](ctx, l, "GetLoads", &vllmpb.GetLoadsRequest{})
+	reply, err := unary[vllmpb.GetLoadsResponse](ctx, l, "GetLoads", &vllmpb.GetLoadsRequest{})
 	for _, load := range reply.GetLoads() {
 		loads = append(loads, &sglangpb.SchedulerLoad{
 			DpRank:                   load.DpRank,

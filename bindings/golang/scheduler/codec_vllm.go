@@ -91,7 +91,7 @@ func (vllmCodec) extensions(r *Request) []extension { return imageExtension(r.Im
 
 func (vllmCodec) generate(ctx context.Context, l *link, request proto.Message) iter.Seq2[*sglangpb.GenerateResponse, error] {
 	return func(yield func(*sglangpb.GenerateResponse, error) bool) {
-		for response, err := range follow[vllmpb.GenerateResponse](ctx, l, "Generate", request) {
+		for response, err := range serverStream[vllmpb.GenerateResponse](ctx, l, "Generate", request) {
 			if !yield(vllmResponse(response), err) {
 				return
 			}

@@ -1,5 +1,5 @@
-// Package fake runs scripted workers on loopback sockets, for this module's tests.
-package fake
+// Package testserver runs mock workers on loopback sockets, for this module's tests.
+package testserver
 
 import (
 	"context"

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/vllm"
-	"example.com/sglang-scheduler/bindings/golang/internal/fake"
+	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
@@ -36,7 +36,7 @@ func TestVLLMGetsRequestsInItsOwnTerms(t *testing.T) {
 		},
 		`"n": 1, "max_tokens": 128, "temperature": 1, "logprobs": 20`: {TopLogprobs: 20},
 	} {
-		client, requests := recording(t, scheduler.VLLM, "Generate")
+		client, requests := capturing(t, scheduler.VLLM, "Generate")
 		request.InputIDs = prompt
 		_, err := client.Generate(t.Context(), request)
 		as[*scheduler.IncompleteStreamError](t, err)
@@ -48,7 +48,7 @@ func TestVLLMGetsRequestsInItsOwnTerms(t *testing.T) {
 func TestVLLMsStreamCountsEachTokenOnceAndItsRowsAreTheBest(t *testing.T) {
 	const lastStep = `"completion_tokens": 1, "prompt_tokens": 2, "output_logprobs": {"token_ids": [6], "token_logprobs": [-1],
 		"top_logprobs": [{"token_ids": [6, 1, 2], "values": [-1, -2, -3]}]}`
-	client, _ := recording(t, scheduler.VLLM, "Generate", vllmReplies(t,
+	client, _ := capturing(t, scheduler.VLLM, "Generate", vllmReplies(t,
 		`{"chunk": {"token_ids": [5], "completion_tokens": 1, "output_logprobs": {"token_ids": [5], "token_logprobs": [-9],
 			"top_logprobs": [{"token_ids": [5, 1, 2], "values": [-9, -1, -2]}]}}}`,
 		`{"chunk": {"token_ids": [6], `+lastStep+`}}`,
@@ -66,7 +66,7 @@ func TestVLLMsStreamCountsEachTokenOnceAndItsRowsAreTheBest(t *testing.T) {
 }
 
 func TestVLLMScoresTheContinuationOutOfTheWholePrompt(t *testing.T) {
-	client, _ := recording(t, scheduler.VLLM, "Generate", vllmReplies(t, `{"complete": {
+	client, _ := capturing(t, scheduler.VLLM, "Generate", vllmReplies(t, `{"complete": {
 		"output_ids": [9], "completion_tokens": 1, "finish_reason": "length", "input_logprobs": {
 		"token_ids": [15496, 995, 7], "token_logprobs": [{}, {"value": -8}, {"value": -3}],
 		"top_logprobs": [{}, {"token_ids": [995, 1], "values": [-8, -1]}, {"token_ids": [7, 2], "values": [-3, -2]}]}}}`)...)
@@ -78,14 +78,14 @@ func TestVLLMScoresTheContinuationOutOfTheWholePrompt(t *testing.T) {
 }
 
 func TestVLLMsFailedSampleIsAnError(t *testing.T) {
-	client, _ := recording(t, scheduler.VLLM, "Generate", vllmReplies(t, `{"complete": {"finish_reason": "error"}}`)...)
+	client, _ := capturing(t, scheduler.VLLM, "Generate", vllmReplies(t, `{"complete": {"finish_reason": "error"}}`)...)
 	_, err := client.Generate(t.Context(), scheduler.Request{InputIDs: prompt})
 	equal(t, "code", as[*scheduler.ServerError](t, err).Code, codes.Internal)
 }
 
 func TestVLLMGetsImagesIfItReadsThem(t *testing.T) {
 	requests := make(chan []byte, 1)
-	generate(t, speaking(t, scheduler.VLLM, fake.Player{
+	generate(t, speaking(t, scheduler.VLLM, testserver.Answers{
 		"GetServerInfo": replying(&vllmpb.GetServerInfoResponse{MmProcessor: "inprocess"}),
 		"Generate":      {Requests: requests, Replies: vllmReplies(t, `{"complete": {}}`)},
 	}), scheduler.Request{InputIDs: prompt, Images: []scheduler.Image{{Data: []byte("a")}}})
@@ -96,7 +96,7 @@ func TestVLLMGetsImagesIfItReadsThem(t *testing.T) {
 
 func TestVLLMsOtherRPCs(t *testing.T) {
 	ctx, aborts := t.Context(), make(chan []byte, 1)
-	client := speaking(t, scheduler.VLLM, fake.Player{
+	client := speaking(t, scheduler.VLLM, testserver.Answers{
 		"Embed":         replying(&vllmpb.EmbedResponse{Embedding: []float32{2}}),
 		"GetModelInfo":  replying(&vllmpb.GetModelInfoResponse{VocabSize: 9, MaxContextLength: 16, EosTokenIds: []int32{8}}),
 		"GetServerInfo": replying(&vllmpb.GetServerInfoResponse{BlockSize: 16}),

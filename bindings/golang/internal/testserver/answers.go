@@ -1,4 +1,4 @@
-package fake
+package testserver
 
 import (
 	"path"
@@ -10,7 +10,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 )
 
-// An Answer is what a [Player] does with a call: it sends Replies, then ends with Status.
+// An Answer is what [Answers] does with a call: it sends Replies, then ends with Status.
 type Answer struct {
 	// Requests, if set, receives each request in its wire format.
 	Requests chan<- []byte
@@ -18,17 +18,17 @@ type Answer struct {
 	Status   error
 }
 
-// A Player answers RPCs of any shape, by method name. Every other one is UNIMPLEMENTED.
-type Player map[string]Answer
+// Answers serves RPCs of any shape, by method name. Every other one is UNIMPLEMENTED.
+type Answers map[string]Answer
 
-// Server returns a server for p that is not yet listening.
-func (p Player) Server() *grpc.Server {
-	return grpc.NewServer(grpc.WaitForHandlers(true), grpc.UnknownServiceHandler(p.play))
+// Server returns a server for a that is not yet listening.
+func (a Answers) Server() *grpc.Server {
+	return grpc.NewServer(grpc.WaitForHandlers(true), grpc.UnknownServiceHandler(a.answer))
 }
 
-func (p Player) play(_ any, stream grpc.ServerStream) error {
+func (a Answers) answer(_ any, stream grpc.ServerStream) error {
 	method, _ := grpc.MethodFromServerStream(stream)
-	answer, ok := p[path.Base(method)]
+	answer, ok := a[path.Base(method)]
 	if !ok {
 		return status.Error(codes.Unimplemented, method)
 	}

@@ -1,4 +1,4 @@
-package scripted
+package fakeworker
 
 import (
 	"context"
@@ -20,13 +20,13 @@ const (
 )
 
 type journal struct {
-	latest  []*call
-	open    []*call // those that have not ended, however old
+	latest  []*journaledCall
+	open    []*journaledCall // those that have not ended, however old
 	arrived uint32
 	changed chan struct{} // closed and replaced at each change
 }
 
-type call struct {
+type journaledCall struct {
 	entry   *adminpb.Call
 	aborted context.Context
 	abort   context.CancelFunc
@@ -59,13 +59,13 @@ func describe(ctx context.Context, rpc string, r request) *adminpb.Call {
 	return entry
 }
 
-func (j *journal) add(entry *adminpb.Call) *call {
+func (j *journal) add(entry *adminpb.Call) *journaledCall {
 	if entry.RequestJson == "" {
 		entry.PromptIds, entry.Prompt = nil, ""
 	}
 	j.arrived++
 	entry.Number = uint64(j.arrived)
-	c := &call{entry: entry}
+	c := &journaledCall{entry: entry}
 	c.aborted, c.abort = context.WithCancel(context.Background())
 	j.open = append(j.open, c)
 	j.latest = append(j.latest[max(0, len(j.latest)+1-maxCalls):], c)
@@ -73,13 +73,13 @@ func (j *journal) add(entry *adminpb.Call) *call {
 	return c
 }
 
-func (j *journal) end(c *call, outcome, message string) {
+func (j *journal) end(c *journaledCall, outcome, message string) {
 	c.entry.Outcome, c.entry.Message = outcome, message
-	j.open = slices.DeleteFunc(j.open, func(other *call) bool { return other == c })
+	j.open = slices.DeleteFunc(j.open, func(other *journaledCall) bool { return other == c })
 	j.notify()
 }
 
-func (j *journal) find(requestID string) *call {
+func (j *journal) find(requestID string) *journaledCall {
 	for _, c := range j.open {
 		if c.entry.RequestId == requestID {
 			return c
@@ -88,14 +88,14 @@ func (j *journal) find(requestID string) *call {
 	return nil
 }
 
-func (j *journal) stall(c *call) <-chan struct{} {
+func (j *journal) stall(c *journaledCall) <-chan struct{} {
 	c.entry.Outcome, c.release = "stalled", make(chan struct{})
 	j.notify()
 	return c.release
 }
 
 // resume reports whether c was stalled.
-func (c *call) resume() bool {
+func (c *journaledCall) resume() bool {
 	if c.release == nil {
 		return false
 	}

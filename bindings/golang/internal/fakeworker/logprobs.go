@@ -1,4 +1,4 @@
-package scripted
+package fakeworker
 
 import (
 	"math"

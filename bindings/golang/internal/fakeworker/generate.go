@@ -1,4 +1,4 @@
-package scripted
+package fakeworker
 
 import (
 	"context"
@@ -17,19 +17,19 @@ import (
 const deadlineSlack = 50 * time.Millisecond
 
 func (w *worker) Generate(request *sglangpb.GenerateRequest, stream sglangpb.SglangScheduler_GenerateServer) error {
-	p := &playback{w: w, request: request, stream: stream}
-	refusal := p.admit()
+	c := &scriptedCall{w: w, request: request, stream: stream}
+	refusal := c.admit()
 	var end ending
 	if refusal != nil {
 		end = ending{"error", refusal.Error(), status.Error(codes.InvalidArgument, refusal.Error())}
 	} else {
-		end = p.run()
+		end = c.run()
 	}
 	if end.outcome != "" {
-		p.record(end)
+		c.record(end)
 	}
 	if end.err == errDrop {
-		return p.drop()
+		return c.drop()
 	}
 	return end.err
 }
@@ -42,26 +42,26 @@ type ending struct {
 
 var errDrop = errors.New("the connection is to be dropped")
 
-func (p *playback) admit() error {
-	entry := describe(p.stream.Context(), "Generate", p.request)
-	p.w.mu.Lock()
-	defer p.w.mu.Unlock()
-	isTaken := p.w.journal.find(entry.RequestId) != nil
-	p.rule, entry.Rule = p.w.script.take(entry)
-	p.call = p.w.journal.add(entry)
+func (c *scriptedCall) admit() error {
+	entry := describe(c.stream.Context(), "Generate", c.request)
+	c.w.mu.Lock()
+	defer c.w.mu.Unlock()
+	isTaken := c.w.journal.find(entry.RequestId) != nil
+	c.rule, entry.Rule = c.w.script.take(entry)
+	c.journaled = c.w.journal.add(entry)
 	if isTaken {
 		return fmt.Errorf("request_id %q is still running", entry.RequestId)
 	}
-	if err := checkRequest(p.request); err != nil {
+	if err := checkRequest(c.request); err != nil {
 		return err
 	}
-	return checkSupported(p.request, len(p.rule.Outputs) > 0)
+	return checkSupported(c.request, len(c.rule.Outputs) > 0)
 }
 
-func (p *playback) record(end ending) {
-	p.w.mu.Lock()
-	defer p.w.mu.Unlock()
-	p.w.journal.end(p.call, end.outcome, end.message)
+func (c *scriptedCall) record(end ending) {
+	c.w.mu.Lock()
+	defer c.w.mu.Unlock()
+	c.w.journal.end(c.journaled, end.outcome, end.message)
 }
 
 // abandoned is the ending of a call whose caller has gone.

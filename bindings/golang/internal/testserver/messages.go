@@ -1,4 +1,4 @@
-package fake
+package testserver
 
 import (
 	"cmp"
@@ -15,8 +15,8 @@ const (
 	CachedTokens = 1
 )
 
-// Script returns a handler that sends responses and ends with OK.
-func Script(responses ...*sglangpb.GenerateResponse) Handler {
+// Respond returns a handler that sends responses and ends with OK.
+func Respond(responses ...*sglangpb.GenerateResponse) Handler {
 	return func(_ *sglangpb.GenerateRequest, stream Stream) error { return Send(stream, responses...) }
 }
 

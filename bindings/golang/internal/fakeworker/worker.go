@@ -1,6 +1,6 @@
-// Package scripted is the worker behind schedulertest.Fake. It serves the scheduler protocol and
+// Package fakeworker is the worker behind schedulertest.Fake. It serves the scheduler protocol and
 // the admin service with no model, and gives rules the meaning that sglang-ref-server does.
-package scripted
+package fakeworker
 
 import (
 	"context"
@@ -41,7 +41,7 @@ func Serve() (address string, stop func(), err error) {
 	w := &worker{journal: journal{changed: make(chan struct{})}}
 	server := grpc.NewServer(grpc.WaitForHandlers(true), grpc.MaxRecvMsgSize(maxMessageBytes))
 	sglangpb.RegisterSglangSchedulerServer(server, w)
-	adminpb.RegisterAdminServer(server, controls{w: w})
+	adminpb.RegisterAdminServer(server, adminService{w: w})
 	grpc_health_v1.RegisterHealthServer(server, health{w: w})
 	sglangpb.RegisterReflection(server)
 	go server.Serve(droppingListener{listener})
