@@ -20,7 +20,7 @@ import transformers
 
 from benchmarks import driver, servers, transformers_peer
 from benchmarks.workloads import WORKLOADS, Workload
-from sglang_ref_server.tiny import tokenizer
+from sglang_ref_server.checkpoint.tiny import tokenizer
 
 BANDWIDTH_TARGET = 0.7
 RATIO_TARGET = 5

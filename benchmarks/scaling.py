@@ -16,10 +16,10 @@ import grpc
 
 from benchmarks import raw_streams
 from benchmarks.sim import GENERATE
-from sglang_ref_server.rpc import limits
+from sglang_ref_server.checkpoint.tiny import CONFIG
+from sglang_ref_server.checkpoint.tiny.tokenizer import VOCAB_SIZE
 from sglang_ref_server.testing import Server
-from sglang_ref_server.tiny import CONFIG
-from sglang_ref_server.tiny.tokenizer import VOCAB_SIZE
+from sglang_ref_server.worker import limits
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 CONTEXT = CONFIG["max_position_embeddings"]

@@ -12,7 +12,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Keeps the tiny model out of the user's cache, but the hub's and Go's downloads in it."""
-    from sglang_ref_server import tiny
+    from sglang_ref_server.checkpoint import tiny
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(tiny.CACHE_VARIABLE, str(tmp_path_factory.mktemp("cache")))

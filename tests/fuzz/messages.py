@@ -6,7 +6,7 @@ import math
 from google.protobuf.descriptor import FieldDescriptor as Field
 from hypothesis import strategies as st
 
-from sglang_ref_server.tiny.tokenizer import VOCAB_SIZE
+from sglang_ref_server.checkpoint.tiny.tokenizer import VOCAB_SIZE
 
 CONTEXT = 48
 TOKEN = st.integers(0, VOCAB_SIZE - 1)

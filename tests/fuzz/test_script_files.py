@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_ref_server import safetensors_stream
+from sglang_ref_server.backend import InputError
+from sglang_ref_server.checkpoint import safetensors_stream
 from sglang_ref_server.config import StartupError
-from sglang_ref_server.features import InputError
-from sglang_ref_server.script_file import read_script
+from sglang_ref_server.worker.scripting.file import read_script
 from sglang_scheduler import AdminClient, Rule
 from sglang_scheduler.proto.admin import admin_pb2, admin_pb2_grpc
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb

@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
 
-from sglang_ref_server.tiny import tokenizer as tiny_tokenizer
+from sglang_ref_server.checkpoint.tiny import tokenizer as tiny_tokenizer
 from sglang_scheduler import SchedulerClient
 from tests.support.hub import SMOLLM
 

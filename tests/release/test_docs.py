@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from sglang_ref_server.cli import main
-from sglang_ref_server.rpc import limits
+from sglang_ref_server.worker import limits
 from tests.support import user_project
 from tests.support.paths import ROOT
 

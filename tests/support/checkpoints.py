@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from sglang_ref_server.tiny import tokenizer
+from sglang_ref_server.checkpoint.tiny import tokenizer
 
 VOCAB_SIZE = 263  # Past the tokenizer's, as in checkpoints that pad their embeddings.
 WINDOW = 11

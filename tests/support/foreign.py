@@ -4,7 +4,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from sglang_ref_server.tiny import tokenizer
+from sglang_ref_server.checkpoint.tiny import tokenizer
 from tests.support.checkpoints import VOCAB_SIZE, WINDOW, scaled
 
 _IDS = {"vocab_size": VOCAB_SIZE, "bos_token_id": 257, "eos_token_id": 258, "pad_token_id": 256}

@@ -5,9 +5,9 @@ from torch.testing import assert_close
 
 from sglang_ref_server.engine.runner import Span
 from sglang_ref_server.model.batch import build_batch
+from sglang_ref_server.model.llama.rope import Rope
 from sglang_ref_server.model.ops import KvShape
 from sglang_ref_server.model.ops.torch_ops import TorchOps
-from sglang_ref_server.model.rope import Rope
 
 CPU = torch.device("cpu")
 REFERENCE = TorchOps(CPU, torch.float32)

@@ -16,14 +16,14 @@ from functools import partial
 
 from .assemble import Assembler
 from .config import ServerConfig, StartupError
-from .rpc import limits
 from .rpc.access import Access, read_access
-from .rpc.handoff import Handoff
 from .rpc.listener import Listener, check_port
-from .rpc.protocols import services_for
-from .rpc.site import Site
-from .rpc.stage import Stage
-from .rpc.worker import Worker
+from .rpc.registry import services_for
+from .worker import limits
+from .worker.disaggregation import Handoff
+from .worker.engine_client import Worker
+from .worker.scripting import Stage
+from .worker.worker import Site
 
 _log = logging.getLogger(__name__)
 _DRAIN_TIMEOUT_S = 30.0
@@ -75,12 +75,12 @@ async def _start(
     handoff = Handoff(worker, deployment, access, listeners[1].port if listeners[1:] else None)
     site = Site(worker, deployment, handoff, Stage(deployment, listener), listener.port)
     if config.script:
-        from .script_file import read_script
+        from .worker.scripting.file import read_script
 
         read_script(config.script, limits.SCRIPT_BYTES, site.stage.script.add)
     metrics = None
     if config.enable_metrics:
-        from .rpc.metrics import Metrics
+        from .worker.telemetry.metrics import Metrics
 
         worker.observer = metrics = Metrics(worker, deployment)
         closer.push_async_callback(asyncio.to_thread, metrics.close)

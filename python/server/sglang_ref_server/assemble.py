@@ -10,18 +10,18 @@ from pathlib import Path
 from sglang_scheduler.errors import SchedulerError
 from sglang_scheduler.text import Tokenizer
 
-from . import checkpoint, tiny
-from .adapters import Adapters, Slot
-from .card import read_card
+from .backend import Features, InputError
+from .checkpoint import files, tiny
+from .checkpoint.metadata import read_card
 from .config import SIM, ServerConfig, StartupError
-from .deployment import Deployment
 from .engine.load import Limits
 from .engine.loop import Engine
 from .engine.scheduler import Scheduler
-from .features import Features, InputError
 from .grammar import Compiler
 from .loaded import LoadedModel
-from .processors import import_processors
+from .worker.control.adapters import Adapters, Slot
+from .worker.deployment import Deployment
+from .worker.generation.processors import import_processors
 
 _Prepared = tuple[Path, Callable[[], LoadedModel]]  # The model's folder, and how to load it.
 
@@ -74,7 +74,7 @@ class Assembler:
         tokenizer, folder, self._tokenizer_path = _find_tokenizer(config, name)
         self._tokenizer, self._tokenizer_folder = tokenizer, folder
         # Some tokenizers leave it to the model to name EOS.
-        checkpoint.fetch_member(self._tokenizer_path, folder, "config.json")
+        files.fetch_member(self._tokenizer_path, folder, "config.json")
         card = read_card(folder, tokenizer, sim.vocab_size(folder, tokenizer))
         language = sim.Language(tokenizer, card.vocab_size, card.eos_token_ids)
         return folder, partial(sim.load, config, language)
@@ -83,9 +83,9 @@ class Assembler:
         from .model.build import judge
         from .model.profiler import profiled
 
-        config_folder = checkpoint.find_config(name)
-        load = judge(config_folder, config, partial(checkpoint.fetch_member, name, config_folder))
-        folder = checkpoint.find_model(name)
+        config_folder = files.find_config(name)
+        load = judge(config_folder, config, partial(files.fetch_member, name, config_folder))
+        folder = files.find_model(name)
         try:
             found = _find_tokenizer(config, name)
             self._tokenizer, self._tokenizer_folder, self._tokenizer_path = found
@@ -108,7 +108,7 @@ def _expand(name: str) -> str:
 def _find_tokenizer(config: ServerConfig, model_name: str) -> tuple[Tokenizer, Path, str]:
     name = _expand(config.tokenizer_path) if config.tokenizer_path else model_name
     flag = "--tokenizer-path" if config.tokenizer_path else "--model-path"
-    folder = checkpoint.find_tokenizer(flag, name)
+    folder = files.find_tokenizer(flag, name)
     is_local = Path(name).expanduser().exists()
     if not (folder / "tokenizer.json").exists():
         if importlib.util.find_spec("torch") is None:
@@ -124,7 +124,7 @@ def _find_tokenizer(config: ServerConfig, model_name: str) -> tuple[Tokenizer, P
 
 def _kv_layout(folder: Path, backend: Mapping[str, str]) -> str:
     layout = (backend["dtype"], backend["device"] == "cpu", backend["ops"] == "transformers")
-    settings = checkpoint.read_json(folder / "config.json", required=False)
+    settings = files.read_json(folder / "config.json", required=False)
     return hashlib.sha256(repr((layout, settings)).encode()).hexdigest()
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from .backend import Features
 from .config import ServerConfig, StartupError
 from .engine.runner import Runner
-from .features import Features
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 import torch
 
-from sglang_ref_server.tiny.tokenizer import EOS, SPECIAL_IDS, VOCAB_SIZE
+from sglang_ref_server.checkpoint.tiny.tokenizer import EOS, SPECIAL_IDS, VOCAB_SIZE
 from tests.support import sampling
 from tests.support.answers import ask, ask_together, request
 from tests.support.oracle import TOLERANCE, largest_error

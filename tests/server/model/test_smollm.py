@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from transformers import AutoTokenizer
 
-from sglang_ref_server.checkpoint import find_model
+from sglang_ref_server.checkpoint.files import find_model
 from tests.support import parity
 from tests.support.oracle import Oracle
 from tests.support.scenarios import SCENARIOS

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from sglang_ref_server import tiny
+from sglang_ref_server.checkpoint import tiny
 from sglang_ref_server.config import StartupError
 from sglang_ref_server.model.tiny_weights import write_weights
 from sglang_scheduler.text import Tokenizer

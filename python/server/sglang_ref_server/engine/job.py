@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from sglang_scheduler.text import Tokenizer
 
 from . import draws
+from .cache.pages import PageTable
 from .conditioning import PageKey
+from .constraint_state import Steering
 from .drafts import Drafter
 from .events import Cause, Fault, Finish, Token, Update
-from .kv import PageTable
 from .request import Logprobs, Request, Sampling
 from .runner import Pick, Span
-from .steering import Steering
 from .stops import StopRules
 
 _UNALTERED = Sampling()

@@ -3,8 +3,8 @@
 import bisect
 from collections.abc import Hashable
 
+from .cache.pages import KvPages
 from .job import Job, Sample
-from .kv import KvPages
 from .load import Limits
 from .prefill_budget import PrefillBudget
 from .runner import Capacity, KvImport, StepPlan

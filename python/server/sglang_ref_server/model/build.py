@@ -8,18 +8,18 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoint import read_json
+from ..backend import Features
+from ..checkpoint.files import read_json
 from ..config import ServerConfig, StartupError
-from ..features import Features
 from ..loaded import LoadedModel, choose_context
 from . import device as devices
-from .architecture import Architecture, parse_architecture
-from .live import LiveWeights
+from .llama.architecture import Architecture, parse_architecture
+from .llama.model import OwnModel
+from .llama.settings import OtherArchitecture
+from .llama.weights import Weights
 from .lora import build_adapter, load_adapter
-from .own import OwnModel
 from .runner import TorchRunner, size_pool
-from .settings import OtherArchitecture
-from .weights import Weights
+from .updates.hot_swap import LiveWeights
 
 Loader = Callable[[Path, Path], LoadedModel]  # From the model's folder and the tokenizer's.
 

@@ -12,10 +12,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..checkpoint import read_json
+from ..backend import ADAPTER_FILES, InputError, RawTensor
+from ..checkpoint.files import read_json
 from ..config import StartupError
 from ..engine.runner import Span
-from ..features import ADAPTER_FILES, InputError, RawTensor
 from .transfer import as_tensor
 
 T = TypeVar("T")

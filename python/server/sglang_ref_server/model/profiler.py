@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from ..backend import InputError, ProfileOptions
 from ..engine.runner import Outcome, Runner, StepPlan
-from ..features import InputError, ProfileOptions
 from ..loaded import LoadedModel
 
 _log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..features import RawTensor
+from ..backend import RawTensor
 
 _CPU = torch.device("cpu")
 

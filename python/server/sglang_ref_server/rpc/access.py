@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from ..config import ServerConfig, StartupError
-from .peers import LOOPBACK
+from ..worker.hosts import LOOPBACK
 
 # Orchestrators' probes cannot send a header, and learn only whether the worker is up.
 _OPEN_TO_ALL = "/grpc.health.v1.Health/"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from google.protobuf.message import Message
 
-from . import checks, limits
+from ..worker import checks, limits
 
 # Plain bytes or floats, which parse as fast as they copy.
 _BULK = frozenset({"mm_inputs", "media_refs", "input_embeds", "data"})

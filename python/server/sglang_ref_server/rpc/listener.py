@@ -13,7 +13,7 @@ import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool
 
 from ..config import StartupError
-from . import limits
+from ..worker import limits
 from .access import Access
 from .service import Service
 

@@ -11,8 +11,9 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from . import field_sizes, limits
-from .errors import CallError
+from ..worker import limits
+from ..worker.errors import CallError
+from . import field_sizes
 
 M = TypeVar("M", bound=Message)
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"

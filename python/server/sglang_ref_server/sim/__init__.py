@@ -4,10 +4,10 @@ from pathlib import Path
 
 from sglang_scheduler.text import Tokenizer
 
-from ..checkpoint import read_json
+from ..backend import Features
+from ..checkpoint.files import read_json
 from ..config import ServerConfig, StartupError
 from ..engine.runner import Capacity
-from ..features import Features
 from ..loaded import LoadedModel
 from .language import HIDDEN_SIZE, Language
 from .runner import STATE_BYTES, SimRunner

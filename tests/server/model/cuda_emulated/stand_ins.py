@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sglang_ref_server.model import device as devices
-from sglang_ref_server.model import graphs
+from sglang_ref_server.model.llama import cuda_graphs
 from sglang_ref_server.model.ops.cuda import TritonOps
 
 
@@ -58,6 +58,6 @@ def cuda_path(capture=capture_on_cpu):
     """Servers that start inside get the Triton ops and graphs, whatever their device."""
     with (
         mock.patch.object(devices, "choose_ops", lambda _, device, dtype: TritonOps(device, dtype)),
-        mock.patch.object(graphs, "CudaCapture", lambda _: capture),
+        mock.patch.object(cuda_graphs, "CudaCapture", lambda _: capture),
     ):
         yield

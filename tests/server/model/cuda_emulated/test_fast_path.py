@@ -8,7 +8,7 @@ import torch
 from sglang_ref_server.config import ServerConfig, StartupError
 from sglang_ref_server.engine.runner import Capacity
 from sglang_ref_server.model import device as devices
-from sglang_ref_server.model import probe
+from sglang_ref_server.model.llama import self_test
 from sglang_ref_server.model.ops.cuda import TritonOps
 from tests.server.model.cuda_emulated import server_checks
 from tests.support.checkpoints import random_prompts
@@ -53,14 +53,16 @@ def test_a_spoilt_device_stops_the_start():
 
     ops = TritonOps(torch.device("cpu"), torch.float32)
     with pytest.raises(StartupError, match=r"illegal memory access.*try --ops torch"):
-        probe.checked(ops, spoilt, spoilt, [[]])
+        self_test.checked(ops, spoilt, spoilt, [[]])
 
 
 @pytest.mark.parametrize("page_count", [1, 2, 7, 1000])
 @pytest.mark.parametrize("page_size", [1, 3, 16])
 @pytest.mark.parametrize("max_length", [2, 9, 4096])
 def test_the_probe_fits_any_pool_and_context(page_count, page_size, max_length):
-    steps = probe.probe_steps(Capacity(page_count=page_count, page_size=page_size), max_length, 5)
+    steps = self_test.probe_steps(
+        Capacity(page_count=page_count, page_size=page_size), max_length, 5
+    )
     assert steps
     written = set()
     for span in (span for step in steps for span in step):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from sglang_ref_server.engine.runner import Span
-from sglang_ref_server.model.forward import EagerForward
-from sglang_ref_server.model.graphs import DecodeGraphs
+from sglang_ref_server.model.llama.cuda_graphs import DecodeGraphs
+from sglang_ref_server.model.llama.forward import EagerForward
 from tests.server.model.cuda_emulated.stand_ins import capture_on_cpu
 
 PAGE_SIZE, POSITIONS, SPARE_PAGE = 3, 20, 5000

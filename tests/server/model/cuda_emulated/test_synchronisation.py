@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from sglang_ref_server.model import device as devices
-from sglang_ref_server.model import probe, runner
+from sglang_ref_server.model import runner
+from sglang_ref_server.model.llama import self_test
 from tests.server.model.cuda_emulated.stand_ins import cuda_path
 from tests.support import plans
 from tests.support.checkpoints import VOCAB_SIZE
@@ -56,7 +57,7 @@ def meta_runner(checkpoint):
     with pytest.MonkeyPatch.context() as patch, cuda_path(capture=lambda work: work):
         patch.setattr(triton.JITFunction, "run", lambda *_, **__: None)
         patch.setattr(devices, "choose_device", lambda _: META)
-        patch.setattr(probe, "checked", lambda ops, make_fast, *_: make_fast())
+        patch.setattr(self_test, "checked", lambda ops, make_fast, *_: make_fast())
         patch.setitem(runner._LOGITS_PER_PASS, "meta", plans.PICKS_PER_PASS * VOCAB_SIZE)
         patch.setitem(runner._CHEAP_STEP_TOKENS, "meta", 1)
         with Waits():

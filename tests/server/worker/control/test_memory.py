@@ -2,7 +2,7 @@ import grpc
 import pytest
 from grpc import StatusCode
 
-from sglang_ref_server.model import live
+from sglang_ref_server.model.updates import hot_swap
 from tests.support import foreign
 from tests.support.servers import eventually
 from tests.support.training import PROMPT, fresh_answer, pb, trained, worker
@@ -46,7 +46,7 @@ def test_the_order_that_trainers_use(tiny, tmp_path):
 
 
 def test_without_room_on_disk_it_goes_on_serving(monkeypatch):
-    monkeypatch.setattr(live.tempfile, "TemporaryFile", lambda: open("/dev/full", "r+b", 0))  # noqa: SIM115
+    monkeypatch.setattr(hot_swap.tempfile, "TemporaryFile", lambda: open("/dev/full", "r+b", 0))  # noqa: SIM115
     with worker() as own:
         assert own.admin.ReleaseMemory.future(WEIGHTS).code() is StatusCode.RESOURCE_EXHAUSTED
         assert own.answer() == fresh_answer("tiny")
@@ -63,7 +63,7 @@ def failing(error):
 def test_a_read_that_runs_out_of_memory_is_refused_and_the_server_goes_on(monkeypatch, error):
     name = pb.GetWeightRequest(name="model.norm.weight")
     with worker() as own:
-        monkeypatch.setattr(live, "as_raw", failing(error))
+        monkeypatch.setattr(hot_swap, "as_raw", failing(error))
         checksum = own.admin.GetWeightsChecksum.future(pb.GetWeightsChecksumRequest())
         assert checksum.code() is StatusCode.RESOURCE_EXHAUSTED
         assert "no room" in refusal(own.admin.GetWeight(name), StatusCode.RESOURCE_EXHAUSTED)
@@ -73,7 +73,7 @@ def test_a_read_that_runs_out_of_memory_is_refused_and_the_server_goes_on(monkey
 def test_a_swap_that_fails_midway_never_serves_mixed_weights(tiny, tmp_path, monkeypatch):
     state = trained(tiny.deployment.tokenizer_folder, tmp_path)
     with worker() as own:
-        monkeypatch.setattr(live.LiveWeights, "swap", failing(RuntimeError("halfway")))
+        monkeypatch.setattr(hot_swap.LiveWeights, "swap", failing(RuntimeError("halfway")))
         with pytest.raises(grpc.RpcError, match="the engine crashed"):
             own.update(state)
         eventually(lambda: own.server.worker.crashed)

@@ -18,7 +18,7 @@ from grpc import StatusCode
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
-from sglang_ref_server.rpc import limits
+from sglang_ref_server.worker import limits
 from tests.support import foreign, upstream
 from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import Oracle

@@ -10,7 +10,7 @@ import pytest
 from grpc import StatusCode
 
 from sglang_ref_server.config import StartupError
-from sglang_ref_server.rpc.peers import Peers
+from sglang_ref_server.worker.hosts import Peers
 from tests.support import foreign, vllm
 from tests.support.checkpoints import write_checkpoint
 from tests.support.servers import engine_held, eventually, serve

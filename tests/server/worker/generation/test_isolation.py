@@ -12,8 +12,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from sglang_ref_server.engine.events import Token
 from sglang_ref_server.grammar import compiler
-from sglang_ref_server.model.own import OwnModel
-from sglang_ref_server.rpc import limits
+from sglang_ref_server.model.llama.model import OwnModel
+from sglang_ref_server.worker import limits
 from tests.support.answers import ask, ask_together
 from tests.support.answers import request as scored
 from tests.support.paper_model import Bench

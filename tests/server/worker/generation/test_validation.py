@@ -3,7 +3,7 @@ import math
 import grpc
 import pytest
 
-from sglang_ref_server.rpc import limits
+from sglang_ref_server.worker import limits
 from tests.support.upstream import PROMPT, completes, pb, refusal, request
 
 SCORED = {"return_logprob": True}

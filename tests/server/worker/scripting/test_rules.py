@@ -9,7 +9,7 @@ import pytest
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from sglang_ref_server.rpc import limits
+from sglang_ref_server.worker import limits
 from sglang_scheduler.proto.admin import admin_pb2, admin_pb2_grpc
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as ours
 from tests.support import vllm

@@ -1,7 +1,7 @@
 import pytest
 
 from sglang_ref_server.config import StartupError
-from sglang_ref_server.script_file import read_script
+from sglang_ref_server.worker.scripting.file import read_script
 from sglang_scheduler.script import Rule
 from tests.support.servers import serve
 from tests.support.upstream import completes, connect, request

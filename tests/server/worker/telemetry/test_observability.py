@@ -8,7 +8,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from sglang_ref_server.engine.scheduler import Scheduler
-from sglang_ref_server.rpc import cache_feed, limits
+from sglang_ref_server.worker import limits
+from sglang_ref_server.worker.telemetry import cache_feed
 from tests.support.servers import eventually, serve
 from tests.support.upstream import common, connect, pb, refusal, request
 

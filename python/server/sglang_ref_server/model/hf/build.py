@@ -9,21 +9,21 @@ from typing import Any
 
 import torch
 
+from ...backend import Features, Ids
 from ...config import ServerConfig, StartupError
 from ...engine.runner import Runner
-from ...features import Features, Ids
 from ...loaded import LoadedModel, choose_context
 from .. import device as devices
 from ..cores import default_threads
-from ..live import LiveWeights
 from ..lora import build_adapter, load_adapter
 from ..ops.torch_ops import TorchOps
 from ..runner import TorchRunner, size_pool
+from ..updates.hot_swap import LiveWeights
 from . import loading
 from .causal import CausalModel
 from .encoder import EncoderRunner, usable_positions
-from .holder import ModuleHolder, own_storage
 from .pooling import Fetch, read_stages
+from .weight_store import ModuleHolder, own_storage
 
 
 def judge(

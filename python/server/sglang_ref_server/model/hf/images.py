@@ -13,8 +13,8 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from ...backend import Ids, Images, InputError, RawTensor
 from ...engine.conditioning import Insert
-from ...features import Ids, Images, InputError, RawTensor
 from ..transfer import to_floats
 from .loading import load_processor
 

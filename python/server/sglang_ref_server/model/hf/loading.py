@@ -11,9 +11,9 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from ...checkpoint import read_json
+from ...checkpoint.files import read_json
 from ...config import StartupError
-from ..weights import tensor_names
+from ..llama.weights import tensor_names
 from .folders import in_plain_utf8, scratch_folder
 
 Task = Literal["generate", "see", "classify", "encode"]

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ...checkpoint import read_json, read_json_value
+from ...checkpoint.files import read_json, read_json_value
 from ...config import StartupError
 
 Stage = Callable[[Tensor], Tensor]

@@ -10,9 +10,9 @@ from sglang_scheduler.proto.admin import admin_pb2 as pb
 from ... import logs
 from ...config import LOG_LEVELS
 from ...engine.scheduler import Scheduler
-from .. import checks
-from ..errors import invalid, quote
-from ..site import Site
+from ...worker import checks
+from ...worker.errors import invalid, quote
+from ...worker.worker import Site
 from .turns import Turns
 
 _MODES = ("abort", "retract", "in_place")

@@ -9,12 +9,12 @@ from grpc import StatusCode
 
 from sglang_scheduler.proto.admin import admin_pb2 as pb
 
-from ...features import GroupOptions, InputError, RawTensor, Receiver
-from ...safetensors_stream import blank, size_of
-from .. import checks, limits, slow_work
-from ..errors import CallError, invalid, quote
-from ..peers import LOOPBACK
-from ..site import Site
+from ...backend import GroupOptions, InputError, RawTensor, Receiver
+from ...checkpoint.safetensors_stream import blank, size_of
+from ...worker import checks, executors, limits
+from ...worker.errors import CallError, invalid, quote
+from ...worker.hosts import LOOPBACK
+from ...worker.worker import Site
 from .turns import Turns, statuses
 from .uploads import fitting
 
@@ -51,7 +51,7 @@ class Groups:
         self._groups[name] = None
         try:
             with statuses("master_address"):
-                self._groups[name] = await slow_work.run_apart(partial(weights.join, options))
+                self._groups[name] = await executors.run_apart(partial(weights.join, options))
         except BaseException:
             del self._groups[name]
             raise
@@ -60,7 +60,7 @@ class Groups:
     async def leave(self, message: pb.DestroyWeightsGroupRequest) -> pb.DestroyWeightsGroupResponse:
         group = self._find(message.group_name)
         del self._groups[message.group_name]
-        await slow_work.run_apart(group.close)
+        await executors.run_apart(group.close)
         return pb.DestroyWeightsGroupResponse()
 
     async def receive(self, message: pb.UpdateWeightsFromGroupRequest) -> dict[str, RawTensor]:
@@ -71,7 +71,7 @@ class Groups:
             async with self._turns.staging:
                 with statuses("tensors"):
                     tensors = _room_for(message.tensors, shapes)
-                    await slow_work.run_apart(partial(group.receive, tensors))
+                    await executors.run_apart(partial(group.receive, tensors))
         except BaseException:  # Its ranks no longer agree on what comes next.
             del self._groups[name]
             threading.Thread(target=group.close, daemon=True).start()

@@ -5,8 +5,8 @@ from functools import partial
 from sglang_scheduler.proto import admin as stubs
 from sglang_scheduler.proto.admin import admin_pb2 as pb
 
+from ...worker.worker import Site
 from ..service import Service, streaming, unary, uploading
-from ..site import Site
 from .control import Control
 from .groups import Groups
 from .testing import Testing

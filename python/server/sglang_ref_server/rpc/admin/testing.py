@@ -11,11 +11,11 @@ from google.protobuf import json_format
 from sglang_scheduler.proto.admin import admin_pb2 as pb
 from sglang_scheduler.script import Rule
 
-from .. import checks, limits
-from ..errors import invalid
-from ..site import Site
-from ..stage import Arrival, Script
-from ..stage.journal import Entry
+from ...worker import checks, limits
+from ...worker.errors import invalid
+from ...worker.scripting import Arrival, Script
+from ...worker.scripting.journal import Entry
+from ...worker.worker import Site
 
 
 class Testing:

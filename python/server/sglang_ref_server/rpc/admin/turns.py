@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from grpc import StatusCode
 
+from ...backend import InputError, NoMemoryError, PeerError, Weights
 from ...engine.scheduler import Scheduler
-from ...features import InputError, NoMemoryError, PeerError, Weights
-from ..errors import CallError, invalid
-from ..site import Site
+from ...worker.errors import CallError, invalid
+from ...worker.worker import Site
 
 T = TypeVar("T")
 

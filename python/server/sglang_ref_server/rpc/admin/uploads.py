@@ -10,10 +10,11 @@ from grpc import StatusCode
 
 from sglang_scheduler.proto.admin import admin_pb2 as pb
 
-from ...features import InputError, RawTensor
-from ...safetensors_stream import Admit, Reader
-from .. import limits, media, slow_work
-from ..errors import CallError
+from ...backend import InputError, RawTensor
+from ...checkpoint.safetensors_stream import Admit, Reader
+from ...worker import executors, limits
+from ...worker.errors import CallError
+from ...worker.generation import media
 from .turns import statuses
 
 Piece = TypeVar("Piece", pb.UpdateWeightsRequest, pb.LoadAdapterRequest)
@@ -69,7 +70,7 @@ async def download(urls: Sequence[str], admit: Admit) -> dict[str, RawTensor]:
 
     try:
         with statuses("urls"):
-            return [await slow_work.run_apart(partial(fetch, url)) for url in urls][-1]
+            return [await executors.run_apart(partial(fetch, url)) for url in urls][-1]
     finally:
         is_over.set()
 

@@ -10,16 +10,16 @@ from grpc import StatusCode
 
 from sglang_scheduler.proto.admin import admin_pb2 as pb
 
-from ...adapters import Slot
-from ...checkpoint import weight_files
+from ...backend import InputError
+from ...checkpoint.files import weight_files
 from ...config import StartupError
 from ...engine.loop import FatalError
 from ...engine.scheduler import Scheduler
-from ...features import InputError
-from .. import checks, limits, slow_work
-from ..errors import CallError, invalid, quote
-from ..paths import confine
-from ..site import Site
+from ...worker import checks, executors, limits
+from ...worker.control.adapters import Slot
+from ...worker.control.paths import confine
+from ...worker.errors import CallError, invalid, quote
+from ...worker.worker import Site
 from . import uploads
 from .groups import Groups
 from .turns import Turns, statuses
@@ -117,8 +117,8 @@ class WeightCalls:
             except (ValueError, AttributeError, RecursionError):
                 raise invalid("config_json", "must be a JSON object") from None
             with statuses("data"):
-                adapter = await slow_work.run(
-                    slow_work.MODEL, partial(build, name, settings, tensors)
+                adapter = await executors.run(
+                    executors.MODEL, partial(build, name, settings, tensors)
                 )
                 adapters = self._deployment.adapters
                 if (old := adapters.find(name)) is not None:
@@ -131,7 +131,7 @@ class WeightCalls:
     ) -> pb.UpdateWeightsResponse:
         weights, version = self._turns.weights, _checked_version(version)
         with statuses(field):
-            staged = await slow_work.run(slow_work.WEIGHTS, stage)
+            staged = await executors.run(executors.WEIGHTS, stage)
 
         def swap(scheduler: Scheduler) -> str:
             try:

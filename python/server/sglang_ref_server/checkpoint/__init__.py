@@ -1,0 +1,1 @@
+"""A model's files: finding them, and reading them without torch."""

@@ -1,0 +1,108 @@
+"""Reads safetensors files as their bytes arrive, with one buffer for each tensor and no other."""
+
+import json
+import math
+import mmap
+from collections.abc import Callable, Generator
+from typing import Any
+
+from ..backend import InputError, RawTensor
+
+# By safetensors' name: torch's name, and the bytes of one value.
+_FLOATS = {
+    "F64": ("float64", 8),
+    "F32": ("float32", 4),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+}
+_ITEM_BYTES = dict(_FLOATS.values())
+_HEADER_BYTES = 16 << 20
+Admit = Callable[[str, tuple[int, ...], int], None]  # From a name, a shape and its bytes.
+
+
+def size_of(name: str, dtype: str, shape: tuple[int, ...]) -> int:
+    if dtype not in _ITEM_BYTES:
+        raise InputError(f"{name!r:.200} is {dtype!r:.40}, not one of {', '.join(_ITEM_BYTES)}")
+    if len(shape) > 8 or 0 in shape:
+        raise InputError(f"{name!r:.200} must have values, in at most 8 dimensions")
+    return math.prod(shape) * _ITEM_BYTES[dtype]
+
+
+def blank(dtype: str, shape: tuple[int, ...]) -> RawTensor:
+    """It takes memory as it is filled, and gives it straight back to the system."""
+    memory = mmap.mmap(-1, size_of("", dtype, shape), flags=mmap.MAP_PRIVATE)
+    return RawTensor(memoryview(memory), shape, dtype)
+
+
+class Reader:
+    """Files may follow one another. `admit` can refuse a tensor before its bytes come."""
+
+    def __init__(self, admit: Admit) -> None:
+        self._tensors: dict[str, RawTensor] = {}
+        self._is_between_files = True
+        self._targets = _targets(self._tensors, admit)
+        self._target = next(self._targets)
+
+    def feed(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            count = min(len(rest), len(self._target))
+            self._target[:count], rest = rest[:count], rest[count:]
+            self._target, self._is_between_files = self._target[count:], False
+            if not self._target:
+                self._target = next(self._targets)
+                self._is_between_files = isinstance(self._target.obj, _Length)
+
+    def finish(self) -> dict[str, RawTensor]:
+        if not self._is_between_files:
+            raise InputError("the safetensors bytes are cut short")
+        if not self._tensors:
+            raise InputError("there are no tensors")
+        return self._tensors
+
+
+class _Length(bytearray):
+    """The first field of a file."""
+
+
+def _targets(tensors: dict[str, RawTensor], admit: Admit) -> Generator[memoryview, None, None]:
+    """The buffers to fill, each given the content of those before."""
+    while True:
+        yield memoryview(length := _Length(8))
+        if not 2 <= (size := int.from_bytes(length, "little")) <= _HEADER_BYTES:
+            raise InputError(
+                f"this is not safetensors, or its header is over {_HEADER_BYTES} bytes"
+            )
+        yield memoryview(header := bytearray(size))
+        entries = _entries(header)
+        for name, dtype, shape in entries:
+            if name in tensors:
+                raise InputError(f"{name!r:.200} is sent twice")
+            admit(name, shape, size_of(name, dtype, shape))
+        for name, dtype, shape in entries:
+            tensors[name] = blank(dtype, shape)
+            yield memoryview(tensors[name].data)
+
+
+def _entries(header: bytearray) -> list[tuple[str, str, tuple[int, ...]]]:
+    """In the order of their bytes."""
+    entries, end = [], 0
+    try:
+        described: dict[str, Any] = json.loads(header)
+        described.pop("__metadata__", None)
+        for name, entry in sorted(described.items(), key=lambda item: item[1]["data_offsets"]):
+            shape, stored_as = tuple(entry["shape"]), entry["dtype"]
+            if not all(type(length) is int and 0 <= length < 2**32 for length in shape):
+                raise ValueError
+            dtype = _FLOATS.get(stored_as, (str(stored_as),))[0]
+            start, end = end, end + size_of(name, dtype, shape)
+            if entry["data_offsets"] != [start, end]:
+                raise InputError(
+                    f"the data_offsets of {name!r:.200} do not fit its shape and place"
+                )
+            entries.append((name, dtype, shape))
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise InputError("the safetensors header is malformed") from None
+    return entries

@@ -1,0 +1,169 @@
+"""Who owns each KV page: samples, the prefix cache, or nobody."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+
+from ..conditioning import PageKey
+from .radix import Node, RadixTree
+
+KeyReader = Callable[[int, int], PageKey]  # Of the page from a start to an end.
+
+
+@dataclass(slots=True)
+class PageTable:
+    """One sample's pages."""
+
+    page_ids: list[int] = field(default_factory=list)
+    computed: int = 0  # Tokens whose KV is in the pages.
+    published: int = 0  # Leading pages that are in the prefix tree,
+    node: Node | None = None  # and the last of them.
+    epoch: int | None = None  # Of the weights under which its first KV was computed.
+
+
+class KvPages:
+    """Pages are shared by counting users. A cached page with no user waits to be evicted."""
+
+    def __init__(self, page_count: int, page_size: int, *, cache_prefixes: bool) -> None:
+        self.page_size = page_size
+        self._page_count = page_count
+        self._cache_prefixes = cache_prefixes
+        self.epoch = 0
+        self.tree = RadixTree()
+        self._users: dict[int, int] = {}
+        # Oldest first. Tables release their last page first, so the oldest is always a leaf.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._free: list[int] = []
+        # Pages from here on were never used. They go last, so their memory stays untouched.
+        self._untouched = 0
+
+    @property
+    def used_pages(self) -> int:
+        return len(self._users)
+
+    def cached_length(self, keys: KeyReader, limit: int) -> int:
+        return sum(self.page_size for _ in self._matches(keys, limit))
+
+    def attach_prefix(self, table: PageTable, keys: KeyReader, limit: int) -> None:
+        """Start an empty table with the cached pages that match its first `limit` tokens."""
+        table.epoch = self.epoch
+        for node in self._matches(keys, limit):
+            self._acquire(node.page_id)
+            table.page_ids.append(node.page_id)
+            table.node = node
+            table.published += 1
+            table.computed += self.page_size
+
+    def next_page(self, table: PageTable, keys: KeyReader, limit: int) -> Hashable | None:
+        """Names the next page that this table would add to the cache, if it has one."""
+        key = self._next_key(table, keys, limit)
+        return (table.node, key) if key else None
+
+    def reserve(self, table: PageTable, length: int, copies: list[tuple[int, int]]) -> bool:
+        """Make the table writable up to `length` tokens, or change nothing and return False."""
+        page_ids = table.page_ids
+        writing = table.computed // self.page_size
+        shared = writing < len(page_ids) and self._users[page_ids[writing]] > 1
+        missing = max(-(-length // self.page_size) - len(page_ids), 0)
+        if missing + shared > self._page_count - len(self._users):
+            return False
+        if shared:
+            source, page_ids[writing] = page_ids[writing], self._allocate()
+            copies.append((source, page_ids[writing]))
+            self._release(source)
+        page_ids.extend(self._allocate() for _ in range(missing))
+        return True
+
+    def publish(self, table: PageTable, keys: KeyReader) -> None:
+        """Add the table's newly filled pages to the cache."""
+        while key := self._next_key(table, keys, table.computed):
+            own = table.page_ids[table.published]
+            node = self.tree.find(table.node, key) or self.tree.add(table.node, key, own)
+            if node.page_id != own:  # Someone computed the same page first: share theirs.
+                self._acquire(node.page_id)
+                self._release(own)
+                table.page_ids[table.published] = node.page_id
+            table.node = node
+            table.published += 1
+
+    def fork(self, table: PageTable) -> PageTable:
+        """Share the computed pages. `reserve` copies a partly filled one before a write."""
+        page_ids = table.page_ids[: -(-table.computed // self.page_size)]
+        for page_id in page_ids:
+            self._acquire(page_id)
+        return PageTable(page_ids, table.computed, table.published, table.node, table.epoch)
+
+    def trim(self, table: PageTable) -> None:
+        """Give back the pages past those computed."""
+        while (len(table.page_ids) - 1) * self.page_size >= table.computed:
+            self._release(table.page_ids.pop())
+
+    def release(self, table: PageTable) -> None:
+        while table.page_ids:
+            self._release(table.page_ids.pop())
+        table.computed = table.published = 0
+        table.node = None
+
+    def begin_epoch(self) -> None:
+        """Empty the cache, and keep out whatever builds on the pages that are in use."""
+        self.epoch += 1
+        self.tree.clear()
+        self._free += self._evictable
+        self._evictable.clear()
+
+    def flush(self) -> None:
+        """Empty the cache. No page may be in use."""
+        assert not self._users
+        self.tree.clear()
+        self._evictable.clear()
+        self._free.clear()
+        self._untouched = 0
+
+    def check(self, tables: list[PageTable]) -> None:
+        """Assert that these tables, the cache and the free list account for each page once."""
+        users: dict[int, int] = {}
+        for table in tables:
+            for page_id in table.page_ids:
+                users[page_id] = users.get(page_id, 0) + 1
+        assert users == self._users
+        assert sorted([*users, *self._evictable, *self._free]) == list(range(self._untouched))
+        assert self._untouched <= self._page_count
+        assert len(self.tree) == len(self._evictable) + sum(page in self.tree for page in users)
+
+    def _matches(self, keys: KeyReader, limit: int) -> Iterator[Node]:
+        node = None
+        for end in range(self.page_size, limit + 1, self.page_size):
+            if (node := self.tree.find(node, keys(end - self.page_size, end))) is None:
+                return
+            yield node
+
+    def _next_key(self, table: PageTable, keys: KeyReader, limit: int) -> PageKey | None:
+        start = table.published * self.page_size
+        end = start + self.page_size
+        is_cached = self._cache_prefixes and table.epoch == self.epoch
+        return keys(start, end) if is_cached and end <= limit else None
+
+    def _allocate(self) -> int:
+        if self._free:
+            page_id = self._free.pop()
+        elif self._untouched < self._page_count:
+            page_id = self._untouched
+            self._untouched += 1
+        else:
+            page_id, _ = self._evictable.popitem(last=False)
+            self.tree.remove_leaf(page_id)
+        self._users[page_id] = 1
+        return page_id
+
+    def _acquire(self, page_id: int) -> None:
+        self._evictable.pop(page_id, None)
+        self._users[page_id] = self._users.get(page_id, 0) + 1
+
+    def _release(self, page_id: int) -> None:
+        self._users[page_id] -= 1
+        if self._users[page_id] == 0:
+            del self._users[page_id]
+            if page_id in self.tree:
+                self._evictable[page_id] = None
+            else:
+                self._free.append(page_id)

@@ -1,0 +1,61 @@
+"""The prefix tree: which page holds the KV of which tokens, one full page per node."""
+
+from dataclasses import dataclass, field
+
+from ..conditioning import PageKey
+from ..events import CacheChange, Cleared, Removed, Stored
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    page_id: int
+    key: PageKey
+    digest: bytes
+    parent: "Node | None"
+    children: "dict[PageKey, Node]" = field(default_factory=dict)
+
+    @property
+    def block_hash(self) -> int:
+        return int.from_bytes(self.digest[:8], "big", signed=True)
+
+
+class RadixTree:
+    def __init__(self) -> None:
+        self._top: dict[PageKey, Node] = {}
+        self._by_page: dict[int, Node] = {}
+        self._changes: list[CacheChange] = []
+
+    def __contains__(self, page_id: int) -> bool:
+        return page_id in self._by_page
+
+    def __len__(self) -> int:
+        return len(self._by_page)
+
+    def block_hashes(self) -> set[int]:
+        return {node.block_hash for node in self._by_page.values()}
+
+    def find(self, parent: Node | None, key: PageKey) -> Node | None:
+        return self._children(parent).get(key)
+
+    def add(self, parent: Node | None, key: PageKey, page_id: int) -> Node:
+        node = Node(page_id, key, key.digest(parent.digest if parent else b""), parent)
+        self._children(parent)[key] = self._by_page[page_id] = node
+        self._changes.append(Stored(node.block_hash, parent.block_hash if parent else None, key))
+        return node
+
+    def remove_leaf(self, page_id: int) -> None:
+        node = self._by_page.pop(page_id)
+        assert not node.children
+        del self._children(node.parent)[node.key]
+        self._changes.append(Removed(node.block_hash))
+
+    def clear(self) -> None:
+        self._top, self._by_page = {}, {}
+        self._changes.append(Cleared())
+
+    def take_changes(self) -> list[CacheChange]:
+        changes, self._changes = self._changes, []
+        return changes
+
+    def _children(self, parent: Node | None) -> dict[PageKey, Node]:
+        return self._top if parent is None else parent.children

@@ -1,0 +1,95 @@
+"""A transformers model's parameters, for `live`."""
+
+import threading
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from ...backend import InputError, NoMemoryError
+from ..updates.hot_swap import Source
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class ModuleHolder:
+    def __init__(
+        self, model: Any, load: Callable[[Path], Any], hold_kv: Callable[[bool], None]
+    ) -> None:
+        self._load, self._hold_kv = load, hold_kv
+        self._parameters = _floats(model)
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._parameters.items()}
+        first_names: dict[int, str] = {}
+        self._owners = {  # Each name's first alias.
+            name: first_names.setdefault(id(tensor), name)
+            for name, tensor in self._parameters.items()
+        }
+        self._types: dict[str, torch.dtype] = {}  # Those that updates came in.
+        self._in_use, self._is_dropped = threading.Lock(), False
+        self.on_change: Callable[[], None] = lambda: None
+
+    def guarded(self, work: Callable[P, T]) -> Callable[P, T]:
+        """For work that runs the model beside the engine's thread."""
+
+        def run(*arguments: P.args, **options: P.kwargs) -> T:
+            with self._in_use:
+                if self._is_dropped:
+                    raise NoMemoryError("the server has released its memory for weights")
+                return work(*arguments, **options)
+
+        return run
+
+    def load_folder(self, folder: Path) -> dict[str, Tensor]:
+        """Through transformers, whose names for a model's parts are not always its files'."""
+        tensors = _floats(self._load(folder))
+        return {name: tensors[name].data for name in self.names()}
+
+    def names(self) -> Collection[str]:
+        return set(self._owners.values())
+
+    def read_weight(self, name: str) -> Tensor:
+        tensor = self._parameters[name]
+        return tensor.to("cpu", self._types.get(self._owners[name], tensor.dtype), copy=True)
+
+    def settle_ties(self, tensors: dict[str, Tensor]) -> None:
+        for name in list(tensors):
+            if (owner := self._owners[name]) != name:
+                alias = tensors.pop(name)
+                if not torch.equal(tensors.setdefault(owner, alias).float(), alias.float()):
+                    raise InputError(f"{name} and {owner} are tied, but differ")
+
+    def load_weights(self, source: Source) -> None:
+        with self._in_use:
+            for name in filter(source.__contains__, self.names()):
+                tensor, own = source.read(name), self._parameters[name]
+                if self._is_dropped:
+                    own.untyped_storage().resize_(own.nbytes)
+                own.copy_(tensor)
+                self._types[name] = tensor.dtype
+            self._is_dropped = False
+            self.on_change()
+
+    def drop_weights(self) -> None:
+        with self._in_use:
+            self._is_dropped = True
+            for tensor in self._parameters.values():
+                tensor.untyped_storage().resize_(0)
+
+    def hold_kv(self, is_held: bool) -> None:
+        self._hold_kv(is_held)
+
+
+def own_storage(model: Any) -> None:
+    """A parameter may be a view of its checkpoint, which can change and cannot be let go."""
+    for tensor in {id(each): each for each in _floats(model).values()}.values():
+        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+
+
+def _floats(model: Any) -> dict[str, Tensor]:
+    tensors = model.state_dict(keep_vars=True).items()
+    return {
+        name: tensor for name, tensor in tensors if tensor.is_floating_point() and tensor.numel()
+    }

@@ -1,0 +1,99 @@
+"""Decode steps as replays of a captured forward pass, with a capture for each bucket of sizes."""
+
+import bisect
+import contextlib
+import dataclasses
+import gc
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...engine.runner import Span
+from ..batch import Batch, build_batch
+from ..inserts import has_inserts
+from .forward import EagerForward
+
+Work = Callable[[], Tensor]
+# Records some work. The result repeats it on the same memory, without running its Python again.
+Capture = Callable[[Work], Work]
+
+# Past the last, a step is long enough to hide the launches that a graph would save.
+_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+
+
+class CudaCapture:
+    """Its graphs share their memory, so a replay overwrites the results of earlier ones."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._memory = torch.cuda.graph_pool_handle()
+
+    def __call__(self, work: Work) -> Work:
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        # This outer block also restores the stream after a failed capture.
+        with torch.cuda.stream(self._stream), _collector_paused():
+            work()  # Kernels compile and cuBLAS allocates on first use, which no graph may hold.
+            # "thread_local" leaves other engines in this process free to use the GPU meanwhile.
+            with torch.cuda.graph(graph, self._memory, self._stream, "thread_local"):
+                result = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Freeing a stopped engine's graphs in the middle of a capture would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class DecodeGraphs:
+    """A `Forward` whose result is valid until its next call. Other steps go to `eager`.
+
+    Padding rows store their keys and values in `spare_page`, which no request may own.
+    """
+
+    def __init__(
+        self, eager: EagerForward, capture: Capture, spare_page: int, max_spans: int
+    ) -> None:
+        self._eager = eager
+        self._device, self._page_size = eager.rope_table.device, eager.page_size
+        self._padding = Span([0], 0, [spare_page], [])
+        self._sizes = _BUCKETS[: bisect.bisect_left(_BUCKETS, max_spans) + 1]
+        shape = (self._sizes[-1], math.ceil(len(eager.rope_table) / eager.page_size))
+        table = torch.full(shape, spare_page, dtype=torch.int32, device=self._device)
+        self._graphs: dict[int, tuple[Batch, Work]] = {}
+        for size in reversed(self._sizes):  # The smaller ones fit in the largest one's memory.
+            static = dataclasses.replace(self._padded([], size), page_table=table[:size])
+            self._graphs[size] = static, capture(partial(eager.run_batch, static))
+
+    def __call__(self, spans: Sequence[Span]) -> Tensor:
+        is_plain = all(len(s.token_ids) == 1 and not s.conditioning.adapter for s in spans)
+        if len(spans) > self._sizes[-1] or not is_plain or has_inserts(spans):
+            return self._eager(spans)
+        size = self._sizes[bisect.bisect_left(self._sizes, len(spans))]
+        static, replay = self._graphs[size]
+        batch = self._padded(spans, size)
+        vectors = batch.buffer.numel() - batch.page_table.numel()
+        static.buffer[:vectors].copy_(batch.buffer[:vectors])
+        # Columns further right keep old pages, but lie past every span's length.
+        columns = min(batch.page_table.shape[1], static.page_table.shape[1])
+        static.page_table[:, :columns].copy_(batch.page_table[:, :columns])
+        return replay()[: len(spans)]
+
+    def _padded(self, spans: Sequence[Span], size: int) -> Batch:
+        padded = [*spans, *[self._padding] * (size - len(spans))]
+        return build_batch(padded, self._page_size, self._device)

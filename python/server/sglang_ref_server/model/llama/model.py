@@ -1,0 +1,140 @@
+"""Our own forward pass with its KV pool, on the fastest path that its ops have."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...engine.runner import Capacity, Span
+from .. import device as devices
+from ..ops import KvCache, KvShape, Ops
+from ..updates.hot_swap import Source
+from . import cuda_graphs, self_test
+from .architecture import EMBEDDING, HEAD, Architecture
+from .cpu_graphs import Recorder, ReplayedSteps
+from .forward import EagerForward, Forward
+from .transformer import Transformer
+from .weights import Weights
+
+
+class OwnModel:
+    def __init__(self, architecture: Architecture, weights: Weights, ops: Ops) -> None:
+        self._architecture, self._ops = architecture, ops
+        self._transformer = Transformer(architecture, weights, ops)
+        self._forward: Forward | None = None  # Made when first needed.
+        self._held_cache: KvCache | None = None
+        shapes = architecture.tensor_shapes()
+        self.shapes = {HEAD: shapes[EMBEDDING], **shapes}
+        self.vocab_size = architecture.vocab_size
+        values = 2 * architecture.layers * architecture.kv_heads * architecture.head_dim
+        self.token_bytes = values * ops.dtype.itemsize
+
+    def allocate(self, capacity: Capacity, context_length: int, max_spans: int) -> int:
+        """Returns the bytes that captured graphs take."""
+        architecture, ops = self._architecture, self._ops
+        self._kv_shape = KvShape(
+            layers=architecture.layers,
+            heads=architecture.heads,
+            kv_heads=architecture.kv_heads,
+            head_dim=architecture.head_dim,
+            # With the graphs' spare page.
+            page_count=capacity.page_count + isinstance(ops, self_test.OptionalKernels),
+            page_size=capacity.page_size,
+        )
+        positions = min(context_length, capacity.tokens)
+        self._rope_table = architecture.rope.table(positions).to(ops.device)
+        self._speed_up: Callable[[EagerForward], Forward] = lambda eager: eager
+        if isinstance(ops, Recorder):
+            self._speed_up = partial(ReplayedSteps, recorder=ops)
+        self.hold_kv(True)
+        if not isinstance(ops, self_test.OptionalKernels):
+            return 0
+
+        def with_graphs(eager: EagerForward) -> Forward:
+            capture = cuda_graphs.CudaCapture(ops.device)
+            return cuda_graphs.DecodeGraphs(eager, capture, capacity.page_count, max_spans)
+
+        steps, before = (
+            self_test.probe_steps(capacity, positions, self.vocab_size),
+            self._reserved(),
+        )
+        eager = self._eager()
+        with torch.inference_mode(), devices.selected(ops.device):
+            self._forward = self_test.checked(ops, partial(with_graphs, eager), eager, steps)
+        if self._forward is eager:
+            return 0
+        self._speed_up = with_graphs
+        return max(self._reserved() - before, 0)
+
+    def hold_kv(self, is_held: bool) -> None:
+        self._forward = None
+        self._held_cache = self._ops.kv_cache(self._kv_shape) if is_held else None
+
+    def load_folder(self, folder: Path) -> dict[str, Tensor]:
+        weights = Weights(folder, self._architecture, None)
+        tensors = {name: weights.read(name) for name in self.shapes if name in weights}
+        if HEAD in self.names():  # A tied checkpoint must replace a head that was apart.
+            tensors.setdefault(HEAD, tensors[EMBEDDING])
+        return tensors
+
+    def names(self) -> Collection[str]:
+        return self._transformer.types.keys()
+
+    def read_weight(self, name: str) -> Tensor:
+        return self._transformer.read(name)
+
+    def settle_ties(self, tensors: dict[str, Tensor]) -> None:
+        """As at the start: either name will do, and two tensors that differ are both used."""
+        if not self._architecture.tied_embeddings or tensors.keys().isdisjoint((EMBEDDING, HEAD)):
+            return
+        types, both = self._transformer.types, EMBEDDING in tensors and HEAD in tensors
+        if both and _equal(tensors[EMBEDDING], tensors[HEAD]):
+            del tensors[HEAD]
+            types.pop(HEAD, None)
+        elif not both and HEAD in tensors and HEAD not in types:
+            tensors[EMBEDDING] = tensors.pop(HEAD)
+
+    def load_weights(self, source: Source) -> None:
+        self._forward = None  # Recordings and graphs hold the addresses of the old weights.
+        self._transformer.load(source)
+
+    def drop_weights(self) -> None:
+        self._forward = None
+        self._transformer.drop()
+
+    def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
+        self._cache.copy_pages(copies)
+
+    def read_kv(self, slots: Tensor) -> Tensor:
+        return self._cache.read(slots)
+
+    def write_kv(self, slots: Tensor, rows: Tensor) -> None:
+        self._cache.write(slots, rows)
+
+    def forward(self, spans: Sequence[Span]) -> Tensor:
+        self._transformer.prepare_adapters(spans)  # Or a recording would repeat their loading.
+        self._forward = self._forward or self._speed_up(self._eager())
+        return self._forward(spans)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._transformer.logits(hidden)
+
+    @property
+    def _cache(self) -> KvCache:
+        assert self._held_cache is not None
+        return self._held_cache
+
+    def _eager(self) -> EagerForward:
+        page_size = self._kv_shape.page_size
+        return EagerForward(self._transformer, self._cache, self._rope_table, page_size)
+
+    def _reserved(self) -> int:
+        device = self._ops.device
+        return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    common = torch.promote_types(first.dtype, second.dtype)
+    return torch.equal(first.to(common), second.to(common))

@@ -1,0 +1,92 @@
+"""The check at start: a few steps on the fast path, against the same steps on the torch ops."""
+
+import logging
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from ...config import StartupError
+from ...engine.runner import Capacity, Span
+from .forward import Forward
+
+_log = logging.getLogger(__name__)
+
+Steps = Sequence[Sequence[Span]]
+
+# New tokens for each of three sequences: prompts past one tile, a mixed step on cached tokens,
+# a decode step that needs a padding row, and decode steps in two smaller buckets.
+_STEPS = ((70, 21, 1), (3, 1, 2), (1, 1, 1), (0, 1, 1), (1, 0, 0))
+# On the worst token's hidden state, relative to its length. Wide, because rounding adds up over
+# the layers, and a wrong kernel errs by about 1.
+_TOLERANCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.25}
+
+
+@runtime_checkable
+class OptionalKernels(Protocol):
+    """A back end that can turn into the torch ops with the model loaded."""
+
+    def use_kernels(self, enabled: bool) -> None: ...
+
+
+def probe_steps(capacity: Capacity, max_length: int, vocab_size: int) -> Steps:
+    """As much of the probe as the pool and the context hold."""
+    chance = random.Random(0)
+    steps: list[list[Span]] = [[] for _ in _STEPS]
+    free = range(capacity.page_count)[::-1]  # The last pages have the largest offsets.
+    for first, *later in zip(*_STEPS, strict=True):
+        room = min(max_length, len(free) * capacity.page_size)
+        start = 0
+        for step, count in zip(steps, (max(min(first, room - sum(later)), 1), *later), strict=True):
+            if 0 < count <= room - start:
+                pages = list(free[: math.ceil((start + count) / capacity.page_size)])
+                step.append(Span(chance.choices(range(vocab_size), k=count), start, pages, []))
+                start += count
+        free = free[math.ceil(start / capacity.page_size) :]
+    return [step for step in steps if step]
+
+
+def checked(
+    ops: OptionalKernels, make_fast: Callable[[], Forward], plain: Forward, steps: Steps
+) -> Forward:
+    """The fast path if it agrees with the torch ops; otherwise `plain`, with the kernels off."""
+    fault = None
+    try:
+        # First, so that it cannot read keys and values that the torch ops stored.
+        fast = make_fast()
+        found = _run(fast, steps)
+    except Exception as error:
+        _log.debug("the fast path raised", exc_info=True)
+        fault = f"raised {_one_line(error)}"
+    ops.use_kernels(False)
+    try:
+        expected = _run(plain, steps)
+    except RuntimeError as error:  # A bad memory access spoils the device for the whole process.
+        after = f" after the fast path {fault}; try --ops torch" if fault else ""
+        raise StartupError(f"the torch ops raised {_one_line(error)}{after}") from None
+    if fault is None:
+        distance = _distance(found, expected)
+        if distance <= _TOLERANCE[expected.dtype]:  # Phrased so that NaN fails too.
+            _log.debug("the fast path is within %.2g of the torch ops", distance)
+            ops.use_kernels(True)
+            return fast
+        fault = f"differs from the torch ops by {distance:.2g} on a probe batch"
+    _log.warning("the fast path %s; serving with the slower torch ops", fault)
+    return plain
+
+
+def _run(forward: Forward, steps: Steps) -> Tensor:
+    return torch.cat([forward(spans).to("cpu", copy=True) for spans in steps])
+
+
+def _distance(found: Tensor, expected: Tensor) -> float:
+    lengths = torch.linalg.vector_norm(expected.double(), dim=1).clamp(min=1e-30)
+    errors = torch.linalg.vector_norm(found.double() - expected.double(), dim=1)
+    return float((errors / lengths).max())
+
+
+def _one_line(error: Exception) -> str:
+    return f"{type(error).__name__} ({' '.join(str(error).split()):.200})"

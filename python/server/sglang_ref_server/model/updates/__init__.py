@@ -1,0 +1,1 @@
+"""Replacing and releasing a model's weights while it is served."""

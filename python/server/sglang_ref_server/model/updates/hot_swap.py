@@ -1,0 +1,184 @@
+"""Reads, replaces and releases a loaded model's tensors while it is served."""
+
+import contextlib
+import ctypes
+import gc
+import hashlib
+import mmap
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Protocol
+
+import torch
+from torch import Tensor
+
+from ...backend import GroupOptions, InputError, NoMemoryError, RawTensor, Receiver
+from ...config import StartupError
+from .. import device as devices
+from ..transfer import as_raw, as_tensor
+from .broadcast import Group
+
+_KEPT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Source(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str) -> Tensor:
+        """At most once for each name."""
+
+
+class Holder(Protocol):
+    """A model, whichever way it runs. Only `shapes` and `load_folder` suit any thread."""
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """Of every name that an update may have."""
+
+    def load_folder(self, folder: Path) -> dict[str, Tensor]: ...
+
+    def names(self) -> Collection[str]:
+        """Those of the tensors that it holds: one of each tied set."""
+
+    def read_weight(self, name: str) -> Tensor: ...
+
+    def settle_ties(self, tensors: dict[str, Tensor]) -> None:
+        """The last chance to refuse. `load_weights` follows, with what is left."""
+
+    def load_weights(self, source: Source) -> None: ...
+
+    def drop_weights(self) -> None: ...
+
+    def hold_kv(self, is_held: bool) -> None: ...
+
+
+class Staged(dict[str, Tensor]):
+    """Lets go of each tensor as the model takes it, so an update needs one extra copy at most."""
+
+    def read(self, name: str) -> Tensor:
+        return self.pop(name)
+
+
+class LiveWeights:
+    def __init__(self, holder: Holder, device: torch.device, cast_to: torch.dtype | None) -> None:
+        self._holder, self._device = holder, device
+        self._folder_type = cast_to  # So that a folder loads as it would at the start.
+        self._cast_to = cast_to if device.type == "cuda" else None
+        self._spill: _Spill | None = None
+        self.shapes = holder.shapes
+
+    def stage(self, tensors: dict[str, RawTensor]) -> object:
+        return Staged(
+            {name: self._checked(name, as_tensor(tensors.pop(name))) for name in [*tensors]}
+        )
+
+    def stage_folder(self, folder: Path) -> object:
+        try:
+            tensors = self._holder.load_folder(folder)
+        except StartupError as error:
+            raise InputError(str(error)) from None
+        staged = Staged()
+        for name in list(tensors):
+            tensor = self._checked(name, tensors.pop(name))
+            staged[name] = _own_copy(tensor, self._folder_type or tensor.dtype)
+        return staged
+
+    def join(self, options: GroupOptions) -> Receiver:
+        return Group(options, self._device)
+
+    def swap(self, staged: object) -> None:
+        assert isinstance(staged, Staged)
+        self._holder.settle_ties(staged)
+        with self._on_device():
+            self._holder.load_weights(staged)
+        _return_memory()
+
+    def read(self, name: str) -> RawTensor:
+        with self._reporting_shortage(), self._on_device():
+            return as_raw(self._holder.read_weight(name))
+
+    def checksum(self) -> str:
+        digest = hashlib.sha256()
+        with self._reporting_shortage(), self._on_device():
+            for name in sorted(self._holder.names()):
+                digest.update(name.encode())
+                digest.update(as_raw(self._holder.read_weight(name).float()).data)
+        return digest.hexdigest()
+
+    def hold_weights(self, is_held: bool) -> None:
+        with self._reporting_shortage(), self._on_device():
+            if not is_held:
+                self._spill = _Spill(self._holder)
+                self._holder.drop_weights()
+            elif self._spill is not None:
+                try:
+                    self._holder.load_weights(self._spill)
+                except BaseException:
+                    self._holder.drop_weights()
+                    raise
+                self._spill.file.close()
+        _return_memory()
+
+    def hold_kv(self, is_held: bool) -> None:
+        with self._reporting_shortage(), self._on_device():
+            self._holder.hold_kv(is_held)
+        _return_memory()
+
+    def _checked(self, name: str, tensor: Tensor) -> Tensor:
+        if self._cast_to or tensor.dtype not in _KEPT_TYPES:
+            # Arithmetic is float32 at most, and float32 holds every 8-bit type.
+            tensor = tensor.to(self._cast_to or torch.float32)
+        if not all(bound.isfinite() for bound in tensor.aminmax()):
+            raise InputError(f"{name} has values that are not finite")
+        return tensor
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        with torch.inference_mode(), devices.selected(self._device):
+            yield
+
+    @contextlib.contextmanager
+    def _reporting_shortage(self) -> Iterator[None]:
+        try:
+            with devices.shortage_as_memory_error():
+                yield
+        except (OSError, MemoryError) as error:
+            raise NoMemoryError(str(error).partition("\n")[0] or "out of memory") from None
+
+
+class _Spill:
+    """Released weights, in a file that has no name and so cannot be left behind."""
+
+    def __init__(self, holder: Holder) -> None:
+        self.file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        self._places: dict[str, tuple[int, torch.Size, torch.dtype]] = {}
+        for name in holder.names():
+            tensor = holder.read_weight(name)
+            self._places[name] = self.file.tell(), tensor.shape, tensor.dtype
+            self.file.write(as_raw(tensor).data)
+        self.file.flush()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def read(self, name: str) -> Tensor:
+        offset, shape, dtype = self._places[name]
+        self.file.seek(offset)
+        tensor = torch.empty(shape, dtype=dtype)
+        self.file.readinto(as_raw(tensor).data)  # type: ignore[attr-defined]
+        return tensor
+
+
+def _own_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Apart from its file, in memory that goes straight back to the system."""
+    memory = mmap.mmap(-1, tensor.numel() * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(memory, dtype=dtype).view(tensor.shape).copy_(tensor)
+
+
+def _return_memory() -> None:
+    gc.collect(1)
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.empty_cache()
+    with contextlib.suppress(AttributeError, OSError):  # Only glibc has it, and needs it.
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,5 +1,0 @@
-"""Prefill/decode disaggregation: moving a prompt's KV from one worker to another."""
-
-from .halves import Handoff
-
-__all__ = ["Handoff"]

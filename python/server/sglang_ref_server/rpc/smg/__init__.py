@@ -1,0 +1,1 @@
+"""The protocols whose schemas the smg project publishes. They share many messages."""

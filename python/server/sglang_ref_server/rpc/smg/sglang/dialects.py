@@ -1,0 +1,84 @@
+"""How the revisions of the SGLang service differ. docs/revisions.md tells it in words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from ....worker.generation.framing import StreamHabits
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Habits:
+    """The defaults are those of our own protocol."""
+
+    stubs: str = "sglang"  # The schema, which also sets the RPCs and the Embed layout.
+    stream: StreamHabits = field(default_factory=StreamHabits)
+    # Errors are messages, and a request that the model cannot run just ends in "abort".
+    errors_in_band: bool = False
+    limit_outranks_stops: bool = False  # And then a stop token outranks a string.
+    scores_from_prompt_end: bool = True  # logprob_start_len may be the prompt's length.
+    zero_means: Mapping[str, float] = field(default_factory=dict)  # By field of SamplingParams.
+    ignored: tuple[str, ...] = ()  # Paths from a request.
+    refused: tuple[str, ...] = ()
+    unimplemented: tuple[str, ...] = ()  # RPCs that the schema has.
+    has_extensions: bool = True
+    has_placeholders: bool = False  # In GetModelInfo, whose max_req_input_len is then exclusive.
+    has_standard_health: bool = True
+    health_needs_prompt: bool = False
+    aborts_always_succeed: bool = False
+    replays_kv_events: bool = True
+    full_queue_is_unavailable: bool = False
+    stuck_trailers: tuple[tuple[str, str], ...] = ()
+
+
+_IGNORED_BY_ALL = (
+    "input_embeds",
+    "custom_logit_processor",
+    "data_parallel_rank",
+    "sampling_params.custom_params",
+    "is_cross_encoder",
+    "texts",
+)
+_RAW_MEDIA = tuple(
+    f"mm_inputs.{kind}_{form}" for kind in ("image", "video", "audio") for form in ("urls", "data")
+)
+_UPSTREAM = Habits(has_extensions=False, has_placeholders=True, aborts_always_succeed=True)
+_SMG = replace(
+    _UPSTREAM,
+    stubs="sglang_smg",
+    stream=StreamHabits(ending="repeated", numbers_unstreamed=False),
+    ignored=(*_IGNORED_BY_ALL, *_RAW_MEDIA),
+    refused=("return_hidden_states",),
+    unimplemented=("LoadLoRAAdapter", "UnloadLoRAAdapter", "ListLoadedLoRAAdapters"),
+    replays_kv_events=False,
+    full_queue_is_unavailable=True,
+    stuck_trailers=(("smg-constraint-failed", "engine"),),
+)
+_0_5_6 = replace(
+    _UPSTREAM,
+    stubs="sglang_0_5_6",
+    stream=StreamHabits(ending="withheld", numbers_unstreamed=False),
+    errors_in_band=True,
+    limit_outranks_stops=True,
+    scores_from_prompt_end=False,
+    ignored=(
+        *_IGNORED_BY_ALL,
+        "mm_inputs",
+        "return_hidden_states",
+        "token_ids_logprob",
+        "sampling_params.repetition_penalty",
+    ),
+)
+_0_5_3RC2 = replace(
+    _0_5_6,
+    stubs="sglang_0_5_3rc2",
+    zero_means={"temperature": 1.0, "max_new_tokens": 128},
+    ignored=(*_0_5_6.ignored, "sampling_params.lora_path", "sampling_params.token_healing"),
+    has_standard_health=False,
+    health_needs_prompt=True,
+)
+HABITS = {
+    "sglang": Habits(),
+    "sglang-smg": _SMG,
+    "sglang-0.5.6": _0_5_6,
+    "sglang-0.5.3rc2": _0_5_3RC2,
+}

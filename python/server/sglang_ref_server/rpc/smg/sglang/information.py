@@ -1,0 +1,161 @@
+"""The RPCs that only report."""
+
+import dataclasses
+import json
+import time
+
+from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
+
+from ....worker.errors import invalid, quote
+from ....worker.worker import Site
+from ..shared import reports
+from .custom_params import KEYS
+from .dialects import Habits
+
+_SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
+_GIGABYTE = 1 << 30  # SGLang's.
+_PLACEHOLDERS = {"vocab_size": 128256, "pad_token_id": 0, "bos_token_id": 1}
+
+
+class Information:
+    def __init__(self, site: Site, habits: Habits) -> None:
+        self._site, self._habits = site, habits
+        self._worker, self._deployment = site.worker, site.deployment
+        self._input_limit = site.deployment.max_prompt_length + habits.has_placeholders
+
+    async def health(self) -> pb.HealthCheckResponse:
+        complaint = await self._site.complaint()
+        return pb.HealthCheckResponse(healthy=not complaint, message=complaint or "healthy")
+
+    async def model(self, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
+        deployment, labels = self._deployment, self._deployment.features.labels
+        facts = reports.model(deployment)
+        if self._habits.has_placeholders:
+            facts |= _PLACEHOLDERS | {"eos_token_ids": (), "supports_vision": False}
+            facts["max_context_length"] = deployment.capacity.tokens
+        return pb.GetModelInfoResponse(
+            **facts,
+            id2label_json=json.dumps(dict(enumerate(labels))) if labels else "",
+            num_labels=len(labels),
+            weight_version=self._worker.engine.load.weight_version,
+            max_req_input_len=self._input_limit,
+        )
+
+    async def server(self, _: pb.GetServerInfoRequest) -> pb.GetServerInfoResponse:
+        deployment = self._deployment
+        reply = pb.GetServerInfoResponse(
+            active_requests=self._worker.open_requests + self._site.held_requests,
+            is_paused="pause" in self._worker.engine.load.holds,
+            last_receive_timestamp=self._worker.last_output_at,
+            uptime_seconds=time.time() - deployment.started_at,
+            sglang_version=reports.version(),
+            server_type="grpc",
+            max_total_num_tokens=deployment.capacity.tokens,
+        )
+        reply.start_time.FromNanoseconds(int(deployment.started_at * 1e9))
+        reply.server_args.update(
+            json.loads(json.dumps(dataclasses.asdict(deployment.config)))  # Tuples to lists.
+            | dict(deployment.backend)
+            | {
+                "port": self._site.port,
+                "tokenizer_path": deployment.tokenizer_path,
+                "served_model_name": deployment.served_model_name,
+                "context_length": deployment.context_length,
+                "max_total_tokens": deployment.capacity.tokens,
+                "disaggregation_bootstrap_port": self._site.handoff.port,
+                "tp_size": 1,
+                "dp_size": 1,
+            }
+        )
+        del reply.server_args["api_key"]
+        reply.scheduler_info.update(
+            {
+                "status": "draining" if self._worker.stopping.is_set() else "ready",
+                "max_total_num_tokens": deployment.capacity.tokens,
+                "max_req_input_len": self._input_limit,
+                "steps": self._worker.engine.load.steps,
+                "computed_tokens": self._worker.engine.load.computed_tokens,
+            }
+        )
+        if self._habits.has_extensions:
+            sees = bool(deployment.features.encode_images)
+            reply.scheduler_info["extensions"] = [*KEYS, *["image_data"] * sees]
+        return reply
+
+    async def loads(self, message: pb.GetLoadsRequest) -> pb.GetLoadsResponse:
+        for section in message.include:
+            if section not in _SECTIONS:
+                raise invalid("include", f"{quote(section)} is not one of {', '.join(_SECTIONS)}")
+        everything = not message.include or "all" in message.include
+        reply = pb.GetLoadsResponse(timestamp=reports.now(), version=reports.version())
+        if message.dp_rank != 0:
+            return reply
+        load = self._load(set(_SECTIONS if everything else message.include))
+        reply.dp_rank_count = 1
+        reply.loads.append(load)
+        reply.aggregate.CopyFrom(
+            pb.AggregateMetrics(
+                total_running_reqs=load.num_running_reqs,
+                total_waiting_reqs=load.num_waiting_reqs,
+                total_reqs=load.num_total_reqs,
+                avg_token_usage=load.token_usage,
+                avg_throughput=load.gen_throughput,
+                avg_utilization=load.utilization,
+            )
+        )
+        return reply
+
+    def _load(self, sections: set[str]) -> pb.SchedulerLoad:
+        load, capacity = self._worker.engine.load, self._deployment.capacity
+        memory = pb.MemoryMetrics(
+            weight_gb=capacity.weight_bytes / _GIGABYTE,
+            kv_cache_gb=capacity.tokens * capacity.token_bytes / _GIGABYTE,
+            graph_gb=capacity.graph_bytes / _GIGABYTE,
+            token_capacity=capacity.tokens,
+        )
+        completing, adapters = self._worker.completing_requests, self._deployment.adapters
+        queues = pb.QueueMetrics(
+            waiting=load.waiting - load.retracted - load.parked,
+            grammar=completing,
+            retracted=load.retracted,
+            paused=load.parked + load.running * bool(load.holds),
+        )
+        lora = pb.LoRAMetrics(
+            slots_used=len(adapters),
+            slots_total=adapters.slot_count,
+            utilization=len(adapters) / adapters.slot_count,
+        )
+        # Without a folder to load from, there will never be more than those given at start.
+        adapts = self._deployment.features.load_adapter and (
+            adapters or self._deployment.allowed_paths
+        )
+        speculative = pb.SpeculativeMetrics(
+            accept_length=1 + load.accepted_tokens / max(load.verifications, 1),
+            accept_rate=load.accepted_tokens / max(load.drafted_tokens, 1),
+        )
+        speculates = self._deployment.config.speculative_algorithm is not None
+        return pb.SchedulerLoad(
+            **reports.load(self._site),
+            memory=memory if "memory" in sections else None,
+            speculative=speculative if speculates and "spec" in sections else None,
+            lora=lora if adapts and "lora" in sections else None,
+            queues=queues if "queues" in sections else None,
+            disaggregation=self._transfers() if "disagg" in sections else None,
+        )
+
+    def _transfers(self) -> pb.DisaggregationMetrics | None:
+        handoff, config = self._site.handoff, self._deployment.config
+        if not config.is_disaggregated:
+            return None
+        rooms, fetcher = handoff.rooms, handoff.fetcher
+        retracted = self._worker.engine.load.retracted
+        return pb.DisaggregationMetrics(
+            mode=config.disaggregation_mode,
+            prefill_prealloc_queue_reqs=rooms.count(claimed=False),
+            prefill_inflight_queue_reqs=rooms.count(claimed=True),
+            decode_prealloc_queue_reqs=fetcher.waiting,
+            decode_transfer_queue_reqs=fetcher.under_way - fetcher.waiting,
+            decode_retracted_queue_reqs=retracted * (config.disaggregation_mode == "decode"),
+            kv_transfer_speed_gb_s=fetcher.last_bytes_per_s / _GIGABYTE,
+            kv_transfer_latency_ms=fetcher.last_seconds * 1000,
+        )

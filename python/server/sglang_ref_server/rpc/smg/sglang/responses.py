@@ -1,0 +1,45 @@
+"""Replies as GenerateResponse messages."""
+
+from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
+
+from ....worker.deployment import Deployment
+from ....worker.generation.framing import Reply
+from ..shared.reply_fields import best_first, fill, fill_finish
+from .dialects import Habits
+
+
+def encode(reply: Reply, deployment: Deployment, habits: Habits) -> pb.GenerateResponse:
+    request = reply.update.request
+    response = pb.GenerateResponse(request_id=request.request_id)
+    message = response.chunk if reply.output is None else response.complete
+    fill(message, reply, best_first)
+    message.reasoning_tokens = reply.update.reasoning_tokens
+    if request.logprobs and request.logprobs.token_ids:
+        _fill_requested_logprobs(message.output_logprobs, reply, request.logprobs.token_ids)
+    if reply.output is None:
+        response.chunk.token_ids.extend([token.token_id for token in reply.tokens])
+        for rows in reply.vectors:
+            response.chunk.hidden_states.extend(rows)
+        return response
+
+    complete, width = response.complete, deployment.features.hidden_size
+    fill_finish(complete, reply)
+    if habits.limit_outranks_stops and complete.finish_reason == "stop":
+        if len(reply.output) == request.token_limit(deployment.max_length):
+            complete.finish_reason = "length"
+            complete.ClearField("matched_stop")
+        elif (last := reply.output[-1].token_id) in request.stopping.token_ids:
+            complete.matched_token_id = last
+    states = (run[at : at + width] for run in reply.vectors for at in range(0, len(run), width))
+    for position, state in enumerate(states):
+        complete.all_hidden_states.add(values=state, layer=-1, position=position)
+    return response
+
+
+def _fill_requested_logprobs(
+    logprobs: pb.OutputLogProbs, reply: Reply, token_ids: tuple[int, ...]
+) -> None:
+    """A complete has all of these rows, whichever tokens it holds."""
+    tokens, finish = reply.tokens if reply.output is None else reply.output, reply.update.finish
+    for token in (finish.lookahead,) if finish and finish.lookahead else tokens:
+        logprobs.token_ids_logprobs.add(values=token.requested_logprobs, token_ids=token_ids)

@@ -1,0 +1,74 @@
+"""Translates between one revision's messages and the superset's, which the handlers speak."""
+
+import importlib
+import logging
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
+
+from ....worker.errors import invalid
+from .dialects import Habits
+
+M = TypeVar("M", bound=Message)
+
+_log = logging.getLogger(__name__)
+_PARAMS = "sampling_params"
+_SIGNED_IN_OLD_SCHEMAS = ("max_new_tokens", "min_new_tokens", "n")
+_NO_EFFECT = {"repetition_penalty": 1.0, "data_parallel_rank": 0}
+
+
+class Revision:
+    def __init__(self, habits: Habits) -> None:
+        self._habits = habits
+        self.stubs = importlib.import_module(f"sglang_scheduler.proto.{habits.stubs}")
+        schema = importlib.import_module(f"{self.stubs.__name__}.sglang_scheduler_pb2")
+        self._is_superset = schema is pb
+        self.rpcs: dict[str, tuple[Any, Any]] = {  # The request's class and the reply's.
+            method.name: (GetMessageClass(method.input_type), GetMessageClass(method.output_type))
+            for method in schema.DESCRIPTOR.services_by_name["SglangScheduler"].methods
+        }
+        self._warned_of: set[str] = set()
+
+    def widen(self, message: Any, kind: type[M]) -> M:
+        if not self._is_superset:
+            message.DiscardUnknownFields()  # Or the superset would read what this revision cannot.
+            self._drop_unserved(message)
+            params = self._take_params(message) if hasattr(message, _PARAMS) else {}
+            message = kind.FromString(message.SerializeToString())
+            if params:
+                message.sampling_params.CopyFrom(pb.SamplingParams(**params))
+        assert isinstance(message, kind)
+        return message
+
+    def narrow(self, reply: Message, kind: type[Message]) -> Message:
+        if not self._is_superset:
+            reply = kind.FromString(reply.SerializeToString())
+            reply.DiscardUnknownFields()
+        return reply
+
+    def _drop_unserved(self, message: Message) -> None:
+        for path in (*self._habits.refused, *self._habits.ignored):
+            parent, _, name = path.rpartition(".")
+            owner: Any = getattr(message, parent, None) if parent else message
+            values = {field.name: value for field, value in owner.ListFields()} if owner else {}
+            if name not in values or values[name] == _NO_EFFECT.get(name):
+                continue
+            if path in self._habits.refused:
+                raise invalid(path, "is not supported under this --protocol")
+            owner.ClearField(name)
+            if path not in self._warned_of:
+                self._warned_of.add(path)
+                _log.warning("ignoring %s, as the engine that this --protocol copies does", path)
+
+    def _take_params(self, message: Any) -> dict[str, Any]:
+        """By name, since one revision numbers them differently."""
+        given = {field.name: value for field, value in message.sampling_params.ListFields()}
+        message.ClearField(_PARAMS)
+        for name in _SIGNED_IN_OLD_SCHEMAS:
+            if given.get(name, 0) < 0:
+                raise invalid(f"{_PARAMS}.{name}", f"must not be negative, got {given[name]}")
+        zeros = {name: v for name, v in self._habits.zero_means.items() if not given.get(name)}
+        return given | zeros

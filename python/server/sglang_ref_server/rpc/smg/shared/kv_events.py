@@ -1,0 +1,106 @@
+"""SubscribeKvEvents, whose messages every protocol shares."""
+
+import itertools
+import time
+from collections.abc import AsyncGenerator, Iterator
+
+from grpc import StatusCode
+
+from sglang_scheduler.proto.sglang import common_pb2 as pb
+
+from ....engine.events import Removed, Stored
+from ....worker.deployment import Deployment
+from ....worker.engine_client import Worker
+from ....worker.errors import CallError
+from ....worker.telemetry.cache_feed import Batch
+
+_LOAD_CHECK_S = 0.1
+_LOAD_REPEAT_S = 1.0
+
+
+class KvEvents:
+    def __init__(self, worker: Worker, deployment: Deployment, *, replays: bool) -> None:
+        self._worker, self._deployment, self._replays = worker, deployment, replays
+        self._samples = itertools.count(1)
+
+    async def subscribe(
+        self, message: pb.SubscribeKvEventsRequest
+    ) -> AsyncGenerator[pb.KvEventBatch, None]:
+        feed, applied = self._worker.cache_feed, message.start_sequence_number
+        number = applied + 1 if applied else 0  # 0 also means that nothing has been applied.
+        number = number if self._replays else feed.next_number
+        if applied and not (self._replays and feed.can_resume_after(applied)):
+            problem = f"cannot resume after {applied}; forget every block and subscribe from 0"
+            raise CallError(StatusCode.OUT_OF_RANGE, f"start_sequence_number: {problem}")
+        wants_load, event_ids = message.load_records_before_first_batch, itertools.count(1)
+        sent_load, sent_at = None, 0.0
+        while not feed.is_closed:
+            load, now = self._worker.engine.load, time.time()
+            if batches := feed.read(number):
+                for batch in batches:
+                    yield self._encode(batch, event_ids)
+                number = batches[-1].number + 1
+            elif wants_load and now - sent_at > (_LOAD_CHECK_S, _LOAD_REPEAT_S)[load == sent_load]:
+                reply = self._encode(Batch(max(number - 1, 0), now, ()), event_ids)
+                reply.load.load_only = True
+                sent_load, sent_at = load, now
+                yield reply
+            else:
+                await feed.wait(_LOAD_CHECK_S if wants_load else None)
+        raise CallError(StatusCode.UNAVAILABLE, "the server is shutting down")
+
+    def _encode(self, batch: Batch, event_ids: Iterator[int]) -> pb.KvEventBatch:
+        reply = pb.KvEventBatch(
+            sequence_number=batch.number, timestamp=batch.timestamp, dp_rank=0, load=self._load()
+        )
+        if batch.snapshot:
+            reply.snapshot.index, reply.snapshot.count, reply.snapshot.blocks = batch.snapshot
+
+        def add_event() -> pb.KvCacheEvent:
+            return reply.events.add(event_id=0 if batch.snapshot else next(event_ids))
+
+        for previous, change in itertools.pairwise([None, *batch.changes]):
+            if isinstance(change, Stored):
+                if not (isinstance(previous, Stored) and previous.block_hash == change.parent_hash):
+                    _open_run(add_event().stored, change)
+                _add_block(reply.events[-1].stored, change)
+            elif isinstance(change, Removed):
+                event = reply.events[-1] if isinstance(previous, Removed) else add_event()
+                event.removed.block_hashes.append(change.block_hash)
+            else:
+                add_event().cleared.SetInParent()
+        return reply
+
+    def _load(self) -> pb.EngineLoad:
+        engine, pool = self._worker.engine, self._deployment.capacity.tokens
+        load = engine.load
+        return pb.EngineLoad(
+            running_requests=load.running,
+            waiting_requests=load.waiting,
+            waiting_uncached_tokens=load.waiting_tokens,
+            token_usage=load.used_tokens / pool,
+            gen_throughput=engine.tokens_per_s,
+            max_running_requests=load.limits.max_running,
+            sample=next(self._samples),
+            cache_hit_rate=load.cache_hit_rate,
+            num_used_tokens=load.used_tokens,
+            max_total_num_tokens=pool,
+        )
+
+
+def _open_run(run: pb.KvBlocksStored, first: Stored) -> None:
+    if first.parent_hash is not None:
+        run.parent_block_hash = first.parent_hash
+    if first.key.adapter:
+        run.lora_name = first.key.adapter[0]
+    if first.key.salt:
+        run.cache_salt = first.key.salt
+
+
+def _add_block(run: pb.KvBlocksStored, change: Stored) -> None:
+    tokens, adapter, salt, inserts = change.key
+    block = run.blocks.add(block_hash=change.block_hash, token_ids=tokens, block_size=len(tokens))
+    for text in filter(None, (*(adapter or ()), salt)):
+        block.extra_keys.add(text=text)
+    for digest, offset in inserts:
+        block.extra_keys.add(multimodal=pb.KvMultimodalKey(identifier=digest, offset=offset))

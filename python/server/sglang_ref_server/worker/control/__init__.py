@@ -1,0 +1,1 @@
+"""Operations on the worker itself: weights, adapters, pausing, memory and profiles."""

@@ -1,0 +1,166 @@
+"""One call that follows its rule."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from dataclasses import replace
+
+from grpc import StatusCode
+
+from ...engine.events import Finish, Update
+from ...engine.request import Request
+from ..errors import CallError, ScriptedError, ScriptedStatus
+from ..generation.pending import Order, Run
+from .rechunk import Chunker, Interleaver, split
+from .rules import Cue
+
+# gRPC discards what its caller has not read when a connection breaks.
+_READING_TIME_S = 0.1
+
+
+class Cut(Exception):
+    """The stream is to end here, with OK."""
+
+
+class _Aborted(Exception):
+    pass
+
+
+class Performance:
+    def __init__(
+        self, cue: Cue, on_stall: Callable[[bool], None], drop_connection: Callable[[], None]
+    ) -> None:
+        self.rule, self._outputs = cue.rule, cue.outputs
+        self.is_stalled = self._is_aborted = False
+        self.is_ending = False  # By a fault, whatever happens to the call from here on.
+        self._on_stall, self._drop_connection = on_stall, drop_connection
+        self._woken = asyncio.Event()
+        self._sent = 0
+        self._open: dict[int, Update] = {}  # By sample: what would abort it.
+        self._marks = self._plan()
+
+    @property
+    def may_stall(self) -> bool:
+        return self.is_stalled or any(action == self._stall for _, action in self._marks)
+
+    def abort(self) -> None:
+        self._is_aborted = True
+        self._woken.set()
+
+    def release(self) -> None:
+        self._woken.set()
+
+    async def updates(self, order: Order, run: Run) -> AsyncGenerator[Update, None]:
+        request, rule = order.request, self.rule
+        self._open = {i: Update(request, i, Finish("abort")) for i in range(request.n)}
+        try:
+            if rule.delay_s:
+                await self._pause(rule.delay_s)
+            while self._marks and self._marks[0][0] == 0:
+                await self._marks.pop(0)[1]()
+            async with contextlib.aclosing(run(order.changed(self._directed))) as updates:
+                cut = self._cutter(request)
+                async for update in updates:
+                    for piece in cut(update):
+                        async for part in self._around_marks(piece):
+                            yield part
+                            if rule.chunk_delay_s and self._open:
+                                await self._pause(rule.chunk_delay_s)
+        except _Aborted:
+            for update in self._open.values():
+                yield update
+
+    def _directed(self, request: Request) -> Request:
+        if self.rule.chunks and request.stream_interval:
+            request = replace(request, stream_interval=1)
+        if self._outputs:
+            request = replace(request, dictated=self._outputs, constraint=None, processor=None)
+        return request
+
+    def _cutter(self, request: Request) -> Callable[[Update], Iterator[Update]]:
+        rule = self.rule
+        chunkers: defaultdict[int, Chunker] = defaultdict(lambda: Chunker(rule.chunks))
+        turns = Interleaver(rule.interleave, request.n)
+        is_cut = bool(rule.chunks and request.stream_interval)
+
+        def cut(update: Update) -> Iterator[Update]:
+            for piece in chunkers[update.index].feed(update) if is_cut else (update,):
+                yield from turns.feed(piece)
+
+        return cut
+
+    async def _around_marks(self, update: Update) -> AsyncGenerator[Update, None]:
+        if self._is_aborted:
+            raise _Aborted
+        is_last, is_spent = update.finish is not None and len(self._open) == 1, False
+        while self._marks and (is_last or self._sent + len(update.tokens) >= self._marks[0][0]):
+            tokens, action = self._marks.pop(0)
+            if update.request.stream_interval and update.tokens and tokens > self._sent:
+                head, update = split(update, tokens - self._sent)
+                is_spent = not (update.tokens or update.finish)
+                yield self._counted(head)
+            await action()
+        if not is_spent:
+            yield self._counted(update)
+
+    def _counted(self, update: Update) -> Update:
+        self._sent += len(update.tokens)
+        if update.finish is None:
+            self._open[update.index] = replace(
+                split(update, len(update.tokens))[1], finish=Finish("abort")
+            )
+        else:
+            del self._open[update.index]
+        return update
+
+    def _plan(self) -> list[tuple[int, Callable[[], Awaitable[None]]]]:
+        """What to do after how many tokens."""
+        rule = self.rule
+        fails = rule.status is not None or rule.error is not None
+        marks = (
+            (rule.stall_after_tokens, self._stall),
+            (rule.fail_after_tokens if fails else None, self._fail),
+            (rule.cut_after_tokens, self._cut),
+            (rule.drop_after_tokens, self._drop),
+        )
+        return sorted(((k, act) for k, act in marks if k is not None), key=lambda mark: mark[0])
+
+    async def _pause(self, seconds: float | None) -> None:
+        if not self._is_aborted:
+            self._woken.clear()
+            loop = asyncio.get_running_loop()
+            timer = None if seconds is None else loop.call_later(seconds, self._woken.set)
+            try:
+                await self._woken.wait()
+            finally:
+                if timer is not None:
+                    timer.cancel()
+        if self._is_aborted:
+            raise _Aborted
+
+    async def _stall(self) -> None:
+        self.is_stalled = True
+        self._on_stall(True)
+        try:
+            await self._pause(None)
+        finally:
+            self.is_stalled = False
+            self._on_stall(False)
+
+    async def _fail(self) -> None:
+        rule, self.is_ending = self.rule, True
+        message = "a scripted fault" if rule.message is None else rule.message
+        if rule.error is not None:
+            raise ScriptedError(rule.error, message)
+        raise ScriptedStatus(StatusCode[str(rule.status)], message)
+
+    async def _cut(self) -> None:
+        self.is_ending = True
+        raise Cut
+
+    async def _drop(self) -> None:
+        self.is_ending = True
+        await asyncio.sleep(_READING_TIME_S if self._sent else 0)
+        self._drop_connection()
+        raise CallError(StatusCode.UNAVAILABLE, "the connection was dropped")

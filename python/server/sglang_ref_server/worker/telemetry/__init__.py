@@ -1,0 +1,1 @@
+"""What a worker tells about itself: its load, log, metrics and cache events."""
