@@ -3,7 +3,7 @@
 from sglang_ref_server.config import ServerConfig
 from sglang_ref_server.engine.request import Logprobs, Sampling
 from sglang_ref_server.engine.runner import Pick, Span, StepPlan
-from sglang_ref_server.model.build import judge
+from sglang_ref_server.model.build import select_loader
 
 GREEDY = Sampling(temperature=0)
 TRUNCATED = Sampling(temperature=0.8, top_k=5, top_p=0.9, min_p=0.01)
@@ -13,7 +13,7 @@ PICKS_PER_PASS = 4
 
 def load_model(folder, **flags):
     sizes = {"max_total_tokens": 128, "max_running_requests": 4, "context_length": 32}
-    return judge(folder, ServerConfig(model_path="", **sizes, **flags), lambda _: None)(
+    return select_loader(folder, ServerConfig(model_path="", **sizes, **flags), lambda _: None)(
         folder, folder
     )
 

@@ -22,7 +22,7 @@ from .rpc.registry import services_for
 from .worker import limits
 from .worker.disaggregation import Handoff
 from .worker.engine_client import Worker
-from .worker.scripting import Stage
+from .worker.scripting import Interceptor
 from .worker.worker import Site
 
 _log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ async def _start(
     worker = Worker(engine, config.random_seed, waiting_room)
     closer.push_async_callback(worker.stop)
     handoff = Handoff(worker, deployment, access, listeners[1].port if listeners[1:] else None)
-    site = Site(worker, deployment, handoff, Stage(deployment, listener), listener.port)
+    site = Site(worker, deployment, handoff, Interceptor(deployment, listener), listener.port)
     if config.script:
         from .worker.scripting.file import read_script
 

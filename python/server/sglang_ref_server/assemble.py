@@ -10,15 +10,14 @@ from pathlib import Path
 from sglang_scheduler.errors import SchedulerError
 from sglang_scheduler.text import Tokenizer
 
-from .backend import Features, InputError
+from .backend import Capabilities, InputError, LoadedModel
 from .checkpoint import files, tiny
-from .checkpoint.metadata import read_card
+from .checkpoint.metadata import read_metadata
 from .config import SIM, ServerConfig, StartupError
 from .engine.load import Limits
 from .engine.loop import Engine
 from .engine.scheduler import Scheduler
 from .grammar import Compiler
-from .loaded import LoadedModel
 from .worker.control.adapters import Adapters, Slot
 from .worker.deployment import Deployment
 from .worker.generation.processors import import_processors
@@ -42,15 +41,15 @@ class Assembler:
     def build(self, config: ServerConfig) -> tuple[Engine, Deployment]:
         """Load the model, and return an engine that is not started yet."""
         model, tokenizer = self._load(), self._tokenizer
-        if config.is_disaggregated and not model.features.generates:
+        if config.is_disaggregated and not model.capabilities.generates:
             raise StartupError("--disaggregation-mode needs a model that generates")
-        card = read_card(self._folder, tokenizer, model.features.vocab_size)
+        metadata = read_metadata(self._folder, tokenizer, model.capabilities.vocab_size)
         if tokenizer and not self._grammars:
-            self._grammars = Compiler(tokenizer, card.vocab_size, card.eos_token_ids)
+            self._grammars = Compiler(tokenizer, metadata.vocab_size, metadata.eos_token_ids)
         deployment = Deployment(
             config=config,
-            card=card,
-            features=model.features,
+            metadata=metadata,
+            capabilities=model.capabilities,
             capacity=model.runner.capacity,
             context_length=model.context_length,
             tokenizer_folder=self._tokenizer_folder,
@@ -59,11 +58,11 @@ class Assembler:
             tokenizer=tokenizer,
             kv_layout=_kv_layout(self._folder, model.facts) if config.is_disaggregated else "",
             grammars=self._grammars,
-            adapters=_first_adapters(config, model.features),
+            adapters=_first_adapters(config, model.capabilities),
             processors=self._processors,
             allowed_paths=self._allowed_paths,
         )
-        weights = model.features.weights
+        weights = model.capabilities.weights
         digest = weights.checksum() if weights and config.is_disaggregated else ""
         scheduler = Scheduler(deployment.capacity, _limits(deployment), tokenizer, digest)
         return Engine(scheduler, model.runner), deployment
@@ -75,16 +74,18 @@ class Assembler:
         self._tokenizer, self._tokenizer_folder = tokenizer, folder
         # Some tokenizers leave it to the model to name EOS.
         files.fetch_member(self._tokenizer_path, folder, "config.json")
-        card = read_card(folder, tokenizer, sim.vocab_size(folder, tokenizer))
-        language = sim.Language(tokenizer, card.vocab_size, card.eos_token_ids)
+        metadata = read_metadata(folder, tokenizer, sim.vocab_size(folder, tokenizer))
+        language = sim.Language(tokenizer, metadata.vocab_size, metadata.eos_token_ids)
         return folder, partial(sim.load, config, language)
 
     def _prepare_torch(self, config: ServerConfig, name: str) -> _Prepared:
-        from .model.build import judge
+        from .model.build import select_loader
         from .model.profiler import profiled
 
         config_folder = files.find_config(name)
-        load = judge(config_folder, config, partial(files.fetch_member, name, config_folder))
+        load = select_loader(
+            config_folder, config, partial(files.fetch_member, name, config_folder)
+        )
         folder = files.find_model(name)
         try:
             found = _find_tokenizer(config, name)
@@ -134,17 +135,17 @@ def _allowed_folder(name: str) -> Path:
     return Path(path).resolve()
 
 
-def _first_adapters(config: ServerConfig, features: Features) -> Adapters:
+def _first_adapters(config: ServerConfig, capabilities: Capabilities) -> Adapters:
     adapters = Adapters(max(config.max_loaded_loras, len(config.lora_paths)))
     for entry in config.lora_paths:
         is_named = "=" in entry and not os.path.isdir(entry)
         name, path = entry.split("=", 1) if is_named else (entry, entry)
         try:
-            if features.load_adapter is None:
+            if capabilities.load_adapter is None:
                 raise InputError("only real causal models take adapters")
             if not name:
                 raise InputError("the name is empty")
-            adapter = features.load_adapter(name, Path(os.path.expanduser(path)))
+            adapter = capabilities.load_adapter(name, Path(os.path.expanduser(path)))
             adapters.add(Slot(lora_id=name, path=path, pinned=True, adapter=adapter))
         except InputError as error:
             raise StartupError(f"--lora-paths {entry!r}: {error}") from None

@@ -1,11 +1,13 @@
-"""What a loaded model offers beside its steps. Codecs use these; none needs torch to name them."""
+"""What a back end gives when it loads a model. None of it needs torch to be named."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from .config import ServerConfig, StartupError
 from .engine.conditioning import Adapter, Insert
+from .engine.runner import Runner
 
 Ids = tuple[int, ...]
 
@@ -110,13 +112,17 @@ class Weights(Protocol):
 
     def checksum(self) -> str: ...
 
-    def hold_weights(self, is_held: bool) -> None: ...
+    def release_weights(self) -> None: ...
 
-    def hold_kv(self, is_held: bool) -> None: ...
+    def restore_weights(self) -> None: ...
+
+    def release_kv(self) -> None: ...
+
+    def restore_kv(self) -> None: ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Features:
+class Capabilities:
     """The callables are slow, raise InputError, and may run beside the engine's thread."""
 
     generates: bool  # Otherwise it pools each input into one vector.
@@ -134,3 +140,17 @@ class Features:
     encode_images: ImageEncoder | None = None
     # Two texts to their token ids and segments.
     tokenize_pair: Callable[[str, str], tuple[Ids, Ids]] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedModel:
+    runner: Runner
+    capabilities: Capabilities
+    context_length: int
+    facts: Mapping[str, str]  # The device, the weights' type and the ops.
+
+
+def choose_context(config: ServerConfig, positions: int) -> int:
+    if (wanted := config.context_length or positions) > positions:
+        raise StartupError(f"--context-length is {wanted}, but the model has {positions} positions")
+    return wanted

@@ -4,6 +4,7 @@ import pytest
 
 from sglang_ref_server.engine.conditioning import Conditioning
 from sglang_ref_server.engine.events import Cause, Failure, Fault
+from sglang_ref_server.engine.load import Suspension
 from sglang_ref_server.engine.request import Logprobs, Sampling, Stopping
 from sglang_ref_server.engine.runner import Outcome
 from tests.support.paper_model import VOCAB, Bench
@@ -61,8 +62,8 @@ def storm(seed):
         elif chance < 0.40 and sent:
             bench.scheduler.park(rng.choice(list(sent)[-6:]), rng.random() < 0.6)
         elif chance < 0.42:
-            bench.scheduler.hold("pause", retract=True)
-            bench.scheduler.let_go("pause")
+            bench.scheduler.suspend(Suspension.PAUSED, retract=True)
+            bench.scheduler.resume(Suspension.PAUSED)
         elif chance < 0.44:
             bench.scheduler.replace_weights("the same", "")
         elif chance < 0.45 and bench.scheduler.can_step:

@@ -15,7 +15,7 @@ _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_pena
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ModelCard:
+class ModelMetadata:
     model_type: str
     architectures: tuple[str, ...]
     vocab_size: int
@@ -25,7 +25,7 @@ class ModelCard:
     default_sampling: dict[str, float]
 
 
-def read_card(folder: Path, tokenizer: Tokenizer | None, vocab_size: int) -> ModelCard:
+def read_metadata(folder: Path, tokenizer: Tokenizer | None, vocab_size: int) -> ModelMetadata:
     config = read_json(folder / _CONFIG, required=False)  # sim may have only a tokenizer.
     # A vision model describes its language model apart.
     text = config.get("text_config")
@@ -38,7 +38,7 @@ def read_card(folder: Path, tokenizer: Tokenizer | None, vocab_size: int) -> Mod
         # Some checkpoints write -1 for "none".
         return [id_ for id_ in dict.fromkeys(found) if id_ is not None and 0 <= id_ < vocab_size]
 
-    return ModelCard(
+    return ModelMetadata(
         model_type=str(config.get("model_type", "")),
         architectures=tuple(map(str, config.get("architectures") or ())),
         vocab_size=vocab_size,

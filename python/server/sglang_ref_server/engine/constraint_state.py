@@ -5,7 +5,7 @@ from sglang_scheduler.text import StopMatcher, Tokenizer
 from .request import Request
 
 
-class Steering:
+class ConstraintState:
     def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
         self.reasoning_tokens = 0
         self._constraint = request.constraint
@@ -25,8 +25,8 @@ class Steering:
         return self._constraint is not None and not self._thinking and self._constraint.must_end
 
     @property
-    def is_resting(self) -> bool:
-        return self._constraint is not None and self._constraint.is_resting
+    def is_throttled(self) -> bool:
+        return self._constraint is not None and self._constraint.is_throttled
 
     @property
     def ended(self) -> bool:

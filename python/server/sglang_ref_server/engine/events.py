@@ -66,7 +66,7 @@ class Cause(enum.Enum):
     QUEUE_FULL = enum.auto()
     NO_MEMORY = enum.auto()
     UNAVAILABLE = enum.auto()
-    STEERING = enum.auto()  # The request's own constraint, bias or processor left no way on.
+    NO_VALID_TOKEN = enum.auto()  # The request's own constraint, bias or processor left no way on.
     INTERNAL = enum.auto()
 
 
@@ -80,7 +80,7 @@ NO_TOKEN_LEFT = "the constraint, bias, minimum length and processor together all
 
 def processor_fault(error: Exception) -> Fault:
     problem = f"custom_logit_processor: it raised {type(error).__name__}; see the log"
-    return Fault(Cause.STEERING, problem)
+    return Fault(Cause.NO_VALID_TOKEN, problem)
 
 
 @dataclass(frozen=True, slots=True)

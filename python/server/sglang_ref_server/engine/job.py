@@ -9,7 +9,7 @@ from sglang_scheduler.text import Tokenizer
 from . import draws
 from .cache.pages import PageTable
 from .conditioning import PageKey
-from .constraint_state import Steering
+from .constraint_state import ConstraintState
 from .drafts import Drafter
 from .events import Cause, Fault, Finish, Token, Update
 from .request import Logprobs, Request, Sampling
@@ -66,7 +66,7 @@ class Sample:
         self.finish: Finish | None = None
         self._request = request
         self._stops = StopRules(request.stopping, job.token_limit, tokenizer)
-        self._steering = Steering(request, tokenizer)
+        self._constraint_state = ConstraintState(request, tokenizer)
         self._vectors: list[array[float]] = []
         # The first position whose vector is still owed.
         self._vectors_from = 0 if request.hidden_states else None
@@ -75,7 +75,9 @@ class Sample:
         self._stream = (request.seed, index)  # Of random numbers.
         if request.consecutive_seeds:
             self._stream = ((request.seed + index) % 2**64, 0)
-        self._dictated = request.dictated and request.dictated[index % len(request.dictated)]
+        self._forced_output = (
+            request.forced_outputs and request.forced_outputs[index % len(request.forced_outputs)]
+        )
         self._drafter = Drafter()
         self._counts: Counter[int] | None = Counter() if request.sampling.penalises else None
         if request.sampling.penalises_prompt and request.sampling.repetition_penalty != 1:
@@ -102,8 +104,8 @@ class Sample:
         return reusable if self._vectors_from is None else min(reusable, self._vectors_from)
 
     @property
-    def is_resting(self) -> bool:
-        return self._request.constraint is not None and self._steering.is_resting
+    def is_throttled(self) -> bool:
+        return self._request.constraint is not None and self._constraint_state.is_throttled
 
     def span(self, start: int, end: int) -> Span:
         job, request, owed = self.job, self._request, self._vectors_from
@@ -134,22 +136,22 @@ class Sample:
         if after and counts is not None:
             counts = counts.copy()
             counts.update(after)
-        too_short = produced < stopping.min_new_tokens and not self._steering.must_end
+        too_short = produced < stopping.min_new_tokens and not self._constraint_state.must_end
         return Pick(
             position=len(request.prompt) + produced - 1,
             sampling=request.sampling,
             logprobs=request.logprobs,
-            given=self._dictated[produced] if self._dictated else None,
+            given=self._forced_output[produced] if self._forced_output else None,
             uniform=draws.uniform(*self._stream, produced) if request.sampling.temperature else 0.0,
             counts=counts,
             banned=stopping.banned_before_min if too_short else (),
             process=processor and (lambda logits: processor(logits, tuple(self.output))),
-            allowed=self._steering.allowed,
+            allowed=self._constraint_state.allowed,
         )
 
     def draft(self, limit: int) -> tuple[int, ...]:
         request = self._request
-        if request.constraint or request.processor or request.hidden_states or self._dictated:
+        if request.constraint or request.processor or request.hidden_states or self._forced_output:
             return ()  # Each needs every token settled before the next.
         room = self.job.token_limit - len(self.output) - 1
         return self._drafter.draft(self.tokens, len(self), min(limit, room))
@@ -174,11 +176,11 @@ class Sample:
         self._unreported.append(token)
         if self._counts is not None:
             self._counts[token_id] += 1
-        problem = self._steering.advance(token_id)
-        self.finish = self._stops.check(token_id, ends_constraint=self._steering.ended)
-        if self.finish is None and len(self.output) == len(self._dictated):
+        problem = self._constraint_state.advance(token_id)
+        self.finish = self._stops.check(token_id, ends_constraint=self._constraint_state.ended)
+        if self.finish is None and len(self.output) == len(self._forced_output):
             self.finish = Finish("stop")
-        return Fault(Cause.STEERING, problem) if problem and not self.finish else None
+        return Fault(Cause.NO_VALID_TOKEN, problem) if problem and not self.finish else None
 
     def due_update(self) -> Update | None:
         """The update that the caller should get now, if any."""
@@ -200,7 +202,7 @@ class Sample:
             job.cached_tokens or 0,
             scores,
             vectors,
-            self._steering.reasoning_tokens,
+            self._constraint_state.reasoning_tokens,
             self._drafter.drafted,
             self._drafter.accepted,
         )

@@ -1,6 +1,15 @@
 """How much the engine may take on, and how much it has."""
 
+import enum
 from dataclasses import dataclass
+
+
+class Suspension(enum.Enum):
+    """A reason for which no step may run."""
+
+    PAUSED = enum.auto()
+    WEIGHTS_RELEASED = enum.auto()
+    KV_RELEASED = enum.auto()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -19,7 +28,7 @@ class Load:
     """The scheduler's state between two steps, and its totals since it started."""
 
     limits: Limits
-    holds: frozenset[str]  # The reasons for which no step may run.
+    suspensions: frozenset[Suspension]
     weight_version: str
     weights_epoch: int  # How often they were replaced. KV is good only within one epoch.
     weights_digest: str  # Empty unless another engine needs to know.

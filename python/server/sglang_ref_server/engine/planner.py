@@ -68,14 +68,14 @@ class Planner:
         """Within a priority, running samples come first, then as many waiting ones as fit."""
         plan = StepPlan([], [])
         self.planned = []
-        self._add_spans(plan, allow_rest=True)
+        self._add_spans(plan, throttles=True)
         if not plan.spans:
-            self._add_spans(plan, allow_rest=False)
+            self._add_spans(plan, throttles=False)
         if self.limits.draft_tokens:
             self._add_drafts(plan)
         return plan
 
-    def _add_spans(self, plan: StepPlan, *, allow_rest: bool) -> None:
+    def _add_spans(self, plan: StepPlan, *, throttles: bool) -> None:
         self._short_of_pages = False
         budget = PrefillBudget(self.limits.prefill_tokens_per_step, self._short_prompts_wait)
         pages_under_way: set[Hashable] = set()
@@ -88,7 +88,7 @@ class Planner:
             sample = self.active[place]
             if not sample.job.forked:
                 self._import_kv(sample, plan)
-            elif allow_rest and sample.is_resting:
+            elif throttles and sample.is_throttled:
                 continue
             start, end = sample.table.computed, len(sample)
             count = end - start

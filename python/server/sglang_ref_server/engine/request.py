@@ -19,7 +19,7 @@ class Constraint(Protocol):
     ended: bool  # or it has come.
 
     @property
-    def is_resting(self) -> bool:
+    def is_throttled(self) -> bool:
         """Its last token took so long that others should have the next steps."""
 
     def copy(self) -> "Constraint": ...
@@ -100,7 +100,7 @@ class Request:
     constraint: Constraint | None = None
     processor: Processor | None = None
     # Sample i says entry i, and the list repeats. Each then ends, unless a stop came first.
-    dictated: tuple[tuple[int, ...], ...] = ()
+    forced_outputs: tuple[tuple[int, ...], ...] = ()
     # The output opens with a thinking block that this text closes. The constraint starts after it.
     reasoning_end: str | None = None
     hidden_states: bool = False

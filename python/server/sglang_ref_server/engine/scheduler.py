@@ -6,7 +6,7 @@ from sglang_scheduler.text import Tokenizer
 
 from .events import CacheChange, Cause, Event, Failure, Fault, Finish, Started, Token, UsedVersion
 from .job import Job, Sample
-from .load import Limits, Load
+from .load import Limits, Load, Suspension
 from .planner import Planner
 from .request import Request
 from .runner import Capacity, Outcome, Span, StepPlan
@@ -28,7 +28,7 @@ class Scheduler:
         self._tokenizer = tokenizer
         self._planner = Planner(capacity, limits)
         self._kv = self._planner.kv
-        self._holds: frozenset[str] = frozenset()
+        self._suspensions: frozenset[Suspension] = frozenset()
         self._version, self._digest = "default", weights_digest
         self._jobs: dict[Request, Job] = {}
         self._events: list[Event] = []
@@ -41,7 +41,7 @@ class Scheduler:
 
     @property
     def can_step(self) -> bool:
-        return bool(self._planner.active or self._planner.waiting) and not self._holds
+        return bool(self._planner.active or self._planner.waiting) and not self._suspensions
 
     @property
     def limits(self) -> Limits:
@@ -50,14 +50,14 @@ class Scheduler:
     def set_limits(self, limits: Limits) -> None:
         self._planner.limits = limits
 
-    def hold(self, reason: str, *, retract: bool) -> None:
-        """No step runs until every reason is let go. Retracted samples give up their pages."""
-        self._holds |= {reason}
+    def suspend(self, reason: Suspension, *, retract: bool) -> None:
+        """No step runs until every reason is lifted. Retracted samples give up their pages."""
+        self._suspensions |= {reason}
         if retract:
             self._planner.retract_all()
 
-    def let_go(self, reason: str) -> None:
-        self._holds -= {reason}
+    def resume(self, reason: Suspension) -> None:
+        self._suspensions -= {reason}
 
     def name_weights(self, version: str) -> None:
         self._version = version
@@ -103,7 +103,7 @@ class Scheduler:
         self.flush_cache()
 
     def flush_cache(self) -> bool:
-        may_flush = self.idle or (bool(self._holds) and not self._kv.used_pages)
+        may_flush = self.idle or (bool(self._suspensions) and not self._kv.used_pages)
         if may_flush:
             self._kv.flush()
         return may_flush
@@ -123,7 +123,7 @@ class Scheduler:
         running = min(len(planner.active), self.limits.max_running)
         return Load(
             limits=self.limits,
-            holds=self._holds,
+            suspensions=self._suspensions,
             weight_version=self._version,
             weights_epoch=self._kv.epoch,
             weights_digest=self._digest,

@@ -102,7 +102,7 @@ class _Place:
         self._rests_until = 0.0
 
     @property
-    def is_resting(self) -> bool:
+    def is_throttled(self) -> bool:
         return time.monotonic() < self._rests_until
 
     def copy(self) -> Constraint:

@@ -8,13 +8,12 @@ from pathlib import Path
 
 import torch
 
-from ..backend import Features
+from ..backend import Capabilities, LoadedModel, choose_context
 from ..checkpoint.files import read_json
 from ..config import ServerConfig, StartupError
-from ..loaded import LoadedModel, choose_context
 from . import device as devices
 from .llama.architecture import Architecture, parse_architecture
-from .llama.model import OwnModel
+from .llama.model import LlamaModel
 from .llama.settings import OtherArchitecture
 from .llama.weights import Weights
 from .lora import build_adapter, load_adapter
@@ -24,7 +23,9 @@ from .updates.hot_swap import LiveWeights
 Loader = Callable[[Path, Path], LoadedModel]  # From the model's folder and the tokenizer's.
 
 
-def judge(config_folder: Path, config: ServerConfig, fetch: Callable[[str], Path | None]) -> Loader:
+def select_loader(
+    config_folder: Path, config: ServerConfig, fetch: Callable[[str], Path | None]
+) -> Loader:
     """Refuses what config.json rules out, before any weights are fetched."""
     values = read_json(config_folder / "config.json")
     if values.get("quantization_config"):
@@ -41,7 +42,7 @@ def judge(config_folder: Path, config: ServerConfig, fetch: Callable[[str], Path
     _need_transformers(reason)
     from .hf import build
 
-    return build.judge(config_folder, config, fetch)
+    return build.select_loader(config_folder, config, fetch)
 
 
 def convert_tokenizer(folder: Path) -> Path:
@@ -67,13 +68,13 @@ def _load(
     weights = Weights(folder, architecture, weight_type)
     ops = devices.choose_ops(config, device, weight_type)
     try:
-        model = OwnModel(architecture, weights, ops)
+        model = LlamaModel(architecture, weights, ops)
         capacity = size_pool(config, device, context_length, model.token_bytes, ops.weight_bytes)
         graph_bytes = model.allocate(capacity, context_length, config.max_running_requests)
     except torch.OutOfMemoryError:
         raise StartupError(f"the model and its KV pool do not fit on {device}") from None
     capacity = dataclasses.replace(capacity, graph_bytes=graph_bytes)
-    features = Features(
+    capabilities = Capabilities(
         generates=not config.is_embedding,
         vocab_size=architecture.vocab_size,
         hidden_size=architecture.hidden_size,
@@ -83,4 +84,4 @@ def _load(
     )
     runner = TorchRunner(model, ops, capacity, pools=config.is_embedding)
     facts = devices.describe(device, weight_type or weights.stored_type, ops.name)
-    return LoadedModel(runner, features, context_length, facts)
+    return LoadedModel(runner, capabilities, context_length, facts)

@@ -10,9 +10,8 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from ..backend import InputError, ProfileOptions
+from ..backend import InputError, LoadedModel, ProfileOptions
 from ..engine.runner import Outcome, Runner, StepPlan
-from ..loaded import LoadedModel
 
 _log = logging.getLogger(__name__)
 _MOST_SECONDS = 600  # As upstream. A trace grows in memory until it is written.
@@ -20,7 +19,7 @@ _MOST_SECONDS = 600  # As upstream. A trace grows in memory until it is written.
 
 def profiled(model: LoadedModel) -> LoadedModel:
     runner = ProfiledRunner(model.runner)
-    return replace(model, runner=runner, features=replace(model.features, profiler=runner))
+    return replace(model, runner=runner, capabilities=replace(model.capabilities, profiler=runner))
 
 
 class ProfiledRunner:

@@ -171,7 +171,7 @@ def _choose(ops: Ops, logits: Tensor, logprobs: Tensor, picks: Sequence[Pick]) -
 def _token(pick: Pick, ids: list[int], values: list[float], top_columns: int) -> Token | Fault:
     if not math.isfinite(values[0]):
         if pick.allowed or pick.process:
-            return Fault(Cause.STEERING, NO_TOKEN_LEFT)
+            return Fault(Cause.NO_VALID_TOKEN, NO_TOKEN_LEFT)
         if pick.given is None or values[0] != -math.inf:
             return Fault(Cause.INTERNAL, "the model's logits were not finite")
     if pick.logprobs is None:

@@ -4,11 +4,10 @@ from pathlib import Path
 
 from sglang_scheduler.text import Tokenizer
 
-from ..backend import Features
+from ..backend import Capabilities, LoadedModel
 from ..checkpoint.files import read_json
 from ..config import ServerConfig, StartupError
 from ..engine.runner import Capacity
-from ..loaded import LoadedModel
 from .language import HIDDEN_SIZE, Language
 from .runner import STATE_BYTES, SimRunner
 
@@ -36,8 +35,8 @@ def load(config: ServerConfig, language: Language) -> LoadedModel:
     capacity = Capacity(
         page_count=tokens // config.page_size, page_size=config.page_size, token_bytes=STATE_BYTES
     )
-    features = Features(
+    capabilities = Capabilities(
         generates=not config.is_embedding, vocab_size=language.vocab_size, hidden_size=HIDDEN_SIZE
     )
     facts = {"device": "cpu", "dtype": "float32", "ops": "sim"}
-    return LoadedModel(SimRunner(language, capacity, config), features, context_length, facts)
+    return LoadedModel(SimRunner(language, capacity, config), capabilities, context_length, facts)

@@ -35,7 +35,7 @@ def sample(logits: Floats, picks: Sequence[Pick]) -> list[Token | Fault]:
     for row, (pick, token_id) in enumerate(zip(picks, chosen.tolist(), strict=True)):
         token_id = token_id if pick.given is None else pick.given
         if (fault := faults.get(row)) or not could_choose[row]:
-            tokens.append(fault or Fault(Cause.STEERING, NO_TOKEN_LEFT))
+            tokens.append(fault or Fault(Cause.NO_VALID_TOKEN, NO_TOKEN_LEFT))
         elif pick.logprobs is None:
             tokens.append(Token(token_id))
         else:

@@ -54,7 +54,7 @@ def prompt(field: str, ids: Sequence[int], deployment: Deployment) -> tuple[int,
     if len(ids) > limit:  # The clients read both numbers from this text.
         problem = f"the prompt has {len(ids)} tokens, but the limit is {limit}"
         raise invalid(field, problem, Infeasible)
-    return token_ids(field, ids, deployment.card.vocab_size, limit)
+    return token_ids(field, ids, deployment.metadata.vocab_size, limit)
 
 
 def reply_size(field: str, request: Request, max_length: int) -> Request:
@@ -74,7 +74,7 @@ def reply_size(field: str, request: Request, max_length: int) -> Request:
 
 def hidden_states_size(field: str, request: Request, deployment: Deployment) -> None:
     rows = len(request.prompt) + request.n * request.token_limit(deployment.max_length)
-    size, limit = rows * deployment.features.hidden_size, limits.HIDDEN_VALUES
+    size, limit = rows * deployment.capabilities.hidden_size, limits.HIDDEN_VALUES
     if request.hidden_states and size > limit:
         problem = f"they could have {size} values, but the limit is {limit}"
         raise invalid(field, f"{problem}; lower max_new_tokens")
@@ -101,9 +101,9 @@ def some_token_is_left(bias_field: str, min_field: str, request: Request, vocab_
 
 
 def generates(deployment: Deployment, *, wanted: bool) -> None:
-    if wanted and not deployment.features.generates:
+    if wanted and not deployment.capabilities.generates:
         raise invalid("Generate", "the loaded model only pools or classifies; call Embed")
-    if deployment.features.generates and not wanted:
+    if deployment.capabilities.generates and not wanted:
         raise invalid("Embed", "the loaded model generates; start it with --is-embedding to pool")
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from sglang_scheduler.text import Tokenizer
 
-from ..backend import Features
-from ..checkpoint.metadata import ModelCard
+from ..backend import Capabilities
+from ..checkpoint.metadata import ModelMetadata
 from ..config import ServerConfig
 from ..engine.runner import Capacity
 from ..grammar import Compiler
@@ -19,8 +19,8 @@ from .generation.processors import LogitProcessor
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Deployment:
     config: ServerConfig
-    card: ModelCard
-    features: Features
+    metadata: ModelMetadata
+    capabilities: Capabilities
     capacity: Capacity
     context_length: int
     tokenizer_folder: Path | None
@@ -46,4 +46,4 @@ class Deployment:
 
     @property
     def max_prompt_length(self) -> int:
-        return self.max_length - self.features.generates
+        return self.max_length - self.capabilities.generates

@@ -12,13 +12,14 @@ from typing import TypeVar
 from grpc import StatusCode
 
 from ..engine.events import CacheChange, Cause, Event, Failure, Finish, Started, Update, UsedVersion
+from ..engine.load import Suspension
 from ..engine.loop import CRASHED, Engine, EngineStoppedError, FatalError
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
 from ..rpc.service import caller
 from . import limits
-from .errors import CallError, Stuck, invalid, quote
-from .generation.pending import Order
+from .errors import CallError, NoValidToken, invalid, quote
+from .generation.pending import PendingRequest
 from .telemetry.cache_feed import CacheFeed
 from .telemetry.request_log import Observer, Record
 
@@ -27,11 +28,12 @@ T = TypeVar("T")
 _HEALTH_TIMEOUT_S = 20.0  # As upstream.
 # An engine whose steps take no time would otherwise starve the event loop of the interpreter.
 _STEPS_AHEAD = 2
+_RELEASED = {"kv_cache": Suspension.KV_RELEASED, "weights": Suspension.WEIGHTS_RELEASED}
 _CODES = {
     Cause.QUEUE_FULL: StatusCode.RESOURCE_EXHAUSTED,
     Cause.NO_MEMORY: StatusCode.RESOURCE_EXHAUSTED,
     Cause.UNAVAILABLE: StatusCode.UNAVAILABLE,
-    Cause.STEERING: StatusCode.FAILED_PRECONDITION,
+    Cause.NO_VALID_TOKEN: StatusCode.FAILED_PRECONDITION,
     Cause.INTERNAL: StatusCode.INTERNAL,
 }
 
@@ -95,7 +97,7 @@ class Worker:
     def new_seed(self) -> int:
         return self._seeds.getrandbits(64)
 
-    async def run(self, order: Order) -> AsyncGenerator[Update, None]:
+    async def run(self, order: PendingRequest) -> AsyncGenerator[Update, None]:
         """Yield updates until every sample has ended. Closing it early aborts the request."""
         call = self._admit(order)
         let_go = self.hold()  # A call outlasts its request until its replies are read.
@@ -145,7 +147,7 @@ class Worker:
                 return False
         return True
 
-    async def complaint(self) -> str | None:
+    async def unhealthy_reason(self) -> str | None:
         """Why the worker should get no requests, or None if the engine answers."""
         if self.stopping.is_set():
             return CRASHED if self.crashed else "the server is shutting down"
@@ -168,11 +170,13 @@ class Worker:
         await self._idle.wait()
         await asyncio.to_thread(self.engine.stop)
 
-    def _admit(self, order: Order) -> _Open:
+    def _admit(self, order: PendingRequest) -> _Open:
         request = order.request
         if self.stopping.is_set():
             raise CallError(StatusCode.UNAVAILABLE, "the server is shutting down")
-        if released := sorted(self.engine.load.holds - {"pause"}):
+        if released := [
+            name for name, why in _RELEASED.items() if why in self.engine.load.suspensions
+        ]:
             problem = f"the server has released its memory for {' and '.join(released)}"
             raise CallError(StatusCode.UNAVAILABLE, problem)
         if request.request_id in self._open:
@@ -225,7 +229,7 @@ class Worker:
             elif isinstance(event, UsedVersion):
                 call.weight_versions.append(event.version)
             elif isinstance(event, Failure):
-                kind = Stuck if event.cause is Cause.STEERING else CallError
+                kind = NoValidToken if event.cause is Cause.NO_VALID_TOKEN else CallError
                 call.events.put_nowait(kind(_CODES[event.cause], event.message))
                 self._close(call, "failed")
             else:

@@ -19,7 +19,7 @@ class Infeasible(CallError):
     """A well-formed request that the model cannot run, such as one with too long a prompt."""
 
 
-class Stuck(CallError):
+class NoValidToken(CallError):
     """A request whose own constraint, bias or processor left it no token."""
 
 

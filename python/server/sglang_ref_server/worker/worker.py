@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from .deployment import Deployment
 from .disaggregation import Handoff
 from .engine_client import Worker, wait_for
-from .scripting import Stage
+from .scripting import Interceptor
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,7 +13,7 @@ class Site:
     worker: Worker
     deployment: Deployment
     handoff: Handoff
-    stage: Stage
+    stage: Interceptor
     port: int
 
     @property
@@ -21,11 +21,11 @@ class Site:
         """Those that a rule keeps open while the engine has no work for them."""
         return sum(not self.worker.is_open(each) for each in self.stage.performances)
 
-    async def complaint(self) -> str | None:
+    async def unhealthy_reason(self) -> str | None:
         """Why the worker should get no requests, or None if it should."""
         if self.stage.script.is_unhealthy:
             return "a script makes this worker unhealthy"
-        return await self.worker.complaint()
+        return await self.worker.unhealthy_reason()
 
     async def abort(self, request_id: str) -> bool:
         is_held = self.stage.abort(request_id) | self.handoff.abort(request_id)
@@ -48,7 +48,7 @@ class Site:
         for performance in self.stage.performances.values():
             if performance.may_stall:  # It would only ever time out.
                 performance.abort()
-        if self.worker.engine.load.holds:  # Paused requests would never finish.
+        if self.worker.engine.load.suspensions:  # Paused requests would never finish.
             self.abort_all()
         if self.worker.holds and not await wait_for(self.worker.may_close, timeout_s):
             self.abort_all()

@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from sglang_ref_server.engine.events import Token
 from sglang_ref_server.grammar import compiler
-from sglang_ref_server.model.llama.model import OwnModel
+from sglang_ref_server.model.llama.model import LlamaModel
 from sglang_ref_server.worker import limits
 from tests.support.answers import ask, ask_together
 from tests.support.answers import request as scored
@@ -58,7 +58,7 @@ def test_long_prompts_leave_room_for_a_short_one():
 
 def test_a_resting_constraint_sits_out_unless_it_is_alone():
     class Slow:
-        allowed, must_end, ended, is_resting = b"", False, False, True
+        allowed, must_end, ended, is_throttled = b"", False, False, True
 
         def copy(self):
             return self
@@ -83,7 +83,7 @@ def test_a_grammar_that_compiles_for_too_long_is_refused_while_others_run(stub, 
 
 
 def test_a_step_that_runs_out_of_memory_fails_only_its_cause(monkeypatch):
-    forward = OwnModel.forward
+    forward = LlamaModel.forward
 
     def greedy(model, spans):
         if any(13 in span.token_ids[:-1] for span in spans):
@@ -92,7 +92,7 @@ def test_a_step_that_runs_out_of_memory_fails_only_its_cause(monkeypatch):
 
     with serve() as server, connect(server.address) as stub:
         expected = ask(server, [1, 2], 5).ids
-        monkeypatch.setattr(OwnModel, "forward", greedy)
+        monkeypatch.setattr(LlamaModel, "forward", greedy)
         with engine_held(server):
             calls = [
                 stub.Generate(request(prompt, max_new_tokens=5)) for prompt in ([1, 2], [13, 2])
@@ -107,14 +107,14 @@ def test_logits_that_are_not_finite_fail_one_request_and_stay_out_of_the_cache(m
         (expected,) = ask_together(server, [scored([1, 2], 5)])
         with engine_held(server):
             good = stub.Generate(request([1, 2], max_new_tokens=5))
-            forward = OwnModel.forward
+            forward = LlamaModel.forward
 
             def spoil(model, spans):
                 hidden = forward(model, spans)
                 hidden[-1] = torch.nan if spans[-1].token_ids[0] == 13 else hidden[-1]
                 return hidden
 
-            monkeypatch.setattr(OwnModel, "forward", spoil)
+            monkeypatch.setattr(LlamaModel, "forward", spoil)
             eventually(lambda: server.worker.open_requests == 1)
             bad = stub.Generate(request([13] * 40, max_new_tokens=5))
             eventually(lambda: server.worker.open_requests == 2)

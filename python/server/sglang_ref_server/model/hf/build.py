@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
-from ...backend import Features, Ids
+from ...backend import Capabilities, Ids, LoadedModel, choose_context
 from ...config import ServerConfig, StartupError
 from ...engine.runner import Runner
-from ...loaded import LoadedModel, choose_context
 from .. import device as devices
 from ..cores import default_threads
 from ..lora import build_adapter, load_adapter
@@ -22,11 +21,11 @@ from ..updates.hot_swap import LiveWeights
 from . import loading
 from .causal import CausalModel
 from .encoder import EncoderRunner, usable_positions
-from .pooling import Fetch, read_stages
+from .pooling import Fetch, read_transforms
 from .weight_store import ModuleHolder, own_storage
 
 
-def judge(
+def select_loader(
     config_folder: Path, config: ServerConfig, fetch: Fetch
 ) -> Callable[[Path, Path], LoadedModel]:
     settings, task = loading.read_config(config_folder)
@@ -54,7 +53,7 @@ def _load(
         config, usable_positions(model, loading.max_positions(settings))
     )
     vocab_size, hidden_size = model.get_input_embeddings().weight.shape
-    features = Features(generates=False, vocab_size=vocab_size, hidden_size=hidden_size)
+    capabilities = Capabilities(generates=False, vocab_size=vocab_size, hidden_size=hidden_size)
     runner: Runner
     hold_kv: Callable[[bool], None]
     if task in ("generate", "see"):
@@ -66,40 +65,44 @@ def _load(
             causal.allocate(capacity.page_count, capacity.page_size)
         hold_kv = partial(causal.hold_kv, capacity.page_count, capacity.page_size)
         runner = TorchRunner(causal, ops, capacity, pools=config.is_embedding)
-        features = dataclasses.replace(
-            features,
+        capabilities = dataclasses.replace(
+            capabilities,
             generates=not config.is_embedding,
             load_adapter=partial(load_adapter, causal.lora_targets),
             build_adapter=partial(build_adapter, causal.lora_targets),
         )
     else:
-        stages = None
+        transforms = None
         if task == "encode":
-            stages = read_stages(fetch, device, bidirectional=loading.is_bidirectional(settings))
+            transforms = read_transforms(
+                fetch, device, bidirectional=loading.is_bidirectional(settings)
+            )
         tokens = config.max_total_tokens or min(config.max_running_requests * context_length, 2**30)
-        runner, hold_kv = EncoderRunner(model, stages, tokens), lambda _: None
-        labels = [str(name) for _, name in sorted(settings.id2label.items()) if stages is None]
-        features = dataclasses.replace(
-            features,
+        runner, hold_kv = EncoderRunner(model, transforms, tokens), lambda _: None
+        labels = [str(name) for _, name in sorted(settings.id2label.items()) if transforms is None]
+        capabilities = dataclasses.replace(
+            capabilities,
             labels=tuple(labels),
             # DeBERTa states 0, takes a pair's segments, and has no use for them.
             segment_count=getattr(settings, "type_vocab_size", 1) or 2,
-            tokenize_pair=_pair_tokenizer(tokenizer_folder) if stages is None else None,
+            tokenize_pair=_pair_tokenizer(tokenizer_folder) if transforms is None else None,
         )
 
     def load_again(other: Path) -> Any:
         return loading.load_model(other, settings, task, torch.device("cpu"), weight_type)
 
     holder = ModuleHolder(model, load_again, hold_kv)
-    features = dataclasses.replace(features, weights=LiveWeights(holder, device, weight_type))
+    capabilities = dataclasses.replace(
+        capabilities, weights=LiveWeights(holder, device, weight_type)
+    )
     if task == "see":
         from .images import ImageEncoder
 
         encoder = ImageEncoder(model, folder)
         holder.on_change = encoder.forget
-        features = dataclasses.replace(features, encode_images=holder.guarded(encoder))
+        capabilities = dataclasses.replace(capabilities, encode_images=holder.guarded(encoder))
     facts = devices.describe(device, weight_type or model.dtype, "transformers")
-    return LoadedModel(runner, features, context_length, facts)
+    return LoadedModel(runner, capabilities, context_length, facts)
 
 
 def _pair_tokenizer(folder: Path) -> Callable[[str, str], tuple[Ids, Ids]]:

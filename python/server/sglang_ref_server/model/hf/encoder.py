@@ -9,7 +9,7 @@ from torch import Tensor
 from ...engine.runner import Capacity, Outcome, Span, StepPlan
 from ..device import shortage_as_memory_error
 from ..transfer import to_floats, upload
-from .pooling import Stage
+from .pooling import Transform
 
 _PAGE_SIZE = 16
 
@@ -22,10 +22,10 @@ def usable_positions(model: Any, stated: int) -> int:
 
 
 class EncoderRunner:
-    """Without `stages` the model is a classifier, and its scores are the vector."""
+    """Without `transforms` the model is a classifier, and its scores are the vector."""
 
-    def __init__(self, model: Any, stages: Sequence[Stage] | None, tokens: int) -> None:
-        self._model, self._stages = model, stages
+    def __init__(self, model: Any, transforms: Sequence[Transform] | None, tokens: int) -> None:
+        self._model, self._transforms = model, transforms
         self._padding = getattr(model.config, "pad_token_id", None)
         self.capacity = Capacity(
             page_count=-(-tokens // _PAGE_SIZE),  # They hold nothing, and only bound a step.
@@ -39,7 +39,7 @@ class EncoderRunner:
     def run(self, plan: StepPlan) -> list[Outcome]:
         groups: dict[int, list[int]] = {}
         # A decoder's classifier finds each input's end by the padding token, so it needs one.
-        alone = self._stages is None and self._padding is None
+        alone = self._transforms is None and self._padding is None
         for index, span in enumerate(plan.spans):  # Padding at most doubles an input.
             groups.setdefault(index if alone else span.end.bit_length(), []).append(index)
         vectors: dict[int, Tensor] = {}
@@ -61,9 +61,9 @@ class EncoderRunner:
         if any(any(span.conditioning.segments) for span in spans):
             inputs["token_type_ids"] = padded([span.conditioning.segments for span in spans])
         output = self._model(**inputs)[0].float()
-        if self._stages is None:
+        if self._transforms is None:
             return list(output)
         vectors = [hidden[: span.end] for hidden, span in zip(output, spans, strict=True)]
-        for stage in self._stages:
-            vectors = list(map(stage, vectors))
+        for transform in self._transforms:
+            vectors = list(map(transform, vectors))
         return vectors

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...checkpoint.files import read_json, read_json_value
 from ...config import StartupError
 
-Stage = Callable[[Tensor], Tensor]
+Transform = Callable[[Tensor], Tensor]
 Fetch = Callable[[str], Path | None]
 
 
@@ -24,7 +24,7 @@ def _weighted_mean(hidden: Tensor) -> Tensor:
 
 
 # In the order in which several are joined. Older folders set a flag with the second name.
-_MODES: dict[str, tuple[str, Stage]] = {
+_MODES: dict[str, tuple[str, Transform]] = {
     "cls": ("cls_token", lambda hidden: hidden[0]),
     "max": ("max_tokens", lambda hidden: hidden.amax(0)),
     "mean": ("mean_tokens", lambda hidden: hidden.mean(0)),
@@ -32,7 +32,7 @@ _MODES: dict[str, tuple[str, Stage]] = {
     "weightedmean": ("weightedmean_tokens", _weighted_mean),
     "lasttoken": ("lasttoken", lambda hidden: hidden[-1]),
 }
-_ACTIVATIONS: dict[str, Stage] = {
+_ACTIVATIONS: dict[str, Transform] = {
     "Identity": lambda x: x,
     "Tanh": torch.tanh,
     "ReLU": torch.relu,
@@ -42,7 +42,7 @@ _ACTIVATIONS: dict[str, Stage] = {
 _normalise = partial(F.normalize, dim=0)
 
 
-def read_stages(fetch: Fetch, device: torch.device, *, bidirectional: bool) -> list[Stage]:
+def read_transforms(fetch: Fetch, device: torch.device, *, bidirectional: bool) -> list[Transform]:
     if (listing := fetch("modules.json")) is None:
         return [_MODES["cls" if bidirectional else "lasttoken"][1], _normalise]
     modules = read_json_value(listing)
@@ -62,13 +62,15 @@ def read_stages(fetch: Fetch, device: torch.device, *, bidirectional: bool) -> l
             raise StartupError(f"{listing} names {folder!r:.80}, which has no {name}")
         return path
 
-    stages = [_pooling(member(modules[1], "config.json"))]
+    transforms = [_pooling(member(modules[1], "config.json"))]
     for kind, module in zip(kinds[2:], modules[2:], strict=True):
-        stages.append(_dense(partial(member, module), device) if kind == "Dense" else _normalise)
-    return stages
+        transforms.append(
+            _dense(partial(member, module), device) if kind == "Dense" else _normalise
+        )
+    return transforms
 
 
-def _pooling(path: Path) -> Stage:
+def _pooling(path: Path) -> Transform:
     settings = read_json(path)
     flagged = [mode for mode, (flag, _) in _MODES.items() if settings.get(f"pooling_mode_{flag}")]
     modes = settings.get("pooling_mode") or flagged
@@ -78,7 +80,7 @@ def _pooling(path: Path) -> Stage:
     return lambda hidden: torch.cat([_MODES[mode][1](hidden) for mode in modes])
 
 
-def _dense(member: Callable[[str], Path], device: torch.device) -> Stage:
+def _dense(member: Callable[[str], Path], device: torch.device) -> Transform:
     path = member("config.json")
     activation = str(read_json(path).get("activation_function", "Tanh")).rpartition(".")[2]
     if activation not in _ACTIVATIONS:

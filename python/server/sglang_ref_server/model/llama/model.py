@@ -19,7 +19,7 @@ from .transformer import Transformer
 from .weights import Weights
 
 
-class OwnModel:
+class LlamaModel:
     def __init__(self, architecture: Architecture, weights: Weights, ops: Ops) -> None:
         self._architecture, self._ops = architecture, ops
         self._transformer = Transformer(architecture, weights, ops)

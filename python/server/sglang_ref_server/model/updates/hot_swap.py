@@ -106,23 +106,33 @@ class LiveWeights:
                 digest.update(as_raw(self._holder.read_weight(name).float()).data)
         return digest.hexdigest()
 
-    def hold_weights(self, is_held: bool) -> None:
-        with self._reporting_shortage(), self._on_device():
-            if not is_held:
-                self._spill = _Spill(self._holder)
-                self._holder.drop_weights()
-            elif self._spill is not None:
-                try:
-                    self._holder.load_weights(self._spill)
-                except BaseException:
-                    self._holder.drop_weights()
-                    raise
-                self._spill.file.close()
-        _return_memory()
+    def release_weights(self) -> None:
+        with self._moving_memory():
+            self._spill = _Spill(self._holder)
+            self._holder.drop_weights()
 
-    def hold_kv(self, is_held: bool) -> None:
+    def restore_weights(self) -> None:
+        assert self._spill is not None
+        with self._moving_memory():
+            try:
+                self._holder.load_weights(self._spill)
+            except BaseException:
+                self._holder.drop_weights()
+                raise
+            self._spill.file.close()
+
+    def release_kv(self) -> None:
+        with self._moving_memory():
+            self._holder.hold_kv(False)
+
+    def restore_kv(self) -> None:
+        with self._moving_memory():
+            self._holder.hold_kv(True)
+
+    @contextlib.contextmanager
+    def _moving_memory(self) -> Iterator[None]:
         with self._reporting_shortage(), self._on_device():
-            self._holder.hold_kv(is_held)
+            yield
         _return_memory()
 
     def _checked(self, name: str, tensor: Tensor) -> Tensor:

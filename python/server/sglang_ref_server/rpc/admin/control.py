@@ -9,6 +9,7 @@ from sglang_scheduler.proto.admin import admin_pb2 as pb
 
 from ... import logs
 from ...config import LOG_LEVELS
+from ...engine.load import Suspension
 from ...engine.scheduler import Scheduler
 from ...worker import checks
 from ...worker.errors import invalid, quote
@@ -34,11 +35,13 @@ class Control:
             raise invalid("mode", f"{quote(message.mode)} is not one of {', '.join(_MODES)}")
         if message.mode == "abort":
             self._site.abort_all()
-        await self._worker.call(lambda own: own.hold("pause", retract=message.mode == "retract"))
+        await self._worker.call(
+            lambda own: own.suspend(Suspension.PAUSED, retract=message.mode == "retract")
+        )
         return pb.PauseResponse()
 
     async def resume(self, _: pb.ResumeRequest) -> pb.ResumeResponse:
-        await self._worker.call(lambda own: own.let_go("pause"))
+        await self._worker.call(lambda own: own.resume(Suspension.PAUSED))
         return pb.ResumeResponse()
 
     async def abort_all(self, _: pb.AbortAllRequest) -> pb.AbortAllResponse:
@@ -66,9 +69,9 @@ class Control:
             used_pages=load.used_tokens // capacity.page_size,
             cached_pages=load.cached_pages,
             steps=load.steps,
-            is_paused="pause" in load.holds,
-            weights_released="weights" in load.holds,
-            kv_cache_released="kv_cache" in load.holds,
+            is_paused=Suspension.PAUSED in load.suspensions,
+            weights_released=Suspension.WEIGHTS_RELEASED in load.suspensions,
+            kv_cache_released=Suspension.KV_RELEASED in load.suspensions,
             weight_version=load.weight_version,
         )
 
@@ -97,7 +100,7 @@ class Control:
         await self._site.stage.clear()
         self._site.abort_all()
         await self._worker.reset()
-        if self._worker.engine.load.holds:
+        if self._worker.engine.load.suspensions:
             await self.move_memory(pb.MemoryRequest(weights=True, kv_cache=True), is_held=True)
             await self.resume(pb.ResumeRequest())
         if self._settings() != self._first_settings:
@@ -105,17 +108,20 @@ class Control:
         return pb.ResetResponse()
 
     def _mover(self, part: str, is_held: bool) -> Callable[[Scheduler], None]:
-        weights = self._site.deployment.features.weights
+        weights = self._site.deployment.capabilities.weights
 
         def move(scheduler: Scheduler) -> None:
-            if is_held == (part not in scheduler.load().holds):
+            reason = Suspension.WEIGHTS_RELEASED if part == "weights" else Suspension.KV_RELEASED
+            if is_held == (reason not in scheduler.load().suspensions):
                 return
-            if weights is not None:
-                (weights.hold_weights if part == "weights" else weights.hold_kv)(is_held)
+            if weights is not None and part == "weights":
+                (weights.restore_weights if is_held else weights.release_weights)()
+            elif weights is not None:
+                (weights.restore_kv if is_held else weights.release_kv)()
             if is_held:
-                scheduler.let_go(part)
+                scheduler.resume(reason)
                 return
-            scheduler.hold(part, retract=part == "kv_cache")
+            scheduler.suspend(reason, retract=part == "kv_cache")
             if part == "kv_cache":
                 scheduler.flush_cache()
 

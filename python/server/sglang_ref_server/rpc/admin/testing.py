@@ -13,7 +13,7 @@ from sglang_scheduler.script import Rule
 
 from ...worker import checks, limits
 from ...worker.errors import invalid
-from ...worker.scripting import Arrival, Script
+from ...worker.scripting import CallInfo, Script
 from ...worker.scripting.journal import Entry
 from ...worker.worker import Site
 
@@ -57,7 +57,7 @@ class Testing:
         return script
 
     def _call(self, entry: Entry) -> pb.Call:
-        arrival = Arrival(entry.rpc, entry.kind.FromString(entry.data))
+        arrival = CallInfo(entry.rpc, entry.kind.FromString(entry.data))
         return pb.Call(
             number=entry.number,
             rpc=entry.rpc,

@@ -8,6 +8,7 @@ from typing import TypeVar
 from grpc import StatusCode
 
 from ...backend import InputError, NoMemoryError, PeerError, Weights
+from ...engine.load import Suspension
 from ...engine.scheduler import Scheduler
 from ...worker.errors import CallError, invalid
 from ...worker.worker import Site
@@ -22,13 +23,13 @@ class Turns:
 
     @property
     def weights(self) -> Weights:
-        if (weights := self._site.deployment.features.weights) is None:
+        if (weights := self._site.deployment.capabilities.weights) is None:
             raise CallError(StatusCode.FAILED_PRECONDITION, "sim has no tensors")
         return weights
 
     async def between_steps(self, work: Callable[[Scheduler], T], *, needs_weights: bool) -> T:
         def attempt(scheduler: Scheduler) -> T:
-            if needs_weights and "weights" in scheduler.load().holds:
+            if needs_weights and Suspension.WEIGHTS_RELEASED in scheduler.load().suspensions:
                 problem = "the weights are released; call ResumeMemory first"
                 raise CallError(StatusCode.FAILED_PRECONDITION, problem)
             return work(scheduler)

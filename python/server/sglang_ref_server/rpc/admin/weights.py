@@ -103,7 +103,7 @@ class WeightCalls:
     async def load_adapter(
         self, pieces: AsyncIterator[pb.LoadAdapterRequest]
     ) -> pb.LoadAdapterResponse:
-        if (build := self._deployment.features.build_adapter) is None:
+        if (build := self._deployment.capabilities.build_adapter) is None:
             raise CallError(StatusCode.FAILED_PRECONDITION, "only real causal models take adapters")
         given = pb.LoadAdapterRequest()
         async with self._turns.staging:

@@ -14,7 +14,7 @@ from .. import checks
 from ..deployment import Deployment
 from ..engine_client import Worker
 from ..errors import CallError, invalid, quote
-from ..generation.pending import Order
+from ..generation.pending import PendingRequest
 from ..hosts import Peers
 from .budget import Budget, Share
 from .fetcher import Fetcher
@@ -41,7 +41,7 @@ class Handoff:
         return join_address(host, checks.integer(port_field, port, 1, 65535))
 
     async def prefill(
-        self, field: str, order: Order, name: str, *, awaits_peer: bool
+        self, field: str, order: PendingRequest, name: str, *, awaits_peer: bool
     ) -> AsyncGenerator[Update, None]:
         """If it `awaits_peer`, it reports nothing until the KV is taken. Its pages are free."""
         if (request_id := order.request.request_id) in self._awaiting_peer:
@@ -85,7 +85,9 @@ class Handoff:
             is_aborted = update.finish and room.error
             yield replace(update, finish=Finish("abort")) if is_aborted else update
 
-    async def decode(self, order: Order, peer: str, room: str) -> AsyncGenerator[Update, None]:
+    async def decode(
+        self, order: PendingRequest, peer: str, room: str
+    ) -> AsyncGenerator[Update, None]:
         share, is_seeded = Share(self._budget), order.is_seeded
 
         async def fetch(request: Request) -> Request:

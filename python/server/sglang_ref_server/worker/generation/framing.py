@@ -9,7 +9,7 @@ from ...engine.events import Token, Update
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class StreamHabits:
+class StreamFormat:
     # A streamed complete holds the whole sample; or the last step, again or for the first time.
     ending: Literal["whole", "repeated", "withheld"] = "whole"
     counts_so_far: bool = True  # Or each message counts only its own tokens.
@@ -28,7 +28,7 @@ class Reply:
 
 
 class Replies:
-    def __init__(self, habits: StreamHabits) -> None:
+    def __init__(self, habits: StreamFormat) -> None:
         self._habits = habits
         self._outputs: dict[int, list[Token]] = {}
         self._vectors: dict[int, list[array[float]]] = {}

@@ -16,7 +16,7 @@ from .pending import Step
 
 
 def check_model(field: str, deployment: Deployment) -> None:
-    if deployment.features.encode_images is None:
+    if deployment.capabilities.encode_images is None:
         raise invalid(field, "the loaded model has no image input")
 
 
@@ -45,7 +45,7 @@ def step(field: str, images: Images, urls: Sequence[str], deployment: Deployment
 async def _encode(
     field: str, images: Images, urls: Sequence[str], deployment: Deployment, request: Request
 ) -> Request:
-    encode = deployment.features.encode_images
+    encode = deployment.capabilities.encode_images
     assert encode is not None
     if urls:
         reads = (partial(media.read_url, field, url) for url in urls)

@@ -1,7 +1,7 @@
 """What stands between the engine and a caller under test: the script, and the journal."""
 
-from .interceptor import Stage
-from .journal import Arrival
+from .interceptor import Interceptor
+from .journal import CallInfo
 from .rules import Script
 
-__all__ = ["Arrival", "Script", "Stage"]
+__all__ = ["CallInfo", "Interceptor", "Script"]

@@ -11,9 +11,9 @@ from grpc import StatusCode
 from ...engine.events import Finish, Update
 from ...engine.request import Request
 from ..errors import CallError, ScriptedError, ScriptedStatus
-from ..generation.pending import Order, Run
+from ..generation.pending import PendingRequest, Run
 from .rechunk import Chunker, Interleaver, split
-from .rules import Cue
+from .rules import ActiveRule
 
 # gRPC discards what its caller has not read when a connection breaks.
 _READING_TIME_S = 0.1
@@ -27,9 +27,9 @@ class _Aborted(Exception):
     pass
 
 
-class Performance:
+class ScriptedCall:
     def __init__(
-        self, cue: Cue, on_stall: Callable[[bool], None], drop_connection: Callable[[], None]
+        self, cue: ActiveRule, on_stall: Callable[[bool], None], drop_connection: Callable[[], None]
     ) -> None:
         self.rule, self._outputs = cue.rule, cue.outputs
         self.is_stalled = self._is_aborted = False
@@ -51,7 +51,7 @@ class Performance:
     def release(self) -> None:
         self._woken.set()
 
-    async def updates(self, order: Order, run: Run) -> AsyncGenerator[Update, None]:
+    async def updates(self, order: PendingRequest, run: Run) -> AsyncGenerator[Update, None]:
         request, rule = order.request, self.rule
         self._open = {i: Update(request, i, Finish("abort")) for i in range(request.n)}
         try:
@@ -75,7 +75,9 @@ class Performance:
         if self.rule.chunks and request.stream_interval:
             request = replace(request, stream_interval=1)
         if self._outputs:
-            request = replace(request, dictated=self._outputs, constraint=None, processor=None)
+            request = replace(
+                request, forced_outputs=self._outputs, constraint=None, processor=None
+            )
         return request
 
     def _cutter(self, request: Request) -> Callable[[Update], Iterator[Update]]:

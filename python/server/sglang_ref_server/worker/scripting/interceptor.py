@@ -15,18 +15,18 @@ from ...rpc.service import Caller, caller
 from ...rpc.sockets import drop_connection
 from ..deployment import Deployment
 from ..errors import CallError, invalid, quote
-from ..generation.framing import Replies, Reply, StreamHabits
-from ..generation.pending import Order, Run
-from .call import Cut, Performance
-from .journal import Arrival, Entry, Journal
+from ..generation.framing import Replies, Reply, StreamFormat
+from ..generation.pending import PendingRequest, Run
+from .call import Cut, ScriptedCall
+from .journal import CallInfo, Entry, Journal
 from .rules import Script
 
 
-class Stage:
+class Interceptor:
     def __init__(self, deployment: Deployment, listener: Listener) -> None:
         self._deployment, self._listener = deployment, listener
         self.script, self.journal = Script(deployment), Journal()
-        self.performances: dict[str, Performance] = {}  # By request id.
+        self.performances: dict[str, ScriptedCall] = {}  # By request id.
         self._is_watched = deployment.config.enable_admin or bool(deployment.config.script)
 
     async def follow(self, script: Script) -> None:
@@ -50,22 +50,28 @@ class Stage:
         return performance is not None
 
     def replies(
-        self, arrival: Arrival, decode: Callable[[], Order], run: Run, habits: StreamHabits
+        self,
+        arrival: CallInfo,
+        decode: Callable[[], PendingRequest],
+        run: Run,
+        habits: StreamFormat,
     ) -> AsyncGenerator[Reply, None]:
         if self._is_watched:
             return self._watched(arrival, decode, run, Replies(habits))
         return _plain(decode, run, Replies(habits))
 
-    async def pool(self, arrival: Arrival, decode: Callable[[], Order], run: Run) -> Update:
+    async def pool(
+        self, arrival: CallInfo, decode: Callable[[], PendingRequest], run: Run
+    ) -> Update:
         """For a request that does not generate. Its update holds its vector."""
-        async with contextlib.aclosing(self.replies(arrival, decode, run, StreamHabits())) as found:
+        async with contextlib.aclosing(self.replies(arrival, decode, run, StreamFormat())) as found:
             updates = [reply.update async for reply in found]
         if not (updates and updates[0].vectors):
             raise CallError(StatusCode.ABORTED, "the request was aborted")
         return updates[0]
 
     async def _watched(
-        self, arrival: Arrival, decode: Callable[[], Order], run: Run, replies: Replies
+        self, arrival: CallInfo, decode: Callable[[], PendingRequest], run: Run, replies: Replies
     ) -> AsyncGenerator[Reply, None]:
         journal, who, cue = self.journal, caller(), self.script.cue_for(arrival)
         entry = journal.add(arrival, who.data, who.headers(), cue.place if cue else None)
@@ -78,7 +84,7 @@ class Stage:
                 raise invalid("request_id", f"{quote(request_id)} is already running")
             if cue is not None:
                 drop = partial(drop_connection, who.address(), self._listener.port)
-                performance = Performance(cue, partial(journal.stall, entry), drop)
+                performance = ScriptedCall(cue, partial(journal.stall, entry), drop)
                 self.performances[request_id] = performance
                 run = partial(performance.updates, run=run)
             account = _Account(journal, entry, cue.rule if cue else None, order.request.n)
@@ -99,7 +105,7 @@ class Stage:
 
 
 async def _plain(
-    decode: Callable[[], Order], run: Run, replies: Replies
+    decode: Callable[[], PendingRequest], run: Run, replies: Replies
 ) -> AsyncGenerator[Reply, None]:
     async with contextlib.aclosing(run(decode())) as updates:
         async for update in updates:

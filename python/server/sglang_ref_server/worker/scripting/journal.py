@@ -14,7 +14,7 @@ Outcome = Literal["finished", "aborted", "cancelled", "deadline", "fault", "erro
 
 
 @dataclass(frozen=True, slots=True)
-class Arrival:
+class CallInfo:
     """A call's message, of any protocol, before it is checked."""
 
     rpc: Literal["Generate", "Embed"]
@@ -63,7 +63,7 @@ class Journal:
         self.changed = asyncio.Event()
 
     def add(
-        self, arrival: Arrival, data: bytes, metadata: Mapping[str, str], rule: int | None
+        self, arrival: CallInfo, data: bytes, metadata: Mapping[str, str], rule: int | None
     ) -> Entry:
         self.arrived += 1
         message, request_id = arrival.message, arrival.request_id[: limits.NAME_CHARS]

@@ -8,7 +8,7 @@ from sglang_scheduler.script import Rule
 
 from .. import limits
 from ..deployment import Deployment
-from .journal import Arrival
+from .journal import CallInfo
 
 Outputs = tuple[tuple[int, ...], ...]
 _WITHOUT_IN_BAND_ERRORS = ("sglang-smg", "vllm")
@@ -17,7 +17,7 @@ _ON_TEXT = ("prompt", "prompt_prefix", "prompt_contains")
 
 
 @dataclass(slots=True)
-class Cue:
+class ActiveRule:
     """A rule that is ready to follow, with its counts."""
 
     place: int
@@ -31,7 +31,7 @@ class Script:
     def __init__(self, deployment: Deployment) -> None:
         self.is_unhealthy = False
         self._deployment = deployment
-        self._cues: list[Cue] = []
+        self._cues: list[ActiveRule] = []
         self._count = 0
 
     def add(self, rule: Rule) -> None:
@@ -39,11 +39,11 @@ class Script:
         if self._count == limits.RULES:
             raise ValueError(f"a script may have at most {limits.RULES} rules")
         if rule != _ONLY_UNHEALTHY:
-            self._cues.append(Cue(self._count, rule, self._outputs(rule)))
+            self._cues.append(ActiveRule(self._count, rule, self._outputs(rule)))
         self.is_unhealthy |= rule.unhealthy and _takes_all(rule)
         self._count += 1
 
-    def cue_for(self, arrival: Arrival) -> Cue | None:
+    def cue_for(self, arrival: CallInfo) -> ActiveRule | None:
         if not self._cues:
             return None
         winner, text = None, functools.cache(lambda: arrival.prompt(self._deployment.tokenizer))
@@ -65,13 +65,13 @@ class Script:
                 raise ValueError(f"{name} needs a tokenizer, but the model has none")
         if tokenizer and rule.text is not None:
             texts = [rule.text] if isinstance(rule.text, str) else rule.text
-            eos = deployment.card.eos_token_ids[:1]
+            eos = deployment.metadata.eos_token_ids[:1]
             outputs = tuple((*tokenizer.encode(t, add_special_tokens=False), *eos) for t in texts)
         else:
             nested = [each for each in rule.tokens or () if not isinstance(each, int)]
             flat = [each for each in rule.tokens or () if isinstance(each, int)]
             outputs = tuple(map(tuple, [flat] if flat else nested))
-        name, size = "tokens" if rule.text is None else "text", deployment.card.vocab_size
+        name, size = "tokens" if rule.text is None else "text", deployment.metadata.vocab_size
         if not all(each and max(each) < size for each in outputs):
             raise ValueError(f"{name} must give one or more tokens, each with an id below {size}")
         return outputs
@@ -82,7 +82,7 @@ def _takes_all(rule: Rule) -> bool:
     return all(each is None for each in conditions) and not rule.prompt_ids_prefix
 
 
-def _meets(rule: Rule, arrival: Arrival, text: Callable[[], str]) -> bool:
+def _meets(rule: Rule, arrival: CallInfo, text: Callable[[], str]) -> bool:
     prefix = rule.prompt_ids_prefix
     return (
         rule.request_id in (None, arrival.request_id)

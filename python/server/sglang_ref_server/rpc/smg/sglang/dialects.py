@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from ....worker.generation.framing import StreamHabits
+from ....worker.generation.framing import StreamFormat
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Habits:
+class Dialect:
     """The defaults are those of our own protocol."""
 
     stubs: str = "sglang"  # The schema, which also sets the RPCs and the Embed layout.
-    stream: StreamHabits = field(default_factory=StreamHabits)
+    stream: StreamFormat = field(default_factory=StreamFormat)
     # Errors are messages, and a request that the model cannot run just ends in "abort".
     errors_in_band: bool = False
     limit_outranks_stops: bool = False  # And then a stop token outranks a string.
@@ -27,7 +27,7 @@ class Habits:
     aborts_always_succeed: bool = False
     replays_kv_events: bool = True
     full_queue_is_unavailable: bool = False
-    stuck_trailers: tuple[tuple[str, str], ...] = ()
+    no_valid_token_trailers: tuple[tuple[str, str], ...] = ()
 
 
 _IGNORED_BY_ALL = (
@@ -41,22 +41,22 @@ _IGNORED_BY_ALL = (
 _RAW_MEDIA = tuple(
     f"mm_inputs.{kind}_{form}" for kind in ("image", "video", "audio") for form in ("urls", "data")
 )
-_UPSTREAM = Habits(has_extensions=False, has_placeholders=True, aborts_always_succeed=True)
+_UPSTREAM = Dialect(has_extensions=False, has_placeholders=True, aborts_always_succeed=True)
 _SMG = replace(
     _UPSTREAM,
     stubs="sglang_smg",
-    stream=StreamHabits(ending="repeated", numbers_unstreamed=False),
+    stream=StreamFormat(ending="repeated", numbers_unstreamed=False),
     ignored=(*_IGNORED_BY_ALL, *_RAW_MEDIA),
     refused=("return_hidden_states",),
     unimplemented=("LoadLoRAAdapter", "UnloadLoRAAdapter", "ListLoadedLoRAAdapters"),
     replays_kv_events=False,
     full_queue_is_unavailable=True,
-    stuck_trailers=(("smg-constraint-failed", "engine"),),
+    no_valid_token_trailers=(("smg-constraint-failed", "engine"),),
 )
 _0_5_6 = replace(
     _UPSTREAM,
     stubs="sglang_0_5_6",
-    stream=StreamHabits(ending="withheld", numbers_unstreamed=False),
+    stream=StreamFormat(ending="withheld", numbers_unstreamed=False),
     errors_in_band=True,
     limit_outranks_stops=True,
     scores_from_prompt_end=False,
@@ -76,8 +76,8 @@ _0_5_3RC2 = replace(
     has_standard_health=False,
     health_needs_prompt=True,
 )
-HABITS = {
-    "sglang": Habits(),
+DIALECTS = {
+    "sglang": Dialect(),
     "sglang-smg": _SMG,
     "sglang-0.5.6": _0_5_6,
     "sglang-0.5.3rc2": _0_5_3RC2,

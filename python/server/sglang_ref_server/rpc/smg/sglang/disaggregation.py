@@ -9,14 +9,16 @@ from ....engine.events import Update
 from ....engine.request import Request
 from ....worker import checks
 from ....worker.errors import invalid
-from ....worker.generation.pending import Order
+from ....worker.generation.pending import PendingRequest
 from ....worker.worker import Site
 
 _FIELD = "disaggregated_params"
 _NO_TRANSFER = "2.2.2.2"  # Upstream's marker for warm-up and health requests.
 
 
-def run(site: Site, message: pb.GenerateRequest, order: Order) -> AsyncGenerator[Update, None]:
+def run(
+    site: Site, message: pb.GenerateRequest, order: PendingRequest
+) -> AsyncGenerator[Update, None]:
     config, params = site.deployment.config, message.disaggregated_params
     mode = config.disaggregation_mode
     if message.HasField("disaggregated_params") != config.is_disaggregated:

@@ -11,7 +11,7 @@ from ....engine.request import Request
 from ....worker import checks, executors, limits
 from ....worker.deployment import Deployment
 from ....worker.errors import invalid
-from ....worker.generation.pending import Order
+from ....worker.generation.pending import PendingRequest
 from .images import decode_images
 
 
@@ -33,27 +33,29 @@ def encode_embed(update: Update) -> pb.EmbedResponse:
     )
 
 
-def decode_embed(message: pb.EmbedRequest, deployment: Deployment) -> Order:
-    features = deployment.features
+def decode_embed(message: pb.EmbedRequest, deployment: Deployment) -> PendingRequest:
+    capabilities = deployment.capabilities
     checks.generates(deployment, wanted=False)
     checks.rank("data_parallel_rank", message.data_parallel_rank)
     request_id = checks.request_id("request_id", message.request_id)
     request = Request(request_id=request_id, prompt=(), generates=False)
-    if message.is_cross_encoder and features.tokenize_pair is None:
+    if message.is_cross_encoder and capabilities.tokenize_pair is None:
         raise invalid("is_cross_encoder", "the loaded model has no head that scores a pair")
     if message.texts:
         _check_texts(message)
         decode_images(message.mm_inputs, request, deployment)  # No such model takes any.
-        return Order(request, partial(_tokenize, message, request, deployment), message.log_metrics)
+        return PendingRequest(
+            request, partial(_tokenize, message, request, deployment), message.log_metrics
+        )
 
     prompt = checks.prompt("tokenized.input_ids", message.tokenized.input_ids, deployment)
     segments = message.token_type_ids
     if segments and len(segments) != len(prompt):
         raise invalid("token_type_ids", f"has {len(segments)} entries for {len(prompt)} tokens")
     for segment in set(segments):
-        checks.integer("token_type_ids", segment, 0, features.segment_count - 1)
+        checks.integer("token_type_ids", segment, 0, capabilities.segment_count - 1)
     request = _with_input(request, prompt, tuple(segments))
-    order = Order(request, log_timings=message.log_metrics)
+    order = PendingRequest(request, log_timings=message.log_metrics)
     add_images = decode_images(message.mm_inputs, request, deployment)
     return order.then(add_images) if add_images else order
 
@@ -67,7 +69,7 @@ def _check_texts(message: pb.EmbedRequest) -> None:
 
 
 async def _tokenize(message: pb.EmbedRequest, request: Request, deployment: Deployment) -> Request:
-    tokenize = deployment.features.tokenize_pair
+    tokenize = deployment.capabilities.tokenize_pair
     assert tokenize is not None
     ids, segments = await executors.run(executors.MODEL, partial(tokenize, *message.texts))
     return _with_input(request, checks.prompt("texts", ids, deployment), segments)

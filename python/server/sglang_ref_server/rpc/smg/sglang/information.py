@@ -6,11 +6,12 @@ import time
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
+from ....engine.load import Suspension
 from ....worker.errors import invalid, quote
 from ....worker.worker import Site
 from ..shared import reports
 from .custom_params import KEYS
-from .dialects import Habits
+from .dialects import Dialect
 
 _SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 _GIGABYTE = 1 << 30  # SGLang's.
@@ -18,19 +19,21 @@ _PLACEHOLDERS = {"vocab_size": 128256, "pad_token_id": 0, "bos_token_id": 1}
 
 
 class Information:
-    def __init__(self, site: Site, habits: Habits) -> None:
-        self._site, self._habits = site, habits
+    def __init__(self, site: Site, dialect: Dialect) -> None:
+        self._site, self._dialect = site, dialect
         self._worker, self._deployment = site.worker, site.deployment
-        self._input_limit = site.deployment.max_prompt_length + habits.has_placeholders
+        self._input_limit = site.deployment.max_prompt_length + dialect.has_placeholders
 
     async def health(self) -> pb.HealthCheckResponse:
-        complaint = await self._site.complaint()
-        return pb.HealthCheckResponse(healthy=not complaint, message=complaint or "healthy")
+        unhealthy_reason = await self._site.unhealthy_reason()
+        return pb.HealthCheckResponse(
+            healthy=not unhealthy_reason, message=unhealthy_reason or "healthy"
+        )
 
     async def model(self, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
-        deployment, labels = self._deployment, self._deployment.features.labels
+        deployment, labels = self._deployment, self._deployment.capabilities.labels
         facts = reports.model(deployment)
-        if self._habits.has_placeholders:
+        if self._dialect.has_placeholders:
             facts |= _PLACEHOLDERS | {"eos_token_ids": (), "supports_vision": False}
             facts["max_context_length"] = deployment.capacity.tokens
         return pb.GetModelInfoResponse(
@@ -45,7 +48,7 @@ class Information:
         deployment = self._deployment
         reply = pb.GetServerInfoResponse(
             active_requests=self._worker.open_requests + self._site.held_requests,
-            is_paused="pause" in self._worker.engine.load.holds,
+            is_paused=Suspension.PAUSED in self._worker.engine.load.suspensions,
             last_receive_timestamp=self._worker.last_output_at,
             uptime_seconds=time.time() - deployment.started_at,
             sglang_version=reports.version(),
@@ -77,8 +80,8 @@ class Information:
                 "computed_tokens": self._worker.engine.load.computed_tokens,
             }
         )
-        if self._habits.has_extensions:
-            sees = bool(deployment.features.encode_images)
+        if self._dialect.has_extensions:
+            sees = bool(deployment.capabilities.encode_images)
             reply.scheduler_info["extensions"] = [*KEYS, *["image_data"] * sees]
         return reply
 
@@ -118,7 +121,7 @@ class Information:
             waiting=load.waiting - load.retracted - load.parked,
             grammar=completing,
             retracted=load.retracted,
-            paused=load.parked + load.running * bool(load.holds),
+            paused=load.parked + load.running * bool(load.suspensions),
         )
         lora = pb.LoRAMetrics(
             slots_used=len(adapters),
@@ -126,7 +129,7 @@ class Information:
             utilization=len(adapters) / adapters.slot_count,
         )
         # Without a folder to load from, there will never be more than those given at start.
-        adapts = self._deployment.features.load_adapter and (
+        adapts = self._deployment.capabilities.load_adapter and (
             adapters or self._deployment.allowed_paths
         )
         speculative = pb.SpeculativeMetrics(

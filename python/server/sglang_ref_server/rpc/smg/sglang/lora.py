@@ -20,7 +20,7 @@ class Lora:
         checks.request_id("lora_id", message.lora_id)
         checks.count("lora_name", len(message.lora_name), limits.NAME_CHARS, "characters")
         checks.count("lora_path", len(message.lora_path), limits.PATH_CHARS, "characters")
-        problem, load = "", self._deployment.features.load_adapter
+        problem, load = "", self._deployment.capabilities.load_adapter
         try:
             if load is None:
                 raise InputError("only real causal models take adapters")

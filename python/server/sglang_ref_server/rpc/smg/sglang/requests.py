@@ -8,16 +8,16 @@ from functools import partial
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
-from ....checkpoint.metadata import ModelCard
+from ....checkpoint.metadata import ModelMetadata
 from ....engine.conditioning import Conditioning, Insert
 from ....engine.request import Logprobs, Request, Sampling, Stopping
 from ....worker import checks, limits
 from ....worker.deployment import Deployment
 from ....worker.errors import Infeasible, invalid, quote
 from ....worker.generation.constraints import constraint_step
-from ....worker.generation.pending import Order
+from ....worker.generation.pending import PendingRequest
 from .custom_params import CustomParams
-from .dialects import Habits
+from .dialects import Dialect
 from .images import decode_images
 
 _PARAMS = "sampling_params"
@@ -25,26 +25,29 @@ _GREEDY_BELOW = 1e-6
 
 
 def decode_generate(
-    message: pb.GenerateRequest, deployment: Deployment, habits: Habits, new_seed: Callable[[], int]
-) -> Order:
+    message: pb.GenerateRequest,
+    deployment: Deployment,
+    dialect: Dialect,
+    new_seed: Callable[[], int],
+) -> PendingRequest:
     params = message.sampling_params
     seed = CustomParams(params.custom_params).integer("sampling_seed", 0, limits.SEED)
     request = _request(message, deployment, new_seed() if seed is None else seed)
-    order = Order(request, log_timings=message.log_metrics, is_seeded=seed is not None)
+    order = PendingRequest(request, log_timings=message.log_metrics, is_seeded=seed is not None)
     kind = params.WhichOneof("constraint")
     grammar: str = getattr(params, kind) if kind else ""
     uses = {f"{_PARAMS}.stop": params.stop, "require_reasoning": message.require_reasoning}
     checks.has_tokenizer(deployment, uses)
     if add_images := decode_images(message.mm_inputs, request, deployment):
         order = order.then(add_images)
-    order = order.changed(partial(_for_final_prompt, message, deployment, habits))
+    order = order.changed(partial(_for_final_prompt, message, deployment, dialect))
     if kind and grammar:
         order = order.then(constraint_step(f"{_PARAMS}.{kind}", kind, grammar, deployment))
     return order
 
 
 def _request(message: pb.GenerateRequest, deployment: Deployment, seed: int) -> Request:
-    params, card = message.sampling_params, deployment.card
+    params, metadata = message.sampling_params, deployment.metadata
     checks.generates(deployment, wanted=True)
     request_id = checks.request_id("request_id", message.request_id)
     checks.rank("data_parallel_rank", message.data_parallel_rank)
@@ -61,21 +64,21 @@ def _request(message: pb.GenerateRequest, deployment: Deployment, seed: int) -> 
         processor=custom.processor(message.custom_logit_processor, deployment),
         reasoning_end=deployment.config.reasoning_end if message.require_reasoning else None,
         hidden_states=message.return_hidden_states,
-        sampling=_sampling(params, card.vocab_size),
-        stopping=_stopping(params, card),
-        logprobs=_logprobs(message, card.vocab_size),
+        sampling=_sampling(params, metadata.vocab_size),
+        stopping=_stopping(params, metadata),
+        logprobs=_logprobs(message, metadata.vocab_size),
         stream_interval=(interval or 1) if message.stream else None,
     )
     fields = f"{_PARAMS}.logit_bias", f"{_PARAMS}.min_new_tokens"
-    checks.some_token_is_left(*fields, request, card.vocab_size)
+    checks.some_token_is_left(*fields, request, metadata.vocab_size)
     return request
 
 
 def _for_final_prompt(
-    message: pb.GenerateRequest, deployment: Deployment, habits: Habits, request: Request
+    message: pb.GenerateRequest, deployment: Deployment, dialect: Dialect, request: Request
 ) -> Request:
     """What depends on the prompt's length, which images change."""
-    may_start_at_end = habits.scores_from_prompt_end or request.stopping.max_new_tokens == 0
+    may_start_at_end = dialect.scores_from_prompt_end or request.stopping.max_new_tokens == 0
     score_from = _score_prompt_from(message, len(request.prompt), may_start_at_end)
     top = request.logprobs.top if request.logprobs else 0
     request = dataclasses.replace(request, score_prompt_from=score_from, prompt_top=top)
@@ -89,7 +92,7 @@ def _conditioning(message: pb.GenerateRequest, salt: str, deployment: Deployment
         raise invalid("lora_id", f"no adapter {quote(message.lora_id)} is loaded")
     if not message.input_embeds:
         return Conditioning(adapter=adapter, cache_salt=salt)
-    length, width = len(message.tokenized.input_ids), deployment.features.hidden_size
+    length, width = len(message.tokenized.input_ids), deployment.capabilities.hidden_size
     if (count := len(message.input_embeds)) != length * width:
         raise invalid(
             "input_embeds", f"has {count} values, not {width} for each of {length} tokens"
@@ -127,10 +130,10 @@ def _logit_bias(entries: Mapping[str, float], vocab_size: int) -> dict[int, floa
     return checks.logit_bias(field, {int(key): entries[key] for key in entries}, vocab_size)
 
 
-def _stopping(params: pb.SamplingParams, card: ModelCard) -> Stopping:
-    vocab = card.vocab_size
+def _stopping(params: pb.SamplingParams, metadata: ModelMetadata) -> Stopping:
+    vocab = metadata.vocab_size
     stop_ids = checks.token_ids(f"{_PARAMS}.stop_token_ids", params.stop_token_ids, vocab, vocab)
-    ending = frozenset((*stop_ids, *card.eos_token_ids))
+    ending = frozenset((*stop_ids, *metadata.eos_token_ids))
     most = params.max_new_tokens if params.HasField("max_new_tokens") else None
     field, least = f"{_PARAMS}.min_new_tokens", params.min_new_tokens
     if most is not None and least > most:

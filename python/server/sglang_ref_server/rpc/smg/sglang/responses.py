@@ -5,10 +5,10 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from ....worker.deployment import Deployment
 from ....worker.generation.framing import Reply
 from ..shared.reply_fields import best_first, fill, fill_finish
-from .dialects import Habits
+from .dialects import Dialect
 
 
-def encode(reply: Reply, deployment: Deployment, habits: Habits) -> pb.GenerateResponse:
+def encode(reply: Reply, deployment: Deployment, dialect: Dialect) -> pb.GenerateResponse:
     request = reply.update.request
     response = pb.GenerateResponse(request_id=request.request_id)
     message = response.chunk if reply.output is None else response.complete
@@ -22,9 +22,9 @@ def encode(reply: Reply, deployment: Deployment, habits: Habits) -> pb.GenerateR
             response.chunk.hidden_states.extend(rows)
         return response
 
-    complete, width = response.complete, deployment.features.hidden_size
+    complete, width = response.complete, deployment.capabilities.hidden_size
     fill_finish(complete, reply)
-    if habits.limit_outranks_stops and complete.finish_reason == "stop":
+    if dialect.limit_outranks_stops and complete.finish_reason == "stop":
         if len(reply.output) == request.token_limit(deployment.max_length):
             complete.finish_reason = "length"
             complete.ClearField("matched_stop")

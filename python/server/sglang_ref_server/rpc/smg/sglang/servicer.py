@@ -14,36 +14,36 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from ....worker import checks, limits
 from ....worker.errors import CallError, quote
-from ....worker.generation.pending import Order
-from ....worker.scripting import Arrival
+from ....worker.generation.pending import PendingRequest
+from ....worker.scripting import CallInfo
 from ....worker.worker import Site
 from ...service import Handler, Service, as_call_error, streaming, unary
 from ..shared.kv_events import KvEvents
 from ..shared.profiling import Profiling
 from ..shared.tokenizer_archive import TokenizerArchive
 from . import disaggregation, failures
-from .dialects import HABITS, Habits
+from .dialects import DIALECTS, Dialect
 from .embed import decode_embed, encode_embed
 from .information import Information
 from .lora import Lora
 from .requests import decode_generate
 from .responses import encode
-from .translate import Revision
+from .translate import Translator
 
 _log = logging.getLogger(__name__)
 
 
 def service(site: Site) -> Service:
     worker, deployment = site.worker, site.deployment
-    habits = HABITS[deployment.config.protocol]
-    revision = Revision(habits)
-    work, information = _Work(site, habits, revision), Information(site, habits)
+    dialect = DIALECTS[deployment.config.protocol]
+    translator = Translator(dialect)
+    work, information = _Work(site, dialect, translator), Information(site, dialect)
     archive = TokenizerArchive(deployment.tokenizer_folder)
     profiling, lora = Profiling(worker, deployment), Lora(deployment)
-    subscribe = KvEvents(worker, deployment, replays=habits.replays_kv_events).subscribe
+    subscribe = KvEvents(worker, deployment, replays=dialect.replays_kv_events).subscribe
 
     async def health(message: Any) -> Message:
-        if habits.health_needs_prompt and not message.tokenized.input_ids:
+        if dialect.health_needs_prompt and not message.tokenized.input_ids:
             return pb.HealthCheckResponse(healthy=False, message="tokenized: a prompt is required")
         return await information.health()
 
@@ -61,31 +61,31 @@ def service(site: Site) -> Service:
         "LoadLoRAAdapter": (pb.LoadLoRAAdapterRequest, lora.load),
         "UnloadLoRAAdapter": (pb.UnloadLoRAAdapterRequest, lora.unload),
         "ListLoadedLoRAAdapters": (pb.ListLoadedLoRAAdaptersRequest, lora.describe),
-    } | dict.fromkeys(habits.unimplemented, (None, _unimplemented))
+    } | dict.fromkeys(dialect.unimplemented, (None, _unimplemented))
     methods = {
-        name: _translated(revision, name, *calls[name]) for name in calls & revision.rpcs.keys()
+        name: _translated(translator, name, *calls[name]) for name in calls & translator.rpcs.keys()
     }
     methods |= {
-        "Generate": streaming(revision.rpcs["Generate"][0], work.generate),
+        "Generate": streaming(translator.rpcs["Generate"][0], work.generate),
         "GetTokenizer": streaming(common.GetTokenizerRequest, archive.send),
         "SubscribeKvEvents": streaming(common.SubscribeKvEventsRequest, subscribe, greets=True),
     }
-    methods = {name: methods[name] for name in revision.rpcs}
+    methods = {name: methods[name] for name in translator.rpcs}
     name = "sglang.grpc.scheduler.SglangScheduler"
-    return Service(name, methods, revision.stubs, habits.has_standard_health)
+    return Service(name, methods, translator.stubs, dialect.has_standard_health)
 
 
 def _translated(
-    revision: Revision,
+    translator: Translator,
     name: str,
     kind: type[Message] | None,
     handler: Callable[[Any], Awaitable[Message]],
 ) -> Handler:
-    request_type, reply_type = revision.rpcs[name]
+    request_type, reply_type = translator.rpcs[name]
 
     async def serve(message: Message) -> Message:
-        reply = await handler(revision.widen(message, kind) if kind else message)
-        return revision.narrow(reply, reply_type)
+        reply = await handler(translator.widen(message, kind) if kind else message)
+        return translator.narrow(reply, reply_type)
 
     return unary(request_type, serve)
 
@@ -95,51 +95,51 @@ async def _unimplemented(_: Message) -> Message:
 
 
 class _Work:
-    def __init__(self, site: Site, habits: Habits, revision: Revision) -> None:
-        self._site, self._habits, self._revision = site, habits, revision
+    def __init__(self, site: Site, dialect: Dialect, translator: Translator) -> None:
+        self._site, self._dialect, self._translator = site, dialect, translator
         self._worker, self._deployment = site.worker, site.deployment
 
     async def generate(self, own: Any) -> AsyncGenerator[Message, None]:
-        habits, revision, deployment = self._habits, self._revision, self._deployment
-        reply_type, arrival = revision.rpcs["Generate"][1], Arrival("Generate", own)
+        dialect, translator, deployment = self._dialect, self._translator, self._deployment
+        reply_type, arrival = translator.rpcs["Generate"][1], CallInfo("Generate", own)
         unfinished = set(range(min(max(own.sampling_params.n, 1), limits.SAMPLES)))
-        message = cache(partial(revision.widen, own, pb.GenerateRequest))
+        message = cache(partial(translator.widen, own, pb.GenerateRequest))
         replies = self._site.stage.replies(
             arrival,
-            lambda: decode_generate(message(), deployment, habits, self._worker.new_seed),
+            lambda: decode_generate(message(), deployment, dialect, self._worker.new_seed),
             lambda order: disaggregation.run(self._site, message(), order),
-            habits.stream,
+            dialect.stream,
         )
         try:
             async with contextlib.aclosing(replies):
                 async for reply in replies:
                     if reply.output is not None:
                         unfinished.discard(reply.update.index)
-                    yield revision.narrow(encode(reply, deployment, habits), reply_type)
+                    yield translator.narrow(encode(reply, deployment, dialect), reply_type)
         except Exception as error:
-            if not failures.is_in_band(failure := as_call_error(error), habits):
-                raise failures.as_status(failure, habits) from None
+            if not failures.is_in_band(failure := as_call_error(error), dialect):
+                raise failures.as_status(failure, dialect) from None
             indexes = sorted(unfinished) if own.stream else [0] * len(unfinished)
             request_id = own.request_id[: limits.NAME_CHARS]
             for response in failures.as_messages(failure, request_id, indexes):
-                yield revision.narrow(response, reply_type)
+                yield translator.narrow(response, reply_type)
 
     async def embed(self, own: Any) -> pb.EmbedResponse:
-        def decode() -> Order:
-            return decode_embed(self._revision.widen(own, pb.EmbedRequest), self._deployment)
+        def decode() -> PendingRequest:
+            return decode_embed(self._translator.widen(own, pb.EmbedRequest), self._deployment)
 
         try:
-            arrival = Arrival("Embed", own)
+            arrival = CallInfo("Embed", own)
             return encode_embed(await self._site.stage.pool(arrival, decode, self._worker.run))
         except Exception as error:
-            if not failures.is_in_band(failure := as_call_error(error), self._habits):
-                raise failures.as_status(failure, self._habits) from None
+            if not failures.is_in_band(failure := as_call_error(error), self._dialect):
+                raise failures.as_status(failure, self._dialect) from None
             return failures.as_embed_reply(failure, own.request_id)
 
     async def abort(self, message: pb.AbortRequest) -> pb.AbortResponse:
         request_id, name = message.request_id, quote(message.request_id)
         if not await self._site.abort(request_id):
-            success = self._habits.aborts_always_succeed
+            success = self._dialect.aborts_always_succeed
             return pb.AbortResponse(success=success, message=f"no request {name} is in progress")
         _log.info("aborted %s, for the reason %s", name, quote(message.reason))
         return pb.AbortResponse(success=True, message=f"aborted {name}")

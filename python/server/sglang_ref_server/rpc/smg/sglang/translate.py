@@ -10,7 +10,7 @@ from google.protobuf.message_factory import GetMessageClass
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from ....worker.errors import invalid
-from .dialects import Habits
+from .dialects import Dialect
 
 M = TypeVar("M", bound=Message)
 
@@ -20,10 +20,10 @@ _SIGNED_IN_OLD_SCHEMAS = ("max_new_tokens", "min_new_tokens", "n")
 _NO_EFFECT = {"repetition_penalty": 1.0, "data_parallel_rank": 0}
 
 
-class Revision:
-    def __init__(self, habits: Habits) -> None:
-        self._habits = habits
-        self.stubs = importlib.import_module(f"sglang_scheduler.proto.{habits.stubs}")
+class Translator:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self.stubs = importlib.import_module(f"sglang_scheduler.proto.{dialect.stubs}")
         schema = importlib.import_module(f"{self.stubs.__name__}.sglang_scheduler_pb2")
         self._is_superset = schema is pb
         self.rpcs: dict[str, tuple[Any, Any]] = {  # The request's class and the reply's.
@@ -50,13 +50,13 @@ class Revision:
         return reply
 
     def _drop_unserved(self, message: Message) -> None:
-        for path in (*self._habits.refused, *self._habits.ignored):
+        for path in (*self._dialect.refused, *self._dialect.ignored):
             parent, _, name = path.rpartition(".")
             owner: Any = getattr(message, parent, None) if parent else message
             values = {field.name: value for field, value in owner.ListFields()} if owner else {}
             if name not in values or values[name] == _NO_EFFECT.get(name):
                 continue
-            if path in self._habits.refused:
+            if path in self._dialect.refused:
                 raise invalid(path, "is not supported under this --protocol")
             owner.ClearField(name)
             if path not in self._warned_of:
@@ -70,5 +70,5 @@ class Revision:
         for name in _SIGNED_IN_OLD_SCHEMAS:
             if given.get(name, 0) < 0:
                 raise invalid(f"{_PARAMS}.{name}", f"must not be negative, got {given[name]}")
-        zeros = {name: v for name, v in self._habits.zero_means.items() if not given.get(name)}
+        zeros = {name: v for name, v in self._dialect.zero_means.items() if not given.get(name)}
         return given | zeros

@@ -57,7 +57,7 @@ class Profiling:
         return Path(tempfile.mkdtemp(prefix="sglang-ref-server-traces-"))
 
     async def _between_steps(self, action: Callable[[Profiler], str]) -> pb.ProfileResponse:
-        if (profiler := self._deployment.features.profiler) is None:
+        if (profiler := self._deployment.capabilities.profiler) is None:
             return pb.ProfileResponse(success=False, message="sim has no model to profile")
 
         def attempt(_: object) -> pb.ProfileResponse:

@@ -1,9 +1,9 @@
 """The facts that every protocol reports, under the field names that they all use."""
 
 import functools
+import importlib.metadata
 import json
 from datetime import datetime, timezone
-from importlib import metadata
 from typing import Any
 
 from ....worker.deployment import Deployment
@@ -15,8 +15,8 @@ _NO_TOKEN = -1
 @functools.cache
 def version() -> str:
     try:
-        return metadata.version("sglang-scheduler")
-    except metadata.PackageNotFoundError:  # Run from a source tree.
+        return importlib.metadata.version("sglang-scheduler")
+    except importlib.metadata.PackageNotFoundError:  # Run from a source tree.
         return "unknown"
 
 
@@ -25,20 +25,20 @@ def now() -> str:
 
 
 def model(deployment: Deployment) -> dict[str, Any]:
-    card, defaults = deployment.card, deployment.card.default_sampling
+    metadata, defaults = deployment.metadata, deployment.metadata.default_sampling
     return {
         "model_path": deployment.config.model_path,
         "tokenizer_path": deployment.tokenizer_path,
-        "is_generation": deployment.features.generates,
-        "supports_vision": deployment.features.encode_images is not None,
+        "is_generation": deployment.capabilities.generates,
+        "supports_vision": deployment.capabilities.encode_images is not None,
         "served_model_name": deployment.served_model_name,
         "max_context_length": deployment.context_length,
-        "vocab_size": card.vocab_size,
-        "model_type": card.model_type,
-        "architectures": card.architectures,
-        "eos_token_ids": card.eos_token_ids,
-        "pad_token_id": _NO_TOKEN if card.pad_token_id is None else card.pad_token_id,
-        "bos_token_id": _NO_TOKEN if card.bos_token_id is None else card.bos_token_id,
+        "vocab_size": metadata.vocab_size,
+        "model_type": metadata.model_type,
+        "architectures": metadata.architectures,
+        "eos_token_ids": metadata.eos_token_ids,
+        "pad_token_id": _NO_TOKEN if metadata.pad_token_id is None else metadata.pad_token_id,
+        "bos_token_id": _NO_TOKEN if metadata.bos_token_id is None else metadata.bos_token_id,
         "default_sampling_params_json": json.dumps(defaults) if defaults else "",
     }
 

@@ -12,7 +12,7 @@ from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
 from ....engine.events import Update
 from ....worker import checks, limits
 from ....worker.errors import invalid
-from ....worker.generation.pending import Order
+from ....worker.generation.pending import PendingRequest
 from ....worker.worker import Site
 
 _JSON, _TYPED = "kv_transfer_params_json", "kv_transfer_params"
@@ -29,7 +29,7 @@ class Transfers:
         self.engine_id = uuid.uuid4().hex if config.is_disaggregated else ""
 
     def run(
-        self, message: pb.GenerateRequest, directions: pb.GenerateComplete, order: Order
+        self, message: pb.GenerateRequest, directions: pb.GenerateComplete, order: PendingRequest
     ) -> AsyncGenerator[Update, None]:
         """A prefill worker fills `directions` with what it adds to each complete."""
         field, params = _params(message)

@@ -7,14 +7,14 @@ from functools import partial
 
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
 
-from ....checkpoint.metadata import ModelCard
+from ....checkpoint.metadata import ModelMetadata
 from ....engine.request import Logprobs, Request, Sampling, Stopping
 from ....grammar import Kind
 from ....worker import checks, executors, limits
 from ....worker.deployment import Deployment
 from ....worker.errors import invalid
 from ....worker.generation.constraints import constraint_step
-from ....worker.generation.pending import Order
+from ....worker.generation.pending import PendingRequest
 from .images import decode_images
 
 _PARAMS = "sampling_params"
@@ -32,7 +32,7 @@ _KINDS: dict[str, Kind] = {
 
 def decode_generate(
     message: pb.GenerateRequest, deployment: Deployment, new_seed: Callable[[], int]
-) -> Order:
+) -> PendingRequest:
     params = message.sampling_params
     is_seeded = params.HasField("seed") and params.seed != _UNSEEDED
     request = _request(message, deployment, params.seed % 2**64 if is_seeded else new_seed())
@@ -41,11 +41,13 @@ def decode_generate(
         checks.integer(f"{_PARAMS}.truncate_prompt_tokens", kept, 1, deployment.max_length)
     if message.text:
         checks.count("text", len(message.text), limits.TEXT_CHARS, "characters")
-        order = Order(request, is_seeded=is_seeded).then(partial(_tokenize, message, deployment))
+        order = PendingRequest(request, is_seeded=is_seeded).then(
+            partial(_tokenize, message, deployment)
+        )
     else:
         field = "tokenized.input_ids" if message.HasField("tokenized") else "input"
         prompt = _prompt(field, message.tokenized.input_ids, params, deployment)
-        order = Order(replace(request, prompt=prompt), is_seeded=is_seeded)
+        order = PendingRequest(replace(request, prompt=prompt), is_seeded=is_seeded)
     if add_images := decode_images(message, deployment):
         order = order.then(add_images)
     field = f"{_PARAMS}.logprobs, {_PARAMS}.prompt_logprobs"
@@ -57,19 +59,19 @@ def decode_generate(
     return order
 
 
-def decode_embed(message: pb.EmbedRequest, deployment: Deployment) -> Order:
+def decode_embed(message: pb.EmbedRequest, deployment: Deployment) -> PendingRequest:
     checks.generates(deployment, wanted=False)
     request_id = checks.request_id("request_id", message.request_id)
     prompt = checks.prompt("tokenized.input_ids", message.tokenized.input_ids, deployment)
-    return Order(Request(request_id=request_id, prompt=prompt, generates=False))
+    return PendingRequest(Request(request_id=request_id, prompt=prompt, generates=False))
 
 
 def _request(message: pb.GenerateRequest, deployment: Deployment, seed: int) -> Request:
     """Without its prompt."""
-    params, card = message.sampling_params, deployment.card
+    params, metadata = message.sampling_params, deployment.metadata
     checks.generates(deployment, wanted=True)
     checks.rank("data_parallel_rank", message.data_parallel_rank)
-    most = min(_TOP_LOGPROBS, card.vocab_size)
+    most = min(_TOP_LOGPROBS, metadata.vocab_size)
     top = checks.integer(f"{_PARAMS}.logprobs", params.logprobs, 0, most)
     request = Request(
         request_id=checks.request_id("request_id", message.request_id),
@@ -77,8 +79,8 @@ def _request(message: pb.GenerateRequest, deployment: Deployment, seed: int) -> 
         seed=seed,
         consecutive_seeds=True,
         n=checks.integer(f"{_PARAMS}.n", params.n or 1, 1, limits.SAMPLES),
-        sampling=_sampling(params, card.vocab_size),
-        stopping=_stopping(params, card),
+        sampling=_sampling(params, metadata.vocab_size),
+        stopping=_stopping(params, metadata),
         logprobs=Logprobs(top=top, raw=True) if params.HasField("logprobs") else None,
         score_prompt_from=1 if params.HasField("prompt_logprobs") else None,
         prompt_top=checks.integer(f"{_PARAMS}.prompt_logprobs", params.prompt_logprobs, 0, most),
@@ -87,7 +89,7 @@ def _request(message: pb.GenerateRequest, deployment: Deployment, seed: int) -> 
     if request.n > 1 and not request.sampling.temperature:
         raise invalid(f"{_PARAMS}.n", f"must be 1 when the temperature is 0, got {request.n}")
     fields = f"{_PARAMS}.logit_bias", f"{_PARAMS}.min_tokens"
-    checks.some_token_is_left(*fields, request, card.vocab_size)
+    checks.some_token_is_left(*fields, request, metadata.vocab_size)
     return request
 
 
@@ -127,10 +129,10 @@ def _sampling(params: pb.SamplingParams, vocab_size: int) -> Sampling:
     )
 
 
-def _stopping(params: pb.SamplingParams, card: ModelCard) -> Stopping:
+def _stopping(params: pb.SamplingParams, metadata: ModelMetadata) -> Stopping:
     field = f"{_PARAMS}.stop_token_ids"
-    stop_ids = checks.token_ids(field, params.stop_token_ids, card.vocab_size, _STOP_TOKEN_IDS)
-    ending = frozenset((*stop_ids, *card.eos_token_ids))
+    stop_ids = checks.token_ids(field, params.stop_token_ids, metadata.vocab_size, _STOP_TOKEN_IDS)
+    ending = frozenset((*stop_ids, *metadata.eos_token_ids))
     most, least = None, params.min_tokens
     if params.HasField("max_tokens"):
         most = checks.integer(f"{_PARAMS}.max_tokens", params.max_tokens, 1, 2**32 - 1)

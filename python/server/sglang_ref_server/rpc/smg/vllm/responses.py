@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
 
-from ....checkpoint.metadata import ModelCard
+from ....checkpoint.metadata import ModelMetadata
 from ....engine.events import Token
-from ....worker.generation.framing import Reply, StreamHabits
+from ....worker.generation.framing import Reply, StreamFormat
 from ..shared.reply_fields import fill, fill_finish
 
-STREAM = StreamHabits(ending="repeated", counts_so_far=False)
+STREAM = StreamFormat(ending="repeated", counts_so_far=False)
 
 
-def encode(reply: Reply, card: ModelCard, ignore_eos: bool) -> pb.GenerateResponse:
+def encode(reply: Reply, metadata: ModelMetadata, ignore_eos: bool) -> pb.GenerateResponse:
     response = pb.GenerateResponse()
     if reply.output is None:
         fill(response.chunk, reply, _own_token_first)
@@ -21,9 +21,9 @@ def encode(reply: Reply, card: ModelCard, ignore_eos: bool) -> pb.GenerateRespon
     complete, request = response.complete, reply.update.request
     fill(complete, reply, _own_token_first)
     fill_finish(complete, reply)
-    main_eos = () if ignore_eos else card.eos_token_ids[:1]
+    main_eos = () if ignore_eos else metadata.eos_token_ids[:1]
     # A constraint ends with any of the EOS tokens.
-    unnamed = card.eos_token_ids if request.constraint else main_eos
+    unnamed = metadata.eos_token_ids if request.constraint else main_eos
     if complete.HasField("matched_token_id") and complete.matched_token_id in unnamed:
         complete.ClearField("matched_token_id")
     return response

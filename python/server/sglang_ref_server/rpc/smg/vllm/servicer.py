@@ -12,7 +12,7 @@ from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
 
 from ....worker import checks, limits
 from ....worker.errors import CallError, invalid
-from ....worker.scripting import Arrival
+from ....worker.scripting import CallInfo
 from ....worker.worker import Site
 from ...service import Service, streaming, unary
 from ..shared import reports
@@ -58,17 +58,19 @@ class _Servicer:
         directions = pb.GenerateComplete()
         decode = partial(decode_generate, message, self._deployment, self._worker.new_seed)
         run = partial(self._transfers.run, message, directions)
-        replies = self._site.stage.replies(Arrival("Generate", message), decode, run, STREAM)
+        replies = self._site.stage.replies(CallInfo("Generate", message), decode, run, STREAM)
         async with contextlib.aclosing(replies):
             async for reply in replies:
-                response = encode(reply, self._deployment.card, message.sampling_params.ignore_eos)
+                response = encode(
+                    reply, self._deployment.metadata, message.sampling_params.ignore_eos
+                )
                 if response.complete.finish_reason in ("stop", "length"):
                     response.complete.MergeFrom(directions)
                 yield response
 
     async def embed(self, message: pb.EmbedRequest) -> pb.EmbedResponse:
         decode = partial(decode_embed, message, self._deployment)
-        update = await self._site.stage.pool(Arrival("Embed", message), decode, self._worker.run)
+        update = await self._site.stage.pool(CallInfo("Embed", message), decode, self._worker.run)
         (vector,), length = update.vectors, len(update.request.prompt)
         return pb.EmbedResponse(embedding=vector, embedding_dim=len(vector), prompt_tokens=length)
 
@@ -91,8 +93,10 @@ class _Servicer:
         return await self.profiling.start(message)
 
     async def health(self, _: pb.HealthCheckRequest) -> pb.HealthCheckResponse:
-        complaint = await self._site.complaint()
-        return pb.HealthCheckResponse(healthy=not complaint, message=complaint or "Health")
+        unhealthy_reason = await self._site.unhealthy_reason()
+        return pb.HealthCheckResponse(
+            healthy=not unhealthy_reason, message=unhealthy_reason or "Health"
+        )
 
     async def model(self, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
         reply = pb.GetModelInfoResponse(**reports.model(self._deployment))
@@ -112,7 +116,7 @@ class _Servicer:
             max_num_seqs=config.max_running_requests,
             constrained_decoding_start="first_token",
         )
-        if deployment.features.encode_images is not None:
+        if deployment.capabilities.encode_images is not None:
             reply.mm_processor, reply.mm_processor_source = "inprocess", "default"
             reply.mm_media_ref_schemes = "http,https,data" if config.allow_remote_media else "data"
             reply.mm_item_limits = f"image={limits.IMAGES}"
