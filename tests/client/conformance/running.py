@@ -6,9 +6,9 @@ from click.testing import CliRunner
 
 from sglang_scheduler import SchedulerClient
 from sglang_scheduler._conformance import runner
+from sglang_scheduler._conformance.adapters.registry import ADAPTERS
 from sglang_scheduler._conformance.target import Settings, Target
 from sglang_scheduler._transport import Endpoint
-from sglang_scheduler._wire.dialects import SUPERSET
 from sglang_scheduler.cli import main
 
 CHECKS = {each.name: each for each in runner.all_checks()}
@@ -29,6 +29,6 @@ def marked(result, mark):
 def run_one(name, address, **settings):
     endpoint = Endpoint(address, False, None, 0)
     with SchedulerClient(address, protocol="sglang") as client:
-        target = Target(endpoint, SUPERSET, Settings(**settings), client.tokenizer)
+        target = Target(endpoint, ADAPTERS["sglang"], Settings(**settings), client.tokenizer)
         with contextlib.closing(target):
             return runner.run(CHECKS[name], target)

@@ -1,29 +1,52 @@
-"""A raw call, whose replies are kept as they came."""
+"""Raw gRPC calls, whose messages are kept as they came. Nothing here knows a protocol."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
 from sglang_scheduler._conformance.verdicts import Skipped, expect, fail
+from sglang_scheduler._transport import Endpoint
 
-# Far above what any check asks for. They end a stream that a broken server never would.
+# These limits are far above what any check asks for. They end a broken server's endless stream.
 MAX_REPLIES, MAX_BYTES = 100_000, 256 << 20
 
+_T = TypeVar("_T")
 
-class Call:
-    """It has begun once it is made. Only what is read of it is in `replies`."""
 
-    def __init__(self, method: str, stream: Any, reply_type: Any) -> None:
-        self.method = method
-        self.replies: list[Any] = []
+@dataclass(frozen=True, slots=True)
+class Rpc(Generic[_T]):
+    """A call to make, and how to read its answer."""
+
+    service: str
+    method: str
+    request: Message
+    reply_type: type[Message]
+    translate: Callable[[list[Any]], _T]
+    """Turns all the messages of a call that succeeded into the checker's own values."""
+    error_in: Callable[[Any], str | None] = lambda message: None
+    """Gives the text of an error that a message carries in place of a status."""
+
+
+class Call(Generic[_T]):
+    """A call that has begun. It belongs to the thread that runs the checks.
+
+    It keeps the messages read so far, and `code` is None until the last has been read. Only the
+    adapter's functions in the `Rpc` look inside a message.
+    """
+
+    def __init__(self, rpc: Rpc[_T], stream: Any) -> None:
         self.code: StatusCode | None = None
         self.details = ""
-        self._stream, self._reply_type, self._bytes = stream, reply_type, 0
+        self._rpc, self._stream = rpc, stream
+        self._messages: list[Message] = []
+        self._bytes = 0
 
     def read(self) -> bool:
-        """Take one more reply. False once the call has ended."""
+        """Take one more message. Returns False once the call has ended."""
         if self.code is not None:
             return False
         try:
@@ -32,63 +55,103 @@ class Call:
             self.code, self.details = self._stream.code(), self._stream.details() or ""
             return False
         self._bytes += len(data)
-        is_bounded = len(self.replies) < MAX_REPLIES and self._bytes <= MAX_BYTES
+        is_bounded = len(self._messages) < MAX_REPLIES and self._bytes <= MAX_BYTES
         bound = f"at most {MAX_REPLIES} messages and {MAX_BYTES >> 20} MiB"
-        expect(is_bounded, f"{self.method}'s reply", bound, "more")
+        expect(is_bounded, f"{self._rpc.method}'s reply", bound, "more")
         try:
-            self.replies.append(self._reply_type.FromString(data))
+            self._messages.append(self._rpc.reply_type.FromString(data))
         except DecodeError:
-            fail(f"{self.method}'s reply", "a well-formed message", data[:64])
+            fail(f"{self._rpc.method}'s reply", "a well-formed message", data[:64])
         return True
 
     def cancel(self) -> None:
         self._stream.cancel()
 
-    def drain(self) -> "Call":
+    def drain(self) -> "Call[_T]":
         while self.read():
             pass
         return self
 
-    def status(self) -> str:
+    def error(self) -> str | None:
+        """Describe the call's failure, whether it came as a status or inside a message."""
+        if self.drain().code is not StatusCode.OK:
+            return self._status()
+        for message in self._messages:
+            if (text := self._rpc.error_in(message)) is not None:
+                return f"an error message: {text}"
+        return None
+
+    def expect_success(self) -> None:
+        """Wait for the end. The check fails on an error, and is skipped on UNIMPLEMENTED."""
+        if self.drain().code is StatusCode.UNIMPLEMENTED:
+            raise Skipped(f"the server does not implement {self._rpc.method}")
+        expect(self.error() is None, f"{self._rpc.method}'s outcome", "OK", self.error())
+
+    def result(self) -> _T:
+        self.expect_success()
+        return self._rpc.translate(self._messages)
+
+    def is_refused(self) -> bool:
+        """Whether the request was refused, by a status or by a lone error message."""
+        if self.drain().code is StatusCode.OK:
+            return self.error() is not None and len(self._messages) == 1
+        return self.is_invalid_argument()
+
+    def is_invalid_argument(self) -> bool:
+        """Whether the call ended with that status before any message."""
+        return self.drain().code is StatusCode.INVALID_ARGUMENT and not self._messages
+
+    def text(self) -> str:
+        """Everything that the server said: the status's details, then each message."""
+        return self.drain().details + "".join(map(str, self._messages))
+
+    def outline(self) -> str:
+        """The whole call in one line, for a failure's message."""
+        status, count = self._status(), len(self._messages)
+        first = [" ".join(str(message).split()) for message in self._messages[:2]]
+        return f"{status} after {count} messages {' | '.join(first)}".strip()
+
+    def _status(self) -> str:
         self.drain()
         return f"{self.code.name if self.code else None} {self.details}".strip()
 
-    def error(self) -> str | None:
-        """A failure in either of its forms: a status, or an `error` message."""
-        if self.drain().code is not StatusCode.OK:
-            return self.status()
-        for reply in self.replies:
-            if "error" in reply.DESCRIPTOR.fields_by_name and reply.HasField("error"):
-                return f"an error message: {reply.error.message}"
-        return None
 
-    def succeeded(self) -> list[Any]:
-        if self.drain().code is StatusCode.UNIMPLEMENTED:
-            raise Skipped(f"the server does not implement {self.method}")
-        expect(self.error() is None, f"{self.method}'s outcome", "OK", self.error())
-        return self.replies
+class Channel:
+    """The checker's own connection. It belongs to the thread that runs the checks.
 
-    def only_reply(self) -> Any:
-        replies = self.succeeded()
-        expect(len(replies) == 1, f"{self.method}'s replies", "1", len(replies))
-        return replies[0]
+    It remembers every call that it starts, so that none outlives its check.
+    """
 
-    def bodies(self, kind: str) -> list[Any]:
-        """Generate's chunks or completes."""
-        return [getattr(reply, kind) for reply in self.succeeded() if reply.HasField(kind)]
+    def __init__(self, endpoint: Endpoint, timeout_s: float) -> None:
+        self._channel = endpoint.open(grpc)
+        self._metadata, self._timeout_s = endpoint.metadata, timeout_s
+        self._calls: list[Call[Any]] = []
 
-    def is_refused(self) -> bool:
-        """By INVALID_ARGUMENT, or by the `error` message of the older revisions."""
-        if self.drain().code is StatusCode.OK:
-            return self.error() is not None and len(self.replies) == 1
-        return self.code is StatusCode.INVALID_ARGUMENT and not self.replies
+    def start(self, rpc: Rpc[_T], timeout_s: float | None = None) -> Call[_T]:
+        # On the wire a unary call is a stream of one message.
+        send = self._channel.unary_stream(f"/{rpc.service}/{rpc.method}")
+        stream = send(
+            rpc.request.SerializeToString(),
+            timeout=timeout_s or self._timeout_s,
+            metadata=self._metadata,
+        )
+        self._calls.append(call := Call(rpc, stream))
+        return call
 
-    def outline(self) -> str:
-        """The whole call in a line, for a failure's message."""
-        replies = [" ".join(str(reply).split()) for reply in self.drain().replies[:2]]
-        return f"{self.status()} after {len(self.replies)} messages {' | '.join(replies)}".strip()
+    def cancel_calls(self) -> None:
+        while self._calls:
+            self._calls.pop().cancel()
+
+    def close(self) -> None:
+        self._channel.close()
 
 
-def expect_refusal(call: Call, what: str) -> None:
-    holds = call.drain().code is StatusCode.INVALID_ARGUMENT and not call.replies
-    expect(holds, f"the answer to {what}", "INVALID_ARGUMENT before any message", call.outline())
+def only_message(method: str, messages: list[Any]) -> Any:
+    """Take a unary call's message. The check fails if there is not exactly one."""
+    expect(len(messages) == 1, f"{method}'s replies", "1", len(messages))
+    return messages[0]
+
+
+def expect_refusal(call: Call[Any], what: str) -> None:
+    expected = "INVALID_ARGUMENT before any message"
+    expect(call.is_invalid_argument(), f"the answer to {what}", expected, call.outline())

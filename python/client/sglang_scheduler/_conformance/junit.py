@@ -1,4 +1,4 @@
-"""Results as the JUnit XML that CI systems read."""
+"""Writes results as the JUnit XML that CI systems read."""
 
 import re
 from collections import Counter
@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from sglang_scheduler._conformance.runner import Result
 
-# XML 1.0 cannot hold these even as references, and ElementTree writes them regardless.
+# XML 1.0 forbids these characters even as references, and ElementTree writes them regardless.
 _NOT_XML = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 

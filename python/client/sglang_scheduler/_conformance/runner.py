@@ -33,7 +33,10 @@ class Result:
 
 
 def all_checks() -> list[Check]:
-    """`check_a_b` in checks/topic.py is "topic/a-b". Users keep these names in files."""
+    """Find every check. The function `check_a_b` in checks/topic.py is named "topic/a-b".
+
+    Users keep these names in their files of known failures, so a name must never change.
+    """
     checks = []
     for topic in _TOPICS:
         module = importlib.import_module(f"{__package__}.checks.{topic}")
@@ -45,7 +48,7 @@ def all_checks() -> list[Check]:
 
 
 def select(checks: Sequence[Check], only: Sequence[str], skip: Sequence[str]) -> list[Check]:
-    """A pattern is a name, a topic or a glob. One that fits nothing is taken for a typo."""
+    """Pick checks by name, topic or glob. A pattern that fits nothing is taken for a typo."""
 
     def named_by(patterns: Iterable[str]) -> set[str]:
         names: set[str] = set()
@@ -80,7 +83,7 @@ def _attempt(check: Check, target: Target) -> tuple[Outcome, str]:
     except Failed as failure:
         return "failed", str(failure)
     except (LookupError, ValueError, ArithmeticError) as error:
-        # A list that is too short, say. The check about that list explains it better.
+        # Perhaps a list was too short. The check that is about that list explains it better.
         return "failed", f"the reply has a shape that this check cannot read: {clip(repr(error))}"
     finally:
         target.cancel_calls()

@@ -1,27 +1,26 @@
-"""The server under test: calls to it, and what is learnt of it once for all checks."""
+"""The server under test, and the user's settings for a run."""
 
 import functools
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import grpc
-from google.protobuf.empty_pb2 import Empty
 from grpc import StatusCode
 
-from sglang_scheduler._conformance.calls import Call
+from sglang_scheduler._conformance.adapters.interface import Adapter
+from sglang_scheduler._conformance.calls import Call, Channel
+from sglang_scheduler._conformance.replies import ModelInfo, Reply
+from sglang_scheduler._conformance.requests import PROMPT, Request
 from sglang_scheduler._conformance.samples import Sample, samples_of
 from sglang_scheduler._conformance.verdicts import Failed, Skipped, clip
-from sglang_scheduler._conformance.wires import PROMPT, Ask, Wire, new_id
 from sglang_scheduler._transport import Endpoint
-from sglang_scheduler._wire.dialects import Dialect
 from sglang_scheduler.errors import SchedulerError, ServerError
 from sglang_scheduler.text import Tokenizer
 
-FORCE = 100.0  # A logit_bias that outweighs any model's own preference.
-_LONGEST_REFUSED_PROMPT = 16_000_000  # A message of 16 MB.
+FORCE = 100.0  # A logit bias of this size outweighs any model's own preference.
+_LONGEST_REFUSED_PROMPT = 16_000_000  # So many tokens make a message of 16 MB.
 _NEED_A_TOKENIZER = {
     *("stop", "min_new_tokens"),
     *("regex", "json_schema", "ebnf_grammar", "structural_tag"),
@@ -36,8 +35,10 @@ _NOT_REACHED = (
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
+    """The flags of `check`, and two waits that only tests shorten."""
+
     tolerance: float = 0.25
-    """Two steps of a bfloat16 logit between 16 and 32."""
+    """How far two logprobs may differ. The default is two steps of a bfloat16 from 16 to 32."""
     timeout_s: float = 60.0
     max_prompt_tokens: int = 2048
     flush_cache: bool = False
@@ -49,133 +50,110 @@ class Settings:
 
 
 class Target:
+    """The server under test, as the checks see it. It belongs to the thread that runs them.
+
+    It speaks only through its adapter, and asks for the model's description and the tokenizer
+    once. Each `need_*` method skips the check unless the server can do what the check needs.
+    """
+
     def __init__(
         self,
         endpoint: Endpoint,
-        revision: Dialect,
+        adapter_type: type[Adapter],
         settings: Settings,
         load_tokenizer: Callable[[], Tokenizer],
     ) -> None:
-        self.endpoint, self.revision, self.settings = endpoint, revision, settings
-        self.wire = Wire(revision)
+        self.endpoint, self.settings = endpoint, settings
         self.tolerance = settings.tolerance
         self._load_tokenizer = load_tokenizer
-        self._channel = endpoint.open(grpc)
-        self._calls: list[Call] = []
+        self._channel = Channel(endpoint, settings.timeout_s)
+        self.adapter, self.dialect = adapter_type(self._channel), adapter_type.dialect
 
     def reach(self) -> None:
         """Raise one error for a server that would fail every check alike."""
-        call = self.call("GetModelInfo", Empty(), Empty).drain()
+        call = self.adapter.probe().drain()
         if call.code in _NOT_REACHED:
             raise ServerError(call.code, call.details)
 
     def cancel_calls(self) -> None:
-        while self._calls:
-            self._calls.pop().cancel()
+        self._channel.cancel_calls()
 
     def close(self) -> None:
         self._channel.close()
 
-    def call(
-        self,
-        method: str,
-        request: Any,
-        reply_type: Any,
-        *,
-        service: str | None = None,
-        timeout_s: float | None = None,
-    ) -> Call:
-        # On the wire a unary call is a stream of one reply.
-        send = self._channel.unary_stream(f"/{service or self.revision.service}/{method}")
-        stream = send(
-            request.SerializeToString(),
-            timeout=timeout_s or self.settings.timeout_s,
-            metadata=self.endpoint.metadata,
-        )
-        self._calls.append(call := Call(method, stream, reply_type))
-        return call
-
-    def query(self, method: str) -> Any:
-        """The reply to an empty request."""
-        reply_type = self.wire.message(f"{method}Response")
-        return self.call(method, Empty(), reply_type).only_reply()
-
-    def start(self, ask: Ask, timeout_s: float | None = None) -> Call:
+    def start(self, request: Request, timeout_s: float | None = None) -> Call[list[Reply]]:
+        """Send a request, and return at once."""
         self.need_generation()
-        request, reply_type = self.wire.generate(ask), self.wire.pb.GenerateResponse
-        return self.call("Generate", request, reply_type, timeout_s=timeout_s)
+        if request.features & self.dialect.lacks:
+            raise self.dialect.lacking("field for this")
+        return self.adapter.generate(request, timeout_s)
 
-    def begin(self, ask: Ask) -> Call:
+    def begin(self, request: Request) -> Call[list[Reply]]:
         """Start a streamed request, and wait until it runs."""
-        call = self.start(ask)
+        call = self.start(request)
         if not call.read():
-            call.succeeded()
+            call.expect_success()
         return call
 
-    def long_ask(self, n: int = 1) -> Ask:
-        """One that is meant to be ended early. The server lowers its limit to fit the context."""
+    def long_request(self, n: int = 1) -> Request:
+        """Make a request to be ended early. The server lowers its limit to fit the context."""
         self.need_generation()
         self.need_room(256)
-        return Ask(n=n, tokens=10_000, stream=True)
+        return Request(n=n, tokens=10_000, stream=True)
 
-    def finish(self, ask: Ask) -> Call:
-        call = self.start(ask).drain()
+    def finish(self, request: Request) -> Call[list[Reply]]:
+        """Run a request to its end. The check is skipped if the server cannot work with text."""
+        call = self.start(request).drain()
         error = (call.error() or "").lower()
         is_lacking = "tokenizer" in error or "grammar-backend" in error
-        if is_lacking and _NEED_A_TOKENIZER & ask.sampling.keys():
+        if is_lacking and _NEED_A_TOKENIZER & request.sampling.keys():
             raise Skipped(f"the server refuses it: {clip(call.error() or '')}")
         return call
 
-    def samples(self, ask: Ask) -> list[Sample]:
-        return samples_of(self.finish(ask), ask)
+    def samples(self, request: Request) -> list[Sample]:
+        return samples_of(self.finish(request), request)
 
     def sample(self, **fields: Any) -> Sample:
-        return self.samples(Ask(**fields))[0]
-
-    def abort(self, request_id: str) -> Any:
-        request = self.wire.abort(request_id)
-        return self.call("Abort", request, self.wire.pb.AbortResponse).only_reply()
-
-    def embed(self, ids: Sequence[int]) -> Call:
-        request = self.wire.pb.EmbedRequest(request_id=new_id(), tokenized={"input_ids": ids})
-        return self.call("Embed", request, self.wire.pb.EmbedResponse)
+        """Run a `Request` with these fields, and return its first sample."""
+        return self.samples(Request(**fields))[0]
 
     @functools.cached_property
-    def model(self) -> Any:
-        return self.query("GetModelInfo")
+    def model(self) -> ModelInfo:
+        return self.adapter.model_info()
 
     @functools.cached_property
     def generates(self) -> bool:
         try:
-            return bool(self.model.is_generation)
+            return self.model.generates
         except (Skipped, Failed):
-            # Only a server that refuses Generate and serves Embed is taken for an embedder.
-            request = self.wire.generate(Ask(tokens=1))
-            call = self.call("Generate", request, self.wire.pb.GenerateResponse)
-            return call.error() is None or self.embed(PROMPT).error() is not None
+            # Only a server that refuses to generate and does embed is taken for an embedder.
+            call = self.adapter.generate(Request(tokens=1))
+            return call.error() is None or self.adapter.embed(PROMPT).error() is not None
 
     @property
     def input_limit(self) -> int:
-        if self.model.max_req_input_len <= 0:
-            raise Skipped("the server does not tell max_req_input_len")
-        return int(self.model.max_req_input_len)
+        if self.model.input_limit <= 0:
+            raise Skipped(f"the server does not tell {self.dialect.name_of('input_limit')}")
+        return self.model.input_limit
 
     def overlong_prompt(self) -> list[int]:
         if self.input_limit > _LONGEST_REFUSED_PROMPT:
             raise Skipped("the context is too long to overflow")
-        if not self.wire.is_vllm:
-            flags = self.query("GetServerInfo").server_args.fields
-            if "allow_auto_truncate" in flags and flags["allow_auto_truncate"].bool_value:
-                raise Skipped("the server cuts long prompts")
+        if self.adapter.truncates_prompts():
+            raise Skipped("the server cuts long prompts")
         return [PROMPT[0]] * (self.input_limit + 1)
+
+    def need_field(self, name: str) -> None:
+        if name in self.dialect.lacks:
+            raise self.dialect.lacking(self.dialect.name_of(name))
 
     def need_generation(self) -> None:
         if not self.generates:
             raise Skipped("the model does not generate")
 
     def need_risk(self) -> None:
-        """SGLang's own servicers pass bad values to the engine unchecked, which may crash it."""
-        if self.revision.name != "sglang" and not self.wire.is_vllm and not self.settings.risky:
+        """Skip if a bad value would reach the engine unchecked, unless the user allows that."""
+        if not self.dialect.validates_requests and not self.settings.risky:
             raise Skipped("it needs --risky: an engine that does not refuse this may crash")
 
     def need_room(self, tokens: int) -> None:
@@ -189,6 +167,7 @@ class Target:
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer | str:
+        """The tokenizer, or the reason why there is none."""
         try:
             return self._load_tokenizer()
         except (SchedulerError, ImportError, OSError, ValueError) as error:
@@ -201,7 +180,7 @@ class Target:
         return self._tokenizer
 
     def letter(self) -> tuple[int, str]:
-        """A token that reads the same however often it is repeated, and its text."""
+        """Find a token that reads the same however often it is repeated. Returns its text too."""
         for token in self.tokenizer.encode("(q)", add_special_tokens=False):
             if self.tokenizer.decode([token] * 3) == "qqq":
                 return token, "q"
@@ -209,12 +188,9 @@ class Target:
 
     def requests_in_flight(self) -> int:
         try:
-            return sum(
-                each.num_running_reqs + each.num_waiting_reqs
-                for each in self.query("GetLoads").loads
-            )
+            return sum(each.running + each.waiting for each in self.adapter.loads())
         except Skipped:
-            return int(self.query("GetServerInfo").active_requests)
+            return self.adapter.server_info().active_requests
 
     def settle(self) -> int:
         """Wait a little for the server to fall idle. Returns the requests that it still has."""
@@ -229,5 +205,5 @@ class Target:
 
 
 def fresh_prompt(length: int) -> list[int]:
-    """One that no cache holds."""
+    """Make a random prompt, which no cache has seen."""
     return random.SystemRandom().choices(range(40, 120), k=length)

@@ -1,11 +1,13 @@
-"""How a check says that it failed or does not apply. One that returns has passed."""
+"""How a check says that it failed or does not apply. A check that returns has passed."""
 
 from typing import NoReturn
 
-_LONGEST_TEXT = 400  # A server chooses how long its values are.
+_LONGEST_TEXT = 400  # A server's values may be of any length, so messages cut them here.
 
 
 class Failed(Exception):
+    """The server broke a promise of its protocol."""
+
     def __init__(self, what: str, expected: str, actual: str) -> None:
         super().__init__(f"{what}\n  expected: {clip(expected)}\n  actual:   {clip(actual)}")
 
@@ -32,7 +34,7 @@ def equal(what: str, actual: object, expected: object) -> None:
 
 
 def close(what: str, actual: float | None, expected: float | None, tolerance: float) -> None:
-    """NaN and an absent value are close to nothing."""
+    """Expect two values to be within the tolerance. NaN and an absent value always fail."""
     if actual is None or expected is None:
         fail(what, "two values to compare", (expected, actual))
     holds = actual == expected or abs(actual - expected) <= tolerance

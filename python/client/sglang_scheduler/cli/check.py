@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sglang_scheduler._transport import Endpoint
-from sglang_scheduler._wire import dialects
 from sglang_scheduler.cli._input import numbered_lines
 from sglang_scheduler.cli._numbers import finite
 from sglang_scheduler.cli._server_options import ServerOptions, with_server
@@ -73,6 +72,7 @@ def check(
     """Run the conformance checks. The exit status is 1 if any fails."""
     # Imported here, so that the other commands start without them.
     from sglang_scheduler._conformance import runner
+    from sglang_scheduler._conformance.adapters.registry import ADAPTERS
     from sglang_scheduler._conformance.junit import junit_xml
     from sglang_scheduler._conformance.target import Settings, Target
 
@@ -96,7 +96,7 @@ def check(
         protocol = client.protocol(timeout_s=chosen.timeout_s)
         target = Target(
             endpoint,
-            dialects.named(protocol),
+            ADAPTERS[protocol],
             chosen,
             lambda: client.tokenizer(timeout_s=chosen.timeout_s),
         )

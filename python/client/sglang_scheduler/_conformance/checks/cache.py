@@ -1,26 +1,15 @@
 """The prefix cache may save work, and may change nothing else."""
 
-from typing import Any
-
-from sglang_scheduler._conformance.samples import (
-    prompt_scores,
-    same_greedy,
-)
+from sglang_scheduler._conformance.samples import same_greedy
 from sglang_scheduler._conformance.target import Target, fresh_prompt
 from sglang_scheduler._conformance.verdicts import Skipped, equal, expect
-from sglang_scheduler.proto.sglang import common_pb2
 
-_LENGTH = 128  # Whole pages, whatever their size up to this.
+_LENGTH = 128  # A prompt of this length fills whole pages, for any page size up to it.
 
 
 def _prompt(target: Target) -> list[int]:
     target.need_room(_LENGTH + 8)
     return fresh_prompt(_LENGTH)
-
-
-def _flush(target: Target) -> Any:
-    request = common_pb2.FlushCacheRequest()
-    return target.call("FlushCache", request, common_pb2.FlushCacheResponse).only_reply()
 
 
 def _need_flush(target: Target) -> None:
@@ -61,7 +50,7 @@ def check_scoring_bypasses_it(target: Target) -> None:
     prompt = _prompt(target)
     target.sample(prompt=prompt, tokens=1)
     complete = target.sample(prompt=prompt, tokens=1, score_from=0).complete
-    equal("the count of scores", len(prompt_scores(complete)), _LENGTH)
+    equal("the count of scores", len(complete.scores.values), _LENGTH)
     equal("cached_tokens", complete.cached_tokens, 0)
 
 
@@ -69,7 +58,7 @@ def check_flush_empties_it(target: Target) -> None:
     prompt = _prompt(target)
     cold = target.sample(prompt=prompt, top=5)
     _need_flush(target)
-    reply = _flush(target)
+    reply = target.adapter.flush_cache()
     expect(reply.success, "FlushCache while idle", "success", reply.message)
     again = target.sample(prompt=prompt, top=5)
     equal("cached_tokens", again.complete.cached_tokens, 0)
@@ -78,9 +67,9 @@ def check_flush_empties_it(target: Target) -> None:
 
 def check_flush_is_refused_while_busy(target: Target) -> None:
     _need_flush(target)
-    call = target.begin(target.long_ask())
-    flushed = _flush(target).success
+    call = target.begin(target.long_request())
+    flushed = target.adapter.flush_cache().success
     if not target.requests_in_flight():
-        call.succeeded()
+        call.expect_success()
         raise Skipped("the request ended too soon to tell")
     expect(not flushed, "FlushCache during a request", "no success", "success")

@@ -1,31 +1,29 @@
-"""Embed, in either layout of its reply."""
+"""Checks of embeddings, in each layout that a reply has."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from sglang_scheduler._conformance.calls import Call
+from sglang_scheduler._conformance.replies import Embedding
+from sglang_scheduler._conformance.requests import PROMPT
 from sglang_scheduler._conformance.target import Target, fresh_prompt
 from sglang_scheduler._conformance.verdicts import Skipped, close, equal, expect
-from sglang_scheduler._conformance.wires import PROMPT
 
 
-def _start(target: Target, ids: Sequence[int]) -> Call:
+def _start(target: Target, ids: Sequence[int]) -> Call[list[Embedding]]:
     if target.generates:
         raise Skipped("the model does not embed")
-    return target.embed(ids)
+    return target.adapter.embed(ids)
 
 
-def _layouts(call: Call) -> list[Any]:
-    reply = call.only_reply()
-    layouts = [reply, getattr(reply, "complete", None)]
-    filled = [each for each in layouts if getattr(each, "embedding", None)]
+def _layouts(call: Call[list[Embedding]]) -> list[Embedding]:
+    filled = [each for each in call.result() if each.values]
     expect(filled, "the embedding", "some values", [])
     return filled
 
 
 def _vector(target: Target, ids: Sequence[int]) -> list[float]:
-    return list(_layouts(_start(target, ids))[0].embedding)
+    return _layouts(_start(target, ids))[0].values
 
 
 def _same(what: str, actual: Sequence[float], expected: Sequence[float], target: Target) -> None:
@@ -37,7 +35,7 @@ def _same(what: str, actual: Sequence[float], expected: Sequence[float], target:
 
 def check_length_is_embedding_dim(target: Target) -> None:
     for layout in _layouts(_start(target, PROMPT)):
-        equal("embedding_dim", layout.embedding_dim, len(layout.embedding))
+        equal(target.dialect.name_of("dimensions"), layout.dimensions, len(layout.values))
 
 
 def check_counts_the_prompt(target: Target) -> None:
@@ -56,7 +54,7 @@ def check_layouts_agree(target: Target) -> None:
     layouts = _layouts(_start(target, PROMPT))
     if len(layouts) < 2:
         raise Skipped("the server fills one layout")
-    equal("the nested vector", list(layouts[1].embedding), list(layouts[0].embedding))
+    equal("the nested vector", layouts[1].values, layouts[0].values)
 
 
 def check_reads_the_whole_input(target: Target) -> None:
@@ -72,7 +70,7 @@ def check_is_batch_invariant(target: Target) -> None:
     others = [_start(target, fresh_prompt(50)) for _ in range(3)]
     _same("beside longer inputs", _vector(target, PROMPT), alone, target)
     for call in others:
-        call.succeeded()
+        call.expect_success()
 
 
 def check_empty_input_is_refused(target: Target) -> None:

@@ -1,4 +1,4 @@
-"""What a server says about itself."""
+"""Checks of what a server says about itself."""
 
 import hashlib
 import io
@@ -6,53 +6,44 @@ import json
 import re
 import zipfile
 
-from google.protobuf.empty_pb2 import Empty
-from google.protobuf.wrappers_pb2 import Int32Value, StringValue
-from grpc import StatusCode
-
 from sglang_scheduler._conformance.target import Target
-from sglang_scheduler._conformance.verdicts import Skipped, equal, expect
-from sglang_scheduler.proto.sglang import common_pb2
+from sglang_scheduler._conformance.verdicts import equal, expect
+
+_SERVING = 1  # This is the status of a healthy service in grpc.health.v1.
 
 
 def check_healthy(target: Target) -> None:
-    wire = target.wire
-    reply = target.call("HealthCheck", wire.health(), wire.pb.HealthCheckResponse).only_reply()
-    expect(reply.healthy, "HealthCheck", "healthy", f"unhealthy: {reply.message}")
+    health = target.adapter.health()
+    expect(health.success, "HealthCheck", "healthy", f"unhealthy: {health.message}")
 
 
 def check_standard_health_service(target: Target) -> None:
-    # These have the bytes of grpc.health.v1's messages, which the base install lacks.
-    for name in ("", target.revision.service):
-        call = target.call(
-            "Check", StringValue(value=name), Int32Value, service="grpc.health.v1.Health"
-        )
-        if call.drain().code is StatusCode.UNIMPLEMENTED:
-            raise Skipped("the server does not implement grpc.health.v1")
-        status = call.only_reply().value
-        expect(status == 1, f"the status of service {name!r}", "1 (SERVING)", status)
+    for name in ("", *target.dialect.services):
+        status = target.adapter.standard_health(name)
+        expect(status == _SERVING, f"the status of service {name!r}", "1 (SERVING)", status)
 
 
 def check_model_is_named(target: Target) -> None:
-    model = target.model
-    expect(model.served_model_name or model.model_path, "the model's name or path", "some", "")
+    expect(target.model.name, "the model's name or path", "some", "")
 
 
 def check_input_limit_fits_the_context(target: Target) -> None:
-    limit, context = target.model.max_req_input_len, target.model.max_context_length
-    expect(0 < limit <= context, "max_req_input_len", f"1 to max_context_length ({context})", limit)
+    limit, context = target.model.input_limit, target.model.context_length
+    allowed = f"1 to {target.dialect.name_of('context_length')} ({context})"
+    expect(0 < limit <= context, target.dialect.name_of("input_limit"), allowed, limit)
 
 
 def check_special_tokens_are_real(target: Target) -> None:
     target.need_generation()
-    ids, size = list(target.model.eos_token_ids), target.model.vocab_size
+    target.need_field("eos_token_ids")
+    ids, size = target.model.eos_token_ids, target.model.vocab_size
     holds = ids and all(0 <= each < size for each in ids)
-    expect(holds, "eos_token_ids", f"at least one id, each below vocab_size ({size})", ids)
+    allowed = f"at least one id, each below {target.dialect.name_of('vocab_size')} ({size})"
+    expect(holds, target.dialect.name_of("eos_token_ids"), allowed, ids)
 
 
 def check_json_fields_parse(target: Target) -> None:
-    for name in ("preferred_sampling_params", "default_sampling_params_json", "id2label_json"):
-        text = getattr(target.model, name, "")
+    for name, text in target.model.json_fields.items():
         try:
             value = json.loads(text or "{}")
         except (ValueError, RecursionError):
@@ -61,37 +52,30 @@ def check_json_fields_parse(target: Target) -> None:
 
 
 def check_server_state_is_filled(target: Target) -> None:
-    state = target.query("GetServerInfo")
-    expect(state.server_type, "server_type", "a name", state.server_type)
-    expect(state.uptime_seconds > 0, "uptime_seconds", "above 0", state.uptime_seconds)
+    state = target.adapter.server_info()
+    expect(state.kind, target.dialect.name_of("kind"), "a name", state.kind)
+    expect(state.uptime_s > 0, target.dialect.name_of("uptime_s"), "above 0", state.uptime_s)
 
 
 def check_no_secrets_in_server_args(target: Target) -> None:
-    if target.wire.is_vllm:
-        raise Skipped("the vllm protocol has no server_args")
+    target.need_field("settings")
     secret = re.compile(r"(^|_)(api_key|password|secret)$")
-    shown = [
-        name
-        for name, value in target.query("GetServerInfo").server_args.fields.items()
-        if secret.search(name) and value.string_value.strip("*")
-    ]
-    equal("the secrets that server_args shows", shown, [])
+    settings = target.adapter.server_info().settings
+    shown = [name for name, text in settings.items() if secret.search(name) and text.strip("*")]
+    equal(f"the secrets that {target.dialect.name_of('settings')} shows", shown, [])
 
 
 def check_loads_add_up(target: Target) -> None:
-    reply = target.query("GetLoads")
-    expect(reply.loads, "loads", "an entry for each rank", [])
-    for load in reply.loads:
-        equal("num_total_reqs", load.num_total_reqs, load.num_running_reqs + load.num_waiting_reqs)
-        expect(0 <= load.token_usage <= 1, "token_usage", "0 to 1", load.token_usage)
+    loads, name_of = target.adapter.loads(), target.dialect.name_of
+    expect(loads, "loads", "an entry for each rank", [])
+    for load in loads:
+        equal(name_of("total_requests"), load.total_requests, load.running + load.waiting)
+        expect(0 <= load.token_usage <= 1, name_of("token_usage"), "0 to 1", load.token_usage)
 
 
 def check_tokenizer_bundle_is_intact(target: Target) -> None:
-    call = target.call("GetTokenizer", Empty(), common_pb2.GetTokenizerChunk).drain()
-    if call.code is StatusCode.FAILED_PRECONDITION:
-        raise Skipped("the server has no tokenizer files")
-    pieces = call.succeeded()
-    data = b"".join(piece.data for piece in pieces)
-    digests = [piece.sha256 for piece in pieces[-1:]]
-    equal("the last piece's sha256", digests, [hashlib.sha256(data).hexdigest()])
-    expect(zipfile.is_zipfile(io.BytesIO(data)), "the bundle", "a ZIP file", data[:16])
+    bundle = target.adapter.tokenizer_bundle()
+    equal("the last piece's sha256", bundle.sha256, hashlib.sha256(bundle.data).hexdigest())
+    expect(
+        zipfile.is_zipfile(io.BytesIO(bundle.data)), "the bundle", "a ZIP file", bundle.data[:16]
+    )

@@ -1,9 +1,9 @@
-"""The token limit and the context's end."""
+"""Checks of the token limit and the context's end."""
 
 from sglang_scheduler._conformance.calls import expect_refusal
+from sglang_scheduler._conformance.requests import Request
 from sglang_scheduler._conformance.target import Target, fresh_prompt
 from sglang_scheduler._conformance.verdicts import Skipped, equal, expect
-from sglang_scheduler._conformance.wires import Ask
 
 
 def _fill_the_context(target: Target, tokens: int | None) -> None:
@@ -13,8 +13,7 @@ def _fill_the_context(target: Target, tokens: int | None) -> None:
     prompt = fresh_prompt(limit - 4)
     sample = target.sample(prompt=prompt, tokens=tokens)
     equal("the ending", sample.ending, ("length", None))
-    # vLLM's limit is the context, and SGLang's keeps up to five tokens in reserve.
-    most, total = limit if target.wire.is_vllm else limit + 5, len(prompt) + len(sample.ids)
+    most, total = limit + target.dialect.reserved_tokens, len(prompt) + len(sample.ids)
     expect(limit <= total <= most, "prompt plus output", f"{limit} to {most} tokens", total)
 
 
@@ -29,8 +28,8 @@ def check_reason_is_length(target: Target) -> None:
 
 
 def check_zero_is_not_unset(target: Target) -> None:
-    if target.wire.is_vllm:
-        expect_refusal(target.start(Ask(tokens=0)), "max_tokens 0")
+    if target.dialect.refuses_zero_tokens:
+        expect_refusal(target.start(Request(tokens=0)), f"{target.dialect.name_of('tokens')} 0")
     else:
         sample = target.sample(tokens=0)
         equal("the ids and the ending", (sample.ids, sample.ending), ([], ("length", None)))
@@ -47,11 +46,11 @@ def check_unset_runs_to_the_context(target: Target) -> None:
 def check_long_prompt_is_refused(target: Target) -> None:
     prompt = target.overlong_prompt()
     for stream in (False, True):
-        call = target.start(Ask(prompt=prompt, stream=stream))
+        call = target.start(Request(prompt=prompt, stream=stream))
         expect_refusal(call, f"{len(prompt)} prompt tokens, stream={stream}")
 
 
 def check_refusal_gives_the_length(target: Target) -> None:
     prompt = target.overlong_prompt()
-    error = target.start(Ask(prompt=prompt)).error()
+    error = target.start(Request(prompt=prompt)).error()
     expect(str(len(prompt)) in (error or ""), "the error", f"one that says {len(prompt)}", error)

@@ -1,16 +1,11 @@
-"""The logprobs of output tokens."""
+"""Checks of the logprobs of output tokens."""
 
 import math
 
-from sglang_scheduler._conformance.samples import (
-    Sample,
-    is_near_best,
-    prompt_scores,
-    rows_of,
-)
+from sglang_scheduler._conformance.requests import PROMPT
+from sglang_scheduler._conformance.samples import Sample, is_near_best, rows_of
 from sglang_scheduler._conformance.target import FORCE, Target
 from sglang_scheduler._conformance.verdicts import Skipped, close, equal, expect
-from sglang_scheduler._conformance.wires import PROMPT
 
 
 def _best(sample: Sample) -> list[float]:
@@ -20,7 +15,7 @@ def _best(sample: Sample) -> list[float]:
 def check_absent_unless_asked(target: Target) -> None:
     sample = target.sample()
     equal("output logprobs", sample.logprobs, [])
-    equal("prompt logprobs", prompt_scores(sample.complete), [])
+    equal("prompt logprobs", sample.complete.scores.values, [])
 
 
 def check_one_for_each_token(target: Target) -> None:
@@ -32,9 +27,8 @@ def check_one_for_each_token(target: Target) -> None:
 
 def check_travel_with_their_chunk(target: Target) -> None:
     for chunk in target.sample(top=2, stream=True).chunks:
-        logprobs = chunk.output_logprobs
-        equal("the ids of a chunk's logprobs", list(logprobs.token_ids), list(chunk.token_ids))
-        equal("the count of a chunk's top rows", len(logprobs.top_logprobs), len(chunk.token_ids))
+        equal("the ids of a chunk's logprobs", chunk.logprobs.ids, chunk.ids)
+        equal("the count of a chunk's top rows", len(chunk.logprobs.top_rows), len(chunk.ids))
 
 
 def check_are_probabilities(target: Target) -> None:
@@ -52,9 +46,9 @@ def check_top_rows_have_the_asked_size(target: Target) -> None:
 
 
 def check_top_rows_are_sorted(target: Target) -> None:
+    first_ranked = 1 if target.dialect.rows_open_with_chosen_token else 0
     for row in target.sample(top=5).rows:
-        # vLLM's rows open with the chosen token.
-        values = [value for _, value in row[target.wire.is_vllm :]]
+        values = [value for _, value in row[first_ranked:]]
         equal("a top row", values, sorted(values, reverse=True))
 
 
@@ -73,12 +67,12 @@ def check_greedy_token_tops_its_row(target: Target) -> None:
 
 
 def check_temperature_rule(target: Target) -> None:
-    """SGLang reads logprobs after temperature, and vLLM before it."""
+    """A protocol reads logprobs either before temperature or after it."""
     plain, cold = (
         _best(target.sample(tokens=1, top=20, sampling={"temperature": each, "top_k": 1}))
         for each in (1, 0.25)
     )
-    scale = 1 if target.wire.is_vllm else 4
+    scale = 1 if target.dialect.has_raw_logprobs else 4
     actual, expected = cold[0] - cold[-1], (plain[0] - plain[-1]) * scale
     close("a top row's spread at temperature 0.25", actual, expected, 2 * scale * target.tolerance)
 
@@ -97,12 +91,12 @@ def check_no_nan_from_a_narrow_sampler(target: Target) -> None:
 
 
 def check_of_named_tokens(target: Target) -> None:
-    if "token_ids_logprob" in target.revision.lacks:
-        raise Skipped(f"the {target.revision.name} protocol does not serve token_ids_logprob")
+    if "token_ids_logprob" in target.dialect.lacks:
+        raise Skipped(f"the {target.dialect.name} protocol does not serve token_ids_logprob")
     best = target.sample(tokens=1, top=3).rows[0][::-1]
     named = [token for token, _ in best]
     sample = target.sample(tokens=2, top=0, token_ids_logprob=named)
-    rows = rows_of(sample.complete.output_logprobs.token_ids_logprobs)
+    rows = rows_of(sample.complete.logprobs.named_rows)
     equal("the ids of each row", [[token for token, _ in row] for row in rows], [named] * 2)
     for (token, actual), (_, expected) in zip(rows[0], best, strict=True):
         close(f"the logprob of {token}", actual, expected, target.tolerance)

@@ -1,27 +1,28 @@
-"""Several samples of one prompt."""
+"""Checks of several samples of one prompt."""
 
+from sglang_scheduler._conformance.requests import Request, Sampling
+from sglang_scheduler._conformance.samples import completes_of
 from sglang_scheduler._conformance.target import FORCE, Target
 from sglang_scheduler._conformance.verdicts import equal, expect, fail
-from sglang_scheduler._conformance.wires import Ask
 
 
 def check_streamed_samples_each_complete(target: Target) -> None:
-    completes = target.finish(Ask(n=3, stream=True)).bodies("complete")
+    completes = completes_of(target.finish(Request(n=3, stream=True)))
     equal("the completes' indexes", sorted(each.index for each in completes), [0, 1, 2])
 
 
 def check_unstreamed_samples_are_indexed(target: Target) -> None:
-    completes = target.finish(Ask(n=3)).bodies("complete")
+    completes = completes_of(target.finish(Request(n=3)))
     equal("the completes' indexes", [each.index for each in completes], [0, 1, 2])
 
 
 def check_chunks_belong_to_open_samples(target: Target) -> None:
     unfinished = {0, 1, 2}
-    for reply in target.finish(Ask(n=3, stream=True)).succeeded():
-        if reply.HasField("complete"):
-            unfinished.discard(reply.complete.index)
+    for reply in target.finish(Request(n=3, stream=True)).result():
+        if reply.kind == "complete":
+            unfinished.discard(reply.index)
         else:
-            index = reply.chunk.index
+            index = reply.index
             expect(index in unfinished, "a chunk's index", f"one of {sorted(unfinished)}", index)
 
 
@@ -38,8 +39,8 @@ def check_samples_end_independently(target: Target) -> None:
         fail("the likeliest first tokens", "one that does not end a sample", list(row))
     stop = min(row.keys() - {other})
     bias = {token: FORCE - row[token] for token in (stop, other)}
-    sampling = {"temperature": 1, "ignore_eos": False, "stop_token_ids": [stop]}
-    for sample in target.samples(Ask(n=16, stream=True, bias=bias, sampling=sampling)):
+    sampling: Sampling = {"temperature": 1, "ignore_eos": False, "stop_token_ids": [stop]}
+    for sample in target.samples(Request(n=16, stream=True, bias=bias, sampling=sampling)):
         length = sample.ids.index(stop) + 1 if stop in sample.ids else 4
         equal(f"the length of {sample.ids}", len(sample.ids), length)
         # A stop on the last allowed token has a check of its own.
@@ -48,6 +49,6 @@ def check_samples_end_independently(target: Target) -> None:
 
 
 def check_samples_differ(target: Target) -> None:
-    samples = target.samples(Ask(n=4, tokens=16, sampling={"temperature": 2}))
+    samples = target.samples(Request(n=4, tokens=16, sampling={"temperature": 2}))
     outputs = [sample.ids for sample in samples]
     expect(outputs.count(outputs[0]) < 4, "four samples at temperature 2", "not all alike", outputs)

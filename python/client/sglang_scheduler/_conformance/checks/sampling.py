@@ -1,17 +1,15 @@
-"""That each sampling option has its effect."""
+"""Checks that each sampling option has its effect."""
 
 import math
 
-from sglang_scheduler._conformance.samples import (
-    Sample,
-)
+from sglang_scheduler._conformance.requests import PROMPT, Request, Sampling
+from sglang_scheduler._conformance.samples import Sample
 from sglang_scheduler._conformance.target import FORCE, Target
 from sglang_scheduler._conformance.verdicts import Skipped, close, equal, expect
-from sglang_scheduler._conformance.wires import PROMPT, Ask
 
 
 def _only_the_best_is_drawn(target: Target, what: str, **sampling: float) -> None:
-    """Judged by each step's own row, so that no second run has to agree."""
+    """Judge each token by its own top row, so that no second run has to agree."""
     sample = target.sample(tokens=16, top=5, sampling={"temperature": 2, **sampling})
     equal("the count of top rows", len(sample.rows), 16)
     for token, row in zip(sample.ids, sample.rows, strict=True):
@@ -23,9 +21,10 @@ def _only_the_best_is_drawn(target: Target, what: str, **sampling: float) -> Non
 
 
 def _gap_after_one(target: Target, **sampling: float) -> float:
-    """How far a token that was just generated is ahead of one that was not."""
-    if target.wire.is_vllm:
-        raise Skipped("vllm's logprobs come before penalties, so they cannot show them")
+    """Measure how far a token that was just generated is ahead of one that was not."""
+    if target.dialect.has_raw_logprobs:
+        name = target.dialect.name
+        raise Skipped(f"{name}'s logprobs come before penalties, so they cannot show them")
     seen, unseen = 65, 66
     # The first bias wins the first step. The second keeps its token in the row.
     bias = {seen: FORCE, unseen: FORCE / 2}
@@ -35,15 +34,11 @@ def _gap_after_one(target: Target, **sampling: float) -> float:
 
 
 def _seeded(target: Target, seed: int, n: int = 1) -> list[Sample]:
-    if not target.wire.is_vllm:
-        listed = "seed" not in target.revision.lacks and "sampling_seed" in str(
-            target.query("GetServerInfo").scheduler_info
-        )
-        if not listed:
-            raise Skipped("the protocol has no seed, and the server lists no such extension")
-    # So few candidates that rounding seldom moves a draw across a boundary.
-    sampling = {"temperature": 2, "top_k": 4}
-    return target.samples(Ask(seed=seed, n=n, tokens=16, sampling=sampling))
+    if not target.adapter.takes_seed():
+        raise Skipped("the protocol has no seed, and the server lists no such extension")
+    # With so few candidates, rounding seldom moves a draw across a boundary.
+    sampling: Sampling = {"temperature": 2, "top_k": 4}
+    return target.samples(Request(seed=seed, n=n, tokens=16, sampling=sampling))
 
 
 def check_temperature_zero_is_greedy(target: Target) -> None:

@@ -1,20 +1,18 @@
-"""How a sample ends. A large logit_bias makes any model say the token that a check needs."""
+"""Checks of how a sample ends. A large bias makes any model say the token that a check needs."""
 
 from typing import Any
 
-from sglang_scheduler._conformance.samples import (
-    Sample,
-)
+from sglang_scheduler._conformance.requests import PROMPT
+from sglang_scheduler._conformance.samples import Sample
 from sglang_scheduler._conformance.target import FORCE, Target
 from sglang_scheduler._conformance.verdicts import Skipped, equal, expect
-from sglang_scheduler._conformance.wires import PROMPT
 
 _TOKEN = PROMPT[0]
 
 
 def _eos(target: Target) -> int:
-    if not target.revision.has_placeholders and target.model.eos_token_ids:
-        return int(target.model.eos_token_ids[0])
+    if not target.dialect.has_placeholder_eos and target.model.eos_token_ids:
+        return target.model.eos_token_ids[0]
     if (token := target.tokenizer.eos_token_id) is None:
         raise Skipped("neither the server nor its tokenizer names an EOS token")
     return token
@@ -33,8 +31,8 @@ def check_eos(target: Target) -> None:
     eos = _eos(target)
     sample = _repeating(target, eos)
     equal("the ids", sample.ids, [eos])
-    # vLLM names every stop but the main EOS.
-    endings = [("stop", eos), ("stop", None)] if target.wire.is_vllm else [("stop", eos)]
+    named, unnamed = ("stop", eos), ("stop", None)
+    endings = [named] if target.dialect.names_matched_eos else [named, unnamed]
     expect(sample.ending in endings, "the ending", repr(endings[-1]), sample.ending)
 
 
@@ -63,9 +61,10 @@ def check_token_outranks_the_limit(target: Target) -> None:
 
 
 def check_ignore_eos_rule_for_token_ids(target: Target) -> None:
-    """It turns stop_token_ids off on SGLang, and leaves them on on vLLM."""
+    """On some protocols ignore_eos also turns the stop tokens off."""
     sample = _repeating(target, _TOKEN, ignore_eos=True, stop_token_ids=[_TOKEN])
-    equal("the count of tokens", len(sample.ids), 1 if target.wire.is_vllm else 6)
+    expected = 6 if target.dialect.ignore_eos_disables_stop_tokens else 1
+    equal("the count of tokens", len(sample.ids), expected)
 
 
 def check_min_new_tokens(target: Target) -> None:
@@ -115,5 +114,5 @@ def check_broken_utf8_flows(target: Target) -> None:
         raise Skipped("the tokenizer has no token for a part of a character")
     sample = _repeating(target, broken[-1], 24, stream=True, stop=["never"])
     equal("the ids", sample.ids, [broken[-1]] * 24)
-    filled = sum(bool(chunk.token_ids) for chunk in sample.chunks)
+    filled = sum(bool(chunk.ids) for chunk in sample.chunks)
     expect(filled, "the chunks with tokens", "at least one", filled)

@@ -1,35 +1,34 @@
-"""The grammar of a Generate reply."""
+"""Checks of the order and the content of a call's chunks and completes."""
 
 import itertools
 
 from sglang_scheduler._conformance.calls import Call
-from sglang_scheduler._conformance.samples import (
-    same_greedy,
-)
+from sglang_scheduler._conformance.replies import Reply
+from sglang_scheduler._conformance.requests import PROMPT, Request
+from sglang_scheduler._conformance.samples import same_greedy
 from sglang_scheduler._conformance.target import FORCE, Target
 from sglang_scheduler._conformance.verdicts import Skipped, equal
-from sglang_scheduler._conformance.wires import PROMPT, Ask
 
 
-def _kinds(call: Call) -> list[str | None]:
-    return [reply.WhichOneof("response") for reply in call.succeeded()]
+def _kinds(call: Call[list[Reply]]) -> list[str | None]:
+    return [reply.kind for reply in call.result()]
 
 
 def check_ends_with_one_complete(target: Target) -> None:
-    kinds = _kinds(target.finish(Ask(stream=True)))
+    kinds = _kinds(target.finish(Request(stream=True)))
     equal("the messages", kinds, ["chunk"] * (len(kinds) - 1) + ["complete"])
 
 
 def check_no_chunks_unless_asked(target: Target) -> None:
-    equal("the messages", _kinds(target.finish(Ask())), ["complete"])
+    equal("the messages", _kinds(target.finish(Request())), ["complete"])
 
 
 def check_request_id_is_echoed(target: Target) -> None:
-    if target.wire.is_vllm:
-        raise Skipped("the vllm protocol's replies have no request_id")
-    ask = Ask(stream=True, n=2)
-    echoed = {reply.request_id for reply in target.finish(ask).succeeded()}
-    equal("request_id", echoed, {ask.request_id})
+    if "echoed_request_id" in target.dialect.lacks:
+        raise Skipped(f"the {target.dialect.name} protocol's replies have no request_id")
+    request = Request(stream=True, n=2)
+    echoed = {reply.request_id for reply in target.finish(request).result()}
+    equal("request_id", echoed, {request.request_id})
 
 
 def check_chunks_are_incremental(target: Target) -> None:
@@ -39,13 +38,13 @@ def check_chunks_are_incremental(target: Target) -> None:
 
 def check_every_token_is_in_a_chunk(target: Target) -> None:
     chunks = target.sample(stream=True, tokens=5).chunks
-    equal("the count of ids in chunks", sum(len(chunk.token_ids) for chunk in chunks), 5)
+    equal("the count of ids in chunks", sum(len(chunk.ids) for chunk in chunks), 5)
 
 
 def check_complete_holds_the_whole_sample(target: Target) -> None:
     sample = target.sample(stream=True, tokens=5, top=0)
-    equal("output_ids", list(sample.complete.output_ids), sample.ids)
-    equal("its logprobs", list(sample.complete.output_logprobs.token_logprobs), sample.logprobs)
+    equal(target.dialect.name_of("ids"), sample.complete.ids, sample.ids)
+    equal("its logprobs", sample.complete.logprobs.values, sample.logprobs)
 
 
 def check_interval_loses_nothing(target: Target) -> None:
@@ -57,6 +56,6 @@ def check_interval_loses_nothing(target: Target) -> None:
 def check_options_combine(target: Target) -> None:
     expected = target.sample(top=5)
     for stream, n, top in itertools.product((False, True), (1, 3), (None, 0)):
-        for sample in target.samples(Ask(stream=stream, n=n, top=top)):
+        for sample in target.samples(Request(stream=stream, n=n, top=top)):
             what = f"stream={stream}, n={n}, logprobs={top is not None}"
             same_greedy(what, sample, expected, target.tolerance)

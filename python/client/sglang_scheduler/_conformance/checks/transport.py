@@ -1,23 +1,20 @@
-"""The connection itself."""
+"""Checks of the connection itself."""
 
 import threading
 from types import SimpleNamespace
 
 import grpc
 
+from sglang_scheduler._conformance.requests import Request
 from sglang_scheduler._conformance.target import Target
 from sglang_scheduler._conformance.verdicts import Skipped, expect
-from sglang_scheduler._conformance.wires import Ask
 
 _PINGS = 5  # gRPC hangs up at the third ping that comes too soon.
 
 
 def check_large_request_is_read(target: Target) -> None:
     """gRPC's default limit of 4 MiB is too small for images and long prompts."""
-    request = target.wire.generate(Ask(tokens=1))
-    request.tokenized.original_text = "x" * (5 << 20)
-    target.need_generation()
-    target.call("Generate", request, target.wire.pb.GenerateResponse).succeeded()
+    target.start(Request(tokens=1, padding_bytes=5 << 20)).expect_success()
 
 
 def check_keepalive_pings_are_allowed(target: Target) -> None:
@@ -29,7 +26,7 @@ def check_keepalive_pings_are_allowed(target: Target) -> None:
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
     )
-    # In place of the grpc module, so that the endpoint's address and TLS get these options.
+    # This stands in for the grpc module, so that the endpoint opens its channel with our options.
     pinging = SimpleNamespace(
         insecure_channel=lambda address, _: grpc.insecure_channel(address, options),
         secure_channel=lambda address, tls, _: grpc.secure_channel(address, tls, options),

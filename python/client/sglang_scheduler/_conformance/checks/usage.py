@@ -1,28 +1,29 @@
-"""Token counts."""
+"""Checks of the token counts."""
 
 import itertools
 
+from sglang_scheduler._conformance.requests import PROMPT, Request
 from sglang_scheduler._conformance.target import FORCE, Target
 from sglang_scheduler._conformance.verdicts import equal
-from sglang_scheduler._conformance.wires import PROMPT, Ask
 
 
 def check_prompt_tokens_in_every_message(target: Target) -> None:
     for stream in (False, True):
-        for sample in target.samples(Ask(n=3, stream=stream)):
+        for sample in target.samples(Request(n=3, stream=stream)):
             for body in (*sample.chunks, sample.complete):
                 equal("prompt_tokens", body.prompt_tokens, len(PROMPT))
 
 
 def check_completion_tokens_are_per_sample(target: Target) -> None:
-    counts = [sample.complete.completion_tokens for sample in target.samples(Ask(n=3))]
+    counts = [sample.complete.completion_tokens for sample in target.samples(Request(n=3))]
     equal("completion_tokens", counts, [4, 4, 4])
 
 
 def check_chunks_count_their_tokens(target: Target) -> None:
-    for sample in target.samples(Ask(n=3, stream=True)):
-        sizes = [len(chunk.token_ids) for chunk in sample.chunks]
-        expected = sizes if target.wire.is_vllm else list(itertools.accumulate(sizes))
+    is_running_total = target.dialect.chunks_count_running_total
+    for sample in target.samples(Request(n=3, stream=True)):
+        sizes = [len(chunk.ids) for chunk in sample.chunks]
+        expected = list(itertools.accumulate(sizes)) if is_running_total else sizes
         equal("completion_tokens", [chunk.completion_tokens for chunk in sample.chunks], expected)
 
 
@@ -31,4 +32,8 @@ def check_streamed_complete_has_the_total(target: Target) -> None:
 
 
 def check_output_leaves_out_the_prompt(target: Target) -> None:
-    equal("output_ids", target.sample(tokens=3, bias={PROMPT[2]: FORCE}).ids, [PROMPT[2]] * 3)
+    equal(
+        target.dialect.name_of("ids"),
+        target.sample(tokens=3, bias={PROMPT[2]: FORCE}).ids,
+        [PROMPT[2]] * 3,
+    )

@@ -1,38 +1,40 @@
-"""Bad requests. Whether one is refused is checked apart from the form of the refusal."""
+"""Checks of bad requests. Whether one is refused is checked apart from how it is refused."""
+
+from typing import cast
 
 from sglang_scheduler._conformance.calls import expect_refusal
+from sglang_scheduler._conformance.requests import PROMPT, Request, Sampling
 from sglang_scheduler._conformance.target import Target
 from sglang_scheduler._conformance.verdicts import equal, expect
-from sglang_scheduler._conformance.wires import PROMPT, Ask
 
 
-def _bad_top_p() -> Ask:
-    return Ask(sampling={"temperature": 1, "top_p": 1.5})
+def _bad_top_p() -> Request:
+    return Request(sampling={"temperature": 1, "top_p": 1.5})
 
 
-def _refuses(target: Target, what: str, ask: Ask) -> None:
+def _refuses(target: Target, what: str, request: Request) -> None:
     target.need_risk()
-    call = target.start(ask)
+    call = target.start(request)
     expect(call.is_refused(), f"the answer to {what}", "a refusal", call.outline())
 
 
 def _refuses_values(target: Target, name: str, *values: float) -> None:
     for value in values:
-        _refuses(target, f"{name} {value}", Ask(sampling={"temperature": 1, name: value}))
+        sampling = cast(Sampling, {"temperature": 1, name: value})
+        _refuses(target, f"{target.dialect.name_of(name)} {value}", Request(sampling=sampling))
 
 
 def check_status_is_invalid_argument(target: Target) -> None:
-    expect_refusal(target.start(_bad_top_p()), "top_p 1.5")
+    expect_refusal(target.start(_bad_top_p()), f"{target.dialect.name_of('top_p')} 1.5")
 
 
 def check_error_names_the_field(target: Target) -> None:
-    error = target.start(_bad_top_p()).error()
-    expect("top_p" in (error or ""), "the error for top_p 1.5", "one that says top_p", error)
+    name, error = target.dialect.name_of("top_p"), target.start(_bad_top_p()).error()
+    expect(name in (error or ""), f"the error for {name} 1.5", f"one that says {name}", error)
 
 
 def check_error_has_no_traceback(target: Target) -> None:
-    call = target.start(_bad_top_p()).drain()
-    text = call.details + "".join(map(str, call.replies))
+    text = target.start(_bad_top_p()).text()
     expect("Traceback (most recent" not in text, "the error", "no traceback", text)
 
 
@@ -64,12 +66,12 @@ def check_minimum_above_the_limit(target: Target) -> None:
 
 
 def check_empty_prompt(target: Target) -> None:
-    _refuses(target, "an empty prompt", Ask(prompt=[]))
+    _refuses(target, "an empty prompt", Request(prompt=[]))
 
 
 def check_token_outside_the_vocabulary(target: Target) -> None:
-    _refuses(target, "token 2000000000", Ask(prompt=[*PROMPT, 2_000_000_000]))
+    _refuses(target, "token 2000000000", Request(prompt=[*PROMPT, 2_000_000_000]))
 
 
 def check_empty_request_id(target: Target) -> None:
-    _refuses(target, "an empty request_id", Ask(request_id="", tokens=1))
+    _refuses(target, "an empty request_id", Request(request_id="", tokens=1))
