@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # What to install as torch: a requirement, then any `uv pip install` options.
 TORCH ?= torch
+# How many processes run the Python tests.
+JOBS ?= 2
 FUZZ_SECONDS ?= 600
 TARGETS ?= requests script-files kernels client-streams go-demux go-tokenizer
 
@@ -8,10 +10,12 @@ BIN := .venv/bin
 UV := $(BIN)/uv
 KERNELS := $(wildcard python/server/sglang_ref_server/model/ops/native/kernels/*)
 INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
+# Each process takes a run of neighbouring tests, which share their servers.
+PYTEST := $(BIN)/pytest -n $(JOBS) --dist worksteal
 
 export TORCH
 
-.PHONY: setup demo cluster test test-python test-full test-gpu lint test-go test-stubs FORCE
+.PHONY: setup demo cluster test test-python test-interop test-full test-gpu lint test-go test-stubs FORCE
 .PHONY: fuzz soak bench-scaling api-snapshot
 .PHONY: bench bench-client bench-cluster bench-sim bench-startup bench-training bench-gpu
 
@@ -23,15 +27,21 @@ demo: setup
 cluster: setup
 	exec $(BIN)/python examples/cluster.py $(ARGS)
 
-# Go beside Python, which mostly uses one core: from empty caches each takes minutes to build.
+# The quick tier. Go runs beside Python, since from empty caches each takes minutes to build.
 test:
 	$(MAKE) -j2 test-go test-python
 
+# Leaving out tests/interop saves the time of importing other people's libraries.
 test-python: lint test-stubs
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not interop and not slow" --ignore tests/interop
 
-test-full: lint test-stubs test-go
-	$(BIN)/pytest
+test-interop: setup
+	$(PYTEST) -m "interop and not slow"
+
+# Both tiers and the slow tests.
+test-full:
+	$(MAKE) -j2 test-go lint test-stubs
+	$(PYTEST)
 
 # Installs nothing and needs no network.
 test-gpu:

@@ -3,10 +3,29 @@
 import signal
 
 import pytest
+from huggingface_hub import constants as hub_settings
 
 pytest.register_assert_rewrite("tests.support")
 # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A test of the quick tier finds the hub offline and its cache empty, and uv offline too.
+
+    A hook, unlike a fixture, also covers the shared fixtures that the test sets up.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if not any(map(item.get_closest_marker, ("interop", "slow"))):
+            empty = str(item.config.rootpath / "build" / "empty-hub-cache")
+            # The library has read its variables already, but other processes have not.
+            patch.setattr(hub_settings, "HF_HUB_OFFLINE", True)
+            patch.setattr(hub_settings, "HF_HUB_CACHE", empty)
+            patch.setenv("HF_HUB_OFFLINE", "1")
+            patch.setenv("HF_HUB_CACHE", empty)
+            patch.setenv("UV_OFFLINE", "1")
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

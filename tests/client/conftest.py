@@ -6,13 +6,12 @@ reference server are in cli/, conformance/ and with_server/.
 
 import asyncio
 import contextlib
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from sglang_scheduler import AsyncSchedulerClient, SchedulerClient
 from sglang_scheduler.text import Tokenizer
+from tests.support import gpt2_stand_in
 from tests.support.blocking import Blocking
 from tests.support.fake_scheduler import FakeScheduler
 
@@ -44,9 +43,8 @@ def client(connect, gpt2):
 
 
 @pytest.fixture(scope="session")
-def gpt2_folder():
-    names = ["tokenizer.json", "tokenizer_config.json"]
-    return Path(snapshot_download("openai-community/gpt2", allow_patterns=names))
+def gpt2_folder(tmp_path_factory):
+    return gpt2_stand_in.write(tmp_path_factory.mktemp("gpt2"))
 
 
 @pytest.fixture(scope="session")

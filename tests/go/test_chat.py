@@ -141,7 +141,9 @@ def as_openai_sends_it(chat):
     return {"chat": chat}
 
 
-@pytest.mark.parametrize("name", ["smollm", "tiny", "qwen", "llama", "mistral"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("smollm", marks=pytest.mark.interop), "tiny", "qwen", "llama", "mistral"]
+)
 def test_prompts_are_those_of_transformers(drive, name, tmp_path):
     if name == "smollm":
         hf_hub_download(SMOLLM, "tokenizer.json")

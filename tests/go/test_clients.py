@@ -8,8 +8,9 @@ import sys
 import pytest
 
 from sglang_scheduler import AsyncSchedulerClient, ContextLengthError, SchedulerClient
+from tests.support.hub import SMOLLM
 from tests.support.paths import ROOT
-from tests.support.servers import SMOLLM, eventually, serve
+from tests.support.servers import eventually, serve
 from tests.support.upstream import PROMPT, completes, request
 
 OPTIONS = {"n": 3, "seed": 7, "max_new_tokens": 8, "top_logprobs": 2, "prompt_logprobs": True}

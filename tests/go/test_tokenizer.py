@@ -107,6 +107,10 @@ def llama2_metaspace():
     return byte_fallback(pre_tokenizer=pre.Metaspace(prepend_scheme="first", split=False))
 
 
+def from_hub(name):
+    return pytest.param(name, marks=pytest.mark.interop)
+
+
 def saved(source, folder):
     if isinstance(source, str):
         return hf_hub_download(source, "tokenizer.json")
@@ -123,7 +127,9 @@ def assert_same(drive, path, texts):
         assert ours == {"ids": ids, "text": text}, ascii(case)
 
 
-@pytest.mark.parametrize("source", [SMOLLM, GPT2, qwen, llama3, llama2, llama2_metaspace])
+@pytest.mark.parametrize(
+    "source", [*map(from_hub, [SMOLLM, GPT2]), qwen, llama3, llama2, llama2_metaspace]
+)
 def test_ids_and_text_are_the_librarys(drive, source, tmp_path):
     long_runs = [" " * 20_000 + "a", "ab" * 10_000]
     assert_same(drive, saved(source, tmp_path), strings(0, 10_000) + long_runs)
@@ -141,6 +147,7 @@ def test_every_split_behaviour(drive, behavior, invert, tmp_path):
     assert_same(drive, saved(lambda: tokenizer, tmp_path), strings(2, 300))
 
 
+@pytest.mark.interop
 def test_broken_characters_decode_alike(drive):
     path, rng = saved(GPT2, None), random.Random(3)
     cases = [{"ids": rng.choices(range(90, 256), k=8)} for _ in range(2000)]
@@ -148,7 +155,7 @@ def test_broken_characters_decode_alike(drive):
     assert [answer["text"] for answer in drive(path, cases)] == expected
 
 
-@pytest.mark.parametrize("source", [GPT2, qwen, llama2])
+@pytest.mark.parametrize("source", [from_hub(GPT2), qwen, llama2])
 def test_escaped_special_tokens_are_ordinary_text(drive, source, tmp_path):
     path, texts = saved(source, tmp_path), strings(4, 500)
     theirs = Tokenizer.from_file(path)

@@ -9,8 +9,9 @@ import pytest
 
 from sglang_ref_server.testing import Server
 from sglang_scheduler import ServerError
+from tests.support.hub import SMOLLM
 from tests.support.paths import DOCS
-from tests.support.servers import SMOLLM, serve
+from tests.support.servers import serve
 
 MAX_LENGTH = 96
 QUESTIONS = [

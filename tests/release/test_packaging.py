@@ -11,6 +11,7 @@ import pytest
 
 from sglang_scheduler import SchedulerClient
 from tests.support import user_project
+from tests.support.hub import SMOLLM
 from tests.support.installing import (
     CLIENT_TESTS,
     KERNELS,
@@ -20,8 +21,9 @@ from tests.support.installing import (
     copy_repository,
     run,
 )
-from tests.support.servers import SMOLLM, spawn
+from tests.support.servers import spawn
 
+pytestmark = pytest.mark.interop
 MAIN_JOB = """
 import sys
 from sglang_scheduler import SchedulerClient

@@ -75,6 +75,7 @@ def test_a_busy_port_is_one_line(tiny):
 def test_a_name_that_the_hub_does_not_give_is_one_line(monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
+        monkeypatch.delenv("HF_HUB_OFFLINE")
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
         done = subprocess.run(
             [*COMMAND, "--port", "0", "--model-path", "no/such"], capture_output=True, text=True

@@ -14,7 +14,6 @@ from types import SimpleNamespace
 from sglang_ref_server import app
 from sglang_ref_server.config import ServerConfig
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = [sys.executable, "-m", "sglang_ref_server"]
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.client.conformance.running import CHECKS, EVERYTHING, check, marked
-from tests.support.servers import SMOLLM, serve
+from tests.support.hub import SMOLLM
+from tests.support.servers import serve
 
 PINGS = "transport/keepalive-pings-are-allowed"
 EMBED = {name for name in CHECKS if name.startswith("embed/")}

@@ -2,13 +2,17 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 import tokenizers
+from huggingface_hub import snapshot_download
 
 from sglang_scheduler import TokenizerError
 from sglang_scheduler.text import StopMatcher, Tokenizer
+from tests.support import gpt2_stand_in
 from tests.support.fake_scheduler import HELLO_WORLD, zipped
+from tests.support.hub import GPT2, RERANKER
 from tests.support.vocabularies import BYTE_FALLBACK, UNIGRAM, WORDPIECE, as_json
 
 SPECS = {"byte-fallback": BYTE_FALLBACK, "unigram": UNIGRAM, "wordpiece": WORDPIECE}
@@ -27,9 +31,26 @@ def save(folder, spec, encoding="utf-8", **other_files):
     return folder
 
 
-@pytest.mark.parametrize("family", ["gpt2", *SPECS])
-def test_encoding_and_decoding_match_the_library(family, gpt2_folder, tmp_path):
-    folder = gpt2_folder if family == "gpt2" else save(tmp_path, SPECS[family])
+def real_gpt2():
+    names = ["tokenizer.json", "tokenizer_config.json"]
+    return Path(snapshot_download(GPT2, allow_patterns=names))
+
+
+@pytest.mark.interop
+def test_the_stand_in_has_gpt2s_ids(gpt2_folder):
+    ours, theirs = (
+        json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+        for folder in (gpt2_folder, real_gpt2())
+    )
+    assert sorted(ours.values()) == sorted(theirs.values())
+    shared = {token for token, i in ours.items() if token != f"<{i}>"}
+    assert len(shared) == 256 + len(gpt2_stand_in.WORDS) + 1
+    assert [token for token in shared if ours[token] != theirs[token]] == []
+
+
+@pytest.mark.parametrize("family", [pytest.param("gpt2", marks=pytest.mark.interop), *SPECS])
+def test_encoding_and_decoding_match_the_library(family, tmp_path):
+    folder = real_gpt2() if family == "gpt2" else save(tmp_path, SPECS[family])
     ours, theirs = Tokenizer.load(folder), library_tokenizer(folder / "tokenizer.json")
     rng = random.Random(0)
     for _ in range(300):
@@ -41,8 +62,10 @@ def test_encoding_and_decoding_match_the_library(family, gpt2_folder, tmp_path):
             assert ours.decode(ids, skip_special_tokens=skip) == expected, text
 
 
-def test_incremental_decoding_matches_the_library_on_broken_bytes(gpt2, gpt2_folder):
-    theirs, rng = library_tokenizer(gpt2_folder / "tokenizer.json"), random.Random(0)
+@pytest.mark.interop
+def test_incremental_decoding_matches_the_library_on_broken_bytes():
+    folder, rng = real_gpt2(), random.Random(0)
+    gpt2, theirs = Tokenizer.load(folder), library_tokenizer(folder / "tokenizer.json")
     decoder = gpt2.decoder()
     for _ in range(300):
         ids = [rng.randrange(rng.choice([256, gpt2.vocab_size])) for _ in range(10)]
@@ -54,8 +77,9 @@ def test_an_id_beyond_the_vocabulary_has_no_text(gpt2):
     assert gpt2.decode([HELLO_WORLD[0], gpt2.vocab_size, HELLO_WORLD[1]]) == "Hello world"
 
 
+@pytest.mark.interop
 def test_a_hub_name_loads():
-    assert Tokenizer.load("openai-community/gpt2").encode("Hello world") == HELLO_WORLD
+    assert Tokenizer.load(GPT2).encode("Hello world") == HELLO_WORLD
 
 
 def test_saved_truncation_does_not_cut_a_prompt(tmp_path):
@@ -136,6 +160,7 @@ def test_the_stop_matcher_agrees_with_a_search_of_the_whole_text():
         assert shown + matcher.flush() == (shown if found else text)
 
 
+@pytest.mark.interop
 def test_a_pair_is_one_sequence_with_segments():
-    tokenizer = Tokenizer.load("cross-encoder/ms-marco-MiniLM-L6-v2")
+    tokenizer = Tokenizer.load(RERANKER)
     assert tokenizer.encode_pair("a", "b") == ([101, 1037, 102, 1038, 102], [0, 0, 0, 1, 1])

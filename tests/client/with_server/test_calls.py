@@ -69,6 +69,7 @@ def test_stops_are_the_same_without_a_tokenizer_on_the_server(client):
             bare.generate("x", regex="a")
 
 
+@pytest.mark.interop
 def test_embed_rerank_and_classify(client):
     with client_of(MINILM) as own:
         oracle = SentenceTransformer(MINILM, device="cpu", truncate_dim=64)

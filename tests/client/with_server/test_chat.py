@@ -11,8 +11,9 @@ from sglang_scheduler import SchedulerClient, UnsupportedError
 from sglang_scheduler._input.request import parse_chat
 from sglang_scheduler.text import Tokenizer
 from tests.support.foreign import write_vision
+from tests.support.hub import SMOLLM
 from tests.support.pictures import picture, png
-from tests.support.servers import SMOLLM, serve
+from tests.support.servers import serve
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -51,7 +52,7 @@ def prompt_ids(source, messages, **options):
     return tokenizer.encode(text, add_special_tokens=False)
 
 
-@pytest.mark.parametrize("name", ["smollm", "tiny", "odd"])
+@pytest.mark.parametrize("name", [pytest.param("smollm", marks=pytest.mark.interop), "tiny", "odd"])
 def test_the_prompt_is_that_of_transformers(tiny, tmp_path, name):
     source = SMOLLM if name == "smollm" else tiny.deployment.tokenizer_folder
     oracle = AutoTokenizer.from_pretrained(source)
@@ -70,6 +71,7 @@ def test_the_prompt_is_that_of_transformers(tiny, tmp_path, name):
             assert found == expected["input_ids"]
 
 
+@pytest.mark.interop
 def test_nothing_is_dropped_in_silence(client):
     with pytest.raises(UnsupportedError, match="leaves out the tools"):
         prompt_ids(SMOLLM, [{"role": "user", "content": "count and spell"}], tools=TOOLS)

@@ -1,12 +1,10 @@
 """Stops and broken characters through a real server and client, on GPT-2's tokens."""
 
-import shutil
-
 import pytest
-from huggingface_hub import hf_hub_download
 
 from sglang_ref_server.testing import Rule, Server
 from sglang_scheduler import Completion, IncompleteStreamError
+from tests.support import gpt2_stand_in
 from tests.support.fake_scheduler import DELTA, EOS, HELLO_WORLD, RGB, A, B
 from tests.support.upstream import connect, refusal, request
 
@@ -15,8 +13,7 @@ INVALID_BYTE, HALF_AN_EMOJI = 100, 47249
 
 @pytest.fixture(scope="module")
 def gpt2(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gpt2")
-    shutil.copy(hf_hub_download("openai-community/gpt2", "tokenizer.json"), folder)
+    folder = gpt2_stand_in.write(tmp_path_factory.mktemp("gpt2"))
     # GPT-2's own leaves EOS to the model's configuration.
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<|endoftext|>"}')
     return folder

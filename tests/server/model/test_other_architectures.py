@@ -41,6 +41,7 @@ def test_samples_share_a_prompt_and_drafts_are_verified(other):
         Oracle(other("gpt2")).check(answer, parity.TIE)
 
 
+@pytest.mark.interop
 def test_distilgpt2(record_property):
     name = "distilbert/distilgpt2"
     answers = scenarios.in_a_batch(partial(serve, name), [[15496, 995], [445, 4077, 4171]], 12)

@@ -13,6 +13,7 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2_grpc as rpc
 from tests.support import scenarios, servers
 from tests.support.answers import ask, ask_together, request
 from tests.support.checkpoints import VOCAB_SIZE, random_prompts
+from tests.support.hub import SMOLLM
 
 SAMPLING = [
     {},
@@ -71,7 +72,7 @@ def test_any_batch_chunk_page_thread_count_cache_preemption_or_draft(
 
 
 @pytest.mark.parametrize(
-    "model", ["tiny", pytest.param(servers.SMOLLM, marks=pytest.mark.slow, id="smollm")]
+    "model", ["tiny", pytest.param(SMOLLM, marks=pytest.mark.slow, id="smollm")]
 )
 def test_output_scored_again_as_a_prompt(model):
     prompts = [[token % 256 for token in each] for each in random_prompts(12, 1, 17, 64, 130)]
@@ -81,13 +82,14 @@ def test_output_scored_again_as_a_prompt(model):
     assert rescored.prompt_logprobs == single.logprobs
 
 
+@pytest.mark.interop
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.5, "top_p": 0.9, "seed": 3}])
 def test_a_real_model_accepts_drafts_and_changes_no_token(sampling):
     repeated = list(range(1000, 1012)) * 4
-    with servers.serve(servers.SMOLLM) as server:
+    with servers.serve(SMOLLM) as server:
         plain = ask(server, repeated, 40, top_logprobs_num=2, **sampling)
         assert not loads_of(server).HasField("speculative")
-    with servers.serve(servers.SMOLLM, speculative_algorithm="NGRAM") as server:
+    with servers.serve(SMOLLM, speculative_algorithm="NGRAM") as server:
         assert ask(server, repeated, 40, top_logprobs_num=2, **sampling) == plain
         speculative = loads_of(server).speculative
     assert speculative.accept_length > 4 and 0.5 < speculative.accept_rate <= 1

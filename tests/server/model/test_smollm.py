@@ -7,10 +7,11 @@ from transformers import AutoTokenizer
 
 from sglang_ref_server.checkpoint.files import find_model
 from tests.support import parity
+from tests.support.hub import SMOLLM
 from tests.support.oracle import Oracle
 from tests.support.scenarios import SCENARIOS
-from tests.support.servers import SMOLLM
 
+pytestmark = pytest.mark.interop
 TEXTS = [
     "The capital of France is Paris, and the capital of Japan is",
     "def fibonacci(n):\n    if n < 2:\n        return n\n",

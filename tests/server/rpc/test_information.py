@@ -11,7 +11,8 @@ from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from tests.support.servers import SMOLLM, engine_held, eventually, serve
+from tests.support.hub import SMOLLM
+from tests.support.servers import engine_held, eventually, serve
 from tests.support.upstream import common, completes, connect, pb, request
 
 SERVICE = "sglang.grpc.scheduler.SglangScheduler"
@@ -24,6 +25,7 @@ def smollm():
         yield server, stub
 
 
+@pytest.mark.interop
 @pytest.mark.shows("GetModelInfo")
 def test_model_info_holds_the_checkpoints_values(smollm):
     assert smollm[1].GetModelInfo(pb.GetModelInfoRequest()) == pb.GetModelInfoResponse(
@@ -43,6 +45,7 @@ def test_model_info_holds_the_checkpoints_values(smollm):
     )
 
 
+@pytest.mark.interop
 @pytest.mark.shows("GetServerInfo")
 def test_server_info_holds_the_settings_and_the_extensions(smollm):
     server, stub = smollm
@@ -59,6 +62,7 @@ def test_server_info_holds_the_settings_and_the_extensions(smollm):
     assert info.uptime_seconds > 0
 
 
+@pytest.mark.interop
 @pytest.mark.shows("GetTokenizer")
 def test_the_tokenizer_comes_as_a_flat_zip_with_its_checksum_last(smollm):
     server, stub = smollm
@@ -74,6 +78,7 @@ def test_the_tokenizer_comes_as_a_flat_zip_with_its_checksum_last(smollm):
         assert archive.read(name) == (server.deployment.tokenizer_folder / name).read_bytes()
 
 
+@pytest.mark.interop
 def test_tokenizer_path_replaces_the_models_tokenizer():
     with serve(tokenizer_path=SMOLLM) as server, connect(server.address) as stub:
         assert stub.GetModelInfo(pb.GetModelInfoRequest()).tokenizer_path == SMOLLM

@@ -16,7 +16,8 @@ from sglang_ref_server.engine.runner import Pick
 from sglang_ref_server.model import sampler as torch_sampler
 from sglang_ref_server.model.ops.torch_ops import TorchOps
 from sglang_ref_server.sim import runner, sampler
-from tests.support.servers import SMOLLM, serve, spawn
+from tests.support.hub import SMOLLM
+from tests.support.servers import serve, spawn
 from tests.support.upstream import PROMPT, common, completes, connect, pb, request
 
 VOCAB = 259
@@ -148,6 +149,7 @@ def test_latency_follows_the_work(monkeypatch):
     assert slept == [0.04, 0.005, 0.008, 0.005]
 
 
+@pytest.mark.interop
 @pytest.mark.parametrize(("name", "size"), [(SMOLLM, 49152), ("openai-community/gpt2", 50257)])
 def test_it_takes_any_tokenizer(name, size):
     with serve("sim", tokenizer_path=name) as server, connect(server.address) as stub:

@@ -12,6 +12,7 @@ from sglang_ref_server.model.batch import build_batch
 from sglang_ref_server.model.ops import KvShape
 from sglang_ref_server.model.ops.cuda import TritonOps
 
+pytestmark = pytest.mark.interop
 KERNELS = {"_rms_norm", "_silu_gate", "_rotate_and_store", "_prefill", "_decode", "_merge_splits"}
 SHARED_BYTES = 99 * 1024  # The least that a GPU from sm_80 on gives a program.
 # Heads, KV heads, head_dim, page size, whether queries and keys are normed.

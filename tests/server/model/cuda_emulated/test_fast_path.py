@@ -16,6 +16,7 @@ from tests.support.oracle import Oracle
 from tests.support.parity import TIE
 
 
+@pytest.mark.interop
 def test_kernels_and_graphs_answer_as_transformers(interpreted, checkpoint):
     folder = checkpoint("qwen3-biases-window")
     # They end one by one, so decoding passes through three buckets.
@@ -28,6 +29,7 @@ def test_kernels_and_graphs_answer_as_transformers(interpreted, checkpoint):
         oracle.check(answer, TIE)
 
 
+@pytest.mark.interop
 @pytest.mark.parametrize(
     ("fault", "warning"),
     [

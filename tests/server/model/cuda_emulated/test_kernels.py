@@ -8,12 +8,14 @@ from tests.support import triton_checks as checks
 TYPES = ["float32", "float16"]
 
 
+@pytest.mark.interop
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("width", [1, 50, 1027])
 def test_norm_and_gate_match_torch(interpreted, dtype, width):
     interpreted(checks.check_row_ops, "cpu", dtype, width)
 
 
+@pytest.mark.interop
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("name", checks.CASES)
 def test_rotation_storing_and_attention_match_torch(interpreted, dtype, name):
@@ -26,6 +28,7 @@ def test_attention_matches_torch_on_random_shapes(interpreted, seed):
     interpreted(checks.check_attention, "cpu", TYPES[seed % 2], checks.random_case(seed))
 
 
+@pytest.mark.interop
 @pytest.mark.parametrize("name", ["prefill", "decode"])
 def test_offsets_pass_32_bits(interpreted, name):
     # The pool takes 4 GiB of addresses, but memory only where it is touched.

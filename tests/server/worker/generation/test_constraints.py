@@ -12,8 +12,9 @@ import torch
 from sglang_ref_server.grammar import Compiler, compiler
 from sglang_scheduler.text import Tokenizer
 from tests.support.answers import ask
+from tests.support.hub import SMOLLM
 from tests.support.oracle import Oracle
-from tests.support.servers import SMOLLM, eventually, serve
+from tests.support.servers import eventually, serve
 from tests.support.upstream import PROMPT, completes, connect, pb, refusal, request
 
 EOS = 258
@@ -208,6 +209,7 @@ def test_a_slow_grammar_holds_up_nobody_can_be_aborted_and_is_compiled_once(monk
         assert texts(stub, regex="a") == ["a"] and len(built) == 1
 
 
+@pytest.mark.interop
 @pytest.mark.parametrize("kind", ["json", "ebnf"])
 def test_a_real_vocabulary(kind):
     field, grammar, is_valid = KINDS[kind]

@@ -43,6 +43,7 @@ def minilm():
         yield server
 
 
+@pytest.mark.interop
 @pytest.mark.shows("Embed", "EmbedRequest.tokenized")
 def test_a_batch_is_one_step_and_matches_sentence_transformers(minilm, record_property):
     oracle, steps = SentenceTransformer(MINILM, device="cpu"), minilm.worker.engine.load.steps
@@ -53,6 +54,7 @@ def test_a_batch_is_one_step_and_matches_sentence_transformers(minilm, record_pr
     record_property("error", error)
 
 
+@pytest.mark.interop
 @pytest.mark.shows("EmbedRequest.request_id")
 def test_the_reply_has_both_layouts(minilm):
     with grpc.insecure_channel(minilm.address) as channel:
@@ -67,6 +69,7 @@ def test_the_reply_has_both_layouts(minilm):
         )
 
 
+@pytest.mark.interop
 @pytest.mark.shows("EmbedRequest.data_parallel_rank")
 def test_bad_input_is_refused_by_name(minilm, stub):
     assert "--is-embedding" in refused(stub, [1])
@@ -86,6 +89,7 @@ def test_bad_input_is_refused_by_name(minilm, stub):
             assert refused(own, ids, **fields).startswith(f"{field}: ")
 
 
+@pytest.mark.interop
 def test_abort_ends_an_embed_call(minilm):
     with connect(minilm.address) as stub:
         with engine_held(minilm):
@@ -96,6 +100,7 @@ def test_abort_ends_an_embed_call(minilm):
         assert abort.result().success and call.code() == grpc.StatusCode.ABORTED
 
 
+@pytest.mark.interop
 @pytest.mark.shows("token_type_ids", "is_cross_encoder", "texts")
 def test_a_cross_encoder_by_segments_and_by_texts():
     pair = ["How big is Berlin?", "Berlin has 3.7 million people."]
@@ -112,6 +117,7 @@ def test_a_cross_encoder_by_segments_and_by_texts():
         assert "the limit is 512" in refused(stub, texts=["a " * 600, ""], is_cross_encoder=True)
 
 
+@pytest.mark.interop
 def test_a_classifier_that_has_only_a_vocab_txt():
     inputs = AutoTokenizer.from_pretrained(SENTIMENT)(TEXTS)["input_ids"]
     oracle = AutoModelForSequenceClassification.from_pretrained(SENTIMENT)
