@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/admin"
+	"example.com/sglang-scheduler/bindings/golang/internal/optional"
 )
 
 // A Rule takes the Generate and Embed calls that meet all its conditions, unless an earlier rule
@@ -68,21 +69,21 @@ type Output struct {
 func (r Rule) encode() (*adminpb.Rule, error) {
 	var e encoder
 	message := &adminpb.Rule{
-		RequestId:        unlessZero(r.RequestID),
-		Prompt:           unlessZero(r.Prompt),
-		PromptPrefix:     unlessZero(r.PromptPrefix),
-		PromptContains:   unlessZero(r.PromptContains),
+		RequestId:        optional.UnlessZero(r.RequestID),
+		Prompt:           optional.UnlessZero(r.Prompt),
+		PromptPrefix:     optional.UnlessZero(r.PromptPrefix),
+		PromptContains:   optional.UnlessZero(r.PromptContains),
 		PromptIdsPrefix:  r.PromptIDsPrefix,
-		Nth:              unlessZero(e.count("Nth", r.Nth)),
-		Times:            unlessZero(e.count("Times", r.Times)),
+		Nth:              optional.UnlessZero(e.count("Nth", r.Nth)),
+		Times:            optional.UnlessZero(e.count("Times", r.Times)),
 		Outputs:          e.outputs(r),
 		Chunks:           e.counts("Chunks", r.Chunks),
 		Interleave:       e.counts("Interleave", r.Interleave),
 		DelayS:           r.Delay.Seconds(),
 		ChunkDelayS:      r.ChunkDelay.Seconds(),
 		StallAfterTokens: e.optional("StallAfterTokens", r.StallAfterTokens),
-		Error:            unlessZero(e.count("Error", r.Error)),
-		Message:          unlessZero(r.Message),
+		Error:            optional.UnlessZero(e.count("Error", r.Error)),
+		Message:          optional.UnlessZero(r.Message),
 		FailAfterTokens:  e.count("FailAfterTokens", r.FailAfterTokens),
 		CutAfterTokens:   e.optional("CutAfterTokens", r.CutAfterTokens),
 		DropAfterTokens:  e.optional("DropAfterTokens", r.DropAfterTokens),
@@ -91,7 +92,7 @@ func (r Rule) encode() (*adminpb.Rule, error) {
 		Unhealthy:        r.Unhealthy,
 	}
 	if r.Status != codes.OK {
-		message.Status = unlessZero(rpccode.Code(r.Status).String())
+		message.Status = optional.UnlessZero(rpccode.Code(r.Status).String())
 	}
 	return message, e.err
 }
@@ -140,12 +141,4 @@ func (e *encoder) outputs(r Rule) (messages []*adminpb.Output) {
 		messages = append(messages, message)
 	}
 	return messages
-}
-
-func unlessZero[T comparable](value T) *T {
-	var zero T
-	if value == zero {
-		return nil
-	}
-	return &value
 }

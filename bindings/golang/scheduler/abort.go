@@ -24,7 +24,7 @@ func (c *Client) Abort(ctx context.Context, requestID string) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	// Taken first, so that a later call that reuses the id is left alone.
+	// The calls are looked up first, so that a later call that reuses the id is left alone.
 	calls := c.calls.named(requestID)
 	for _, call := range calls {
 		call.abortAsked.Store(true)
@@ -39,24 +39,26 @@ func (c *Client) Abort(ctx context.Context, requestID string) (bool, error) {
 	return known, nil
 }
 
-// A runningCall is a Generate call that Abort may have to end from this side.
+// A runningCall is a Generate call that Abort may have to end from this side. The call's reader,
+// Abort's caller and a timer share it, so the fields that change are atomic.
 type runningCall struct {
 	requestID  string
 	ended      <-chan struct{}
 	cancel     context.CancelCauseFunc
 	abortAsked atomic.Bool
-	turn       atomic.Uint64 // even while the reader waits for a message, odd while it handles one
+	// progress is even while the reader waits for an update, and odd while it handles one.
+	progress atomic.Uint64
 }
 
 // endOnceSilent cancels the call when its reader has waited in vain, so that a slow reader loses no
 // message that was sent.
 func (r *runningCall) endOnceSilent() {
-	turn := r.turn.Load()
+	before := r.progress.Load()
 	time.AfterFunc(abortGrace, func() {
 		select {
 		case <-r.ended:
 		default:
-			if turn%2 == 0 && r.turn.Load() == turn {
+			if before%2 == 0 && r.progress.Load() == before {
 				r.cancel(errSilentAfterAbort)
 			} else {
 				r.endOnceSilent()
@@ -65,6 +67,7 @@ func (r *runningCall) endOnceSilent() {
 	})
 }
 
+// A callSet holds a client's Generate calls for as long as they run. It is safe for concurrent use.
 type callSet struct{ calls sync.Map }
 
 func (s *callSet) add(ctx context.Context, requestID string) (context.Context, *runningCall) {

@@ -6,13 +6,20 @@ import (
 	"slices"
 )
 
-// Stands in for no limit. SGLang lowers it to what the context has room for.
-const endlessTokens = 1 << 30
+const (
+	// This many tokens stand in for no limit. SGLang lowers it to what the context has room for.
+	endlessTokens = 1 << 30
+	// SGLang takes any temperature below this for greedy.
+	greedyBelow = 1e-6
+)
 
-// usedOptions says, for each option that some dialect lacks, whether r sets it.
-func (r *Request) usedOptions() map[string]bool {
+// An optionSet says which options a call uses, under the names that dialects have for them.
+type optionSet map[string]bool
+
+// usedOptions covers each option that some dialect lacks, or has only as an extension.
+func (r *Request) usedOptions() optionSet {
 	media := r.Extra.GetMmInputs()
-	return map[string]bool{
+	return optionSet{
 		"Seed":                               r.Seed != nil,
 		"Priority":                           r.Priority != 0,
 		"CacheSalt":                          r.CacheSalt != "",
@@ -35,79 +42,75 @@ func (r *Request) usedOptions() map[string]bool {
 	}
 }
 
-func (d *dialect) unsupported(option, reason string) error {
-	return &UnsupportedError{Option: option, Protocol: d.protocol, Reason: reason}
+func (l *link) unsupported(option, reason string) error {
+	return &UnsupportedError{Option: option, Protocol: l.protocol(), Reason: reason}
 }
 
-// allow refuses the first of the used options that d lacks.
-func (d *dialect) allow(used map[string]bool) error {
-	for _, option := range d.lacks {
+// allow refuses the first of the used options that the dialect lacks.
+func (l *link) allow(used optionSet) error {
+	for _, option := range l.Lacks {
 		if used[option] {
-			return d.unsupported(option, "the protocol cannot carry it, or its engine ignores it")
+			return l.unsupported(option, "the protocol cannot carry it, or its engine ignores it")
 		}
 	}
 	return nil
 }
 
-func atMost[T int | float64](d *dialect, option string, value, limit T) error {
+func atMost[T int | float64](l *link, option string, value, limit T) error {
 	if limit == 0 || value <= limit {
 		return nil
 	}
-	return d.unsupported(option, fmt.Sprintf("its limit is %v, got %v", limit, value))
+	return l.unsupported(option, fmt.Sprintf("its limit is %v, got %v", limit, value))
 }
 
-// adapt returns the request that means to this engine what r means to the caller. restore undoes
-// its effect on the replies.
-func (d *dialect) adapt(r Request) (*Request, error) {
-	if d.protocol == SGLang {
-		return &r, nil
-	}
+// adapt returns the request that means to this engine what r means to the caller, or refuses a value
+// that the engine would change. restore undoes its effect on the replies.
+func (l *link) adapt(r Request) (Request, error) {
 	if err := cmp.Or(
-		d.allow(r.usedOptions()),
-		atMost(d, "Temperature", r.temperature(), d.limits.temperature),
-		atMost(d, "TopLogprobs", r.TopLogprobs, d.limits.topLogprobs),
-		atMost(d, "Stop", len(r.Stop), d.limits.stops),
-		atMost(d, "StopTokenIDs", len(r.StopTokenIDs), d.limits.stopTokenIDs),
+		atMost(l, "Temperature", r.temperature(), l.Limits.MaxTemperature),
+		atMost(l, "TopLogprobs", r.TopLogprobs, l.Limits.TopLogprobs),
+		atMost(l, "Stop", len(r.Stop), l.Limits.Stops),
+		atMost(l, "StopTokenIDs", len(r.StopTokenIDs), l.Limits.StopTokenIDs),
 	); err != nil {
-		return nil, err
+		return Request{}, err
 	}
-	if r.temperature() < greedyBelow {
+	switch temperature, low := r.temperature(), l.Limits.MinTemperature; {
+	case temperature < greedyBelow && r.samples() > l.GreedyUpTo:
+		// The logprobs stay the same too, since greedy sampling reports them at temperature 1.
+		r.Temperature, r.TopK = Ptr(1.0), 1
+	case temperature < greedyBelow && temperature < low:
 		r.Temperature = Ptr(0.0)
-		if r.samples() > d.greedyUpTo {
-			// The logprobs stay the same too: greedy reports them at temperature 1.
-			r.Temperature, r.TopK = Ptr(1.0), 1
-		}
-	} else if low := d.limits.minTemperature; r.temperature() < low {
-		return nil, d.unsupported("Temperature", fmt.Sprintf("it would raise %v to %v", r.temperature(), low))
+	case temperature < low:
+		return Request{}, l.unsupported("Temperature", fmt.Sprintf("it would raise %v to %v", temperature, low))
 	}
 	switch limit := r.maxNewTokens(); {
-	case limit == 0 && d.needsOneToken:
+	case limit == 0 && l.NeedsOneToken:
 		r.MaxNewTokens = Ptr(1)
-	case limit == UntilContextFull && d.needsTokenLimit:
+	case limit == UntilContextFull && l.NeedsTokenLimit:
 		r.MaxNewTokens = Ptr(endlessTokens)
 	}
-	if d.chosenLeadsRows && r.TopLogprobs > 0 {
+	if l.ChosenLeadsRows && r.TopLogprobs > 0 {
 		// The chosen token may take the place of the last of the best.
-		r.TopLogprobs = min(r.TopLogprobs+1, d.limits.topLogprobs)
+		r.TopLogprobs = min(r.TopLogprobs+1, l.Limits.TopLogprobs)
 	}
-	return &r, nil
+	return r, nil
 }
 
-// restore makes u what the superset would have sent for r, the caller's own request.
-func (d *dialect) restore(r *Request, u *update) {
-	if d.needsOneToken && r.maxNewTokens() == 0 {
+// restore makes u the answer to r, the caller's own request, rather than to the adapted one.
+func (l *link) restore(r *Request, u *update) {
+	if l.NeedsOneToken && r.maxNewTokens() == 0 {
 		u.tokenIDs, u.logprobs = nil, nil
-		if end := u.ending; end != nil {
-			u.ending = &ending{finishReason: end.finishReason}
-			if end.finishReason == "stop" {
-				u.ending.finishReason = "length"
+		if end := u.finish; end != nil {
+			u.finish = &finish{reason: end.reason}
+			if end.reason == "stop" {
+				u.finish.reason = "length"
 			}
 		}
 	}
-	if d.wholePrompt && r.logprobStart() < len(u.promptLogprobs) {
+	if l.ScoresWholePrompt && r.logprobStart() < len(u.promptLogprobs) {
 		u.promptLogprobs = u.promptLogprobs[r.logprobStart():]
 	}
-	if d.chosenLeadsRows {
+	if l.ChosenLeadsRows {
 		for i := range u.logprobs {
 			u.logprobs[i].Top = best(u.logprobs[i].Top, r.TopLogprobs)
 		}

@@ -18,21 +18,27 @@ import (
 )
 
 const (
-	// SGLang's own limit. A long prompt's logprobs easily pass gRPC's default of 4 MiB.
+	// This is SGLang's own limit. A long prompt's logprobs easily pass gRPC's default of 4 MiB.
 	maxMessageBytes = 256 << 20
 
 	defaultMaxRetries = 2
 )
 
-// A Client talks to one worker. It is safe for concurrent use.
+// A Client talks to one worker. It is safe for concurrent use. It learns the worker's protocol once,
+// and keeps it for life.
 type Client struct {
-	conn       grpc.ClientConnInterface
-	ownedConn  io.Closer // nil if the connection is the caller's
+	conn grpc.ClientConnInterface
+	// ownedConn is nil if the connection is the caller's.
+	ownedConn  io.Closer
 	maxRetries int
-	named      Protocol                 // empty if it is to be detected
-	detecting  chan struct{}            // a lock that a context can stop waiting for
-	linked     atomic.Pointer[link]     // nil until the protocol is known
-	extensions atomic.Pointer[[]string] // nil until the server has been asked
+	// named is empty if the protocol is to be detected.
+	named Protocol
+	// detecting is the lock around detection. It is a channel so that a context can end the wait.
+	detecting chan struct{}
+	// linked is nil until the protocol is known.
+	linked atomic.Pointer[link]
+	// extensions holds what the server last announced, and is nil until it has been asked.
+	extensions atomic.Pointer[[]string]
 	calls      callSet
 }
 
@@ -82,7 +88,7 @@ func WithDialOptions(options ...grpc.DialOption) Option {
 // by the first call.
 func Dial(target string, options ...Option) (*Client, error) {
 	if named := settingsOf(options).protocol; named != "" {
-		if _, err := dialectOf(named); err != nil {
+		if _, _, err := lookUp(named); err != nil {
 			return nil, err
 		}
 	}

@@ -3,87 +3,110 @@ package scheduler
 import (
 	"context"
 	"iter"
-
-	"google.golang.org/protobuf/proto"
-
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	rc2pb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_3rc2"
+	"time"
 )
 
-// A codec makes the calls whose messages differ between wires. It answers in the superset's
-// messages, so that one decoder serves all.
+// A codec translates between this package's plain values and one protocol's messages, and makes the
+// calls that carry them. No generated message passes through it, except [Request.Extra].
+//
+// A codec has no state, so all clients share it. Requests reach it valid and adapted to the dialect,
+// and it reports what the server said: making the engines agree is the job of adapt.go and demux.go.
 type codec interface {
-	encode(r *Request, streamed bool) (proto.Message, error)
-	// extensions returns what the server must list for r to be honoured.
-	extensions(r *Request) []extension
-	generate(ctx context.Context, l *link, request proto.Message) iter.Seq2[*sglangpb.GenerateResponse, error]
-	embed(ctx context.Context, l *link, request *sglangpb.EmbedRequest) (*sglangpb.EmbedResponse, error)
+	// encodeGenerate sends nothing, so that a request which cannot be encoded fails before any call.
+	encodeGenerate(l *link, g *generation) (generateCall, error)
+	// embed returns the whole vector, whatever Dimensions says.
+	embed(ctx context.Context, l *link, request *EmbedRequest) ([]float32, error)
 	abort(ctx context.Context, l *link, requestID string) (bool, error)
-	modelInfo(ctx context.Context, l *link) (*sglangpb.GetModelInfoResponse, error)
-	serverInfo(ctx context.Context, l *link) (*sglangpb.GetServerInfoResponse, error)
-	loads(ctx context.Context, l *link, include []string) ([]*sglangpb.SchedulerLoad, error)
+
+	health(ctx context.Context, l *link) (Health, error)
+	modelInfo(ctx context.Context, l *link) (ModelInfo, error)
+	serverInfo(ctx context.Context, l *link) (ServerInfo, error)
+	// extensions returns the names of the extensions that a server announces in info.
+	extensions(info ServerInfo) []string
+	loads(ctx context.Context, l *link, include []string) ([]Load, error)
+	kvEvents(ctx context.Context, l *link, after uint64) iter.Seq2[KVBatch, error]
+	tokenizerArchive(ctx context.Context, l *link) ([]byte, error)
+
+	flushCache(ctx context.Context, l *link, wait time.Duration) (bool, error)
+	startProfile(ctx context.Context, l *link, options ProfileOptions) (string, error)
+	stopProfile(ctx context.Context, l *link) (string, error)
+	loadLoRA(ctx context.Context, l *link, adapter LoRA) error
+	unloadLoRA(ctx context.Context, l *link, id string) error
+	listLoRAs(ctx context.Context, l *link) ([]LoRA, error)
 }
 
-// sglangCodec speaks the superset, and so every revision from sglang 0.5.3.post1 on.
-type sglangCodec struct{}
-
-func (sglangCodec) encode(r *Request, streamed bool) (proto.Message, error) {
-	return encodeRequest(r, streamed)
+// A generation is what one Generate call asks for. Its prompt is either InputIDs or text.
+type generation struct {
+	Request
+	// text is a prompt that the server tokenizes.
+	text     string
+	streamed bool
 }
 
-func (sglangCodec) extensions(r *Request) []extension {
-	return append(r.customExtensions(), imageExtension(r.Images)...)
+// knowsPromptIDs reports whether InputIDs is the prompt as the model sees it. The server tokenizes
+// text, and turns each image into many tokens.
+func (g *generation) knowsPromptIDs() bool { return g.text == "" && len(g.Images) == 0 }
+
+// A generateCall sends an encoded request and yields the replies. An error is the last thing
+// yielded, and leaving the loop cancels the call.
+type generateCall func(ctx context.Context, l *link) iter.Seq2[update, error]
+
+// An update is what one message says about one sample.
+type update struct {
+	index    int
+	tokenIDs []uint32
+	// text is what the sample's text gained, if the server decodes. It never repeats earlier text.
+	text string
+	// logprobs covers the last tokens of tokenIDs, and perhaps not all of them.
+	logprobs       []TokenLogprob
+	promptLogprobs []PromptLogprob
+	// hasTop and promptHasTop say whether rows of top logprobs came, since a row may be empty.
+	hasTop, promptHasTop bool
+	promptTokens         int
+	cachedTokens         int
+	// finish is nil unless this is the sample's last message.
+	finish *finish
 }
 
-func (sglangCodec) generate(ctx context.Context, l *link, request proto.Message) iter.Seq2[*sglangpb.GenerateResponse, error] {
-	return serverStream[sglangpb.GenerateResponse](ctx, l, "Generate", request)
+// A finish holds what only a sample's last message says.
+type finish struct {
+	// totalTokens is the server's count of the sample's tokens. A last message may repeat tokens, and
+	// only as many of them are new as this count exceeds those seen so far.
+	totalTokens       int
+	reason            string
+	matchedTokenID    *uint32
+	matchedStop       string
+	nextTokenLogprobs []Candidate
+	reasoningTokens   int
+	hiddenStates      [][]float32
 }
 
-func (sglangCodec) embed(ctx context.Context, l *link, request *sglangpb.EmbedRequest) (*sglangpb.EmbedResponse, error) {
-	return unary[sglangpb.EmbedResponse](ctx, l, "Embed", request)
-}
-
-func (sglangCodec) abort(ctx context.Context, l *link, requestID string) (bool, error) {
-	reply, err := unary[sglangpb.AbortResponse](ctx, l, "Abort", &sglangpb.AbortRequest{RequestId: requestID})
-	return reply.GetSuccess(), err
-}
-
-func (sglangCodec) modelInfo(ctx context.Context, l *link) (*sglangpb.GetModelInfoResponse, error) {
-	return unary[sglangpb.GetModelInfoResponse](ctx, l, "GetModelInfo", &sglangpb.GetModelInfoRequest{})
-}
-
-func (sglangCodec) serverInfo(ctx context.Context, l *link) (*sglangpb.GetServerInfoResponse, error) {
-	return unary[sglangpb.GetServerInfoResponse](ctx, l, "GetServerInfo", &sglangpb.GetServerInfoRequest{})
-}
-
-func (sglangCodec) loads(ctx context.Context, l *link, include []string) ([]*sglangpb.SchedulerLoad, error) {
-	reply, err := unary[sglangpb.GetLoadsResponse](ctx, l, "GetLoads", &sglangpb.GetLoadsRequest{Include: include})
-	return reply.GetLoads(), err
-}
-
-// rc2Codec differs in how SamplingParams is numbered from 17 on.
-type rc2Codec struct{ sglangCodec }
-
-func (rc2Codec) encode(r *Request, streamed bool) (proto.Message, error) {
-	message, err := encodeRequest(r, streamed)
-	if err != nil {
-		return nil, err
+// generateWith returns the call for a protocol that answers request with a stream of R. The decode
+// function reports false for a kind of message that it does not know, which is then skipped.
+func generateWith[R any](method string, request any, decode func(*R) (update, bool, error)) generateCall {
+	return func(ctx context.Context, l *link) iter.Seq2[update, error] {
+		return decodedStream(ctx, l, method, request, decode)
 	}
-	s := message.SamplingParams
-	renumbered, err := proto.Marshal(&rc2pb.SamplingParams{
-		N: int32(s.N), MinNewTokens: int32(s.MinNewTokens), IgnoreEos: s.IgnoreEos,
-		StreamInterval: s.GetStreamInterval(), LogitBias: s.LogitBias, CustomParams: s.CustomParams,
-	})
-	// Unknown fields are sent as they are, which spares a copy of the prompt.
-	s.N, s.MinNewTokens, s.IgnoreEos, s.StreamInterval, s.LogitBias, s.CustomParams = 0, 0, false, nil, nil, nil
-	s.ProtoReflect().SetUnknown(renumbered)
-	return message, err
 }
 
-// healthRequest can hold a prompt for any server: those that want none skip the field.
-func (d *dialect) healthRequest() proto.Message {
-	if d.healthPrompt {
-		return &rc2pb.HealthCheckRequest{Tokenized: &rc2pb.TokenizedInput{InputIds: []uint32{1}}}
+// decodedStream is serverStream with each reply decoded, or skipped if decode reports false.
+func decodedStream[R, V any](
+	ctx context.Context, l *link, method string, request any, decode func(*R) (V, bool, error),
+) iter.Seq2[V, error] {
+	return func(yield func(V, error) bool) {
+		for reply, err := range serverStream[R](ctx, l, method, request) {
+			var value V
+			var wanted bool
+			if err == nil {
+				value, wanted, err = decode(reply)
+			}
+			if err != nil {
+				yield(value, err)
+				return
+			}
+			if wanted && !yield(value, nil) {
+				return
+			}
+		}
 	}
-	return &sglangpb.HealthCheckRequest{}
 }

@@ -2,7 +2,6 @@ package scheduler
 
 import (
 	"cmp"
-	"encoding/base64"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -13,15 +12,49 @@ import (
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	rc2pb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_3rc2"
+	"example.com/sglang-scheduler/bindings/golang/internal/dialect"
 )
 
-// encodeRequest spells out every default, since servers disagree on what proto3's zeros mean.
-// The request must be valid.
-func encodeRequest(r *Request, streamed bool) (*sglangpb.GenerateRequest, error) {
-	sampling := encodeSampling(r)
+// sglangCodec speaks SglangScheduler with the superset's messages, which fit every revision from
+// sglang 0.5.3.post1 on. This file encodes Generate, codec_sglang_stream.go decodes its replies, and
+// codec_sglang_rpcs.go has the other calls.
+type sglangCodec struct{ smgCodec }
+
+func (sglangCodec) encodeGenerate(l *link, g *generation) (generateCall, error) {
+	message, err := sglangRequest(l, g)
+	return generateWith("Generate", message, decodeSGLangResponse), err
+}
+
+// rc2Codec speaks sglang 0.5.3rc2, which numbers the fields of SamplingParams differently from 17 on.
+type rc2Codec struct{ sglangCodec }
+
+func (rc2Codec) encodeGenerate(l *link, g *generation) (generateCall, error) {
+	message, err := sglangRequest(l, g)
+	if err != nil {
+		return nil, err
+	}
+	s := message.SamplingParams
+	renumbered, err := proto.Marshal(&rc2pb.SamplingParams{
+		N: int32(s.N), MinNewTokens: int32(s.MinNewTokens), IgnoreEos: s.IgnoreEos,
+		StreamInterval: s.GetStreamInterval(), LogitBias: s.LogitBias, CustomParams: s.CustomParams,
+	})
+	// Unknown fields are sent as they are, which spares a copy of the prompt.
+	s.N, s.MinNewTokens, s.IgnoreEos, s.StreamInterval, s.LogitBias, s.CustomParams = 0, 0, false, nil, nil, nil
+	s.ProtoReflect().SetUnknown(renumbered)
+	return generateWith("Generate", message, decodeSGLangResponse), err
+}
+
+// sglangRequest spells out every default, since servers disagree on what proto3's zeros mean.
+func sglangRequest(l *link, g *generation) (*sglangpb.GenerateRequest, error) {
+	if g.text != "" {
+		return nil, l.unsupported("a text prompt", "the protocol takes only token ids")
+	}
+	r := &g.Request
+	sampling := sglangSampling(r)
 	var err error
-	if sampling.CustomParams, err = encodeCustomParams(r); err != nil {
-		return nil, fmt.Errorf("%w: CustomParams: %w", ErrInvalidRequest, err)
+	if sampling.CustomParams, err = sglangCustomParams(r); err != nil {
+		return nil, err
 	}
 	message := &sglangpb.GenerateRequest{
 		RequestId:            r.RequestID,
@@ -31,8 +64,8 @@ func encodeRequest(r *Request, streamed bool) (*sglangpb.GenerateRequest, error)
 		LogprobStartLen:      -1,
 		TopLogprobsNum:       int32(r.TopLogprobs),
 		TokenIdsLogprob:      r.TokenIDsLogprob,
-		Stream:               streamed,
-		MmInputs:             encodeImages(r.Images),
+		Stream:               g.streamed,
+		MmInputs:             sglangImages(r.Images),
 		InputEmbeds:          slices.Concat(r.InputEmbeds...),
 		LoraId:               r.LoRAID,
 		ReturnHiddenStates:   r.HiddenStates,
@@ -48,7 +81,7 @@ func encodeRequest(r *Request, streamed bool) (*sglangpb.GenerateRequest, error)
 	return message, nil
 }
 
-func encodeImages(images []Image) *sglangpb.MultimodalInputs {
+func sglangImages(images []Image) *sglangpb.MultimodalInputs {
 	if len(images) == 0 {
 		return nil
 	}
@@ -65,14 +98,7 @@ func encodeImages(images []Image) *sglangpb.MultimodalInputs {
 	return inputs
 }
 
-func (i Image) asURL() string {
-	if i.URL != "" {
-		return i.URL
-	}
-	return "data:;base64," + base64.StdEncoding.EncodeToString(i.Data)
-}
-
-func encodeSampling(r *Request) *sglangpb.SamplingParams {
+func sglangSampling(r *Request) *sglangpb.SamplingParams {
 	sampling := &sglangpb.SamplingParams{
 		N:                          uint32(r.samples()),
 		MinNewTokens:               uint32(r.MinNewTokens),
@@ -112,20 +138,38 @@ func encodeSampling(r *Request) *sglangpb.SamplingParams {
 	return sampling
 }
 
-func encodeCustomParams(r *Request) (*structpb.Struct, error) {
+// sglangCustomParams adds the options for which the protocol has no field to the caller's own values.
+func sglangCustomParams(r *Request) (*structpb.Struct, error) {
 	params := map[string]any{}
 	maps.Copy(params, r.CustomParams)
-	for _, used := range r.customExtensions() {
-		params[used.name] = used.value
+	for _, each := range []struct {
+		option, key string
+		isSet       bool
+		value       any
+	}{
+		{"Seed", dialect.SamplingSeed, r.Seed != nil, valueOr(r.Seed, 0)},
+		{"Priority", dialect.Priority, r.Priority != 0, r.Priority},
+		{"CacheSalt", dialect.CacheSalt, r.CacheSalt != "", r.CacheSalt},
+	} {
+		if !each.isSet {
+			continue
+		}
+		if _, both := params[each.key]; both {
+			return nil, invalidf("%s and CustomParams[%q] are both set", each.option, each.key)
+		}
+		params[each.key] = each.value
 	}
 	if len(params) == 0 {
 		return nil, nil
 	}
-	// By way of JSON, because structpb.NewStruct refuses typed slices, maps and structs.
-	text, err := json.Marshal(params)
-	if err != nil {
-		return nil, err
-	}
+	// The values go by way of JSON, because structpb.NewStruct refuses typed slices, maps and structs.
 	encoded := &structpb.Struct{}
-	return encoded, encoded.UnmarshalJSON(text)
+	text, err := json.Marshal(params)
+	if err == nil {
+		err = encoded.UnmarshalJSON(text)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w: CustomParams: %w", ErrInvalidRequest, err)
+	}
+	return encoded, nil
 }

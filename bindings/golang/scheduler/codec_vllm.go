@@ -2,26 +2,25 @@ package scheduler
 
 import (
 	"cmp"
-	"context"
-	"iter"
 	"math"
 
-	"google.golang.org/protobuf/proto"
-
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 	"example.com/sglang-scheduler/bindings/golang/gen/vllm"
 )
 
-// vllmCodec speaks VllmEngine. Its other calls are in vllm_admin.go.
-type vllmCodec struct{}
+// vllmCodec speaks VllmEngine. This file has Generate, and codec_vllm_rpcs.go the other calls.
+type vllmCodec struct{ smgCodec }
 
-func (vllmCodec) encode(r *Request, streamed bool) (proto.Message, error) {
+func (vllmCodec) encodeGenerate(_ *link, g *generation) (generateCall, error) {
+	r := &g.Request
 	sampling, err := vllmSampling(r)
 	message := &vllmpb.GenerateRequest{
 		RequestId:      r.RequestID,
 		Input:          &vllmpb.GenerateRequest_Tokenized{Tokenized: &vllmpb.TokenizedInput{InputIds: r.InputIDs}},
 		SamplingParams: sampling,
-		Stream:         streamed,
+		Stream:         g.streamed,
+	}
+	if g.text != "" {
+		message.Input = &vllmpb.GenerateRequest_Text{Text: g.text}
 	}
 	if r.Extra != nil {
 		message.DataParallelRank = r.Extra.DataParallelRank
@@ -32,7 +31,7 @@ func (vllmCodec) encode(r *Request, streamed bool) (proto.Message, error) {
 	for _, image := range r.Images {
 		message.MediaRefs.Items = append(message.MediaRefs.Items, &vllmpb.MediaRef{Modality: vllmpb.Modality_IMAGE, Url: image.asURL()})
 	}
-	return message, err
+	return generateWith("Generate", message, decodeVLLMResponse), err
 }
 
 // vllmSampling leaves skip_special_tokens off, so that stop strings see the text that SGLang's do.
@@ -52,7 +51,7 @@ func vllmSampling(r *Request) (*vllmpb.SamplingParams, error) {
 		IgnoreEos:                  r.IgnoreEOS,
 		SpacesBetweenSpecialTokens: true,
 	}
-	if !r.IgnoreEOS { // vLLM would still stop at them.
+	if !r.IgnoreEOS { // IgnoreEOS covers the stop tokens too, but vLLM would still stop at them.
 		sampling.StopTokenIds = r.StopTokenIDs
 	}
 	if limit := r.maxNewTokens(); limit != UntilContextFull {
@@ -86,68 +85,50 @@ func vllmSampling(r *Request) (*vllmpb.SamplingParams, error) {
 	return sampling, nil
 }
 
-// A server from before media_refs would skip the field, so it has to say that it reads them.
-func (vllmCodec) extensions(r *Request) []extension { return imageExtension(r.Images) }
-
-func (vllmCodec) generate(ctx context.Context, l *link, request proto.Message) iter.Seq2[*sglangpb.GenerateResponse, error] {
-	return func(yield func(*sglangpb.GenerateResponse, error) bool) {
-		for response, err := range serverStream[vllmpb.GenerateResponse](ctx, l, "Generate", request) {
-			if !yield(vllmResponse(response), err) {
-				return
-			}
-		}
-	}
-}
-
-// vllmResponse passes on a streamed complete's count of the last step alone. That is never more than
-// the chunks have brought, so its repeated tokens are not taken for new ones.
-func vllmResponse(response *vllmpb.GenerateResponse) *sglangpb.GenerateResponse {
+func decodeVLLMResponse(response *vllmpb.GenerateResponse) (update, bool, error) {
 	if chunk := response.GetChunk(); chunk != nil {
-		return &sglangpb.GenerateResponse{Response: &sglangpb.GenerateResponse_Chunk{Chunk: &sglangpb.GenerateStreamChunk{
-			Index: chunk.Index, TokenIds: chunk.TokenIds, PromptTokens: chunk.PromptTokens, CachedTokens: chunk.CachedTokens,
-			OutputLogprobs: vllmOutputLogprobs(chunk.OutputLogprobs), InputLogprobs: vllmInputLogprobs(chunk.InputLogprobs),
-		}}}
+		decoded, err := decodeVLLMSample(chunk, chunk.TokenIds)
+		return decoded, true, err
 	}
-	end := response.GetComplete()
-	if end == nil {
-		return &sglangpb.GenerateResponse{}
+	complete := response.GetComplete()
+	if complete == nil {
+		return update{}, false, nil
 	}
-	complete := &sglangpb.GenerateComplete{
-		Index: end.Index, OutputIds: end.OutputIds, FinishReason: end.FinishReason,
-		PromptTokens: end.PromptTokens, CachedTokens: end.CachedTokens, CompletionTokens: end.CompletionTokens,
-		OutputLogprobs: vllmOutputLogprobs(end.OutputLogprobs), InputLogprobs: vllmInputLogprobs(end.InputLogprobs),
+	decoded, err := decodeVLLMSample(complete, complete.OutputIds)
+	// A streamed complete counts only the last step. That is never more than the chunks have brought,
+	// so the tokens that it repeats are not taken for new ones.
+	decoded.finish = &finish{
+		totalTokens: int(complete.CompletionTokens), reason: complete.FinishReason, matchedStop: complete.GetMatchedStopStr(),
 	}
-	switch matched := end.MatchedStop.(type) {
-	case *vllmpb.GenerateComplete_MatchedTokenId:
-		complete.MatchedStop = &sglangpb.GenerateComplete_MatchedTokenId{MatchedTokenId: matched.MatchedTokenId}
-	case *vllmpb.GenerateComplete_MatchedStopStr:
-		complete.MatchedStop = &sglangpb.GenerateComplete_MatchedStopStr{MatchedStopStr: matched.MatchedStopStr}
+	if matched, ok := complete.MatchedStop.(*vllmpb.GenerateComplete_MatchedTokenId); ok {
+		decoded.finish.matchedTokenID = Ptr(matched.MatchedTokenId)
 	}
-	return &sglangpb.GenerateResponse{Response: &sglangpb.GenerateResponse_Complete{Complete: complete}}
+	return decoded, true, err
 }
 
-func vllmOutputLogprobs(wire *vllmpb.OutputLogProbs) *sglangpb.OutputLogProbs {
-	if wire == nil {
-		return nil
-	}
-	return &sglangpb.OutputLogProbs{TokenIds: wire.TokenIds, TokenLogprobs: wire.TokenLogprobs, TopLogprobs: vllmRows(wire.TopLogprobs)}
+// A vllmSample has the fields that chunks and completes share.
+type vllmSample interface {
+	GetIndex() uint32
+	GetPromptTokens() uint32
+	GetCachedTokens() uint32
+	GetOutputLogprobs() *vllmpb.OutputLogProbs
+	GetInputLogprobs() *vllmpb.InputLogProbs
 }
 
-func vllmInputLogprobs(wire *vllmpb.InputLogProbs) *sglangpb.InputLogProbs {
-	if wire == nil {
-		return nil
+func decodeVLLMSample(message vllmSample, tokenIDs []uint32) (update, error) {
+	decoded := update{
+		index: int(message.GetIndex()), tokenIDs: tokenIDs,
+		promptTokens: int(message.GetPromptTokens()), cachedTokens: int(message.GetCachedTokens()),
 	}
-	logprobs := &sglangpb.InputLogProbs{TokenIds: wire.TokenIds, TopLogprobs: vllmRows(wire.TopLogprobs)}
-	for _, entry := range wire.TokenLogprobs {
-		logprobs.TokenLogprobs = append(logprobs.TokenLogprobs, &sglangpb.InputTokenLogProb{Value: entry.Value})
+	var outputErr, inputErr error
+	if output := message.GetOutputLogprobs(); output != nil {
+		decoded.hasTop = len(output.TopLogprobs) > 0
+		decoded.logprobs, outputErr = zipTokenLogprobs(output.TokenIds, output.TokenLogprobs, output.TopLogprobs, nil)
 	}
-	return logprobs
-}
-
-func vllmRows(wire []*vllmpb.TopLogProbs) []*sglangpb.TopLogProbs {
-	rows := make([]*sglangpb.TopLogProbs, len(wire))
-	for i, row := range wire {
-		rows[i] = &sglangpb.TopLogProbs{TokenIds: row.TokenIds, Values: row.Values}
+	if input := message.GetInputLogprobs(); input != nil {
+		valueOf := func(entry *vllmpb.InputTokenLogProb) *float32 { return entry.Value }
+		decoded.promptHasTop = len(input.TopLogprobs) > 0
+		decoded.promptLogprobs, inputErr = zipPromptLogprobs(input.TokenIds, input.TokenLogprobs, valueOf, input.TopLogprobs)
 	}
-	return rows
+	return decoded, cmp.Or(outputErr, inputErr)
 }

@@ -3,81 +3,115 @@ package scheduler
 import (
 	"context"
 
-	"google.golang.org/protobuf/types/known/structpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 	"example.com/sglang-scheduler/bindings/golang/gen/vllm"
+	"example.com/sglang-scheduler/bindings/golang/internal/dialect"
 )
 
-func (vllmCodec) embed(ctx context.Context, l *link, request *sglangpb.EmbedRequest) (*sglangpb.EmbedResponse, error) {
+func (vllmCodec) embed(ctx context.Context, l *link, request *EmbedRequest) ([]float32, error) {
 	reply, err := unary[vllmpb.EmbedResponse](ctx, l, "Embed", &vllmpb.EmbedRequest{
-		RequestId: request.RequestId, Tokenized: &vllmpb.TokenizedInput{InputIds: request.Tokenized.GetInputIds()},
+		RequestId: request.RequestID, Tokenized: &vllmpb.TokenizedInput{InputIds: request.InputIDs},
 	})
-	return &sglangpb.EmbedResponse{Embedding: reply.GetEmbedding()}, err
+	return reply.GetEmbedding(), err
 }
 
+// abort reports true for any id, since the reply does not say whether the server knew it.
 func (vllmCodec) abort(ctx context.Context, l *link, requestID string) (bool, error) {
 	_, err := unary[vllmpb.AbortResponse](ctx, l, "Abort", &vllmpb.AbortRequest{RequestIds: []string{requestID}})
 	return err == nil, err
 }
 
-func (vllmCodec) modelInfo(ctx context.Context, l *link) (*sglangpb.GetModelInfoResponse, error) {
-	reply, err := unary[vllmpb.GetModelInfoResponse](ctx, l, "GetModelInfo", &vllmpb.GetModelInfoRequest{})
-	if err != nil {
-		return nil, err
-	}
-	return &sglangpb.GetModelInfoResponse{
-		ModelPath:                 reply.ModelPath,
-		TokenizerPath:             reply.TokenizerPath,
-		ServedModelName:           reply.ServedModelName,
-		ModelType:                 reply.ModelType,
-		Architectures:             reply.Architectures,
-		IsGeneration:              reply.IsGeneration,
-		SupportsVision:            reply.SupportsVision,
-		VocabSize:                 int32(reply.VocabSize),
-		MaxContextLength:          int32(reply.MaxContextLength),
-		MaxReqInputLen:            reply.MaxReqInputLen,
-		EosTokenIds:               reply.EosTokenIds,
-		BosTokenId:                reply.BosTokenId,
-		PadTokenId:                reply.PadTokenId,
-		DefaultSamplingParamsJson: reply.DefaultSamplingParamsJson,
-	}, nil
+func (vllmCodec) health(ctx context.Context, l *link) (Health, error) {
+	reply, err := unary[vllmpb.HealthCheckResponse](ctx, l, "HealthCheck", &vllmpb.HealthCheckRequest{})
+	return Health{Healthy: reply.GetHealthy(), Message: reply.GetMessage()}, err
 }
 
-// serverInfo gives vLLM's configuration, which is a field for each setting, as server_args.
-func (vllmCodec) serverInfo(ctx context.Context, l *link) (*sglangpb.GetServerInfoResponse, error) {
-	reply, err := unary[vllmpb.GetServerInfoResponse](ctx, l, "GetServerInfo", &vllmpb.GetServerInfoRequest{})
+func (vllmCodec) modelInfo(ctx context.Context, l *link) (ModelInfo, error) {
+	reply, err := unary[vllmpb.GetModelInfoResponse](ctx, l, "GetModelInfo", &vllmpb.GetModelInfoRequest{})
 	if err != nil {
-		return nil, err
+		return ModelInfo{}, err
 	}
-	info := &sglangpb.GetServerInfoResponse{
-		ActiveRequests: int32(reply.ActiveRequests), IsPaused: reply.IsPaused, ServerType: reply.ServerType,
-		LastReceiveTimestamp: reply.LastReceiveTimestamp, UptimeSeconds: reply.UptimeSeconds,
+	info := ModelInfo{
+		ModelPath:        reply.ModelPath,
+		TokenizerPath:    reply.TokenizerPath,
+		ServedModelName:  reply.ServedModelName,
+		ModelType:        reply.ModelType,
+		Architectures:    reply.Architectures,
+		IsGeneration:     reply.IsGeneration,
+		SupportsVision:   reply.SupportsVision,
+		VocabSize:        int(reply.VocabSize),
+		MaxContextLength: int(reply.MaxContextLength),
+		MaxReqInputLen:   int(reply.MaxReqInputLen),
+		EOSTokenIDs:      reply.EosTokenIds,
+		BOSTokenID:       reply.BosTokenId,
+		PadTokenID:       reply.PadTokenId,
 	}
-	settings := decodeSection(reply)
-	for _, state := range []string{"active_requests", "is_paused", "server_type", "last_receive_timestamp", "uptime_seconds"} {
-		delete(settings, state)
-	}
-	info.ServerArgs, err = structpb.NewStruct(settings)
+	err = parseModelJSON(reply.DefaultSamplingParamsJson, &info.DefaultSampling)
 	return info, err
 }
 
-func (vllmCodec) loads(ctx context.Context, l *link, _ []string) (loads []*sglangpb.SchedulerLoad, err error) {
+// serverInfo gives vLLM's configuration, which has a field for each setting, as ServerArgs.
+func (vllmCodec) serverInfo(ctx context.Context, l *link) (ServerInfo, error) {
+	reply, err := unary[vllmpb.GetServerInfoResponse](ctx, l, "GetServerInfo", &vllmpb.GetServerInfoRequest{})
+	if err != nil {
+		return ServerInfo{}, err
+	}
+	settings := fieldsByName(reply)
+	for _, state := range []string{"active_requests", "is_paused", "server_type", "last_receive_timestamp", "uptime_seconds"} {
+		delete(settings, state)
+	}
+	return ServerInfo{
+		ServerArgs:     settings,
+		SchedulerInfo:  map[string]any{},
+		ActiveRequests: int(reply.ActiveRequests),
+		IsPaused:       reply.IsPaused,
+		LastOutput:     unixTime(reply.LastReceiveTimestamp),
+		Uptime:         duration(reply.UptimeSeconds),
+		ServerType:     reply.ServerType,
+	}, nil
+}
+
+// extensions goes by mm_processor, which only a server that reads media_refs sets.
+func (vllmCodec) extensions(info ServerInfo) []string {
+	if processor, _ := info.ServerArgs["mm_processor"].(string); processor != "" {
+		return []string{dialect.MediaRefs}
+	}
+	return nil
+}
+
+func (vllmCodec) loads(ctx context.Context, l *link, _ []string) (loads []Load, err error) {
 	reply, err := unary[vllmpb.GetLoadsResponse](ctx, l, "GetLoads", &vllmpb.GetLoadsRequest{})
 	for _, load := range reply.GetLoads() {
-		loads = append(loads, &sglangpb.SchedulerLoad{
-			DpRank:                   load.DpRank,
-			NumRunningReqs:           load.NumRunningReqs,
-			NumWaitingReqs:           load.NumWaitingReqs,
-			MaxRunningRequests:       load.MaxRunningRequests,
-			NumUsedTokens:            load.NumUsedTokens,
-			MaxTotalNumTokens:        load.MaxTotalNumTokens,
-			NumWaitingUncachedTokens: load.NumWaitingUncachedTokens,
-			TokenUsage:               load.TokenUsage,
-			CacheHitRate:             load.CacheHitRate,
-			Utilization:              load.Utilization,
-			GenThroughput:            load.GenThroughput,
+		loads = append(loads, Load{
+			Rank:                  int(load.DpRank),
+			RunningRequests:       int(load.NumRunningReqs),
+			WaitingRequests:       int(load.NumWaitingReqs),
+			MaxRunningRequests:    int(load.MaxRunningRequests),
+			UsedTokens:            int(load.NumUsedTokens),
+			MaxTotalTokens:        int(load.MaxTotalNumTokens),
+			WaitingUncachedTokens: int(load.NumWaitingUncachedTokens),
+			TokenUsage:            load.TokenUsage,
+			CacheHitRate:          load.CacheHitRate,
+			Utilization:           load.Utilization,
+			TokensPerSecond:       load.GenThroughput,
 		})
 	}
 	return loads, err
+}
+
+// vLLM's schema has no messages for adapters, so these three calls fail without being sent.
+var errNoSuchRPC = status.Error(codes.Unimplemented, "the service has no such RPC")
+
+func (vllmCodec) loadLoRA(_ context.Context, l *link, _ LoRA) error {
+	return l.missingRPC("LoadLoRAAdapter", errNoSuchRPC)
+}
+
+func (vllmCodec) unloadLoRA(_ context.Context, l *link, _ string) error {
+	return l.missingRPC("UnloadLoRAAdapter", errNoSuchRPC)
+}
+
+func (vllmCodec) listLoRAs(_ context.Context, l *link) ([]LoRA, error) {
+	return nil, l.missingRPC("ListLoadedLoRAAdapters", errNoSuchRPC)
 }

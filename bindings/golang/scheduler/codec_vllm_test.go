@@ -118,11 +118,14 @@ func TestVLLMsOtherRPCs(t *testing.T) {
 
 	failure := func(_ any, err error) error { return err }
 	for option, err := range map[string]error{
-		"Pair":           failure(client.Embed(ctx, scheduler.EmbedRequest{Pair: &[2]string{"q", "d"}})),
-		"Segments":       failure(client.Embed(ctx, scheduler.EmbedRequest{InputIDs: prompt, Segments: []int32{0, 1}})),
-		"ProfileOptions": failure(client.StartProfile(ctx, scheduler.ProfileOptions{NumSteps: 1})),
-		"Temperature":    failure(client.Generate(ctx, scheduler.Request{InputIDs: prompt, Temperature: scheduler.Ptr(0.001)})),
-		"include":        failure(client.Loads(ctx, "memory")),
+		"Pair":                   failure(client.Embed(ctx, scheduler.EmbedRequest{Pair: &[2]string{"q", "d"}})),
+		"Segments":               failure(client.Embed(ctx, scheduler.EmbedRequest{InputIDs: prompt, Segments: []int32{0, 1}})),
+		"ProfileOptions":         failure(client.StartProfile(ctx, scheduler.ProfileOptions{NumSteps: 1})),
+		"Temperature":            failure(client.Generate(ctx, scheduler.Request{InputIDs: prompt, Temperature: scheduler.Ptr(0.001)})),
+		"include":                failure(client.Loads(ctx, "memory")),
+		"LoadLoRAAdapter":        client.LoadLoRA(ctx, scheduler.LoRA{ID: "a"}),
+		"UnloadLoRAAdapter":      client.UnloadLoRA(ctx, "a"),
+		"ListLoadedLoRAAdapters": failure(client.ListLoRAs(ctx)),
 	} {
 		wantUnsupported(t, err, option, scheduler.VLLM)
 	}

@@ -7,27 +7,29 @@ import (
 
 const aborted = "abort"
 
-// A demux follows the samples that are interleaved on one Generate stream. It does no I/O.
+// A demux follows the samples that are interleaved on one Generate stream, and builds the result. It
+// does no I/O, and belongs to the goroutine that reads the stream. It passes each token on once, and
+// lets each sample finish once.
 type demux struct {
-	dialect  *dialect
-	request  *Request
-	streamed bool
+	link     *link
+	request  *generation
 	result   Result
 	finished []bool
-	open     int
-	heard    bool
+	// open counts the samples that have not finished.
+	open int
+	// heard is true once any update has arrived.
+	heard bool
 }
 
-func newDemux(dialect *dialect, request *Request, streamed bool) *demux {
+func newDemux(l *link, request *generation) *demux {
 	n := request.samples()
 	completions := make([]Completion, n)
 	for index := range completions {
 		completions[index].Index = index
 	}
 	return &demux{
-		dialect:  dialect,
+		link:     l,
 		request:  request,
-		streamed: streamed,
 		result:   Result{RequestID: request.RequestID, Completions: completions},
 		finished: make([]bool, n),
 		open:     n,
@@ -59,10 +61,10 @@ func (d *demux) feed(u update) (Event, bool, error) {
 	d.result.Usage.CompletionTokens += len(tokenIDs)
 
 	event := Event{Index: index, TokenIDs: tokenIDs, Logprobs: logprobs, Usage: d.result.Usage}
-	if u.ending == nil {
-		return event, len(tokenIDs) > 0, nil
+	if u.finish == nil {
+		return event, len(tokenIDs) > 0 || u.text != "", nil
 	}
-	if err := d.finish(sample, u.ending); err != nil {
+	if err := d.finish(sample, u.finish); err != nil {
 		return Event{}, false, err
 	}
 	event.Completion = sample
@@ -92,7 +94,7 @@ func (d *demux) unfinished() (indices []int) {
 
 func (d *demux) indexOf(u update) (int, error) {
 	// Upstream gives every unstreamed sample the index 0, so those are numbered by arrival.
-	if !d.streamed && u.index == 0 && d.open > 0 {
+	if !d.request.streamed && u.index == 0 && d.open > 0 {
 		return slices.Index(d.finished, false), nil
 	}
 	if u.index < 0 || u.index >= len(d.finished) {
@@ -107,13 +109,13 @@ func (d *demux) indexOf(u update) (int, error) {
 // unseenTokens returns the tokens of u that no chunk has brought. Depending on the server, a last
 // message holds the whole sample, or a last step that may have been sent already; its count tells.
 func unseenTokens(u update, seen int) ([]uint32, error) {
-	if u.ending == nil || seen == 0 && u.ending.totalTokens == 0 {
+	if u.finish == nil || seen == 0 && u.finish.totalTokens == 0 {
 		return u.tokenIDs, nil
 	}
-	missing := u.ending.totalTokens - seen
+	missing := u.finish.totalTokens - seen
 	if missing > len(u.tokenIDs) {
 		return nil, protocolErrorf("sample %d has %d tokens, but only %d arrived",
-			u.index, u.ending.totalTokens, seen+len(u.tokenIDs))
+			u.index, u.finish.totalTokens, seen+len(u.tokenIDs))
 	}
 	if missing <= 0 {
 		return nil, nil
@@ -155,9 +157,9 @@ func (d *demux) notePromptLogprobs(u update) error {
 	if r.TopLogprobs > 0 && !u.promptHasTop && len(records) > 1 {
 		return d.ignored("TopLogprobs")
 	}
-	// Our own ids are used, because upstream reports the vocabulary's last id as 0. With images,
-	// only the server knows them.
-	if len(r.Images) == 0 {
+	// The request's ids are used, because upstream reports the vocabulary's last id as 0. With images or
+	// a text prompt, only the server knows them.
+	if r.knowsPromptIDs() {
 		ids := r.InputIDs[r.logprobStart():]
 		if len(records) < len(ids) {
 			return protocolErrorf("the server scored %d of %d prompt tokens", len(records), len(ids))
@@ -171,10 +173,10 @@ func (d *demux) notePromptLogprobs(u update) error {
 	return nil
 }
 
-func (d *demux) finish(sample *Completion, end *ending) error {
+func (d *demux) finish(sample *Completion, end *finish) error {
 	scoresNext := d.request.maxNewTokens() == 0 && len(d.request.TokenIDsLogprob) > 0
 	switch {
-	case end.finishReason == aborted: // It may have ended before anything was computed.
+	case end.reason == aborted: // It may have ended before anything was computed.
 	case scoresNext && end.nextTokenLogprobs == nil:
 		return d.ignored("TokenIDsLogprob")
 	case d.request.scoresPrompt() && d.result.PromptLogprobs == nil:
@@ -187,11 +189,11 @@ func (d *demux) finish(sample *Completion, end *ending) error {
 	}
 	sample.ReasoningTokens = end.reasoningTokens
 	sample.HiddenStates = end.hiddenStates
-	sample.FinishReason = end.finishReason
+	sample.FinishReason = end.reason
 	sample.MatchedTokenID = end.matchedTokenID
 	sample.MatchedStop = end.matchedStop
-	unnamed := end.finishReason == "stop" && end.matchedTokenID == nil && end.matchedStop == ""
-	if d.dialect.unnamedEOS && unnamed && len(sample.TokenIDs) > 0 {
+	unnamed := end.reason == "stop" && end.matchedTokenID == nil && end.matchedStop == ""
+	if d.link.UnnamedEOS && unnamed && len(sample.TokenIDs) > 0 {
 		sample.MatchedTokenID = Ptr(sample.TokenIDs[len(sample.TokenIDs)-1])
 	}
 	d.finished[sample.Index] = true
@@ -199,12 +201,13 @@ func (d *demux) finish(sample *Completion, end *ending) error {
 	return nil
 }
 
-// Older servers accept some fields and send nothing for them.
+// ignored is the error for an option that the server accepted and sent nothing for, as older ones do.
 func (d *demux) ignored(option string) error {
-	return d.dialect.unsupported(option, "it sent nothing for it")
+	return d.link.unsupported(option, "it sent nothing for it")
 }
 
-// append grows a long slice by only a quarter, and so would copy these large records five times.
+// appendDoubling doubles the capacity. The built-in append grows a long slice by only a quarter, and
+// so would copy these large records five times.
 func appendDoubling(records, more []TokenLogprob) []TokenLogprob {
 	if len(records)+len(more) > cap(records) {
 		records = slices.Grow(records, len(records)+len(more))

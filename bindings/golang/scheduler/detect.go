@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	"example.com/sglang-scheduler/bindings/golang/internal/dialect"
 )
 
 // The engines serve only v1alpha, whose messages are v1's under a deprecated name.
@@ -27,10 +28,11 @@ func (c *Client) Protocol(ctx context.Context) (Protocol, error) {
 	if err != nil {
 		return "", err
 	}
-	return l.protocol, nil
+	return l.protocol(), nil
 }
 
-// link pauses outside the turn, so that callers of a dead server do not queue for each other's retries.
+// link detects the protocol if it is not yet known. It pauses between tries without the lock, so that
+// callers of a dead server do not queue for each other's retries.
 func (c *Client) link(ctx context.Context) (*link, error) {
 	for retries := 0; ; retries++ {
 		l, err := c.tryLink(ctx)
@@ -64,11 +66,11 @@ func (c *Client) tryLink(ctx context.Context) (*link, error) {
 			return nil, err
 		}
 	}
-	found, err := dialectOf(protocol)
+	found, codec, err := lookUp(protocol)
 	if err != nil {
 		return nil, err
 	}
-	c.linked.Store(&link{dialect: found, conn: c.conn, maxRetries: c.maxRetries})
+	c.linked.Store(&link{Dialect: found, codec: codec, conn: c.conn, maxRetries: c.maxRetries})
 	return c.linked.Load(), nil
 }
 
@@ -83,7 +85,8 @@ func detect(ctx context.Context, conn grpc.ClientConnInterface) (Protocol, error
 	return probe(ctx, conn)
 }
 
-// These failures say nothing about the server's schema, so no guess may be built on them.
+// notReached reports a failure that says nothing about the server's schema, so that no guess may be
+// built on it.
 func notReached(err error) bool {
 	return slices.Contains(
 		[]codes.Code{codes.Unavailable, codes.Canceled, codes.DeadlineExceeded, codes.ResourceExhausted}, status.Code(err))
@@ -98,14 +101,14 @@ func reflectOn(ctx context.Context, conn grpc.ClientConnInterface) (Protocol, er
 		return slices.ContainsFunc(reply.GetListServicesResponse().GetService(),
 			func(service *reflectionpb.ServiceResponse) bool { return service.Name == name })
 	}
-	if !lists(sglangService) {
-		if lists(vllmService) {
+	if !lists(dialect.SGLangService) {
+		if lists(dialect.VLLMService) {
 			return VLLM, nil
 		}
 		return "", err
 	}
 	reply, err = askReflection(ctx, conn, &reflectionpb.ServerReflectionRequest{
-		MessageRequest: &reflectionpb.ServerReflectionRequest_FileContainingSymbol{FileContainingSymbol: sglangService},
+		MessageRequest: &reflectionpb.ServerReflectionRequest_FileContainingSymbol{FileContainingSymbol: dialect.SGLangService},
 	})
 	for _, data := range reply.GetFileDescriptorResponse().GetFileDescriptorProto() {
 		var file descriptorpb.FileDescriptorProto
@@ -171,14 +174,14 @@ func probe(ctx context.Context, conn grpc.ClientConnInterface) (Protocol, error)
 		}
 		return err == nil
 	}
-	protocol := SGLang // A partial mock, unless the answers say otherwise.
+	protocol := SGLang // A server that answers no probe is taken for a partial mock.
 	var info sglangpb.GetServerInfoResponse
 	switch {
-	case !answers(sglangService, "GetModelInfo", &emptypb.Empty{}):
-		if answers(vllmService, "GetModelInfo", &emptypb.Empty{}) {
+	case !answers(dialect.SGLangService, "GetModelInfo", &emptypb.Empty{}):
+		if answers(dialect.VLLMService, "GetModelInfo", &emptypb.Empty{}) {
 			protocol = VLLM
 		}
-	case !answers(sglangService, "GetServerInfo", &info):
+	case !answers(dialect.SGLangService, "GetServerInfo", &info):
 	case info.SchedulerInfo.GetFields()["extensions"] != nil:
 	case info.MaxTotalNumTokens > 0: // The field came with smg-grpc-proto 0.4.4.
 		protocol = SGLangSMG

@@ -4,10 +4,6 @@ import (
 	"cmp"
 	"context"
 	"math"
-
-	"google.golang.org/grpc/codes"
-
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
 // An EmbedRequest is one input to pool. It needs either InputIDs or Pair.
@@ -36,35 +32,20 @@ func (c *Client) Embed(ctx context.Context, request EmbedRequest) ([]float32, er
 	if err != nil {
 		return nil, err
 	}
-	if err := l.allow(map[string]bool{
+	used := optionSet{
 		"Pair": request.Pair != nil, "Segments": len(request.Segments) > 0,
 		"Images": len(request.Images) > 0, "EmbedRequest.Images": len(request.Images) > 0,
-	}); err != nil {
+	}
+	if err := l.allow(used); err != nil {
 		return nil, err
 	}
-	if err := c.require(ctx, l, imageExtension(request.Images)); err != nil {
+	if err := c.requireExtensions(ctx, l, used); err != nil {
 		return nil, err
 	}
-	message := &sglangpb.EmbedRequest{
-		RequestId:    cmp.Or(request.RequestID, newRequestID()),
-		TokenTypeIds: request.Segments,
-		MmInputs:     encodeImages(request.Images),
-	}
-	if request.Pair != nil {
-		message.IsCrossEncoder, message.Texts = true, request.Pair[:]
-	} else {
-		message.Tokenized = &sglangpb.TokenizedInput{InputIds: request.InputIDs}
-	}
-	reply, err := l.codec.embed(ctx, l, message)
+	request.RequestID = cmp.Or(request.RequestID, newRequestID())
+	vector, err := l.codec.embed(ctx, l, &request)
 	if err != nil {
 		return nil, err
-	}
-	if failure := reply.GetError(); failure != nil {
-		return nil, classify(ServerError{Code: codes.Internal, Message: failure.GetMessage()})
-	}
-	vector := reply.GetEmbedding()
-	if len(vector) == 0 { // Servers before smg-grpc-proto 0.4.6 nest it.
-		vector = reply.GetComplete().GetEmbedding()
 	}
 	if len(vector) == 0 {
 		return nil, protocolErrorf("the reply to Embed holds no vector")
@@ -85,6 +66,7 @@ func (r *EmbedRequest) validate() error {
 	return cmp.Or(inRange("Dimensions", r.Dimensions, 0, math.MaxInt32), validateImages(r.Images))
 }
 
+// shorten cuts vector in place, and scales what is left to the norm of the whole.
 func shorten(vector []float32, dimensions int) []float32 {
 	if dimensions == 0 {
 		return vector

@@ -23,7 +23,8 @@ type ServerError struct {
 	// Partial holds what had arrived, if a Generate call failed after its first message.
 	Partial *Result
 
-	original *status.Status // nil unless the failure came as a status, which may hold details
+	// original is nil unless the failure came as a status, which may hold details.
+	original *status.Status
 }
 
 func (e *ServerError) Error() string { return fmt.Sprintf("scheduler: %s: %s", e.Code, e.Message) }

@@ -19,24 +19,29 @@ import (
 // A cannedConn answers a streaming call with length-prefixed messages, without a socket.
 type cannedConn struct {
 	grpc.ClientStream
-	data []byte
+	data    []byte
+	request []byte // This is the last message that was sent.
 }
 
-func (r *cannedConn) Invoke(context.Context, string, any, any, ...grpc.CallOption) error { return nil }
-func (r *cannedConn) SendMsg(any) error                                                  { return nil }
-func (r *cannedConn) CloseSend() error                                                   { return nil }
-func (r *cannedConn) Trailer() metadata.MD                                               { return nil }
+func (c *cannedConn) Invoke(context.Context, string, any, any, ...grpc.CallOption) error { return nil }
+func (c *cannedConn) CloseSend() error                                                   { return nil }
+func (c *cannedConn) Trailer() metadata.MD                                               { return nil }
 
-func (r *cannedConn) NewStream(context.Context, *grpc.StreamDesc, string, ...grpc.CallOption) (grpc.ClientStream, error) {
-	return r, nil
+func (c *cannedConn) NewStream(context.Context, *grpc.StreamDesc, string, ...grpc.CallOption) (grpc.ClientStream, error) {
+	return c, nil
 }
 
-func (r *cannedConn) RecvMsg(reply any) error {
-	message, size := protowire.ConsumeBytes(r.data)
+func (c *cannedConn) SendMsg(request any) (err error) {
+	c.request, err = proto.Marshal(request.(proto.Message))
+	return err
+}
+
+func (c *cannedConn) RecvMsg(reply any) error {
+	message, size := protowire.ConsumeBytes(c.data)
 	if size < 0 {
 		return io.EOF
 	}
-	r.data = r.data[size:]
+	c.data = c.data[size:]
 	return proto.Unmarshal(message, reply.(proto.Message))
 }
 
@@ -76,7 +81,7 @@ func FuzzDemux(f *testing.F) {
 		request := requestOf(bits)
 		tokens, ended, total := make([][]uint32, request.N), make([]bool, request.N), 0
 		var result *Result
-		err := client.run(t.Context(), request, bits < 0x80, func(event Event, _ error) bool {
+		err := client.run(t.Context(), generation{Request: request, streamed: bits < 0x80}, func(event Event, _ string) bool {
 			if ended[event.Index] || result != nil {
 				t.Fatalf("an event after the end: %+v", event)
 			}

@@ -13,7 +13,6 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/protobuf/proto"
 )
 
 const defaultConcurrency = 32
@@ -22,7 +21,7 @@ const defaultConcurrency = 32
 // server.
 func (c *Client) Generate(ctx context.Context, request Request) (*Result, error) {
 	var result *Result
-	err := c.run(ctx, request, false, func(event Event, _ error) bool {
+	err := c.run(ctx, generation{Request: request}, func(event Event, _ string) bool {
 		result = event.Result
 		return true
 	})
@@ -59,14 +58,18 @@ func (c *Client) GenerateMany(ctx context.Context, requests []Request, concurren
 // Nothing is sent until the loop starts, and each loop over the sequence is a new call.
 func (c *Client) Stream(ctx context.Context, request Request) iter.Seq2[Event, error] {
 	return func(yield func(Event, error) bool) {
-		if err := c.run(ctx, request, true, yield); err != nil {
+		emit := func(event Event, _ string) bool { return yield(event, nil) }
+		if err := c.run(ctx, generation{Request: request, streamed: true}, emit); err != nil {
 			yield(Event{}, err)
 		}
 	}
 }
 
-// run makes one call, and returns nil if it ends well or emit asks to stop. It emits no errors.
-func (c *Client) run(ctx context.Context, request Request, streamed bool, emit func(Event, error) bool) error {
+// An emitter takes each event, with the text that the server sent for it, and returns false to stop.
+type emitter func(event Event, text string) bool
+
+// run makes one call, and returns nil if it ends well or emit asks to stop.
+func (c *Client) run(ctx context.Context, request generation, emit emitter) error {
 	if request.RequestID == "" {
 		request.RequestID = newRequestID()
 	}
@@ -77,7 +80,7 @@ func (c *Client) run(ctx context.Context, request Request, streamed bool, emit f
 	if err != nil {
 		return err
 	}
-	message, err := c.prepare(ctx, l, &request, streamed)
+	send, err := c.prepare(ctx, l, request)
 	if err != nil {
 		return err
 	}
@@ -86,22 +89,23 @@ func (c *Client) run(ctx context.Context, request Request, streamed bool, emit f
 	ctx, call := c.calls.add(ctx, request.RequestID)
 	defer c.calls.remove(call)
 
-	samples := newDemux(l.dialect, &request, streamed)
+	samples := newDemux(l, &request)
 	own := *l
 	own.onTrailer = func(trailer metadata.MD) { samples.result.WeightVersions = weightVersions(trailer) }
 	// The last event waits for the trailer, unless the server may never end the stream.
 	var last Event
-	err = read(ctx, &own, call, &request, message, samples, func(event Event, _ error) bool {
-		if event.Result == nil || l.refusesByAbort && event.Completion.FinishReason == aborted {
-			return emit(event, nil)
+	var lastText string
+	err = read(ctx, send(ctx, &own), call, samples, func(event Event, text string) bool {
+		if event.Result == nil || l.RefusesByAbort && event.Completion.FinishReason == aborted {
+			return emit(event, text)
 		}
-		last = event
+		last, lastText = event, text
 		return true
 	})
 	if failure := new(ServerError); errors.As(err, &failure) && samples.heard {
 		failure.Partial = &samples.result
 	}
-	if last.Result != nil && !emit(last, nil) {
+	if last.Result != nil && !emit(last, lastText) {
 		return nil
 	}
 	return err
@@ -114,58 +118,53 @@ func weightVersions(trailer metadata.MD) []string {
 	return nil
 }
 
-// read sends message, and emits the events of its replies.
-func read(
-	ctx context.Context, l *link, call *runningCall, request *Request, message proto.Message,
-	samples *demux, emit func(Event, error) bool,
-) error {
-	for response, err := range l.codec.generate(ctx, l, message) {
+// read emits the events that updates give rise to.
+func read(ctx context.Context, updates iter.Seq2[update, error], call *runningCall, samples *demux, emit emitter) error {
+	l, request := samples.link, &samples.request.Request
+	for u, err := range updates {
 		if err != nil {
 			if context.Cause(ctx) == errSilentAfterAbort {
 				return abortRest(samples, emit)
 			}
 			return err
 		}
-		call.turn.Add(1)
-		decoded, known, err := decodeResponse(response)
-		if err != nil {
-			return err
-		}
-		if known {
-			if decoded.ending != nil {
-				if err := failureIn(ctx, l, call, request, decoded.ending); err != nil {
-					return err
-				}
-			}
-			l.restore(request, &decoded)
-			event, ok, err := samples.feed(decoded)
-			if err != nil || ok && !emit(event, nil) {
+		call.progress.Add(1)
+		if u.finish != nil {
+			if err := failureIn(ctx, l, call, request, u.finish); err != nil {
 				return err
 			}
 		}
-		call.turn.Add(1)
+		l.restore(request, &u)
+		event, ok, err := samples.feed(u)
+		if err != nil || ok && !emit(event, u.text) {
+			return err
+		}
+		call.progress.Add(1)
 	}
 	return samples.end()
 }
 
-func (c *Client) prepare(ctx context.Context, l *link, request *Request, streamed bool) (proto.Message, error) {
-	sent, err := l.adapt(*request)
-	if err != nil {
+// prepare refuses what this server would not honour, and encodes the rest.
+func (c *Client) prepare(ctx context.Context, l *link, request generation) (send generateCall, err error) {
+	used := request.usedOptions()
+	if err = l.allow(used); err != nil {
 		return nil, err
 	}
-	message, err := l.codec.encode(sent, streamed)
-	if err != nil {
+	if request.Request, err = l.adapt(request.Request); err != nil {
 		return nil, err
 	}
-	return message, c.require(ctx, l, l.codec.extensions(sent))
+	if send, err = l.codec.encodeGenerate(l, &request); err != nil {
+		return nil, err
+	}
+	return send, c.requireExtensions(ctx, l, used)
 }
 
 // failureIn returns the error that some engines pass off as a sample's end.
-func failureIn(ctx context.Context, l *link, call *runningCall, request *Request, end *ending) error {
+func failureIn(ctx context.Context, l *link, call *runningCall, request *Request, end *finish) error {
 	switch {
-	case l.failsByReason && end.finishReason == "error":
+	case l.FailsByReason && end.reason == "error":
 		return &ServerError{Code: codes.Internal, Message: "the engine failed on a sample"}
-	case l.refusesByAbort && end.finishReason == aborted && !call.abortAsked.Load():
+	case l.RefusesByAbort && end.reason == aborted && !call.abortAsked.Load():
 		return explainAbort(ctx, l, request)
 	}
 	return nil
@@ -175,28 +174,28 @@ func failureIn(ctx context.Context, l *link, call *runningCall, request *Request
 // long prompt can be confirmed.
 func explainAbort(ctx context.Context, l *link, request *Request) error {
 	info, _ := l.codec.modelInfo(ctx, l.withoutRetries())
-	if length, limit := len(request.InputIDs), int(info.GetMaxReqInputLen()); limit > 0 && length >= limit {
+	if length, limit := len(request.InputIDs), info.MaxReqInputLen; limit > 0 && length >= limit {
 		message := fmt.Sprintf("the server aborted a prompt of %d tokens, and its limit is %d", length, limit)
 		return &ContextLengthError{
 			ServerError: ServerError{Code: codes.Aborted, Message: message}, PromptTokens: length, Limit: limit,
 		}
 	}
 	return &ServerError{Code: codes.Aborted, Message: fmt.Sprintf(
-		"the server aborted the request, which is how %s refuses one: check the prompt's length and any constraint", l.protocol)}
+		"the server aborted the request, which is how %s refuses one: check the prompt's length and any constraint", l.Name)}
 }
 
 // abortRest ends the unfinished samples on the server's behalf.
-func abortRest(samples *demux, emit func(Event, error) bool) error {
+func abortRest(samples *demux, emit emitter) error {
 	for _, index := range samples.unfinished() {
-		event, _, err := samples.feed(update{index: index, ending: &ending{finishReason: aborted}})
-		if err != nil || !emit(event, nil) {
+		event, _, err := samples.feed(update{index: index, finish: &finish{reason: aborted}})
+		if err != nil || !emit(event, "") {
 			return err
 		}
 	}
 	return nil
 }
 
-// newRequestID has a fixed length, so that no id is a prefix of another.
+// newRequestID returns ids of one length, so that none is a prefix of another.
 func newRequestID() string {
 	var random [16]byte
 	rand.Read(random[:])

@@ -3,16 +3,10 @@ package scheduler
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"encoding/json"
-	"errors"
-	"fmt"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
 const readyPollInterval = 100 * time.Millisecond
@@ -29,12 +23,7 @@ func (c *Client) Health(ctx context.Context) (Health, error) {
 	if err != nil {
 		return Health{}, err
 	}
-	return l.health(ctx)
-}
-
-func (l *link) health(ctx context.Context) (Health, error) {
-	reply, err := unary[sglangpb.HealthCheckResponse](ctx, l, "HealthCheck", l.healthRequest())
-	return Health{Healthy: reply.GetHealthy(), Message: reply.GetMessage()}, err
+	return l.codec.health(ctx, l)
 }
 
 // WaitUntilReady returns once the server is reachable and healthy. If ctx ends first, the error
@@ -45,7 +34,7 @@ func (c *Client) WaitUntilReady(ctx context.Context) error {
 		var health Health
 		l, err := c.tryLink(ctx)
 		if err == nil {
-			health, err = l.withoutRetries().health(ctx)
+			health, err = l.codec.health(ctx, l.withoutRetries())
 		}
 		switch code := status.Code(err); {
 		case health.Healthy:
@@ -97,36 +86,13 @@ func (c *Client) ModelInfo(ctx context.Context) (ModelInfo, error) {
 	if err != nil {
 		return ModelInfo{}, err
 	}
-	reply, err := l.codec.modelInfo(ctx, l)
+	info, err := l.codec.modelInfo(ctx, l)
 	if err != nil {
 		return ModelInfo{}, err
 	}
-	info := ModelInfo{
-		ModelPath:        reply.ModelPath,
-		TokenizerPath:    reply.TokenizerPath,
-		ServedModelName:  reply.ServedModelName,
-		ModelType:        reply.ModelType,
-		Architectures:    reply.Architectures,
-		WeightVersion:    reply.WeightVersion,
-		IsGeneration:     reply.IsGeneration,
-		SupportsVision:   reply.SupportsVision,
-		VocabSize:        int(reply.VocabSize),
-		MaxContextLength: int(reply.MaxContextLength),
-		MaxReqInputLen:   int(reply.MaxReqInputLen),
-		EOSTokenIDs:      reply.EosTokenIds,
-		BOSTokenID:       reply.BosTokenId,
-		PadTokenID:       reply.PadTokenId,
-		NumLabels:        int(reply.NumLabels),
-	}
-	if l.placeholderModel {
+	if l.PlaceholderModelInfo {
 		info.VocabSize, info.MaxContextLength, info.SupportsVision = 0, 0, false
 		info.EOSTokenIDs, info.BOSTokenID, info.PadTokenID = nil, -1, -1
-	}
-	if err := errors.Join(
-		json.Unmarshal([]byte(cmp.Or(reply.Id2LabelJson, "null")), &info.Labels),
-		json.Unmarshal([]byte(cmp.Or(reply.DefaultSamplingParamsJson, "null")), &info.DefaultSampling),
-	); err != nil {
-		return ModelInfo{}, protocolErrorf("GetModelInfo holds invalid JSON: %v", err)
 	}
 	return info, nil
 }
@@ -155,25 +121,7 @@ func (c *Client) ServerInfo(ctx context.Context) (ServerInfo, error) {
 	if err != nil {
 		return ServerInfo{}, err
 	}
-	reply, err := l.codec.serverInfo(ctx, l)
-	if err != nil {
-		return ServerInfo{}, err
-	}
-	info := ServerInfo{
-		ServerArgs:        reply.ServerArgs.AsMap(),
-		SchedulerInfo:     reply.SchedulerInfo.AsMap(),
-		ActiveRequests:    int(reply.ActiveRequests),
-		IsPaused:          reply.IsPaused,
-		LastOutput:        unixTime(reply.LastReceiveTimestamp),
-		Uptime:            time.Duration(reply.UptimeSeconds * float64(time.Second)),
-		Version:           reply.SglangVersion,
-		ServerType:        reply.ServerType,
-		MaxTotalNumTokens: int(reply.MaxTotalNumTokens),
-	}
-	for _, name := range reply.SchedulerInfo.GetFields()["extensions"].GetListValue().GetValues() {
-		info.Extensions = append(info.Extensions, name.GetStringValue())
-	}
-	return info, nil
+	return l.codec.serverInfo(ctx, l)
 }
 
 // TokenizerArchive returns the tokenizer's files as a ZIP archive, checked against its SHA-256.
@@ -182,26 +130,5 @@ func (c *Client) TokenizerArchive(ctx context.Context) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	var archive []byte
-	var digest string
-	for piece, err := range serverStream[sglangpb.GetTokenizerChunk](ctx, l, "GetTokenizer", &sglangpb.GetTokenizerRequest{}) {
-		if err != nil {
-			return nil, err
-		}
-		if len(archive)+len(piece.Data) > maxMessageBytes {
-			return nil, protocolErrorf("the archive from GetTokenizer is over %d bytes", maxMessageBytes)
-		}
-		archive, digest = append(archive, piece.Data...), piece.Sha256
-	}
-	if digest != "" && digest != fmt.Sprintf("%x", sha256.Sum256(archive)) {
-		return nil, protocolErrorf("the archive from GetTokenizer does not match its SHA-256")
-	}
-	return archive, nil
-}
-
-func unixTime(seconds float64) time.Time {
-	if seconds == 0 {
-		return time.Time{}
-	}
-	return time.UnixMicro(int64(seconds * 1e6))
+	return l.codec.tokenizerArchive(ctx, l)
 }

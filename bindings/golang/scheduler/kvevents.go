@@ -4,8 +4,6 @@ import (
 	"context"
 	"iter"
 	"time"
-
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
 // A KVBatch holds changes to one rank's prefix cache, to be applied in order.
@@ -48,48 +46,12 @@ func (c *Client) KVEvents(ctx context.Context, after uint64) iter.Seq2[KVBatch, 
 	return func(yield func(KVBatch, error) bool) {
 		l, err := c.link(ctx)
 		if err == nil {
-			err = l.allow(map[string]bool{"after": after != 0})
+			err = l.allow(optionSet{"after": after != 0})
 		}
 		if err != nil {
 			yield(KVBatch{}, err)
 			return
 		}
-		request := &sglangpb.SubscribeKvEventsRequest{StartSequenceNumber: after}
-		for batch, err := range serverStream[sglangpb.KvEventBatch](ctx, l, "SubscribeKvEvents", request) {
-			if err != nil {
-				yield(KVBatch{}, err)
-				return
-			}
-			// A batch that only reports load repeats the previous number.
-			if !batch.GetLoad().GetLoadOnly() && !yield(decodeBatch(batch), nil) {
-				return
-			}
-		}
+		l.codec.kvEvents(ctx, l, after)(yield)
 	}
-}
-
-func decodeBatch(wire *sglangpb.KvEventBatch) KVBatch {
-	batch := KVBatch{
-		Sequence: wire.SequenceNumber, Rank: int(wire.GetDpRank()), Time: unixTime(wire.Timestamp),
-		IsSnapshot: wire.Snapshot != nil,
-	}
-	for _, event := range wire.Events {
-		if stored := event.GetStored(); stored != nil {
-			parent := stored.ParentBlockHash
-			for _, block := range stored.Blocks {
-				batch.Events = append(batch.Events, BlockStored{
-					Hash: block.BlockHash, ParentHash: parent, TokenIDs: block.TokenIds,
-					LoRAName: stored.GetLoraName(), CacheSalt: stored.GetCacheSalt(),
-				})
-				parent = Ptr(block.BlockHash)
-			}
-		}
-		for _, hash := range event.GetRemoved().GetBlockHashes() {
-			batch.Events = append(batch.Events, BlockRemoved{Hash: hash})
-		}
-		if event.GetCleared() != nil {
-			batch.Events = append(batch.Events, CacheCleared{})
-		}
-	}
-	return batch
 }

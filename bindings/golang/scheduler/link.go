@@ -11,7 +11,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
+
+	"example.com/sglang-scheduler/bindings/golang/internal/dialect"
 )
 
 const (
@@ -19,21 +20,26 @@ const (
 	longestPause = 8 * time.Second
 )
 
-// A link makes calls, with retries, to a server whose protocol is known.
+// A link makes calls, with retries, to a server whose protocol is known. It never changes, so
+// goroutines share it. A call that needs other settings makes a copy.
 type link struct {
-	*dialect
+	*dialect.Dialect
+	codec      codec
 	conn       grpc.ClientConnInterface
 	maxRetries int
-	onTrailer  func(metadata.MD) // If set, it hears of each streaming call that ends well.
+	// onTrailer, if set, gets the trailer of each streaming call that ends well.
+	onTrailer func(metadata.MD)
 }
 
-func (l *link) path(method string) string { return "/" + l.service + "/" + method }
+func (l *link) protocol() Protocol { return Protocol(l.Name) }
+
+func (l *link) path(method string) string { return "/" + l.Service + "/" + method }
 
 // withoutRetries is for callers with a loop of their own.
-func (l *link) withoutRetries() *link { return &link{dialect: l.dialect, conn: l.conn} }
+func (l *link) withoutRetries() *link { return &link{Dialect: l.Dialect, codec: l.codec, conn: l.conn} }
 
-// unary makes a unary call.
-func unary[R any](ctx context.Context, l *link, method string, request proto.Message) (*R, error) {
+// unary makes a call that has one reply, of type R.
+func unary[R any](ctx context.Context, l *link, method string, request any) (*R, error) {
 	for retries := 0; ; retries++ {
 		reply := new(R)
 		err := l.conn.Invoke(ctx, l.path(method), request, reply, callOptions()...)
@@ -46,18 +52,9 @@ func unary[R any](ctx context.Context, l *link, method string, request proto.Mes
 	}
 }
 
-// askAny is unary for an RPC whose messages are the same in every protocol that has it.
-func askAny[R any](ctx context.Context, c *Client, method string, request proto.Message) (*R, error) {
-	l, err := c.link(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return unary[R](ctx, l, method, request)
-}
-
-// serverStream yields the replies of a streaming call, and cancels it when the loop is left. It retries
-// only before the first reply, since a second try could repeat or contradict that.
-func serverStream[R any](ctx context.Context, l *link, method string, request proto.Message) iter.Seq2[*R, error] {
+// serverStream yields the replies of a streaming call, and cancels it when the loop is left. It
+// retries only before the first reply, since a second try could repeat or contradict that.
+func serverStream[R any](ctx context.Context, l *link, method string, request any) iter.Seq2[*R, error] {
 	return func(yield func(*R, error) bool) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
@@ -92,7 +89,7 @@ func serverStream[R any](ctx context.Context, l *link, method string, request pr
 
 // open starts a streaming call that has one request.
 func open(
-	ctx context.Context, conn grpc.ClientConnInterface, kind *grpc.StreamDesc, path string, request proto.Message,
+	ctx context.Context, conn grpc.ClientConnInterface, kind *grpc.StreamDesc, path string, request any,
 ) (grpc.ClientStream, error) {
 	call, err := conn.NewStream(ctx, kind, path, callOptions()...)
 	if err != nil {
@@ -108,14 +105,20 @@ func open(
 // afterFailure returns nil once it is time for the next try, or else the error to report.
 func (l *link) afterFailure(ctx context.Context, method string, failure error, retries int) error {
 	if status.Code(failure) == codes.Unimplemented {
-		return &UnsupportedError{
-			Option: method, Protocol: l.protocol, Reason: "it answers UNIMPLEMENTED: " + status.Convert(failure).Message(),
-			cause: callError(failure),
-		}
+		return l.missingRPC(method, failure)
 	}
 	return pauseBeforeRetry(ctx, failure, retries, l.maxRetries)
 }
 
+// missingRPC wraps failure, so that the error keeps the code UNIMPLEMENTED.
+func (l *link) missingRPC(method string, failure error) error {
+	return &UnsupportedError{
+		Option: method, Protocol: l.protocol(), Reason: "it answers UNIMPLEMENTED: " + status.Convert(failure).Message(),
+		cause: callError(failure),
+	}
+}
+
+// pauseBeforeRetry waits and returns nil if failure deserves another try, or else returns it.
 func pauseBeforeRetry(ctx context.Context, failure error, retries, maxRetries int) error {
 	if status.Code(failure) != codes.Unavailable || retries >= maxRetries {
 		return callError(failure)

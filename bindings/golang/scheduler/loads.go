@@ -3,8 +3,6 @@ package scheduler
 import (
 	"context"
 	"slices"
-
-	"google.golang.org/protobuf/proto"
 )
 
 // A Load describes one data-parallel rank.
@@ -36,46 +34,8 @@ func (c *Client) Loads(ctx context.Context, include ...string) ([]Load, error) {
 		return nil, err
 	}
 	wantsSection := slices.ContainsFunc(include, func(name string) bool { return name != "core" && name != "all" })
-	if err := l.allow(map[string]bool{"include": wantsSection}); err != nil {
+	if err := l.allow(optionSet{"include": wantsSection}); err != nil {
 		return nil, err
 	}
-	ranks, err := l.codec.loads(ctx, l, include)
-	var loads []Load
-	for _, load := range ranks {
-		loads = append(loads, Load{
-			Rank:                  int(load.DpRank),
-			RunningRequests:       int(load.NumRunningReqs),
-			WaitingRequests:       int(load.NumWaitingReqs),
-			MaxRunningRequests:    int(load.MaxRunningRequests),
-			UsedTokens:            int(load.NumUsedTokens),
-			MaxTotalTokens:        int(load.MaxTotalNumTokens),
-			WaitingUncachedTokens: int(load.NumWaitingUncachedTokens),
-			TokenUsage:            load.TokenUsage,
-			CacheHitRate:          load.CacheHitRate,
-			Utilization:           load.Utilization,
-			TokensPerSecond:       load.GenThroughput,
-			Memory:                decodeSection(load.Memory),
-			Speculative:           decodeSection(load.Speculative),
-			LoRA:                  decodeSection(load.Lora),
-			Disaggregation:        decodeSection(load.Disaggregation),
-			Queues:                decodeSection(load.Queues),
-		})
-	}
-	return loads, err
-}
-
-func decodeSection(section proto.Message) map[string]any {
-	message := section.ProtoReflect()
-	if !message.IsValid() {
-		return nil
-	}
-	values, fields := map[string]any{}, message.Descriptor().Fields()
-	for i := range fields.Len() {
-		value := message.Get(fields.Get(i)).Interface()
-		if count, ok := value.(int32); ok {
-			value = float64(count)
-		}
-		values[string(fields.Get(i).Name())] = value
-	}
-	return values
+	return l.codec.loads(ctx, l, include)
 }

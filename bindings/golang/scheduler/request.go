@@ -11,7 +11,7 @@ const UntilContextFull = -1
 
 const (
 	defaultMaxNewTokens = 128
-	// Far beyond any server, yet it keeps a mistyped N from exhausting this process's memory.
+	// No server takes this many samples. The bound keeps a mistyped N from exhausting our own memory.
 	maxSamples = 1 << 16
 )
 

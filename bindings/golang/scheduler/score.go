@@ -46,7 +46,7 @@ func (c *Client) Score(ctx context.Context, prompt Request, continuation []uint3
 		}
 		score.Logprob += *token.Logprob
 		score.Tokens = append(score.Tokens, TokenLogprob{TokenID: token.TokenID, Logprob: *token.Logprob, Top: token.Top})
-		// By value and not by id, so that a tie counts.
+		// Values are compared rather than ids, so that a tie counts as greedy.
 		score.IsGreedy = score.IsGreedy && *token.Logprob >= token.Top[0].Logprob
 	}
 	return score, nil

@@ -12,14 +12,9 @@ import (
 )
 
 // validate checks the ranges that SGLang defines, because its gRPC servers do not.
-func (r *Request) validate() error {
-	if len(r.InputIDs) == 0 {
+func (r *generation) validate() error {
+	if len(r.InputIDs) == 0 && r.text == "" {
 		return invalidf("InputIDs is empty")
-	}
-	for _, used := range r.customExtensions() {
-		if _, both := r.CustomParams[used.name]; both {
-			return invalidf("%s and CustomParams[%q] are both set", used.option, used.name)
-		}
 	}
 	for i, stop := range r.Stop {
 		if stop == "" || !utf8.ValidString(stop) {
@@ -36,8 +31,8 @@ func (r *Request) validate() error {
 		longest = math.MaxInt32
 	}
 	lastPosition := len(r.InputIDs) - 1
-	if len(r.Images) > 0 {
-		lastPosition = math.MaxInt32 // Only the server knows how many tokens they become.
+	if !r.knowsPromptIDs() {
+		lastPosition = math.MaxInt32 // Only the server knows how long the prompt becomes.
 	}
 	return cmp.Or(
 		inRange("N", r.N, 0, maxSamples),
@@ -63,7 +58,7 @@ func (r *Request) validate() error {
 }
 
 func inRange[T int | float64](field string, value, low, high T) error {
-	// Phrased so that NaN fails too.
+	// The test is phrased so that NaN fails it too.
 	if low <= value && value <= high {
 		return nil
 	}

@@ -14,17 +14,20 @@ import (
 	"google.golang.org/grpc/status"
 
 	"example.com/sglang-scheduler/bindings/golang/internal/dial"
+	"example.com/sglang-scheduler/bindings/golang/internal/dialect"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/tokenizer"
 )
 
-// A Client talks to one worker. It is safe for concurrent use.
+// A Client talks to one worker. It is safe for concurrent use, as nothing in it changes once it is made.
 type Client struct {
 	settings
-	tokens    *scheduler.Client
-	protocol  scheduler.Protocol
-	ownedConn io.Closer // nil if the connection is the caller's
-	ownsStops bool      // the server has no tokenizer to match stop strings with
+	tokens *scheduler.Client
+	// dialect and serverArgs say whether the server can match a request's stop strings.
+	dialect    *dialect.Dialect
+	serverArgs map[string]any
+	// ownedConn is nil if the connection is the caller's.
+	ownedConn io.Closer
 }
 
 // An Option configures [Dial] or [NewClient].
@@ -85,15 +88,15 @@ func Dial(ctx context.Context, target string, options ...Option) (*Client, error
 func NewClient(ctx context.Context, conn grpc.ClientConnInterface, options ...Option) (*Client, error) {
 	client := &Client{settings: apply(options)}
 	client.tokens = scheduler.NewClient(conn, client.tokenOptions...)
-	var err error
-	if client.protocol, err = client.tokens.Protocol(ctx); err != nil {
+	protocol, err := client.tokens.Protocol(ctx)
+	if err != nil {
 		return nil, fmt.Errorf("text: cannot read the server's settings: %w", err)
 	}
 	info, err := client.tokens.ServerInfo(ctx)
 	if err != nil && status.Code(err) != codes.Unimplemented {
 		return nil, fmt.Errorf("text: cannot read the server's settings: %w", err)
 	}
-	client.ownsStops = info.ServerArgs["skip_tokenizer_init"] == true
+	client.dialect, client.serverArgs = dialect.Named(string(protocol)), info.ServerArgs
 	if client.tokenizer == nil {
 		if client.tokenizer, err = tokenizer.FetchFrom(ctx, client.tokens); err != nil {
 			return nil, fmt.Errorf("text: %w (WithTokenizer supplies a local one)", err)

@@ -11,8 +11,6 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
-const maxVLLMStops = 4
-
 // Generate runs [Client.Stream] to its end and returns every sample.
 func (c *Client) Generate(ctx context.Context, prompt string, request scheduler.Request) (*Result, error) {
 	var result *Result
@@ -63,7 +61,7 @@ func (c *Client) run(ctx context.Context, prompt string, request scheduler.Reque
 
 // matchesStops reports whether the request's stop strings are left to this side.
 func (c *Client) matchesStops(request *scheduler.Request) bool {
-	return c.ownsStops && len(request.Stop) > 0 || c.protocol == scheduler.VLLM && len(request.Stop) > maxVLLMStops
+	return !c.dialect.MatchesStops(len(request.Stop), c.serverArgs)
 }
 
 func (c *Client) prepare(prompt string, request *scheduler.Request) (err error) {
@@ -84,7 +82,7 @@ func (c *Client) prepare(prompt string, request *scheduler.Request) (err error) 
 	if c.matchesStops(request) && needsEnd {
 		return &scheduler.UnsupportedError{
 			Option:   "Stop",
-			Protocol: c.protocol,
+			Protocol: scheduler.Protocol(c.dialect.Name),
 			Reason:   "it cannot match these strings, and a match in the client cancels the call before prompt logprobs or hidden states arrive",
 		}
 	}

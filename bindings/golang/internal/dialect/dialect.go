@@ -1,0 +1,137 @@
+// Package dialect says, as data, how each protocol's engine behaves. Packages scheduler and text
+// read it, so that neither has to test a protocol's name.
+//
+// docs/revisions.md describes the same differences, and tests/golden/options.json holds the Go and
+// Python clients to them.
+package dialect
+
+import (
+	"math"
+	"slices"
+)
+
+// A Dialect is what sets one protocol apart. It never changes, so goroutines may share it.
+//
+// It does not list RPCs. A protocol covers several releases, so only the server knows which it has.
+type Dialect struct {
+	// Name is the value of the protocol's constant in package scheduler.
+	Name string
+	// Service is the full name of the gRPC service.
+	Service string
+
+	// Lacks names the fields and arguments that the protocol cannot carry, or its engine ignores.
+	Lacks []string
+	// Extensions lists the options that work only if the server announces them.
+	Extensions []Extension
+	Limits     Limits
+
+	// GreedyUpTo is the largest number of samples for which the engine takes temperature 0 as greedy.
+	GreedyUpTo int
+	// NeedsOneToken means that the engine refuses or rewrites a token limit of 0.
+	NeedsOneToken bool
+	// NeedsTokenLimit means that the engine stops after 128 tokens if it is given no limit.
+	NeedsTokenLimit bool
+	// HealthNeedsPrompt means that some releases fail a health check that has no prompt.
+	HealthNeedsPrompt bool
+
+	// RefusesByAbort means that a refusal may be a sample that ends with "abort" and no message.
+	RefusesByAbort bool
+	// FailsByReason means that a failure may be a sample that ends with "error".
+	FailsByReason bool
+	// ChosenLeadsRows means that a row of top logprobs has the chosen token, and then the best others.
+	ChosenLeadsRows bool
+	// ScoresWholePrompt means that prompt logprobs always start at position 0.
+	ScoresWholePrompt bool
+	// UnnamedEOS means that a sample which ends at EOS, or with its constraint, names no matched token.
+	UnnamedEOS bool
+	// PlaceholderModelInfo means that the model's sizes and token ids are reported as constants.
+	PlaceholderModelInfo bool
+	// BusyFlushTimesOut means that FlushCache reports a busy server as DEADLINE_EXCEEDED.
+	BusyFlushTimesOut bool
+}
+
+// An Extension is an option that a server ignores in silence unless it announces Name.
+type Extension struct{ Option, Name string }
+
+// Limits holds the bounds that an engine puts on a request. Zero means that there is no bound.
+type Limits struct {
+	MinTemperature, MaxTemperature   float64
+	TopLogprobs, Stops, StopTokenIDs int
+}
+
+// MatchesStops reports whether a server with these settings can match so many stop strings. One
+// that was started without a tokenizer can match none.
+func (d *Dialect) MatchesStops(count int, serverArgs map[string]any) bool {
+	if serverArgs["skip_tokenizer_init"] == true {
+		return count == 0
+	}
+	return d.Limits.Stops == 0 || count <= d.Limits.Stops
+}
+
+// Named returns the dialect of the protocol with this name, or nil if there is none.
+func Named(name string) *Dialect {
+	for _, each := range all {
+		if each.Name == name {
+			return each
+		}
+	}
+	return nil
+}
+
+// These are the services that the protocols belong to.
+const (
+	SGLangService = "sglang.grpc.scheduler.SglangScheduler"
+	VLLMService   = "vllm.grpc.engine.VllmEngine"
+)
+
+// These are the names of the extensions. The first three are also keys of SGLang's custom_params.
+const (
+	SamplingSeed = "sampling_seed"
+	Priority     = "priority"
+	CacheSalt    = "cache_salt"
+	ImageData    = "image_data"
+	MediaRefs    = "media_refs"
+)
+
+var (
+	lackedBySMG = []string{
+		"Seed", "Priority", "CacheSalt", "Images", "InputEmbeds", "LogitProcessor", "HiddenStates", "Pair",
+		"Extra.DataParallelRank", "Extra.LogMetrics", "Extra.Timestamp", "Extra.MmInputs without PixelValues", "after",
+	}
+	lackedBeforeSMG = slices.Concat(lackedBySMG, []string{
+		"RepetitionPenalty", "TokenIDsLogprob", "RequireReasoning", "Extra.MmInputs",
+	})
+	lackedByVLLM = []string{
+		"Priority", "CacheSalt", "InputEmbeds", "LogitProcessor", "HiddenStates", "LoRAID", "TokenIDsLogprob",
+		"RequireReasoning", "StreamInterval", "CustomParams", "Pair", "Segments", "EmbedRequest.Images",
+		"Extra.MmInputs", "Extra.DisaggregatedParams", "Extra.LogMetrics", "Extra.Timestamp",
+		"ProfileOptions", "include", "after",
+	}
+)
+
+var all = []*Dialect{
+	{
+		Name: "sglang", Service: SGLangService, GreedyUpTo: math.MaxInt,
+		Extensions: []Extension{{"Seed", SamplingSeed}, {"Priority", Priority}, {"CacheSalt", CacheSalt}, {"Images", ImageData}},
+	},
+	{
+		Name: "sglang-smg", Service: SGLangService, Lacks: lackedBySMG,
+		GreedyUpTo: math.MaxInt, PlaceholderModelInfo: true,
+		RefusesByAbort: true, // smg-grpc-servicer does so up to 0.8.0.
+	},
+	{
+		Name: "sglang-0.5.6", Service: SGLangService, Lacks: lackedBeforeSMG,
+		GreedyUpTo: math.MaxInt, PlaceholderModelInfo: true, RefusesByAbort: true, HealthNeedsPrompt: true,
+	},
+	{
+		Name: "sglang-0.5.3rc2", Service: SGLangService, Lacks: lackedBeforeSMG,
+		NeedsOneToken: true, NeedsTokenLimit: true, PlaceholderModelInfo: true, RefusesByAbort: true, HealthNeedsPrompt: true,
+	},
+	{
+		Name: "vllm", Service: VLLMService, Lacks: lackedByVLLM,
+		Extensions: []Extension{{"Images", MediaRefs}},
+		Limits:     Limits{MinTemperature: 0.01, MaxTemperature: 2, TopLogprobs: 20, Stops: 4, StopTokenIDs: 128},
+		GreedyUpTo: 1, NeedsOneToken: true, ChosenLeadsRows: true, ScoresWholePrompt: true, UnnamedEOS: true,
+		FailsByReason: true, BusyFlushTimesOut: true,
+	},
+}
