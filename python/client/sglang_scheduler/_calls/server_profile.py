@@ -21,7 +21,7 @@ from sglang_scheduler._wire.rpc import Rpc
 from sglang_scheduler.errors import ServerError, TokenizerError, UnsupportedError
 from sglang_scheduler.text import Tokenizer
 from sglang_scheduler.text._chat import Chat
-from sglang_scheduler.text._parser import THINK
+from sglang_scheduler.text._parser import opens_thinking
 
 _T = TypeVar("_T")
 TokenizerSource: TypeAlias = Tokenizer | str | os.PathLike[str] | None
@@ -143,7 +143,7 @@ class ServerProfile:
         if not isinstance(prompt, Chat):
             return request, (yield partial(tokenizer.encode, prompt))
         text = yield partial(prompt.render, tokenizer)
-        if text.rstrip().endswith(THINK):
+        if opens_thinking(text):
             # The server need only know if it is to hold back a constraint.
             tell = request.require_reasoning or request.is_constrained
             request = dataclasses.replace(request, opens_thinking=True, require_reasoning=tell)

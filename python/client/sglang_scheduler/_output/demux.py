@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sglang_scheduler._input.request import Request
-from sglang_scheduler._output.sample_text import SampleText
 from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler.errors import IncompleteStreamError, ProtocolError
 from sglang_scheduler.text import Tokenizer
 from sglang_scheduler.text._chat import Chat
-from sglang_scheduler.text._parser import MARKERS, ChatParser
+from sglang_scheduler.text._detokenizer import Detokenizer, TextOptions
+from sglang_scheduler.text._parser import ChatParser, marker_ids
 from sglang_scheduler.types import (
     Completion,
     Delta,
@@ -25,7 +25,7 @@ from sglang_scheduler.types import (
 @dataclass(slots=True)
 class _Sample:
     index: int
-    text: SampleText | None
+    text: Detokenizer | None
     reply: ChatParser | None
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
@@ -82,7 +82,7 @@ class Demux:
         if sample.text is not None:
             text = sample.text.push(update.token_ids)
             if update.finish is not None:
-                text += sample.text.finish(update.finish)
+                text += sample.text.finish(update.finish.reason, update.finish.matched_stop)
             if sample.reply is not None:
                 text, reasoning, calls = sample.reply.push(text, final=update.finish is not None)
                 sample.thoughts.append(reasoning)
@@ -136,15 +136,26 @@ class Demux:
             self._samples[index] = _Sample(index, *self._readers())
         return self._samples[index]
 
-    def _readers(self) -> tuple[SampleText | None, ChatParser | None]:
+    def _readers(self) -> tuple[Detokenizer | None, ChatParser | None]:
         request, tokenizer = self._request, self._tokenizer
         if tokenizer is None:
             return None, None
         chat = request.prompt if isinstance(request.prompt, Chat) else None
         if chat is None and not request.require_reasoning:
-            return SampleText(tokenizer, request, frozenset()), None
+            return Detokenizer(tokenizer, _text_options(request, frozenset())), None
         names = chat.tools.names if chat and chat.tools else ()
         reader = ChatParser(names, thinking=request.require_reasoning or request.opens_thinking)
-        markers = MARKERS if names else MARKERS[:2]
-        shown = {i for i in tokenizer.special_token_ids if tokenizer.token_text(i) in markers}
-        return SampleText(tokenizer, request, shown), reader
+        markers = marker_ids(tokenizer, has_tools=bool(names))
+        return Detokenizer(tokenizer, _text_options(request, markers)), reader
+
+
+def _text_options(request: Request, kept_special_ids: frozenset[int]) -> TextOptions:
+    return TextOptions(
+        stop=request.stop,
+        stop_token_ids=request.stop_token_ids,
+        skip_special_tokens=request.skip_special_tokens,
+        spaces_between_special_tokens=request.spaces_between_special_tokens,
+        no_stop_trim=request.no_stop_trim,
+        can_stop_on_token=request.is_constrained or not request.ignore_eos,
+        kept_special_ids=kept_special_ids,
+    )

@@ -1,4 +1,4 @@
-"""OpenAI-shaped messages to a prompt, by the model's own template."""
+"""Makes a prompt of OpenAI-shaped messages, with the model's own template."""
 
 import contextlib
 import json
@@ -10,16 +10,21 @@ from sglang_scheduler.errors import UnsupportedError
 from sglang_scheduler.text._tokenizer import Tokenizer
 from sglang_scheduler.text._tools import Tools
 
+# Rendering this unlikely word shows which kinds of content a template takes.
 _PROBE = "Zq7probe"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Chat:
-    messages: list[dict[str, Any]]  # With a bare part where each image was.
+    """A conversation that has been checked, but not yet rendered."""
+
+    messages: list[dict[str, Any]]
+    """These come from `read_messages`, so a bare part stands where each image was."""
     tools: Tools | None
     variables: Mapping[str, object]
 
     def render(self, tokenizer: Tokenizer) -> str:
+        """Return the prompt for the assistant's next turn. Encode it without special tokens."""
         messages = _fit_content(self.messages, tokenizer)
         tools = self.tools.definitions if self.tools else None
         prompt = tokenizer.render_chat(messages, tools=tools, variables=self.variables)
@@ -33,7 +38,7 @@ class Chat:
 
 
 def read_messages(messages: object) -> tuple[list[dict[str, Any]], list[object]]:
-    """Copies of the messages as templates expect them, and their images in order."""
+    """Return copies of the messages as templates expect them, and their images in order."""
     if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
         raise TypeError(f"messages must be a list of messages, got {type(messages).__name__}")
     read: list[dict[str, Any]] = []

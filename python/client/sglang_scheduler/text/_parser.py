@@ -6,14 +6,16 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from sglang_scheduler.text._tokenizer import Tokenizer
 from sglang_scheduler.types import ToolCall
 
-THINK, _THOUGHT = "<think>", "</think>"
-_OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")  # Hermes and Qwen, Mistral, Llama.
+_THINK, _THOUGHT = "<think>", "</think>"
+# Hermes and Qwen open a call with the first of these, Mistral with the second, Llama with the last.
+_OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
 _CLOSERS = ("</tool_call>", "]", ",", ";")
-# These must reach the reader even where they are special tokens.
-MARKERS = (THINK, _THOUGHT, *_OPENERS, _CLOSERS[0], "[ARGS]", "[CALL_ID]")
+_TOOL_MARKERS = (*_OPENERS, _CLOSERS[0], "[ARGS]", "[CALL_ID]")
 
+# A call's head is what lies between its opener and its JSON object. Mistral names the tool there.
 _HEAD = re.compile(r"\s*\[?\s*(?:([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*)?(?=\{)")
 _LONGEST_HEAD = 200
 _FIRST_KEY = re.compile(r'\{\s*"([^"]*)"')
@@ -23,20 +25,37 @@ _JSON_MARKS = re.compile(r'\\.|["{}]', re.DOTALL)
 _GROWTH = 1 / 64
 
 
+def opens_thinking(prompt: str) -> bool:
+    """Return whether a rendered chat ends by opening a thinking block for the reply."""
+    return prompt.rstrip().endswith(_THINK)
+
+
+def marker_ids(tokenizer: Tokenizer, *, has_tools: bool) -> frozenset[int]:
+    """Return the special tokens that must stay in the text for a `ChatParser` to understand it."""
+    markers = (_THINK, _THOUGHT, *(_TOOL_MARKERS if has_tools else ()))
+    return frozenset(i for i in tokenizer.special_token_ids if tokenizer.token_text(i) in markers)
+
+
 class ChatParser:
-    """Each state consumes some of the buffer, and returns whether to go on."""
+    """Parses one sample's reply as it grows. One thread uses it at a time.
+
+    Text and reasoning that it has returned are never taken back, and what only looked like a tool
+    call comes out as text. Each state is a method that consumes some of the buffer, and returns
+    whether to go on without more input.
+    """
 
     def __init__(self, tool_names: Collection[str], *, thinking: bool) -> None:
+        """Pass `thinking` if the reply begins inside a thinking block."""
         self.calls: list[ToolCall] = []
         self._names = tool_names
         self._state: Callable[[], bool] = self._thinking if thinking else self._opening
         self._buffer = ""
         self._is_final = False
-        self._lead = ""  # What led up to a call. It is text again if that turns out to be none.
+        self._lead = ""  # This led up to a call, and is text again if the call turns out false.
         self._is_tagged = False
 
     def push(self, text: str, *, final: bool) -> tuple[str, str, list[ToolCall]]:
-        """The new text, the new reasoning, and each call that has grown."""
+        """Return the new text, the new reasoning, and each call that has grown."""
         self._buffer += text
         self._is_final = final
         self._text = self._reasoning = ""
@@ -47,10 +66,10 @@ class ChatParser:
 
     def _opening(self) -> bool:
         start = self._buffer.lstrip()
-        if start.startswith(THINK):
-            self._buffer = start.removeprefix(THINK)
+        if start.startswith(_THINK):
+            self._buffer = start.removeprefix(_THINK)
             return self._go(self._thinking)
-        return not self._could_become(start, [THINK]) and self._go(self._answer)
+        return not self._could_become(start, [_THINK]) and self._go(self._answer)
 
     def _thinking(self) -> bool:
         self._reasoning += self._take_before([_THOUGHT])
@@ -128,7 +147,7 @@ class ChatParser:
                 self._depth += (mark[0] == "{") - (mark[0] == "}")
                 if self._depth == 0:
                     return mark.end()
-        self._scanned = max(self._scanned, len(self._buffer) - 1)  # It may end in a backslash.
+        self._scanned = max(self._scanned, len(self._buffer) - 1)  # The last may be a backslash.
         return 0
 
     def _read(self, text: str, *, whole: bool) -> ToolCall | None:
@@ -165,7 +184,7 @@ class ChatParser:
         return self._go(self._prose)
 
     def _take_before(self, markers: Sequence[str]) -> str:
-        """All before the first marker, or before an ending that could become one."""
+        """Take everything before the first marker, or before an ending that could become one."""
         buffer = self._buffer
         found = [at for marker in markers if (at := buffer.find(marker)) >= 0]
         tail = range(max(len(buffer) - max(map(len, markers), default=0), 0), len(buffer))

@@ -4,19 +4,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-_HOLD_DATA = ("const", "enum", "default", "examples")
-_HOLD_NAMES = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+# The values of these keywords are data, in which a "$ref" is no reference.
+_DATA_KEYWORDS = ("const", "enum", "default", "examples")
+# The values of these map names to schemas, and a name there is no keyword.
+_NAMING_KEYWORDS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
 @dataclass(frozen=True, slots=True)
 class Tools:
+    """The tools that a chat offers, with their definitions in OpenAI's nested form."""
+
     definitions: list[Mapping[str, Any]]
     names: list[str]
-    schema: dict[str, Any] | None  # None leaves the choice to the model.
+    schema: dict[str, Any] | None
+    """This constraint forces a call. None leaves the choice to the model."""
 
 
 def read_tools(tools: object, choice: object) -> Tools | None:
+    """Check OpenAI's `tools` and `tool_choice`. Return None if the model is to see no tools."""
     if not isinstance(tools, Sequence | None) or isinstance(tools, str):
         raise TypeError(f"tools must be a list, got {type(tools).__name__}")
     if choice == "none" or (not tools and choice in (None, "auto")):
@@ -72,8 +78,8 @@ def _moved(schema: Any, home: str) -> Any:
     for key, value in schema.items():
         if key == "$ref" and isinstance(value, str) and value[:2] in ("#", "#/"):
             moved[key] = home + value[1:]
-        elif key in _HOLD_NAMES and isinstance(value, Mapping):
+        elif key in _NAMING_KEYWORDS and isinstance(value, Mapping):
             moved[key] = {name: _moved(each, home) for name, each in value.items()}
-        elif key not in _HOLD_DATA:
+        elif key not in _DATA_KEYWORDS:
             moved[key] = _moved(value, home)
     return moved
