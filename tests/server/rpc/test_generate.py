@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from sglang_ref_server.model.runner import TorchRunner
+from sglang_ref_server.testing import Rule
 from tests.support.servers import serve
 from tests.support.upstream import PROMPT, completes, connect, refusal, request
 
@@ -14,25 +14,6 @@ EOS = 258
 def only(stub, *prompt, **fields):
     (complete,) = completes(stub.Generate(request(*prompt, **fields)))
     return complete
-
-
-@pytest.fixture
-def forced(monkeypatch):
-    """Makes the model say these bytes or ids, and returns a limit that just allows them."""
-    run = TorchRunner.run
-
-    def force(token_ids):
-        def dictate(runner, plan):
-            outcomes = run(runner, plan)
-            for span, (tokens, *_) in zip(plan.spans, outcomes, strict=True):
-                token_id = token_ids[span.end - len(PROMPT)]
-                tokens[:] = [token._replace(token_id=token_id) for token in tokens]
-            return outcomes
-
-        monkeypatch.setattr(TorchRunner, "run", dictate)
-        return {"max_new_tokens": len(token_ids)}
-
-    return force
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +95,21 @@ def test_unseeded_requests_differ_but_follow_the_servers_random_seed():
 
 
 class TestStopping:
+    @pytest.fixture
+    def stub(self, sglang_server):
+        with connect(sglang_server.address) as stub:
+            yield stub
+
+    @pytest.fixture
+    def forced(self, sglang_server):
+        """Makes the model say these bytes or ids, and returns a limit that just allows them."""
+
+        def force(token_ids):
+            sglang_server.script(Rule(tokens=list(token_ids)))
+            return {"max_new_tokens": len(token_ids)}
+
+        return force
+
     def test_eos_stays_in_the_output_and_outranks_the_limit(self, stub, forced):
         complete = only(stub, return_logprob=True, **forced([97, EOS]))
         assert complete.output_ids == complete.output_logprobs.token_ids == [97, EOS]
@@ -157,11 +153,12 @@ class TestStopping:
         responses = stub.Generate(request(stream=True, stop=["bcx"], **forced(b"abcde")))
         assert [bytes(list(r.chunk.token_ids)) for r in responses][:-1] == [b"a", b"bcd", b"e"]
 
-    @pytest.mark.shows("min_new_tokens")
-    def test_min_new_tokens_holds_back_eos_but_not_strings(self, stub):
-        fields = {"min_new_tokens": 2, "logit_bias": {str(EOS): 100, "97": 50}}
-        assert only(stub, **fields).output_ids == [*b"aa", EOS]
-        assert only(stub, stop=["a"], **fields).output_ids == [*b"a"]
+
+@pytest.mark.shows("min_new_tokens")
+def test_min_new_tokens_holds_back_eos_but_not_strings(stub):
+    fields = {"min_new_tokens": 2, "logit_bias": {str(EOS): 100, "97": 50}}
+    assert only(stub, **fields).output_ids == [*b"aa", EOS]
+    assert only(stub, stop=["a"], **fields).output_ids == [*b"a"]
 
 
 class TestPromptLogprobs:

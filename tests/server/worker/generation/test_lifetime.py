@@ -5,8 +5,6 @@ import time
 import grpc
 import pytest
 
-from sglang_ref_server.engine.scheduler import Scheduler
-from sglang_ref_server.model.runner import TorchRunner
 from sglang_ref_server.rpc import listener
 from tests.support.servers import engine_held, eventually, serve
 from tests.support.upstream import common, completes, connect, pb, refusal, request
@@ -148,9 +146,9 @@ def explode(*_):
     raise RuntimeError("a secret")
 
 
-def test_a_failed_step_fails_its_requests_and_the_server_goes_on(stub, monkeypatch):
+def test_a_failed_step_fails_its_requests_and_the_server_goes_on(server, stub, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(TorchRunner, "run", explode)
+        patch.setattr(server.worker.engine._runner, "run", explode)
         assert "secret" not in refusal(stub.Generate(request()), grpc.StatusCode.INTERNAL)
     assert completes(stub.Generate(request(max_new_tokens=1)))
 
@@ -158,7 +156,7 @@ def test_a_failed_step_fails_its_requests_and_the_server_goes_on(stub, monkeypat
 def test_a_crashed_engine_ends_every_stream_and_stops_the_server(server, stub, monkeypatch):
     running = stub.Generate(request(**ENDLESS))
     next(running)
-    monkeypatch.setattr(Scheduler, "plan", explode)
+    monkeypatch.setattr(server.worker.engine._scheduler, "plan", explode)
     with pytest.raises(grpc.RpcError, match="the engine crashed"):
         list(running)
     assert server.worker.crashed
