@@ -154,8 +154,8 @@ func sglangCustomParams(r *Request) (*structpb.Struct, error) {
 		if !each.isSet {
 			continue
 		}
-		if _, both := params[each.key]; both {
-			return nil, invalidf("%s and CustomParams[%q] are both set", each.option, each.key)
+		if given, both := params[each.key]; both && !sameJSON(given, each.value) {
+			return nil, invalidf("%s and CustomParams[%q] differ", each.option, each.key)
 		}
 		params[each.key] = each.value
 	}
@@ -172,4 +172,11 @@ func sglangCustomParams(r *Request) (*structpb.Struct, error) {
 		return nil, fmt.Errorf("%w: CustomParams: %w", ErrInvalidRequest, err)
 	}
 	return encoded, nil
+}
+
+// sameJSON compares two values as they would be sent, so that 7 and 7.0 are the same.
+func sameJSON(a, b any) bool {
+	textA, errA := json.Marshal(a)
+	textB, errB := json.Marshal(b)
+	return errA == nil && errB == nil && string(textA) == string(textB)
 }

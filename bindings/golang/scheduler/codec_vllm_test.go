@@ -109,6 +109,8 @@ func TestVLLMsOtherRPCs(t *testing.T) {
 		return value
 	}
 	equal[any](t, "vector", value(client.Embed(ctx, scheduler.EmbedRequest{InputIDs: prompt})), []float32{2})
+	unsegmented := scheduler.EmbedRequest{InputIDs: prompt, Segments: []int32{0, 0}}
+	equal[any](t, "vector of one segment", value(client.Embed(ctx, unsegmented)), []float32{2})
 	equal[any](t, "model", value(client.ModelInfo(ctx)), scheduler.ModelInfo{VocabSize: 9, MaxContextLength: 16, EOSTokenIDs: []int32{8}})
 	equal[any](t, "block size", value(client.ServerInfo(ctx)).(scheduler.ServerInfo).ServerArgs["block_size"], 16.0)
 	equal[any](t, "loads", value(client.Loads(ctx)), []scheduler.Load{{WaitingUncachedTokens: 4}})

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"math"
+	"slices"
 )
 
 // An EmbedRequest is one input to pool. It needs either InputIDs or Pair.
@@ -32,8 +33,10 @@ func (c *Client) Embed(ctx context.Context, request EmbedRequest) ([]float32, er
 	if err != nil {
 		return nil, err
 	}
+	// Segments that are all 0 say nothing, so a protocol without them loses nothing.
+	hasSegments := slices.ContainsFunc(request.Segments, func(segment int32) bool { return segment != 0 })
 	used := optionSet{
-		"Pair": request.Pair != nil, "Segments": len(request.Segments) > 0,
+		"Pair": request.Pair != nil, "Segments": hasSegments,
 		"Images": len(request.Images) > 0, "EmbedRequest.Images": len(request.Images) > 0,
 	}
 	if err := l.allow(used); err != nil {

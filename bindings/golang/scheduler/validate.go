@@ -22,8 +22,8 @@ func (r *generation) validate() error {
 		}
 	}
 	for id, bias := range r.LogitBias {
-		if math.IsNaN(bias) {
-			return invalidf("LogitBias[%d] is NaN", id)
+		if math.IsNaN(bias) || bias > math.MaxFloat32 {
+			return invalidf("LogitBias[%d] must be finite or -Inf, got %v", id, bias)
 		}
 	}
 	longest := r.maxNewTokens()
@@ -40,11 +40,13 @@ func (r *generation) validate() error {
 		inRange("MinNewTokens", r.MinNewTokens, 0, longest),
 		inRange("Temperature", r.temperature(), 0, math.MaxFloat32),
 		inRange("TopP", r.TopP, 0, 1),
+		notTiny("TopP", r.TopP),
 		inRange("TopK", r.TopK, -1, math.MaxInt32),
 		inRange("MinP", r.MinP, 0, 1),
 		inRange("FrequencyPenalty", r.FrequencyPenalty, -2, 2),
 		inRange("PresencePenalty", r.PresencePenalty, -2, 2),
 		inRange("RepetitionPenalty", r.RepetitionPenalty, 0, 2),
+		notTiny("RepetitionPenalty", r.RepetitionPenalty),
 		inRange("Seed", valueOr(r.Seed, 0), 0, math.MaxInt32),
 		inRange("TopLogprobs", r.TopLogprobs, 0, math.MaxInt32),
 		inRange("StreamInterval", r.StreamInterval, 0, math.MaxInt32),
@@ -63,6 +65,14 @@ func inRange[T int | float64](field string, value, low, high T) error {
 		return nil
 	}
 	return invalidf("%s must be from %v to %v, got %v", field, low, high, value)
+}
+
+// notTiny refuses a value that float32 would turn into 0, which servers take for unset.
+func notTiny(field string, value float64) error {
+	if value != 0 && float32(value) == 0 {
+		return invalidf("%s is too small to be sent, got %v", field, value)
+	}
+	return nil
 }
 
 func (r *Request) validateConstraint() error {

@@ -3,6 +3,7 @@ package text
 import (
 	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"iter"
 	"slices"
@@ -43,20 +44,55 @@ func (c *Client) run(ctx context.Context, prompt string, request scheduler.Reque
 	if c.matchesStops(&request) {
 		sent.Stop = nil
 	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	call := &call{client: c, request: &request, samples: map[int]*sample{}}
+	scoresPrompt := request.PromptLogprobs || request.PromptLogprobsFrom > 0
+	// Package scheduler hands over prompt logprobs only when a call ends. So if a stop string ends the
+	// last sample on this side, its event waits here until the cancelled call has wound down.
+	var waiting Event
 	for tokens, err := range c.tokens.Stream(ctx, sent) {
+		if waiting.Result != nil {
+			if soFar := resultSoFar(tokens, err); soFar != nil {
+				waiting.Result.PromptLogprobs = soFar.PromptLogprobs
+			}
+			continue
+		}
 		if err != nil {
 			return err
 		}
 		event, ok := call.feed(tokens)
-		if ok && !emit(event) {
-			return nil
-		}
-		if event.Result != nil && call.anyCut {
-			return nil // The server would go on, so leaving the loop cancels the call.
+		endsEarly := event.Result != nil && call.anyCut
+		if endsEarly && scoresPrompt && tokens.Result == nil {
+			waiting = event
+			cancel()
+		} else if ok && !emit(event) || endsEarly {
+			return nil // The server may still be generating, and leaving the loop cancels the call.
 		}
 	}
+	if waiting.Result == nil {
+		return nil
+	}
+	if waiting.Result.PromptLogprobs == nil {
+		return c.unsupported("PromptLogprobs", "it had sent nothing for it when a stop string ended the call")
+	}
+	emit(waiting)
 	return nil
+}
+
+// resultSoFar returns the whole or partial result that the end of a stream carries, or nil before it.
+func resultSoFar(event scheduler.Event, err error) *scheduler.Result {
+	if failure := new(scheduler.ServerError); errors.As(err, &failure) {
+		return failure.Partial
+	}
+	if cut := new(scheduler.IncompleteStreamError); errors.As(err, &cut) {
+		return cut.Partial
+	}
+	return event.Result
+}
+
+func (c *Client) unsupported(option, reason string) error {
+	return &scheduler.UnsupportedError{Option: option, Protocol: scheduler.Protocol(c.dialect.Name), Reason: reason}
 }
 
 // matchesStops reports whether the request's stop strings are left to this side.
@@ -64,6 +100,7 @@ func (c *Client) matchesStops(request *scheduler.Request) bool {
 	return !c.dialect.MatchesStops(len(request.Stop), c.serverArgs)
 }
 
+// prepare tokenizes the prompt into request, and checks what package scheduler will not get to see.
 func (c *Client) prepare(prompt string, request *scheduler.Request) (err error) {
 	if len(request.InputIDs) == 0 {
 		if request.InputIDs, err = c.tokenizer.Encode(prompt, true); err != nil {
@@ -78,13 +115,9 @@ func (c *Client) prepare(prompt string, request *scheduler.Request) (err error) 
 	if i := slices.IndexFunc(request.Stop, func(s string) bool { return s == "" || !utf8.ValidString(s) }); i >= 0 {
 		return fmt.Errorf("%w: Stop[%d] is empty or not UTF-8", scheduler.ErrInvalidRequest, i)
 	}
-	needsEnd := request.PromptLogprobs || request.PromptLogprobsFrom > 0 || request.HiddenStates
-	if c.matchesStops(request) && needsEnd {
-		return &scheduler.UnsupportedError{
-			Option:   "Stop",
-			Protocol: scheduler.Protocol(c.dialect.Name),
-			Reason:   "it cannot match these strings, and a match in the client cancels the call before prompt logprobs or hidden states arrive",
-		}
+	// Where the protocol has no hidden states at all, package scheduler names that as the reason.
+	if c.matchesStops(request) && request.HiddenStates && !slices.Contains(c.dialect.Lacks, "HiddenStates") {
+		return c.unsupported("Stop", "it cannot match these strings, and a match in the client cancels the call before HiddenStates arrive")
 	}
 	if request.RequestID == "" { // A cancelled call has no result to learn it from.
 		var random [16]byte
@@ -94,18 +127,24 @@ func (c *Client) prepare(prompt string, request *scheduler.Request) (err error) 
 	return nil
 }
 
-// A call turns one stream's token events into text events.
+// A call turns one stream's token events into text events. It belongs to the goroutine that reads
+// the stream, and it passes on nothing of a sample after that sample's end.
 type call struct {
-	client        *Client
-	request       *scheduler.Request
-	samples       map[int]*sample
+	client  *Client
+	request *scheduler.Request
+	samples map[int]*sample
+	// ended counts the samples that have ended, and tokens the tokens that were passed on.
 	ended, tokens int
-	anyCut        bool
+	// anyCut is true once this side has ended a sample that the server may still be generating.
+	anyCut bool
 }
 
+// A sample is what a call knows of one of its samples.
 type sample struct {
-	text       *sampleText
-	stops      *ownStops // nil if the server matches them
+	text *sampleText
+	// stops is nil if the server matches the stop strings.
+	stops *ownStops
+	// completion is nil until the sample has ended.
 	completion *Completion
 }
 

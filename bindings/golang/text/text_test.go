@@ -115,6 +115,29 @@ func TestTheClientStopsSamplesForAServerWithoutATokenizer(t *testing.T) {
 	}
 }
 
+func TestAStopInTheClientKeepsThePromptsLogprobsOrSaysThatNoneCame(t *testing.T) {
+	scored := testserver.Chunk(0, red)
+	scored.GetChunk().InputLogprobs = &sglangpb.InputLogProbs{
+		TokenIds: []uint32{'h', 'i'}, TokenLogprobs: []*sglangpb.InputTokenLogProb{{}, {Value: scheduler.Ptr[float32](-2)}},
+	}
+	generate := func(first *sglangpb.GenerateResponse) (*text.Result, error) {
+		client := dial(t, true, func(_ *sglangpb.GenerateRequest, stream testserver.Stream) error {
+			testserver.Send(stream, first, testserver.Chunk(0, green), testserver.Chunk(0, blue))
+			<-stream.Context().Done()
+			return nil
+		})
+		return client.Generate(t.Context(), "hi", scheduler.Request{Stop: []string{"een"}, PromptLogprobs: true})
+	}
+	result, err := generate(scored)
+	if err != nil || result.Completions[0].Text != "red gr" || len(result.PromptLogprobs) != 2 || *result.PromptLogprobs[1].Logprob != -2 {
+		t.Errorf("got %+v, %v", result, err)
+	}
+	_, err = generate(testserver.Chunk(0, red))
+	if refusal := new(scheduler.UnsupportedError); !errors.As(err, &refusal) || refusal.Option != "PromptLogprobs" {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestBadRequestsAreRefused(t *testing.T) {
 	client := dial(t, true, testserver.Say(red))
 	for _, c := range []struct {
@@ -126,7 +149,7 @@ func TestBadRequestsAreRefused(t *testing.T) {
 		{"\xff", scheduler.Request{}, scheduler.ErrInvalidRequest},
 		{"a", scheduler.Request{InputIDs: []uint32{1}}, scheduler.ErrInvalidRequest},
 		{"a", scheduler.Request{Stop: []string{""}}, scheduler.ErrInvalidRequest},
-		{"a", scheduler.Request{Stop: []string{"b"}, PromptLogprobs: true}, errors.ErrUnsupported},
+		{"a", scheduler.Request{Stop: []string{"b"}, HiddenStates: true}, errors.ErrUnsupported},
 	} {
 		if _, err := client.Generate(t.Context(), c.prompt, c.request); !errors.Is(err, c.want) {
 			t.Errorf("%+v: got %v", c, err)
