@@ -1,5 +1,6 @@
 """The server under test, and the user's settings for a run."""
 
+import contextlib
 import functools
 import random
 import time
@@ -21,6 +22,7 @@ from sglang_scheduler.text import Tokenizer
 
 FORCE = 100.0  # A logit bias of this size outweighs any model's own preference.
 _LONGEST_REFUSED_PROMPT = 16_000_000  # So many tokens make a message of 16 MB.
+_LONG_OUTPUT = 10_000
 _NEED_A_TOKENIZER = {
     *("stop", "min_new_tokens"),
     *("regex", "json_schema", "ebnf_grammar", "structural_tag"),
@@ -96,10 +98,17 @@ class Target:
         return call
 
     def long_request(self, n: int = 1) -> Request:
-        """Make a request to be ended early. The server lowers its limit to fit the context."""
+        """Make a request that runs long enough to be ended early, and that fits the context."""
         self.need_generation()
         self.need_room(256)
-        return Request(n=n, tokens=10_000, stream=True)
+        tokens = _LONG_OUTPUT
+        with contextlib.suppress(Skipped):  # The server may not tell its limit.
+            tokens = min(tokens, self.input_limit - len(PROMPT))
+        return Request(n=n, tokens=tokens, stream=True)
+
+    def n_or_one(self, n: int) -> int:
+        """Choose the samples of a check that is better with several, but also works with one."""
+        return 1 if "n" in self.dialect.lacks else n
 
     def finish(self, request: Request) -> Call[list[Reply]]:
         """Run a request to its end. The check is skipped if the server cannot work with text."""

@@ -37,7 +37,7 @@ def check_ends_every_sample(target: Target) -> None:
 
 def check_takes_an_exact_id(target: Target) -> None:
     target.need_room(len(PROMPT) + 130)
-    victim = target.long_request(2)
+    victim = target.long_request(target.n_or_one(2))
     bystander = Request(tokens=128, stream=True, request_id=f"{victim.request_id}0")
     target.begin(victim)
     call = target.begin(bystander)
@@ -53,14 +53,14 @@ def check_unknown_id_is_no_success(target: Target) -> None:
 
 
 def check_cancel_frees_the_work(target: Target) -> None:
-    request = target.long_request(3)
+    request = target.long_request(target.n_or_one(3))
     target.need_idle()
     target.begin(request).cancel()
     _work_ends(target, "a cancel")
 
 
 def check_deadline_frees_the_work(target: Target) -> None:
-    request = target.long_request(3)
+    request = target.long_request(target.n_or_one(3))
     target.need_idle()
     target.start(request, timeout_s=0.5).drain()
     _work_ends(target, "a deadline")

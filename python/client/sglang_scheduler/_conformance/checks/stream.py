@@ -26,7 +26,7 @@ def check_no_chunks_unless_asked(target: Target) -> None:
 def check_request_id_is_echoed(target: Target) -> None:
     if "echoed_request_id" in target.dialect.lacks:
         raise Skipped(f"the {target.dialect.name} protocol's replies have no request_id")
-    request = Request(stream=True, n=2)
+    request = Request(stream=True, n=target.n_or_one(2))
     echoed = {reply.request_id for reply in target.finish(request).result()}
     equal("request_id", echoed, {request.request_id})
 
@@ -55,7 +55,7 @@ def check_interval_loses_nothing(target: Target) -> None:
 
 def check_options_combine(target: Target) -> None:
     expected = target.sample(top=5)
-    for stream, n, top in itertools.product((False, True), (1, 3), (None, 0)):
+    for stream, n, top in itertools.product((False, True), {1, target.n_or_one(3)}, (None, 0)):
         for sample in target.samples(Request(stream=stream, n=n, top=top)):
             what = f"stream={stream}, n={n}, logprobs={top is not None}"
             same_greedy(what, sample, expected, target.tolerance)

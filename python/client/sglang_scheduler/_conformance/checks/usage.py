@@ -9,7 +9,7 @@ from sglang_scheduler._conformance.verdicts import equal
 
 def check_prompt_tokens_in_every_message(target: Target) -> None:
     for stream in (False, True):
-        for sample in target.samples(Request(n=3, stream=stream)):
+        for sample in target.samples(Request(n=target.n_or_one(3), stream=stream)):
             for body in (*sample.chunks, sample.complete):
                 equal("prompt_tokens", body.prompt_tokens, len(PROMPT))
 
@@ -21,7 +21,7 @@ def check_completion_tokens_are_per_sample(target: Target) -> None:
 
 def check_chunks_count_their_tokens(target: Target) -> None:
     is_running_total = target.dialect.chunks_count_running_total
-    for sample in target.samples(Request(n=3, stream=True)):
+    for sample in target.samples(Request(n=target.n_or_one(3), stream=True)):
         sizes = [len(chunk.ids) for chunk in sample.chunks]
         expected = list(itertools.accumulate(sizes)) if is_running_total else sizes
         equal("completion_tokens", [chunk.completion_tokens for chunk in sample.chunks], expected)
