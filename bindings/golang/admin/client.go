@@ -24,8 +24,9 @@ var ErrDisabled = errors.New("the server has no admin service: start sglang-ref-
 
 // A Client controls one worker. It is safe for concurrent use, and status.Code works on its errors.
 type Client struct {
-	stub      adminpb.AdminClient
-	ownedConn io.Closer // nil if the connection is the caller's
+	stub adminpb.AdminClient
+	// ownedConn is nil if the connection is the caller's.
+	ownedConn io.Closer
 }
 
 // WithAPIKey is an option of [Dial], or of a connection for [NewClient], that sends key with every call.

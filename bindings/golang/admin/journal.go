@@ -11,14 +11,17 @@ type Outcome string
 
 // A call is Running or Stalled until it ends in one of the others.
 const (
-	Running   Outcome = "running"
-	Stalled   Outcome = "stalled"
-	Finished  Outcome = "finished"
-	Aborted   Outcome = "aborted"
-	Cancelled Outcome = "cancelled" // by its caller
+	Running  Outcome = "running"
+	Stalled  Outcome = "stalled"
+	Finished Outcome = "finished"
+	Aborted  Outcome = "aborted"
+	// Cancelled means that the caller gave the call up.
+	Cancelled Outcome = "cancelled"
 	Deadline  Outcome = "deadline"
-	Fault     Outcome = "fault" // a rule ended it or broke its indexes
-	Error     Outcome = "error" // it was refused, or failed by itself
+	// Fault means that a rule ended the call or broke its indexes.
+	Fault Outcome = "fault"
+	// Error means that the call was refused, or failed by itself.
+	Error Outcome = "error"
 )
 
 // A Call is a Generate or Embed call that arrived.
@@ -29,7 +32,7 @@ type Call struct {
 	RPC       string
 	RequestID string
 	PromptIDs []uint32
-	// Prompt is their text, special tokens included.
+	// Prompt is the text of the prompt's ids, special tokens included.
 	Prompt string
 	// Request is the whole message in protobuf's JSON form, with the schema's field names. Like the
 	// prompt, it is empty if the message was too large to keep.
@@ -60,9 +63,12 @@ func (j Journal) Outcomes() []Outcome {
 
 // Counts are numbers of calls to wait for. Calls that the journal has dropped count too.
 type Counts struct {
-	Arrived int // since the start or the last Reset
-	Ended   int // of those
-	Stalled int // now
+	// Arrived counts the calls since the server started or was last reset.
+	Arrived int
+	// Ended counts those of them that have ended.
+	Ended int
+	// Stalled counts the calls that are stalled now.
+	Stalled int
 }
 
 func decodeJournal(reply *adminpb.ReadJournalResponse) (journal Journal) {

@@ -19,39 +19,55 @@ import (
 // "After k tokens" counts the tokens of all samples, and 0 is before any message. If the output is
 // shorter or is not streamed, it means before the complete.
 type Rule struct {
-	// Conditions. The prompt's text includes its special tokens.
+	// These five fields are conditions on the call. The prompt's text includes its special tokens.
 	RequestID       string
 	Prompt          string
 	PromptPrefix    string
 	PromptContains  string
 	PromptIDsPrefix []uint32
-	Nth             int // only the nth call, from 1, that meets the conditions above
-	Times           int // at most so many calls
+	// Nth takes only the nth call, counted from 1, that meets the conditions above.
+	Nth int
+	// Times limits how many calls the rule takes.
+	Times int
 
-	// What is said; set at most one. The request's stops and token limit still apply, and its
-	// constraint does not.
-	Text    string   // by every sample, followed by EOS
-	Tokens  []uint32 // by every sample, exactly
-	Outputs []Output // entry i by sample i; the list repeats
+	// Text is what every sample says, followed by EOS. Set at most one of Text, Tokens and Outputs.
+	// The request's stops and token limit still apply, and its constraint does not.
+	Text string
+	// Tokens are exactly what every sample says.
+	Tokens []uint32
+	// Outputs gives sample i its entry i. The list repeats if it is too short.
+	Outputs []Output
 
-	Chunks     []int // the sizes of each streamed sample's first chunks; the rest have one token
-	Interleave []int // whose turn it is to send a chunk, by sample index
+	// Chunks gives the sizes of each streamed sample's first chunks. The rest have one token.
+	Chunks []int
+	// Interleave lists, by index, the order in which the samples send their chunks.
+	Interleave []int
 
-	Delay            time.Duration // before the request is run
-	ChunkDelay       time.Duration // after each chunk
-	StallAfterTokens *int          // falls silent until [Client.ReleaseStalls] or an abort
+	// Delay is a wait before the request is run.
+	Delay time.Duration
+	// ChunkDelay is a wait after each chunk.
+	ChunkDelay time.Duration
+	// StallAfterTokens makes the call fall silent until [Client.ReleaseStalls] or an abort.
+	StallAfterTokens *int
 
-	// How the call ends; set at most one.
-	Status          codes.Code
-	Error           int  // an in-band error with this HTTP code, and then OK
-	CutAfterTokens  *int // OK, without the completes that are due
-	DropAfterTokens *int // closes the TCP connection, with every call that it carries
+	// Status ends the call with this gRPC code. Set at most one of it and the next three fields.
+	Status codes.Code
+	// Error sends an error message with this HTTP code, and then ends the call with OK.
+	Error int
+	// CutAfterTokens ends the call with OK, but without the completes that are due.
+	CutAfterTokens *int
+	// DropAfterTokens closes the TCP connection, with every call that it carries.
+	DropAfterTokens *int
 
-	Message         string // the text of Status or Error
-	FailAfterTokens int    // when Status or Error comes
+	// Message is the text of Status or Error.
+	Message string
+	// FailAfterTokens is how many tokens are sent before Status or Error.
+	FailAfterTokens int
 
-	RepeatIndex  *int // sends this sample's complete twice
-	UnknownIndex *int // first sends a copy of the first message under this index
+	// RepeatIndex sends this sample's complete twice.
+	RepeatIndex *int
+	// UnknownIndex first sends a copy of the first message under this index.
+	UnknownIndex *int
 
 	// Unhealthy fails health checks from the rule's first call on, or at once if it has no
 	// condition but Times, until the script is replaced. Calls are still served.
@@ -97,7 +113,8 @@ func (r Rule) encode() (*adminpb.Rule, error) {
 	return message, e.err
 }
 
-// An encoder remembers a value that did not fit.
+// An encoder converts one rule's values, and remembers one that did not fit, so that its caller
+// checks for an error only once.
 type encoder struct{ err error }
 
 func (e *encoder) count(field string, value int) uint32 {

@@ -14,13 +14,17 @@ var ErrTemplateLimit = errors.New("the chat template passes a limit")
 
 const (
 	maxSourceBytes = 256 << 10
-	maxValueBytes  = 32 << 20 // of the prompt, and of any value on the way
-	maxTotalBytes  = 1 << 30  // generous, as templates build a prompt by adding to it
-	maxSteps       = 5_000_000
-	maxRange       = 100_000 // as in Jinja's sandbox
-	maxDepth       = 200
-	maxIndent      = 64
-	itemBytes      = 24 // a jinja.Value
+	// maxValueBytes limits the prompt, and any value that is made on the way.
+	maxValueBytes = 32 << 20
+	// maxTotalBytes is generous, because templates build a prompt by adding to it.
+	maxTotalBytes = 1 << 30
+	maxSteps      = 5_000_000
+	// Jinja's own sandbox has the same limit on range.
+	maxRange  = 100_000
+	maxDepth  = 200
+	maxIndent = 64
+	// itemBytes is the size of a jinja.Value.
+	itemBytes = 24
 )
 
 // The library has no hooks, so calls to a budget are written into the source.
@@ -82,11 +86,13 @@ func meterProducts(body string) (string, error) {
 	return metered, nil
 }
 
-// A budget is what one rendering has spent. Once it is overdrawn, every further call fails.
+// A budget is what one rendering has spent. Each rendering has its own, so it needs no lock. Once
+// it is overdrawn, every further call fails.
 type budget struct {
 	steps, depth, written, total int
-	stepBytes                    int // the most literal text that one step can write
-	err                          error
+	// stepBytes is the most literal text that one step can write.
+	stepBytes int
+	err       error
 }
 
 func (b *budget) install(values map[string]jinja.Value) {
@@ -174,7 +180,8 @@ func float(number jinja.Value) float64 {
 	return number.AsFloat()
 }
 
-// numbers is range. Like the library, it leaves a wrong argument to render's recover.
+// numbers is the template's range function. Like the library, it panics on a wrong argument, and
+// render recovers.
 func (b *budget) numbers(args []jinja.Value) jinja.Value {
 	start, stop, step := int64(0), int64(float(args[0])), int64(1)
 	if len(args) > 1 {

@@ -17,7 +17,8 @@ import (
 type notation struct {
 	repr, ascii, sortKeys bool
 	comma, colon          string
-	newline, indent       string // both empty for one line
+	// newline and indent are both empty if everything goes on one line.
+	newline, indent string
 }
 
 // toJSONFilter is transformers' tojson: keys stay in order, and nothing is escaped for HTML.
@@ -62,7 +63,7 @@ func trimFilter(args []jinja.Value, _ map[string]jinja.Value) (jinja.Value, erro
 	return jinja.NewString(strings.TrimFunc(str(args[0]), isSpace)), nil
 }
 
-// str is Python's.
+// str writes a value as Python's str does.
 func str(value jinja.Value) string {
 	switch {
 	case value.IsUndefined():

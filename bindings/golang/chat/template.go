@@ -107,7 +107,7 @@ const (
 var (
 	tagPattern    = regexp.MustCompile(`(?s)\{#.*?#\}|\{%[-+]?\s*raw\b.*?endraw\s*[-+]?%\}|\{%(?:` + literal + `|[^'"])*?%\}|\{\{` + balanced(8) + `\}\}`)
 	filterPattern = regexp.MustCompile(`(?s)` + literal + `|\|\s*(?:tojson|string|trim)\b`)
-	// Those that map() names cannot be renamed, and the library's strftime_now knows no flags.
+	// A filter that map() names cannot be renamed, and the library's strftime_now knows no flags.
 	wrongPattern = regexp.MustCompile(`\bmap\(\s*['"](?:tojson|string|trim)['"]|strftime_now\([^)]*%-`)
 )
 

@@ -43,7 +43,8 @@ func readValue(decoder *json.Decoder) (jinja.Value, error) {
 }
 
 func readContainer(decoder *json.Decoder, isList bool) (jinja.Value, error) {
-	var items []jinja.Value // for an object, keys and values in turn
+	// For an object, items holds keys and values in turn.
+	var items []jinja.Value
 	for decoder.More() {
 		item, err := readValue(decoder)
 		if err != nil {

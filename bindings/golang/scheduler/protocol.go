@@ -4,8 +4,8 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/internal/dialect"
 )
 
-// A Protocol is a wire format together with the behaviour of the engine that speaks it. The names are
-// those of sglang-ref-server's --protocol.
+// A Protocol is a wire format together with the behaviour of the engine that speaks it. The names
+// are those of sglang-ref-server's --protocol.
 type Protocol string
 
 const (

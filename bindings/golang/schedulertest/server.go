@@ -13,7 +13,8 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
-// Long enough for a loaded machine, and short enough to fail with a reason before go test gives up.
+// This wait is long enough for a loaded machine, and short enough to fail with a reason before go
+// test gives up.
 const patience = 30 * time.Second
 
 // A Server is one worker on a loopback port, which is stopped when its test ends. Its methods fail
@@ -115,7 +116,8 @@ func (s *Server) check(err error) {
 	}
 }
 
-// Not the test's context, which has ended by the time that its cleanups read the journal.
+// bounded does not use the test's context, which has ended by the time that its cleanups read the
+// journal.
 func bounded() (context.Context, context.CancelFunc) {
 	return context.WithTimeout(context.Background(), patience)
 }

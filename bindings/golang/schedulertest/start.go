@@ -76,9 +76,12 @@ func cutAPIKey(flags []string) (rest []string, apiKey string) {
 	return rest, apiKey
 }
 
+// A process is a running sglang-ref-server. Other goroutines write its log, so the test may read
+// that only once exited is closed.
 type process struct {
-	command   *exec.Cmd
-	stdin     io.Closer // held open, since the server stops when it closes
+	command *exec.Cmd
+	// stdin is kept open, since the server stops when it closes.
+	stdin     io.Closer
 	log       bytes.Buffer
 	firstLine chan string
 	exited    chan struct{}

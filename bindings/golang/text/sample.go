@@ -10,7 +10,7 @@ import (
 )
 
 // sampleText is one sample's text as it grows: whole characters, without whatever stops it. It does
-// not depend on how the tokens were split into messages.
+// not depend on how the tokens were split into messages. It belongs to the goroutine of its call.
 //
 // Servers look for stop strings in the raw text, where special tokens are kept. To agree with them,
 // this matches on the raw text too, and releases the shown text of what the matcher lets through.
@@ -20,12 +20,14 @@ type sampleText struct {
 	shown, raw *tokenizer.Decoder
 	matcher    stopMatcher
 	held       []piece
-	cleared    int // raw bytes of held that the matcher has let through
+	// cleared counts the raw bytes of held that the matcher has let through.
+	cleared int
 
 	// A stop token is streamed before the message that names it, so a likely one has to wait. Any
 	// other "matched" token ended a grammar, and belongs to the text.
 	mayStop func(id uint32) bool
-	waiting []uint32 // at most one
+	// waiting holds at most one token, which may turn out to be the stop token.
+	waiting []uint32
 }
 
 // A piece is one token's text with and without special tokens.

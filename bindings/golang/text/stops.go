@@ -11,9 +11,11 @@ import (
 // A stopMatcher passes text through until a stop string appears, and never passes part of one. It
 // can work on bytes, because valid UTF-8 matches valid UTF-8 only between characters.
 type stopMatcher struct {
-	stops   []string
-	held    string
-	matched string // of several found by one feed, the first in the list
+	stops []string
+	held  string
+	// matched is the stop string that appeared. If one feed brings several, it is the first in the
+	// list.
+	matched string
 }
 
 // feed returns how many more bytes are now safe to show. It must not be called after a match.
@@ -40,7 +42,8 @@ func (m *stopMatcher) feed(text string) int {
 	return safe
 }
 
-// ownStops ends one sample at a stop string, for a server that cannot.
+// ownStops ends one sample at a stop string, for a server that cannot. It keeps the tokens up to
+// the match, from which it makes the completion. It belongs to the goroutine of its call.
 type ownStops struct {
 	raw      *tokenizer.Decoder
 	matcher  stopMatcher

@@ -14,10 +14,12 @@ type addedToken struct {
 	LStrip, RStrip, Normalized, Special bool
 }
 
-// addedTokens finds the tokens that are matched whole, before the model sees a text.
+// addedTokens finds the tokens that are matched whole, before the model sees a text. It changes
+// only while the tokenizer loads.
 type addedTokens struct {
 	byContent map[string]*addedToken
-	lengths   [256][]int // by first byte, ascending
+	// lengths holds, for each first byte, the lengths of its tokens in ascending order.
+	lengths [256][]int
 }
 
 // A segment is an added token, or the text between two.
@@ -85,7 +87,7 @@ func touchesWord(before, after string) bool {
 	return isWord(last) || isWord(next)
 }
 
-// isWord is Unicode's \w.
+// isWord reports whether Unicode's \w matches a character.
 func isWord(r rune) bool {
 	return unicode.In(r, unicode.L, unicode.M, unicode.Nd, unicode.Nl, unicode.Pc,
 		unicode.Other_Alphabetic, unicode.Join_Control)

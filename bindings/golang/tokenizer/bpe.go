@@ -10,10 +10,13 @@ import (
 	"strings"
 )
 
+// bpe is the byte-pair model, which turns a word into token ids. It never changes once it is
+// loaded.
 type bpe struct {
-	vocab                               map[string]uint32
-	merges                              map[[2]uint32]merge
-	unknown                             *uint32 // nil drops what the vocabulary lacks
+	vocab  map[string]uint32
+	merges map[[2]uint32]merge
+	// If unknown is nil, whatever the vocabulary lacks is dropped.
+	unknown                             *uint32
 	fuseUnknown, fallback, ignoreMerges bool
 }
 
@@ -23,8 +26,9 @@ type merge struct {
 }
 
 type modelSpec struct {
-	Type          string
-	Vocab, Merges json.RawMessage // their shapes depend on Type
+	Type string
+	// The shapes of Vocab and Merges depend on Type.
+	Vocab, Merges json.RawMessage
 	Dropout       float64
 	UnkToken      *string `json:"unk_token"`
 	Prefix        string  `json:"continuing_subword_prefix"`
@@ -174,7 +178,8 @@ func (m *bpe) fallbackIDs(r rune) (ids []uint32) {
 
 type candidate struct{ rank, at int }
 
-// candidates is a heap: the lowest rank first, then the leftmost.
+// candidates is a heap that gives the merge of the lowest rank first, and of equal ranks the
+// leftmost.
 type candidates []candidate
 
 func (c candidates) Len() int      { return len(c) }

@@ -17,11 +17,13 @@ func (t *Tokenizer) Decode(ids []uint32, skipSpecialTokens bool) string {
 	return strings.TrimPrefix(text.String()+decoder.Flush(), t.padding)
 }
 
-// A Decoder decodes one continuation, a token at a time. All that it returns is valid UTF-8.
+// A Decoder decodes one continuation, a token at a time. All that it returns is valid UTF-8. It is
+// not safe for concurrent use.
 type Decoder struct {
 	tokenizer         *Tokenizer
 	skipSpecialTokens bool
-	unfinished        string // the start of a character
+	// unfinished holds the first bytes of a character whose rest has not come.
+	unfinished string
 }
 
 // NewDecoder starts decoding a continuation.
@@ -63,8 +65,9 @@ func (d *Decoder) Flush() string {
 
 // spelling is the "decoder" of tokenizer.json, as it applies to one token.
 type spelling struct {
-	replacements    [][2]string
-	byteOf          map[rune]byte // nil unless byte-level
+	replacements [][2]string
+	// byteOf is nil unless the decoder is byte-level.
+	byteOf          map[rune]byte
 	fallback, fused bool
 	padding         string
 }

@@ -14,7 +14,7 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
-// The limits that the smg gateway applies to the same archive.
+// These are the limits that the smg gateway applies to the same archive.
 const (
 	maxArchiveBytes  = 200 << 20
 	maxUnpackedBytes = 500 << 20

@@ -18,15 +18,19 @@ const escapeMark = "\uFDD0\uFDEF"
 
 // A Tokenizer turns text into token ids and back. It is safe for concurrent use.
 type Tokenizer struct {
-	rawAdded, normalizedAdded addedTokens // matched before and after normalizing
+	// rawAdded is matched before the text is normalized, and normalizedAdded after.
+	rawAdded, normalizedAdded addedTokens
 	specials                  addedTokens
 	normalizers               []normalizer
 	preTokenizers             []preTokenizer
 	model                     *bpe
-	prefix, suffix            []uint32 // what the post-processor puts around a text
+	// The post-processor puts prefix and suffix around a text.
+	prefix, suffix []uint32
 
-	spelled    map[uint32]string // the bytes that each token adds in the middle of a text
-	padding    string            // what precedes a text's first word, and Decode takes off
+	// spelled holds the bytes that each token adds in the middle of a text.
+	spelled map[uint32]string
+	// padding is what precedes a text's first word, and what Decode takes off again.
+	padding    string
 	specialIDs map[uint32]bool
 	addedIDs   map[string]uint32
 	settings

@@ -70,7 +70,7 @@ func generate(ctx context.Context, client *scheduler.Client, args arguments, out
 		if !args.asJSON {
 			printEvent(out, event)
 		}
-		result = event.Result // Set in the last event.
+		result = event.Result // Only the last event has a result.
 	}
 	return result, nil
 }

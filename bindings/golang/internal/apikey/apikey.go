@@ -16,7 +16,7 @@ func Credentials(key string) credentials.PerRPCCredentials {
 	return bearer(func() string { return key })
 }
 
-// A function, so that printing a client cannot show the key.
+// A bearer returns the key. It is a function so that printing a client cannot show the key.
 type bearer func() string
 
 func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
@@ -41,6 +41,7 @@ func Wrap(conn grpc.ClientConnInterface, key string) grpc.ClientConnInterface {
 	return keyed{conn, grpc.PerRPCCredentials(Credentials(key))}
 }
 
+// A keyed connection adds the key to every call.
 type keyed struct {
 	conn grpc.ClientConnInterface
 	key  grpc.CallOption

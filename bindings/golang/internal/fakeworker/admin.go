@@ -9,7 +9,7 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/gen/admin"
 )
 
-// adminService is the admin service.
+// adminService serves the admin RPCs on a worker's script and journal, under the worker's lock.
 type adminService struct {
 	adminpb.UnimplementedAdminServer
 	w *worker

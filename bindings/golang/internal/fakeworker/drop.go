@@ -12,11 +12,13 @@ import (
 // chunks. The handler queues this marker behind them, and the connection ends when it gets there.
 const dropMarker = "drop-7c1e94b0d2a35f68"
 
-// dropMessage has the marker thrice, so that one stays whole wherever frames and writes are cut.
+// dropMessage holds the marker three times, so that one copy stays whole wherever frames and writes
+// are cut.
 func dropMessage() *sglangpb.GenerateResponse {
 	return &sglangpb.GenerateResponse{RequestId: strings.Repeat(dropMarker, 3) + "."}
 }
 
+// A droppingListener makes each connection a droppingConn.
 type droppingListener struct{ net.Listener }
 
 func (l droppingListener) Accept() (net.Conn, error) {
@@ -27,9 +29,11 @@ func (l droppingListener) Accept() (net.Conn, error) {
 	return &droppingConn{Conn: conn}, nil
 }
 
+// A droppingConn ends its output when dropMarker is written to it, and swallows whatever follows.
 type droppingConn struct {
 	net.Conn
-	dropped bool // gRPC writes from one goroutine at a time
+	// dropped needs no lock, since gRPC writes from one goroutine at a time.
+	dropped bool
 }
 
 func (c *droppingConn) Write(data []byte) (int, error) {

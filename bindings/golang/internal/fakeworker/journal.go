@@ -13,24 +13,30 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
-// These bound the journal's memory.
+// These limits bound the journal's memory.
 const (
 	maxCalls     = 1024
 	maxKeptBytes = 64 << 10
 )
 
+// A journal keeps the latest calls, and every call that is still open. The worker's lock guards it.
 type journal struct {
-	latest  []*journaledCall
-	open    []*journaledCall // those that have not ended, however old
+	latest []*journaledCall
+	// open holds the calls that have not ended, however old they are.
+	open    []*journaledCall
 	arrived uint32
-	changed chan struct{} // closed and replaced at each change
+	// changed is closed and replaced at each change, which wakes those who wait for one.
+	changed chan struct{}
 }
 
+// A journaledCall is a call's entry, with the means to abort or release it from another goroutine.
+// The worker's lock guards entry and release.
 type journaledCall struct {
 	entry   *adminpb.Call
 	aborted context.Context
 	abort   context.CancelFunc
-	release chan struct{} // nil unless it is stalled
+	// release is nil unless the call is stalled.
+	release chan struct{}
 }
 
 type request interface {
@@ -46,7 +52,8 @@ func describe(ctx context.Context, rpc string, r request) *adminpb.Call {
 		Outcome: "running", Metadata: map[string]string{},
 	}
 	if proto.Size(r) <= maxKeptBytes {
-		text, _ := protojson.MarshalOptions{UseProtoNames: true}.Marshal(r) // Empty if JSON cannot hold it.
+		// The text is empty if JSON cannot hold the request.
+		text, _ := protojson.MarshalOptions{UseProtoNames: true}.Marshal(r)
 		entry.RequestJson = string(text)
 	}
 	headers, _ := metadata.FromIncomingContext(ctx)
@@ -94,7 +101,7 @@ func (j *journal) stall(c *journaledCall) <-chan struct{} {
 	return c.release
 }
 
-// resume reports whether c was stalled.
+// resume lets c go on, and reports whether it was stalled.
 func (c *journaledCall) resume() bool {
 	if c.release == nil {
 		return false

@@ -10,7 +10,8 @@ import (
 )
 
 const (
-	// All three hold trivially for a worker with no chance, queue or cache.
+	// The fake honours all three extensions by doing nothing, as it has no randomness, queue or
+	// cache.
 	extensions = "sampling_seed priority cache_salt"
 	needsModel = " needs a model, which the fake lacks: use schedulertest.Start"
 	maxSamples = 1024
@@ -55,7 +56,8 @@ func checkRequest(r *sglangpb.GenerateRequest) error {
 			bound{"token_ids_logprob", highest(r.TokenIdsLogprob), 0, vocabSize - 1})
 	}
 	for _, b := range bounds {
-		if !(b.value >= b.low && b.value <= b.high) { // Phrased so that NaN fails too.
+		// The test is phrased so that NaN fails it too.
+		if !(b.value >= b.low && b.value <= b.high) {
 			return fmt.Errorf("%s must be from %v to %v, got %v", b.field, b.low, b.high, b.value)
 		}
 	}

@@ -8,19 +8,26 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
-// A sample is one whole output, decided before any of it is sent.
+// A sample is one whole output, decided before any of it is sent. It belongs to its call's
+// goroutine, and keeps track of how much has been sent.
 type sample struct {
 	request *sglangpb.GenerateRequest
 	index   uint32
 	ids     []uint32
 	reason  string
-	matched string // the stop string, if one ended it
-	byToken bool   // whether its last token did
+	// matched is the stop string that ended the sample, if one did.
+	matched string
+	// byToken is true if the sample's last token ended it.
+	byToken bool
 
-	sent     int  // tokens
-	chunks   int  // sized so far
-	begun    bool // whether a chunk has been sent
-	complete bool // whether its complete has been sent
+	// sent counts the tokens that have been sent.
+	sent int
+	// chunks counts the chunks whose size has been decided.
+	chunks int
+	// begun is true once a chunk has been sent.
+	begun bool
+	// complete is true once the sample's complete has been sent.
+	complete bool
 }
 
 func newSample(request *sglangpb.GenerateRequest, index uint32, outputs []*adminpb.Output) *sample {

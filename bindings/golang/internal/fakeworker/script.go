@@ -17,12 +17,14 @@ const (
 	maxDelayS      = 86_400
 )
 
-// A script decides which rule takes a call.
+// A script decides which rule takes a call. The worker's lock guards it, since each call changes
+// the rules' counts.
 type script struct {
 	rules     []*countedRule
 	unhealthy bool
 }
 
+// A countedRule knows how many calls have met its conditions, and how many of them it won.
 type countedRule struct {
 	*adminpb.Rule
 	met, won uint32

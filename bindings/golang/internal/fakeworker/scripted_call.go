@@ -17,24 +17,35 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
-// A scriptedCall sends one call's samples as its rule says.
+// A scriptedCall sends one call's samples as its rule says. It belongs to the goroutine of that
+// call's handler, and takes the worker's lock to touch the journal.
 type scriptedCall struct {
 	w         *worker
 	request   *sglangpb.GenerateRequest
 	stream    sglangpb.SglangScheduler_GenerateServer
 	journaled *journaledCall
-	rule      *adminpb.Rule // empty if none took the call
+	// rule is empty if no rule took the call.
+	rule *adminpb.Rule
 
 	samples []*sample
-	open    int      // samples whose complete is still due
-	turns   []uint32 // what is left of the rule's interleave
-	current *sample  // whose turn it was last
-	rest    int      // tokens left of a chunk that a stall has split
-	stallAt *uint32  // nil once the stall is over
-	tokens  uint32   // sent so far, by all samples
-	begun   bool     // whether any message has been sent
-	broken  bool     // whether a wrong index has been sent
-	gone    bool     // whether a message could not be sent
+	// open counts the samples whose complete is still due.
+	open int
+	// turns is what is left of the rule's interleave.
+	turns []uint32
+	// current is the sample whose turn it was last.
+	current *sample
+	// rest counts the tokens left of a chunk that a stall has split.
+	rest int
+	// stallAt is nil once the stall is over.
+	stallAt *uint32
+	// tokens counts what all samples have sent so far.
+	tokens uint32
+	// begun is true once any message has been sent.
+	begun bool
+	// broken is true once a wrong index has been sent.
+	broken bool
+	// gone is true once a message could not be sent.
+	gone bool
 }
 
 func (c *scriptedCall) run() ending {
@@ -63,12 +74,13 @@ func (c *scriptedCall) run() ending {
 	return ending{} // The last complete has ended the entry.
 }
 
-// A client that hangs up at a wrong index does not hide the fault.
+// isAbandoned reports whether the caller has gone. It is false after a wrong index, so that the
+// journal shows the fault and not the caller's reaction to it.
 func (c *scriptedCall) isAbandoned() bool {
 	return !c.broken && (c.gone || c.stream.Context().Err() != nil)
 }
 
-// isDue holds after so many tokens, or else before the complete that would end the call.
+// isDue reports whether so many tokens have been sent, or the next message would end the call.
 func (c *scriptedCall) isDue(after *uint32) bool {
 	if after == nil {
 		return false

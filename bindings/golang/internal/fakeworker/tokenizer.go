@@ -13,7 +13,7 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
-// tiny's tokenizer: token i is byte i, and three special tokens follow.
+// This is the tokenizer of the model tiny: token i is byte i, and three special tokens follow.
 const (
 	padID = 256 + iota
 	bosID

@@ -19,15 +19,19 @@ import (
 )
 
 const (
-	modelName       = "fake"
-	contextLength   = 16384 // tiny's
+	modelName = "fake"
+	// The model tiny has the same context length.
+	contextLength   = 16384
 	maxMessageBytes = 256 << 20
 )
 
+// A worker serves the scheduler protocol. gRPC runs each call in a goroutine of its own, and those
+// share only what mu guards.
 type worker struct {
 	sglangpb.UnimplementedSglangSchedulerServer
 
-	mu      sync.Mutex // guards the script, the journal and its calls
+	// mu guards the script, the journal and the journal's calls.
+	mu      sync.Mutex
 	script  script
 	journal journal
 }

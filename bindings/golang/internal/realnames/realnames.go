@@ -35,6 +35,7 @@ func parse(descriptors []byte) (*protoregistry.Files, error) {
 	return protodesc.NewFiles(&set)
 }
 
+// A resolver looks in its own files first, and then in the global registry.
 type resolver struct{ files *protoregistry.Files }
 
 func (r resolver) FindFileByPath(path string) (protoreflect.FileDescriptor, error) {

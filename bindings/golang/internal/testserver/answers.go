@@ -10,7 +10,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 )
 
-// An Answer is what [Answers] does with a call: it sends Replies, then ends with Status.
+// An Answer is what a server does with a call: it sends Replies, then ends with Status.
 type Answer struct {
 	// Requests, if set, receives each request in its wire format.
 	Requests chan<- []byte

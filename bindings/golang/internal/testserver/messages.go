@@ -9,7 +9,7 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
-// Every chunk and complete made here reports these.
+// Every chunk and complete made here reports these token counts.
 const (
 	PromptTokens = 2
 	CachedTokens = 1

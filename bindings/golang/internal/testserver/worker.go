@@ -22,8 +22,9 @@ type Handler func(*sglangpb.GenerateRequest, Stream) error
 type Worker struct {
 	sglangpb.UnimplementedSglangSchedulerServer
 
-	OnGenerate   Handler
-	OnServerInfo func() (*sglangpb.GetServerInfoResponse, error) // nil for UNIMPLEMENTED
+	OnGenerate Handler
+	// If OnServerInfo is nil, GetServerInfo is UNIMPLEMENTED.
+	OnServerInfo func() (*sglangpb.GetServerInfoResponse, error)
 }
 
 // Generate calls OnGenerate.

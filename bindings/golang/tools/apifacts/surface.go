@@ -12,8 +12,10 @@ import (
 // surface collects one package's declarations.
 type surface struct {
 	declared []string
-	members  map[string][]string // exported fields and methods, of unexported types too
-	embeds   map[string][]string // the types whose members each type gains
+	// members holds the exported fields and methods of each type, even an unexported one.
+	members map[string][]string
+	// embeds holds, for each type, the types whose members it gains.
+	embeds map[string][]string
 }
 
 func (s *surface) facts() []string {
@@ -88,7 +90,8 @@ func (s *surface) addGroup(group *ast.GenDecl) {
 
 func (s *surface) addType(spec *ast.TypeSpec) {
 	name, kind := spec.Name.Name, spell(spec.Type)
-	s.members[name] = slices.Clip(s.members[name]) // Listed even if all its members are promoted.
+	// The type is listed even if all its members are promoted.
+	s.members[name] = slices.Clip(s.members[name])
 	switch body := spec.Type.(type) {
 	case *ast.StructType:
 		kind = "struct"
