@@ -9,8 +9,8 @@
 #include <time.h>
 
 #define BYTES_PER_THREAD (256 << 20)
-#define STREAMS 4    /* Read side by side, which keeps more loads in flight than one does. */
-#define CHAINS 12    /* Enough independent sums to fill the multiply-add units. */
+#define STREAMS 4    /* Streams that are read side by side keep more loads in flight. */
+#define CHAINS 12    /* This many independent sums fill the multiply-add units. */
 #define STEPS 20000000
 #define TRIES 3
 #define MOST_THREADS 1024

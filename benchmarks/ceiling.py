@@ -15,7 +15,7 @@ _FLOAT_BYTES, _WEIGHT_BYTES = 4, 2
 
 
 def measure(ops: str, threads: int) -> tuple[float, float]:
-    """Bytes read and FLOPs per second, now: a shared machine's drift."""
+    """Measure bytes read and FLOPs per second afresh, since both drift on a shared machine."""
     wide = "avx512" in native.instruction_sets() and ops != "native-avx2"
     output = subprocess.check_output([_program(16 if wide else 8), str(threads)], text=True)
     bandwidth, peak = map(float, output.split())
@@ -31,7 +31,7 @@ def tokens_per_s(ops: str, threads: int, model: Any, workload: Workload) -> floa
     per_head = 2 * config.num_hidden_layers * config.head_dim
 
     def step_s(tokens: int, pairs: float, cached: int) -> float:
-        """`pairs` of a query and a key are attended, and `cached` tokens' KV is read."""
+        """Bound a step that attends over `pairs` query-key pairs and reads `cached` tokens."""
         products = tokens * body + requests * head + pairs * per_head * config.num_attention_heads
         kv_bytes = cached * per_head * config.num_key_value_heads * _FLOAT_BYTES
         return max(2 * products / peak, (weight_bytes + kv_bytes) / bandwidth)

@@ -53,7 +53,7 @@ def serve(pipe) -> None:
     server.start()
     pipe.send(port)
     with contextlib.suppress(EOFError):
-        pipe.recv()  # Ends when the benchmark does, however that ends.
+        pipe.recv()  # This returns or raises when the benchmark ends, for whatever reason.
     server.stop(None)
 
 
@@ -145,9 +145,9 @@ async def compare(readers: Readers, messages: int, rounds: int) -> None:
     }
     costs = {key: [] for key in runs}
     for read, *options in runs.values():
-        await cost_us(read, 100, *options)  # Connects, and warms up.
+        await cost_us(read, 100, *options)  # This connects and warms up.
     for index in range(rounds):
-        for key in reversed(runs) if index % 2 else runs:  # So that drift favours neither.
+        for key in reversed(runs) if index % 2 else runs:  # Alternating cancels drift.
             read, *options = runs[key]
             costs[key].append(await cost_us(read, messages, *options))
 

@@ -23,12 +23,16 @@ _DIRECT, _ONE, _TWO = "one worker, direct", "one worker, smg", "two workers, smg
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    send: Callable[[list[int]], int]  # Returns the number of new tokens.
+    """One arrangement of processes to measure."""
+
+    send: Callable[[list[int]], int]  # It returns the number of new tokens.
     pids: Mapping[str, int]
 
 
 @dataclass(frozen=True, slots=True)
 class Run:
+    """The figures of one round."""
+
     tokens_per_s: float
     wall_s: float
     cpu_s: Mapping[str, float]
@@ -38,7 +42,7 @@ class Run:
 def pinned_worker(model: str, core: int) -> Iterator[Running]:
     cores = os.sched_getaffinity(0)
     with contextlib.ExitStack() as stack:
-        os.sched_setaffinity(0, {core})  # The worker and all its threads inherit it.
+        os.sched_setaffinity(0, {core})  # The worker and all its threads inherit the core.
         try:
             running = stack.enter_context(server(model, "--device", "cpu", "--threads", 1))
         finally:
@@ -83,7 +87,7 @@ def compare(
     for turn in range(rounds + 1):
         first = turn % len(titles)
         for title in titles[first:] + titles[:first]:
-            # New prompts every time, so that no cache helps.
+            # Every run gets new prompts, so that no cache helps.
             prompts = [chance.choices(range(vocab_size), k=_PROMPT_TOKENS) for _ in range(requests)]
             runs[title].append(measure(setups[title], prompts))
     return {title: each[1:] for title, each in runs.items()}  # The first round warms up.

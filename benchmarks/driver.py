@@ -18,6 +18,8 @@ GREEDY: GenerateOptions = {"temperature": 0, "ignore_eos": True}
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """A request to send, `start_s` after the run begins."""
+
     prompt: Sequence[int]
     options: GenerateOptions
     start_s: float = 0.0
@@ -25,10 +27,10 @@ class Call:
 
 @dataclass(slots=True)
 class Trace:
-    """Times count from the start of the run."""
+    """When one call began and its tokens came. Times count from the start of the run."""
 
     start_s: float
-    arrivals_s: list[float] = field(default_factory=list)  # One for each token.
+    arrivals_s: list[float] = field(default_factory=list)  # Each token has an entry.
     token_ids: list[int] = field(default_factory=list)
 
 
@@ -38,7 +40,7 @@ def run(address: str, calls: Sequence[Call]) -> list[Trace]:
 
 
 def time_raw(address: str, prompts: Sequence[Sequence[int]], fields: Mapping[str, Any]) -> float:
-    """Seconds for GenerateRequests with these fields, all sent at once."""
+    """Send GenerateRequests with these fields all at once, and return the seconds they take."""
     _flush(address)
     with grpc.insecure_channel(address) as channel:
         stub, started = sglang_scheduler_pb2_grpc.SglangSchedulerStub(channel), time.perf_counter()
@@ -84,6 +86,6 @@ async def _run(address: str, calls: Sequence[Call]) -> list[Trace]:
         return trace
 
     async with AsyncSchedulerClient(address) as client:
-        await client.health()  # Connects.
+        await client.health()  # This connects before the clock starts.
         started = time.perf_counter()
         return await asyncio.gather(*map(follow, calls))

@@ -39,8 +39,8 @@ SHAPES = {
     "tiny": (300, 32, 64, 2, 4, 2, False),
 }
 _CONTEXT_TOKENS = 2048
-_POOL_TOKENS = 16384  # Holds any workload, and leaves the rest of the GPU to transformers.
-_BANDWIDTH_BYTES = {"cuda": 1 << 31, "cpu": 1 << 22}  # On a GPU, far more than its caches.
+_POOL_TOKENS = 16384  # This fits any workload, and leaves the rest of the GPU to transformers.
+_BANDWIDTH_BYTES = {"cuda": 1 << 31, "cpu": 1 << 22}  # 2 GiB dwarfs a GPU's caches.
 _BANDWIDTH_PASSES = 10
 
 
@@ -126,7 +126,7 @@ def random_model(shape: str, device: torch.device) -> Any:
 
 
 def bytes_per_token(model: Any, workload: Workload) -> float:
-    """What one stream's decode step must read: the weights, and its KV at the mean length."""
+    """Count what one stream's decode step reads: the weights, and its KV at the mean length."""
     config = model.config
     values = sum(weight.numel() for weight in model.parameters())
     if not config.tie_word_embeddings:  # Only one row of the table is read.
@@ -137,14 +137,14 @@ def bytes_per_token(model: Any, workload: Workload) -> float:
 
 
 def measure_bandwidth(device: torch.device) -> float:
-    """Bytes per second: the better of reading a buffer and of copying it."""
+    """Measure bytes per second, as the better of reading a buffer and copying it."""
     source = torch.ones(_BANDWIDTH_BYTES[device.type] // 4, device=device)
     target = torch.empty_like(source)
 
     def seconds(work: Callable[[], torch.Tensor]) -> float:
         started = time.perf_counter()
         results = [work() for _ in range(_BANDWIDTH_PASSES)]
-        results[-1].view(-1)[0].item()  # Waits for the device.
+        results[-1].view(-1)[0].item()  # Reading a value waits for the device.
         return (time.perf_counter() - started) / _BANDWIDTH_PASSES
 
     read_s = min(seconds(source.sum) for _ in range(3))

@@ -30,11 +30,11 @@ _INSTRUCTIONS = {
 
 
 def program(instructions: str) -> Path:
-    """The benchmark program for "native" or "avx2" instructions."""
+    """Find or build the benchmark program for "native" or "avx2" instructions."""
     target = FOLDER / instructions
     if not (target / PROGRAM).exists():
         print(f"Building llama.cpp ({instructions}); this takes minutes", file=sys.stderr)
-        # One build tree for both: only the CPU back end is compiled again.
+        # Both share one build tree, so only the CPU back end is compiled again.
         tree = FOLDER / "tree"
         options = [f"-DLLAMA_{name}=OFF" for name in _UNWANTED]
         options += [f"-DGGML_{name}={value}" for name, value in _INSTRUCTIONS[instructions].items()]

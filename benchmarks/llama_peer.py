@@ -12,7 +12,7 @@ from benchmarks.workloads import Workload
 
 
 def write_model(model: Any) -> Path:
-    """A transformers Llama as GGUF. It needs no tokenizer, since the prompts are random ids."""
+    """Write a transformers Llama as GGUF. It has no tokenizer, since prompts are random ids."""
     path, config = llama_build.FOLDER / "model-f16.gguf", model.config
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, "llama")
@@ -45,7 +45,7 @@ def write_model(model: Any) -> Path:
 
 
 def tokens_per_s(program: Path, model: Path, workload: Workload, threads: int) -> float:
-    """By its own clock, with no server and no sampling."""
+    """Measure llama.cpp by its own clock, with no server and no sampling."""
     flags = {
         "-m": model,
         "-t": threads,
@@ -56,12 +56,12 @@ def tokens_per_s(program: Path, model: Path, workload: Workload, threads: int) -
         "-fa": "on",
         "-npl": workload.requests,
         "-npp": workload.prompt_tokens,
-        # It counts steps after the prefill, which itself gives the first token.
+        # llama.cpp counts steps after the prefill, which itself gives the first token.
         "-ntg": max(workload.new_tokens - 1, 1),
         "--output-format": "jsonl",
     }
     command = [program, *(str(word) for pair in flags.items() for word in pair)]
-    # It can share only whole prompts, which favours it.
+    # llama.cpp can share only whole prompts, which favours it.
     command += ["-pps", "-kvu"] if workload.shared_tokens else []
     done = subprocess.run(command, capture_output=True, text=True)
     rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]

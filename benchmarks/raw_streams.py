@@ -8,7 +8,7 @@ DATA, HEADERS, RST_STREAM, SETTINGS, PING, GOAWAY, WINDOW_UPDATE = 0, 1, 3, 4, 6
 END_STREAM = ACK = 1
 END_HEADERS = 4
 INITIAL_WINDOW_SIZE = 4
-WINDOW = 2**30  # More than a run receives, so that flow control needs no further thought.
+WINDOW = 2**30  # No run receives this much, so the window never needs an update.
 
 
 def _frame(kind: int, flags: int, stream: int, body: bytes = b"") -> bytes:
@@ -18,7 +18,7 @@ def _frame(kind: int, flags: int, stream: int, body: bytes = b"") -> bytes:
 def _opening(address: str, path: str, payloads: Sequence[bytes]) -> bytes:
     headers = {":method": "POST", ":scheme": "http", ":path": path, ":authority": address}
     headers |= {"content-type": "application/grpc", "te": "trailers"}
-    # HPACK's plain form: a zero, then the name and the value, each after its length.
+    # HPACK's plain form is a zero, then the name and the value, each after its length.
     block = "".join(f"\0{chr(len(k))}{k}{chr(len(v))}{v}" for k, v in headers.items()).encode()
     frames = [
         b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",

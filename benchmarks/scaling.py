@@ -25,7 +25,7 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 CONTEXT = CONFIG["max_position_embeddings"]
 FLAGS: dict[str, dict[str, Any]] = {"sim": {}, "tiny": {"device": "cpu", "threads": 1}}
 USUAL = {"prompt": 1500, "n": 16, "streams": 32, "output": 500}
-# Multiplications in tiny's layers: for each token, and for each token that it attends to.
+# tiny's layers multiply this often for each token, and for each token that it attends to.
 PER_TOKEN, PER_PAIR = 73_728, 256
 TOP_FIELDS = pb.GenerateRequest.DESCRIPTOR.fields_by_name
 TRIVIAL = GENERATE.replace("Generate", "GetModelInfo")
@@ -35,7 +35,7 @@ def request(prompt: int = 8, output: int = 32, n: int = 1, **params: Any) -> byt
     name = uuid.uuid4().hex
     fields = {key: params.pop(key) for key in list(params) if key in TOP_FIELDS}
     params |= {"temperature": 1, "max_new_tokens": output, "n": n, "ignore_eos": True}
-    ids = (name.encode() * (prompt // len(name) + 1))[:prompt]  # Never in the cache.
+    ids = (name.encode() * (prompt // len(name) + 1))[:prompt]  # No cache has this prompt.
     fields = {"request_id": name, "logprob_start_len": -1, "stream": True} | fields
     message = pb.GenerateRequest(tokenized={"input_ids": ids}, sampling_params=params, **fields)
     return message.SerializeToString()
@@ -69,7 +69,7 @@ def work(model: str, name: str, size: int) -> float:
 def growth() -> None:
     print(f"{'':22}{'ms':>9}{'at 10x':>9}{'time x':>9}{'work x':>9}{'peak +MB':>10}{'at 10x':>9}")
     for model, (name, usual) in itertools.product(("sim", "tiny"), USUAL.items()):
-        # A server for each, since a peak is never forgotten.
+        # Each case gets its own server, since a process never forgets its peak memory.
         with Server(model, **FLAGS[model]) as server:
             run(server)
             idle_mb, times, peaks = peak_mb(server.pid), [], []
@@ -92,7 +92,7 @@ def connect(server: Server) -> Iterator[grpc.Channel]:
 
 
 def oversized() -> Iterator[tuple[str, int, bytes]]:
-    """Each limit's name, a size just past it or far past it, and the request."""
+    """Yield each limit's name, a size just past it or far past it, and the request."""
     cases: dict[str, tuple[int, int, Callable[[int], bytes]]] = {
         "prompt": (CONTEXT, 10**7, lambda size: request(prompt=size)),
         "request_id": (limits.NAME_CHARS, 10**7, lambda size: request(request_id="x" * size)),
@@ -138,7 +138,7 @@ def refusal(channel: grpc.Channel, payload: bytes) -> str:
 
 
 def refusal_ms(channel: grpc.Channel, payload: bytes) -> tuple[float, float]:
-    """Beside a trivial call that carries as many bytes, in a field that it does not know."""
+    """Time a refusal, and a trivial call that carries as many bytes in an unknown field."""
     ballast = pb.GenerateRequest(request_id="x" * len(payload)).SerializeToString()
     calls = (lambda: refusal(channel, payload), lambda: channel.unary_unary(TRIVIAL)(ballast))
     refused, trivial = (1000 * min(seconds(call) for _ in range(3)) for call in calls)

@@ -1,4 +1,4 @@
-"""Starting the server under test."""
+"""Starts the server under test."""
 
 import contextlib
 import subprocess
@@ -11,6 +11,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @dataclass(frozen=True, slots=True)
 class Running:
+    """A server process that is ready for calls."""
+
     address: str
     ready_line: str
     pid: int

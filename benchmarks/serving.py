@@ -26,7 +26,7 @@ _VOCAB_SIZE = 49152
 _KV_BYTES_PER_TOKEN = 46080
 _CPU = ("--device", "cpu")
 _SAMPLED: GenerateOptions = {"temperature": 0.8, "top_p": 0.9, "top_logprobs": 5, "seed": 0}
-_ARRIVALS_PER_S = 8.0  # More than two cores serve, so that the total time measures the server.
+_ARRIVALS_PER_S = 8.0  # Two cores cannot keep up, so the total time measures the server.
 _CODE = '''def summarise(orders):
     """Return the number of orders, their total price and the largest customer."""
     totals = {}
@@ -88,7 +88,7 @@ def mixed_arrivals(rounds: int) -> None:
 
 
 def schema_and_adapter(rounds: int) -> None:
-    """Workload B. The schema asks for more text than fits, so that no sample ends early."""
+    """Run workload B. The schema asks for more text than fits, so that no sample ends early."""
     text = {"type": "string", "maxLength": 30}
     item = {"properties": {"name": text, "age": {"type": "integer"}}, "required": ["name", "age"]}
     items = {"type": "object", "additionalProperties": False, **item}
@@ -105,7 +105,7 @@ def schema_and_adapter(rounds: int) -> None:
         subprocess.run([sys.executable, "-c", _WRITE_ADAPTER, SMOLLM, folder], check=True)
         with server(SMOLLM, *_CPU, "--lora-paths", f"a={folder}") as running:
             runs = []
-            for turn in range(rounds + 1):  # The first warms up.
+            for turn in range(rounds + 1):  # The first turn warms up.
                 order = [(index + turn) % 3 for index in range(3)]
                 runs.append({index: seconds(index, running.address) for index in order})
     for index, title in ((1, "A JSON schema"), (2, "A rank-16 adapter on every linear layer")):

@@ -15,7 +15,7 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 STREAMS = 256
 GENERATE = "/sglang.grpc.scheduler.SglangScheduler/Generate"
-# The least that a Python server can do: it parses nothing, and sends one message again and again.
+# This server does the least that Python can: it parses nothing, and repeats one message.
 BARE_SERVER = """
 import asyncio, sys, grpc
 
@@ -39,6 +39,8 @@ asyncio.run(main())
 
 @dataclass(frozen=True, slots=True)
 class Bare:
+    """A running copy of BARE_SERVER."""
+
     address: str
     pid: int
 
@@ -72,7 +74,7 @@ def request(request_id: str, tokens: int) -> bytes:
 
 
 def load(address: str, round_: int, tokens: int) -> tuple[float, float]:
-    """Tokens a second, and the share of a core that this client took."""
+    """Measure tokens a second, and the share of a core that this client took."""
     payloads = [request(f"{round_:03}-{stream:03}", tokens) for stream in range(STREAMS)]
     started, busy = time.perf_counter(), time.process_time()
     replies = raw_streams.receive(address, GENERATE, payloads)
@@ -97,7 +99,7 @@ def start_and_stream(round_: int, tokens: int) -> dict[str, float]:
 
 
 def fixture_cost(tests: int = 50) -> dict[str, float]:
-    """The fixture's work for a test is `reset`."""
+    """Time a small test, and within it `reset`, which is all that the fixture does for a test."""
     resets, wholes = [], []
     with Server() as server:
         for _ in range(tests):
@@ -135,7 +137,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=200, help="of each stream")
     parser.add_argument("--workers", type=int, default=200)
     options = parser.parse_args()
-    Server().close()  # Fills the file caches.
+    Server().close()  # A first start fills the file caches.
     rounds = [
         start_and_stream(round_, options.tokens) | fixture_cost() | many_workers(options.workers)
         for round_ in range(options.rounds)

@@ -15,9 +15,9 @@ from benchmarks.servers import SMOLLM, server
 from benchmarks.workloads import WORKLOADS, Workload
 from sglang_ref_server.model.ops import native
 
-Engine = Callable[[Workload], float]  # Tokens per second.
+Engine = Callable[[Workload], float]  # An engine returns its tokens per second.
 
-# The least ratio to the row's peer on A, B, C and D.
+# Each row gives the least ratio to its peer on workloads A, B, C and D.
 TARGETS = {
     "native-avx512": (1.1, 1.9, 1.6, 1.7),
     "native-avx2": (1.0, 1.3, 1.2, 1.2),
@@ -43,7 +43,7 @@ def main() -> None:
     for ops, (peer_name, peer) in peers.items():
         with server(SMOLLM, "--device", "cpu", "--ops", ops, "--threads", flags.threads) as running:
             ours = partial(_ours, running.address, model.config.vocab_size)
-            ours(WORKLOADS["B"])  # Touches the memory that the rounds use.
+            ours(WORKLOADS["B"])  # This touches the memory that the rounds use.
             for letter, target in zip(WORKLOADS, TARGETS[ops], strict=True):
                 if letter not in flags.workloads:
                     continue

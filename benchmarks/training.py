@@ -25,7 +25,7 @@ KV_VALUE_BYTES = 4  # On the CPU the cache is float32, whatever the weights are.
 
 
 def serve_sink() -> None:
-    """The bare peer: it takes an upload and drops it, until its input closes."""
+    """Serve as the bare peer, which takes uploads and drops them, until standard input closes."""
 
     async def drop(pieces: AsyncIterator[bytes], _: object) -> bytes:
         async for _ in pieces:
@@ -77,7 +77,7 @@ def measure_update(server: Server, model: Any, rounds: int) -> None:
     data = save(tensors)
     times, copies = [], []
     for _ in range(rounds):
-        Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # The peak starts again.
+        Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # This resets the peak.
         before = memory_bytes(server.pid, "VmRSS")
         times.append(seconds(partial(server.admin.update_weights, tensors)))
         copies.append((memory_bytes(server.pid, "VmHWM") - before) / len(data))
@@ -94,7 +94,7 @@ def measure_update(server: Server, model: Any, rounds: int) -> None:
 
 
 def fill_cache(server: Server, model: Any, tokens: int) -> int:
-    """Return the bytes of KV that the cache then holds."""
+    """Fill the prefix cache, and return the bytes of KV in it."""
     config, client, draw = model.config, server.client(), random.Random(0)
     for _ in range(max(tokens // PROMPT_TOKENS, 1)):
         client.generate(draw.choices(range(config.vocab_size), k=PROMPT_TOKENS), max_new_tokens=1)
@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--cache-tokens", type=int, default=4096, help="cached before a release")
     options = parser.parse_args()
 
-    import torch  # Late, so that the sink's process does without.
+    import torch  # The import is late, so that the sink's process does without it.
     import transformers
 
     transformers.logging.disable_progress_bar()

@@ -9,7 +9,7 @@ from benchmarks.workloads import Timing, Workload
 
 
 class _Clock:
-    """A streamer. `generate` hands it the prompt, then each step's tokens on the CPU."""
+    """A streamer that notes the time when `generate` hands it the prompt or a step's tokens."""
 
     def __init__(self) -> None:
         self.times: list[float] = []

@@ -7,12 +7,16 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    first_token_s: float  # Of the first request.
+    """How long one run of a workload took."""
+
+    first_token_s: float  # This is measured on the first request.
     total_s: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Workload:
+    """Requests that are sent together. `counts` says which tokens the rate is of."""
+
     title: str
     requests: int
     shared_tokens: int = 0

@@ -29,6 +29,8 @@ QUICK_RECOVERY = [
 
 @dataclass(frozen=True, slots=True)
 class Gateway:
+    """A running smg process."""
+
     url: str
     process: subprocess.Popen[str]
 
@@ -66,7 +68,7 @@ def gateway(routing: Sequence[str], port: int = 0) -> Iterator[Gateway]:
     # Both listeners would take every interface, and neither asks for a key.
     command += ["--host", HOST, "--port", str(port)]
     command += ["--prometheus-host", HOST, "--prometheus-port", str(metrics_port)]
-    # Its standard output is a banner and then its log.
+    # smg's standard output is a banner and then its log.
     with child([*command, *routing], stdout=2) as process:
         started = Gateway(f"http://{HOST}:{port}", process)
         workers = sum(flag.startswith("grpc://") for flag in routing)
@@ -80,7 +82,7 @@ def gateway(routing: Sequence[str], port: int = 0) -> Iterator[Gateway]:
 
 def is_ready(smg: Gateway, workers: int) -> bool:
     try:
-        smg.call("/readiness")  # Content with one worker.
+        smg.call("/readiness")  # One worker is enough for this to succeed.
         return sum(worker["is_healthy"] for worker in smg.call("/workers")["workers"]) == workers
     except OSError:
         return False

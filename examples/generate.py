@@ -12,7 +12,7 @@ COLUMN_WIDTH = 26
 
 
 def describe(delta: Delta) -> str:
-    """The new text, or the ids of tokens that have none yet, and its logprob."""
+    """Show the new text, or the ids of tokens that have none yet, with the logprob."""
     text = repr(delta.text) if delta.text else str(delta.token_ids)
     return f"{sum(entry.logprob for entry in delta.logprobs):6.2f} {text}"
 

@@ -16,9 +16,11 @@ STEPS, SAMPLES, TOKENS = 20, 32, 8
 
 
 class Step(NamedTuple):
-    version: str  # Of the weights that sampled.
+    """What one step of training showed."""
+
+    version: str  # This names the weights that sampled.
     reward: float
-    logprob_gap: float  # The most by which the trainer and the server disagree.
+    logprob_gap: float  # The trainer and the server disagree by at most this.
 
 
 def train(client: SchedulerClient, admin: AdminClient) -> Iterator[Step]:
@@ -50,7 +52,7 @@ def train(client: SchedulerClient, admin: AdminClient) -> Iterator[Step]:
 
 
 def main() -> None:
-    torch.set_num_threads(1)  # More would only contend with the server's.
+    torch.set_num_threads(1)  # More threads would only contend with the server's.
     transformers.logging.disable_progress_bar()
     with Server("tiny", device="cpu") as server:
         print("weights  reward  logprob gap")

@@ -21,7 +21,7 @@ from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto,
 
 
 def own_files(schema: FileDescriptorSet) -> list[FileDescriptorProto]:
-    """All but the well-known types, which stay shared with the rest of the process."""
+    """Lists every file but the well-known types, which the whole process shares."""
     return [file for file in schema.file if not file.name.startswith("google/protobuf/")]
 
 

@@ -16,7 +16,7 @@ from sglang_scheduler.proto.sglang import common_pb2
 from .traffic import Traffic
 from .upheavals import Upheavals
 
-# The streams, and a pool too small for them.
+# Each model gets a number of streams, and a KV pool that is too small for them.
 LOADS = {"sim": (512, 1280), "tiny": (32, 768)}
 MOST_GROWTH = 1.05
 # A shorter run is still filling the journal and the allocator's arenas.
@@ -24,7 +24,7 @@ SETTLED_AFTER_S = 300
 
 
 async def leftovers(traffic: Traffic, upheavals: Upheavals) -> list[str]:
-    """What the server still holds once its callers have gone."""
+    """List what the server still keeps once its callers have gone."""
     await traffic.stub.FlushCache(common_pb2.FlushCacheRequest(timeout_s=30))
     state = await upheavals.admin.GetState(admin.GetStateRequest())
     names = ("running", "waiting", "preparing", "used_pages", "cached_pages")
@@ -44,7 +44,7 @@ async def soak(model: str, server: Server, seconds: float, seed: int) -> list[st
         traffic = Traffic(server.address, channel, has_weights=model != "sim")
         upheavals = Upheavals(channel, traffic)
         await upheavals.prepare()
-        if model == "sim":  # At full speed it outruns its callers, and its pool never fills.
+        if model == "sim":  # At full speed sim outruns its callers, and its pool never fills.
             await upheavals.admin.SetState(admin.Settings(step_delay_s=0.02))
         traffic.is_open.set()
         work = asyncio.gather(

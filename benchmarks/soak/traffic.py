@@ -14,10 +14,10 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2_grpc as rpc
 
 Code = grpc.StatusCode
-Samples = dict[int, list[tuple[int, float]]]  # Tokens and their logprobs, by index.
+Samples = dict[int, list[tuple[int, float]]]  # A sample's index gives its tokens and logprobs.
 HANG_S = 120
 ADAPTERS = ("steady", "fickle")
-# How often each comes up, and the statuses that it may end in beside OK.
+# Each fate has a weight in the draw, and the statuses it may end in beside OK.
 FATES = {
     "plain": (12, ()),
     "slow reader": (1, ()),
@@ -36,7 +36,7 @@ MISTAKES = (
 
 
 def menu(size: int, adapters: tuple[str, ...]) -> list[pb.GenerateRequest]:
-    """Their prompts share prefixes, so that the cache is used as well as churned."""
+    """Make the requests. Their prompts share prefixes, so the cache is used as well as churned."""
     chance = random.Random(0)
     stems = [chance.choices(range(256), k=80) for _ in range(6)]
     return [
@@ -62,6 +62,8 @@ def menu(size: int, adapters: tuple[str, ...]) -> list[pb.GenerateRequest]:
 
 @dataclass(slots=True)
 class Reply:
+    """All that a caller saw of one call."""
+
     code: grpc.StatusCode = Code.UNKNOWN
     details: str = ""
     versions: list[str] = field(default_factory=list)
@@ -71,6 +73,12 @@ class Reply:
 
 
 class Traffic:
+    """The callers of one server, which all run on one event loop.
+
+    They compare each reply with that of the same request run alone, and add what is wrong to
+    `faults`. They start new calls only while `is_open` is set.
+    """
+
     def __init__(self, address: str, channel: grpc.aio.Channel, *, has_weights: bool) -> None:
         self.counts: Counter[str] = Counter()
         self.faults: list[str] = []
@@ -134,7 +142,7 @@ class Traffic:
             is_due = lost_adapter or reply.code in FATES[fate][1]
             return None if is_due else f"{reply.code.name}: {reply.details}"
         if fate == "bad request":
-            # An abort of everything may come before its grammar is compiled.
+            # An abort of everything may come before a request's grammar is compiled.
             return None if {why for _, why in reply.endings} == {"abort"} else "it was accepted"
         if indexes != list(range(request.sampling_params.n)):
             return f"it ended with {reply.endings}"

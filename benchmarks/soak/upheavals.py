@@ -16,7 +16,7 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from .traffic import ADAPTERS, Traffic
 
-# It feeds the KV, so a page that outlives its weights changes later outputs.
+# This layer feeds the KV, so a page that outlives its weights changes later outputs.
 LAYER = "model.layers.0.self_attn.v_proj"
 OUTPUTS, INPUTS, RANK = 32, 64, 4
 LORA = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": ["v_proj"]}
@@ -28,6 +28,8 @@ def noise(name: str, shapes: dict[str, tuple[int, int]]) -> bytes:
 
 
 class Upheavals:
+    """Makes one administrative change at a time, on the event loop of the callers."""
+
     def __init__(self, channel: grpc.aio.Channel, traffic: Traffic) -> None:
         self.admin = admin_pb2_grpc.AdminStub(channel)
         self._traffic = traffic
@@ -83,7 +85,7 @@ class Upheavals:
         await self.admin.Resume(admin.ResumeRequest())
 
     async def _flush(self) -> None:
-        """A flush needs an idle server."""
+        """Keep the callers back and flush the cache, which needs an idle server."""
         self._traffic.is_open.clear()
         await self.admin.AbortAll(admin.AbortAllRequest())
         reply = await self._traffic.stub.FlushCache(common_pb2.FlushCacheRequest(timeout_s=60))

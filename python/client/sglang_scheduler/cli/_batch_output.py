@@ -20,7 +20,12 @@ _WAY_OUT = "Name another --output, or start again with --overwrite"
 
 
 class BatchOutput:
-    """`keys[line]` is the fingerprint of what that line asks for now, or 0."""
+    """The results file of one `batch` run. It is used from the command's one thread.
+
+    `keys[line]` is the fingerprint of what that input line asks for now, or 0. A line counts as
+    done only if the file has a result with that fingerprint. Call `resume` first: it locks the
+    file against other runs, and drops a record that was cut short.
+    """
 
     def __init__(self, path: Path, keys: Sequence[int]) -> None:
         self._path, self._keys = path.resolve(), keys
@@ -63,7 +68,7 @@ class BatchOutput:
                         file.write(self._file.readline())
                 file.flush()
                 os.fsync(file.fileno())
-            if sys.platform == "win32":  # It cannot replace an open file.
+            if sys.platform == "win32":  # Windows cannot replace an open file.
                 self.close()
             draft.replace(self._path)
         finally:

@@ -10,7 +10,7 @@ _T = TypeVar("_T")
 async def for_each(
     items: Iterator[_T], handle: Callable[[_T], Awaitable[None]], concurrency: int
 ) -> None:
-    """An item is drawn only once a task is free. The first exception cancels the rest."""
+    """Handle every item, drawing each only once a task is free. An exception cancels the rest."""
 
     async def work() -> None:
         for item in items:

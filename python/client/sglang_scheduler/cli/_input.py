@@ -1,4 +1,4 @@
-"""Text and JSON Lines, as people save them."""
+"""Reads text and JSON Lines, as people save them."""
 
 import io
 import json
@@ -7,13 +7,13 @@ import sys
 from collections.abc import Iterator
 from typing import IO, Any
 
-_UNDECODED = re.compile("[\udc80-\udcff]")  # What surrogateescape leaves of a byte.
+_UNDECODED = re.compile("[\udc80-\udcff]")  # surrogateescape turns a bad byte into one of these.
 # Joined files have a BOM midway, and some Windows tools end a file with Ctrl-Z.
 _PADDING = "\ufeff\x1a \t\n\u00a0"
 
 
 def read_stdin() -> str:
-    """All of it, without the line end that `echo` and editors add."""
+    """Read all of standard input, without the line end that `echo` and editors add."""
     data = sys.stdin.buffer.read()
     try:
         text = data.decode(json.detect_encoding(data))
@@ -23,7 +23,7 @@ def read_stdin() -> str:
 
 
 def numbered_lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, from the start, numbered as an editor does."""
+    """Yield the lines that are not blank, from the file's start, numbered as in an editor."""
     file.seek(0)
     encoding = json.detect_encoding(file.read(4))
     file.seek(0)
@@ -35,7 +35,7 @@ def numbered_lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
     except UnicodeError as error:
         raise ValueError(f"the input starts as {encoding}, but is not: {error}") from error
     finally:
-        lines.detach()  # Or it would close the file.
+        lines.detach()  # Otherwise the wrapper would close the file.
 
 
 def parse_object(line: str) -> dict[str, Any]:

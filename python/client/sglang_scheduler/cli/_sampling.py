@@ -1,4 +1,4 @@
-"""The options that shape a request. One that is left out keeps the client's default."""
+"""The options that shape a request. An option that is left out keeps the client's default."""
 
 import functools
 import json
@@ -47,7 +47,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
 
 
 def from_json(options: dict[str, Any]) -> dict[str, Any]:
-    """JSON's keys are text, even where they stand for token ids."""
+    """Turn the keys of `logit_bias` into token ids, since JSON's keys are always text."""
     if not isinstance(bias := options.get("logit_bias"), dict):
         return options
     ids = {int(key) if key.isdecimal() else key: value for key, value in bias.items()}

@@ -20,14 +20,16 @@ from sglang_scheduler.cli._terminal import one_line
 
 _T = TypeVar("_T")
 Command = Callable[..., None]
-# What a server's refusal or a bad argument raises.
+# A server's refusal or a bad argument raises one of these.
 REQUEST_ERRORS = (SchedulerError, TypeError, ValueError, OverflowError)
 
 
 @dataclass(frozen=True, slots=True)
 class ServerOptions:
+    """Where the server is and how to reach it. `settings` has the client's keywords."""
+
     target: str
-    settings: dict[str, Any] = field(repr=False)  # They hold secrets.
+    settings: dict[str, Any] = field(repr=False)  # The settings include secrets.
 
     def connect(self) -> SchedulerClient:
         return SchedulerClient(self.target, **self.settings)
@@ -41,7 +43,7 @@ def is_unreachable(error: Exception) -> bool:
 
 
 def if_offered(ask: Callable[[], _T]) -> _T | None:
-    """The oldest protocol has no RPCs that describe the model or the server."""
+    """Ask, or return None if the server has no such RPC, as on the oldest protocol."""
     try:
         return ask()
     except SchedulerError as error:
@@ -51,7 +53,7 @@ def if_offered(ask: Callable[[], _T]) -> _T | None:
 
 
 async def reach(client: AsyncSchedulerClient) -> None:
-    """Raises unless the server answers."""
+    """Raise unless the server answers."""
     try:
         await client.model_info()
     except SchedulerError as error:
@@ -62,7 +64,7 @@ async def reach(client: AsyncSchedulerClient) -> None:
 def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
     pairs = [each.partition("=") for each in given]
     if not all(key and equals for key, equals, _ in pairs):
-        raise click.BadParameter("it must be KEY=VALUE")  # Not quoted: it may be a secret.
+        raise click.BadParameter("it must be KEY=VALUE")  # The value may be a secret.
     return {key.lower(): value for key, _, value in pairs}
 
 

@@ -1,4 +1,4 @@
-"""Printing text that a model or a server wrote, without letting it drive the terminal."""
+"""Prints text that a model or a server wrote, without letting it drive the terminal."""
 
 import json
 import re
@@ -7,7 +7,8 @@ import click
 
 from sglang_scheduler import Completion
 
-# C0 and C1 controls, but for tab and newline. One at a time, so a split sequence is caught too.
+# This matches the C0 and C1 controls, except tab and newline. It takes one character at a time, so
+# that an escape sequence which is split between two chunks is caught too.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -20,7 +21,7 @@ def one_line(text: object) -> str:
 
 
 def print_json(value: object) -> None:
-    """One line of ASCII, in which JSON's own escapes hide the controls."""
+    """Print one line of ASCII, in which JSON's own escapes hide the controls."""
     click.echo(json.dumps(value, allow_nan=False))
 
 
@@ -29,7 +30,7 @@ def note(text: str) -> None:
 
 
 def was_aborted(completions: list[Completion]) -> bool:
-    """Older SGLang servers also report a refusal this way."""
+    """Whether a sample was aborted. Older SGLang servers also report a refusal this way."""
     return any(completion.finish_reason == "abort" for completion in completions)
 
 

@@ -31,7 +31,7 @@ from sglang_scheduler.cli._server_options import (
 from sglang_scheduler.cli._terminal import ABORTED, one_line, was_aborted
 
 _CHAT_ONLY = ChatOptions.__optional_keys__ - GenerateOptions.__optional_keys__
-# These cannot alter an answer, so a rerun may change them.
+# These options cannot alter an answer, so a rerun may change them.
 _NOT_IN_KEY = ("timeout_s", "metadata", "priority")
 _ERASE_BAR = "\r\x1b[K"
 
@@ -63,12 +63,12 @@ def batch(
     """
     _check_output(file, output)
     with server.connect() as client:
-        # Checks the shared options once, so that one bad flag does not fail every line.
+        # An empty batch checks the shared options, so that one bad flag does not fail every line.
         shared = {name: value for name, value in options.items() if name not in _CHAT_ONLY}
         client.generate_many([], **from_json(shared))
         info = if_offered(client.model_info)
     with tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(file, copy)  # It is read twice, and may be a pipe or be edited.
+        shutil.copyfileobj(file, copy)  # The input is read twice, and may be a pipe or be edited.
         model = [info.model_path, info.weight_version] if info else ["", ""]
         model += [server.settings["tokenizer"] or ""]
         keys, total = _fingerprints(copy, options, model)
@@ -96,12 +96,12 @@ def _check_output(file: IO[bytes], output: Path) -> None:
 def _fingerprints(
     file: IO[bytes], options: dict[str, Any], model: list[str]
 ) -> tuple["array[int]", int]:
-    """A key for each line number, and the count of lines. Spacing and encoding do not matter."""
+    """Make a key for each line number, and count the lines. Spacing and encoding change no key."""
     keys, total = array("Q"), 0
     for number, line in numbered_lines(file):
         total += 1
         keys.extend([0] * (number + 1 - len(keys)))
-        with contextlib.suppress(ValueError):  # It is reported in its turn.
+        with contextlib.suppress(ValueError):  # A bad line is reported in its turn.
             item = options | parse_object(line)
             asked = [(name, item[name]) for name in sorted(item) if name not in _NOT_IN_KEY]
             digest = hashlib.sha256(json.dumps([model, asked]).encode()).digest()
@@ -117,7 +117,7 @@ async def _run(
     results: BatchOutput,
     concurrency: int,
 ) -> int:
-    """Return how many lines failed."""
+    """Answer the lines, and return how many failed."""
     failed = 0
 
     async def handle(numbered: tuple[int, str]) -> None:
@@ -154,8 +154,9 @@ async def _answer(
         else:
             result = await client.chat(item.pop("messages"), **from_json(options | item))
     except REQUEST_ERRORS as error:
-        if is_unreachable(error):  # Or only full: upstream uses one status for both.
-            await reach(client)  # If this raises too, the rest would all fail.
+        if is_unreachable(error):
+            # A full server gives the same status. If it is truly gone, this ends the run.
+            await reach(client)
         return fields | {"error": str(error)}
     if was_aborted(result.completions):
         return fields | {"error": ABORTED}

@@ -16,7 +16,7 @@ from sglang_scheduler.cli._concurrency import for_each
 from sglang_scheduler.cli._server_options import ServerOptions, is_unreachable, reach, with_server
 from sglang_scheduler.cli._terminal import ABORTED, one_line, print_json, was_aborted
 
-# Ordinary tokens in nearly every vocabulary. SGLang's servers do not report the true size.
+# These are ordinary tokens in nearly every vocabulary, whose true size SGLang does not report.
 _TOKEN_IDS = range(128, 256)
 _PERCENTILES = (50, 90, 99)
 _TITLES = {
@@ -29,8 +29,10 @@ _TITLES = {
 
 @dataclass(frozen=True, slots=True)
 class Timing:
+    """What was measured of one request."""
+
     arrivals: list[tuple[float, int]]
-    """Of each message: the seconds since the call began, and its count of tokens."""
+    """Each message has an entry: the seconds since the call began, and its count of tokens."""
     usage: Usage
 
 
@@ -68,7 +70,7 @@ async def _measure(
     errors: list[str] = []
 
     async def send(_: int) -> None:
-        # Unseeded, so that a second run finds nothing in the prefix cache.
+        # The prompts are unseeded, so that a second run finds nothing in the prefix cache.
         prompt = random.choices(_TOKEN_IDS, k=prompt_tokens)
         try:
             timings.append(await _time(client, prompt, max_new_tokens))
@@ -78,7 +80,7 @@ async def _measure(
             errors.append(str(error))
 
     async with server.connect_async() as client:
-        await reach(client)  # Connects before the clock starts.
+        await reach(client)  # This connects before the clock starts.
         await for_each(iter(range(warmup)), send, concurrency)
         timings.clear()
         errors.clear()

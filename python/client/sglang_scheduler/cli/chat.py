@@ -31,7 +31,7 @@ def chat(server: ServerOptions, system: str | None, options: dict[str, Any]) -> 
     opening: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     history = opening
     with server.connect() as client:
-        # A missing server shows before anything is typed.
+        # Asking now reveals a missing server before anything is typed.
         model = if_offered(client.model_info)
         name = model.model_path if model else server.target
         if interactive:
@@ -53,7 +53,7 @@ def chat(server: ServerOptions, system: str | None, options: dict[str, Any]) -> 
 def _turns(interactive: bool) -> Iterator[str]:
     if interactive:
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  Gives `input` line editing and history.
+            import readline  # noqa: F401  It gives `input` line editing and history.
     with contextlib.suppress(EOFError):
         while (line := input("> " if interactive else "").lstrip("\ufeff").strip()) != "/exit":
             if line:

@@ -70,7 +70,7 @@ def check(
     **settings: Any,
 ) -> None:
     """Run the conformance checks. The exit status is 1 if any fails."""
-    # Imported here, so that the other commands start without them.
+    # The checks are imported here, so that the other commands start without them.
     from sglang_scheduler._conformance import runner
     from sglang_scheduler._conformance.adapters.registry import ADAPTERS
     from sglang_scheduler._conformance.junit import junit_xml

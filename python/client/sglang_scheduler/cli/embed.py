@@ -6,7 +6,7 @@ from sglang_scheduler.cli._input import read_stdin
 from sglang_scheduler.cli._server_options import ServerOptions, with_server
 from sglang_scheduler.cli._terminal import print_json
 
-_TEXTS_AT_ONCE = 256  # Only this many vectors are held before they are printed.
+_TEXTS_AT_ONCE = 256  # At most this many vectors wait in memory to be printed.
 
 
 @click.command()
@@ -19,7 +19,7 @@ def embed(
 ) -> None:
     """Print a JSON array for each of TEXTS, or for each line of standard input."""
     inputs = list(texts) or read_stdin().rstrip("\n").split("\n")
-    if "" in inputs:  # To skip it would pair every later text with the wrong vector.
+    if "" in inputs:  # Skipping it would pair every later text with the wrong vector.
         raise click.UsageError(f"{'text' if texts else 'line'} {inputs.index('') + 1} is empty")
     with server.connect() as client:
         for start in range(0, len(inputs), _TEXTS_AT_ONCE):

@@ -15,7 +15,7 @@ from sglang_scheduler.cli._server_options import ServerOptions, with_server
 from sglang_scheduler.cli._terminal import ABORTED, note, print_json, safe, was_aborted
 from sglang_scheduler.text import Tokenizer
 
-# Each colour, and the least probability that gets it.
+# Each colour is paired with the least probability that gets it.
 _COLOURS = (("green", 0.5), ("yellow", 0.1), ("red", 0.0))
 
 

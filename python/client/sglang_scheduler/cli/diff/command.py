@@ -31,11 +31,14 @@ from sglang_scheduler.text import Tokenizer
 
 
 class _DiffError(click.ClickException):
-    exit_code = 2  # As in diff(1), where 1 means "different".
+    """A failure that kept the workers from being compared."""
+
+    exit_code = 2  # The status 1 means "different", as it does for diff(1).
 
 
 @contextlib.contextmanager
 def _blaming(*subject: str) -> Iterator[None]:
+    """Turn any failure into one line that begins with its subject."""
     try:
         yield
     except (*REQUEST_ERRORS, OSError, _DiffError) as error:
@@ -46,7 +49,7 @@ def _blaming(*subject: str) -> Iterator[None]:
 
 @dataclass(frozen=True, slots=True)
 class _Side:
-    """One of the two workers. Its failures say which."""
+    """One of the two workers. Each of its errors names it."""
 
     identity: WorkerIdentity
     client: SchedulerClient
@@ -154,7 +157,7 @@ diff.params = [each for each in diff.params if "--target" not in each.opts]
 
 
 def _check_page(page: Path | None, file: IO[bytes] | None) -> None:
-    """Before the work, which may be long."""
+    """Refuse a bad --html path before the comparison, which may take long."""
     if page is None:
         return
     if not page.parent.is_dir():
@@ -202,7 +205,7 @@ def _compare(
     ids_a, ids_b = ([each.token_id for each in own] for own in (own_a, own_b))
     at = first_difference(ids_a, ids_b)
     shared = ids_a[:at]
-    # From where they part, B's own logprobs are of another text. So it scores A's.
+    # Once the outputs part, B's own logprobs are of another text, so B scores A's tokens.
     on_b = [each.logprob for each in own_b[: len(shared)]]
     on_b += b.score(prompt + shared, ids_a[len(shared) :])
     tokens = [
@@ -232,5 +235,5 @@ def _publish(report: Report, tokenizer: Tokenizer, page: Path | None, as_json: b
     else:
         click.secho(printing.totals(report), bold=True)
     if page:
-        # Bytes, since the policy holds a hash of the style as it is here.
+        # The page is written as bytes, since changed line ends would break its style's hash.
         page.write_bytes(html_page.render(report, tokenizer).encode())

@@ -10,9 +10,9 @@ from sglang_scheduler.cli.diff.printing import describe, gaps, totals
 from sglang_scheduler.cli.diff.verdict import Comparison, Divergence, RatedToken, Report
 from sglang_scheduler.text import Tokenizer
 
-# Controls, and the marks that would reorder the text around them.
+# This matches control characters, and the marks that would reorder the text around them.
 _UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_STEPS = (1, 3, 10, 100)  # The top of each colour but the last, in tolerances.
+_STEPS = (1, 3, 10, 100)  # Each colour but the last ends at so many tolerances.
 _UNIT_AT_ZERO = 1e-6  # A tolerance of 0 has no multiples.
 _STYLE = """
 :root { color-scheme: light dark; --page: #fff; --card: #f6f7f9; --ink: #1b1f24; --dim: #59626e;
@@ -110,7 +110,7 @@ def _section(each: Comparison, tokenizer: Tokenizer) -> str:
 def _pieces(
     prompt_ids: list[int], ids: list[int], tokenizer: Tokenizer
 ) -> Iterator[tuple[range, str]]:
-    """Markup, and the positions that wrote it: a character may take several tokens."""
+    """Yield positions with the markup that they wrote. A character may take several tokens."""
     decoder = tokenizer.decoder(skip_special_tokens=False)
     for token_id in prompt_ids:  # Some decoders drop the leading space of their first token.
         decoder.push(token_id)

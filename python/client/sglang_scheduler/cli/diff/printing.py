@@ -41,7 +41,7 @@ def totals(report: Report) -> str:
 
 
 def print_comparison(comparison: Comparison, tokenizer: Tokenizer) -> None:
-    """`repr` escapes whatever a terminal would act on."""
+    """Print one prompt's verdict. Text goes through `repr`, so it cannot drive the terminal."""
     verdict = click.style(f"{comparison.verdict:8}", fg=_COLOURS[comparison.verdict])
     start = comparison.prompt[:_PROMPT_CHARACTERS]
     more = "..." * (start != comparison.prompt)

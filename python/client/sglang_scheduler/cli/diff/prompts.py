@@ -18,14 +18,16 @@ BUILT_IN = (
     "Übersetze ins Englische: Der Frühling kommt früh. →",
     "日本の首都は東京です。中国的首都是 🌏",
     "one two three one two three one two",
-    f"{_LEDGER}Box 3 holds",  # Spans several KV pages, and its answer lies far back.
+    f"{_LEDGER}Box 3 holds",  # This spans several KV pages, and its answer lies far back.
 )
 
 
 @dataclass(frozen=True, slots=True)
 class GivenPrompt:
+    """A prompt as the user gave it, before it is tokenized."""
+
     name: str
-    """How a message refers to it."""
+    """Messages refer to the prompt by this name."""
     prompt: str | list[int]
 
 
@@ -37,7 +39,7 @@ def gather(texts: tuple[str, ...], file: IO[bytes] | None) -> list[GivenPrompt]:
 
 
 def _read(file: IO[bytes]) -> list[GivenPrompt]:
-    # The name decides, since a plain prompt may itself be JSON.
+    # The file's name decides, since a plain prompt may itself be JSON.
     is_json = str(getattr(file, "name", "")).lower().endswith(_JSON_SUFFIXES)
     prompts = []
     for number, line in list(numbered_lines(io.BytesIO(file.read()))):
@@ -53,7 +55,7 @@ def _read(file: IO[bytes]) -> list[GivenPrompt]:
 
 
 def _plain(line: str) -> str:
-    if "\0" in line:  # A binary file, or UTF-16 that went unrecognised.
+    if "\0" in line:  # The file is binary, or is UTF-16 that went unrecognised.
         raise ValueError("it holds a NUL byte; save the file as UTF-8 text")
     if any("\udc80" <= each <= "\udcff" for each in line):
         raise ValueError("it is not UTF-8; save the file as UTF-8")

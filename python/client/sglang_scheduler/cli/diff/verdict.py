@@ -11,7 +11,7 @@ VERDICTS: tuple[Verdict, ...] = ("same", "near-tie", "drifts", "diverges")
 
 
 def distance(one: float, other: float) -> float:
-    """Equal infinities agree, and NaN agrees with nothing."""
+    """Measure how far apart two logprobs are. Equal infinities agree, and NaN never does."""
     if one == other:
         return 0.0
     return math.inf if math.isnan(one - other) else abs(one - other)
@@ -32,8 +32,10 @@ class RatedToken:
 
 @dataclass(frozen=True, slots=True)
 class Divergence:
+    """The first place where the two outputs differ."""
+
     position: int
-    """In the output, from 0."""
+    """The position counts output tokens, from 0."""
     a: RatedToken | None
     """A's choice, or None if its output had ended."""
     b: RatedToken | None
@@ -51,11 +53,13 @@ class Divergence:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Comparison:
+    """The two workers' answers to one prompt."""
+
     name: str
     prompt: str
     prompt_ids: list[int]
     tokens: list[RatedToken]
-    """A's output."""
+    """The tokens of A's output, as both workers rate them."""
     output_b: list[int]
     divergence: Divergence | None
     tolerance: float
@@ -90,6 +94,8 @@ def mean_gap(comparisons: Sequence[Comparison]) -> float:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkerIdentity:
+    """What a report says about one of the two workers."""
+
     label: str
     target: str
     protocol: str
@@ -98,6 +104,8 @@ class WorkerIdentity:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
+    """The comparisons of all the prompts."""
+
     a: WorkerIdentity
     b: WorkerIdentity
     tolerance: float
