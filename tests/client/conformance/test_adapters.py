@@ -96,7 +96,7 @@ def test_every_protocol_of_the_client_has_an_adapter():
     assert ADAPTERS.keys() == DIALECTS.keys()
 
 
-def run_on_unrelated(sim, adapter, only, skip=()):
+def run_on_unrelated(sim, adapter, only):
     settings = target.Settings(tolerance=0.001, flush_cache=True)
     with serve_unrelated(sim.address) as address, SchedulerClient(sim.address) as client:
         server = target.Target(
@@ -104,14 +104,12 @@ def run_on_unrelated(sim, adapter, only, skip=()):
         )
         with contextlib.closing(server):
             server.reach()
-            chosen = runner.select(list(CHECKS.values()), only, skip)
+            chosen = runner.select(list(CHECKS.values()), only, ())
             return {each.name: runner.run(each, server) for each in chosen}
 
 
 def test_an_unrelated_protocol_needs_only_an_adapter(sim):
-    # The made-up protocol cannot score a prompt or carry padding.
-    left_out = ["scoring", "cache/shared-*", "cache/scoring-*", "transport"]
-    results = run_on_unrelated(sim, UnrelatedAdapter, ["*"], left_out)
+    results = run_on_unrelated(sim, UnrelatedAdapter, ["*"])
     failed = {name for name, result in results.items() if result.outcome == "failed"}
     # These checks want a refusal as a status, which the protocol does not give.
     assert failed == {
@@ -125,6 +123,8 @@ def test_an_unrelated_protocol_needs_only_an_adapter(sim):
     assert passed >= {"stream/options-combine", "usage/chunks-count-their-tokens", "stops/eos"}
     reasons = {
         "parallel/samples-differ": "field for this",
+        "scoring/covers-the-prompt": "field for this",
+        "transport/large-request-is-read": "field for this",
         "info/special-tokens-are-real": "enders",
         "info/loads-add-up": "call that reports loads",
     }

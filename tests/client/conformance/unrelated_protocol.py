@@ -117,7 +117,10 @@ class UnrelatedAdapter(Adapter):
     dialect = Dialect(
         name="made-up",
         services=(SERVICE,),
-        lacks=frozenset({"n", "seed", "token_ids_logprob", "echoed_request_id", "eos_token_ids"}),
+        lacks=frozenset(
+            {"n", "seed", "scoring", "token_ids_logprob", "padding"}
+            | {"echoed_request_id", "eos_token_ids"}
+        ),
         field_names={"eos_token_ids": "enders"},
         validates_requests=True,
         reserved_tokens=5,

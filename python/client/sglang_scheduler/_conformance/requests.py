@@ -62,9 +62,11 @@ class Request:
         """The things that this request uses and a protocol may lack, as `Dialect.lacks` names."""
         used = {
             "n": self.n != 1,
+            "scoring": self.score_from is not None,
             "partial_scoring": bool(self.score_from),
             "token_ids_logprob": bool(self.token_ids_logprob),
             "bias": bool(self.bias),
             "seed": self.seed is not None,
+            "padding": self.padding_bytes > 0,
         }
         return {name for name, is_used in used.items() if is_used} | self.sampling.keys()
