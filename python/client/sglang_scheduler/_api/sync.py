@@ -217,7 +217,7 @@ class SchedulerClient:
         self, *, after: int = 0, timeout_s: float | None = None
     ) -> Generator[KvBatch, None, None]:
         """Follow the prefix cache, from the start or after a batch. Close it to stop."""
-        return self._io.kv_events(after, timeout_s)
+        return self._io.follow(lambda codec: codec.kv_events(after), timeout_s)
 
     def close(self) -> None:
         """Disconnect. Calls in progress, and any later ones, fail with CANCELLED."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias, TypeVar
@@ -15,19 +15,20 @@ from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.client_stops import ClientStops
 from sglang_scheduler._output.update import Update
 from sglang_scheduler._wire import dialects, status
-from sglang_scheduler._wire.codec import Codec
+from sglang_scheduler._wire.codec import Codec, ServerTraits
 from sglang_scheduler._wire.registry import codec_for
-from sglang_scheduler._wire.rpc import Rpc
+from sglang_scheduler._wire.rpc import Rpc, StreamRpc
 from sglang_scheduler.errors import ServerError, TokenizerError, UnsupportedError
 from sglang_scheduler.text import Tokenizer
 from sglang_scheduler.text._chat import Chat
 from sglang_scheduler.text._parser import opens_thinking
+from sglang_scheduler.types import Prompt
 
 _T = TypeVar("_T")
 TokenizerSource: TypeAlias = Tokenizer | str | os.PathLike[str] | None
 
-# How servers say that they have nothing to give, as opposed to being out of reach. Upstream's
-# GetTokenizer answers INTERNAL if it was started with a hub name.
+# With these a server says that it has no tokenizer to give, rather than being out of reach.
+# Upstream's GetTokenizer answers INTERNAL if it was started with a hub name.
 _NOT_OFFERED = (
     StatusCode.UNIMPLEMENTED,
     StatusCode.FAILED_PRECONDITION,
@@ -38,19 +39,22 @@ _NOT_OFFERED = (
 
 @dataclass(frozen=True, slots=True)
 class GenerateCall:
-    """A Generate call that is ready to send, and the means to read its replies."""
+    """A generation that is ready to send, and the means to read its replies."""
 
-    path: str
-    payload: bytes
-    read: Callable[[bytes], Update | None]
+    rpc: StreamRpc[Update]
     request: Request
     tokenizer: Tokenizer | None
+    """The client decodes with this. It is None if the server sends text, or none is wanted."""
     client_stops: ClientStops | None
     dialect: dialects.Dialect
 
 
 class ServerProfile:
-    """Remembers a server's protocol, tokenizer and extensions. They are learnt `Once`."""
+    """Remembers one server's protocol, tokenizer and traits, and prepares calls with them.
+
+    All the threads or tasks of a client share it. Each fact is learnt when a call first needs it,
+    and only inside a `Once` step, so concurrent calls do not all ask the server.
+    """
 
     def __init__(self, tokenizer: TokenizerSource, protocol: str | None) -> None:
         if not isinstance(tokenizer, Tokenizer | str | os.PathLike | None):
@@ -63,8 +67,7 @@ class ServerProfile:
         self._source = tokenizer
         self._tokenizer: Tokenizer | None = None
         self._can_encode = False
-        self._extensions: frozenset[str] | None = None
-        self._matches_stops = True
+        self._traits: ServerTraits | None = None
 
     def codec(self) -> Routine[Codec]:
         return self._codec or (yield Once(self._detect(self._outage)))
@@ -77,38 +80,42 @@ class ServerProfile:
         return answer
 
     def prepare(self, request: Request) -> Routine[GenerateCall]:
+        """Check a request against the server, and turn it into a call."""
         codec = yield from self.codec()
         yield from self._check(codec, request)
-        request, ids = yield from self._encode(request)
+        request, prompt = yield from self._prompt(codec, request)
         if request.opens_thinking:  # The chat template may have added require_reasoning.
             codec.check(request)
-        if not ids:
-            raise ValueError("prompt must have at least one token")
-        if request.prompt_logprobs_from >= len(ids) and not request.images:
-            raise ValueError(f"prompt_logprobs_from must be below the prompt's length, {len(ids)}")
-        max_stops = (codec.dialect.max_stops or len(request.stop)) if self._matches_stops else 0
-        needs_client_stops = len(request.stop) > max_stops
-        sent, tokenizer, client_stops = request, None, None
-        if request.decode or needs_client_stops:
-            loaded: Tokenizer = self._tokenizer or (yield Once(self.tokenizer()))
-            loaded.decoder()  # One that cannot decode fails before the server does any work.
-            tokenizer = loaded if request.decode else None
-            if needs_client_stops:
-                if request.hidden_states:
-                    raise UnsupportedError("this server cannot combine stop with hidden_states")
-                sent = dataclasses.replace(request, stop=(), stream=True)
-                client_stops = ClientStops(request, loaded)
-        payload = codec.generate_payload(sent, ids)
-        reader = codec.reader(sent, ids, tokenizer.token_text if tokenizer else lambda _: None)
-        return GenerateCall(
-            codec.generate_path,
-            payload,
-            reader.read,
-            request,
-            tokenizer,
-            client_stops,
-            codec.dialect,
-        )
+        _check_length(request, prompt)
+        sent, needs_client_stops = request, self._needs_client_stops(codec, request)
+        if needs_client_stops:
+            sent = dataclasses.replace(request, stop=(), stream=True, decode=True)
+        tokenizer: Tokenizer | None = None
+        if sent.decode and not codec.sends_text(sent):
+            tokenizer = self._tokenizer or (yield Once(self.tokenizer()))
+            tokenizer.decoder()  # One that cannot decode fails before the server does any work.
+        if needs_client_stops and request.hidden_states:
+            raise UnsupportedError("this server cannot combine stop with hidden_states")
+        client_stops = ClientStops(request, tokenizer) if needs_client_stops else None
+        if not request.decode:
+            tokenizer = None
+        rpc = codec.generate(sent, prompt, tokenizer.token_text if tokenizer else lambda _: None)
+        return GenerateCall(rpc, request, tokenizer, client_stops, codec.dialect)
+
+    def encode(self, codec: Codec, prompt: Prompt) -> Routine[Prompt]:
+        """Return a prompt in a form that the protocol takes, tokenizing only if it must."""
+        if not isinstance(prompt, str):
+            if not codec.dialect.takes_ids:
+                raise codec.lacks("a prompt of token ids")
+        elif not codec.dialect.takes_text:
+            tokenizer = yield from self._shared_encoder()
+            prompt = yield partial(tokenizer.encode, prompt)
+        return prompt
+
+    def _needs_client_stops(self, codec: Codec, request: Request) -> bool:
+        matches_stops = self._traits is None or self._traits.matches_stops
+        limit = codec.dialect.max_stops if matches_stops else 0
+        return limit is not None and len(request.stop) > limit
 
     def _detect(self, earlier_outage: ServerError | None) -> Routine[Codec]:
         if self._codec is None:
@@ -126,59 +133,76 @@ class ServerProfile:
     def _check(self, codec: Codec, request: Request) -> Routine[None]:
         codec.check(request)
         needed = codec.extensions_for(request)
-        if (needed or request.stop) and self._extensions is None:
-            yield Once(self._learn_extensions(codec))
+        if not (needed or request.stop):
+            return
+        traits = self._traits or (yield Once(self._learn_traits(codec)))
         for option, extension in needed.items():
-            if extension not in (self._extensions or ()):
+            if extension not in traits.extensions:
                 raise UnsupportedError(
                     f"this server (protocol {codec.dialect.name}) cannot honour {option}: "
                     f"GetServerInfo does not list the extension {extension!r}"
                 )
 
-    def _encode(self, request: Request) -> Routine[tuple[Request, Sequence[int]]]:
-        if isinstance(prompt := request.prompt, tuple):
-            return request, prompt
-        tokenizer = self._tokenizer if self._can_encode else (yield Once(self.encoder()))
-        assert tokenizer is not None
-        if not isinstance(prompt, Chat):
-            return request, (yield partial(tokenizer.encode, prompt))
-        text = yield partial(prompt.render, tokenizer)
+    def _prompt(self, codec: Codec, request: Request) -> Routine[tuple[Request, Prompt]]:
+        """Return the prompt to send, and the request with what a chat's template adds to it."""
+        if not isinstance(chat := request.prompt, Chat):
+            return request, (yield from self.encode(codec, chat))
+        tokenizer = yield from self._shared_encoder()
+        text = yield partial(chat.render, tokenizer)
         if opens_thinking(text):
-            # The server need only know if it is to hold back a constraint.
+            # The server need only know if it is to delay a constraint.
             tell = request.require_reasoning or request.is_constrained
             request = dataclasses.replace(request, opens_thinking=True, require_reasoning=tell)
+        if not codec.dialect.takes_ids:
+            return request, text
+        # Ids are safer than text here: a server would add a second BOS to the template's own.
         return request, (yield partial(tokenizer.encode, text, add_special_tokens=False))
 
-    def _learn_extensions(self, codec: Codec) -> Routine[None]:
-        if self._extensions is not None:
-            return
-        try:
-            info = yield codec.server_info()
-        except (ServerError, UnsupportedError) as error:
-            if not status.means_no_such_rpc(error):
-                raise
-            self._extensions = frozenset()
-        else:
-            self._matches_stops = not info.server_args.get("skip_tokenizer_init")
-            self._extensions = frozenset(map(str, info.extensions))
+    def _learn_traits(self, codec: Codec) -> Routine[ServerTraits]:
+        if self._traits is None:
+            try:
+                self._traits = codec.traits((yield codec.server_info()))
+            except (ServerError, UnsupportedError) as error:
+                if not status.means_no_such_rpc(error):
+                    raise
+                self._traits = ServerTraits()
+        return self._traits
+
+    def _shared_encoder(self) -> Routine[Tokenizer]:
+        """Return the encoder, and wait for a turn only while it is still to be built."""
+        tokenizer = self._tokenizer if self._can_encode else (yield Once(self.encoder()))
+        assert tokenizer is not None
+        return tokenizer
 
     def encoder(self) -> Routine[Tokenizer]:
+        """Return the tokenizer, ready to encode. Run this as a `Once` step."""
         tokenizer = yield from self.tokenizer()
         if not self._can_encode:
-            yield partial(tokenizer.encode, "")  # Builds the encoder once, not once a thread.
+            yield partial(tokenizer.encode, "")  # Otherwise each thread would build an encoder.
             self._can_encode = True
         return tokenizer
 
     def tokenizer(self) -> Routine[Tokenizer]:
+        """Return the tokenizer, loading it if need be. Run this as a `Once` step."""
         if self._tokenizer is None:
             if isinstance(self._source, Tokenizer):
                 self._tokenizer = self._source
             elif self._source is not None:
                 self._tokenizer = yield partial(Tokenizer.load, self._source)
             else:
-                codec = yield from self._detect(self._outage)  # This routine has the turn.
+                # `codec` would wait for the turn that this routine already has.
+                codec = yield from self._detect(self._outage)
                 self._tokenizer = yield from _servers_tokenizer(codec)
         return self._tokenizer
+
+
+def _check_length(request: Request, prompt: Prompt) -> None:
+    if not prompt:
+        raise ValueError("prompt must have at least one token")
+    if isinstance(prompt, str):
+        return  # Only the server will know how many tokens it has.
+    if request.prompt_logprobs_from >= len(prompt) and not request.images:
+        raise ValueError(f"prompt_logprobs_from must be below the prompt's length, {len(prompt)}")
 
 
 def _servers_tokenizer(codec: Codec) -> Routine[Tokenizer]:

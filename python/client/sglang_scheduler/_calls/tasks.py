@@ -22,6 +22,7 @@ _T = TypeVar("_T")
 Progress = bool | Callable[[int, int], object]
 
 _EMBED_CONCURRENCY = 32
+_EMPTY_INPUT = "an input must have at least one token"
 _READY_POLL_S = 0.1
 _PROGRESS_INTERVAL_S = 0.1
 
@@ -48,7 +49,7 @@ def score(
 ) -> Routine[Score]:
     before = yield from _ids(profile, "context", context)
     if isinstance(context, str) and isinstance(continuation, str):
-        # A token that spans the seam counts towards the continuation.
+        # If one token covers the context's end and the continuation's start, it is scored.
         ids = yield from _ids(profile, "continuation", context + continuation)
         pairs = enumerate(zip(before, ids, strict=False))
         start = next((at for at, (old, new) in pairs if old != new), len(before))
@@ -123,13 +124,13 @@ def embed(profile: ServerProfile, inputs: Any, dimensions: int | None) -> Routin
         dimensions = _checks.integer(1)("dimensions", dimensions)
 
     def one(item: Prompt) -> Routine[list[float]]:
-        vector = yield from _pool(profile, (yield from _ids(profile, "inputs", item)))
+        vector = yield from _pool(profile, item)
         if dimensions is None:
             return vector
         if dimensions > len(vector):
             raise ValueError(f"dimensions is {dimensions}, but the model has {len(vector)}")
         kept = vector[:dimensions]
-        scale = math.hypot(*vector) / (math.hypot(*kept) or 1)  # Keeps a unit vector one.
+        scale = math.hypot(*vector) / (math.hypot(*kept) or 1)  # A unit vector stays one.
         return [value * scale for value in kept]
 
     return (yield from _one_or_many(inputs, one))
@@ -139,7 +140,7 @@ def classify(profile: ServerProfile, inputs: Any) -> Routine[Any]:
     info = yield from _classifier(profile, "classify")
 
     def one(item: Prompt) -> Routine[Classification]:
-        scores = yield from _pool(profile, (yield from _ids(profile, "inputs", item)))
+        scores = yield from _pool(profile, item)
         labels = [info.labels.get(index, f"LABEL_{index}") for index in range(len(scores))]
         logits = scores if len(scores) > 1 else [scores[0], 0.0]  # One score means a sigmoid.
         weights = [math.exp(each - max(logits)) for each in logits]
@@ -202,11 +203,16 @@ def _classifier(profile: ServerProfile, method: str) -> Routine[ModelInfo]:
 
 
 def _pool(
-    profile: ServerProfile, ids: Sequence[int], segments: Sequence[int] = ()
+    profile: ServerProfile, given: Prompt, segments: Sequence[int] = ()
 ) -> Routine[list[float]]:
-    if not ids:
-        raise ValueError("an input must have at least one token")
-    return (yield from profile.ask(lambda codec: codec.embed(ids, segments)))
+    """Return the model's pooled output for one input: a vector, or a classifier's scores."""
+    if not isinstance(given, str) and not (given := _checks.token_ids("inputs", given)):
+        raise ValueError(_EMPTY_INPUT)
+    codec = yield from profile.codec()
+    if not (prompt := (yield from profile.encode(codec, given))):
+        raise ValueError(_EMPTY_INPUT)
+    output: list[float] = yield codec.embed(prompt, segments)
+    return output
 
 
 def _ids(

@@ -70,6 +70,14 @@ class Request:
     def is_constrained(self) -> bool:
         return any(getattr(self, name) for name in _CONSTRAINTS)
 
+    def uses(self, option: str) -> bool:
+        """Return whether the caller asked for anything but the option's default."""
+        value = getattr(self, option)
+        return bool(value != _DEFAULTS[option] and value != {})
+
+
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Request)}
+
 
 def parse_request(prompt: object, options: Mapping[str, object], *, stream: bool) -> Request:
     """Raise TypeError or ValueError, naming the keyword, for anything that cannot be sent."""

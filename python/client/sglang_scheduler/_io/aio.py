@@ -20,9 +20,8 @@ from sglang_scheduler._io.stream import BaseStream
 from sglang_scheduler._transport import Deadline, Endpoint, Retries
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.codec import Codec
-from sglang_scheduler._wire.rpc import Exchange, Rpc
+from sglang_scheduler._wire.rpc import Exchange, Rpc, StreamRpc
 from sglang_scheduler.errors import SchedulerError, ServerError
-from sglang_scheduler.info import KvBatch
 from sglang_scheduler.types import Completion, Delta, GenerateResult
 
 if TYPE_CHECKING:
@@ -105,7 +104,7 @@ class AsyncStream(BaseStream):
             self._begin(call, lambda: None)
             self._on_end(None)
             return
-        replies = self._connection._send(call.path, call.payload, self._deadline, metadata)
+        replies = self._connection._send(call.rpc.path, call.rpc.payload, self._deadline, metadata)
         self._begin(call, replies.cancel)
         self._replies, self._trailing_metadata = aiter(replies), replies.trailing_metadata
         # The call is in a reference cycle, so dropping the stream would not cancel it in time.
@@ -170,17 +169,20 @@ class AsyncConnection:
         except asyncio.TimeoutError:
             raise deadline.error() from None
 
-    async def kv_events(self, after: int, timeout_s: float | None) -> AsyncGenerator[KvBatch, None]:
+    async def follow(
+        self, make: Callable[[Codec], StreamRpc[_T]], timeout_s: float | None
+    ) -> AsyncGenerator[_T, None]:
+        """Yield a streaming call's replies. Closing the generator cancels the call."""
         deadline = Deadline(timeout_s)
-        rpc = (await self._run(self._profile.codec(), deadline)).kv_events(after)
+        rpc = make(await self._run(self._profile.codec(), deadline))
         call = self._send(rpc.path, rpc.payload, deadline)
         try:
             with self._as_our_errors(call):
                 async for reply in call:
-                    if batch := rpc.decode([reply]):
-                        yield batch
+                    if (item := rpc.read(reply)) is not None:
+                        yield item
         except ServerError as failure:
-            rpc.on_error(failure)
+            raise rpc.explain(failure) from None
 
     async def close(self) -> None:
         self._closed = True

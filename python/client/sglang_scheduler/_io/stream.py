@@ -37,7 +37,8 @@ class BaseStream:
         return self._demux.usage()
 
     def _begin(self, call: GenerateCall, cancel: Callable[[], object]) -> None:
-        self._read, self._client_stops = call.read, call.client_stops
+        self._read, self._explain = call.rpc.read, call.rpc.explain
+        self._client_stops = call.client_stops
         self._dialect = call.dialect
         self._demux = Demux(call.request, call.tokenizer, self._events)
         self._cancel_call = cancel
@@ -104,11 +105,14 @@ class BaseStream:
         if self._aborted and (error is None or error.code is StatusCode.CANCELLED):
             self._demux.abort()
             error = None
-        if error is not None and self._has_heard:
-            error.partial = self._demux.so_far([])
+        if error is not None:
+            if self._has_heard:
+                error.partial = self._demux.so_far([])
+            self._outcome = self._explain(error)
+            return
         joined = next((value for key, value in trailers or () if key == "weight-versions"), "")
         try:
-            self._outcome = error or self._demux.end(joined.split(",") if joined else [])
+            self._outcome = self._demux.end(joined.split(",") if joined else [])
         except SchedulerError as incomplete:
             self._outcome = incomplete
 

@@ -21,9 +21,8 @@ from sglang_scheduler._io.stream import BaseStream
 from sglang_scheduler._transport import Deadline, Endpoint, Retries
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.codec import Codec
-from sglang_scheduler._wire.rpc import Exchange, Rpc
+from sglang_scheduler._wire.rpc import Exchange, Rpc, StreamRpc
 from sglang_scheduler.errors import SchedulerError, ServerError
-from sglang_scheduler.info import KvBatch
 from sglang_scheduler.types import Completion, Delta, GenerateResult
 
 if TYPE_CHECKING:
@@ -104,7 +103,7 @@ class Connection:
     def start(self, request: Request) -> Stream:
         deadline = Deadline(request.timeout_s)
         call = self._run(self._profile.prepare(request), deadline)
-        send = partial(self._send, call.path, call.payload, deadline, request.metadata)
+        send = partial(self._send, call.rpc.path, call.rpc.payload, deadline, request.metadata)
         stream = Stream(call, send, Retries(self._endpoint.max_retries, deadline))
         with self._streams_lock:
             self._streams.add(stream)
@@ -141,18 +140,21 @@ class Connection:
         finally:
             self._learning.release()
 
-    def kv_events(self, after: int, timeout_s: float | None) -> Generator[KvBatch, None, None]:
+    def follow(
+        self, make: Callable[[Codec], StreamRpc[_T]], timeout_s: float | None
+    ) -> Generator[_T, None, None]:
+        """Yield a streaming call's replies. Closing the generator cancels the call."""
         deadline = Deadline(timeout_s)
-        rpc = (self._run(self._profile.codec(), deadline)).kv_events(after)
+        rpc = make(self._run(self._profile.codec(), deadline))
         call = self._send(rpc.path, rpc.payload, deadline)
         try:
-            yield from filter(None, (rpc.decode([reply]) for reply in call))
+            yield from (item for item in map(rpc.read, call) if item is not None)
             return
         except grpc.RpcError as error:
             failure = status.from_status(error.code(), error.details())
         finally:
             call.cancel()
-        rpc.on_error(failure)
+        raise rpc.explain(failure)
 
     def close(self) -> None:
         self._closed = True

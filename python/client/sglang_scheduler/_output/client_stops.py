@@ -1,4 +1,4 @@
-"""Stop strings for a server that has no tokenizer to match them with."""
+"""Stop strings for a server that cannot match them, as when it has no tokenizer."""
 
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.update import Finish, Update
@@ -6,31 +6,43 @@ from sglang_scheduler.text import IncrementalDecoder, StopMatcher, Tokenizer
 
 
 class ClientStops:
-    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+    """Ends each sample of one call at its first stop string. The stream's reader owns it.
+
+    The server goes on generating, so whatever it sends for a sample after the match is dropped.
+    """
+
+    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+        """Without a tokenizer, stops are looked for in the text that the updates carry."""
         self._request, self._tokenizer = request, tokenizer
-        self._samples: dict[int, tuple[IncrementalDecoder, StopMatcher]] = {}
+        self._samples: dict[int, tuple[IncrementalDecoder | None, StopMatcher]] = {}
         self._cut: set[int] = set()
         self._ended: set[int] = set()
 
     @property
     def leaves_nothing_to_wait_for(self) -> bool:
+        """Whether every sample has ended here, though the server may still be generating."""
         return bool(self._cut) and len(self._ended) == self._request.n
 
     def apply(self, update: Update) -> Update | None:
-        """The update as a server with a tokenizer would have sent it, if at all."""
+        """Return the update as a server that matches stops would have sent it, if at all."""
         if update.index in self._cut:
             return None
         if update.index not in self._samples:
-            decoder = self._tokenizer.decoder(skip_special_tokens=False)
+            tokenizer = self._tokenizer
+            decoder = tokenizer.decoder(skip_special_tokens=False) if tokenizer else None
             self._samples[update.index] = decoder, StopMatcher(self._request.stop)
         decoder, matcher = self._samples[update.index]
-        for count, token_id in enumerate(update.token_ids, 1):
-            matcher.feed(decoder.push(token_id))
-            if matcher.matched is not None:
-                del update.token_ids[count:], update.logprobs[count:]
-                update.finish = Finish("stop", matcher.matched)
-                self._cut.add(update.index)
-                break
+        if decoder is None:
+            matcher.feed(update.text)  # Nothing says which token made which text, so all stay.
+        else:
+            for count, token_id in enumerate(update.token_ids, 1):
+                matcher.feed(decoder.push(token_id))
+                if matcher.matched is not None:
+                    del update.token_ids[count:], update.logprobs[count:]
+                    break
+        if matcher.matched is not None:
+            update.finish = Finish("stop", matcher.matched)
+            self._cut.add(update.index)
         if update.finish is not None:
             self._ended.add(update.index)
         return update

@@ -9,7 +9,7 @@ from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler.errors import IncompleteStreamError, ProtocolError
 from sglang_scheduler.text import Tokenizer
 from sglang_scheduler.text._chat import Chat
-from sglang_scheduler.text._detokenizer import Detokenizer, TextOptions
+from sglang_scheduler.text._detokenizer import Detokenizer, StopTrimmer, TextOptions
 from sglang_scheduler.text._parser import ChatParser, marker_ids
 from sglang_scheduler.types import (
     Completion,
@@ -24,34 +24,49 @@ from sglang_scheduler.types import (
 
 @dataclass(slots=True)
 class _Sample:
+    """What one sample has produced so far, and the stages that its text passes through."""
+
     index: int
-    text: Detokenizer | None
-    reply: ChatParser | None
+    detokenizer: Detokenizer | None = None
+    trimmer: StopTrimmer | None = None
+    """This trims the server's own text. A detokenizer has a trimmer inside it."""
+    parser: ChatParser | None = None
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     completion: Completion | None = None
 
+    def trimmed(self, update: Update) -> str:
+        """Return as much of the server's own text as is now safe to show."""
+        if self.trimmer is None:
+            return update.text
+        text = self.trimmer.push(update.text, update.text)
+        return text if update.finish is None else text + self.trimmer.flush()
+
     def snapshot(self, finish: Finish | None, request: Request) -> Completion:
         return Completion(
             index=self.index,
             token_ids=self.token_ids,
-            text="".join(self.pieces) if self.text else None,
+            text="".join(self.pieces) if request.decode else None,
             finish_reason=finish.reason if finish else None,
             matched_stop=finish.matched_stop if finish else None,
             logprobs=self.logprobs,
             next_token_logprobs=finish.next_token_logprobs if finish else {},
             reasoning="".join(self.thoughts).strip() or None,
             reasoning_tokens=finish.reasoning_tokens if finish else 0,
-            tool_calls=self.reply.calls if self.reply else [],
+            tool_calls=self.parser.calls if self.parser else [],
             hidden_states=finish.hidden_states if finish else [],
             _parse=request.parse,
         )
 
 
 class Demux:
-    """Takes updates and appends the caller's events to `events`. It does no I/O."""
+    """Takes one call's updates and appends the caller's events to `events`.
+
+    The stream's reader owns it, and it does no I/O. A sample's deltas add up to its completion,
+    which is its last event. Without a tokenizer, any text is the text that the updates carry.
+    """
 
     def __init__(
         self, request: Request, tokenizer: Tokenizer | None, events: deque[Delta | Completion]
@@ -67,7 +82,7 @@ class Demux:
         sample = self._samples.get(update.index) or self._sample(update.index)
         if sample.completion is not None:
             raise ProtocolError(f"the server sent more of sample {update.index} after its end")
-        # Every message repeats these, except that an abort may leave them 0.
+        # Every message repeats these counts, except that an abort may leave them 0.
         if update.prompt_tokens > self._prompt_tokens:
             self._prompt_tokens = update.prompt_tokens
         if update.cached_tokens > self._cached_tokens:
@@ -79,12 +94,15 @@ class Demux:
         sample.logprobs += update.logprobs
         text, reasoning = None, ""
         calls: Sequence[ToolCall] = ()
-        if sample.text is not None:
-            text = sample.text.push(update.token_ids)
+        if sample.detokenizer is not None:
+            text = sample.detokenizer.push(update.token_ids)
             if update.finish is not None:
-                text += sample.text.finish(update.finish.reason, update.finish.matched_stop)
-            if sample.reply is not None:
-                text, reasoning, calls = sample.reply.push(text, final=update.finish is not None)
+                text += sample.detokenizer.finish(update.finish.reason, update.finish.matched_stop)
+        elif self._request.decode:
+            text = sample.trimmed(update)
+        if text is not None:
+            if sample.parser is not None:
+                text, reasoning, calls = sample.parser.push(text, final=update.finish is not None)
                 sample.thoughts.append(reasoning)
             sample.pieces.append(text)
         if update.token_ids or text or reasoning or calls:
@@ -133,20 +151,24 @@ class Demux:
         if index not in self._samples:
             if index >= self._request.n:
                 raise ProtocolError(f"the server sent sample {index}, but n is {self._request.n}")
-            self._samples[index] = _Sample(index, *self._readers())
+            self._samples[index] = self._new_sample(index)
         return self._samples[index]
 
-    def _readers(self) -> tuple[Detokenizer | None, ChatParser | None]:
-        request, tokenizer = self._request, self._tokenizer
-        if tokenizer is None:
-            return None, None
+    def _new_sample(self, index: int) -> _Sample:
+        request, tokenizer, sample = self._request, self._tokenizer, _Sample(index)
+        if not request.decode:
+            return sample
         chat = request.prompt if isinstance(request.prompt, Chat) else None
-        if chat is None and not request.require_reasoning:
-            return Detokenizer(tokenizer, _text_options(request, frozenset())), None
         names = chat.tools.names if chat and chat.tools else ()
-        reader = ChatParser(names, thinking=request.require_reasoning or request.opens_thinking)
-        markers = marker_ids(tokenizer, has_tools=bool(names))
-        return Detokenizer(tokenizer, _text_options(request, markers)), reader
+        if chat is not None or request.require_reasoning:
+            thinking = request.require_reasoning or request.opens_thinking
+            sample.parser = ChatParser(names, thinking=thinking)
+        if tokenizer is not None:
+            kept = marker_ids(tokenizer, has_tools=bool(names)) if sample.parser else frozenset()
+            sample.detokenizer = Detokenizer(tokenizer, _text_options(request, kept))
+        elif request.stop:
+            sample.trimmer = StopTrimmer(request.stop, request.no_stop_trim)
+        return sample
 
 
 def _text_options(request: Request, kept_special_ids: frozenset[int]) -> TextOptions:

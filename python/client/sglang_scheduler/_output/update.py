@@ -1,4 +1,4 @@
-"""What one Generate message means, whichever protocol carried it."""
+"""What one message of a generation means, whichever protocol carried it."""
 
 from dataclasses import dataclass, field
 
@@ -7,6 +7,8 @@ from sglang_scheduler.types import PromptLogprob, TokenLogprob
 
 @dataclass(frozen=True, slots=True)
 class Finish:
+    """How a sample ended, and what the server reports only then."""
+
     reason: str
     matched_stop: int | str | None = None
     next_token_logprobs: dict[int, float] = field(default_factory=dict)
@@ -14,9 +16,9 @@ class Finish:
     hidden_states: list[list[float]] = field(default_factory=list)
 
 
-@dataclass(slots=True)  # Not frozen: that triples the cost of making one, once per message.
+@dataclass(slots=True)  # Freezing it would triple the cost of making one, once for each message.
 class Update:
-    """News of one sample. A codec reports each token exactly once."""
+    """What one sample gained. A codec reports each token and each character exactly once."""
 
     index: int
     token_ids: list[int]
@@ -25,3 +27,5 @@ class Update:
     cached_tokens: int
     prompt_logprobs: list[PromptLogprob] | None
     finish: Finish | None
+    text: str = ""
+    """The new text, if `Codec.sends_text` says so. Stop strings in it are still trimmed."""

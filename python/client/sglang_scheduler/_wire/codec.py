@@ -1,223 +1,112 @@
-"""What routines ask of a protocol, and the calls that SGLang's service and vLLM's share."""
+"""What the client asks of a protocol. Nothing here knows a message, a field or an RPC's name."""
 
 import abc
-import base64
-import dataclasses
-import hashlib
-import json
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
-
-from google.protobuf.message import Message
-from grpc import StatusCode
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from sglang_scheduler import info
 from sglang_scheduler._input.request import Request
-from sglang_scheduler._wire.dialects import DIALECTS, Dialect
-from sglang_scheduler._wire.rpc import Rpc, parse, unary
-from sglang_scheduler._wire.smg.reader import Reader, TokenText
-from sglang_scheduler.errors import ProtocolError, ServerError, UnsupportedError
-from sglang_scheduler.proto.sglang import common_pb2 as common
+from sglang_scheduler._output.update import Update
+from sglang_scheduler._wire.dialects import Dialect
+from sglang_scheduler._wire.rpc import Rpc, StreamRpc
+from sglang_scheduler.errors import UnsupportedError
+from sglang_scheduler.types import Prompt
 
-_T = TypeVar("_T")
-_M = TypeVar("_M", bound=Message)
+TokenText: TypeAlias = Callable[[int], str | None]
 
-GREEDY_BELOW = 1e-6  # A temperature.
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Request)}
-_SECTIONS = ("memory", "speculative", "lora", "disaggregation", "queues")
-_PLACEHOLDERS = (
-    "vocab_size",
-    "max_context_length",
-    "supports_vision",
-    "eos_token_ids",
-    "bos_token_id",
-    "pad_token_id",
-)
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServerTraits:
+    """How one server differs from others of its protocol, by its own account."""
+
+    extensions: frozenset[str] = frozenset()
+    matches_stops: bool = True
 
 
 class Codec(abc.ABC):
-    """An RPC is sent even if the revision lacks it, since later releases of it may have it."""
+    """Translates between plain values and one protocol's messages.
 
-    _pb: Any  # The service's messages.
+    A codec does no I/O: each method describes a call, which either kind of client then makes. It
+    keeps no state, so threads share it. Only `generate` is required, and every other call is
+    refused by name until a subclass defines it.
+    """
 
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
-        self.generate_path = self._path("Generate")
 
     @abc.abstractmethod
-    def generate_payload(self, request: Request, prompt_ids: Sequence[int]) -> bytes: ...
+    def generate(
+        self, request: Request, prompt: Prompt, token_text: TokenText
+    ) -> StreamRpc[Update]:
+        """Describe the call for a request that has passed `check`.
 
-    @abc.abstractmethod
-    def reader(self, request: Request, prompt_ids: Sequence[int], text: TokenText) -> Reader: ...
+        `prompt` stands for `request.prompt`, and is text or ids as the dialect takes them.
+        `token_text` spells a token for its logprob, or gives None if the client does not decode.
+        """
 
-    @abc.abstractmethod
-    def abort(self, request_id: str) -> Rpc[bool]: ...
+    def sends_text(self, request: Request) -> bool:
+        """Return whether this request's updates carry text, so that no tokenizer need decode.
 
-    @abc.abstractmethod
-    def embed(self, ids: Sequence[int], segments: Sequence[int] = ()) -> Rpc[list[float]]: ...
-
-    @abc.abstractmethod
-    def server_info(self) -> Rpc[info.ServerInfo]: ...
-
-    def extensions_for(self, request: Request) -> dict[str, str]:
-        """What the server must list, by the option that needs it."""
-        return {}
+        A chat's text must keep its reasoning and tool markers, even where they are special tokens.
+        """
+        return False
 
     def check(self, request: Request) -> None:
-        for option in self.dialect.lacks:
-            if (value := getattr(request, option)) != _DEFAULTS[option] and value != {}:
-                raise self.lacks(option)
-        allowed = self.dialect.request_fields
-        for name in sorted((request.request_fields or {}).keys() - set(allowed)):
-            if any(name in each.request_fields for each in DIALECTS.values()):
-                raise self.lacks(f"request_fields[{name!r}]")
-            raise ValueError(f"request_fields takes {', '.join(allowed)}, not {name}")
+        """Refuse, by name, an option that the protocol cannot honour."""
+        self.dialect.check(request)
+
+    def extensions_for(self, request: Request) -> dict[str, str]:
+        """Map each option that some servers would ignore to the extension that a server needs."""
+        return {}
+
+    def traits(self, server: info.ServerInfo) -> ServerTraits:
+        """Read a server's traits from the answer to `server_info`."""
+        return ServerTraits(extensions=frozenset(map(str, server.extensions)))
 
     def lacks(self, what: str) -> UnsupportedError:
-        return UnsupportedError(f"the protocol {self.dialect.name} cannot honour {what}")
+        return self.dialect.refusal(what)
+
+    def embed(self, prompt: Prompt, segments: Sequence[int] = ()) -> Rpc[list[float]]:
+        """`prompt` is text or ids as for `generate`. A pair is always ids, with their segments."""
+        raise self.lacks("embed")
+
+    def abort(self, request_id: str) -> Rpc[bool]:
+        raise self.lacks("abort")
 
     def health(self) -> Rpc[info.Health]:
-        def convert(reply: Any) -> info.Health:
-            return info.Health(healthy=reply.healthy, message=reply.message)
-
-        request = self._health_request()
-        return self._unary("HealthCheck", request, self._pb.HealthCheckResponse, convert)
-
-    def _health_request(self) -> Any:
-        return self._pb.HealthCheckRequest()
+        raise self.lacks("health")
 
     def model_info(self) -> Rpc[info.ModelInfo]:
-        request, reply = self._pb.GetModelInfoRequest(), self._pb.GetModelInfoResponse
-        return self._unary("GetModelInfo", request, reply, self._model_info)
+        raise self.lacks("model_info")
 
-    def _model_info(self, reply: Any) -> info.ModelInfo:
-        fields = fields_of(reply, info.ModelInfo)
-        fields = {"weight_version": "", "num_labels": 0, **fields}  # vLLM has neither.
-        fields.update(architectures=reply.architectures[:], eos_token_ids=reply.eos_token_ids[:])
-        try:
-            labels = json.loads(getattr(reply, "id2label_json", "") or "{}").items()
-            fields["labels"] = {int(index): str(label) for index, label in labels}
-            defaults = json.loads(reply.default_sampling_params_json or "{}")
-            fields["default_sampling"] = dict(defaults)
-        except (ValueError, TypeError, AttributeError) as error:
-            raise ProtocolError(f"GetModelInfo holds invalid JSON: {error}") from error
-        if self.dialect.has_placeholders:
-            fields.update(dict.fromkeys(_PLACEHOLDERS))
-        return info.ModelInfo(**fields)
+    def server_info(self) -> Rpc[info.ServerInfo]:
+        raise self.lacks("server_info")
 
     def loads(self, dp_rank: int | None, include: Sequence[str]) -> Rpc[list[info.Load]]:
-        def convert(reply: Any) -> list[info.Load]:
-            # vLLM reports every rank, whichever is asked for.
-            return [_load(each) for each in reply.loads if dp_rank in (None, each.dp_rank)]
-
-        request = self._pb.GetLoadsRequest(dp_rank=dp_rank, include=include)
-        return self._unary("GetLoads", request, self._pb.GetLoadsResponse, convert)
+        raise self.lacks("loads")
 
     def flush_cache(self, wait_s: float, timeout_s: float | None) -> Rpc[bool]:
-        request = common.FlushCacheRequest(timeout_s=wait_s)
-        return self._unary("FlushCache", request, common.FlushCacheResponse, lambda r: r.success)
+        raise self.lacks("flush_cache")
 
     def start_profile(self, options: info.ProfileOptions) -> Rpc[str]:
-        return self._profile("StartProfile", common.StartProfileRequest(**options))
+        raise self.lacks("start_profile")
 
     def stop_profile(self) -> Rpc[str]:
-        return self._profile("StopProfile", common.StopProfileRequest())
-
-    def _profile(self, method: str, request: Message) -> Rpc[str]:
-        return self._unary(method, request, common.ProfileResponse, lambda r: succeeded(r).message)
+        raise self.lacks("stop_profile")
 
     def load_lora(self, lora_id: str, path: str, name: str | None, pinned: bool) -> Rpc[list[str]]:
-        raise self.lacks("LoadLoRAAdapter")
+        raise self.lacks("load_lora")
 
     def unload_lora(self, lora_id: str, name: str | None) -> Rpc[list[str]]:
-        raise self.lacks("UnloadLoRAAdapter")
+        raise self.lacks("unload_lora")
 
     def list_loras(self) -> Rpc[list[info.LoraAdapter]]:
-        raise self.lacks("ListLoadedLoRAAdapters")
+        raise self.lacks("list_loras")
 
     def tokenizer_archive(self) -> Rpc[bytes]:
-        return self._naming_absence(Rpc(self._path("GetTokenizer"), b"", _archive))
+        """Describe the call for a ZIP archive that `Tokenizer.from_archive` can read."""
+        raise self.lacks("a request for its tokenizer")
 
-    def kv_events(self, after: int) -> Rpc[info.KvBatch | None]:
-        """Its replies are decoded one at a time."""
-        if after and not self.dialect.resumes_kv_events:
-            raise self.lacks("after, in SubscribeKvEvents")
-        payload = common.SubscribeKvEventsRequest(start_sequence_number=after).SerializeToString()
-        return self._naming_absence(Rpc(self._path("SubscribeKvEvents"), payload, _kv_batch))
-
-    def _path(self, method: str) -> str:
-        return f"/{self.dialect.service}/{method}"
-
-    def _unary(
-        self, method: str, request: Message, reply: type[_M], convert: Callable[[_M], _T]
-    ) -> Rpc[_T]:
-        return self._naming_absence(unary(self._path(method), request, reply, convert))
-
-    def _naming_absence(self, rpc: Rpc[_T]) -> Rpc[_T]:
-        def on_error(error: ServerError) -> _T:
-            if error.code is not StatusCode.UNIMPLEMENTED:
-                raise error
-            method, name = rpc.path.rpartition("/")[2], self.dialect.name
-            raise UnsupportedError(f"this server (protocol {name}) lacks {method}: {error}")
-
-        return rpc if self.dialect.has_every_rpc else dataclasses.replace(rpc, on_error=on_error)
-
-
-def fields_of(message: Any, kind: Any) -> dict[str, Any]:
-    """Those of a dataclass's fields that the message has."""
-    names = (field.name for field in dataclasses.fields(kind))
-    return {name: getattr(message, name) for name in names if hasattr(message, name)}
-
-
-def succeeded(reply: Any) -> Any:
-    if not reply.success:
-        raise ServerError(StatusCode.FAILED_PRECONDITION, reply.message)
-    return reply
-
-
-def with_request_fields(message: Message, request: Request) -> bytes:
-    if request.request_fields:
-        try:
-            message.MergeFrom(type(message)(**request.request_fields))
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"request_fields: {error}") from error
-    return message.SerializeToString()
-
-
-def image_url(image: bytes | str) -> str:
-    return image if isinstance(image, str) else f"data:;base64,{base64.b64encode(image).decode()}"
-
-
-def _load(load: Any) -> info.Load:
-    fields: dict[str, Any] = dict.fromkeys(_SECTIONS) | fields_of(load, info.Load)
-    for name in _SECTIONS:
-        if (section := fields[name]) is not None:
-            values = {key: getattr(section, key) for key in section.DESCRIPTOR.fields_by_name}
-            fields[name] = values if load.HasField(name) else None
-    return info.Load(**fields)
-
-
-def _archive(replies: list[bytes]) -> bytes:
-    pieces = [parse(common.GetTokenizerChunk, reply) for reply in replies]
-    archive = b"".join(piece.data for piece in pieces)
-    if pieces and pieces[-1].sha256 not in ("", hashlib.sha256(archive).hexdigest()):
-        raise ProtocolError("the archive from GetTokenizer does not match its SHA-256")
-    return archive
-
-
-def _kv_batch(replies: list[bytes]) -> info.KvBatch | None:
-    """None for a batch that only reports load, and so repeats a number."""
-    batch = parse(common.KvEventBatch, replies[0])
-    events: list[info.BlockStored | info.BlockRemoved | info.CacheCleared] = []
-    for event in batch.events:
-        stored = event.stored
-        parent = stored.parent_block_hash if stored.HasField("parent_block_hash") else None
-        labels = stored.lora_name or None, stored.cache_salt or None
-        for block in stored.blocks:
-            events.append(info.BlockStored(block.block_hash, parent, block.token_ids[:], *labels))
-            parent = block.block_hash
-        events += map(info.BlockRemoved, event.removed.block_hashes)
-        events += [info.CacheCleared()] * event.HasField("cleared")
-    if batch.load.load_only:
-        return None
-    return info.KvBatch(batch.sequence_number, batch.timestamp, events, batch.HasField("snapshot"))
+    def kv_events(self, after: int) -> StreamRpc[info.KvBatch]:
+        raise self.lacks("kv_events")

@@ -3,34 +3,64 @@
 import dataclasses
 from dataclasses import dataclass
 
+from sglang_scheduler._input.request import Request
+from sglang_scheduler.errors import UnsupportedError
+
 SGLANG_SERVICE = "sglang.grpc.scheduler.SglangScheduler"
 VLLM_SERVICE = "vllm.grpc.engine.VllmEngine"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Dialect:
+    """How the servers of one protocol, or of one revision of it, behave."""
+
     name: str
-    service: str = SGLANG_SERVICE
+    service: str
+    """The service's full name picks the codec."""
+    takes_ids: bool = True
+    takes_text: bool = False
+    """The server tokenizes a text prompt itself, so the client needs no tokenizer for one."""
     lacks: tuple[str, ...] = ()
-    """Options that it cannot carry, or that its servers ignore."""
-    request_fields: tuple[str, ...]
-    """What the option of that name may set."""
-    has_every_rpc: bool = False
-    """So that UNIMPLEMENTED is the server's own doing, and stays a status."""
-    has_placeholders: bool = False
-    """In GetModelInfo."""
+    """The protocol cannot carry these options, or its servers ignore them."""
+    request_fields: tuple[str, ...] = ()
+    """The option `request_fields` may set these fields of the request."""
+    max_stops: int | None = None
+    """The client matches the stop strings itself if there are more than this."""
     refuses_by_abort: bool = False
     """A refusal may come as a sample that ends in "abort", with no message."""
+
+    # Only the codecs in smg/ read the rest.
+    has_every_rpc: bool = False
+    """No RPC is missing from the schema, so UNIMPLEMENTED stays a status for the caller."""
+    has_placeholders: bool = False
+    """GetModelInfo gives made-up values for the vocabulary, the context and the special tokens."""
     resumes_kv_events: bool = False
+    """SubscribeKvEvents can start after a given batch."""
     can_only_prefill: bool = True
-    max_stops: int | None = None
+    """A request may ask for no tokens at all."""
     health_needs_prompt: bool = False
+    """HealthCheck fails unless its request has a prompt."""
     has_early_sampling: bool = False
     """SamplingParams has its first numbering, and a zero in it means the engine's default."""
+
+    def check(self, request: Request) -> None:
+        """Refuse an option in `lacks`, or a field that `request_fields` does not allow."""
+        for option in self.lacks:
+            if request.uses(option):
+                raise self.refusal(option)
+        allowed = self.request_fields
+        for name in sorted((request.request_fields or {}).keys() - set(allowed)):
+            if not allowed or any(name in each.request_fields for each in DIALECTS.values()):
+                raise self.refusal(f"request_fields[{name!r}]")
+            raise ValueError(f"request_fields takes {', '.join(allowed)}, not {name}")
+
+    def refusal(self, what: str) -> UnsupportedError:
+        return UnsupportedError(f"the protocol {self.name} cannot honour {what}")
 
 
 SUPERSET = Dialect(
     name="sglang",
+    service=SGLANG_SERVICE,
     request_fields=(
         "mm_inputs",
         "disaggregated_params",
@@ -44,10 +74,11 @@ SUPERSET = Dialect(
 _OURS_ALONE = ("priority", "cache_salt", "hidden_states", "input_embeds", "logit_processor")
 SMG = Dialect(
     name="sglang-smg",
+    service=SGLANG_SERVICE,
     lacks=(*_OURS_ALONE, "seed", "images"),
     request_fields=("mm_inputs", "disaggregated_params"),
     has_placeholders=True,
-    refuses_by_abort=True,  # Through smg-grpc-servicer 0.8.0.
+    refuses_by_abort=True,  # smg-grpc-servicer does so up to 0.8.0.
 )
 OLD = dataclasses.replace(
     SMG,

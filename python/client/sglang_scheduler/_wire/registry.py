@@ -1,15 +1,28 @@
-"""Which codec speaks each protocol."""
+"""Which codec speaks to each service.
+
+A codec is imported only when a server needs it, because its stubs take a while to load.
+"""
+
+from collections.abc import Callable, Mapping
 
 from sglang_scheduler._wire.codec import Codec
-from sglang_scheduler._wire.dialects import VLLM_SERVICE, Dialect
+from sglang_scheduler._wire.dialects import SGLANG_SERVICE, VLLM_SERVICE, Dialect
 
 
 def codec_for(dialect: Dialect) -> Codec:
-    """Only now are the stubs imported."""
-    if dialect.service == VLLM_SERVICE:
-        from sglang_scheduler._wire.smg.vllm import VllmCodec
+    return CODECS[dialect.service](dialect)
 
-        return VllmCodec(dialect)
+
+def _sglang(dialect: Dialect) -> Codec:
     from sglang_scheduler._wire.smg.sglang import SglangCodec
 
     return SglangCodec(dialect)
+
+
+def _vllm(dialect: Dialect) -> Codec:
+    from sglang_scheduler._wire.smg.vllm import VllmCodec
+
+    return VllmCodec(dialect)
+
+
+CODECS: Mapping[str, Callable[[Dialect], Codec]] = {SGLANG_SERVICE: _sglang, VLLM_SERVICE: _vllm}

@@ -1,4 +1,4 @@
-"""A call described as data, so that either client can make it."""
+"""Calls described as data, so that either client can make them."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from typing import Generic, NoReturn, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from sglang_scheduler.errors import ProtocolError, ServerError
+from sglang_scheduler.errors import ProtocolError, SchedulerError, ServerError
 
-MAX_MESSAGE_BYTES = 256 << 20  # SGLang's limit in both directions.
+MAX_MESSAGE_BYTES = 256 << 20  # This is SGLang's limit, in both directions.
 
 _T = TypeVar("_T")
 _M = TypeVar("_M", bound=Message)
@@ -27,13 +27,25 @@ class Rpc(Generic[_T]):
     decode: Callable[[list[bytes]], _T]
     retries: bool = True
     on_error: Callable[[ServerError], _T] = _raise
-    """Takes the status that the last try ended with."""
+    """This gets the status that the last try ended with, and raises or returns an answer."""
     max_reply_bytes: int = MAX_MESSAGE_BYTES
-    """Of all replies together."""
+    """The limit applies to all replies together."""
 
     def check_size(self, reply_bytes: int) -> None:
         if reply_bytes > self.max_reply_bytes:
             raise ProtocolError(f"{self.path} sent more than {self.max_reply_bytes >> 20} MiB")
+
+
+@dataclass(frozen=True, slots=True)
+class StreamRpc(Generic[_T]):
+    """A call whose replies are handed on one at a time, as they come."""
+
+    path: str
+    payload: bytes
+    read: Callable[[bytes], _T | None]
+    """This decodes one reply, and returns None for one that holds nothing for the caller."""
+    explain: Callable[[ServerError], SchedulerError] = lambda error: error
+    """This turns the status that the call failed with into the error for the caller."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +54,9 @@ class Exchange(Generic[_T]):
 
     rpc: Rpc[_T]
     more: Iterable[bytes] = ()
-    """The messages after the first, each made when there is room for it."""
+    """These messages follow the first, and each is made only when there is room for it."""
     meanwhile: Iterable[Callable[[], object]] = ()
-    """What the server waits for before it replies."""
+    """These jobs run while the call is open, because the server waits for them."""
 
 
 def unary(path: str, request: Message, reply: type[_M], convert: Callable[[_M], _T]) -> Rpc[_T]:

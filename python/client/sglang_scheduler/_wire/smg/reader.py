@@ -1,23 +1,27 @@
-"""Reading a Generate stream: the parts that every protocol's messages share."""
+"""The part of reading a Generate stream that is the same for SGLang and vLLM."""
 
 import abc
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.update import Finish, Update
+from sglang_scheduler._wire.codec import TokenText
 from sglang_scheduler._wire.dialects import Dialect
 from sglang_scheduler.errors import ProtocolError, UnsupportedError
 from sglang_scheduler.types import PromptLogprob, TokenLogprob
 
 _T = TypeVar("_T")
-TokenText: TypeAlias = Callable[[int], str | None]
 
 
 class Reader(abc.ABC):
-    """Turns the messages of one call into updates."""
+    """Turns the messages of one call into updates. The stream's reader owns it.
 
-    _scores_whole_prompt = False
+    Servers repeat tokens and prompt logprobs in later messages. It counts what it has seen, so
+    that each is reported once, and raises if the server leaves out something that was asked for.
+    """
+
+    _scores_whole_prompt = False  # vLLM ignores where the scoring was asked to start.
 
     def __init__(
         self, dialect: Dialect, request: Request, prompt_ids: Sequence[int], token_text: TokenText
@@ -46,7 +50,7 @@ class Reader(abc.ABC):
         if self._request.logprobs and ids:
             logprobs = self._output_logprobs(ids, message.output_logprobs)
         prompt = None
-        # Every sample repeats them, some twice; the first copy will do.
+        # Every sample repeats the prompt's logprobs, some twice. The first copy will do.
         if self._prompt_logprobs_due and message.input_logprobs.token_logprobs:
             prompt = self._prompt_logprobs(message.input_logprobs)
             self._prompt_logprobs_due = False

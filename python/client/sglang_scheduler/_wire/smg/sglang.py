@@ -3,9 +3,10 @@
 The superset's stubs read every revision's replies, and write all but the earliest one's requests.
 """
 
+import dataclasses
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from google.protobuf.message import Message
 from grpc import StatusCode
@@ -13,35 +14,42 @@ from grpc import StatusCode
 from sglang_scheduler import info
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._wire import status
-from sglang_scheduler._wire.codec import (
+from sglang_scheduler._wire.codec import ServerTraits
+from sglang_scheduler._wire.rpc import Rpc
+from sglang_scheduler._wire.smg.base import (
     GREEDY_BELOW,
-    Codec,
+    SmgCodec,
     fields_of,
     image_url,
     succeeded,
-    with_request_fields,
 )
-from sglang_scheduler._wire.rpc import Rpc
-from sglang_scheduler._wire.smg.reader import Reader, TokenText
 from sglang_scheduler._wire.smg.sglang_stream import SglangReader
 from sglang_scheduler.errors import ProtocolError
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
+from sglang_scheduler.types import Prompt
 
-# The options that the protocol has no field for, and their keys in custom_params.
+# The protocol has no field for these options, so they travel under these keys of custom_params.
 _CUSTOM = {"seed": "sampling_seed", "priority": "priority", "cache_salt": "cache_salt"}
 _CONSTRAINTS = {name: name for name in ("regex", "json_schema", "structural_tag")}
 _CONSTRAINTS["ebnf"] = "ebnf_grammar"
 _ENDLESS = 2**30  # The server lowers a token limit to what fits.
 
 
-class SglangCodec(Codec):
+class SglangCodec(SmgCodec):
+    """Speaks every revision of SGLang's scheduler service, as its dialect directs."""
+
     _pb = pb
+    _reader = SglangReader
+
+    def traits(self, server: info.ServerInfo) -> ServerTraits:
+        has_tokenizer = not server.server_args.get("skip_tokenizer_init")
+        return dataclasses.replace(super().traits(server), matches_stops=has_tokenizer)
 
     def extensions_for(self, request: Request) -> dict[str, str]:
         needed = {name: key for name, key in _CUSTOM.items() if getattr(request, name) is not None}
         return needed | ({"images": "image_data"} if request.images else {})
 
-    def generate_payload(self, request: Request, prompt_ids: Sequence[int]) -> bytes:
+    def _generate_request(self, request: Request, prompt_ids: Sequence[int]) -> Message:
         is_early = self.dialect.has_early_sampling
         stubs: Any = _early_stubs() if is_early else pb
         params = _sampling_params(stubs, request)
@@ -65,10 +73,7 @@ class SglangCodec(Codec):
         )
         if request.require_reasoning:
             message.require_reasoning = True
-        return with_request_fields(message, request)
-
-    def reader(self, request: Request, prompt_ids: Sequence[int], text: TokenText) -> Reader:
-        return SglangReader(self.dialect, request, prompt_ids, text)
+        return cast(Message, message)
 
     def abort(self, request_id: str) -> Rpc[bool]:
         request = pb.AbortRequest(request_id=request_id)
@@ -79,10 +84,11 @@ class SglangCodec(Codec):
             return _early_stubs().HealthCheckRequest(tokenized={"input_ids": [0]})
         return pb.HealthCheckRequest()
 
-    def embed(self, ids: Sequence[int], segments: Sequence[int] = ()) -> Rpc[list[float]]:
+    def embed(self, prompt: Prompt, segments: Sequence[int] = ()) -> Rpc[list[float]]:
+        assert not isinstance(prompt, str)
         request = pb.EmbedRequest(
             request_id=os.urandom(16).hex(),
-            tokenized=pb.TokenizedInput(input_ids=ids),
+            tokenized=pb.TokenizedInput(input_ids=prompt),
             token_type_ids=segments if any(segments) else (),
         )
         return self._unary("Embed", request, pb.EmbedResponse, _vector)
@@ -124,7 +130,7 @@ def _images(images: Sequence[bytes | str]) -> pb.MultimodalInputs:
     files = [each for each in images if isinstance(each, bytes)]
     if len(files) == len(images):
         return pb.MultimodalInputs(image_data=files)
-    # One list, so that their order holds.
+    # Files and URLs go in one list, so that their order is kept.
     return pb.MultimodalInputs(image_urls=map(image_url, images))
 
 

@@ -9,6 +9,8 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 
 class SglangReader(Reader):
+    """Revisions differ in what a complete repeats, so this goes by its count of tokens."""
+
     def read(self, data: bytes) -> Update | None:
         response = parse(pb.GenerateResponse, data)
         kind = response.WhichOneof("response")
@@ -27,7 +29,7 @@ class SglangReader(Reader):
             index = len(self._completed)  # Upstream numbers every unstreamed sample 0.
         self._completed.add(index)
 
-        # The ids may be the whole output or its last step, streamed before or not. The count tells.
+        # The ids may be the whole output or its last step, and may have been streamed before.
         ids, seen = complete.output_ids, self._token_counts.get(index, 0)
         unseen = max(0, complete.completion_tokens - seen)
         if unseen > len(ids):

@@ -4,32 +4,61 @@ import dataclasses
 import os
 from collections.abc import Sequence
 
+from google.protobuf.message import Message
 from grpc import StatusCode
 
 from sglang_scheduler import info
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.update import Finish, Update
-from sglang_scheduler._wire.codec import (
+from sglang_scheduler._wire.rpc import Rpc, parse
+from sglang_scheduler._wire.smg.base import (
     GREEDY_BELOW,
-    Codec,
+    SmgCodec,
     fields_of,
     image_url,
-    with_request_fields,
 )
-from sglang_scheduler._wire.rpc import Rpc, parse
-from sglang_scheduler._wire.smg.reader import Reader, TokenText
+from sglang_scheduler._wire.smg.reader import Reader
 from sglang_scheduler.errors import ProtocolError, ServerError
 from sglang_scheduler.proto.vllm import common_pb2
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
+from sglang_scheduler.types import Prompt
 
 _CONSTRAINTS = {name: name for name in ("regex", "json_schema", "structural_tag")}
 _CONSTRAINTS["ebnf"] = "grammar"
-_MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2.0  # A lower one would be raised in silence.
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2.0  # vLLM would raise a lower one in silence.
 _MAX_LOGPROBS, _MAX_STOP_IDS = 20, 128
 
 
-class VllmCodec(Codec):
+class _Reader(Reader):
+    """vLLM sends a sample either in chunks or whole in its complete, never partly in each."""
+
+    _scores_whole_prompt = True
+
+    def read(self, data: bytes) -> Update | None:
+        response = parse(pb.GenerateResponse, data)
+        kind = response.WhichOneof("response")
+        if kind == "chunk":
+            chunk = response.chunk
+            return self._update(chunk, chunk.index, chunk.token_ids[:], None)
+        return self._complete(response.complete) if kind == "complete" else None
+
+    def _complete(self, complete: pb.GenerateComplete) -> Update:
+        reason, matched_stop = complete.finish_reason, self._matched_stop(complete)
+        if reason == "error":
+            raise ServerError(StatusCode.INTERNAL, f"the engine failed on sample {complete.index}")
+        if reason == "stop" and matched_stop is None and complete.output_ids:
+            matched_stop = complete.output_ids[-1]  # vLLM leaves the main EOS unnamed.
+        # After chunks, a complete only repeats the last of them.
+        ids = [] if self._token_counts.get(complete.index) else complete.output_ids[:]
+        self._check_prompt_logprobs(complete)
+        return self._update(complete, complete.index, ids, Finish(reason, matched_stop))
+
+
+class VllmCodec(SmgCodec):
+    """Speaks smg's service for vLLM, and gives each option the meaning that it has in SGLang."""
+
     _pb = pb
+    _reader = _Reader
 
     def check(self, request: Request) -> None:
         super().check(request)
@@ -41,28 +70,25 @@ class VllmCodec(Codec):
         if len(request.stop_token_ids) > _MAX_STOP_IDS:
             raise self.lacks(f"more than {_MAX_STOP_IDS} stop_token_ids")
 
-    def generate_payload(self, request: Request, prompt_ids: Sequence[int]) -> bytes:
+    def _generate_request(self, request: Request, prompt_ids: Sequence[int]) -> Message:
         images = [pb.MediaRef(modality=common_pb2.IMAGE, url=image_url(e)) for e in request.images]
-        message = pb.GenerateRequest(
+        return pb.GenerateRequest(
             request_id=request.request_id,
             tokenized=pb.TokenizedInput(input_ids=prompt_ids),
             sampling_params=_sampling_params(request),
             stream=request.stream,
             media_refs=pb.MediaRefs(items=images) if images else None,
         )
-        return with_request_fields(message, request)
-
-    def reader(self, request: Request, prompt_ids: Sequence[int], text: TokenText) -> Reader:
-        return _Reader(self.dialect, request, prompt_ids, text)
 
     def abort(self, request_id: str) -> Rpc[bool]:
         request = pb.AbortRequest(request_ids=[request_id])
         return self._unary("Abort", request, pb.AbortResponse, lambda _: True)
 
-    def embed(self, ids: Sequence[int], segments: Sequence[int] = ()) -> Rpc[list[float]]:
+    def embed(self, prompt: Prompt, segments: Sequence[int] = ()) -> Rpc[list[float]]:
+        assert not isinstance(prompt, str)
         if any(segments):
             raise self.lacks("a pair's segments in Embed")
-        tokenized = pb.TokenizedInput(input_ids=ids)
+        tokenized = pb.TokenizedInput(input_ids=prompt)
         request = pb.EmbedRequest(request_id=os.urandom(16).hex(), tokenized=tokenized)
         return self._unary("Embed", request, pb.EmbedResponse, _vector)
 
@@ -90,6 +116,15 @@ class VllmCodec(Codec):
             raise self.lacks(f"{min(options)} in StartProfile")
         return super().start_profile(options)
 
+    def load_lora(self, lora_id: str, path: str, name: str | None, pinned: bool) -> Rpc[list[str]]:
+        raise self.lacks("LoadLoRAAdapter")
+
+    def unload_lora(self, lora_id: str, name: str | None) -> Rpc[list[str]]:
+        raise self.lacks("UnloadLoRAAdapter")
+
+    def list_loras(self) -> Rpc[list[info.LoraAdapter]]:
+        raise self.lacks("ListLoadedLoRAAdapters")
+
 
 def _sampling_params(request: Request) -> pb.SamplingParams:
     # A row opens with the chosen token, so one more entry is needed to hold all the best.
@@ -108,7 +143,7 @@ def _sampling_params(request: Request) -> pb.SamplingParams:
         logit_bias=request.logit_bias,
         seed=request.seed,
         stop=request.stop,
-        # These two keep SGLang's meanings of ignore_eos and stop.
+        # As in SGLang, ignore_eos covers stop tokens, and stop strings see special tokens.
         stop_token_ids=() if request.ignore_eos else request.stop_token_ids,
         skip_special_tokens=False,
         ignore_eos=request.ignore_eos,
@@ -116,35 +151,12 @@ def _sampling_params(request: Request) -> pb.SamplingParams:
         logprobs=row if request.logprobs else None,
         prompt_logprobs=row if request.prompt_logprobs else None,
     )
-    if request.temperature < GREEDY_BELOW:  # Refused with several samples.
+    if request.temperature < GREEDY_BELOW:  # vLLM refuses 0 with several samples.
         params.temperature, params.top_k = (1, 1) if request.n > 1 else (0, 0)
     for name, field in _CONSTRAINTS.items():
         if text := getattr(request, name):
             setattr(params, field, text)
     return params
-
-
-class _Reader(Reader):
-    _scores_whole_prompt = True
-
-    def read(self, data: bytes) -> Update | None:
-        response = parse(pb.GenerateResponse, data)
-        kind = response.WhichOneof("response")
-        if kind == "chunk":
-            chunk = response.chunk
-            return self._update(chunk, chunk.index, chunk.token_ids[:], None)
-        return self._complete(response.complete) if kind == "complete" else None
-
-    def _complete(self, complete: pb.GenerateComplete) -> Update:
-        reason, matched_stop = complete.finish_reason, self._matched_stop(complete)
-        if reason == "error":
-            raise ServerError(StatusCode.INTERNAL, f"the engine failed on sample {complete.index}")
-        if reason == "stop" and matched_stop is None and complete.output_ids:
-            matched_stop = complete.output_ids[-1]  # The main EOS, which SGLang would name.
-        # After chunks it only repeats the last of them.
-        ids = [] if self._token_counts.get(complete.index) else complete.output_ids[:]
-        self._check_prompt_logprobs(complete)
-        return self._update(complete, complete.index, ids, Finish(reason, matched_stop))
 
 
 def _vector(reply: pb.EmbedResponse) -> list[float]:

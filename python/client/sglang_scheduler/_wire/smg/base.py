@@ -1,0 +1,194 @@
+"""The calls that SGLang's service and smg's service for vLLM have in common."""
+
+import abc
+import base64
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+from grpc import StatusCode
+
+from sglang_scheduler import info
+from sglang_scheduler._input.request import Request
+from sglang_scheduler._output.update import Update
+from sglang_scheduler._wire.codec import Codec, TokenText
+from sglang_scheduler._wire.rpc import Rpc, StreamRpc, parse, unary
+from sglang_scheduler._wire.smg.reader import Reader
+from sglang_scheduler.errors import ProtocolError, SchedulerError, ServerError, UnsupportedError
+from sglang_scheduler.proto.sglang import common_pb2 as common
+from sglang_scheduler.types import Prompt
+
+_T = TypeVar("_T")
+_M = TypeVar("_M", bound=Message)
+
+GREEDY_BELOW = 1e-6  # Both engines take a lower temperature than this as greedy.
+_SECTIONS = ("memory", "speculative", "lora", "disaggregation", "queues")
+_PLACEHOLDERS = (
+    "vocab_size",
+    "max_context_length",
+    "supports_vision",
+    "eos_token_ids",
+    "bos_token_id",
+    "pad_token_id",
+)
+
+
+class SmgCodec(Codec):
+    """The two services name most of their messages and fields alike, so one body reads both.
+
+    An RPC is sent even if the revision lacks it, since later releases of it may have it.
+    """
+
+    _pb: Any  # A subclass names the module that has its service's messages.
+    _reader: type[Reader]
+
+    def generate(
+        self, request: Request, prompt: Prompt, token_text: TokenText
+    ) -> StreamRpc[Update]:
+        assert not isinstance(prompt, str)  # No dialect of this family takes text.
+        message = self._generate_request(request, prompt)
+        if request.request_fields:
+            try:
+                message.MergeFrom(type(message)(**request.request_fields))
+            except (TypeError, ValueError) as error:
+                raise TypeError(f"request_fields: {error}") from error
+        reader = self._reader(self.dialect, request, prompt, token_text)
+        return StreamRpc(self._path("Generate"), message.SerializeToString(), reader.read)
+
+    @abc.abstractmethod
+    def _generate_request(self, request: Request, prompt_ids: Sequence[int]) -> Message: ...
+
+    def health(self) -> Rpc[info.Health]:
+        def convert(reply: Any) -> info.Health:
+            return info.Health(healthy=reply.healthy, message=reply.message)
+
+        request = self._health_request()
+        return self._unary("HealthCheck", request, self._pb.HealthCheckResponse, convert)
+
+    def _health_request(self) -> Any:
+        return self._pb.HealthCheckRequest()
+
+    def model_info(self) -> Rpc[info.ModelInfo]:
+        request, reply = self._pb.GetModelInfoRequest(), self._pb.GetModelInfoResponse
+        return self._unary("GetModelInfo", request, reply, self._model_info)
+
+    def _model_info(self, reply: Any) -> info.ModelInfo:
+        fields = fields_of(reply, info.ModelInfo)
+        fields = {"weight_version": "", "num_labels": 0, **fields}  # vLLM has neither field.
+        fields.update(architectures=reply.architectures[:], eos_token_ids=reply.eos_token_ids[:])
+        try:
+            labels = json.loads(getattr(reply, "id2label_json", "") or "{}").items()
+            fields["labels"] = {int(index): str(label) for index, label in labels}
+            defaults = json.loads(reply.default_sampling_params_json or "{}")
+            fields["default_sampling"] = dict(defaults)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ProtocolError(f"GetModelInfo holds invalid JSON: {error}") from error
+        if self.dialect.has_placeholders:
+            fields.update(dict.fromkeys(_PLACEHOLDERS))
+        return info.ModelInfo(**fields)
+
+    def loads(self, dp_rank: int | None, include: Sequence[str]) -> Rpc[list[info.Load]]:
+        def convert(reply: Any) -> list[info.Load]:
+            # vLLM reports every rank, whichever is asked for.
+            return [_load(each) for each in reply.loads if dp_rank in (None, each.dp_rank)]
+
+        request = self._pb.GetLoadsRequest(dp_rank=dp_rank, include=include)
+        return self._unary("GetLoads", request, self._pb.GetLoadsResponse, convert)
+
+    def flush_cache(self, wait_s: float, timeout_s: float | None) -> Rpc[bool]:
+        request = common.FlushCacheRequest(timeout_s=wait_s)
+        return self._unary("FlushCache", request, common.FlushCacheResponse, lambda r: r.success)
+
+    def start_profile(self, options: info.ProfileOptions) -> Rpc[str]:
+        return self._profile("StartProfile", common.StartProfileRequest(**options))
+
+    def stop_profile(self) -> Rpc[str]:
+        return self._profile("StopProfile", common.StopProfileRequest())
+
+    def _profile(self, method: str, request: Message) -> Rpc[str]:
+        return self._unary(method, request, common.ProfileResponse, lambda r: succeeded(r).message)
+
+    def tokenizer_archive(self) -> Rpc[bytes]:
+        return self._naming_absence(Rpc(self._path("GetTokenizer"), b"", _archive))
+
+    def kv_events(self, after: int) -> StreamRpc[info.KvBatch]:
+        if after and not self.dialect.resumes_kv_events:
+            raise self.lacks("after, in SubscribeKvEvents")
+        path = self._path("SubscribeKvEvents")
+        payload = common.SubscribeKvEventsRequest(start_sequence_number=after).SerializeToString()
+        return StreamRpc(path, payload, _kv_batch, partial(self._explain, path))
+
+    def _path(self, method: str) -> str:
+        return f"/{self.dialect.service}/{method}"
+
+    def _unary(
+        self, method: str, request: Message, reply: type[_M], convert: Callable[[_M], _T]
+    ) -> Rpc[_T]:
+        return self._naming_absence(unary(self._path(method), request, reply, convert))
+
+    def _naming_absence(self, rpc: Rpc[_T]) -> Rpc[_T]:
+        def on_error(error: ServerError) -> _T:
+            raise self._explain(rpc.path, error)
+
+        return dataclasses.replace(rpc, on_error=on_error)
+
+    def _explain(self, path: str, error: ServerError) -> SchedulerError:
+        if self.dialect.has_every_rpc or error.code is not StatusCode.UNIMPLEMENTED:
+            return error
+        method, name = path.rpartition("/")[2], self.dialect.name
+        return UnsupportedError(f"this server (protocol {name}) lacks {method}: {error}")
+
+
+def fields_of(message: Any, kind: Any) -> dict[str, Any]:
+    """Return those of a dataclass's fields that the message has."""
+    names = (field.name for field in dataclasses.fields(kind))
+    return {name: getattr(message, name) for name in names if hasattr(message, name)}
+
+
+def succeeded(reply: Any) -> Any:
+    if not reply.success:
+        raise ServerError(StatusCode.FAILED_PRECONDITION, reply.message)
+    return reply
+
+
+def image_url(image: bytes | str) -> str:
+    return image if isinstance(image, str) else f"data:;base64,{base64.b64encode(image).decode()}"
+
+
+def _load(load: Any) -> info.Load:
+    fields: dict[str, Any] = dict.fromkeys(_SECTIONS) | fields_of(load, info.Load)
+    for name in _SECTIONS:
+        if (section := fields[name]) is not None:
+            values = {key: getattr(section, key) for key in section.DESCRIPTOR.fields_by_name}
+            fields[name] = values if load.HasField(name) else None
+    return info.Load(**fields)
+
+
+def _archive(replies: list[bytes]) -> bytes:
+    pieces = [parse(common.GetTokenizerChunk, reply) for reply in replies]
+    archive = b"".join(piece.data for piece in pieces)
+    if pieces and pieces[-1].sha256 not in ("", hashlib.sha256(archive).hexdigest()):
+        raise ProtocolError("the archive from GetTokenizer does not match its SHA-256")
+    return archive
+
+
+def _kv_batch(reply: bytes) -> info.KvBatch | None:
+    """Return None for a batch that only reports load, and so repeats a sequence number."""
+    batch = parse(common.KvEventBatch, reply)
+    events: list[info.BlockStored | info.BlockRemoved | info.CacheCleared] = []
+    for event in batch.events:
+        stored = event.stored
+        parent = stored.parent_block_hash if stored.HasField("parent_block_hash") else None
+        labels = stored.lora_name or None, stored.cache_salt or None
+        for block in stored.blocks:
+            events.append(info.BlockStored(block.block_hash, parent, block.token_ids[:], *labels))
+            parent = block.block_hash
+        events += map(info.BlockRemoved, event.removed.block_hashes)
+        events += [info.CacheCleared()] * event.HasField("cleared")
+    if batch.load.load_only:
+        return None
+    return info.KvBatch(batch.sequence_number, batch.timestamp, events, batch.HasField("snapshot"))
