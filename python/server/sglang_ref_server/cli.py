@@ -56,7 +56,9 @@ class _Command(click.Command):
     metavar="KEY",
 )
 @_option("--workers", "Independent workers, on consecutive ports.", type=click.IntRange(1, 1024))
-@_option("--protocol", "The wire format, and whose habits to have.", type=click.Choice(PROTOCOLS))
+@_option(
+    "--protocol", "The wire format, and which server to behave like.", type=click.Choice(PROTOCOLS)
+)
 @_option("--device", "cpu, cuda or cuda:N; auto is CUDA if present.")
 @_option(
     "--dtype",
@@ -145,7 +147,7 @@ class _Command(click.Command):
 )
 @_option("--sim-prefill-ms", "sim's time for each prompt token that it computes.", type=_MS)
 @_option("--sim-decode-ms", "sim's time for each step that decodes.", type=_MS)
-@_option("--script", "Rules that dictate outputs and faults, as JSON.", metavar="FILE")
+@_option("--script", "Rules that force outputs and faults, as JSON.", metavar="FILE")
 @_option("--enable-admin", "Serve the admin service on the same port.", is_flag=True)
 @_option(
     "--stop-on-stdin-close", "Stop when standard input ends, as with its parent.", is_flag=True

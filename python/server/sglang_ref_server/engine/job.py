@@ -72,9 +72,9 @@ class Sample:
         self._vectors_from = 0 if request.hidden_states else None
         if not request.generates:
             self._vectors_from = len(request.prompt) - 1
-        self._stream = (request.seed, index)  # Of random numbers.
+        self._draw_key = (request.seed, index)
         if request.consecutive_seeds:
-            self._stream = ((request.seed + index) % 2**64, 0)
+            self._draw_key = ((request.seed + index) % 2**64, 0)
         self._forced_output = (
             request.forced_outputs and request.forced_outputs[index % len(request.forced_outputs)]
         )
@@ -111,7 +111,7 @@ class Sample:
         job, request, owed = self.job, self._request, self._vectors_from
         picks = [] if job.forked else job.score_picks(end)
         if end == len(self) and request.generates:
-            picks += [own.next_pick() for own in ([self] if job.forked else job.samples.values())]
+            picks += [each.next_pick() for each in ([self] if job.forked else job.samples.values())]
         owed = owed if owed is not None and owed < end else None
         tokens, decodes = self.tokens(start, end), job.forked and start == len(self) - 1
         exports = request.exports_kv and not job.forked and end == len(self)
@@ -130,7 +130,7 @@ class Sample:
     def next_pick(self, after: Sequence[int] = ()) -> Pick:
         """How to choose the next token, or the one that would follow the drafted `after`."""
         request = self._request
-        stopping = request.stopping
+        sampling, stopping = request.sampling, request.stopping
         produced = len(self.output) + len(after)
         counts, processor = self._counts, request.processor
         if after and counts is not None:
@@ -139,10 +139,10 @@ class Sample:
         too_short = produced < stopping.min_new_tokens and not self._constraint_state.must_end
         return Pick(
             position=len(request.prompt) + produced - 1,
-            sampling=request.sampling,
+            sampling=sampling,
             logprobs=request.logprobs,
             given=self._forced_output[produced] if self._forced_output else None,
-            uniform=draws.uniform(*self._stream, produced) if request.sampling.temperature else 0.0,
+            uniform=draws.uniform(*self._draw_key, produced) if sampling.temperature else 0.0,
             counts=counts,
             banned=stopping.banned_before_min if too_short else (),
             process=processor and (lambda logits: processor(logits, tuple(self.output))),
@@ -186,7 +186,7 @@ class Sample:
         """The update that the caller should get now, if any."""
         interval, produced = self._request.stream_interval, len(self.output)
         if self.finish is None:
-            if interval is None or produced < self._report_at or self._stops.holding:
+            if interval is None or produced < self._report_at or self._stops.has_partial_match:
                 return None
             self._report_at = produced + interval - (produced - 1) % interval
         job = self.job

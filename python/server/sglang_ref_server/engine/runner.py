@@ -26,7 +26,7 @@ class Pick:
     allowed: bytes | None = None  # See Constraint.
 
     @property
-    def is_steered(self) -> bool:
+    def alters_logits(self) -> bool:
         bias = self.sampling.logit_bias
         return bool(self.counts or self.banned or bias or self.process or self.allowed)
 

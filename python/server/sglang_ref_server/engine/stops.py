@@ -22,7 +22,7 @@ class StopRules:
             self._decoder = tokenizer.decoder(skip_special_tokens=skip)
 
     @property
-    def holding(self) -> bool:
+    def has_partial_match(self) -> bool:
         """Whether the text ends in what could be the start of a stop string."""
         return self._strings is not None and self._strings.holding
 

@@ -29,7 +29,7 @@ _ITEMS_PER_TOKEN = 5_000_000
 # Masks are made on the engine's thread, and an ambiguous grammar's take ever longer.
 _MASK_CPU_S = 0.25
 # After a slower mask than this, its sample sits out so many times as long, unless it is alone.
-_SLOW_MASK_S, _REST_FACTOR = 0.01, 9
+_SLOW_MASK_S, _THROTTLE_FACTOR = 0.01, 9
 _STACK_BYTES = 512 << 20  # Only what is used takes memory.
 _STACK_SETTING = threading.Lock()
 
@@ -62,10 +62,10 @@ class Compiler:
         matcher = _on_a_deep_stack(
             lambda: LLMatcher(vocabulary, source, log_level=0, limits=limits)
         )
-        place = _Place(matcher, frozenset(self._end_ids), matcher.compute_bitmask())
+        start_state = _GrammarState(matcher, frozenset(self._end_ids), matcher.compute_bitmask())
         if matcher.is_error():
             raise GrammarError(f"does not compile: {_reason(matcher)}")
-        return place
+        return start_state
 
     def _specials_in(self, literals: Sequence[str]) -> frozenset[int]:
         """Special tokens match no text, unless a tag spells them out."""
@@ -95,18 +95,18 @@ class _Vocabulary:
         return []  # It encodes only to force tokens.
 
 
-class _Place:
+class _GrammarState:
     def __init__(self, matcher: "LLMatcher", end_ids: frozenset[int], allowed: bytes) -> None:
         self._matcher, self._end_ids = matcher, end_ids
         self.allowed, self.must_end, self.ended = allowed, matcher.is_stopped(), False
-        self._rests_until = 0.0
+        self._throttled_until = 0.0
 
     @property
     def is_throttled(self) -> bool:
-        return time.monotonic() < self._rests_until
+        return time.monotonic() < self._throttled_until
 
     def copy(self) -> Constraint:
-        return _Place(self._matcher.deep_copy(), self._end_ids, self.allowed)
+        return _GrammarState(self._matcher.deep_copy(), self._end_ids, self.allowed)
 
     def advance(self, token_id: int) -> str | None:
         matcher, self.ended = self._matcher, token_id in self._end_ids
@@ -115,7 +115,7 @@ class _Place:
             matcher.consume_token(token_id)
             self.allowed, self.must_end = matcher.compute_bitmask(), matcher.is_stopped()
             if (spent_s := time.thread_time() - started) > _SLOW_MASK_S:
-                self._rests_until = time.monotonic() + _REST_FACTOR * spent_s
+                self._throttled_until = time.monotonic() + _THROTTLE_FACTOR * spent_s
             if spent_s > _MASK_CPU_S:
                 return (
                     f"the constraint took over {_MASK_CPU_S} s for a token; make it less ambiguous"

@@ -13,12 +13,12 @@ from ..checkpoint.files import read_json
 from ..config import ServerConfig, StartupError
 from . import device as devices
 from .llama.architecture import Architecture, parse_architecture
+from .llama.checkpoint import CheckpointReader
 from .llama.model import LlamaModel
 from .llama.settings import OtherArchitecture
-from .llama.weights import Weights
 from .lora import build_adapter, load_adapter
 from .runner import TorchRunner, size_pool
-from .updates.hot_swap import LiveWeights
+from .updates.hot_swap import HotSwapper
 
 Loader = Callable[[Path, Path], LoadedModel]  # From the model's folder and the tokenizer's.
 
@@ -65,10 +65,10 @@ def _load(
 ) -> LoadedModel:
     device = devices.choose_device(config.device)
     weight_type = devices.choose_weight_type(config.dtype, device)
-    weights = Weights(folder, architecture, weight_type)
+    checkpoint = CheckpointReader(folder, architecture, weight_type)
     ops = devices.choose_ops(config, device, weight_type)
     try:
-        model = LlamaModel(architecture, weights, ops)
+        model = LlamaModel(architecture, checkpoint, ops)
         capacity = size_pool(config, device, context_length, model.token_bytes, ops.weight_bytes)
         graph_bytes = model.allocate(capacity, context_length, config.max_running_requests)
     except torch.OutOfMemoryError:
@@ -80,8 +80,8 @@ def _load(
         hidden_size=architecture.hidden_size,
         load_adapter=partial(load_adapter, architecture.lora_targets()),
         build_adapter=partial(build_adapter, architecture.lora_targets()),
-        weights=LiveWeights(model, device, weight_type),
+        weights=HotSwapper(model, device, weight_type),
     )
     runner = TorchRunner(model, ops, capacity, pools=config.is_embedding)
-    facts = devices.describe(device, weight_type or weights.stored_type, ops.name)
+    facts = devices.describe(device, weight_type or checkpoint.stored_type, ops.name)
     return LoadedModel(runner, capabilities, context_length, facts)

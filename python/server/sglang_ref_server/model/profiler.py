@@ -27,42 +27,42 @@ class ProfiledRunner:
         self._runner = runner
         self.capacity = runner.capacity
         self._steps = 0
-        self._session: _Session | None = None
+        self._active: _Profile | None = None
 
     def start(self, options: ProfileOptions) -> str:
-        if self._session is not None:
+        if self._active is not None:
             raise InputError("the profiler is running already")
         if options.gpu and not (options.cpu or torch.cuda.is_available()):
             raise InputError("activities: there is no GPU")
-        self._session = _Session(options)
+        self._active = _Profile(options)
         return f"traces go to {options.folder}"
 
     def stop(self) -> str:
-        session, self._session = self._session, None
-        if session is None:
+        active, self._active = self._active, None
+        if active is None:
             raise InputError("the profiler is not running")
-        session.write()
-        if session.failure:
-            raise InputError(session.failure)
-        return f"wrote {', '.join(map(str, session.files))}" if session.files else "no step ran"
+        active.write()
+        if active.failure:
+            raise InputError(active.failure)
+        return f"wrote {', '.join(map(str, active.files))}" if active.files else "no step ran"
 
     def run(self, plan: StepPlan) -> list[Outcome]:
-        session, number = self._session, self._steps
+        active, number = self._active, self._steps
         self._steps += 1
-        if session is None or number < session.options.first_step:
+        if active is None or number < active.options.first_step:
             return self._runner.run(plan)
-        stage = "decode" if all(span.decodes for span in plan.spans) else "prefill"
-        session.begin_step(stage)
+        phase = "decode" if all(span.decodes for span in plan.spans) else "prefill"
+        active.begin_step(phase)
         try:
-            with record_function(stage):
+            with record_function(phase):
                 return self._runner.run(plan)
         finally:
-            if session.is_over:
+            if active.is_over:
                 with contextlib.suppress(InputError):  # It has been logged.
                     _log.info("the profiler stopped: %s", self.stop())
 
 
-class _Session:
+class _Profile:
     def __init__(self, options: ProfileOptions) -> None:
         self.options = options
         self.files: list[Path] = []
@@ -71,22 +71,22 @@ class _Session:
         self._steps: Counter[str] = Counter()
         self._deadline = time.monotonic() + _MOST_SECONDS
         self._trace: profile | None = None
-        self._stage = ""
+        self._phase = ""
 
     @property
     def is_over(self) -> bool:
-        """By stage, each gets its steps, and the last to come is decoding."""
+        """With `by_stage` each phase gets its own count of steps, and decoding comes last."""
         counted = self._steps["decode" if self.options.by_stage else ""]
         return counted == self.options.steps or time.monotonic() > self._deadline
 
-    def begin_step(self, stage: str) -> None:
+    def begin_step(self, phase: str) -> None:
         options = self.options
-        stage = stage if options.by_stage else ""
-        is_wanted = self._steps[stage] != options.steps
-        if stage != self._stage or not is_wanted:
+        phase = phase if options.by_stage else ""
+        is_wanted = self._steps[phase] != options.steps
+        if phase != self._phase or not is_wanted:
             self.write()
-        self._stage = stage
-        self._steps[stage] += is_wanted
+        self._phase = phase
+        self._steps[phase] += is_wanted
         if is_wanted and self._trace is None:
             activities = [ProfilerActivity.CPU] * options.cpu
             activities += [ProfilerActivity.CUDA] * (options.gpu and torch.cuda.is_available())
@@ -102,7 +102,7 @@ class _Session:
         trace, self._trace = self._trace, None
         if trace is None:
             return
-        parts = (self._name, str(len(self.files)), self._stage)
+        parts = (self._name, str(len(self.files)), self._phase)
         path = self.options.folder / f"{'-'.join(filter(None, parts))}.trace.json"
         try:
             trace.stop()

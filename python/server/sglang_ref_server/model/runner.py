@@ -70,9 +70,11 @@ class TorchRunner:
                 if span.vectors_from is not None:
                     rows = hidden[end - (span.end - span.vectors_from) : end].float()
                     vectors = to_floats(F.normalize(rows) if self._pools else rows)
-                own = [next(tokens) for _ in _picks(span)]
-                is_wanted = span.picks or isinstance(own[0], Fault)
-                outcomes[index] = Outcome(own if is_wanted else (), vectors, self._export(span))
+                span_tokens = [next(tokens) for _ in _picks(span)]
+                is_wanted = span.picks or isinstance(span_tokens[0], Fault)
+                outcomes[index] = Outcome(
+                    span_tokens if is_wanted else (), vectors, self._export(span)
+                )
         return [outcomes[index] for index in range(len(spans))]
 
     def _export(self, span: Span) -> bytes:

@@ -31,7 +31,9 @@ def sample(ops: Ops, passes: Iterable[tuple[Tensor, Sequence[Pick]]]) -> list[To
     for logits, picks in passes:
         top = max(pick.logprobs.top if pick.logprobs else 0 for pick in picks)
         raw = _raw_logprobs(ops, logits, picks)
-        faults = [_steer(logits[row], p) if p.is_steered else None for row, p in enumerate(picks)]
+        faults = [
+            _alter(logits[row], p) if p.alters_logits else None for row, p in enumerate(picks)
+        ]
         tables.append(_tabulate(ops, logits, picks, top, raw))
         layouts.append((picks, faults, top))
         del logits, raw  # Before the next pass makes its own.
@@ -78,7 +80,7 @@ def _tabulate(
     return torch.stack([ids.double(), scores.gather(1, ids).double()])  # Holds both exactly.
 
 
-def _steer(logits: Tensor, pick: Pick) -> Fault | None:
+def _alter(logits: Tensor, pick: Pick) -> Fault | None:
     _adjust(logits, pick)
     if pick.process is not None:
         try:

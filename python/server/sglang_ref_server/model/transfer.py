@@ -43,8 +43,9 @@ def to_floats(tensor: Tensor) -> "array[float]":
 
 
 def as_tensor(raw: RawTensor) -> Tensor:
-    """On the same memory, which must be writable."""
-    return torch.frombuffer(raw.data, dtype=getattr(torch, raw.dtype)).view(raw.shape)
+    """The tensor shares the memory if that is writable. torch has no read-only tensors."""
+    data = bytearray(raw.data) if memoryview(raw.data).readonly else raw.data
+    return torch.frombuffer(data, dtype=getattr(torch, raw.dtype)).view(raw.shape)
 
 
 def as_raw(tensor: Tensor) -> RawTensor:

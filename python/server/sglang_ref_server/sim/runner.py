@@ -37,9 +37,9 @@ class SimRunner:
                 pages[page_ids[position // size]][position % size] = state
         states = [self._compute(span) for span in plan.spans]
         tokens, outcomes, end = self._sample(plan.spans, states), [], 0
-        for span, own in zip(plan.spans, states, strict=True):
+        for span, span_states in zip(plan.spans, states, strict=True):
             start, end = end, end + len(span.picks)
-            vectors = None if span.vectors_from is None else self._vectors(span, own)
+            vectors = None if span.vectors_from is None else self._vectors(span, span_states)
             kv = self._export(span) if span.exports_kv else b""
             outcomes.append(Outcome(tokens[start:end], vectors, kv))
         # Even for no time, as that lets the event loop have the interpreter.
@@ -59,7 +59,11 @@ class SimRunner:
     def _sample(self, spans: Sequence[Span], states: Sequence[list[int]]) -> list[Token | Fault]:
         picks = [pick for span in spans for pick in span.picks]
         pairs = zip(spans, states, strict=True)
-        read = [own[pick.position - span.start] for span, own in pairs for pick in span.picks]
+        read = [
+            span_states[pick.position - span.start]
+            for span, span_states in pairs
+            for pick in span.picks
+        ]
         rows, tokens = max(_LOGITS_PER_PASS // self._language.vocab_size, 1), []
         for at in range(0, len(picks), rows):
             tokens += sample(self._language.logits(read[at : at + rows]), picks[at : at + rows])

@@ -23,7 +23,9 @@ def sample(logits: Floats, picks: Sequence[Pick]) -> list[Token | Fault]:
         for row, pick in enumerate(picks)
         if pick.logprobs and pick.logprobs.raw
     }
-    faults = {row: _steer(logits[row], pick) for row, pick in enumerate(picks) if pick.is_steered}
+    faults = {
+        row: _alter(logits[row], pick) for row, pick in enumerate(picks) if pick.alters_logits
+    }
     temperatures = np.array([pick.sampling.temperature or 1 for pick in picks], np.float32)
     logprobs = _log_softmax(logits, temperatures[:, None])
     chosen = logits.argmax(axis=1)
@@ -68,7 +70,7 @@ def _masked(logits: Floats, allowed: bytes | None) -> Floats:
     return logits
 
 
-def _steer(logits: Floats, pick: Pick) -> Fault | None:
+def _alter(logits: Floats, pick: Pick) -> Fault | None:
     for change in (_bias, _penalise) if pick.sampling.bias_first else (_penalise, _bias):
         change(logits, pick)
     logits[list(pick.banned)] = -np.inf

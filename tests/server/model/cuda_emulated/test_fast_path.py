@@ -61,8 +61,8 @@ def test_a_spoilt_device_stops_the_start():
 @pytest.mark.parametrize("page_count", [1, 2, 7, 1000])
 @pytest.mark.parametrize("page_size", [1, 3, 16])
 @pytest.mark.parametrize("max_length", [2, 9, 4096])
-def test_the_probe_fits_any_pool_and_context(page_count, page_size, max_length):
-    steps = self_test.probe_steps(
+def test_the_self_test_fits_any_pool_and_context(page_count, page_size, max_length):
+    steps = self_test.build_steps(
         Capacity(page_count=page_count, page_size=page_size), max_length, 5
     )
     assert steps

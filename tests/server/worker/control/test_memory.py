@@ -73,7 +73,7 @@ def test_a_read_that_runs_out_of_memory_is_refused_and_the_server_goes_on(monkey
 def test_a_swap_that_fails_midway_never_serves_mixed_weights(tiny, tmp_path, monkeypatch):
     state = trained(tiny.deployment.tokenizer_folder, tmp_path)
     with worker() as own:
-        monkeypatch.setattr(hot_swap.LiveWeights, "swap", failing(RuntimeError("halfway")))
+        monkeypatch.setattr(hot_swap.HotSwapper, "swap", failing(RuntimeError("halfway")))
         with pytest.raises(grpc.RpcError, match="the engine crashed"):
             own.update(state)
         eventually(lambda: own.server.worker.crashed)

@@ -17,12 +17,12 @@ from ..cores import default_threads
 from ..lora import build_adapter, load_adapter
 from ..ops.torch_ops import TorchOps
 from ..runner import TorchRunner, size_pool
-from ..updates.hot_swap import LiveWeights
+from ..updates.hot_swap import HotSwapper
 from . import loading
 from .causal import CausalModel
 from .encoder import EncoderRunner, usable_positions
 from .pooling import Fetch, read_transforms
-from .weight_store import ModuleHolder, own_storage
+from .weight_store import ModuleWeightStore, detach_from_checkpoint
 
 
 def select_loader(
@@ -48,22 +48,21 @@ def _load(
     torch.set_num_threads(config.threads or default_threads())
     weight_type = devices.choose_weight_type(config.dtype, device)
     model = loading.load_model(folder, settings, task, device, weight_type)
-    own_storage(model)
+    detach_from_checkpoint(model)
     context_length = choose_context(
         config, usable_positions(model, loading.max_positions(settings))
     )
     vocab_size, hidden_size = model.get_input_embeddings().weight.shape
     capabilities = Capabilities(generates=False, vocab_size=vocab_size, hidden_size=hidden_size)
     runner: Runner
-    hold_kv: Callable[[bool], None]
-    if task in ("generate", "see"):
+    causal: CausalModel | None = None
+    if task in ("generate", "vision"):
         causal, ops = CausalModel(model), TorchOps(device, model.dtype)
         capacity = size_pool(
             config, device, context_length, causal.token_bytes, causal.weight_bytes
         )
         with loading.explained("make room for the KV pool"):
             causal.allocate(capacity.page_count, capacity.page_size)
-        hold_kv = partial(causal.hold_kv, capacity.page_count, capacity.page_size)
         runner = TorchRunner(causal, ops, capacity, pools=config.is_embedding)
         capabilities = dataclasses.replace(
             capabilities,
@@ -78,7 +77,7 @@ def _load(
                 fetch, device, bidirectional=loading.is_bidirectional(settings)
             )
         tokens = config.max_total_tokens or min(config.max_running_requests * context_length, 2**30)
-        runner, hold_kv = EncoderRunner(model, transforms, tokens), lambda _: None
+        runner = EncoderRunner(model, transforms, tokens)
         labels = [str(name) for _, name in sorted(settings.id2label.items()) if transforms is None]
         capabilities = dataclasses.replace(
             capabilities,
@@ -91,16 +90,14 @@ def _load(
     def load_again(other: Path) -> Any:
         return loading.load_model(other, settings, task, torch.device("cpu"), weight_type)
 
-    holder = ModuleHolder(model, load_again, hold_kv)
-    capabilities = dataclasses.replace(
-        capabilities, weights=LiveWeights(holder, device, weight_type)
-    )
-    if task == "see":
+    store = ModuleWeightStore(model, load_again, causal)
+    capabilities = dataclasses.replace(capabilities, weights=HotSwapper(store, device, weight_type))
+    if task == "vision":
         from .images import ImageEncoder
 
         encoder = ImageEncoder(model, folder)
-        holder.on_change = encoder.forget
-        capabilities = dataclasses.replace(capabilities, encode_images=holder.guarded(encoder))
+        store.on_change = encoder.clear_cache
+        capabilities = dataclasses.replace(capabilities, encode_images=store.guarded(encoder))
     facts = devices.describe(device, weight_type or model.dtype, "transformers")
     return LoadedModel(runner, capabilities, context_length, facts)
 

@@ -24,7 +24,7 @@ from .lora_hooks import LoraHooks
 
 # Spans that run together gather at most this many padded tokens, unless one alone has more.
 _GROUP_TOKENS = 8192
-_PROBE_TOLERANCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.25}
+_SELF_TEST_TOLERANCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.25}
 
 
 class CausalModel:
@@ -39,23 +39,27 @@ class CausalModel:
         arguments = inspect.signature(self._decoder.forward).parameters
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
         self._pools: list[tuple[Tensor, ...]] = []  # Each layer's keys and values, by slot.
-        self._page_size = 1
+        self._page_count, self._page_size = 0, 1
         with explained(f"run {type(model).__name__} on a KV cache"), torch.inference_mode():
             cache, one = DynamicCache(), self._ids([[0]])
             output = self._decoder(input_ids=one, use_cache=True, **{self._cache_argument: cache})
             self._output_type = type(output)
             self._examples = [(each.keys[0, :, 0], each.values[0, :, 0]) for each in _layers(cache)]
-            self._check()
+            self._self_test()
         self.token_bytes = sum(half.nbytes for layer in self._examples for half in layer)
 
     def allocate(self, page_count: int, page_size: int) -> None:
-        self._page_size, slots = page_size, page_count * page_size
+        self._page_count, self._page_size = page_count, page_size
+        self.allocate_kv()
+
+    def allocate_kv(self) -> None:
+        slots = self._page_count * self._page_size
         self._pools = [
             tuple(half.new_empty(slots, *half.shape) for half in layer) for layer in self._examples
         ]
 
-    def hold_kv(self, page_count: int, page_size: int, is_held: bool) -> None:
-        self.allocate(page_count if is_held else 0, page_size)
+    def free_kv(self) -> None:
+        self._pools = []
 
     def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
         for source, target in copies:
@@ -123,7 +127,7 @@ class CausalModel:
             values[slots[:, past:]] = computed.values[:, :, past:].transpose(1, 2)
         return hidden
 
-    def _check(self) -> None:
+    def _self_test(self) -> None:
         """A model that keeps more than keys and values answers differently in pieces."""
         ids = random.Random(0).choices(range(min(self.vocab_size, 200)), k=6)
         whole = self._model(input_ids=self._ids([ids]), use_cache=False).logits[0].float()
@@ -132,7 +136,7 @@ class CausalModel:
         pieces = self.forward([Span(ids[4:], 4, [0], []), Span(ids[1:3], 1, [1], [])])
         expected = whole[[4, 5, 1, 2]]
         distance = (self.logits(pieces) - expected).norm() / expected.norm()
-        if distance > _PROBE_TOLERANCE[pieces.dtype]:
+        if distance > _SELF_TEST_TOLERANCE[pieces.dtype]:
             raise StartupError(
                 f"{type(self._model).__name__} answers differently from a KV cache; "
                 "only attention-only causal models are served"

@@ -13,9 +13,9 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from ...backend import Ids, Images, InputError, RawTensor
+from ...backend import Ids, Images, InputError
 from ...engine.conditioning import Insert
-from ..transfer import to_floats
+from ..transfer import as_tensor, to_floats
 from .loading import load_processor
 
 MOST_PIXELS = 64_000_000
@@ -33,11 +33,11 @@ class ImageEncoder:
         self._token_id = model.config.image_token_id
         self._side = model.config.vision_config.image_size
         self._has_tiles = model.config.model_type != "llava"
-        self._known: OrderedDict[bytes, Tensor] = OrderedDict()
+        self._cache: OrderedDict[bytes, Tensor] = OrderedDict()
         self._lock = threading.Lock()
 
-    def forget(self) -> None:
-        self._known.clear()
+    def clear_cache(self) -> None:
+        self._cache.clear()
 
     def __call__(
         self, prompt: Ids, images: Images, max_length: int
@@ -98,13 +98,13 @@ class ImageEncoder:
         assert images.pixel_values is not None
         if unknown := images.tensors.keys() - ({_MASK} if self._has_tiles else set()):
             raise InputError(f"this model takes no {min(unknown)[:80]!r}", "tensors")
-        pixels, side = _tensor(images.pixel_values), self._side
+        pixels, side = as_tensor(images.pixel_values), self._side
         if pixels.dim() < 3 or pixels.shape[-3:] != (3, side, side):
             shapes = f"[images, 3, {side}, {side}], got {list(pixels.shape)}"
             raise InputError(f"the shape must be {shapes}")
         if not pixels.is_floating_point():
             raise InputError(f"must hold normalised floats, got {images.pixel_values.dtype}")
-        extras = {name: _tensor(raw) for name, raw in images.tensors.items()}
+        extras = {name: as_tensor(raw) for name, raw in images.tensors.items()}
         if _MASK in extras and extras[_MASK].numel() * 3 != pixels.numel():
             raise InputError(f"{_MASK} must have a value for each pixel", "tensors")
         if not (tiles := self._tiles(pixels, extras)):
@@ -124,7 +124,7 @@ class ImageEncoder:
     def _encode(self, tile: Tensor, mask: Tensor | None) -> Tensor:
         parts = (part.numpy().tobytes() for part in (tile, mask) if part is not None)
         key = hashlib.sha256(b"".join(parts)).digest()
-        if key not in self._known:
+        if key not in self._cache:
             model = self._model
             pixels = tile.to(model.device, model.dtype)[None]
             if mask is None:
@@ -132,11 +132,11 @@ class ImageEncoder:
             else:
                 output = model.get_image_features(pixels[None], mask.to(model.device)[None, None])
             vectors = output.pooler_output[0].flatten(0, -2).float().cpu()
-            while self._known and len(self._known) * vectors.nbytes > _CACHED_BYTES:
-                self._known.popitem(last=False)
-            self._known[key] = vectors
-        self._known.move_to_end(key)
-        return self._known[key]
+            while self._cache and len(self._cache) * vectors.nbytes > _CACHED_BYTES:
+                self._cache.popitem(last=False)
+            self._cache[key] = vectors
+        self._cache.move_to_end(key)
+        return self._cache[key]
 
 
 def _open(index: int, data: bytes) -> Image.Image:
@@ -151,10 +151,6 @@ def _open(index: int, data: bytes) -> Image.Image:
         raise InputError(f"image {index} is not one of {', '.join(_FORMATS)}") from None
     except Exception as error:  # Each of Pillow's decoders has its own.
         raise InputError(f"image {index} cannot be read: {error}") from None
-
-
-def _tensor(raw: RawTensor) -> Tensor:
-    return torch.frombuffer(bytearray(raw.data), dtype=getattr(torch, raw.dtype)).view(raw.shape)
 
 
 def _inserts(places: list[int], vectors: Tensor) -> Iterator[Insert]:

@@ -13,14 +13,14 @@ from transformers.models.auto import modeling_auto
 
 from ...checkpoint.files import read_json
 from ...config import StartupError
-from ..llama.weights import tensor_names
+from ..safetensors_files import check_readable
 from .folders import in_plain_utf8, scratch_folder
 
-Task = Literal["generate", "see", "classify", "encode"]
+Task = Literal["generate", "vision", "classify", "encode"]
 
 _CLASSES: dict[Task, str] = {
     "generate": "AutoModelForCausalLM",
-    "see": "AutoModelForImageTextToText",
+    "vision": "AutoModelForImageTextToText",
     "classify": "AutoModelForSequenceClassification",
     "encode": "AutoModel",
 }
@@ -75,7 +75,7 @@ def _task(config: Any, class_name: str | None) -> Task | None:
     if config.is_encoder_decoder:
         return None
     if kind in _VISION_TYPES:
-        return "see"
+        return "vision"
     if causal and (class_name == causal or (class_name is None and not is_encoder)):
         return "generate"
     if class_name and class_name.endswith("ForSequenceClassification"):
@@ -101,7 +101,7 @@ def max_positions(config: Any) -> int:
 def load_model(
     folder: Path, config: Any, task: Task, device: torch.device, weight_type: torch.dtype | None
 ) -> Any:
-    tensor_names(folder)  # Names a damaged file more clearly than transformers would.
+    check_readable(folder)  # Names a damaged file more clearly than transformers would.
     loader = getattr(transformers, _CLASSES[task])
     settings = {"config": config, "dtype": weight_type or torch.float32, "use_safetensors": True}
 

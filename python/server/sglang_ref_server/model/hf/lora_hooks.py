@@ -14,12 +14,12 @@ from ..lora import AdapterRun
 
 class LoraHooks:
     def __init__(self, model: Any, decoder: Any) -> None:
-        own = set(decoder.modules())
+        decoder_parts = set(decoder.modules())
         self._layers = {
             name: layer
             for name, layer in model.named_modules()
             # An expert sees only some of the rows.
-            if layer in own
+            if layer in decoder_parts
             and isinstance(layer, torch.nn.Linear | Conv1D)
             and "experts." not in name
         }

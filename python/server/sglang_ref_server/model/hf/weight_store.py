@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 
 from ...backend import InputError, NoMemoryError
-from ..updates.hot_swap import Source
+from ..updates.hot_swap import WeightSource
+from .causal import CausalModel
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class ModuleHolder:
-    def __init__(
-        self, model: Any, load: Callable[[Path], Any], hold_kv: Callable[[bool], None]
-    ) -> None:
-        self._load, self._hold_kv = load, hold_kv
+class ModuleWeightStore:
+    def __init__(self, model: Any, load: Callable[[Path], Any], causal: CausalModel | None) -> None:
+        self._load, self._causal = load, causal
         self._parameters = _floats(model)
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._parameters.items()}
         first_names: dict[int, str] = {}
@@ -61,13 +60,13 @@ class ModuleHolder:
                 if not torch.equal(tensors.setdefault(owner, alias).float(), alias.float()):
                     raise InputError(f"{name} and {owner} are tied, but differ")
 
-    def load_weights(self, source: Source) -> None:
+    def load_weights(self, source: WeightSource) -> None:
         with self._in_use:
             for name in filter(source.__contains__, self.names()):
-                tensor, own = source.read(name), self._parameters[name]
+                tensor, parameter = source.read(name), self._parameters[name]
                 if self._is_dropped:
-                    own.untyped_storage().resize_(own.nbytes)
-                own.copy_(tensor)
+                    parameter.untyped_storage().resize_(parameter.nbytes)
+                parameter.copy_(tensor)
                 self._types[name] = tensor.dtype
             self._is_dropped = False
             self.on_change()
@@ -78,11 +77,16 @@ class ModuleHolder:
             for tensor in self._parameters.values():
                 tensor.untyped_storage().resize_(0)
 
-    def hold_kv(self, is_held: bool) -> None:
-        self._hold_kv(is_held)
+    def allocate_kv(self) -> None:
+        if self._causal is not None:
+            self._causal.allocate_kv()
+
+    def free_kv(self) -> None:
+        if self._causal is not None:
+            self._causal.free_kv()
 
 
-def own_storage(model: Any) -> None:
+def detach_from_checkpoint(model: Any) -> None:
     """A parameter may be a view of its checkpoint, which can change and cannot be let go."""
     for tensor in {id(each): each for each in _floats(model).values()}.values():
         tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)

@@ -17,23 +17,23 @@ from ..lora import adapter_runs
 from .forward import EagerForward
 
 _MOST_TOKENS = 64
-_MOST_RECORDINGS = 256
+_MOST_GRAPHS = 256
 
-Recording = tuple[Tensor, Callable[[], None]]
+Graph = tuple[Tensor, Callable[[], None]]
 
 
 @runtime_checkable
-class Recorder(Protocol):
-    def record(self, work: Callable[[], Tensor]) -> Recording:
+class Capturer(Protocol):
+    def capture(self, work: Callable[[], Tensor]) -> Graph:
         """Run the work. Returns its result, and a function that computes that again in place."""
 
 
-class ReplayedSteps:
+class CpuGraphs:
     """A `Forward` whose result is valid until its next call."""
 
-    def __init__(self, eager: EagerForward, recorder: Recorder) -> None:
-        self._eager, self._recorder = eager, recorder
-        self._recordings: OrderedDict[Hashable, tuple[Tensor, Recording]] = OrderedDict()
+    def __init__(self, eager: EagerForward, capturer: Capturer) -> None:
+        self._eager, self._capturer = eager, capturer
+        self._graphs: OrderedDict[Hashable, tuple[Tensor, Graph]] = OrderedDict()
 
     def __call__(self, spans: Sequence[Span]) -> Tensor:
         eager, tokens = self._eager, sum(len(span.token_ids) for span in spans)
@@ -41,17 +41,17 @@ class ReplayedSteps:
             return eager(spans)
         width = 1 << max(len(span.page_ids) for span in spans).bit_length()
         batch = build_batch(spans, eager.page_size, eager.rope_table.device, width)
-        # An adapter's serial never returns, so no recording is replayed on freed weights.
+        # An adapter's serial never returns, so no graph is replayed on freed weights.
         runs = [(rows.start, rows.stop, adapter.serial) for rows, adapter in adapter_runs(spans)]
         shape = (tokens, len(spans), width, *runs)
-        if shape in self._recordings:
-            self._recordings.move_to_end(shape)
-            inputs, (hidden, replay) = self._recordings[shape]
+        if shape in self._graphs:
+            self._graphs.move_to_end(shape)
+            inputs, (hidden, launch) = self._graphs[shape]
             inputs.copy_(batch.buffer)
-            replay()
+            launch()
             return hidden
-        recording = self._recorder.record(lambda: eager.run_batch(batch))
-        self._recordings[shape] = batch.buffer, recording
-        if len(self._recordings) > _MOST_RECORDINGS:
-            self._recordings.popitem(last=False)
-        return recording[0]
+        graph = self._capturer.capture(lambda: eager.run_batch(batch))
+        self._graphs[shape] = batch.buffer, graph
+        if len(self._graphs) > _MOST_GRAPHS:
+            self._graphs.popitem(last=False)
+        return graph[0]

@@ -10,21 +10,21 @@ from torch import Tensor
 from ...engine.runner import Capacity, Span
 from .. import device as devices
 from ..ops import KvCache, KvShape, Ops
-from ..updates.hot_swap import Source
+from ..updates.hot_swap import WeightSource
 from . import cuda_graphs, self_test
 from .architecture import EMBEDDING, HEAD, Architecture
-from .cpu_graphs import Recorder, ReplayedSteps
+from .checkpoint import CheckpointReader
+from .cpu_graphs import Capturer, CpuGraphs
 from .forward import EagerForward, Forward
 from .transformer import Transformer
-from .weights import Weights
 
 
 class LlamaModel:
-    def __init__(self, architecture: Architecture, weights: Weights, ops: Ops) -> None:
+    def __init__(self, architecture: Architecture, checkpoint: CheckpointReader, ops: Ops) -> None:
         self._architecture, self._ops = architecture, ops
-        self._transformer = Transformer(architecture, weights, ops)
+        self._transformer = Transformer(architecture, checkpoint, ops)
         self._forward: Forward | None = None  # Made when first needed.
-        self._held_cache: KvCache | None = None
+        self._kv_cache: KvCache | None = None
         shapes = architecture.tensor_shapes()
         self.shapes = {HEAD: shapes[EMBEDDING], **shapes}
         self.vocab_size = architecture.vocab_size
@@ -46,9 +46,9 @@ class LlamaModel:
         positions = min(context_length, capacity.tokens)
         self._rope_table = architecture.rope.table(positions).to(ops.device)
         self._speed_up: Callable[[EagerForward], Forward] = lambda eager: eager
-        if isinstance(ops, Recorder):
-            self._speed_up = partial(ReplayedSteps, recorder=ops)
-        self.hold_kv(True)
+        if isinstance(ops, Capturer):
+            self._speed_up = partial(CpuGraphs, capturer=ops)
+        self.allocate_kv()
         if not isinstance(ops, self_test.OptionalKernels):
             return 0
 
@@ -56,10 +56,8 @@ class LlamaModel:
             capture = cuda_graphs.CudaCapture(ops.device)
             return cuda_graphs.DecodeGraphs(eager, capture, capacity.page_count, max_spans)
 
-        steps, before = (
-            self_test.probe_steps(capacity, positions, self.vocab_size),
-            self._reserved(),
-        )
+        steps = self_test.build_steps(capacity, positions, self.vocab_size)
+        before = self._reserved()
         eager = self._eager()
         with torch.inference_mode(), devices.selected(ops.device):
             self._forward = self_test.checked(ops, partial(with_graphs, eager), eager, steps)
@@ -68,13 +66,16 @@ class LlamaModel:
         self._speed_up = with_graphs
         return max(self._reserved() - before, 0)
 
-    def hold_kv(self, is_held: bool) -> None:
+    def allocate_kv(self) -> None:
         self._forward = None
-        self._held_cache = self._ops.kv_cache(self._kv_shape) if is_held else None
+        self._kv_cache = self._ops.kv_cache(self._kv_shape)
+
+    def free_kv(self) -> None:
+        self._forward = self._kv_cache = None
 
     def load_folder(self, folder: Path) -> dict[str, Tensor]:
-        weights = Weights(folder, self._architecture, None)
-        tensors = {name: weights.read(name) for name in self.shapes if name in weights}
+        checkpoint = CheckpointReader(folder, self._architecture, None)
+        tensors = {name: checkpoint.read(name) for name in self.shapes if name in checkpoint}
         if HEAD in self.names():  # A tied checkpoint must replace a head that was apart.
             tensors.setdefault(HEAD, tensors[EMBEDDING])
         return tensors
@@ -96,7 +97,7 @@ class LlamaModel:
         elif not both and HEAD in tensors and HEAD not in types:
             tensors[EMBEDDING] = tensors.pop(HEAD)
 
-    def load_weights(self, source: Source) -> None:
+    def load_weights(self, source: WeightSource) -> None:
         self._forward = None  # Recordings and graphs hold the addresses of the old weights.
         self._transformer.load(source)
 
@@ -123,8 +124,8 @@ class LlamaModel:
 
     @property
     def _cache(self) -> KvCache:
-        assert self._held_cache is not None
-        return self._held_cache
+        assert self._kv_cache is not None
+        return self._kv_cache
 
     def _eager(self) -> EagerForward:
         page_size = self._kv_shape.page_size

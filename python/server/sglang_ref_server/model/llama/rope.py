@@ -27,12 +27,12 @@ def parse_rope(config: Settings, head_dim: int, max_positions: int) -> Rope:
     for kind in ("full_attention", "sliding_attention"):
         if rope.get(kind) is not None:
             raise rope.error(kind, "differs between layers", OtherArchitecture)
-    for holder in (config, rope):
-        if holder.number("partial_rotary_factor", 1.0) != 1:
-            raise holder.error("partial_rotary_factor", "is not 1", OtherArchitecture)
-    holder = config if rope.get("rope_theta") is None else rope
-    if (theta := holder.number("rope_theta", 10000.0)) <= 1:
-        raise holder.error("rope_theta", "must exceed 1")
+    for section in (config, rope):
+        if section.number("partial_rotary_factor", 1.0) != 1:
+            raise section.error("partial_rotary_factor", "is not 1", OtherArchitecture)
+    section = config if rope.get("rope_theta") is None else rope
+    if (theta := section.number("rope_theta", 10000.0)) <= 1:
+        raise section.error("rope_theta", "must exceed 1")
     base = 1.0 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     trained = config.count(
         "original_max_position_embeddings",

@@ -32,7 +32,7 @@ class OptionalKernels(Protocol):
     def use_kernels(self, enabled: bool) -> None: ...
 
 
-def probe_steps(capacity: Capacity, max_length: int, vocab_size: int) -> Steps:
+def build_steps(capacity: Capacity, max_length: int, vocab_size: int) -> Steps:
     """As much of the probe as the pool and the context hold."""
     chance = random.Random(0)
     steps: list[list[Span]] = [[] for _ in _STEPS]
@@ -73,7 +73,7 @@ def checked(
             _log.debug("the fast path is within %.2g of the torch ops", distance)
             ops.use_kernels(True)
             return fast
-        fault = f"differs from the torch ops by {distance:.2g} on a probe batch"
+        fault = f"differs from the torch ops by {distance:.2g} in the self-test"
     _log.warning("the fast path %s; serving with the slower torch ops", fault)
     return plain
 

@@ -11,7 +11,7 @@ from ..batch import Batch
 from ..inserts import apply_inserts
 from ..lora import Pairs, adapter_runs
 from ..ops import Embedding, KvCache, Linear, Ops
-from ..updates.hot_swap import Source
+from ..updates.hot_swap import WeightSource
 from .architecture import EMBEDDING, HEAD, Architecture
 
 # One matrix product serves the projections that share their input.
@@ -35,7 +35,7 @@ class Layer:
 
 
 class Transformer:
-    def __init__(self, architecture: Architecture, weights: Source, ops: Ops) -> None:
+    def __init__(self, architecture: Architecture, weights: WeightSource, ops: Ops) -> None:
         self._architecture, self._ops = architecture, ops
         self._shapes = architecture.tensor_shapes()
         self.drop()
@@ -49,7 +49,7 @@ class Transformer:
         self._embedding: Embedding | None = None
         self._head: Linear | None = None
 
-    def load(self, weights: Source) -> None:
+    def load(self, weights: WeightSource) -> None:
         """Take the weights that `weights` has, one product at a time, and keep the others."""
         ops = self._ops
 

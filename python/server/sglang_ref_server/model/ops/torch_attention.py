@@ -101,10 +101,12 @@ class TorchAttention:
         gathered = pool.index_select(0, group.slots.view(-1))
         keys, values = gathered.view(spans, context, -1, head_dim).transpose(1, 2).chunk(2, 1)
         if tokens == spans:  # The heads that share keys can stand in for a span's queries.
-            own = queries.view(spans, self._shape.kv_heads, -1, head_dim)
-            return F.scaled_dot_product_attention(own, keys, values, group.mask).reshape(tokens, -1)
-        own = queries.view(spans, -1, heads, head_dim).transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(own, keys, values, group.mask, enable_gqa=True)
+            grouped = queries.view(spans, self._shape.kv_heads, -1, head_dim)
+            return F.scaled_dot_product_attention(grouped, keys, values, group.mask).reshape(
+                tokens, -1
+            )
+        grouped = queries.view(spans, -1, heads, head_dim).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(grouped, keys, values, group.mask, enable_gqa=True)
         return mixed.transpose(1, 2).reshape(tokens, -1)
 
     def _group(self, members: list[int], window: int | None) -> _Group:

@@ -22,14 +22,14 @@ from .broadcast import Group
 _KEPT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str) -> Tensor:
         """At most once for each name."""
 
 
-class Holder(Protocol):
+class WeightStore(Protocol):
     """A model, whichever way it runs. Only `shapes` and `load_folder` suit any thread."""
 
     @property
@@ -46,11 +46,13 @@ class Holder(Protocol):
     def settle_ties(self, tensors: dict[str, Tensor]) -> None:
         """The last chance to refuse. `load_weights` follows, with what is left."""
 
-    def load_weights(self, source: Source) -> None: ...
+    def load_weights(self, source: WeightSource) -> None: ...
 
     def drop_weights(self) -> None: ...
 
-    def hold_kv(self, is_held: bool) -> None: ...
+    def allocate_kv(self) -> None: ...
+
+    def free_kv(self) -> None: ...
 
 
 class Staged(dict[str, Tensor]):
@@ -60,13 +62,15 @@ class Staged(dict[str, Tensor]):
         return self.pop(name)
 
 
-class LiveWeights:
-    def __init__(self, holder: Holder, device: torch.device, cast_to: torch.dtype | None) -> None:
-        self._holder, self._device = holder, device
+class HotSwapper:
+    def __init__(
+        self, store: WeightStore, device: torch.device, cast_to: torch.dtype | None
+    ) -> None:
+        self._store, self._device = store, device
         self._folder_type = cast_to  # So that a folder loads as it would at the start.
         self._cast_to = cast_to if device.type == "cuda" else None
         self._spill: _Spill | None = None
-        self.shapes = holder.shapes
+        self.shapes = store.shapes
 
     def stage(self, tensors: dict[str, RawTensor]) -> object:
         return Staged(
@@ -75,13 +79,13 @@ class LiveWeights:
 
     def stage_folder(self, folder: Path) -> object:
         try:
-            tensors = self._holder.load_folder(folder)
+            tensors = self._store.load_folder(folder)
         except StartupError as error:
             raise InputError(str(error)) from None
         staged = Staged()
         for name in list(tensors):
             tensor = self._checked(name, tensors.pop(name))
-            staged[name] = _own_copy(tensor, self._folder_type or tensor.dtype)
+            staged[name] = _private_copy(tensor, self._folder_type or tensor.dtype)
         return staged
 
     def join(self, options: GroupOptions) -> Receiver:
@@ -89,45 +93,45 @@ class LiveWeights:
 
     def swap(self, staged: object) -> None:
         assert isinstance(staged, Staged)
-        self._holder.settle_ties(staged)
+        self._store.settle_ties(staged)
         with self._on_device():
-            self._holder.load_weights(staged)
+            self._store.load_weights(staged)
         _return_memory()
 
     def read(self, name: str) -> RawTensor:
         with self._reporting_shortage(), self._on_device():
-            return as_raw(self._holder.read_weight(name))
+            return as_raw(self._store.read_weight(name))
 
     def checksum(self) -> str:
         digest = hashlib.sha256()
         with self._reporting_shortage(), self._on_device():
-            for name in sorted(self._holder.names()):
+            for name in sorted(self._store.names()):
                 digest.update(name.encode())
-                digest.update(as_raw(self._holder.read_weight(name).float()).data)
+                digest.update(as_raw(self._store.read_weight(name).float()).data)
         return digest.hexdigest()
 
     def release_weights(self) -> None:
         with self._moving_memory():
-            self._spill = _Spill(self._holder)
-            self._holder.drop_weights()
+            self._spill = _Spill(self._store)
+            self._store.drop_weights()
 
     def restore_weights(self) -> None:
         assert self._spill is not None
         with self._moving_memory():
             try:
-                self._holder.load_weights(self._spill)
+                self._store.load_weights(self._spill)
             except BaseException:
-                self._holder.drop_weights()
+                self._store.drop_weights()
                 raise
             self._spill.file.close()
 
     def release_kv(self) -> None:
         with self._moving_memory():
-            self._holder.hold_kv(False)
+            self._store.free_kv()
 
     def restore_kv(self) -> None:
         with self._moving_memory():
-            self._holder.hold_kv(True)
+            self._store.allocate_kv()
 
     @contextlib.contextmanager
     def _moving_memory(self) -> Iterator[None]:
@@ -160,11 +164,11 @@ class LiveWeights:
 class _Spill:
     """Released weights, in a file that has no name and so cannot be left behind."""
 
-    def __init__(self, holder: Holder) -> None:
+    def __init__(self, store: WeightStore) -> None:
         self.file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
         self._places: dict[str, tuple[int, torch.Size, torch.dtype]] = {}
-        for name in holder.names():
-            tensor = holder.read_weight(name)
+        for name in store.names():
+            tensor = store.read_weight(name)
             self._places[name] = self.file.tell(), tensor.shape, tensor.dtype
             self.file.write(as_raw(tensor).data)
         self.file.flush()
@@ -180,7 +184,7 @@ class _Spill:
         return tensor
 
 
-def _own_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _private_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Apart from its file, in memory that goes straight back to the system."""
     memory = mmap.mmap(-1, tensor.numel() * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     return torch.frombuffer(memory, dtype=dtype).view(tensor.shape).copy_(tensor)

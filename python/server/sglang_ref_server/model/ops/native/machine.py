@@ -15,32 +15,32 @@ class Machine:
         self.handle = _kernels.new_machine(instructions, threads)
         # Every recording writes to the same few blocks, which therefore stay in the CPU's caches.
         self._blocks: dict[int, list[Tensor]] = {}
-        self._holders: dict[int, weakref.ref[Tensor]] | None = None  # By address, if recording.
+        self._users: dict[int, weakref.ref[Tensor]] | None = None  # By address, if recording.
 
     def floats(self, *shape: int) -> Tensor:
-        if self._holders is None:
+        if self._users is None:
             return torch.empty(*shape, dtype=torch.float32)
         size = math.prod(shape)
         blocks = self._blocks.setdefault(size.bit_length(), [])
         for block in blocks:
-            holder = self._holders.get(block.data_ptr())
-            if holder is None or holder() is None:
+            user = self._users.get(block.data_ptr())
+            if user is None or user() is None:
                 break
         else:
             blocks.append(block := torch.empty(1 << size.bit_length(), dtype=torch.float32))
         result = block[:size].view(shape)
-        self._holders[block.data_ptr()] = weakref.ref(result)
+        self._users[block.data_ptr()] = weakref.ref(result)
         return result
 
-    def record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
+    def capture(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
         """Run work that computes only with kernels. Returns its result, and what refills that."""
         calls: list[bytes] = []
-        self._holders = {}
+        self._users = {}
         _kernels.record(self.handle, calls)
         try:
             result = work()
         finally:
             _kernels.record(self.handle, None)
-            self._holders = None
+            self._users = None
         program = b"".join(calls)
         return result, lambda: _kernels.replay(self.handle, program)

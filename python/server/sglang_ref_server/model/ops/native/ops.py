@@ -75,7 +75,7 @@ class NativeOps:
         self.name = f"native-{instructions}"
         self.weight_bytes = 0
         self._machine = Machine(instructions, threads)
-        self.record = self._machine.record
+        self.capture = self._machine.capture
         self._panel_outputs = _kernels.instruction_sets()[instructions]
         self._arena = Arena()
 

@@ -7,19 +7,19 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from ...checkpoint.files import weight_files
 from ...config import StartupError
+from ..safetensors_files import opened
 from .architecture import EMBEDDING, HEAD, Architecture
 
 _log = logging.getLogger(__name__)
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_LFS_POINTER = b"version https://git-lfs"
 
 
-class Weights:
+class CheckpointReader:
     """Holds `HEAD` only if the model has an output head apart from its embedding."""
 
     def __init__(
@@ -32,10 +32,7 @@ class Weights:
         allowed = {HEAD: shapes[EMBEDDING], **shapes}
         unused: list[str] = []
         for path in weight_files(folder):
-            try:
-                unused += self._index(path, allowed)
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"cannot read {path}: {_reason(path, error)}") from None
+            unused += self._index(path, allowed)
         if architecture.tied_embeddings:
             self._tie()
         if missing := [name for name in shapes if name not in self._places]:
@@ -61,7 +58,7 @@ class Weights:
 
     def _index(self, path: Path, shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
         """Record the file's tensors that `shapes` names, and return the others' names."""
-        with safe_open(path, "pt") as file:
+        with opened(path) as file:
             names = set(file.keys())
             for name in sorted(names & shapes.keys()):
                 tensor = file.get_slice(name)
@@ -91,27 +88,5 @@ class Weights:
             del self._places[HEAD]
 
 
-def tensor_names(folder: Path) -> set[str]:
-    names: set[str] = set()
-    for path in weight_files(folder):
-        try:
-            with safe_open(path, "pt") as file:
-                names.update(file.keys())
-        except (SafetensorError, OSError) as error:
-            raise StartupError(f"cannot read {path}: {_reason(path, error)}") from None
-    return names
-
-
 def _some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more tensors" if names[1:] else "")
-
-
-def _reason(path: Path, error: Exception) -> str:
-    try:
-        with path.open("rb") as file:
-            is_pointer = file.read(len(_LFS_POINTER)) == _LFS_POINTER
-    except OSError as failure:  # safetensors reports every failure to open as "no such file".
-        return str(failure.strerror)
-    if is_pointer:
-        return "it is a Git LFS pointer; run `git lfs pull`"
-    return f"it is damaged or cut short ({error})"
