@@ -142,3 +142,12 @@ def test_a_higher_priority_takes_the_pages_of_a_lower_one():
     bench.finish()
     assert bench.scheduler.load().preemptions == 1 and len(bench.output(low)) == 10
     assert [event.request for event in bench.events] == [high, low, equal]
+
+
+def test_forked_samples_run_before_a_younger_request():
+    bench = Bench(max_running=3)
+    older, younger = bench.add(PROMPT, n=3), bench.add(PROMPT[1:])
+    for _ in range(4):
+        bench.step()
+    assert [len(bench.output(older, index)) for index in range(3)] == [4, 4, 4]
+    assert not any(update.finish for update in bench.of(younger))

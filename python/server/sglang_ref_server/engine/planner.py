@@ -1,7 +1,7 @@
 """Decides which samples hold pages, and what each step computes of them."""
 
 import bisect
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from .cache.pages import KvPages
 from .job import Job, Sample
@@ -21,7 +21,7 @@ class Planner:
         self.waiting = WaitingLine()
         # Samples that hold pages, by priority and then oldest first. Forks and higher priorities
         # can push it past max_running; those beyond keep their pages and wait their turn.
-        self.active: list[Sample] = []
+        self._active: list[Sample] = []
         # Samples whose reader is behind. They keep their pages until another needs them.
         self.parked: dict[Sample, None] = {}
         self.planned: list[Sample] = []  # The owners of the last plan's spans.
@@ -29,9 +29,13 @@ class Planner:
         self._short_of_pages = False
 
     @property
+    def active(self) -> Sequence[Sample]:
+        return self._active
+
+    @property
     def queue_is_full(self) -> bool:
         # A burst that is about to run is not a queue.
-        free = 0 if self._short_of_pages else max(self.limits.max_running - len(self.active), 0)
+        free = 0 if self._short_of_pages else max(self.limits.max_running - len(self._active), 0)
         return (
             len(self.waiting) - self.waiting.retracted + len(self.parked)
             >= self.limits.max_queued + free
@@ -46,6 +50,24 @@ class Planner:
         for sample in job.samples.values():
             self.kv.release(sample.table)
 
+    def fork(self, first: Sample) -> list[Sample]:
+        """Start the job's other samples on the prompt's pages, and return all of its samples."""
+        samples = list(first.job.samples.values())
+        if siblings := samples[1:]:
+            for sibling in siblings:
+                sibling.follow(first, self.kv.fork(first.table))
+            place = self._active.index(first) + 1
+            self._active[place:place] = siblings
+        return samples
+
+    def retire_finished(self) -> list[Sample]:
+        """Release the pages of the samples that have finished, and return those samples."""
+        if finished := [sample for sample in self._active if sample.finish is not None]:
+            self._active = [sample for sample in self._active if sample.finish is None]
+            for sample in finished:
+                self.kv.release(sample.table)
+        return finished
+
     def park(self, job: Job) -> None:
         self._withdraw(job)
         self.parked |= dict.fromkeys(job.samples.values())
@@ -54,14 +76,14 @@ class Planner:
         for sample in [each for each in job.samples.values() if each in self.parked]:
             del self.parked[sample]
             if sample.table.page_ids:
-                bisect.insort(self.active, sample, key=lambda each: -each.priority)
+                bisect.insort(self._active, sample, key=lambda each: -each.priority)
             else:
                 self.waiting.add(sample, 0, retracted=True)
 
     def retract_all(self) -> None:
         while self._free_parked_pages():
             pass
-        while self.active:
+        while self._active:
             self._preempt_last()
 
     def plan(self) -> StepPlan:
@@ -83,9 +105,9 @@ class Planner:
         for place in range(self.limits.max_running):
             if admitting and budget.left and self._is_next(place):
                 admitting = self._admit(place, pages_under_way)
-            if place == len(self.active) or not self._make_room(self.active[place], plan):
+            if place == len(self._active) or not self._make_room(self._active[place], plan):
                 break
-            sample = self.active[place]
+            sample = self._active[place]
             if not sample.job.forked:
                 self._import_kv(sample, plan)
             elif throttles and sample.is_throttled:
@@ -101,11 +123,11 @@ class Planner:
 
     def _short_prompts_wait(self, most_tokens: int) -> bool:
         """Whatever is in the line counts, since looking at each would cost more."""
-        begun = (1 < len(each) - each.table.computed <= most_tokens for each in self.active)
+        begun = (1 < len(each) - each.table.computed <= most_tokens for each in self._active)
         return bool(self.waiting) or any(begun)
 
     def _withdraw(self, job: Job) -> None:
-        self.active = [sample for sample in self.active if sample.job is not job]
+        self._active = [sample for sample in self._active if sample.job is not job]
         self.waiting.remove_job(job)
         for sample in job.samples.values():
             self.parked.pop(sample, None)
@@ -121,7 +143,7 @@ class Planner:
         if not self.waiting or self._short_of_pages:
             return False
         return (
-            place == len(self.active) or self.waiting.first.priority > self.active[place].priority
+            place == len(self._active) or self.waiting.first.priority > self._active[place].priority
         )
 
     def _admit(self, place: int, pages_under_way: set[Hashable]) -> bool:
@@ -135,7 +157,7 @@ class Planner:
         while not kv.reserve(sample.table, len(sample), []):
             if self._free_parked_pages():
                 continue
-            if place == len(self.active):
+            if place == len(self._active):
                 self._short_of_pages = True
                 kv.release(sample.table)
                 return False
@@ -145,7 +167,7 @@ class Planner:
             self.prompt_tokens += len(sample)
             self.cached_tokens += sample.table.computed
         self.waiting.remove(sample)
-        self.active.insert(place, sample)
+        self._active.insert(place, sample)
         return True
 
     def _import_kv(self, sample: Sample, plan: StepPlan) -> None:
@@ -170,7 +192,7 @@ class Planner:
         return True
 
     def _preempt_last(self) -> Sample:
-        last = self.active.pop()
+        last = self._active.pop()
         self.kv.release(last.table)
         self.waiting.add(last, 0, retracted=True)
         self.preemptions += 1

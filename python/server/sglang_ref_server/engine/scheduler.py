@@ -153,13 +153,9 @@ class Scheduler:
         return self._planner.plan()
 
     def apply(self, plan: StepPlan, outcomes: list[Outcome]) -> None:
-        planner = self._planner
         faults: dict[Job, Fault] = {}
-        results = dict(zip(planner.planned, zip(plan.spans, outcomes, strict=True), strict=True))
-        active, planner.active = planner.active, []
-        for sample in active:
-            planner.active.append(sample)
-            if sample in results and (fault := self._advance(sample, *results[sample])):
+        for sample, span, outcome in zip(self._planner.planned, plan.spans, outcomes, strict=True):
+            if fault := self._advance(sample, span, outcome):
                 faults[sample.job] = fault
         for job, fault in faults.items():
             self._fail(job, fault)
@@ -215,25 +211,17 @@ class Scheduler:
         first.job.forked = True
         cached_tokens, epoch = first.job.cached_tokens or 0, first.table.epoch or 0
         self._events.append(Started(first.job.request, cached_tokens, kv, epoch))
-        samples = list(first.job.samples.values())
-        for sibling in samples[1:]:
-            sibling.follow(first, self._kv.fork(first.table))
-            self._planner.active.append(sibling)
-        return samples
+        return self._planner.fork(first)
 
     def _report(self, sample: Sample) -> None:
         if update := sample.due_update():
             self._events.append(update)
 
     def _retire_finished(self) -> None:
-        active = self._planner.active
-        for sample in active:
-            if sample.finish is not None:
-                self._kv.release(sample.table)
-                del sample.job.samples[sample.index]
-                if not sample.job.samples:
-                    del self._jobs[sample.job.request]
-        active[:] = [sample for sample in active if sample.finish is None]
+        for sample in self._planner.retire_finished():
+            del sample.job.samples[sample.index]
+            if not sample.job.samples:
+                del self._jobs[sample.job.request]
 
     def _fail(self, job: Job, fault: Fault) -> None:
         self._events.append(Failure(job.request, *fault))
