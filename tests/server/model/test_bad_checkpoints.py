@@ -101,8 +101,8 @@ def test_json_as_windows_saves_it_is_read(own_checkpoint, mark, encoding):
     for path in (folder / name for name in JSON_FILES):
         text = json.dumps(json.loads(path.read_bytes()), indent=2).replace("\n", "\r\n")
         path.write_bytes(mark + text.encode(encoding))
-    card = load(folder).card
-    assert (card.eos_token_ids, card.default_sampling) == ((258, 5), {"top_k": 20})
+    metadata = load(folder).metadata
+    assert (metadata.eos_token_ids, metadata.default_sampling) == ((258, 5), {"top_k": 20})
 
 
 @pytest.mark.parametrize(
