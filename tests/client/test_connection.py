@@ -15,6 +15,7 @@ from tests.support.fake_scheduler import (
     A,
     chunk,
     complete,
+    input_logprobs,
     row,
     sample,
     status,
@@ -101,6 +102,41 @@ def test_the_client_matches_stops_for_a_server_without_a_tokenizer(server, clien
     assert result.completions[1].finish_reason == "length"
     (sent,) = server.requests()
     assert sent.stream and not sent.sampling_params.stop and server.ended.wait(WAIT_S)
+
+
+def test_client_stops_keep_the_prompts_logprobs_or_say_that_they_are_missing(server, client):
+    info = pb.GetServerInfoResponse()
+    info.server_args["skip_tokenizer_init"] = True
+    server.scripts["GetServerInfo"] = [info]
+    options = {"stop": "red", "prompt_logprobs": True}
+    # They come with the end of a sample that the client has already cut.
+    late = complete(RGB, input_logprobs=input_logprobs(HELLO_WORLD))
+    server.play(chunk(RGB), late, chunk(RGB, index=1))
+    result = client.generate(HELLO_WORLD, n=2, **options)
+    assert [each.token_id for each in result.prompt_logprobs] == HELLO_WORLD
+    server.play(chunk(RGB), late)
+    with pytest.raises(UnsupportedError, match="sent nothing for prompt_logprobs"):
+        client.generate(HELLO_WORLD, **options)
+
+
+def test_the_server_is_asked_again_before_an_extension_is_refused(server, client):
+    server.offer()
+    server.play(complete([A]))
+    with pytest.raises(UnsupportedError, match="seed"):
+        client.generate([A], seed=1)
+    assert len(server.requests("GetServerInfo")) == 1
+    server.offer("sampling_seed")
+    for seed in (1, 2):
+        client.generate([A], seed=seed)
+    assert (len(server.requests("GetServerInfo")), len(server.requests())) == (2, 2)
+
+
+def test_priority_zero_needs_no_extension_but_can_be_contradicted(server, client):
+    server.play(complete([A]))
+    client.generate([A], priority=0)
+    assert not server.requests()[0].sampling_params.HasField("custom_params")
+    with pytest.raises(ValueError, match="priority contradicts"):
+        client.generate([A], priority=0, custom_params={"priority": 5})
 
 
 @pytest.mark.parametrize("option", [{"priority": 1}, {"cache_salt": "a"}, {"images": [b"x"]}])

@@ -129,7 +129,7 @@ def images(name: str, value: Any) -> tuple[bytes | str, ...]:
     return read
 
 
-def vectors(name: str, value: Any) -> list[float]:
+def vectors(name: str, value: Any) -> list[list[float]]:
     try:
         rows = [
             list(map(float, row)) for row in (value.tolist() if hasattr(value, "tolist") else value)
@@ -138,7 +138,7 @@ def vectors(name: str, value: Any) -> list[float]:
         raise TypeError(f"{name} must be a vector of numbers for each token") from None
     if len(set(map(len, rows))) != 1:
         raise ValueError(f"{name} must hold vectors of one length")
-    return [each for row in rows for each in row]
+    return rows
 
 
 def metadata(name: str, value: Any) -> tuple[tuple[str, str], ...]:

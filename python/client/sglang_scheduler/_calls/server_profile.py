@@ -89,14 +89,19 @@ class ServerProfile:
         _check_length(request, prompt)
         sent, needs_client_stops = request, self._needs_client_stops(codec, request)
         if needs_client_stops:
+            if request.hidden_states:  # They come only at an end that the server has made.
+                raise UnsupportedError(
+                    f"this server (protocol {codec.dialect.name}) cannot match stop strings, "
+                    "so stop cannot be combined with hidden_states"
+                )
             sent = dataclasses.replace(request, stop=(), stream=True, decode=True)
         tokenizer: Tokenizer | None = None
         if sent.decode and not codec.sends_text(sent):
             tokenizer = self._tokenizer or (yield Once(self.tokenizer()))
             tokenizer.decoder()  # One that cannot decode fails before the server does any work.
-        if needs_client_stops and request.hidden_states:
-            raise UnsupportedError("this server cannot combine stop with hidden_states")
-        client_stops = ClientStops(request, tokenizer) if needs_client_stops else None
+        client_stops = (
+            ClientStops(request, tokenizer, codec.dialect.name) if needs_client_stops else None
+        )
         if not request.decode:
             tokenizer = None
         rpc = codec.generate(sent, prompt, tokenizer.token_text if tokenizer else lambda _: None)
@@ -135,12 +140,15 @@ class ServerProfile:
         needed = codec.extensions_for(request)
         if not (needed or request.stop):
             return
-        traits = self._traits or (yield Once(self._learn_traits(codec)))
+        # The server is asked again before a refusal, as another may have taken its address.
+        traits = self._traits
+        if traits is None or not traits.extensions.issuperset(needed.values()):
+            traits = yield Once(self._learn_traits(codec, traits))
         for option, extension in needed.items():
             if extension not in traits.extensions:
                 raise UnsupportedError(
                     f"this server (protocol {codec.dialect.name}) cannot honour {option}: "
-                    f"GetServerInfo does not list the extension {extension!r}"
+                    f"GetServerInfo does not offer {extension!r}"
                 )
 
     def _prompt(self, codec: Codec, request: Request) -> Routine[tuple[Request, Prompt]]:
@@ -158,8 +166,9 @@ class ServerProfile:
         # Ids are safer than text here: a server would add a second BOS to the template's own.
         return request, (yield partial(tokenizer.encode, text, add_special_tokens=False))
 
-    def _learn_traits(self, codec: Codec) -> Routine[ServerTraits]:
-        if self._traits is None:
+    def _learn_traits(self, codec: Codec, stale: ServerTraits | None) -> Routine[ServerTraits]:
+        """Ask the server, unless another caller has done so while this one waited for its turn."""
+        if self._traits is None or self._traits is stale:
             try:
                 self._traits = codec.traits((yield codec.server_info()))
             except (ServerError, UnsupportedError) as error:
@@ -203,6 +212,8 @@ def _check_length(request: Request, prompt: Prompt) -> None:
         return  # Only the server will know how many tokens it has.
     if request.prompt_logprobs_from >= len(prompt) and not request.images:
         raise ValueError(f"prompt_logprobs_from must be below the prompt's length, {len(prompt)}")
+    if (vectors := request.input_embeds) is not None and len(vectors) != len(prompt):
+        raise ValueError(f"input_embeds has {len(vectors)} vectors for {len(prompt)} tokens")
 
 
 def _servers_tokenizer(codec: Codec) -> Routine[Tokenizer]:

@@ -53,7 +53,7 @@ class Request:
     cache_salt: str | None = None
     images: tuple[bytes | str, ...] = ()
     hidden_states: bool = False
-    input_embeds: list[float] | None = None
+    input_embeds: list[list[float]] | None = None
     logit_processor: str | None = None
     require_reasoning: bool = False
     opens_thinking: bool = False  # The chat template has.
@@ -73,6 +73,8 @@ class Request:
     def uses(self, option: str) -> bool:
         """Return whether the caller asked for anything but the option's default."""
         value = getattr(self, option)
+        if option == "priority":
+            return bool(value)  # A request without a priority has priority 0.
         return bool(value != _DEFAULTS[option] and value != {})
 
 

@@ -2,7 +2,9 @@
 
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.update import Finish, Update
+from sglang_scheduler.errors import UnsupportedError
 from sglang_scheduler.text import IncrementalDecoder, StopMatcher, Tokenizer
+from sglang_scheduler.types import PromptLogprob
 
 
 class ClientStops:
@@ -11,9 +13,10 @@ class ClientStops:
     The server goes on generating, so whatever it sends for a sample after the match is dropped.
     """
 
-    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer | None, protocol: str) -> None:
         """Without a tokenizer, stops are looked for in the text that the updates carry."""
-        self._request, self._tokenizer = request, tokenizer
+        self._request, self._tokenizer, self._protocol = request, tokenizer, protocol
+        self._prompt_logprobs: list[PromptLogprob] | None = None
         self._samples: dict[int, tuple[IncrementalDecoder | None, StopMatcher]] = {}
         self._cut: set[int] = set()
         self._ended: set[int] = set()
@@ -25,6 +28,8 @@ class ClientStops:
 
     def apply(self, update: Update) -> Update | None:
         """Return the update as a server that matches stops would have sent it, if at all."""
+        if update.prompt_logprobs is not None:
+            self._prompt_logprobs = update.prompt_logprobs
         if update.index in self._cut:
             return None
         if update.index not in self._samples:
@@ -45,4 +50,15 @@ class ClientStops:
             self._cut.add(update.index)
         if update.finish is not None:
             self._ended.add(update.index)
+            if self._request.prompt_logprobs and self.leaves_nothing_to_wait_for:
+                self._add_prompt_logprobs(update, update.finish)
         return update
+
+    def _add_prompt_logprobs(self, last: Update, finish: Finish) -> None:
+        """They may have come in an update that was dropped, and cannot come after the last."""
+        if self._prompt_logprobs is None and finish.reason != "abort":
+            raise UnsupportedError(
+                f"the server (protocol {self._protocol}) sent nothing for prompt_logprobs "
+                "before the client met a stop string"
+            )
+        last.prompt_logprobs = self._prompt_logprobs

@@ -34,6 +34,8 @@ class Dialect:
     """No RPC is missing from the schema, so UNIMPLEMENTED stays a status for the caller."""
     has_placeholders: bool = False
     """GetModelInfo gives made-up values for the vocabulary, the context and the special tokens."""
+    ignores_raw_media: bool = False
+    """The server reads `mm_inputs` only if it has `pixel_values`."""
     resumes_kv_events: bool = False
     """SubscribeKvEvents can start after a given batch."""
     can_only_prefill: bool = True
@@ -78,6 +80,7 @@ SMG = Dialect(
     lacks=(*_OURS_ALONE, "seed", "images"),
     request_fields=("mm_inputs", "disaggregated_params"),
     has_placeholders=True,
+    ignores_raw_media=True,
     refuses_by_abort=True,  # smg-grpc-servicer does so up to 0.8.0.
 )
 OLD = dataclasses.replace(

@@ -4,6 +4,7 @@ The superset's stubs read every revision's replies, and write all but the earlie
 """
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any, cast
@@ -45,8 +46,14 @@ class SglangCodec(SmgCodec):
         has_tokenizer = not server.server_args.get("skip_tokenizer_init")
         return dataclasses.replace(super().traits(server), matches_stops=has_tokenizer)
 
+    def check(self, request: Request) -> None:
+        super().check(request)
+        media = (request.request_fields or {}).get("mm_inputs")
+        if self.dialect.ignores_raw_media and _is_raw(media):
+            raise self.lacks("request_fields['mm_inputs'] without pixel_values")
+
     def extensions_for(self, request: Request) -> dict[str, str]:
-        needed = {name: key for name, key in _CUSTOM.items() if getattr(request, name) is not None}
+        needed = {name: key for name, key in _CUSTOM.items() if request.uses(name)}
         return needed | ({"images": "image_data"} if request.images else {})
 
     def _generate_request(self, request: Request, prompt_ids: Sequence[int]) -> Message:
@@ -68,7 +75,7 @@ class SglangCodec(SmgCodec):
             mm_inputs=_images(request.images) if request.images else None,
             return_hidden_states=request.hidden_states,
             custom_logit_processor=request.logit_processor or "",
-            input_embeds=request.input_embeds,
+            input_embeds=itertools.chain.from_iterable(request.input_embeds or ()),
             lora_id=request.lora_id or "",
         )
         if request.require_reasoning:
@@ -126,6 +133,13 @@ def _avoid_zeros(params: Any) -> None:
     params.max_new_tokens = max(params.max_new_tokens, 1) if has_limit else _ENDLESS
 
 
+def _is_raw(media: object) -> bool:
+    """Return whether the caller's own `mm_inputs` leaves the preprocessing to the server."""
+    if isinstance(media, pb.MultimodalInputs):
+        return not media.HasField("pixel_values")
+    return isinstance(media, dict) and media.get("pixel_values") is None
+
+
 def _images(images: Sequence[bytes | str]) -> pb.MultimodalInputs:
     files = [each for each in images if isinstance(each, bytes)]
     if len(files) == len(images):
@@ -160,8 +174,10 @@ def _sampling_params(stubs: Any, request: Request) -> Any:
             setattr(params, field, text)
     custom = dict(request.custom_params or {})
     for name, key in _CUSTOM.items():
-        if (given := getattr(request, name)) is not None and custom.setdefault(key, given) != given:
+        if (given := getattr(request, name)) is not None and custom.get(key, given) != given:
             raise ValueError(f"{name} contradicts custom_params[{key!r}]")
+        if request.uses(name):
+            custom.setdefault(key, given)
     for key, value in custom.items():
         try:
             params.custom_params[key] = value

@@ -10,6 +10,7 @@ from grpc import StatusCode
 from sglang_scheduler import info
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.update import Finish, Update
+from sglang_scheduler._wire.codec import ServerTraits
 from sglang_scheduler._wire.rpc import Rpc, parse
 from sglang_scheduler._wire.smg.base import (
     GREEDY_BELOW,
@@ -27,6 +28,7 @@ _CONSTRAINTS = {name: name for name in ("regex", "json_schema", "structural_tag"
 _CONSTRAINTS["ebnf"] = "grammar"
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2.0  # vLLM would raise a lower one in silence.
 _MAX_LOGPROBS, _MAX_STOP_IDS = 20, 128
+_READS_IMAGES = "mm_processor"  # A server that reads images fills this field of GetServerInfo.
 
 
 class _Reader(Reader):
@@ -69,6 +71,14 @@ class VllmCodec(SmgCodec):
             raise self.lacks(f"top_logprobs above {_MAX_LOGPROBS}")
         if len(request.stop_token_ids) > _MAX_STOP_IDS:
             raise self.lacks(f"more than {_MAX_STOP_IDS} stop_token_ids")
+
+    def extensions_for(self, request: Request) -> dict[str, str]:
+        """A server from before `media_refs` would skip that field, and so lose the images."""
+        return {"images": _READS_IMAGES} if request.images else {}
+
+    def traits(self, server: info.ServerInfo) -> ServerTraits:
+        reads_images = server.server_args.get(_READS_IMAGES)
+        return ServerTraits(extensions=frozenset([_READS_IMAGES] if reads_images else []))
 
     def _generate_request(self, request: Request, prompt_ids: Sequence[int]) -> Message:
         images = [pb.MediaRef(modality=common_pb2.IMAGE, url=image_url(e)) for e in request.images]
@@ -147,6 +157,7 @@ def _sampling_params(request: Request) -> pb.SamplingParams:
         stop_token_ids=() if request.ignore_eos else request.stop_token_ids,
         skip_special_tokens=False,
         ignore_eos=request.ignore_eos,
+        spaces_between_special_tokens=request.spaces_between_special_tokens,
         include_stop_str_in_output=request.no_stop_trim,
         logprobs=row if request.logprobs else None,
         prompt_logprobs=row if request.prompt_logprobs else None,
