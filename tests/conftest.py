@@ -1,5 +1,6 @@
 """Fixtures import the server only when used: tests/client also runs where torch is absent."""
 
+import gc
 import signal
 
 import pytest
@@ -8,6 +9,17 @@ from huggingface_hub import constants as hub_settings
 pytest.register_assert_rewrite("tests.support")
 # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking through torch and transformers again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -15,12 +16,16 @@ from sglang_ref_server import app
 from sglang_ref_server.config import ServerConfig
 
 COMMAND = [sys.executable, "-m", "sglang_ref_server"]
+_DEFAULTS = {"port": 0, "device": "cpu"}
+# A server's threads spin while they wait, which would take the other test processes' cores.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    _DEFAULTS["threads"] = 1
 
 
 @contextlib.contextmanager
 def serve(model_path="tiny", **flags):
     """Yields the fields of an `app.Server` on a thread. `flags` are ServerConfig's fields."""
-    config = ServerConfig(model_path=str(model_path), **{"port": 0, "device": "cpu", **flags})
+    config = ServerConfig(model_path=str(model_path), **{**_DEFAULTS, **flags})
     started = Future()
 
     async def main():
