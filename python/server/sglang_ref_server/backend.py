@@ -1,4 +1,4 @@
-"""What a back end gives when it loads a model. None of it needs torch to be named."""
+"""The interface between the server and a back end (`model` or `sim`). It imports no torch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 class InputError(Exception):
-    """A caller's input does not suit the model. `part` is its name in `Images`, if it has one."""
+    """A caller's input does not suit the model. `part` names the field of `Images`, if any."""
 
     def __init__(self, problem: str, part: str = "") -> None:
         super().__init__(problem)
@@ -32,14 +32,20 @@ class PeerError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class RawTensor:
-    data: bytes | memoryview  # Little-endian, and as long as the shape calls for.
+    """A tensor as plain bytes, which code without torch can pass around."""
+
+    data: bytes | memoryview  # The bytes are little-endian, and as many as the shape calls for.
     shape: tuple[int, ...]
-    dtype: str  # As torch names it.
+    dtype: str  # This is torch's name for the type, such as "bfloat16".
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Images:
-    """Either preprocessed, for an expanded prompt, or as files, each with one token in it."""
+    """A request's images, in one of two forms.
+
+    Preprocessed `pixel_values` go with a prompt whose image tokens are already expanded. `files` go
+    with a prompt that has one image token for each file.
+    """
 
     pixel_values: RawTensor | None = None
     tensors: Mapping[str, RawTensor] = field(default_factory=dict)
@@ -52,7 +58,7 @@ class ImageEncoder(Protocol):
     def __call__(
         self, prompt: Ids, images: Images, max_length: int
     ) -> tuple[Ids, tuple[Insert, ...]]:
-        """The expanded prompt, and the vectors for its image tokens."""
+        """Return the expanded prompt, and the vectors for its image tokens."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,11 +71,14 @@ class ProfileOptions:
     memory: bool
     with_stack: bool
     record_shapes: bool
-    by_stage: bool
+    by_stage: bool  # If set, prefill and decode steps go to separate traces.
 
 
 class Profiler(Protocol):
-    """Call it on the engine's thread. Both methods raise InputError, or say what they did."""
+    """Traces steps. Call it on the engine's thread.
+
+    Both methods return a message that says what they did, or raise InputError.
+    """
 
     def start(self, options: ProfileOptions) -> str: ...
 
@@ -78,6 +87,8 @@ class Profiler(Protocol):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GroupOptions:
+    """How to join a trainer's torch.distributed group."""
+
     name: str
     host: str
     port: int
@@ -87,20 +98,26 @@ class GroupOptions:
 
 
 class Receiver(Protocol):
+    """This server's rank in a trainer's group."""
+
     def receive(self, tensors: Mapping[str, RawTensor]) -> None:
-        """Fill each from rank 0's next broadcast. Raises PeerError."""
+        """Fill each tensor from rank 0's next broadcast. Raises PeerError."""
 
     def close(self) -> None: ...
 
 
 class Weights(Protocol):
-    """`stage*` and `join` are slow and suit any thread. The rest run on the engine's."""
+    """Reads, replaces and releases a served model's weights, and releases its KV pool.
+
+    `stage`, `stage_folder` and `join` are slow, and any thread may call them. The other methods run
+    on the engine's thread, between two steps.
+    """
 
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
 
     def stage(self, tensors: dict[str, RawTensor]) -> object:
-        """Takes over tensors that have the model's names and shapes. The result is for `swap`."""
+        """Check and take over tensors with the model's names and shapes, for a later `swap`."""
 
     def stage_folder(self, folder: Path) -> object: ...
 
@@ -123,22 +140,25 @@ class Weights(Protocol):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Capabilities:
-    """The callables are slow, raise InputError, and may run beside the engine's thread."""
+    """What a loaded model can do. None means that it lacks the feature.
 
-    generates: bool  # Otherwise it pools each input into one vector.
+    The callables are slow, raise InputError, and may run beside the engine's thread.
+    """
+
+    generates: bool  # A model that does not generate pools each input into one vector.
     vocab_size: int
     hidden_size: int
-    labels: tuple[str, ...] = ()  # A classifier's.
+    labels: tuple[str, ...] = ()  # Only a classifier has labels.
     segment_count: int = 1
     load_adapter: Callable[[str, Path], Adapter] | None = None
-    # From a name, PEFT's settings and its tensors.
+    # This builds an adapter from a name, PEFT's settings and the adapter's tensors.
     build_adapter: Callable[[str, Mapping[str, Any], Mapping[str, RawTensor]], Adapter] | None = (
         None
     )
     weights: Weights | None = None
     profiler: Profiler | None = None
     encode_images: ImageEncoder | None = None
-    # Two texts to their token ids and segments.
+    # This turns two texts into their token ids and segments.
     tokenize_pair: Callable[[str, str], tuple[Ids, Ids]] | None = None
 
 
@@ -147,7 +167,7 @@ class LoadedModel:
     runner: Runner
     capabilities: Capabilities
     context_length: int
-    facts: Mapping[str, str]  # The device, the weights' type and the ops.
+    facts: Mapping[str, str]  # They name the device, the weights' type and the ops.
 
 
 def choose_context(config: ServerConfig, positions: int) -> int:

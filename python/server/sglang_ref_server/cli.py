@@ -176,7 +176,7 @@ def main(**flags: Any) -> None:
     is_sim = config.model_path == SIM
     for name, value in flags.items():
         flag = f"'--{name.replace('_', '-')}'"
-        if isinstance(value, float) and math.isnan(value):  # It passes click's ranges.
+        if isinstance(value, float) and math.isnan(value):  # NaN passes click's range checks.
             raise click.BadParameter("must be a number", param_hint=flag)
         if name.startswith("sim_") and value and not is_sim:
             raise click.BadParameter("needs --model-path sim", param_hint=flag)
@@ -190,10 +190,10 @@ def main(**flags: Any) -> None:
     logs.configure(config.log_level, config.api_key)
 
     # OpenMP's threads would spin for milliseconds after each op, starving whatever shares the
-    # cores. It reads these when torch is imported.
+    # cores. OpenMP reads these when torch is imported.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("KMP_BLOCKTIME", "0")
-    if is_sim:  # It multiplies no matrices, and each of numpy's threads takes time to start.
+    if is_sim:  # sim multiplies no matrices, and each of numpy's threads takes time to start.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
     from .app import run

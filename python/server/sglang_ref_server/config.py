@@ -1,4 +1,4 @@
-"""The operator's choices."""
+"""The server's settings, as the operator chose them."""
 
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ class StartupError(Exception):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServerConfig:
-    """One field per flag; `cli` describes them. None means derived from the model or machine."""
+    """One field for each flag of `cli`. None is unset, or derived from the model or machine."""
 
     model_path: str
     host: str = "127.0.0.1"

@@ -9,6 +9,8 @@ PACKAGE = logging.getLogger("sglang_ref_server")
 
 
 class _Formatter(logging.Formatter):
+    """Puts each record on one line unless the level is debug, and masks the API key."""
+
     def __init__(self, secret: str | None) -> None:
         super().__init__("%(asctime)s %(levelname)s %(message)s")
         self._secret = secret

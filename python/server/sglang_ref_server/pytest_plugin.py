@@ -17,12 +17,13 @@ _REPORT_TIMEOUT_S = 2.0
 
 
 class _SharedServer:
-    """One for each pytest process, so xdist's workers never meet."""
+    """The server that a pytest process's tests take turns to use. Each xdist worker has its own."""
 
     def __init__(self) -> None:
         self._server: Server | None = None
 
     def clean(self) -> Server:
+        """Return the server after a reset, or a new one if the last has died."""
         from sglang_scheduler import SchedulerError
 
         from .testing import Server, StartError
@@ -53,7 +54,8 @@ def _sglang_shared_server() -> Iterator[_SharedServer]:
 @pytest.fixture
 def sglang_server(request: pytest.FixtureRequest, _sglang_shared_server: _SharedServer) -> Server:
     """A sim worker on a free port, with no rules, no calls and an empty cache."""
-    # Cleaned before the test and not after, or a late call of the last one could slip in.
+    # The reset comes before each test, not after, so that it also clears the last test's late
+    # calls.
     server = _sglang_shared_server.clean()
     _servers_of(request.node).append(server)
     return server
@@ -82,7 +84,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
 
 
 def _servers_of(item: pytest.Item) -> list[Server]:
-    # Not `item.stash`, for lack of which every run of pytest 6 would fail.
+    # pytest 6 has no `item.stash`, so using that would break every run of it.
     servers: list[Server] = vars(item).setdefault("_sglang_servers", [])
     return servers
 
@@ -91,7 +93,8 @@ def _sections(server: Server) -> Iterator[tuple[str, str]]:
     from sglang_scheduler import SchedulerError
 
     yield f"sglang-ref-server log, {server.address}", server.log[-_MOST_LOG_CHARACTERS:]
-    # It may have died, or use TLS that we lack the files for. An error here would end the run.
+    # The server may have died, or use TLS that we lack the files for. An error here would end the
+    # whole pytest run.
     with contextlib.suppress(SchedulerError, ValueError, OSError):
         for worker in server.workers:
             calls = worker.journal.read(timeout_s=_REPORT_TIMEOUT_S)[-_MOST_CALLS:]

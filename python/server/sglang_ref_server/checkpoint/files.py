@@ -33,7 +33,7 @@ _WEIGHT_INDEX = "model.safetensors.index.json"
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
-    """The object in a JSON file; empty if the file is optional and absent."""
+    """Return the object in a JSON file, or an empty one if an optional file is absent."""
     if not required and not path.exists():
         return {}
     if not isinstance(content := read_json_value(path), dict):
@@ -51,7 +51,7 @@ def read_json_value(path: Path) -> Any:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The checkpoint's safetensors files, whether or not they exist."""
+    """List the checkpoint's safetensors files, whether or not they exist."""
     if (folder / _WEIGHTS).exists() or not (folder / _WEIGHT_INDEX).exists():
         return [folder / _WEIGHTS]
     shards = read_json(folder / _WEIGHT_INDEX).get("weight_map")
@@ -65,7 +65,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def find_config(name: str) -> Path:
-    """A folder with the model's config.json, so that a model is judged before it is fetched."""
+    """Find the model's config.json alone, so that a model can be refused before it is fetched."""
     return _find("--model-path", name, ("config.json",), lambda folder: [folder / "config.json"])
 
 
@@ -75,7 +75,7 @@ def find_model(name: str) -> Path:
 
 
 def find_tokenizer(flag: str, name: str) -> Path:
-    """A folder with a tokenizer.json, or with an older kind of tokenizer to convert."""
+    """Find a folder with a tokenizer.json, or with an older kind of tokenizer to convert."""
     path = Path(os.path.expanduser(name))
     if path.name == "tokenizer.json" and os.path.isfile(path):
         return path.parent.resolve()
@@ -90,13 +90,13 @@ def find_tokenizer(flag: str, name: str) -> Path:
 
 
 def fetch_member(name: str, folder: Path, member: str) -> Path | None:
-    """A file that a model may lack. `folder` is where its name has led so far."""
+    """Find or download a file that a model may lack. `name` has already resolved to `folder`."""
     if os.path.exists(folder / member) or os.path.isdir(os.path.expanduser(name)):
         return folder / member if os.path.exists(folder / member) else None
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     if try_to_load_from_cache(name, member, revision=folder.name) is not None:
-        return None  # The cache remembers that it is absent.
+        return None  # The hub's cache remembers that the file is absent.
     try:
         return Path(hf_hub_download(name, member, revision=folder.name))
     except Exception as error:
@@ -109,7 +109,8 @@ def fetch_member(name: str, folder: Path, member: str) -> Path | None:
 def _find(
     flag: str, name: str, patterns: tuple[str, ...], needed: Callable[[Path], list[Path]]
 ) -> Path:
-    # os.path, since pathlib raises on an unknown ~user, an overlong name or a closed folder.
+    # This uses os.path, since pathlib raises on an unknown ~user, an overlong name or an unreadable
+    # folder.
     folder = Path(os.path.expanduser(name))
     if not (name and os.path.isdir(folder)):
         if os.path.exists(folder) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
@@ -133,7 +134,7 @@ def _cached_snapshot(name: str) -> Path | None:
         try:
             path = try_to_load_from_cache(name, member)
         except ValueError:
-            return None  # Not a valid name; the download says why.
+            return None  # The name is not valid, and the download will say why.
         if isinstance(path, str):
             return Path(path).parent
     return None

@@ -27,7 +27,7 @@ class ModelMetadata:
 
 def read_metadata(folder: Path, tokenizer: Tokenizer | None, vocab_size: int) -> ModelMetadata:
     config = read_json(folder / _CONFIG, required=False)  # sim may have only a tokenizer.
-    # A vision model describes its language model apart.
+    # A vision model describes its language model in a section of its own.
     text = config.get("text_config")
     text = text if isinstance(text, dict) else {}
     generation = read_json(folder / _GENERATION, required=False)
@@ -50,7 +50,7 @@ def read_metadata(folder: Path, tokenizer: Tokenizer | None, vocab_size: int) ->
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
-    """Checked because gateways put them into requests, and a NaN would not even be JSON."""
+    """Read and check the defaults. Gateways put them into requests, and NaN is not even JSON."""
     values = {key: generation[key] for key in _SAMPLING_DEFAULTS if generation.get(key) is not None}
     for key, value in values.items():
         if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:

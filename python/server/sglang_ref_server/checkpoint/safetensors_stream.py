@@ -8,7 +8,7 @@ from typing import Any
 
 from ..backend import InputError, RawTensor
 
-# By safetensors' name: torch's name, and the bytes of one value.
+# This maps safetensors' name for a type to torch's name and the bytes of one value.
 _FLOATS = {
     "F64": ("float64", 8),
     "F32": ("float32", 4),
@@ -19,7 +19,8 @@ _FLOATS = {
 }
 _ITEM_BYTES = dict(_FLOATS.values())
 _HEADER_BYTES = 16 << 20
-Admit = Callable[[str, tuple[int, ...], int], None]  # From a name, a shape and its bytes.
+# It takes a tensor's name, shape and size in bytes, and raises to refuse the tensor.
+Admit = Callable[[str, tuple[int, ...], int], None]
 
 
 def size_of(name: str, dtype: str, shape: tuple[int, ...]) -> int:
@@ -31,13 +32,17 @@ def size_of(name: str, dtype: str, shape: tuple[int, ...]) -> int:
 
 
 def blank(dtype: str, shape: tuple[int, ...]) -> RawTensor:
-    """It takes memory as it is filled, and gives it straight back to the system."""
+    """Make a zeroed tensor that takes memory as it is filled, and returns it to the system."""
     memory = mmap.mmap(-1, size_of("", dtype, shape), flags=mmap.MAP_PRIVATE)
     return RawTensor(memoryview(memory), shape, dtype)
 
 
 class Reader:
-    """Files may follow one another. `admit` can refuse a tensor before its bytes come."""
+    """Collects the tensors of one or more safetensors files that are fed to it in pieces.
+
+    `admit` sees each tensor before any memory is reserved for it. One thread at a time may use a
+    reader.
+    """
 
     def __init__(self, admit: Admit) -> None:
         self._tensors: dict[str, RawTensor] = {}
@@ -64,11 +69,11 @@ class Reader:
 
 
 class _Length(bytearray):
-    """The first field of a file."""
+    """The buffer for a file's first field. Its type tells the reader that a new file begins."""
 
 
 def _targets(tensors: dict[str, RawTensor], admit: Admit) -> Generator[memoryview, None, None]:
-    """The buffers to fill, each given the content of those before."""
+    """Yield the buffers to fill, in order. Each must be full before the next is asked for."""
     while True:
         yield memoryview(length := _Length(8))
         if not 2 <= (size := int.from_bytes(length, "little")) <= _HEADER_BYTES:
@@ -87,7 +92,7 @@ def _targets(tensors: dict[str, RawTensor], admit: Admit) -> Generator[memoryvie
 
 
 def _entries(header: bytearray) -> list[tuple[str, str, tuple[int, ...]]]:
-    """In the order of their bytes."""
+    """Return each tensor's name, type and shape, in the order of their bytes in the file."""
     entries, end = [], 0
     try:
         described: dict[str, Any] = json.loads(header)

@@ -1,4 +1,4 @@
-"""Everything beside token ids that a sequence's KV depends on, and so keeps cache entries apart."""
+"""What a sequence's KV depends on beside its token ids. It keeps cache entries apart."""
 
 import hashlib
 import json
@@ -10,14 +10,14 @@ from typing import NamedTuple, Protocol
 
 
 class Adapter(Protocol):
-    """A loaded LoRA adapter. Requests hold it, so unloading never disturbs one that runs."""
+    """A loaded LoRA adapter. A request keeps its own reference, so unloading cannot disturb it."""
 
     @property
     def name(self) -> str: ...
 
     @property
     def digest(self) -> str:
-        """Of its content."""
+        """A hash of the adapter's weights."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Insert:
 
     start: int
     end: int
-    values: "array[float]"  # [end - start, hidden size]
+    values: "array[float]"  # The shape is [end - start, hidden size].
     digest: str
 
     @classmethod
@@ -38,12 +38,13 @@ class PageKey(NamedTuple):
     """Two pages hold the same KV if their keys, and those of all pages before them, are equal."""
 
     tokens: tuple[int, ...]
-    adapter: tuple[str, str] | None  # Name and digest.
+    adapter: tuple[str, str] | None  # These are the adapter's name and digest.
     salt: str
-    inserts: tuple[tuple[str, int], ...]  # Digest, and start counted from the page's.
+    # Each insert has its digest, and its start relative to the page.
+    inserts: tuple[tuple[str, int], ...]
 
     def digest(self, parent_digest: bytes) -> bytes:
-        """SGLang's block hash, extended where there is more to a page than its tokens."""
+        """Compute SGLang's block hash, extended where there is more to a page than its tokens."""
         data = parent_digest + struct.pack(f"<{len(self.tokens)}I", *self.tokens)
         extras = json.dumps(self[1:]).encode() if any(self[1:]) else b""
         return hashlib.sha256(data + extras).digest()
@@ -51,9 +52,13 @@ class PageKey(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conditioning:
+    """The inputs of one request, other than its tokens, that change what the model computes."""
+
     adapter: Adapter | None = None
     inserts: tuple[Insert, ...] = ()
-    segments: tuple[int, ...] = ()  # Each token's text of a pair. Only encoders, which keep no KV.
+    # Segments say which text of a pair each token is from. Page keys leave them out, because only
+    # encoders read them, and those keep no KV.
+    segments: tuple[int, ...] = ()
     cache_salt: str = ""
 
     def inserts_within(self, start: int, end: int) -> Iterator[Insert]:

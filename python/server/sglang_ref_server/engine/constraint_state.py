@@ -1,4 +1,4 @@
-"""A sample's way through its thinking block and then its constraint."""
+"""Follows a sample through its thinking block and then through its constraint."""
 
 from sglang_scheduler.text import StopMatcher, Tokenizer
 
@@ -6,6 +6,12 @@ from .request import Request
 
 
 class ConstraintState:
+    """Says which tokens one sample may choose next, and counts its reasoning tokens.
+
+    The constraint starts only after the thinking block has closed. A request's samples share its
+    start state, so each copies that before its first advance. It lives on the engine's thread.
+    """
+
     def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
         self.reasoning_tokens = 0
         self._constraint = request.constraint
@@ -33,7 +39,7 @@ class ConstraintState:
         return self._constraint is not None and self._constraint.ended
 
     def advance(self, token_id: int) -> str | None:
-        """Returns why the constraint cannot go on, if so."""
+        """Take the next token. Return the reason if the constraint cannot go on."""
         if self._thinking:
             self.reasoning_tokens += 1
             self._thinking.feed(self._decoder.push(token_id))

@@ -1,21 +1,27 @@
-"""Guesses a sample's next tokens: what followed when its last few tokens stood before."""
+"""Guesses a sample's next tokens from what followed its last few tokens earlier in the text."""
 
 from collections.abc import Callable
 
 TokenReader = Callable[[int, int], tuple[int, ...]]
 
-# Lengths of the endings to look for. A longer match earns a longer draft.
+# The drafter looks for endings of these lengths. A longer match earns a longer draft.
 _MATCH_LENGTHS = (3, 4, 6, 8, 12, 16, 32)
 
 
 class Drafter:
+    """Makes n-gram drafts for one sample, on the engine's thread.
+
+    After a wholly rejected draft it asks for a longer match, and after an accepted token for a
+    shorter one again.
+    """
+
     def __init__(self) -> None:
         self.drafted = self.accepted = 0
-        self._history = ""  # A character per token, so that the search runs in C.
-        self._distrust = 0  # How many of the shortest lengths no longer earn a draft.
+        self._history = ""  # Each token is one character, so that the search runs in C.
+        self._distrust = 0  # This many of the shortest match lengths no longer earn a draft.
 
     def draft(self, tokens: TokenReader, length: int, limit: int) -> tuple[int, ...]:
-        """At most `limit` tokens to follow the sample's first `length`."""
+        """Guess at most `limit` tokens to follow the sample's first `length`."""
         self._history += "".join(map(chr, tokens(len(self._history), length)))
         history, guess = self._history, ""
         for matched in _MATCH_LENGTHS[self._distrust :]:

@@ -15,13 +15,15 @@ class Token(NamedTuple):
 
     token_id: int
     logprob: float | None = None
-    top_ids: Sequence[int] = ()  # Best first.
+    top_ids: Sequence[int] = ()  # The likeliest token comes first.
     top_logprobs: Sequence[float] = ()
-    requested_logprobs: Sequence[float] = ()  # In the order of Logprobs.token_ids.
+    requested_logprobs: Sequence[float] = ()  # They are in the order of Logprobs.token_ids.
 
 
 @dataclass(frozen=True, slots=True)
 class Finish:
+    """Why a sample ended. `matched` is the stop token or stop string, if one ended it."""
+
     reason: Literal["stop", "length", "abort"]
     matched: int | str | None = None
     # A request for no tokens can still ask about the next position.
@@ -37,9 +39,10 @@ class Update:
     finish: Finish | None
     tokens: tuple[Token, ...] = ()
     cached_tokens: int = 0
-    prompt_scores: tuple[Token, ...] = ()  # Only in a sample's first update.
-    vectors: "tuple[array[float], ...]" = ()  # Runs of hidden states, or the pooled vector.
-    reasoning_tokens: int = 0  # These three are totals for the sample.
+    prompt_scores: tuple[Token, ...] = ()  # Only a sample's first update has them.
+    # These are runs of hidden states, or the pooled vector.
+    vectors: "tuple[array[float], ...]" = ()
+    reasoning_tokens: int = 0  # This count and the next two are the sample's totals.
     drafted_tokens: int = 0
     accepted_tokens: int = 0
 
@@ -50,8 +53,8 @@ class Started:
 
     request: Request
     cached_tokens: int
-    kv: bytes  # Empty unless the request exports it.
-    weights_epoch: int  # When its computing began.
+    kv: bytes  # The KV is empty unless the request exports it.
+    weights_epoch: int  # The prompt's computing began in this epoch.
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +66,8 @@ class UsedVersion:
 
 
 class Cause(enum.Enum):
+    """Why a request failed."""
+
     QUEUE_FULL = enum.auto()
     NO_MEMORY = enum.auto()
     UNAVAILABLE = enum.auto()
@@ -71,6 +76,8 @@ class Cause(enum.Enum):
 
 
 class Fault(NamedTuple):
+    """A failure that is not yet tied to a request. A runner returns one in place of a token."""
+
     cause: Cause
     message: str
 
@@ -85,7 +92,7 @@ def processor_fault(error: Exception) -> Fault:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """Ends every open sample of a request."""
+    """A request has failed. This event ends all of its open samples."""
 
     request: Request
     cause: Cause
@@ -97,6 +104,8 @@ Event = Update | Started | UsedVersion | Failure
 
 @dataclass(frozen=True, slots=True)
 class Stored:
+    """A page has entered the prefix cache."""
+
     block_hash: int
     parent_hash: int | None
     key: PageKey
@@ -104,12 +113,14 @@ class Stored:
 
 @dataclass(frozen=True, slots=True)
 class Removed:
+    """A page was evicted from the prefix cache."""
+
     block_hash: int
 
 
 @dataclass(frozen=True, slots=True)
 class Cleared:
-    pass
+    """The prefix cache was emptied."""
 
 
 CacheChange = Stored | Removed | Cleared

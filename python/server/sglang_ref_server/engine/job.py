@@ -20,14 +20,18 @@ _UNALTERED = Sampling()
 
 
 class Job:
-    """A request in the engine. Sample 0 computes the prompt, and the others then fork from it."""
+    """One request's progress in the engine, on the engine's thread.
+
+    Sample 0 computes the prompt alone, and the others then fork from it. `samples` has only the
+    samples that have not ended.
+    """
 
     def __init__(self, request: Request, max_length: int, tokenizer: Tokenizer | None) -> None:
         self.request = request
         self.token_limit = request.token_limit(max_length)
         self.cached_tokens: int | None = None
         self.forked = False
-        self.weight_version: str | None = None  # Of its last step.
+        self.weight_version: str | None = None  # The job's last step ran under this version.
         self.samples = {index: Sample(self, index, tokenizer) for index in range(request.n)}
         self.prompt_scores: list[Token] = []
         self._score_from = len(request.prompt)
@@ -40,7 +44,7 @@ class Job:
         return self._score_from + len(self.prompt_scores)
 
     def score_picks(self, end: int) -> list[Pick]:
-        """The prompt tokens still to score that the logits before `end` predict."""
+        """Return a pick for each unscored prompt token that the logits before `end` predict."""
         prompt = self.request.prompt
         return [
             Pick(
@@ -54,7 +58,12 @@ class Job:
 
 
 class Sample:
-    """One sequence of tokens: the prompt, then this sample's output."""
+    """One sequence of tokens: the prompt, then this sample's output.
+
+    It describes its next span to the runner, takes the tokens that come back, and decides when an
+    update is due. Its draws depend only on the seed, its index and the position, so batching and
+    preemption do not change them. It lives on the engine's thread.
+    """
 
     def __init__(self, job: Job, index: int, tokenizer: Tokenizer | None) -> None:
         request = job.request
@@ -68,7 +77,7 @@ class Sample:
         self._stops = StopRules(request.stopping, job.token_limit, tokenizer)
         self._constraint_state = ConstraintState(request, tokenizer)
         self._vectors: list[array[float]] = []
-        # The first position whose vector is still owed.
+        # The caller still needs the vectors from this position on.
         self._vectors_from = 0 if request.hidden_states else None
         if not request.generates:
             self._vectors_from = len(request.prompt) - 1
@@ -99,7 +108,7 @@ class Sample:
 
     @property
     def reusable_tokens(self) -> int:
-        """How much may come from the prefix cache, which holds no logits or hidden states."""
+        """How many tokens may come from the prefix cache, which has no logits or hidden states."""
         reusable = len(self) - 1 if self.job.forked else self.job.next_unscored - 1
         return reusable if self._vectors_from is None else min(reusable, self._vectors_from)
 
@@ -123,12 +132,12 @@ class Sample:
         self._vectors_from = end
 
     def follow(self, first: "Sample", table: PageTable) -> None:
-        """Take over from the sibling that computed the prompt."""
+        """Continue from the prompt that the sibling `first` has computed."""
         self.table = table
         self._vectors, self._vectors_from = list(first._vectors), first._vectors_from
 
     def next_pick(self, after: Sequence[int] = ()) -> Pick:
-        """How to choose the next token, or the one that would follow the drafted `after`."""
+        """Describe how to choose the next token, or the one that follows the drafted `after`."""
         request = self._request
         sampling, stopping = request.sampling, request.stopping
         produced = len(self.output) + len(after)
@@ -152,7 +161,7 @@ class Sample:
     def draft(self, limit: int) -> tuple[int, ...]:
         request = self._request
         if request.constraint or request.processor or request.hidden_states or self._forced_output:
-            return ()  # Each needs every token settled before the next.
+            return ()  # These features need every token settled before the next.
         room = self.job.token_limit - len(self.output) - 1
         return self._drafter.draft(self.tokens, len(self), min(limit, room))
 
@@ -168,6 +177,7 @@ class Sample:
         return accepted
 
     def append(self, token: Token) -> Fault | None:
+        """Add a token, and finish if a rule says so. Return a fault if the constraint failed."""
         if self.job.token_limit == 0:
             self.finish = Finish("length", lookahead=token)
             return None
@@ -183,7 +193,7 @@ class Sample:
         return Fault(Cause.NO_VALID_TOKEN, problem) if problem and not self.finish else None
 
     def due_update(self) -> Update | None:
-        """The update that the caller should get now, if any."""
+        """Take the update that the caller should get now, if one is due."""
         interval, produced = self._request.stream_interval, len(self.output)
         if self.finish is None:
             if interval is None or produced < self._report_at or self._stops.has_partial_match:

@@ -1,4 +1,4 @@
-"""How much the engine may take on, and how much it has."""
+"""How much work the engine may take on, and how much it has now."""
 
 import enum
 from dataclasses import dataclass
@@ -14,35 +14,39 @@ class Suspension(enum.Enum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
-    max_length: int  # Prompt plus output. At most the pool, so that one sample always fits.
+    """The scheduler's settings. A command may replace them between two steps."""
+
+    # This bounds prompt plus output. It never exceeds the KV pool, so one sample always fits.
+    max_length: int
     max_running: int
     max_queued: int
     prefill_tokens_per_step: int
     cache_prefixes: bool = True
-    draft_tokens: int = 0  # Per sample and step.
-    step_delay_s: float = 0.0
+    draft_tokens: int = 0  # A sample may draft this many tokens in a step.
+    step_delay_s: float = 0.0  # Tests slow the engine down with this wait before each step.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Load:
-    """The scheduler's state between two steps, and its totals since it started."""
+    """A snapshot of the scheduler's state and its totals. Any thread may read it."""
 
     limits: Limits
     suspensions: frozenset[Suspension]
     weight_version: str
-    weights_epoch: int  # How often they were replaced. KV is good only within one epoch.
-    weights_digest: str  # Empty unless another engine needs to know.
+    # The epoch counts how often the weights were replaced. KV is reused only within one epoch.
+    weights_epoch: int
+    weights_digest: str  # The digest is empty unless the engine exchanges KV with a peer.
     cached_pages: int
     running: int
     waiting: int
-    retracted: int  # Waiting again after a preemption.
-    parked: int  # Waiting for their readers.
+    retracted: int  # These samples wait again after they lost their pages.
+    parked: int  # These samples wait for a slow reader to catch up.
     waiting_tokens: int
     used_tokens: int
     steps: int
     prompt_tokens: int
     cached_tokens: int
-    computed_tokens: int  # Positions that the model has run.
+    computed_tokens: int  # The model has run this many positions.
     generated_tokens: int
     preemptions: int
     verifications: int

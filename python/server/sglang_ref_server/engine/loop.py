@@ -107,7 +107,7 @@ class Engine:
             self._fail_commands(CRASHED)
 
     def _run_commands(self, deliver: Deliver) -> bool:
-        """Run commands until a step is due. False means stop."""
+        """Run commands until a step is due. Return False if the engine is to stop."""
         scheduler, ready_since = self._scheduler, None
         while True:
             timeout_s = None

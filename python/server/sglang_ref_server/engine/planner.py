@@ -1,4 +1,4 @@
-"""Decides which samples hold pages, and what each step computes of them."""
+"""Decides which samples get pages, and which of their tokens each step computes."""
 
 import bisect
 from collections.abc import Hashable, Sequence
@@ -12,6 +12,12 @@ from .waiting import WaitingLine
 
 
 class Planner:
+    """Admits, preempts and parks samples, and builds each step's plan, on the engine's thread.
+
+    A sample is in exactly one of `waiting`, `active` and `parked`, and only this class moves it.
+    Until a job forks, its sample 0 stands for all its samples.
+    """
+
     def __init__(self, capacity: Capacity, limits: Limits) -> None:
         self.limits = limits
         self._whole_prompts, self._token_bytes = capacity.whole_prompts, capacity.token_bytes
@@ -19,12 +25,13 @@ class Planner:
         caches = limits.cache_prefixes and not capacity.whole_prompts
         self.kv = KvPages(capacity.page_count, capacity.page_size, cache_prefixes=caches)
         self.waiting = WaitingLine()
-        # Samples that hold pages, by priority and then oldest first. Forks and higher priorities
-        # can push it past max_running; those beyond keep their pages and wait their turn.
+        # Active samples have pages, and are ordered by priority and then oldest first. Forks and
+        # higher priorities can push the list past max_running. The samples beyond that keep their
+        # pages and wait their turn.
         self._active: list[Sample] = []
-        # Samples whose reader is behind. They keep their pages until another needs them.
+        # A parked sample's reader is behind. It keeps its pages until another sample needs them.
         self.parked: dict[Sample, None] = {}
-        self.planned: list[Sample] = []  # The owners of the last plan's spans.
+        self.planned: list[Sample] = []  # Span i of the last plan belongs to sample i.
         self.prompt_tokens = self.cached_tokens = self.preemptions = 0
         self._short_of_pages = False
 
@@ -98,6 +105,7 @@ class Planner:
         return plan
 
     def _add_spans(self, plan: StepPlan, *, throttles: bool) -> None:
+        """Fill the plan. With `throttles`, a sample with a slow grammar sits this step out."""
         self._short_of_pages = False
         budget = PrefillBudget(self.limits.prefill_tokens_per_step, self._short_prompts_wait)
         pages_under_way: set[Hashable] = set()
@@ -122,7 +130,7 @@ class Planner:
                 self.planned.append(sample)
 
     def _short_prompts_wait(self, most_tokens: int) -> bool:
-        """Whatever is in the line counts, since looking at each would cost more."""
+        """Every waiting sample counts as short, since looking at each would cost too much."""
         begun = (1 < len(each) - each.table.computed <= most_tokens for each in self._active)
         return bool(self.waiting) or any(begun)
 
@@ -147,10 +155,11 @@ class Planner:
         )
 
     def _admit(self, place: int, pages_under_way: set[Hashable]) -> bool:
+        """Make the first waiting sample active at this place, or return False if it must wait."""
         sample, kv = self.waiting.first, self.kv
         kv.attach_prefix(sample.table, sample.page_key, sample.reusable_tokens)
         wanted = kv.next_page(sample.table, sample.page_key, sample.reusable_tokens)
-        # One step from now that page is cached, so a shared prefix is computed once.
+        # Another sample is computing that page. Waiting for it computes a shared prefix once.
         if wanted is not None and wanted in pages_under_way:
             kv.release(sample.table)
             return False
@@ -199,7 +208,7 @@ class Planner:
         return last
 
     def _add_drafts(self, plan: StepPlan) -> None:
-        """Drafts get only what is left over: they preempt nobody, and a full step has none."""
+        """Add drafts in the room that is left. They preempt nobody, and a full step has none."""
         spare = self._drafting_step_tokens - sum(len(span.token_ids) for span in plan.spans)
         for sample, span in zip(self.planned, plan.spans, strict=True):
             if spare > 0 and sample.job.forked and span.end == len(sample):

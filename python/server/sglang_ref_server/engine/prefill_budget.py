@@ -6,10 +6,14 @@ _LONG_PROMPT_STEPS = 4
 
 
 class PrefillBudget:
-    """First come, first served; but long prompts together leave half of it to shorter ones."""
+    """Counts down one step's prompt tokens, first come, first served.
+
+    While short prompts wait, the long ones together get only half of the budget. The planner makes
+    a new budget for each step.
+    """
 
     def __init__(self, tokens: int, short_ones_wait: Callable[[int], bool]) -> None:
-        """`short_ones_wait` takes the most tokens that a short prompt has left."""
+        """`short_ones_wait(n)` says whether a prompt with at most n tokens left may be waiting."""
         self.left = self._tokens = tokens
         self._short_ones_wait = short_ones_wait
         self._left_for_long: int | None = None
@@ -26,5 +30,6 @@ class PrefillBudget:
         return granted
 
     def take_whole(self, wanted: int) -> int:
+        """Grant all the tokens even past the budget, for a runner that cannot split a prompt."""
         self.left = max(self.left - wanted, 0)
         return wanted

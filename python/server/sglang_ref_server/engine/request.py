@@ -1,4 +1,4 @@
-"""What the engine is asked to do. Codecs validate these before they build them."""
+"""What the engine is asked to do. The engine trusts these values, so callers validate first."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,33 +6,33 @@ from typing import Any, Protocol
 
 from .conditioning import PLAIN, Conditioning
 
-# Takes the back end's row of logits and the output so far. Returns a new row, or None if it
-# changed that one.
+# A processor takes the back end's row of logits and the output so far. It returns a new row,
+# or None if it changed the row in place.
 Processor = Callable[[Any, Sequence[int]], Any]
 
 
 class Constraint(Protocol):
-    """A place in a grammar. A request holds the start, which its samples copy."""
+    """A position in a grammar. A request carries the start, which each of its samples copies."""
 
-    allowed: bytes  # A bit for each token id, lowest first.
-    must_end: bool  # Only the end of the sequence is allowed,
-    ended: bool  # or it has come.
+    allowed: bytes  # The mask has a bit for each token id, lowest first.
+    must_end: bool  # Only an end-of-sequence token is allowed now.
+    ended: bool  # The last token was an end-of-sequence token.
 
     @property
     def is_throttled(self) -> bool:
-        """Its last token took so long that others should have the next steps."""
+        """Whether the last mask took so long that other samples should have the next steps."""
 
     def copy(self) -> "Constraint": ...
 
     def advance(self, token_id: int) -> str | None:
-        """Returns why it cannot go on, if so."""
+        """Take the next token. Return the reason if the constraint cannot go on."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
     """How logits become a token. The defaults leave the model's distribution as it is."""
 
-    temperature: float = 1.0  # 0 is greedy.
+    temperature: float = 1.0  # A temperature of 0 is greedy.
     top_k: int | None = None
     top_p: float = 1.0
     min_p: float = 0.0
@@ -40,9 +40,11 @@ class Sampling:
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    penalises_prompt: bool = False  # Whether the repetition penalty sees the prompt too.
-    bias_first: bool = False  # Bias, repetition, then the other penalties; or the reverse.
-    renormalises: bool = False  # top_p is a share of what top_k and min_p leave, not of all.
+    penalises_prompt: bool = False  # If set, the repetition penalty sees the prompt too.
+    # If set, the order is bias, repetition penalty, other penalties. Otherwise it is the reverse.
+    bias_first: bool = False
+    # If set, top_p is a share of what top_k and min_p leave, not of the whole distribution.
+    renormalises: bool = False
 
     @property
     def penalises(self) -> bool:
@@ -62,7 +64,7 @@ class Stopping:
     strings: tuple[str, ...] = ()
     min_new_tokens: int = 0
     banned_before_min: frozenset[int] = frozenset()
-    strings_before_min: bool = True  # Whether a string may end a sample below its minimum.
+    strings_before_min: bool = True  # If set, a stop string may end a sample before min_new_tokens.
     strings_see_special_tokens: bool = True
 
 
@@ -72,34 +74,37 @@ class Logprobs:
 
     top: int = 0
     token_ids: tuple[int, ...] = ()
-    raw: bool = False  # Read under the constraint alone: before bias, penalties and temperature.
+    # Raw logprobs are read under the constraint alone, before bias, penalties and temperature.
+    raw: bool = False
 
 
 @dataclass(slots=True)
 class PromptKv:
-    """What another engine exported. It is not read once the request has started."""
+    """A prompt's KV as another engine exported it. It is not read once the request has started."""
 
     data: bytes | bytearray
-    cached_tokens: int  # To report: that engine's.
-    weights_epoch: int  # The importing engine's, when the two had the same weights.
+    cached_tokens: int  # Updates report this count, which is the exporting engine's.
+    # In this epoch of the importing engine, the two engines had the same weights.
+    weights_epoch: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Request:
-    """One prompt and its n samples. Compared by identity, since callers reuse ids."""
+    """One prompt and its n samples. Requests compare by identity, since callers reuse ids."""
 
     request_id: str
     prompt: tuple[int, ...]
     seed: int = 0
-    consecutive_seeds: bool = False  # Sample i draws as sample 0 would with seed + i.
+    consecutive_seeds: bool = False  # If set, sample i draws as sample 0 would with seed + i.
     n: int = 1
-    # If not, it ends with the prompt, and reports the one vector that the model pools from it.
+    # A request that does not generate ends with its prompt, and reports one pooled vector.
     generates: bool = True
-    priority: int = 0  # Higher runs first.
+    priority: int = 0  # A higher priority runs first.
     conditioning: Conditioning = PLAIN
     constraint: Constraint | None = None
     processor: Processor | None = None
-    # Sample i says entry i, and the list repeats. Each then ends, unless a stop came first.
+    # Sample i outputs entry i in place of drawn tokens, and the list repeats if n is larger. A
+    # sample ends at the end of its entry, unless a stop rule ends it sooner.
     forced_outputs: tuple[tuple[int, ...], ...] = ()
     # The output opens with a thinking block that this text closes. The constraint starts after it.
     reasoning_end: str | None = None
@@ -109,10 +114,12 @@ class Request:
     logprobs: Logprobs | None = None
     # Prompt positions from here on are scored, each given everything before it.
     score_prompt_from: int | None = None
-    prompt_top: int = 0  # Top logprobs at each of them.
-    # Tokens per update after the first; None reports a sample only when it ends.
+    prompt_top: int = 0  # Each scored position reports this many top logprobs.
+    # An update is due at the first token, and then at this interval in tokens. With None, a
+    # sample reports only when it ends.
     stream_interval: int | None = None
-    # Both cover the prompt but for its last token, which has to run for its logits anyway.
+    # Exported and imported KV leave out the prompt's last token, because the importing engine has
+    # to run that token for its logits anyway.
     exports_kv: bool = False
     imported_kv: PromptKv | None = None
 

@@ -20,10 +20,11 @@ class Pick:
     given: int | None = None
     # The draw is the first kept token, in id order, whose cumulative share exceeds this.
     uniform: float = 0.0
-    counts: Mapping[int, int] | None = None  # Tokens to penalise, and their count in the output.
+    # These tokens are penalised, each by its count in the output.
+    counts: Mapping[int, int] | None = None
     banned: Collection[int] = ()
-    process: Callable[[Any], Any] | None = None  # See Processor.
-    allowed: bytes | None = None  # See Constraint.
+    process: Callable[[Any], Any] | None = None  # See request.Processor.
+    allowed: bytes | None = None  # See request.Constraint.
 
     @property
     def alters_logits(self) -> bool:
@@ -33,16 +34,17 @@ class Pick:
 
 @dataclass(slots=True)
 class Span:
-    """Consecutive tokens of one sequence. The KV of all before `start` is in its pages."""
+    """Consecutive tokens of one sequence. Its pages have the KV of all tokens before `start`."""
 
     token_ids: Sequence[int]
     start: int
     page_ids: Sequence[int]
     picks: list[Pick]
     conditioning: Conditioning = PLAIN
-    vectors_from: int | None = None  # The first position whose vector is wanted.
-    decodes: bool = False  # It starts at the newest token of an output.
-    exports_kv: bool = False  # Of every position of the sequence before the span's last.
+    vectors_from: int | None = None  # The runner returns vectors from this position on.
+    decodes: bool = False  # If set, the span starts at the newest token of an output.
+    # If set, the runner returns the KV of every position of the sequence but the span's last.
+    exports_kv: bool = False
 
     @property
     def end(self) -> int:
@@ -50,40 +52,44 @@ class Span:
 
 
 class KvImport(NamedTuple):
-    """Exported KV has Capacity.token_bytes for each position, in order."""
+    """KV from another engine, to be written into a sample's pages."""
 
     page_ids: Sequence[int]
     positions: range
-    data: memoryview  # Of those positions.
+    data: memoryview  # It has Capacity.token_bytes for each position, in order.
 
 
 @dataclass(slots=True)
 class StepPlan:
+    """Everything that the runner does in one step."""
+
     spans: list[Span]
-    page_copies: list[tuple[int, int]]  # (source, target), made before the spans run.
-    kv_imports: list[KvImport] = field(default_factory=list)  # Written after the copies.
+    page_copies: list[tuple[int, int]]  # Each (source, target) page is copied before the spans run.
+    kv_imports: list[KvImport] = field(default_factory=list)  # They are written after the copies.
 
 
 class Outcome(NamedTuple):
-    """Of one span."""
+    """What the runner computed for one span."""
 
-    tokens: Sequence[Token | Fault]  # One for each pick.
-    vectors: "array[float] | None" = None  # Hidden states, or from a pooling model its vector.
+    tokens: Sequence[Token | Fault]  # There is one entry for each pick.
+    # These are hidden states, or a pooling model's one vector.
+    vectors: "array[float] | None" = None
     kv: bytes = b""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Capacity:
-    """What a runner holds."""
+    """The size of a runner's KV pool, and what else the scheduler must know about the runner."""
 
     page_count: int
     page_size: int
     # Up to this many tokens, a step costs little more than with one, so a wrong draft is cheap.
     cheap_step_tokens: int = 1
-    whole_prompts: bool = False  # It keeps no KV, so a span must be its whole sequence.
+    # If set, the runner keeps no KV, so a span must be a whole sequence.
+    whole_prompts: bool = False
     weight_bytes: int = 0
     graph_bytes: int = 0
-    token_bytes: int = 0  # Of KV.
+    token_bytes: int = 0  # One token's KV takes this many bytes.
 
     @property
     def tokens(self) -> int:
@@ -91,8 +97,10 @@ class Capacity:
 
 
 class Runner(Protocol):
+    """Computes steps, and owns the memory behind the page ids. The engine's thread calls it."""
+
     @property
     def capacity(self) -> Capacity: ...
 
     def run(self, plan: StepPlan) -> list[Outcome]:
-        """Raises MemoryError if the device is short of memory."""
+        """Return an outcome for each span. Raises MemoryError if the device is short of memory."""

@@ -1,4 +1,4 @@
-"""Follows each request from arrival to its last update. No threads, clocks or tensors."""
+"""Follows each request from arrival to its last update, without threads, clocks or tensors."""
 
 import logging
 
@@ -15,7 +15,12 @@ _log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    """Each step is `plan`, the runner, then `apply`; `take_events` reports."""
+    """Turns requests into step plans, and a runner's outcomes into events.
+
+    A step is `plan`, then the runner, then `apply`, and no other method may change anything in
+    between. Every request ends once: with a last update for each sample, or with a `Failure`. Only
+    the engine's thread touches the scheduler.
+    """
 
     def __init__(
         self,
@@ -60,9 +65,11 @@ class Scheduler:
         self._suspensions -= {reason}
 
     def name_weights(self, version: str) -> None:
+        """Change the version's name alone. The weights are the same, so cached KV stays valid."""
         self._version = version
 
     def replace_weights(self, version: str, digest: str) -> None:
+        """Note that the weights have changed, so that no KV from the old ones is shared again."""
         self._version, self._digest = version, digest
         self._kv.begin_epoch()
 
@@ -73,7 +80,7 @@ class Scheduler:
             return
         try:
             job = Job(request, self.limits.max_length, self._tokenizer)
-            self._planner.add(job.samples[0])  # It changes nothing until its last line.
+            self._planner.add(job.samples[0])  # If this raises, the planner is unchanged.
         except Exception as error:
             _log.exception("a request could not be added")
             self._events.append(Failure(request, *_admission_fault(error)))
@@ -91,7 +98,8 @@ class Scheduler:
         return True
 
     def park(self, request: Request, is_parked: bool) -> None:
-        if (job := self._jobs.get(request)) and job.forked:  # Before that it has no output.
+        """Stop or resume computing a request whose reader has fallen behind."""
+        if (job := self._jobs.get(request)) and job.forked:  # A job has no output before it forks.
             (self._planner.park if is_parked else self._planner.unpark)(job)
 
     def abort_all(self) -> None:
@@ -103,6 +111,7 @@ class Scheduler:
         self.flush_cache()
 
     def flush_cache(self) -> bool:
+        """Empty the prefix cache, or return False if a request could still be using it."""
         may_flush = self.idle or (bool(self._suspensions) and not self._kv.used_pages)
         if may_flush:
             self._kv.flush()

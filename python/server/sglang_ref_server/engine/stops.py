@@ -7,7 +7,11 @@ from .request import Stopping
 
 
 class StopRules:
-    """Follows one sample's output. A string outranks a token id, which outranks the limit."""
+    """Follows one sample's output token by token, on the engine's thread, and says when it ends.
+
+    If several rules apply at once, a stop string outranks a stop token, which outranks the length
+    limit.
+    """
 
     def __init__(self, stopping: Stopping, token_limit: int, tokenizer: Tokenizer | None) -> None:
         self._stopping, self._token_ids = stopping, stopping.token_ids
@@ -37,7 +41,10 @@ class StopRules:
         return Finish("length") if self._tokens_left == 0 else None
 
     def _matchable(self, text: str) -> str:
-        """A string that ends too early does not count. One that only begins there does."""
+        """Withhold text until the minimum length is reached, and return what may be matched.
+
+        A stop string that ends too early does not count. One that only begins too early does.
+        """
         if not (self._too_early or self._early_text):
             return text
         text, self._early_text = self._early_text + text, ""

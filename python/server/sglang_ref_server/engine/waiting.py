@@ -1,4 +1,4 @@
-"""The samples that hold no pages, in the order in which they will get some."""
+"""The samples that have no pages, in the order in which they will get some."""
 
 from collections import OrderedDict
 
@@ -6,11 +6,14 @@ from .job import Job, Sample
 
 
 class WaitingLine:
-    """Highest priority first. Keeps its totals as it changes, since every step reads them."""
+    """The planner's queue, with the highest priority first and then the oldest.
+
+    It keeps its totals up to date as it changes, since every step reads them.
+    """
 
     def __init__(self) -> None:
-        self.retracted = 0  # Samples that have run before.
-        self.uncached_tokens = 0  # As the cache stood when each joined.
+        self.retracted = 0  # This many of the samples have run before.
+        self.uncached_tokens = 0  # Each sample counts as the cache stood when it joined.
         self._count = 0
         self._by_priority: dict[int, OrderedDict[Sample, tuple[int, bool]]] = {}
 
@@ -22,7 +25,7 @@ class WaitingLine:
         return next(iter(self._by_priority[max(self._by_priority)]))
 
     def add(self, sample: Sample, cached_tokens: int, *, retracted: bool) -> None:
-        """A retracted sample goes in front of its equals."""
+        """Queue a sample. A retracted one goes in front of the others of its priority."""
         uncached = len(sample) - cached_tokens
         line = self._by_priority.setdefault(sample.priority, OrderedDict())
         line[sample] = (uncached, retracted)

@@ -1,4 +1,4 @@
-"""From a constraint's text to the start of its matcher."""
+"""Compiles a constraint's text into the start state of an llguidance matcher."""
 
 import functools
 import threading
@@ -26,16 +26,21 @@ _ANY_JSON = "$$ANY$$"
 _CACHED_GRAMMARS = 64
 # A lexeme for each character takes far more parser items than llguidance expects.
 _ITEMS_PER_TOKEN = 5_000_000
-# Masks are made on the engine's thread, and an ambiguous grammar's take ever longer.
+# A request fails if one mask takes longer than this. Masks are made on the engine's thread, and
+# those of an ambiguous grammar take ever longer.
 _MASK_CPU_S = 0.25
-# After a slower mask than this, its sample sits out so many times as long, unless it is alone.
+# After a slow mask, its sample sits out nine times as long unless nothing else can run. A slow
+# grammar thus gets at most a tenth of the engine's time while other requests wait.
 _SLOW_MASK_S, _THROTTLE_FACTOR = 0.01, 9
-_STACK_BYTES = 512 << 20  # Only what is used takes memory.
+_STACK_BYTES = 512 << 20  # Only the part of the stack that is used takes memory.
 _STACK_SETTING = threading.Lock()
 
 
 class Compiler:
-    """Threads may share it."""
+    """Compiles constraints for one vocabulary, and caches the latest. Threads may share it.
+
+    Requests share a cached start state, so a sample must copy it before it advances.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Sequence[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
@@ -92,10 +97,15 @@ class _Vocabulary:
         self.special_token_ids = sorted(token for token in specials if token < len(tokens))
 
     def __call__(self, _: Any) -> list[int]:
-        return []  # It encodes only to force tokens.
+        return []  # llguidance encodes text only to force tokens, which is turned off.
 
 
 class _GrammarState:
+    """The `Constraint` of an llguidance matcher. Only the engine's thread advances it.
+
+    Each advance computes the next token's mask at once, and times that.
+    """
+
     def __init__(self, matcher: "LLMatcher", end_ids: frozenset[int], allowed: bytes) -> None:
         self._matcher, self._end_ids = matcher, end_ids
         self.allowed, self.must_end, self.ended = allowed, matcher.is_stopped(), False
@@ -124,7 +134,7 @@ class _GrammarState:
 
 
 def _on_a_deep_stack(work: Callable[[], "LLMatcher"]) -> "LLMatcher":
-    """Overflowing a thread's usual stack would end the process."""
+    """Run the work on a thread with a large stack. Overflowing the usual one ends the process."""
     with ThreadPoolExecutor(1) as thread:
         with _STACK_SETTING:
             usual = threading.stack_size(_STACK_BYTES)
@@ -136,7 +146,7 @@ def _on_a_deep_stack(work: Callable[[], "LLMatcher"]) -> "LLMatcher":
 
 
 def _translate(kind: Kind, text: str) -> tuple[str, list[str], list[str]]:
-    """The start expression, the other rules, and the fixed strings that may be special tokens."""
+    """Return the start expression, the rules, and the fixed strings that may be special tokens."""
     if kind == "regex":
         return lark.regex(text), [], []
     if kind == "json_schema":
@@ -148,7 +158,7 @@ def _translate(kind: Kind, text: str) -> tuple[str, list[str], list[str]]:
 
 
 def _reason(matcher: "LLMatcher") -> str:
-    """Without the lines that quote our translation, which the caller has never seen."""
+    """Return the matcher's error without its quotes of our Lark, which the caller never saw."""
     lines = [line.strip() for line in matcher.get_error().partition("<backtrace")[0].splitlines()]
     kept = [line for line in lines if not line.partition("|")[0].strip().isdigit()]
     return " ".join(line for line in kept if line.strip("^| ") and line != "<non-verbose>")

@@ -1,4 +1,4 @@
-"""GBNF to Lark, word by word.
+"""Translates GBNF to Lark, word by word.
 
 llguidance's own converter makes lexemes of whole rules, and its greedy lexer then refuses valid
 text. Here a grammar without recursion is one lexeme, and any other has a lexeme per character.
@@ -29,7 +29,7 @@ _Words = list[tuple[str, str]]
 
 
 def translate(text: str, prefix: str, *, stands_alone: bool) -> tuple[str, list[str]]:
-    """The name of the start rule, and the rules. All names begin with `prefix`."""
+    """Return the name of the start rule, and the rules. All names begin with `prefix`."""
     rules = _split(text.removeprefix("\ufeff"))
     nests = sum(word == "(" or kind == "repeat" for each in rules.values() for kind, word in each)
     lark.check_parts(len(rules) + nests, "rules, groups and repetitions")
@@ -105,7 +105,7 @@ def _character(spelling: str) -> str:
 
 
 def _set(text: str) -> str:
-    """Spelled by number, since more is special inside a regular expression's set than in GBNF's."""
+    """Translate a character set. Members go by number, as a regex's set has more special ones."""
     spellings = list(_spellings(text.removeprefix("^")))
     members: list[str] = []
     for index, spelling in enumerate(spellings):

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-# Between JSON's tokens. Unbounded, a small model may never leave it.
+# The whitespace between JSON's tokens is bounded, or a small model might never stop writing it.
 _JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 # llguidance recurses once for each level of a grammar, and a level takes at least one part.
 MOST_PARTS = 20_000
@@ -40,7 +40,8 @@ def json_schema(schema: Any) -> str:
 def regex(pattern: str) -> str:
     from llguidance import regex_to_lark
 
-    return f"/{regex_to_lark(pattern, 'dws')}/"  # Those classes are ASCII, as upstream.
+    # The digit, word and space classes match only ASCII, as they do upstream.
+    return f"/{regex_to_lark(pattern, 'dws')}/"
 
 
 def string(text: str) -> str:
@@ -48,5 +49,5 @@ def string(text: str) -> str:
 
 
 def characters(text: str) -> str:
-    """A lexeme for each. The lexer is greedy: a longer one could swallow the next rule's text."""
+    """Make a lexeme of each character. A longer one could swallow the next rule's text."""
     return f"({' '.join(map(string, text)) or string('')})"

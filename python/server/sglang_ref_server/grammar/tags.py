@@ -1,4 +1,4 @@
-"""Structural tags to Lark, in the older shape and in the newer one with a `format`."""
+"""Translates structural tags to Lark, both the older shape and the newer one with a `format`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +22,11 @@ _KEYS = {
 
 
 class Tags:
-    """`start` is the expression, `rules` what it refers to, and `literals` its fixed strings."""
+    """The translation of one structural tag, which is complete once the constructor returns.
+
+    `start` is the Lark expression, `rules` are what it refers to, and `literals` are its fixed
+    strings.
+    """
 
     def __init__(self, text: str) -> None:
         self.rules: list[str] = []

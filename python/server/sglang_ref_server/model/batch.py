@@ -13,7 +13,7 @@ from .transfer import send
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """All tensors are int32 views of `buffer`, in this order."""
+    """The inputs of one forward pass. Its tensors are int32 views of `buffer`, in this order."""
 
     spans: Sequence[Span]
     page_size: int

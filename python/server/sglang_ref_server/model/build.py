@@ -20,13 +20,14 @@ from .lora import build_adapter, load_adapter
 from .runner import TorchRunner, size_pool
 from .updates.hot_swap import HotSwapper
 
-Loader = Callable[[Path, Path], LoadedModel]  # From the model's folder and the tokenizer's.
+# A loader takes the model's folder and the tokenizer's.
+Loader = Callable[[Path, Path], LoadedModel]
 
 
 def select_loader(
     config_folder: Path, config: ServerConfig, fetch: Callable[[str], Path | None]
 ) -> Loader:
-    """Refuses what config.json rules out, before any weights are fetched."""
+    """Choose a loader from config.json, or refuse the model before any weights are fetched."""
     values = read_json(config_folder / "config.json")
     if values.get("quantization_config"):
         raise StartupError("config.json: quantization_config is set; quantised models are refused")

@@ -37,7 +37,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_weight_type(name: str, device: torch.device) -> torch.dtype | None:
-    """None keeps each tensor in the type that the checkpoint has."""
+    """Resolve --dtype. None means that each tensor keeps the type that the checkpoint has."""
     if name == "auto":
         return torch.bfloat16 if device.type == "cuda" else None
     dtype: torch.dtype = getattr(torch, name)
@@ -50,13 +50,13 @@ def choose_ops(config: ServerConfig, device: torch.device, weight_type: torch.dt
     name = next(iter(available)) if config.ops == "auto" else config.ops
     if name not in available:
         raise StartupError(f"--ops is {name}, but on {device} there is only {', '.join(available)}")
-    # Beside the native pool, torch's own would only take cores from it.
+    # The native kernels have their own threads, and torch's would only take cores from them.
     torch.set_num_threads(1 if name.startswith("native") else threads)
     return available[name]()
 
 
 def _cpu_ops(threads: int) -> dict[str, Callable[[], Ops]]:
-    """Each back end that runs here, best first."""
+    """Return a factory for each kind of ops that runs on this CPU, best first."""
     available: dict[str, Callable[[], Ops]] = {}
     try:
         from .ops import native
@@ -85,7 +85,7 @@ def describe(device: torch.device, weight_type: torch.dtype, ops: str) -> dict[s
 
 
 def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Triton and graphs launch on the current device, and each thread has its own."""
+    """Make the device current. Triton and graphs launch on each thread's current device."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
@@ -94,7 +94,7 @@ def shortage_as_memory_error() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # The CPU's allocator raises no class of its own.
+        # torch's CPU allocator has no exception class of its own.
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             raise MemoryError(str(error)) from None
         raise
@@ -104,12 +104,13 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2  # Where /proc is absent.
+    # This guess stands where /proc is absent.
+    free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
     with contextlib.suppress(OSError):
         if found := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
             free = int(found[1]) * 1024
     for names in _CGROUP_FILES:
-        with contextlib.suppress(OSError, ValueError):  # No limit is written as "max".
+        with contextlib.suppress(OSError, ValueError):  # Without a limit the file says "max".
             limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
             # `used` counts file cache, which the kernel gives back when asked.
             free = min(free, max(limit - used, limit // 4))

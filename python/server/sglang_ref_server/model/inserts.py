@@ -17,7 +17,7 @@ def has_inserts(spans: Sequence[Span]) -> bool:
 
 
 def apply_inserts(embeddings: Tensor, spans: Sequence[Span]) -> None:
-    """`embeddings` has a row for each token of the spans."""
+    """Overwrite the inserts' rows of `embeddings`, which has a row for each token of the spans."""
     first_row = 0
     for span in spans:
         for insert in span.conditioning.inserts_within(span.start, span.end):

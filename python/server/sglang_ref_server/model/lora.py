@@ -19,11 +19,11 @@ from ..engine.runner import Span
 from .transfer import as_tensor
 
 T = TypeVar("T")
-Targets = Mapping[str, tuple[int, int]]  # The outputs and inputs of each layer, by name.
+Targets = Mapping[str, tuple[int, int]]  # This maps a layer's name to its (outputs, inputs).
 Pairs = dict[str, tuple[Tensor, Tensor]]  # A layer gains x @ first.T @ second.T.
 
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
-# Each changes the arithmetic, or the base model itself.
+# These settings are refused, because each changes the arithmetic or the base model itself.
 _VARIANTS = (
     "use_dora",
     "use_qalora",
@@ -39,6 +39,11 @@ _serials = itertools.count()
 
 
 class LoraAdapter:
+    """One adapter's checked weights. Any thread may build it, and the engine's thread uses it.
+
+    `digest` depends only on the weights. `serial` is never reused in this process.
+    """
+
     def __init__(self, name: str, pairs: Pairs) -> None:
         self.name, self.serial = name, next(_serials)
         digest = hashlib.sha256()
@@ -49,7 +54,7 @@ class LoraAdapter:
         self._prepared: Any = None
 
     def prepared(self, prepare: Callable[[Pairs], T]) -> T:
-        """In the model's own layout, which is made at first use, on the engine's thread."""
+        """Return the weights in the model's own layout, which `prepare` makes at the first call."""
         if self._pairs is not None:
             self._prepared, self._pairs = prepare(self._pairs), None
         result: T = self._prepared
@@ -57,6 +62,8 @@ class LoraAdapter:
 
 
 class AdapterRun(NamedTuple):
+    """Consecutive rows of a batch that use the same adapter."""
+
     rows: slice
     adapter: LoraAdapter
 
@@ -78,7 +85,7 @@ def load_adapter(targets: Targets, name: str, folder: Path) -> LoraAdapter:
         settings = read_json(settings_path)
     except StartupError as error:
         raise InputError(str(error)) from None
-    _check_settings(settings)  # Before the larger file is read.
+    _check_settings(settings)  # Bad settings are refused before the larger file is read.
     if not weights_path.is_file():
         raise InputError(f"{folder} has no {weights_path.name}; pickles are never read")
     try:
@@ -137,7 +144,7 @@ def _pair(
 
 
 def _setting(settings: Mapping[str, Any], key: str, overrides: str, layer: str) -> float:
-    """PEFT's default is 8 for both, and the first pattern that ends the layer's name wins."""
+    """Read a layer's rank or alpha as PEFT does: the first pattern wins, and the default is 8."""
     try:
         patterns = (settings.get(overrides) or {}).items()
         found = (value for pattern, value in patterns if re.match(rf"(.*\.)?({pattern})$", layer))

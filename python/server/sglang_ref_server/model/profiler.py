@@ -14,7 +14,8 @@ from ..backend import InputError, LoadedModel, ProfileOptions
 from ..engine.runner import Outcome, Runner, StepPlan
 
 _log = logging.getLogger(__name__)
-_MOST_SECONDS = 600  # As upstream. A trace grows in memory until it is written.
+# A trace grows in memory until it is written, so a profile ends by itself, as it does upstream.
+_MOST_SECONDS = 600
 
 
 def profiled(model: LoadedModel) -> LoadedModel:
@@ -23,6 +24,11 @@ def profiled(model: LoadedModel) -> LoadedModel:
 
 
 class ProfiledRunner:
+    """A `Runner` that is also the `Profiler` of the runner that it wraps.
+
+    Only the engine's thread calls it, and at most one profile is active.
+    """
+
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self.capacity = runner.capacity
@@ -58,11 +64,17 @@ class ProfiledRunner:
                 return self._runner.run(plan)
         finally:
             if active.is_over:
-                with contextlib.suppress(InputError):  # It has been logged.
+                with contextlib.suppress(InputError):  # The failure has been logged already.
                     _log.info("the profiler stopped: %s", self.stop())
 
 
 class _Profile:
+    """One run of the profiler, from its start to its last trace file.
+
+    With `by_stage`, each change of phase between prefill and decode starts a new file. Otherwise
+    all steps count under the phase "".
+    """
+
     def __init__(self, options: ProfileOptions) -> None:
         self.options = options
         self.files: list[Path] = []

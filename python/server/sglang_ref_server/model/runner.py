@@ -18,19 +18,21 @@ from .transfer import select_rows, send, to_floats, upload
 
 # Logits are made this many at a time, so scoring a long prompt needs little memory.
 _LOGITS_PER_PASS = {"cpu": 1 << 22, "cuda": 1 << 26}
-# Roughly where a step stops waiting on memory and starts waiting on arithmetic.
+# At about this many tokens, a step stops waiting on memory and starts waiting on arithmetic.
 _CHEAP_STEP_TOKENS = {"cpu": 12, "cuda": 128}
 _GREEDY = Sampling(temperature=0)
 _MAX_POOL_TOKENS = 2**31 - 1  # Slots are int32.
 
 
 class Model(Protocol):
+    """A causal model with its KV pool. A slot is page_id * page_size + the offset in the page."""
+
     vocab_size: int
 
     def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None: ...
 
     def read_kv(self, slots: Tensor) -> Tensor:
-        """A row for each slot, whose layout does not depend on the ops or the page size."""
+        """Return a row for each slot, in a layout that depends on neither ops nor page size."""
 
     def write_kv(self, slots: Tensor, rows: Tensor) -> None: ...
 
@@ -41,7 +43,10 @@ class Model(Protocol):
 
 
 class TorchRunner:
-    """If it `pools`, the vectors that it reports have length 1."""
+    """The `Runner` of a causal model: one forward pass, then sampling, on the engine's thread.
+
+    With `pools`, the vectors that it reports are embeddings, normalised to length 1.
+    """
 
     def __init__(self, model: Model, ops: Ops, capacity: Capacity, *, pools: bool) -> None:
         self._model, self._ops, self._pools = model, ops, pools
@@ -51,7 +56,7 @@ class TorchRunner:
     @torch.inference_mode()
     @devices.shortage_as_memory_error()
     def run(self, plan: StepPlan) -> list[Outcome]:
-        # Each adapter's rows then lie together.
+        # Sorting puts the rows of each adapter together.
         order = sorted(range(len(plan.spans)), key=lambda index: _adapter(plan.spans[index]))
         spans = [plan.spans[index] for index in order]
         outcomes: dict[int, Outcome] = {}
@@ -98,7 +103,7 @@ class TorchRunner:
             rows += [first_row + pick.position - span.start for pick in _picks(span)]
             picks += _picks(span)
             first_row += len(span.token_ids)
-        every_row = list(range(first_row))  # What a decode step reads.
+        every_row = list(range(first_row))  # A decode step reads every row, and needs no copy.
         for start in range(0, len(picks), self._picks_per_pass):
             part = slice(start, start + self._picks_per_pass)
             chosen = hidden if rows[part] == every_row else select_rows(hidden, rows[part])
@@ -106,7 +111,7 @@ class TorchRunner:
 
 
 def _picks(span: Span) -> Sequence[Pick]:
-    """Every span's last row is read, or a NaN could pass unseen into the prefix cache."""
+    """Give every span a pick. Otherwise a NaN could pass unseen into the prefix cache."""
     return span.picks or [Pick(position=span.end - 1, sampling=_GREEDY, logprobs=None)]
 
 

@@ -1,4 +1,4 @@
-"""From logits to tokens and logprobs.
+"""Turns logits into tokens and logprobs.
 
 Penalties, bias, bans, a processor and the constraint come first, then the temperature. Logprobs
 are read at that point, unless raw ones are wanted; top_k, top_p and min_p affect only the draw.
@@ -19,11 +19,11 @@ from .ops import Ops
 from .transfer import download, send, upload
 
 _log = logging.getLogger(__name__)
-_Rows = tuple[Tensor, Tensor]  # Some rows' numbers, and their values.
+_Rows = tuple[Tensor, Tensor]  # The pair is the indices of some rows, and those rows' values.
 
 
 def sample(ops: Ops, passes: Iterable[tuple[Tensor, Sequence[Pick]]]) -> list[Token | Fault]:
-    """One token per row of each pass's float32 logits, which it overwrites.
+    """Choose one token for each row of each pass's float32 logits, which are overwritten.
 
     The device is waited for once, after every pass is queued.
     """
@@ -36,7 +36,7 @@ def sample(ops: Ops, passes: Iterable[tuple[Tensor, Sequence[Pick]]]) -> list[To
         ]
         tables.append(_tabulate(ops, logits, picks, top, raw))
         layouts.append((picks, faults, top))
-        del logits, raw  # Before the next pass makes its own.
+        del logits, raw  # This frees their memory before the next pass needs its own.
     tokens: list[Token | Fault] = []
     for (picks, faults, top), (all_ids, all_values) in zip(layouts, download(tables), strict=True):
         rows = zip(picks, faults, all_ids.long().tolist(), all_values.tolist(), strict=True)
@@ -58,7 +58,10 @@ def _raw_logprobs(ops: Ops, logits: Tensor, picks: Sequence[Pick]) -> _Rows | No
 def _tabulate(
     ops: Ops, logits: Tensor, picks: Sequence[Pick], top: int, raw: _Rows | None
 ) -> Tensor:
-    """[ids then values, picks, columns]: the chosen token, `top` best ones, the requested ones."""
+    """Gather all that the picks report into one tensor, [ids then values, picks, columns].
+
+    The columns are the chosen token, the `top` best tokens, and then the requested ones.
+    """
     scores = logits
     if any(pick.logprobs or pick.sampling.temperature for pick in picks):
         scores = ops.log_softmax(logits, [pick.sampling.temperature or 1.0 for pick in picks])
@@ -77,7 +80,7 @@ def _tabulate(
         padded = [ids + (0,) * (width - len(ids)) for ids in requested]
         columns.append(upload(padded, torch.int64, logits.device))
     ids = torch.cat(columns, dim=1)
-    return torch.stack([ids.double(), scores.gather(1, ids).double()])  # Holds both exactly.
+    return torch.stack([ids.double(), scores.gather(1, ids).double()])  # float64 is exact for both.
 
 
 def _alter(logits: Tensor, pick: Pick) -> Fault | None:
@@ -180,6 +183,6 @@ def _token(pick: Pick, ids: list[int], values: list[float], top_columns: int) ->
         return Token(ids[0])
     top = slice(1, 1 + pick.logprobs.top)
     requested = slice(1 + top_columns, 1 + top_columns + len(pick.logprobs.token_ids))
-    # Kept until the sample ends, so as arrays: Python's own numbers take ten times the memory.
+    # These may be kept until the sample ends, and lists would take ten times the memory of arrays.
     rows = array("i", ids[top]), array("f", values[top]), array("f", values[requested])
     return Token(ids[0], values[0], *rows)

@@ -21,12 +21,12 @@ _DEFAULT_EXPONENT = -9
 def write_weights(config: Mapping[str, Any], path: Path) -> None:
     shapes = parse_architecture(config).tensor_shapes()
     tensors = {name: _tensor(name, shape) for name, shape in shapes.items()}
-    # Not save_file, whose failures are not OSErrors and whose file ignores the umask.
+    # save_file would not do: its failures are not OSErrors, and its file ignores the umask.
     path.write_bytes(save(tensors, metadata={"format": "pt"}))
 
 
 def _tensor(name: str, shape: tuple[int, ...]) -> torch.Tensor:
-    # A hash rather than torch.randn, whose values differ between CPUs.
+    # The values come from a hash, because those of torch.randn differ between CPUs.
     stream = bytearray(hashlib.shake_256(name.encode()).digest(math.prod(shape)))
     integers = torch.frombuffer(stream, dtype=torch.int8).reshape(shape).float()
     module = name.split(".")[-2]

@@ -1,4 +1,4 @@
-"""Moving a step's values to and from the device. Only `download` waits for it.
+"""Moves a step's values to and from the device. Sending never waits for the device.
 
 `torch.tensor(..., device=)`, `new_tensor` and indexing by a list all copy from pageable memory,
 which waits for everything queued before. A step uses these functions instead.
@@ -29,7 +29,7 @@ def select_rows(matrix: Tensor, rows: Sequence[int]) -> Tensor:
 
 
 def download(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Tensors of one type, in one copy."""
+    """Bring tensors of one type to the CPU in one copy, which waits for the device."""
     if len(tensors) < 2 or tensors[0].is_cpu:
         return [tensor.cpu() for tensor in tensors]
     joined = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
@@ -38,7 +38,7 @@ def download(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def to_floats(tensor: Tensor) -> "array[float]":
-    """A flat copy for the engine. It waits for the device."""
+    """Make a flat float32 copy for the engine. This waits for the device."""
     return array("f", tensor.float().cpu().numpy().tobytes())
 
 

@@ -19,7 +19,7 @@ _ONLY_FOR_REAL_MODELS = {"dtype": ("auto",), "ops": ("auto",), "threads": (None,
 
 
 def vocab_size(folder: Path, tokenizer: Tokenizer) -> int:
-    """A model's table is often padded beyond its tokenizer's."""
+    """Take the larger of the two sizes, since a model's table is often padded."""
     stated = read_json(folder / "config.json", required=False).get("vocab_size")
     return max(tokenizer.vocab_size, stated if type(stated) is int else 0)
 

@@ -16,8 +16,10 @@ HIDDEN_SIZE = 32
 _STRETCHES = 1 << 16
 _SPREAD = 1.5
 _WORDLIKE = re.compile(rb"[a-z ]+")
-_ODD_TOKEN = -18.0  # So that free text is nearly always printable.
-# How often each leads, whatever the vocabulary's size, so that outputs and JSON strings end.
+# Tokens that are not wordlike start this low, so that free text is nearly always printable.
+_ODD_TOKEN = -18.0
+# EOS and the quote are the likeliest token once in this many positions, whatever the vocabulary's
+# size, so that outputs and JSON strings end.
 _EOS_EVERY, _QUOTE_EVERY = 64, 24
 _MASK = 2**64 - 1
 
@@ -28,7 +30,11 @@ def next_state(state: int, token_id: int) -> int:
 
 
 class Language:
-    """Read-only, so workers share it. Its noise is made without numpy's changeable generators."""
+    """Turns a state, the hash of the tokens so far, into logits and a hidden vector.
+
+    It is read-only, so workers share it. Its noise comes from a hash, because numpy's generators
+    may change between versions.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Sequence[int]) -> None:
         self.vocab_size = vocab_size

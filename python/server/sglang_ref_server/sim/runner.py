@@ -23,6 +23,8 @@ _LOGITS_PER_PASS = 1 << 19
 
 
 class SimRunner:
+    """The `Runner` of sim, on the engine's thread. A page takes memory only once it is used."""
+
     def __init__(self, language: Language, capacity: Capacity, config: ServerConfig) -> None:
         self.capacity, self._language, self._config = capacity, language, config
         blank = bytes(STATE_BYTES * capacity.page_size)
@@ -42,7 +44,7 @@ class SimRunner:
             vectors = None if span.vectors_from is None else self._vectors(span, span_states)
             kv = self._export(span) if span.exports_kv else b""
             outcomes.append(Outcome(tokens[start:end], vectors, kv))
-        # Even for no time, as that lets the event loop have the interpreter.
+        # Even a sleep of zero is useful, because it lets the event loop take the GIL.
         time.sleep(max(began + self._seconds(plan.spans) - time.perf_counter(), 0))
         return outcomes
 

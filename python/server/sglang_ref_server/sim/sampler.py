@@ -1,4 +1,4 @@
-"""`model/sampler` in numpy. The tests hold the two to the same tokens and logprobs."""
+"""`model/sampler` in numpy. The tests check that both give the same tokens and logprobs."""
 
 import logging
 from array import array
@@ -17,7 +17,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 @np.errstate(all="ignore")
 def sample(logits: Floats, picks: Sequence[Pick]) -> list[Token | Fault]:
-    """One token for each row, which it overwrites."""
+    """Choose one token for each row of logits. The logits are overwritten."""
     raw = {
         row: _log_softmax(_masked(logits[row].copy(), pick.allowed))
         for row, pick in enumerate(picks)
@@ -55,7 +55,7 @@ def _log_softmax(logits: Floats, temperatures: Floats | float = 1.0) -> Floats:
 
 
 def _best(values: Floats, count: int) -> list[int]:
-    """The lower id wins a tie."""
+    """Return the ids of the largest values, best first. The lower id wins a tie."""
     if not count:
         return []
     candidates = np.flatnonzero(values >= np.partition(values, -count)[-count])

@@ -23,12 +23,18 @@ class StartError(RuntimeError):
 
 @dataclass(frozen=True, slots=True)
 class Ready:
+    """One worker's ready line, parsed."""
+
     address: str
     facts: Mapping[str, str]
 
 
 class Process:
-    """Ready once built. Its input is a pipe from us, which closes however this process ends."""
+    """A server process, which is ready once the constructor returns.
+
+    Its standard input is a pipe from this process, so it stops however this process ends. A reader
+    thread fills `ready` and then copies the child's output to the log.
+    """
 
     def __init__(self, flags: Mapping[str, object], workers: int, timeout_s: float | None) -> None:
         self.ready: list[Ready] = []

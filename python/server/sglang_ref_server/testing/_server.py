@@ -9,7 +9,7 @@ import threading
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import sglang_scheduler  # Its clients, and gRPC with them, load on first use.
+import sglang_scheduler  # The package loads its clients, and gRPC with them, on first use.
 
 from ._process import Process, Ready
 
@@ -166,7 +166,7 @@ class Server(Worker):
 
 
 def _close_from_outside(client: AsyncSchedulerClient) -> None:
-    """The client's loop may be the one that waits for us, or have closed."""
+    """Close an async client without awaiting it: its loop may be our caller's, or closed."""
 
     def close() -> None:
         with contextlib.suppress(RuntimeError):  # A cancelled call could not tell its loop.

@@ -11,7 +11,7 @@ from ...config import SIM, StartupError
 from . import tokenizer
 
 NAME = "tiny"
-# Raise it when any file's content changes: each version has its own folder.
+# Raise the version when any file's content changes: each version has its own folder.
 VERSION = 1
 CACHE_VARIABLE = "SGLANG_REF_SERVER_CACHE"
 
@@ -41,9 +41,9 @@ WeightWriter = Callable[[Mapping[str, Any], Path], None]
 
 
 def ensure_folder(write_weights: WeightWriter | None) -> Path:
-    """The model's folder in the user's cache, written if it is absent or has lost a file.
+    """Return the model's folder in the user's cache. Write it if it is absent or incomplete.
 
-    Without weights it is sim's folder.
+    Without `write_weights` the folder is sim's, which needs only the config and the tokenizer.
     """
     folder = _cache_folder() / f"{NAME if write_weights else SIM}-v{VERSION}"
     texts = {"config.json": json.dumps(CONFIG, indent=2), **tokenizer.files()}

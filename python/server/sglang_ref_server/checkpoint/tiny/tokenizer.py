@@ -9,7 +9,7 @@ VOCAB_SIZE = 256 + len(SPECIAL_IDS)
 
 
 def files() -> dict[str, str]:
-    """The tokenizer's files in Hugging Face's formats, by name."""
+    """Return the tokenizer's files in Hugging Face's formats, by name."""
     byte_level = {
         "type": "ByteLevel",
         "add_prefix_space": False,

@@ -7,22 +7,27 @@ from dataclasses import dataclass, field
 from ..conditioning import PageKey
 from .radix import Node, RadixTree
 
-KeyReader = Callable[[int, int], PageKey]  # Of the page from a start to an end.
+# It returns the key of the page from a start to an end position.
+KeyReader = Callable[[int, int], PageKey]
 
 
 @dataclass(slots=True)
 class PageTable:
-    """One sample's pages."""
+    """The pages that hold one sample's KV, in the order of its tokens."""
 
     page_ids: list[int] = field(default_factory=list)
-    computed: int = 0  # Tokens whose KV is in the pages.
-    published: int = 0  # Leading pages that are in the prefix tree,
-    node: Node | None = None  # and the last of them.
-    epoch: int | None = None  # Of the weights under which its first KV was computed.
+    computed: int = 0  # This many tokens have their KV in the pages.
+    published: int = 0  # This many leading pages are in the prefix tree.
+    node: Node | None = None  # This is the node of the last published page.
+    epoch: int | None = None  # The table was started under the weights of this epoch.
 
 
 class KvPages:
-    """Pages are shared by counting users. A cached page with no user waits to be evicted."""
+    """Hands out KV pages, and shares them between samples by counting each page's users.
+
+    Every page is in exactly one state: used by some table, evictable (cached, with no user), or
+    free. `check` asserts that. Only the engine's thread touches this class.
+    """
 
     def __init__(self, page_count: int, page_size: int, *, cache_prefixes: bool) -> None:
         self.page_size = page_size
@@ -31,7 +36,8 @@ class KvPages:
         self.epoch = 0
         self.tree = RadixTree()
         self._users: dict[int, int] = {}
-        # Oldest first. Tables release their last page first, so the oldest is always a leaf.
+        # The oldest page comes first. A table releases its last page first, so the oldest is always
+        # a leaf of the tree.
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._free: list[int] = []
         # Pages from here on were never used. They go last, so their memory stays untouched.
@@ -55,7 +61,7 @@ class KvPages:
             table.computed += self.page_size
 
     def next_page(self, table: PageTable, keys: KeyReader, limit: int) -> Hashable | None:
-        """Names the next page that this table would add to the cache, if it has one."""
+        """Identify the next page that this table would add to the cache, if it has one."""
         key = self._next_key(table, keys, limit)
         return (table.node, key) if key else None
 
@@ -79,7 +85,8 @@ class KvPages:
         while key := self._next_key(table, keys, table.computed):
             own = table.page_ids[table.published]
             node = self.tree.find(table.node, key) or self.tree.add(table.node, key, own)
-            if node.page_id != own:  # Someone computed the same page first: share theirs.
+            # Another sample cached the same page first, so this one shares it.
+            if node.page_id != own:
                 self._acquire(node.page_id)
                 self._release(own)
                 table.page_ids[table.published] = node.page_id
@@ -94,7 +101,7 @@ class KvPages:
         return PageTable(page_ids, table.computed, table.published, table.node, table.epoch)
 
     def trim(self, table: PageTable) -> None:
-        """Give back the pages past those computed."""
+        """Give back the pages that hold no computed token."""
         while (len(table.page_ids) - 1) * self.page_size >= table.computed:
             self._release(table.page_ids.pop())
 
@@ -105,7 +112,7 @@ class KvPages:
         table.node = None
 
     def begin_epoch(self) -> None:
-        """Empty the cache, and keep out whatever builds on the pages that are in use."""
+        """Empty the cache after a change of weights. Older tables can no longer publish pages."""
         self.epoch += 1
         self.tree.clear()
         self._free += self._evictable

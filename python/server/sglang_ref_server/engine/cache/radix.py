@@ -8,6 +8,8 @@ from ..events import CacheChange, Cleared, Removed, Stored
 
 @dataclass(slots=True, eq=False)
 class Node:
+    """One cached page. Its digest covers its own key and those of all its ancestors."""
+
     page_id: int
     key: PageKey
     digest: bytes
@@ -20,6 +22,12 @@ class Node:
 
 
 class RadixTree:
+    """Finds cached pages by their keys, and logs each change for the feed of KV events.
+
+    `KvPages` owns the tree, on the engine's thread. Only leaves are removed, so the whole prefix of
+    a cached page is cached too. A parent of None stands for the root.
+    """
+
     def __init__(self) -> None:
         self._top: dict[PageKey, Node] = {}
         self._by_page: dict[int, Node] = {}

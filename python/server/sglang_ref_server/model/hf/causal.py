@@ -28,6 +28,13 @@ _SELF_TEST_TOLERANCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat1
 
 
 class CausalModel:
+    """A transformers model as the runner's `Model`, on the engine's thread.
+
+    For each pass it gathers the spans' KV from its pools into a fresh transformers cache, and
+    afterwards stores the new KV back. The constructor refuses a model for which that changes the
+    answer.
+    """
+
     def __init__(self, model: Any) -> None:
         self._model, self._decoder = model, model.get_decoder()
         self._device = model.device
@@ -38,7 +45,8 @@ class CausalModel:
         self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         arguments = inspect.signature(self._decoder.forward).parameters
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
-        self._pools: list[tuple[Tensor, ...]] = []  # Each layer's keys and values, by slot.
+        # Each layer has its keys and its values, indexed by slot.
+        self._pools: list[tuple[Tensor, ...]] = []
         self._page_count, self._page_size = 0, 1
         with explained(f"run {type(model).__name__} on a KV cache"), torch.inference_mode():
             cache, one = DynamicCache(), self._ids([[0]])
@@ -83,7 +91,7 @@ class CausalModel:
         return torch.cat([hidden[index] for index in range(len(spans))])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Heads scale or cap their logits in many ways, so this runs the model's own."""
+        """Run the model's own head on a stub decoder, since heads scale or cap in many ways."""
         output = self._output_type(last_hidden_state=hidden[None])
         self._decoder.forward = lambda *_, **__: output
         try:
@@ -128,7 +136,7 @@ class CausalModel:
         return hidden
 
     def _self_test(self) -> None:
-        """A model that keeps more than keys and values answers differently in pieces."""
+        """Refuse a model that keeps more than KV. It answers differently when run in pieces."""
         ids = random.Random(0).choices(range(min(self.vocab_size, 200)), k=6)
         whole = self._model(input_ids=self._ids([ids]), use_cache=False).logits[0].float()
         self.allocate(2, len(ids))

@@ -15,20 +15,25 @@ _PAGE_SIZE = 16
 
 
 def usable_positions(model: Any, stated: int) -> int:
-    """RoBERTa and its kin count positions from past their padding token."""
+    """Return the real context. RoBERTa and its kin count positions from past the padding id."""
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return stated if padding is None else stated - int(padding) - 1
 
 
 class EncoderRunner:
-    """Without `transforms` the model is a classifier, and its scores are the vector."""
+    """The `Runner` of a model that keeps no KV, on the engine's thread.
+
+    `transforms` pool an input's hidden states into its vector. Without them the model is a
+    classifier, and its scores are the vector.
+    """
 
     def __init__(self, model: Any, transforms: Sequence[Transform] | None, tokens: int) -> None:
         self._model, self._transforms = model, transforms
         self._padding = getattr(model.config, "pad_token_id", None)
         self.capacity = Capacity(
-            page_count=-(-tokens // _PAGE_SIZE),  # They hold nothing, and only bound a step.
+            # These pages store nothing, and only bound the size of a step.
+            page_count=-(-tokens // _PAGE_SIZE),
             page_size=_PAGE_SIZE,
             whole_prompts=True,
             weight_bytes=sum(parameter.nbytes for parameter in model.parameters()),

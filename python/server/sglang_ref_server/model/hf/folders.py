@@ -14,7 +14,7 @@ def scratch_folder() -> Path:
 
 
 def in_plain_utf8(folder: Path) -> Path:
-    """The folder, or a stand-in for it if its JSON has a BOM, which transformers cannot read."""
+    """Return the folder, or a stand-in if its JSON has a BOM, which transformers cannot read."""
     encodings = {path: _encoding(path) for path in folder.glob("*.json") if path.is_file()}
     if set(encodings.values()) <= {"utf-8"}:
         return folder

@@ -1,4 +1,4 @@
-"""From images to the vectors that stand at a prompt's image tokens."""
+"""Turns images into the vectors that stand at a prompt's image tokens."""
 
 import hashlib
 import io
@@ -20,13 +20,18 @@ from .loading import load_processor
 
 MOST_PIXELS = 64_000_000
 _MOST_ELONGATED = 200  # Processors scale the short side up before they crop.
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Some others would start a program.
+# For some other formats Pillow starts a program.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _CACHED_BYTES = 64 << 20
 _MASK = "pixel_attention_mask"
 
 
 class ImageEncoder:
-    """A tile at a time, so that its vectors do not depend on the others, and can be kept."""
+    """Runs the vision tower beside the engine's thread, for one request at a time.
+
+    It encodes each tile alone, so a tile's vectors depend on no other and can be cached. The cache
+    must be cleared when the weights change.
+    """
 
     def __init__(self, model: Any, folder: Path) -> None:
         self._model, self._processor = model, load_processor(folder)
@@ -149,12 +154,12 @@ def _open(index: int, data: bytes) -> Image.Image:
         return ImageOps.exif_transpose(image).convert("RGB")
     except UnidentifiedImageError:
         raise InputError(f"image {index} is not one of {', '.join(_FORMATS)}") from None
-    except Exception as error:  # Each of Pillow's decoders has its own.
+    except Exception as error:  # Each of Pillow's decoders raises its own kinds.
         raise InputError(f"image {index} cannot be read: {error}") from None
 
 
 def _inserts(places: list[int], vectors: Tensor) -> Iterator[Insert]:
-    """One for each run of neighbouring places."""
+    """Yield one insert for each run of neighbouring places."""
     for _, members in itertools.groupby(range(len(places)), lambda row: places[row] - row):
         rows = list(members)
         values = to_floats(vectors[rows[0] : rows[-1] + 1])

@@ -93,7 +93,8 @@ def max_positions(config: Any) -> int:
     known = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len"))
     positions = next(filter(None, known), 2048)  # Models with ALiBi state none.
     rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # Past this, it would rotate a whole batch differently.
+    # Past its original length, longrope would rotate a whole batch differently.
+    if rope.get("rope_type") == "longrope":
         positions = rope.get("original_max_position_embeddings", positions)
     return int(positions)
 
@@ -101,18 +102,19 @@ def max_positions(config: Any) -> int:
 def load_model(
     folder: Path, config: Any, task: Task, device: torch.device, weight_type: torch.dtype | None
 ) -> Any:
-    check_readable(folder)  # Names a damaged file more clearly than transformers would.
+    check_readable(folder)  # This names a damaged file more clearly than transformers would.
     loader = getattr(transformers, _CLASSES[task])
     settings = {"config": config, "dtype": weight_type or torch.float32, "use_safetensors": True}
 
     def load(attention: str) -> Any:
-        # Always stated, since config.json could name a kernel for transformers to download.
+        # The attention is always stated, or config.json could name a kernel for transformers to
+        # download.
         options = {"attn_implementation": attention, "output_loading_info": True}
         return loader.from_pretrained(in_plain_utf8(folder), **settings, **options, **_LOCAL)
 
     for part in (config, config.get_text_config()):
-        part._experts_implementation = None  # Likewise.
-    # SDPA would leave out the cap.
+        part._experts_implementation = None  # This setting too could name a kernel to download.
+    # SDPA would ignore a cap on the attention logits.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     with explained(f"load {folder}"):
         try:
@@ -138,7 +140,7 @@ def load_processor(folder: Path) -> Any:
 
 
 def convert_tokenizer(folder: Path) -> Path:
-    """A folder with the tokenizer.json that an older checkpoint lacks."""
+    """Write the tokenizer.json that an older checkpoint lacks, and return its folder."""
     converted = scratch_folder()
     load_tokenizer(folder).save_pretrained(converted)
     shutil.copyfile(folder / "config.json", converted / "config.json")

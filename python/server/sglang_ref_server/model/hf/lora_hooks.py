@@ -13,12 +13,14 @@ from ..lora import AdapterRun
 
 
 class LoraHooks:
+    """Knows which layers take adapters, and hooks them for the length of one forward pass."""
+
     def __init__(self, model: Any, decoder: Any) -> None:
         decoder_parts = set(decoder.modules())
         self._layers = {
             name: layer
             for name, layer in model.named_modules()
-            # An expert sees only some of the rows.
+            # Experts are left out, because each sees only some of the rows.
             if layer in decoder_parts
             and isinstance(layer, torch.nn.Linear | Conv1D)
             and "experts." not in name

@@ -1,4 +1,4 @@
-"""From an input's hidden states to its vector, as a sentence-transformers folder declares."""
+"""Pools an input's hidden states into its vector, as a sentence-transformers folder declares."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +23,8 @@ def _weighted_mean(hidden: Tensor) -> Tensor:
     return weights @ hidden / weights.sum()
 
 
-# In the order in which several are joined. Older folders set a flag with the second name.
+# Older folders choose modes by flags with the second name, and their results are joined in this
+# order.
 _MODES: dict[str, tuple[str, Transform]] = {
     "cls": ("cls_token", lambda hidden: hidden[0]),
     "max": ("max_tokens", lambda hidden: hidden.amax(0)),

@@ -1,4 +1,4 @@
-"""A transformers model's parameters, for `live`."""
+"""Gives `updates.hot_swap` access to a transformers model's parameters."""
 
 import threading
 from collections.abc import Callable, Collection
@@ -17,21 +17,27 @@ T = TypeVar("T")
 
 
 class ModuleWeightStore:
+    """The `WeightStore` of a transformers model. It overwrites parameters in place.
+
+    Changes come from the engine's thread. A lock keeps them apart from `guarded` work on other
+    threads. `causal` owns the KV pool, and is None for an encoder.
+    """
+
     def __init__(self, model: Any, load: Callable[[Path], Any], causal: CausalModel | None) -> None:
         self._load, self._causal = load, causal
         self._parameters = _floats(model)
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._parameters.items()}
         first_names: dict[int, str] = {}
-        self._owners = {  # Each name's first alias.
+        self._owners = {  # Tied names all map to the first of them.
             name: first_names.setdefault(id(tensor), name)
             for name, tensor in self._parameters.items()
         }
-        self._types: dict[str, torch.dtype] = {}  # Those that updates came in.
+        self._types: dict[str, torch.dtype] = {}  # Each updated weight arrived in this type.
         self._in_use, self._is_dropped = threading.Lock(), False
         self.on_change: Callable[[], None] = lambda: None
 
     def guarded(self, work: Callable[P, T]) -> Callable[P, T]:
-        """For work that runs the model beside the engine's thread."""
+        """Wrap work that runs the model beside the engine's thread, so no update overlaps it."""
 
         def run(*arguments: P.args, **options: P.kwargs) -> T:
             with self._in_use:
@@ -42,7 +48,7 @@ class ModuleWeightStore:
         return run
 
     def load_folder(self, folder: Path) -> dict[str, Tensor]:
-        """Through transformers, whose names for a model's parts are not always its files'."""
+        """Load through transformers, whose names for parameters may differ from the files'."""
         tensors = _floats(self._load(folder))
         return {name: tensors[name].data for name in self.names()}
 
@@ -87,7 +93,7 @@ class ModuleWeightStore:
 
 
 def detach_from_checkpoint(model: Any) -> None:
-    """A parameter may be a view of its checkpoint, which can change and cannot be let go."""
+    """Copy each parameter. A view of the checkpoint could change, and could not be freed."""
     for tensor in {id(each): each for each in _floats(model).values()}.values():
         tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
 

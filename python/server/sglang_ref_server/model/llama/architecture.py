@@ -8,10 +8,11 @@ from .rope import Rope, parse_rope
 from .settings import OtherArchitecture, Settings
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# Far past any real model. Tables of these sizes are built before the weights can refute them.
+# These limits are far past any real model. They exist because tables of these sizes are built
+# before the weights are checked.
 _MAX_LAYERS = _MAX_HEAD_DIM = 4096
 
-# For each model_type: its class, and transformers' defaults for keys that a file leaves out.
+# Each model_type has its class, and transformers' defaults for keys that a file leaves out.
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 _FAMILIES: Mapping[str, tuple[str, Mapping[str, Any]]] = {
     "llama": ("LlamaForCausalLM", {"max_position_embeddings": 2048}),
@@ -32,7 +33,8 @@ class Architecture:
     heads: int
     kv_heads: int
     head_dim: int
-    windows: tuple[int | None, ...]  # Per layer: how many positions a token sees, itself included.
+    # In each layer a token sees this many positions, itself included. None means all.
+    windows: tuple[int | None, ...]
     max_positions: int
     norm_eps: float
     rope: Rope
@@ -47,7 +49,7 @@ class Architecture:
         return len(self.windows)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that a checkpoint must hold, by its Hugging Face name."""
+        """List every tensor that a checkpoint must have, by its Hugging Face name."""
         hidden, mlp = self.hidden_size, self.mlp_size
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         layer: dict[str, tuple[int, ...]] = {

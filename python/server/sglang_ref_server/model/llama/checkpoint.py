@@ -20,14 +20,18 @@ _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat
 
 
 class CheckpointReader:
-    """Holds `HEAD` only if the model has an output head apart from its embedding."""
+    """A `WeightSource` for a checkpoint folder. The constructor checks every name and shape.
+
+    It contains `HEAD` only if the model has an output head apart from its embedding.
+    """
 
     def __init__(
         self, folder: Path, architecture: Architecture, cast_to: torch.dtype | None
     ) -> None:
         self._cast_to = cast_to
         self._types: Counter[torch.dtype] = Counter()
-        self._places: dict[str, tuple[Path, str]] = {}  # The file, and the name within it.
+        # Each tensor has a file, and a name within that file.
+        self._places: dict[str, tuple[Path, str]] = {}
         shapes = architecture.tensor_shapes()
         allowed = {HEAD: shapes[EMBEDDING], **shapes}
         unused: list[str] = []
@@ -51,13 +55,13 @@ class CheckpointReader:
 
     def read(self, name: str) -> torch.Tensor:
         path, stored_name = self._places[name]
-        # Opened per tensor, so the file's pages leave our memory once the tensor is dropped.
+        # Each read opens the file anew, so its pages leave our memory when the tensor is dropped.
         with safe_open(path, "pt") as file:
             tensor: torch.Tensor = file.get_tensor(stored_name)
         return tensor.to(self._cast_to or tensor.dtype)
 
     def _index(self, path: Path, shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
-        """Record the file's tensors that `shapes` names, and return the others' names."""
+        """Note the file's tensors that `shapes` names, and return the others' names."""
         with opened(path) as file:
             names = set(file.keys())
             for name in sorted(names & shapes.keys()):
@@ -79,7 +83,7 @@ class CheckpointReader:
         return names - shapes.keys()
 
     def _tie(self) -> None:
-        """As in transformers: either name will do, and two tensors that differ are both used."""
+        """Tie as transformers does: either name will do, and two different tensors both count."""
         if HEAD not in self._places:
             return
         if EMBEDDING not in self._places:

@@ -1,7 +1,7 @@
-"""Small steps as replays of the kernel calls of an earlier step with the same shape.
+"""Graphs on the CPU: a small step repeats the kernel calls of an earlier one of the same shape.
 
-On a CPU, the Python between the calls takes a sixth of such a step, and each call would have to win
-the interpreter's lock back from the event loop.
+Without a graph, the Python between the calls takes a sixth of such a step, and each call has to win
+the GIL back from the event loop.
 """
 
 from collections import OrderedDict
@@ -24,12 +24,18 @@ Graph = tuple[Tensor, Callable[[], None]]
 
 @runtime_checkable
 class Capturer(Protocol):
+    """Ops that can capture their kernel calls as a graph."""
+
     def capture(self, work: Callable[[], Tensor]) -> Graph:
-        """Run the work. Returns its result, and a function that computes that again in place."""
+        """Run the work. Return its result, and a function that computes that again in place."""
 
 
 class CpuGraphs:
-    """A `Forward` whose result is valid until its next call."""
+    """A `Forward` that captures a graph for each shape of small step, and keeps the latest.
+
+    Its result is valid until its next call. Graphs contain raw addresses, so the model drops this
+    object when its weights or KV pool change. It lives on the engine's thread.
+    """
 
     def __init__(self, eager: EagerForward, capturer: Capturer) -> None:
         self._eager, self._capturer = eager, capturer
@@ -41,7 +47,7 @@ class CpuGraphs:
             return eager(spans)
         width = 1 << max(len(span.page_ids) for span in spans).bit_length()
         batch = build_batch(spans, eager.page_size, eager.rope_table.device, width)
-        # An adapter's serial never returns, so no graph is replayed on freed weights.
+        # An adapter's serial is never reused, so no graph is launched on freed weights.
         runs = [(rows.start, rows.stop, adapter.serial) for rows, adapter in adapter_runs(spans)]
         shape = (tokens, len(spans), width, *runs)
         if shape in self._graphs:

@@ -1,4 +1,4 @@
-"""Decode steps as replays of a captured forward pass, with a capture for each bucket of sizes."""
+"""CUDA graphs for decode steps, with one graph for each bucket of batch sizes."""
 
 import bisect
 import contextlib
@@ -17,15 +17,15 @@ from ..inserts import has_inserts
 from .forward import EagerForward
 
 Work = Callable[[], Tensor]
-# Records some work. The result repeats it on the same memory, without running its Python again.
+# A capture returns a function that repeats the work on the same memory, without its Python.
 Capture = Callable[[Work], Work]
 
-# Past the last, a step is long enough to hide the launches that a graph would save.
+# Past the last bucket, a step is long enough to hide the launches that a graph would save.
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 
 
 class CudaCapture:
-    """Its graphs share their memory, so a replay overwrites the results of earlier ones."""
+    """A `Capture` on CUDA. Its graphs share memory, so each overwrites the others' results."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
@@ -36,7 +36,8 @@ class CudaCapture:
         self._stream.wait_stream(torch.cuda.current_stream())
         # This outer block also restores the stream after a failed capture.
         with torch.cuda.stream(self._stream), _collector_paused():
-            work()  # Kernels compile and cuBLAS allocates on first use, which no graph may hold.
+            # Kernels compile and cuBLAS allocates on first use, and no graph may include that.
+            work()
             # "thread_local" leaves other engines in this process free to use the GPU meanwhile.
             with torch.cuda.graph(graph, self._memory, self._stream, "thread_local"):
                 result = work()
@@ -61,9 +62,10 @@ def _collector_paused() -> Iterator[None]:
 
 
 class DecodeGraphs:
-    """A `Forward` whose result is valid until its next call. Other steps go to `eager`.
+    """A `Forward` that pads a plain decode step to a bucket's size and launches its graph.
 
-    Padding rows store their keys and values in `spare_page`, which no request may own.
+    Other steps go to `eager`. The result is valid until the next call. Padding rows store their
+    keys and values in `spare_page`, which no request may own.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""From a step's spans to their hidden states, op by op. `graphs` wraps this."""
+"""Computes a step's hidden states op by op. `cpu_graphs` and `cuda_graphs` wrap this."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Forward = Callable[[Sequence[Span]], Tensor]
 class EagerForward:
     model: Transformer
     cache: KvCache
-    rope_table: Tensor  # A row for each position that a sequence can reach.
+    rope_table: Tensor  # The table has a row for each position that a sequence can reach.
     page_size: int
 
     def __call__(self, spans: Sequence[Span]) -> Tensor:

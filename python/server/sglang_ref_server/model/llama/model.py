@@ -20,10 +20,16 @@ from .transformer import Transformer
 
 
 class LlamaModel:
+    """A Llama-family model as the runner's `Model` and as the `WeightStore` for updates.
+
+    Once `allocate` has run, it belongs to the engine's thread. Graphs contain the addresses of the
+    weights and the KV pool, so a change to either drops them, and the next step captures again.
+    """
+
     def __init__(self, architecture: Architecture, checkpoint: CheckpointReader, ops: Ops) -> None:
         self._architecture, self._ops = architecture, ops
         self._transformer = Transformer(architecture, checkpoint, ops)
-        self._forward: Forward | None = None  # Made when first needed.
+        self._forward: Forward | None = None  # The next step builds it if it is None.
         self._kv_cache: KvCache | None = None
         shapes = architecture.tensor_shapes()
         self.shapes = {HEAD: shapes[EMBEDDING], **shapes}
@@ -32,14 +38,14 @@ class LlamaModel:
         self.token_bytes = values * ops.dtype.itemsize
 
     def allocate(self, capacity: Capacity, context_length: int, max_spans: int) -> int:
-        """Returns the bytes that captured graphs take."""
+        """Make the KV pool and choose the forward path. Return the bytes that CUDA graphs take."""
         architecture, ops = self._architecture, self._ops
         self._kv_shape = KvShape(
             layers=architecture.layers,
             heads=architecture.heads,
             kv_heads=architecture.kv_heads,
             head_dim=architecture.head_dim,
-            # With the graphs' spare page.
+            # CUDA graphs need a spare page for their padding rows.
             page_count=capacity.page_count + isinstance(ops, self_test.OptionalKernels),
             page_size=capacity.page_size,
         )
@@ -76,7 +82,7 @@ class LlamaModel:
     def load_folder(self, folder: Path) -> dict[str, Tensor]:
         checkpoint = CheckpointReader(folder, self._architecture, None)
         tensors = {name: checkpoint.read(name) for name in self.shapes if name in checkpoint}
-        if HEAD in self.names():  # A tied checkpoint must replace a head that was apart.
+        if HEAD in self.names():  # A tied checkpoint must also replace a separate head.
             tensors.setdefault(HEAD, tensors[EMBEDDING])
         return tensors
 
@@ -87,7 +93,7 @@ class LlamaModel:
         return self._transformer.read(name)
 
     def settle_ties(self, tensors: dict[str, Tensor]) -> None:
-        """As at the start: either name will do, and two tensors that differ are both used."""
+        """Tie as a checkpoint does: either name will do, and two different tensors both count."""
         if not self._architecture.tied_embeddings or tensors.keys().isdisjoint((EMBEDDING, HEAD)):
             return
         types, both = self._transformer.types, EMBEDDING in tensors and HEAD in tensors
@@ -98,7 +104,7 @@ class LlamaModel:
             tensors[EMBEDDING] = tensors.pop(HEAD)
 
     def load_weights(self, source: WeightSource) -> None:
-        self._forward = None  # Recordings and graphs hold the addresses of the old weights.
+        self._forward = None  # Graphs contain the addresses of the old weights.
         self._transformer.load(source)
 
     def drop_weights(self) -> None:
@@ -115,7 +121,8 @@ class LlamaModel:
         self._cache.write(slots, rows)
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
-        self._transformer.prepare_adapters(spans)  # Or a recording would repeat their loading.
+        # Adapters load first, or a captured graph would repeat their loading.
+        self._transformer.prepare_adapters(spans)
         self._forward = self._forward or self._speed_up(self._eager())
         return self._forward(spans)
 

@@ -13,11 +13,11 @@ from .settings import OtherArchitecture, Settings
 class Rope:
     frequencies: Tensor  # [head_dim / 2], radians per position.
     amplitude: float = 1.0
-    stretched_positions: int = 0  # The context that the scaling promises, if it states one.
+    stretched_positions: int = 0  # The scaling promises this much context, or states none.
 
     def table(self, positions: int) -> Tensor:
-        """[positions, head_dim]: each row is the cosines, then the sines."""
-        # In float32 like transformers: exact angles would differ from the ones trained on.
+        """Return [positions, head_dim], where each row is the cosines and then the sines."""
+        # This is float32 as in transformers: exact angles would differ from the ones trained on.
         angles = torch.outer(torch.arange(positions, dtype=torch.float32), self.frequencies)
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self.amplitude)
 

@@ -1,4 +1,4 @@
-"""The check at start: a few steps on the fast path, against the same steps on the torch ops."""
+"""The self-test at start-up: a few steps must agree on the fast path and on the torch ops."""
 
 import logging
 import math
@@ -17,23 +17,24 @@ _log = logging.getLogger(__name__)
 
 Steps = Sequence[Sequence[Span]]
 
-# New tokens for each of three sequences: prompts past one tile, a mixed step on cached tokens,
-# a decode step that needs a padding row, and decode steps in two smaller buckets.
+# Each step gives the new tokens of three sequences. The steps cover prompts past one tile, a mixed
+# step on cached tokens, a decode step that needs a padding row, and decode steps in two smaller
+# buckets.
 _STEPS = ((70, 21, 1), (3, 1, 2), (1, 1, 1), (0, 1, 1), (1, 0, 0))
-# On the worst token's hidden state, relative to its length. Wide, because rounding adds up over
-# the layers, and a wrong kernel errs by about 1.
+# The tolerance bounds the error of the worst token's hidden state, relative to its length. It is
+# wide because rounding adds up over the layers, while a wrong kernel errs by about 1.
 _TOLERANCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.25}
 
 
 @runtime_checkable
 class OptionalKernels(Protocol):
-    """A back end that can turn into the torch ops with the model loaded."""
+    """Ops that can fall back to the torch ops while the model stays loaded."""
 
     def use_kernels(self, enabled: bool) -> None: ...
 
 
 def build_steps(capacity: Capacity, max_length: int, vocab_size: int) -> Steps:
-    """As much of the probe as the pool and the context hold."""
+    """Build as much of the self-test as fits in the KV pool and the context."""
     chance = random.Random(0)
     steps: list[list[Span]] = [[] for _ in _STEPS]
     free = range(capacity.page_count)[::-1]  # The last pages have the largest offsets.
@@ -52,10 +53,10 @@ def build_steps(capacity: Capacity, max_length: int, vocab_size: int) -> Steps:
 def checked(
     ops: OptionalKernels, make_fast: Callable[[], Forward], plain: Forward, steps: Steps
 ) -> Forward:
-    """The fast path if it agrees with the torch ops; otherwise `plain`, with the kernels off."""
+    """Return the fast path if it agrees with the torch ops, or `plain` with the kernels off."""
     fault = None
     try:
-        # First, so that it cannot read keys and values that the torch ops stored.
+        # The fast path runs first, so that it cannot read KV that the torch ops stored.
         fast = make_fast()
         found = _run(fast, steps)
     except Exception as error:
@@ -69,7 +70,7 @@ def checked(
         raise StartupError(f"the torch ops raised {_one_line(error)}{after}") from None
     if fault is None:
         distance = _distance(found, expected)
-        if distance <= _TOLERANCE[expected.dtype]:  # Phrased so that NaN fails too.
+        if distance <= _TOLERANCE[expected.dtype]:  # NaN fails this comparison too.
             _log.debug("the fast path is within %.2g of the torch ops", distance)
             ops.use_kernels(True)
             return fast

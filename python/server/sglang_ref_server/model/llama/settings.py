@@ -10,11 +10,11 @@ _FLOAT32_MAX = 3.4e38
 
 
 class OtherArchitecture(StartupError):
-    """Our own forward pass lacks it. That of transformers may not."""
+    """Our own forward pass cannot run this model, but transformers may."""
 
 
 class Settings:
-    """A null counts as absent, as it does in transformers."""
+    """One object of a config.json. A null counts as absent, as it does in transformers."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self._values = values

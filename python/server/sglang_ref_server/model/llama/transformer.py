@@ -21,7 +21,8 @@ _PRODUCTS = {
     "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
     "down": ("mlp.down_proj",),
 }
-_AdapterProducts = dict[tuple[int, str], tuple[Linear, Linear]]  # By layer and product.
+# The key is a layer's index and a product.
+_AdapterProducts = dict[tuple[int, str], tuple[Linear, Linear]]
 _NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 _FINAL_NORM = "model.norm.weight"
 
@@ -35,6 +36,12 @@ class Layer:
 
 
 class Transformer:
+    """Stores the weights in the layout that the ops prefer, and computes the forward pass.
+
+    `read` gives a weight back exactly as it was loaded, although projections are fused and packed.
+    `LlamaModel` owns it, on the engine's thread.
+    """
+
     def __init__(self, architecture: Architecture, weights: WeightSource, ops: Ops) -> None:
         self._architecture, self._ops = architecture, ops
         self._shapes = architecture.tensor_shapes()
@@ -44,8 +51,9 @@ class Transformer:
     def drop(self) -> None:
         windows = enumerate(self._architecture.windows)
         self._layers = [Layer(f"model.layers.{index}", window) for index, window in windows]
-        self.types: dict[str, torch.dtype] = {}  # Of each weight that it holds, as it came.
-        self._vectors: dict[str, Tensor] = {}  # Likewise: they are too small to unpack.
+        self.types: dict[str, torch.dtype] = {}  # Each stored weight arrived in this type.
+        # Norms and biases are small, so they are also kept as they arrived.
+        self._vectors: dict[str, Tensor] = {}
         self._embedding: Embedding | None = None
         self._head: Linear | None = None
 
@@ -63,7 +71,7 @@ class Transformer:
             return tensor
 
         is_tied = HEAD not in self.types and HEAD not in weights
-        # These two are the largest, so the old ones go before the new are made.
+        # The head and the embedding are the largest, so the old ones go before the new are made.
         if HEAD in weights or (is_tied and EMBEDDING in weights):
             self._head = None
         if EMBEDDING in weights:
@@ -85,7 +93,7 @@ class Transformer:
                     layer.products[product] = ops.linear(parts, [take(name) for name in biases])
 
     def read(self, name: str) -> Tensor:
-        """A copy, on the CPU."""
+        """Return a copy of one weight, on the CPU and in the type that it arrived in."""
         if name in self._vectors:
             return self._vectors[name].clone()
         if name in (EMBEDDING, HEAD):

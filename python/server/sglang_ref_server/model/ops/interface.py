@@ -1,4 +1,4 @@
-"""What a back end provides. `torch_ops` is the definition that the others are tested against."""
+"""What each kind of ops provides. The others are tested against `torch_ops`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,10 +23,10 @@ class KvShape:
 
 class Linear(Protocol):
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        """`x @ weight.T + bias`, or `add_to` with that added in place."""
+        """Return `x @ weight.T + bias`, or add that to `add_to` in place and return the sum."""
 
     def matrix(self) -> Tensor:
-        """The weights as they were given, in a type that holds them exactly. Maybe not a copy."""
+        """Return the weights as given, in a type that is exact for them. It may not be a copy."""
 
 
 class Embedding(Protocol):
@@ -35,7 +35,7 @@ class Embedding(Protocol):
     def matrix(self) -> Tensor: ...
 
     def as_linear(self) -> Linear:
-        """The output head of a model that ties it to this table."""
+        """Return the output head of a model that ties it to this table."""
 
 
 class Attention(Protocol):
@@ -47,14 +47,14 @@ class Attention(Protocol):
         """Norm and rotate queries and keys, cache keys and values, and return the queries."""
 
     def attend(self, layer: int, queries: Tensor, window: int | None) -> Tensor:
-        """Causal attention over each span's pages, [tokens, heads * head_dim]."""
+        """Compute causal attention over each span's pages, [tokens, heads * head_dim]."""
 
 
 class KvCache(Protocol):
     def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None: ...
 
     def read(self, slots: Tensor) -> Tensor:
-        """[slot, layer * (keys then values) * kv head * head_dim]"""
+        """Return the slots' KV as [slot, layer * (keys then values) * kv head * head_dim]."""
 
     def write(self, slots: Tensor, rows: Tensor) -> None: ...
 
@@ -62,15 +62,17 @@ class KvCache(Protocol):
 
 
 class Ops(Protocol):
+    """Loads weights into a device's preferred layout, and computes with them."""
+
     name: str
     device: torch.device
-    dtype: torch.dtype  # Of activations and the KV cache.
-    weight_bytes: int  # Held by everything loaded so far.
+    dtype: torch.dtype  # Activations and the KV cache have this type.
+    weight_bytes: int  # Everything loaded so far takes this many bytes.
 
     def vector(self, weight: Tensor) -> Tensor: ...
 
     def linear(self, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Linear:
-        """One layer whose outputs are those of the given [outputs, inputs] matrices, in order."""
+        """Make one layer that joins the outputs of these [outputs, inputs] matrices, in order."""
 
     def embedding(self, weight: Tensor) -> Embedding: ...
 
@@ -79,15 +81,15 @@ class Ops(Protocol):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
     def silu_gate(self, gate_up: Tensor) -> Tensor:
-        """`silu(first half) * second half` of each row."""
+        """Return `silu(first half) * second half` of each row."""
 
     def log_softmax(self, logits: Tensor, temperatures: Sequence[float]) -> Tensor:
-        """Of each float32 row divided by its temperature."""
+        """Return the log-softmax of each float32 row divided by its temperature."""
 
     def draw(
         self, logprobs: Tensor, sampling: Sequence[Sampling], uniforms: Sequence[float]
     ) -> Tensor:
-        """A token id per row, after top_k, top_p and min_p. See `Pick.uniform`."""
+        """Draw a token id for each row, after top_k, top_p and min_p. See `Pick.uniform`."""
 
     def top(self, values: Tensor, count: int) -> Tensor:
-        """The columns of each row's largest values, best first; the lower column wins a tie."""
+        """Return the columns of each row's largest values, best first. Lower columns win ties."""

@@ -18,7 +18,7 @@ _GROUP_TOKENS = 16384
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if x.is_cpu and x.dtype is torch.float32:  # There F.rms_norm takes three times the ops.
+    if x.is_cpu and x.dtype is torch.float32:  # On the CPU, F.rms_norm takes three times the ops.
         floor, root = _norm_constants(x.shape[-1], eps)
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor)
         return (x * weight).mul_(root / length)
@@ -31,10 +31,13 @@ def _norm_constants(width: int, eps: float) -> tuple[Tensor, Tensor]:
 
 
 class TorchKvCache:
+    """The KV pool as one tensor. The Triton kernels use the same layout."""
+
     def __init__(self, shape: KvShape, device: torch.device, dtype: torch.dtype) -> None:
         self.shape = shape
         slots = shape.page_count * shape.page_size
-        # [layer, slot, keys then values, head_dim]. Empty, so unused pages take no memory.
+        # The shape is [layer, slot, keys then values, head_dim]. The pool is not initialised, so on
+        # a CPU unused pages take no memory.
         self.pool = torch.empty(
             shape.layers, slots, 2 * shape.kv_heads, shape.head_dim, device=device, dtype=dtype
         )
@@ -64,6 +67,8 @@ class _Group:
 
 
 class TorchAttention:
+    """One batch's attention. It builds each window's masks once, and reuses them in all layers."""
+
     def __init__(self, kv_cache: TorchKvCache, batch: Batch, rope_table: Tensor) -> None:
         self._shape, self._pool, self._batch = kv_cache.shape, kv_cache.pool, batch
         self._slots = batch.slots.long()
@@ -126,7 +131,7 @@ class TorchAttention:
 
 
 def _similar(batch: Batch) -> list[list[int]]:
-    """Groups of spans with equal query counts and contexts within a factor of two."""
+    """Group the spans that have equal query counts and contexts within a factor of two."""
     alike: dict[tuple[int, int], list[int]] = defaultdict(list)
     for index, span in enumerate(batch.spans):
         alike[len(span.token_ids), span.end.bit_length()].append(index)

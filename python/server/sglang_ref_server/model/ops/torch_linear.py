@@ -69,7 +69,7 @@ class _OneDnnLinear:
 
 
 def fastest_linear(weight: Tensor, bias: Tensor | None) -> tuple[Linear, int]:
-    """A layer that holds every weight exactly, and the bytes that those take."""
+    """Return the fastest layer that keeps every weight exact, and the bytes that it takes."""
     if weight.is_cpu and weight.dtype is torch.float32:
         with contextlib.suppress(AttributeError, RuntimeError):
             if half := _half_stored(weight, bias):
@@ -81,7 +81,7 @@ def fastest_linear(weight: Tensor, bias: Tensor | None) -> tuple[Linear, int]:
 
 
 def _half_stored(weight: Tensor, bias: Tensor | None) -> Linear | None:
-    """Scaled by a power of two to the top of float16's range, most bfloat16 matrices fit it."""
+    """Store the matrix as float16 if that is exact, as it is for most scaled bfloat16 ones."""
     largest = max(map(abs, map(float, weight.aminmax())))
     if not 1e-20 < largest < 1e20:
         return None

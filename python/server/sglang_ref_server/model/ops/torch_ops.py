@@ -30,6 +30,8 @@ class TorchEmbedding:
 
 
 class TorchOps:
+    """The reference `Ops`. Its only state is the count of weight bytes that it has loaded."""
+
     name = "torch"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -75,7 +77,8 @@ class TorchOps:
         return whole
 
     def _join(self, parts: Sequence[Tensor]) -> Tensor:
-        # Always a copy: a view of the checkpoint would change when someone overwrites the file.
+        # This always copies: a view of the checkpoint would change when someone overwrites the
+        # file.
         rows = [len(part) for part in parts]
         whole = torch.empty(sum(rows), *parts[0].shape[1:], device=self.device, dtype=self.dtype)
         for target, part in zip(whole.split_with_sizes(rows), parts, strict=True):

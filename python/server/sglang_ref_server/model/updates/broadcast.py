@@ -1,6 +1,6 @@
 """A rank in a trainer's torch.distributed group, which only receives.
 
-It is built from the parts, not by init_process_group, because that allows one group a process.
+The group is built from torch's parts, because init_process_group allows only one in a process.
 """
 
 import contextlib
@@ -19,12 +19,14 @@ _dist: Any = torch.distributed
 
 
 class Group:
+    """The `Receiver` for one group. Joining and receiving block, so they run beside the engine."""
+
     def __init__(self, options: GroupOptions, device: torch.device) -> None:
         self._device, timeout = device, timedelta(seconds=options.timeout_s)
         ranks = options.rank, options.world_size
         try:
             store = _dist.TCPStore(options.host, options.port, options.world_size, False, timeout)
-            # The prefixes under which the trainer's own calls put their keys.
+            # The trainer's torch.distributed calls put their keys under these prefixes.
             named = [options.name, f"{options.name}/"] if options.name else ["default_pg", "0/"]
             for prefix in (*named, f"{device.type}/"):
                 store = _dist.PrefixStore(prefix, store)
@@ -52,12 +54,12 @@ class Group:
             raise PeerError(_reason(error)) from None
 
     def close(self) -> None:
-        with contextlib.suppress(RuntimeError):  # It has failed already.
+        with contextlib.suppress(RuntimeError):  # The group may have failed already.
             self._group.abort()
 
 
 def _gloo_device(master: str) -> Any:
-    """With the trainer on loopback, it listens nowhere else."""
+    """Choose where gloo listens. If the trainer is on loopback, gloo listens nowhere else."""
     address = "127.0.0.1" if master == "localhost" else master
     try:
         if ipaddress.ip_address(address).is_loopback:
@@ -69,4 +71,4 @@ def _gloo_device(master: str) -> Any:
 
 def _reason(error: RuntimeError) -> str:
     first_line = str(error).strip().partition("\n")[0]
-    return first_line.rpartition("] ")[2][:300]  # Without the place in torch's source.
+    return first_line.rpartition("] ")[2][:300]  # This drops the place in torch's source.

@@ -23,30 +23,40 @@ _KEPT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class WeightSource(Protocol):
+    """Tensors for a model to load: a checkpoint, a staged update, or released weights."""
+
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str) -> Tensor:
-        """At most once for each name."""
+        """Return a tensor. Each name may be read only once."""
 
 
 class WeightStore(Protocol):
-    """A model, whichever way it runs. Only `shapes` and `load_folder` suit any thread."""
+    """A model's weights and KV pool, whether it runs on `llama` or on transformers.
+
+    Any thread may use `shapes` and `load_folder`. The rest is for the engine's thread.
+    """
 
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:
-        """Of every name that an update may have."""
+        """The shape of every tensor that an update may name."""
 
-    def load_folder(self, folder: Path) -> dict[str, Tensor]: ...
+    def load_folder(self, folder: Path) -> dict[str, Tensor]:
+        """Read another checkpoint's tensors under this model's names, and change nothing."""
 
     def names(self) -> Collection[str]:
-        """Those of the tensors that it holds: one of each tied set."""
+        """List the stored tensors. Tied tensors appear under one name."""
 
     def read_weight(self, name: str) -> Tensor: ...
 
     def settle_ties(self, tensors: dict[str, Tensor]) -> None:
-        """The last chance to refuse. `load_weights` follows, with what is left."""
+        """Leave one name for each tied tensor of an update, before `load_weights` takes it.
 
-    def load_weights(self, source: WeightSource) -> None: ...
+        This is the last chance to refuse the update with InputError.
+        """
+
+    def load_weights(self, source: WeightSource) -> None:
+        """Replace the weights that the source has, and keep the others."""
 
     def drop_weights(self) -> None: ...
 
@@ -56,18 +66,24 @@ class WeightStore(Protocol):
 
 
 class Staged(dict[str, Tensor]):
-    """Lets go of each tensor as the model takes it, so an update needs one extra copy at most."""
+    """A checked update. Reading a tensor removes it, so an update needs at most one extra copy."""
 
     def read(self, name: str) -> Tensor:
         return self.pop(name)
 
 
 class HotSwapper:
+    """Implements `backend.Weights` on a `WeightStore`. That protocol says which thread calls what.
+
+    Staging checks and converts an update without touching the model, so the engine waits only for
+    the swap. Released weights stay in a temporary file until they are restored.
+    """
+
     def __init__(
         self, store: WeightStore, device: torch.device, cast_to: torch.dtype | None
     ) -> None:
         self._store, self._device = store, device
-        self._folder_type = cast_to  # So that a folder loads as it would at the start.
+        self._folder_type = cast_to  # A folder is cast as it would be when the server starts.
         self._cast_to = cast_to if device.type == "cuda" else None
         self._spill: _Spill | None = None
         self.shapes = store.shapes
@@ -185,7 +201,7 @@ class _Spill:
 
 
 def _private_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Apart from its file, in memory that goes straight back to the system."""
+    """Copy a tensor away from its file, into memory that returns to the system when freed."""
     memory = mmap.mmap(-1, tensor.numel() * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     return torch.frombuffer(memory, dtype=dtype).view(tensor.shape).copy_(tensor)
 
@@ -194,5 +210,6 @@ def _return_memory() -> None:
     gc.collect(1)
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.empty_cache()
-    with contextlib.suppress(AttributeError, OSError):  # Only glibc has it, and needs it.
+    # Only glibc has malloc_trim, and only glibc needs it.
+    with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""One batch's attention: picks the kernel, and plans its grid once for all layers."""
+"""Chooses the Triton attention kernel for a batch."""
 
 from functools import partial
 
@@ -13,6 +13,8 @@ from .rotate_and_store import rotate_and_store
 
 
 class TritonAttention:
+    """One batch's attention. It picks the kernel and plans its grid once, for all layers."""
+
     def __init__(self, cache: TorchKvCache, batch: Batch, rope_table: Tensor) -> None:
         shape, pool = cache.shape, cache.pool
         assert pool.is_contiguous() and rope_table.is_contiguous()
@@ -37,6 +39,6 @@ class TritonAttention:
 
 
 def _processors(device: torch.device) -> int:
-    if device.type != "cuda":  # Triton's interpreter.
+    if device.type != "cuda":  # The tests run the kernels in Triton's interpreter.
         return 1
     return int(torch.cuda.get_device_properties(device).multi_processor_count)

@@ -9,7 +9,7 @@ MAX_SPLITS = 64
 
 
 def merge_splits(parts: Tensor, log_totals: Tensor, dtype: torch.dtype) -> Tensor:
-    """A part whose log total is -inf was never written."""
+    """Join the parts. One whose log total is -inf was never written, and is not read."""
     spans, heads, splits, head_dim = parts.shape
     out = parts.new_empty(spans, heads, head_dim, dtype=dtype)
     _merge_splits[(spans * heads,)](

@@ -16,7 +16,10 @@ from .silu_gate import silu_gate
 
 
 class TritonOps(TorchOps):
-    """Weights and KV are laid out as for the torch ops, so one loaded model runs on either."""
+    """The `Ops` for CUDA. The self-test turns the kernels off if they disagree with torch.
+
+    Weights and KV are laid out as for the torch ops, so one loaded model runs on either.
+    """
 
     name = "triton"
     uses_kernels = True
@@ -52,6 +55,8 @@ class _UnbiasedLinear:
 
 
 class _KvCache(TorchKvCache):
+    """The torch KV pool, with Triton's attention for as long as the kernels are on."""
+
     def __init__(self, shape: KvShape, ops: TritonOps) -> None:
         super().__init__(shape, ops.device, ops.dtype)
         self._ops = ops

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-MIN_TILE = 16  # The shortest side that `tl.dot` takes.
+MIN_TILE = 16  # `tl.dot` takes no shorter side.
 _MAX_TILE = 64
 # Several tiles of keys and values are in flight, and some GPUs have under 100 kB of shared memory.
 _TILE_BYTES = 16384
@@ -23,7 +23,7 @@ def tile_rows(pool: Tensor) -> int:
 def walk_arguments(
     queries: Tensor, pool: Tensor, page_size: int, window: int | None
 ) -> dict[str, float]:
-    """The arguments that both kernels take by name. `pool` is one layer's."""
+    """Return the arguments that both kernels take by name. `pool` is one layer's KV."""
     _, heads, head_dim = queries.shape
     kv_heads = pool.shape[1] // 2
     return {
@@ -65,7 +65,8 @@ def walk_pages(
     base 2 logarithm of its softmax's denominator.
     """
     dims = tl.arange(0, BLOCK_DIM)[None, :]
-    # Finite, so that a row whose window starts in a later tile does not compute inf - inf.
+    # The peak starts finite, so that a row whose window starts in a later tile does not compute inf
+    # - inf.
     peak = tl.full([BLOCK_ROWS], -1e30, tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
     mixed = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)

@@ -15,7 +15,7 @@ from .page_walk import tile_rows, walk_arguments, walk_pages
 
 
 def list_tiles(batch: Batch, pool: Tensor, group: int) -> Tensor:
-    """[tiles, 2]: a span and a first row. A grid of spans by tiles would be mostly empty."""
+    """List each tile's span and first row. A grid of spans by tiles would be mostly empty."""
     step = tile_rows(pool)
     tiles = [
         (index, row)

@@ -1,4 +1,4 @@
-"""From the QKV projection to rotated queries, and to keys and values in their slots."""
+"""Splits the QKV projection: it rotates queries and keys, and stores keys and values."""
 
 import triton
 import triton.language as tl
@@ -17,7 +17,7 @@ def rotate_and_store(
     qk_norms: tuple[Tensor, Tensor] | None,
     eps: float,
 ) -> Tensor:
-    """`pool` is one layer's. Returns the queries, [tokens, heads, head_dim]."""
+    """Store KV in one layer's `pool`, and return the queries, [tokens, heads, head_dim]."""
     _, stored_heads, head_dim = pool.shape
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_dim
     queries = qkv.new_empty(tokens, all_heads - stored_heads, head_dim)

@@ -6,7 +6,7 @@ _Ints = tuple[int, ...]
 BLOCK_SLOTS: int
 
 def instruction_sets() -> dict[str, int]:
-    """Those that this CPU runs, best first, each with its outputs per panel."""
+    """Map each instruction set that this CPU runs, best first, to its outputs per panel."""
 
 def new_machine(instructions: str, threads: int, /) -> Handle: ...
 def record(machine: Handle, calls: list[bytes] | None, /) -> None:

@@ -15,9 +15,11 @@ from .memory import address, reserve
 
 
 class NativeKvCache:
+    """The KV pool in blocks of slots, as kernels.h describes. Untouched blocks take no memory."""
+
     def __init__(self, machine: Machine, shape: KvShape) -> None:
         self.machine, self.shape = machine, shape
-        # One block more than the slots need: see Cache in kernels.h.
+        # There is one block more than the slots need: see Cache in kernels.h.
         blocks = math.ceil(shape.page_count * shape.page_size / BLOCK_SLOTS) + 1
         sizes = (shape.layers, blocks, shape.kv_heads, 2, BLOCK_SLOTS * shape.head_dim)
         pool = reserve(math.prod(sizes) * 4, huge_pages=True).view(torch.float32).view(sizes)
@@ -30,7 +32,7 @@ class NativeKvCache:
 
     def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
         size = self.shape.page_size
-        run = math.gcd(size, BLOCK_SLOTS)  # So many slots of a page always share a block.
+        run = math.gcd(size, BLOCK_SLOTS)  # This many slots of a page always share a block.
         for source, target in copies:
             for offset in range(0, size, run):
                 for half in (self._keys, self._values):
@@ -55,7 +57,7 @@ class NativeKvCache:
 
 
 class NativeAttention:
-    """Its results last until the next layer's."""
+    """One batch's attention. All layers share its buffers, so a result lasts until the next."""
 
     def __init__(self, cache: NativeKvCache, batch: Batch, rope_table: Tensor) -> None:
         shape, rows = cache.shape, len(batch.token_ids)

@@ -1,4 +1,4 @@
-"""The kernels' threads, the memory for their results, and recordings of their calls."""
+"""The kernels' threads, the memory for their results, and the capture of their calls."""
 
 import math
 import weakref
@@ -11,11 +11,18 @@ from . import _kernels
 
 
 class Machine:
+    """Owns a pool of kernel threads for one instruction set. One thread at a time may use it.
+
+    While a graph is captured, results go into blocks that the machine never frees, so the addresses
+    in the graph stay valid. A block is reused once its tensor has been dropped.
+    """
+
     def __init__(self, instructions: str, threads: int) -> None:
         self.handle = _kernels.new_machine(instructions, threads)
-        # Every recording writes to the same few blocks, which therefore stay in the CPU's caches.
+        # Every graph writes to the same few blocks, which therefore stay in the CPU's caches.
         self._blocks: dict[int, list[Tensor]] = {}
-        self._users: dict[int, weakref.ref[Tensor]] | None = None  # By address, if recording.
+        # During a capture, this maps a block's address to the tensor that uses it.
+        self._users: dict[int, weakref.ref[Tensor]] | None = None
 
     def floats(self, *shape: int) -> Tensor:
         if self._users is None:
@@ -33,7 +40,7 @@ class Machine:
         return result
 
     def capture(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
-        """Run work that computes only with kernels. Returns its result, and what refills that."""
+        """Run work that uses only kernels. Return its result, and a function that refills it."""
         calls: list[bytes] = []
         self._users = {}
         _kernels.record(self.handle, calls)

@@ -19,7 +19,7 @@ def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
 
 
 def reserve(size: int, *, huge_pages: bool) -> Tensor:
-    """Zeroed bytes that take memory only once they are touched."""
+    """Return zeroed bytes that take memory only once they are touched."""
     return _reserve(size, huge_pages)[1]
 
 

@@ -13,16 +13,17 @@ from .attention import NativeKvCache
 from .machine import Machine
 from .memory import Arena, address
 
-_WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # As WeightType in kernels.h.
+# The order is that of WeightType in kernels.h.
+_WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU runs, best first."""
+    """List the instruction sets that this CPU runs, best first."""
     return list(_kernels.instruction_sets())
 
 
 class PackedMatrix:
-    """Serves as a linear layer, as an embedding table, or as both."""
+    """A matrix in the kernels' panel layout. It serves as a linear layer, an embedding, or both."""
 
     def __init__(
         self, machine: Machine, weight: Tensor, bias: Tensor | None, panels: Tensor
@@ -66,7 +67,7 @@ class PackedMatrix:
 
 
 class NativeOps:
-    """One thread at a time may use it."""
+    """The `Ops` on the C kernels. One thread at a time may use it."""
 
     device = torch.device("cpu")
     dtype = torch.float32

@@ -19,14 +19,15 @@ typedef struct {
     size_t tiles;
     float *scratch;
     size_t floats_per_thread;
-    size_t room; /* Positions that each part of the scratch memory has room for. */
+    size_t room; /* Each part of the scratch memory has room for this many positions. */
 } AttentionJob;
 
 typedef struct {
     size_t head_dim;
-    size_t start, end; /* The positions that any row sees; `start` is rounded down to a block. */
-    float *queries, *scores; /* Tile operands. */
-    const float **blocks;    /* From `start` on. The last repeats, for loads that run ahead. */
+    size_t start, end; /* The rows see only these positions. `start` is rounded down to a block. */
+    float *queries, *scores; /* Both have the operand layout of tile.h. */
+    /* The blocks begin at `start`. The last one repeats, for loads that run ahead. */
+    const float **blocks;
 } Tile;
 
 #define SPARE_BLOCKS 4
@@ -60,7 +61,7 @@ static void find_blocks(Tile *tile, const Attention *op, size_t span, size_t kv_
     }
 }
 
-/* `offset` counts positions from the tile's start. Those past its end hold anything. */
+/* `offset` counts positions from the tile's start. Keys past its end are arbitrary. */
 INLINE const float *keys_at(const Tile *tile, size_t offset) {
     return tile->blocks[offset / BLOCK_SLOTS] + offset % BLOCK_SLOTS;
 }
@@ -96,7 +97,8 @@ INLINE void score(int rows, const Tile *tile) {
     }
 }
 
-/* Turns one row's scores into weights, and returns their sum. It sees `first` to `last`. */
+/* Turns one row's scores into weights, and returns their sum. The row sees the positions from
+ * `first` to `last`. */
 static float weigh(const Tile *tile, size_t row, size_t first, size_t last) {
     float *scores = tile->scores + row * LANES;
     size_t vectors = ceil_div(tile->end - tile->start, LANES);
@@ -184,7 +186,7 @@ static bool attend(Pool *pool, const Attention *op) {
 
     AttentionJob job = {*op, .room = round_up(longest, TILE_COLUMNS) + SPARE_BLOCKS * BLOCK_SLOTS};
     size_t copied = op->page_size % BLOCK_SLOTS ? 2 * head_dim : 0;
-    /* The queries, then for each position its scores, room for the block list, and its copy. */
+    /* A thread's scratch memory has the queries, the scores, the block list, and the copy of KV. */
     job.floats_per_thread =
         round_up(operand_floats(head_dim) + job.room * (TILE_ROWS + 1 + copied), CACHE_LINE);
     size_t floats = pool_threads(pool) * job.floats_per_thread;

@@ -49,7 +49,7 @@ static Tally tally_above(const Candidates *candidates, float cut) {
     return (Tally){sum_of_lanes(__builtin_convertvector(count, vec)), sum_of_lanes(mass)};
 }
 
-/* Whether a token stays, given all that rank before it. */
+/* Says whether a token stays, given all the tokens that rank before it. */
 INLINE bool stays(Tally before, DrawOptions options) {
     return before.count < options.top_k && (options.top_p >= 1 || before.mass <= options.top_p);
 }
@@ -63,7 +63,7 @@ INLINE float from_bits(uint32_t pattern) {
 /* Zeroes what top_k and top_p drop. Positive floats sort like their bits, so this bisects those
  * for the least chance that stays. */
 static void truncate_candidates(Candidates *candidates, DrawOptions options) {
-    uint32_t low = 0, high = 0x3F800000; /* 0 and 1. */
+    uint32_t low = 0, high = 0x3F800000; /* These are the bits of 0.0 and 1.0. */
     while (low < high) {
         uint32_t middle = low + (high - low) / 2;
         if (stays(tally_above(candidates, from_bits(middle)), options)) high = middle;
@@ -91,7 +91,7 @@ static void draw_row(const void *argument, size_t row, size_t thread) {
 
     double total = 0, passed = 0;
     for (size_t index = 0; index < candidates.count; index++) total += candidates.chances[index];
-    job->op.out[row] = 0; /* For a row of NaN, which has no candidates. */
+    job->op.out[row] = 0; /* A row of NaN has no candidates, and gets this token. */
     for (size_t index = 0; index < candidates.count && passed <= options.uniform * total; index++) {
         passed += candidates.chances[index];
         job->op.out[row] = candidates.ids[index];

@@ -11,7 +11,7 @@ static void gate_row(const void *argument, size_t row) {
     float *out = op->out + row * width;
     for (size_t at = 0; at < width; at += LANES) {
         vec gate = load_some(gates + at, width - at, 0), up = load_some(ups + at, width - at, 0);
-        /* The sigmoid from e^-|gate|, which cannot overflow. */
+        /* The sigmoid is computed from e^-|gate|, which cannot overflow. */
         vec small = exp_of_negative(choose(gate < 0, gate, -gate));
         vec silu = choose(gate < 0, gate * small, gate) / (1 + small);
         store_some(out + at, silu * up, width - at);

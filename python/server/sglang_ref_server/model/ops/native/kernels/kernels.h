@@ -1,7 +1,7 @@
 /* The ops and their arguments. Each op is compiled once per instruction set.
  *
- * The rule behind "the same bits": every output is summed in an order that depends only on its own
- * row, never on the other rows, the tile it falls in or the thread that runs it. Multiply-adds are
+ * A request gets the same bits in any batch, because every output is summed in an order that
+ * depends only on its own row, never on the other rows, its tile or its thread. Multiply-adds are
  * written out, and the build forbids the compiler to fuse or reorder any others.
  *
  * Arrays are dense and row-major, and the caller has checked their sizes.
@@ -21,7 +21,7 @@
 
 typedef enum { FLOAT32, FLOAT16, BFLOAT16 } WeightType;
 
-/* [outputs, inputs], stored as panels of a few outputs: [panel, input, output in the panel]. */
+/* A matrix is stored as panels of a few outputs: [panel, input, output in the panel]. */
 typedef struct {
     void *panels;
     int type;
@@ -42,11 +42,11 @@ typedef struct {
 
 typedef struct {
     Matrix matrix;
-    const float *bias; /* Or NULL. */
+    const float *bias; /* The bias may be NULL. */
     const float *x;
     float *out;
     size_t rows;
-    int accumulate; /* Add to `out` instead of replacing it. */
+    int accumulate; /* If set, the op adds to `out` instead of replacing it. */
 } Linear;
 
 typedef struct {
@@ -59,19 +59,19 @@ typedef struct {
 typedef struct {
     const float *gate_up;
     float *out;
-    size_t rows, width; /* Of `out`. */
+    size_t rows, width; /* These are the sizes of `out`. `gate_up` is twice as wide. */
 } Gate;
 
 typedef struct {
-    float *blocks; /* One layer's, with a spare block after the last for loads that overshoot. */
+    float *blocks; /* These are one layer's blocks, and a spare one for loads that overshoot. */
     size_t heads, kv_heads, head_dim;
 } Cache;
 
 typedef struct {
     Cache cache;
-    float *qkv; /* Overwritten. */
+    float *qkv; /* The op overwrites this input. */
     float *queries;
-    const float *query_norm, *key_norm; /* Or NULL. */
+    const float *query_norm, *key_norm; /* The norms may be NULL. */
     const float *rope_table;
     const int32_t *positions, *slots;
     size_t rows;
@@ -84,7 +84,7 @@ typedef struct {
     float *out;
     const int32_t *first_rows, *lengths, *page_table;
     size_t spans, table_width, page_size;
-    size_t window; /* 0 means none. */
+    size_t window; /* 0 means that there is no sliding window. */
 } Attention;
 
 typedef struct {

@@ -21,7 +21,7 @@ typedef struct {
     size_t tiles, bands, panels;
 } LinearJob;
 
-/* Weights to fetch into the cache during a tile: from `address`, `step` bytes for each input. */
+/* A tile prefetches weights from `address` on, `step` bytes for each input. */
 typedef struct {
     uintptr_t address;
     size_t step;
@@ -57,7 +57,7 @@ INLINE uintptr_t across_pages(uintptr_t address) {
     return address - offset + line % STREAMS * PAGE_BYTES + line / STREAMS * CACHE_LINE;
 }
 
-/* Two inputs at a time, since a line of weights may be only half a cache line. */
+/* The loop takes two inputs at a time, since a line of weights may be only half a cache line. */
 INLINE void multiply_tile(int rows, int type, const float *operand, const char *line, size_t inputs,
                           Prefetch ahead, Pair *result) {
     Pair sums[TILE_ROWS];

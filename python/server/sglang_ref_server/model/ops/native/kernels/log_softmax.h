@@ -18,7 +18,7 @@ static void log_softmax_row(const void *argument, size_t row) {
     float *out = op->out + row * width;
     float peak = largest_of(logits, width), temperature = op->temperatures[row];
 
-    /* Kahan's sum: beside the peak's 1, a plain one would drop a vocabulary's long tail. */
+    /* This is Kahan's sum. Beside the peak's 1, a plain sum would drop a vocabulary's long tail. */
     vec total = {0}, excess = {0};
     for (size_t at = 0; at < width; at += LANES) {
         vec scaled = (load_some(logits + at, width - at, -INFINITY) - peak) / temperature;

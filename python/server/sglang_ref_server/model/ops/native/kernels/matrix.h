@@ -4,7 +4,7 @@
 #include "rows.h"
 #include "tile.h"
 
-/* The weights of one input to one panel's outputs. */
+/* A line is the weights from one input to one panel's outputs. */
 INLINE size_t line_bytes(int type) { return TILE_COLUMNS * (type == FLOAT32 ? 4 : 2); }
 
 INLINE char *panel_start(const Matrix *matrix, size_t panel) {

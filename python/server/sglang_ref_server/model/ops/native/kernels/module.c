@@ -12,7 +12,8 @@
 typedef struct {
     const Kernels *kernels;
     Pool *pool;
-    PyObject *recording; /* A list of Calls as bytes, or NULL. */
+    /* During a capture this is a list of Calls as bytes, and otherwise NULL. */
+    PyObject *recording;
 } Machine;
 
 #define MOST_ARGUMENT_BYTES 112
@@ -22,7 +23,7 @@ typedef struct {
     char op[MOST_ARGUMENT_BYTES];
 } Call;
 
-/* Those that this CPU runs, best first, then NULL. */
+/* Fills `found` with the kernels that this CPU runs, best first, and then NULL. */
 static void find_kernels(const Kernels **found) {
 #ifdef __x86_64__
     unsigned a, b, c, d;

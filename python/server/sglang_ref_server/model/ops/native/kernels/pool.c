@@ -16,13 +16,14 @@
 
 #include "kernels.h"
 
-/* Longer than the pause between two steps, since waking a thread costs as much as a small op. */
+/* A thread stays awake for longer than the pause between two steps, since waking it costs as much
+ * as a small op. */
 #define AWAKE_NS 1000000
-/* How often a waiting thread looks before it offers its core to other programs. */
+/* A waiting thread looks this often before it offers its core to other programs. */
 #define LOOKS_PER_YIELD 64
 
 typedef struct {
-    /* The next item in the low half, the end in the high half. */
+    /* The low half is the share's next item, and the high half is its end. */
     _Alignas(CACHE_LINE) _Atomic uint64_t share;
     _Alignas(CACHE_LINE) Pool *pool;
     pthread_t id;
@@ -48,7 +49,7 @@ static int64_t now_ns(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-/* Returns whether it yielded. */
+/* Pauses a spinning thread, and returns whether the thread yielded its core. */
 static bool relax(size_t looks) {
     if (looks % LOOKS_PER_YIELD == 0) return sched_yield() == 0;
 #if defined(__x86_64__)

@@ -8,12 +8,13 @@ typedef struct Pool Pool;
 /* `thread` is below pool_threads(), and no two running tasks have the same one. */
 typedef void Task(const void *job, size_t item, size_t thread);
 
-Pool *pool_new(size_t threads); /* NULL if memory or threads run out. */
+Pool *pool_new(size_t threads); /* Returns NULL if memory or threads run out. */
 void pool_free(Pool *pool);
 size_t pool_threads(const Pool *pool);
 
 /* Runs items 0 to count - 1, on the calling thread too, and returns once all are done. */
 void pool_run(Pool *pool, Task *task, const void *job, size_t count);
 
-/* A buffer that starts on a cache line and lasts until the next call; NULL if memory runs out. */
+/* Returns a buffer that starts on a cache line and lasts until the next call, or NULL if memory
+ * runs out. */
 void *pool_scratch(Pool *pool, size_t bytes);

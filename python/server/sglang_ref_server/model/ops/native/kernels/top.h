@@ -12,7 +12,9 @@ static void top_row(const void *argument, size_t row) {
     const float *values = op->values + row * op->width;
     int64_t *best = op->out + row * op->count;
     size_t found = 0;
-    float bar = NAN; /* The worst of a full list. Until then, nothing is "at most NaN". */
+    /* The bar is the worst value of a full list. Until the list is full it is NaN, which every
+     * value passes. */
+    float bar = NAN;
     for (size_t at = 0; at < op->width; at += LANES) {
         if (!any(~(load_some(values + at, op->width - at, -INFINITY) <= bar))) continue;
         for (size_t column = at; column < least(at + LANES, op->width); column++) {

@@ -4,7 +4,8 @@
 #define INLINE static inline __attribute__((always_inline))
 
 typedef float vec __attribute__((vector_size(LANES * sizeof(float))));
-typedef int32_t mask __attribute__((vector_size(sizeof(vec)))); /* What comparing vecs gives. */
+/* Comparing two vecs gives a mask. */
+typedef int32_t mask __attribute__((vector_size(sizeof(vec))));
 typedef uint32_t bits __attribute__((vector_size(sizeof(vec))));
 
 INLINE vec splat(float value) { return value - (vec){0}; }
@@ -17,7 +18,7 @@ INLINE vec load(const void *from) {
 
 INLINE void store(float *to, vec value) { memcpy(to, &value, sizeof value); }
 
-/* For the end of a row: only `left` floats exist, and `fill` stands in for the others. */
+/* At the end of a row only `left` floats exist, and `fill` stands in for the others. */
 INLINE vec load_some(const float *from, size_t left, float fill) {
     if (left >= LANES) return load(from);
     float lanes[LANES];
@@ -93,11 +94,11 @@ INLINE float largest_lane(vec value) {
     return largest;
 }
 
-/* e^x for x <= 0, within two units in the last place. NaN stays NaN. */
+/* Computes e^x for x <= 0, within two units in the last place. NaN stays NaN. */
 INLINE vec exp_of_negative(vec x) {
-    const float zero_below = -80.0f;    /* Keeps later products clear of slow subnormals. */
+    const float zero_below = -80.0f;    /* This keeps later products clear of slow subnormals. */
     const float rounder = 0x1.8p23f;    /* Adding it leaves a whole number in the lowest bits. */
-    const float ln2_high = 0x1.63p-1f;  /* So short that its multiples are exact. */
+    const float ln2_high = 0x1.63p-1f;  /* It is so short that its multiples are exact. */
     const float ln2_low = -2.12194440e-4f;
     const float log2_e = 1.44269504f;
     static const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
