@@ -1,0 +1,170 @@
+"""The table of tests/golden/options.json, which the Go client must pass too."""
+
+import base64
+import contextlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from google.protobuf.json_format import ParseDict
+
+from sglang_scheduler import SchedulerClient
+from sglang_scheduler.errors import ServerError, UnsupportedError
+from sglang_scheduler.options import GenerateOptions
+from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as superset
+from sglang_scheduler.proto.sglang_0_5_3rc2 import sglang_scheduler_pb2 as rc2
+from sglang_scheduler.proto.sglang_0_5_6 import sglang_scheduler_pb2 as old
+from sglang_scheduler.proto.sglang_smg import sglang_scheduler_pb2 as smg
+from sglang_scheduler.proto.vllm import vllm_engine_pb2 as vllm
+from tests.support.paths import ROOT
+
+GOLDEN = ROOT / "tests/golden"
+TABLE = json.loads((GOLDEN / "options.json").read_text("utf-8"))
+ROWS = [row for row in TABLE["rows"] if row.get("only", "python") == "python"]
+# Each request is read with its own revision's schema, so a field that the revision lacks is seen.
+SCHEMAS = {
+    "sglang": superset,
+    "sglang-smg": smg,
+    "sglang-0.5.6": old,
+    "sglang-0.5.3rc2": rc2,
+    "vllm": vllm,
+}
+
+
+def protocol_of(server):
+    return server.partition("/")[0]
+
+
+def look_up(entries, server):
+    """The entry that names the server, or else its protocol, or else "*"."""
+    names = (server, protocol_of(server), "*")
+    return next(entries[key] for name in names for key in entries if name in key.split())
+
+
+def patched(base, changes):
+    """A null stays in the result, and protobuf's JSON reads it as unset."""
+    return base | {
+        key: patched(base[key], value) if isinstance(base.get(key), dict) else value
+        for key, value in changes.items()
+    }
+
+
+class Mock(grpc.GenericRpcHandler):
+    """One of the table's servers. It notes each call, and fails it unless told to reply."""
+
+    def __init__(self, name):
+        self.schema, self.info = SCHEMAS[protocol_of(name)], TABLE["servers"][name]
+        self.calls, self.replies = [], False
+
+    def service(self, handler_call_details):
+        method = handler_call_details.method.rpartition("/")[2]
+        if method == "Generate":
+            parse = self.schema.GenerateRequest.FromString
+            return grpc.unary_stream_rpc_method_handler(self.generate, parse)
+        if method == "GetServerInfo" and self.info is not None:
+            reply = ParseDict(self.info, self.schema.GetServerInfoResponse()).SerializeToString()
+            return grpc.unary_unary_rpc_method_handler(lambda *_: reply)
+        return None
+
+    def generate(self, request, context):
+        has_deadline = context.time_remaining() < 86_400
+        self.calls.append((request, dict(context.invocation_metadata()), has_deadline))
+        if not self.replies:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the request has arrived")
+        kind = (vllm if self.schema is vllm else superset).GenerateResponse
+        for reply in TABLE["replies"]:
+            yield ParseDict(reply, kind()).SerializeToString()
+
+
+@pytest.fixture(scope="module")
+def servers():
+    """Each server's mock, and a client for it."""
+    with contextlib.ExitStack() as stack:
+        started = {}
+        for name in TABLE["servers"]:
+            mock = Mock(name)
+            server = grpc.server(ThreadPoolExecutor(2), handlers=[mock])
+            address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+            server.start()
+            stack.callback(lambda server=server: server.stop(None).wait())
+            tokenizer = GOLDEN / "tokenizer.json"
+            client = SchedulerClient(address, protocol=protocol_of(name), tokenizer=tokenizer)
+            started[name] = mock, stack.enter_context(client)
+        yield started
+
+
+def keywords(row):
+    options = {"decode": True} | row["options"]
+    if "logit_bias" in options:
+        options["logit_bias"] = {int(key): bias for key, bias in options["logit_bias"].items()}
+    if "images" in options:
+        options["images"] = [e.get("url") or base64.b64decode(e["data"]) for e in options["images"]]
+    return options
+
+
+def generate(client, row):
+    with client.stream(TABLE["prompt"], **keywords(row)) as stream:
+        result = stream.result()
+    (sample,) = result.completions
+    return {
+        "token_ids": sample.token_ids,
+        "text": sample.text,
+        "top": [list(token.top) for token in sample.logprobs],
+        "prompt_logprobs": [token.logprob for token in result.prompt_logprobs],
+    }
+
+
+def check(server, mock, client, row):
+    want = look_up(row["outcomes"], server)
+    want = want.get("python", want)
+    mock.calls, mock.replies = [], "result" in want
+    if "refused" in want:
+        with pytest.raises(UnsupportedError, match=rf"\b{want['refused']}\b") as refusal:
+            generate(client, row)
+        assert protocol_of(server) in str(refusal.value)
+    elif "invalid" in want:
+        with pytest.raises((TypeError, ValueError), match=rf"\b{want['invalid']}\b"):
+            generate(client, row)
+    elif "result" in want:
+        got = generate(client, row)
+        assert {key: got[key] for key in want["result"]} == want["result"]
+    else:
+        with pytest.raises(ServerError, match="the request has arrived"):
+            generate(client, row)
+
+    if "sent" not in want:
+        assert mock.calls == []
+        return
+    ((request, headers, has_deadline),) = mock.calls
+    fields = patched(look_up(TABLE["defaults"], server), want["sent"])
+    assert request.request_id
+    fields.setdefault("request_id", request.request_id)
+    assert request == ParseDict(fields, mock.schema.GenerateRequest())
+    assert headers.items() >= want.get("headers", {}).items()
+    assert has_deadline == want.get("deadline", False)
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row["name"])
+def test_an_option_has_the_tables_outcome_on_every_server(row, servers):
+    for name, (mock, client) in servers.items():
+        print("server:", name)  # A failure's captured output then ends with the server at fault.
+        check(name, mock, client, row)
+
+
+def test_every_option_has_a_row():
+    assert TABLE["version"] == 1
+    assert {name for row in ROWS for name in row["options"]} == set(GenerateOptions.__annotations__)
+
+
+def test_every_protocol_has_a_server():
+    with pytest.raises(ValueError, match="one of") as refusal:
+        SchedulerClient("127.0.0.1:0", protocol="?")
+    *protocols, _ = str(refusal.value).partition("one of ")[2].split(", ")
+    assert set(protocols) == set(map(protocol_of, TABLE["servers"]))
+
+
+def test_a_row_names_each_server_at_most_once_and_no_other():
+    for row in TABLE["rows"]:
+        names = " ".join(row["outcomes"]).split()
+        assert sorted(names) == sorted(set(names) & {"*", *TABLE["servers"]}), row["name"]
