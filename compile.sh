@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Regenerates the Python and Go stubs from proto/. See docs/stubs.md.
+# Regenerates the Python and Go stubs from proto/. See docs/reference/stubs.md.
 #
 #   ./compile.sh           rewrite the stubs
 #   ./compile.sh --check   change nothing, and fail if the stubs are not what would be written

@@ -1,1 +1,1 @@
-"""Speed and memory, each beside a peer in the same run. docs/performance.md has the method."""
+"""Speed and memory, each beside a peer. docs/internals/performance.md has the method."""

@@ -1,1 +1,1 @@
-"""Two servers under a long, hostile mix of traffic. docs/reliability.md says what it checks."""
+"""Two servers under long, hostile traffic. docs/internals/reliability.md lists its checks."""

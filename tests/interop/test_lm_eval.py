@@ -121,7 +121,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused(models):
 
 @pytest.mark.slow
 def test_the_manuals_command_runs(tiny, task_folder, tmp_path):
-    page = (DOCS / "cli.md").read_text()
+    page = (DOCS / "guides" / "cli.md").read_text()
     command = page.partition("```console\n$ python")[2].partition("```")[0].replace("\\\n", "")
     command = command.replace("127.0.0.1:30000", tiny.address)
     command = command.replace("hellaswag", str(task_folder / "multiple_choice.yaml"))

@@ -1,4 +1,4 @@
-"""A user's project, away from the checkout, whose tests come from docs/testing.md."""
+"""A user's project, away from the checkout, whose tests come from docs/guides/testing.md."""
 
 import os
 import re
@@ -8,7 +8,7 @@ import sys
 from tests.support.paths import DOCS
 
 
-def blocks(language, page="testing.md"):
+def blocks(language, page="guides/testing.md"):
     text = (DOCS / page).read_text()
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 

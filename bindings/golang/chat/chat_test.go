@@ -103,7 +103,7 @@ func TestTheManualsCodeIsFromExamplesThatRun(t *testing.T) {
 		return string(data)
 	}
 	examples := strings.ReplaceAll(read("example_test.go")+read("../text/example_test.go"), "\n\t", "\n")
-	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read("../../../docs/go-text.md"), -1)
+	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read("../../../docs/guides/go-text.md"), -1)
 	if len(blocks) == 0 {
 		t.Fatal("the manual has no Go code")
 	}

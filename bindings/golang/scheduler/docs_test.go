@@ -8,7 +8,7 @@ import (
 )
 
 func TestTheManualsCodeIsFromExamplesThatRun(t *testing.T) {
-	manual, err := os.ReadFile("../../../docs/go.md")
+	manual, err := os.ReadFile("../../../docs/guides/go.md")
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -59,7 +59,7 @@ func TestLeavingAStreamCancelsItsCall(t *testing.T) {
 }
 
 func TestTheManualsCodeIsFromThisFile(t *testing.T) {
-	manual, source := must(os.ReadFile("../../../docs/go-testing.md")), must(os.ReadFile("manual_test.go"))
+	manual, source := must(os.ReadFile("../../../docs/guides/go-testing.md")), must(os.ReadFile("manual_test.go"))
 	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(string(manual), -1)
 	if len(blocks) == 0 {
 		t.Fatal("the manual has no Go code")

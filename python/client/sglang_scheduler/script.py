@@ -1,4 +1,4 @@
-"""Rules that make `sglang-ref-server` say or do exactly one thing. docs/testing.md has examples."""
+"""Rules that make `sglang-ref-server` say or do exactly one thing. See docs/guides/testing.md."""
 
 import enum
 from collections.abc import Callable, Sequence

@@ -164,7 +164,7 @@ def test_the_command_loads_nothing_heavy():
 
 
 def test_the_manuals_commands_run(tiny, tmp_path):
-    page = (DOCS / "cli.md").read_text()
+    page = (DOCS / "guides" / "cli.md").read_text()
     script = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
     with serve(is_embedding=True) as embedder:
         script = script.replace("127.0.0.1:30000", tiny.address)

@@ -233,7 +233,7 @@ def test_a_server_that_is_gone_or_says_nothing_is_trouble(run, tiny, fakes):
 
 
 def test_the_manuals_commands_run(tiny, tmp_path):
-    page = (DOCS / "diff.md").read_text("utf-8")
+    page = (DOCS / "guides" / "diff.md").read_text("utf-8")
     script = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     script = re.sub(r"127\.0\.0\.1:3000\d", tiny.address, script)

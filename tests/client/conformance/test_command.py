@@ -163,7 +163,7 @@ def test_it_needs_only_the_base_install(sim):
 
 
 def test_the_manual_names_only_checks_that_exist():
-    manual = (DOCS / "conformance.md").read_text()
+    manual = (DOCS / "guides" / "conformance.md").read_text()
     topics = "|".join({name.partition("/")[0] for name in CHECKS})
     named = set(re.findall(rf"\b(?:{topics})/[a-z0-9-]+", manual))
     assert named

@@ -1,4 +1,4 @@
-"""The Python in docs/stubs.md runs."""
+"""The Python in docs/reference/stubs.md runs."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2_grpc as pb_grpc
 from tests.support.paths import ROOT
 
-MANUAL = ROOT / "docs/stubs.md"
+MANUAL = ROOT / "docs/reference/stubs.md"
 
 
 class Echo(pb_grpc.SglangSchedulerServicer):

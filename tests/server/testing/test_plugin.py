@@ -1,4 +1,4 @@
-"""The fixtures, in a user's own run of pytest, and the examples of docs/testing.md."""
+"""The fixtures, in a user's own run of pytest, and the examples of docs/guides/testing.md."""
 
 import dataclasses
 import re
@@ -86,10 +86,10 @@ def test_the_pages_script_file_is_obeyed(sglang_server_factory, tmp_path):
 
 
 def test_the_page_has_every_field_of_a_rule_and_a_call():
-    page = (user_project.DOCS / "testing.md").read_text()
+    page = (user_project.DOCS / "guides" / "testing.md").read_text()
     fields = dataclasses.fields(Rule) + dataclasses.fields(Call)
     assert [field.name for field in fields if f"`{field.name}`" not in page] == []
 
 
 def test_both_pages_open_with_the_same_go_example():
-    assert user_project.blocks("go")[0] == user_project.blocks("go", "go-testing.md")[0]
+    assert user_project.blocks("go")[0] == user_project.blocks("go", "guides/go-testing.md")[0]

@@ -1,8 +1,8 @@
 // Package dialect says, as data, how each protocol's engine behaves. Packages scheduler and text
 // read it, so that neither has to test a protocol's name.
 //
-// docs/revisions.md describes the same differences, and tests/golden/options.json holds the Go and
-// Python clients to them.
+// docs/reference/revisions.md describes the same differences, and tests/golden/options.json holds
+// the Go and Python clients to them.
 package dialect
 
 import (

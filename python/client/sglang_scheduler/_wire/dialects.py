@@ -1,4 +1,4 @@
-"""How the protocols differ, as data. docs/revisions.md has the same table."""
+"""How the protocols differ, as data. docs/reference/revisions.md has the same table."""
 
 import dataclasses
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Real servers for tests, which misbehave on request. docs/testing.md is the manual."""
+"""Real servers for tests, which misbehave on request. docs/guides/testing.md is the manual."""
 
 from sglang_scheduler import Call, Rule
 

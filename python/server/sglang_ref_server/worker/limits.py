@@ -1,4 +1,4 @@
-"""The most that one request may ask for. docs/limits.md lists these."""
+"""The most that one request may ask for. docs/reference/limits.md lists these."""
 
 MESSAGE_BYTES = 256 << 20  # As upstream.
 FIELD_BYTES = 16 << 20  # Of a message's own fields, apart from images and tensors.

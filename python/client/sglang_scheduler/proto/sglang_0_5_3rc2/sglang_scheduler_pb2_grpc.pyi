@@ -5,8 +5,8 @@ The scheduler service exactly as sglang 0.5.3rc2 and 0.5.3 declare it. From 17 o
 is numbered differently from every later revision. Its lora_path and token_healing are read by no
 server, and HealthCheck wants a prompt.
 
-A field means what its namesake in ../../sglang_scheduler.proto does; docs/revisions.md has the
-differences. This file is frozen.
+A field means what its namesake in ../../sglang_scheduler.proto does; docs/reference/revisions.md
+has the differences. This file is frozen.
 """
 
 import abc

@@ -4,8 +4,8 @@ isort:skip_file
 The scheduler service exactly as sglang 0.5.3.post2 to 0.5.6 declare it.
 MultimodalInputs.processed_features is read by no server.
 
-A field means what its namesake in ../../sglang_scheduler.proto does; docs/revisions.md has the
-differences. This file is frozen.
+A field means what its namesake in ../../sglang_scheduler.proto does; docs/reference/revisions.md
+has the differences. This file is frozen.
 """
 
 import builtins

@@ -3,8 +3,8 @@
 isort:skip_file
 The scheduler service exactly as smg-grpc-proto 0.4.28 declares it.
 
-A field means what its namesake in ../../sglang_scheduler.proto does; docs/revisions.md has the
-differences. This file is frozen.
+A field means what its namesake in ../../sglang_scheduler.proto does; docs/reference/revisions.md
+has the differences. This file is frozen.
 """
 
 import abc

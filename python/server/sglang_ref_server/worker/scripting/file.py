@@ -1,4 +1,4 @@
-"""Reads `--script FILE`. docs/testing.md describes the format."""
+"""Reads `--script FILE`. docs/guides/testing.md describes the format."""
 
 import dataclasses
 import difflib

@@ -1,4 +1,4 @@
-"""How the revisions of the SGLang service differ. docs/revisions.md tells it in words."""
+"""How the revisions of the SGLang service differ. docs/reference/revisions.md tells it in words."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
