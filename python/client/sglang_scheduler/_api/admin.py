@@ -6,14 +6,13 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
-from sglang_scheduler._calls import journal
-from sglang_scheduler._calls import training as calls
+from sglang_scheduler._calls import journal, transfers
 from sglang_scheduler._calls.journal import LAST_LOOK_TIMEOUT_S, WAIT_TIMEOUT_S
 from sglang_scheduler._calls.server_profile import ServerProfile
 from sglang_scheduler._input.tensors import Safetensors
 from sglang_scheduler._io.sync import Connection
 from sglang_scheduler._transport import QUERY_TIMEOUT_S, Endpoint
-from sglang_scheduler._wire import admin
+from sglang_scheduler._wire import admin, training
 from sglang_scheduler.errors import ServerError
 from sglang_scheduler.journal import Call, CallState
 from sglang_scheduler.options import Tls
@@ -111,7 +110,7 @@ class AdminClient:
         read one at a time, so leave them unchanged until this returns. Without `version` the
         server counts.
         """
-        return self._io.run(calls.update(tensors, version), timeout_s)
+        return self._io.run(transfers.update(tensors, version), timeout_s)
 
     def update_weights_from_folder(
         self,
@@ -121,7 +120,7 @@ class AdminClient:
         timeout_s: float | None = None,
     ) -> str:
         """Like `update_weights`, from a checkpoint within the server's `--allowed-path`."""
-        return self._io.call(calls.update_from_folder(path, version), timeout_s)
+        return self._io.call(training.update_from_folder(path, version), timeout_s)
 
     def update_weights_from_urls(
         self,
@@ -131,7 +130,7 @@ class AdminClient:
         timeout_s: float | None = None,
     ) -> str:
         """Like `update_weights`, from safetensors files. It needs `--allow-remote-weights`."""
-        return self._io.call(calls.update_from_urls(urls, version), timeout_s)
+        return self._io.call(training.update_from_urls(urls, version), timeout_s)
 
     def init_weights_group(
         self,
@@ -151,7 +150,9 @@ class AdminClient:
         long the server waits for the others, and later for each broadcast.
         """
         master, ranks = (master_address, master_port), (rank, world_size)
-        self._io.run(calls.init_group(master, join, ranks, group_name, group_timeout_s), timeout_s)
+        self._io.run(
+            transfers.init_group(master, join, ranks, group_name, group_timeout_s), timeout_s
+        )
 
     def update_weights_from_group(
         self,
@@ -168,26 +169,26 @@ class AdminClient:
         else must broadcast them in this order.
         """
         return self._io.run(
-            calls.update_from_group(tensors, broadcast, group_name, version), timeout_s
+            transfers.update_from_group(tensors, broadcast, group_name, version), timeout_s
         )
 
     def destroy_weights_group(
         self, group_name: str = "", *, timeout_s: float | None = QUERY_TIMEOUT_S
     ) -> None:
         """Have the server leave a group."""
-        self._io.call(calls.destroy_group(group_name), timeout_s)
+        self._io.call(training.destroy_group(group_name), timeout_s)
 
     def get_weight(self, name: str, *, timeout_s: float | None = None) -> Weight:
         """Return a weight by its Hugging Face name, in the type that the server holds it in."""
-        return self._io.run(calls.get_weight(name), timeout_s)
+        return self._io.run(transfers.get_weight(name), timeout_s)
 
     def weights_checksum(self, *, timeout_s: float | None = None) -> str:
         """Return a SHA-256, in hex, that depends on all weights' values but not on their types."""
-        return self._io.call(calls.checksum(), timeout_s)
+        return self._io.call(training.checksum(), timeout_s)
 
     def set_weight_version(self, version: str, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> str:
         """Rename the present weights, and return the name. The prefix cache stays."""
-        return self._io.call(calls.set_version(version), timeout_s)
+        return self._io.call(training.set_version(version), timeout_s)
 
     def load_adapter(
         self,
@@ -203,41 +204,41 @@ class AdminClient:
         `tensors` is `peft.get_peft_model_state_dict(model)`. `config` is a `peft.LoraConfig`, or
         adapter_config.json as a mapping or as text.
         """
-        self._io.run(calls.load_adapter(name, tensors, config, pinned), timeout_s)
+        self._io.run(transfers.load_adapter(name, tensors, config, pinned), timeout_s)
 
     def pause(self, mode: PauseMode, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Stop stepping. Open requests end ("abort"), lose their KV ("retract") or keep it."""
-        self._io.call(calls.pause(mode), timeout_s)
+        self._io.call(training.pause(mode), timeout_s)
 
     def resume(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Go on after `pause`."""
-        self._io.call(calls.resume(), timeout_s)
+        self._io.call(training.resume(), timeout_s)
 
     def abort_all(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """End every open request with "abort"."""
-        self._io.call(calls.abort_all(), timeout_s)
+        self._io.call(training.abort_all(), timeout_s)
 
     def release_memory(
         self, *, weights: bool = True, kv_cache: bool = True, timeout_s: float | None = None
     ) -> None:
         """Give memory back to the device. Until all is resumed, new requests are UNAVAILABLE."""
-        self._io.call(calls.release_memory(weights, kv_cache), timeout_s)
+        self._io.call(training.release_memory(weights, kv_cache), timeout_s)
 
     def resume_memory(
         self, *, weights: bool = True, kv_cache: bool = True, timeout_s: float | None = None
     ) -> None:
         """Take released memory again."""
-        self._io.call(calls.resume_memory(weights, kv_cache), timeout_s)
+        self._io.call(training.resume_memory(weights, kv_cache), timeout_s)
 
     def state(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> State:
         """Return the queues, pages and settings, as they are between two steps."""
-        return self._io.call(calls.state(), timeout_s)
+        return self._io.call(training.state(), timeout_s)
 
     def set_state(
         self, *, timeout_s: float | None = QUERY_TIMEOUT_S, **settings: Unpack[Settings]
     ) -> State:
         """Change the settings that are given, and return the state after."""
-        return self._io.call(calls.set_state(settings), timeout_s)
+        return self._io.call(training.set_state(settings), timeout_s)
 
     def close(self) -> None:
         """Disconnect. Calls in progress, and any later ones, fail with CANCELLED."""

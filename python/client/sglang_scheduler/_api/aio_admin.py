@@ -6,14 +6,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from sglang_scheduler._calls import journal
-from sglang_scheduler._calls import training as calls
+from sglang_scheduler._calls import journal, transfers
 from sglang_scheduler._calls.journal import LAST_LOOK_TIMEOUT_S, WAIT_TIMEOUT_S
 from sglang_scheduler._calls.server_profile import ServerProfile
 from sglang_scheduler._input.tensors import Safetensors
 from sglang_scheduler._io.aio import AsyncConnection
 from sglang_scheduler._transport import QUERY_TIMEOUT_S, Endpoint
-from sglang_scheduler._wire import admin
+from sglang_scheduler._wire import admin, training
 from sglang_scheduler.errors import ServerError
 from sglang_scheduler.journal import Call, CallState
 from sglang_scheduler.options import Tls
@@ -93,7 +92,7 @@ class AsyncAdminClient:
         read one at a time, so leave them unchanged until this returns. Without `version` the
         server counts.
         """
-        return await self._io.run(calls.update(tensors, version), timeout_s)
+        return await self._io.run(transfers.update(tensors, version), timeout_s)
 
     async def update_weights_from_folder(
         self,
@@ -103,7 +102,7 @@ class AsyncAdminClient:
         timeout_s: float | None = None,
     ) -> str:
         """Like `update_weights`, from a checkpoint within the server's `--allowed-path`."""
-        return await self._io.call(calls.update_from_folder(path, version), timeout_s)
+        return await self._io.call(training.update_from_folder(path, version), timeout_s)
 
     async def update_weights_from_urls(
         self,
@@ -113,7 +112,7 @@ class AsyncAdminClient:
         timeout_s: float | None = None,
     ) -> str:
         """Like `update_weights`, from safetensors files. It needs `--allow-remote-weights`."""
-        return await self._io.call(calls.update_from_urls(urls, version), timeout_s)
+        return await self._io.call(training.update_from_urls(urls, version), timeout_s)
 
     async def init_weights_group(
         self,
@@ -134,7 +133,7 @@ class AsyncAdminClient:
         """
         master, ranks = (master_address, master_port), (rank, world_size)
         await self._io.run(
-            calls.init_group(master, join, ranks, group_name, group_timeout_s), timeout_s
+            transfers.init_group(master, join, ranks, group_name, group_timeout_s), timeout_s
         )
 
     async def update_weights_from_group(
@@ -152,28 +151,28 @@ class AsyncAdminClient:
         else must broadcast them in this order.
         """
         return await self._io.run(
-            calls.update_from_group(tensors, broadcast, group_name, version), timeout_s
+            transfers.update_from_group(tensors, broadcast, group_name, version), timeout_s
         )
 
     async def destroy_weights_group(
         self, group_name: str = "", *, timeout_s: float | None = QUERY_TIMEOUT_S
     ) -> None:
         """Have the server leave a group."""
-        await self._io.call(calls.destroy_group(group_name), timeout_s)
+        await self._io.call(training.destroy_group(group_name), timeout_s)
 
     async def get_weight(self, name: str, *, timeout_s: float | None = None) -> Weight:
         """Return a weight by its Hugging Face name, in the type that the server holds it in."""
-        return await self._io.run(calls.get_weight(name), timeout_s)
+        return await self._io.run(transfers.get_weight(name), timeout_s)
 
     async def weights_checksum(self, *, timeout_s: float | None = None) -> str:
         """Return a SHA-256, in hex, that depends on all weights' values but not on their types."""
-        return await self._io.call(calls.checksum(), timeout_s)
+        return await self._io.call(training.checksum(), timeout_s)
 
     async def set_weight_version(
         self, version: str, *, timeout_s: float | None = QUERY_TIMEOUT_S
     ) -> str:
         """Rename the present weights, and return the name. The prefix cache stays."""
-        return await self._io.call(calls.set_version(version), timeout_s)
+        return await self._io.call(training.set_version(version), timeout_s)
 
     async def load_adapter(
         self,
@@ -189,41 +188,41 @@ class AsyncAdminClient:
         `tensors` is `peft.get_peft_model_state_dict(model)`. `config` is a `peft.LoraConfig`, or
         adapter_config.json as a mapping or as text.
         """
-        await self._io.run(calls.load_adapter(name, tensors, config, pinned), timeout_s)
+        await self._io.run(transfers.load_adapter(name, tensors, config, pinned), timeout_s)
 
     async def pause(self, mode: PauseMode, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Stop stepping. Open requests end ("abort"), lose their KV ("retract") or keep it."""
-        await self._io.call(calls.pause(mode), timeout_s)
+        await self._io.call(training.pause(mode), timeout_s)
 
     async def resume(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Go on after `pause`."""
-        await self._io.call(calls.resume(), timeout_s)
+        await self._io.call(training.resume(), timeout_s)
 
     async def abort_all(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """End every open request with "abort"."""
-        await self._io.call(calls.abort_all(), timeout_s)
+        await self._io.call(training.abort_all(), timeout_s)
 
     async def release_memory(
         self, *, weights: bool = True, kv_cache: bool = True, timeout_s: float | None = None
     ) -> None:
         """Give memory back to the device. Until all is resumed, new requests are UNAVAILABLE."""
-        await self._io.call(calls.release_memory(weights, kv_cache), timeout_s)
+        await self._io.call(training.release_memory(weights, kv_cache), timeout_s)
 
     async def resume_memory(
         self, *, weights: bool = True, kv_cache: bool = True, timeout_s: float | None = None
     ) -> None:
         """Take released memory again."""
-        await self._io.call(calls.resume_memory(weights, kv_cache), timeout_s)
+        await self._io.call(training.resume_memory(weights, kv_cache), timeout_s)
 
     async def state(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> State:
         """Return the queues, pages and settings, as they are between two steps."""
-        return await self._io.call(calls.state(), timeout_s)
+        return await self._io.call(training.state(), timeout_s)
 
     async def set_state(
         self, *, timeout_s: float | None = QUERY_TIMEOUT_S, **settings: Unpack[Settings]
     ) -> State:
         """Change the settings that are given, and return the state after."""
-        return await self._io.call(calls.set_state(settings), timeout_s)
+        return await self._io.call(training.set_state(settings), timeout_s)
 
     async def close(self) -> None:
         """Disconnect. Calls in progress, and any later ones, fail with CANCELLED."""

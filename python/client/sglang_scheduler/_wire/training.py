@@ -4,21 +4,19 @@ import dataclasses
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast, get_args
 
 from google.protobuf.message import Message
 
 from sglang_scheduler import _checks
-from sglang_scheduler._calls.steps import Routine
 from sglang_scheduler._checks import check_text, flag, integer
-from sglang_scheduler._input.tensors import Named, Safetensors, named, pieces
+from sglang_scheduler._input.tensors import Named
 from sglang_scheduler._wire.admin import admin_rpc
-from sglang_scheduler._wire.rpc import Exchange, Rpc, parse
+from sglang_scheduler._wire.rpc import Rpc, parse
 from sglang_scheduler.errors import ProtocolError
 from sglang_scheduler.proto.admin import admin_pb2 as pb
-from sglang_scheduler.training import PauseMode, Settings, State, Tensors, Weight
+from sglang_scheduler.training import PauseMode, Settings, State, Weight
 
 _SETTINGS: Mapping[str, _checks.Check] = {
     "max_running_requests": integer(1),
@@ -29,11 +27,13 @@ _SETTINGS: Mapping[str, _checks.Check] = {
 }
 
 
-def update(tensors: Tensors | Safetensors, version: str | None) -> Routine[str]:
-    rpc = _update("UpdateWeights", pb.UpdateWeightsRequest(version=_version(version)))
-    data = yield partial(pieces, tensors)
-    served: str = yield Exchange(rpc, more=_upload(pb.UpdateWeightsRequest, data))
-    return served
+def update(version: str | None) -> Rpc[str]:
+    """Describe the first message of an update. `weights_upload` makes the rest."""
+    return _update("UpdateWeights", pb.UpdateWeightsRequest(version=_version(version)))
+
+
+def weights_upload(data: Iterator[bytes]) -> Iterator[bytes]:
+    return _upload(pb.UpdateWeightsRequest, data)
 
 
 def update_from_folder(path: str | os.PathLike[str], version: str | None) -> Rpc[str]:
@@ -50,12 +50,8 @@ def update_from_urls(urls: str | Sequence[str], version: str | None) -> Rpc[str]
 
 
 def init_group(
-    master: tuple[str, int],
-    join: Callable[[], object] | None,
-    ranks: tuple[int, int],
-    group_name: str,
-    group_timeout_s: float,
-) -> Routine[None]:
+    master: tuple[str, int], ranks: tuple[int, int], group_name: str, group_timeout_s: float
+) -> Rpc[None]:
     world_size = integer(2)("world_size", ranks[1])
     request = pb.InitWeightsGroupRequest(
         master_address=check_text("master_address", master[0]),
@@ -65,27 +61,16 @@ def init_group(
         group_name=group_name,
         timeout_s=_checks.number(0.001, 3600, "0.001 to 3600")("group_timeout_s", group_timeout_s),
     )
-    rpc = _command("InitWeightsGroup", request, pb.InitWeightsGroupResponse)
-    if join is not None:
-        yield state()  # Nothing can interrupt `join`, so first see that there is a server to meet.
-    yield Exchange(rpc, meanwhile=[] if join is None else [join])
+    return _command("InitWeightsGroup", request, pb.InitWeightsGroupResponse)
 
 
-def update_from_group(
-    tensors: Tensors,
-    broadcast: Callable[[Any], object] | None,
-    group_name: str,
-    version: str | None,
-) -> Routine[str]:
+def update_from_group(tensors: Sequence[Named], group_name: str, version: str | None) -> Rpc[str]:
     request = pb.UpdateWeightsFromGroupRequest(group_name=group_name, version=_version(version))
-    listed: list[Named] = yield partial(list, named(tensors))
-    if not listed or len({each.name for each in listed}) < len(listed):
+    if not tensors or len({each.name for each in tensors}) < len(tensors):
         raise ValueError("tensors must name one or more weights, each once")
-    for each in listed:
+    for each in tensors:
         request.tensors.add(name=each.name, dtype=each.dtype, shape=each.shape)
-    jobs = [] if broadcast is None else [partial(_send, broadcast, each) for each in listed]
-    served: str = yield Exchange(_update("UpdateWeightsFromGroup", request), meanwhile=jobs)
-    return served
+    return _update("UpdateWeightsFromGroup", request)
 
 
 def destroy_group(group_name: str) -> Rpc[None]:
@@ -93,13 +78,20 @@ def destroy_group(group_name: str) -> Rpc[None]:
     return _command("DestroyWeightsGroup", request, pb.DestroyWeightsGroupResponse)
 
 
-def get_weight(name: str) -> Routine[Weight]:
+def get_weight(name: str) -> Rpc[list[bytes]]:
+    """Describe a call for the pieces that `join_weight` takes. Their total size has no limit."""
     request = pb.GetWeightRequest(name=check_text("name", name))
     rpc: Rpc[Any] = _command("GetWeight", request, pb.GetWeightResponse)
-    # A weight may be larger than any message, and too large to join on an event loop.
-    replies = yield dataclasses.replace(rpc, decode=list, max_reply_bytes=sys.maxsize)
-    weight: Weight = yield partial(_weight, replies)
-    return weight
+    return dataclasses.replace(rpc, decode=list, max_reply_bytes=sys.maxsize)
+
+
+def join_weight(replies: list[bytes]) -> Weight:
+    if not replies or not (spec := parse(pb.GetWeightResponse, replies[0]).spec).name:
+        raise ProtocolError("GetWeight did not begin with the weight's name, type and shape")
+    data = bytearray()
+    while replies:  # Each piece is let go as it is copied.
+        data += parse(pb.GetWeightResponse, replies.pop(0)).data
+    return Weight(name=spec.name, dtype=spec.dtype, shape=tuple(spec.shape), data=data)
 
 
 def checksum() -> Rpc[str]:
@@ -112,17 +104,18 @@ def set_version(version: str) -> Rpc[str]:
     return _update("SetWeightVersion", request)
 
 
-def load_adapter(
-    name: str, tensors: Tensors | Safetensors, config: object, pinned: bool
-) -> Routine[None]:
+def load_adapter(name: str, config: object, pinned: bool) -> Rpc[None]:
+    """Describe the first message of an adapter. `adapter_upload` makes the rest."""
     request = pb.LoadAdapterRequest(
         name=check_text("name", name),
         config_json=_config_json(config),
         pinned=flag("pinned", pinned),
     )
-    data = yield partial(pieces, tensors, one_file=True)
-    rpc = _command("LoadAdapter", request, pb.LoadAdapterResponse)
-    yield Exchange(rpc, more=_upload(pb.LoadAdapterRequest, data))
+    return _command("LoadAdapter", request, pb.LoadAdapterResponse)
+
+
+def adapter_upload(data: Iterator[bytes]) -> Iterator[bytes]:
+    return _upload(pb.LoadAdapterRequest, data)
 
 
 def pause(mode: PauseMode) -> Rpc[None]:
@@ -178,10 +171,6 @@ def _upload(
     yield message(is_last=True).SerializeToString()
 
 
-def _send(broadcast: Callable[[Any], object], tensor: Named) -> None:
-    broadcast(tensor.dense())  # A collective sends memory as it lies, whatever the strides.
-
-
 def _config_json(config: Any) -> str:
     if hasattr(config, "to_dict"):
         config = config.to_dict()
@@ -194,15 +183,6 @@ def _memory(weights: bool, kv_cache: bool) -> pb.MemoryRequest:
     if not flag("weights", weights) | flag("kv_cache", kv_cache):
         raise ValueError("at least one of weights and kv_cache must be True")
     return pb.MemoryRequest(weights=weights, kv_cache=kv_cache)
-
-
-def _weight(replies: list[bytes]) -> Weight:
-    if not replies or not (spec := parse(pb.GetWeightResponse, replies[0]).spec).name:
-        raise ProtocolError("GetWeight did not begin with the weight's name, type and shape")
-    data = bytearray()
-    while replies:  # Each piece is let go as it is copied.
-        data += parse(pb.GetWeightResponse, replies.pop(0)).data
-    return Weight(name=spec.name, dtype=spec.dtype, shape=tuple(spec.shape), data=data)
 
 
 def _state(reply: pb.State) -> State:
