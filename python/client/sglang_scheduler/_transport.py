@@ -23,7 +23,7 @@ _CHANNEL_OPTIONS = (
     # With its retry layer on, grpcio 1.64 to 1.71 can hang past any deadline in a blocking
     # streaming call made after the server has gone.
     ("grpc.enable_retries", 0),
-    # Or a retry would fail at once, while the channel waits a second to reconnect.
+    # By default the channel waits a second to reconnect, and a retry would fail meanwhile.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 )
@@ -31,11 +31,14 @@ QUERY_TIMEOUT_S = 60.0  # Upstream's HealthCheck alone may take 20 s.
 # After Abort, upstream may leave the stream open for ever. This is how long it gets to end it.
 ABORT_GRACE_S = 1.0
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 8.0
-_JITTER = random.SystemRandom()  # Leaves a script's seeded generator alone.
+_JITTER = random.SystemRandom()  # This leaves a program's seeded generator alone.
 
 
 class Endpoint:
-    """Where and how a client connects. gRPC's own schemes, such as `unix:`, pass through."""
+    """Says where and how a client connects. It never changes, so threads may share it.
+
+    gRPC's own schemes, such as `unix:`, pass through.
+    """
 
     def __init__(
         self,
@@ -59,14 +62,14 @@ class Endpoint:
                 raise ValueError("api_key and metadata['authorization'] cannot both be given")
             self.metadata += (("authorization", _bearer(api_key)),)
         self.max_retries: int = _checks.integer(0)("max_retries", max_retries)
-        # gRPC gives like channels one socket, which a scripted drop would close for them all.
+        # gRPC gives equal channels one socket, which a scripted drop would close for them all.
         self._options = (
             *_CHANNEL_OPTIONS,
             ("grpc.use_local_subchannel_pool", int(not shares_socket)),
         )
 
     def open(self, module: Any) -> Any:
-        """A channel of `grpc` or `grpc.aio`."""
+        """Open a channel with `module`, which is `grpc` or `grpc.aio`."""
         if self._credentials is None:
             return module.insecure_channel(self._address, self._options)
         return module.secure_channel(self._address, self._credentials, self._options)
@@ -74,7 +77,8 @@ class Endpoint:
 
 def _bearer(api_key: object) -> str:
     if not (isinstance(api_key, str) and api_key and api_key.isascii() and api_key.isprintable()):
-        raise ValueError("api_key must be printable ASCII text, and not empty")  # Never shown.
+        # The key is a secret, so the message leaves it out.
+        raise ValueError("api_key must be printable ASCII text, and not empty")
     return f"Bearer {api_key}"
 
 
@@ -94,7 +98,7 @@ def closed_error() -> ServerError:
 
 
 class Deadline:
-    """One time limit for all the steps of a call."""
+    """One time limit for all the steps of a call. It never changes, so threads may share it."""
 
     def __init__(self, timeout_s: float | None) -> None:
         self._end: float | None = None
@@ -102,7 +106,7 @@ class Deadline:
             self._end = time.monotonic() + _checks.check_timeout("timeout_s", timeout_s)
 
     def remaining_s(self) -> float | None:
-        """Raises once the time is up."""
+        """Return the time left, or None if there is no limit. Raise once the time is up."""
         if self._end is None:
             return None
         if (remaining_s := self._end - time.monotonic()) <= 0:
@@ -118,13 +122,16 @@ class Deadline:
 
 
 class Retries:
-    """Of one call."""
+    """Counts the tries that one call has left. Whoever makes the call owns it.
+
+    Only UNAVAILABLE is retried, with pauses that double, and never past the deadline.
+    """
 
     def __init__(self, count: int, deadline: Deadline) -> None:
         self._left, self._deadline, self._pause_s = count, deadline, _FIRST_PAUSE_S
 
     def pause_s(self, error: ServerError) -> float | None:
-        """How long to wait before the next try; None if there is to be none."""
+        """Return how long to wait before the next try, or None if there is to be none."""
         pause_s = self._pause_s * _JITTER.uniform(0.75, 1.25)
         if error.code is not StatusCode.UNAVAILABLE or not self._left:
             return None

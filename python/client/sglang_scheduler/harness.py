@@ -36,7 +36,7 @@ _Pair = tuple[tuple[str, str] | None, list[int], list[int]]
 
 
 class SchedulerLM(TemplateLM):
-    """Tokenizes, truncates and stops as the harness's `hf` model does.
+    """Lets the harness evaluate a worker. It tokenizes, truncates and stops as `hf` models do.
 
     `concurrency` takes the place of `batch_size`. That and `device` are the server's to choose,
     and are accepted only because the harness passes them to every model.
@@ -71,7 +71,7 @@ class SchedulerLM(TemplateLM):
             metadata=metadata,
         )
         self._tokenizer = self.client.tokenizer()
-        # Given both, it needs no GetModelInfo, which the oldest protocol lacks.
+        # With both given, there is no need for GetModelInfo, which the oldest protocol lacks.
         if max_length and tokenizer:
             self._tokenizer_path, self.max_length = tokenizer, max_length
         else:
@@ -169,7 +169,7 @@ class SchedulerLM(TemplateLM):
             else:
                 texts.append(outcome.completions[0].text or "")
                 self.cache_hook.add_partial("generate_until", request.args, texts[-1])
-        if errors:  # Only now, so that the harness's cache keeps the rest.
+        if errors:  # Raising only now lets the harness's cache keep the other answers.
             raise errors[0]
         return texts
 
@@ -203,17 +203,17 @@ class SchedulerLM(TemplateLM):
         before, mark, after = text.rpartition(_END_MARK.strip())
         if not mark:
             raise ValueError("the chat template leaves out the last message")
-        return before if after.startswith(" ") else before.rstrip()  # As the template trims.
+        return before if after.startswith(" ") else before.rstrip()  # The template trims so.
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        """A rendered sample, by which the harness's results tell templates apart."""
+        """Return a rendered sample, by which the harness's results tell templates apart."""
         if isinstance(chat_template, str):
             raise ValueError(f"only the default chat template is offered, not {chat_template!r}")
         return self.apply_chat_template(_SAMPLE_CHAT) if chat_template else None
 
     @property
     def tokenizer_name(self) -> str:
-        """Part of the name of the harness's cache of rendered prompts."""
+        """The harness names its cache of rendered prompts after this."""
         sample = self.apply_chat_template(_SAMPLE_CHAT)
         return hashlib.sha256(f"{self._tokenizer_path}\n{sample}".encode()).hexdigest()[:16]
 
@@ -221,7 +221,7 @@ class SchedulerLM(TemplateLM):
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
-    import sglang_scheduler.harness  # noqa: F401  Registers the model under its lasting name.
+    import sglang_scheduler.harness  # noqa: F401  This registers the model's lasting name.
 
     cli_evaluate()
 else:

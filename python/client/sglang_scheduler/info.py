@@ -41,7 +41,7 @@ class ModelInfo:
     pad_token_id: int | None
     num_labels: int
     labels: dict[int, str]
-    """A classifier's, by class."""
+    """A classifier's labels, by the number of the class."""
     default_sampling: dict[str, float]
     """The model's own generation defaults. The clients do not apply them."""
 
@@ -62,7 +62,7 @@ class ServerInfo:
 
     @property
     def extensions(self) -> list[str]:
-        """What it offers beyond the protocol."""
+        """What the server offers beyond the protocol."""
         listed = self.scheduler_info.get("extensions")
         return listed if isinstance(listed, list) else []
 
@@ -92,6 +92,8 @@ class Load:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LoraAdapter:
+    """An adapter that the server has loaded."""
+
     lora_id: str
     lora_name: str
     lora_path: str
@@ -112,6 +114,8 @@ class ProfileOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class BlockStored:
+    """A block of tokens has entered the prefix cache, after the block `parent_hash`."""
+
     block_hash: int
     parent_hash: int | None
     token_ids: list[int]
@@ -121,12 +125,14 @@ class BlockStored:
 
 @dataclass(frozen=True, slots=True)
 class BlockRemoved:
+    """A block has left the prefix cache."""
+
     block_hash: int
 
 
 @dataclass(frozen=True, slots=True)
 class CacheCleared:
-    pass
+    """The prefix cache has been emptied."""
 
 
 @dataclass(frozen=True, slots=True)

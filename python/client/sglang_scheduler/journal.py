@@ -19,11 +19,11 @@ class Call:
     rpc: str
     request_id: str
     prompt: str
-    """With special tokens. Empty if the model has no tokenizer."""
+    """The prompt's text, with special tokens. It is empty if the model has no tokenizer."""
     prompt_ids: tuple[int, ...] = field(repr=False)
-    """Empty if the prompt was sent as text."""
+    """The ids are empty if the prompt was sent as text."""
     request: Mapping[str, Any] = field(repr=False)
-    """The message in protobuf's JSON form. Empty, like the prompt, if it was too large to keep."""
+    """The message in protobuf's JSON form. Like the prompt, it is empty if too large to keep."""
     metadata: Mapping[str, str] = field(repr=False)
     """The text headers, apart from `authorization`."""
     outcome: Outcome

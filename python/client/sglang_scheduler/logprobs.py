@@ -13,7 +13,7 @@ _OPENAI_LEAST = -9999.0
 
 
 def to_openai(completion: Completion, tokenizer: Tokenizer) -> dict[str, Any]:
-    """A chat choice's `logprobs`. As there, -inf becomes -9999."""
+    """Return the `logprobs` of an OpenAI chat choice. As there, -inf becomes -9999."""
 
     def entry(token_id: int, logprob: float) -> dict[str, Any]:
         data = tokenizer.token_bytes(token_id)
@@ -31,7 +31,7 @@ def to_openai(completion: Completion, tokenizer: Tokenizer) -> dict[str, Any]:
 def to_meta_info(
     result: GenerateResult, index: int = 0, tokenizer: Tokenizer | None = None
 ) -> dict[str, Any]:
-    """The logprob keys of SGLang's `meta_info`: `[logprob, token id, text]` triples.
+    """Return the logprob keys of SGLang's `meta_info`: `[logprob, token id, text]` triples.
 
     The text is None without a tokenizer.
     """
@@ -56,7 +56,7 @@ def to_meta_info(
 
 
 class Padded(NamedTuple):
-    """Each is [samples, longest], padded on the right: nested lists, or numpy arrays."""
+    """Each field is [samples, longest], padded on the right, as nested lists or a numpy array."""
 
     token_ids: Any
     logprobs: Any
@@ -66,7 +66,7 @@ class Padded(NamedTuple):
 def to_padded(
     completions: Iterable[Completion], *, pad_token_id: int = 0, numpy: bool = False
 ) -> Padded:
-    """For a trainer. Padding has logprob 0 and mask False."""
+    """Pad samples into rectangles for a trainer. Padding has logprob 0 and mask False."""
     samples = [_check(each) for each in completions]
     width = max((len(each.token_ids) for each in samples), default=0)
 

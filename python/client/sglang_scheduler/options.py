@@ -17,17 +17,18 @@ class GenerateOptions(TypedDict, total=False):
     n: int
     """How many samples to draw. Default 1."""
     max_new_tokens: int | None
-    """Default 128. None runs until the context is full; 0 only reads the prompt."""
+    """The most tokens in a sample. Default 128. None runs until the context is full, and 0 only
+    reads the prompt."""
     min_new_tokens: int
     """EOS and `stop_token_ids` cannot be drawn before this many tokens. Default 0."""
     temperature: float
-    """Default 1; 0 is greedy."""
+    """The logits are divided by this. Default 1; 0 is greedy."""
     top_p: float
-    """Default 1, which is off."""
+    """Draw from the likeliest tokens that together have this probability. Default 1 (off)."""
     top_k: int
-    """Default -1, which is off."""
+    """Draw from this many of the likeliest tokens. Default -1 (off)."""
     min_p: float
-    """Default 0, which is off."""
+    """Leave out tokens below this share of the likeliest one's probability. Default 0 (off)."""
     frequency_penalty: float
     """Subtracted from a logit once for each time its token was generated. Default 0."""
     presence_penalty: float
@@ -63,9 +64,9 @@ class GenerateOptions(TypedDict, total=False):
     structural_tag: Mapping[str, Any] | str | None
     """Triggers and tags, or their JSON text."""
     lora_id: str | None
-    """A loaded adapter."""
+    """Generate with this adapter, which the server has loaded."""
     priority: int | None
-    """Higher runs first. Raises `UnsupportedError` if the server has no priorities."""
+    """Higher runs first. Any but 0 raises `UnsupportedError` if the server has no priorities."""
     cache_salt: str | None
     """Shares cached prefixes only with equal salts. Raises `UnsupportedError` likewise."""
     images: Sequence[bytes | str | os.PathLike[str]] | None
@@ -106,9 +107,9 @@ class ChatOptions(GenerateOptions, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     """Functions, as OpenAI's API takes them."""
     tool_choice: str | Mapping[str, Any] | None
-    """ "auto" (the default), "none", "required", or one tool by name."""
+    """The choice is "auto" (the default), "none", "required", or one tool by name."""
     template_variables: Mapping[str, object] | None
-    """For the chat template, such as `{"enable_thinking": False}`."""
+    """The chat template gets these variables, such as `{"enable_thinking": False}`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

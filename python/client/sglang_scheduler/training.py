@@ -15,29 +15,32 @@ PauseMode: TypeAlias = Literal["abort", "retract", "in_place"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Weight:
-    """As a tensor: `torch.frombuffer(w.data, dtype=getattr(torch, w.dtype)).view(w.shape)`."""
+    """One of the server's weights.
+
+    `torch.frombuffer(w.data, dtype=getattr(torch, w.dtype)).view(w.shape)` makes a tensor of it.
+    """
 
     name: str
     dtype: str
-    """As torch names it, such as "bfloat16"."""
+    """The type as torch names it, such as "bfloat16"."""
     shape: tuple[int, ...]
     data: bytearray = field(repr=False)
-    """Little-endian and row-major."""
+    """The values are little-endian and row-major."""
 
 
 class Settings(TypedDict, total=False):
     """What can change at run time: the keywords of `set_state`."""
 
     max_running_requests: int
-    """Most samples in a step."""
+    """A step runs at most this many samples."""
     max_queued_requests: int
-    """Most requests that may wait."""
+    """At most this many requests may wait."""
     chunked_prefill_size: int
-    """Most prompt tokens in a step."""
+    """A step reads at most this many prompt tokens."""
     step_delay_s: float
-    """Seconds to wait before each step."""
+    """The engine waits this long before each step."""
     log_level: str
-    """ "debug", "info", "warning" or "error", for all workers of the process."""
+    """The level is "debug", "info", "warning" or "error", for all workers of the process."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,21 +48,21 @@ class State:
     """A worker between two steps."""
 
     settings: Settings
-    """All of them, so that `set_state(**state.settings)` puts them back."""
+    """Every setting is here, so that `set_state(**state.settings)` puts them back."""
     running: int
-    """Samples that hold a running place."""
+    """This many samples are running."""
     waiting: int
-    """Samples that wait for one."""
+    """This many samples wait for a place to run."""
     retracted: int
-    """Those of them that have run before."""
+    """This many of the waiting samples have run before."""
     preparing: int
-    """Requests whose grammar, images or KV are being prepared."""
+    """This many requests wait for their grammar, images or KV to be prepared."""
     page_size: int
     total_pages: int
     used_pages: int
-    """Pages that requests hold."""
+    """Requests are using this many pages."""
     cached_pages: int
-    """Pages in the prefix cache's tree, held or not."""
+    """The prefix cache's tree has this many pages, in use or not."""
     steps: int
     is_paused: bool
     weights_released: bool

@@ -32,7 +32,7 @@ class PromptLogprob:
 
     token_id: int
     logprob: float | None
-    """None for the first token: nothing precedes it."""
+    """This is None for the first token, as nothing precedes it."""
     top: dict[int, float]
     """The `top_logprobs` likeliest tokens at this position, best first."""
     text: str | None = None
@@ -41,12 +41,14 @@ class PromptLogprob:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolCall:
+    """A call that the model makes to one of the chat's tools."""
+
     name: str
     arguments: dict[str, Any]
     index: int
     """Its place among the sample's calls."""
     id: str = field(compare=False)
-    """Made up by the client, for the `tool_call_id` of the answer."""
+    """The client makes this up, for the `tool_call_id` of the answer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,19 +74,19 @@ class Completion:
     token_ids: list[int]
     """Every generated token, including the one that stopped the sample."""
     text: str | None
-    """None unless the call decodes: see `GenerateOptions.decode`."""
+    """The text is None unless the call decodes: see `GenerateOptions.decode`."""
     finish_reason: str | None
-    """Usually "stop", "length" or "abort". None only in an error's `partial`."""
+    """This is usually "stop", "length" or "abort". It is None only in an error's `partial`."""
     matched_stop: int | str | None
     """The token id or the stop string that ended the sample, if the server named one."""
     logprobs: list[TokenLogprob]
-    """One for each token, or empty if none were asked for."""
+    """The list has one entry for each token, or is empty if none were asked for."""
     next_token_logprobs: dict[int, float]
     """With `max_new_tokens=0`, the tokens of `token_ids_logprob` right after the prompt."""
     reasoning: str | None = None
     """A chat's thinking block, which `text` leaves out."""
     reasoning_tokens: int = 0
-    """As the server counts them, with `require_reasoning`."""
+    """The server counts the tokens of the thinking block, if `require_reasoning` is set."""
     tool_calls: list[ToolCall] = field(default_factory=list)
     hidden_states: list[list[float]] = field(default_factory=list)
     """A vector for each position that the model ran, if asked for."""
@@ -97,7 +99,7 @@ class Completion:
         return self._parse(self.text) if self._parse and self.text and is_whole else None
 
     def to_message(self) -> dict[str, Any]:
-        """As the assistant's turn in the next call's `messages`."""
+        """Return this sample as the assistant's turn in the next call's `messages`."""
         calls = [
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
             for c in self.tool_calls
@@ -122,15 +124,15 @@ class GenerateResult:
 
     request_id: str
     completions: list[Completion]
-    """In index order."""
+    """The samples, in index order."""
     prompt_logprobs: list[PromptLogprob]
-    """One for each prompt token, or empty if none were asked for."""
+    """The list has one entry for each prompt token, or is empty if none were asked for."""
     usage: Usage
     weight_versions: list[str] = field(default_factory=list)
     """The versions of the weights that made it, in order. Empty if the server did not say."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Values for strict JSON: -inf becomes the lowest float32, and token ids as keys, text."""
+        """Return values for strict JSON: -inf becomes the lowest float32, and keys become text."""
         values: dict[str, Any] = plain(self)
         return values
 
@@ -149,6 +151,8 @@ class Score:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Ranked:
+    """A document that `rerank` has scored, and its index in the list that was given."""
+
     index: int
     document: str
     score: float
@@ -157,6 +161,8 @@ class Ranked:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Classification:
+    """A classifier's likeliest label for one input, and the probability of each label."""
+
     label: str
     probabilities: dict[str, float]
     scores: list[float]

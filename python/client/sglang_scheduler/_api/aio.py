@@ -132,12 +132,14 @@ class AsyncSchedulerClient:
         return await self._io.run(tasks.rerank(self._profile, query, documents, top_n), timeout_s)
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Return a text's token ids, by the client's tokenizer."""
         routine = tasks.tokenize(self._profile, text, add_special_tokens=add_special_tokens)
         return await self._io.run(routine, None)
 
     async def detokenize(
         self, token_ids: Sequence[int], *, skip_special_tokens: bool = True
     ) -> str:
+        """Return the text of token ids, by the client's tokenizer."""
         routine = tasks.detokenize(
             self._profile, token_ids, skip_special_tokens=skip_special_tokens
         )
@@ -179,6 +181,7 @@ class AsyncSchedulerClient:
         include: Sequence[str] = (),
         timeout_s: float | None = QUERY_TIMEOUT_S,
     ) -> list[Load]:
+        """Return the load of each data-parallel rank, or of `dp_rank` alone."""
         return await self._io.ask(lambda codec: codec.loads(dp_rank, include), timeout_s)
 
     async def flush_cache(self, *, wait_s: float = 0.0, timeout_s: float | None = None) -> bool:
@@ -211,6 +214,7 @@ class AsyncSchedulerClient:
     async def unload_lora(
         self, lora_id: str, *, name: str | None = None, timeout_s: float | None = QUERY_TIMEOUT_S
     ) -> list[str]:
+        """Unload an adapter, and return the ids of those that remain."""
         return await self._io.ask(lambda codec: codec.unload_lora(lora_id, name), timeout_s)
 
     async def list_loras(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> list[LoraAdapter]:

@@ -131,10 +131,12 @@ class SchedulerClient:
         return self._io.run(tasks.rerank(self._profile, query, documents, top_n), timeout_s)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Return a text's token ids, by the client's tokenizer."""
         routine = tasks.tokenize(self._profile, text, add_special_tokens=add_special_tokens)
         return self._io.run(routine, None)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """Return the text of token ids, by the client's tokenizer."""
         routine = tasks.detokenize(
             self._profile, token_ids, skip_special_tokens=skip_special_tokens
         )
@@ -176,6 +178,7 @@ class SchedulerClient:
         include: Sequence[str] = (),
         timeout_s: float | None = QUERY_TIMEOUT_S,
     ) -> list[Load]:
+        """Return the load of each data-parallel rank, or of `dp_rank` alone."""
         return self._io.ask(lambda codec: codec.loads(dp_rank, include), timeout_s)
 
     def flush_cache(self, *, wait_s: float = 0.0, timeout_s: float | None = None) -> bool:
@@ -208,6 +211,7 @@ class SchedulerClient:
     def unload_lora(
         self, lora_id: str, *, name: str | None = None, timeout_s: float | None = QUERY_TIMEOUT_S
     ) -> list[str]:
+        """Unload an adapter, and return the ids of those that remain."""
         return self._io.ask(lambda codec: codec.unload_lora(lora_id, name), timeout_s)
 
     def list_loras(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> list[LoraAdapter]:

@@ -13,7 +13,7 @@ from sglang_scheduler.errors import ProtocolError, ServerError, UnsupportedError
 
 _T = TypeVar("_T")
 
-# These say nothing about the server's schema, so no guess may be built on them.
+# These statuses say nothing about the server's schema, so no guess may be built on them.
 _NOT_REACHED = (
     StatusCode.UNAVAILABLE,
     StatusCode.DEADLINE_EXCEEDED,
@@ -51,6 +51,8 @@ def _by_reflection() -> Routine[Dialect | None]:
 
 
 def _by_probes() -> Routine[Dialect]:
+    """Guess from the server's answers. One that answers no probe counts as `sglang`."""
+
     def has_model_info(service: str) -> Routine[bool | None]:
         return _answer(Rpc(f"/{service}/GetModelInfo", b"", lambda _: True), fatal)
 
@@ -64,6 +66,7 @@ def _by_probes() -> Routine[Dialect]:
 
 
 def _answer(rpc: Rpc[_T], fatal: tuple[StatusCode, ...]) -> Routine[_T | None]:
+    """Return the answer to a probe, or None if it fails with a status that is not `fatal`."""
     try:
         answer: _T = yield rpc
     except (ServerError, ProtocolError, UnsupportedError) as error:

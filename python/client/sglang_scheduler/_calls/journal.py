@@ -10,7 +10,8 @@ from sglang_scheduler._wire import admin
 from sglang_scheduler.errors import JournalTimeoutError, ServerError
 from sglang_scheduler.journal import Call, CallState
 
-WAIT_TIMEOUT_S = 10.0  # Soon enough that a test fails with the journal, and not by a CI's limit.
+# The wait ends soon enough that a test fails with the journal, and not by its CI's time limit.
+WAIT_TIMEOUT_S = 10.0
 LAST_LOOK_TIMEOUT_S = 5.0
 _MOST_CALLS_SHOWN = 20
 
@@ -23,7 +24,7 @@ def wait(count: int, state: CallState) -> Routine[list[Call]]:
 
 
 def last_look(error: ServerError, count: int, state: CallState) -> Routine[list[Call]]:
-    """Follows a `wait` that failed, under a deadline of its own, to say what did happen."""
+    """Say what did happen after a `wait` has failed. This needs a deadline of its own."""
     if error.code is not StatusCode.DEADLINE_EXCEEDED:
         raise error
     calls: list[Call] = yield admin.read_journal()

@@ -89,7 +89,7 @@ class ServerProfile:
         _check_length(request, prompt)
         sent, needs_client_stops = request, self._needs_client_stops(codec, request)
         if needs_client_stops:
-            if request.hidden_states:  # They come only at an end that the server has made.
+            if request.hidden_states:  # The server sends them only at its own end.
                 raise UnsupportedError(
                     f"this server (protocol {codec.dialect.name}) cannot match stop strings, "
                     "so stop cannot be combined with hidden_states"
@@ -98,7 +98,7 @@ class ServerProfile:
         tokenizer: Tokenizer | None = None
         if sent.decode and not codec.sends_text(sent):
             tokenizer = self._tokenizer or (yield Once(self.tokenizer()))
-            tokenizer.decoder()  # One that cannot decode fails before the server does any work.
+            tokenizer.decoder()  # If it cannot decode, fail before the server does any work.
         client_stops = (
             ClientStops(request, tokenizer, codec.dialect.name) if needs_client_stops else None
         )
@@ -124,7 +124,7 @@ class ServerProfile:
 
     def _detect(self, earlier_outage: ServerError | None) -> Routine[Codec]:
         if self._codec is None:
-            # Those who waited for a try share its failure, or each would retry in its turn.
+            # Callers that waited for an attempt share its failure, or each would retry in turn.
             if (outage := self._outage) is not None and outage is not earlier_outage:
                 raise ServerError(outage.code, outage.message)
             try:

@@ -1,6 +1,6 @@
 """Work without its I/O, so that one body of logic serves threads and asyncio alike.
 
-A routine is a generator. It yields each step that blocks, and a client sends back the step's
+A routine is a generator. It yields each step that blocks, and a connection sends back the step's
 result or throws in its error.
 """
 
@@ -16,14 +16,18 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True, slots=True)
 class Once:
-    """A routine that learns something for all callers, so that only one may run it at a time."""
+    """Runs a routine that learns something for all of a client's callers, one caller at a time.
+
+    The routine first looks whether an earlier caller has done its work. It must not yield another
+    `Once`, which would wait for it.
+    """
 
     routine: "Routine[Any]"
 
 
 @dataclass(frozen=True, slots=True)
 class Gather:
-    """Gives each routine's result or error, in order."""
+    """Runs routines concurrently, and gives each one's result or error, in order."""
 
     routines: "Sequence[Routine[Any]]"
     concurrency: int
@@ -32,9 +36,12 @@ class Gather:
 
 @dataclass(frozen=True, slots=True)
 class Sleep:
+    """Waits, without blocking an event loop."""
+
     seconds: float
 
 
-# A Request is generated whole. A function is too slow for an event loop.
+# A Request is generated whole. A function is work that is too slow for an event loop, so asyncio
+# runs it in a thread.
 Step: TypeAlias = Rpc[Any] | Exchange[Any] | Request | Once | Gather | Sleep | Callable[[], Any]
 Routine: TypeAlias = Generator[Step, Any, _T]

@@ -17,7 +17,7 @@ from sglang_scheduler.text._tools import read_tools
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
-    """`GenerateOptions` describes the fields."""
+    """One generation, in no protocol's terms. `GenerateOptions` describes most of the fields."""
 
     prompt: str | tuple[int, ...] | Chat
     stream: bool
@@ -45,7 +45,7 @@ class Request:
     prompt_logprobs_from: int = 0
     regex: str | None = None
     json_schema: str | None = None
-    parse: Callable[[str], Any] | None = None
+    parse: Callable[[str], Any] | None = None  # This makes `Completion.parsed` of the text.
     ebnf: str | None = None
     structural_tag: str | None = None
     lora_id: str | None = None
@@ -56,7 +56,7 @@ class Request:
     input_embeds: list[list[float]] | None = None
     logit_processor: str | None = None
     require_reasoning: bool = False
-    opens_thinking: bool = False  # The chat template has.
+    opens_thinking: bool = False  # The chat template has opened a thinking block.
     request_fields: Mapping[str, Any] | None = None
     metadata: tuple[tuple[str, str], ...] = ()
     skip_special_tokens: bool = True
@@ -100,7 +100,7 @@ def parse_request(prompt: object, options: Mapping[str, object], *, stream: bool
     if not fields.setdefault("logprobs", bool(implying)) and implying:
         raise ValueError(f"logprobs=False contradicts {implying[0]}")
     fields.setdefault("decode", isinstance(prompt, str | Chat) or "parse" in fields)
-    # One length for all, as upstream aborts every id that starts with the one it is given.
+    # Our ids have one length, as upstream aborts every id that starts with the one it is given.
     fields.setdefault("request_id", os.urandom(16).hex())
     if isinstance(prompt, Set):
         raise TypeError("prompt must be a sequence of token ids, but a set has no order")

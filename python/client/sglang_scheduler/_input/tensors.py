@@ -12,8 +12,9 @@ from sglang_scheduler.training import Tensors
 
 Safetensors: TypeAlias = bytes | bytearray | memoryview
 
-PIECE_BYTES = 1 << 20  # Far below gRPC's usual limit, and small enough to stay in a CPU's cache.
-# By torch's and numpy's name: safetensors' name, and the bytes of one value.
+# A piece is far below gRPC's usual limit, and small enough to stay in a CPU's cache.
+PIECE_BYTES = 1 << 20
+# This maps a type's name in torch and numpy to its name in safetensors and its size in bytes.
 _FLOATS = {
     "float64": ("F64", 8),
     "float32": ("F32", 4),
@@ -26,13 +27,15 @@ _FLOATS = {
 
 @dataclass(frozen=True, slots=True)
 class Named:
+    """A caller's tensor or array with its name. The values are not copied."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
     values: Any
 
     def dense(self) -> Any:
-        """Row-major, little-endian and without a gradient. It is a copy only if it must be."""
+        """Return the values row-major, little-endian and detached, copying only if need be."""
         values = self.values
         if hasattr(values, "detach"):
             return values.detach().contiguous()
@@ -41,7 +44,7 @@ class Named:
     def raw(self) -> memoryview:
         flat = self.dense().reshape(-1)
         if hasattr(flat, "detach"):
-            # As bytes, since numpy has no bfloat16. Whoever made the tensor has imported torch.
+            # numpy has no bfloat16, so it gets bytes. Whoever made the tensor has imported torch.
             return memoryview(flat.cpu().view(sys.modules["torch"].uint8).numpy())
         return memoryview(flat.view("uint8"))
 
@@ -56,13 +59,13 @@ def named(tensors: Tensors) -> Iterator[Named]:
 
 
 def pieces(tensors: Tensors | Safetensors, *, one_file: bool = False) -> Iterator[bytes]:
-    """Safetensors files, back to back. Values are read only as their pieces are asked for."""
+    """Return pieces of safetensors files, back to back. Values are read only when due."""
     if isinstance(tensors, Safetensors):
         return _cut([memoryview(tensors).cast("B")])
     if one_file or isinstance(tensors, Mapping):
         # With one header, a wrong name or shape is refused before any values travel.
         return _cut(_file(list(named(tensors))))
-    # A file for each, because a generator may make each tensor only when it is due.
+    # Each tensor gets a file, because a generator may make it only when it is due.
     return _cut(part for tensor in named(tensors) for part in _file([tensor]))
 
 

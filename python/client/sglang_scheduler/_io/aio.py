@@ -123,9 +123,15 @@ def _task_is_cancelling() -> bool:
 
 
 class AsyncConnection:
+    """Runs one client's calls and routines. It belongs to the event loop that first uses it.
+
+    At most one `Once` step runs at a time, and slow functions run in a thread, off the loop. After
+    `close`, every call fails with CANCELLED.
+    """
+
     def __init__(self, endpoint: Endpoint, profile: ServerProfile) -> None:
         self._endpoint, self._profile = endpoint, profile
-        self._channel: Any = None  # Made late, as it binds to a loop.
+        self._channel: Any = None  # It is made on first use, because it binds to a loop.
         self._closed = False
         self._learning = asyncio.Lock()
         self._streams: weakref.WeakSet[AsyncStream] = weakref.WeakSet()
@@ -258,7 +264,7 @@ class AsyncConnection:
                 return rpc.decode(replies)
 
     async def _exchange(self, exchange: Exchange[_T], deadline: Deadline) -> _T:
-        """On a blocking channel: grpc.aio can lose the status of a call refused in mid-write."""
+        """Use a blocking channel, as grpc.aio can lose the status of a call refused mid-write."""
         if self._closed:
             raise _transport.closed_error()
         timeout_s, channel = deadline.remaining_s(), self._endpoint.open(grpc)

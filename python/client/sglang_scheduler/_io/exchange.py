@@ -12,13 +12,14 @@ from sglang_scheduler._wire import status
 from sglang_scheduler._wire.rpc import Exchange
 
 _T = TypeVar("_T")
-_MESSAGES_AHEAD = 2  # Enough to make one while another travels.
+_MESSAGES_AHEAD = 2  # Two are enough to make one while another travels.
 
 
 class OpenExchange(Generic[_T]):
-    """The caller's code runs in the thread that calls `finish`, and never in one of gRPC's.
+    """Carries out one `Exchange`, making its messages only a little ahead of the socket.
 
-    So it keeps torch's per-thread state, and gRPC cannot swallow its exceptions.
+    The caller's code runs in the thread that calls `finish`, and never in one of gRPC's. So it
+    keeps torch's per-thread state, and gRPC cannot swallow its exceptions.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class OpenExchange(Generic[_T]):
             self.cancel()
 
     def cancel(self) -> None:
-        """Safe from any thread."""
+        """End the call. Any thread may do so."""
         self._call.cancel()
         self._room.release()
         self._ready.put(None)

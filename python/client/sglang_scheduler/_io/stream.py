@@ -15,6 +15,12 @@ from sglang_scheduler.types import Completion, Delta, GenerateResult, Usage
 
 
 class BaseStream:
+    """Turns one call's messages into events. A subclass does the waiting.
+
+    One thread or task reads it, and any other may only abort it. It ends with one outcome, a result
+    or an error, which the reader gets after all the events that came before it.
+    """
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self._events: deque[Delta | Completion] = deque()
@@ -23,7 +29,7 @@ class BaseStream:
         self._aborted = False
         self._abort_was_sent = False
         self._has_heard = False
-        self._awaited: object | None = None  # A new object for each message that is waited for.
+        self._awaited: object | None = None  # Each wait for a message puts a new object here.
         self._outcome: GenerateResult | SchedulerError | None = None
 
     @property
@@ -44,7 +50,7 @@ class BaseStream:
         self._cancel_call = cancel
 
     def _abort(self) -> None:
-        """Safe from any thread: the reader sees the cancellation and does the rest.
+        """Cancel the call, from any thread. The reader sees the cancellation and does the rest.
 
         Cancelling frees the work on every server. Abort is not sent as well, because upstream
         would also end each request whose id starts with this one.
@@ -53,7 +59,7 @@ class BaseStream:
         self._cancel_call()
 
     def _end_once_silent(self, call_later: Callable[[float, Callable[[], None]], object]) -> None:
-        """After Abort: cancel when the reader waits in vain, so that no sent message is lost."""
+        """Cancel after an Abort, but only once the reader waits in vain, so no message is lost."""
         reference, awaited = weakref.ref(self), self._awaited
 
         def check() -> None:

@@ -92,6 +92,11 @@ def _call_later(delay_s: float, function: Callable[[], None]) -> None:
 
 
 class Connection:
+    """Runs one client's calls and routines, each in its caller's thread. Threads may share it.
+
+    At most one `Once` step runs at a time. After `close`, every call fails with CANCELLED.
+    """
+
     def __init__(self, endpoint: Endpoint, profile: ServerProfile) -> None:
         self._endpoint, self._profile = endpoint, profile
         self._channel = endpoint.open(grpc)
@@ -201,7 +206,7 @@ class Connection:
                 step.on_done()
             return [future.result() for future in futures]
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)  # So that Ctrl-C starts no more.
+            threads.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, no more may start.
 
     def _call(self, rpc: Rpc[_T], deadline: Deadline) -> _T:
         retries = Retries(self._endpoint.max_retries * rpc.retries, deadline)
@@ -214,7 +219,7 @@ class Connection:
                     replies.append(reply)
                 return rpc.decode(replies)
             except grpc.RpcError as error:
-                # A traceback would hold the callers' frames in a cycle, and a stream in them
+                # A traceback would keep the callers' frames in a cycle, and a stream in them
                 # would then outlive its last use.
                 error.__traceback__ = None
                 failure = status.from_status(error.code(), error.details())

@@ -55,7 +55,7 @@ class ClientStops:
         return update
 
     def _add_prompt_logprobs(self, last: Update, finish: Finish) -> None:
-        """They may have come in an update that was dropped, and cannot come after the last."""
+        """The prompt's logprobs may have come in a dropped update, so the last one takes them."""
         if self._prompt_logprobs is None and finish.reason != "abort":
             raise UnsupportedError(
                 f"the server (protocol {self._protocol}) sent nothing for prompt_logprobs "

@@ -24,7 +24,7 @@ from sglang_scheduler.types import (
 
 @dataclass(slots=True)
 class _Sample:
-    """What one sample has produced so far, and the stages that its text passes through."""
+    """What one sample has produced so far, and what its text passes through."""
 
     index: int
     detokenizer: Detokenizer | None = None

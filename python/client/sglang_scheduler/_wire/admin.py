@@ -35,7 +35,7 @@ def reset() -> Rpc[None]:
 
 
 def read_journal(count: int = 0, state: CallState = "arrived") -> Rpc[list[Call]]:
-    """The whole journal, once `count` calls are in that state."""
+    """Describe a call that returns the whole journal, once `count` calls are in that state."""
     request = pb.ReadJournalRequest()
     setattr(request, state, count)
     return admin_rpc(

@@ -10,8 +10,8 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from sglang_scheduler._wire.rpc import Rpc, parse
 
 _PATH = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
-_FILE_CONTAINING_SYMBOL, _LIST_SERVICES = 4, 7  # Of the request.
-_FILES, _SERVICES = 4, 6  # Of the response.
+_FILE_CONTAINING_SYMBOL, _LIST_SERVICES = 4, 7  # These are field numbers of the request.
+_FILES, _SERVICES = 4, 6  # These are field numbers of the response.
 _LENGTH_DELIMITED = 2
 
 
@@ -23,7 +23,7 @@ def services() -> Rpc[list[str]]:
 
 
 def fields_beside(service: str) -> Rpc[dict[tuple[str, int], str]]:
-    """Each field's name by its message and number, in the service's package."""
+    """Ask for the name of each field in the service's package, by its message and number."""
 
     def decode(replies: list[bytes]) -> dict[tuple[str, int], str]:
         files = [parse(FileDescriptorProto, data) for data in _nested(replies, _FILES, 1)]
@@ -39,12 +39,12 @@ def fields_beside(service: str) -> Rpc[dict[tuple[str, int], str]]:
 
 
 def _request(number: int, text: str) -> bytes:
-    assert len(text) < 128  # So that its length is one byte.
+    assert len(text) < 128  # Its length must fit in one byte.
     return bytes([number << 3 | _LENGTH_DELIMITED, len(text)]) + text.encode()
 
 
 def _nested(messages: list[bytes], *numbers: int) -> list[bytes]:
-    """The values at the end of a path of field numbers."""
+    """Return the values at the end of a path of field numbers."""
     for number in numbers:
         messages = [
             field.data

@@ -11,11 +11,12 @@ _TOO_LONG = (
     r"the prompt has (?P<length>\d+) tokens, but the limit is (?P<limit>\d+)",
     r"Input length \((?P<length>\d+) tokens\) exceeds the maximum allowed length \((?P<limit>\d+)",
     r"input \((?P<length>\d+) tokens\) is longer than the model's context length \((?P<limit>\d+)",
-    # vLLM's.
+    # The rest are vLLM's.
     r"prompt \(length (?P<length>\d+)\).* than the maximum model length of (?P<limit>\d+)",
     r"maximum context length is (?P<limit>\d+) tokens.* (?P<length>\d+) input tokens",
 )
-_SEARCHED_CHARS = 1000  # More could take quadratic time, or hold a number that int() refuses.
+# A search of more text could take quadratic time, or find a number that int() refuses.
+_SEARCHED_CHARS = 1000
 _CODE_OF_HTTP_STATUS = {
     "400": StatusCode.INVALID_ARGUMENT,
     "404": StatusCode.NOT_FOUND,

@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping, MappingView, Sequence
 from typing import Any
 
 MAX_CPU_S = 5.0
-# Of the prompt and of any value on the way. A million tokens are about four million characters.
+# This limits the prompt and any value on the way. A million tokens are four million characters.
 MAX_CHARS = 32 << 20
-# Of all values together. It is generous, as templates build a prompt by adding to it.
+# This limits all values together. It is generous, as templates build a prompt by adding to it.
 _MAX_TOTAL_CHARS = 1 << 30
 _MAX_INTEGER_BITS = 1 << 13
-_ITEM_CHARS = 8  # A pointer.
+_ITEM_CHARS = 8  # An item of a container costs a pointer.
 
 _CONTAINERS = (list, tuple, set, dict, MappingView)
 _PADDERS = frozenset({"center", "ljust", "rjust", "zfill", "to_bytes", "batch", "slice"})
@@ -22,14 +22,20 @@ _WIDTH = re.compile(r"%(?:\([^)]*\))?[-+ #]*([\d.*]+)|:([^:}]*)\}")
 
 
 class LimitError(Exception):
-    """The text completes "the template ..."."""
+    """A template went over its budget. The message completes the sentence "the template ..."."""
 
 
 class Budget:
+    """Counts what one rendering spends, in the thread that renders.
+
+    It raises `LimitError` when the time or the memory is used up, and where it can, before a large
+    value is made.
+    """
+
     def __init__(self) -> None:
         self._end_s = time.thread_time() + MAX_CPU_S  # A busy machine does not use it up.
         self._total_chars = 0
-        # Holding each container keeps its id from being reused.
+        # A reference to each container keeps its id from being reused.
         self._sizes: dict[int, tuple[object, int]] = {}
 
     def step(self) -> None:
@@ -51,7 +57,7 @@ class Budget:
         return value
 
     def size(self, value: Any) -> int:
-        """About the length of its text, in which a shared part counts each time."""
+        """Estimate the length of a value's text, in which a shared part counts each time."""
         if isinstance(value, str | bytes):
             return len(value)
         if isinstance(value, int):
@@ -111,7 +117,7 @@ class Budget:
         self.allow(fields * (widest + max(map(self.size, values), default=0)))
 
     def _largest(self, arguments: Sequence[Any]) -> int:
-        """A number stands for that many characters."""
+        """Return the largest argument's size, where a number stands for that many characters."""
         sizes = (
             self._largest(list(each.values())) if isinstance(each, Mapping) else
             abs(each) if isinstance(each, int) else self.size(each)

@@ -19,14 +19,14 @@ _WORDPIECE_GLUED = (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")
 
 
 class Spelling:
-    """The bytes that each token adds in the middle of a text.
+    """Gives the bytes that each token adds in the middle of a text.
 
-    Raises ValueError for a decoder that it does not know.
+    It never changes, so threads may share it. It raises ValueError for an unknown decoder.
     """
 
     def __init__(self, decoder: Mapping[str, Any] | None) -> None:
         self.padding = b""
-        """What the tokenizer puts before a text's first word, and a whole decode takes off."""
+        """The tokenizer puts this before a text's first word, and a whole decode takes it off."""
         self._replacements: list[tuple[str, str]] = []
         self._byte_level = self._byte_fallback = self._fused = False
         self._subword_prefix: str | None = None
@@ -87,7 +87,10 @@ def _steps(decoder: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
 
 
 class IncrementalDecoder:
-    """Decodes a continuation a token at a time. `Tokenizer.decoder` makes one."""
+    """Decodes a continuation a token at a time. `Tokenizer.decoder` makes one.
+
+    It keeps the bytes of an unfinished character, so one thread uses it at a time.
+    """
 
     def __init__(self, token_bytes: Callable[[int], bytes], skipped_ids: Collection[int]) -> None:
         self._token_bytes = token_bytes

@@ -14,7 +14,7 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 TEMPLATE, TEMPLATE_JSON = "chat_template.jinja", "chat_template.json"
 _NAMES = (TOKENIZER, CONFIG, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON)
 
-# The limits that the smg gateway applies to the same archive.
+# The smg gateway applies these limits to the same archive.
 MAX_ARCHIVE_BYTES = 200 << 20
 _MAX_UNPACKED_BYTES = 500 << 20
 _MAX_ENTRIES = 50

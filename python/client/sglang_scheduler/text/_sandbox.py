@@ -16,11 +16,13 @@ from jinja2 import nodes
 from sglang_scheduler.text._budget import Budget, LimitError
 
 _MAX_SOURCE_CHARS = 256 << 10
-# Unset while compiling, so that Jinja's attempts to work out constants fail and are put off.
+# The budget is unset while compiling, so Jinja's attempts to work out constants fail and wait.
 BUDGET: ContextVar[Budget] = ContextVar("budget")
 
 
 class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Charges each operator, call and filter to the `BUDGET` of the thread that renders."""
+
     intercepted_binops = frozenset({"+", "*", "**", "%"})
 
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
@@ -73,7 +75,7 @@ def render(template: jinja2.Template, values: Mapping[str, object]) -> str:
 
 class _Namespace(jinja2.utils.Namespace):
     def __repr__(self) -> str:
-        """Its content can grow after a list that holds it was measured."""
+        """Hide the content, which can grow after a list with the namespace in it was measured."""
         return "<Namespace>"
 
 

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 
 class StopMatcher:
-    """Passes text through until a stop string appears, and never shows part of one."""
+    """Passes text through until a stop string appears, and never shows part of one.
+
+    It follows one text, and one thread uses it at a time.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
         if isinstance(stops, str):
@@ -44,7 +47,7 @@ class StopMatcher:
 
 
 def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest tail of `text` that begins `stop` starts, or `len(text)`."""
+    """Return where the longest tail of `text` that begins `stop` starts, or `len(text)`."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

@@ -14,7 +14,7 @@ from sglang_scheduler.text._sandbox import BUDGET, Sandbox
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """It only marks the assistant's text for training."""
+    """Accepts `{% generation %}`, which only marks the assistant's text for training."""
 
     tags = {"generation"}  # noqa: RUF012
 

@@ -77,7 +77,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids of all of `text`, never padded or truncated."""
-        text.encode()  # Names a lone surrogate, which the library reports as a wrong type.
+        text.encode()  # This names a lone surrogate, which the library reports as a wrong type.
         return list(self._encoder.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
@@ -194,7 +194,7 @@ def _chat_templates(files: Mapping[str, bytes], config: Mapping[str, Any]) -> di
 def _model_vocabulary(vocab: Any) -> dict[str, int]:
     if isinstance(vocab, dict):
         return vocab
-    return {token: i for i, (token, _score) in enumerate(vocab)}  # Unigram's form.
+    return {token: i for i, (token, _score) in enumerate(vocab)}  # Unigram keeps a list.
 
 
 def _named_token(configs: Iterable[Mapping[str, Any]], role: str) -> str | None:

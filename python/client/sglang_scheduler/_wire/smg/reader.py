@@ -21,7 +21,7 @@ class Reader(abc.ABC):
     that each is reported once, and raises if the server leaves out something that was asked for.
     """
 
-    _scores_whole_prompt = False  # vLLM ignores where the scoring was asked to start.
+    _scores_whole_prompt = False  # If so, the server cannot be told where to start scoring.
 
     def __init__(
         self, dialect: Dialect, request: Request, prompt_ids: Sequence[int], token_text: TokenText
