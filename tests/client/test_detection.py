@@ -136,7 +136,7 @@ def test_a_stated_protocol_is_taken_on_trust(server, connect):
         ("sglang-0.5.6", {"images": [b"x"]}),
         ("sglang-0.5.3rc2", {"token_ids_logprob": [1]}),
         ("vllm", {"lora_id": "a"}),
-        ("vllm", {"priority": 0}),
+        ("vllm", {"priority": -1}),
         ("vllm", {"temperature": 0.001}),
         ("vllm", {"top_logprobs": 21}),
     ],
