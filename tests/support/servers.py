@@ -16,16 +16,16 @@ from sglang_ref_server import app
 from sglang_ref_server.config import ServerConfig
 
 COMMAND = [sys.executable, "-m", "sglang_ref_server"]
-_DEFAULTS = {"port": 0, "device": "cpu"}
-# A server's threads spin while they wait, which would take the other test processes' cores.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    _DEFAULTS["threads"] = 1
 
 
 @contextlib.contextmanager
 def serve(model_path="tiny", **flags):
     """Yields the fields of an `app.Server` on a thread. `flags` are ServerConfig's fields."""
-    config = ServerConfig(model_path=str(model_path), **{**_DEFAULTS, **flags})
+    defaults = {"port": 0, "device": "cpu"}
+    # A model's threads spin while they wait, which would take the other test processes' cores.
+    if "PYTEST_XDIST_WORKER" in os.environ and model_path != "sim":
+        defaults["threads"] = 1
+    config = ServerConfig(model_path=str(model_path), **{**defaults, **flags})
     started = Future()
 
     async def main():
