@@ -22,7 +22,7 @@ RULES = [
     (
         SERVER,
         ["grpc", "google", "sglang_scheduler.proto", f"{SERVER}.rpc"],
-        [f"{SERVER}.rpc", f"{SERVER}.worker", f"{SERVER}.app"],
+        [f"{SERVER}.rpc", f"{SERVER}.app"],
     ),
     (f"{SERVER}.engine", [f"{SERVER}.config", f"{SERVER}.worker"], []),
     (SERVER, [*KIT, "pytest"], KIT),

@@ -42,12 +42,14 @@ def ask_together(server, requests):
     """The answers of requests that all start in the same step, each request's in index order."""
     with grpc.insecure_channel(server.address) as channel:
         stub = rpc.SglangSchedulerStub(channel)
-        eventually(lambda: server.worker.open_requests == 0)
+        eventually(lambda: server.worker.engine.open_requests == 0)
         calls = []
         with engine_held(server):
             for each in requests:  # One at a time, so that their order is fixed too.
                 calls.append(stub.Generate(each, timeout=_TIMEOUT_S))
-                eventually(lambda: server.worker.open_requests == len(calls) or calls[-1].done())
+                eventually(
+                    lambda: server.worker.engine.open_requests == len(calls) or calls[-1].done()
+                )
         return [
             _answer(each, response.complete)
             for each, call in zip(requests, calls, strict=True)

@@ -32,7 +32,7 @@ def serve(model_path="tiny", **flags):
         try:
             async with app.serving(config) as (server,):
                 started.set_result((server, asyncio.get_running_loop()))
-                await server.site.worker.stopping.wait()
+                await server.worker.stopping.wait()
         except BaseException as error:
             if started.done():
                 raise
@@ -45,18 +45,18 @@ def serve(model_path="tiny", **flags):
     thread = threading.Thread(target=asyncio.run, args=(main(),), daemon=True)
     thread.start()
     server, loop = started.result()
-    site = server.site
+    worker = server.worker
     try:
         yield SimpleNamespace(
             address=server.address,
-            deployment=site.deployment,
-            worker=site.worker,
+            deployment=worker.deployment,
+            worker=worker,
             metrics_port=server.metrics_port,
-            bootstrap_port=site.handoff.port,
-            begin_drain=lambda: soon(site.worker.stopping.set),
+            bootstrap_port=server.ports.bootstrap,
+            begin_drain=lambda: soon(worker.stopping.set),
         )
     finally:
-        soon(lambda: (site.worker.stopping.set(), site.cut_drain_short()))
+        soon(lambda: (worker.stopping.set(), worker.cut_drain_short()))
         thread.join()
 
 
@@ -83,7 +83,7 @@ def spawn(*flags, command=COMMAND, **popen):
 def engine_held(server):
     """Stops the engine between two steps. Requests sent inside the block then start together."""
     held, release = threading.Event(), threading.Event()
-    server.worker.engine.call(lambda _: (held.set(), release.wait()))
+    server.worker.engine.core.call(lambda _: (held.set(), release.wait()))
     held.wait()
     try:
         yield

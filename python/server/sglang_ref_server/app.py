@@ -16,14 +16,13 @@ from functools import partial
 
 from .assemble import Assembler
 from .config import ServerConfig, StartupError
+from .rpc import handoff
 from .rpc.access import Access, read_access
 from .rpc.listener import Listener, check_port
-from .rpc.registry import services_for
+from .rpc.registry import PROTOCOLS
+from .rpc.service import Ports, Service
 from .worker import limits
-from .worker.disaggregation import Handoff
-from .worker.engine_client import Worker
-from .worker.scripting import Interceptor
-from .worker.worker import Site
+from .worker.worker import Worker
 
 _log = logging.getLogger(__name__)
 _DRAIN_TIMEOUT_S = 30.0
@@ -32,8 +31,11 @@ _PORTS = ("port", "metrics_port", "disaggregation_bootstrap_port")
 
 @dataclass(frozen=True, slots=True)
 class Server:
+    """A worker that is being served, and where."""
+
+    worker: Worker
     address: str
-    site: Site
+    ports: Ports
     metrics_port: int | None
 
 
@@ -41,7 +43,7 @@ class Server:
 async def serving(config: ServerConfig) -> AsyncIterator[list[Server]]:
     """Serve inside the block. Leaving it lets open requests finish first."""
     configs = [_for_worker(config, number) for number in range(config.workers)]
-    for each in configs:  # Before the slow part.
+    for each in configs:  # A busy port is reported before the model loads.
         check_port(each.host, each.port)
         if each.disaggregation_mode == "prefill":
             check_port(each.host, each.disaggregation_bootstrap_port)
@@ -63,41 +65,56 @@ def _for_worker(config: ServerConfig, number: int) -> ServerConfig:
 async def _start(
     access: Access, assembler: Assembler, config: ServerConfig, closer: contextlib.AsyncExitStack
 ) -> Server:
-    engine, deployment = assembler.build(config)
-    listeners = [listener := Listener(config.host, config.port, access)]
+    """The closer undoes these steps in reverse: health goes first, and the ports close last."""
+    engine, deployment, adapters = assembler.build(config)
+    main, bootstrap = _bind(config.host, config.port, access, closer), None
     if config.disaggregation_mode == "prefill":
-        listeners.append(Listener(config.host, config.disaggregation_bootstrap_port, access))
-    for each in listeners:
-        closer.push_async_callback(each.close)
-    waiting_room = config.max_queued_requests + config.max_running_requests
-    worker = Worker(engine, config.random_seed, waiting_room)
-    closer.push_async_callback(worker.stop)
-    handoff = Handoff(worker, deployment, access, listeners[1].port if listeners[1:] else None)
-    site = Site(worker, deployment, handoff, Interceptor(deployment, listener), listener.port)
+        bootstrap = _bind(config.host, config.disaggregation_bootstrap_port, access, closer)
+    protocol = PROTOCOLS[config.protocol]
+    kv_transport = partial(handoff.fetch_kv, access, config.disaggregation_timeout)
+    closer.push_async_callback(asyncio.to_thread, engine.stop)
+    worker = Worker(
+        engine, deployment, adapters, kv_transport, has_in_band_errors=protocol.has_in_band_errors
+    )
     if config.script:
         from .worker.scripting.file import read_script
 
-        read_script(config.script, limits.SCRIPT_BYTES, site.stage.script.add)
-    metrics = None
-    if config.enable_metrics:
-        from .worker.telemetry.metrics import Metrics
+        read_script(config.script, limits.SCRIPT_BYTES, worker.scripting.script.add)
+    metrics_port = _serve_metrics(worker, closer) if config.enable_metrics else None
+    closer.push_async_callback(worker.drain, _DRAIN_TIMEOUT_S)
+    ports = Ports(main.port, bootstrap.port if bootstrap else None)
+    await _serve(main, protocol.services(worker, ports), closer)
+    if bootstrap is not None:
+        await _serve(bootstrap, [handoff.service(worker)], closer)
+    await worker.scripting.watch_health(main.set_health)
+    return Server(worker, main.address, ports, metrics_port)
 
-        worker.observer = metrics = Metrics(worker, deployment)
-        closer.push_async_callback(asyncio.to_thread, metrics.close)
-    closer.push_async_callback(site.drain, _DRAIN_TIMEOUT_S)
-    for each, services in zip(
-        listeners, (services_for(site), [handoff.rooms.service()]), strict=False
-    ):
-        await each.start(services)
-        closer.push_async_callback(each.stop_serving)
-    await site.stage.follow(site.stage.script)
-    return Server(listener.address, site, metrics.port if metrics else None)
+
+def _bind(host: str, port: int, access: Access, closer: contextlib.AsyncExitStack) -> Listener:
+    listener = Listener(host, port, access)
+    closer.push_async_callback(listener.close)
+    return listener
+
+
+async def _serve(
+    listener: Listener, services: Sequence[Service], closer: contextlib.AsyncExitStack
+) -> None:
+    await listener.start(services)
+    closer.push_async_callback(listener.stop_serving)
+
+
+def _serve_metrics(worker: Worker, closer: contextlib.AsyncExitStack) -> int:
+    from .worker.telemetry.metrics import Metrics
+
+    worker.engine.observer = metrics = Metrics(worker.deployment, worker.load)
+    closer.push_async_callback(asyncio.to_thread, metrics.close)
+    return metrics.port
 
 
 def run(config: ServerConfig) -> None:
     """Serve until SIGTERM or Ctrl-C. A second signal aborts the requests that are draining."""
     gc.disable()  # Loading makes no garbage worth the search.
-    # Not asyncio.run: from Python 3.11 it would hold back Ctrl-C while the model loads.
+    # From Python 3.11, asyncio.run would put off Ctrl-C while the model loads.
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         asyncio.set_event_loop(loop)
         loop.run_until_complete(_run(config))
@@ -105,29 +122,30 @@ def run(config: ServerConfig) -> None:
 
 async def _run(config: ServerConfig) -> None:
     async with serving(config) as servers:
-        gc.freeze()  # Or each full collection would stall all streams to walk torch's objects.
+        # Each full collection would otherwise stall all streams to walk torch's objects.
+        gc.freeze()
         gc.enable()
-        sites, loop = [server.site for server in servers], asyncio.get_running_loop()
+        workers, loop = [server.worker for server in servers], asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, _stop, sites)
+            loop.add_signal_handler(number, _stop, workers)
         if config.stop_on_stdin_close:
-            _when_stdin_closes(lambda: loop.call_soon_threadsafe(_stop, sites, True))
+            _when_stdin_closes(lambda: loop.call_soon_threadsafe(_stop, workers, True))
         print("\n".join(map(_ready_line, servers)), flush=True)
-        stops = [asyncio.create_task(site.worker.stopping.wait()) for site in sites]
+        stops = [asyncio.create_task(worker.stopping.wait()) for worker in workers]
         await asyncio.wait(stops, return_when=asyncio.FIRST_COMPLETED)
-    if any(site.worker.crashed for site in sites):
+    if any(worker.engine.crashed for worker in workers):
         raise StartupError("the engine crashed; the log above says why")
 
 
-def _stop(sites: Sequence[Site], at_once: bool = False) -> None:
-    at_once = at_once or sites[0].worker.stopping.is_set()
+def _stop(workers: Sequence[Worker], at_once: bool = False) -> None:
+    at_once = at_once or workers[0].stopping.is_set()
     if not at_once:
-        count = sum(site.worker.open_requests for site in sites)
+        count = sum(worker.engine.open_requests for worker in workers)
         _log.info("draining %d requests; signal again to abort them", count)
-    for site in sites:
-        site.worker.stopping.set()
+    for worker in workers:
+        worker.stopping.set()
         if at_once:
-            site.cut_drain_short()
+            worker.cut_drain_short()
 
 
 def _when_stdin_closes(action: Callable[[], object]) -> None:
@@ -142,7 +160,7 @@ def _when_stdin_closes(action: Callable[[], object]) -> None:
 
 
 def _ready_line(server: Server) -> str:
-    deployment = server.site.deployment
+    deployment = server.worker.deployment
     facts = {
         "model": deployment.served_model_name,
         **deployment.backend,
@@ -151,7 +169,7 @@ def _ready_line(server: Server) -> str:
     }
     if deployment.config.protocol != "sglang":
         facts["protocol"] = deployment.config.protocol
-    ports = {"metrics_port": server.metrics_port, "bootstrap_port": server.site.handoff.port}
+    ports = {"metrics_port": server.metrics_port, "bootstrap_port": server.ports.bootstrap}
     facts |= {name: str(port) for name, port in ports.items() if port is not None}
     pairs = (
         f"{key}={value if re.fullmatch(r'[A-Za-z0-9_./:@+-]+', value) else json.dumps(value)}"

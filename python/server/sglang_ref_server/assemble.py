@@ -1,4 +1,4 @@
-"""From the operator's choices to an engine. The only place that picks a backend."""
+"""Turns the operator's choices into an engine. No other module picks a back end."""
 
 import hashlib
 import importlib.util
@@ -18,19 +18,24 @@ from .engine.load import Limits
 from .engine.loop import Engine
 from .engine.scheduler import Scheduler
 from .grammar import Compiler
-from .worker.control.adapters import Adapters, Slot
+from .worker.adapters import Adapters, Slot
 from .worker.deployment import Deployment
+from .worker.executors import Executors
 from .worker.generation.processors import import_processors
 
-_Prepared = tuple[Path, Callable[[], LoadedModel]]  # The model's folder, and how to load it.
+_Prepared = tuple[Path, Callable[[], LoadedModel]]  # This is a model's folder and its loader.
 
 
 class Assembler:
-    """Finds once what a process's workers share: files, the tokenizer and compiled grammars."""
+    """Builds a process's engines at its start.
+
+    It finds once what their workers share: files, the tokenizer, compiled grammars and threads.
+    """
 
     def __init__(self, config: ServerConfig) -> None:
         self._allowed_paths = tuple(map(_allowed_folder, config.allowed_path))
         self._processors = import_processors(config.logit_processor)
+        self._executors = Executors()
         self._tokenizer: Tokenizer | None = None
         self._tokenizer_folder: Path | None = None
         self._tokenizer_path = ""
@@ -38,8 +43,8 @@ class Assembler:
         prepare = self._prepare_sim if config.model_path == SIM else self._prepare_torch
         self._folder, self._load = prepare(config, _expand(config.model_path))
 
-    def build(self, config: ServerConfig) -> tuple[Engine, Deployment]:
-        """Load the model, and return an engine that is not started yet."""
+    def build(self, config: ServerConfig) -> tuple[Engine, Deployment, Adapters]:
+        """Load the model, and return what a worker needs. The engine is not started yet."""
         model, tokenizer = self._load(), self._tokenizer
         if config.is_disaggregated and not model.capabilities.generates:
             raise StartupError("--disaggregation-mode needs a model that generates")
@@ -58,14 +63,15 @@ class Assembler:
             tokenizer=tokenizer,
             kv_layout=_kv_layout(self._folder, model.facts) if config.is_disaggregated else "",
             grammars=self._grammars,
-            adapters=_first_adapters(config, model.capabilities),
             processors=self._processors,
             allowed_paths=self._allowed_paths,
+            executors=self._executors,
         )
+        adapters = _first_adapters(config, model.capabilities)
         weights = model.capabilities.weights
         digest = weights.checksum() if weights and config.is_disaggregated else ""
         scheduler = Scheduler(deployment.capacity, _limits(deployment), tokenizer, digest)
-        return Engine(scheduler, model.runner), deployment
+        return Engine(scheduler, model.runner), deployment, adapters
 
     def _prepare_sim(self, config: ServerConfig, name: str) -> _Prepared:
         from . import sim

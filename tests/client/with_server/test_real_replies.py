@@ -44,7 +44,7 @@ def test_a_vector_is_the_same_alone_and_beside_a_longer_input():
         alone = embed("alone", short).result()
         with engine_held(server):
             calls = [embed("long", long), embed("short", short)]
-            eventually(lambda: server.worker.open_requests == 2)
+            eventually(lambda: server.worker.engine.open_requests == 2)
         _, beside = (call.result() for call in calls)
     assert len(alone.embedding) == alone.embedding_dim == 384
     assert list(beside.embedding) == pytest.approx(list(alone.embedding), abs=1e-5)

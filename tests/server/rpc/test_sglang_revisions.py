@@ -88,9 +88,9 @@ def test_smg_errors_are_statuses(of):
     with revision(SMG, max_running_requests=1, max_queued_requests=0) as own:
         with engine_held(own.server):
             first = own.generate()
-            eventually(lambda: own.server.worker.open_requests == 1)
+            eventually(lambda: own.server.worker.engine.open_requests == 1)
             second = own.generate()
-            eventually(lambda: own.server.worker.open_requests == 2)
+            eventually(lambda: own.server.worker.engine.open_requests == 2)
         refusal(second, grpc.StatusCode.UNAVAILABLE)
         assert completes(first)
 

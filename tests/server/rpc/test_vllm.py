@@ -205,10 +205,10 @@ def test_abort_takes_a_list_and_flush_times_out(server, stub):
     with engine_held(server):
         names, long = ("a", "ab", "b"), {"max_tokens": 400, "ignore_eos": True}
         calls = [stub.Generate(request(request_id=name, **long)) for name in names]
-        eventually(lambda: server.worker.open_requests == 3)
+        eventually(lambda: server.worker.engine.open_requests == 3)
         pending = stub.Abort.future(pb.AbortRequest(request_ids=["unknown", "a", "b"]))
         flush = stub.FlushCache.future(common.FlushCacheRequest(timeout_s=1e-6))
-        eventually(lambda: server.worker.engine._inbox.qsize() >= 5)
+        eventually(lambda: server.worker.engine.core._inbox.qsize() >= 5)
     pending.result()
     assert flush.exception().code() is grpc.StatusCode.DEADLINE_EXCEEDED
     assert [completes(call)[0].finish_reason for call in calls] == ["abort", "length", "abort"]

@@ -1,1 +1,1 @@
-"""The gRPC side: a listener, the bridge to the engine, and one codec per protocol."""
+"""The gRPC front end. It only translates between messages and the worker's plain values."""

@@ -19,7 +19,7 @@ _OPEN_TO_ALL = "/grpc.health.v1.Health/"
 
 @dataclass(frozen=True, slots=True)
 class Access:
-    """A prefill worker's bootstrap port has the same, and a decode worker presents its own."""
+    """The credentials for all of a worker's ports, and those that it presents to a prefill peer."""
 
     server_credentials: grpc.ServerCredentials | None
     peer_credentials: grpc.ChannelCredentials | None
@@ -75,7 +75,7 @@ def _roots(flag: str, path: str | None) -> bytes | None:
 
 
 class _KeyCheck(grpc.aio.ServerInterceptor):
-    """It runs before a message is read."""
+    """Refuses a call without the API key, before its message is read."""
 
     def __init__(self, expected: str) -> None:
         self._expected = expected.partition(" ")[2].encode()

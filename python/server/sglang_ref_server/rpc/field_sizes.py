@@ -6,10 +6,10 @@ from google.protobuf.message import Message
 
 from ..worker import checks, limits
 
-# Plain bytes or floats, which parse as fast as they copy.
+# These fields are plain bytes or floats, which parse as fast as they copy.
 _BULK = frozenset({"mm_inputs", "media_refs", "input_embeds", "data"})
 _MOST_FIELDS = 10_000
-_FIXED_BYTES = {1: 8, 5: 4}  # By wire type.
+_FIXED_BYTES = {1: 8, 5: 4}  # The keys are wire types.
 _VARINT, _SIZED = 0, 2
 
 
@@ -25,7 +25,7 @@ def check(kind: type[Message], data: bytes) -> None:
 
 
 def _fields(data: bytes) -> Iterator[tuple[int, int]]:
-    """Numbers and sizes. It leaves whatever is malformed to the parser."""
+    """Yield each field's number and size, and leave whatever is malformed to the parser."""
     place = 0
     for _ in range(_MOST_FIELDS):
         tag, place = _varint(data, place)

@@ -1,4 +1,4 @@
-"""One port: a service, with the standard health and reflection services beside it."""
+"""One port: its services, with the standard health and reflection services beside them."""
 
 import errno
 import functools
@@ -14,13 +14,14 @@ from google.protobuf import descriptor_pb2, descriptor_pool
 
 from ..config import StartupError
 from ..worker import limits
+from ..worker.hosts import join_address
 from .access import Access
 from .service import Service
 
 _log = logging.getLogger(__name__)
-_CLOSE_GRACE_S = 5.0  # For replies that are made but not yet read.
+_CLOSE_GRACE_S = 5.0  # Callers get this long to read the replies that are already made.
 _OPTIONS = (
-    ("grpc.so_reuseport", 0),  # Or a second server would share a busy port in silence.
+    ("grpc.so_reuseport", 0),  # A second server would share a busy port in silence.
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
     ("grpc.max_send_message_length", limits.MESSAGE_BYTES),
     # Gateways ping while idle, and upstream allows a ping every 10 s. Half leaves room for jitter.
@@ -48,6 +49,8 @@ def check_port(host: str, port: int) -> None:
 
 
 class Listener:
+    """Binds a port when it is made, and serves from `start` on. It belongs to the event loop."""
+
     def __init__(self, host: str, port: int, access: Access) -> None:
         self._server = grpc.aio.server(options=_OPTIONS, interceptors=access.interceptors)
         self._health: Any = None
@@ -63,9 +66,10 @@ class Listener:
         self.address = join_address(host, self.port)
 
     async def start(self, services: Sequence[Service]) -> None:
-        """Health checks are about the first."""
+        """The standard health service answers for the first of the services."""
         for service in services:
-            handler = grpc.method_handlers_generic_handler(service.name, dict(service.methods))
+            methods = {name: method(self.port) for name, method in service.methods.items()}
+            handler = grpc.method_handlers_generic_handler(service.name, methods)
             self._server.add_generic_rpc_handlers([handler])
         try:
             self._add_standard_services(services)
@@ -101,7 +105,7 @@ class Listener:
 
 @functools.cache
 def _real_names(*packages: ModuleType) -> descriptor_pool.DescriptorPool:
-    """A pool of its own, because our stubs register the messages under prefixed names."""
+    """Build a separate pool, because our stubs register the messages under prefixed names."""
     from grpc_health.v1 import health_pb2
     from grpc_reflection.v1alpha import reflection_pb2
 
@@ -113,7 +117,3 @@ def _real_names(*packages: ModuleType) -> descriptor_pool.DescriptorPool:
     for module in (health_pb2, reflection_pb2):
         pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
     return pool
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,16 +1,29 @@
-"""Picks the codecs that the flags name."""
+"""The protocols that `--protocol` can name. A new one needs a line here."""
 
-from ..worker.worker import Site
-from .service import Service
+import importlib
+from dataclasses import dataclass
+
+from ..worker.worker import Worker
+from .service import Ports, Service
 
 
-def services_for(site: Site) -> list[Service]:
-    if site.deployment.config.protocol == "vllm":
-        from .smg.vllm import service
-    else:
-        from .smg.sglang import service
-    if not site.deployment.config.enable_admin:
-        return [service(site)]
-    from . import admin
+@dataclass(frozen=True, slots=True)
+class Protocol:
+    # This package has a function `services(worker, ports)`. Only the chosen one is imported.
+    package: str
+    has_in_band_errors: bool  # Its replies can carry an error, so a rule may ask for one.
 
-    return [service(site), admin.service(site)]
+    def services(self, worker: Worker, ports: Ports) -> list[Service]:
+        """Return the protocol's services, and the admin service if that is enabled."""
+        packages = [self.package, *[".admin"] * worker.deployment.config.enable_admin]
+        modules = (importlib.import_module(package, __package__) for package in packages)
+        return [service for module in modules for service in module.services(worker, ports)]
+
+
+PROTOCOLS = {
+    "sglang": Protocol(".smg.sglang", has_in_band_errors=True),
+    "sglang-smg": Protocol(".smg.sglang", has_in_band_errors=False),
+    "sglang-0.5.6": Protocol(".smg.sglang", has_in_band_errors=True),
+    "sglang-0.5.3rc2": Protocol(".smg.sglang", has_in_band_errors=True),
+    "vllm": Protocol(".smg.vllm", has_in_band_errors=False),
+}

@@ -1,9 +1,10 @@
-"""Everything that codecs need to know about one running engine."""
+"""The facts about one worker that are fixed when it starts."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from sglang_scheduler.text import Tokenizer
 
@@ -12,27 +13,31 @@ from ..checkpoint.metadata import ModelMetadata
 from ..config import ServerConfig
 from ..engine.runner import Capacity
 from ..grammar import Compiler
-from .control.adapters import Adapters
-from .generation.processors import LogitProcessor
+from .executors import Executors
+
+# A processor takes a row of logits, the sample's output so far, and the request's arguments.
+LogitProcessor = Callable[[Any, Sequence[int], Mapping[str, Any]], Any]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Deployment:
+    """The model, the flags and the tools that a worker was built with. Any thread may read it."""
+
     config: ServerConfig
     metadata: ModelMetadata
     capabilities: Capabilities
     capacity: Capacity
     context_length: int
     tokenizer_folder: Path | None
-    # A hub name or an absolute folder: something that a client can load.
+    # This is a hub name or an absolute folder, so that a client can load it.
     tokenizer_path: str
-    backend: Mapping[str, str]  # What the runner chose: device, dtype, ops.
+    backend: Mapping[str, str]  # The runner chose these: device, dtype and ops.
     tokenizer: Tokenizer | None  # Under --skip-tokenizer-init, requests may not use it.
-    kv_layout: str  # Equal on two workers that could use each other's KV, given equal weights.
+    kv_layout: str  # Two workers with equal layouts and weights can use each other's KV.
     grammars: Compiler | None
-    adapters: Adapters
     processors: Mapping[str, LogitProcessor]
     allowed_paths: tuple[Path, ...]
+    executors: Executors
     started_at: float = field(default_factory=time.time)
 
     @property

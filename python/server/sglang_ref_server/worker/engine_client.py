@@ -1,144 +1,107 @@
-"""The engine as the event loop sees it. Every codec goes through this."""
+"""The engine as the event loop sees it."""
 
 import asyncio
-import contextlib
-import random
 import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
 from typing import TypeVar
 
-from grpc import StatusCode
-
 from ..engine.events import CacheChange, Cause, Event, Failure, Finish, Started, Update, UsedVersion
-from ..engine.load import Suspension
+from ..engine.load import Load, Suspension
 from ..engine.loop import CRASHED, Engine, EngineStoppedError, FatalError
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
-from ..rpc.service import caller
 from . import limits
-from .errors import CallError, NoValidToken, invalid, quote
+from .calls import OpenCall, OpenCalls, Submission
+from .drain import Drain, wait_for
+from .errors import CallError, ErrorKind, NoValidToken
 from .generation.pending import PendingRequest
 from .telemetry.cache_feed import CacheFeed
-from .telemetry.request_log import Observer, Record
+from .telemetry.request_log import Observer, RequestLog
 
 T = TypeVar("T")
 
-_HEALTH_TIMEOUT_S = 20.0  # As upstream.
+SHUTTING_DOWN = "the server is shutting down"
+
+_HEALTH_TIMEOUT_S = 20.0  # SGLang waits as long.
 # An engine whose steps take no time would otherwise starve the event loop of the interpreter.
 _STEPS_AHEAD = 2
 _RELEASED = {"kv_cache": Suspension.KV_RELEASED, "weights": Suspension.WEIGHTS_RELEASED}
-_CODES = {
-    Cause.QUEUE_FULL: StatusCode.RESOURCE_EXHAUSTED,
-    Cause.NO_MEMORY: StatusCode.RESOURCE_EXHAUSTED,
-    Cause.UNAVAILABLE: StatusCode.UNAVAILABLE,
-    Cause.NO_VALID_TOKEN: StatusCode.FAILED_PRECONDITION,
-    Cause.INTERNAL: StatusCode.INTERNAL,
+_KINDS = {
+    Cause.QUEUE_FULL: ErrorKind.EXHAUSTED,
+    Cause.NO_MEMORY: ErrorKind.EXHAUSTED,
+    Cause.UNAVAILABLE: ErrorKind.UNAVAILABLE,
+    Cause.NO_VALID_TOKEN: ErrorKind.WRONG_STATE,
+    Cause.INTERNAL: ErrorKind.INTERNAL,
 }
 
 
-@dataclass(slots=True)
-class _Open:
-    request: Request
-    record: Record
-    unfinished: int
-    on_started: Callable[[Started], None] | None
-    weight_versions: list[str]
-    events: asyncio.Queue[Update | Exception] = field(default_factory=asyncio.Queue)
-    completing: asyncio.Task[None] | None = None  # While the engine does not know of it yet.
-    unread_tokens: int = 0
-    is_parked: bool = False
+class EngineClient:
+    """Starts the engine, sends it requests and commands, and routes its events to their calls.
 
+    It belongs to the event loop, and is the only bridge to the engine's thread. The engine never
+    waits for a slow reader: a request with too many unread tokens is parked instead.
+    """
 
-async def wait_for(event: asyncio.Event, timeout_s: float) -> bool:
-    if timeout_s > 0:
-        with contextlib.suppress(asyncio.TimeoutError):
-            return await asyncio.wait_for(event.wait(), timeout_s)
-    return False
-
-
-class Worker:
-    def __init__(self, engine: Engine, random_seed: int | None, max_completing: int) -> None:
-        self.engine = engine
+    def __init__(self, core: Engine, calls: OpenCalls, drain: Drain, max_preparing: int) -> None:
+        self.core = core
         self.cache_feed = CacheFeed()
         self.observer: Observer | None = None
-        self.stopping = asyncio.Event()
+        self.crashed = False
         self.last_output_at = 0.0
-        self._random_seed, self._seeds = random_seed, random.Random(random_seed)
-        self._open: dict[str, _Open] = {}
-        self._max_completing = max_completing
-        self._completing: set[asyncio.Task[None]] = set()
+        self.open_requests = 0
+        self._calls, self._drain, self._max_preparing = calls, drain, max_preparing
+        self._preparing: set[asyncio.Task[None]] = set()
         self._idle = asyncio.Event()
         self._idle.set()
-        self.holds, self.may_close = 0, asyncio.Event()
-        self._deliveries = threading.Semaphore(_STEPS_AHEAD)
-        loop = asyncio.get_running_loop()
-        self.crashed = False
+        loop, deliveries = asyncio.get_running_loop(), threading.Semaphore(_STEPS_AHEAD)
 
         def deliver(events: Sequence[Event], changes: Sequence[CacheChange]) -> None:
-            self._deliveries.acquire()
-            loop.call_soon_threadsafe(self._deliveries.release)
+            deliveries.acquire()
+            loop.call_soon_threadsafe(deliveries.release)
             loop.call_soon_threadsafe(self._dispatch, events, changes)
 
-        engine.start(deliver, crashed=lambda: loop.call_soon_threadsafe(self._on_crash))
+        core.start(deliver, crashed=lambda: loop.call_soon_threadsafe(self._on_crash))
 
     @property
-    def open_requests(self) -> int:
-        return len(self._open)
+    def load(self) -> Load:
+        return self.core.load
 
     @property
-    def completing_requests(self) -> int:
-        return len(self._completing)
+    def preparing_requests(self) -> int:
+        return len(self._preparing)
 
-    def is_open(self, request_id: str) -> bool:
-        return request_id in self._open
-
-    def new_seed(self) -> int:
-        return self._seeds.getrandbits(64)
-
-    async def run(self, order: PendingRequest) -> AsyncGenerator[Update, None]:
+    async def run(self, call: OpenCall, pending: PendingRequest) -> AsyncGenerator[Update, None]:
         """Yield updates until every sample has ended. Closing it early aborts the request."""
-        call = self._admit(order)
-        let_go = self.hold()  # A call outlasts its request until its replies are read.
+        submission = self._admit(call, pending)
+        end_delay = self._drain.delay()  # A drain waits until the replies are read.
         try:
-            while call.unfinished or not call.events.empty():
-                if isinstance(event := await call.events.get(), Exception):
+            while submission.unfinished or not submission.events.empty():
+                if isinstance(event := await submission.events.get(), Exception):
                     raise event
-                call.unread_tokens -= len(event.tokens)
-                if call.is_parked and call.unread_tokens <= limits.UNREAD_TOKENS // 2:
-                    self._park(call, False)
+                submission.unread_tokens -= len(event.tokens)
+                if submission.is_parked and submission.unread_tokens <= limits.UNREAD_TOKENS // 2:
+                    self._park(submission, False)
                 yield event
         finally:
-            let_go()
-            if call.unfinished:
-                self.engine.post(lambda scheduler: scheduler.abort(call.request))
-                self._close(call, "cancelled")
+            end_delay()
+            if submission.unfinished:
+                self.core.post(lambda scheduler: scheduler.abort(submission.request))
+                self._close(call, submission, "cancelled")
 
-    def hold(self) -> Callable[[], None]:
-        """Keep a drain waiting until the result is called."""
-        self.holds += 1
-
-        def let_go() -> None:
-            self.holds -= 1
-            if not self.holds and self.stopping.is_set():
-                self.may_close.set()
-
-        return let_go
-
-    async def abort(self, request_id: str) -> bool:
-        if (call := self._open.get(request_id)) is None:
+    async def abort(self, call: OpenCall) -> bool:
+        """Return whether the call had a request that was still being prepared or computed."""
+        if (submission := call.submission) is None:
             return False
-        return self._abort_early(call) or await self.call(lambda own: own.abort(call.request))
+        return self._abort_preparing(submission) or await self.call(
+            lambda scheduler: scheduler.abort(submission.request)
+        )
 
     def abort_all(self) -> None:
-        for call in list(self._open.values()):
-            self._abort_early(call)
-        self.engine.post(Scheduler.abort_all)
-
-    async def reset(self) -> None:
-        self._seeds = random.Random(self._random_seed)
-        await self.call(Scheduler.reset)
+        for call in self._calls:
+            if call.submission is not None:
+                self._abort_preparing(call.submission)
+        self.core.post(Scheduler.abort_all)
 
     async def flush_cache(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
@@ -148,9 +111,8 @@ class Worker:
         return True
 
     async def unhealthy_reason(self) -> str | None:
-        """Why the worker should get no requests, or None if the engine answers."""
-        if self.stopping.is_set():
-            return CRASHED if self.crashed else "the server is shutting down"
+        if self._drain.begun.is_set():
+            return CRASHED if self.crashed else SHUTTING_DOWN
         try:
             await asyncio.wait_for(self.call(lambda _: None), _HEALTH_TIMEOUT_S)
         except asyncio.TimeoutError:
@@ -158,105 +120,108 @@ class Worker:
         return None
 
     async def call(self, command: Callable[[Scheduler], T]) -> T:
-        """Run a command on the engine's thread, between two steps."""
+        """Run a command on the engine's thread, between two steps. Its exception is raised here."""
         try:
-            return await asyncio.wrap_future(self.engine.call(command))
+            return await asyncio.wrap_future(self.core.call(command))
         except EngineStoppedError as error:
-            raise CallError(StatusCode.UNAVAILABLE, str(error)) from None
+            raise CallError(ErrorKind.UNAVAILABLE, str(error)) from None
         except FatalError:
-            raise CallError(StatusCode.UNAVAILABLE, CRASHED) from None
+            raise CallError(ErrorKind.UNAVAILABLE, CRASHED) from None
 
     async def stop(self) -> None:
         await self._idle.wait()
-        await asyncio.to_thread(self.engine.stop)
+        await asyncio.to_thread(self.core.stop)
 
-    def _admit(self, order: PendingRequest) -> _Open:
-        request = order.request
-        if self.stopping.is_set():
-            raise CallError(StatusCode.UNAVAILABLE, "the server is shutting down")
-        if released := [
-            name for name, why in _RELEASED.items() if why in self.engine.load.suspensions
-        ]:
+    def _admit(self, call: OpenCall, pending: PendingRequest) -> Submission:
+        if self._drain.begun.is_set():
+            raise CallError(ErrorKind.UNAVAILABLE, SHUTTING_DOWN)
+        if released := [part for part, why in _RELEASED.items() if why in self.load.suspensions]:
             problem = f"the server has released its memory for {' and '.join(released)}"
-            raise CallError(StatusCode.UNAVAILABLE, problem)
-        if request.request_id in self._open:
-            raise invalid("request_id", f"{quote(request.request_id)} is already running")
-        if order.complete and len(self._completing) >= self._max_completing:
-            problem = f"{self._max_completing} requests wait for a grammar, images or KV"
-            raise CallError(StatusCode.RESOURCE_EXHAUSTED, f"the queue is full: {problem}")
-        record = Record(self.observer, log_timings=order.log_timings)
-        call = self._open[request.request_id] = _Open(
-            request, record, request.n, order.on_started, caller().weight_versions
-        )
+            raise CallError(ErrorKind.UNAVAILABLE, problem)
+        if pending.prepare and len(self._preparing) >= self._max_preparing:
+            problem = f"{self._max_preparing} requests wait for a grammar, images or KV"
+            raise CallError(ErrorKind.EXHAUSTED, f"the queue is full: {problem}")
+        request, log = pending.request, RequestLog(self.observer, log_timings=pending.log_timings)
+        submission = call.submission = Submission(request, log, request.n, pending.on_started)
+        self.open_requests += 1
         self._idle.clear()
-        if order.complete is None:
-            self.engine.post(lambda scheduler: scheduler.add(request))
+        if pending.prepare is None:
+            self.core.post(lambda scheduler: scheduler.add(request))
         else:
-            call.completing = asyncio.create_task(self._complete(call, order.complete))
-            self._completing.add(call.completing)
-            call.completing.add_done_callback(self._completing.discard)
-        return call
+            task = asyncio.create_task(self._prepare(call, submission, pending.prepare))
+            submission.preparing = task
+            self._preparing.add(task)
+            task.add_done_callback(self._preparing.discard)
+        return submission
 
-    async def _complete(self, call: _Open, complete: Callable[[], Awaitable[Request]]) -> None:
+    async def _prepare(
+        self, call: OpenCall, submission: Submission, prepare: Callable[[], Awaitable[Request]]
+    ) -> None:
         try:
-            call.request = await complete()
+            request = await prepare()
         except Exception as error:
-            call.events.put_nowait(error)
-            call.completing = None
-            self._close(call, "refused")
+            submission.preparing = None
+            if submission.unfinished:
+                submission.events.put_nowait(error)
+                self._close(call, submission, "refused")
         else:
-            call.completing = None
-            self.engine.post(lambda scheduler: scheduler.add(call.request))
+            submission.request, submission.preparing = request, None
+            if submission.unfinished:  # Before Python 3.12, `wait_for` can swallow a cancellation.
+                self.core.post(lambda scheduler: scheduler.add(request))
 
-    def _abort_early(self, call: _Open) -> bool:
-        if call.completing is None:
+    def _abort_preparing(self, submission: Submission) -> bool:
+        if submission.preparing is None:
             return False
-        self._dispatch([Update(call.request, i, Finish("abort")) for i in range(call.unfinished)])
+        request = submission.request
+        self._dispatch([Update(request, index, Finish("abort")) for index in range(request.n)])
         return True
 
     def _dispatch(self, events: Sequence[Event], changes: Sequence[CacheChange] = ()) -> None:
         self.last_output_at = time.time()
         if changes:
             self.cache_feed.publish(changes)
+        find = self._calls.find
         for event in events:
-            call = self._open.get(event.request.request_id)
-            if call is None or call.request is not event.request:
-                continue  # Its caller has left.
-            if isinstance(event, Started):
-                call.record.started(event.request)
-                if call.on_started:
-                    call.on_started(event)
+            call = find(event.request.request_id)
+            submission = call and call.submission
+            if not (call and submission and submission.request is event.request):
+                continue  # The request's caller has left.
+            if isinstance(event, Update):
+                submission.events.put_nowait(event)
+                submission.log.updated(event)
+                submission.unfinished -= event.finish is not None
+                submission.unread_tokens += len(event.tokens)
+                if not submission.unfinished:
+                    self._close(call, submission)
+                elif submission.unread_tokens > limits.UNREAD_TOKENS and not submission.is_parked:
+                    self._park(submission, True)
+            elif isinstance(event, Started):
+                submission.log.started(event.request)
+                if submission.on_started:
+                    submission.on_started(event)
             elif isinstance(event, UsedVersion):
-                call.weight_versions.append(event.version)
-            elif isinstance(event, Failure):
-                kind = NoValidToken if event.cause is Cause.NO_VALID_TOKEN else CallError
-                call.events.put_nowait(kind(_CODES[event.cause], event.message))
-                self._close(call, "failed")
+                call.context.weight_versions.append(event.version)
             else:
-                call.events.put_nowait(event)
-                call.record.updated(event)
-                call.unfinished -= event.finish is not None
-                call.unread_tokens += len(event.tokens)
-                if not call.unfinished:
-                    self._close(call)
-                elif call.unread_tokens > limits.UNREAD_TOKENS and not call.is_parked:
-                    self._park(call, True)
+                error_type = NoValidToken if event.cause is Cause.NO_VALID_TOKEN else CallError
+                submission.events.put_nowait(error_type(_KINDS[event.cause], event.message))
+                self._close(call, submission, "failed")
 
-    def _park(self, call: _Open, is_parked: bool) -> None:
-        call.is_parked = is_parked
-        self.engine.post(lambda scheduler: scheduler.park(call.request, is_parked))
+    def _park(self, submission: Submission, is_parked: bool) -> None:
+        submission.is_parked = is_parked
+        self.core.post(lambda scheduler: scheduler.park(submission.request, is_parked))
 
-    def _close(self, call: _Open, outcome: str | None = None) -> None:
-        if call.completing is not None:
-            call.completing.cancel()
-        call.unfinished = 0
-        call.record.ended(call.request, outcome)
-        del self._open[call.request.request_id]
-        if not self._open:
+    def _close(self, call: OpenCall, submission: Submission, outcome: str | None = None) -> None:
+        if submission.preparing is not None:
+            submission.preparing.cancel()
+        submission.unfinished = 0
+        submission.log.ended(submission.request, outcome)
+        self._calls.end_submission(call)
+        self.open_requests -= 1
+        if not self.open_requests:
             self._idle.set()
 
     def _on_crash(self) -> None:
         self.crashed = True
-        self.stopping.set()
-        calls = self._open.values()
-        self._dispatch([Failure(call.request, Cause.UNAVAILABLE, CRASHED) for call in calls])
+        self._drain.begun.set()
+        requests = [call.submission.request for call in self._calls if call.submission]
+        self._dispatch([Failure(request, Cause.UNAVAILABLE, CRASHED) for request in requests])

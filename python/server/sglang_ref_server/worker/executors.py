@@ -1,4 +1,4 @@
-"""Threads for what would stall the event loop or the engine. Each kind has its own."""
+"""Threads for what would stall the event loop or the engine. Each kind of work has its own."""
 
 import asyncio
 import threading
@@ -8,15 +8,20 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-GRAMMARS = ThreadPoolExecutor(4, "grammar")
-DOWNLOADS = ThreadPoolExecutor(8, "download")
-TEXT = ThreadPoolExecutor(2, "tokenize")
-WEIGHTS = ThreadPoolExecutor(2, "weights")
-MODEL = ThreadPoolExecutor(1, "preprocess")  # torch spreads each job over the cores itself.
+
+class Executors:
+    """The thread pools that a process's workers share. A pool starts its threads when needed."""
+
+    def __init__(self) -> None:
+        self.grammars = ThreadPoolExecutor(4, "grammar")
+        self.downloads = ThreadPoolExecutor(8, "download")
+        self.text = ThreadPoolExecutor(2, "tokenize")
+        self.weights = ThreadPoolExecutor(2, "weights")
+        self.model = ThreadPoolExecutor(1, "preprocess")  # torch spreads each job over the cores.
 
 
 async def run(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
-    """Cancelling it withdraws work that has not begun."""
+    """Cancelling the call withdraws work that has not begun."""
     return await asyncio.wrap_future(threads.submit(work))
 
 
@@ -38,7 +43,7 @@ async def run_within(threads: ThreadPoolExecutor, work: Callable[[], T], timeout
 
 
 async def run_apart(work: Callable[[], T]) -> T:
-    """For work that waits on another program: the process can exit without it."""
+    """Run work that waits on another program, on a thread that lets the process exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

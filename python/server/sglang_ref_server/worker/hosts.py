@@ -10,8 +10,8 @@ _LOOPBACK = ("127.0.0.0/8", "::1", "localhost")
 _NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]*[a-z0-9_])?")
 
 
-class Peers:
-    """A name must be listed as such. None is looked up before it is allowed."""
+class Hosts:
+    """A fixed set of names and networks. Names match as written, and are never looked up."""
 
     def __init__(self, entries: Sequence[str]) -> None:
         self._names: set[str] = set()
@@ -33,4 +33,8 @@ class Peers:
         return "%" not in host and any(address in network for network in self._networks)
 
 
-LOOPBACK = Peers(())
+LOOPBACK = Hosts(())
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,40 +1,41 @@
 """The most that one request may ask for. docs/reference/limits.md lists these."""
 
-MESSAGE_BYTES = 256 << 20  # As upstream.
-FIELD_BYTES = 16 << 20  # Of a message's own fields, apart from images and tensors.
+MESSAGE_BYTES = 256 << 20  # SGLang has the same limit.
+FIELD_BYTES = 16 << 20  # This bounds each of a message's fields, apart from images and tensors.
 NAME_CHARS = 1024  # Every message of a reply repeats its id.
 PATH_CHARS = 4096
 SAMPLES = 1024
+NEW_TOKENS = 2**32 - 1  # The context ends a sample long before.
 TOP_LOGPROBS = 1024
 REQUESTED_LOGPROBS = 4096
-# Logprobs that a request could produce, if each sample ran to its limit. One takes at most 8 bytes
-# in a message and in memory, and a sample's complete is one message.
+# These bound the logprobs that a request could produce, if each sample ran to its limit. One takes
+# at most 8 bytes in a message and in memory, and a sample's complete is one message.
 LOGPROBS_PER_SAMPLE = 2**24
 LOGPROBS_PER_REQUEST = 2**27
-STOP_STRINGS = 32  # As upstream.
+STOP_STRINGS = 32  # SGLang has the same limit.
 STOP_STRING_CHARS = 1024
 SEED = 2**31 - 1
-HIDDEN_VALUES = 60_000_000  # So that a complete fits one message.
+HIDDEN_VALUES = 60_000_000  # With more, a complete would not fit one message.
 GRAMMAR_CHARS = 1_000_000
 GRAMMAR_SECONDS = 20
 CUSTOM_PARAMS_BYTES = 4 << 20
 CUSTOM_PARAMS_DEPTH = 24  # protobuf itself gives up at about 32.
 UNREAD_TOKENS = 2048  # Beyond it a request is parked, until its reader has taken half.
 PAIR_CHARS = 1_000_000
-TEXT_CHARS = 4_000_000  # A prompt for the server to tokenize.
+TEXT_CHARS = 4_000_000  # This bounds a prompt that the server tokenizes.
 IMAGES = 64
 IMAGE_BYTES = 32 << 20
 VERSION_CHARS = 128
 VERSIONS_TRAILER_CHARS = 6000  # Peers drop a call whose trailers pass 8 KiB.
 ADAPTER_BYTES = 4096 << 20
-TENSORS = 32_768  # In an adapter or a broadcast; also the URLs of an update.
+TENSORS = 32_768  # This bounds an adapter, a broadcast, and the URLs of an update.
 GROUPS = 16
 UPLOAD_SILENCE_SECONDS = 60
 WEIGHTS_FETCH_SECONDS = 3600
 RULES = 10_000
 SCRIPT_BYTES = 16 << 20
-JOURNAL_CALLS = 10_000  # Beyond either of these two, it drops its oldest calls.
+JOURNAL_CALLS = 10_000  # Beyond either of these two, the journal drops its oldest calls.
 JOURNAL_BYTES = 16 << 20
 JOURNAL_REPLY_BYTES = 64 << 20  # Beyond it, a read leaves out the older calls' messages.
-JOURNAL_CALL_BYTES = 2 << 20  # Of a larger message it keeps only the id.
-KV_EVENT_HISTORY = 32_768  # Blocks stored or removed. Beyond it, a subscriber gets a snapshot.
+JOURNAL_CALL_BYTES = 2 << 20  # The journal keeps only the id of a larger message.
+KV_EVENT_HISTORY = 32_768  # A subscriber that is more blocks behind gets a snapshot.

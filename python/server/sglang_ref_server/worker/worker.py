@@ -1,55 +1,185 @@
-"""One worker with all its parts, as a codec sees it."""
+"""Everything that one worker can be asked to do."""
 
-from dataclasses import dataclass
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+from typing import TypeVar
 
+from ..engine.load import Load
+from ..engine.loop import Engine
+from ..engine.scheduler import Scheduler
+from . import checks
+from .adapters import Adapters
+from .calls import OpenCalls
+from .context import CallContext, CallInfo
+from .control.adapter_loader import AdapterLoader
+from .control.pausing import Pausing
+from .control.profiling import Profiling
+from .control.settings import LiveSettings
+from .control.weights import WeightUpdater
 from .deployment import Deployment
-from .disaggregation import Handoff
-from .engine_client import Worker, wait_for
-from .scripting import Interceptor
+from .disaggregation.fetcher import KvTransport
+from .disaggregation.roles import Disaggregation
+from .drain import Drain
+from .engine_client import EngineClient
+from .errors import CallError, ErrorKind
+from .generation.embedding import Embedding, prepare_embed
+from .generation.framing import Framer, Reply, StreamFormat
+from .generation.params import EmbedParams, GenerateParams
+from .generation.pending import PendingRequest
+from .generation.requests import RequestBuilder
+from .scripting.interceptor import Interceptor
+from .telemetry.reports import LoadReport
+
+Params = TypeVar("Params", GenerateParams, EmbedParams)
 
 
-@dataclass(frozen=True, slots=True)
-class Site:
-    worker: Worker
-    deployment: Deployment
-    handoff: Handoff
-    stage: Interceptor
-    port: int
+class Worker:
+    """One engine, with the operations that front ends offer in their protocols.
+
+    It belongs to the event loop. Its methods and parts take plain values, check them, and raise
+    `CallError`. Every Generate and Embed call takes the same road, whatever its protocol.
+    """
+
+    def __init__(
+        self,
+        core: Engine,
+        deployment: Deployment,
+        adapters: Adapters,
+        kv_transport: KvTransport,
+        *,
+        has_in_band_errors: bool,
+    ) -> None:
+        """`has_in_band_errors` tells whether the protocol can send an error inside a message."""
+        config = deployment.config
+        self.deployment, self.adapters = deployment, adapters
+        self._calls, self._drain = OpenCalls(), Drain()
+        self._requests = RequestBuilder(deployment, adapters)
+        max_preparing = config.max_queued_requests + config.max_running_requests
+        self.engine = engine = EngineClient(core, self._calls, self._drain, max_preparing)
+        self.cache_feed = engine.cache_feed
+        self.scripting = Interceptor(deployment, self._calls, has_in_band_errors)
+        self.disaggregation = Disaggregation(engine, deployment, self._drain, kv_transport)
+        staging = asyncio.Lock()  # One upload or update at a time may keep a copy of its tensors.
+        self.weights = WeightUpdater(engine, deployment, staging)
+        self.adapter_loader = AdapterLoader(adapters, deployment, staging)
+        self.pausing = Pausing(engine, deployment, self.abort_all)
+        self.settings = LiveSettings(engine)
+        self.profiling = Profiling(engine, deployment)
 
     @property
-    def held_requests(self) -> int:
-        """Those that a rule keeps open while the engine has no work for them."""
-        return sum(not self.worker.is_open(each) for each in self.stage.performances)
+    def stopping(self) -> asyncio.Event:
+        """Setting this event makes the worker refuse new requests. A crash sets it too."""
+        return self._drain.begun
 
-    async def unhealthy_reason(self) -> str | None:
-        """Why the worker should get no requests, or None if it should."""
-        if self.stage.script.is_unhealthy:
-            return "a script makes this worker unhealthy"
-        return await self.worker.unhealthy_reason()
+    def generate(
+        self,
+        context: CallContext,
+        info: CallInfo,
+        translate: Callable[[], GenerateParams],
+        stream_format: StreamFormat,
+    ) -> AsyncGenerator[Reply, None]:
+        """Yield a request's replies. Closing the generator early aborts the request.
+
+        `translate` runs after the call is journaled, so that a refusal of its own is journaled too.
+        """
+        return self._replies(context, info, translate, self._requests.prepare, stream_format)
+
+    async def embed(
+        self, context: CallContext, info: CallInfo, translate: Callable[[], EmbedParams]
+    ) -> Embedding:
+        prepare = partial(prepare_embed, self.deployment)
+        replies = self._replies(context, info, translate, prepare, StreamFormat())
+        async with contextlib.aclosing(replies):
+            updates = [reply.update async for reply in replies]
+        if not (updates and updates[0].vectors):
+            raise CallError(ErrorKind.ABORTED, "the request was aborted")
+        return Embedding.of(updates[0])
 
     async def abort(self, request_id: str) -> bool:
-        is_held = self.stage.abort(request_id) | self.handoff.abort(request_id)
-        return await self.worker.abort(request_id) or is_held
+        """Return whether such a call was open."""
+        if (call := self._calls.find(request_id)) is None:
+            return False
+        call.abort_waits()
+        return await self.engine.abort(call) or bool(call.waits)
 
     def abort_all(self) -> None:
-        for request_id in self.stage.performances:
-            self.stage.abort(request_id)
-        self.handoff.rooms.abort_all()
-        self.worker.abort_all()
+        """The engine follows before any later command, so `settled_load` waits for the effect."""
+        for call in self._calls:
+            call.abort_waits()
+        self.disaggregation.rendezvous.abort_all()
+        self.engine.abort_all()
 
-    def cut_drain_short(self) -> None:
+    async def flush_cache(self, timeout_s: float) -> bool:
+        """Empty the prefix cache once no request uses it, or return False after the timeout."""
+        return await self.engine.flush_cache(checks.number("timeout_s", timeout_s, 0))
+
+    async def unhealthy_reason(self) -> str | None:
+        """Return why the worker should get no requests, or None if it should."""
+        if self.scripting.script.is_unhealthy:
+            return "a script makes this worker unhealthy"
+        return await self.engine.unhealthy_reason()
+
+    def load(self) -> LoadReport:
+        """Report the load without waiting for the engine. Any thread may call this."""
+        return self._report(self.engine.load)
+
+    async def settled_load(self) -> LoadReport:
+        """Report the load between two steps, after all earlier commands have taken effect."""
+        return self._report(await self.engine.call(Scheduler.load))
+
+    async def reset(self) -> None:
+        """Return to the state at the start, but for the weights and the adapters."""
+        await self.scripting.clear()
         self.abort_all()
-        self.worker.may_close.set()
+        self._requests.reset_seeds()
+        await self.engine.call(Scheduler.reset)
+        if self.engine.load.suspensions:
+            await self.pausing.resume_memory(weights=True, kv_cache=True)
+            await self.pausing.resume()
+        await self.settings.reset()
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new requests, abort those that outlast the timeout, and stop the engine."""
-        self.worker.stopping.set()
-        self.worker.cache_feed.close()
-        for performance in self.stage.performances.values():
-            if performance.may_stall:  # It would only ever time out.
-                performance.abort()
-        if self.worker.engine.load.suspensions:  # Paused requests would never finish.
+        self.stopping.set()
+        self.cache_feed.close()
+        self.scripting.abort_stalls()  # They would only ever time out.
+        if self.engine.load.suspensions:  # Paused requests would never finish.
             self.abort_all()
-        if self.worker.holds and not await wait_for(self.worker.may_close, timeout_s):
+        if not await self._drain.wait(timeout_s):
             self.abort_all()
-        await self.worker.stop()
+        await self.engine.stop()
+
+    def cut_drain_short(self) -> None:
+        self.abort_all()
+        self._drain.cut_short()
+
+    async def _replies(
+        self,
+        context: CallContext,
+        info: CallInfo,
+        translate: Callable[[], Params],
+        prepare: Callable[[Params], PendingRequest],
+        stream_format: StreamFormat,
+    ) -> AsyncGenerator[Reply, None]:
+        framer = Framer(stream_format)
+        with self.scripting.intercept(context, info) as interception:
+            await self.scripting.announce_health()
+            pending = prepare(params := translate())
+            with self._calls.open(params.field("request_id"), params.request_id, context) as call:
+                run = partial(self.disaggregation.run, call)
+                async with contextlib.aclosing(interception.run(call, pending, run)) as updates:
+                    async for update in updates:
+                        for reply in interception.frame(update, framer):
+                            yield reply
+
+    def _report(self, load: Load) -> LoadReport:
+        return LoadReport(
+            engine=load,
+            capacity=self.deployment.capacity,
+            tokens_per_s=self.engine.core.tokens_per_s,
+            open_requests=self.engine.open_requests,
+            preparing=self.engine.preparing_requests,
+            delayed=self.scripting.delayed_calls(),
+        )

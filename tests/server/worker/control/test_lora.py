@@ -101,7 +101,7 @@ def test_load_list_use_and_unload(server, stub, store):
 
     with engine_held(server):
         running = stub.Generate(upstream_request(PROMPT, max_new_tokens=4, lora_id="7"))
-        eventually(lambda: server.worker.open_requests)
+        eventually(lambda: server.worker.engine.open_requests)
         assert unload(stub, lora_id="7").success and not unload(stub, lora_id="7").success
     assert completes(running)[0].output_ids == by_id.ids
     assert refusal(stub.Generate(upstream_request(lora_id="7"))).startswith("lora_id: ")

@@ -76,4 +76,4 @@ def test_a_swap_that_fails_midway_never_serves_mixed_weights(tiny, tmp_path, mon
         monkeypatch.setattr(hot_swap.HotSwapper, "swap", failing(RuntimeError("halfway")))
         with pytest.raises(grpc.RpcError, match="the engine crashed"):
             own.update(state)
-        eventually(lambda: own.server.worker.crashed)
+        eventually(lambda: own.server.worker.engine.crashed)

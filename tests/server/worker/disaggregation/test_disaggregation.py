@@ -10,7 +10,7 @@ import pytest
 from grpc import StatusCode
 
 from sglang_ref_server.config import StartupError
-from sglang_ref_server.worker.hosts import Peers
+from sglang_ref_server.worker.hosts import Hosts
 from tests.support import foreign, vllm
 from tests.support.checkpoints import write_checkpoint
 from tests.support.servers import engine_held, eventually, serve
@@ -158,7 +158,7 @@ def test_a_waiting_half_can_be_aborted_and_its_peer_hears_of_it(halves):
 def test_a_cancelled_prefill_fails_its_decode(halves):
     with engine_held(halves.first):
         prefill = halves.prefill.Generate(message := halves.message())
-        eventually(lambda: halves.first.worker.open_requests)
+        eventually(lambda: halves.first.worker.engine.open_requests)
         decode = halves.decode.Generate(message)
         prefill.cancel()
         refusal(decode, StatusCode.ABORTED)
@@ -197,10 +197,10 @@ def test_decode_connects_only_to_its_peers(halves):
 
 def test_which_hosts_are_peers():
     hosts = ["127.0.0.9", "[::1]", "LocalHost", "192.0.2.7", "worker.test", "unix:/x", "127.1", ""]
-    assert [host for host in hosts if host in Peers(())] == hosts[:3]
-    assert [host for host in hosts if host in Peers(["192.0.2.0/24, Worker.test"])] == hosts[3:5]
+    assert [host for host in hosts if host in Hosts(())] == hosts[:3]
+    assert [host for host in hosts if host in Hosts(["192.0.2.0/24, Worker.test"])] == hosts[3:5]
     with pytest.raises(StartupError, match="--disaggregation-peers"):
-        Peers(["host:80"])
+        Hosts(["host:80"])
 
 
 def test_vllm_relays_its_directions_in_each_form():

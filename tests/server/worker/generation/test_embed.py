@@ -26,7 +26,7 @@ def embed_together(server, inputs):
     with connect(server.address) as stub:
         with engine_held(server):
             calls = [stub.Embed.future(message(ids, str(i))) for i, ids in enumerate(inputs)]
-            eventually(lambda: server.worker.open_requests == len(inputs))
+            eventually(lambda: server.worker.engine.open_requests == len(inputs))
         return [list(call.result().embedding) for call in calls]
 
 
@@ -94,9 +94,9 @@ def test_abort_ends_an_embed_call(minilm):
     with connect(minilm.address) as stub:
         with engine_held(minilm):
             call = stub.Embed.future(message([1]))
-            eventually(lambda: minilm.worker.open_requests)
+            eventually(lambda: minilm.worker.engine.open_requests)
             abort = stub.Abort.future(pb.AbortRequest(request_id="e"))
-            eventually(lambda: minilm.worker.engine._inbox.qsize() == 2)
+            eventually(lambda: minilm.worker.engine.core._inbox.qsize() == 2)
         assert abort.result().success and call.code() == grpc.StatusCode.ABORTED
 
 

@@ -97,7 +97,7 @@ def test_a_step_that_runs_out_of_memory_fails_only_its_cause(monkeypatch):
             calls = [
                 stub.Generate(request(prompt, max_new_tokens=5)) for prompt in ([1, 2], [13, 2])
             ]
-            eventually(lambda: server.worker.open_requests == 2)
+            eventually(lambda: server.worker.engine.open_requests == 2)
         assert completes(calls[0])[0].output_ids == expected
         assert "out of memory" in refusal(calls[1], StatusCode.RESOURCE_EXHAUSTED)
 
@@ -115,9 +115,9 @@ def test_logits_that_are_not_finite_fail_one_request_and_stay_out_of_the_cache(m
                 return hidden
 
             monkeypatch.setattr(LlamaModel, "forward", spoil)
-            eventually(lambda: server.worker.open_requests == 1)
+            eventually(lambda: server.worker.engine.open_requests == 1)
             bad = stub.Generate(request([13] * 40, max_new_tokens=5))
-            eventually(lambda: server.worker.open_requests == 2)
+            eventually(lambda: server.worker.engine.open_requests == 2)
         assert "not finite" in refusal(bad, StatusCode.INTERNAL)
         assert completes(good)[0].output_ids == expected.ids
         assert server.worker.engine.load.cached_pages == 0

@@ -29,7 +29,7 @@ def load(stub):
 
 
 def assert_freed_early(server, stub):
-    eventually(lambda: load(stub).num_total_reqs == 0 and not server.worker.open_requests)
+    eventually(lambda: load(stub).num_total_reqs == 0 and not server.worker.engine.open_requests)
     assert load(stub).num_used_tokens == 0
     assert server.worker.engine.load.generated_tokens < server.deployment.max_length
 
@@ -68,7 +68,7 @@ def test_a_deadline_frees_the_work(server, stub):
     with engine_held(server):
         call = stub.Generate(request(n=3, ignore_eos=True), timeout=0.3)
         refusal(call, grpc.StatusCode.DEADLINE_EXCEEDED)
-        eventually(lambda: not server.worker.open_requests)
+        eventually(lambda: not server.worker.engine.open_requests)
     assert_freed_early(server, stub)
 
 
@@ -159,7 +159,7 @@ def test_a_crashed_engine_ends_every_stream_and_stops_the_server(server, stub, m
     monkeypatch.setattr(server.worker.engine._scheduler, "plan", explode)
     with pytest.raises(grpc.RpcError, match="the engine crashed"):
         list(running)
-    assert server.worker.crashed
+    assert server.worker.engine.crashed
     # gRPC itself cancels a call that arrives in the instant in which the port closes.
     assert stub.Generate(request()).code().name in ("UNAVAILABLE", "CANCELLED")
 
@@ -170,7 +170,7 @@ def test_a_drain_waits_for_a_slow_reader(monkeypatch):
     with serve() as server, connect(server.address) as stub:
         call = stub.Generate(request(**ENDLESS, **bulky))
         next(call)
-        eventually(lambda: not server.worker.open_requests)
+        eventually(lambda: not server.worker.engine.open_requests)
         server.begin_drain()
         time.sleep(1)
         assert completes(call)[0].completion_tokens == 600

@@ -118,7 +118,7 @@ def test_a_processor_that_raises_fails_only_its_request(server, stub):
     with engine_held(server):
         broken = stub.Generate(request(custom_logit_processor="dictate"))
         neighbour = stub.Generate(saying("ok", max_new_tokens=2))
-        eventually(lambda: server.worker.open_requests == 2)
+        eventually(lambda: server.worker.engine.open_requests == 2)
     assert "KeyError" in refusal(broken, grpc.StatusCode.FAILED_PRECONDITION)
     assert bytes(completes(neighbour)[0].output_ids) == b"ok"
     assert "not registered" in refusal(stub.Generate(request(custom_logit_processor="math:sqrt")))

@@ -161,7 +161,7 @@ def test_a_stall_holds_until_something_ends_it(worker, how, after):
     assert [(each.outcome, each.output_tokens) for each in worker.journal(stalled=1)] == [
         ("stalled", after)
     ]
-    eventually(lambda: not worker.server.worker.open_requests)  # The engine runs ahead.
+    eventually(lambda: not worker.server.worker.engine.open_requests)  # The engine runs ahead.
     assert worker.stub.GetLoads(pb.GetLoadsRequest()).loads[0].num_running_reqs == 1
     assert "already running" in refusal(worker.start(request_id="s"))
     if how == "finished":

@@ -30,8 +30,8 @@ class Mirror:
         self.parents, self.applied, self.seen = {}, -1, set()
 
     def follow(self, server, stream):
-        server.worker.engine.call(lambda _: None).result()
-        blocks = server.worker.engine.call(Scheduler.cached_blocks).result()
+        server.worker.engine.core.call(lambda _: None).result()
+        blocks = server.worker.engine.core.call(Scheduler.cached_blocks).result()
         while self.applied < server.worker.cache_feed.next_number - 1:
             self.apply(next(stream))
         assert set(self.parents) == blocks

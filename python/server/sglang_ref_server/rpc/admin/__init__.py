@@ -1,5 +1,5 @@
 """The codec of our own `Admin` service."""
 
-from .servicer import service
+from .servicer import services
 
-__all__ = ["service"]
+__all__ = ["services"]

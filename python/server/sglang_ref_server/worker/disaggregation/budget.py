@@ -1,10 +1,10 @@
-"""Bounds the KV that is held outside the pool."""
+"""Bounds the KV that waits outside the pool."""
 
 import asyncio
 
 
 class Budget:
-    """Tokens are granted in order of asking. Nobody may ask for more than there are."""
+    """Grants tokens in order of asking, on the event loop. Nobody may ask for more than all."""
 
     def __init__(self, tokens: int) -> None:
         self.free = tokens

@@ -1,51 +1,32 @@
 """The prefill worker's side: KV waits in a room until its decode peer takes it."""
 
 import asyncio
-import hashlib
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 
-from grpc import StatusCode
-
-from sglang_scheduler.proto import handoff as stubs
-from sglang_scheduler.proto.handoff import handoff_pb2 as pb
-
 from ...engine.events import Started
-from ...engine.load import Load
-from ...engine.request import Request
-from ...rpc.service import Service, streaming
 from .. import checks, limits
 from ..deployment import Deployment
-from ..engine_client import Worker, wait_for
-from ..errors import CallError, invalid, quote
+from ..drain import Drain, wait_for
+from ..engine_client import EngineClient
+from ..errors import CallError, ErrorKind, invalid, quote
 from .budget import Budget, Share
+from .kv_messages import KvPiece, KvQuery, model_digest, prompt_digest
 
-SERVICE = "sglang_ref_server.handoff.v1.KvHandoff"
 _PIECE_BYTES = 1 << 20
 
 
-def model_digest(deployment: Deployment, load: Load) -> str:
-    return f"{deployment.kv_layout}:{load.weights_digest}"
-
-
-def prompt_digest(request: Request) -> str:
-    """Without the images' vectors, which differ by rounding from one machine to the next."""
-    key = request.conditioning.page_key(0, request.prompt)
-    places = tuple(("", start) for _, start in key.inserts)
-    return hashlib.sha256(key._replace(inserts=places).digest(b"")).hexdigest()
-
-
 def aborted() -> CallError:
-    return CallError(StatusCode.ABORTED, "the prefill request was aborted")
+    return CallError(ErrorKind.ABORTED, "the prefill request was aborted")
 
 
 @dataclass(slots=True, eq=False)
 class Room:
-    """Whichever half comes first makes it."""
+    """The prefill or the decode request creates the room, whichever arrives first."""
 
     name: str
     share: Share
-    is_claimed: bool = False
+    is_claimed: bool = False  # The decode half is here.
     request_id: str = ""
     prompt: str = ""
     content: Started | None = None
@@ -54,17 +35,23 @@ class Room:
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # It has content, or is closed.
     closed: asyncio.Event = field(default_factory=asyncio.Event)
     timer: asyncio.TimerHandle | None = None
-    let_go: Callable[[], None] | None = None  # Of a drain, which waits for promised KV.
+    end_drain_delay: Callable[[], None] | None = None  # A drain waits for KV that was promised.
 
 
-class Rooms:
-    def __init__(self, worker: Worker, deployment: Deployment, budget: Budget) -> None:
-        self._worker, self._deployment, self._budget = worker, deployment, budget
+class Rendezvous:
+    """The rooms in which the two halves of a request meet. It belongs to the event loop.
+
+    Every room is closed in the end, by a transfer, a failure or a timeout. Closing it gives its KV
+    back to the budget, and tells both halves why.
+    """
+
+    def __init__(
+        self, engine: EngineClient, deployment: Deployment, drain: Drain, budget: Budget
+    ) -> None:
+        self._engine, self._deployment = engine, deployment
+        self._drain, self._budget = drain, budget
         self._timeout_s = deployment.config.disaggregation_timeout
         self._rooms: dict[str, Room] = {}
-
-    def service(self) -> Service:
-        return Service(SERVICE, {"Fetch": streaming(pb.FetchRequest, self._fetch)}, stubs)
 
     def count(self, *, claimed: bool) -> int:
         rooms = (room for room in self._rooms.values() if room.content is not None)
@@ -87,7 +74,7 @@ class Rooms:
             return
         room.content, room.prompt = content, prompt_digest(content.request)
         room.request_id = content.request.request_id
-        room.let_go = self._worker.hold()
+        room.end_drain_delay = self._drain.delay()
         room.settled.set()
         if not room.is_claimed:
             error = self._late("decode", room)
@@ -102,8 +89,8 @@ class Rooms:
         has_both_halves = room.opened.is_set() and room.is_claimed
         room.content, room.error = None, error
         room.share.end()
-        if room.let_go is not None:
-            room.let_go()
+        if room.end_drain_delay is not None:
+            room.end_drain_delay()
         for event in (room.opened, room.settled, room.closed):
             event.set()
         if room.timer is not None:
@@ -121,36 +108,37 @@ class Rooms:
         if self._rooms.get(room.name) is room:
             del self._rooms[room.name]
 
-    async def _fetch(self, message: pb.FetchRequest) -> AsyncGenerator[pb.FetchResponse, None]:
-        room = self._claim(message)
-        error: CallError | None = CallError(StatusCode.UNAVAILABLE, "the decode worker left")
+    async def fetch(self, query: KvQuery) -> AsyncGenerator[KvPiece, None]:
+        """Serve the decode half. Closing the generator early fails the prefill half."""
+        room = self._claim(query)
+        error: CallError | None = CallError(ErrorKind.UNAVAILABLE, "the decode worker left")
         try:
-            content = await self._content_for(room, message)
-            load = self._worker.engine.load
+            content = await self._content_for(room, query)
+            load = self._engine.load
             is_stale = content.weights_epoch != load.weights_epoch
-            is_stale |= message.model != model_digest(self._deployment, load)
+            is_stale |= query.model != model_digest(self._deployment, load)
             seed, cached_tokens = content.request.seed, content.cached_tokens
-            yield pb.FetchResponse(seed=seed, cached_tokens=cached_tokens, is_stale=is_stale)
+            yield KvPiece(seed=seed, cached_tokens=cached_tokens, is_stale=is_stale)
             for start in range(0, 0 if is_stale else len(content.kv), _PIECE_BYTES):
-                yield pb.FetchResponse(data=content.kv[start : start + _PIECE_BYTES])
+                yield KvPiece(data=content.kv[start : start + _PIECE_BYTES])
             error = None
         except CallError as failure:
             error = failure
             raise
         finally:
-            if room.closed.is_set():  # By the prefill half, so now both have heard.
+            if room.closed.is_set():  # The prefill half closed it, so now both have heard.
                 self._forget(room)
             self.close(room, error)
 
-    def _claim(self, message: pb.FetchRequest) -> Room:
-        checks.count("room", len(message.room), limits.NAME_CHARS, "characters")
-        if message.room:
-            room = self._rooms.setdefault(message.room, Room(message.room, Share(self._budget)))
+    def _claim(self, query: KvQuery) -> Room:
+        checks.count("room", len(query.room), limits.NAME_CHARS, "characters")
+        if query.room:
+            room = self._rooms.setdefault(query.room, Room(query.room, Share(self._budget)))
         else:
             ready = (each for each in self._rooms.values() if each.content and not each.is_claimed)
-            if not (found := [each for each in ready if each.prompt == message.prompt]):
-                raise CallError(StatusCode.NOT_FOUND, "it holds no KV for this prompt")
-            own = (each for each in found if each.request_id == message.request_id)
+            if not (found := [each for each in ready if each.prompt == query.prompt]):
+                raise CallError(ErrorKind.NOT_FOUND, "it holds no KV for this prompt")
+            own = (each for each in found if each.request_id == query.request_id)
             room = next(own, found[0])
         if room.is_claimed:
             raise invalid("room", f"{quote(room.name)} is in use")
@@ -159,24 +147,24 @@ class Rooms:
             room.timer.cancel()
         return room
 
-    async def _content_for(self, room: Room, message: pb.FetchRequest) -> Started:
+    async def _content_for(self, room: Room, query: KvQuery) -> Started:
         if not await wait_for(room.opened, self._timeout_s):
             raise self._late("prefill", room)
-        self._check_model(message)
-        await room.settled.wait()  # However long the queue is: the peer is there.
+        self._check_model(query)
+        await room.settled.wait()  # The peer is there, so its queue may take any time.
         if room.content is None:
             assert room.error is not None
-            raise CallError(room.error.code, room.error.message)
-        if message.prompt != room.prompt:
+            raise CallError(room.error.kind, room.error.message)
+        if query.prompt != room.prompt:
             problem = f"the two requests for room {quote(room.name)} differ in their prompts"
-            raise CallError(StatusCode.FAILED_PRECONDITION, problem)
+            raise CallError(ErrorKind.WRONG_STATE, problem)
         return room.content
 
-    def _check_model(self, message: pb.FetchRequest) -> None:
-        if message.model != model_digest(self._deployment, self._worker.engine.load):
+    def _check_model(self, query: KvQuery) -> None:
+        if query.model != model_digest(self._deployment, self._engine.load):
             problem = "the prefill and decode workers differ in model, weights, type or device"
-            raise CallError(StatusCode.FAILED_PRECONDITION, problem)
+            raise CallError(ErrorKind.WRONG_STATE, problem)
 
     def _late(self, half: str, room: Room) -> CallError:
         problem = f"no {half} request came for room {quote(room.name)} in {self._timeout_s:g} s"
-        return CallError(StatusCode.DEADLINE_EXCEEDED, problem)
+        return CallError(ErrorKind.TIMED_OUT, problem)

@@ -10,33 +10,39 @@ from ...engine.events import Token, Update
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StreamFormat:
-    # A streamed complete holds the whole sample; or the last step, again or for the first time.
+    """How a protocol spreads a sample over its chunks and its complete."""
+
+    # A streamed complete carries the whole sample; or the last step, again or for the first time.
     ending: Literal["whole", "repeated", "withheld"] = "whole"
-    counts_so_far: bool = True  # Or each message counts only its own tokens.
-    numbers_unstreamed: bool = True  # Or all those samples have index 0.
+    counts_so_far: bool = True  # Otherwise each message counts only its own tokens.
+    numbers_unstreamed: bool = True  # Otherwise all unstreamed samples have index 0.
 
 
 @dataclass(slots=True)
 class Reply:
+    """The content of one chunk or one complete."""
+
     update: Update
     index: int
     tokens: Sequence[Token]
     completion_tokens: int
     has_prompt_scores: bool
     vectors: "Sequence[array[float]]"
-    output: Sequence[Token] | None = None  # The whole sample. Only a complete has it.
+    output: Sequence[Token] | None = None  # Only a complete has the whole sample.
 
 
-class Replies:
-    def __init__(self, habits: StreamFormat) -> None:
-        self._habits = habits
+class Framer:
+    """Cuts one request's updates into replies. It keeps each sample's output until its complete."""
+
+    def __init__(self, stream_format: StreamFormat) -> None:
+        self._format = stream_format
         self._outputs: dict[int, list[Token]] = {}
         self._vectors: dict[int, list[array[float]]] = {}
         # Gateways number unstreamed samples by arrival, so those go out in index order.
         self._early: dict[int, Update] = {}
         self._next_index = 0
 
-    def of(self, update: Update) -> Iterator[Reply]:
+    def replies(self, update: Update) -> Iterator[Reply]:
         is_streamed = update.request.stream_interval is not None
         return self._streamed(update) if is_streamed else self._unstreamed(update)
 
@@ -44,21 +50,23 @@ class Replies:
         self._early[update.index] = update
         while due := self._early.pop(self._next_index, None):
             self._next_index += 1
-            index = due.index if self._habits.numbers_unstreamed else 0
+            index = due.index if self._format.numbers_unstreamed else 0
             yield Reply(due, index, due.tokens, len(due.tokens), True, due.vectors, due.tokens)
 
     def _streamed(self, update: Update) -> Iterator[Reply]:
-        habits, index, tokens = self._habits, update.index, update.tokens
+        form, index, tokens = self._format, update.index, update.tokens
         is_first = index not in self._outputs
         output = self._outputs.setdefault(index, [])
         output += tokens
         if update.vectors:
             self._vectors.setdefault(index, []).extend(update.vectors)
-        count = len(output) if habits.counts_so_far else len(tokens)
-        if update.finish is None or (tokens and habits.ending != "withheld"):
+        count = len(output) if form.counts_so_far else len(tokens)
+        if update.finish is None or (tokens and form.ending != "withheld"):
             yield Reply(update, index, tokens, count, is_first, update.vectors)
-            is_first = is_first and habits.ending == "repeated"
+            is_first = is_first and form.ending == "repeated"
         if update.finish is not None:
             del self._outputs[index]
-            held = output if habits.ending == "whole" else tokens
-            yield Reply(update, index, held, count, is_first, self._vectors.pop(index, ()), output)
+            carried = output if form.ending == "whole" else tokens
+            yield Reply(
+                update, index, carried, count, is_first, self._vectors.pop(index, ()), output
+            )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...engine.events import Started, Update
 from ...engine.request import Request
+from .params import Decode, Prefill
 
 Step = Callable[[Request], Awaitable[Request]]
 Run = Callable[["PendingRequest"], AsyncGenerator[Update, None]]
@@ -12,22 +13,25 @@ Run = Callable[["PendingRequest"], AsyncGenerator[Update, None]]
 
 @dataclass(frozen=True, slots=True)
 class PendingRequest:
+    """`prepare` runs the steps in order, and is None if `request` is ready as it is."""
+
     request: Request
-    complete: Callable[[], Awaitable[Request]] | None = None
+    prepare: Callable[[], Awaitable[Request]] | None = None
     log_timings: bool = False
-    is_seeded: bool = False  # By its caller.
+    is_seeded: bool = False  # The caller chose the seed.
+    transfer: Prefill | Decode | None = None
     on_started: Callable[[Started], None] | None = None
 
-    def then(self, step: Step) -> "PendingRequest":
-        async def complete() -> Request:
-            return await step(await self.complete() if self.complete else self.request)
+    def add_step(self, step: Step) -> "PendingRequest":
+        async def prepare() -> Request:
+            return await step(await self.prepare() if self.prepare else self.request)
 
-        return replace(self, complete=complete)
+        return replace(self, prepare=prepare)
 
-    def changed(self, change: Callable[[Request], Request]) -> "PendingRequest":
-        """A quick change, which is made at once unless slow steps come before it."""
+    def map(self, change: Callable[[Request], Request]) -> "PendingRequest":
+        """Make a quick change: at once, unless slow steps come before it."""
 
         async def step(request: Request) -> Request:
             return change(request)
 
-        return self.then(step) if self.complete else replace(self, request=change(self.request))
+        return self.add_step(step) if self.prepare else replace(self, request=change(self.request))

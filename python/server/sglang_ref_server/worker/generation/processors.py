@@ -2,13 +2,10 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from ...config import StartupError
-
-# Takes a row of logits, the sample's output so far, and the request's custom_params.
-LogitProcessor = Callable[[Any, Sequence[int], Mapping[str, Any]], Any]
+from ..deployment import LogitProcessor
 
 
 def import_processors(entries: Sequence[str]) -> dict[str, LogitProcessor]:

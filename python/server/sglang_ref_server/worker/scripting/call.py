@@ -6,16 +6,14 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from dataclasses import replace
 
-from grpc import StatusCode
-
 from ...engine.events import Finish, Update
 from ...engine.request import Request
-from ..errors import CallError, ScriptedError, ScriptedStatus
+from ..errors import CallError, ErrorKind, ScriptedError, ScriptedStatus
 from ..generation.pending import PendingRequest, Run
 from .rechunk import Chunker, Interleaver, split
 from .rules import ActiveRule
 
-# gRPC discards what its caller has not read when a connection breaks.
+# A client discards what its caller has not read when a connection breaks.
 _READING_TIME_S = 0.1
 
 
@@ -28,21 +26,30 @@ class _Aborted(Exception):
 
 
 class ScriptedCall:
+    """Applies a rule's delays, outputs, chunks and faults to one request's updates.
+
+    It belongs to the event loop, and works behind the engine, which may run ahead of a stall. After
+    an abort, every sample that the caller has not seen end gets an update that ends it.
+    """
+
     def __init__(
-        self, cue: ActiveRule, on_stall: Callable[[bool], None], drop_connection: Callable[[], None]
+        self,
+        active: ActiveRule,
+        on_stall: Callable[[bool], None],
+        drop_connection: Callable[[], None],
     ) -> None:
-        self.rule, self._outputs = cue.rule, cue.outputs
+        self.rule, self._outputs = active.rule, active.outputs
         self.is_stalled = self._is_aborted = False
-        self.is_ending = False  # By a fault, whatever happens to the call from here on.
+        self.is_ending = False  # A fault ends the call, whatever else happens to it from now on.
         self._on_stall, self._drop_connection = on_stall, drop_connection
         self._woken = asyncio.Event()
         self._sent = 0
-        self._open: dict[int, Update] = {}  # By sample: what would abort it.
-        self._marks = self._plan()
+        self._open: dict[int, Update] = {}  # Each open sample has the update that would abort it.
+        self._faults = self._schedule()
 
     @property
     def may_stall(self) -> bool:
-        return self.is_stalled or any(action == self._stall for _, action in self._marks)
+        return self.is_stalled or any(action == self._stall for _, action in self._faults)
 
     def abort(self) -> None:
         self._is_aborted = True
@@ -51,19 +58,19 @@ class ScriptedCall:
     def release(self) -> None:
         self._woken.set()
 
-    async def updates(self, order: PendingRequest, run: Run) -> AsyncGenerator[Update, None]:
-        request, rule = order.request, self.rule
+    async def updates(self, pending: PendingRequest, run: Run) -> AsyncGenerator[Update, None]:
+        request, rule = pending.request, self.rule
         self._open = {i: Update(request, i, Finish("abort")) for i in range(request.n)}
         try:
             if rule.delay_s:
                 await self._pause(rule.delay_s)
-            while self._marks and self._marks[0][0] == 0:
-                await self._marks.pop(0)[1]()
-            async with contextlib.aclosing(run(order.changed(self._directed))) as updates:
-                cut = self._cutter(request)
+            while self._faults and self._faults[0][0] == 0:
+                await self._faults.pop(0)[1]()
+            async with contextlib.aclosing(run(pending.map(self._with_rule))) as updates:
+                rechunk = self._rechunker(request)
                 async for update in updates:
-                    for piece in cut(update):
-                        async for part in self._around_marks(piece):
+                    for piece in rechunk(update):
+                        async for part in self._around_faults(piece):
                             yield part
                             if rule.chunk_delay_s and self._open:
                                 await self._pause(rule.chunk_delay_s)
@@ -71,7 +78,7 @@ class ScriptedCall:
             for update in self._open.values():
                 yield update
 
-    def _directed(self, request: Request) -> Request:
+    def _with_rule(self, request: Request) -> Request:
         if self.rule.chunks and request.stream_interval:
             request = replace(request, stream_interval=1)
         if self._outputs:
@@ -80,24 +87,24 @@ class ScriptedCall:
             )
         return request
 
-    def _cutter(self, request: Request) -> Callable[[Update], Iterator[Update]]:
+    def _rechunker(self, request: Request) -> Callable[[Update], Iterator[Update]]:
         rule = self.rule
         chunkers: defaultdict[int, Chunker] = defaultdict(lambda: Chunker(rule.chunks))
-        turns = Interleaver(rule.interleave, request.n)
-        is_cut = bool(rule.chunks and request.stream_interval)
+        interleaver = Interleaver(rule.interleave, request.n)
+        has_chunks = bool(rule.chunks and request.stream_interval)
 
-        def cut(update: Update) -> Iterator[Update]:
-            for piece in chunkers[update.index].feed(update) if is_cut else (update,):
-                yield from turns.feed(piece)
+        def rechunk(update: Update) -> Iterator[Update]:
+            for piece in chunkers[update.index].feed(update) if has_chunks else (update,):
+                yield from interleaver.feed(piece)
 
-        return cut
+        return rechunk
 
-    async def _around_marks(self, update: Update) -> AsyncGenerator[Update, None]:
+    async def _around_faults(self, update: Update) -> AsyncGenerator[Update, None]:
         if self._is_aborted:
             raise _Aborted
         is_last, is_spent = update.finish is not None and len(self._open) == 1, False
-        while self._marks and (is_last or self._sent + len(update.tokens) >= self._marks[0][0]):
-            tokens, action = self._marks.pop(0)
+        while self._faults and (is_last or self._sent + len(update.tokens) >= self._faults[0][0]):
+            tokens, action = self._faults.pop(0)
             if update.request.stream_interval and update.tokens and tokens > self._sent:
                 head, update = split(update, tokens - self._sent)
                 is_spent = not (update.tokens or update.finish)
@@ -116,17 +123,17 @@ class ScriptedCall:
             del self._open[update.index]
         return update
 
-    def _plan(self) -> list[tuple[int, Callable[[], Awaitable[None]]]]:
-        """What to do after how many tokens."""
+    def _schedule(self) -> list[tuple[int, Callable[[], Awaitable[None]]]]:
+        """List the rule's faults, each with the number of tokens after which it is due."""
         rule = self.rule
         fails = rule.status is not None or rule.error is not None
-        marks = (
+        faults = (
             (rule.stall_after_tokens, self._stall),
             (rule.fail_after_tokens if fails else None, self._fail),
             (rule.cut_after_tokens, self._cut),
             (rule.drop_after_tokens, self._drop),
         )
-        return sorted(((k, act) for k, act in marks if k is not None), key=lambda mark: mark[0])
+        return sorted(((k, act) for k, act in faults if k is not None), key=lambda due: due[0])
 
     async def _pause(self, seconds: float | None) -> None:
         if not self._is_aborted:
@@ -155,7 +162,7 @@ class ScriptedCall:
         message = "a scripted fault" if rule.message is None else rule.message
         if rule.error is not None:
             raise ScriptedError(rule.error, message)
-        raise ScriptedStatus(StatusCode[str(rule.status)], message)
+        raise ScriptedStatus(str(rule.status), message)
 
     async def _cut(self) -> None:
         self.is_ending = True
@@ -165,4 +172,4 @@ class ScriptedCall:
         self.is_ending = True
         await asyncio.sleep(_READING_TIME_S if self._sent else 0)
         self._drop_connection()
-        raise CallError(StatusCode.UNAVAILABLE, "the connection was dropped")
+        raise CallError(ErrorKind.UNAVAILABLE, "the connection was dropped")

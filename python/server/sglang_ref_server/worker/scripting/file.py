@@ -19,13 +19,13 @@ _KEYS = [field.name for field in dataclasses.fields(Rule)]
 
 
 class _Object(dict[str, Any]):
-    """Remembers where it began."""
+    """A JSON object that remembers where in the file it began."""
 
     start = 0
 
 
 class _Mistake(Exception):
-    """Its text begins with the key that it is about, if there is one."""
+    """A fault in the file. Its text begins with the key that it is about, if there is one."""
 
     def __init__(self, problem: str, within: object = None) -> None:
         super().__init__(problem)

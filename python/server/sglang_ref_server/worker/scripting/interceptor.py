@@ -1,151 +1,109 @@
-"""Every Generate and Embed call passes through here, whatever its protocol."""
+"""Shows every Generate and Embed call to the script and the journal."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable
-from dataclasses import replace
-from functools import partial
-
-from grpc import StatusCode
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 from sglang_scheduler.script import Rule
 
-from ...engine.events import Update
-from ...rpc.listener import Listener
-from ...rpc.service import Caller, caller
-from ...rpc.sockets import drop_connection
+from ..calls import OpenCall, OpenCalls
+from ..context import CallContext, CallInfo
 from ..deployment import Deployment
-from ..errors import CallError, invalid, quote
-from ..generation.framing import Replies, Reply, StreamFormat
-from ..generation.pending import PendingRequest, Run
+from ..errors import invalid
 from .call import Cut, ScriptedCall
-from .journal import CallInfo, Entry, Journal
+from .interception import Interception, JournaledCall
+from .journal import Entry, Journal
 from .rules import Script
+
+HealthWatcher = Callable[[bool], Awaitable[None]]
 
 
 class Interceptor:
-    def __init__(self, deployment: Deployment, listener: Listener) -> None:
-        self._deployment, self._listener = deployment, listener
-        self.script, self.journal = Script(deployment), Journal()
-        self.performances: dict[str, ScriptedCall] = {}  # By request id.
-        self._is_watched = deployment.config.enable_admin or bool(deployment.config.script)
+    """Owns the script in force and the journal. It belongs to the event loop.
 
-    async def follow(self, script: Script) -> None:
-        self.script = script
-        await self._listener.set_health(not script.is_unhealthy)
+    Without `--script` or `--enable-admin` it lets calls pass untouched, at no cost for a token.
+    """
+
+    def __init__(self, deployment: Deployment, calls: OpenCalls, has_in_band_errors: bool) -> None:
+        self._deployment, self._calls = deployment, calls
+        self._has_in_band_errors = has_in_band_errors
+        self.script, self._journal = self._empty_script(), Journal()
+        self._is_active = deployment.config.enable_admin or bool(deployment.config.script)
+        self._health_watchers: list[HealthWatcher] = []
+        self._announced_unhealthy = False
+
+    @contextlib.contextmanager
+    def intercept(self, context: CallContext, info: CallInfo) -> Iterator[Interception]:
+        """Journal the call, find its rule, and record how the block ends."""
+        if not self._is_active:
+            yield Interception()
+            return
+        call = JournaledCall(self._journal, context, info, self.script.rule_for(info))
+        try:
+            yield call
+        except Cut:
+            call.record_cut()
+        except BaseException as error:
+            call.record_failure(error)
+            raise
+
+    async def set_rules(self, rules: Iterable[Rule]) -> None:
+        """Replace the script, unless a rule is refused. Iterating may raise ValueError too."""
+        self.script = await asyncio.to_thread(self._script_of, rules)
+        await self.announce_health()
 
     async def clear(self) -> None:
-        self.journal.changed.set()
-        self.journal = Journal()  # Calls under way end in the old one.
-        await self.follow(Script(self._deployment))
+        """Forget the script and the journal. Calls under way end in the old journal."""
+        self._journal.changed.set()
+        self.script, self._journal = self._empty_script(), Journal()
+        await self.announce_health()
+
+    async def read_journal(self, *, arrived: int, ended: int, stalled: int) -> list[Entry]:
+        """Wait until the journal has reached these counts, and return a copy of its entries."""
+        while not self._journal.has(arrived, ended, stalled):
+            await self._journal.changed.wait()
+        return self._journal.snapshot()
 
     def release_stalls(self) -> int:
-        stalled = [each for each in self.performances.values() if each.is_stalled]
-        for performance in stalled:
-            performance.release()
+        stalled = [scripted for _, scripted in self._scripted_calls() if scripted.is_stalled]
+        for scripted in stalled:
+            scripted.release()
         return len(stalled)
 
-    def abort(self, request_id: str) -> bool:
-        if performance := self.performances.get(request_id):
-            performance.abort()
-        return performance is not None
+    def abort_stalls(self) -> None:
+        """Abort the calls that are stalled, or whose rule will stall them."""
+        for _, scripted in self._scripted_calls():
+            if scripted.may_stall:
+                scripted.abort()
 
-    def replies(
-        self,
-        arrival: CallInfo,
-        decode: Callable[[], PendingRequest],
-        run: Run,
-        habits: StreamFormat,
-    ) -> AsyncGenerator[Reply, None]:
-        if self._is_watched:
-            return self._watched(arrival, decode, run, Replies(habits))
-        return _plain(decode, run, Replies(habits))
+    def delayed_calls(self) -> int:
+        """Count the calls that a rule keeps open while the engine has no work for them."""
+        return sum(call.submission is None for call, _ in self._scripted_calls())
 
-    async def pool(
-        self, arrival: CallInfo, decode: Callable[[], PendingRequest], run: Run
-    ) -> Update:
-        """For a request that does not generate. Its update holds its vector."""
-        async with contextlib.aclosing(self.replies(arrival, decode, run, StreamFormat())) as found:
-            updates = [reply.update async for reply in found]
-        if not (updates and updates[0].vectors):
-            raise CallError(StatusCode.ABORTED, "the request was aborted")
-        return updates[0]
+    async def watch_health(self, watcher: HealthWatcher) -> None:
+        """Tell the watcher, now and at every change, whether the script lets the worker be well."""
+        self._health_watchers.append(watcher)
+        self._announced_unhealthy = self.script.is_unhealthy
+        await watcher(not self.script.is_unhealthy)
 
-    async def _watched(
-        self, arrival: CallInfo, decode: Callable[[], PendingRequest], run: Run, replies: Replies
-    ) -> AsyncGenerator[Reply, None]:
-        journal, who, cue = self.journal, caller(), self.script.cue_for(arrival)
-        entry = journal.add(arrival, who.data, who.headers(), cue.place if cue else None)
-        request_id, performance = arrival.request_id, None
+    async def announce_health(self) -> None:
+        if self._announced_unhealthy != self.script.is_unhealthy:
+            self._announced_unhealthy = self.script.is_unhealthy
+            for watcher in self._health_watchers:
+                await watcher(not self.script.is_unhealthy)
+
+    def _scripted_calls(self) -> Iterator[tuple[OpenCall, ScriptedCall]]:
+        for call in self._calls if self._is_active else ():
+            yield from ((call, wait) for wait in call.waits if isinstance(wait, ScriptedCall))
+
+    def _empty_script(self) -> Script:
+        return Script(self._deployment, self._has_in_band_errors)
+
+    def _script_of(self, rules: Iterable[Rule]) -> Script:
+        script = self._empty_script()
         try:
-            if cue is not None and cue.rule.unhealthy:
-                await self.follow(self.script)
-            order = decode()
-            if request_id in self.performances:
-                raise invalid("request_id", f"{quote(request_id)} is already running")
-            if cue is not None:
-                drop = partial(drop_connection, who.address(), self._listener.port)
-                performance = ScriptedCall(cue, partial(journal.stall, entry), drop)
-                self.performances[request_id] = performance
-                run = partial(performance.updates, run=run)
-            account = _Account(journal, entry, cue.rule if cue else None, order.request.n)
-            async with contextlib.aclosing(run(order)) as updates:
-                async for update in updates:
-                    entry.output_tokens += len(update.tokens)
-                    for reply in replies.of(update):
-                        for each in account.of(reply):
-                            yield each
-        except Cut:
-            journal.end(entry, "fault")
-        except BaseException as error:
-            _record_end(journal, entry, error, who, bool(performance and performance.is_ending))
-            raise
-        finally:
-            if performance is not None:
-                del self.performances[request_id]
-
-
-async def _plain(
-    decode: Callable[[], PendingRequest], run: Run, replies: Replies
-) -> AsyncGenerator[Reply, None]:
-    async with contextlib.aclosing(run(decode())) as updates:
-        async for update in updates:
-            for reply in replies.of(update):
-                yield reply
-
-
-class _Account:
-    """Adds a rule's wrong indexes, and ends the entry before the caller sees the last reply."""
-
-    def __init__(self, journal: Journal, entry: Entry, rule: Rule | None, samples: int) -> None:
-        self._journal, self._entry, self._unfinished = journal, entry, samples
-        self._unknown, self._repeated = (
-            (rule.unknown_index, rule.repeat_index) if rule else (None, None)
-        )
-        self._is_broken = self._is_aborted = False
-
-    def of(self, reply: Reply) -> list[Reply]:
-        replies, finish = [reply], reply.update.finish
-        if self._unknown is not None:
-            replies.insert(0, replace(reply, index=self._unknown))
-            self._unknown = None
-        if finish is not None and reply.output is not None:
-            replies += [reply] * (reply.update.index == self._repeated)
-            self._is_aborted |= finish.reason == "abort"
-            self._unfinished -= 1
-        self._is_broken |= len(replies) > 1
-        if not self._unfinished:
-            self._journal.end(
-                self._entry,
-                "aborted" if self._is_aborted else "fault" if self._is_broken else "finished",
-            )
-        return replies
-
-
-def _record_end(
-    journal: Journal, entry: Entry, error: BaseException, who: Caller, is_scripted: bool
-) -> None:
-    message = error.message if isinstance(error, CallError) else ""
-    if is_scripted or isinstance(error, Exception):
-        journal.end(entry, "fault" if is_scripted else "error", message)
-    else:
-        journal.end(entry, "deadline" if who.is_out_of_time() else "cancelled")
+            for rule in rules:
+                script.add(rule)
+        except (TypeError, ValueError) as error:
+            raise invalid(f"rules[{script.rule_count}]", str(error)) from None
+        return script

@@ -1,50 +1,36 @@
 """The latest calls, and how each ended."""
 
 import asyncio
+import copy
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from sglang_scheduler.text import Tokenizer
 
 from .. import limits
+from ..context import CallInfo, Operation, Prompt
 
 Outcome = Literal["finished", "aborted", "cancelled", "deadline", "fault", "error"]
 
 
-@dataclass(frozen=True, slots=True)
-class CallInfo:
-    """A call's message, of any protocol, before it is checked."""
-
-    rpc: Literal["Generate", "Embed"]
-    message: Any
-
-    @property
-    def request_id(self) -> str:
-        request_id: str = self.message.request_id
-        return request_id
-
-    @property
-    def prompt_ids(self) -> Sequence[int]:
-        ids: Sequence[int] = self.message.tokenized.input_ids
-        return ids
-
-    def prompt(self, tokenizer: Tokenizer | None) -> str:
-        ids = self.prompt_ids
-        if tokenizer is None or not 0 < len(ids) <= limits.JOURNAL_CALL_BYTES:
-            return getattr(self.message, "text", "")
-        return tokenizer.decode(ids, skip_special_tokens=False)
+def prompt_text(prompt: Prompt, tokenizer: Tokenizer | None) -> str:
+    if tokenizer is None or not 0 < len(prompt.ids) <= limits.JOURNAL_CALL_BYTES:
+        return prompt.text
+    return tokenizer.decode(prompt.ids, skip_special_tokens=False)
 
 
 @dataclass(slots=True, eq=False)
 class Entry:
+    """One call in the journal. Its outcome is None while it runs."""
+
     number: int
-    rpc: Literal["Generate", "Embed"]
+    operation: Operation
     request_id: str
-    kind: Any  # The message's class,
-    data: bytes  # and its bytes, unless they are too many.
-    metadata: Mapping[str, str]
+    data: bytes  # This is empty if the request was too large to keep.
+    read: Callable[[bytes], tuple[Prompt, str]]
+    headers: Mapping[str, str]
     rule: int | None
     outcome: Outcome | None = None
     is_stalled: bool = False
@@ -53,31 +39,37 @@ class Entry:
 
     @property
     def size(self) -> int:
-        return len(self.data) + sum(len(key) + len(value) for key, value in self.metadata.items())
+        return len(self.data) + sum(len(key) + len(value) for key, value in self.headers.items())
 
 
 class Journal:
+    """Keeps the latest entries within its limits, and counts all. It belongs to the event loop.
+
+    `changed` is set and replaced at every change, so a reader waits on the one that it finds.
+    """
+
     def __init__(self) -> None:
-        self.entries: deque[Entry] = deque()
-        self.arrived = self.ended = self.stalled = self._bytes = 0
+        self._entries: deque[Entry] = deque()
+        self._arrived = self._ended = self._stalled = self._bytes = 0
         self.changed = asyncio.Event()
 
-    def add(
-        self, arrival: CallInfo, data: bytes, metadata: Mapping[str, str], rule: int | None
-    ) -> Entry:
-        self.arrived += 1
-        message, request_id = arrival.message, arrival.request_id[: limits.NAME_CHARS]
-        data = data if len(data) <= limits.JOURNAL_CALL_BYTES else b""
-        entry = Entry(self.arrived, arrival.rpc, request_id, type(message), data, metadata, rule)
-        self.entries.append(entry)
+    def snapshot(self) -> list[Entry]:
+        return list(map(copy.copy, self._entries))
+
+    def add(self, info: CallInfo, headers: Mapping[str, str], rule: int | None) -> Entry:
+        self._arrived += 1
+        request_id = info.request_id[: limits.NAME_CHARS]
+        data = info.data if len(info.data) <= limits.JOURNAL_CALL_BYTES else b""
+        entry = Entry(self._arrived, info.operation, request_id, data, info.read, headers, rule)
+        self._entries.append(entry)
         self._bytes += entry.size
-        while len(self.entries) > limits.JOURNAL_CALLS or self._bytes > limits.JOURNAL_BYTES:
-            self._bytes -= self.entries.popleft().size
+        while len(self._entries) > limits.JOURNAL_CALLS or self._bytes > limits.JOURNAL_BYTES:
+            self._bytes -= self._entries.popleft().size
         self._announce()
         return entry
 
     def stall(self, entry: Entry, is_stalled: bool) -> None:
-        self.stalled += is_stalled - entry.is_stalled
+        self._stalled += is_stalled - entry.is_stalled
         entry.is_stalled = is_stalled
         self._announce()
 
@@ -85,11 +77,11 @@ class Journal:
         """The first outcome stands."""
         if entry.outcome is None:
             entry.outcome, entry.message = outcome, message
-            self.ended += 1
+            self._ended += 1
             self._announce()
 
     def has(self, arrived: int, ended: int, stalled: int) -> bool:
-        return self.arrived >= arrived and self.ended >= ended and self.stalled >= stalled
+        return self._arrived >= arrived and self._ended >= ended and self._stalled >= stalled
 
     def _announce(self) -> None:
         self.changed.set()

@@ -1,4 +1,4 @@
-"""Cuts a request's updates into the chunks, and the order, that a rule dictates."""
+"""Cuts a request's updates into the chunks, and the order, that a rule asks for."""
 
 import itertools
 from collections import defaultdict, deque
@@ -15,43 +15,45 @@ def split(update: Update, count: int) -> tuple[Update, Update]:
 
 
 class Chunker:
-    """Of one sample."""
+    """Regroups one sample's tokens into chunks of the given sizes, and then of one token."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self._sizes = itertools.chain(sizes, itertools.repeat(1))
         self._size = next(self._sizes)
-        self._held: Update | None = None
+        self._buffered: Update | None = None
 
     def feed(self, update: Update) -> Iterator[Update]:
-        if held := self._held:
-            tokens, vectors = held.tokens + update.tokens, held.vectors + update.vectors
+        if before := self._buffered:
+            tokens, vectors = before.tokens + update.tokens, before.vectors + update.vectors
             update = replace(
-                update, tokens=tokens, vectors=vectors, prompt_scores=held.prompt_scores
+                update, tokens=tokens, vectors=vectors, prompt_scores=before.prompt_scores
             )
         # The last chunk goes with the finish.
         while len(update.tokens) >= self._size + (update.finish is not None):
             head, update = split(update, self._size)
             self._size = next(self._sizes)
             yield head
-        self._held = update
+        self._buffered = update
         if update.finish is not None:
             yield update
 
 
 class Interleaver:
+    """Lets the samples' updates out in the given turns, and afterwards as they come."""
+
     def __init__(self, turns: Sequence[int], samples: int) -> None:
         self._turns = deque(index for index in turns if index < samples)
-        self._held: defaultdict[int, deque[Update]] = defaultdict(deque)
+        self._buffered: defaultdict[int, deque[Update]] = defaultdict(deque)
         self._finished: set[int] = set()
 
     def feed(self, update: Update) -> Iterator[Update]:
-        self._held[update.index].append(update)
-        while self._turns and (self._turns[0] in self._finished or self._held[self._turns[0]]):
+        self._buffered[update.index].append(update)
+        while self._turns and (self._turns[0] in self._finished or self._buffered[self._turns[0]]):
             if (index := self._turns.popleft()) not in self._finished:
-                yield (due := self._held[index].popleft())
+                yield (due := self._buffered[index].popleft())
                 if due.finish is not None:
                     self._finished.add(index)
         if not self._turns:
-            held, self._held = self._held, defaultdict(deque)
-            for index in sorted(held):
-                yield from held[index]
+            buffered, self._buffered = self._buffered, defaultdict(deque)
+            for index in sorted(buffered):
+                yield from buffered[index]

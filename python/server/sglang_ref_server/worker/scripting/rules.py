@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from sglang_scheduler.script import Rule
 
 from .. import limits
+from ..context import CallInfo
 from ..deployment import Deployment
-from .journal import CallInfo
+from .journal import prompt_text
 
 Outputs = tuple[tuple[int, ...], ...]
-_WITHOUT_IN_BAND_ERRORS = ("sglang-smg", "vllm")
 _ONLY_UNHEALTHY = Rule(unhealthy=True)
 _ON_TEXT = ("prompt", "prompt_prefix", "prompt_contains")
 
 
 @dataclass(slots=True)
 class ActiveRule:
-    """A rule that is ready to follow, with its counts."""
+    """A rule with its outputs as token ids, and the counts of the calls that it met and won."""
 
     place: int
     rule: Rule
@@ -28,37 +28,42 @@ class ActiveRule:
 
 
 class Script:
-    def __init__(self, deployment: Deployment) -> None:
+    """Rules in order of precedence. Any thread may build one; then it belongs to the event loop."""
+
+    def __init__(self, deployment: Deployment, has_in_band_errors: bool) -> None:
         self.is_unhealthy = False
-        self._deployment = deployment
-        self._cues: list[ActiveRule] = []
-        self._count = 0
+        self.rule_count = 0
+        self._deployment, self._has_in_band_errors = deployment, has_in_band_errors
+        self._rules: list[ActiveRule] = []
 
     def add(self, rule: Rule) -> None:
         """Raises ValueError, with a text that begins with the field."""
-        if self._count == limits.RULES:
+        if self.rule_count == limits.RULES:
             raise ValueError(f"a script may have at most {limits.RULES} rules")
         if rule != _ONLY_UNHEALTHY:
-            self._cues.append(ActiveRule(self._count, rule, self._outputs(rule)))
+            self._rules.append(ActiveRule(self.rule_count, rule, self._outputs(rule)))
         self.is_unhealthy |= rule.unhealthy and _takes_all(rule)
-        self._count += 1
+        self.rule_count += 1
 
-    def cue_for(self, arrival: CallInfo) -> ActiveRule | None:
-        if not self._cues:
+    def rule_for(self, info: CallInfo) -> ActiveRule | None:
+        """Every rule that the call meets counts it. The first that is due wins."""
+        if not self._rules:
             return None
-        winner, text = None, functools.cache(lambda: arrival.prompt(self._deployment.tokenizer))
-        for cue in self._cues:
-            if (arrival.rpc == "Generate" or not cue.outputs) and _meets(cue.rule, arrival, text):
-                cue.met += 1
-                if winner is None and cue.rule.nth in (None, cue.met) and cue.won != cue.rule.times:
-                    cue.won += 1
-                    winner = cue
+        winner = None
+        text = functools.cache(lambda: prompt_text(info.prompt, self._deployment.tokenizer))
+        for active in self._rules:
+            rule = active.rule
+            if (info.operation == "Generate" or not active.outputs) and _meets(rule, info, text):
+                active.met += 1
+                if winner is None and rule.nth in (None, active.met) and active.won != rule.times:
+                    active.won += 1
+                    winner = active
         self.is_unhealthy |= winner is not None and winner.rule.unhealthy
         return winner
 
     def _outputs(self, rule: Rule) -> Outputs:
         deployment, tokenizer = self._deployment, self._deployment.tokenizer
-        if rule.error is not None and deployment.config.protocol in _WITHOUT_IN_BAND_ERRORS:
+        if rule.error is not None and not self._has_in_band_errors:
             raise ValueError(f"error cannot be sent under --protocol {deployment.config.protocol}")
         for name in (*_ON_TEXT, "text"):
             if tokenizer is None and getattr(rule, name) is not None:
@@ -82,11 +87,11 @@ def _takes_all(rule: Rule) -> bool:
     return all(each is None for each in conditions) and not rule.prompt_ids_prefix
 
 
-def _meets(rule: Rule, arrival: CallInfo, text: Callable[[], str]) -> bool:
+def _meets(rule: Rule, info: CallInfo, text: Callable[[], str]) -> bool:
     prefix = rule.prompt_ids_prefix
     return (
-        rule.request_id in (None, arrival.request_id)
-        and tuple(arrival.prompt_ids[: len(prefix)]) == prefix
+        rule.request_id in (None, info.request_id)
+        and tuple(info.prompt.ids[: len(prefix)]) == prefix
         and (rule.prompt is None or text() == rule.prompt)
         and (rule.prompt_prefix is None or text().startswith(rule.prompt_prefix))
         and (rule.prompt_contains is None or rule.prompt_contains in text())

@@ -18,10 +18,13 @@ class Batch:
     number: int
     timestamp: float
     changes: Sequence[CacheChange]
-    snapshot: tuple[int, int, int] | None = None  # This batch's index; the batches; the blocks.
+    # A part of a snapshot has its own index, the number of parts, and the number of blocks.
+    snapshot: tuple[int, int, int] | None = None
 
 
 class CacheFeed:
+    """Mirrors the prefix cache on the event loop, so that no subscriber ever waits for a step."""
+
     def __init__(self) -> None:
         self.next_number = 0
         self.is_closed = False
@@ -56,17 +59,17 @@ class CacheFeed:
             await asyncio.wait_for(self._news.wait(), timeout_s)
 
     def can_resume_after(self, number: int) -> bool:
-        """Not after a part of a snapshot, whose number a real batch has as well."""
+        """Nobody can resume within a snapshot, whose parts borrow real batches' numbers."""
         return number < self.next_number and number not in self._within_snapshots
 
     def read(self, number: int) -> list[Batch]:
-        """The batch with this number; or if that is forgotten, a snapshot up to the latest."""
+        """Return the batch with this number or, if that is forgotten, a snapshot."""
         if number == self.next_number:
             return []
         if number >= self._history[0].number:
             return [self._history[number - self.next_number]]
         changes: list[CacheChange] = [Cleared(), *self._blocks.values()]
-        # No more batches than the history has, so that all their numbers are new to the reader.
+        # With no more parts than the history has batches, all their numbers are new to the reader.
         count = min(-(-len(changes) // _SNAPSHOT_BLOCKS_PER_BATCH), len(self._history))
         size, first, now = -(-len(changes) // count), self.next_number - count, time.time()
         self._within_snapshots.update(range(first, self.next_number - 1))

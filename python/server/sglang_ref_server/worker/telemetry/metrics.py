@@ -1,21 +1,23 @@
 """Prometheus metrics over HTTP, under SGLang's names."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ...config import StartupError
 from ..deployment import Deployment
-from ..engine_client import Worker
+from .reports import LoadReport
 
 _LABEL = "model_name"
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5)]
 
 
 class Metrics:
-    def __init__(self, worker: Worker, deployment: Deployment) -> None:
-        self._worker, self._deployment = worker, deployment
+    """Serves the metrics port. The event loop reports to it, and its own threads call `collect`."""
+
+    def __init__(self, deployment: Deployment, load: Callable[[], LoadReport]) -> None:
+        self._load = load
         self._model = deployment.served_model_name
         registry = CollectorRegistry()
         registry.register(self)
@@ -57,17 +59,16 @@ class Metrics:
         self._ended.labels(self._model, outcome).inc()
 
     def collect(self) -> Iterator[Metric]:
-        engine, pool = self._worker.engine, self._deployment.capacity.tokens
-        load, gauge, counter = engine.load, GaugeMetricFamily, CounterMetricFamily
-        completing = self._worker.completing_requests
+        report = self._load()
+        load, gauge, counter = report.engine, GaugeMetricFamily, CounterMetricFamily
         for kind, name, meaning, value in (
             (gauge, "num_running_reqs", "Samples that run.", load.running),
             (gauge, "num_queue_reqs", "Samples that wait.", load.waiting),
-            (gauge, "num_grammar_queue_reqs", "Requests being prepared.", completing),
+            (gauge, "num_grammar_queue_reqs", "Requests being prepared.", report.preparing),
             (gauge, "num_used_tokens", "KV tokens that requests hold.", load.used_tokens),
-            (gauge, "token_usage", "Their share of the pool.", load.used_tokens / pool),
+            (gauge, "token_usage", "Their share of the pool.", report.token_usage),
             (gauge, "cache_hit_rate", "Cached share of all prompt tokens.", load.cache_hit_rate),
-            (gauge, "gen_throughput", "Recent output tokens a second.", engine.tokens_per_s),
+            (gauge, "gen_throughput", "Recent output tokens a second.", report.tokens_per_s),
             (counter, "prompt_tokens", "Prompt tokens.", load.prompt_tokens),
             (counter, "cached_tokens", "Prompt tokens from the cache.", load.cached_tokens),
             (counter, "generation_tokens", "Output tokens.", load.generated_tokens),

@@ -20,12 +20,14 @@ class Observer(Protocol):
     def request_ended(self, outcome: str, seconds: float) -> None: ...
 
 
-class Record:
+class RequestLog:
+    """Follows one request's events on the event loop, and writes one line when it ends."""
+
     def __init__(self, observer: Observer | None, *, log_timings: bool) -> None:
         self._observer, self._log_timings = observer, log_timings
         self._arrived_at = time.perf_counter()
         self._started_at: float | None = None
-        self._latest: dict[int, float] = {}  # By sample.
+        self._latest: dict[int, float] = {}  # Each sample's index gives its last update's time.
         self._reasons: set[str] = set()
         self._cached_tokens = self._output_tokens = 0
 
@@ -47,7 +49,7 @@ class Record:
                 self._observer.later_tokens(count, now - since)
 
     def ended(self, request: Request, outcome: str | None) -> None:
-        """Without an outcome, it is the gravest of its samples' reasons."""
+        """Without an outcome, the gravest of the samples' finish reasons is logged."""
         outcome = outcome or min(self._reasons, key=("abort", "length", "stop").index)
         seconds = time.perf_counter() - self._arrived_at
         if self._observer:

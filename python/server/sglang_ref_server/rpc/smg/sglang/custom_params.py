@@ -4,9 +4,7 @@ from typing import Any
 
 from google.protobuf import struct_pb2
 
-from ....engine.request import Processor
 from ....worker import checks, limits
-from ....worker.deployment import Deployment
 from ....worker.errors import invalid, quote
 
 KEYS = ("sampling_seed", "priority", "cache_salt")
@@ -15,7 +13,7 @@ _FIELD = "sampling_params.custom_params"
 
 
 class CustomParams:
-    """A null counts as absent."""
+    """Reads a request's `custom_params`, in which a null counts as absent."""
 
     def __init__(self, params: struct_pb2.Struct) -> None:
         self._params = params
@@ -26,22 +24,18 @@ class CustomParams:
 
     def cache_salt(self) -> str:
         salt: str = self._get("cache_salt", "string_value") or ""
-        checks.count(f"{_FIELD}.cache_salt", len(salt), limits.NAME_CHARS, "characters")
         return salt
 
-    def processor(self, name: str, deployment: Deployment) -> Processor | None:
-        if not name:
+    def arguments(self, *, has_processor: bool) -> dict[str, Any]:
+        """Return every key for a logit processor. Without one, only our own keys may be there."""
+        if not has_processor:
             if unknown := set(self._params.fields).difference(KEYS):
                 problem = f"{quote(min(unknown))} is not one of {', '.join(KEYS)}"
                 raise invalid(_FIELD, f"{problem}, and no custom_logit_processor is named")
-            return None
-        if (function := deployment.processors.get(name)) is None:
-            known = ", ".join(deployment.processors) or "none"
-            problem = f"{quote(name)} is not registered with --logit-processor (those are: {known})"
-            raise invalid("custom_logit_processor", problem)
+            return {}
         checks.count(_FIELD, self._params.ByteSize(), limits.CUSTOM_PARAMS_BYTES, "bytes")
-        arguments = _plain(self._params)
-        return lambda logits, output: function(logits, output, arguments)
+        arguments: dict[str, Any] = _plain(self._params)
+        return arguments
 
     def _get(self, key: str, wanted: str) -> Any:
         fields = self._params.fields
@@ -52,7 +46,7 @@ class CustomParams:
 
 
 def _plain(value: Any, depth: int = 1) -> Any:
-    """As json would load it. Struct has only doubles, but token ids must be usable as indices."""
+    """Convert as json would. Struct has only doubles, but token ids must be usable as indices."""
     if isinstance(value, struct_pb2.Value):
         kind = value.WhichOneof("kind")
         return None if kind in (None, "null_value") else _plain(getattr(value, str(kind)), depth)

@@ -4,30 +4,35 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from ....worker.generation.framing import StreamFormat
+from ....worker.generation.params import SGLANG, Semantics
+from ...status import Trailers
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Dialect:
-    """The defaults are those of our own protocol."""
+    """How one revision behaves. The defaults are those of our own protocol."""
 
-    stubs: str = "sglang"  # The schema, which also sets the RPCs and the Embed layout.
+    stubs: str = "sglang"  # This package's schema also sets the RPCs and the layout of Embed.
     stream: StreamFormat = field(default_factory=StreamFormat)
+    semantics: Semantics = SGLANG
     # Errors are messages, and a request that the model cannot run just ends in "abort".
     errors_in_band: bool = False
-    limit_outranks_stops: bool = False  # And then a stop token outranks a string.
-    scores_from_prompt_end: bool = True  # logprob_start_len may be the prompt's length.
-    zero_means: Mapping[str, float] = field(default_factory=dict)  # By field of SamplingParams.
-    ignored: tuple[str, ...] = ()  # Paths from a request.
+    limit_outranks_stops: bool = False  # With this, a stop token also outranks a stop string.
+    # In these fields of SamplingParams, a zero stands for another value.
+    zero_means: Mapping[str, float] = field(default_factory=dict)
+    # These two list fields by their path from the request.
+    ignored: tuple[str, ...] = ()
     refused: tuple[str, ...] = ()
-    unimplemented: tuple[str, ...] = ()  # RPCs that the schema has.
+    unimplemented: tuple[str, ...] = ()  # The schema has these RPCs, but the engine does not.
     has_extensions: bool = True
-    has_placeholders: bool = False  # In GetModelInfo, whose max_req_input_len is then exclusive.
+    # GetModelInfo gives fixed values for some facts, and its max_req_input_len is exclusive.
+    has_placeholders: bool = False
     has_standard_health: bool = True
     health_needs_prompt: bool = False
     aborts_always_succeed: bool = False
-    replays_kv_events: bool = True
+    resumes_kv_events: bool = True
     full_queue_is_unavailable: bool = False
-    no_valid_token_trailers: tuple[tuple[str, str], ...] = ()
+    no_valid_token_trailers: Trailers = ()
 
 
 _IGNORED_BY_ALL = (
@@ -49,7 +54,7 @@ _SMG = replace(
     ignored=(*_IGNORED_BY_ALL, *_RAW_MEDIA),
     refused=("return_hidden_states",),
     unimplemented=("LoadLoRAAdapter", "UnloadLoRAAdapter", "ListLoadedLoRAAdapters"),
-    replays_kv_events=False,
+    resumes_kv_events=False,
     full_queue_is_unavailable=True,
     no_valid_token_trailers=(("smg-constraint-failed", "engine"),),
 )
@@ -59,7 +64,7 @@ _0_5_6 = replace(
     stream=StreamFormat(ending="withheld", numbers_unstreamed=False),
     errors_in_band=True,
     limit_outranks_stops=True,
-    scores_from_prompt_end=False,
+    semantics=replace(SGLANG, scores_from_prompt_end=False),
     ignored=(
         *_IGNORED_BY_ALL,
         "mm_inputs",

@@ -9,30 +9,31 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from ....worker.errors import (
     CallError,
+    ErrorKind,
     Infeasible,
     NoValidToken,
     ScriptedError,
     ScriptedStatus,
     quote,
 )
+from ...status import Status, status_of
 from .dialects import Dialect
 
 _log = logging.getLogger(__name__)
 
 
 def is_in_band(error: CallError, dialect: Dialect) -> bool:
-    by_habit = dialect.errors_in_band and not isinstance(error, ScriptedStatus)
-    return by_habit or isinstance(error, ScriptedError)
+    by_dialect = dialect.errors_in_band and not isinstance(error, ScriptedStatus)
+    return by_dialect or isinstance(error, ScriptedError)
 
 
-def as_status(error: CallError, dialect: Dialect) -> CallError:
-    if isinstance(error, ScriptedStatus):
-        return error
+def as_status(error: CallError, dialect: Dialect) -> Status:
+    status = status_of(error)
     if isinstance(error, NoValidToken):
-        error.trailers = dialect.no_valid_token_trailers
-    if error.code is StatusCode.RESOURCE_EXHAUSTED and dialect.full_queue_is_unavailable:
-        error.code = StatusCode.UNAVAILABLE
-    return error
+        status.trailers = dialect.no_valid_token_trailers
+    if error.kind is ErrorKind.EXHAUSTED and dialect.full_queue_is_unavailable:
+        status.code = StatusCode.UNAVAILABLE
+    return status
 
 
 def as_messages(

@@ -3,32 +3,34 @@
 import dataclasses
 import json
 import time
+from typing import Any
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from ....engine.load import Suspension
-from ....worker.errors import invalid, quote
-from ....worker.worker import Site
+from ....worker import checks
+from ....worker.worker import Worker
+from ...service import Ports
 from ..shared import reports
 from .custom_params import KEYS
 from .dialects import Dialect
 
 _SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
-_GIGABYTE = 1 << 30  # SGLang's.
+_GIGABYTE = 1 << 30  # SGLang counts in these.
 _PLACEHOLDERS = {"vocab_size": 128256, "pad_token_id": 0, "bos_token_id": 1}
 
 
-class Information:
-    def __init__(self, site: Site, dialect: Dialect) -> None:
-        self._site, self._dialect = site, dialect
-        self._worker, self._deployment = site.worker, site.deployment
-        self._input_limit = site.deployment.max_prompt_length + dialect.has_placeholders
+class InformationRpcs:
+    def __init__(self, worker: Worker, ports: Ports, dialect: Dialect) -> None:
+        self._worker, self._deployment = worker, worker.deployment
+        self._ports, self._dialect = ports, dialect
+        self._input_limit = worker.deployment.max_prompt_length + dialect.has_placeholders
 
-    async def health(self) -> pb.HealthCheckResponse:
-        unhealthy_reason = await self._site.unhealthy_reason()
-        return pb.HealthCheckResponse(
-            healthy=not unhealthy_reason, message=unhealthy_reason or "healthy"
-        )
+    async def health(self, message: Any) -> pb.HealthCheckResponse:
+        if self._dialect.health_needs_prompt and not message.tokenized.input_ids:
+            return pb.HealthCheckResponse(healthy=False, message="tokenized: a prompt is required")
+        reason = await self._worker.unhealthy_reason()
+        return pb.HealthCheckResponse(healthy=not reason, message=reason or "healthy")
 
     async def model(self, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
         deployment, labels = self._deployment, self._deployment.capabilities.labels
@@ -45,11 +47,11 @@ class Information:
         )
 
     async def server(self, _: pb.GetServerInfoRequest) -> pb.GetServerInfoResponse:
-        deployment = self._deployment
+        deployment, report = self._deployment, self._worker.load()
         reply = pb.GetServerInfoResponse(
-            active_requests=self._worker.open_requests + self._site.held_requests,
-            is_paused=Suspension.PAUSED in self._worker.engine.load.suspensions,
-            last_receive_timestamp=self._worker.last_output_at,
+            active_requests=report.open_requests + report.delayed,
+            is_paused=Suspension.PAUSED in report.engine.suspensions,
+            last_receive_timestamp=self._worker.engine.last_output_at,
             uptime_seconds=time.time() - deployment.started_at,
             sglang_version=reports.version(),
             server_type="grpc",
@@ -57,15 +59,15 @@ class Information:
         )
         reply.start_time.FromNanoseconds(int(deployment.started_at * 1e9))
         reply.server_args.update(
-            json.loads(json.dumps(dataclasses.asdict(deployment.config)))  # Tuples to lists.
+            json.loads(json.dumps(dataclasses.asdict(deployment.config)))  # Tuples become lists.
             | dict(deployment.backend)
             | {
-                "port": self._site.port,
+                "port": self._ports.main,
                 "tokenizer_path": deployment.tokenizer_path,
                 "served_model_name": deployment.served_model_name,
                 "context_length": deployment.context_length,
                 "max_total_tokens": deployment.capacity.tokens,
-                "disaggregation_bootstrap_port": self._site.handoff.port,
+                "disaggregation_bootstrap_port": self._ports.bootstrap,
                 "tp_size": 1,
                 "dp_size": 1,
             }
@@ -76,8 +78,8 @@ class Information:
                 "status": "draining" if self._worker.stopping.is_set() else "ready",
                 "max_total_num_tokens": deployment.capacity.tokens,
                 "max_req_input_len": self._input_limit,
-                "steps": self._worker.engine.load.steps,
-                "computed_tokens": self._worker.engine.load.computed_tokens,
+                "steps": report.engine.steps,
+                "computed_tokens": report.engine.computed_tokens,
             }
         )
         if self._dialect.has_extensions:
@@ -87,8 +89,7 @@ class Information:
 
     async def loads(self, message: pb.GetLoadsRequest) -> pb.GetLoadsResponse:
         for section in message.include:
-            if section not in _SECTIONS:
-                raise invalid("include", f"{quote(section)} is not one of {', '.join(_SECTIONS)}")
+            checks.one_of("include", section, _SECTIONS)
         everything = not message.include or "all" in message.include
         reply = pb.GetLoadsResponse(timestamp=reports.now(), version=reports.version())
         if message.dp_rank != 0:
@@ -109,17 +110,17 @@ class Information:
         return reply
 
     def _load(self, sections: set[str]) -> pb.SchedulerLoad:
-        load, capacity = self._worker.engine.load, self._deployment.capacity
+        report, adapters = self._worker.load(), self._worker.adapters
+        load, capacity = report.engine, report.capacity
         memory = pb.MemoryMetrics(
             weight_gb=capacity.weight_bytes / _GIGABYTE,
             kv_cache_gb=capacity.tokens * capacity.token_bytes / _GIGABYTE,
             graph_gb=capacity.graph_bytes / _GIGABYTE,
             token_capacity=capacity.tokens,
         )
-        completing, adapters = self._worker.completing_requests, self._deployment.adapters
         queues = pb.QueueMetrics(
             waiting=load.waiting - load.retracted - load.parked,
-            grammar=completing,
+            grammar=report.preparing,
             retracted=load.retracted,
             paused=load.parked + load.running * bool(load.suspensions),
         )
@@ -138,7 +139,7 @@ class Information:
         )
         speculates = self._deployment.config.speculative_algorithm is not None
         return pb.SchedulerLoad(
-            **reports.load(self._site),
+            **reports.load(report),
             memory=memory if "memory" in sections else None,
             speculative=speculative if speculates and "spec" in sections else None,
             lora=lora if adapts and "lora" in sections else None,
@@ -147,18 +148,18 @@ class Information:
         )
 
     def _transfers(self) -> pb.DisaggregationMetrics | None:
-        handoff, config = self._site.handoff, self._deployment.config
+        config = self._deployment.config
         if not config.is_disaggregated:
             return None
-        rooms, fetcher = handoff.rooms, handoff.fetcher
+        report = self._worker.disaggregation.report()
         retracted = self._worker.engine.load.retracted
         return pb.DisaggregationMetrics(
             mode=config.disaggregation_mode,
-            prefill_prealloc_queue_reqs=rooms.count(claimed=False),
-            prefill_inflight_queue_reqs=rooms.count(claimed=True),
-            decode_prealloc_queue_reqs=fetcher.waiting,
-            decode_transfer_queue_reqs=fetcher.under_way - fetcher.waiting,
+            prefill_prealloc_queue_reqs=report.unclaimed_rooms,
+            prefill_inflight_queue_reqs=report.claimed_rooms,
+            decode_prealloc_queue_reqs=report.waiting_fetches,
+            decode_transfer_queue_reqs=report.running_fetches,
             decode_retracted_queue_reqs=retracted * (config.disaggregation_mode == "decode"),
-            kv_transfer_speed_gb_s=fetcher.last_bytes_per_s / _GIGABYTE,
-            kv_transfer_latency_ms=fetcher.last_seconds * 1000,
+            kv_transfer_speed_gb_s=report.last_bytes_per_s / _GIGABYTE,
+            kv_transfer_latency_ms=report.last_seconds * 1000,
         )

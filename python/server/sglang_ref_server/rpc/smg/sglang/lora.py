@@ -1,50 +1,36 @@
-"""The three LoRA RPCs. A failure is a reply that says why."""
-
-from functools import partial
+"""The three LoRA RPCs. A failure that the caller could not foresee is a reply that says why."""
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
-from ....backend import ADAPTER_FILES, InputError
-from ....worker import checks, executors, limits
-from ....worker.control.adapters import Slot
-from ....worker.control.paths import confine
-from ....worker.deployment import Deployment
-from ....worker.errors import quote
+from ....worker.errors import Infeasible
+from ....worker.worker import Worker
 
 
-class Lora:
-    def __init__(self, deployment: Deployment) -> None:
-        self._deployment, self._adapters = deployment, deployment.adapters
+class LoraRpcs:
+    def __init__(self, worker: Worker) -> None:
+        self._loader, self._adapters = worker.adapter_loader, worker.adapters
 
     async def load(self, message: pb.LoadLoRAAdapterRequest) -> pb.LoadLoRAAdapterResponse:
-        checks.request_id("lora_id", message.lora_id)
-        checks.count("lora_name", len(message.lora_name), limits.NAME_CHARS, "characters")
-        checks.count("lora_path", len(message.lora_path), limits.PATH_CHARS, "characters")
-        problem, load = "", self._deployment.capabilities.load_adapter
+        problem = ""
         try:
-            if load is None:
-                raise InputError("only real causal models take adapters")
-            folder = confine(message.lora_path, self._deployment.allowed_paths, ADAPTER_FILES)
-            work = partial(load, message.lora_name or message.lora_id, folder)
-            adapter = await executors.run(executors.MODEL, work)
-            path, pinned = message.lora_path, message.pinned
-            self._adapters.add(
-                Slot(lora_id=message.lora_id, path=path, pinned=pinned, adapter=adapter)
+            await self._loader.from_folder(
+                lora_id=message.lora_id,
+                name=message.lora_name,
+                path=message.lora_path,
+                pinned=message.pinned,
             )
-        except InputError as error:
-            problem = str(error)
+        except Infeasible as error:
+            problem = error.message
         return pb.LoadLoRAAdapterResponse(
             success=not problem, message=problem, loaded_lora_ids=self._ids()
         )
 
     async def unload(self, message: pb.UnloadLoRAAdapterRequest) -> pb.UnloadLoRAAdapterResponse:
-        problem, label = "", message.lora_id or message.lora_name
-        if (slot := self._adapters.find(label)) is None:
-            problem = f"no adapter {quote(label)} is loaded"
-        elif message.lora_name not in ("", slot.adapter.name):
-            problem = f"lora_name: the adapter {quote(label)} is called {quote(slot.adapter.name)}"
-        else:
-            self._adapters.remove(slot.lora_id)
+        problem = ""
+        try:
+            self._loader.unload(lora_id=message.lora_id, name=message.lora_name)
+        except Infeasible as error:
+            problem = error.message
         return pb.UnloadLoRAAdapterResponse(
             success=not problem, message=problem, loaded_lora_ids=self._ids()
         )

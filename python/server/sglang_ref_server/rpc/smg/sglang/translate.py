@@ -21,12 +21,18 @@ _NO_EFFECT = {"repetition_penalty": 1.0, "data_parallel_rank": 0}
 
 
 class Translator:
+    """Widens a revision's requests to the superset, and narrows replies to the revision.
+
+    It belongs to the event loop, and warns once of each field that the revision's engine ignores.
+    """
+
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
         self.stubs = importlib.import_module(f"sglang_scheduler.proto.{dialect.stubs}")
         schema = importlib.import_module(f"{self.stubs.__name__}.sglang_scheduler_pb2")
         self._is_superset = schema is pb
-        self.rpcs: dict[str, tuple[Any, Any]] = {  # The request's class and the reply's.
+        # Each RPC has the class of its request and that of its reply.
+        self.rpcs: dict[str, tuple[Any, Any]] = {
             method.name: (GetMessageClass(method.input_type), GetMessageClass(method.output_type))
             for method in schema.DESCRIPTOR.services_by_name["SglangScheduler"].methods
         }
@@ -34,7 +40,7 @@ class Translator:
 
     def widen(self, message: Any, kind: type[M]) -> M:
         if not self._is_superset:
-            message.DiscardUnknownFields()  # Or the superset would read what this revision cannot.
+            message.DiscardUnknownFields()  # The superset would read what this revision cannot.
             self._drop_unserved(message)
             params = self._take_params(message) if hasattr(message, _PARAMS) else {}
             message = kind.FromString(message.SerializeToString())
@@ -64,7 +70,7 @@ class Translator:
                 _log.warning("ignoring %s, as the engine that this --protocol copies does", path)
 
     def _take_params(self, message: Any) -> dict[str, Any]:
-        """By name, since one revision numbers them differently."""
+        """Take the sampling parameters by name, since one revision numbers them differently."""
         given = {field.name: value for field, value in message.sampling_params.ListFields()}
         message.ClearField(_PARAMS)
         for name in _SIGNED_IN_OLD_SCHEMAS:

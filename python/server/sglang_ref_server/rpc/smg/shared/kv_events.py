@@ -1,26 +1,27 @@
-"""SubscribeKvEvents, whose messages every protocol shares."""
+"""SubscribeKvEvents, whose messages SGLang and vLLM share."""
 
 import itertools
 import time
 from collections.abc import AsyncGenerator, Iterator
 
-from grpc import StatusCode
-
 from sglang_scheduler.proto.sglang import common_pb2 as pb
 
 from ....engine.events import Removed, Stored
-from ....worker.deployment import Deployment
-from ....worker.engine_client import Worker
-from ....worker.errors import CallError
+from ....worker.engine_client import SHUTTING_DOWN
+from ....worker.errors import CallError, ErrorKind
 from ....worker.telemetry.cache_feed import Batch
+from ....worker.worker import Worker
 
 _LOAD_CHECK_S = 0.1
 _LOAD_REPEAT_S = 1.0
 
 
 class KvEvents:
-    def __init__(self, worker: Worker, deployment: Deployment, *, replays: bool) -> None:
-        self._worker, self._deployment, self._replays = worker, deployment, replays
+    """Serves all of a worker's subscribers, and numbers the load samples that it sends them."""
+
+    def __init__(self, worker: Worker, *, resumes: bool) -> None:
+        """Unless it `resumes`, a subscriber hears only of what happens after it came."""
+        self._worker, self._resumes = worker, resumes
         self._samples = itertools.count(1)
 
     async def subscribe(
@@ -28,10 +29,10 @@ class KvEvents:
     ) -> AsyncGenerator[pb.KvEventBatch, None]:
         feed, applied = self._worker.cache_feed, message.start_sequence_number
         number = applied + 1 if applied else 0  # 0 also means that nothing has been applied.
-        number = number if self._replays else feed.next_number
-        if applied and not (self._replays and feed.can_resume_after(applied)):
+        number = number if self._resumes else feed.next_number
+        if applied and not (self._resumes and feed.can_resume_after(applied)):
             problem = f"cannot resume after {applied}; forget every block and subscribe from 0"
-            raise CallError(StatusCode.OUT_OF_RANGE, f"start_sequence_number: {problem}")
+            raise CallError(ErrorKind.OUT_OF_RANGE, f"start_sequence_number: {problem}")
         wants_load, event_ids = message.load_records_before_first_batch, itertools.count(1)
         sent_load, sent_at = None, 0.0
         while not feed.is_closed:
@@ -47,7 +48,7 @@ class KvEvents:
                 yield reply
             else:
                 await feed.wait(_LOAD_CHECK_S if wants_load else None)
-        raise CallError(StatusCode.UNAVAILABLE, "the server is shutting down")
+        raise CallError(ErrorKind.UNAVAILABLE, SHUTTING_DOWN)
 
     def _encode(self, batch: Batch, event_ids: Iterator[int]) -> pb.KvEventBatch:
         reply = pb.KvEventBatch(
@@ -72,19 +73,19 @@ class KvEvents:
         return reply
 
     def _load(self) -> pb.EngineLoad:
-        engine, pool = self._worker.engine, self._deployment.capacity.tokens
-        load = engine.load
+        report = self._worker.load()
+        load = report.engine
         return pb.EngineLoad(
             running_requests=load.running,
             waiting_requests=load.waiting,
             waiting_uncached_tokens=load.waiting_tokens,
-            token_usage=load.used_tokens / pool,
-            gen_throughput=engine.tokens_per_s,
+            token_usage=report.token_usage,
+            gen_throughput=report.tokens_per_s,
             max_running_requests=load.limits.max_running,
             sample=next(self._samples),
             cache_hit_rate=load.cache_hit_rate,
             num_used_tokens=load.used_tokens,
-            max_total_num_tokens=pool,
+            max_total_num_tokens=report.capacity.tokens,
         )
 
 

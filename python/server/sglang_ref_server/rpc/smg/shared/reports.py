@@ -1,4 +1,4 @@
-"""The facts that every protocol reports, under the field names that they all use."""
+"""The facts that SGLang and vLLM both report, under the field names that they share."""
 
 import functools
 import importlib.metadata
@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from ....worker.deployment import Deployment
-from ....worker.worker import Site
+from ....worker.telemetry.reports import LoadReport
 
 _NO_TOKEN = -1
 
@@ -16,7 +16,7 @@ _NO_TOKEN = -1
 def version() -> str:
     try:
         return importlib.metadata.version("sglang-scheduler")
-    except importlib.metadata.PackageNotFoundError:  # Run from a source tree.
+    except importlib.metadata.PackageNotFoundError:  # The server runs from a source tree.
         return "unknown"
 
 
@@ -43,22 +43,18 @@ def model(deployment: Deployment) -> dict[str, Any]:
     }
 
 
-def load(site: Site) -> dict[str, Any]:
-    worker, deployment = site.worker, site.deployment
-    state, pool = worker.engine.load, deployment.capacity.tokens
-    running = state.running + site.held_requests
-    waiting = state.waiting + worker.completing_requests
-    most_running = state.limits.max_running
+def load(report: LoadReport) -> dict[str, Any]:
+    engine = report.engine
     return {
-        "num_running_reqs": running,
-        "num_waiting_reqs": waiting,
-        "num_total_reqs": running + waiting,
-        "num_used_tokens": state.used_tokens,
-        "max_total_num_tokens": pool,
-        "token_usage": state.used_tokens / pool,
-        "gen_throughput": worker.engine.tokens_per_s,
-        "cache_hit_rate": state.cache_hit_rate,
-        "utilization": max(state.used_tokens / pool, state.running / most_running),
-        "max_running_requests": most_running,
-        "num_waiting_uncached_tokens": state.waiting_tokens,
+        "num_running_reqs": report.running,
+        "num_waiting_reqs": report.waiting,
+        "num_total_reqs": report.running + report.waiting,
+        "num_used_tokens": engine.used_tokens,
+        "max_total_num_tokens": report.capacity.tokens,
+        "token_usage": report.token_usage,
+        "gen_throughput": report.tokens_per_s,
+        "cache_hit_rate": engine.cache_hit_rate,
+        "utilization": report.utilization,
+        "max_running_requests": engine.limits.max_running,
+        "num_waiting_uncached_tokens": engine.waiting_tokens,
     }

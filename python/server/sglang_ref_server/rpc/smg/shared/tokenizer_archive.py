@@ -7,17 +7,17 @@ import zipfile
 from collections.abc import AsyncGenerator
 from pathlib import Path
 
-from grpc import StatusCode
-
 from sglang_scheduler.proto.sglang import common_pb2
 
 from ....checkpoint.files import TOKENIZER_FILES
-from ....worker.errors import CallError
+from ....worker.errors import CallError, ErrorKind
 
 _PIECE_BYTES = 64 << 10
 
 
 class TokenizerArchive:
+    """Packs the files when they are first asked for, and keeps the result."""
+
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._archive: bytes | None = None
@@ -26,7 +26,7 @@ class TokenizerArchive:
         self, _: common_pb2.GetTokenizerRequest
     ) -> AsyncGenerator[common_pb2.GetTokenizerChunk, None]:
         if self._folder is None:
-            raise CallError(StatusCode.FAILED_PRECONDITION, "the model has no tokenizer")
+            raise CallError(ErrorKind.WRONG_STATE, "the model has no tokenizer")
         archive = self._archive = self._archive or await asyncio.to_thread(self._pack, self._folder)
         for start in range(0, len(archive), _PIECE_BYTES):
             end = start + _PIECE_BYTES

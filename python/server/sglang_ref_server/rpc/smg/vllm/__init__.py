@@ -1,5 +1,5 @@
 """The codec of `vllm.grpc.engine.VllmEngine`."""
 
-from .servicer import service
+from .servicer import services
 
-__all__ = ["service"]
+__all__ = ["services"]

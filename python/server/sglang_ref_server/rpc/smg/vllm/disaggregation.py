@@ -4,58 +4,56 @@ import json
 import socket
 import urllib.parse
 import uuid
-from collections.abc import AsyncGenerator
 from typing import Any
 
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
 
-from ....engine.events import Update
+from ....config import ServerConfig
 from ....worker import checks, limits
 from ....worker.errors import invalid
-from ....worker.generation.pending import PendingRequest
-from ....worker.worker import Site
+from ....worker.generation.params import Decode, Prefill
 
 _JSON, _TYPED = "kv_transfer_params_json", "kv_transfer_params"
 _ROLES = {"do_remote_decode": "prefill", "do_remote_prefill": "decode"}
 
 
-class Transfers:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        config = site.deployment.config
+class TransferCodec:
+    """Reads the transfer that a request asks for, and writes where a prefill worker's KV is."""
+
+    def __init__(self, config: ServerConfig, bootstrap_port: int | None) -> None:
         self._mode, self._host = config.disaggregation_mode, config.host.strip("[]")
         if self._host in ("0.0.0.0", "::", ""):
             self._host = socket.gethostname()
+        self._port = bootstrap_port
         self.engine_id = uuid.uuid4().hex if config.is_disaggregated else ""
 
-    def run(
-        self, message: pb.GenerateRequest, directions: pb.GenerateComplete, order: PendingRequest
-    ) -> AsyncGenerator[Update, None]:
-        """A prefill worker fills `directions` with what it adds to each complete."""
+    def decode(self, message: pb.GenerateRequest) -> Prefill | Decode | None:
         field, params = _params(message)
         roles = [role for flag, role in _ROLES.items() if params.get(flag)]
         if not roles:
-            return self._site.worker.run(order)
+            return None
         if roles != [self._mode]:
             raise invalid(field, f"needs --disaggregation-mode {' and '.join(roles)}")
-        room, handoff = _get(field, params, "transfer_id", ""), self._site.handoff
-        checks.count(f"{field}.transfer_id", len(room), limits.NAME_CHARS, "characters")
-        if self._mode == "decode":
-            host, port = _address(field, params)
-            peer = handoff.peer(f"{field}.remote_host", host, f"{field}.remote_port", port)
-            return handoff.decode(order, peer, room)
-        room = room or uuid.uuid4().hex
-        directions.CopyFrom(self._directions(room))
-        return handoff.prefill(f"{field}.transfer_id", order, room, awaits_peer=False)
-
-    def _directions(self, room: str) -> pb.GenerateComplete:
-        place: dict[str, Any] = {"remote_host": self._host, "remote_port": self._site.handoff.port}
-        flags = {"do_remote_prefill": True, "do_remote_decode": False}
-        params = flags | place | {"remote_engine_id": self.engine_id, "transfer_id": room}
-        typed = pb.KvTransferParams(**place)
-        return pb.GenerateComplete(
-            kv_transfer_params=typed, kv_transfer_params_json=json.dumps(params)
+        room, room_field = _get(field, params, "transfer_id", ""), f"{field}.transfer_id"
+        checks.count(room_field, len(room), limits.NAME_CHARS, "characters")
+        if self._mode == "prefill":
+            return Prefill(room=room or uuid.uuid4().hex, room_field=room_field, awaits_peer=False)
+        host, port = _address(field, params)
+        return Decode(
+            room=room,
+            host=host,
+            host_field=f"{field}.remote_host",
+            port=port,
+            port_field=f"{field}.remote_port",
+            scores_prompt=True,
         )
+
+    def add_directions(self, complete: pb.GenerateComplete, transfer: Prefill) -> None:
+        place: dict[str, Any] = {"remote_host": self._host, "remote_port": self._port}
+        flags = {"do_remote_prefill": True, "do_remote_decode": False}
+        params = flags | place | {"remote_engine_id": self.engine_id, "transfer_id": transfer.room}
+        complete.kv_transfer_params.CopyFrom(pb.KvTransferParams(**place))
+        complete.kv_transfer_params_json = json.dumps(params)
 
 
 def _params(message: pb.GenerateRequest) -> tuple[str, dict[str, Any]]:

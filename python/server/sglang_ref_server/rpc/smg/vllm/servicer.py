@@ -4,99 +4,103 @@ import contextlib
 from collections.abc import AsyncGenerator
 from functools import partial
 
-from grpc import StatusCode
-
 from sglang_scheduler.proto import vllm as stubs
-from sglang_scheduler.proto.sglang import common_pb2 as common  # The same bytes as vLLM's copy.
+from sglang_scheduler.proto.sglang import common_pb2 as common  # vLLM's copy has the same bytes.
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
 
-from ....worker import checks, limits
-from ....worker.errors import CallError, invalid
-from ....worker.scripting import CallInfo
-from ....worker.worker import Site
-from ...service import Service, streaming, unary
-from ..shared import reports
+from ....worker import limits
+from ....worker.errors import CallError, ErrorKind, invalid
+from ....worker.generation.params import Decode, GenerateParams, Prefill
+from ....worker.worker import Worker
+from ...caller import Caller
+from ...service import Ports, Service, streaming, streaming_with_caller, unary, unary_with_caller
+from ..shared import profiling, reports
+from ..shared.call_info import call_info
 from ..shared.kv_events import KvEvents
-from ..shared.profiling import Profiling
 from ..shared.tokenizer_archive import TokenizerArchive
-from .disaggregation import Transfers
+from .disaggregation import TransferCodec
 from .requests import decode_embed, decode_generate
 from .responses import STREAM, encode
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
-def service(site: Site) -> Service:
-    own, archive = _Servicer(site), TokenizerArchive(site.deployment.tokenizer_folder)
-    subscribe = KvEvents(site.worker, site.deployment, replays=False).subscribe
+def services(worker: Worker, ports: Ports) -> list[Service]:
+    rpcs, archive = _Rpcs(worker, ports), TokenizerArchive(worker.deployment.tokenizer_folder)
+    subscribe = KvEvents(worker, resumes=False).subscribe
     methods = {
-        "Generate": streaming(pb.GenerateRequest, own.generate),
-        "Embed": unary(pb.EmbedRequest, own.embed),
-        "Abort": unary(pb.AbortRequest, own.abort),
-        "FlushCache": unary(common.FlushCacheRequest, own.flush_cache),
-        "HealthCheck": unary(pb.HealthCheckRequest, own.health),
-        "GetModelInfo": unary(pb.GetModelInfoRequest, own.model),
-        "GetServerInfo": unary(pb.GetServerInfoRequest, own.server),
-        "GetLoads": unary(pb.GetLoadsRequest, own.loads),
+        "Generate": streaming_with_caller(pb.GenerateRequest, rpcs.generate),
+        "Embed": unary_with_caller(pb.EmbedRequest, rpcs.embed),
+        "Abort": unary(pb.AbortRequest, rpcs.abort),
+        "FlushCache": unary(common.FlushCacheRequest, rpcs.flush_cache),
+        "HealthCheck": unary(pb.HealthCheckRequest, rpcs.health),
+        "GetModelInfo": unary(pb.GetModelInfoRequest, rpcs.model),
+        "GetServerInfo": unary(pb.GetServerInfoRequest, rpcs.server),
+        "GetLoads": unary(pb.GetLoadsRequest, rpcs.loads),
         "GetTokenizer": streaming(common.GetTokenizerRequest, archive.send),
-        "StartProfile": unary(common.StartProfileRequest, own.start_profile),
-        "StopProfile": unary(common.StopProfileRequest, own.profiling.stop),
-        "SubscribeKvEvents": streaming(common.SubscribeKvEventsRequest, subscribe, greets=True),
+        "StartProfile": unary(common.StartProfileRequest, rpcs.start_profile),
+        "StopProfile": unary(common.StopProfileRequest, partial(profiling.stop, worker)),
+        "SubscribeKvEvents": streaming(
+            common.SubscribeKvEventsRequest, subscribe, headers_first=True
+        ),
     }
-    return Service("vllm.grpc.engine.VllmEngine", methods, stubs)
+    return [Service("vllm.grpc.engine.VllmEngine", methods, stubs)]
 
 
-class _Servicer:
-    def __init__(self, site: Site) -> None:
-        self._site, self._worker, self._deployment = site, site.worker, site.deployment
-        self._transfers = Transfers(site)
-        self.profiling = Profiling(site.worker, site.deployment)
+class _Rpcs:
+    def __init__(self, worker: Worker, ports: Ports) -> None:
+        self._worker, self._deployment = worker, worker.deployment
+        self._transfers = TransferCodec(worker.deployment.config, ports.bootstrap)
 
     async def generate(
-        self, message: pb.GenerateRequest
+        self, message: pb.GenerateRequest, caller: Caller
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        directions = pb.GenerateComplete()
-        decode = partial(decode_generate, message, self._deployment, self._worker.new_seed)
-        run = partial(self._transfers.run, message, directions)
-        replies = self._site.stage.replies(CallInfo("Generate", message), decode, run, STREAM)
+        transfer: Prefill | Decode | None = None
+
+        def translate() -> GenerateParams:
+            nonlocal transfer
+            transfer = self._transfers.decode(message)
+            return decode_generate(message, transfer)
+
+        info, metadata = call_info("Generate", message, caller), self._deployment.metadata
+        replies = self._worker.generate(caller, info, translate, STREAM)
         async with contextlib.aclosing(replies):
             async for reply in replies:
-                response = encode(
-                    reply, self._deployment.metadata, message.sampling_params.ignore_eos
-                )
-                if response.complete.finish_reason in ("stop", "length"):
-                    response.complete.MergeFrom(directions)
+                response = encode(reply, metadata, message.sampling_params.ignore_eos)
+                complete = response.complete
+                if isinstance(transfer, Prefill) and complete.finish_reason in ("stop", "length"):
+                    self._transfers.add_directions(complete, transfer)
                 yield response
 
-    async def embed(self, message: pb.EmbedRequest) -> pb.EmbedResponse:
-        decode = partial(decode_embed, message, self._deployment)
-        update = await self._site.stage.pool(CallInfo("Embed", message), decode, self._worker.run)
-        (vector,), length = update.vectors, len(update.request.prompt)
-        return pb.EmbedResponse(embedding=vector, embedding_dim=len(vector), prompt_tokens=length)
+    async def embed(self, message: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
+        info = call_info("Embed", message, caller)
+        found = await self._worker.embed(caller, info, partial(decode_embed, message))
+        return pb.EmbedResponse(
+            embedding=found.vector,
+            embedding_dim=len(found.vector),
+            prompt_tokens=found.prompt_tokens,
+        )
 
     async def abort(self, message: pb.AbortRequest) -> pb.AbortResponse:
         for request_id in message.request_ids:
-            await self._site.abort(request_id)
+            await self._worker.abort(request_id)
         return pb.AbortResponse()
 
     async def flush_cache(self, message: common.FlushCacheRequest) -> common.FlushCacheResponse:
-        timeout_s = checks.number("timeout_s", message.timeout_s, 0)
-        if await self._worker.flush_cache(timeout_s):
+        if await self._worker.flush_cache(message.timeout_s):
             return common.FlushCacheResponse(success=True, message="the cache is empty")
-        if timeout_s:
-            raise CallError(StatusCode.DEADLINE_EXCEEDED, "timeout_s: requests are in progress")
+        if message.timeout_s:
+            raise CallError(ErrorKind.TIMED_OUT, "timeout_s: requests are in progress")
         return common.FlushCacheResponse(success=False, message="requests are in progress")
 
     async def start_profile(self, message: common.StartProfileRequest) -> common.ProfileResponse:
         if options := message.ListFields():
             raise invalid(options[0][0].name, "vLLM's profiler takes no options")
-        return await self.profiling.start(message)
+        return await profiling.start(self._worker, message)
 
     async def health(self, _: pb.HealthCheckRequest) -> pb.HealthCheckResponse:
-        unhealthy_reason = await self._site.unhealthy_reason()
-        return pb.HealthCheckResponse(
-            healthy=not unhealthy_reason, message=unhealthy_reason or "Health"
-        )
+        reason = await self._worker.unhealthy_reason()
+        return pb.HealthCheckResponse(healthy=not reason, message=reason or "Health")
 
     async def model(self, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
         reply = pb.GetModelInfoResponse(**reports.model(self._deployment))
@@ -123,7 +127,7 @@ class _Servicer:
         return reply
 
     async def loads(self, _: pb.GetLoadsRequest) -> pb.GetLoadsResponse:
-        load = pb.SchedulerLoad(**reports.load(self._site))
+        load = pb.SchedulerLoad(**reports.load(self._worker.load()))
         return pb.GetLoadsResponse(
             timestamp=reports.now(), version=reports.version(), dp_rank_count=1, loads=[load]
         )

@@ -1,34 +1,21 @@
-"""Checked tensors and image files, from what a request holds."""
+"""Reading the URLs that callers name: images, and weights."""
 
 import base64
 import binascii
 import contextlib
 import http.client
-import math
 import time
 import urllib.parse
 import urllib.request
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 
-from ...backend import RawTensor
-from .. import checks, limits
-from ..errors import invalid, quote
+from . import checks, limits
+from .errors import invalid, quote
 
-_ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "uint8": 1, "int64": 8, "uint32": 4}
-_MOST_DIMENSIONS = 8
 _FETCH_TIMEOUT_S = 10.0
 
 
-def raw_tensor(field: str, data: bytes, shape: Sequence[int], dtype: str) -> RawTensor:
-    if dtype not in _ITEM_BYTES:
-        raise invalid(f"{field}.dtype", f"{quote(dtype)} is not one of {', '.join(_ITEM_BYTES)}")
-    checks.count(f"{field}.shape", len(shape), _MOST_DIMENSIONS)
-    if not data or len(data) != math.prod(shape) * _ITEM_BYTES[dtype]:
-        raise invalid(f"{field}.data", f"has {len(data)} bytes for a {dtype} {list(shape)}")
-    return RawTensor(data, tuple(shape), dtype)
-
-
-def check_url(field: str, url: str, *, allow_remote: bool) -> None:
+def check_image_url(field: str, url: str, *, allow_remote: bool) -> None:
     scheme = url[:8].lower()
     if scheme.startswith(("http://", "https://")):
         if not allow_remote:
@@ -37,8 +24,8 @@ def check_url(field: str, url: str, *, allow_remote: bool) -> None:
         raise invalid(field, f"{quote(url)} is not a data, http or https URL")
 
 
-def read_url(field: str, url: str) -> bytes:
-    """Of a URL that has passed `check_url`. It blocks."""
+def read_image_url(field: str, url: str) -> bytes:
+    """The URL must have passed `check_image_url`. This function blocks."""
     data = _decode(field, url) if url[:5].lower() == "data:" else _fetch(field, url)
     checks.count(field, len(data), limits.IMAGE_BYTES, "bytes in one image")
     return data
@@ -50,7 +37,8 @@ def _decode(field: str, url: str) -> bytes:
     if not header.lower().endswith(";base64"):
         return data
     try:
-        return base64.b64decode(data + b"==", altchars=b"-_")  # Padded or not, wrapped or not.
+        # The text may lack its padding, or be wrapped into lines.
+        return base64.b64decode(data + b"==", altchars=b"-_")
     except binascii.Error as error:
         raise invalid(field, f"a data URL is not valid base64: {error}") from None
 
@@ -64,7 +52,7 @@ def _fetch(field: str, url: str) -> bytes:
 
 
 def fetch(field: str, url: str, timeout_s: float) -> Generator[bytes, None, None]:
-    # Built by hand, since the default opener would follow a redirect to FTP.
+    # The opener is built by hand, since the default one would follow a redirect to FTP.
     opener = urllib.request.OpenerDirector()
     for name in ("HTTP", "HTTPS", "HTTPRedirect", "HTTPDefaultError", "Unknown"):
         opener.add_handler(getattr(urllib.request, f"{name}Handler")())

@@ -1,4 +1,4 @@
-"""Tensors from a call's stream of pieces, or from URLs."""
+"""Tensors from a caller's stream of safetensors bytes, or from URLs."""
 
 import asyncio
 import threading
@@ -6,18 +6,14 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
-from grpc import StatusCode
-
-from sglang_scheduler.proto.admin import admin_pb2 as pb
-
 from ...backend import InputError, RawTensor
 from ...checkpoint.safetensors_stream import Admit, Reader
-from ...worker import executors, limits
-from ...worker.errors import CallError
-from ...worker.generation import media
-from .turns import statuses
+from .. import downloads, executors, limits
+from ..errors import CallError, ErrorKind, backend_errors
 
-Piece = TypeVar("Piece", pb.UpdateWeightsRequest, pb.LoadAdapterRequest)
+T = TypeVar("T")
+# An upload yields bytes and then its settings. One that ends without them was cut off.
+Upload = AsyncIterator[bytes | T]
 
 
 def fitting(shapes: Mapping[str, tuple[int, ...]]) -> Admit:
@@ -43,42 +39,37 @@ def within_adapter_limits() -> Admit:
     return admit
 
 
-async def receive(
-    pieces: AsyncIterator[Piece], admit: Admit, settings: Piece
-) -> dict[str, RawTensor]:
-    """The pieces' other fields are gathered in `settings`."""
+async def receive(upload: Upload[T], admit: Admit) -> tuple[dict[str, RawTensor], T]:
     reader = Reader(admit)
-    with statuses("data"):
-        while piece := await _next(pieces):
-            reader.feed(piece.data)
-            piece.ClearField("data")
-            settings.MergeFrom(piece)
-            if piece.is_last:
-                return reader.finish()
-    raise CallError(StatusCode.ABORTED, "is_last: the upload ended without it, so nothing changed")
+    with backend_errors("data"):
+        while (piece := await _next(upload)) is not None:
+            if not isinstance(piece, bytes):
+                return reader.finish(), piece
+            reader.feed(piece)
+    raise CallError(ErrorKind.ABORTED, "is_last: the upload ended without it, so nothing changed")
 
 
 async def download(urls: Sequence[str], admit: Admit) -> dict[str, RawTensor]:
     reader, is_over = Reader(admit), threading.Event()
 
     def fetch(url: str) -> dict[str, RawTensor]:
-        for piece in media.fetch("urls", url, limits.WEIGHTS_FETCH_SECONDS):
+        for piece in downloads.fetch("urls", url, limits.WEIGHTS_FETCH_SECONDS):
             if is_over.is_set():
                 return {}
             reader.feed(piece)
         return reader.finish()
 
     try:
-        with statuses("urls"):
+        with backend_errors("urls"):
             return [await executors.run_apart(partial(fetch, url)) for url in urls][-1]
     finally:
         is_over.set()
 
 
-async def _next(pieces: AsyncIterator[Piece]) -> Piece | None:
+async def _next(pieces: AsyncIterator[T]) -> T | None:
     """A silent upload would keep every other update waiting."""
     try:
         return await asyncio.wait_for(anext(pieces, None), limits.UPLOAD_SILENCE_SECONDS)
     except asyncio.TimeoutError:
         problem = f"data: none came for {limits.UPLOAD_SILENCE_SECONDS} s, so nothing changed"
-        raise CallError(StatusCode.DEADLINE_EXCEEDED, problem) from None
+        raise CallError(ErrorKind.TIMED_OUT, problem) from None

@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...backend import InputError
-from ...engine.conditioning import Adapter
+from ..backend import InputError
+from ..engine.conditioning import Adapter
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,7 +17,10 @@ class Slot:
 
 
 class Adapters:
-    """When every slot is taken, the unpinned adapter that was used longest ago makes room."""
+    """The loaded adapters, by id or name. It belongs to the event loop.
+
+    When every slot is taken, the unpinned adapter that was used longest ago makes room.
+    """
 
     def __init__(self, slot_count: int) -> None:
         self.slot_count = slot_count

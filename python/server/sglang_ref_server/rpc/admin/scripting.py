@@ -1,0 +1,69 @@
+"""The RPCs for scripts and the journal."""
+
+import asyncio
+from typing import Any
+
+from sglang_scheduler.proto.admin import admin_pb2 as pb
+from sglang_scheduler.script import Rule
+
+from ...worker import checks, limits
+from ...worker.context import Prompt
+from ...worker.scripting.journal import Entry, prompt_text
+from ...worker.worker import Worker
+
+
+class ScriptingRpcs:
+    def __init__(self, worker: Worker) -> None:
+        self._scripting, self._tokenizer = worker.scripting, worker.deployment.tokenizer
+
+    async def set_script(self, message: pb.SetScriptRequest) -> pb.SetScriptResponse:
+        checks.count("rules", message.ByteSize(), limits.SCRIPT_BYTES, "bytes")
+        checks.count("rules", len(message.rules), limits.RULES)
+        await self._scripting.set_rules(map(_rule, message.rules))
+        return pb.SetScriptResponse()
+
+    async def release_stalls(self, _: pb.ReleaseStallsRequest) -> pb.ReleaseStallsResponse:
+        return pb.ReleaseStallsResponse(released=self._scripting.release_stalls())
+
+    async def read_journal(self, wanted: pb.ReadJournalRequest) -> pb.ReadJournalResponse:
+        entries = await self._scripting.read_journal(
+            arrived=wanted.arrived, ended=wanted.ended, stalled=wanted.stalled
+        )
+        return await asyncio.to_thread(self._render, entries)
+
+    def _render(self, entries: list[Entry]) -> pb.ReadJournalResponse:
+        calls, bytes_left = [], limits.JOURNAL_REPLY_BYTES
+        for entry in reversed(entries):
+            calls.append(self._call(entry, with_request=bytes_left > 0))
+            bytes_left -= calls[-1].ByteSize()
+        return pb.ReadJournalResponse(calls=reversed(calls))
+
+    def _call(self, entry: Entry, *, with_request: bool) -> pb.Call:
+        prompt, as_json = entry.read(entry.data) if with_request and entry.data else (Prompt(), "")
+        return pb.Call(
+            number=entry.number,
+            rpc=entry.operation,
+            request_id=entry.request_id,
+            prompt_ids=prompt.ids,
+            prompt=prompt_text(prompt, self._tokenizer),
+            request_json=as_json,
+            metadata=entry.headers,
+            outcome=entry.outcome or ("stalled" if entry.is_stalled else "running"),
+            message=entry.message,
+            rule=entry.rule,
+            output_tokens=entry.output_tokens,
+        )
+
+
+def _rule(message: pb.Rule) -> Rule:
+    given: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
+    for name in ("prompt_ids_prefix", "chunks", "interleave"):
+        given[name] = list(given.get(name, ()))
+    kinds = {output.WhichOneof("content") for output in given.pop("outputs", ())}
+    if kinds == {"text"}:
+        given["text"] = [output.text for output in message.outputs]
+    elif kinds == {"tokens"}:
+        given["tokens"] = [list(output.tokens.ids) for output in message.outputs]
+    elif kinds:
+        raise ValueError("outputs must all have text, or all have tokens")
+    return Rule(**given)

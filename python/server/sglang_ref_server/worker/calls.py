@@ -1,0 +1,85 @@
+"""The one registry of open calls, by request id."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ..engine.events import Started, Update
+from ..engine.request import Request
+from .context import CallContext
+from .errors import invalid, quote
+from .telemetry.request_log import RequestLog
+
+
+@dataclass(slots=True)
+class Submission:
+    """A request from its admission to its last event. Only `EngineClient` changes it."""
+
+    request: Request
+    log: RequestLog
+    unfinished: int
+    on_started: Callable[[Started], None] | None
+    events: asyncio.Queue[Update | Exception] = field(default_factory=asyncio.Queue)
+    # The engine does not know of the request while this task runs.
+    preparing: asyncio.Task[None] | None = None
+    unread_tokens: int = 0
+    is_parked: bool = False
+
+
+class Wait(Protocol):
+    """Something that keeps a call open outside the engine: its rule, or its decode peer."""
+
+    def abort(self) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class OpenCall:
+    """A Generate or Embed call that an abort can still reach."""
+
+    request_id: str
+    context: CallContext
+    submission: Submission | None = None
+    waits: list[Wait] = field(default_factory=list)
+
+    def abort_waits(self) -> None:
+        for wait in self.waits:
+            wait.abort()
+
+
+class OpenCalls:
+    """Keeps request ids unique, and finds the call that an event or an abort is meant for.
+
+    Only the event loop changes it. A call is listed for as long as it has a submission or a wait,
+    so its id is free again even if its caller has yet to read the last replies.
+    """
+
+    def __init__(self) -> None:
+        self._by_id: dict[str, OpenCall] = {}
+
+    def __iter__(self) -> Iterator[OpenCall]:
+        """Iterate over a copy, so that calls may end meanwhile and any thread may count them."""
+        return iter(list(self._by_id.values()))
+
+    def find(self, request_id: str) -> OpenCall | None:
+        return self._by_id.get(request_id)
+
+    @contextlib.contextmanager
+    def open(self, id_field: str, request_id: str, context: CallContext) -> Iterator[OpenCall]:
+        if request_id in self._by_id:
+            raise invalid(id_field, f"{quote(request_id)} is already running")
+        call = self._by_id[request_id] = OpenCall(request_id, context)
+        try:
+            yield call
+        finally:
+            self._remove(call)
+
+    def end_submission(self, call: OpenCall) -> None:
+        call.submission = None
+        if not call.waits:
+            self._remove(call)
+
+    def _remove(self, call: OpenCall) -> None:
+        if self._by_id.get(call.request_id) is call:  # A new call may have taken the id.
+            del self._by_id[call.request_id]

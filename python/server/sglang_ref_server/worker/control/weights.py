@@ -1,0 +1,145 @@
+"""Replacing, naming and reading the model's weights."""
+
+import asyncio
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from ...backend import InputError, RawTensor, Weights
+from ...checkpoint.files import weight_files
+from ...config import StartupError
+from ...engine.load import Suspension
+from ...engine.loop import FatalError
+from ...engine.scheduler import Scheduler
+from .. import checks, executors, limits
+from ..deployment import Deployment
+from ..engine_client import EngineClient
+from ..errors import CallError, ErrorKind, backend_errors, invalid, quote
+from . import uploads
+from .groups import GroupParams, Groups, TensorSpec
+from .paths import confine
+
+T = TypeVar("T")
+
+# A version travels in a header, where commas separate versions.
+_VERSION = re.compile(r"(?! )[ -+\--~]*(?<! )")
+
+
+class WeightUpdater:
+    """Stages new weights beside the engine, and swaps them in between two steps.
+
+    Its public methods belong to the event loop. The swap, the new version and the new KV epoch are
+    one command, so no step mixes two versions or reads KV that other weights computed. Each update
+    returns its version, which is the next free number unless the caller gave one.
+    """
+
+    def __init__(self, engine: EngineClient, deployment: Deployment, staging: asyncio.Lock) -> None:
+        self._engine, self._deployment, self._staging = engine, deployment, staging
+        self._groups = Groups(deployment.config, staging)
+        self._counted_versions = map(str, itertools.count(1))
+
+    async def from_upload(self, upload: uploads.Upload[str]) -> str:
+        """The upload ends with the version."""
+        weights = self._weights
+        async with self._staging:
+            tensors, version = await uploads.receive(upload, uploads.fitting(weights.shapes))
+            return await self._update("data", partial(weights.stage, tensors), version)
+
+    async def from_folder(self, path: str, version: str) -> str:
+        weights, allowed = self._weights, self._deployment.allowed_paths
+        checks.count("path", len(path), limits.PATH_CHARS, "characters")
+
+        def stage() -> object:
+            folder = confine(path, allowed, ["model.safetensors.index.json", "config.json"])
+            try:
+                confine(path, allowed, [file.name for file in weight_files(folder)])
+            except StartupError as error:
+                raise InputError(str(error)) from None
+            return weights.stage_folder(folder)
+
+        async with self._staging:
+            return await self._update("path", stage, version)
+
+    async def from_urls(self, urls: Sequence[str], version: str) -> str:
+        weights = self._weights
+        if not self._deployment.config.allow_remote_weights:
+            raise invalid("urls", "the server fetches weights only with --allow-remote-weights")
+        checks.count("urls", len(urls), limits.TENSORS)
+        if not (urls and all(re.match("(?i)https?://", url) for url in urls)):
+            raise invalid("urls", "must be one or more http or https URLs")
+        async with self._staging:
+            tensors = await uploads.download(urls, uploads.fitting(weights.shapes))
+            return await self._update("urls", partial(weights.stage, tensors), version)
+
+    async def from_group(self, group_name: str, specs: Sequence[TensorSpec], version: str) -> str:
+        weights = self._weights
+        tensors = await self._groups.receive(group_name, specs, weights.shapes)
+        async with self._staging:
+            return await self._update("tensors", partial(weights.stage, tensors), version)
+
+    async def join_group(self, params: GroupParams) -> None:
+        await self._groups.join(self._weights, params)
+
+    async def leave_group(self, group_name: str) -> None:
+        await self._groups.leave(group_name)
+
+    async def set_version(self, version: str) -> None:
+        """Rename the present weights. The prefix cache stays."""
+        if not _checked_version(version):
+            raise invalid("version", "must not be empty")
+        await self._engine.call(lambda scheduler: scheduler.name_weights(version))
+
+    async def read(self, name: str) -> RawTensor:
+        weights = self._weights
+        if name not in weights.shapes:
+            raise invalid("name", f"the model has no weight {quote(name)}")
+        return await self._between_steps(lambda _: weights.read(name))
+
+    async def checksum(self) -> str:
+        weights = self._weights
+        return await self._between_steps(lambda _: weights.checksum())
+
+    @property
+    def _weights(self) -> Weights:
+        if (weights := self._deployment.capabilities.weights) is None:
+            raise CallError(ErrorKind.WRONG_STATE, "sim has no tensors")
+        return weights
+
+    async def _update(self, field: str, stage: Callable[[], object], version: str) -> str:
+        _checked_version(version)
+        with backend_errors(field):
+            staged = await executors.run(self._deployment.executors.weights, stage)
+        return await self._between_steps(partial(self._swap, staged, version))
+
+    def _swap(self, staged: object, version: str, scheduler: Scheduler) -> str:
+        weights = self._weights
+        try:
+            weights.swap(staged)
+            digest = weights.checksum() if self._deployment.config.is_disaggregated else ""
+        except InputError:  # This refusal comes before any tensor is replaced.
+            raise
+        except Exception as error:
+            raise FatalError(f"a swap of weights failed midway: {error!r}") from error
+        present = scheduler.load().weight_version
+        version = version or next(each for each in self._counted_versions if each != present)
+        scheduler.replace_weights(version, digest)
+        return version
+
+    async def _between_steps(self, work: Callable[[Scheduler], T]) -> T:
+        def command(scheduler: Scheduler) -> T:
+            if Suspension.WEIGHTS_RELEASED in scheduler.load().suspensions:
+                problem = "the weights are released; call ResumeMemory first"
+                raise CallError(ErrorKind.WRONG_STATE, problem)
+            return work(scheduler)
+
+        with backend_errors("tensors"):
+            return await self._engine.call(command)
+
+
+def _checked_version(version: str) -> str:
+    checks.count("version", len(version), limits.VERSION_CHARS, "characters")
+    if not _VERSION.fullmatch(version):
+        raise invalid("version", "must be printable ASCII, with no comma and no space at an end")
+    return version

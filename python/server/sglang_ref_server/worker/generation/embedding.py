@@ -1,0 +1,77 @@
+"""From the parameters of an Embed call to an engine request, and from its update to a vector."""
+
+from array import array
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ...engine.conditioning import Conditioning
+from ...engine.events import Update
+from ...engine.request import Request
+from .. import checks, executors, limits
+from ..deployment import Deployment
+from ..errors import invalid
+from .images import image_step
+from .params import EmbedParams
+from .pending import PendingRequest
+from .prompts import check_prompt
+
+
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    vector: "array[float]"
+    prompt_tokens: int
+    cached_tokens: int
+
+    @classmethod
+    def of(cls, update: Update) -> "Embedding":
+        (vector,) = update.vectors
+        return cls(vector, len(update.request.prompt), update.cached_tokens)
+
+
+def prepare_embed(deployment: Deployment, params: EmbedParams) -> PendingRequest:
+    capabilities, field = deployment.capabilities, params.field
+    if capabilities.generates:
+        raise invalid("Embed", "the loaded model generates; start it with --is-embedding to pool")
+    checks.rank(field("data_parallel_rank"), params.data_parallel_rank)
+    request_id = checks.name(field("request_id"), params.request_id)
+    if params.is_cross_encoder and capabilities.tokenize_pair is None:
+        raise invalid(field("is_cross_encoder"), "the loaded model has no head that scores a pair")
+    request = Request(request_id=request_id, prompt=(), generates=False)
+    pending = PendingRequest(request, log_timings=params.log_timings)
+    if params.texts:
+        _check_texts(params)
+        pending = pending.add_step(partial(_tokenize_pair, params, deployment))
+    else:
+        pending = pending.map(partial(_with_token_ids, params, deployment))
+    if params.images is not None:
+        length = len(pending.request.prompt)
+        pending = pending.add_step(image_step(params.images, field("prompt"), length, deployment))
+    return pending
+
+
+def _with_token_ids(params: EmbedParams, deployment: Deployment, request: Request) -> Request:
+    prompt = check_prompt(params.field("prompt"), params.prompt, deployment)
+    field, segments = params.field("token_type_ids"), params.token_type_ids
+    if segments and len(segments) != len(prompt):
+        raise invalid(field, f"has {len(segments)} entries for {len(prompt)} tokens")
+    for segment in set(segments):
+        checks.integer(field, segment, 0, deployment.capabilities.segment_count - 1)
+    return replace(request, prompt=prompt, conditioning=Conditioning(segments=tuple(segments)))
+
+
+def _check_texts(params: EmbedParams) -> None:
+    field = params.field("texts")
+    if not params.is_cross_encoder:
+        raise invalid(field, f"needs {params.field('is_cross_encoder')}")
+    if len(params.texts) != 2:
+        raise invalid(field, f"must be a pair, got {len(params.texts)}")
+    checks.count(field, sum(map(len, params.texts)), limits.PAIR_CHARS, "characters")
+
+
+async def _tokenize_pair(params: EmbedParams, deployment: Deployment, request: Request) -> Request:
+    tokenize = deployment.capabilities.tokenize_pair
+    assert tokenize is not None
+    work = partial(tokenize, *params.texts)
+    ids, segments = await executors.run(deployment.executors.model, work)
+    prompt = check_prompt(params.field("texts"), ids, deployment)
+    return replace(request, prompt=prompt, conditioning=Conditioning(segments=segments))

@@ -1,0 +1,177 @@
+"""What a caller asks for, as plain values that are not checked yet. Front ends fill these in."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ...grammar import Kind
+from .. import limits
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Semantics:
+    """What an engine accepts, and how it samples. All its protocols share this.
+
+    The defaults are SGLang's.
+    """
+
+    max_temperature: float = math.inf
+    greedy_below: float = 1e-6
+    min_temperature: float = 0.0  # A lower one that is not greedy is raised to this.
+    max_repetition_penalty: float = 2
+    greedy_allows_n: bool = True
+    least_max_new_tokens: int = 0
+    max_stop_strings: int = limits.STOP_STRINGS
+    max_stop_token_ids: int | None = None  # Without a limit, the vocabulary's size applies.
+    max_top_logprobs: int = limits.TOP_LOGPROBS
+    ignore_eos_keeps_stop_ids: bool = False
+    scores_from_prompt_end: bool = True  # `logprob_start` may be the prompt's length.
+    # The engine's request types explain the switches below.
+    consecutive_seeds: bool = False
+    penalises_prompt: bool = False
+    bias_first: bool = False
+    renormalises: bool = False
+    strings_before_min: bool = True
+    raw_logprobs: bool = False
+
+
+SGLANG = Semantics()
+# The limits are vLLM's defaults, which its clients have to live with.
+VLLM = Semantics(
+    max_temperature=2,
+    greedy_below=0,
+    min_temperature=0.01,
+    max_repetition_penalty=math.inf,
+    greedy_allows_n=False,
+    least_max_new_tokens=1,
+    max_stop_strings=4,
+    max_stop_token_ids=128,
+    max_top_logprobs=20,
+    ignore_eos_keeps_stop_ids=True,
+    consecutive_seeds=True,
+    penalises_prompt=True,
+    bias_first=True,
+    renormalises=True,
+    strings_before_min=False,
+    raw_logprobs=True,
+)
+
+
+class TensorInput(NamedTuple):
+    field: str
+    data: bytes
+    shape: Sequence[int]
+    dtype: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ImageInput:
+    """A request's images as files, as URLs, or preprocessed for an expanded prompt."""
+
+    field: str
+    files: Sequence[bytes] = ()
+    urls: Sequence[str] = ()
+    pixel_values: TensorInput | None = None
+    tensors: Mapping[str, TensorInput] = dataclasses.field(default_factory=dict)
+    tensors_field: str = "tensors"
+    placeholders: Sequence[tuple[int, int]] = ()  # Each is an offset and a length.
+    placeholders_field: str = "placeholders"
+    token_id: int | None = None
+
+
+class Grammar(NamedTuple):
+    field: str
+    kind: Kind
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Prefill:
+    """Asks a prefill worker to leave the prompt's KV in a room."""
+
+    room: str
+    room_field: str
+    # The decode request is under way too. This one then draws a single token, and is answered
+    # only when the KV has been taken.
+    awaits_peer: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Decode:
+    """Asks a decode worker to take the prompt's KV from a room of the prefill worker."""
+
+    room: str  # An empty name takes any room that has this prompt.
+    host: str
+    host_field: str
+    port: int
+    port_field: str
+    scores_prompt: bool  # Otherwise the prefill worker reports the prompt's logprobs.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Params:
+    request_id: str
+    images: ImageInput | None = None
+    data_parallel_rank: int = 0
+    log_timings: bool = False
+    # Errors name a parameter as the caller's protocol does, where that differs.
+    field_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def field(self, parameter: str) -> str:
+        return self.field_names.get(parameter, parameter)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GenerateParams(_Params):
+    prompt: str | Sequence[int]
+    semantics: Semantics = SGLANG
+    truncate_prompt: int | None = None  # Only the last so many tokens stay; -1 keeps all that fit.
+    n: int = 1
+    seed: int | None = None
+    priority: int = 0
+    stream: bool = False
+    stream_interval: int = 1
+    transfer: Prefill | Decode | None = None
+
+    temperature: float = 1.0
+    # For these three, 0 means no effect too, since some wires cannot tell it from unset.
+    top_k: int = -1
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    # The keys are token ids, as numbers or in decimal.
+    logit_bias: Mapping[int, float] | Mapping[str, float] = dataclasses.field(default_factory=dict)
+    grammar: Grammar | None = None
+    require_reasoning: bool = False
+    logit_processor: str = ""
+    processor_arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    max_new_tokens: int | None = None
+    min_new_tokens: int = 0
+    stop: Sequence[str] = ()
+    stop_sees_special_tokens: bool = True
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+
+    logprobs: bool = False
+    top_logprobs: int = 0
+    token_ids_logprob: Sequence[int] = ()
+    logprob_start: int = -1  # The prompt's tokens after this position are scored, unless it is -1.
+    prompt_top_logprobs: int = 0
+    hidden_states: bool = False
+
+    adapter: str = ""
+    cache_salt: str = ""
+    input_embeds: Sequence[float] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EmbedParams(_Params):
+    prompt: Sequence[int] = ()
+    token_type_ids: Sequence[int] = ()
+    is_cross_encoder: bool = False
+    texts: Sequence[str] = ()  # A cross-encoder's pair takes the place of the prompt.

@@ -1,0 +1,34 @@
+"""Checks that a prompt, and what a request does with text, suit the loaded model."""
+
+from collections.abc import Sequence
+
+from sglang_scheduler.errors import TokenizerError
+from sglang_scheduler.text import Tokenizer
+
+from .. import checks
+from ..deployment import Deployment
+from ..errors import Infeasible, invalid
+
+
+def check_prompt(field: str, ids: Sequence[int], deployment: Deployment) -> tuple[int, ...]:
+    limit = deployment.max_prompt_length
+    if not ids:
+        raise invalid(field, "the prompt is empty")
+    if len(ids) > limit:  # The clients read both numbers from this text.
+        problem = f"the prompt has {len(ids)} tokens, but the limit is {limit}"
+        raise invalid(field, problem, Infeasible)
+    return checks.token_ids(field, ids, deployment.metadata.vocab_size, limit)
+
+
+def need_tokenizer(field: str, deployment: Deployment) -> Tokenizer:
+    if deployment.config.skip_tokenizer_init or deployment.tokenizer is None:
+        raise invalid(field, "needs a tokenizer, but the server has --skip-tokenizer-init")
+    return deployment.tokenizer
+
+
+def need_decoder(field: str, deployment: Deployment) -> None:
+    """A tokenizer may encode text and yet have a decoder that we cannot follow."""
+    try:
+        need_tokenizer(field, deployment).decoder()
+    except TokenizerError as error:
+        raise invalid(field, f"needs the output as text, but {error}") from None

@@ -1,0 +1,180 @@
+"""From the parameters of a Generate call to a checked engine request."""
+
+import math
+import random
+from array import array
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from ...engine.conditioning import Conditioning, Insert
+from ...engine.request import Processor, Request
+from .. import checks, executors, limits
+from ..adapters import Adapters
+from ..deployment import Deployment
+from ..errors import Infeasible, invalid, quote
+from . import sampling
+from .constraints import constraint_step
+from .images import image_step
+from .params import GenerateParams
+from .pending import PendingRequest
+from .prompts import check_prompt, need_decoder, need_tokenizer
+
+_INT32 = (-(2**31), 2**31 - 1)
+
+
+class RequestBuilder:
+    """Checks at once whatever is quick to check, and leaves slow work as steps to run later.
+
+    It belongs to the event loop. Its only state is the series of seeds for unseeded requests.
+    """
+
+    def __init__(self, deployment: Deployment, adapters: Adapters) -> None:
+        self._deployment, self._adapters = deployment, adapters
+        self.reset_seeds()
+
+    def reset_seeds(self) -> None:
+        self._seeds = random.Random(self._deployment.config.random_seed)
+
+    def prepare(self, params: GenerateParams) -> PendingRequest:
+        deployment = self._deployment
+        pending = PendingRequest(
+            self._request(params),
+            log_timings=params.log_timings,
+            is_seeded=params.seed is not None,
+            transfer=params.transfer,
+        )
+        for name in ("stop", "require_reasoning"):
+            if getattr(params, name):
+                need_decoder(params.field(name), deployment)
+        if isinstance(text := params.prompt, str):
+            pending = pending.add_step(partial(self._tokenize, params, text))
+        if params.images is not None:
+            if params.input_embeds:
+                other = params.field("input_embeds")
+                raise invalid(params.images.field, f"cannot be combined with {other}")
+            length = len(pending.request.prompt)
+            step = image_step(params.images, params.field("prompt"), length, deployment)
+            pending = pending.add_step(step)
+        pending = pending.map(partial(self._for_final_prompt, params))
+        if params.grammar is not None:
+            pending = pending.add_step(constraint_step(params.grammar, deployment))
+        return pending
+
+    def _request(self, params: GenerateParams) -> Request:
+        deployment, field = self._deployment, params.field
+        vocab_size = deployment.metadata.vocab_size
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
+        if not deployment.capabilities.generates:
+            raise invalid("Generate", "the loaded model only pools or classifies; call Embed")
+        checks.name(field("request_id"), params.request_id)
+        checks.rank(field("data_parallel_rank"), params.data_parallel_rank)
+        prompt = self._prompt(params)
+        interval = checks.integer(field("stream_interval"), params.stream_interval, 0, _INT32[1])
+        request = Request(
+            request_id=params.request_id,
+            prompt=prompt,
+            seed=seed,
+            consecutive_seeds=params.semantics.consecutive_seeds,
+            n=checks.integer(field("n"), params.n, 1, limits.SAMPLES),
+            priority=checks.integer(field("priority"), params.priority, *_INT32),
+            conditioning=self._conditioning(params, len(prompt)),
+            processor=self._processor(params),
+            reasoning_end=deployment.config.reasoning_end if params.require_reasoning else None,
+            hidden_states=params.hidden_states,
+            sampling=sampling.check_sampling(params, vocab_size),
+            stopping=sampling.check_stopping(params, deployment.metadata),
+            logprobs=sampling.check_logprobs(params, vocab_size),
+            prompt_top=sampling.check_top_logprobs(params, "prompt_top_logprobs", vocab_size),
+            stream_interval=(interval or 1) if params.stream else None,
+        )
+        sampling.check_some_token_is_left(params, request.sampling, request.stopping, vocab_size)
+        return request
+
+    def _prompt(self, params: GenerateParams) -> tuple[int, ...]:
+        """A prompt of text has no ids until its step has run."""
+        if (kept := params.truncate_prompt) is not None and kept != -1:
+            checks.integer(params.field("truncate_prompt"), kept, 1, self._deployment.max_length)
+        if not isinstance(params.prompt, str):
+            return self._truncated(params, params.prompt)
+        need_tokenizer(params.field("prompt"), self._deployment)
+        checks.count(params.field("prompt"), len(params.prompt), limits.TEXT_CHARS, "characters")
+        return ()
+
+    async def _tokenize(self, params: GenerateParams, text: str, request: Request) -> Request:
+        tokenizer = need_tokenizer(params.field("prompt"), self._deployment)
+        ids = await executors.run(self._deployment.executors.text, partial(tokenizer.encode, text))
+        return replace(request, prompt=self._truncated(params, ids))
+
+    def _truncated(self, params: GenerateParams, ids: Sequence[int]) -> tuple[int, ...]:
+        if kept := params.truncate_prompt:
+            ids = ids[-(self._deployment.max_prompt_length if kept == -1 else kept) :]
+        return check_prompt(params.field("prompt"), ids, self._deployment)
+
+    def _conditioning(self, params: GenerateParams, length: int) -> Conditioning:
+        salt = params.cache_salt
+        checks.count(params.field("cache_salt"), len(salt), limits.NAME_CHARS, "characters")
+        adapter = self._adapters.use(params.adapter) if params.adapter else None
+        if params.adapter and adapter is None:
+            raise invalid(params.field("adapter"), f"no adapter {quote(params.adapter)} is loaded")
+        if not params.input_embeds:
+            return Conditioning(adapter=adapter, cache_salt=salt)
+        field, width = params.field("input_embeds"), self._deployment.capabilities.hidden_size
+        if (count := len(params.input_embeds)) != length * width:
+            raise invalid(field, f"has {count} values, not {width} for each of {length} tokens")
+        values = array("f", params.input_embeds)
+        if not math.isfinite(sum(values)):
+            raise invalid(field, "must be finite")
+        inserts = (Insert.of(0, length, values),)
+        return Conditioning(adapter=adapter, cache_salt=salt, inserts=inserts)
+
+    def _processor(self, params: GenerateParams) -> Processor | None:
+        name, arguments = params.logit_processor, params.processor_arguments
+        if not name:
+            return None
+        if (function := self._deployment.processors.get(name)) is None:
+            known = ", ".join(self._deployment.processors) or "none"
+            problem = f"{quote(name)} is not registered with --logit-processor (those are: {known})"
+            raise invalid(params.field("logit_processor"), problem)
+        return lambda logits, output: function(logits, output, arguments)
+
+    def _for_final_prompt(self, params: GenerateParams, request: Request) -> Request:
+        """Settle what depends on the prompt's length, which tokenizing and images change."""
+        request = replace(request, score_prompt_from=_score_prompt_from(params, request))
+        if request.hidden_states:
+            _check_hidden_states_size(params.field("hidden_states"), request, self._deployment)
+        _check_logprobs_size(params.field("logprobs"), request, self._deployment.max_length)
+        return request
+
+
+def _score_prompt_from(params: GenerateParams, request: Request) -> int | None:
+    start, length = params.logprob_start, len(request.prompt)
+    may_start_at_end = params.semantics.scores_from_prompt_end or params.max_new_tokens == 0
+    last = length if may_start_at_end else length - 1
+    if not -1 <= start <= last:
+        problem = f"must be from -1 to {last}, got {start}"
+        raise invalid(params.field("logprob_start"), problem, Infeasible)
+    # The token at the start itself is reported without a logprob.
+    return start + 1 if 0 <= start < length else None
+
+
+def _check_hidden_states_size(field: str, request: Request, deployment: Deployment) -> None:
+    rows = len(request.prompt) + request.n * request.token_limit(deployment.max_length)
+    size, limit = rows * deployment.capabilities.hidden_size, limits.HIDDEN_VALUES
+    if size > limit:
+        problem = f"they could have {size} values, but the limit is {limit}"
+        raise invalid(field, f"{problem}; lower max_new_tokens")
+
+
+def _check_logprobs_size(field: str, request: Request, max_length: int) -> None:
+    length, wanted = len(request.prompt), request.logprobs
+    scored = (length - (request.score_prompt_from or length)) * (1 + request.prompt_top)
+    width = 1 + wanted.top + len(wanted.token_ids) if wanted else 0
+    output = request.token_limit(max_length) * width
+    for scope, size, limit in (
+        ("one sample", scored + output, limits.LOGPROBS_PER_SAMPLE),
+        ("all samples", scored + request.n * output, limits.LOGPROBS_PER_REQUEST),
+    ):
+        if size > limit:
+            problem = f"{scope} could hold {size} logprobs, but the limit is {limit}"
+            raise invalid(field, f"{problem}; ask for fewer, or lower the token limit")
