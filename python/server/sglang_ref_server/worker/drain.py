@@ -1,8 +1,9 @@
 """The wait between the signal to stop and the engine's end."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
+
+from .timeouts import is_set_within
 
 
 class Drain:
@@ -32,11 +33,4 @@ class Drain:
 
     async def wait(self, timeout_s: float) -> bool:
         """Return whether the drain was over in time."""
-        return not self._delays or await wait_for(self._is_over, timeout_s)
-
-
-async def wait_for(event: asyncio.Event, timeout_s: float) -> bool:
-    if timeout_s > 0:
-        with contextlib.suppress(asyncio.TimeoutError):
-            return await asyncio.wait_for(event.wait(), timeout_s)
-    return False
+        return not self._delays or await is_set_within(timeout_s, self._is_over)

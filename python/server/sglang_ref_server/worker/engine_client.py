@@ -13,11 +13,12 @@ from ..engine.request import Request
 from ..engine.scheduler import Scheduler
 from . import limits
 from .calls import OpenCall, OpenCalls, Submission
-from .drain import Drain, wait_for
+from .drain import Drain
 from .errors import CallError, ErrorKind, NoValidToken
 from .generation.pending import PendingRequest
 from .telemetry.cache_feed import CacheFeed
 from .telemetry.request_log import Observer, RequestLog
+from .timeouts import is_set_within, within
 
 T = TypeVar("T")
 
@@ -106,7 +107,8 @@ class EngineClient:
     async def flush_cache(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
         while not await self.call(Scheduler.flush_cache):
-            if not await wait_for(self._idle, deadline - time.monotonic()):
+            left_s = deadline - time.monotonic()
+            if left_s <= 0 or not await is_set_within(left_s, self._idle):
                 return False
         return True
 
@@ -114,7 +116,7 @@ class EngineClient:
         if self._drain.begun.is_set():
             return CRASHED if self.crashed else SHUTTING_DOWN
         try:
-            await asyncio.wait_for(self.call(lambda _: None), _HEALTH_TIMEOUT_S)
+            await within(_HEALTH_TIMEOUT_S, self.call(lambda _: None))
         except asyncio.TimeoutError:
             return f"the engine has not finished a step in {_HEALTH_TIMEOUT_S:g} s"
         return None
@@ -161,13 +163,12 @@ class EngineClient:
             request = await prepare()
         except Exception as error:
             submission.preparing = None
-            if submission.unfinished:
+            if submission.unfinished:  # Cleaning up after a cancellation may fail too.
                 submission.events.put_nowait(error)
                 self._close(call, submission, "refused")
         else:
             submission.request, submission.preparing = request, None
-            if submission.unfinished:  # Before Python 3.12, `wait_for` can swallow a cancellation.
-                self.core.post(lambda scheduler: scheduler.add(request))
+            self.core.post(lambda scheduler: scheduler.add(request))
 
     def _abort_preparing(self, submission: Submission) -> bool:
         if submission.preparing is None:

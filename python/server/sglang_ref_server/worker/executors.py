@@ -6,6 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from .timeouts import within
+
 T = TypeVar("T")
 
 
@@ -37,7 +39,7 @@ async def run_within(threads: ThreadPoolExecutor, work: Callable[[], T], timeout
     result = asyncio.wrap_future(threads.submit(announced))
     try:
         await asyncio.wrap_future(began)
-        return await asyncio.wait_for(result, timeout_s)
+        return await within(timeout_s, result)
     finally:
         result.cancel()
 

@@ -10,6 +10,7 @@ from ...backend import InputError, RawTensor
 from ...checkpoint.safetensors_stream import Admit, Reader
 from .. import downloads, executors, limits
 from ..errors import CallError, ErrorKind, backend_errors
+from ..timeouts import within
 
 T = TypeVar("T")
 # An upload yields bytes and then its settings. One that ends without them was cut off.
@@ -69,7 +70,7 @@ async def download(urls: Sequence[str], admit: Admit) -> dict[str, RawTensor]:
 async def _next(pieces: AsyncIterator[T]) -> T | None:
     """A silent upload would keep every other update waiting."""
     try:
-        return await asyncio.wait_for(anext(pieces, None), limits.UPLOAD_SILENCE_SECONDS)
+        return await within(limits.UPLOAD_SILENCE_SECONDS, anext(pieces, None))
     except asyncio.TimeoutError:
         problem = f"data: none came for {limits.UPLOAD_SILENCE_SECONDS} s, so nothing changed"
         raise CallError(ErrorKind.TIMED_OUT, problem) from None

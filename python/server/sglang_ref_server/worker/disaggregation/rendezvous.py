@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from ...engine.events import Started
 from .. import checks, limits
 from ..deployment import Deployment
-from ..drain import Drain, wait_for
+from ..drain import Drain
 from ..engine_client import EngineClient
 from ..errors import CallError, ErrorKind, invalid, quote
+from ..timeouts import is_set_within
 from .budget import Budget, Share
 from .kv_messages import KvPiece, KvQuery, model_digest, prompt_digest
 
@@ -148,7 +149,7 @@ class Rendezvous:
         return room
 
     async def _content_for(self, room: Room, query: KvQuery) -> Started:
-        if not await wait_for(room.opened, self._timeout_s):
+        if not await is_set_within(self._timeout_s, room.opened):
             raise self._late("prefill", room)
         self._check_model(query)
         await room.settled.wait()  # The peer is there, so its queue may take any time.

@@ -1,7 +1,6 @@
 """Numbers the prefix cache's changes, and keeps enough of them for subscribers to resume."""
 
 import asyncio
-import contextlib
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 
 from ...engine.events import CacheChange, Cleared, Removed, Stored
 from .. import limits
+from ..timeouts import is_set_within
 
 _SNAPSHOT_BLOCKS_PER_BATCH = 1024
 
@@ -55,8 +55,7 @@ class CacheFeed:
         self._wake()
 
     async def wait(self, timeout_s: float | None) -> None:
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._news.wait(), timeout_s)
+        await is_set_within(timeout_s, self._news)
 
     def can_resume_after(self, number: int) -> bool:
         """Nobody can resume within a snapshot, whose parts borrow real batches' numbers."""
