@@ -1,7 +1,10 @@
 """The import rules of docs/internals/architecture.md."""
 
 import ast
+import functools
+import graphlib
 import importlib.util
+import operator
 import subprocess
 import sys
 
@@ -14,17 +17,17 @@ SOURCE = ROOT / "python"
 SERVER = "sglang_ref_server"
 KIT = [f"{SERVER}.testing", f"{SERVER}.pytest_plugin"]
 HEAVY = {"torch", "numpy", "transformers", "tokenizers", "huggingface_hub"}
-# Who, what it may not import, and the exceptions to "who".
+WIRE = ["grpc", "google", "sglang_scheduler.proto", f"{SERVER}.rpc"]
+# Each rule has an importer, what it may not import, and the parts of it that are exempt.
 RULES = [
     ("sglang_scheduler", [SERVER, "torch", "transformers"], []),
     (SERVER, ["torch", "safetensors", "transformers", "triton"], [f"{SERVER}.model"]),
     (SERVER, [f"{SERVER}.model"], [f"{SERVER}.model", f"{SERVER}.assemble"]),
-    (
-        SERVER,
-        ["grpc", "google", "sglang_scheduler.proto", f"{SERVER}.rpc"],
-        [f"{SERVER}.rpc", f"{SERVER}.app"],
-    ),
+    (SERVER, WIRE, [f"{SERVER}.rpc", f"{SERVER}.app"]),
     (f"{SERVER}.engine", [f"{SERVER}.config", f"{SERVER}.worker"], []),
+    (f"{SERVER}.worker", WIRE, []),
+    (f"{SERVER}.rpc", [f"{SERVER}.engine.{name}" for name in ("loop", "scheduler")], []),
+    ("sglang_scheduler.text", [*WIRE, "sglang_scheduler._wire"], []),
     (SERVER, [*KIT, "pytest"], KIT),
 ]
 
@@ -33,7 +36,13 @@ def within(name, packages):
     return any(name == package or name.startswith(f"{package}.") for package in packages)
 
 
+@functools.cache
 def imports():
+    """Every import, also inside functions, as the importer and the name that it takes."""
+    return list(_imports())
+
+
+def _imports():
     for path in SOURCE.glob("*/**/*.py"):
         parts = path.relative_to(SOURCE).with_suffix("").parts[1:]
         package, module = ".".join(parts[:-1]), ".".join(parts)
@@ -55,6 +64,40 @@ def test_imports_point_one_way(who, forbidden, exempt):
     own = [pair for pair in imports() if within(pair[0], [who]) and not within(pair[0], exempt)]
     assert own
     assert [pair for pair in own if within(pair[1], forbidden)] == []
+
+
+def circle_in(pairs, modules):
+    """Finds children of one package, be they modules or folders, that import each other."""
+    graph = graphlib.TopologicalSorter()
+    for importer, name in pairs:
+        parent = name.rpartition(".")[0]
+        candidates = (name, f"{name}.__init__", parent, f"{parent}.__init__")
+        if (imported := next(filter(modules.__contains__, candidates), importer)) != importer:
+            first, second = importer.split("."), imported.split(".")
+            depth = list(map(operator.eq, first, second)).index(False) + 1
+            graph.add(".".join(first[:depth]), ".".join(second[:depth]))
+    try:
+        graph.prepare()
+    except graphlib.CycleError as error:
+        return set(error.args[1])
+    return None
+
+
+def test_there_is_no_import_circle():
+    paths = [*SOURCE.glob("*/**/*.py"), *SOURCE.glob("*/**/*.pyi")]
+    modules = {".".join(path.relative_to(SOURCE).with_suffix("").parts[1:]) for path in paths}
+    assert circle_in(imports(), modules) is None
+
+
+def test_a_circle_between_folders_is_found_though_no_module_is_in_one():
+    pairs = [("p.a.one", "p.b.one.name"), ("p.b.two", "p.a.two")]
+    modules = {"p.a.one", "p.a.two", "p.b.one", "p.b.two"}
+    assert circle_in(pairs, modules) == {"p.a", "p.b"}
+    assert circle_in(pairs[1:], modules) is None
+
+
+def test_the_worker_loads_no_grpc_and_no_protobuf():
+    assert {"grpc", "google.protobuf"}.isdisjoint(loaded_by(f"{SERVER}.worker.worker"))
 
 
 def parts_of_the_client_in(is_importer):
