@@ -148,7 +148,7 @@ def explode(*_):
 
 def test_a_failed_step_fails_its_requests_and_the_server_goes_on(server, stub, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(server.worker.engine._runner, "run", explode)
+        patch.setattr(server.worker.engine.core._runner, "run", explode)
         assert "secret" not in refusal(stub.Generate(request()), grpc.StatusCode.INTERNAL)
     assert completes(stub.Generate(request(max_new_tokens=1)))
 
@@ -156,7 +156,7 @@ def test_a_failed_step_fails_its_requests_and_the_server_goes_on(server, stub, m
 def test_a_crashed_engine_ends_every_stream_and_stops_the_server(server, stub, monkeypatch):
     running = stub.Generate(request(**ENDLESS))
     next(running)
-    monkeypatch.setattr(server.worker.engine._scheduler, "plan", explode)
+    monkeypatch.setattr(server.worker.engine.core._scheduler, "plan", explode)
     with pytest.raises(grpc.RpcError, match="the engine crashed"):
         list(running)
     assert server.worker.engine.crashed
