@@ -9,10 +9,11 @@ import pytest
 
 from sglang_ref_server.cli import main
 from sglang_ref_server.worker import limits
+from sglang_scheduler import GenerateOptions
 from tests.support import user_project
-from tests.support.paths import ROOT
+from tests.support.paths import DOCS, ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 
 
 def python_blocks(page):
@@ -42,7 +43,7 @@ def test_the_readmes_test_passes_and_its_go_is_from_an_example(tmp_path):
 
 def test_the_training_examples_run(tmp_path):
     """In a process of their own, as they start a server and a torch.distributed group."""
-    code = "\n".join(python_blocks(ROOT / "docs" / "guides" / "training.md"))
+    code = "\n".join(python_blocks(DOCS / "guides" / "training.md"))
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     assert code and subprocess.call([sys.executable, "-c", code], cwd=tmp_path, env=env) == 0
 
@@ -69,11 +70,16 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
-def test_the_server_page_has_every_flag_and_limit():
-    page = (ROOT / "docs" / "guides" / "server.md").read_text()
+def test_the_reference_has_every_keyword_of_generate():
+    page = (DOCS / "reference" / "python-options.md").read_text()
+    assert [name for name in GenerateOptions.__annotations__ if f"`{name}`" not in page] == []
+
+
+def test_the_reference_has_every_flag_and_limit():
+    page = (DOCS / "reference" / "flags.md").read_text()
     flags = {flag for option in main.params for flag in option.opts} - {"--version"}
     assert [flag for flag in flags if f"`{flag}`" not in page] == []
-    table = (ROOT / "docs" / "reference" / "limits.md").read_text()
+    table = (DOCS / "reference" / "limits.md").read_text()
     values = [value for name, value in vars(limits).items() if name.isupper()]
     assert [
         v for v in values if f"{v:,}" not in table and f"| {v / 2**20:g} MiB" not in table
