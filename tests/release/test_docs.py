@@ -13,7 +13,7 @@ from sglang_scheduler import GenerateOptions
 from tests.support import user_project
 from tests.support.paths import DOCS, ROOT
 
-PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
 
 
 def python_blocks(page):
