@@ -1,6 +1,7 @@
 """Fixtures import the server only when used: tests/client also runs where torch is absent."""
 
 import gc
+import os
 import signal
 
 import pytest
@@ -9,6 +10,9 @@ from huggingface_hub import constants as hub_settings
 pytest.register_assert_rewrite("tests.support")
 # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# With a test process on each core, torch's own threads would only wait for each other.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.hookimpl(wrapper=True)
