@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+from functools import cache
 
 import pytest
 from huggingface_hub import constants as hub_settings
@@ -70,3 +71,11 @@ def stub(tiny):
 
     with connect(tiny.address) as stub:
         yield stub
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A recipe's folder, by name. It is shared, so a test that changes it makes a copy."""
+    from tests.support.checkpoints import write_checkpoint
+
+    return cache(lambda name: write_checkpoint(name, tmp_path_factory.mktemp(name)))

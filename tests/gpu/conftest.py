@@ -1,11 +1,9 @@
 import contextlib
-from functools import cache
 
 import pytest
 import torch
 
 from tests.support import servers
-from tests.support.checkpoints import write_checkpoint
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,8 +29,3 @@ def serve(ops):
             yield server
 
     return on_cuda
-
-
-@pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    return cache(lambda name: write_checkpoint(name, tmp_path_factory.mktemp(name)))
