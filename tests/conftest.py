@@ -27,6 +27,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise Triton reports its objects as leaked at exit.
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """A test of the quick tier finds the hub offline and its cache empty, and uv offline too.
