@@ -29,7 +29,8 @@ type Request struct {
 	// Images holds one image for each image token of InputIDs. If the server cannot read them, the
 	// call fails with an [UnsupportedError].
 	Images []Image
-	// InputEmbeds holds a vector for each token of InputIDs, in place of its embedding.
+	// InputEmbeds holds a vector for each token of InputIDs, in place of its embedding, or one row
+	// that joins those vectors.
 	InputEmbeds [][]float32
 	// LoRAID names a loaded adapter. The default is the base model.
 	LoRAID string

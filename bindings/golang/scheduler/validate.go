@@ -92,7 +92,8 @@ func (r *Request) validateConstraint() error {
 }
 
 func (r *Request) validateEmbeds() error {
-	if len(r.InputEmbeds) > 0 && len(r.InputEmbeds) != len(r.InputIDs) {
+	isFlattened := len(r.InputEmbeds) == 1 && len(r.InputIDs) > 0 && len(r.InputEmbeds[0])%len(r.InputIDs) == 0
+	if len(r.InputEmbeds) > 0 && len(r.InputEmbeds) != len(r.InputIDs) && !isFlattened {
 		return invalidf("InputEmbeds has %d vectors for %d tokens", len(r.InputEmbeds), len(r.InputIDs))
 	}
 	for i, vector := range r.InputEmbeds {

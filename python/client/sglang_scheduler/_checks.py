@@ -138,6 +138,8 @@ def vectors(name: str, value: Any) -> list[list[float]]:
         raise TypeError(f"{name} must be a vector of numbers for each token") from None
     if len(set(map(len, rows))) != 1:
         raise ValueError(f"{name} must hold vectors of one length")
+    if not rows[0]:  # Nothing would be sent, so the server would use the tokens' own embeddings.
+        raise ValueError(f"{name} must not hold empty vectors")
     return rows
 
 

@@ -74,7 +74,7 @@ class GenerateOptions(TypedDict, total=False):
     hidden_states: bool
     """Fill `Completion.hidden_states`. Default False."""
     input_embeds: Sequence[Sequence[float]] | None
-    """A vector for each prompt token, in place of its embedding."""
+    """A vector for each prompt token, in place of its embedding, or one row that joins them."""
     logit_processor: str | None
     """A processor that the server's operator registered. It gets `custom_params`."""
     require_reasoning: bool

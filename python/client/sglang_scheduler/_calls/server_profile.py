@@ -212,8 +212,10 @@ def _check_length(request: Request, prompt: Prompt) -> None:
         return  # Only the server will know how many tokens it has.
     if request.prompt_logprobs_from >= len(prompt) and not request.images:
         raise ValueError(f"prompt_logprobs_from must be below the prompt's length, {len(prompt)}")
-    if (vectors := request.input_embeds) is not None and len(vectors) != len(prompt):
-        raise ValueError(f"input_embeds has {len(vectors)} vectors for {len(prompt)} tokens")
+    if (vectors := request.input_embeds) is not None:
+        is_flattened = len(vectors) == 1 and len(vectors[0]) % len(prompt) == 0
+        if len(vectors) != len(prompt) and not is_flattened:
+            raise ValueError(f"input_embeds has {len(vectors)} vectors for {len(prompt)} tokens")
 
 
 def _servers_tokenizer(codec: Codec) -> Routine[Tokenizer]:
