@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from sglang_scheduler._api.aio import AsyncSchedulerClient
     from sglang_scheduler._api.aio_admin import AsyncAdminClient, AsyncJournal
     from sglang_scheduler._api.sync import SchedulerClient
-    from sglang_scheduler._io.aio import AsyncStream
+    from sglang_scheduler._io.aio_stream import AsyncStream
     from sglang_scheduler._io.sync import Stream
 else:
     _MODULES = {

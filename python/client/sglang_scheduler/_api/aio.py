@@ -10,7 +10,8 @@ from sglang_scheduler._calls import tasks
 from sglang_scheduler._calls.server_profile import ServerProfile, TokenizerSource
 from sglang_scheduler._checks import check_text
 from sglang_scheduler._input.request import parse_chat, parse_request
-from sglang_scheduler._io.aio import AsyncConnection, AsyncStream
+from sglang_scheduler._io.aio import AsyncConnection
+from sglang_scheduler._io.aio_stream import AsyncStream
 from sglang_scheduler._transport import QUERY_TIMEOUT_S, Deadline, Endpoint
 from sglang_scheduler.info import (
     Health,

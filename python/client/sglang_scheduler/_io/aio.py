@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
@@ -15,111 +15,16 @@ from sglang_scheduler import _transport
 from sglang_scheduler._calls.server_profile import GenerateCall, ServerProfile
 from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep, Step
 from sglang_scheduler._input.request import Request
+from sglang_scheduler._io.aio_stream import AsyncStream, task_is_cancelling
 from sglang_scheduler._io.exchange import OpenExchange
-from sglang_scheduler._io.stream import BaseStream
 from sglang_scheduler._transport import Deadline, Endpoint, Retries
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.codec import Codec
 from sglang_scheduler._wire.rpc import Exchange, Rpc, StreamRpc
 from sglang_scheduler.errors import SchedulerError, ServerError
-from sglang_scheduler.types import Completion, Delta, GenerateResult
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
+from sglang_scheduler.types import GenerateResult
 
 _T = TypeVar("_T")
-
-
-class AsyncStream(BaseStream):
-    """The events of one request, for one reader. Leaving `async with` aborts the request.
-
-    The request is sent on entering the block, or else on the first read.
-    """
-
-    def __init__(self, request: Request, connection: AsyncConnection) -> None:
-        super().__init__(request)
-        self._connection = connection
-        self._replies: AsyncIterator[bytes] | None = None
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Delta | Completion:
-        while not self._events:
-            if self._outcome is not None:
-                self._result()
-                raise StopAsyncIteration
-            if self._replies is None:
-                await self._start()
-                continue
-            self._awaited = object()
-            try:
-                self._on_message(await anext(self._replies))
-            except StopAsyncIteration:
-                self._on_end(None, await self._trailing_metadata())
-            except grpc.RpcError as error:
-                await self._on_failure(status.from_status(error.code(), error.details()))
-            except asyncio.CancelledError:
-                if not (self._aborted or self._connection._closed) or _task_is_cancelling():
-                    self._abort()
-                    raise
-                self._on_end(_transport.closed_error())
-        return self._events.popleft()
-
-    async def result(self) -> GenerateResult:
-        """Read to the end, and return what `generate` would."""
-        async for _ in self:
-            pass
-        return self._result()
-
-    async def close(self) -> None:
-        """Abort the request, from any task. Unfinished samples end with the reason "abort"."""
-        self._abort()
-
-    async def __aenter__(self) -> Self:
-        if self._replies is None and self._outcome is None:
-            await self._start()
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.close()
-
-    async def _start(self) -> None:
-        self._deadline = deadline = Deadline(self._request.timeout_s)
-        self._retries = Retries(self._connection._endpoint.max_retries, deadline)
-        routine = self._connection._profile.prepare(self._request)
-        self._call: GenerateCall = await self._connection._run(routine, deadline)
-        self._send()
-
-    async def _on_failure(self, error: ServerError) -> None:
-        if (pause_s := self._pause_before_retry(error, self._retries)) is None:
-            self._on_end(error)
-        else:
-            await asyncio.sleep(pause_s)
-            self._send()
-
-    def _send(self) -> None:
-        call, metadata = self._call, self._request.metadata
-        if self._aborted:
-            self._begin(call, lambda: None)
-            self._on_end(None)
-            return
-        replies = self._connection._send(call.rpc.path, call.rpc.payload, self._deadline, metadata)
-        self._begin(call, replies.cancel)
-        self._replies, self._trailing_metadata = aiter(replies), replies.trailing_metadata
-        # The call is in a reference cycle, so dropping the stream would not cancel it in time.
-        weakref.finalize(self, _cancel_soon, asyncio.get_running_loop(), replies).atexit = False
-
-
-def _cancel_soon(loop: asyncio.AbstractEventLoop, call: Any) -> None:
-    if not (call.done() or loop.is_closed()):
-        loop.call_soon_threadsafe(call.cancel)
-
-
-def _task_is_cancelling() -> bool:
-    """gRPC raises CancelledError for a cancelled call too. Python 3.10 cannot tell them apart."""
-    cancelling = getattr(asyncio.current_task(), "cancelling", None)
-    return bool(cancelling and cancelling())
 
 
 class AsyncConnection:
@@ -132,7 +37,7 @@ class AsyncConnection:
     def __init__(self, endpoint: Endpoint, profile: ServerProfile) -> None:
         self._endpoint, self._profile = endpoint, profile
         self._channel: Any = None  # It is made on first use, because it binds to a loop.
-        self._closed = False
+        self.closed = False
         self._learning = asyncio.Lock()
         self._streams: weakref.WeakSet[AsyncStream] = weakref.WeakSet()
         self._calls: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -141,6 +46,12 @@ class AsyncConnection:
         stream = AsyncStream(request, self)
         self._streams.add(stream)
         return stream
+
+    def retries(self, deadline: Deadline) -> Retries:
+        return Retries(self._endpoint.max_retries, deadline)
+
+    async def prepare(self, request: Request, deadline: Deadline) -> GenerateCall:
+        return await self._run(self._profile.prepare(request), deadline)
 
     async def generate(self, request: Request) -> GenerateResult:
         async with self.start(request) as stream:
@@ -181,7 +92,7 @@ class AsyncConnection:
         """Yield a streaming call's replies. Closing the generator cancels the call."""
         deadline = Deadline(timeout_s)
         rpc = make(await self._run(self._profile.codec(), deadline))
-        call = self._send(rpc.path, rpc.payload, deadline)
+        call = self.send(rpc.path, rpc.payload, deadline)
         try:
             with self._as_our_errors(call):
                 async for reply in call:
@@ -191,7 +102,7 @@ class AsyncConnection:
             raise rpc.explain(failure) from None
 
     async def close(self) -> None:
-        self._closed = True
+        self.closed = True
         for call in list(self._calls):  # Older releases of gRPC leave them running.
             call.cancel()
         if self._channel is not None:
@@ -249,7 +160,7 @@ class AsyncConnection:
     async def _call(self, rpc: Rpc[_T], deadline: Deadline) -> _T:
         retries = Retries(self._endpoint.max_retries * rpc.retries, deadline)
         while True:
-            call = self._send(rpc.path, rpc.payload, deadline)
+            call = self.send(rpc.path, rpc.payload, deadline)
             replies, size = [], 0
             try:
                 with self._as_our_errors(call):
@@ -265,7 +176,7 @@ class AsyncConnection:
 
     async def _exchange(self, exchange: Exchange[_T], deadline: Deadline) -> _T:
         """Use a blocking channel, as grpc.aio can lose the status of a call refused mid-write."""
-        if self._closed:
+        if self.closed:
             raise _transport.closed_error()
         timeout_s, channel = deadline.remaining_s(), self._endpoint.open(grpc)
         call = OpenExchange(exchange, channel, self._endpoint.metadata, timeout_s)
@@ -285,16 +196,16 @@ class AsyncConnection:
         except grpc.RpcError as error:
             raise status.from_status(error.code(), error.details()) from None
         except asyncio.CancelledError:
-            if not self._closed or _task_is_cancelling():
+            if not self.closed or task_is_cancelling():
                 raise
             raise _transport.closed_error() from None
         finally:
             call.cancel()
 
-    def _send(
+    def send(
         self, path: str, payload: bytes, deadline: Deadline, metadata: tuple[Any, ...] = ()
     ) -> Any:
-        if self._closed:
+        if self.closed:
             raise _transport.closed_error()
         if self._channel is None:
             self._channel = self._endpoint.open(grpc.aio)

@@ -1,0 +1,127 @@
+"""Waits for one Generate call's messages on an event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import weakref
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any, Protocol
+
+import grpc
+
+from sglang_scheduler import _transport
+from sglang_scheduler._calls.server_profile import GenerateCall
+from sglang_scheduler._input.request import Request
+from sglang_scheduler._io.stream import BaseStream
+from sglang_scheduler._transport import Deadline, Retries
+from sglang_scheduler._wire import status
+from sglang_scheduler.errors import ServerError
+from sglang_scheduler.types import Completion, Delta, GenerateResult
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class _Connection(Protocol):
+    """What a stream needs from the connection that started it."""
+
+    closed: bool
+
+    def retries(self, deadline: Deadline) -> Retries: ...
+
+    async def prepare(self, request: Request, deadline: Deadline) -> GenerateCall: ...
+
+    def send(
+        self, path: str, payload: bytes, deadline: Deadline, metadata: tuple[Any, ...]
+    ) -> Any: ...
+
+
+class AsyncStream(BaseStream):
+    """The events of one request, for one reader. Leaving `async with` aborts the request.
+
+    The request is sent on entering the block, or else on the first read.
+    """
+
+    def __init__(self, request: Request, connection: _Connection) -> None:
+        super().__init__(request)
+        self._connection = connection
+        self._replies: AsyncIterator[bytes] | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta | Completion:
+        while not self._events:
+            if self._outcome is not None:
+                self._result()
+                raise StopAsyncIteration
+            if self._replies is None:
+                await self._start()
+                continue
+            self._awaited = object()
+            try:
+                self._on_message(await anext(self._replies))
+            except StopAsyncIteration:
+                self._on_end(None, await self._trailing_metadata())
+            except grpc.RpcError as error:
+                await self._on_failure(status.from_status(error.code(), error.details()))
+            except asyncio.CancelledError:
+                if not (self._aborted or self._connection.closed) or task_is_cancelling():
+                    self._abort()
+                    raise
+                self._on_end(_transport.closed_error())
+        return self._events.popleft()
+
+    async def result(self) -> GenerateResult:
+        """Read to the end, and return what `generate` would."""
+        async for _ in self:
+            pass
+        return self._result()
+
+    async def close(self) -> None:
+        """Abort the request, from any task. Unfinished samples end with the reason "abort"."""
+        self._abort()
+
+    async def __aenter__(self) -> Self:
+        if self._replies is None and self._outcome is None:
+            await self._start()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def _start(self) -> None:
+        self._deadline = deadline = Deadline(self._request.timeout_s)
+        self._retries = self._connection.retries(deadline)
+        self._call = await self._connection.prepare(self._request, deadline)
+        self._send()
+
+    async def _on_failure(self, error: ServerError) -> None:
+        if (pause_s := self._pause_before_retry(error, self._retries)) is None:
+            self._on_end(error)
+        else:
+            await asyncio.sleep(pause_s)
+            self._send()
+
+    def _send(self) -> None:
+        call, metadata = self._call, self._request.metadata
+        if self._aborted:
+            self._begin(call, lambda: None)
+            self._on_end(None)
+            return
+        replies = self._connection.send(call.rpc.path, call.rpc.payload, self._deadline, metadata)
+        self._begin(call, replies.cancel)
+        self._replies, self._trailing_metadata = aiter(replies), replies.trailing_metadata
+        # The call is in a reference cycle, so dropping the stream would not cancel it in time.
+        weakref.finalize(self, _cancel_soon, asyncio.get_running_loop(), replies).atexit = False
+
+
+def _cancel_soon(loop: asyncio.AbstractEventLoop, call: Any) -> None:
+    if not (call.done() or loop.is_closed()):
+        loop.call_soon_threadsafe(call.cancel)
+
+
+def task_is_cancelling() -> bool:
+    """gRPC raises CancelledError for a cancelled call too. Python 3.10 cannot tell them apart."""
+    cancelling = getattr(asyncio.current_task(), "cancelling", None)
+    return bool(cancelling and cancelling())
