@@ -81,10 +81,15 @@ class AsyncConnection:
                 return await self._run(routine, deadline)
 
         remaining_s = deadline.remaining_s()
+        # Before Python 3.12, asyncio.wait_for drops a cancellation that comes with the result.
+        task = asyncio.create_task(locked())
         try:
-            return await asyncio.wait_for(locked(), remaining_s)
-        except asyncio.TimeoutError:
-            raise deadline.error() from None
+            done, _ = await asyncio.wait([task], timeout=remaining_s)
+        finally:
+            task.cancel()
+        if not done:
+            raise deadline.error()
+        return task.result()
 
     async def follow(
         self, make: Callable[[Codec], StreamRpc[_T]], timeout_s: float | None
