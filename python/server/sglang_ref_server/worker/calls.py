@@ -51,8 +51,9 @@ class OpenCall:
 class OpenCalls:
     """Keeps request ids unique, and finds the call that an event or an abort is meant for.
 
-    Only the event loop changes it. A call is listed for as long as it has a submission or a wait,
-    so its id is free again even if its caller has yet to read the last replies.
+    Only the event loop changes it. A call without a wait is listed until its submission ends, so
+    its id is free again even if its caller has yet to read the last replies. A call with a wait is
+    listed until it has yielded its last reply.
     """
 
     def __init__(self) -> None:

@@ -77,3 +77,12 @@ def test_a_swap_that_fails_midway_never_serves_mixed_weights(tiny, tmp_path, mon
         with pytest.raises(grpc.RpcError, match="the engine crashed"):
             own.update(state)
         eventually(lambda: own.server.worker.engine.crashed)
+
+
+@pytest.mark.parametrize("part", [WEIGHTS, KV], ids=["weights", "kv"])
+def test_a_release_that_fails_midway_never_serves_without_the_memory(monkeypatch, part):
+    with worker() as own:
+        monkeypatch.setattr(hot_swap, "_return_memory", failing(RuntimeError("after the drop")))
+        with pytest.raises(grpc.RpcError, match="the engine crashed"):
+            own.admin.ReleaseMemory(part)
+        eventually(lambda: own.server.worker.engine.crashed)

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
+from ...backend import NoMemoryError
 from ...engine.load import Suspension
+from ...engine.loop import FatalError
 from ...engine.scheduler import Scheduler
 from .. import checks
 from ..deployment import Deployment
@@ -56,7 +58,12 @@ class Pausing:
             return
         is_kv = part is Suspension.KV_RELEASED
         if self._weights is not None:
-            (self._weights.release_kv if is_kv else self._weights.release_weights)()
+            try:
+                (self._weights.release_kv if is_kv else self._weights.release_weights)()
+            except NoMemoryError:  # There was no room for the copy, so nothing was dropped.
+                raise
+            except Exception as error:
+                raise FatalError(f"a release of memory failed midway: {error!r}") from error
         scheduler.suspend(part, retract=is_kv)
         if is_kv:
             scheduler.flush_cache()
