@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+
+	"google.golang.org/protobuf/proto"
 )
 
 const (
@@ -34,7 +36,7 @@ func (r *Request) usedOptions() optionSet {
 		"StreamInterval":                     r.StreamInterval != 0,
 		"CustomParams":                       len(r.CustomParams) > 0,
 		"Extra.MmInputs":                     media != nil,
-		"Extra.MmInputs without PixelValues": media != nil && media.PixelValues == nil,
+		"Extra.MmInputs without PixelValues": media != nil && media.PixelValues == nil && proto.Size(media) > 0,
 		"Extra.DisaggregatedParams":          r.Extra.GetDisaggregatedParams() != nil,
 		"Extra.DataParallelRank":             r.Extra != nil && r.Extra.DataParallelRank != nil,
 		"Extra.LogMetrics":                   r.Extra.GetLogMetrics(),

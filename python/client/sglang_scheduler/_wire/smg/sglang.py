@@ -134,10 +134,10 @@ def _avoid_zeros(params: Any) -> None:
 
 
 def _is_raw(media: object) -> bool:
-    """Return whether the caller's own `mm_inputs` leaves the preprocessing to the server."""
+    """Return whether the caller's own `mm_inputs` has content that the server must preprocess."""
     if isinstance(media, pb.MultimodalInputs):
-        return not media.HasField("pixel_values")
-    return isinstance(media, dict) and media.get("pixel_values") is None
+        return media.ByteSize() > 0 and not media.HasField("pixel_values")
+    return isinstance(media, dict) and any(media.values()) and media.get("pixel_values") is None
 
 
 def _images(images: Sequence[bytes | str]) -> pb.MultimodalInputs:
