@@ -20,7 +20,7 @@ class StopRules:
         self._tokens_left = token_limit
         self._strings: StopMatcher | None = None
         if stopping.strings:
-            assert tokenizer is not None, "codecs refuse stop strings without a tokenizer"
+            assert tokenizer is not None, "the worker refuses stop strings without a tokenizer"
             self._strings = StopMatcher(stopping.strings)
             skip = not stopping.strings_see_special_tokens
             self._decoder = tokenizer.decoder(skip_special_tokens=skip)

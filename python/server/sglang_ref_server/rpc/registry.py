@@ -1,4 +1,4 @@
-"""The protocols that `--protocol` can name. A new one needs a line here."""
+"""The protocols that `--protocol` can name. A new one is also listed in `config.PROTOCOLS`."""
 
 import importlib
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""vLLM's sequential prefill and decode: the first's reply tells the second where the KV is."""
+"""vLLM's sequential prefill and decode: the first reply tells the decode worker where the KV is."""
 
 import json
 import socket
