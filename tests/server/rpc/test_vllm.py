@@ -262,6 +262,7 @@ print(json.dumps([ids, healthy, stub.GetModelInfo(pb.GetModelInfoRequest()).voca
 """
 
 
+@pytest.mark.interop
 def test_upstreams_early_stubs_drive_it(server, stub, tmp_path):
     uv = [Path(sys.executable).with_name("uv"), "pip", "install", "--quiet", "--no-deps"]
     subprocess.run([*uv, "--target", tmp_path, "smg-grpc-proto==0.4.3"], check=True)
