@@ -1,6 +1,7 @@
 """The server's life: listen, load, serve, drain."""
 
 import asyncio
+import atexit
 import contextlib
 import dataclasses
 import gc
@@ -9,6 +10,7 @@ import logging
 import os
 import re
 import signal
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
@@ -114,14 +116,36 @@ def _serve_metrics(worker: Worker, closer: contextlib.AsyncExitStack) -> int:
 def run(config: ServerConfig) -> None:
     """Serve until SIGTERM or Ctrl-C. A second signal aborts the requests that are draining."""
     gc.disable()  # Loading makes no garbage worth the search.
+    ending = _Ending()
+    atexit.register(ending.exit)  # It runs after the handlers that the server registers.
     # From Python 3.11, asyncio.run would put off Ctrl-C while the model loads.
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         asyncio.set_event_loop(loop)
-        loop.run_until_complete(_run(config))
+        loop.run_until_complete(_run(config, ending))
+    ending.status = 0
 
 
-async def _run(config: ServerConfig) -> None:
+@dataclass(slots=True)
+class _Ending:
+    """Ends a process that has served, without tearing down the interpreter.
+
+    A thread may still be in a library with abandoned work. The teardown would kill it there, which
+    torch answers by aborting the process.
+    """
+
+    status: int | None = None
+
+    def exit(self) -> None:
+        if self.status is not None:
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(OSError, ValueError, AttributeError):
+                    stream.flush()
+            os._exit(self.status)
+
+
+async def _run(config: ServerConfig, ending: _Ending) -> None:
     async with serving(config) as servers:
+        ending.status = 1  # This stands unless `run` returns.
         # Each full collection would otherwise stall all streams to walk torch's objects.
         gc.freeze()
         gc.enable()
