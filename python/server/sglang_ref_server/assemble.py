@@ -22,6 +22,7 @@ from .worker.adapters import Adapters, Slot
 from .worker.deployment import Deployment
 from .worker.executors import Executors
 from .worker.generation.processors import import_processors
+from .worker.tokenizing import TextEncoder
 
 _Prepared = tuple[Path, Callable[[], LoadedModel]]  # This is a model's folder and its loader.
 
@@ -42,6 +43,8 @@ class Assembler:
         self._grammars: Compiler | None = None
         prepare = self._prepare_sim if config.model_path == SIM else self._prepare_torch
         self._folder, self._load = prepare(config, _expand(config.model_path))
+        tokenizer, folder = self._tokenizer, self._tokenizer_folder
+        self._encode_text = TextEncoder(tokenizer, folder) if tokenizer and folder else None
 
     def build(self, config: ServerConfig) -> tuple[Engine, Deployment, Adapters]:
         """Load the model, and return what a worker needs. The engine is not started yet."""
@@ -61,6 +64,7 @@ class Assembler:
             tokenizer_path=self._tokenizer_path,
             backend=model.facts,
             tokenizer=tokenizer,
+            encode_text=self._encode_text,
             kv_layout=_kv_layout(self._folder, model.facts) if config.is_disaggregated else "",
             grammars=self._grammars,
             processors=self._processors,

@@ -1,21 +1,23 @@
 """The interface between the server and a back end (`model` or `sim`). It imports no torch."""
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from .config import ServerConfig, StartupError
-from .engine.conditioning import Adapter, Insert
+from .engine.conditioning import Adapter
 from .engine.runner import Runner
 
 Ids = tuple[int, ...]
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+LONG_TEXT_CHARS = 1 << 16  # A longer text is tokenized in a child process.
 
 
 class InputError(Exception):
-    """A caller's input does not suit the model. `part` names the field of `Images`, if any."""
+    """A caller's input does not suit the model. `part` is "tensors" if those are at fault."""
 
     def __init__(self, problem: str, part: str = "") -> None:
         super().__init__(problem)
@@ -39,26 +41,35 @@ class RawTensor:
     dtype: str  # This is torch's name for the type, such as "bfloat16".
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Images:
-    """A request's images, in one of two forms.
-
-    Preprocessed `pixel_values` go with a prompt whose image tokens are already expanded. `files` go
-    with a prompt that has one image token for each file.
-    """
-
-    pixel_values: RawTensor | None = None
-    tensors: Mapping[str, RawTensor] = field(default_factory=dict)
-    files: Sequence[bytes] = ()
-    token_id: int | None = None
-    placeholders: Sequence[range] = ()
+class HeavyImageError(Exception):
+    """An image file would take a thread too long, or too much memory."""
 
 
 class ImageEncoder(Protocol):
-    def __call__(
-        self, prompt: Ids, images: Images, max_length: int
-    ) -> tuple[Ids, tuple[Insert, ...]]:
-        """Return the expanded prompt, and the vectors for its image tokens."""
+    """Turns images into tiles, and tiles into vectors. Any thread may call it.
+
+    The text of an InputError about a file or a tile continues a sentence that names the image.
+    """
+
+    @property
+    def token_id(self) -> int: ...
+
+    def least_tokens(self, file: bytes | None) -> int:
+        """Tell cheaply how many tokens this image, or any image, takes at least."""
+
+    def preprocess(
+        self, file: bytes, most_tokens: int, *, like_vllm: bool, is_heavy: bool
+    ) -> tuple[Ids, Sequence[Any]]:
+        """Return the tokens that stand for an image, and its tiles unless those are too many.
+
+        Without `is_heavy` this ends in about a second, if need be with HeavyImageError.
+        """
+
+    def split(self, pixel_values: RawTensor, tensors: Mapping[str, RawTensor]) -> Sequence[Any]:
+        """Return the tiles of images that the caller has preprocessed."""
+
+    def encode(self, tile: Any) -> "array[float]":
+        """Return a tile's vectors. Raises NoMemoryError while the weights are released."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -157,7 +168,7 @@ class Capabilities:
     )
     weights: Weights | None = None
     profiler: Profiler | None = None
-    encode_images: ImageEncoder | None = None
+    images: ImageEncoder | None = None
     # This turns two texts into their token ids and segments.
     tokenize_pair: Callable[[str, str], tuple[Ids, Ids]] | None = None
 

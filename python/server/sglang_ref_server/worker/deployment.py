@@ -14,6 +14,7 @@ from ..config import ServerConfig
 from ..engine.runner import Capacity
 from ..grammar import Compiler
 from .executors import Executors
+from .tokenizing import TextEncoder
 
 # A processor takes a row of logits, the sample's output so far, and the request's arguments.
 LogitProcessor = Callable[[Any, Sequence[int], Mapping[str, Any]], Any]
@@ -33,6 +34,7 @@ class Deployment:
     tokenizer_path: str
     backend: Mapping[str, str]  # The runner chose these: device, dtype and ops.
     tokenizer: Tokenizer | None  # Under --skip-tokenizer-init, requests may not use it.
+    encode_text: TextEncoder | None  # Text from callers goes through this.
     kv_layout: str  # Two workers with equal layouts and weights can use each other's KV.
     grammars: Compiler | None
     processors: Mapping[str, LogitProcessor]

@@ -12,12 +12,14 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Generic, TypeVar
 
+from ..backend import LONG_TEXT_CHARS
 from ..cancellation import Cancellation
 from .timeouts import within
+from .turns import Turns
 
 T = TypeVar("T")
 
-_THREAD_PREFIX = "executor: "
+_DOWNLOADS = 32
 
 
 class Pool:
@@ -27,7 +29,7 @@ class Pool:
     """
 
     def __init__(self, size: int, name: str) -> None:
-        self._spare_threads, self._name = size, _THREAD_PREFIX + name
+        self._spare_threads, self._name = size, name
         self._waiting: dict[Callable[[], None], None] = {}  # This is a queue that can be left.
         self._lock = threading.Lock()
 
@@ -57,14 +59,29 @@ class Pool:
 
 
 class Executors:
-    """The pools that a process's workers share."""
+    """The pools that a process's workers share. Large inputs have pools of their own.
+
+    An image keeps its turns until it has become vectors, which bounds the pixels in memory.
+    """
 
     def __init__(self) -> None:
         self.grammars = Pool(4, "grammar")
-        self.downloads = Pool(8, "download")
-        self.text = Pool(2, "tokenize")
+        self.downloads = Pool(_DOWNLOADS, "download")
+        self.download_turns = Turns(_DOWNLOADS, each=8)  # The key is the site.
+        self.images = Pool(2, "image")
+        self.image_turns = asyncio.Semaphore(4)
+        self.heavy_images = Pool(1, "heavy image")
+        self.heavy_image_turns = asyncio.Semaphore(1)
+        self.vision = Pool(1, "vision")
+        self._short_text, self._long_text = Pool(2, "tokenize"), Pool(1, "long text")
+        self.scripts = Pool(2, "script")
+        self.journal = Pool(2, "journal")
+        self.archives = Pool(1, "archive")
         self.weights = Pool(2, "weights")
         self.model = Pool(1, "preprocess")  # torch spreads each job over the cores.
+
+    def for_text(self, length: int) -> Pool:
+        return self._long_text if length > LONG_TEXT_CHARS else self._short_text
 
 
 class Work(Generic[T]):
@@ -163,9 +180,4 @@ async def run_apart(work: Callable[[], T], discard: Callable[[T], object] | None
 
 def start_apart(work: Callable[[], object]) -> None:
     """Start work that nobody waits for, such as closing a connection."""
-    threading.Thread(target=work, name=_THREAD_PREFIX + "apart", daemon=True).start()
-
-
-def is_busy() -> bool:
-    """Tell whether any thread of this module is still at work."""
-    return any(thread.name.startswith(_THREAD_PREFIX) for thread in threading.enumerate())
+    threading.Thread(target=work, name="apart", daemon=True).start()

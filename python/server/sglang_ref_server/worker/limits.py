@@ -25,6 +25,7 @@ PAIR_CHARS = 1_000_000
 TEXT_CHARS = 4_000_000  # This bounds a prompt that the server tokenizes.
 IMAGES = 64
 IMAGE_BYTES = 32 << 20
+IMAGE_FETCH_SECONDS = 10
 VERSION_CHARS = 128
 VERSIONS_TRAILER_CHARS = 6000  # Peers drop a call whose trailers pass 8 KiB.
 ADAPTER_BYTES = 4096 << 20

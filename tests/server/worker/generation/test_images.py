@@ -1,6 +1,7 @@
 import base64
 import contextlib
 import http.server
+import json
 import threading
 from functools import cache, partial
 from types import SimpleNamespace
@@ -157,12 +158,14 @@ def test_data_urls_work_and_others_need_the_flag(seers, tmp_path):
         site.shutdown()
 
 
-def test_a_photo_is_turned_upright_and_transparency_is_dropped(seers):
-    seer, image = seers("llava"), picture(8)
+def test_a_photo_is_turned_upright_and_laid_on_white(seers):
+    seer, image = seers("llava"), picture(8).convert("RGBA")
+    image.paste((0, 0, 0, 0), (0, 0, 20, 20))
     exif = Image.Exif()
     exif[0x0112] = 3  # Upside down.
-    inputs = seer.inputs([image], "<image>?")
-    stored = png(image.rotate(180).convert("RGBA"), exif=exif)
+    seen = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    inputs = seer.inputs([seen], "<image>?")
+    stored = png(image.rotate(180), exif=exif)
     seer.check(seer.ask(inputs.short, image_data=[stored]), inputs)
 
 
@@ -230,3 +233,28 @@ def test_the_real_smolvlm(record_property):
         answer = ask(server, inputs.short, 6, mm_inputs={"image_data": [png(image)]})
     record_property("error", seer.check(answer, inputs))
     assert "red" in seer.processor.decode(answer.ids).lower()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llava", {"resample": 0, "image_mean": [0.1, 0.2, 0.9], "rescale_factor": 0.01}),
+        ("llava", {"do_normalize": False, "size": {"height": 32, "width": 32}}),
+        ("llava", {"image_processor_type": "LlavaImageProcessor", "do_pad": True}),
+        ("idefics3", {"do_image_splitting": False}),
+        ("idefics3", {"do_resize": False, "do_pad": False}),
+        ("idefics3", {"size": {"height": 40, "width": 70}}),
+    ],
+)
+def test_the_settings_of_the_processor_are_honoured(seers, tmp_path, kind, settings):
+    path = write_vision(kind, tmp_path) / "processor_config.json"
+    values = json.loads(path.read_text())
+    values["image_processor"] |= settings
+    path.write_text(json.dumps(values))
+    images = [picture(0), picture(1, (20, 70))]
+    with serve(tmp_path) as server:
+        seer, files = Seer(tmp_path, server), list(map(png, images))
+        inputs = seer.inputs(images)
+        seer.check(answer := seer.ask(inputs.short, image_data=files), inputs)
+    assert answer.logprobs != seers(kind).ask(inputs.short, image_data=files).logprobs

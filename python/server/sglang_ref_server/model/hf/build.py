@@ -1,15 +1,14 @@
 """Puts a transformers model behind a runner."""
 
 import dataclasses
-import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ...backend import Capabilities, Ids, LoadedModel, choose_context
+from ...backend import Capabilities, LoadedModel, choose_context
 from ...config import ServerConfig, StartupError
 from ...engine.runner import Runner
 from .. import device as devices
@@ -21,6 +20,7 @@ from ..updates.hot_swap import HotSwapper
 from . import loading
 from .causal import CausalModel
 from .encoder import EncoderRunner, usable_positions
+from .pairs import PairTokenizer
 from .pooling import Fetch, read_transforms
 from .weight_store import ModuleWeightStore, detach_from_checkpoint
 
@@ -84,7 +84,7 @@ def _load(
             labels=tuple(labels),
             # DeBERTa states 0, takes a pair's segments, and has no use for them.
             segment_count=getattr(settings, "type_vocab_size", 1) or 2,
-            tokenize_pair=_pair_tokenizer(tokenizer_folder) if transforms is None else None,
+            tokenize_pair=PairTokenizer(tokenizer_folder) if transforms is None else None,
         )
 
     def load_again(other: Path) -> Any:
@@ -95,19 +95,8 @@ def _load(
     if task == "vision":
         from .images import ImageEncoder
 
-        encoder = ImageEncoder(model, folder)
+        encoder = ImageEncoder(model, folder, store.guarded)
         store.on_change = encoder.clear_cache
-        capabilities = dataclasses.replace(capabilities, encode_images=store.guarded(encoder))
+        capabilities = dataclasses.replace(capabilities, images=encoder)
     facts = devices.describe(device, weight_type or model.dtype, "transformers")
     return LoadedModel(runner, capabilities, context_length, facts)
-
-
-def _pair_tokenizer(folder: Path) -> Callable[[str, str], tuple[Ids, Ids]]:
-    load, lock = cache(partial(loading.load_tokenizer, folder)), threading.Lock()
-
-    def tokenize(first: str, second: str) -> tuple[Ids, Ids]:
-        with lock:
-            encoded = load()([first], [second], padding=False, truncation=False)
-        return tuple(encoded["input_ids"][0]), tuple(encoded.get("token_type_ids", [()])[0])
-
-    return tokenize

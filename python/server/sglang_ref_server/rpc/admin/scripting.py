@@ -1,13 +1,15 @@
 """The RPCs for scripts and the journal."""
 
-import asyncio
+from functools import partial
 from typing import Any
 
 from sglang_scheduler.proto.admin import admin_pb2 as pb
 from sglang_scheduler.script import Rule
 
-from ...worker import checks, limits
+from ...cancellation import stop_if_cancelled
+from ...worker import checks, executors, limits
 from ...worker.context import Prompt
+from ...worker.errors import backend_errors
 from ...worker.scripting.journal import Entry, prompt_text
 from ...worker.worker import Worker
 
@@ -15,6 +17,7 @@ from ...worker.worker import Worker
 class ScriptingRpcs:
     def __init__(self, worker: Worker) -> None:
         self._scripting, self._tokenizer = worker.scripting, worker.deployment.tokenizer
+        self._pool = worker.deployment.executors.journal
 
     async def set_script(self, message: pb.SetScriptRequest) -> pb.SetScriptResponse:
         checks.count("rules", message.ByteSize(), limits.SCRIPT_BYTES, "bytes")
@@ -29,11 +32,13 @@ class ScriptingRpcs:
         entries = await self._scripting.read_journal(
             arrived=wanted.arrived, ended=wanted.ended, stalled=wanted.stalled
         )
-        return await asyncio.to_thread(self._render, entries)
+        with backend_errors("ReadJournal"):
+            return await executors.run(self._pool, partial(self._render, entries))
 
     def _render(self, entries: list[Entry]) -> pb.ReadJournalResponse:
         calls, bytes_left = [], limits.JOURNAL_REPLY_BYTES
         for entry in reversed(entries):
+            stop_if_cancelled()
             calls.append(self._call(entry, with_request=bytes_left > 0))
             bytes_left -= calls[-1].ByteSize()
         return pb.ReadJournalResponse(calls=reversed(calls))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...engine.request import PromptKv, Request
 from ..deployment import Deployment
 from ..engine_client import EngineClient
-from ..errors import CallError, ErrorKind
+from ..errors import CallError, ErrorKind, backend_errors
 from .budget import Share
 from .kv_messages import KvPiece, KvQuery, model_digest, prompt_digest
 
@@ -39,7 +39,8 @@ class Fetcher:
         self.under_way += 1
         try:
             async with contextlib.aclosing(self._transport(peer, query)) as pieces:
-                return await self._receive(pieces, share, request, load.weights_epoch)
+                with backend_errors("KV"):
+                    return await self._receive(pieces, share, request, load.weights_epoch)
         finally:
             self.under_way -= 1
 

@@ -9,7 +9,7 @@ from ...engine.events import Update
 from ...engine.request import Request
 from .. import checks, executors, limits
 from ..deployment import Deployment
-from ..errors import invalid
+from ..errors import backend_errors, invalid
 from .images import image_step
 from .params import EmbedParams
 from .pending import PendingRequest
@@ -71,7 +71,8 @@ def _check_texts(params: EmbedParams) -> None:
 async def _tokenize_pair(params: EmbedParams, deployment: Deployment, request: Request) -> Request:
     tokenize = deployment.capabilities.tokenize_pair
     assert tokenize is not None
-    work = partial(tokenize, *params.texts)
-    ids, segments = await executors.run(deployment.executors.model, work)
+    pool = deployment.executors.for_text(sum(map(len, params.texts)))
+    with backend_errors(params.field("texts")):
+        ids, segments = await executors.run(pool, partial(tokenize, *params.texts))
     prompt = check_prompt(params.field("texts"), ids, deployment)
     return replace(request, prompt=prompt, conditioning=Conditioning(segments=segments))

@@ -1,14 +1,20 @@
 """From a request's images to its expanded prompt and their vectors, off the event loop."""
 
+import contextlib
+import itertools
 import math
-from dataclasses import replace
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
-from ...backend import Images, InputError, NoMemoryError, RawTensor
+from ...backend import HeavyImageError, Ids, ImageEncoder, InputError, NoMemoryError, RawTensor
+from ...engine.conditioning import Insert
 from ...engine.request import Request
 from .. import checks, downloads, executors, limits
 from ..deployment import Deployment
-from ..errors import CallError, ErrorKind, invalid
+from ..errors import CallError, ErrorKind, backend_errors, invalid
 from .params import ImageInput, TensorInput
 from .pending import Step
 from .prompts import check_prompt
@@ -21,40 +27,168 @@ def image_step(
     given: ImageInput, prompt_field: str, prompt_length: int, deployment: Deployment
 ) -> Step:
     """Check at once what can be checked, and return the slow rest."""
-    field, encode = given.field, deployment.capabilities.encode_images
-    if encode is None:
-        raise invalid(field, "the loaded model has no image input")
-    checks.count(field, len(given.files) + len(given.urls), limits.IMAGES)
+    if (encoder := deployment.capabilities.images) is None:
+        raise invalid(given.field, "the loaded model has no image input")
+    checks.count(given.field, len(given.files) + len(given.urls), limits.IMAGES)
     for data in given.files:
-        checks.count(field, len(data), limits.IMAGE_BYTES, "bytes in one image")
+        checks.count(given.field, len(data), limits.IMAGE_BYTES, "bytes in one image")
+    allow_remote = deployment.config.allow_remote_media
     for url in given.urls:
-        downloads.check_image_url(field, url, allow_remote=deployment.config.allow_remote_media)
-    images = Images(
-        pixel_values=given.pixel_values and _tensor(given.pixel_values),
-        tensors={name: _tensor(each) for name, each in given.tensors.items()},
-        token_id=given.token_id,
-        placeholders=_placeholders(given, prompt_length),
-    )
+        downloads.check_image_url(given.field, url, allow_remote=allow_remote)
+    pixel_values = given.pixel_values and _tensor(given.pixel_values)
+    tensors = {name: _tensor(each) for name, each in given.tensors.items()}
+    placeholders = _placeholders(given, prompt_length)
 
     async def step(request: Request) -> Request:
-        threads, files = deployment.executors, list(given.files)
-        for url in given.urls:
-            read = partial(downloads.read_image_url, field, url)
-            files.append(await executors.run(threads.downloads, read))
-        limit = deployment.max_prompt_length
-        work = partial(encode, request.prompt, replace(images, files=files), limit)
-        try:
-            prompt, inserts = await executors.run(threads.model, work)
-        except NoMemoryError as error:
-            raise CallError(ErrorKind.UNAVAILABLE, str(error)) from None
-        except InputError as error:
-            blamed = given.tensors_field if error.part == "tensors" else field
-            raise invalid(blamed, str(error)) from None
+        encoding, prompt = _Encoding(given, encoder, deployment), request.prompt
+        marker = encoder.token_id if given.token_id is None else given.token_id
+        with backend_errors(given.field):
+            if pixel_values is None:
+                prompt = await encoding.add_files(prompt, marker)
+                places = [at for at, token in enumerate(prompt) if token == encoder.token_id]
+            else:
+                ranges = placeholders or [range(len(prompt))]
+                places = [at for each in ranges for at in each if prompt[at] == marker]
+                await encoding.add_tensors(pixel_values, tensors, len(places))
+            inserts = await executors.run(
+                deployment.executors.images, partial(encoding.inserts, places)
+            )
         prompt = check_prompt(prompt_field, prompt, deployment)
         conditioning = replace(request.conditioning, inserts=inserts)
         return replace(request, prompt=prompt, conditioning=conditioning)
 
     return step
+
+
+@dataclass(slots=True)
+class _Encoding:
+    """Gathers the vectors of one request's images, on the event loop.
+
+    It queues anew for each image and each tile, so requests take turns however many they have, and
+    none keeps more than one file in memory.
+    """
+
+    given: ImageInput
+    encoder: ImageEncoder
+    deployment: Deployment
+    values: "array[float]" = field(default_factory=lambda: array("f"))
+
+    async def add_files(self, prompt: Ids, marker: int) -> Ids:
+        """Return the prompt with each marker replaced by its image's tokens."""
+        count = len(self.given.files) + len(self.given.urls)
+        if (markers := prompt.count(marker)) != count:
+            problem = f"the prompt has the image token {marker} {markers} times"
+            raise invalid(self.given.field, f"there are {count} images, but {problem}")
+        # These are the tokens that are left if each image takes its least.
+        least = self.encoder.least_tokens(None)
+        spare = self.deployment.max_prompt_length - (len(prompt) - count) - count * least
+        reserved = []
+        for index in range(count):
+            self._check_room(spare)
+            with self._blaming(f"image {index}"):
+                pool = self.deployment.executors.images
+                reserved.append(await executors.run(pool, partial(self._least_tokens, index)))
+            spare -= reserved[-1] - least
+        self._check_room(spare)
+        expansions = []
+        for index, tokens in enumerate(reserved):
+            with self._blaming(f"image {index}"):
+                expansions.append(await self._add_file(index, spare + tokens))
+            spare -= len(expansions[-1]) - tokens
+        pending = iter(expansions)
+        pieces = (next(pending) if token == marker else (token,) for token in prompt)
+        return tuple(itertools.chain.from_iterable(pieces))
+
+    async def add_tensors(
+        self, pixel_values: RawTensor, tensors: dict[str, RawTensor], places: int
+    ) -> None:
+        with self._blaming(""):
+            split = partial(self.encoder.split, pixel_values, tensors)
+            tiles = await executors.run(self.deployment.executors.images, split)
+        for number, tile in enumerate(tiles, 1):
+            with self._blaming("an image"):
+                await self._add_tiles([tile])
+            if self._rows > places and number < len(tiles):
+                raise self._misfit(places, " or more")
+
+    def inserts(self, places: Sequence[int]) -> tuple[Insert, ...]:
+        """Make one insert for each run of neighbouring places. This hashes, so it is slow."""
+        if self._rows != len(places):
+            raise self._misfit(len(places))
+        inserts, width = [], self.deployment.capabilities.hidden_size
+        for _, members in itertools.groupby(range(len(places)), lambda row: places[row] - row):
+            rows = list(members)
+            values = self.values[rows[0] * width : (rows[-1] + 1) * width]
+            inserts.append(Insert.of(places[rows[0]], places[rows[-1]] + 1, values))
+        return tuple(inserts)
+
+    @property
+    def _rows(self) -> int:
+        return len(self.values) // self.deployment.capabilities.hidden_size
+
+    def _remote_url(self, index: int) -> str | None:
+        url = self.given.urls[index] if self.given.urls else ""
+        return url if downloads.is_remote(url) else None
+
+    def _read(self, index: int) -> bytes:
+        if self.given.files:
+            return self.given.files[index]
+        return downloads.read_image_url(self.given.field, self.given.urls[index])
+
+    def _least_tokens(self, index: int) -> int:
+        return self.encoder.least_tokens(None if self._remote_url(index) else self._read(index))
+
+    async def _add_file(self, index: int, room: int) -> Ids:
+        threads, read = self.deployment.executors, partial(self._read, index)
+        if (url := self._remote_url(index)) is None:
+            return await self._add_image(read, room)
+        async with threads.download_turns.take(downloads.site_of(url)):
+            file = await executors.run(threads.downloads, read)
+            least = partial(self.encoder.least_tokens, file)
+            self._check_room(room - await executors.run(threads.images, least))
+            return await self._add_image(lambda: file, room)
+
+    async def _add_image(self, read: Callable[[], bytes], room: int) -> Ids:
+        threads, like_vllm = self.deployment.executors, self.given.like_vllm
+
+        def preprocess(is_heavy: bool) -> tuple[Ids, Sequence[Any]]:
+            return self.encoder.preprocess(read(), room, like_vllm=like_vllm, is_heavy=is_heavy)
+
+        async def add(pool: executors.Pool, is_heavy: bool) -> Ids:
+            ids, tiles = await executors.run(pool, partial(preprocess, is_heavy))
+            self._check_room(room - len(ids))
+            await self._add_tiles(tiles)
+            return ids
+
+        with contextlib.suppress(HeavyImageError):
+            async with threads.image_turns:
+                return await add(threads.images, False)
+        async with threads.heavy_image_turns:
+            return await add(threads.heavy_images, True)
+
+    async def _add_tiles(self, tiles: Sequence[Any]) -> None:
+        pool = self.deployment.executors.vision
+        for tile in tiles:
+            self.values += await executors.run(pool, partial(self.encoder.encode, tile))
+
+    def _check_room(self, spare: int) -> None:
+        if spare < 0:
+            limit = self.deployment.max_prompt_length
+            raise invalid(self.given.field, f"with its images the prompt has over {limit} tokens")
+
+    def _misfit(self, places: int, more: str = "") -> CallError:
+        problem = f"the prompt has {places} image tokens, but the images fill {self._rows}{more}"
+        return invalid(self.given.field, problem)
+
+    @contextlib.contextmanager
+    def _blaming(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except NoMemoryError as error:  # The weights are released.
+            raise CallError(ErrorKind.UNAVAILABLE, str(error)) from None
+        except InputError as error:
+            blamed = self.given.tensors_field if error.part == "tensors" else self.given.field
+            raise invalid(blamed, f"{subject} {error}".lstrip()) from None
 
 
 def _tensor(given: TensorInput) -> RawTensor:

@@ -79,6 +79,7 @@ class ImageInput:
     placeholders: Sequence[tuple[int, int]] = ()  # Each is an offset and a length.
     placeholders_field: str = "placeholders"
     token_id: int | None = None
+    like_vllm: bool = False  # Files are decoded as vLLM does, also where that loses something.
 
 
 class Grammar(NamedTuple):

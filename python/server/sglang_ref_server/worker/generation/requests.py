@@ -12,7 +12,7 @@ from ...engine.request import Processor, Request
 from .. import checks, executors, limits
 from ..adapters import Adapters
 from ..deployment import Deployment
-from ..errors import Infeasible, invalid, quote
+from ..errors import Infeasible, backend_errors, invalid, quote
 from . import sampling
 from .constraints import constraint_step
 from .images import image_step
@@ -102,8 +102,10 @@ class RequestBuilder:
         return ()
 
     async def _tokenize(self, params: GenerateParams, text: str, request: Request) -> Request:
-        tokenizer = need_tokenizer(params.field("prompt"), self._deployment)
-        ids = await executors.run(self._deployment.executors.text, partial(tokenizer.encode, text))
+        encode, pool = self._deployment.encode_text, self._deployment.executors.for_text(len(text))
+        assert encode is not None
+        with backend_errors(params.field("prompt")):
+            ids = await executors.run(pool, partial(encode, text))
         return replace(request, prompt=self._truncated(params, ids))
 
     def _truncated(self, params: GenerateParams, ids: Sequence[int]) -> tuple[int, ...]:

@@ -1,15 +1,17 @@
 """Shows every Generate and Embed call to the script and the journal."""
 
-import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import partial
 
 from sglang_scheduler.script import Rule
 
+from ...cancellation import stop_if_cancelled
+from .. import executors
 from ..calls import OpenCall, OpenCalls
 from ..context import CallContext, CallInfo
 from ..deployment import Deployment
-from ..errors import invalid
+from ..errors import backend_errors, invalid
 from .call import Cut, ScriptedCall
 from .interception import Interception, JournaledCall
 from .journal import Entry, Journal
@@ -49,7 +51,9 @@ class Interceptor:
 
     async def set_rules(self, rules: Iterable[Rule]) -> None:
         """Replace the script, unless a rule is refused. Iterating may raise ValueError too."""
-        self.script = await asyncio.to_thread(self._script_of, rules)
+        with backend_errors("rules"):
+            pool = self._deployment.executors.scripts
+            self.script = await executors.run(pool, partial(self._script_of, rules))
         await self.announce_health()
 
     async def clear(self) -> None:
@@ -103,6 +107,7 @@ class Interceptor:
         script = self._empty_script()
         try:
             for rule in rules:
+                stop_if_cancelled()
                 script.add(rule)
         except (TypeError, ValueError) as error:
             raise invalid(f"rules[{script.rule_count}]", str(error)) from None

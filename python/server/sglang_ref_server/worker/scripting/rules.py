@@ -62,16 +62,16 @@ class Script:
         return winner
 
     def _outputs(self, rule: Rule) -> Outputs:
-        deployment, tokenizer = self._deployment, self._deployment.tokenizer
+        deployment, encode = self._deployment, self._deployment.encode_text
         if rule.error is not None and not self._has_in_band_errors:
             raise ValueError(f"error cannot be sent under --protocol {deployment.config.protocol}")
         for name in (*_ON_TEXT, "text"):
-            if tokenizer is None and getattr(rule, name) is not None:
+            if encode is None and getattr(rule, name) is not None:
                 raise ValueError(f"{name} needs a tokenizer, but the model has none")
-        if tokenizer and rule.text is not None:
+        if encode and rule.text is not None:
             texts = [rule.text] if isinstance(rule.text, str) else rule.text
             eos = deployment.metadata.eos_token_ids[:1]
-            outputs = tuple((*tokenizer.encode(t, add_special_tokens=False), *eos) for t in texts)
+            outputs = tuple((*encode(t, add_special_tokens=False), *eos) for t in texts)
         else:
             nested = [each for each in rule.tokens or () if not isinstance(each, int)]
             flat = [each for each in rule.tokens or () if isinstance(each, int)]

@@ -83,7 +83,7 @@ class InformationRpcs:
             }
         )
         if self._dialect.has_extensions:
-            sees = bool(deployment.capabilities.encode_images)
+            sees = bool(deployment.capabilities.images)
             reply.scheduler_info["extensions"] = [*KEYS, *["image_data"] * sees]
         return reply
 

@@ -46,7 +46,7 @@ def services(worker: Worker, ports: Ports) -> list[Service]:
     translator = Translator(dialect)
     requests = _RequestRpcs(worker, dialect, translator)
     information, lora = InformationRpcs(worker, ports, dialect), LoraRpcs(worker)
-    archive = TokenizerArchive(worker.deployment.tokenizer_folder)
+    archive = TokenizerArchive(worker.deployment)
     subscribe = KvEvents(worker, resumes=dialect.resumes_kv_events).subscribe
 
     # Where a handler names no class, it takes the revision's own message.

@@ -30,7 +30,7 @@ def model(deployment: Deployment) -> dict[str, Any]:
         "model_path": deployment.config.model_path,
         "tokenizer_path": deployment.tokenizer_path,
         "is_generation": deployment.capabilities.generates,
-        "supports_vision": deployment.capabilities.encode_images is not None,
+        "supports_vision": deployment.capabilities.images is not None,
         "served_model_name": deployment.served_model_name,
         "max_context_length": deployment.context_length,
         "vocab_size": metadata.vocab_size,

@@ -27,7 +27,7 @@ def decode_images(message: pb.GenerateRequest) -> ImageInput | None:
     if message.sampling_params.HasField("truncate_prompt_tokens"):
         raise invalid(field, "cannot be combined with truncate_prompt_tokens")
     if references:
-        return ImageInput(field=field, urls=[item.url for item in references])
+        return ImageInput(field=field, urls=[item.url for item in references], like_vllm=True)
     return _preprocessed(inputs)
 
 

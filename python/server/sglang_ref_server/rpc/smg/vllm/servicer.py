@@ -26,7 +26,7 @@ _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
 def services(worker: Worker, ports: Ports) -> list[Service]:
-    rpcs, archive = _Rpcs(worker, ports), TokenizerArchive(worker.deployment.tokenizer_folder)
+    rpcs, archive = _Rpcs(worker, ports), TokenizerArchive(worker.deployment)
     subscribe = KvEvents(worker, resumes=False).subscribe
     methods = {
         "Generate": streaming_with_caller(pb.GenerateRequest, rpcs.generate),
@@ -120,7 +120,7 @@ class _Rpcs:
             max_num_seqs=config.max_running_requests,
             constrained_decoding_start="first_token",
         )
-        if deployment.capabilities.encode_images is not None:
+        if deployment.capabilities.images is not None:
             reply.mm_processor, reply.mm_processor_source = "inprocess", "default"
             reply.mm_media_ref_schemes = "http,https,data" if config.allow_remote_media else "data"
             reply.mm_item_limits = f"image={limits.IMAGES}"
