@@ -2,6 +2,7 @@ package text
 
 import (
 	"cmp"
+	"slices"
 	"strings"
 
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
@@ -9,7 +10,9 @@ import (
 )
 
 // A stopMatcher passes text through until a stop string appears, and never passes part of one. It
-// can work on bytes, because valid UTF-8 matches valid UTF-8 only between characters.
+// can work on bytes, because valid UTF-8 matches valid UTF-8 only between characters. Its time is
+// linear in the text, because a place that is ruled out as the start or the end of a stop string is
+// not tried again.
 type stopMatcher struct {
 	stops []string
 	held  string
@@ -21,21 +24,21 @@ type stopMatcher struct {
 // feed returns how many more bytes are now safe to show. It must not be called after a match.
 func (m *stopMatcher) feed(text string) int {
 	text = m.held + text
-	safe := len(text)
+	safe, longest := len(text), 0
 	for _, stop := range m.stops {
-		if at := strings.Index(text, stop); at >= 0 {
-			m.matched, safe = cmp.Or(m.matched, stop), min(safe, at)
+		from := max(0, len(m.held)-len(stop)+1)
+		if at := strings.Index(text[from:], stop); at >= 0 {
+			m.matched, safe = cmp.Or(m.matched, stop), min(safe, from+at)
 		}
+		longest = max(longest, len(stop))
 	}
 	if m.matched != "" {
 		m.held = ""
 		return safe
 	}
-	for _, stop := range m.stops {
-		for at := max(0, len(text)-len(stop)+1); at < safe; at++ {
-			if strings.HasPrefix(stop, text[at:]) {
-				safe = at
-			}
+	for at := max(0, len(text)-longest+1); at < safe; at++ {
+		if slices.ContainsFunc(m.stops, func(stop string) bool { return strings.HasPrefix(stop, text[at:]) }) {
+			safe = at
 		}
 	}
 	m.held = text[safe:]

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 class StopMatcher:
     """Passes text through until a stop string appears, and never shows part of one.
 
-    It follows one text, and one thread uses it at a time.
+    It follows one text, and one thread uses it at a time. The time that it takes is linear in the
+    text, because a place that is ruled out as the start or the end of a stop is not tried again.
     """
 
     def __init__(self, stops: Sequence[str]) -> None:
@@ -15,6 +16,8 @@ class StopMatcher:
         if "" in stops:
             raise ValueError("stops must not hold an empty string")
         self._stops = tuple(stops)
+        self._longest = max(map(len, stops), default=0)
+        self._initials = "".join([stop[0] for stop in stops])
         self._held = ""
         self._matched: str | None = None
 
@@ -32,12 +35,17 @@ class StopMatcher:
         """Return the text that is now safe to show: none from the earliest match onwards."""
         if self._matched is not None:
             return ""
-        text = self._held + text
-        if found := [stop for stop in self._stops if stop in text]:
-            self._matched, self._held = found[0], ""
-            return text[: min(map(text.index, found))]
-        safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[safe:]
+        searched, text = len(self._held), self._held + text
+        safe = len(text)
+        for stop in self._stops:
+            start = searched - len(stop) + 1
+            if (start := text.find(stop, start if start > 0 else 0)) >= 0:
+                self._matched, safe = self._matched or stop, min(safe, start)
+        if self._matched is not None:
+            self._held = ""
+        else:
+            safe = self._start_of_partial(text)
+            self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
@@ -45,10 +53,11 @@ class StopMatcher:
         held, self._held = self._held, ""
         return held
 
-
-def _start_of_partial(text: str, stop: str) -> int:
-    """Return where the longest tail of `text` that begins `stop` starts, or `len(text)`."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+    def _start_of_partial(self, text: str) -> int:
+        """Return where the longest tail of `text` that begins a stop starts, or `len(text)`."""
+        for start in range(max(len(text) - self._longest + 1, 0), len(text)):
+            if text[start] in self._initials:
+                tail = text[start:]
+                if any(stop.startswith(tail) for stop in self._stops):
+                    return start
+        return len(text)

@@ -47,11 +47,12 @@ class StopRules:
         """
         if not (self._too_early or self._early_text):
             return text
+        searched = len(self._early_text)
         text, self._early_text = self._early_text + text, ""
         if not self._too_early:
             return text
         self._too_early -= 1
         strings = self._stopping.strings
-        last_match = max(text.rfind(string) for string in strings)
+        last_match = max(text.rfind(each, max(searched - len(each) + 1, 0)) for each in strings)
         self._early_text = text[last_match + 1 :][-max(map(len, strings)) :]
         return ""
