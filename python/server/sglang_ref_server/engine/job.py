@@ -2,7 +2,8 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 from sglang_scheduler.text import Tokenizer
 
@@ -23,7 +24,8 @@ class Job:
     """One request's progress in the engine, on the engine's thread.
 
     Sample 0 computes the prompt alone, and the others then fork from it. `samples` has only the
-    samples that have not ended.
+    samples that have not ended. The others join it as late as they can, so a request that waits
+    costs no more for its n.
     """
 
     def __init__(self, request: Request, max_length: int, tokenizer: Tokenizer | None) -> None:
@@ -32,12 +34,32 @@ class Job:
         self.cached_tokens: int | None = None
         self.forked = False
         self.weight_version: str | None = None  # The job's last step ran under this version.
-        self.samples = {index: Sample(self, index, tokenizer) for index in range(request.n)}
+        self._tokenizer = tokenizer
+        self.samples = {0: Sample(self, 0, tokenizer)}
         self.prompt_scores: list[Token] = []
         self._score_from = len(request.prompt)
         if request.score_prompt_from is not None:
             self._score_from = request.score_prompt_from
         self._score_logprobs = Logprobs(top=request.prompt_top)
+
+    def all_samples(self) -> list["Sample"]:
+        """Return the samples that have not ended, with those that have yet to fork."""
+        if not self.forked:
+            for index in range(len(self.samples), self.request.n):
+                self.samples[index] = Sample(self, index, self._tokenizer)
+        return list(self.samples.values())
+
+    @cached_property
+    def final_scores(self) -> tuple[Token, ...]:
+        """The scores of a prompt that is computed. Every sample reports this one copy."""
+        return tuple(self.prompt_scores)
+
+    @cached_property
+    def penalised_prompt(self) -> Mapping[int, int] | None:
+        """The prompt's tokens, each with a count of 0, if the repetition penalty sees them."""
+        sampling = self.request.sampling
+        is_seen = sampling.penalises_prompt and sampling.repetition_penalty != 1
+        return dict.fromkeys(self.request.prompt, 0) if is_seen else None
 
     @property
     def next_unscored(self) -> int:
@@ -89,8 +111,6 @@ class Sample:
         )
         self._drafter = Drafter()
         self._counts: Counter[int] | None = Counter() if request.sampling.penalises else None
-        if request.sampling.penalises_prompt and request.sampling.repetition_penalty != 1:
-            self._counts = Counter(dict.fromkeys(request.prompt, 0))
         self._unreported: list[Token] = []
         self._report_at = 1
         self._reported = False
@@ -120,7 +140,7 @@ class Sample:
         job, request, owed = self.job, self._request, self._vectors_from
         picks = [] if job.forked else job.score_picks(end)
         if end == len(self) and request.generates:
-            picks += [each.next_pick() for each in ([self] if job.forked else job.samples.values())]
+            picks += [each.next_pick() for each in ([self] if job.forked else job.all_samples())]
         owed = owed if owed is not None and owed < end else None
         tokens, decodes = self.tokens(start, end), job.forked and start == len(self) - 1
         exports = request.exports_kv and not job.forked and end == len(self)
@@ -153,6 +173,7 @@ class Sample:
             given=self._forced_output[produced] if self._forced_output else None,
             uniform=draws.uniform(*self._draw_key, produced) if sampling.temperature else 0.0,
             counts=counts,
+            prompt_counts=None if counts is None else self.job.penalised_prompt,
             banned=stopping.banned_before_min if too_short else (),
             process=processor and (lambda logits: processor(logits, tuple(self.output))),
             allowed=self._constraint_state.allowed,
@@ -201,7 +222,7 @@ class Sample:
             self._report_at = produced + interval - (produced - 1) % interval
         job = self.job
         tokens, self._unreported = tuple(self._unreported), []
-        scores = tuple(job.prompt_scores) if job.forked and not self._reported else ()
+        scores = job.final_scores if job.forked and not self._reported else ()
         self._reported = True
         vectors, self._vectors = tuple(self._vectors), []
         return Update(

@@ -1,6 +1,8 @@
 """Decides which samples get pages, and which of their tokens each step computes."""
 
 import bisect
+import itertools
+from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
 from .cache.pages import KvPages
@@ -14,8 +16,8 @@ from .waiting import WaitingLine
 class Planner:
     """Admits, preempts and parks samples, and builds each step's plan, on the engine's thread.
 
-    A sample is in exactly one of `waiting`, `active` and `parked`, and only this class moves it.
-    Until a job forks, its sample 0 stands for all its samples.
+    A sample is waiting, active or parked, and only this class moves it. A job is parked as a
+    whole. Until a job forks, its sample 0 stands for all its samples.
     """
 
     def __init__(self, capacity: Capacity, limits: Limits) -> None:
@@ -29,8 +31,11 @@ class Planner:
         # higher priorities can push the list past max_running. The samples beyond that keep their
         # pages and wait their turn.
         self._active: list[Sample] = []
-        # A parked sample's reader is behind. It keeps its pages until another sample needs them.
-        self.parked: dict[Sample, None] = {}
+        self._reach = 0  # The last step can have ended only this many of the first active samples.
+        # A parked job's reader is behind. Its samples keep their pages until others need them.
+        self._parked: set[Job] = set()
+        self._parked_with_pages: OrderedDict[Sample, None] = OrderedDict()
+        self.parked_samples = 0
         self.planned: list[Sample] = []  # Span i of the last plan belongs to sample i.
         self.prompt_tokens = self.cached_tokens = self.preemptions = 0
         self._short_of_pages = False
@@ -43,10 +48,8 @@ class Planner:
     def queue_is_full(self) -> bool:
         # A burst that is about to run is not a queue.
         free = 0 if self._short_of_pages else max(self.limits.max_running - len(self._active), 0)
-        return (
-            len(self.waiting) - self.waiting.retracted + len(self.parked)
-            >= self.limits.max_queued + free
-        )
+        unstarted = len(self.waiting) - self.waiting.retracted  # Each stands for a whole request.
+        return unstarted + len(self._parked) >= self.limits.max_queued + free
 
     def add(self, sample: Sample) -> None:
         cached = self.kv.cached_length(sample.page_key, sample.reusable_tokens)
@@ -54,38 +57,46 @@ class Planner:
 
     def remove(self, job: Job) -> None:
         self._withdraw(job)
-        for sample in job.samples.values():
-            self.kv.release(sample.table)
+        self._release(job, list(job.samples.values()))
 
     def fork(self, first: Sample) -> list[Sample]:
         """Start the job's other samples on the prompt's pages, and return all of its samples."""
-        samples = list(first.job.samples.values())
+        samples = first.job.all_samples()
         if siblings := samples[1:]:
-            for sibling in siblings:
-                sibling.follow(first, self.kv.fork(first.table))
+            tables = self.kv.fork(first.table, len(siblings))
+            for sibling, table in zip(siblings, tables, strict=True):
+                sibling.follow(first, table)
+            self._reach += len(siblings)
             place = self._active.index(first) + 1
             self._active[place:place] = siblings
         return samples
 
     def retire_finished(self) -> list[Sample]:
         """Release the pages of the samples that have finished, and return those samples."""
-        if finished := [sample for sample in self._active if sample.finish is not None]:
-            self._active = [sample for sample in self._active if sample.finish is None]
-            for sample in finished:
-                self.kv.release(sample.table)
+        reached = self._active[: self._reach]
+        if finished := [sample for sample in reached if sample.finish is not None]:
+            self._active[: self._reach] = [sample for sample in reached if sample.finish is None]
+            for job, samples in itertools.groupby(finished, lambda sample: sample.job):
+                self._release(job, list(samples))
         return finished
 
     def park(self, job: Job) -> None:
         self._withdraw(job)
-        self.parked |= dict.fromkeys(job.samples.values())
+        self._parked.add(job)
+        self.parked_samples += len(job.samples)
+        self._parked_with_pages |= {s: None for s in job.samples.values() if s.table.page_ids}
 
     def unpark(self, job: Job) -> None:
-        for sample in [each for each in job.samples.values() if each in self.parked]:
-            del self.parked[sample]
+        if not self._leave_parking(job):
+            return
+        for sample in job.samples.values():
             if sample.table.page_ids:
                 bisect.insort(self._active, sample, key=lambda each: -each.priority)
             else:
                 self.waiting.add(sample, 0, retracted=True)
+
+    def check_pages(self) -> None:
+        self.kv.check([sample.table for sample in (*self._active, *self._parked_with_pages)])
 
     def retract_all(self) -> None:
         while self._free_parked_pages():
@@ -96,7 +107,7 @@ class Planner:
     def plan(self) -> StepPlan:
         """Within a priority, running samples come first, then as many waiting ones as fit."""
         plan = StepPlan([], [])
-        self.planned = []
+        self.planned, self._reach = [], self.limits.max_running
         self._add_spans(plan, throttles=True)
         if not plan.spans:
             self._add_spans(plan, throttles=False)
@@ -131,20 +142,34 @@ class Planner:
 
     def _short_prompts_wait(self, most_tokens: int) -> bool:
         """Every waiting sample counts as short, since looking at each would cost too much."""
-        begun = (1 < len(each) - each.table.computed <= most_tokens for each in self._active)
+        running = self._active[: self.limits.max_running]
+        begun = (1 < len(each) - each.table.computed <= most_tokens for each in running)
         return bool(self.waiting) or any(begun)
 
     def _withdraw(self, job: Job) -> None:
-        self._active = [sample for sample in self._active if sample.job is not job]
-        self.waiting.remove_job(job)
-        for sample in job.samples.values():
-            self.parked.pop(sample, None)
+        """Take the job's samples from wherever they are. The active ones are searched last."""
+        if not self._leave_parking(job) and self.waiting.remove_job(job) < len(job.samples):
+            self._active = [sample for sample in self._active if sample.job is not job]
         self._short_of_pages = False
 
+    def _leave_parking(self, job: Job) -> bool:
+        if job not in self._parked:
+            return False
+        self._parked.remove(job)
+        self.parked_samples -= len(job.samples)
+        for sample in job.samples.values():
+            self._parked_with_pages.pop(sample, None)
+        return True
+
+    def _release(self, job: Job, samples: Sequence[Sample]) -> None:
+        if tables := [sample.table for sample in samples if sample.table.page_ids]:
+            self.kv.release_forks(tables, len(job.request.prompt))
+
     def _free_parked_pages(self) -> bool:
-        if sample := next((each for each in self.parked if each.table.page_ids), None):
-            self.kv.release(sample.table)
-        return sample is not None
+        if not self._parked_with_pages:
+            return False
+        self.kv.release(self._parked_with_pages.popitem(last=False)[0].table)
+        return True
 
     def _is_next(self, place: int) -> bool:
         """Whether the first waiting sample belongs at this place."""

@@ -22,14 +22,21 @@ class Pick:
     uniform: float = 0.0
     # These tokens are penalised, each by its count in the output.
     counts: Mapping[int, int] | None = None
+    # These are penalised too, with a count of 0. A request's samples share the one mapping.
+    prompt_counts: Mapping[int, int] | None = None
     banned: Collection[int] = ()
     process: Callable[[Any], Any] | None = None  # See request.Processor.
     allowed: bytes | None = None  # See request.Constraint.
 
     @property
     def alters_logits(self) -> bool:
-        bias = self.sampling.logit_bias
-        return bool(self.counts or self.banned or bias or self.process or self.allowed)
+        bias, counts = self.sampling.logit_bias, self.counts or self.prompt_counts
+        return bool(counts or self.banned or bias or self.process or self.allowed)
+
+    def penalised(self) -> Mapping[int, int]:
+        """Return every penalised token with its count."""
+        counts = self.counts or {}
+        return {**self.prompt_counts, **counts} if self.prompt_counts else counts
 
 
 @dataclass(slots=True)

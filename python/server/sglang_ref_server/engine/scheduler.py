@@ -18,8 +18,8 @@ class Scheduler:
     """Turns requests into step plans, and a runner's outcomes into events.
 
     A step is `plan`, then the runner, then `apply`, and no other method may change anything in
-    between. Every request ends once: with a last update for each sample, or with a `Failure`. Only
-    the engine's thread touches the scheduler.
+    between. Every request ends once: with a last update for each sample, or with a `Failure`,
+    unless it is cancelled. Only the engine's thread touches the scheduler.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class Scheduler:
             self._planner.add(job.samples[0])  # If this raises, the planner is unchanged.
         except Exception as error:
             _log.exception("a request could not be added")
-            self._events.append(Failure(request, *_admission_fault(error)))
+            self._events.append(Failure(request, *_fault(error, "adding the request")))
         else:
             self._jobs[request] = job
 
@@ -91,11 +91,16 @@ class Scheduler:
         job = self._jobs.get(request)
         if job is None:
             return False
-        for sample in job.samples.values():
+        for sample in job.all_samples():
             sample.finish = Finish("abort")
             self._report(sample)
         self._drop(job)
         return True
+
+    def cancel(self, request: Request) -> None:
+        """End a request without an event, since its caller has left."""
+        if job := self._jobs.get(request):
+            self._drop(job)
 
     def park(self, request: Request, is_parked: bool) -> None:
         """Stop or resume computing a request whose reader has fallen behind."""
@@ -138,8 +143,8 @@ class Scheduler:
             weights_digest=self._digest,
             cached_pages=len(self._kv.tree),
             running=running,
-            waiting=len(planner.waiting) + len(planner.active) - running + len(planner.parked),
-            parked=len(planner.parked),
+            waiting=len(planner.waiting) + len(planner.active) - running + planner.parked_samples,
+            parked=planner.parked_samples,
             retracted=planner.waiting.retracted,
             waiting_tokens=planner.waiting.uncached_tokens,
             used_tokens=self._kv.used_pages * self._kv.page_size,
@@ -155,7 +160,7 @@ class Scheduler:
         )
 
     def check_pages(self) -> None:
-        self._kv.check([sample.table for sample in (*self._planner.active, *self._planner.parked)])
+        self._planner.check_pages()
 
     def plan(self) -> StepPlan:
         self._steps += 1
@@ -164,7 +169,12 @@ class Scheduler:
     def apply(self, plan: StepPlan, outcomes: list[Outcome]) -> None:
         faults: dict[Job, Fault] = {}
         for sample, span, outcome in zip(self._planner.planned, plan.spans, outcomes, strict=True):
-            if fault := self._advance(sample, span, outcome):
+            try:
+                fault = self._advance(sample, span, outcome)
+            except Exception as error:  # A sample's decoder and its constraint run here.
+                _log.exception("a request could not take its token")
+                fault = _fault(error, "taking a token")
+            if fault:
                 faults[sample.job] = fault
         for job, fault in faults.items():
             self._fail(job, fault)
@@ -217,10 +227,11 @@ class Scheduler:
         return accepted
 
     def _fork(self, first: Sample, kv: bytes) -> list[Sample]:
+        samples = self._planner.fork(first)
         first.job.forked = True
         cached_tokens, epoch = first.job.cached_tokens or 0, first.table.epoch or 0
         self._events.append(Started(first.job.request, cached_tokens, kv, epoch))
-        return self._planner.fork(first)
+        return samples
 
     def _report(self, sample: Sample) -> None:
         if update := sample.due_update():
@@ -242,7 +253,7 @@ class Scheduler:
         del self._jobs[job.request]
 
 
-def _admission_fault(error: Exception) -> Fault:
+def _fault(error: Exception, doing: str) -> Fault:
     if isinstance(error, MemoryError):
-        return Fault(Cause.NO_MEMORY, "the server ran out of memory while it added the request")
-    return Fault(Cause.INTERNAL, f"adding the request failed with {type(error).__name__}")
+        return Fault(Cause.NO_MEMORY, f"the server ran out of memory while {doing}")
+    return Fault(Cause.INTERNAL, f"{doing} failed with {type(error).__name__}")

@@ -111,11 +111,11 @@ def _adjust(logits: Tensor, pick: Pick) -> None:
 
 
 def _penalise(logits: Tensor, pick: Pick) -> None:
-    if not pick.counts:
+    if not (penalised := pick.penalised()):
         return
     sampling, repetition = pick.sampling, pick.sampling.repetition_penalty
-    seen = upload(list(pick.counts), torch.int64, logits.device)
-    counts = upload(list(pick.counts.values()), logits.dtype, logits.device)
+    seen = upload(list(penalised), torch.int64, logits.device)
+    counts = upload(list(penalised.values()), logits.dtype, logits.device)
     amounts = sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
     before = logits[seen]
     values = before if sampling.bias_first else before - amounts

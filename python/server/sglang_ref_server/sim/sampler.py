@@ -93,10 +93,10 @@ def _bias(logits: Floats, pick: Pick) -> None:
 
 
 def _penalise(logits: Floats, pick: Pick) -> None:
-    if not pick.counts:
+    if not (penalised := pick.penalised()):
         return
     sampling, repetition = pick.sampling, np.float32(pick.sampling.repetition_penalty)
-    seen, counts = list(pick.counts), np.array(list(pick.counts.values()), np.float32)
+    seen, counts = list(penalised), np.array(list(penalised.values()), np.float32)
     amounts = sampling.frequency_penalty * counts + sampling.presence_penalty * np.sign(counts)
     before = logits[seen]
     values = before if sampling.bias_first else before - amounts

@@ -44,14 +44,14 @@ class EngineClient:
     waits for a slow reader: a request with too many unread tokens is parked instead.
     """
 
-    def __init__(self, core: Engine, calls: OpenCalls, drain: Drain, max_preparing: int) -> None:
+    def __init__(self, core: Engine, calls: OpenCalls, drain: Drain) -> None:
         self.core = core
         self.cache_feed = CacheFeed()
         self.observer: Observer | None = None
         self.crashed = False
         self.last_output_at = 0.0
         self.open_requests = 0
-        self._calls, self._drain, self._max_preparing = calls, drain, max_preparing
+        self._calls, self._drain = calls, drain
         self._preparing: set[asyncio.Task[None]] = set()
         self._idle = asyncio.Event()
         self._idle.set()
@@ -87,7 +87,7 @@ class EngineClient:
         finally:
             end_delay()
             if submission.unfinished:
-                self.core.post(lambda scheduler: scheduler.abort(submission.request))
+                self.core.post(lambda scheduler: scheduler.cancel(submission.request))
                 self._close(call, submission, "cancelled")
 
     async def abort(self, call: OpenCall) -> bool:
@@ -140,8 +140,9 @@ class EngineClient:
         if released := [part for part, why in _RELEASED.items() if why in self.load.suspensions]:
             problem = f"the server has released its memory for {' and '.join(released)}"
             raise CallError(ErrorKind.UNAVAILABLE, problem)
-        if pending.prepare and len(self._preparing) >= self._max_preparing:
-            problem = f"{self._max_preparing} requests wait for a grammar, images or KV"
+        most_preparing = self.load.limits.max_queued + self.load.limits.max_running
+        if pending.prepare and len(self._preparing) >= most_preparing:
+            problem = f"{most_preparing} requests wait for a grammar, images or KV"
             raise CallError(ErrorKind.EXHAUSTED, f"the queue is full: {problem}")
         request, log = pending.request, RequestLog(self.observer, log_timings=pending.log_timings)
         submission = call.submission = Submission(request, log, request.n, pending.on_started)

@@ -52,12 +52,10 @@ class Worker:
         has_in_band_errors: bool,
     ) -> None:
         """`has_in_band_errors` tells whether the protocol can send an error inside a message."""
-        config = deployment.config
         self.deployment, self.adapters = deployment, adapters
         self._calls, self._drain = OpenCalls(), Drain()
         self._requests = RequestBuilder(deployment, adapters)
-        max_preparing = config.max_queued_requests + config.max_running_requests
-        self.engine = engine = EngineClient(core, self._calls, self._drain, max_preparing)
+        self.engine = engine = EngineClient(core, self._calls, self._drain)
         self.cache_feed = engine.cache_feed
         self.scripting = Interceptor(deployment, self._calls, has_in_band_errors)
         self.disaggregation = Disaggregation(engine, deployment, self._drain, kv_transport)

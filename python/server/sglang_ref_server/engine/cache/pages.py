@@ -1,7 +1,7 @@
 """Who owns each KV page: samples, the prefix cache, or nobody."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..conditioning import PageKey
@@ -93,12 +93,16 @@ class KvPages:
             table.node = node
             table.published += 1
 
-    def fork(self, table: PageTable) -> PageTable:
+    def fork(self, table: PageTable, count: int) -> list[PageTable]:
         """Share the computed pages. `reserve` copies a partly filled one before a write."""
         page_ids = table.page_ids[: -(-table.computed // self.page_size)]
+        forks = [
+            PageTable(page_ids.copy(), table.computed, table.published, table.node, table.epoch)
+            for _ in range(count)
+        ]
         for page_id in page_ids:
-            self._acquire(page_id)
-        return PageTable(page_ids, table.computed, table.published, table.node, table.epoch)
+            self._users[page_id] += count
+        return forks
 
     def trim(self, table: PageTable) -> None:
         """Give back the pages that hold no computed token."""
@@ -110,6 +114,18 @@ class KvPages:
             self._release(table.page_ids.pop())
         table.computed = table.published = 0
         table.node = None
+
+    def release_forks(self, tables: Sequence[PageTable], shared_tokens: int) -> None:
+        """Release tables that may share their first tokens' pages, and visit those pages once."""
+        shared, sharers = tables[-1].page_ids[: shared_tokens // self.page_size], 0
+        for table in tables[:-1]:
+            if table.page_ids[: len(shared)] == shared:
+                del table.page_ids[: len(shared)]
+                sharers += 1
+            self.release(table)
+        for page_id in shared if sharers else ():
+            self._users[page_id] -= sharers
+        self.release(tables[-1])
 
     def begin_epoch(self) -> None:
         """Empty the cache after a change of weights. Older tables can no longer publish pages."""
