@@ -19,7 +19,7 @@ class Call:
     rpc: str
     request_id: str
     prompt: str
-    """The prompt's text, with special tokens. It is empty if the model has no tokenizer."""
+    """The prompt's text, with special tokens. It is empty if the server cannot decode it."""
     prompt_ids: tuple[int, ...] = field(repr=False)
     """The ids are empty if the prompt was sent as text."""
     request: Mapping[str, Any] = field(repr=False)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
+from sglang_scheduler.errors import TokenizerError
 from sglang_scheduler.text import Tokenizer
 
 Floats = npt.NDArray[np.float32]
@@ -44,7 +45,7 @@ class Language:
         noise = (-_SPREAD * np.log(uniform)).astype(np.float32)
         self._stretches = np.lib.stride_tricks.sliding_window_view(noise, width)
 
-        spellings = [tokenizer.token_bytes(token) for token in range(vocab_size)]
+        spellings = _spellings(tokenizer, vocab_size)
         is_wordlike = [bool(_WORDLIKE.fullmatch(spelling)) for spelling in spellings]
         self._prior = np.where(is_wordlike, 0, _ODD_TOKEN).astype(np.float32)
         self._lead = _SPREAD * (math.log(max(sum(is_wordlike), 1)) + 2) - _ODD_TOKEN
@@ -62,3 +63,12 @@ class Language:
     def hidden(self, states: Sequence[int]) -> Floats:
         hidden: Floats = self._stretches[[state >> 48 for state in states], :HIDDEN_SIZE] - _SPREAD
         return hidden
+
+
+def _spellings(tokenizer: Tokenizer, vocab_size: int) -> list[bytes]:
+    """Where we cannot follow the tokenizer's decoder, every ordinary token counts as a word."""
+    try:
+        return [tokenizer.token_bytes(token) for token in range(vocab_size)]
+    except TokenizerError:
+        specials, known = tokenizer.special_token_ids, tokenizer.vocab_size
+        return [b"a" if id_ < known and id_ not in specials else b"" for id_ in range(vocab_size)]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from sglang_scheduler.errors import TokenizerError
 from sglang_scheduler.text import Tokenizer
 
 from .. import limits
@@ -18,7 +19,10 @@ Outcome = Literal["finished", "aborted", "cancelled", "deadline", "fault", "erro
 def prompt_text(prompt: Prompt, tokenizer: Tokenizer | None) -> str:
     if tokenizer is None or not 0 < len(prompt.ids) <= limits.JOURNAL_CALL_BYTES:
         return prompt.text
-    return tokenizer.decode(prompt.ids, skip_special_tokens=False)
+    try:
+        return tokenizer.decode(prompt.ids, skip_special_tokens=False)
+    except TokenizerError:  # The journal still has the ids, and rules on text are refused.
+        return prompt.text
 
 
 @dataclass(slots=True, eq=False)

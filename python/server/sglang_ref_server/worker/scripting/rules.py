@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sglang_scheduler.errors import TokenizerError
 from sglang_scheduler.script import Rule
 
 from .. import limits
@@ -68,6 +69,12 @@ class Script:
         for name in (*_ON_TEXT, "text"):
             if encode is None and getattr(rule, name) is not None:
                 raise ValueError(f"{name} needs a tokenizer, but the model has none")
+        for name in _ON_TEXT:
+            if deployment.tokenizer and getattr(rule, name) is not None:
+                try:
+                    deployment.tokenizer.decoder()
+                except TokenizerError as error:
+                    raise ValueError(f"{name} needs the prompt as text, but {error}") from None
         if encode and rule.text is not None:
             texts = [rule.text] if isinstance(rule.text, str) else rule.text
             eos = deployment.metadata.eos_token_ids[:1]
