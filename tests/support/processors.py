@@ -3,3 +3,7 @@
 
 def die(*_):
     raise SystemExit
+
+
+def unchanged(*_):
+    return None

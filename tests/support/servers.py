@@ -53,6 +53,7 @@ def serve(model_path="tiny", **flags):
             worker=worker,
             metrics_port=server.metrics_port,
             bootstrap_port=server.ports.bootstrap,
+            loop_held=lambda: _held(soon),
             begin_drain=lambda: soon(worker.stopping.set),
         )
     finally:
@@ -79,11 +80,15 @@ def spawn(*flags, command=COMMAND, **popen):
             process.kill()
 
 
-@contextlib.contextmanager
 def engine_held(server):
     """Stops the engine between two steps. Requests sent inside the block then start together."""
+    return _held(server.worker.engine.core.call)
+
+
+@contextlib.contextmanager
+def _held(run_on_thread):
     held, release = threading.Event(), threading.Event()
-    server.worker.engine.core.call(lambda _: (held.set(), release.wait()))
+    run_on_thread(lambda *_: (held.set(), release.wait()))
     held.wait()
     try:
         yield

@@ -50,3 +50,11 @@ def refusal(call, code=grpc.StatusCode.INVALID_ARGUMENT):
         next(call)
     assert failure.value.code() == code, failure.value.details()
     return failure.value.details()
+
+
+def sized(make, size):
+    """The message that `make` gives for some padding, with exactly `size` bytes."""
+    length = size
+    while excess := (message := make("x" * length)).ByteSize() - size:
+        length -= excess
+    return message

@@ -9,7 +9,7 @@ import grpc
 import pytest
 from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2
 
 from tests.support.hub import SMOLLM
 from tests.support.servers import engine_held, eventually, serve
@@ -139,15 +139,21 @@ def test_standard_health_knows_the_server_and_the_service(tiny):
             check(health_pb2.HealthCheckRequest(service="other"))
 
 
-def test_reflection_shows_the_real_names(tiny):
+@pytest.mark.parametrize("version", ["v1", "v1alpha"])
+def test_reflection_shows_the_real_names(tiny, version):
+    own_name = f"grpc.reflection.{version}.ServerReflection"
     with grpc.insecure_channel(tiny.address) as channel:
-        reflect = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo
+        reflect = channel.stream_stream(
+            f"/{own_name}/ServerReflectionInfo",
+            reflection_pb2.ServerReflectionRequest.SerializeToString,
+            reflection_pb2.ServerReflectionResponse.FromString,
+        )
 
         def ask(**question):
             return next(reflect(iter([reflection_pb2.ServerReflectionRequest(**question)])))
 
         names = [service.name for service in ask(list_services="").list_services_response.service]
-        assert SERVICE in names
+        assert {SERVICE, own_name} <= set(names)
         for name in names:
             files = ask(file_containing_symbol=name).file_descriptor_response.file_descriptor_proto
             file = descriptor_pb2.FileDescriptorProto.FromString(files[0])

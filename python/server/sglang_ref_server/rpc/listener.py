@@ -1,16 +1,12 @@
 """One port: its services, with the standard health and reflection services beside them."""
 
 import errno
-import functools
 import logging
 import socket
 from collections.abc import Sequence
-from importlib import resources
-from types import ModuleType
 from typing import Any
 
 import grpc
-from google.protobuf import descriptor_pb2, descriptor_pool
 
 from ..config import StartupError
 from ..worker import limits
@@ -20,14 +16,31 @@ from .service import Service
 
 _log = logging.getLogger(__name__)
 _CLOSE_GRACE_S = 5.0  # Callers get this long to read the replies that are already made.
-_OPTIONS = (
-    ("grpc.so_reuseport", 0),  # A second server would share a busy port in silence.
-    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
-    ("grpc.max_send_message_length", limits.MESSAGE_BYTES),
-    # Gateways ping while idle, and upstream allows a ping every 10 s. Half leaves room for jitter.
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
-)
+_UNLIMITED = 2**31 - 1
+
+
+def _options() -> list[tuple[str, int]]:
+    answer_ms = round(limits.PEER_ANSWER_SECONDS * 1000)
+    return [
+        ("grpc.so_reuseport", 0),  # A second server would share a busy port in silence.
+        ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+        ("grpc.max_send_message_length", limits.MESSAGE_BYTES),
+        # Between these two sizes, gRPC would refuse calls at random.
+        ("grpc.max_metadata_size", limits.HEADER_BYTES),
+        ("grpc.absolute_max_metadata_size", limits.HEADER_BYTES + 1),
+        # gRPC would cancel calls that the event loop has yet to pick up, and give no reason. Only
+        # the worker knows whether its queue is full, and an admin can change that queue's size.
+        ("grpc.server.max_pending_requests", _UNLIMITED),
+        ("grpc.server.max_pending_requests_hard_limit", _UNLIMITED),
+        ("grpc.server_max_unrequested_time_in_server", _UNLIMITED),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", round(limits.CALLER_PING_SECONDS * 1000)),
+        # Nothing is written to a parked request's caller, so only a ping finds that it is gone.
+        ("grpc.keepalive_time_ms", round(limits.PEER_SILENCE_SECONDS * 1000)),
+        ("grpc.keepalive_timeout_ms", answer_ms),
+        ("grpc.http2.ping_timeout_ms", answer_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
 
 
 def check_port(host: str, port: int) -> None:
@@ -52,7 +65,7 @@ class Listener:
     """Binds a port when it is made, and serves from `start` on. It belongs to the event loop."""
 
     def __init__(self, host: str, port: int, access: Access) -> None:
-        self._server = grpc.aio.server(options=_OPTIONS, interceptors=access.interceptors)
+        self._server = grpc.aio.server(options=_options(), interceptors=access.interceptors)
         self._health: Any = None
         self._checked_names: tuple[str, ...] = ()
         try:
@@ -92,28 +105,12 @@ class Listener:
 
     def _add_standard_services(self, services: Sequence[Service]) -> None:
         from grpc_health.v1 import health, health_pb2_grpc
-        from grpc_reflection.v1alpha import reflection
+
+        from . import reflection
 
         names = [service.name for service in services]
         if services[0].has_standard_health:
             self._health, self._checked_names = health.aio.HealthServicer(), ("", names[0])
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
             names.append(health.SERVICE_NAME)
-        pool = _real_names(*(service.stubs for service in services))
-        reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], self._server, pool)
-
-
-@functools.cache
-def _real_names(*packages: ModuleType) -> descriptor_pool.DescriptorPool:
-    """Build a separate pool, because our stubs register the messages under prefixed names."""
-    from grpc_health.v1 import health_pb2
-    from grpc_reflection.v1alpha import reflection_pb2
-
-    pool = descriptor_pool.DescriptorPool()
-    for package in packages:
-        descriptors = (resources.files(package) / "descriptors.binpb").read_bytes()
-        for file in descriptor_pb2.FileDescriptorSet.FromString(descriptors).file:
-            pool.Add(file)
-    for module in (health_pb2, reflection_pb2):
-        pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
-    return pool
+        reflection.add_to(self._server, names, [service.stubs for service in services])

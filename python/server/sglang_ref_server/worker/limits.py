@@ -1,6 +1,13 @@
 """The most that one request may ask for. docs/reference/limits.md lists these."""
 
 MESSAGE_BYTES = 256 << 20  # SGLang has the same limit.
+HEADER_BYTES = 64 << 10  # HTTP/2 counts 32 bytes for each header, beside its name and value.
+# Gateways ping while idle, and upstream allows a ping every 10 s. Half leaves room for jitter.
+CALLER_PING_SECONDS = 5
+# The server pings a silent peer, and drops it if it does not answer. Its gRPC library answers
+# for it, however slowly the program reads.
+PEER_SILENCE_SECONDS = 30
+PEER_ANSWER_SECONDS = 60
 FIELD_BYTES = 16 << 20  # This bounds each of a message's fields, apart from images and tensors.
 NAME_CHARS = 1024  # Every message of a reply repeats its id.
 PATH_CHARS = 4096
