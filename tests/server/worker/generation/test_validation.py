@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from sglang_ref_server.worker import limits
-from tests.support.upstream import PROMPT, completes, pb, refusal, request
+from tests.support.upstream import PROMPT, common, completes, pb, refusal, request
 
 SCORED = {"return_logprob": True}
 BAD = [
@@ -131,5 +131,5 @@ def test_a_bias_of_minus_infinity_bans_a_token(stub):
 
 def test_a_reply_past_the_message_limit_is_not_mistaken_for_a_full_queue(stub, monkeypatch):
     monkeypatch.setattr(limits, "MESSAGE_BYTES", 100)
-    call = stub.Generate(request(max_new_tokens=100, ignore_eos=True))
+    call = stub.GetTokenizer(common.GetTokenizerRequest())
     assert "the limit is 100" in refusal(call, grpc.StatusCode.OUT_OF_RANGE)

@@ -11,7 +11,7 @@ from sglang_ref_server.engine.scheduler import Scheduler
 from sglang_ref_server.worker import limits
 from sglang_ref_server.worker.telemetry import cache_feed
 from tests.support.servers import eventually, serve
-from tests.support.upstream import common, connect, pb, refusal, request
+from tests.support.upstream import common, completes, connect, pb, refusal, request
 
 
 def generate(stub, prompt=(1, 2), tokens=1, **fields):
@@ -206,3 +206,16 @@ def test_nobody_resumes_from_the_middle_of_a_snapshot(monkeypatch):
         assert first.snapshot.count > 1
         refusal(subscribe(stub, first.sequence_number), grpc.StatusCode.OUT_OF_RANGE)
         Mirror().follow(server, subscribe(stub))
+
+
+@pytest.mark.slow
+def test_a_subscriber_gets_a_snapshot_only_beyond_the_history():
+    with serve("sim", page_size=1) as server, connect(server.address) as stub:
+        for token in (1, 2):
+            completes(
+                stub.Generate(request([token] * (limits.KV_EVENT_HISTORY // 2), max_new_tokens=1))
+            )
+        first = next(subscribe(stub))
+        assert (first.sequence_number, first.HasField("snapshot")) == (0, False)
+        completes(stub.Generate(request([3], max_new_tokens=1)))
+        assert next(subscribe(stub)).snapshot.blocks == limits.KV_EVENT_HISTORY + 1

@@ -36,12 +36,17 @@ class ScriptingRpcs:
             return await executors.run(self._pool, partial(self._render, entries))
 
     def _render(self, entries: list[Entry]) -> pb.ReadJournalResponse:
-        calls, bytes_left = [], limits.JOURNAL_REPLY_BYTES
-        for entry in reversed(entries):
+        """List every call, and add the newest calls' messages for as long as they fit."""
+        calls = [self._call(entry, with_request=False) for entry in entries]
+        bytes_left = limits.JOURNAL_REPLY_BYTES - sum(call.ByteSize() for call in calls)
+        for place in reversed(range(len(entries))):
             stop_if_cancelled()
-            calls.append(self._call(entry, with_request=bytes_left > 0))
-            bytes_left -= calls[-1].ByteSize()
-        return pb.ReadJournalResponse(calls=reversed(calls))
+            whole = self._call(entries[place], with_request=True)
+            bytes_left -= whole.ByteSize() - calls[place].ByteSize()
+            if bytes_left < 0:
+                break
+            calls[place] = whole
+        return pb.ReadJournalResponse(calls=calls)
 
     def _call(self, entry: Entry, *, with_request: bool) -> pb.Call:
         prompt, as_json = entry.read(entry.data) if with_request and entry.data else (Prompt(), "")

@@ -19,6 +19,7 @@ from .images import image_step
 from .params import GenerateParams
 from .pending import PendingRequest
 from .prompts import check_prompt, need_decoder, need_tokenizer
+from .result_size import check_result_size
 
 _INT32 = (-(2**31), 2**31 - 1)
 
@@ -143,9 +144,7 @@ class RequestBuilder:
     def _for_final_prompt(self, params: GenerateParams, request: Request) -> Request:
         """Settle what depends on the prompt's length, which tokenizing and images change."""
         request = replace(request, score_prompt_from=_score_prompt_from(params, request))
-        if request.hidden_states:
-            _check_hidden_states_size(params.field("hidden_states"), request, self._deployment)
-        _check_logprobs_size(params.field("logprobs"), request, self._deployment.max_length)
+        check_result_size(params, request, self._deployment)
         return request
 
 
@@ -158,25 +157,3 @@ def _score_prompt_from(params: GenerateParams, request: Request) -> int | None:
         raise invalid(params.field("logprob_start"), problem, Infeasible)
     # The token at the start itself is reported without a logprob.
     return start + 1 if 0 <= start < length else None
-
-
-def _check_hidden_states_size(field: str, request: Request, deployment: Deployment) -> None:
-    rows = len(request.prompt) + request.n * request.token_limit(deployment.max_length)
-    size, limit = rows * deployment.capabilities.hidden_size, limits.HIDDEN_VALUES
-    if size > limit:
-        problem = f"they could have {size} values, but the limit is {limit}"
-        raise invalid(field, f"{problem}; lower max_new_tokens")
-
-
-def _check_logprobs_size(field: str, request: Request, max_length: int) -> None:
-    length, wanted = len(request.prompt), request.logprobs
-    scored = (length - (request.score_prompt_from or length)) * (1 + request.prompt_top)
-    width = 1 + wanted.top + len(wanted.token_ids) if wanted else 0
-    output = request.token_limit(max_length) * width
-    for scope, size, limit in (
-        ("one sample", scored + output, limits.LOGPROBS_PER_SAMPLE),
-        ("all samples", scored + request.n * output, limits.LOGPROBS_PER_REQUEST),
-    ):
-        if size > limit:
-            problem = f"{scope} could hold {size} logprobs, but the limit is {limit}"
-            raise invalid(field, f"{problem}; ask for fewer, or lower the token limit")

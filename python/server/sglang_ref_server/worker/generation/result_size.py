@@ -1,0 +1,62 @@
+"""Refuses a request whose result could grow too large, so that it does not fail at its end."""
+
+from ...engine.request import Request
+from .. import limits
+from ..deployment import Deployment
+from ..errors import invalid
+from .params import GenerateParams
+
+_FLOAT_BYTES = 4
+# These are the most bytes of tags, lengths and counts that go with each part of a complete.
+_SCORE_FRAME, _ROW_FRAME, _STATE_FRAME = 3, 12, 24
+_COMPLETE_FRAME = 16 << 10  # It includes the request's id and the stop string.
+
+
+def check_result_size(params: GenerateParams, request: Request, deployment: Deployment) -> None:
+    """Every sample is taken to run to its limit."""
+    length, tokens = len(request.prompt), request.token_limit(deployment.max_length)
+    hidden_field, logprobs_field = params.field("hidden_states"), params.field("logprobs")
+    if request.hidden_states:
+        size = (length + request.n * tokens) * deployment.capabilities.hidden_size
+        if size > limits.HIDDEN_VALUES:
+            problem = f"they could have {size} values, but the limit is {limits.HIDDEN_VALUES}"
+            raise invalid(hidden_field, f"{problem}; lower max_new_tokens")
+    wanted, scored = request.logprobs, _scored_tokens(request) * (1 + request.prompt_top)
+    output = tokens * (1 + wanted.top + len(wanted.token_ids)) if wanted else 0
+    for scope, size, limit in (
+        ("one sample", scored + output, limits.LOGPROBS_PER_SAMPLE),
+        ("all samples", scored + request.n * output, limits.LOGPROBS_PER_REQUEST),
+    ):
+        if size > limit:
+            problem = f"{scope} could hold {size} logprobs, but the limit is {limit}"
+            raise invalid(logprobs_field, f"{problem}; ask for fewer, or lower the token limit")
+    if (size := complete_bytes(request, deployment)) > limits.MESSAGE_BYTES:
+        field = logprobs_field if scored + output else params.field("max_new_tokens")
+        problem = f"a complete could have {size} bytes, but the limit is {limits.MESSAGE_BYTES}"
+        raise invalid(
+            hidden_field if request.hidden_states else field,
+            f"{problem}; ask for less, or lower the token limit",
+        )
+
+
+def complete_bytes(request: Request, deployment: Deployment) -> int:
+    """Return the most bytes that one sample's complete can take, which is a single message."""
+    id_bytes = -(-(deployment.metadata.vocab_size - 1).bit_length() // 7)
+    pair = id_bytes + _FLOAT_BYTES
+
+    def row(width: int) -> int:
+        return width * pair + _ROW_FRAME if width else 0
+
+    tokens, wanted = request.token_limit(deployment.max_length), request.logprobs
+    size = _COMPLETE_FRAME + tokens * id_bytes
+    size += _scored_tokens(request) * (pair + _SCORE_FRAME + row(request.prompt_top))
+    if wanted:  # A request for no tokens still reports one position.
+        size += max(tokens, 1) * (pair + row(wanted.top) + row(len(wanted.token_ids)))
+    if request.hidden_states:
+        state = deployment.capabilities.hidden_size * _FLOAT_BYTES + _STATE_FRAME
+        size += (len(request.prompt) + tokens) * state
+    return size
+
+
+def _scored_tokens(request: Request) -> int:
+    return len(request.prompt) - (request.score_prompt_from or len(request.prompt))
