@@ -2,6 +2,7 @@ package chat_test
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -47,6 +48,41 @@ func TestARunawayTemplateIsStopped(t *testing.T) {
 	} {
 		if _, err := renderSource(t, c[0]); !errors.Is(err, chat.ErrTemplateLimit) || !strings.Contains(err.Error(), c[1]) {
 			t.Errorf("%.80s: got %v, want %s", c[0], err, c[1])
+		}
+	}
+}
+
+func TestEachStatedLimitIsTheRealOne(t *testing.T) {
+	const valueBytes = 33_554_432
+	sized := func(format string, less int) func(int) string {
+		return func(size int) string { return fmt.Sprintf(format, size-less) }
+	}
+	for _, c := range []struct {
+		unit   string
+		limit  int
+		source func(size int) string
+	}{
+		{"bytes of source", 256 << 10, func(size int) string { return strings.Repeat("a", size) }},
+		{"bytes in the prompt", valueBytes, sized("a{{ 'a' * %d }}", 1)},
+		{"bytes in a value", valueBytes, sized("{%% set x = 'a' * %d %%}", 0)},
+		{"bytes in all", 32 * valueBytes, func(size int) string {
+			return fmt.Sprintf("{%% set x = 'a' * %d %%}%s{%% set y = 'a' * %d %%}",
+				valueBytes, strings.Repeat("{% set y = x %}", 31), size-32*valueBytes)
+		}},
+		{"numbers in a range", 100_000, sized("{{ range(%d) | length }}", 0)},
+		{"steps", 5_000_000, func(size int) string {
+			return strings.Repeat("{{ range(1000) | length }}", size/1000) + fmt.Sprintf("{{ range(%d) | length }}", size%1000)
+		}},
+		{"nested macro calls", 200, sized("{%% macro f(n) %%}{{ f(n - 1) if n else '' }}{%% endmacro %%}{{ f(%d) }}", 1)},
+		{"levels in a value", 200, sized("{%% set n = namespace(v=1) %%}{%% for i in range(%d) %%}{%% set n.v = [n.v] %%}{%% endfor %%}", 0)},
+		{"spaces of indent", 64, sized("{{ [1] | tojson(indent=%d) }}", 0)},
+		{"spaces of indent", 64, sized("{{ [1] | tojson(indent=(' ' * %d)) }}", 0)},
+	} {
+		if _, err := renderSource(t, c.source(c.limit)); err != nil {
+			t.Errorf("%d %s: %v", c.limit, c.unit, err)
+		}
+		if _, err := renderSource(t, c.source(c.limit+1)); !errors.Is(err, chat.ErrTemplateLimit) || !strings.Contains(err.Error(), c.unit) {
+			t.Errorf("%d %s: got %v", c.limit+1, c.unit, err)
 		}
 	}
 }

@@ -42,6 +42,9 @@ func toJSONFilter(args []jinja.Value, keywords map[string]jinja.Value) (jinja.Va
 		}
 		n.comma, n.newline, n.indent = ",", "\n", strings.Repeat(" ", max(0, int(indent.AsInt())))
 	} else if indent.IsString() {
+		if b := new(budget); !b.limit(len(indent.AsString()), maxIndent, "spaces of indent") {
+			return args[0], b.err
+		}
 		n.comma, n.newline, n.indent = ",", "\n", indent.AsString()
 	}
 	if separators := option(3, "separators"); separators.IsList() {

@@ -77,8 +77,8 @@ class Budget:
             values = right if isinstance(right, tuple) else [right]
             self.before_call("format", left, values)
         elif isinstance(left, int) and isinstance(right, int):
-            bits = left.bit_length()
-            self._allow_bits((bits - 1) * right if operator == "**" else bits + right.bit_length())
+            if operator == "**":  # Only a power can be too large to make and then measure.
+                self.allow_bits((left.bit_length() - 1) * right)
         elif operator == "*":
             for repeated, count in ((left, right), (right, left)):
                 if isinstance(count, int):
@@ -95,7 +95,7 @@ class Budget:
         elif name in _STRIPPERS:  # They search their argument once for each character.
             self.allow(self.size(subject) * (self._largest(arguments) >> 8))
         elif name == "round":
-            self._allow_bits(3 * self._largest(arguments))
+            self.allow_bits(3 * self._largest(arguments))
         elif name == "indent":
             self.allow((len(str(subject).splitlines()) + 1) * self._largest(arguments))
         elif name == "replace" and len(arguments) >= 2:
@@ -126,6 +126,6 @@ class Budget:
         return max(sizes, default=0)
 
     @staticmethod
-    def _allow_bits(bits: int) -> None:
+    def allow_bits(bits: int) -> None:
         if bits > _MAX_INTEGER_BITS:
             raise LimitError(f"makes an integer of more than {_MAX_INTEGER_BITS} bits")

@@ -31,6 +31,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         self.filters = {name: _metered(name, each) for name, each in offered.items()}
         self.filters["_charge"] = lambda value: BUDGET.get().charge(value)
         self.globals["namespace"] = _Namespace
+        self.globals["range"] = _range
         del self.globals["lipsum"]
 
     def bounded(self, source: str) -> jinja2.Template:
@@ -43,7 +44,10 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         budget = BUDGET.get()
         budget.before_operator(operator, left, right)
-        return budget.charge(super().call_binop(context, operator, left, right))
+        result = super().call_binop(context, operator, left, right)
+        if isinstance(result, int):
+            budget.allow_bits(result.bit_length())
+        return budget.charge(result)
 
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = BUDGET.get()
@@ -71,6 +75,13 @@ def render(template: jinja2.Template, values: Mapping[str, object]) -> str:
         raise LimitError("recurses too deeply") from None
     finally:
         BUDGET.reset(token)
+
+
+def _range(*bounds: int) -> range:
+    try:
+        return jinja2.sandbox.safe_range(*bounds)
+    except OverflowError:
+        raise LimitError(f"makes a range of more than {jinja2.sandbox.MAX_RANGE} numbers") from None
 
 
 class _Namespace(jinja2.utils.Namespace):
