@@ -166,7 +166,7 @@ func (c *call) feed(tokens scheduler.Event) (Event, bool) {
 	if tokens.Completion == nil {
 		return event, true
 	}
-	s.completion = &Completion{Completion: *tokens.Completion, Text: s.text.all.String()}
+	s.completion = &Completion{Completion: *tokens.Completion, Text: s.text.text()}
 	event.Completion = s.completion
 	if c.ended++; c.ended == max(c.request.N, 1) {
 		event.Result = &Result{RequestID: c.request.RequestID, Usage: event.Usage}
@@ -186,7 +186,7 @@ func (c *call) sample(index int) *sample {
 		t := c.client.tokenizer
 		c.samples[index] = &sample{text: newSampleText(t, c.request, c.client.keepSpecials)}
 		if c.client.matchesStops(c.request) {
-			c.samples[index].stops = &ownStops{raw: t.NewDecoder(false), matcher: stopMatcher{stops: c.request.Stop}}
+			c.samples[index].stops = &ownStops{raw: t.NewDecoderAfter(c.request.InputIDs, false), matcher: stopMatcher{stops: c.request.Stop}}
 		}
 	}
 	return c.samples[index]

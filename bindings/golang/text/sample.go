@@ -16,6 +16,11 @@ import (
 // this matches on the raw text too, and releases the shown text of what the matcher lets through.
 type sampleText struct {
 	all strings.Builder
+	// start is the tokenizer while this sample is to begin the whole text and has shown nothing. It
+	// is nil otherwise.
+	start *tokenizer.Tokenizer
+	// padding is the space before the text's first word, which all holds and the caller does not get.
+	padding int
 
 	shown, raw *tokenizer.Decoder
 	matcher    stopMatcher
@@ -37,13 +42,28 @@ func newSampleText(t *tokenizer.Tokenizer, request *scheduler.Request, keepSpeci
 	eos, hasEOS := t.TokenID(t.NamedTokens()["eos_token"])
 	// A constraint ends in EOS whatever IgnoreEOS says.
 	constrained := cmp.Or(request.Regex, request.JSONSchema, request.EBNF, request.StructuralTag) != ""
-	return &sampleText{
-		shown: t.NewDecoder(!keepSpecials), raw: t.NewDecoder(false), matcher: stopMatcher{stops: request.Stop},
+	s := &sampleText{
+		shown:   t.NewDecoderAfter(request.InputIDs, !keepSpecials),
+		raw:     t.NewDecoderAfter(request.InputIDs, false),
+		matcher: stopMatcher{stops: request.Stop},
 		mayStop: func(id uint32) bool {
 			return (constrained || !request.IgnoreEOS) &&
 				(t.IsSpecial(id) || hasEOS && id == eos || slices.Contains(request.StopTokenIDs, id))
 		},
 	}
+	// A text's first word has no space before it, unless a constraint has counted that space.
+	isText := func(id uint32) bool { return !t.IsSpecial(id) }
+	if !keepSpecials && !constrained && !slices.ContainsFunc(request.InputIDs, isText) {
+		s.start = t
+	}
+	return s
+}
+
+// text returns all that has been shown.
+func (s *sampleText) text() string { return s.since(0) }
+
+func (s *sampleText) since(offset int) string {
+	return s.all.String()[min(max(offset, s.padding), s.all.Len()):]
 }
 
 // push returns the text that is now safe to show. With the sample's end, that is all that was held
@@ -63,7 +83,7 @@ func (s *sampleText) push(ids []uint32, end *scheduler.Completion) string {
 		s.feed(piece{s.raw.Flush(), s.shown.Flush()})
 		s.release(len(s.matcher.held))
 	}
-	return s.all.String()[before:]
+	return s.since(before)
 }
 
 func stoppedBy(end *scheduler.Completion, id uint32) bool {
@@ -73,7 +93,15 @@ func stoppedBy(end *scheduler.Completion, id uint32) bool {
 
 func (s *sampleText) showWaiting() {
 	for _, id := range s.waiting {
-		s.feed(piece{s.raw.Push(id), s.shown.Push(id)})
+		next := piece{s.raw.Push(id), s.shown.Push(id)}
+		if s.start != nil && next.shown != "" {
+			// Decode takes the token for a whole text, and so leaves out any padding.
+			if whole := s.start.Decode([]uint32{id}, true); next.shown == " "+whole {
+				s.padding = len(" ")
+			}
+			s.start = nil
+		}
+		s.feed(next)
 	}
 	s.waiting = s.waiting[:0]
 }

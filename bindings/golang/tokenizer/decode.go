@@ -4,6 +4,8 @@ import (
 	"encoding/hex"
 	"strings"
 	"unicode/utf8"
+
+	"example.com/sglang-scheduler/bindings/golang/internal/partial"
 )
 
 // Decode returns a whole text, in which invalid bytes are U+FFFD. An id that the tokenizer lacks adds
@@ -24,11 +26,28 @@ type Decoder struct {
 	skipSpecialTokens bool
 	// unfinished holds the first bytes of a character whose rest has not come.
 	unfinished string
+	// fromPrompt is true while all of unfinished is the prompt's.
+	fromPrompt bool
 }
 
 // NewDecoder starts decoding a continuation.
 func (t *Tokenizer) NewDecoder(skipSpecialTokens bool) *Decoder {
 	return &Decoder{tokenizer: t, skipSpecialTokens: skipSpecialTokens}
+}
+
+// NewDecoderAfter is [Tokenizer.NewDecoder] for what follows prompt. A character that prompt begins
+// comes whole with its last token.
+func (t *Tokenizer) NewDecoderAfter(prompt []uint32, skipSpecialTokens bool) *Decoder {
+	var tail string
+	for _, id := range prompt[max(0, len(prompt)-partial.MaxBytes):] {
+		if !skipSpecialTokens || !t.IsSpecial(id) {
+			tail += t.spelled[id]
+		}
+	}
+	d := t.NewDecoder(skipSpecialTokens)
+	d.unfinished = partial.Character(tail)
+	d.fromPrompt = d.unfinished != ""
+	return d
 }
 
 // Push returns the characters that id completes. Invalid bytes become U+FFFD.
@@ -37,6 +56,13 @@ func (d *Decoder) Push(id uint32) string {
 		return ""
 	}
 	data := d.unfinished + d.tokenizer.spelled[id]
+	if d.fromPrompt && len(data) > len(d.unfinished) {
+		// If the token does not go on with the prompt's character, those bytes are not ours.
+		if joined := data[:len(d.unfinished)+1]; utf8.FullRuneInString(joined) && !utf8.ValidString(joined) {
+			data = data[len(d.unfinished):]
+		}
+		d.fromPrompt = false
+	}
 	if d.unfinished = ""; utf8.ValidString(data) {
 		return data
 	}
@@ -56,10 +82,10 @@ func (d *Decoder) Push(id uint32) string {
 
 // Flush returns U+FFFD if a character is unfinished, and starts afresh.
 func (d *Decoder) Flush() string {
-	if d.unfinished == "" {
+	isBroken := d.unfinished != "" && !d.fromPrompt
+	if d.unfinished, d.fromPrompt = "", false; !isBroken {
 		return ""
 	}
-	d.unfinished = ""
 	return string(utf8.RuneError)
 }
 

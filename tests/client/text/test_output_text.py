@@ -97,3 +97,9 @@ def test_a_stop_string_that_never_appears_changes_nothing(deltas, gpt2):
         ids = rng.choices([A, B, EOS, *DELTA, 100, 47249, *RGB], k=12)
         stops = ["ab!", "Δ<|end!", "<|endoftext|>a!", "\ufffd\ufffd!"]
         assert "".join(deltas(ids, stop=stops, step=rng.randint(1, 4))) == gpt2.decode(ids)
+
+
+def test_special_tokens_are_spaced_across_the_end_of_the_prompt(server, client):
+    server.play(complete([EOS, A]))
+    result = client.generate([A, EOS], decode=True, skip_special_tokens=False)
+    assert result.completions[0].text == " <|endoftext|>a"

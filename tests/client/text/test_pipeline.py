@@ -67,7 +67,7 @@ def test_a_stop_token_is_trimmed_only_if_it_ended_the_sample():
     a, b = ids_of("ab")
     assert pieces([a, b], "stop", b, stop_token_ids=[b]) == ["a", "", ""]
     assert pieces([a, b], stop_token_ids=[b]) == ["a", "", "b"]
-    assert pieces([a, b], stop_token_ids=[b], can_stop_on_token=False) == ["a", "b", ""]
+    assert pieces([a, b], stop_token_ids=[b], ignore_eos=True) == ["a", "b", ""]
 
 
 def test_special_tokens_are_skipped_shown_or_spaced():

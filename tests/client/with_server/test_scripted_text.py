@@ -103,3 +103,9 @@ def test_a_server_without_a_tokenizer_refuses_stops_so_the_client_matches_them(g
         with connect(server.address) as stub:
             message = refusal(stub.Generate(request(HELLO_WORLD, stop=["een bl"])))
         assert message.startswith("sampling_params.stop: needs a tokenizer")
+
+
+def test_a_stop_string_may_begin_with_a_character_that_the_prompt_began(server, client):
+    server.script(Rule(tokens=[DELTA[1], A, B]))
+    (sample,) = client.generate([A, DELTA[0]], decode=True, stop="Δa").completions
+    assert (sample.token_ids, sample.matched_stop, sample.text) == ([DELTA[1], A], "Δa", "")

@@ -6,6 +6,7 @@ import (
 
 	"example.com/sglang-scheduler/bindings/golang/gen/admin"
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	"example.com/sglang-scheduler/bindings/golang/internal/partial"
 )
 
 // A sample is one whole output, decided before any of it is sent. It belongs to its call's
@@ -45,6 +46,11 @@ func newSample(request *sglangpb.GenerateRequest, index uint32, outputs []*admin
 		}
 	}
 	var text []byte
+	prompt := request.Tokenized.InputIds
+	for _, id := range prompt[max(0, len(prompt)-partial.MaxBytes):] {
+		text = appendToken(text, id)
+	}
+	text = []byte(partial.Character(string(text))) // A stop string may begin with this character.
 	for at := 0; at < limit && s.reason == "length"; at++ {
 		id := 'a' + (index+uint32(at))%26
 		if dictated != nil {

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias, TypeVar
@@ -43,6 +43,8 @@ class GenerateCall:
 
     rpc: StreamRpc[Update]
     request: Request
+    prompt_ids: Sequence[int]
+    """The output is decoded after these. There are none if the prompt travels as text."""
     tokenizer: Tokenizer | None
     """The client decodes with this. It is None if the server sends text, or none is wanted."""
     client_stops: ClientStops | None
@@ -99,13 +101,14 @@ class ServerProfile:
         if sent.decode and not codec.sends_text(sent):
             tokenizer = self._tokenizer or (yield Once(self.tokenizer()))
             tokenizer.decoder()  # If it cannot decode, fail before the server does any work.
+        ids = () if isinstance(prompt, str) else prompt
         client_stops = (
-            ClientStops(request, tokenizer, codec.dialect.name) if needs_client_stops else None
+            ClientStops(request, tokenizer, codec.dialect.name, ids) if needs_client_stops else None
         )
         if not request.decode:
             tokenizer = None
         rpc = codec.generate(sent, prompt, tokenizer.token_text if tokenizer else lambda _: None)
-        return GenerateCall(rpc, request, tokenizer, client_stops, codec.dialect)
+        return GenerateCall(rpc, request, ids, tokenizer, client_stops, codec.dialect)
 
     def encode(self, codec: Codec, prompt: Prompt) -> Routine[Prompt]:
         """Return a prompt in a form that the protocol takes, tokenizing only if it must."""

@@ -46,7 +46,7 @@ class BaseStream:
         self._read, self._explain = call.rpc.read, call.rpc.explain
         self._client_stops = call.client_stops
         self._dialect = call.dialect
-        self._demux = Demux(call.request, call.tokenizer, self._events)
+        self._demux = Demux(call.request, call.tokenizer, self._events, call.prompt_ids)
         self._cancel_call = cancel
 
     def _abort(self) -> None:

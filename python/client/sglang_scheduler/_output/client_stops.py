@@ -1,5 +1,7 @@
 """Stop strings for a server that cannot match them, as when it has no tokenizer."""
 
+from collections.abc import Sequence
+
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler.errors import UnsupportedError
@@ -13,9 +15,12 @@ class ClientStops:
     The server goes on generating, so whatever it sends for a sample after the match is dropped.
     """
 
-    def __init__(self, request: Request, tokenizer: Tokenizer | None, protocol: str) -> None:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer | None, protocol: str, prompt: Sequence[int]
+    ) -> None:
         """Without a tokenizer, stops are looked for in the text that the updates carry."""
         self._request, self._tokenizer, self._protocol = request, tokenizer, protocol
+        self._prompt = prompt
         self._prompt_logprobs: list[PromptLogprob] | None = None
         self._samples: dict[int, tuple[IncrementalDecoder | None, StopMatcher]] = {}
         self._cut: set[int] = set()
@@ -33,8 +38,9 @@ class ClientStops:
         if update.index in self._cut:
             return None
         if update.index not in self._samples:
-            tokenizer = self._tokenizer
-            decoder = tokenizer.decoder(skip_special_tokens=False) if tokenizer else None
+            decoder = None
+            if self._tokenizer is not None:
+                decoder = self._tokenizer.decoder(skip_special_tokens=False, after=self._prompt)
             self._samples[update.index] = decoder, StopMatcher(self._request.stop)
         decoder, matcher = self._samples[update.index]
         if decoder is None:

@@ -69,11 +69,16 @@ class Demux:
     """
 
     def __init__(
-        self, request: Request, tokenizer: Tokenizer | None, events: deque[Delta | Completion]
+        self,
+        request: Request,
+        tokenizer: Tokenizer | None,
+        events: deque[Delta | Completion],
+        prompt_ids: Sequence[int] = (),
     ) -> None:
         self._request = request
         self._tokenizer = tokenizer
         self._events = events
+        self._prompt_ids = prompt_ids
         self._samples: dict[int, _Sample] = {}
         self._prompt_logprobs: list[PromptLogprob] = []
         self._prompt_tokens = self._cached_tokens = 0
@@ -165,7 +170,8 @@ class Demux:
             sample.parser = ChatParser(names, thinking=thinking)
         if tokenizer is not None:
             kept = marker_ids(tokenizer, has_tools=bool(names)) if sample.parser else frozenset()
-            sample.detokenizer = Detokenizer(tokenizer, _text_options(request, kept))
+            options = _text_options(request, kept)
+            sample.detokenizer = Detokenizer(tokenizer, options, self._prompt_ids)
         elif request.stop:
             sample.trimmer = StopTrimmer(request.stop, request.no_stop_trim)
         return sample
@@ -178,6 +184,7 @@ def _text_options(request: Request, kept_special_ids: frozenset[int]) -> TextOpt
         skip_special_tokens=request.skip_special_tokens,
         spaces_between_special_tokens=request.spaces_between_special_tokens,
         no_stop_trim=request.no_stop_trim,
-        can_stop_on_token=request.is_constrained or not request.ignore_eos,
+        ignore_eos=request.ignore_eos,
+        is_constrained=request.is_constrained,
         kept_special_ids=kept_special_ids,
     )

@@ -6,7 +6,7 @@ The `tokenizers` library's stream decoder stalls on invalid bytes and cannot be 
 
 import codecs
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 # Byte-level BPE spells printable Latin-1 bytes as themselves, and the rest from U+0100 up.
@@ -15,6 +15,7 @@ _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_MOST_UNFINISHED_BYTES = 3
 _WORDPIECE_GLUED = (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")
 
 
@@ -92,17 +93,36 @@ class IncrementalDecoder:
     It keeps the bytes of an unfinished character, so one thread uses it at a time.
     """
 
-    def __init__(self, token_bytes: Callable[[int], bytes], skipped_ids: Collection[int]) -> None:
+    def __init__(
+        self,
+        token_bytes: Callable[[int], bytes],
+        skipped_ids: Collection[int],
+        *,
+        after: Sequence[int] = (),
+    ) -> None:
         self._token_bytes = token_bytes
         self._skipped_ids = skipped_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        last_ids = map(int, after[-_MOST_UNFINISHED_BYTES:])
+        tail = b"".join(token_bytes(i) for i in last_ids if i not in skipped_ids)
+        self._begun = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
+        self._decode: Callable[[bytes], str] = self._join if self._begun else self._utf8.decode
 
     def push(self, token_id: int) -> str:
         """Return the characters that this token completes. Invalid bytes become U+FFFD."""
         if token_id in self._skipped_ids:
             return ""
-        return self._utf8.decode(self._token_bytes(token_id))
+        return self._decode(self._token_bytes(token_id))
 
     def flush(self) -> str:
         """Return U+FFFD if a character is unfinished, and start afresh."""
+        self._decode = self._utf8.decode
         return self._utf8.decode(b"", final=True)
+
+    def _join(self, data: bytes) -> str:
+        """Decode the first bytes. If they do not go on with the prompt's, those are not ours."""
+        if not data:
+            return ""
+        self._decode = self._utf8.decode
+        goes_on = len((self._begun + data[:1]).decode(errors="replace")) == 1
+        return self._decode(self._begun + data if goes_on else data)

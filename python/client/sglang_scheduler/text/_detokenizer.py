@@ -18,8 +18,8 @@ class TextOptions:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     no_stop_trim: bool = False
-    can_stop_on_token: bool = True
-    """This is false under `ignore_eos`, unless a grammar can still end the sample with EOS."""
+    ignore_eos: bool = False
+    is_constrained: bool = False
     kept_special_ids: Set[int] = frozenset()
     """These special tokens count as ordinary text, so that a `ChatParser` gets to see them."""
 
@@ -28,22 +28,28 @@ class Detokenizer:
     """Turns one sample's tokens into text as they come. One thread uses it at a time.
 
     Text that it has returned is never taken back, and the whole does not depend on how the
-    tokens were split among calls to `push`.
+    tokens were split among calls to `push`. It is what the tokens add to the text of `prompt`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, options: TextOptions) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, options: TextOptions, prompt: Sequence[int] = ()
+    ) -> None:
         specials = tokenizer.special_token_ids - options.kept_special_ids
         skipped = specials if options.skip_special_tokens else ()
-        self._decoder = IncrementalDecoder(tokenizer.token_bytes, skipped)
-        self._raw_decoder = tokenizer.decoder(skip_special_tokens=False)
+        self._decoder = IncrementalDecoder(tokenizer.token_bytes, skipped, after=prompt)
+        self._raw_decoder = tokenizer.decoder(skip_special_tokens=False, after=prompt)
+        # A text's first word has no space before it, unless a constraint has counted that space.
+        is_first = prompt and not options.is_constrained and all(i in skipped for i in prompt)
+        self._padding = tokenizer._spelling.padding.decode() if is_first else ""
         self._trimmer = StopTrimmer(options.stop, options.no_stop_trim) if options.stop else None
         spaced = options.spaces_between_special_tokens and not options.skip_special_tokens
         self._spaced_ids = specials if spaced else frozenset()
-        self._previous_id: int | None = None
+        self._previous_id = prompt[-1] if prompt else None
         # A stop token is streamed before the message that names it, so likely ones have to wait.
         # Any other "matched" token ended a grammar, and belongs to the text.
         self._likely_stop_ids: frozenset[int | None] = frozenset()
-        if options.can_stop_on_token and not options.no_stop_trim:
+        # A constraint ends in EOS whatever `ignore_eos` says.
+        if (options.is_constrained or not options.ignore_eos) and not options.no_stop_trim:
             self._likely_stop_ids = tokenizer.special_token_ids.union(
                 options.stop_token_ids, [tokenizer.eos_token_id]
             )
@@ -60,7 +66,7 @@ class Detokenizer:
                 self._waiting_id = token_id
             else:
                 text += self._show(token_id)
-        return text
+        return self._unpadded(text) if self._padding else text
 
     def finish(self, reason: str, matched_stop: int | str | None) -> str:
         """End the sample, and return the text that had to wait but turned out to be no stop."""
@@ -70,7 +76,12 @@ class Detokenizer:
         tail = self._decoder.flush()
         if self._trimmer is not None:
             tail = self._trimmer.push(self._raw_decoder.flush(), tail) + self._trimmer.flush()
-        return text + tail
+        return self._unpadded(text + tail)
+
+    def _unpadded(self, text: str) -> str:
+        if text:
+            text, self._padding = text.removeprefix(self._padding), ""
+        return text
 
     def _show(self, token_id: int) -> str:
         text = self._decoder.push(token_id)

@@ -123,11 +123,16 @@ class Tokenizer:
         data = b"".join(self.token_bytes(i) for i in map(int, ids) if i not in skipped)
         return data.removeprefix(self._spelling.padding).decode(errors="replace")
 
-    def decoder(self, *, skip_special_tokens: bool = True) -> IncrementalDecoder:
-        """Start decoding a continuation, a token at a time."""
+    def decoder(
+        self, *, skip_special_tokens: bool = True, after: Sequence[int] = ()
+    ) -> IncrementalDecoder:
+        """Start decoding a continuation, a token at a time.
+
+        `after` is the prompt's ids. A character that they begin comes whole with its last token.
+        """
         _ = self._spelling  # An unknown decoder fails here, not in the middle of a stream.
         skipped = self.special_token_ids if skip_special_tokens else ()
-        return IncrementalDecoder(self.token_bytes, skipped)
+        return IncrementalDecoder(self.token_bytes, skipped, after=after)
 
     def token_text(self, token_id: int) -> str:
         """Return one token as text. Part of a character shows as U+FFFD."""

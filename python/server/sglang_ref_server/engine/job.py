@@ -96,7 +96,7 @@ class Sample:
         self.output: list[int] = []
         self.finish: Finish | None = None
         self._request = request
-        self._stops = StopRules(request.stopping, job.token_limit, tokenizer)
+        self._stops = StopRules(request.stopping, job.token_limit, tokenizer, request.prompt)
         self._constraint_state = ConstraintState(request, tokenizer)
         self._vectors: list[array[float]] = []
         # The caller still needs the vectors from this position on.

@@ -1,5 +1,7 @@
 """When and why a sample ends."""
 
+from collections.abc import Sequence
+
 from sglang_scheduler.text import StopMatcher, Tokenizer
 
 from .events import Finish
@@ -13,7 +15,13 @@ class StopRules:
     limit.
     """
 
-    def __init__(self, stopping: Stopping, token_limit: int, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        stopping: Stopping,
+        token_limit: int,
+        tokenizer: Tokenizer | None,
+        prompt: Sequence[int] = (),
+    ) -> None:
         self._stopping, self._token_ids = stopping, stopping.token_ids
         self._too_early = 0 if stopping.strings_before_min else stopping.min_new_tokens
         self._early_text = ""
@@ -23,7 +31,7 @@ class StopRules:
             assert tokenizer is not None, "the worker refuses stop strings without a tokenizer"
             self._strings = StopMatcher(stopping.strings)
             skip = not stopping.strings_see_special_tokens
-            self._decoder = tokenizer.decoder(skip_special_tokens=skip)
+            self._decoder = tokenizer.decoder(skip_special_tokens=skip, after=prompt)
 
     @property
     def has_partial_match(self) -> bool:

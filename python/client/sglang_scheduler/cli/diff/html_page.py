@@ -111,9 +111,7 @@ def _pieces(
     prompt_ids: list[int], ids: list[int], tokenizer: Tokenizer
 ) -> Iterator[tuple[range, str]]:
     """Yield positions with the markup that they wrote. A character may take several tokens."""
-    decoder = tokenizer.decoder(skip_special_tokens=False)
-    for token_id in prompt_ids:  # Some decoders drop the leading space of their first token.
-        decoder.push(token_id)
+    decoder = tokenizer.decoder(skip_special_tokens=False, after=prompt_ids)
     start = 0
     for end, token_id in enumerate(ids, start=1):
         text = decoder.push(token_id) + (decoder.flush() if end == len(ids) else "")
