@@ -11,6 +11,8 @@ from huggingface_hub import constants as hub_settings
 pytest.register_assert_rewrite("tests.support")
 # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The tests' bare gRPC channels would obey https_proxy even for loopback.
+os.environ["no_grpc_proxy"] = "127.0.0.1,localhost"  # noqa: SIM112
 # With a test process on each core, torch's own threads would only wait for each other.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -1,8 +1,10 @@
 """Addresses, channel settings and deadlines, for both clients."""
 
+import ipaddress
 import random
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,7 @@ _CHANNEL_OPTIONS = (
 QUERY_TIMEOUT_S = 60.0  # Upstream's HealthCheck alone may take 20 s.
 # After Abort, upstream may leave the stream open for ever. This is how long it gets to end it.
 ABORT_GRACE_S = 1.0
+_GRPC_SCHEME = re.compile(r"(dns|ipv4|ipv6):(//[^/]*/)?/?")
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 8.0
 _JITTER = random.SystemRandom()  # This leaves a program's seeded generator alone.
 
@@ -37,7 +40,8 @@ _JITTER = random.SystemRandom()  # This leaves a program's seeded generator alon
 class Endpoint:
     """Says where and how a client connects. It never changes, so threads may share it.
 
-    gRPC's own schemes, such as `unix:`, pass through.
+    gRPC's own schemes, such as `unix:`, pass through. It holds only plain values, so that it can be
+    pickled.
     """
 
     def __init__(
@@ -55,7 +59,7 @@ class Endpoint:
         self._address = address.removeprefix("grpc://").removeprefix("grpcs://").rstrip("/")
         if not self._address or self._address.startswith(("http://", "https://")):
             raise ValueError(f"target must be HOST:PORT or grpc://HOST:PORT, got {target!r}")
-        self._credentials = _credentials(Tls() if tls is True else tls) if tls else None
+        self._pems = _read_pems(Tls() if tls is True else tls) if tls else None
         self.metadata = _checks.metadata("metadata", metadata or {})
         if api_key is not None:
             if "authorization" in dict(self.metadata):
@@ -66,13 +70,38 @@ class Endpoint:
         self._options = (
             *_CHANNEL_OPTIONS,
             ("grpc.use_local_subchannel_pool", int(not shares_socket)),
+            # gRPC obeys https_proxy even for loopback, which a proxy would take for its own.
+            ("grpc.enable_http_proxy", int(not is_local(self._address))),
         )
 
-    def open(self, module: Any) -> Any:
+    def open(self, module: Any, overrides: Iterable[tuple[str, int]] = ()) -> Any:
         """Open a channel with `module`, which is `grpc` or `grpc.aio`."""
-        if self._credentials is None:
-            return module.insecure_channel(self._address, self._options)
-        return module.secure_channel(self._address, self._credentials, self._options)
+        options = tuple(dict([*self._options, *overrides]).items())
+        if self._pems is None:
+            return module.insecure_channel(self._address, options)
+        credentials = grpc.ssl_channel_credentials(*self._pems)
+        return module.secure_channel(self._address, credentials, options)
+
+
+def is_local(address: str) -> bool:
+    """Return whether a gRPC target names this machine in a way that no other machine could use."""
+    if address.startswith(("unix:", "unix-abstract:")):
+        return True
+    scheme = _GRPC_SCHEME.match(address)
+    return all(map(_is_loopback, address[scheme.end() if scheme else 0 :].split(",")))
+
+
+def _is_loopback(address: str) -> bool:
+    if address.startswith("["):
+        host = address[1:].partition("]")[0]
+    else:
+        host = address.partition(":")[0] if address.count(":") == 1 else address
+    try:
+        number = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower().removesuffix(".").rpartition(".")[2] == "localhost"
+    number = getattr(number, "ipv4_mapped", None) or number
+    return number.is_loopback or number.is_unspecified
 
 
 def _bearer(api_key: object) -> str:
@@ -82,15 +111,13 @@ def _bearer(api_key: object) -> str:
     return f"Bearer {api_key}"
 
 
-def _credentials(tls: Tls) -> grpc.ChannelCredentials:
+def _read_pems(tls: Tls) -> list[bytes | None]:
     if not isinstance(tls, Tls):
         raise TypeError(f"tls must be True, False or a Tls, got {type(tls).__name__}")
     if (tls.cert_file is None) != (tls.key_file is None):
         raise ValueError("tls needs cert_file and key_file together")
     files = (tls.ca_file, tls.key_file, tls.cert_file)
-    return grpc.ssl_channel_credentials(
-        *(None if f is None else Path(f).read_bytes() for f in files)
-    )
+    return [None if file is None else Path(file).read_bytes() for file in files]
 
 
 def closed_error() -> ServerError:

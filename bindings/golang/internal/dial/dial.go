@@ -3,6 +3,8 @@ package dial
 
 import (
 	"errors"
+	"net"
+	"net/netip"
 	"strings"
 	"time"
 
@@ -28,6 +30,10 @@ func Worker(target string, options []grpc.DialOption) (*grpc.ClientConn, error) 
 	if err != nil {
 		return nil, err
 	}
+	// Go itself spares only "localhost" and loopback numbers, and not the 0.0.0.0 that servers print.
+	if isLocal(address) {
+		options = append([]grpc.DialOption{grpc.WithNoProxy()}, options...)
+	}
 	return grpc.NewClient(address, append([]grpc.DialOption{
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingInterval, Timeout: pingTimeout}),
@@ -37,6 +43,18 @@ func Worker(target string, options []grpc.DialOption) (*grpc.ClientConn, error) 
 			MinConnectTimeout: connectTimeout,
 		}),
 	}, options...)...)
+}
+
+// isLocal reports whether a target names this machine in a way that no other machine could use.
+func isLocal(target string) bool {
+	host := strings.TrimPrefix(target[strings.LastIndex(target, "/")+1:], "dns:")
+	if name, _, err := net.SplitHostPort(host); err == nil {
+		host = name
+	}
+	if number, err := netip.ParseAddr(strings.Trim(host, "[]")); err == nil {
+		return number.Unmap().IsLoopback() || number.Unmap().IsUnspecified()
+	}
+	return host == "" || strings.HasSuffix("."+strings.TrimSuffix(strings.ToLower(host), "."), ".localhost")
 }
 
 func parseTarget(target string) (string, error) {

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class AsyncSchedulerClient:
-    """`SchedulerClient` for asyncio. It belongs to the event loop that first uses it."""
+    """`SchedulerClient` for asyncio. It may outlive an event loop, but its streams may not."""
 
     def __init__(
         self,

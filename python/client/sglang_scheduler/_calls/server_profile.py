@@ -65,11 +65,16 @@ class ServerProfile:
                 f"sglang_scheduler.text.Tokenizer, got {type(tokenizer).__name__}"
             )
         self._codec = None if protocol is None else codec_for(dialects.named(protocol))
+        self._stated_protocol = protocol
         self._outage: ServerError | None = None
         self._source = tokenizer
         self._tokenizer: Tokenizer | None = None
         self._can_encode = False
         self._traits: ServerTraits | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy learns everything afresh."""
+        return ServerProfile, (self._source, self._stated_protocol)
 
     def codec(self) -> Routine[Codec]:
         return self._codec or (yield Once(self._detect(self._outage)))

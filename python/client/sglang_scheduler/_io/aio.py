@@ -15,7 +15,7 @@ from sglang_scheduler import _transport
 from sglang_scheduler._calls.server_profile import GenerateCall, ServerProfile
 from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep, Step
 from sglang_scheduler._input.request import Request
-from sglang_scheduler._io.aio_stream import AsyncStream, task_is_cancelling
+from sglang_scheduler._io.aio_stream import AsyncStream, cancel, task_is_cancelling
 from sglang_scheduler._io.exchange import OpenExchange
 from sglang_scheduler._transport import Deadline, Endpoint, Retries
 from sglang_scheduler._wire import status
@@ -27,20 +27,37 @@ from sglang_scheduler.types import GenerateResult
 _T = TypeVar("_T")
 
 
-class AsyncConnection:
-    """Runs one client's calls and routines. It belongs to the event loop that first uses it.
+class _LoopState:
+    """The parts of a connection that gRPC or asyncio tie to one event loop, which owns them."""
 
-    At most one `Once` step runs at a time, and slow functions run in a thread, off the loop. After
+    def __init__(self, channel: Any) -> None:
+        self.channel = channel
+        self.learning = asyncio.Lock()
+        self.calls: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    async def close(self) -> None:
+        for call in list(self.calls):  # Older releases of gRPC leave them running.
+            cancel(call)
+        await self.channel.close()
+
+
+class AsyncConnection:
+    """Runs one client's calls and routines. Each event loop that uses it gets its own channel.
+
+    A loop runs one `Once` step at a time, and slow functions run in a thread, off the loop. After
     `close`, every call fails with CANCELLED.
     """
 
     def __init__(self, endpoint: Endpoint, profile: ServerProfile) -> None:
         self._endpoint, self._profile = endpoint, profile
-        self._channel: Any = None  # It is made on first use, because it binds to a loop.
         self.closed = False
-        self._learning = asyncio.Lock()
+        self._loops: dict[asyncio.AbstractEventLoop, _LoopState] = {}
+        self._closings: list[asyncio.Task[None]] = []
         self._streams: weakref.WeakSet[AsyncStream] = weakref.WeakSet()
-        self._calls: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy has the same settings, and connects by itself."""
+        return AsyncConnection, (self._endpoint, self._profile)
 
     def start(self, request: Request) -> AsyncStream:
         stream = AsyncStream(request, self)
@@ -77,7 +94,7 @@ class AsyncConnection:
 
     async def once(self, routine: Routine[_T], deadline: Deadline) -> _T:
         async def locked() -> _T:
-            async with self._learning:
+            async with self._here().learning:
                 return await self._run(routine, deadline)
 
         remaining_s = deadline.remaining_s()
@@ -108,10 +125,17 @@ class AsyncConnection:
 
     async def close(self) -> None:
         self.closed = True
-        for call in list(self._calls):  # Older releases of gRPC leave them running.
-            call.cancel()
-        if self._channel is not None:
-            await self._channel.close()
+        for state in list(self._loops.values()):
+            await state.close()
+
+    def _here(self) -> _LoopState:
+        """Return the running loop's state. A new loop closes what finished ones have left."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._loops:
+            finished = [self._loops.pop(each) for each in list(self._loops) if each.is_closed()]
+            self._closings = [loop.create_task(each.close()) for each in finished]
+            self._loops[loop] = _LoopState(self._endpoint.open(grpc.aio))
+        return self._loops[loop]
 
     async def _run(self, routine: Routine[_T], deadline: Deadline) -> _T:
         try:
@@ -185,7 +209,7 @@ class AsyncConnection:
             raise _transport.closed_error()
         timeout_s, channel = deadline.remaining_s(), self._endpoint.open(grpc)
         call = OpenExchange(exchange, channel, self._endpoint.metadata, timeout_s)
-        self._calls.add(call)
+        self._here().calls.add(call)
         thread = ThreadPoolExecutor(1)  # A group's calls wait for each other, so none may queue.
         try:
             return await asyncio.wrap_future(thread.submit(call.finish))
@@ -212,10 +236,9 @@ class AsyncConnection:
     ) -> Any:
         if self.closed:
             raise _transport.closed_error()
-        if self._channel is None:
-            self._channel = self._endpoint.open(grpc.aio)
+        here = self._here()
         # On the wire a unary call is a stream of one reply, so one kind of call serves for all.
-        method, metadata = self._channel.unary_stream(path), self._endpoint.metadata + metadata
+        method, metadata = here.channel.unary_stream(path), self._endpoint.metadata + metadata
         call = method(payload, timeout=deadline.remaining_s(), metadata=metadata)
-        self._calls.add(call)
+        here.calls.add(call)
         return call

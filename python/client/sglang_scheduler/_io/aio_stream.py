@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import weakref
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import grpc
@@ -62,7 +64,11 @@ class AsyncStream(BaseStream):
             try:
                 self._on_message(await anext(self._replies))
             except StopAsyncIteration:
-                self._on_end(None, await self._trailing_metadata())
+                if not self._end_if_orphaned():
+                    self._on_end(None, await self._trailing_metadata())
+            except RuntimeError:
+                if not self._end_if_orphaned():
+                    raise
             except grpc.RpcError as error:
                 await self._on_failure(status.from_status(error.code(), error.details()))
             except asyncio.CancelledError:
@@ -96,6 +102,15 @@ class AsyncStream(BaseStream):
         self._call = await self._connection.prepare(self._request, deadline)
         self._send()
 
+    def _end_if_orphaned(self) -> bool:
+        """Fail the stream if the event loop that sent its call is not the one that reads it."""
+        if self._loop is asyncio.get_running_loop():
+            return False
+        self._cancel_call()
+        advice = "a stream must be read in the event loop that started it"
+        self._on_end(ServerError(grpc.StatusCode.CANCELLED, advice))
+        return True
+
     async def _on_failure(self, error: ServerError) -> None:
         if (pause_s := self._pause_before_retry(error, self._retries)) is None:
             self._on_end(error)
@@ -110,10 +125,16 @@ class AsyncStream(BaseStream):
             self._on_end(None)
             return
         replies = self._connection.send(call.rpc.path, call.rpc.payload, self._deadline, metadata)
-        self._begin(call, replies.cancel)
+        self._loop = asyncio.get_running_loop()
+        self._begin(call, partial(cancel, replies))
         self._replies, self._trailing_metadata = aiter(replies), replies.trailing_metadata
         # The call is in a reference cycle, so dropping the stream would not cancel it in time.
-        weakref.finalize(self, _cancel_soon, asyncio.get_running_loop(), replies).atexit = False
+        weakref.finalize(self, _cancel_soon, self._loop, replies).atexit = False
+
+
+def cancel(call: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # The call could not tell a loop that is closed.
+        call.cancel()
 
 
 def _cancel_soon(loop: asyncio.AbstractEventLoop, call: Any) -> None:

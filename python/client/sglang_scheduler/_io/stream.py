@@ -3,6 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import NoReturn
 
 from grpc import StatusCode
 
@@ -31,6 +32,9 @@ class BaseStream:
         self._has_heard = False
         self._awaited: object | None = None  # Each wait for a message puts a new object here.
         self._outcome: GenerateResult | SchedulerError | None = None
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a stream cannot be pickled or copied, but its client and its result can")
 
     @property
     def request_id(self) -> str:

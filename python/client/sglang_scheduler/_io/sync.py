@@ -105,6 +105,10 @@ class Connection:
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._streams_lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy has the same settings, and connects by itself."""
+        return Connection, (self._endpoint, self._profile)
+
     def start(self, request: Request) -> Stream:
         deadline = Deadline(request.timeout_s)
         call = self._run(self._profile.prepare(request), deadline)

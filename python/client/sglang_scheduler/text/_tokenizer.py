@@ -58,6 +58,10 @@ class Tokenizer:
             for token in (_named_token(configs, role) for role in ("eos", "bos", "pad"))
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The library's encoder may not be picklable, so a copy builds its own."""
+        return {name: value for name, value in vars(self).items() if name != "_encoder"}
+
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> Tokenizer:
         """Load a folder, a tokenizer.json file or a hub name, from the hub's cache if there."""

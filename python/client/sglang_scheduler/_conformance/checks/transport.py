@@ -1,7 +1,6 @@
 """Checks of the connection itself."""
 
 import threading
-from types import SimpleNamespace
 
 import grpc
 
@@ -26,11 +25,6 @@ def check_keepalive_pings_are_allowed(target: Target) -> None:
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
     )
-    # This stands in for the grpc module, so that the endpoint opens its channel with our options.
-    pinging = SimpleNamespace(
-        insecure_channel=lambda address, _: grpc.insecure_channel(address, options),
-        secure_channel=lambda address, tls, _: grpc.secure_channel(address, tls, options),
-    )
     ready, dropped = threading.Event(), threading.Event()
 
     def watch(state: grpc.ChannelConnectivity) -> None:
@@ -39,7 +33,7 @@ def check_keepalive_pings_are_allowed(target: Target) -> None:
         elif ready.is_set():
             dropped.set()
 
-    with target.endpoint.open(pinging) as channel:
+    with target.endpoint.open(grpc, options) as channel:
         channel.subscribe(watch, try_to_connect=True)
         connected = ready.wait(target.settings.timeout_s)
         is_kept = connected and not dropped.wait(_PINGS * interval_s)
