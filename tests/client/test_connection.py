@@ -83,7 +83,7 @@ def test_one_failure_among_many_loses_nothing(server, client):
     found = client.generate_many(
         items, top_k=2, concurrency=2, progress=lambda *c: counts.append(c)
     )
-    assert [type(each).__name__[0] for each in found] == ["G", "O", "G", "V", "G"]
+    assert [type(each).__name__[0] for each in found] == ["G", "V", "G", "V", "G"]
     sent = {(each.tokenized.input_ids[0], each.sampling_params.top_k) for each in server.requests()}
     assert sent == {(1, 2), (3, 5), (17250, 2)} and counts == [(done, 5) for done in range(1, 6)]
     with pytest.raises(TypeError, match="did you mean 'top_k'"):

@@ -2,12 +2,13 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from sglang_ref_server.testing import Server
+from sglang_ref_server.testing import Rule, Server
 from sglang_scheduler import ServerError
 from tests.support.hub import SMOLLM
 from tests.support.paths import DOCS
@@ -152,3 +153,51 @@ def test_only_the_harnesss_own_arguments_take_the_key_from_the_environment(monke
         assert SchedulerLM.create_from_arg_obj({"target": server.address}).max_length > 0
         with pytest.raises(ServerError, match="UNAUTHENTICATED"):
             SchedulerLM(server.address)
+
+
+def generated(model, until=()):
+    from lm_eval.api.instance import Instance
+
+    settings = {"until": list(until), "max_gen_toks": 24, "do_sample": False}
+    return model.generate_until([Instance("generate_until", {}, ("Hi", settings), 0)])[0]
+
+
+def test_thinking_is_cut_off_as_by_the_hf_model(tiny):
+    from lm_eval.models.huggingface import HFLM
+
+    from sglang_scheduler.harness import SchedulerLM
+
+    plain = SchedulerLM(tiny.address, max_length=MAX_LENGTH)
+    whole, folder = generated(plain), str(tiny.deployment.tokenizer_folder)
+    letter = next(each for each in whole if each.isascii() and each.isalpha())
+    for end in (letter, ord(letter), str(ord(letter))):
+        given = {"max_length": MAX_LENGTH, "think_end_token": end, "trust_remote_code": True}
+        theirs = HFLM(folder, device="cpu", dtype="float32", **given)
+        assert generated(SchedulerLM(tiny.address, **given)) == generated(theirs) != whole
+
+
+def test_thinking_reaches_the_template_and_rules_out_scoring(tiny, tmp_path):
+    from sglang_scheduler.harness import SchedulerLM
+
+    folder = shutil.copytree(tiny.deployment.tokenizer_folder, tmp_path / "tokenizer")
+    (folder / "chat_template.jinja").write_text("{{ enable_thinking }} {{ effort }}")
+    given = {"tokenizer": str(folder), "chat_template_args": {"effort": "low"}}
+    chat = [{"role": "user", "content": "Hi"}]
+    quiet = SchedulerLM(tiny.address, enable_thinking=False, **given)
+    thinking = SchedulerLM(tiny.address, enable_thinking=True, think_end_token="</think>", **given)
+    assert [m.apply_chat_template(chat) for m in (quiet, thinking)] == ["False low", "True low"]
+    with pytest.raises(ValueError, match="enable_thinking"):
+        thinking.loglikelihood([])
+    with pytest.raises(ValueError, match="think_end_token"):
+        SchedulerLM(tiny.address, enable_thinking=True)
+
+
+def test_pretrained_must_be_the_servers_model_and_a_special_token_can_end_thinking():
+    from sglang_scheduler.harness import SchedulerLM
+
+    with Server() as server:
+        with pytest.raises(ValueError, match="pretrained is 'gpt2', but the server runs 'sim'"):
+            SchedulerLM(server.address, pretrained="gpt2")
+        server.script(Rule(text="Hm.<|im_start|> Yes. No"))
+        model = SchedulerLM(server.address, pretrained="sim", think_end_token="<|im_start|>")
+        assert generated(model, until=[" No"]) == "Yes."

@@ -171,7 +171,28 @@ func sglangCustomParams(r *Request) (*structpb.Struct, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: CustomParams: %w", ErrInvalidRequest, err)
 	}
+	if !fits(structpb.NewStructValue(encoded), maxStructDepth) {
+		return nil, invalidf("CustomParams is nested too deeply for protobuf")
+	}
 	return encoded, nil
+}
+
+// The servers' parsers read 100 levels of messages, and the sampling parameters are the first.
+const maxStructDepth = 99
+
+// fits counts three levels of messages for a map, and two for a list.
+func fits(value *structpb.Value, room int) bool {
+	for _, each := range value.GetStructValue().GetFields() {
+		if !fits(each, room-3) {
+			return false
+		}
+	}
+	for _, each := range value.GetListValue().GetValues() {
+		if !fits(each, room-2) {
+			return false
+		}
+	}
+	return room >= 0
 }
 
 // sameJSON compares two values as they would be sent, so that 7 and 7.0 are the same.

@@ -46,7 +46,7 @@ func unary[R any](ctx context.Context, l *link, method string, request any) (*R,
 		if err == nil {
 			return reply, nil
 		}
-		if err := l.afterFailure(ctx, method, err, retries); err != nil {
+		if err := l.afterFailure(ctx, method, request, err, retries); err != nil {
 			return nil, err
 		}
 	}
@@ -77,7 +77,7 @@ func serverStream[R any](ctx context.Context, l *link, method string, request an
 			case heard:
 				err = callError(err)
 			default:
-				err = l.afterFailure(ctx, method, err, retries)
+				err = l.afterFailure(ctx, method, request, err, retries)
 			}
 			if err != nil {
 				yield(nil, err)
@@ -103,9 +103,14 @@ func open(
 }
 
 // afterFailure returns nil once it is time for the next try, or else the error to report.
-func (l *link) afterFailure(ctx context.Context, method string, failure error, retries int) error {
-	if status.Code(failure) == codes.Unimplemented {
+func (l *link) afterFailure(ctx context.Context, method string, request any, failure error, retries int) error {
+	switch status.Code(failure) {
+	case codes.Unimplemented:
 		return l.missingRPC(method, failure)
+	case codes.Internal: // gRPC also gives this code to a request that it could not encode.
+		if err := validateText(request); err != nil {
+			return err
+		}
 	}
 	return pauseBeforeRetry(ctx, failure, retries, l.maxRetries)
 }

@@ -8,6 +8,9 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protopath"
+	"google.golang.org/protobuf/reflect/protorange"
 	"google.golang.org/protobuf/reflect/protoreflect"
 )
 
@@ -124,6 +127,20 @@ func validateImages(images []Image) error {
 		}
 	}
 	return nil
+}
+
+// validateText names a string of an encoded request that is not UTF-8, which protobuf cannot carry.
+func validateText(request any) error {
+	message, ok := request.(proto.Message)
+	if !ok {
+		return nil
+	}
+	return protorange.Range(message.ProtoReflect(), func(at protopath.Values) error {
+		if text, ok := at.Index(-1).Value.Interface().(string); ok && !utf8.ValidString(text) {
+			return invalidf("%s is not UTF-8", strings.TrimPrefix(at.Path[1:].String(), "."))
+		}
+		return nil
+	})
 }
 
 func invalidf(format string, args ...any) error {

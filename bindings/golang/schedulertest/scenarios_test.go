@@ -44,7 +44,7 @@ var scenarios = map[string]scenario{
 	"EOS outranks the limit":      plays(rule{Text: "a"}, "0=a$/stop($) OK", admin.Finished, limit(2), unstreamed),
 	"a bad request is refused":    plays(rule{Text: "ab"}, "InvalidArgument", admin.Error, sampling(&params{TopP: 2})),
 
-	"a stop string may begin in the prompt's last character": plays(rule{Tokens: ids("\xa9ab")}, "0=\xa9a/stop(éa) OK", admin.Finished, unstreamed,
+	"a stop string may begin in the prompt's last character": plays(rule{Tokens: ids("\xa9ab")}, "0=\u00a9a/stop(éa) OK", admin.Finished, unstreamed,
 		sampling(&params{Stop: []string{"éa"}}), func(r *sglangpb.GenerateRequest) { r.Tokenized.InputIds = ids("caf\xc3") }),
 
 	"chunks":              plays(rule{Text: "abcd", Chunks: []int{2, 0, 1}}, "0:ab 0: 0:c 0:d 0:$ 0=abcd$/stop($) OK", admin.Finished),

@@ -1,16 +1,13 @@
-package tokenizer_test
+package tokenizer
 
 import (
 	"archive/zip"
 	"bytes"
 	"fmt"
-	"slices"
 	"strings"
 	"testing"
 
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
-	"example.com/sglang-scheduler/bindings/golang/tokenizer"
 )
 
 // archiveOf returns a tokenizer's archive with this many entries, which claim this size together.
@@ -28,13 +25,10 @@ func archiveOf(entries, unpackedBytes int) []byte {
 }
 
 func TestEachStatedLimitOfAnArchiveIsTheRealOne(t *testing.T) {
-	fetch := func(archive []byte) error {
-		var pieces []*sglangpb.GetTokenizerChunk
-		for data := range slices.Chunk(archive, 64<<20) {
-			pieces = append(pieces, &sglangpb.GetTokenizerChunk{Data: data})
-		}
-		conn := testserver.Connect(t, testserver.Serve(t, testserver.TokenizerServer(testserver.Worker{}, pieces)))
-		_, err := tokenizer.Fetch(t.Context(), conn)
+	// TestFetchChecksTheArchive shows that Fetch goes this way, and sending 200 MiB would be slow.
+	load := func(archive []byte) error {
+		found, err := readArchive(archive)
+		_, err = found.load("the archive", err)
 		return err
 	}
 	for _, c := range []struct {
@@ -51,10 +45,10 @@ func TestEachStatedLimitOfAnArchiveIsTheRealOne(t *testing.T) {
 			return padded
 		}},
 	} {
-		if err := fetch(c.archive(c.limit)); err != nil {
+		if err := load(c.archive(c.limit)); err != nil {
 			t.Errorf("at %d: %v", c.limit, err)
 		}
-		if err := fetch(c.archive(c.limit + 1)); err == nil || !strings.Contains(err.Error(), c.refusal) {
+		if err := load(c.archive(c.limit + 1)); err == nil || !strings.Contains(err.Error(), c.refusal) {
 			t.Errorf("got %v, want %s", err, c.refusal)
 		}
 	}

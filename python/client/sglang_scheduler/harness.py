@@ -11,14 +11,21 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from sglang_scheduler import GenerateResult, SchedulerClient, SchedulerError, Tls
+from sglang_scheduler import (
+    Completion,
+    GenerateResult,
+    SchedulerClient,
+    SchedulerError,
+    Tls,
+    UnsupportedError,
+)
 
 try:
     import lm_eval.models  # noqa: F401  It lists its own models only while none is registered.
     from lm_eval.api.instance import Instance
     from lm_eval.api.model import TemplateLM
     from lm_eval.api.registry import register_model
-    from lm_eval.models.utils import normalize_gen_kwargs
+    from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
     from tqdm import tqdm
 except ModuleNotFoundError as error:
@@ -39,7 +46,8 @@ class SchedulerLM(TemplateLM):
     """Lets the harness evaluate a worker. It tokenizes, truncates and stops as `hf` models do.
 
     `concurrency` takes the place of `batch_size`. That and `device` are the server's to choose,
-    and are accepted only because the harness passes them to every model.
+    and are accepted only because the harness passes them to every model. Likewise
+    `trust_remote_code` comes with a flag for datasets, and permits code that is never run here.
     """
 
     def __init__(
@@ -60,8 +68,19 @@ class SchedulerLM(TemplateLM):
         batch_size: int | str | None = None,
         max_batch_size: int | None = None,
         device: str | None = None,
+        pretrained: str | None = None,
+        trust_remote_code: bool | None = False,
+        think_end_token: str | int | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        if enable_thinking and think_end_token is None:
+            raise ValueError("enable_thinking=True needs think_end_token, to find the answer")
+        self._variables = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._variables["enable_thinking"] = enable_thinking
+        self._thinks = bool(enable_thinking)
         self.client = SchedulerClient(
             target,
             protocol=protocol,
@@ -70,7 +89,10 @@ class SchedulerLM(TemplateLM):
             api_key=api_key,
             metadata=metadata,
         )
+        if pretrained is not None:
+            self._check_model(str(pretrained))
         self._tokenizer = self.client.tokenizer()
+        self._think_end = self._read_think_end(think_end_token)
         # With both given, there is no need for GetModelInfo, which the oldest protocol lacks.
         if max_length and tokenizer:
             self._tokenizer_path, self.max_length = tokenizer, max_length
@@ -81,6 +103,26 @@ class SchedulerLM(TemplateLM):
         self.max_gen_toks = max_gen_toks
         self._concurrency, self._add_bos_token = concurrency, add_bos_token
         self._call: dict[str, Any] = {"lora_id": lora_id, "timeout_s": timeout_s}
+
+    def _check_model(self, name: str) -> None:
+        """The harness files its results under `pretrained`, so it must be what the server runs."""
+        try:
+            info = self.client.model_info()
+        except UnsupportedError as error:
+            raise UnsupportedError(f"pretrained cannot be checked: {error}") from error
+        served = filter(None, (info.model_path, info.served_model_name))
+        if os.path.realpath(name) not in map(os.path.realpath, served):
+            raise ValueError(
+                f"pretrained is {name!r}, but the server runs {info.model_path!r}. "
+                "Name that, or leave pretrained out"
+            )
+
+    def _read_think_end(self, given: str | int | None) -> str | int | None:
+        """A special token is not in the decoded text, so it is looked for by its id."""
+        if not isinstance(given, str):
+            return given
+        specials = {self._tokenizer.token_text(i): i for i in self._tokenizer.special_token_ids}
+        return int(given) if given.isdecimal() else specials.get(given, given)
 
     @classmethod
     def create_from_arg_obj(
@@ -108,6 +150,11 @@ class SchedulerLM(TemplateLM):
             has_bos = string.startswith(self._tokenizer.token_text(self.prefix_token_id))
             add_special_tokens = not has_bos and self._add_bos_token is not False
         return self._tokenizer.encode(string, add_special_tokens=add_special_tokens)
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> Any:
+        if self._thinks:
+            raise ValueError("enable_thinking=True works only with tasks that generate")
+        return super().loglikelihood(requests, disable_tqdm=disable_tqdm)
 
     def _loglikelihood_tokens(
         self, requests: Sequence[_Pair], disable_tqdm: bool = False, **_: Any
@@ -161,17 +208,30 @@ class SchedulerLM(TemplateLM):
         )
         texts: list[str] = []
         errors: list[Exception] = []
-        for request, outcome in zip(requests, outcomes, strict=True):
+        for request, item, outcome in zip(requests, items, outcomes, strict=True):
             if not isinstance(outcome, GenerateResult):
                 errors.append(outcome)
             elif outcome.completions[0].finish_reason == "abort":
                 errors.append(SchedulerError("the server aborted a request"))
             else:
-                texts.append(outcome.completions[0].text or "")
+                texts.append(self._answer(outcome.completions[0], item["stop"]))
                 self.cache_hook.add_partial("generate_until", request.args, texts[-1])
         if errors:  # Raising only now lets the harness's cache keep the other answers.
             raise errors[0]
         return texts
+
+    def _answer(self, completion: Completion, stops: list[str]) -> str:
+        """Return a sample's text without its thinking."""
+        end, ids = self._think_end, completion.token_ids
+        if end is None:
+            return completion.text or ""
+        if isinstance(completion.matched_stop, int) and completion.matched_stop != end:
+            ids = ids[:-1]
+        if isinstance(end, int) and end in ids:
+            ids = ids[len(ids) - ids[::-1].index(end) :]
+        text, marker = self._tokenizer.decode(ids), end if isinstance(end, str) else None
+        answer: str = postprocess_generated_text(text if marker else text.lstrip(), stops, marker)
+        return answer
 
     def _item(self, context: str, settings: dict[str, Any]) -> dict[str, Any]:
         options = dict(normalize_gen_kwargs(settings, self.max_gen_toks))
@@ -195,11 +255,12 @@ class SchedulerLM(TemplateLM):
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         if add_generation_prompt:
-            return self._tokenizer.render_chat(chat_history)
+            return self._tokenizer.render_chat(chat_history, variables=self._variables)
         # The model is to continue the last message, so whatever closes that is cut off.
         *earlier, last = chat_history
         marked = [*earlier, last | {"content": last["content"] + _END_MARK}]
-        text = self._tokenizer.render_chat(marked, variables={"add_generation_prompt": False})
+        variables = self._variables | {"add_generation_prompt": False}
+        text = self._tokenizer.render_chat(marked, variables=variables)
         before, mark, after = text.rpartition(_END_MARK.strip())
         if not mark:
             raise ValueError("the chat template leaves out the last message")

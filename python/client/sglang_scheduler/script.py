@@ -1,6 +1,7 @@
 """Rules that make `sglang-ref-server` say or do exactly one thing. See docs/guides/testing.md."""
 
 import enum
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -75,7 +76,7 @@ class Rule:
 
 def _typed(name: str, value: Any, kinds: tuple[type, ...], description: str) -> Any:
     if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
-        raise TypeError(f"{name} must be {description}, got {value!r:.80}")
+        raise TypeError(f"{name} must be {description}, got {reprlib.repr(value)}")
     return value
 
 

@@ -133,7 +133,10 @@ class GenerateResult:
 
     def to_dict(self) -> dict[str, Any]:
         """Return values for strict JSON: -inf becomes the lowest float32, and keys become text."""
-        values: dict[str, Any] = plain(self)
+        try:
+            values: dict[str, Any] = plain(self)
+        except RecursionError:
+            raise ValueError("the arguments of a tool call are nested too deeply") from None
         return values
 
     def to_json(self) -> str:

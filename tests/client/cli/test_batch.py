@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import grpc
 import pytest
@@ -101,6 +102,11 @@ def test_the_input_may_be_a_pipe(run, output, expected):
         (b'{"prompt": "\\ud800"}', "surrogate"),
         (b'{"prompt": [999999]}', "INVALID_ARGUMENT"),
         pytest.param(b"[" * 100_000, "nested", id="deep"),
+        pytest.param(
+            b'{"prompt": "a", "custom_params": ' + b'{"a":' * 40 + b"1" + b"}" * 41,
+            "custom_params is nested too deeply",
+            id="deep custom_params",
+        ),
     ],
 )
 def test_a_bad_line_is_reported_by_number_and_the_rest_go_on(batch, source, output, line, cause):
@@ -256,3 +262,59 @@ def test_a_full_queue_or_a_huge_number_fails_only_its_line(batch, source, output
 def test_another_tokenizer_is_other_work(batch, tiny):
     batch()
     assert "--overwrite" in batch("--tokenizer", tiny.deployment.tokenizer_folder, status=1).stderr
+
+
+@pytest.fixture
+def versioned():
+    """A worker whose GetModelInfo gives `version`, and whose results name the next of `made_by`."""
+
+    def name_versions(context):
+        context.set_trailing_metadata([("weight-versions", server.made_by.pop(0))])
+
+    def report(version):
+        reply = pb.GetModelInfoResponse(model_path="org/model", weight_version=version)
+        server.scripts["GetModelInfo"] = [reply]
+
+    server = FakeScheduler()
+    server.report, server.flags = report, ["--target", server.address, "--concurrency", 1]
+    server.play(name_versions, *sample([7]))
+    yield server
+    server.stop()
+
+
+def test_a_result_is_keyed_by_the_weights_that_made_it(batch, source, output, versioned):
+    source.write_text('{"prompt": [1]}\n' * 4)
+    versioned.report("old")
+    versioned.made_by = ["old", "old,old", "old,new", "new"]
+    assert "2 of the results are not from version 'old'" in batch(*versioned.flags).stderr
+    old, renewed, mixed, new = (each["key"] for each in records(output))
+    assert old == renewed and len({old, mixed, new}) == 3
+    assert "weight version has changed" in batch(*versioned.flags, status=1).stderr
+
+    output.write_bytes(output.read_bytes().splitlines(keepends=True)[-1])
+    versioned.report("new")
+    versioned.made_by = ["new"] * 3
+    assert batch(*versioned.flags).stderr.endswith("3 answered, 1 done before, 0 failed\n")
+
+
+def test_a_protocol_that_reports_no_version_still_resumes(batch, source, versioned):
+    source.write_text('{"prompt": [1]}\n')
+    versioned.report("")
+    versioned.made_by = ["default"]
+    batch(*versioned.flags)
+    assert "1 done before" in batch(*versioned.flags).stderr
+
+
+def test_the_output_of_the_first_release_resumes(batch, source, output, versioned):
+    """The stored file is what that release wrote for the first two of these lines."""
+    stored = Path(__file__).with_name("batch_version_1.jsonl").read_bytes()
+    output.write_bytes(stored)
+    source.write_text(
+        '{"id": "é", "prompt": [1], "stop_token_ids": [9]}\n{"prompt": [2]}\n' * 2, "utf-8"
+    )
+    versioned.report("7")
+    versioned.made_by = ["7"] * 2
+    assert "2 answered, 2 done before" in batch(*versioned.flags).stderr
+    assert output.read_bytes().startswith(stored)
+    keys = [each["key"] for each in records(output)]
+    assert keys[2:] == keys[:2]

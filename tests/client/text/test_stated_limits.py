@@ -28,6 +28,7 @@ def holds_at(limit, attempt, message):
     return attempt(limit)
 
 
+@pytest.mark.slow
 def test_the_size_of_an_archive():
     def load(size):  # A ZIP file is read from its end, so anything may come before it.
         return Tokenizer.from_archive(zipped(FILES).rjust(size, b"\0"))

@@ -18,7 +18,7 @@ _MOST_CALLS_SHOWN = 20
 
 def wait(count: int, state: CallState) -> Routine[list[Call]]:
     if state not in (states := get_args(CallState)):
-        raise ValueError(f"state must be one of {', '.join(states)}, got {state!r}")
+        raise ValueError(f"state must be one of {', '.join(states)}, got {_checks.shown(state)}")
     calls = yield admin.read_journal(_checks.integer(0)("count", count), state)
     return _those(calls, state)
 

@@ -14,7 +14,7 @@ from sglang_scheduler import _checks
 from sglang_scheduler._calls.server_profile import ServerProfile
 from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep
 from sglang_scheduler._input.request import CHAT_ONLY, parse_chat, parse_request
-from sglang_scheduler.errors import ServerError, UnsupportedError
+from sglang_scheduler.errors import ProtocolError, ServerError, UnsupportedError
 from sglang_scheduler.info import ModelInfo
 from sglang_scheduler.types import Classification, GenerateResult, Prompt, Ranked, Score
 
@@ -30,6 +30,7 @@ _PROGRESS_INTERVAL_S = 0.1
 def tokenize(profile: ServerProfile, text: str, *, add_special_tokens: bool) -> Routine[list[int]]:
     if not isinstance(text, str):
         raise TypeError(f"text must be a string, got {type(text).__name__}")
+    _checks.unicode("text", text)
     tokenizer = yield Once(profile.encoder())
     ids: list[int] = yield partial(tokenizer.encode, text, add_special_tokens=add_special_tokens)
     return ids
@@ -70,6 +71,8 @@ def score(
     values = [each.logprob for each in result.prompt_logprobs if each.logprob is not None]
     if len(values) != len(ids) - start:
         raise ServerError(StatusCode.ABORTED, "the server ended the request without scoring it")
+    if not all(each.top for each in result.prompt_logprobs):
+        raise ProtocolError("the server left out the likeliest token at a scored position")
     best = [max(each.top.values()) for each in result.prompt_logprobs]
     is_greedy = all(own >= top for own, top in zip(values, best, strict=True))
     return Score(logprob=sum(values), tokens=result.prompt_logprobs, is_greedy=is_greedy)
@@ -90,8 +93,7 @@ def generate_many(
         result: GenerateResult = yield parse(given, options, stream=False)
         return result
 
-    if isinstance(prompts, str | Mapping):
-        raise TypeError("prompts must be a list of prompts")
+    prompts = _checks.listed("prompts", prompts)
     # A bad shared option is the caller's error, not each item's.
     parse_request([0], {k: v for k, v in shared.items() if k not in CHAT_ONLY}, stream=False)
     if shared.get("request_id"):
@@ -154,7 +156,8 @@ def classify(profile: ServerProfile, inputs: Any) -> Routine[Any]:
 def rerank(
     profile: ServerProfile, query: str, documents: Sequence[str], top_n: int | None
 ) -> Routine[list[Ranked]]:
-    if isinstance(documents, str) or not all(isinstance(t, str) for t in (query, *documents)):
+    documents = _checks.listed("documents", documents)
+    if not all(isinstance(t, str) for t in (query, *documents)):
         raise TypeError("query must be a string, and documents a list of them")
     top_n = None if top_n is None else _checks.integer(1)("top_n", top_n)
     info = yield from _classifier(profile, "rerank")
@@ -224,7 +227,7 @@ def _ids(
 
 
 def _one_or_many(inputs: Any, one: Callable[[Prompt], Routine[_T]]) -> Routine[_T | list[_T]]:
-    items = inputs if isinstance(inputs, str) else list(inputs)
+    items = inputs if isinstance(inputs, str) else _checks.listed("inputs", inputs)
     if isinstance(items, str) or (items and not isinstance(items[0], Iterable)):
         return (yield from one(items))
     return (yield from _all([one(item) for item in items]))

@@ -104,7 +104,9 @@ def parse_request(prompt: object, options: Mapping[str, object], *, stream: bool
     fields.setdefault("request_id", os.urandom(16).hex())
     if isinstance(prompt, Set):
         raise TypeError("prompt must be a sequence of token ids, but a set has no order")
-    if not isinstance(prompt, str | Chat):
+    if isinstance(prompt, str):
+        _checks.unicode("prompt", prompt)
+    elif not isinstance(prompt, Chat):
         prompt = _checks.token_ids("prompt", prompt)
 
     request = Request(prompt=prompt, stream=stream, **fields)
@@ -118,9 +120,12 @@ def parse_request(prompt: object, options: Mapping[str, object], *, stream: bool
 
 def parse_chat(messages: object, options: Mapping[str, object], *, stream: bool) -> Request:
     rest = dict(options)
-    tools = read_tools(rest.pop("tools", None), rest.pop("tool_choice", None))
+    try:
+        tools = read_tools(rest.pop("tools", None), rest.pop("tool_choice", None))
+        read, images = read_messages(messages)
+    except RecursionError:
+        raise ValueError("messages, tools or tool_choice is nested too deeply") from None
     variables = _checks.mapping("template_variables", rest.pop("template_variables", None) or {})
-    read, images = read_messages(messages)
     if rest.get("images"):
         raise ValueError("a chat's images belong in its messages")
     if tools and (given := [name for name in _CONSTRAINTS if rest.get(name) is not None]):
@@ -144,7 +149,8 @@ def _unknown_keyword(name: str) -> str:
 
 
 _CHECKS: Mapping[str, _checks.Check] = {
-    "n": _checks.integer(1),
+    # No server takes this many samples. The bound keeps a mistyped n from exhausting our memory.
+    "n": _checks.integer(1, 1 << 16),
     "max_new_tokens": _checks.token_limit,
     "min_new_tokens": _checks.integer(0),
     "temperature": _checks.number(0, _checks.FLOAT32_MAX, "finite and at least 0"),
@@ -183,7 +189,7 @@ _CHECKS: Mapping[str, _checks.Check] = {
     "spaces_between_special_tokens": _checks.flag,
     "no_stop_trim": _checks.flag,
     "stream_interval": _checks.integer(1),
-    "custom_params": _checks.mapping,
+    "custom_params": _checks.struct,
     "request_id": _checks.check_text,
     "timeout_s": _checks.check_timeout,
 }

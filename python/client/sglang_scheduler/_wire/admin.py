@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 from google.protobuf.message import Message
 
+from sglang_scheduler._checks import shown
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.rpc import Rpc, unary
 from sglang_scheduler.errors import ProtocolError, ServerError, UnsupportedError
@@ -57,7 +58,7 @@ def admin_rpc(name: str, request: Message, reply: type[_M], convert: Callable[[_
 
 def _rule(rule: Rule) -> pb.Rule:
     if not isinstance(rule, Rule):
-        raise TypeError(f"script takes each Rule as an argument of its own, got {rule!r:.80}")
+        raise TypeError(f"script takes each Rule as an argument of its own, got {shown(rule)}")
     values = dataclasses.asdict(rule)
     text, tokens = values.pop("text"), values.pop("tokens")
     outputs = []
@@ -72,7 +73,7 @@ def _rule(rule: Rule) -> pb.Rule:
 def _call(call: pb.Call) -> Call:
     try:
         request: dict[str, Any] = json.loads(call.request_json or "{}")
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ProtocolError(f"the request of call {call.number} is not JSON") from error
     return Call(
         number=call.number,

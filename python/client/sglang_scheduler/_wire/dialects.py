@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
+from sglang_scheduler._checks import shown
 from sglang_scheduler._input.request import Request
 from sglang_scheduler.errors import UnsupportedError
 
@@ -118,5 +119,7 @@ DIALECTS = {each.name: each for each in (SUPERSET, SMG, OLD, RC2, VLLM)}
 
 def named(name: object) -> Dialect:
     if not isinstance(name, str) or name not in DIALECTS:
-        raise ValueError(f"protocol must be None or one of {', '.join(DIALECTS)}, got {name!r}")
+        raise ValueError(
+            f"protocol must be None or one of {', '.join(DIALECTS)}, got {shown(name)}"
+        )
     return DIALECTS[name]

@@ -44,7 +44,8 @@ def update_from_folder(path: str | os.PathLike[str], version: str | None) -> Rpc
 
 
 def update_from_urls(urls: str | Sequence[str], version: str | None) -> Rpc[str]:
-    checked = [check_text("urls", url) for url in ([urls] if isinstance(urls, str) else urls)]
+    given = [urls] if isinstance(urls, str) else _checks.listed("urls", urls)
+    checked = [check_text("urls", url) for url in given]
     request = pb.UpdateWeightsFromUrlsRequest(urls=checked, version=_version(version))
     return _update("UpdateWeightsFromUrls", request)
 
@@ -120,7 +121,7 @@ def adapter_upload(data: Iterator[bytes]) -> Iterator[bytes]:
 
 def pause(mode: PauseMode) -> Rpc[None]:
     if mode not in (modes := get_args(PauseMode)):
-        raise ValueError(f"mode must be one of {', '.join(modes)}, got {mode!r}")
+        raise ValueError(f"mode must be one of {', '.join(modes)}, got {_checks.shown(mode)}")
     return _command("Pause", pb.PauseRequest(mode=mode), pb.PauseResponse)
 
 

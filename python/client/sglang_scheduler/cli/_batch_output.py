@@ -50,8 +50,8 @@ class BatchOutput:
     def is_done(self, line: int) -> bool:
         return bool(self._done[line])
 
-    def add(self, line: int, fields: dict[str, Any]) -> None:
-        record = {"version": FORMAT_VERSION, "line": line, "key": f"{self._keys[line]:016x}"}
+    def add(self, line: int, key: int, fields: dict[str, Any]) -> None:
+        record = {"version": FORMAT_VERSION, "line": line, "key": f"{key:016x}"}
         data = json.dumps(record | fields, allow_nan=False).encode() + b"\n"
         self._offsets[line] = self._file.seek(0, os.SEEK_END)
         self._file.write(data)
@@ -91,7 +91,7 @@ class BatchOutput:
     def _recall(self, number: int, data: bytes, offset: int) -> None:
         try:
             record = json.loads(data) if data.endswith(b"\n") else None
-        except ValueError:
+        except (ValueError, RecursionError):
             record = None
         match record:
             case {"version": int(version)} if version != FORMAT_VERSION:
@@ -105,7 +105,7 @@ class BatchOutput:
                 if not 0 < line < len(self._keys) or key != f"{self._keys[line]:016x}":
                     raise ValueError(
                         f"{self._path} answers another request for input line {line}: that line, "
-                        f"the options or the model has changed. {_WAY_OUT}"
+                        f"the options, the model or its weight version has changed. {_WAY_OUT}"
                     )
                 self._offsets[line], self._done[line] = offset, True
             case _:

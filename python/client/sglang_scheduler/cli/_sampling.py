@@ -16,7 +16,7 @@ def _schema(_: click.Context, __: click.Parameter, given: str | None) -> Any:
         return None
     try:
         return json.loads(given if given.lstrip().startswith("{") else Path(given).read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise click.BadParameter(str(error)) from error
 
 
@@ -29,7 +29,7 @@ def _keywords(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> 
             raise click.BadParameter(f"{each!r} is not NAME=VALUE with a keyword of the client")
         try:
             keywords[name] = json.loads(text)
-        except ValueError:
+        except (ValueError, RecursionError):
             keywords[name] = text
     return keywords
 

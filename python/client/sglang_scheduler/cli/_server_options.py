@@ -21,7 +21,7 @@ from sglang_scheduler.cli._terminal import one_line
 _T = TypeVar("_T")
 Command = Callable[..., None]
 # A server's refusal or a bad argument raises one of these.
-REQUEST_ERRORS = (SchedulerError, TypeError, ValueError, OverflowError)
+REQUEST_ERRORS = (SchedulerError, TypeError, ValueError)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,13 +9,15 @@ import shutil
 import sys
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import click
 
 from sglang_scheduler import AsyncSchedulerClient, ChatOptions, GenerateOptions
+from sglang_scheduler._checks import shown
 from sglang_scheduler.cli._batch_output import BatchOutput
 from sglang_scheduler.cli._concurrency import for_each
 from sglang_scheduler.cli._input import numbered_lines, parse_object
@@ -28,12 +30,39 @@ from sglang_scheduler.cli._server_options import (
     reach,
     with_server,
 )
-from sglang_scheduler.cli._terminal import ABORTED, one_line, was_aborted
+from sglang_scheduler.cli._terminal import ABORTED, note, one_line, was_aborted
 
 _CHAT_ONLY = ChatOptions.__optional_keys__ - GenerateOptions.__optional_keys__
 # These options cannot alter an answer, so a rerun may change them.
 _NOT_IN_KEY = ("timeout_s", "metadata", "priority")
 _ERASE_BAR = "\r\x1b[K"
+
+
+@dataclass(frozen=True, slots=True)
+class _Work:
+    """All that decides an answer, apart from its line."""
+
+    options: dict[str, Any]
+    model_path: str
+    weight_version: str
+    """This is the version when the run began, and is empty if the protocol reports none."""
+    tokenizer: str
+
+    def other_versions(self, made_by: Sequence[str]) -> list[str]:
+        """Return the versions that made a result, unless that is just the run's own."""
+        versions = list(dict.fromkeys(made_by)) if self.weight_version else []
+        return [] if versions == [self.weight_version] else versions
+
+    def key(self, line: str, made_by: Sequence[str] = ()) -> int:
+        """Return a line's fingerprint, or 0 for a bad line. Spacing and encoding change no key."""
+        versions = self.other_versions(made_by) or [self.weight_version]
+        try:
+            item = self.options | parse_object(line)
+            asked = [(name, item[name]) for name in sorted(item) if name not in _NOT_IN_KEY]
+            text = json.dumps([[self.model_path, *versions, self.tokenizer], asked])
+        except (ValueError, RecursionError):  # A bad line is reported in its turn.
+            return 0
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
 
 
 @click.command()
@@ -69,16 +98,16 @@ def batch(
         info = if_offered(client.model_info)
     with tempfile.TemporaryFile() as copy:
         shutil.copyfileobj(file, copy)  # The input is read twice, and may be a pipe or be edited.
-        model = [info.model_path, info.weight_version] if info else ["", ""]
-        model += [server.settings["tokenizer"] or ""]
-        keys, total = _fingerprints(copy, options, model)
+        model = (info.model_path, info.weight_version) if info else ("", "")
+        work = _Work(options, *model, server.settings["tokenizer"] or "")
+        keys, total = _fingerprints(copy, work)
         if not total:
             raise click.ClickException("the input has no lines")
         with contextlib.closing(BatchOutput(output, keys)) as results:
             kept = results.resume(overwrite=overwrite)
             due = (each for each in numbered_lines(copy) if not results.is_done(each[0]))
             with contextlib.closing(due):
-                failed = asyncio.run(_run(server, due, total - kept, options, results, concurrency))
+                failed = asyncio.run(_run(server, due, total - kept, work, results, concurrency))
             results.put_in_order()
     click.echo(f"{total - kept - failed} answered, {kept} done before, {failed} failed", err=True)
     if failed:
@@ -93,19 +122,13 @@ def _check_output(file: IO[bytes], output: Path) -> None:
             raise click.UsageError("--output is the input file")
 
 
-def _fingerprints(
-    file: IO[bytes], options: dict[str, Any], model: list[str]
-) -> tuple["array[int]", int]:
-    """Make a key for each line number, and count the lines. Spacing and encoding change no key."""
+def _fingerprints(file: IO[bytes], work: _Work) -> tuple["array[int]", int]:
+    """Make a key for each line number, and count the lines."""
     keys, total = array("Q"), 0
     for number, line in numbered_lines(file):
         total += 1
         keys.extend([0] * (number + 1 - len(keys)))
-        with contextlib.suppress(ValueError):  # A bad line is reported in its turn.
-            item = options | parse_object(line)
-            asked = [(name, item[name]) for name in sorted(item) if name not in _NOT_IN_KEY]
-            digest = hashlib.sha256(json.dumps([model, asked]).encode()).digest()
-            keys[number] = int.from_bytes(digest[:8], "big")
+        keys[number] = work.key(line)
     return keys, total
 
 
@@ -113,18 +136,20 @@ async def _run(
     server: ServerOptions,
     lines: Iterator[tuple[int, str]],
     count: int,
-    options: dict[str, Any],
+    work: _Work,
     results: BatchOutput,
     concurrency: int,
 ) -> int:
     """Answer the lines, and return how many failed."""
-    failed = 0
+    failed = by_other_weights = 0
 
     async def handle(numbered: tuple[int, str]) -> None:
-        nonlocal failed
+        nonlocal failed, by_other_weights
         number, line = numbered
-        fields = await _answer(client, line, options)
-        results.add(number, fields)
+        fields = await _answer(client, line, work.options)
+        made_by = fields["result"]["weight_versions"] if "result" in fields else []
+        by_other_weights += bool(work.other_versions(made_by))
+        results.add(number, work.key(line, made_by), fields)
         if "error" in fields:
             failed += 1
             erase = _ERASE_BAR if sys.stderr.isatty() else ""
@@ -133,7 +158,12 @@ async def _run(
 
     async with server.connect_async() as client:
         with click.progressbar(length=count, show_pos=True, file=sys.stderr) as bar:
-            await for_each(lines, handle, concurrency)
+            await for_each(lines, handle, min(concurrency, count))
+    if by_other_weights:
+        note(
+            f"The weights changed during the run: {by_other_weights} of the results are not from "
+            f"version {work.weight_version!r} alone. Each names its versions."
+        )
     return failed
 
 
@@ -145,7 +175,7 @@ async def _answer(
         item = parse_object(line)
         if (name := item.pop("id", None)) is not None:
             if not isinstance(name, str | int):
-                raise TypeError(f"id must be a string or an integer, got {name!r:.80}")
+                raise TypeError(f"id must be a string or an integer, got {shown(name)}")
             fields["id"] = name
         if ("prompt" in item) == ("messages" in item):
             raise ValueError('it must have either "prompt" or "messages"')
@@ -153,11 +183,11 @@ async def _answer(
             result = await client.generate(item.pop("prompt"), **from_json(options | item))
         else:
             result = await client.chat(item.pop("messages"), **from_json(options | item))
+        if was_aborted(result.completions):
+            return fields | {"error": ABORTED}
+        return fields | {"result": result.to_dict()}
     except REQUEST_ERRORS as error:
         if is_unreachable(error):
             # A full server gives the same status. If it is truly gone, this ends the run.
             await reach(client)
         return fields | {"error": str(error)}
-    if was_aborted(result.completions):
-        return fields | {"error": ABORTED}
-    return fields | {"result": result.to_dict()}

@@ -81,11 +81,11 @@ async def _measure(
 
     async with server.connect_async() as client:
         await reach(client)  # This connects before the clock starts.
-        await for_each(iter(range(warmup)), send, concurrency)
+        await for_each(iter(range(warmup)), send, min(concurrency, warmup))
         timings.clear()
         errors.clear()
         start = time.perf_counter()
-        await for_each(iter(range(requests)), send, concurrency)
+        await for_each(iter(range(requests)), send, min(concurrency, requests))
         return timings, errors, time.perf_counter() - start
 
 

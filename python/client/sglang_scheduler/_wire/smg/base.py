@@ -5,14 +5,15 @@ import base64
 import dataclasses
 import hashlib
 import json
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
-from sglang_scheduler import info
+from sglang_scheduler import _checks, info
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.update import Update
 from sglang_scheduler._wire.codec import Codec, TokenText
@@ -26,6 +27,7 @@ _T = TypeVar("_T")
 _M = TypeVar("_M", bound=Message)
 
 GREEDY_BELOW = 1e-6  # Both engines take a lower temperature than this as greedy.
+_check_wait = _checks.number(-math.inf, math.inf, "a number of seconds")
 _SECTIONS = ("memory", "speculative", "lora", "disaggregation", "queues")
 _PLACEHOLDERS = (
     "vocab_size",
@@ -54,7 +56,7 @@ class SmgCodec(Codec):
         if request.request_fields:
             try:
                 message.MergeFrom(type(message)(**request.request_fields))
-            except (TypeError, ValueError) as error:
+            except (TypeError, ValueError, OverflowError, RecursionError, DecodeError) as error:
                 raise TypeError(f"request_fields: {error}") from error
         reader = self._reader(self.dialect, request, prompt, token_text)
         return StreamRpc(self._path("Generate"), message.SerializeToString(), reader.read)
@@ -85,7 +87,7 @@ class SmgCodec(Codec):
             fields["labels"] = {int(index): str(label) for index, label in labels}
             defaults = json.loads(reply.default_sampling_params_json or "{}")
             fields["default_sampling"] = dict(defaults)
-        except (ValueError, TypeError, AttributeError) as error:
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise ProtocolError(f"GetModelInfo holds invalid JSON: {error}") from error
         if self.dialect.has_placeholders:
             fields.update(dict.fromkeys(_PLACEHOLDERS))
@@ -96,14 +98,18 @@ class SmgCodec(Codec):
             # vLLM reports every rank, whichever is asked for.
             return [_load(each) for each in reply.loads if dp_rank in (None, each.dp_rank)]
 
-        request = self._pb.GetLoadsRequest(dp_rank=dp_rank, include=include)
+        request = self._pb.GetLoadsRequest(
+            dp_rank=dp_rank, include=_checks.listed("include", include)
+        )
         return self._unary("GetLoads", request, self._pb.GetLoadsResponse, convert)
 
     def flush_cache(self, wait_s: float, timeout_s: float | None) -> Rpc[bool]:
-        request = common.FlushCacheRequest(timeout_s=wait_s)
+        request = common.FlushCacheRequest(timeout_s=_check_wait("wait_s", wait_s))
         return self._unary("FlushCache", request, common.FlushCacheResponse, lambda r: r.success)
 
     def start_profile(self, options: info.ProfileOptions) -> Rpc[str]:
+        if options.get("activities") is not None:
+            options = {**options, "activities": _checks.listed("activities", options["activities"])}
         return self._profile("StartProfile", common.StartProfileRequest(**options))
 
     def stop_profile(self) -> Rpc[str]:

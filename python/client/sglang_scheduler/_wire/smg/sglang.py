@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 
 from sglang_scheduler import info
+from sglang_scheduler._checks import shown
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.codec import ServerTraits
@@ -181,8 +182,8 @@ def _sampling_params(stubs: Any, request: Request) -> Any:
     for key, value in custom.items():
         try:
             params.custom_params[key] = value
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"custom_params must hold JSON, got {key!r}: {value!r}") from error
+        except (TypeError, ValueError, OverflowError) as error:
+            raise TypeError(f"custom_params must hold JSON, got {shown({key: value})}") from error
     return params
 
 
@@ -199,13 +200,23 @@ def _server_info(reply: pb.GetServerInfoResponse) -> info.ServerInfo:
     return info.ServerInfo(**fields_of(reply, info.ServerInfo) | structs)
 
 
-def _struct(value: Any) -> Any:
+def _struct(struct: Any) -> dict[str, Any]:
+    return {key: _value(struct.fields[key]) for key in sorted(struct.fields)}
+
+
+def _value(value: Any) -> Any:
     """Struct has only doubles, but a port or a count should be an integer."""
-    if hasattr(value, "keys"):
-        return {key: _struct(value[key]) for key in sorted(value.keys())}
-    if isinstance(value, Message):
-        return [_struct(each) for each in value.items()]  # type: ignore[attr-defined]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    match value.WhichOneof("kind"):
+        case None | "null_value":
+            return None
+        case "struct_value":
+            return _struct(value.struct_value)
+        case "list_value":
+            return list(map(_value, value.list_value.values))
+        case "number_value" if value.number_value.is_integer():
+            return int(value.number_value)
+        case kind:
+            return getattr(value, kind)
 
 
 def _lora_ids(reply: Any) -> list[str]:
