@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers import pre_tokenizers as pre
 from tokenizers.trainers import BpeTrainer
 
+from tests.support import tokenizer_folders as folders
 from tests.support.hub import GPT2, SMOLLM
 
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>", "</s>", "<unk>"]
@@ -163,3 +164,23 @@ def test_escaped_special_tokens_are_ordinary_text(drive, source, tmp_path):
     ours = drive(path, [{"text": text, "escape": True} for text in texts])
     for text, answer in zip(texts, ours, strict=True):
         assert answer["ids"] == theirs.encode(text, add_special_tokens=False).ids, ascii(text)
+
+
+@pytest.mark.parametrize("case", folders.CASES)
+def test_the_files_beside_it_are_read_as_transformers_does(drive, case, tmp_path):
+    ids, text, prompts = folders.expected(case, tmp_path / "clean")
+    chats = [{"chat": {"messages": folders.MESSAGES, "tools": t}} for t in (None, folders.TOOLS)]
+    folder = folders.write(case, tmp_path / "saved", as_windows=True)
+    encoded, *rendered = drive(folder, [{"text": folders.TEXT}, *chats])
+    assert encoded == {"ids": ids, "text": text}
+    assert [answer["text"] for answer in rendered] == prompts
+
+
+def test_lower_casing_and_a_prefix_space_from_the_files_beside_it(drive, tmp_path):
+    text = "İSTANBUL ΟΔΟΣ Ab"
+    folder = folders.write("unnamed", tmp_path)
+    (folder / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    settings = {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    expected = " " + normalizers.Lowercase().normalize_str(text)
+    assert drive(folder, [{"text": text}])[0]["ids"] == list(expected.encode())

@@ -62,7 +62,7 @@ func readArchive(archive []byte) (files, error) {
 		}
 	}
 	for _, member := range bundle.File {
-		if slices.Contains(fileNames[:], member.Name) {
+		if _, isTemplate := templateName(member.Name); isTemplate || slices.Contains(fileNames, member.Name) {
 			if found[member.Name], err = readMember(member); err != nil {
 				return nil, fmt.Errorf("%s is not readable: %w", member.Name, err)
 			}

@@ -8,6 +8,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 )
 
 const (
@@ -16,13 +18,25 @@ const (
 	specialTokensFile = "special_tokens_map.json"
 	templateFile      = "chat_template.jinja"
 	templateJSONFile  = "chat_template.json"
+	addedTokensFile   = "added_tokens.json"
+	sentenceFile      = "sentence_bert_config.json"
+	templateFolder    = "additional_chat_templates"
 
 	byteOrderMark = "\uFEFF"
 )
 
-var fileNames = [...]string{specFile, configFile, specialTokensFile, templateFile, templateJSONFile}
+var fileNames = []string{
+	specFile, configFile, specialTokensFile, addedTokensFile, templateFile, templateJSONFile, sentenceFile,
+}
 
-// files holds the contents of those of fileNames that exist.
+// templateName returns the name of the template in a file of templateFolder.
+func templateName(file string) (name string, ok bool) {
+	name, isInFolder := strings.CutPrefix(file, templateFolder+"/")
+	name, isJinja := strings.CutSuffix(name, ".jinja")
+	return name, isInFolder && isJinja && !strings.Contains(name, "/")
+}
+
+// files holds the contents of those of fileNames that exist, and of the named templates.
 type files map[string][]byte
 
 // settings is what the files beside tokenizer.json say.
@@ -44,7 +58,8 @@ func readPath(path string) (files, error) {
 		folder = filepath.Dir(path)
 	}
 	found := files{}
-	for _, name := range fileNames {
+	templates, _ := fs.Glob(os.DirFS(folder), templateFolder+"/*.jinja") // The pattern is valid.
+	for _, name := range slices.Concat(fileNames, templates) {
 		file := filepath.Join(folder, name)
 		if name == specFile && !info.IsDir() {
 			file = path
@@ -74,23 +89,39 @@ func (f files) build() (*Tokenizer, error) {
 		return nil, errors.New("it has no " + specFile)
 	}
 	var s spec
-	var config, specialTokens, template map[string]any
-	err := errors.Join(f.parse(specFile, &s), f.parse(configFile, &config),
-		f.parse(specialTokensFile, &specialTokens), f.parse(templateJSONFile, &template))
+	var side sideFiles
+	err := errors.Join(f.parse(specFile, &s), f.parse(configFile, &side.config),
+		f.parse(specialTokensFile, &side.specialTokens), f.parse(addedTokensFile, &side.addedIDs),
+		f.parse(templateJSONFile, &side.template), f.parse(sentenceFile, &side.sentence))
 	if err != nil {
 		return nil, err
 	}
-	t, err := s.build()
+	if others, _ := side.config["fast_tokenizer_files"].([]any); len(others) > 0 {
+		return nil, unsupported("setting", "fast_tokenizer_files")
+	}
+	t, err := s.build(&side)
 	if err != nil {
 		return nil, err
 	}
-	t.named = namedTokens(specialTokens, config)
-	if source, ok := f[templateFile]; ok {
-		t.templates = chatTemplates(string(bytes.TrimPrefix(source, []byte(byteOrderMark))))
-	} else if t.templates = chatTemplates(config["chat_template"]); len(t.templates) == 0 {
-		t.templates = chatTemplates(template["chat_template"])
-	}
+	t.named, t.templates = side.names(), f.templates(&side)
 	return t, nil
+}
+
+// templates lets those in files of their own outrank the configuration's.
+func (f files) templates(side *sideFiles) map[string]string {
+	text := func(name string) string { return strings.TrimPrefix(string(f[name]), byteOrderMark) }
+	templates := chatTemplates(side.config["chat_template"])
+	if _, ok := f[templateFile]; ok {
+		templates = chatTemplates(text(templateFile))
+	} else if len(templates) == 0 {
+		templates = chatTemplates(side.template["chat_template"])
+	}
+	for file := range f {
+		if name, ok := templateName(file); ok {
+			templates[name] = text(file)
+		}
+	}
+	return templates
 }
 
 // parse leaves into as it is if the file is absent.
@@ -101,23 +132,6 @@ func (f files) parse(name string, into any) error {
 		}
 	}
 	return nil
-}
-
-// namedTokens lets later configurations win.
-func namedTokens(configs ...map[string]any) map[string]string {
-	named := map[string]string{}
-	for _, config := range configs {
-		for _, role := range []string{"bos", "eos", "unk", "sep", "pad", "cls", "mask", "image", "boi", "eoi"} {
-			value := config[role+"_token"]
-			if object, ok := value.(map[string]any); ok {
-				value = object["content"]
-			}
-			if token, ok := value.(string); ok {
-				named[role+"_token"] = token
-			}
-		}
-	}
-	return named
 }
 
 func chatTemplates(value any) map[string]string {

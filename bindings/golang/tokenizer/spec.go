@@ -61,7 +61,8 @@ func unsupported(kind, name string) error {
 	return fmt.Errorf("its %s %q is not supported: %w", kind, name, errors.ErrUnsupported)
 }
 
-func (s *spec) build() (t *Tokenizer, err error) {
+func (s *spec) build(side *sideFiles) (t *Tokenizer, err error) {
+	side.adjustSteps(s)
 	t = &Tokenizer{specialIDs: map[uint32]bool{}, addedIDs: map[string]uint32{}}
 	if t.model, err = newBPE(&s.Model); err != nil {
 		return nil, err
@@ -77,13 +78,17 @@ func (s *spec) build() (t *Tokenizer, err error) {
 			return nil, err
 		}
 	}
-	for _, token := range s.AddedTokens {
-		if token == nil {
-			return nil, errors.New("an added token is null")
-		}
-		t.addToken(token)
+	if slices.Contains(s.AddedTokens, nil) {
+		return nil, errors.New("an added token is null")
 	}
-	return t, t.spellTokens(s.Decoder, s.AddedTokens)
+	added, err := side.addedTokens(s.AddedTokens, t.model.vocab)
+	if err != nil {
+		return nil, err
+	}
+	for _, token := range added {
+		t.addToken(token, side.config["split_special_tokens"] == true)
+	}
+	return t, t.spellTokens(s.Decoder, added)
 }
 
 func buildSteps[T any](c *component, build func(*component) (T, error)) (built []T, err error) {
@@ -97,11 +102,13 @@ func buildSteps[T any](c *component, build func(*component) (T, error)) (built [
 	return built, nil
 }
 
-func (t *Tokenizer) addToken(token *addedToken) {
+func (t *Tokenizer) addToken(token *addedToken, splitsSpecial bool) {
 	t.addedIDs[token.Content] = token.ID
-	if token.Normalized {
+	switch {
+	case token.Special && splitsSpecial: // Its text is encoded as ordinary characters.
+	case token.Normalized:
 		t.normalizedAdded.add(t.pattern(token), token)
-	} else {
+	default:
 		t.rawAdded.add(token.Content, token)
 	}
 	if token.Special {
@@ -126,6 +133,8 @@ func newNormalizer(c *component) (normalizer, error) {
 		return form.String, nil
 	}
 	switch {
+	case c.Type == "Lowercase": // İ is the one letter whose lower case has two characters.
+		return func(text string) string { return strings.ToLower(strings.ReplaceAll(text, "İ", "i\u0307")) }, nil
 	case c.Type == "Prepend":
 		return func(text string) string { return c.Prepend + text }, nil
 	case c.Type == "Replace" && c.Pattern.String != "":

@@ -120,3 +120,17 @@ func TestEncodeRefusesInvalidUTF8(t *testing.T) {
 		t.Errorf("got %v", ids)
 	}
 }
+
+func TestAnArchiveCarriesNamedTemplates(t *testing.T) {
+	files := testserver.TokenizerFiles()
+	files["additional_chat_templates/tool_use.jinja"] = "for tools"
+	files["additional_chat_templates/deeper/other.jinja"] = "not a template"
+	server := testserver.TokenizerServer(testserver.Worker{}, testserver.TokenizerArchive(files))
+	fetched, err := tokenizer.Fetch(t.Context(), testserver.Connect(t, testserver.Serve(t, server)))
+	if err != nil {
+		t.Fatal(err)
+	}
+	if got := fetched.ChatTemplates(); len(got) != 2 || got["tool_use"] != "for tools" {
+		t.Errorf("got the templates %q", got)
+	}
+}

@@ -115,14 +115,14 @@ class ServerProfile:
         rpc = codec.generate(sent, prompt, tokenizer.token_text if tokenizer else lambda _: None)
         return GenerateCall(rpc, request, ids, tokenizer, client_stops, codec.dialect)
 
-    def encode(self, codec: Codec, prompt: Prompt) -> Routine[Prompt]:
+    def encode(self, codec: Codec, prompt: Prompt, *, to_pool: bool = False) -> Routine[Prompt]:
         """Return a prompt in a form that the protocol takes, tokenizing only if it must."""
         if not isinstance(prompt, str):
             if not codec.dialect.takes_ids:
                 raise codec.lacks("a prompt of token ids")
         elif not codec.dialect.takes_text:
             tokenizer = yield from self._shared_encoder()
-            prompt = yield partial(tokenizer.encode, prompt)
+            prompt = yield partial(tokenizer._encode_input if to_pool else tokenizer.encode, prompt)
         return prompt
 
     def _needs_client_stops(self, codec: Codec, request: Request) -> bool:

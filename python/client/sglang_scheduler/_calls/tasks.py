@@ -166,7 +166,7 @@ def rerank(
     tokenizer = yield Once(profile.encoder())
 
     def one(index: int) -> Routine[Ranked]:
-        ids, segments = yield partial(tokenizer.encode_pair, query, documents[index])
+        ids, segments = yield partial(tokenizer._encode_input_pair, query, documents[index])
         # DistilBERT has BERT's tokenizer, but no segments.
         scores = yield from _pool(profile, ids, () if info.model_type == "distilbert" else segments)
         return Ranked(index=index, document=documents[index], score=scores[0])
@@ -212,7 +212,7 @@ def _pool(
     if not isinstance(given, str) and not (given := _checks.token_ids("inputs", given)):
         raise ValueError(_EMPTY_INPUT)
     codec = yield from profile.codec()
-    if not (prompt := (yield from profile.encode(codec, given))):
+    if not (prompt := (yield from profile.encode(codec, given, to_pool=True))):
         raise ValueError(_EMPTY_INPUT)
     output: list[float] = yield codec.embed(prompt, segments)
     return output

@@ -4,15 +4,26 @@ Failures are OSError or ValueError with the cause alone; the caller names the so
 """
 
 import io
+import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+from sglang_scheduler.text import _hub
+from sglang_scheduler.text._sentence_settings import MODEL_CONFIG, TRANSFORMER_CONFIGS
 
 TOKENIZER = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 TEMPLATE, TEMPLATE_JSON = "chat_template.jinja", "chat_template.json"
-_NAMES = (TOKENIZER, CONFIG, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON)
+ADDED_TOKENS = "added_tokens.json"
+TEMPLATE_FOLDER = "additional_chat_templates"
+PATTERNS = (
+    *(TOKENIZER, CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, TEMPLATE, TEMPLATE_JSON),
+    *(f"{TEMPLATE_FOLDER}/*.jinja", MODEL_CONFIG, *TRANSFORMER_CONFIGS),
+)
 
 # The smg gateway applies these limits to the same archive.
 MAX_ARCHIVE_BYTES = 200 << 20
@@ -30,10 +41,22 @@ def read_source(source: str | os.PathLike[str]) -> dict[str, bytes]:
             raise FileNotFoundError("no such file or folder")
         path = _hub_folder(os.fspath(source))
     folder = path if path.is_dir() else path.parent
-    paths = {name: folder / name for name in _NAMES}
+    found = (file for pattern in PATTERNS for file in folder.glob(pattern))
+    paths = {file.relative_to(folder).as_posix(): file for file in found}
     if path != folder:
         paths[TOKENIZER] = path
     return {name: file.read_bytes() for name, file in paths.items() if file.is_file()}
+
+
+def parse_json(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    """An absent file reads as empty. Given bytes, `json` copes with a BOM and with UTF-16."""
+    try:
+        value = json.loads(files.get(name, b"{}"))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} must hold a JSON object, not {type(value).__name__}")
+    return value
 
 
 def _could_be_hub_name(source: str | os.PathLike[str]) -> bool:
@@ -46,22 +69,14 @@ def _could_be_hub_name(source: str | os.PathLike[str]) -> bool:
 
 
 def _hub_folder(name: str) -> Path:
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    # The cache is read directly because importing the hub's client takes longer than the load.
-    repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
-    if (main := repository / "refs" / "main").is_file():
-        folder = repository / "snapshots" / main.read_text().strip()
-        if (folder / TOKENIZER).is_file() and (folder / CONFIG).is_file():
-            return folder
-
-    from huggingface_hub import snapshot_download
-
     try:
-        return Path(snapshot_download(name, allow_patterns=list(_NAMES)))
-    except Exception as error:  # Its HTTP library, and so its errors, vary by release.
-        cause = str(error).strip().partition("\n")[0]
-        raise OSError(f"no such folder, and the hub did not provide it: {cause}") from error
+        snapshot = _hub.Snapshot(name, (TOKENIZER, CONFIG))
+        snapshot.fetch(PATTERNS)
+        if not (snapshot.folder / TOKENIZER).exists() and snapshot.move_on():
+            snapshot.fetch(PATTERNS)
+    except OSError as error:
+        raise OSError(f"no such folder, and the hub did not provide it: {error}") from error
+    return snapshot.folder
 
 
 def _check_entries(count: int) -> None:
@@ -91,7 +106,7 @@ def read_archive(archive: bytes) -> dict[str, bytes]:
                     raise ValueError(f"the path {member.filename!r:.80} leaves the archive")
             files = {}
             for member in members:
-                if member.filename not in _NAMES:
+                if not _hub.matches(member.filename, PATTERNS):
                     continue
                 # Only deflate, read with a size, stops inflating at the size that was declared.
                 if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from sglang_scheduler.errors import TokenizerError
 from sglang_scheduler.text import _files
 from sglang_scheduler.text._decoding import IncrementalDecoder, Spelling
-
-_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask", "image", "boi", "eoi")
+from sglang_scheduler.text._sentence_settings import read_sentence_settings
+from sglang_scheduler.text._settings import TokenizerSettings
 
 
 class Tokenizer:
@@ -33,29 +33,38 @@ class Tokenizer:
         if _files.TOKENIZER not in files:
             raise ValueError(f"it has no {_files.TOKENIZER}")
         self._source = source
-        self._spec = _parse_json(files, _files.TOKENIZER)
+        self._spec = _files.parse_json(files, _files.TOKENIZER)
         self._spec.update(padding=None, truncation=None)
         try:
             ids = _model_vocabulary(self._spec["model"]["vocab"])
-            added = self._spec.get("added_tokens") or []
-            added_ids = {token["content"]: token["id"] for token in added}
-            self.special_token_ids = frozenset(t["id"] for t in added if t.get("special"))
-            self._added_ids = frozenset(added_ids.values())
-            self._tokens = {i: token for vocab in (ids, added_ids) for token, i in vocab.items()}
-            if odd := [i for i in self._tokens if type(i) is not int]:
+            own = self._spec.get("added_tokens") or []
+            all_ids = [*ids.values(), *{token["content"]: token["id"] for token in own}.values()]
+            if odd := [i for i in all_ids if type(i) is not int]:
                 raise ValueError(f"token ids must be integers, got {odd[0]!r}")
-            self.vocab_size = max(self._tokens) + 1
+            next_id = max(all_ids) + 1
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{_files.TOKENIZER} has no valid vocabulary ({error!r})") from error
+
+        settings = TokenizerSettings(files)
+        settings.adjust_steps(self._spec)
+        self._sentence = read_sentence_settings(partial(_files.parse_json, files))
+        if self._sentence.lower_case:
+            steps = filter(None, [{"type": "Lowercase"}, self._spec.get("normalizer")])
+            self._spec["normalizer"] = {"type": "Sequence", "normalizers": list(steps)}
+        added = self._spec["added_tokens"] = settings.added_tokens(own, ids, next_id)
+        added_ids = {token["content"]: token["id"] for token in added}
+        self.special_token_ids = frozenset(t["id"] for t in added if t.get("special"))
+        self._added_ids = frozenset(added_ids.values())
+        self._tokens = {i: token for vocab in (ids, added_ids) for token, i in vocab.items()}
+        self.vocab_size = max(self._tokens) + 1
         self._bytes: dict[int, bytes] = {}
 
-        configs = [_parse_json(files, name) for name in (_files.CONFIG, _files.SPECIAL_TOKENS)]
-        named = {f"{role}_token": _named_token(configs, role) for role in _ROLES}
-        self._named_tokens = {name: token for name, token in named.items() if token is not None}
-        self._templates = _chat_templates(files, configs[0])
+        self._named_tokens = settings.named_tokens
+        self._templates = settings.chat_templates()
+        self._splits_special_tokens = settings.splits_special_tokens
         self.eos_token_id, self.bos_token_id, self.pad_token_id = (
             None if token is None else added_ids.get(token, ids.get(token))
-            for token in (_named_token(configs, role) for role in ("eos", "bos", "pad"))
+            for token in map(self._named_tokens.get, ("eos_token", "bos_token", "pad_token"))
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,6 +100,34 @@ class Tokenizer:
         is_old = hasattr(encoder, "no_padding")  # From 1.0 on, a pair is one argument.
         encoding = encoder.encode(first, second) if is_old else encoder.encode((first, second))
         return list(encoding.ids), list(encoding.type_ids)
+
+    def _encode_input(self, text: str) -> list[int]:
+        """Return the ids of a text to embed or classify, as sentence-transformers makes them."""
+        settings = self._sentence
+        self._refuse_input_settings(*settings.unsupported)
+        if settings.message_format is None:
+            return self.encode(settings.prompt + text)
+        turns = [("system", settings.prompt)] * bool(settings.prompt) + [("user", text)]
+        is_flat = settings.message_format == "flat"
+        messages = [
+            {"role": role, "content": content if is_flat else [{"type": "text", "text": content}]}
+            for role, content in turns
+        ]
+        variables = {"add_generation_prompt": False, **settings.template_variables}
+        prompt = self.render_chat(messages, variables=variables)
+        return self.encode(prompt, add_special_tokens=False)
+
+    def _encode_input_pair(self, query: str, document: str) -> tuple[list[int], list[int]]:
+        """Return the ids and segments of a pair to score, as sentence-transformers makes them."""
+        settings = self._sentence
+        as_chat = ["modality_config.message"] * bool(settings.message_format)
+        self._refuse_input_settings(*settings.unsupported, *as_chat)
+        return self.encode_pair(settings.prompt + query, document)
+
+    def _refuse_input_settings(self, *keys: str) -> None:
+        if keys:
+            cause = f"sentence-transformers' {', '.join(keys):.200} is not supported; send ids"
+            raise self._cannot("encode this model's inputs", cause)
 
     def render_chat(
         self,
@@ -165,6 +202,10 @@ class Tokenizer:
 
         try:
             encoder: Any = tokenizers.Tokenizer.from_str(json.dumps(self._spec))
+            if self._splits_special_tokens:
+                if not hasattr(encoder, "encode_special_tokens"):
+                    raise ValueError("this release of tokenizers lacks split_special_tokens")
+                encoder.encode_special_tokens = True
             # From 1.0 on, only a compiled tokenizer encodes.
             return encoder.compile() if hasattr(encoder, "compile") else encoder
         except Exception as error:  # Before 1.0 it raises plain Exception.
@@ -176,39 +217,7 @@ class Tokenizer:
         return TokenizerError(f"the tokenizer from {self._source} cannot {action}: {cause}")
 
 
-def _parse_json(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
-    """An absent file reads as empty. Given bytes, `json` copes with a BOM and with UTF-16."""
-    try:
-        value = json.loads(files.get(name, b"{}"))
-    except ValueError as error:
-        raise ValueError(f"{name} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise ValueError(f"{name} must hold a JSON object, not {type(value).__name__}")
-    return value
-
-
-def _chat_templates(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, Any]:
-    if _files.TEMPLATE in files:
-        return {"default": files[_files.TEMPLATE].decode("utf-8-sig", errors="replace")}
-    found = config.get("chat_template") or _parse_json(files, _files.TEMPLATE_JSON).get(
-        "chat_template"
-    )
-    if isinstance(found, list):
-        return {
-            str(each.get("name")): each.get("template") for each in found if isinstance(each, dict)
-        }
-    return found if isinstance(found, dict) else {"default": found}
-
-
 def _model_vocabulary(vocab: Any) -> dict[str, int]:
     if isinstance(vocab, dict):
         return vocab
     return {token: i for i, (token, _score) in enumerate(vocab)}  # Unigram keeps a list.
-
-
-def _named_token(configs: Iterable[Mapping[str, Any]], role: str) -> str | None:
-    for config in configs:
-        match config.get(f"{role}_token"):
-            case str(token) | {"content": str(token)}:
-                return token
-    return None
