@@ -124,3 +124,23 @@ def test_a_failed_write_leaves_nothing_and_says_what_to_set(empty_cache):
     with pytest.raises(StartupError, match=f"cannot write the tiny model.*{tiny.CACHE_VARIABLE}"):
         tiny.ensure_folder(write_nowhere)
     assert list(empty_cache.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_damaged_file_is_written_again(folder, empty_cache, name):
+    path = tiny.ensure_folder(write_weights) / name
+    good = path.read_bytes()
+    for damaged in (b"", good[:-9] + bytes([good[-9] ^ 1]) + good[-8:]):
+        path.write_bytes(damaged)
+        assert contents(tiny.ensure_folder(write_weights)) == contents(folder)
+
+
+def test_sims_folder_is_written_again_whatever_took_its_place(empty_cache):
+    good = contents(folder := tiny.ensure_folder(None))
+    (folder / "tokenizer.json").write_text("{")
+    (folder / "config.json").unlink()
+    (folder / "config.json").mkdir()
+    assert contents(tiny.ensure_folder(None)) == good
+    folder.rename(empty_cache / "moved")
+    folder.write_text("")
+    assert contents(tiny.ensure_folder(None)) == good

@@ -1,7 +1,9 @@
 """`--model-path tiny`: a small Llama that is built in code and needs no download."""
 
+import hashlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -37,17 +39,18 @@ CONFIG: Mapping[str, Any] = {
     "pad_token_id": tokenizer.SPECIAL_IDS[tokenizer.PAD],
 }
 _WEIGHTS = "model.safetensors"
+_WEIGHTS_SHA256 = "b64ac3089e7c7e3934cd48fc3505cc9c44ff9afb5b9591a6e1d4a6df2174cbde"
 WeightWriter = Callable[[Mapping[str, Any], Path], None]
 
 
 def ensure_folder(write_weights: WeightWriter | None) -> Path:
-    """Return the model's folder in the user's cache. Write it if it is absent or incomplete.
+    """Return the model's folder in the user's cache. Write it if it is absent or damaged.
 
     Without `write_weights` the folder is sim's, which needs only the config and the tokenizer.
     """
     folder = _cache_folder() / f"{NAME if write_weights else SIM}-v{VERSION}"
     texts = {"config.json": json.dumps(CONFIG, indent=2), **tokenizer.files()}
-    if all((folder / name).is_file() for name in (*texts, *[_WEIGHTS] * bool(write_weights))):
+    if _is_intact(folder, texts, has_weights=bool(write_weights)):
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -66,6 +69,17 @@ def ensure_folder(write_weights: WeightWriter | None) -> Path:
     return folder
 
 
+def _is_intact(folder: Path, texts: Mapping[str, str], *, has_weights: bool) -> bool:
+    try:
+        if any((folder / name).read_bytes() != text.encode() for name, text in texts.items()):
+            return False
+        return not has_weights or (
+            hashlib.sha256((folder / _WEIGHTS).read_bytes()).hexdigest() == _WEIGHTS_SHA256
+        )
+    except OSError:
+        return False
+
+
 def _cache_folder() -> Path:
     if chosen := os.environ.get(CACHE_VARIABLE):
         return Path(chosen).absolute()
@@ -75,9 +89,13 @@ def _cache_folder() -> Path:
 
 
 def _move_into_place(draft: Path, folder: Path) -> None:
+    if os.path.lexists(folder) and not folder.is_dir():
+        folder.unlink(missing_ok=True)
     try:
         draft.rename(folder)
     except OSError:
-        # Another server won the race, or the folder lost a file. The content is the same.
+        # Another server won the race, or the folder is damaged. The content is the same.
         for path in draft.iterdir():
+            if (folder / path.name).is_dir():
+                shutil.rmtree(folder / path.name, ignore_errors=True)
             path.replace(folder / path.name)
