@@ -12,7 +12,8 @@ from sglang_scheduler.text import Tokenizer
 
 from .backend import Capabilities, InputError, LoadedModel
 from .checkpoint import files, tiny
-from .checkpoint.metadata import read_metadata
+from .checkpoint.metadata import read_metadata, warn_of_generation_settings
+from .checkpoint.source import OutdatedCache, Source
 from .config import SIM, ServerConfig, StartupError
 from .engine.load import Limits
 from .engine.loop import Engine
@@ -42,7 +43,10 @@ class Assembler:
         self._tokenizer_path = ""
         self._grammars: Compiler | None = None
         prepare = self._prepare_sim if config.model_path == SIM else self._prepare_torch
-        self._folder, self._load = prepare(config, _expand(config.model_path))
+        try:
+            self._folder, self._load = prepare(config)
+        except OutdatedCache:
+            self._folder, self._load = prepare(config)
         tokenizer, folder = self._tokenizer, self._tokenizer_folder
         self._encode_text = TextEncoder(tokenizer, folder) if tokenizer and folder else None
 
@@ -77,28 +81,35 @@ class Assembler:
         scheduler = Scheduler(deployment.capacity, _limits(deployment), tokenizer, digest)
         return Engine(scheduler, model.runner), deployment, adapters
 
-    def _prepare_sim(self, config: ServerConfig, name: str) -> _Prepared:
+    def _prepare_sim(self, config: ServerConfig) -> _Prepared:
         from . import sim
 
-        tokenizer, folder, self._tokenizer_path = _find_tokenizer(config, name)
+        # sim has no files of its own, so the revision is the tokenizer's.
+        flag = "--tokenizer-path" if config.tokenizer_path else "--model-path"
+        source = Source(flag, _expand(config.tokenizer_path or SIM), config.revision)
+        tokenizer, folder, self._tokenizer_path = _load_tokenizer(source)
         self._tokenizer, self._tokenizer_folder = tokenizer, folder
-        # Some tokenizers leave it to the model to name EOS.
-        files.fetch_member(self._tokenizer_path, folder, "config.json")
         metadata = read_metadata(folder, tokenizer, sim.vocab_size(folder, tokenizer))
         language = sim.Language(tokenizer, metadata.vocab_size, metadata.eos_token_ids)
         return folder, partial(sim.load, config, language)
 
-    def _prepare_torch(self, config: ServerConfig, name: str) -> _Prepared:
+    def _prepare_torch(self, config: ServerConfig) -> _Prepared:
         from .model.build import select_loader
         from .model.profiler import profiled
 
-        config_folder = files.find_config(name)
-        load = select_loader(
-            config_folder, config, partial(files.fetch_member, name, config_folder)
-        )
-        folder = files.find_model(name)
+        source = Source("--model-path", _expand(config.model_path), config.revision)
+        folder = source.folder
+        source.fetch_config()
+        load = select_loader(folder, config, source.member)
+        source.fetch_weights()
+        if source.is_local:
+            _refuse_unlisted_adapter(folder, config)
+        if not config.is_embedding:
+            warn_of_generation_settings(folder)
+        if config.tokenizer_path and config.tokenizer_path != config.model_path:
+            source = Source("--tokenizer-path", _expand(config.tokenizer_path))
         try:
-            found = _find_tokenizer(config, name)
+            found = _load_tokenizer(source)
             self._tokenizer, self._tokenizer_folder, self._tokenizer_path = found
         except StartupError:  # Even without using one, the server hands it out if it can.
             if config.tokenizer_path or not config.skip_tokenizer_init:
@@ -116,21 +127,37 @@ def _expand(name: str) -> str:
     return os.fspath(tiny.ensure_folder(write_weights))
 
 
-def _find_tokenizer(config: ServerConfig, model_name: str) -> tuple[Tokenizer, Path, str]:
-    name = _expand(config.tokenizer_path) if config.tokenizer_path else model_name
-    flag = "--tokenizer-path" if config.tokenizer_path else "--model-path"
-    folder = files.find_tokenizer(flag, name)
-    is_local = Path(name).expanduser().exists()
+def _load_tokenizer(source: Source) -> tuple[Tokenizer, Path, str]:
+    """Return the tokenizer, its folder, and the name under which a caller can load the same."""
+    source.fetch_tokenizer()
+    # A hub name alone would lead a caller to the main branch.
+    folder, is_named = source.folder, not source.is_local and source.revision is None
     if not (folder / "tokenizer.json").exists():
         if importlib.util.find_spec("torch") is None:
-            raise StartupError(f"{flag} {name!r} has no tokenizer.json")
+            raise StartupError(f"{source.subject} has no tokenizer.json")
         from .model.build import convert_tokenizer
 
-        folder, is_local = convert_tokenizer(folder), True
+        folder, is_named = convert_tokenizer(folder), False
     try:
-        return Tokenizer.load(folder), folder, os.fspath(folder) if is_local else name
+        return Tokenizer.load(folder), folder, source.name if is_named else os.fspath(folder)
     except SchedulerError as error:
         raise StartupError(str(error)) from None
+
+
+def _refuse_unlisted_adapter(folder: Path, config: ServerConfig) -> None:
+    """transformers applies an adapter that lies beside the weights, and real engines do not."""
+    has_adapter = (folder / "adapter_config.json").exists() and any(folder.glob("adapter_model.*"))
+    listed = (os.path.expanduser(_named_path(entry)[1]) for entry in config.lora_paths)
+    if has_adapter and os.fspath(folder) not in map(os.path.realpath, listed):
+        raise StartupError(
+            f"{folder} has an adapter_config.json beside its weights; merge or move the adapter, "
+            "or serve it under a name with --lora-paths"
+        )
+
+
+def _named_path(entry: str) -> tuple[str, str]:
+    name, equals, path = entry.partition("=")
+    return (name, path) if equals and not os.path.isdir(entry) else (entry, entry)
 
 
 def _kv_layout(folder: Path, backend: Mapping[str, str]) -> str:
@@ -148,8 +175,7 @@ def _allowed_folder(name: str) -> Path:
 def _first_adapters(config: ServerConfig, capabilities: Capabilities) -> Adapters:
     adapters = Adapters(max(config.max_loaded_loras, len(config.lora_paths)))
     for entry in config.lora_paths:
-        is_named = "=" in entry and not os.path.isdir(entry)
-        name, path = entry.split("=", 1) if is_named else (entry, entry)
+        name, path = _named_path(entry)
         try:
             if capabilities.load_adapter is None:
                 raise InputError("only real causal models take adapters")

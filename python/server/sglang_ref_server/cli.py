@@ -42,6 +42,7 @@ class _Command(click.Command):
     metavar="NAME_OR_DIR",
     help="A Hugging Face name, a checkpoint folder, 'tiny' (no download) or 'sim' (no torch).",
 )
+@_option("--revision", "Branch, tag or commit of a hub model.  [default: main]")
 @_option("--host", "Address to listen on.")
 @_option("--port", "Port to listen on; 0 picks a free one.", type=click.IntRange(0, 65535))
 @_option("--tls-cert", "Serve TLS with this PEM certificate chain.", metavar="FILE")

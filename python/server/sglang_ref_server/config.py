@@ -16,6 +16,7 @@ class ServerConfig:
     """One field for each flag of `cli`. None is unset, or derived from the model or machine."""
 
     model_path: str
+    revision: str | None = None
     host: str = "127.0.0.1"
     port: int = 30000
     tls_cert: str | None = None

@@ -1,5 +1,6 @@
 """What the server tells callers about the model it serves."""
 
+import logging
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +9,27 @@ from typing import Any
 from sglang_scheduler.text import Tokenizer
 
 from ..config import StartupError
-from .files import read_json
+from .files import CONFIG, GENERATION_CONFIG, read_json
 
-_CONFIG, _GENERATION = "config.json", "generation_config.json"
+_log = logging.getLogger(__name__)
+
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# These keys change what transformers' `generate` gives, unless they are unset or have this value.
+_NEUTRAL: dict[str, object] = {
+    **dict.fromkeys(("temperature", "top_p", "repetition_penalty", "typical_p"), 1),
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
+    **dict.fromkeys(("num_beams", "num_return_sequences"), 1),
+    **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("max_new_tokens", "max_time", "stop_strings", "top_h", "dola_layers")),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "constraints")),
+    "encoder_no_repeat_ngram_size": 0,
+    "token_healing": False,
+    "max_length": 20,
+    "top_k": 50,
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,15 +44,15 @@ class ModelMetadata:
 
 
 def read_metadata(folder: Path, tokenizer: Tokenizer | None, vocab_size: int) -> ModelMetadata:
-    config = read_json(folder / _CONFIG, required=False)  # sim may have only a tokenizer.
+    config = read_json(folder / CONFIG, required=False)  # sim may have only a tokenizer.
     # A vision model describes its language model in a section of its own.
     text = config.get("text_config")
     text = text if isinstance(text, dict) else {}
-    generation = read_json(folder / _GENERATION, required=False)
+    generation = read_json(folder / GENERATION_CONFIG, required=False)
 
     def token_ids(key: str) -> list[int]:
-        found: list[int | None] = [*_ids(_CONFIG, text if config.get(key) is None else config, key)]
-        found += [*_ids(_GENERATION, generation, key), getattr(tokenizer, key, None)]
+        found: list[int | None] = [*_ids(CONFIG, text if config.get(key) is None else config, key)]
+        found += [*_ids(GENERATION_CONFIG, generation, key), getattr(tokenizer, key, None)]
         # Some checkpoints write -1 for "none".
         return [id_ for id_ in dict.fromkeys(found) if id_ is not None and 0 <= id_ < vocab_size]
 
@@ -49,12 +67,31 @@ def read_metadata(folder: Path, tokenizer: Tokenizer | None, vocab_size: int) ->
     )
 
 
+def warn_of_generation_settings(folder: Path) -> None:
+    """Name the defaults that no caller is told of. A request states all of its own sampling."""
+    has_own_file = (folder / GENERATION_CONFIG).exists()
+    name = GENERATION_CONFIG if has_own_file else CONFIG  # Older models keep them in config.json.
+    values = read_json(folder / name)
+    keys = [
+        key
+        for key, neutral in _NEUTRAL.items()
+        if values.get(key) not in (None, [], neutral)
+        and not (has_own_file and key in _SAMPLING_DEFAULTS)
+    ]
+    if has_own_file and values.get("do_sample") is False:
+        keys.append("do_sample")
+    if keys:
+        _log.warning("requests do not inherit %s from %s", ", ".join(keys), name)
+
+
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
     """Read and check the defaults. Gateways put them into requests, and NaN is not even JSON."""
     values = {key: generation[key] for key in _SAMPLING_DEFAULTS if generation.get(key) is not None}
     for key, value in values.items():
         if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
-            raise StartupError(f"{_GENERATION}: {key} must be a finite number, got {value!r:.80}")
+            raise StartupError(
+                f"{GENERATION_CONFIG}: {key} must be a finite number, got {value!r:.80}"
+            )
     return values
 
 

@@ -29,7 +29,8 @@ def select_loader(
 ) -> Loader:
     """Choose a loader from config.json, or refuse the model before any weights are fetched."""
     values = read_json(config_folder / "config.json")
-    if values.get("quantization_config"):
+    sections = (values, values.get("text_config"))
+    if any(isinstance(each, dict) and each.get("quantization_config") for each in sections):
         raise StartupError("config.json: quantization_config is set; quantised models are refused")
     reason = "the model declares its own pooling"
     if not (config.is_embedding and fetch("modules.json")):

@@ -16,6 +16,7 @@ from ..backend import ADAPTER_FILES, InputError, RawTensor
 from ..checkpoint.files import read_json
 from ..config import StartupError
 from ..engine.runner import Span
+from .lora_settings import check_settings, check_targeted, layer_setting
 from .transfer import as_tensor
 
 T = TypeVar("T")
@@ -23,18 +24,6 @@ Targets = Mapping[str, tuple[int, int]]  # This maps a layer's name to its (outp
 Pairs = dict[str, tuple[Tensor, Tensor]]  # A layer gains x @ first.T @ second.T.
 
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
-# These settings are refused, because each changes the arithmetic or the base model itself.
-_VARIANTS = (
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "lora_bias",
-    "layer_replication",
-    "alora_invocation_tokens",
-    "arrow_config",
-    "target_parameters",
-)
-_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 _serials = itertools.count()
 
 
@@ -85,7 +74,7 @@ def load_adapter(targets: Targets, name: str, folder: Path) -> LoraAdapter:
         settings = read_json(settings_path)
     except StartupError as error:
         raise InputError(str(error)) from None
-    _check_settings(settings)  # Bad settings are refused before the larger file is read.
+    check_settings(settings)  # Bad settings are refused before the larger file is read.
     if not weights_path.is_file():
         raise InputError(f"{folder} has no {weights_path.name}; pickles are never read")
     try:
@@ -98,7 +87,7 @@ def load_adapter(targets: Targets, name: str, folder: Path) -> LoraAdapter:
 def build_adapter(
     targets: Targets, name: str, settings: Mapping[str, Any], tensors: Mapping[str, RawTensor]
 ) -> LoraAdapter:
-    _check_settings(settings)
+    check_settings(settings)
     return _adapter(targets, name, settings, {key: as_tensor(raw) for key, raw in tensors.items()})
 
 
@@ -119,38 +108,13 @@ def _adapter(
     return LoraAdapter(name, pairs)
 
 
-def _check_settings(settings: Mapping[str, Any]) -> None:
-    if (kind := settings.get("peft_type")) != "LORA":
-        raise InputError(f"adapter_config.json: peft_type must be LORA, got {kind!r:.80}")
-    for key in _VARIANTS:
-        if settings.get(key):
-            raise InputError(f"adapter_config.json: {key} is set, but only plain LoRA is served")
-    if (start := settings.get("init_lora_weights")) not in _PLAIN_STARTS:
-        raise InputError(
-            f"adapter_config.json: init_lora_weights {start!r:.80} changes the base model; "
-            "have PEFT save the adapter as plain LoRA"
-        )
-
-
 def _pair(
     settings: Mapping[str, Any], layer: str, halves: Mapping[str, Tensor], outputs: int, inputs: int
 ) -> tuple[Tensor, Tensor]:
+    check_targeted(settings, layer)
     shapes = [tuple(halves[half].shape) if half in halves else None for half in "AB"]
-    rank = _setting(settings, "r", "rank_pattern", layer)
+    rank = layer_setting(settings, "r", "rank_pattern", layer)
     if rank < 1 or shapes != (expected := [(rank, inputs), (outputs, rank)]):
         raise InputError(f"{layer} has LoRA shapes {shapes}, but this model and r need {expected}")
-    alpha = _setting(settings, "lora_alpha", "alpha_pattern", layer)
+    alpha = layer_setting(settings, "lora_alpha", "alpha_pattern", layer)
     return halves["A"], halves["B"] * (alpha / (rank**0.5 if settings.get("use_rslora") else rank))
-
-
-def _setting(settings: Mapping[str, Any], key: str, overrides: str, layer: str) -> float:
-    """Read a layer's rank or alpha as PEFT does: the first pattern wins, and the default is 8."""
-    try:
-        patterns = (settings.get(overrides) or {}).items()
-        found = (value for pattern, value in patterns if re.match(rf"(.*\.)?({pattern})$", layer))
-        value = next(found, settings.get(key, 8))
-    except (AttributeError, re.error):
-        raise InputError(f"adapter_config.json: {overrides} must map patterns to numbers") from None
-    if not isinstance(value, int | float) or not abs(value) < 1e9:
-        raise InputError(f"adapter_config.json: {key} must be a number, got {value!r:.80}")
-    return value

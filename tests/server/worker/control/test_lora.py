@@ -137,6 +137,9 @@ def test_paths_stay_within_the_allowed_folders(stub, store, tmp_path):
     [
         ({"use_dora": True}, "use_dora"),
         ({"peft_type": "IA3"}, "peft_type"),
+        ({"kasa_config": {}}, "kasa_config"),
+        ({"target_modules": ["q_proj"]}, "target_modules leaves out"),
+        ({"exclude_modules": 3}, "exclude_modules"),
         ({"init_lora_weights": "pissa"}, "changes the base model"),
         ({"r": 8}, "LoRA shapes"),
         ({"lora_alpha": "6"}, "lora_alpha"),

@@ -1,6 +1,7 @@
 """Puts a transformers model behind a runner."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -21,8 +22,11 @@ from . import loading
 from .causal import CausalModel
 from .encoder import EncoderRunner, usable_positions
 from .pairs import PairTokenizer
-from .pooling import Fetch, read_transforms
+from .pooling import Transform, default_pooling, read_pooling, warn_of_unused_modules
+from .sentence_folder import Cut, Fetch, SentenceFolder
 from .weight_store import ModuleWeightStore, detach_from_checkpoint
+
+_log = logging.getLogger(__name__)
 
 
 def select_loader(
@@ -31,7 +35,13 @@ def select_loader(
     settings, task = loading.read_config(config_folder)
     if config.ops not in ("auto", "torch"):
         raise StartupError(f"--ops is {config.ops}, but {settings.model_type} runs on transformers")
-    if task == "generate" and config.is_embedding and fetch("modules.json"):
+    two_way_key = loading.two_way_key(config_folder) if task in ("generate", "vision") else None
+    if two_way_key and not (task == "generate" and config.is_embedding):
+        raise StartupError(
+            f"config.json: {two_way_key} lets tokens see later ones, so the model cannot generate; "
+            "a text model can be served with --is-embedding"
+        )
+    if task == "generate" and config.is_embedding and (two_way_key or fetch("modules.json")):
         task = "encode"
     return partial(_load, settings, task, config, fetch)
 
@@ -71,20 +81,35 @@ def _load(
             build_adapter=partial(build_adapter, causal.lora_targets),
         )
     else:
-        transforms = None
-        if task == "encode":
-            transforms = read_transforms(
-                fetch, device, bidirectional=loading.is_bidirectional(settings)
-            )
+        pool: Transform | None = None
+        cut: Cut | None = None
+        if listing := fetch("modules.json"):
+            declared = SentenceFolder(fetch)
+            if task == "encode":
+                pool = read_pooling(listing, fetch, declared, device)
+            else:
+                warn_of_unused_modules(listing)
+            declared.warn_of_text_settings()
+            # --context-length outranks the length that the folder declares.
+            length = config.context_length or declared.max_length()
+            if 1 < length < context_length:
+                if pool is None:
+                    _log.warning("a classifier's inputs are not cut at max_seq_length, %d", length)
+                elif declared.text.message_format:
+                    context_length = length  # A cut would take the template's ending too.
+                else:
+                    cut = declared.cut(length, tokenizer_folder)
+        elif task == "encode":
+            pool = default_pooling(is_encoder=loading.is_bidirectional(settings))
         tokens = config.max_total_tokens or min(config.max_running_requests * context_length, 2**30)
-        runner = EncoderRunner(model, transforms, tokens)
-        labels = [str(name) for _, name in sorted(settings.id2label.items()) if transforms is None]
+        runner = EncoderRunner(model, pool, cut, tokens)
+        labels = [str(name) for _, name in sorted(settings.id2label.items()) if pool is None]
         capabilities = dataclasses.replace(
             capabilities,
             labels=tuple(labels),
             # DeBERTa states 0, takes a pair's segments, and has no use for them.
             segment_count=getattr(settings, "type_vocab_size", 1) or 2,
-            tokenize_pair=PairTokenizer(tokenizer_folder) if transforms is None else None,
+            tokenize_pair=PairTokenizer(tokenizer_folder) if pool is None else None,
         )
 
     def load_again(other: Path) -> Any:

@@ -10,6 +10,7 @@ from ...engine.runner import Capacity, Outcome, Span, StepPlan
 from ..device import shortage_as_memory_error
 from ..transfer import to_floats, upload
 from .pooling import Transform
+from .sentence_folder import Cut
 
 _PAGE_SIZE = 16
 
@@ -24,12 +25,12 @@ def usable_positions(model: Any, stated: int) -> int:
 class EncoderRunner:
     """The `Runner` of a model that keeps no KV, on the engine's thread.
 
-    `transforms` pool an input's hidden states into its vector. Without them the model is a
-    classifier, and its scores are the vector.
+    `pool` makes an input's vector of its hidden states. Without it the model is a classifier, and
+    its scores are the vector. `cut` shortens long inputs first.
     """
 
-    def __init__(self, model: Any, transforms: Sequence[Transform] | None, tokens: int) -> None:
-        self._model, self._transforms = model, transforms
+    def __init__(self, model: Any, pool: Transform | None, cut: Cut | None, tokens: int) -> None:
+        self._model, self._pool, self._cut = model, pool, cut
         self._padding = getattr(model.config, "pad_token_id", None)
         self.capacity = Capacity(
             # These pages store nothing, and only bound the size of a step.
@@ -44,7 +45,7 @@ class EncoderRunner:
     def run(self, plan: StepPlan) -> list[Outcome]:
         groups: dict[int, list[int]] = {}
         # A decoder's classifier finds each input's end by the padding token, so it needs one.
-        alone = self._transforms is None and self._padding is None
+        alone = self._pool is None and self._padding is None
         for index, span in enumerate(plan.spans):  # Padding at most doubles an input.
             groups.setdefault(index if alone else span.end.bit_length(), []).append(index)
         vectors: dict[int, Tensor] = {}
@@ -53,22 +54,28 @@ class EncoderRunner:
         return [Outcome((), to_floats(vectors[index])) for index in range(len(plan.spans))]
 
     def _run(self, spans: Sequence[Span]) -> list[Tensor]:
-        width = max(span.end for span in spans)
+        ids: list[Sequence[int]] = [span.token_ids for span in spans]
+        segments: list[Sequence[int]] = [span.conditioning.segments for span in spans]
+        if self._cut:
+            places = list(map(self._cut, ids))
+            ids, segments = _select(ids, places), _select(segments, places)
+        width = max(map(len, ids))
 
         def padded(rows: Sequence[Sequence[int]], fill: int = 0) -> Tensor:
             full = [[*row, *[fill] * (width - len(row))] for row in rows]
             return upload(full, torch.int64, self._model.device)
 
         inputs = {
-            "input_ids": padded([span.token_ids for span in spans], self._padding or 0),
-            "attention_mask": padded([[1] * span.end for span in spans]),
+            "input_ids": padded(ids, self._padding or 0),
+            "attention_mask": padded([[1] * len(row) for row in ids]),
         }
-        if any(any(span.conditioning.segments) for span in spans):
-            inputs["token_type_ids"] = padded([span.conditioning.segments for span in spans])
+        if any(map(any, segments)):
+            inputs["token_type_ids"] = padded(segments)
         output = self._model(**inputs)[0].float()
-        if self._transforms is None:
+        if self._pool is None:
             return list(output)
-        vectors = [hidden[: span.end] for hidden, span in zip(output, spans, strict=True)]
-        for transform in self._transforms:
-            vectors = list(map(transform, vectors))
-        return vectors
+        return [self._pool(hidden[: len(row)]) for hidden, row in zip(output, ids, strict=True)]
+
+
+def _select(rows: list[Sequence[int]], places: list[Sequence[int]]) -> list[Sequence[int]]:
+    return [[row[i] for i in kept] if row else row for row, kept in zip(rows, places, strict=True)]

@@ -6,6 +6,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+_ADAPTER = "adapter_config.json"
+
 
 def scratch_folder() -> Path:
     folder = Path(tempfile.mkdtemp(prefix="sglang-ref-server-"))
@@ -14,12 +16,17 @@ def scratch_folder() -> Path:
 
 
 def in_plain_utf8(folder: Path) -> Path:
-    """Return the folder, or a stand-in if its JSON has a BOM, which transformers cannot read."""
+    """Return the folder, or a stand-in if its JSON has a BOM, which transformers cannot read.
+
+    The stand-in also hides an adapter, which transformers would apply to every request.
+    """
     encodings = {path: _encoding(path) for path in folder.glob("*.json") if path.is_file()}
-    if set(encodings.values()) <= {"utf-8"}:
+    if set(encodings.values()) <= {"utf-8"} and not (folder / _ADAPTER).exists():
         return folder
     stand_in = scratch_folder()
     for path in folder.iterdir():
+        if path.name == _ADAPTER:
+            continue
         if encoding := encodings.get(path):
             (stand_in / path.name).write_bytes(path.read_bytes().decode(encoding).encode())
         else:

@@ -11,7 +11,9 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from ...checkpoint.files import read_json
+from sglang_scheduler.text._sentence_settings import MODEL_CONFIG, TRANSFORMER_CONFIGS
+
+from ...checkpoint.files import CONFIG, GENERATION_CONFIG, read_json
 from ...config import StartupError
 from ..safetensors_files import check_readable
 from .folders import in_plain_utf8, scratch_folder
@@ -45,7 +47,7 @@ def explained(action: str) -> Iterator[None]:
 
 
 def read_config(folder: Path) -> tuple[Any, Task]:
-    values = read_json(folder / "config.json")
+    values = read_json(folder / CONFIG)
     kind, classes = values.get("model_type"), values.get("architectures") or []
     name = f"model_type {kind!r:.80} and architectures {classes!r:.80}"
     if not (isinstance(classes, list) and str(kind) in transformers.CONFIG_MAPPING):
@@ -82,6 +84,18 @@ def _task(config: Any, class_name: str | None) -> Task | None:
         return "classify"
     is_bare = class_name is None or class_name.endswith(("Model", "ForMaskedLM", "ForPreTraining"))
     return "encode" if is_bare and (causal or is_encoder) else None
+
+
+def two_way_key(folder: Path) -> str | None:
+    """Return the key, if any, by which config.json lets a decoder's tokens see later ones."""
+    values = read_json(folder / CONFIG)
+    for section in (values, values.get("text_config")):
+        if isinstance(section, dict):
+            if section.get("is_causal") is False:
+                return "is_causal"
+            if section.get("use_bidirectional_attention") in (True, "all"):
+                return "use_bidirectional_attention"
+    return None
 
 
 def is_bidirectional(config: Any) -> bool:
@@ -143,5 +157,7 @@ def convert_tokenizer(folder: Path) -> Path:
     """Write the tokenizer.json that an older checkpoint lacks, and return its folder."""
     converted = scratch_folder()
     load_tokenizer(folder).save_pretrained(converted)
-    shutil.copyfile(folder / "config.json", converted / "config.json")
+    for name in (CONFIG, GENERATION_CONFIG, MODEL_CONFIG, *TRANSFORMER_CONFIGS):
+        if (folder / name).exists():
+            shutil.copyfile(folder / name, converted / name)
     return converted

@@ -92,6 +92,11 @@ class Architecture:
 def parse_architecture(values: Mapping[str, Any]) -> Architecture:
     family = _family(values)
     config = Settings({**_FAMILIES[family][1], **values})
+    if not config.get("is_causal", True):
+        raise config.error("is_causal", "is not true", OtherArchitecture)
+    for key in ("per_layer_config", "configuration_files"):
+        if config.get(key):
+            raise config.error(key, "is set", OtherArchitecture)
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise config.error("hidden_act", "is not silu", OtherArchitecture)
     hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")

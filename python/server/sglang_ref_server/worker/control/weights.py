@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from ...backend import InputError, RawTensor, Weights
-from ...checkpoint.files import weight_files
+from ...checkpoint.files import weight_entry_names, weight_files
 from ...config import StartupError
 from ...engine.load import Suspension
 from ...engine.loop import FatalError
@@ -52,8 +52,9 @@ class WeightUpdater:
         checks.count("path", len(path), limits.PATH_CHARS, "characters")
 
         def stage() -> object:
-            folder = confine(path, allowed, ["model.safetensors.index.json", "config.json"])
+            folder = confine(path, allowed, ["config.json"])
             try:
+                confine(path, allowed, weight_entry_names(folder))
                 confine(path, allowed, [file.name for file in weight_files(folder)])
             except StartupError as error:
                 raise InputError(str(error)) from None

@@ -1,4 +1,4 @@
-"""The tokenizer's files as the flat ZIP that GetTokenizer sends."""
+"""The tokenizer's files as the ZIP that GetTokenizer sends."""
 
 import hashlib
 import io
@@ -55,6 +55,6 @@ def _pack(folder: Path) -> bytes:
         for path in sorted(filter(Path.is_file, paths)):
             stop_if_cancelled()
             # ZipInfo's fixed date gives equal files an equal checksum on every worker.
-            member = zipfile.ZipInfo(path.name)
+            member = zipfile.ZipInfo(path.relative_to(folder).as_posix())
             archive.writestr(member, path.read_bytes(), zipfile.ZIP_DEFLATED, compresslevel=1)
     return buffer.getvalue()
