@@ -18,7 +18,7 @@ from .config import SIM, ServerConfig, StartupError
 from .engine.load import Limits
 from .engine.loop import Engine
 from .engine.scheduler import Scheduler
-from .grammar import Compiler
+from .grammar.compiler import Compiler
 from .worker.adapters import Adapters, Slot
 from .worker.deployment import Deployment
 from .worker.executors import Executors

@@ -1,6 +1,9 @@
-"""Constraints, compiled by llguidance. Every kind is first translated to its Lark dialect."""
+"""Constraints, compiled by llguidance. Every kind is first translated to its Lark dialect.
 
-from .compiler import Compiler, Kind
+Start at `compiler.py`. A child process imports this package too, so this file stays light.
+"""
+
 from .lark import GrammarError
+from .source import CHOICE_SEPARATOR, Kind
 
-__all__ = ["Compiler", "GrammarError", "Kind"]
+__all__ = ["CHOICE_SEPARATOR", "GrammarError", "Kind"]

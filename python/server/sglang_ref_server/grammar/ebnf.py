@@ -40,6 +40,9 @@ def translate(text: str, prefix: str, *, stands_alone: bool) -> tuple[str, list[
         graphlib.TopologicalSorter(uses).prepare()
     except graphlib.CycleError:
         stands_alone = False
+    if not stands_alone:
+        widest = max(map(_most_alternatives, rules.values()))
+        lark.check_parts(widest, "alternatives in a group", lark.MOST_CHOICES)
     prefix = prefix.upper() if stands_alone else prefix  # Lexemes have capital names.
     names = {rule: f"{prefix}_{number}" for number, rule in enumerate(rules)}
     return names["root"], [f"{names[rule]}: {_body(rule, rules[rule], names)}" for rule in rules]
@@ -63,6 +66,19 @@ def _split(text: str) -> dict[str, _Words]:
             words.append((kind, found[kind]))
         at = found.end()
     return rules
+
+
+def _most_alternatives(words: _Words) -> int:
+    groups, most = [1], 1
+    for word in words:
+        if word == ("mark", "("):
+            groups.append(1)
+        elif word == ("mark", ")") and len(groups) > 1:
+            groups.pop()
+        elif word == ("mark", "|"):
+            groups[-1] += 1
+            most = max(most, groups[-1])
+    return most
 
 
 def _body(rule: str, words: _Words, names: dict[str, str]) -> str:

@@ -1,21 +1,25 @@
 """The pieces of Lark that the translations share."""
 
+import itertools
 import json
 from typing import Any
 
 # The whitespace between JSON's tokens is bounded, or a small model might never stop writing it.
 _JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
+_NESTING = frozenset({"properties", "additionalProperties", "items", "prefixItems", "$ref"})
 # llguidance recurses once for each level of a grammar, and a level takes at least one part.
 MOST_PARTS = 20_000
+# llguidance's time for a token grows with the square of the choices that are open at that point.
+MOST_CHOICES, MOST_SCHEMA_CHOICES = 2000, 1000
 
 
 class GrammarError(Exception):
     """Why a constraint does not compile, for whoever sent it."""
 
 
-def check_parts(count: int, parts: str) -> None:
-    if count > MOST_PARTS:
-        raise GrammarError(f"has {count} {parts}, but the limit is {MOST_PARTS}")
+def check_parts(count: int, parts: str, limit: int = MOST_PARTS) -> None:
+    if count > limit:
+        raise GrammarError(f"has {count} {parts}, but the limit is {limit}")
 
 
 def parse_json(text: str) -> Any:
@@ -32,9 +36,29 @@ def json_schema(schema: Any) -> str:
     if not (schema is True or isinstance(schema, dict)):
         raise GrammarError("a schema must be a JSON object, or true")
     options = {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
-    text = json.dumps(options if schema is True else schema | options)
-    check_parts(text.count("{") + text.count("["), "objects and arrays")
-    return f"%json {text}"
+    parts = [] if schema is True else [schema]
+    for part in parts:  # The list grows on the way.
+        if isinstance(part, dict):
+            _check_width(part)
+        members = part.values() if isinstance(part, dict) else part
+        parts += (each for each in members if isinstance(each, dict | list))
+    check_parts(len(parts), "objects and arrays")
+    return f"%json {json.dumps(options if schema is True else schema | options)}"
+
+
+def _check_width(schema: dict[str, Any]) -> None:
+    properties, required = schema.get("properties"), schema.get("required")
+    if isinstance(properties, dict) and len(properties) > MOST_SCHEMA_CHOICES:
+        names = set(map(str, required)) if isinstance(required, list) else set()
+        for is_required, run in itertools.groupby(properties, names.__contains__):
+            if not is_required:
+                check_parts(len(list(run)), "optional properties in a row", MOST_SCHEMA_CHOICES)
+    for key in ("anyOf", "oneOf"):
+        if isinstance(options := schema.get(key), list):  # Its scalars share one lexeme.
+            count = sum(
+                isinstance(each, dict) and not _NESTING.isdisjoint(each) for each in options
+            )
+            check_parts(count, f"objects, arrays and references in one {key}", MOST_SCHEMA_CHOICES)
 
 
 def regex(pattern: str) -> str:

@@ -135,6 +135,7 @@ class Tags:
 
 
 def _either(choices: list[str]) -> str:
+    lark.check_parts(len(choices), "tags or elements to choose from", lark.MOST_CHOICES)
     return f"({' | '.join(choices)})"
 
 

@@ -12,7 +12,7 @@ from ..backend import Capabilities
 from ..checkpoint.metadata import ModelMetadata
 from ..config import ServerConfig
 from ..engine.runner import Capacity
-from ..grammar import Compiler
+from ..grammar.compiler import Compiler
 from .executors import Executors
 from .tokenizing import TextEncoder
 

@@ -8,13 +8,11 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Generic, TypeVar
 
 from ..backend import LONG_TEXT_CHARS
 from ..cancellation import Cancellation
-from .timeouts import within
 from .turns import Turns
 
 T = TypeVar("T")
@@ -65,7 +63,6 @@ class Executors:
     """
 
     def __init__(self) -> None:
-        self.grammars = Pool(4, "grammar")
         self.downloads = Pool(_DOWNLOADS, "download")
         self.download_turns = Turns(_DOWNLOADS, each=8)  # The key is the site.
         self.images = Pool(2, "image")
@@ -154,23 +151,6 @@ async def run_to_end(pool: Pool, work: Callable[[], T]) -> T:
         while not started.ended.done():  # A cancellation is on its way out already.
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.shield(started.ended)
-
-
-async def run_within(pool: Pool, work: Callable[[], T], timeout_s: float) -> T:
-    """The time counts from when a thread takes the work."""
-    began: Future[None] = Future()
-
-    def announced() -> T:
-        if began.set_running_or_notify_cancel():
-            began.set_result(None)
-        return work()
-
-    started = Work(pool, announced)
-    try:
-        await asyncio.wrap_future(began)
-        return await within(timeout_s, started.result())
-    finally:
-        started.cancel()
 
 
 async def run_apart(work: Callable[[], T], discard: Callable[[T], object] | None = None) -> T:

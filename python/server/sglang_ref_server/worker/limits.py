@@ -24,7 +24,6 @@ STOP_STRING_CHARS = 1024
 SEED = 2**31 - 1
 HIDDEN_VALUES = 60_000_000  # With more, a complete would not fit one message.
 GRAMMAR_CHARS = 1_000_000
-GRAMMAR_SECONDS = 20
 CUSTOM_PARAMS_BYTES = 4 << 20
 CUSTOM_PARAMS_DEPTH = 24  # protobuf itself gives up at about 32.
 UNREAD_TOKENS = 2048  # Beyond it a request is parked, until its reader has taken half.

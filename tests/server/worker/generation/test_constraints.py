@@ -1,3 +1,5 @@
+import asyncio
+import functools
 import itertools
 import json
 import math
@@ -9,7 +11,8 @@ import jsonschema
 import pytest
 import torch
 
-from sglang_ref_server.grammar import Compiler, compiler
+from sglang_ref_server.grammar import matcher
+from sglang_ref_server.grammar.compiler import Compiler
 from sglang_scheduler.text import Tokenizer
 from tests.support.answers import ask
 from tests.support.hub import SMOLLM
@@ -89,8 +92,11 @@ def test_both_tag_shapes_are_one_constraint(stub):
 
 @pytest.fixture(scope="module")
 def accepts(tiny):
+    compiler = Compiler(tiny.deployment.tokenizer, tiny.deployment.metadata.vocab_size, [EOS])
+    start = functools.cache(lambda kind, grammar: asyncio.run(compiler.compile(kind, grammar)))
+
     def check(kind, grammar, text):
-        place = tiny.deployment.grammars.compile(kind, grammar).copy()
+        place = start(kind, grammar).copy()
         for token in [*(text.encode() if isinstance(text, str) else text), EOS]:
             if not place.allowed[token // 8] >> token % 8 & 1:
                 return False
@@ -194,18 +200,21 @@ def test_a_bias_that_bans_all_that_is_allowed_fails_the_request(stub, temperatur
 
 
 def test_a_slow_grammar_holds_up_nobody_can_be_aborted_and_is_compiled_once(monkeypatch):
-    release, build, built = threading.Event(), Compiler._compile, []
+    release, build, built = threading.Event(), Compiler._build_if_small, []
     monkeypatch.setattr(
-        Compiler, "_compile", lambda *args: (release.wait(), built.append(1), build(*args))[2]
+        Compiler,
+        "_build_if_small",
+        lambda *args: (release.wait(), built.append(1), build(*args))[2],
     )
     with serve() as server, connect(server.address) as stub:
         slow = stub.Generate(request(regex="a", request_id="slow", n=2))
-        eventually(lambda: stub.GetLoads(pb.GetLoadsRequest()).loads[0].queues.grammar == 1)
+        patient = stub.Generate(request(regex="a"))
+        eventually(lambda: stub.GetLoads(pb.GetLoadsRequest()).loads[0].queues.grammar == 2)
         assert len(completes(stub.Generate(request(max_new_tokens=2)))) == 1
         assert stub.Abort(pb.AbortRequest(request_id="slow")).success
         assert [each.finish_reason for each in completes(slow)] == ["abort"] * 2
         release.set()
-        eventually(lambda: server.deployment.grammars.compile.cache_info().currsize)
+        assert completes(patient)[0].output_ids == [ord("a"), EOS]
         assert texts(stub, regex="a") == ["a"] and len(built) == 1
 
 
@@ -251,6 +260,6 @@ def test_text_that_could_swallow_its_neighbour_is_refused(stub, spec):
 
 
 def test_a_constraint_that_is_too_slow_fails_its_request(stub, monkeypatch):
-    monkeypatch.setattr(compiler, "_MASK_CPU_S", -1)
+    monkeypatch.setattr(matcher, "_MASK_CPU_S", -1)
     call = stub.Generate(request(ebnf_grammar="root ::= root root | [a-z]"))
     assert "less ambiguous" in refusal(call, grpc.StatusCode.FAILED_PRECONDITION)

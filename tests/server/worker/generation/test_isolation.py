@@ -2,7 +2,6 @@
 
 import signal
 import subprocess
-import threading
 
 import grpc
 import pytest
@@ -73,13 +72,11 @@ def test_a_resting_constraint_sits_out_unless_it_is_alone():
 
 
 def test_a_grammar_that_compiles_for_too_long_is_refused_while_others_run(stub, monkeypatch):
-    translate, done = compiler._translate, threading.Event()
-    monkeypatch.setattr(compiler, "_translate", lambda *given: done.wait() and translate(*given))
-    monkeypatch.setattr(limits, "GRAMMAR_SECONDS", 0.3)
-    slow = stub.Generate(request(regex="slow"))
+    monkeypatch.setattr(compiler, "_TRIAL_S", 0)
+    monkeypatch.setattr(compiler, "_SECONDS", 0.1)
+    slow = stub.Generate(request(regex=r"\pL" * 100_000))
     assert completes(stub.Generate(request(max_new_tokens=2)))
-    assert "regex: takes over 0.3 s to compile" in refusal(slow)
-    done.set()
+    assert "regex: takes over 0.1 s to compile" in refusal(slow)
 
 
 def test_a_step_that_runs_out_of_memory_fails_only_its_cause(monkeypatch):
