@@ -14,7 +14,7 @@ from typing import Any
 
 import grpc
 
-from benchmarks import raw_streams
+from benchmarks import overload, raw_streams
 from benchmarks.sim import GENERATE
 from sglang_ref_server.checkpoint.tiny import CONFIG
 from sglang_ref_server.checkpoint.tiny.tokenizer import VOCAB_SIZE
@@ -204,6 +204,7 @@ def isolation() -> None:
 
 def main() -> None:
     parts = {"growth": growth, "refusals": refusals, "isolation": isolation}
+    parts |= {"abandoned": overload.abandoned, "burst": overload.burst}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
