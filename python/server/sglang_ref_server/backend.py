@@ -4,13 +4,15 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from .config import ServerConfig, StartupError
 from .engine.conditioning import Adapter
 from .engine.runner import Runner
 
 Ids = tuple[int, ...]
+# An image may get a moment of a thread, about a second of one, or a child process.
+Effort = Literal["light", "medium", "heavy"]
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 LONG_TEXT_CHARS = 1 << 16  # A longer text is tokenized in a child process.
@@ -42,7 +44,7 @@ class RawTensor:
 
 
 class HeavyImageError(Exception):
-    """An image file would take a thread too long, or too much memory."""
+    """An image file needs more time or memory than its `Effort` allows."""
 
 
 class ImageEncoder(Protocol):
@@ -58,11 +60,11 @@ class ImageEncoder(Protocol):
         """Tell cheaply how many tokens this image, or any image, takes at least."""
 
     def preprocess(
-        self, file: bytes, most_tokens: int, *, like_vllm: bool, is_heavy: bool
+        self, file: bytes, most_tokens: int, *, like_vllm: bool, effort: Effort
     ) -> tuple[Ids, Sequence[Any]]:
         """Return the tokens that stand for an image, and its tiles unless those are too many.
 
-        Without `is_heavy` this ends in about a second, if need be with HeavyImageError.
+        Raises HeavyImageError if the file needs a greater effort.
         """
 
     def split(self, pixel_values: RawTensor, tensors: Mapping[str, RawTensor]) -> Sequence[Any]:

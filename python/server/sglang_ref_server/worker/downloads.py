@@ -165,7 +165,7 @@ def _connection(kind: type[_Http], line: _Line, host: str, **options: Any) -> _H
 
 
 class _Redirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(  # type: ignore[override]
+    def redirect_request(
         self, request: urllib.request.Request, reply: IO[bytes], *rest: Any
     ) -> urllib.request.Request | None:
         reply.close()  # The base class would read the redirect's body, however long it is.

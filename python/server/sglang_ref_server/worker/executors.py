@@ -65,10 +65,12 @@ class Executors:
     def __init__(self) -> None:
         self.downloads = Pool(_DOWNLOADS, "download")
         self.download_turns = Turns(_DOWNLOADS, each=8)  # The key is the site.
-        self.images = Pool(2, "image")
-        self.image_turns = asyncio.Semaphore(4)
-        self.heavy_images = Pool(1, "heavy image")
-        self.heavy_image_turns = asyncio.Semaphore(1)
+        self.images = {
+            "light": Pool(2, "light image"),
+            "medium": Pool(1, "medium image"),
+            "heavy": Pool(1, "heavy image"),
+        }
+        self.image_turns = {effort: asyncio.Semaphore(2) for effort in self.images}
         self.vision = Pool(1, "vision")
         self._short_text, self._long_text = Pool(2, "tokenize"), Pool(1, "long text")
         self.scripts = Pool(2, "script")

@@ -17,8 +17,8 @@ def saved(image, kind, **options):
     return file.getvalue()
 
 
-def pixels(data, like_vllm=False, only_light=False):
-    image = image_files.decode(data, like_vllm=like_vllm, only_light=only_light)
+def pixels(data, like_vllm=False, effort="heavy"):
+    image = image_files.decode(data, like_vllm=like_vllm, effort=effort)
     return np.asarray(image).tolist()
 
 
@@ -91,8 +91,8 @@ def test_an_animation_gives_its_first_frame(kind):
 def test_a_thread_gives_up_on_what_it_could_not_leave_in_time(monkeypatch):
     jpeg = saved(picture(0), "JPEG")
     segment = b"\xff\xe1\0\x0aExif\0\0ab"
-    assert pixels(jpeg, only_light=True) == pixels(jpeg)
-    assert len(pixels(png(Image.new("1", (21, 4096))), only_light=True)) == 4096
+    assert pixels(jpeg, effort="medium") == pixels(jpeg)
+    assert len(pixels(png(Image.new("1", (21, 4096))), effort="medium")) == 4096
     for data in (
         png(Image.new("1", (21, 4097))),
         saved(picture(0), "TIFF"),
@@ -100,14 +100,14 @@ def test_a_thread_gives_up_on_what_it_could_not_leave_in_time(monkeypatch):
         jpeg[:2] + segment * 2 + jpeg[2:],
     ):
         with pytest.raises(HeavyImageError):
-            pixels(data, only_light=True)
+            pixels(data, effort="medium")
         assert pixels(data)
-    monkeypatch.setattr(image_files, "_LIGHT_SECONDS", -1)
+    monkeypatch.setitem(image_files._SECONDS, "medium", -1)
     with pytest.raises(HeavyImageError):
-        pixels(jpeg, only_light=True)
+        pixels(jpeg, effort="medium")
 
 
 def test_decoding_stops_when_its_caller_leaves():
     caller = Cancellation()
     with pytest.raises(Cancelled):
-        caller.run(lambda: (caller.cancel(), pixels(png(picture(0)), only_light=True)))
+        caller.run(lambda: (caller.cancel(), pixels(png(picture(0)), effort="medium")))

@@ -103,10 +103,11 @@ def test_the_pixels_of_an_image(llava):
 
 
 @pytest.mark.slow
-def test_a_heavy_image_gives_the_vectors_that_a_light_one_would(callers, monkeypatch):
+def test_a_heavy_image_gives_the_vectors_that_a_light_one_would(callers):
     encoder = callers("idefics3").encoder
     light, heavy = (
-        encoder.preprocess(SMALL, CONTEXT, like_vllm=False, is_heavy=each) for each in (False, True)
+        encoder.preprocess(SMALL, CONTEXT, like_vllm=False, effort=each)
+        for each in ("light", "heavy")
     )
     assert light[0] == heavy[0]
     assert list(map(encoder.encode, light[1])) == list(map(encoder.encode, heavy[1]))
@@ -143,18 +144,21 @@ def test_a_slow_site_keeps_no_other_waiting_and_is_left_with_its_callers(llava, 
         assert "it took over" in refusal(llava.send(f"{slow.url}/headers"))
 
 
-def test_heavy_images_keep_neither_light_ones_nor_an_update_waiting(llava, monkeypatch):
-    busy = []
+@pytest.mark.parametrize(("slow", "side"), [("medium", 1537), ("heavy", 4097)])
+def test_large_images_keep_neither_small_ones_nor_an_update_waiting(llava, monkeypatch, slow, side):
+    busy, preprocess = [], llava.encoder.preprocess
 
-    def endless(*_):
+    def endless(*arguments, effort, **options):
+        if effort != slow:
+            return preprocess(*arguments, effort=effort, **options)
         with on_cancel((left := threading.Event()).set):
             busy.append(left)
             left.wait()
         busy.remove(left)
-        stop_if_cancelled()
+        return stop_if_cancelled()
 
-    monkeypatch.setattr(llava.encoder, "_heavy", endless)
-    calls = [llava.send(blank(4097, 21)) for _ in range(10)]
+    monkeypatch.setattr(llava.encoder, "preprocess", endless)
+    calls = [llava.send(blank(side, 21)) for _ in range(10)]
     engine = llava.server.worker.engine
     eventually(lambda: busy and engine.open_requests == 10)
     assert llava.tokens(SMALL) == 17

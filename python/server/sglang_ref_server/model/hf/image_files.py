@@ -10,23 +10,22 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ...backend import HeavyImageError, InputError
+from ...backend import Effort, HeavyImageError, InputError
 from ...cancellation import stop_if_cancelled
 
 MOST_PIXELS = 64_000_000
 _MOST_ELONGATED = 200  # Processors scale the short side up before they crop.
 # For some other formats Pillow starts a program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-# Beyond one of these, a file is too heavy for a thread, which cannot leave a library's call.
-_LIGHT_SIDE = 4096
-_LIGHT_HEADER_SECONDS = 0.1
-_LIGHT_SECONDS = 1.0
-_LIGHT_EXIF_BYTES = 1 << 16  # Parsing EXIF can take memory that is quadratic in its size.
+# A thread cannot leave a library's call, so these bound the files that it takes on.
+_SIDES = {"light": 1536, "medium": 4096, "heavy": math.inf}
+_SECONDS = {"light": 0.1, "medium": 1.0}
+_EXIF_BYTES = 1 << 16  # Parsing EXIF can take memory that is quadratic in its size.
 _TIFF_MARKS = (b"II", b"MM")  # libtiff decodes in one call, with buffers that the file sizes.
 _JPEG_PIECE_BYTES = 1024  # A few bytes of a progressive JPEG can cost a pass over all pixels.
 
 
-class _LightFile(io.BytesIO):
+class _WatchedFile(io.BytesIO):
     """A file whose every read lets one thread give up on decoding it."""
 
     def __init__(self, data: bytes, seconds: float) -> None:
@@ -47,21 +46,21 @@ class _LightFile(io.BytesIO):
 def read_size(data: bytes) -> tuple[int, int]:
     """Return the width and the height, from the header alone. Raises HeavyImageError."""
     with _explained():
-        return _open(_LightFile(data, _LIGHT_HEADER_SECONDS)).size
+        return _open(_WatchedFile(data, _SECONDS["light"])).size
 
 
-def decode(data: bytes, *, like_vllm: bool, only_light: bool) -> Image.Image:
-    """Return the first frame. With `only_light`, raise HeavyImageError rather than take long."""
-    side, exif_bytes = (_LIGHT_SIDE, _LIGHT_EXIF_BYTES) if only_light else (math.inf, math.inf)
+def decode(data: bytes, *, like_vllm: bool, effort: Effort) -> Image.Image:
+    """Return the first frame. Raises HeavyImageError."""
+    is_watched = effort != "heavy"
     with _explained():
-        image = _open(_LightFile(data, _LIGHT_SECONDS) if only_light else io.BytesIO(data))
-        if max(image.size) > side:
+        image = _open(_WatchedFile(data, _SECONDS[effort]) if is_watched else io.BytesIO(data))
+        if max(image.size) > _SIDES[effort]:
             raise HeavyImageError
-        if only_light and image.format in ("JPEG", "MPO"):
+        if is_watched and image.format in ("JPEG", "MPO"):
             image.decodermaxblock = _JPEG_PIECE_BYTES  # type: ignore[attr-defined]
         image.load()
         exif = image.info.get("exif") or image.info.get("Raw profile type exif", "")
-        if len(exif) > exif_bytes:
+        if is_watched and len(exif) > _EXIF_BYTES:
             raise HeavyImageError
         with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):
             ImageOps.exif_transpose(image, in_place=True)  # Damaged EXIF does not spoil pixels.

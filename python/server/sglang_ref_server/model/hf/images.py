@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...backend import HeavyImageError, Ids, InputError, RawTensor
+from ...backend import Effort, HeavyImageError, Ids, InputError, RawTensor
 from ...cancellation import stop_if_cancelled
 from ...child import Child
 from ..device import shortage_as_memory_error
@@ -47,8 +47,8 @@ class ImageEncoder:
         self._has_tiles = model.config.model_type != "llava"
         self._cache: OrderedDict[bytes, array[float]] = OrderedDict()
         self._vectors: Callable[[bytes, _Tile], array[float]] = guarded(self._cached)
-        self._light = partial(_preprocess, self._processor, True)
-        self._heavy = Child(partial(_preprocess, self._processor, False), _CHILD_BYTES)
+        self._on_thread = partial(_preprocess, self._processor)
+        self._in_child = Child(self._on_thread, _CHILD_BYTES)
         tower = model.model.vision_model if self._has_tiles else model.model.vision_tower
         for layers in tower.modules():
             for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
@@ -72,12 +72,13 @@ class ImageEncoder:
         return tiles * int(getattr(processor, "image_seq_len", 1))
 
     def preprocess(
-        self, file: bytes, most_tokens: int, *, like_vllm: bool, is_heavy: bool
+        self, file: bytes, most_tokens: int, *, like_vllm: bool, effort: Effort
     ) -> tuple[Ids, list[_Tile]]:
         if getattr(self._processor, "patch_size", 1) is None:
             raise InputError("cannot be expanded: the model's processor states no patch_size")
         with shortage_as_memory_error():
-            ids, tensors = (self._heavy if is_heavy else self._light)(file, most_tokens, like_vllm)
+            run = self._in_child if effort == "heavy" else self._on_thread
+            ids, tensors = run(effort, file, most_tokens, like_vllm)
             if not tensors:
                 return ids, []
             if not (tiles := self._tiles(tensors["pixel_values"], tensors)):
@@ -159,9 +160,9 @@ class ImageEncoder:
 
 
 def _preprocess(
-    processor: Any, only_light: bool, file: bytes, most_tokens: int, like_vllm: bool
+    processor: Any, effort: Effort, file: bytes, most_tokens: int, like_vllm: bool
 ) -> tuple[Ids, dict[str, Tensor]]:
-    image = image_files.decode(file, like_vllm=like_vllm, only_light=only_light)
+    image = image_files.decode(file, like_vllm=like_vllm, effort=effort)
     stop_if_cancelled()
     try:
         with shortage_as_memory_error():

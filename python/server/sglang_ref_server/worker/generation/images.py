@@ -9,7 +9,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ...backend import HeavyImageError, Ids, ImageEncoder, InputError, NoMemoryError, RawTensor
+from ...backend import (
+    Effort,
+    HeavyImageError,
+    Ids,
+    ImageEncoder,
+    InputError,
+    NoMemoryError,
+    RawTensor,
+)
 from ...engine.conditioning import Insert
 from ...engine.request import Request
 from .. import checks, downloads, executors, limits
@@ -21,6 +29,8 @@ from .prompts import check_prompt
 
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "uint8": 1, "int64": 8, "uint32": 4}
 _MOST_DIMENSIONS = 8
+_ON_THREADS: tuple[Effort, ...] = ("light", "medium")
+_LIGHT_URL_CHARS = 1 << 20  # A longer data URL may be slow to unquote.
 
 
 def image_step(
@@ -51,7 +61,7 @@ def image_step(
                 places = [at for each in ranges for at in each if prompt[at] == marker]
                 await encoding.add_tensors(pixel_values, tensors, len(places))
             inserts = await executors.run(
-                deployment.executors.images, partial(encoding.inserts, places)
+                deployment.executors.images["light"], partial(encoding.inserts, places)
             )
         prompt = check_prompt(prompt_field, prompt, deployment)
         conditioning = replace(request.conditioning, inserts=inserts)
@@ -86,7 +96,7 @@ class _Encoding:
         for index in range(count):
             self._check_room(spare)
             with self._blaming(f"image {index}"):
-                pool = self.deployment.executors.images
+                pool = self.deployment.executors.images[self._first_effort(index)]
                 reserved.append(await executors.run(pool, partial(self._least_tokens, index)))
             spare -= reserved[-1] - least
         self._check_room(spare)
@@ -104,7 +114,7 @@ class _Encoding:
     ) -> None:
         with self._blaming(""):
             split = partial(self.encoder.split, pixel_values, tensors)
-            tiles = await executors.run(self.deployment.executors.images, split)
+            tiles = await executors.run(self.deployment.executors.images["light"], split)
         for number, tile in enumerate(tiles, 1):
             with self._blaming("an image"):
                 await self._add_tiles([tile])
@@ -130,6 +140,10 @@ class _Encoding:
         url = self.given.urls[index] if self.given.urls else ""
         return url if downloads.is_remote(url) else None
 
+    def _first_effort(self, index: int) -> Effort:
+        is_long = self.given.urls and len(self.given.urls[index]) > _LIGHT_URL_CHARS
+        return "medium" if is_long else "light"
+
     def _read(self, index: int) -> bytes:
         if self.given.files:
             return self.given.files[index]
@@ -141,30 +155,32 @@ class _Encoding:
     async def _add_file(self, index: int, room: int) -> Ids:
         threads, read = self.deployment.executors, partial(self._read, index)
         if (url := self._remote_url(index)) is None:
-            return await self._add_image(read, room)
+            return await self._add_image(read, room, self._first_effort(index))
         async with threads.download_turns.take(downloads.site_of(url)):
             file = await executors.run(threads.downloads, read)
             least = partial(self.encoder.least_tokens, file)
-            self._check_room(room - await executors.run(threads.images, least))
-            return await self._add_image(lambda: file, room)
+            self._check_room(room - await executors.run(threads.images["light"], least))
+            return await self._add_image(lambda: file, room, "light")
 
-    async def _add_image(self, read: Callable[[], bytes], room: int) -> Ids:
+    async def _add_image(self, read: Callable[[], bytes], room: int, first: Effort) -> Ids:
+        """Try each effort from `first` on, so that a slow file keeps no quicker one waiting."""
         threads, like_vllm = self.deployment.executors, self.given.like_vllm
 
-        def preprocess(is_heavy: bool) -> tuple[Ids, Sequence[Any]]:
-            return self.encoder.preprocess(read(), room, like_vllm=like_vllm, is_heavy=is_heavy)
+        def preprocess(effort: Effort) -> tuple[Ids, Sequence[Any]]:
+            return self.encoder.preprocess(read(), room, like_vllm=like_vllm, effort=effort)
 
-        async def add(pool: executors.Pool, is_heavy: bool) -> Ids:
-            ids, tiles = await executors.run(pool, partial(preprocess, is_heavy))
-            self._check_room(room - len(ids))
-            await self._add_tiles(tiles)
-            return ids
+        async def add(effort: Effort) -> Ids:
+            async with threads.image_turns[effort]:
+                pool = threads.images[effort]
+                ids, tiles = await executors.run(pool, partial(preprocess, effort))
+                self._check_room(room - len(ids))
+                await self._add_tiles(tiles)
+                return ids
 
-        with contextlib.suppress(HeavyImageError):
-            async with threads.image_turns:
-                return await add(threads.images, False)
-        async with threads.heavy_image_turns:
-            return await add(threads.heavy_images, True)
+        for effort in _ON_THREADS[_ON_THREADS.index(first) :]:
+            with contextlib.suppress(HeavyImageError):
+                return await add(effort)
+        return await add("heavy")
 
     async def _add_tiles(self, tiles: Sequence[Any]) -> None:
         pool = self.deployment.executors.vision
