@@ -23,7 +23,7 @@ PATIENCE_S = 0.7  # The impatient caller gives up after this long, and sends the
 CALLS_OF_EACH_KIND = 2
 ROUNDS = 20
 ANSWER_TARGET_S, EXIT_TARGET_S = 1.0, 2.0
-BURST, SHORT_QUEUE = 4000, 1000
+BURST, SHORT_QUEUE, BATCH = 4000, 1000, 256  # Each free place in the batch admits one more call.
 
 # This makes the options of a request from a number. No cache has the result of a new number.
 Options = Callable[[int], dict[str, Any]]
@@ -48,6 +48,7 @@ def slow_grammars() -> list[Options]:
     patterns = {f"^p{i}x.*$": {"type": "integer"} for i in range(15_000)}
     return [
         lambda number: {"regex": r"\pL" * 333_000 + str(number)},
+        lambda number: {"regex": r"\pL" * 10_000 + str(number)},  # It is short, yet slow.
         lambda number: {"json_schema": {"patternProperties": patterns, "title": str(number)}},
         lambda number: {"ebnf": f'root ::= "{number}{"ab" * 499_000}" root?'},
     ]
@@ -57,7 +58,7 @@ def slow_images(folder: Path) -> Options:
     """Write a tiny LLaVA. Its slowest request has many files with as many pixels as are allowed."""
     from PIL import Image
 
-    from sglang_ref_server.model.hf.images import MOST_PIXELS
+    from sglang_ref_server.model.hf.image_files import MOST_PIXELS
     from tests.support.foreign import write_vision
 
     write_vision("llava", folder)
@@ -108,7 +109,7 @@ def answer_times(client: SchedulerClient, numbers: Iterator[int]) -> dict[str, l
 def exit_time(server: Server) -> float:
     started = time.perf_counter()
     os.kill(server.pid, signal.SIGTERM)
-    while server.is_running() and time.perf_counter() - started < 60:
+    while server.is_running and time.perf_counter() - started < 60:
         time.sleep(0.005)
     return time.perf_counter() - started
 
@@ -167,11 +168,12 @@ async def burst_ends(server: Server) -> Counter[str]:
 
 def burst() -> None:
     print(f"\n{BURST:,} calls at once on sim")
-    for room, flags in ((BURST, {}), (SHORT_QUEUE, {"max_queued_requests": SHORT_QUEUE})):
+    short = {"max_queued_requests": SHORT_QUEUE, "max_running_requests": BATCH}
+    for room, flags in ((BURST, {}), (SHORT_QUEUE + BATCH, short)):
         with Server(log_level="error", **flags) as server:
             started = time.perf_counter()
             ends = asyncio.run(burst_ends(server))
             spent_s = time.perf_counter() - started
         is_met = ends == Counter(OK=room, RESOURCE_EXHAUSTED=BURST - room)
-        queue = f"a queue of {room:,}" if flags else "the default queue"
+        queue = f"a queue of {SHORT_QUEUE:,}" if flags else "the default queue"
         print(f"{queue:20}{spent_s:6.1f} s  {dict(ends)}  {verdict(is_met)}")

@@ -149,13 +149,13 @@ async def test_a_compile_ends_with_its_last_caller_and_holds_up_nobody(children,
 @pytest.mark.slow
 @in_event_loop
 async def test_a_quick_compile_passes_the_long_ones(children, monkeypatch):
-    monkeypatch.setattr(compiler, "_CHILDREN_AT_ONCE", 1)
+    monkeypatch.setattr(compiler, "_CHILDREN_IN_A_LANE", 1)
     monkeypatch.setattr(compiler, "_TRIAL_S", 0)
     async with bare_worker() as worker:
         calls = [start(worker, str(i), grammar=schema(ENDLESS + " " * i)) for i in range(2)]
         await until(lambda: len(children) == 3)
         monkeypatch.setattr(compiler, "_TRIAL_S", 60)
-        assert await texts(worker, schema(LIGHT))
+        assert await texts(worker, schema(LIGHT + " " * 40_000))
         assert not any(call.done() for call in calls)
     await asyncio.gather(*calls)
 

@@ -34,7 +34,7 @@ T = TypeVar("T")
 _SECONDS = 20.0
 # A compile first gets a short trial, so that a quick one never queues behind those that take long.
 _TRIAL_S = 0.3
-_CHILDREN_AT_ONCE = 4  # There are this many for trials, and as many for long compiles.
+_CHILDREN_IN_A_LANE = 4
 _HOSTED_BYTES = 4 << 30
 _SMALL_BYTES = 4 << 20  # A small grammar is not measured, and counts as this much.
 _STACK_BYTES = 64 << 20  # A light grammar's memory, its stack included, is half of this.
@@ -42,6 +42,14 @@ _STACK_BYTES = 64 << 20  # A light grammar's memory, its stack included, is half
 
 class NoRoom(Exception):
     """The grammar may compile once other requests have ended."""
+
+
+class _Lane:
+    """Compiles that take turns with each other, and an idle child for the next of them."""
+
+    def __init__(self) -> None:
+        self.turn = asyncio.Semaphore(_CHILDREN_IN_A_LANE)
+        self.spare: Child | None = None
 
 
 class Compiler:
@@ -55,9 +63,7 @@ class Compiler:
         self._cache = Cache(self._compile)
         self._small_threads = ThreadPoolExecutor(2, "small grammar")
         self._light_thread = ThreadPoolExecutor(1, "light grammar")
-        self._trials = asyncio.Semaphore(_CHILDREN_AT_ONCE)
-        self._long_compiles = asyncio.Semaphore(_CHILDREN_AT_ONCE)
-        self._spare: Child | None = None
+        self._short_texts, self._long_texts, self._long_compiles = _Lane(), _Lane(), _Lane()
         self._hosted: weakref.WeakKeyDictionary[Child, int] = weakref.WeakKeyDictionary()
         # The threads share these two. The set lists the vocabulary's forms in this process.
         self._spellings: set[frozenset[int]] = {frozenset()}
@@ -76,16 +82,18 @@ class Compiler:
             raise GrammarError('the server lacks llguidance: pip install ".[server]"')
         if not self._end_ids:
             raise GrammarError("the model has no end-of-sequence token to finish with")
+        trials = self._long_texts
         if len(text) <= cost.SMALL_CHARS:
+            trials = self._short_texts
             start = await _run(self._small_threads, lambda: self._build_if_small(kind, text))
             if start is not None:
                 return Compiled(start, _SMALL_BYTES)
         with contextlib.suppress(TooSlow):
-            async with self._trials:
-                return await self._compile_in_child(kind, text, _TRIAL_S)
+            async with trials.turn:
+                return await self._compile_in_child(trials, kind, text, _TRIAL_S)
         try:
-            async with self._long_compiles:
-                return await self._compile_in_child(kind, text, _SECONDS)
+            async with self._long_compiles.turn:
+                return await self._compile_in_child(self._long_compiles, kind, text, _SECONDS)
         except TooSlow:
             raise GrammarError(f"takes over {_SECONDS:g} s to compile") from None
 
@@ -96,17 +104,19 @@ class Compiler:
                 return matcher.build(self._vocabulary.form(spelled), source, is_metered=True)
         return None
 
-    async def _compile_in_child(self, kind: Kind, text: str, timeout_s: float) -> Compiled:
-        child = await self._take_child()
+    async def _compile_in_child(
+        self, lane: _Lane, kind: Kind, text: str, timeout_s: float
+    ) -> Compiled:
+        child = await self._take_child(lane)
         report = await child.compile(kind, text, timeout_s)
         if "error" in report:
             if report["is_clean"]:
-                self._spare = child
+                lane.spare = child
             else:
                 child.kill()
             raise GrammarError(report["error"])
         if (light := report["light"]) and self._admits(spelled := frozenset(light["spelled"])):
-            self._spare = child
+            lane.spare = child
             start = await _run(
                 self._light_thread,
                 lambda: matcher.build(self._vocabulary.form(spelled), light["source"]),
@@ -119,8 +129,8 @@ class Compiler:
         self._hosted[child] = report["bytes"]
         return Compiled(child.host(report), report["bytes"], report["copy_bytes"], child)
 
-    async def _take_child(self) -> Child:
-        child, self._spare = self._spare, None
+    async def _take_child(self, lane: _Lane) -> Child:
+        child, lane.spare = lane.spare, None
         if child is None or not child.is_alive:
             message = await _run(self._small_threads, lambda: self._greeting)
             try:

@@ -36,7 +36,7 @@ def json_schema(schema: Any) -> str:
     if not (schema is True or isinstance(schema, dict)):
         raise GrammarError("a schema must be a JSON object, or true")
     options = {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
-    parts = [] if schema is True else [schema]
+    parts: list[Any] = [] if schema is True else [schema]
     for part in parts:  # The list grows on the way.
         if isinstance(part, dict):
             _check_width(part)
