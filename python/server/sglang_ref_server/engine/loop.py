@@ -10,8 +10,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
+from ..cancellation import Cancelled
 from .events import CacheChange, Cause, Event, Fault
-from .runner import Outcome, Runner, StepPlan
+from .probe import DeviceProbe
+from .runner import Outcome, Runner, Span, StepPlan
 from .scheduler import Scheduler
 
 T = TypeVar("T")
@@ -46,6 +48,7 @@ class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self._scheduler = scheduler
         self._runner = runner
+        self._probe = DeviceProbe(runner, scheduler.limits.max_length)
         # On Python 3.10, SimpleQueue's `get` can take a deadline just passed for no deadline.
         self._inbox: queue.Queue[_Command | None] = queue.Queue()
         self._inbox_lock = threading.Lock()
@@ -71,10 +74,11 @@ class Engine:
         self._fail_commands(STOPPED)
 
     def call(self, command: Callable[[Scheduler], T]) -> "Future[T]":
-        """The future gets the command's result or its exception, and the engine goes on."""
+        """The future gets the command's result or its exception, and the engine goes on.
+
+        Cancelling the future withdraws the command, unless it has begun.
+        """
         future: Future[T] = Future()
-        # A running future cannot be cancelled, so a caller who stops waiting withdraws nothing.
-        future.set_running_or_notify_cancel()
         if reason := self._send(_Command(command, future)):
             future.set_exception(EngineStoppedError(reason))
         return future
@@ -94,8 +98,9 @@ class Engine:
             reason = self._stopped_because = self._stopped_because or reason
         with contextlib.suppress(queue.Empty):
             while True:
-                if (command := self._inbox.get_nowait()) and command.future:
-                    command.future.set_exception(EngineStoppedError(reason))
+                future = (command := self._inbox.get_nowait()) and command.future
+                if future and future.set_running_or_notify_cancel():
+                    future.set_exception(EngineStoppedError(reason))
 
     def _serve(self, deliver: Deliver, crashed: Callable[[], object]) -> None:
         try:
@@ -107,12 +112,12 @@ class Engine:
             self._fail_commands(CRASHED)
 
     def _run_commands(self, deliver: Deliver) -> bool:
-        """Run commands until a step is due. Return False if the engine is to stop."""
+        """Run commands until a step or a probe is due. Return False if the engine is to stop."""
         scheduler, ready_since = self._scheduler, None
         while True:
-            timeout_s = None
             if not scheduler.can_step:
                 ready_since = None
+                timeout_s = None if self.load.suspensions else self._probe.due_in_s
             elif delay_s := scheduler.limits.step_delay_s:
                 ready_since = ready_since or time.monotonic()
                 timeout_s = max(ready_since + delay_s - time.monotonic(), 0)
@@ -127,9 +132,12 @@ class Engine:
             if command is None:
                 return False
             self._execute(command)
+            del command  # An idle engine would keep its result, which may be a large tensor.
 
     def _execute(self, command: _Command) -> None:
         run, future = command
+        if future is not None and not future.set_running_or_notify_cancel():
+            return
         try:
             try:
                 result = run(self._scheduler)
@@ -138,34 +146,45 @@ class Engine:
         except BaseException as error:
             if future is None:
                 raise
-            future.set_exception(error if isinstance(error, Exception) else FatalError())
-            if isinstance(error, FatalError) or not isinstance(error, Exception):
+            if isinstance(error, Cancelled):  # Its frames may have weights that were never used.
+                error.__traceback__ = None
+            is_expected = isinstance(error, Exception | Cancelled)
+            future.set_exception(error if is_expected else FatalError())
+            if isinstance(error, FatalError) or not is_expected:
                 raise
         else:
             if future is not None:
                 future.set_result(result)
 
     def _step(self) -> None:
+        if not self._scheduler.can_step:
+            self._probe.repeat()
+            return
         plan = self._scheduler.plan()
         self.load = self._scheduler.load()
-        self._scheduler.apply(plan, self._run(plan))
+        failed: list[Span] = []
+        outcomes = self._run(plan, failed)
+        self._probe.after_step(failed)
+        self._scheduler.apply(plan, outcomes)
 
-    def _run(self, plan: StepPlan) -> list[Outcome]:
+    def _run(self, plan: StepPlan, failed: list[Span]) -> list[Outcome]:
         """After a failure each span runs alone, so that only those that caused it fail."""
         try:
             return self._runner.run(plan)
         except Exception as error:
             _log.exception("a step failed")
-            failed = Outcome([_fault(error)])
+            failure = Outcome([_fault(error)])
         # Whether these were written is not known, and their sources may have changed.
         in_doubt = {target for _, target in plan.page_copies}
         in_doubt.update(each.page_ids[-1] for each in plan.kv_imports)
-        return [
-            self._run(StepPlan([span], []))[0]
-            if plan.spans[1:] and in_doubt.isdisjoint(span.page_ids)
-            else failed
-            for span in plan.spans
-        ]
+        outcomes = []
+        for span in plan.spans:
+            if plan.spans[1:] and in_doubt.isdisjoint(span.page_ids):
+                outcomes += self._run(StepPlan([span], []), failed)
+            else:
+                outcomes.append(failure)
+                failed.append(span)
+        return outcomes
 
     def _publish(self, deliver: Deliver) -> None:
         # The load goes first: whoever sees a request end must not find it still counted.
