@@ -1,10 +1,10 @@
 """The interface between the server and a back end (`model` or `sim`). It imports no torch."""
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from .config import ServerConfig, StartupError
 from .engine.conditioning import Adapter
@@ -90,12 +90,15 @@ class ProfileOptions:
 class Profiler(Protocol):
     """Traces steps. Call it on the engine's thread.
 
-    Both methods return a message that says what they did, or raise InputError.
+    `start` and `stop` return a message that says what they did, or raise InputError.
     """
 
     def start(self, options: ProfileOptions) -> str: ...
 
     def stop(self) -> str: ...
+
+    def tend(self) -> bool:
+        """Keep the profile within its bounds while no step runs. Return whether it goes on."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -111,32 +114,48 @@ class GroupOptions:
 
 
 class Receiver(Protocol):
-    """This server's rank in a trainer's group."""
+    """This server's rank in a trainer's group. Its methods block, and raise PeerError."""
 
-    def receive(self, tensors: Mapping[str, RawTensor]) -> None:
-        """Fill each tensor from rank 0's next broadcast. Raises PeerError."""
+    def expect(self, tensors: Iterable[tuple[str, tuple[int, ...]]]) -> None:
+        """State the types and shapes of rank 0's next broadcasts, and wait for the first."""
+
+    def receive(self, tensors: Iterable[RawTensor], count: Callable[[int], None]) -> None:
+        """Fill the expected tensors in order, and give `count` the size of each."""
 
     def close(self) -> None: ...
+
+
+class StagedWeights(Protocol):
+    def clear(self) -> None:
+        """Drop the tensors that no swap has taken."""
+
+
+class Swap(NamedTuple):
+    """New weights that have all the memory that they need. No step may run before `commit`."""
+
+    commit: Callable[[], None]
+    checksum: str  # This is what `checksum` will return after the commit, if it was asked for.
 
 
 class Weights(Protocol):
     """Reads, replaces and releases a served model's weights, and releases its KV pool.
 
     `stage`, `stage_folder` and `join` are slow, and any thread may call them. The other methods run
-    on the engine's thread, between two steps.
+    on the engine's thread, between two steps. A NoMemoryError means that nothing has changed.
     """
 
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
 
-    def stage(self, tensors: dict[str, RawTensor]) -> object:
-        """Check and take over tensors with the model's names and shapes, for a later `swap`."""
+    def stage(self, tensors: dict[str, RawTensor]) -> StagedWeights:
+        """Check and take over tensors with the model's names and shapes, for a later swap."""
 
-    def stage_folder(self, folder: Path) -> object: ...
+    def stage_folder(self, folder: Path) -> StagedWeights: ...
 
     def join(self, options: GroupOptions) -> Receiver: ...
 
-    def swap(self, staged: object) -> None: ...
+    def prepare_swap(self, staged: StagedWeights, *, with_checksum: bool) -> Swap:
+        """Do all that can be refused or can run out of memory, and leave the model as it is."""
 
     def read(self, name: str) -> RawTensor: ...
 

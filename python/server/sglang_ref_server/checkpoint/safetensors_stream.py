@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from ..backend import InputError, RawTensor
+from ..memory import require_room
 
 # This maps safetensors' name for a type to torch's name and the bytes of one value.
 _FLOATS = {
@@ -67,6 +68,11 @@ class Reader:
             raise InputError("there are no tensors")
         return self._tensors
 
+    def close(self) -> None:
+        """Drop the tensors that are still in the result of `finish`. Any thread may call this."""
+        self._tensors.clear()
+        self._target = memoryview(b"")
+
 
 class _Length(bytearray):
     """The buffer for a file's first field. Its type tells the reader that a new file begins."""
@@ -86,6 +92,7 @@ def _targets(tensors: dict[str, RawTensor], admit: Admit) -> Generator[memoryvie
             if name in tensors:
                 raise InputError(f"{name!r:.200} is sent twice")
             admit(name, shape, size_of(name, dtype, shape))
+        require_room(sum(size_of(*entry) for entry in entries))
         for name, dtype, shape in entries:
             tensors[name] = blank(dtype, shape)
             yield memoryview(tensors[name].data)

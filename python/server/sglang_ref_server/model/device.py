@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from ..config import ServerConfig, StartupError
+from ..memory import is_shortage, require_room
 from .cores import default_threads
 from .ops import Ops
 from .ops.torch_ops import TorchOps
@@ -19,6 +20,7 @@ _log = logging.getLogger(__name__)
 
 # The CPU's share is small because the server lives beside the programs that it tests.
 _POOL_SHARE = {"cpu": 0.25, "cuda": 0.8}
+_STACK_BYTES = 8 << 20
 _CGROUP_FILES = (
     ("memory.max", "memory.current"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
@@ -93,11 +95,15 @@ def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
 def shortage_as_memory_error() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
-        # torch's CPU allocator has no exception class of its own.
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+    except (RuntimeError, OSError) as error:
+        if isinstance(error, torch.OutOfMemoryError) or is_shortage(error):
             raise MemoryError(str(error)) from None
         raise
+
+
+def require_room_to_compute(size: int) -> None:
+    """torch starts helpers for each new thread that computes, and ends the process if it cannot."""
+    require_room(size + (torch.get_num_threads() - 1) * _STACK_BYTES)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -13,9 +13,12 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..backend import ADAPTER_FILES, InputError, RawTensor
+from ..cancellation import stop_if_cancelled
 from ..checkpoint.files import read_json
 from ..config import StartupError
 from ..engine.runner import Span
+from .device import require_room_to_compute
+from .lora_patterns import check_patterns
 from .lora_settings import check_settings, check_targeted, layer_setting
 from .transfer import as_tensor
 
@@ -37,6 +40,7 @@ class LoraAdapter:
         self.name, self.serial = name, next(_serials)
         digest = hashlib.sha256()
         for layer, pair in sorted(pairs.items()):
+            stop_if_cancelled()
             digest.update(layer.encode() + b"".join(half.numpy().tobytes() for half in pair))
         self.digest = digest.hexdigest()
         self._pairs: Pairs | None = pairs
@@ -95,7 +99,10 @@ def _adapter(
     targets: Targets, name: str, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> LoraAdapter:
     halves: dict[str, dict[str, Tensor]] = {}
+    # Each tensor is copied as float32, and half of them once more when they are scaled.
+    require_room_to_compute(sum(tensor.numel() for tensor in tensors.values()) * 6)
     for key, tensor in tensors.items():
+        stop_if_cancelled()
         parts = _TENSOR_NAME.fullmatch(key)
         if not parts or parts[1] not in targets:
             raise InputError(f"{key[:200]!r} is not LoRA on a linear layer of the model's blocks")
@@ -104,6 +111,7 @@ def _adapter(
         halves.setdefault(parts[1], {})[parts[2]] = tensor.to(torch.float32, copy=True)
     if not halves:
         raise InputError("the adapter holds no tensors")
+    check_patterns(settings, halves)
     pairs = {layer: _pair(settings, layer, each, *targets[layer]) for layer, each in halves.items()}
     return LoraAdapter(name, pairs)
 
@@ -111,6 +119,7 @@ def _adapter(
 def _pair(
     settings: Mapping[str, Any], layer: str, halves: Mapping[str, Tensor], outputs: int, inputs: int
 ) -> tuple[Tensor, Tensor]:
+    stop_if_cancelled()
     check_targeted(settings, layer)
     shapes = [tuple(halves[half].shape) if half in halves else None for half in "AB"]
     rank = layer_setting(settings, "r", "rank_pattern", layer)

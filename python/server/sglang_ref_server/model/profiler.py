@@ -2,20 +2,25 @@
 
 import contextlib
 import logging
+import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import record_function
 
 from ..backend import InputError, LoadedModel, ProfileOptions
 from ..engine.runner import Outcome, Runner, StepPlan
+from .traces import Trace
 
 _log = logging.getLogger(__name__)
-# A trace grows in memory until it is written, so a profile ends by itself, as it does upstream.
+# Any caller may start a profile, so one ends by itself, as it does upstream.
 _MOST_SECONDS = 600
+_MOST_BYTES = 512 << 20
+_in_process = threading.Lock()  # torch has one profiler for all the workers of a process.
 
 
 def profiled(model: LoadedModel) -> LoadedModel:
@@ -26,7 +31,8 @@ def profiled(model: LoadedModel) -> LoadedModel:
 class ProfiledRunner:
     """A `Runner` that is also the `Profiler` of the runner that it wraps.
 
-    Only the engine's thread calls it, and at most one profile is active.
+    Only the engine's thread calls it. At most one profile is active, and its failure never fails a
+    step.
     """
 
     def __init__(self, runner: Runner) -> None:
@@ -34,23 +40,44 @@ class ProfiledRunner:
         self.capacity = runner.capacity
         self._steps = 0
         self._active: _Profile | None = None
+        self._last_words = ""  # This is how the last profile ended, if it did so by itself.
 
     def start(self, options: ProfileOptions) -> str:
         if self._active is not None:
             raise InputError("the profiler is running already")
         if options.gpu and not (options.cpu or torch.cuda.is_available()):
             raise InputError("activities: there is no GPU")
-        self._active = _Profile(options)
+        profile = _Profile(options)
+        if not _in_process.acquire(blocking=False):
+            raise InputError("the profiler is running already, for another worker of this process")
+        self._active, self._last_words = profile, ""
         return f"traces go to {options.folder}"
 
     def stop(self) -> str:
         active, self._active = self._active, None
         if active is None:
-            raise InputError("the profiler is not running")
-        active.write()
+            raise InputError(f"the profiler is not running{self._last_words}")
+        try:
+            active.end_trace()
+        finally:
+            _in_process.release()
+        wrote = f"wrote {', '.join(map(str, active.files))}" if active.files else ""
         if active.failure:
-            raise InputError(active.failure)
-        return f"wrote {', '.join(map(str, active.files))}" if active.files else "no step ran"
+            raise InputError("; ".join(filter(None, (active.failure, wrote))))
+        return wrote or "no step ran"
+
+    def tend(self) -> bool:
+        if (active := self._active) is None:
+            return False
+        active.write_if_due()
+        if reason := active.reason_to_stop:
+            try:
+                result = f"it stopped {reason}: {self.stop()}"
+            except InputError as error:
+                result = f"it stopped: {error}"
+            _log.info("the profiler is over; %s", result)
+            self._last_words = f"; {result}"
+        return not reason
 
     def run(self, plan: StepPlan) -> list[Outcome]:
         active, number = self._active, self._steps
@@ -63,9 +90,7 @@ class ProfiledRunner:
             with record_function(phase):
                 return self._runner.run(plan)
         finally:
-            if active.is_over:
-                with contextlib.suppress(InputError):  # The failure has been logged already.
-                    _log.info("the profiler stopped: %s", self.stop())
+            self.tend()
 
 
 class _Profile:
@@ -82,45 +107,53 @@ class _Profile:
         self._name = f"{time.time():.6f}"
         self._steps: Counter[str] = Counter()
         self._deadline = time.monotonic() + _MOST_SECONDS
-        self._trace: profile | None = None
+        self._trace: Trace | None = None
+        self._ended_bytes = 0
         self._phase = ""
 
     @property
-    def is_over(self) -> bool:
+    def reason_to_stop(self) -> str:
         """With `by_stage` each phase gets its own count of steps, and decoding comes last."""
-        counted = self._steps["decode" if self.options.by_stage else ""]
-        return counted == self.options.steps or time.monotonic() > self._deadline
+        if self.failure:
+            return "after a failure"
+        if self._steps["decode" if self.options.by_stage else ""] == self.options.steps:
+            return f"after {self.options.steps} steps"
+        if self._ended_bytes + (self._trace.size if self._trace else 0) >= _MOST_BYTES:
+            return f"after {_MOST_BYTES} bytes"
+        return f"after {_MOST_SECONDS} s" if time.monotonic() > self._deadline else ""
 
     def begin_step(self, phase: str) -> None:
         options = self.options
         phase = phase if options.by_stage else ""
         is_wanted = self._steps[phase] != options.steps
         if phase != self._phase or not is_wanted:
-            self.write()
+            self.end_trace()
         self._phase = phase
         self._steps[phase] += is_wanted
-        if is_wanted and self._trace is None:
-            activities = [ProfilerActivity.CPU] * options.cpu
-            activities += [ProfilerActivity.CUDA] * (options.gpu and torch.cuda.is_available())
-            self._trace = profile(
-                activities=activities,
-                with_stack=options.with_stack,
-                record_shapes=options.record_shapes,
-                profile_memory=options.memory,
-            )
-            self._trace.start()
+        if is_wanted:
+            if self._trace is None:
+                name = "-".join(filter(None, (self._name, str(len(self.files)), phase)))
+                self._trace = Trace(options.folder / f"{name}.trace.json", options)
+            with self._noting_failure(self._trace):
+                self._trace.record()
 
-    def write(self) -> None:
+    def write_if_due(self) -> None:
+        if self._trace is not None and self._trace.is_due:
+            with self._noting_failure(self._trace):
+                self._trace.write()
+
+    def end_trace(self) -> None:
         trace, self._trace = self._trace, None
-        if trace is None:
-            return
-        parts = (self._name, str(len(self.files)), self._phase)
-        path = self.options.folder / f"{'-'.join(filter(None, parts))}.trace.json"
+        if trace is not None:
+            with self._noting_failure(trace):
+                trace.write()
+            self._ended_bytes += trace.size
+            self.files += [trace.path] * bool(trace.size)
+
+    @contextlib.contextmanager
+    def _noting_failure(self, trace: Trace) -> Iterator[None]:
         try:
-            trace.stop()
-            trace.export_chrome_trace(str(path))
-            path.stat()  # torch only logs a failure to write.
-            self.files.append(path)
-        except (OSError, RuntimeError) as error:
-            self.failure = f"cannot write {path}: {error}"
+            yield
+        except Exception as error:  # torch's profiler fails in many ways.
+            self.failure = f"cannot write {trace.path}: {str(error) or type(error).__name__}"
             _log.error("%s", self.failure)

@@ -4,8 +4,10 @@ import asyncio
 import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
+from ..cancellation import Cancellation
 from ..engine.events import CacheChange, Cause, Event, Failure, Finish, Started, Update, UsedVersion
 from ..engine.load import Load, Suspension
 from ..engine.loop import CRASHED, Engine, EngineStoppedError, FatalError
@@ -94,9 +96,13 @@ class EngineClient:
         """Return whether the call had a request that was still being prepared or computed."""
         if (submission := call.submission) is None:
             return False
-        return self._abort_preparing(submission) or await self.call(
-            lambda scheduler: scheduler.abort(submission.request)
-        )
+        try:
+            return self._abort_preparing(submission) or await self.call(
+                lambda scheduler: scheduler.abort(submission.request)
+            )
+        except asyncio.CancelledError:  # An abort stands, although its caller did not wait for it.
+            self.core.post(lambda scheduler: scheduler.abort(submission.request))
+            raise
 
     def abort_all(self) -> None:
         for call in self._calls:
@@ -114,7 +120,7 @@ class EngineClient:
 
     async def unhealthy_reason(self) -> str | None:
         if self._drain.begun.is_set():
-            return CRASHED if self.crashed else SHUTTING_DOWN
+            return self._why_stopping
         try:
             await within(_HEALTH_TIMEOUT_S, self.call(lambda _: None))
         except asyncio.TimeoutError:
@@ -122,13 +128,45 @@ class EngineClient:
         return None
 
     async def call(self, command: Callable[[Scheduler], T]) -> T:
-        """Run a command on the engine's thread, between two steps. Its exception is raised here."""
+        """Run a command on the engine's thread, between two steps. Its exception is raised here.
+
+        Cancelling the call withdraws the command. If that has begun, it stops at its next
+        `stop_if_cancelled`, and the call waits until then.
+        """
+        cancellation = Cancellation()
+        sent = self.core.call(lambda scheduler: cancellation.run(partial(command, scheduler)))
+        outcome = asyncio.wrap_future(sent)
         try:
-            return await asyncio.wrap_future(self.core.call(command))
+            await asyncio.wait([outcome])
+            return outcome.result()
+        except asyncio.CancelledError:
+            cancellation.cancel()
+            if not sent.cancel():
+                await asyncio.gather(outcome, return_exceptions=True)
+            raise
         except EngineStoppedError as error:
             raise CallError(ErrorKind.UNAVAILABLE, str(error)) from None
         except FatalError:
             raise CallError(ErrorKind.UNAVAILABLE, CRASHED) from None
+
+    async def unless_stopping(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Run slow work that no drain waits for. It is cancelled once the worker is stopping."""
+        if not self._drain.begun.is_set():
+            task = asyncio.ensure_future(work())
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())
+            stopping = asyncio.create_task(self._drain.begun.wait())
+            try:
+                await asyncio.wait([task, stopping], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                task.cancel()
+                stopping.cancel()
+            if task.done():
+                return task.result()
+        raise CallError(ErrorKind.UNAVAILABLE, self._why_stopping)
+
+    @property
+    def _why_stopping(self) -> str:
+        return CRASHED if self.crashed else SHUTTING_DOWN
 
     async def stop(self) -> None:
         await self._idle.wait()

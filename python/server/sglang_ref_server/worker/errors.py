@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator
 
 from ..backend import InputError, NoMemoryError, PeerError
+from ..memory import is_shortage
 
 _log = logging.getLogger(__name__)
 # A message may travel in a header, and peers drop calls whose headers pass 8 KiB.
@@ -78,6 +79,8 @@ def as_call_error(error: Exception) -> CallError:
     """Log an unexpected exception, and keep its text from the caller."""
     if isinstance(error, CallError):
         return error
+    if is_shortage(error):
+        return _no_room(error)
     _log.error("a call failed", exc_info=error)
     message = f"the server failed with {type(error).__name__}; see its log"
     return CallError(ErrorKind.INTERNAL, message)
@@ -90,8 +93,14 @@ def backend_errors(field: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise invalid(field, str(error)) from None
-    except (NoMemoryError, MemoryError) as error:
-        problem = f"there is no room: {str(error) or 'out of memory'}"
-        raise CallError(ErrorKind.EXHAUSTED, problem) from None
     except PeerError as error:
         raise CallError(ErrorKind.ABORTED, f"the group failed: {error}") from None
+    except Exception as error:
+        if isinstance(error, NoMemoryError) or is_shortage(error):
+            raise _no_room(error) from None
+        raise
+
+
+def _no_room(error: Exception) -> CallError:
+    reason = str(error).partition("\n")[0] or "out of memory"
+    return CallError(ErrorKind.EXHAUSTED, f"there is no room: {reason}")

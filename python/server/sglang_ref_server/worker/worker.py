@@ -17,6 +17,7 @@ from .control.adapter_loader import AdapterLoader
 from .control.pausing import Pausing
 from .control.profiling import Profiling
 from .control.settings import LiveSettings
+from .control.staging import Staging
 from .control.weights import WeightUpdater
 from .deployment import Deployment
 from .disaggregation.fetcher import KvTransport
@@ -59,7 +60,7 @@ class Worker:
         self.cache_feed = engine.cache_feed
         self.scripting = Interceptor(deployment, self._calls, has_in_band_errors)
         self.disaggregation = Disaggregation(engine, deployment, self._drain, kv_transport)
-        staging = asyncio.Lock()  # One upload or update at a time may keep a copy of its tensors.
+        staging = Staging(engine)
         self.weights = WeightUpdater(engine, deployment, staging)
         self.adapter_loader = AdapterLoader(adapters, deployment, staging)
         self.pausing = Pausing(engine, deployment, self.abort_all)
@@ -147,6 +148,8 @@ class Worker:
             self.abort_all()
         if not await self._drain.wait(timeout_s):
             self.abort_all()
+        await self.profiling.close()
+        self.weights.leave_groups()
         await self.engine.stop()
 
     def cut_drain_short(self) -> None:

@@ -1,11 +1,23 @@
+import errno
+import itertools
+import json
+import resource
+from pathlib import Path
+
 import grpc
 import pytest
+import torch
 from grpc import StatusCode
 
+from sglang_ref_server import memory
+from sglang_ref_server.model import device as devices
+from sglang_ref_server.model.llama.model import LlamaModel
+from sglang_ref_server.model.ops.torch_ops import TorchOps
 from sglang_ref_server.model.updates import hot_swap
+from sglang_scheduler import AdminClient, SchedulerClient, ServerError
 from tests.support import foreign
-from tests.support.servers import eventually
-from tests.support.training import PROMPT, fresh_answer, pb, trained, worker
+from tests.support.servers import eventually, spawn
+from tests.support.training import PROMPT, as_bytes, fresh_answer, pb, trained, worker
 from tests.support.upstream import completes, refusal
 
 WEIGHTS, KV = pb.MemoryRequest(weights=True), pb.MemoryRequest(kv_cache=True)
@@ -73,7 +85,7 @@ def test_a_read_that_runs_out_of_memory_is_refused_and_the_server_goes_on(monkey
 def test_a_swap_that_fails_midway_never_serves_mixed_weights(tiny, tmp_path, monkeypatch):
     state = trained(tiny.deployment.tokenizer_folder, tmp_path)
     with worker() as own:
-        monkeypatch.setattr(hot_swap.HotSwapper, "swap", failing(RuntimeError("halfway")))
+        monkeypatch.setattr(LlamaModel, "prepare_weights", lambda *_: failing(MemoryError()))
         with pytest.raises(grpc.RpcError, match="the engine crashed"):
             own.update(state)
         eventually(lambda: own.server.worker.engine.crashed)
@@ -86,3 +98,119 @@ def test_a_release_that_fails_midway_never_serves_without_the_memory(monkeypatch
         with pytest.raises(grpc.RpcError, match="the engine crashed"):
             own.admin.ReleaseMemory(part)
         eventually(lambda: own.server.worker.engine.crashed)
+
+
+def checksum(own):
+    return own.admin.GetWeightsChecksum(pb.GetWeightsChecksumRequest()).sha256
+
+
+def fail_call(patch, owner, name, number, error):
+    real, calls = getattr(owner, name), itertools.count(1)
+    patch.setattr(
+        owner, name, lambda *given: (failing(error) if next(calls) == number else real)(*given)
+    )
+
+
+@pytest.mark.parametrize("kind", ["native", "torch", "as on a GPU"])
+def test_a_swap_that_runs_out_of_memory_halfway_changes_nothing(
+    checkpoint, tmp_path, monkeypatch, kind
+):
+    folder = checkpoint("llama-biases" if kind == "as on a GPU" else "llama-tied-bf16")
+    state = trained(folder, tmp_path, dtype=torch.bfloat16)
+    if kind == "as on a GPU":
+        monkeypatch.setattr(devices, "choose_ops", lambda _, at, __: TorchOps(at, torch.bfloat16))
+    flags = {"ops": "torch" if kind == "torch" else "auto", "disable_radix_cache": True}
+    with worker(folder, **flags) as own:
+        before = own.answer(), checksum(own), "default"
+        for number, error in [(4, OSError(errno.ENOMEM, "no")), (len(state) - 1, MemoryError())]:
+            with monkeypatch.context() as patch, pytest.raises(grpc.RpcError, match="no room"):
+                fail_call(patch, hot_swap.Staged, "read", number, error)
+                own.update(state)
+            assert (own.answer(), checksum(own), own.state().weight_version) == before
+        with monkeypatch.context() as patch:
+            if kind == "as on a GPU":  # There the swap must not make a second copy.
+                patch.setattr(TorchOps, "linear", failing(MemoryError()))
+            own.update(state)
+        assert own.answer() == fresh_answer(tmp_path, flags=flags) != before[0]
+
+
+@pytest.mark.parametrize("kind", ["llama-tied-bf16", "gpt2"])
+def test_the_checksum_for_peers_is_taken_before_the_swap(
+    checkpoint, other, tmp_path, monkeypatch, kind
+):
+    folder = other(kind) if kind == "gpt2" else checkpoint(kind)
+    state = trained(folder, tmp_path)
+    with worker(folder, disaggregation_mode="decode") as own:
+        before = checksum(own)
+        with monkeypatch.context() as patch, pytest.raises(grpc.RpcError, match="no room"):
+            fail_call(patch, hot_swap, "as_raw", 5, RuntimeError("std::bad_alloc"))
+            own.update(state)
+        assert checksum(own) == own.server.worker.engine.load.weights_digest == before
+        for names in (["lm_head.weight"], state):
+            own.update({name: state[name] for name in names})
+            assert checksum(own) == own.server.worker.engine.load.weights_digest != before
+
+
+def test_what_the_host_has_no_room_for_is_refused_before_it_arrives(tiny, tmp_path, monkeypatch):
+    base = tiny.deployment.tokenizer_folder
+    data = as_bytes({"model.layers.0.mlp.up_proj.lora_A.weight": torch.ones(1, 1)})
+    settings = json.dumps({"peft_type": "LORA"})
+    adapter = pb.LoadAdapterRequest(name="a", config_json=settings, data=data, is_last=True)
+    with worker(allowed_path=(str(base),)) as own:
+        monkeypatch.setattr(memory, "_available_bytes", lambda: 0)
+        for call in (
+            lambda: own.update(
+                {"model.norm.weight": torch.ones(own.server.deployment.capabilities.hidden_size)}
+            ),
+            lambda: own.admin.UpdateWeightsFromFolder(
+                pb.UpdateWeightsFromFolderRequest(path=str(base))
+            ),
+            lambda: own.admin.LoadAdapter(iter([adapter])),
+        ):
+            with pytest.raises(grpc.RpcError, match="no room") as caught:
+                call()
+            assert caught.value.code() is StatusCode.RESOURCE_EXHAUSTED
+        assert own.state().weight_version == "default"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ops", ["auto", "torch"])
+def test_every_admin_call_survives_a_real_limit_on_memory(tmp_path, ops):
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8}
+    model = AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=2, **sizes))
+    model.to(torch.bfloat16).save_pretrained(tmp_path)
+    flags = ["--model-path", tmp_path, "--allowed-path", tmp_path, "--ops", ops, "--device", "cpu"]
+    flags += ["--enable-admin", "--skip-tokenizer-init", "--max-total-tokens", 256, "--threads", 2]
+    with (
+        spawn(*flags) as process,
+        SchedulerClient(process.address) as client,
+        AdminClient(process.address) as admin,
+    ):
+
+        def limit(size):
+            resource.prlimit(process.pid, resource.RLIMIT_DATA, (size, resource.RLIM_INFINITY))
+
+        def answer():
+            return client.generate([1, 2], max_new_tokens=3, temperature=0).token_ids
+
+        calls = [
+            lambda: admin.update_weights(model.state_dict()),
+            lambda: admin.update_weights_from_folder(tmp_path),
+            lambda: admin.get_weight("lm_head.weight"),
+            admin.weights_checksum,
+            admin.release_memory,
+        ]
+        expected, codes = answer(), set()
+        for spare_mib, call in itertools.product((12, 60, 115, 130), calls):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            limit((int(status.split("VmData:")[1].split()[0]) << 10) + (spare_mib << 20))
+            try:
+                call()
+            except ServerError as error:
+                codes.add(error.code.name)
+            limit(resource.RLIM_INFINITY)
+            admin.resume_memory()
+            assert answer() == expected
+    assert codes == {"RESOURCE_EXHAUSTED"}

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -59,16 +60,20 @@ class ModuleWeightStore:
         tensor = self._parameters[name]
         return tensor.to("cpu", self._types.get(self._owners[name], tensor.dtype), copy=True)
 
-    def settle_ties(self, tensors: dict[str, Tensor]) -> None:
+    def settle_ties(self, tensors: dict[str, Tensor]) -> Collection[str]:
         for name in list(tensors):
             if (owner := self._owners[name]) != name:
                 alias = tensors.pop(name)
                 if not torch.equal(tensors.setdefault(owner, alias).float(), alias.float()):
                     raise InputError(f"{name} and {owner} are tied, but differ")
+        return self.names()
 
-    def load_weights(self, source: WeightSource) -> None:
+    def prepare_weights(self, source: WeightSource, names: Collection[str]) -> Callable[[], None]:
+        return partial(self._overwrite, source, names)
+
+    def _overwrite(self, source: WeightSource, names: Collection[str]) -> None:
         with self._in_use:
-            for name in filter(source.__contains__, self.names()):
+            for name in filter(source.__contains__, names):
                 tensor, parameter = source.read(name), self._parameters[name]
                 if self._is_dropped:
                     parameter.untyped_storage().resize_(parameter.nbytes)

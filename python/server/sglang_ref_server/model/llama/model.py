@@ -92,20 +92,25 @@ class LlamaModel:
     def read_weight(self, name: str) -> Tensor:
         return self._transformer.read(name)
 
-    def settle_ties(self, tensors: dict[str, Tensor]) -> None:
+    def settle_ties(self, tensors: dict[str, Tensor]) -> Collection[str]:
         """Tie as a checkpoint does: either name will do, and two different tensors both count."""
-        if not self._architecture.tied_embeddings or tensors.keys().isdisjoint((EMBEDDING, HEAD)):
-            return
-        types, both = self._transformer.types, EMBEDDING in tensors and HEAD in tensors
-        if both and _equal(tensors[EMBEDDING], tensors[HEAD]):
-            del tensors[HEAD]
-            types.pop(HEAD, None)
-        elif not both and HEAD in tensors and HEAD not in types:
-            tensors[EMBEDDING] = tensors.pop(HEAD)
+        names = set(self.names())
+        if self._architecture.tied_embeddings and HEAD in tensors:
+            if EMBEDDING in tensors and _equal(tensors[EMBEDDING], tensors[HEAD]):
+                del tensors[HEAD]
+                names.discard(HEAD)
+            elif EMBEDDING not in tensors and HEAD not in names:
+                tensors[EMBEDDING] = tensors.pop(HEAD)
+        return names | tensors.keys()
 
-    def load_weights(self, source: WeightSource) -> None:
-        self._forward = None  # Graphs contain the addresses of the old weights.
-        self._transformer.load(source)
+    def prepare_weights(self, source: WeightSource, names: Collection[str]) -> Callable[[], None]:
+        install = self._transformer.prepare(source, is_tied=HEAD not in names)
+
+        def replace() -> None:
+            self._forward = None  # Graphs contain the addresses of the old weights.
+            install()
+
+        return replace
 
     def drop_weights(self) -> None:
         self._forward = None

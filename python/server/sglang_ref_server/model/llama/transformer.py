@@ -1,11 +1,13 @@
 """The forward pass of Llama, Mistral, Qwen2 and Qwen3."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from ...cancellation import stop_if_cancelled
 from ...engine.runner import Span
 from ..batch import Batch
 from ..inserts import apply_inserts
@@ -25,6 +27,7 @@ _PRODUCTS = {
 _AdapterProducts = dict[tuple[int, str], tuple[Linear, Linear]]
 _NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 _FINAL_NORM = "model.norm.weight"
+_Part = TypeVar("_Part", bound=Linear | Embedding)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +49,7 @@ class Transformer:
         self._architecture, self._ops = architecture, ops
         self._shapes = architecture.tensor_shapes()
         self.drop()
-        self.load(weights)
+        self.prepare(weights, is_tied=HEAD not in weights)()
 
     def drop(self) -> None:
         windows = enumerate(self._architecture.windows)
@@ -57,40 +60,62 @@ class Transformer:
         self._embedding: Embedding | None = None
         self._head: Linear | None = None
 
-    def load(self, weights: WeightSource) -> None:
-        """Take the weights that `weights` has, one product at a time, and keep the others."""
-        ops = self._ops
+    def prepare(self, weights: WeightSource, *, is_tied: bool) -> Callable[[], None]:
+        """Return a function that puts in use the weights that `weights` has, and keeps the others.
+
+        Nothing changes before it runs, and it needs no memory. A product is either built beside the
+        old one, while its source is dropped, or later written over the old one.
+        """
+        ops, types, vectors = self._ops, dict(self.types), dict(self._vectors)
+        writes: list[Callable[[], None]] = []
 
         def take(name: str) -> Tensor:
+            stop_if_cancelled()
             if name not in weights:
                 return self.read(name)
             tensor = weights.read(name)
-            self.types[name] = tensor.dtype
+            types[name] = tensor.dtype
             if tensor.dim() == 1:
-                self._vectors[name] = tensor.clone()
+                vectors[name] = tensor.clone()
             return tensor
 
-        is_tied = HEAD not in self.types and HEAD not in weights
-        # The head and the embedding are the largest, so the old ones go before the new are made.
-        if HEAD in weights or (is_tied and EMBEDDING in weights):
-            self._head = None
-        if EMBEDDING in weights:
-            self._embedding = None
-            self._embedding = ops.embedding(take(EMBEDDING))
-        if self._head is None and self._embedding is not None:
-            self._head = self._embedding.as_linear() if is_tied else ops.linear([take(HEAD)])
-        self._norm = ops.vector(take(_FINAL_NORM))
-        for layer in self._layers:
-            for norm in _NORMS:
-                if (name := f"{layer.prefix}.{norm}.weight") in self._shapes:
-                    layer.norms[norm] = ops.vector(take(name))
+        def renewed(old: _Part | None, build: Callable[..., _Part], *names: list[str]) -> _Part:
+            if old is not None and not any(name in weights for each in names for name in each):
+                return old
+            tensors = [list(map(take, each)) for each in names]
+            if old is None or (write := ops.overwriter(old, *tensors)) is None:
+                return build(*tensors)
+            writes.append(write)
+            return old
+
+        has_embedding = EMBEDDING in weights  # A source may forget what has been read.
+        embedding = renewed(self._embedding, lambda parts: ops.embedding(*parts), [EMBEDDING])
+        head = self._head
+        if not is_tied:
+            head = renewed(head if HEAD in types else None, ops.linear, [HEAD])
+        elif has_embedding:
+            types.pop(HEAD, None)
+            head = embedding.as_linear()
+        norm = ops.vector(take(_FINAL_NORM))
+        layers = [Layer(old.prefix, old.window) for old in self._layers]
+        for old, layer in zip(self._layers, layers, strict=True):
+            for kind in _NORMS:
+                if (name := f"{layer.prefix}.{kind}.weight") in self._shapes:
+                    layer.norms[kind] = ops.vector(take(name))
             for product, members in _PRODUCTS.items():
                 matrices = [f"{layer.prefix}.{member}.weight" for member in members]
                 biases = [f"{layer.prefix}.{member}.bias" for member in members]
                 biases = [name for name in biases if name in self._shapes]
-                if any(name in weights for name in (*matrices, *biases)):
-                    parts = [take(name) for name in matrices]
-                    layer.products[product] = ops.linear(parts, [take(name) for name in biases])
+                present = old.products.get(product)
+                layer.products[product] = renewed(present, ops.linear, matrices, biases)
+
+        def install() -> None:
+            for write in writes:
+                write()
+            self.types, self._vectors, self._layers = types, vectors, layers
+            self._embedding, self._head, self._norm = embedding, head, norm
+
+        return install
 
     def read(self, name: str) -> Tensor:
         """Return a copy of one weight, on the CPU and in the type that it arrived in."""

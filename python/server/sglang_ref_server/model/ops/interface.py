@@ -1,6 +1,6 @@
 """What each kind of ops provides. The others are tested against `torch_ops`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -75,6 +75,14 @@ class Ops(Protocol):
         """Make one layer that joins the outputs of these [outputs, inputs] matrices, in order."""
 
     def embedding(self, weight: Tensor) -> Embedding: ...
+
+    def overwriter(
+        self, layer: Linear | Embedding, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()
+    ) -> Callable[[], None] | None:
+        """Return a function that writes new weights into a layer, and needs no memory for it.
+
+        None means that the layout depends on the weights, so that a new layer has to be made.
+        """
 
     def kv_cache(self, shape: KvShape) -> KvCache: ...
 

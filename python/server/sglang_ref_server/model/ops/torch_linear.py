@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...memory import require_room
 from .interface import Linear
 
 _HALF_EXPONENT = 15  # float16 holds everything below 2^16.
@@ -89,6 +90,7 @@ def _half_stored(weight: Tensor, bias: Tensor | None) -> Linear | None:
     scaled = weight / scale
     if not torch.equal(scaled.half().float(), scaled):
         return None
+    require_room(weight.nbytes)  # FBGEMM ends the process if it finds none.
     packed = torch.ops.quantized.linear_prepack_fp16(scaled, None)
     operator = torch.ops.quantized.linear_dynamic_fp16.default
     return _HalfStoredLinear(operator, packed, scale, torch.tensor(scale), bias)

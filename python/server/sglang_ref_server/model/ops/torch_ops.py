@@ -1,6 +1,6 @@
 """Every op in plain torch, on any device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,7 +26,7 @@ class TorchEmbedding:
         return self.weight
 
     def as_linear(self) -> Linear:
-        return self.ops.linear([self.weight]) if self.weight.is_cpu else TorchLinear(self.weight)
+        return self.ops.linear([self.weight]) if self.ops.repacks else TorchLinear(self.weight)
 
 
 class TorchOps:
@@ -38,6 +38,7 @@ class TorchOps:
         self.device = device
         self.dtype = dtype
         self.weight_bytes = 0
+        self.repacks = device.type == "cpu" and dtype is torch.float32  # See `fastest_linear`.
 
     def vector(self, weight: Tensor) -> Tensor:
         return self._load([weight])
@@ -49,6 +50,18 @@ class TorchOps:
 
     def embedding(self, weight: Tensor) -> Embedding:
         return TorchEmbedding(self, self._load([weight]))
+
+    def overwriter(
+        self, layer: Linear | Embedding, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()
+    ) -> Callable[[], None] | None:
+        """A GPU seldom has room for a second copy of the model."""
+        if self.repacks:
+            return None
+        places = _places(layer.matrix(), weights)
+        if biases:
+            assert isinstance(layer, TorchLinear) and layer.bias is not None
+            places += _places(layer.bias, biases)
+        return lambda: _fill(places)
 
     def kv_cache(self, shape: KvShape) -> KvCache:
         return TorchKvCache(shape, self.device, self.dtype)
@@ -79,8 +92,17 @@ class TorchOps:
     def _join(self, parts: Sequence[Tensor]) -> Tensor:
         # This always copies: a view of the checkpoint would change when someone overwrites the
         # file.
-        rows = [len(part) for part in parts]
-        whole = torch.empty(sum(rows), *parts[0].shape[1:], device=self.device, dtype=self.dtype)
-        for target, part in zip(whole.split_with_sizes(rows), parts, strict=True):
-            target.copy_(part)
+        rows = sum(map(len, parts))
+        whole = torch.empty(rows, *parts[0].shape[1:], device=self.device, dtype=self.dtype)
+        _fill(_places(whole, parts))
         return whole
+
+
+def _places(whole: Tensor, parts: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Pair each part with its rows of the whole."""
+    return list(zip(whole.split_with_sizes([len(part) for part in parts]), parts, strict=True))
+
+
+def _fill(places: Sequence[tuple[Tensor, Tensor]]) -> None:
+    for target, part in places:
+        target.copy_(part)

@@ -1,74 +1,98 @@
-"""A rank in a trainer's torch.distributed group, which only receives.
+"""The server's side of a trainer's torch.distributed group.
 
-The group is built from torch's parts, because init_process_group allows only one in a process.
+The rank itself is a process of its own, `rank.py`. Nothing can interrupt torch while it joins or
+receives, and gloo ends its process if the trainer broadcasts more bytes than were announced.
 """
 
 import contextlib
-import ipaddress
-from collections.abc import Mapping
-from datetime import timedelta
-from typing import Any
-
-import torch
-import torch.distributed
+import dataclasses
+import enum
+import json
+import os
+import socket
+import struct
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator
 
 from ...backend import GroupOptions, PeerError, RawTensor
-from ..transfer import as_tensor
+from ...cancellation import on_cancel, stop_if_cancelled
 
-_dist: Any = torch.distributed
+REPORT = struct.Struct("B300s")  # A report has an `Outcome`, and the reason for a failure.
+
+_PROGRAM = f"import sys; from {__package__}.rank import main; main(*sys.argv[1:])"
+
+
+class Outcome(enum.IntEnum):
+    DONE = 0
+    FAILED = 1
+    NO_MEMORY = 2
 
 
 class Group:
-    """The `Receiver` for one group. Joining and receiving block, so they run beside the engine."""
+    """The `Receiver` for one group. A cancelled join or receive kills the rank's process."""
 
-    def __init__(self, options: GroupOptions, device: torch.device) -> None:
-        self._device, timeout = device, timedelta(seconds=options.timeout_s)
-        ranks = options.rank, options.world_size
-        try:
-            store = _dist.TCPStore(options.host, options.port, options.world_size, False, timeout)
-            # The trainer's torch.distributed calls put their keys under these prefixes.
-            named = [options.name, f"{options.name}/"] if options.name else ["default_pg", "0/"]
-            for prefix in (*named, f"{device.type}/"):
-                store = _dist.PrefixStore(prefix, store)
-            if device.type == "cuda":
-                self._group = _dist.ProcessGroupNCCL(store, *ranks, timeout)
-            else:
-                settings = _dist.ProcessGroupGloo._Options()
-                settings._timeout, settings._devices = timeout, [_gloo_device(options.host)]
-                self._group = _dist.ProcessGroupGloo(store, *ranks, settings)
-        except RuntimeError as error:
-            raise PeerError(_reason(error)) from None
+    def __init__(self, options: GroupOptions, device: str) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, device, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                cwd="/",  # Python would otherwise import from the server's working folder.
+                start_new_session=True,  # Ctrl-C is for the server, which then ends this process.
+            )
+        with self._closing_on_failure():
+            self._send(dataclasses.asdict(options))
+            self._read_report()
 
-    def receive(self, tensors: Mapping[str, RawTensor]) -> None:
-        try:
-            for raw in tensors.values():
-                host = as_tensor(raw)
-                landing = (
-                    host
-                    if host.device == self._device
-                    else torch.empty_like(host, device=self._device)
-                )
-                self._group.broadcast(landing, 0).wait()
-                host.copy_(landing)
-        except RuntimeError as error:
-            raise PeerError(_reason(error)) from None
+    def expect(self, tensors: Iterable[tuple[str, tuple[int, ...]]]) -> None:
+        with self._closing_on_failure():
+            self._send(list(tensors))
+            self._socket.recv(1, socket.MSG_PEEK)
+
+    def receive(self, tensors: Iterable[RawTensor], count: Callable[[int], None]) -> None:
+        with self._closing_on_failure():
+            for raw in tensors:
+                self._read_report()
+                self._fill(memoryview(raw.data))
+                count(len(raw.data))
 
     def close(self) -> None:
-        with contextlib.suppress(RuntimeError):  # The group may have failed already.
-            self._group.abort()
+        self._process.kill()
+        self._process.wait()
+        self._socket.close()
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
 
+    @contextlib.contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        try:
+            with on_cancel(self._process.kill):
+                yield
+            stop_if_cancelled()
+        except BaseException:
+            self.close()
+            raise
 
-def _gloo_device(master: str) -> Any:
-    """Choose where gloo listens. If the trainer is on loopback, gloo listens nowhere else."""
-    address = "127.0.0.1" if master == "localhost" else master
-    try:
-        if ipaddress.ip_address(address).is_loopback:
-            return _dist.ProcessGroupGloo.create_device(hostname=address)
-    except ValueError:
-        pass
-    return _dist.ProcessGroupGloo.create_default_device()
+    def _send(self, value: object) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # The next read reports that the process ended.
+            self._process.stdin.write(json.dumps(value).encode() + b"\n")
+            self._process.stdin.flush()
 
+    def _read_report(self) -> None:
+        self._fill(memoryview(report := bytearray(REPORT.size)))
+        outcome, reason = REPORT.unpack(report)
+        if outcome != Outcome.DONE:
+            error_type = MemoryError if outcome == Outcome.NO_MEMORY else PeerError
+            raise error_type(reason.rstrip(b"\0").decode(errors="ignore"))
 
-def _reason(error: RuntimeError) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return first_line.rpartition("] ")[2][:300]  # This drops the place in torch's source.
+    def _fill(self, rest: memoryview) -> None:
+        while rest:
+            if not (size := self._socket.recv_into(rest, 0, socket.MSG_WAITALL)):
+                raise PeerError("its process ended, as after a broadcast larger than announced")
+            rest = rest[size:]

@@ -6,20 +6,32 @@ import gc
 import hashlib
 import mmap
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Protocol
 
 import torch
 from torch import Tensor
 
-from ...backend import GroupOptions, InputError, NoMemoryError, RawTensor, Receiver
+from ...backend import (
+    GroupOptions,
+    InputError,
+    NoMemoryError,
+    RawTensor,
+    Receiver,
+    StagedWeights,
+    Swap,
+)
+from ...cancellation import stop_if_cancelled
 from ...config import StartupError
+from ...memory import is_shortage, require_room
 from .. import device as devices
 from ..transfer import as_raw, as_tensor
 from .broadcast import Group
 
 _KEPT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_HASHED_VALUES = 1 << 20  # A checksum converts this many to float32 at a time.
 
 
 class WeightSource(Protocol):
@@ -49,14 +61,17 @@ class WeightStore(Protocol):
 
     def read_weight(self, name: str) -> Tensor: ...
 
-    def settle_ties(self, tensors: dict[str, Tensor]) -> None:
-        """Leave one name for each tied tensor of an update, before `load_weights` takes it.
+    def settle_ties(self, tensors: dict[str, Tensor]) -> Collection[str]:
+        """Leave one name for each tied tensor of an update, and return what `names` will become.
 
         This is the last chance to refuse the update with InputError.
         """
 
-    def load_weights(self, source: WeightSource) -> None:
-        """Replace the weights that the source has, and keep the others."""
+    def prepare_weights(self, source: WeightSource, names: Collection[str]) -> Callable[[], None]:
+        """Return a function that replaces the weights that the source has, and keeps the others.
+
+        Nothing changes until that runs. Unless the weights were dropped, it needs no memory.
+        """
 
     def drop_weights(self) -> None: ...
 
@@ -76,7 +91,8 @@ class HotSwapper:
     """Implements `backend.Weights` on a `WeightStore`. That protocol says which thread calls what.
 
     Staging checks and converts an update without touching the model, so the engine waits only for
-    the swap. Released weights stay in a temporary file until they are restored.
+    the swap. That keeps the old weights until the new ones need no more memory. Released weights
+    stay in a temporary file until they are restored.
     """
 
     def __init__(
@@ -88,72 +104,101 @@ class HotSwapper:
         self._spill: _Spill | None = None
         self.shapes = store.shapes
 
-    def stage(self, tensors: dict[str, RawTensor]) -> object:
-        return Staged(
-            {name: self._checked(name, as_tensor(tensors.pop(name))) for name in [*tensors]}
-        )
+    def stage(self, tensors: dict[str, RawTensor]) -> StagedWeights:
+        with _reporting_shortage():
+            return self._staged({name: as_tensor(tensors.pop(name)) for name in [*tensors]}, False)
 
-    def stage_folder(self, folder: Path) -> object:
-        try:
-            tensors = self._store.load_folder(folder)
-        except StartupError as error:
-            raise InputError(str(error)) from None
-        staged = Staged()
-        for name in list(tensors):
-            tensor = self._checked(name, tensors.pop(name))
-            staged[name] = _private_copy(tensor, self._folder_type or tensor.dtype)
-        return staged
+    def stage_folder(self, folder: Path) -> StagedWeights:
+        with _reporting_shortage():
+            try:
+                return self._staged(self._store.load_folder(folder), True)
+            except StartupError as error:
+                if error.__context__ and is_shortage(error.__context__):
+                    raise MemoryError(str(error)) from None
+                raise InputError(str(error)) from None
 
     def join(self, options: GroupOptions) -> Receiver:
-        return Group(options, self._device)
+        with _reporting_shortage():
+            return Group(options, str(self._device))
 
-    def swap(self, staged: object) -> None:
+    def prepare_swap(self, staged: StagedWeights, *, with_checksum: bool) -> Swap:
         assert isinstance(staged, Staged)
-        self._store.settle_ties(staged)
-        with self._on_device():
-            self._store.load_weights(staged)
-        _return_memory()
+        with self._taking_memory():
+            names = self._store.settle_ties(staged)
+            checksum = self._checksum(names, staged) if with_checksum else ""
+            pending = [self._store.prepare_weights(staged, names)]
+
+        def commit() -> None:
+            with self._on_device():
+                pending.pop()()  # The function may refer to the staged tensors, so it goes too.
+            _return_memory()
+
+        return Swap(commit, checksum)
 
     def read(self, name: str) -> RawTensor:
-        with self._reporting_shortage(), self._on_device():
+        with self._taking_memory():
             return as_raw(self._store.read_weight(name))
 
     def checksum(self) -> str:
-        digest = hashlib.sha256()
-        with self._reporting_shortage(), self._on_device():
-            for name in sorted(self._store.names()):
-                digest.update(name.encode())
-                digest.update(as_raw(self._store.read_weight(name).float()).data)
-        return digest.hexdigest()
+        with self._taking_memory():
+            return self._checksum(self._store.names(), {})
 
     def release_weights(self) -> None:
-        with self._moving_memory():
+        with self._taking_memory():
             self._spill = _Spill(self._store)
+        with self._on_device():
             self._store.drop_weights()
+        _return_memory()
 
     def restore_weights(self) -> None:
         assert self._spill is not None
-        with self._moving_memory():
+        with self._taking_memory():
             try:
-                self._store.load_weights(self._spill)
+                self._store.prepare_weights(self._spill, self._spill.names)()
             except BaseException:
                 self._store.drop_weights()
                 raise
-            self._spill.file.close()
+        self._spill.file.close()
+        _return_memory()
 
     def release_kv(self) -> None:
-        with self._moving_memory():
+        with self._on_device():
             self._store.free_kv()
+        _return_memory()
 
     def restore_kv(self) -> None:
-        with self._moving_memory():
+        with self._taking_memory():
             self._store.allocate_kv()
 
+    def _staged(self, tensors: dict[str, Tensor], is_from_files: bool) -> Staged:
+        devices.require_room_to_compute(0)
+        staged = Staged()
+        for name in list(tensors):
+            stop_if_cancelled()
+            staged[name] = tensor = self._checked(name, tensors.pop(name))
+            if is_from_files:
+                staged[name] = _private_copy(tensor, self._folder_type or tensor.dtype)
+        return staged
+
+    def _checksum(self, names: Collection[str], replaced: Mapping[str, Tensor]) -> str:
+        digest = hashlib.sha256()
+        for name in sorted(names):
+            digest.update(name.encode())
+            values = (replaced[name] if name in replaced else self._store.read_weight(name)).ravel()
+            for start in range(0, len(values), _HASHED_VALUES):
+                stop_if_cancelled()
+                digest.update(as_raw(values[start : start + _HASHED_VALUES].float()).data)
+        return digest.hexdigest()
+
     @contextlib.contextmanager
-    def _moving_memory(self) -> Iterator[None]:
-        with self._reporting_shortage(), self._on_device():
-            yield
-        _return_memory()
+    def _taking_memory(self) -> Iterator[None]:
+        """Give back whatever a failed attempt took, since a trainer may be waiting for it."""
+        try:
+            with _reporting_shortage(), self._on_device():
+                yield
+        except NoMemoryError:
+            _return_memory()
+            raise
 
     def _checked(self, name: str, tensor: Tensor) -> Tensor:
         if self._cast_to or tensor.dtype not in _KEPT_TYPES:
@@ -168,13 +213,17 @@ class HotSwapper:
         with torch.inference_mode(), devices.selected(self._device):
             yield
 
-    @contextlib.contextmanager
-    def _reporting_shortage(self) -> Iterator[None]:
-        try:
-            with devices.shortage_as_memory_error():
-                yield
-        except (OSError, MemoryError) as error:
+
+@contextlib.contextmanager
+def _reporting_shortage() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # They would keep their tensors alive.
+        # An OSError may mean that the disk is full.
+        if isinstance(error, OSError | torch.OutOfMemoryError) or is_shortage(error):
             raise NoMemoryError(str(error).partition("\n")[0] or "out of memory") from None
+        raise
 
 
 class _Spill:
@@ -183,7 +232,9 @@ class _Spill:
     def __init__(self, store: WeightStore) -> None:
         self.file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
         self._places: dict[str, tuple[int, torch.Size, torch.dtype]] = {}
-        for name in store.names():
+        self.names = list(store.names())
+        for name in self.names:
+            stop_if_cancelled()
             tensor = store.read_weight(name)
             self._places[name] = self.file.tell(), tensor.shape, tensor.dtype
             self.file.write(as_raw(tensor).data)
@@ -193,6 +244,7 @@ class _Spill:
         return name in self._places
 
     def read(self, name: str) -> Tensor:
+        stop_if_cancelled()
         offset, shape, dtype = self._places[name]
         self.file.seek(offset)
         tensor = torch.empty(shape, dtype=dtype)
@@ -202,7 +254,8 @@ class _Spill:
 
 def _private_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Copy a tensor away from its file, into memory that returns to the system when freed."""
-    memory = mmap.mmap(-1, tensor.numel() * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    require_room(size := tensor.numel() * dtype.itemsize)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     return torch.frombuffer(memory, dtype=dtype).view(tensor.shape).copy_(tensor)
 
 
@@ -211,5 +264,5 @@ def _return_memory() -> None:
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.empty_cache()
     # Only glibc has malloc_trim, and only glibc needs it.
-    with contextlib.suppress(AttributeError, OSError):
+    with contextlib.suppress(AttributeError, OSError, MemoryError):
         ctypes.CDLL(None).malloc_trim(0)

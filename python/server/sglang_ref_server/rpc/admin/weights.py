@@ -95,6 +95,7 @@ async def _upload(
     async for piece in pieces:
         yield piece.data
         piece.ClearField("data")
+        piece.DiscardUnknownFields()  # Merging would let them pile up.
         gathered.MergeFrom(piece)
         if piece.is_last:
             yield settings(gathered)

@@ -1,6 +1,5 @@
 """Loading and unloading LoRA adapters while the worker serves."""
 
-import asyncio
 import json
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +11,7 @@ from ..deployment import Deployment
 from ..errors import CallError, ErrorKind, Infeasible, backend_errors, invalid, quote
 from . import uploads
 from .paths import confine
+from .staging import Staging, Turn
 
 _NO_ADAPTERS = "only real causal models take adapters"
 
@@ -26,7 +26,7 @@ class AdapterSettings:
 class AdapterLoader:
     """Builds adapters beside the engine and registers them. It belongs to the event loop."""
 
-    def __init__(self, adapters: Adapters, deployment: Deployment, staging: asyncio.Lock) -> None:
+    def __init__(self, adapters: Adapters, deployment: Deployment, staging: Staging) -> None:
         self._adapters, self._deployment, self._staging = adapters, deployment, staging
 
     async def from_folder(self, *, lora_id: str, name: str, path: str, pinned: bool) -> None:
@@ -39,7 +39,8 @@ class AdapterLoader:
         try:
             folder = confine(path, self._deployment.allowed_paths, ADAPTER_FILES)
             work = partial(load, name or lora_id, folder)
-            adapter = await executors.run(self._deployment.executors.model, work)
+            pool = self._deployment.executors.weights
+            adapter = await self._staging.run(lambda _: executors.run(pool, work))
             self._adapters.add(Slot(lora_id=lora_id, path=path, pinned=pinned, adapter=adapter))
         except InputError as error:
             raise Infeasible(ErrorKind.INVALID, str(error)) from None
@@ -48,16 +49,19 @@ class AdapterLoader:
         """The new adapter replaces one of the same name."""
         if (build := self._deployment.capabilities.build_adapter) is None:
             raise CallError(ErrorKind.WRONG_STATE, _NO_ADAPTERS)
-        async with self._staging:
-            tensors, given = await uploads.receive(upload, uploads.within_adapter_limits())
+
+        async def load(turn: Turn) -> None:
+            tensors, given = await uploads.receive(upload, uploads.within_adapter_limits(), turn)
             name = checks.name("name", given.name)
             work = partial(build, name, _parse_config(given.config_json), tensors)
             with backend_errors("data"):
-                adapter = await executors.run(self._deployment.executors.model, work)
+                adapter = await executors.run_to_end(self._deployment.executors.weights, work)
                 if (old := self._adapters.find(name)) is not None:
                     self._adapters.remove(old.lora_id)
                 slot = Slot(lora_id=name, path="", pinned=given.pinned, adapter=adapter)
                 self._adapters.add(slot)
+
+        await self._staging.run(load)
 
     def unload(self, *, lora_id: str = "", name: str = "") -> None:
         """Either label will do. Raises `Infeasible` if they name no adapter, or different ones."""

@@ -1,8 +1,6 @@
 """The torch.distributed groups that the worker has joined."""
 
-import asyncio
 import math
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,9 +9,11 @@ from typing import NamedTuple
 from ...backend import GroupOptions, InputError, RawTensor, Receiver, Weights
 from ...checkpoint.safetensors_stream import blank, size_of
 from ...config import ServerConfig
+from ...memory import require_room
 from .. import checks, executors, limits
 from ..errors import CallError, ErrorKind, backend_errors, invalid, quote
 from ..hosts import LOOPBACK
+from .staging import Turn
 from .uploads import fitting
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -41,11 +41,11 @@ class TensorSpec(NamedTuple):
 class Groups:
     """Joins groups and receives their broadcasts. It belongs to the event loop.
 
-    A group serves one call at a time, and is closed if a broadcast fails.
+    A group serves one call at a time, and is closed if a broadcast fails or its caller leaves.
     """
 
-    def __init__(self, config: ServerConfig, staging: asyncio.Lock) -> None:
-        self._config, self._staging = config, staging
+    def __init__(self, config: ServerConfig) -> None:
+        self._config = config
         # A group is None while it is being joined or is in use.
         self._groups: dict[str, Receiver | None] = {}
 
@@ -58,29 +58,44 @@ class Groups:
         self._groups[name] = None
         try:
             with backend_errors("master_address"):
-                self._groups[name] = await executors.run_apart(partial(weights.join, options))
+                join = partial(weights.join, options)
+                self._groups[name] = await executors.run_apart(join, lambda late: late.close())
         except BaseException:
             del self._groups[name]
             raise
 
-    async def leave(self, name: str) -> None:
+    def leave(self, name: str) -> None:
         group = self._find(name)
         del self._groups[name]
-        await executors.run_apart(group.close)
+        executors.start_apart(group.close)
+
+    def leave_all(self) -> None:
+        """A group that is busy is closed by its own call."""
+        for name in [name for name, group in self._groups.items() if group is not None]:
+            self.leave(name)
 
     async def receive(
-        self, name: str, specs: Sequence[TensorSpec], shapes: Shapes
+        self, name: str, specs: Sequence[TensorSpec], shapes: Shapes, turn: Turn
     ) -> dict[str, RawTensor]:
-        """Wrong names and shapes are received and then refused, or the trainer would hang."""
+        """Wrong names and shapes are received and then refused, or the trainer would hang.
+
+        The turn is taken only once the first tensor is there, so a late trainer delays nobody.
+        """
         group, self._groups[name] = self._find(name), None
+        tensors: dict[str, RawTensor] = {}
+        turn.callback(tensors.clear)
         try:
-            async with self._staging:
-                with backend_errors("tensors"):
-                    tensors = _buffers_for(specs, shapes)
-                    await executors.run_apart(partial(group.receive, tensors))
+            with backend_errors("tensors"):
+                wanted, size = _checked_specs(specs, shapes)
+                await executors.run_apart(partial(group.expect, wanted.values()))
+                await turn.take()
+                require_room(size)
+                tensors.update((key, blank(*spec)) for key, spec in wanted.items())
+                receive = partial(group.receive, tensors.values(), turn.count)
+                await turn.paced("tensors", executors.run_apart(receive))
         except BaseException:  # The group's ranks no longer agree on what comes next.
             del self._groups[name]
-            threading.Thread(target=group.close, daemon=True).start()
+            executors.start_apart(group.close)
             raise
         self._groups[name] = group
         with backend_errors("tensors"):
@@ -112,7 +127,10 @@ class Groups:
         return group
 
 
-def _buffers_for(wanted: Sequence[TensorSpec], shapes: Shapes) -> dict[str, RawTensor]:
+def _checked_specs(
+    wanted: Sequence[TensorSpec], shapes: Shapes
+) -> tuple[dict[str, tuple[str, tuple[int, ...]]], int]:
+    """Return each tensor's type and shape, and the bytes of them all."""
     if len(wanted) > limits.TENSORS:
         raise InputError(f"has too many entries: the limit is {limits.TENSORS}")
     specs = {each.name: (each.dtype, tuple(each.shape)) for each in wanted}
@@ -121,4 +139,4 @@ def _buffers_for(wanted: Sequence[TensorSpec], shapes: Shapes) -> dict[str, RawT
     size = sum(size_of(name, *spec) for name, spec in specs.items())
     if size > _WIDEST_FLOAT_BYTES * sum(map(math.prod, shapes.values())):
         raise InputError("they are larger than the model")
-    return {name: blank(*spec) for name, spec in specs.items()}
+    return specs, size

@@ -49,9 +49,14 @@ class Pausing:
     ) -> None:
         if not (weights or kv_cache):
             raise invalid("weights, kv_cache", "at least one must be set")
-        for part in [Suspension.WEIGHTS_RELEASED] * weights + [Suspension.KV_RELEASED] * kv_cache:
-            with backend_errors("weights, kv_cache"):
-                await self._engine.call(partial(move, part))
+        parts = [Suspension.WEIGHTS_RELEASED] * weights + [Suspension.KV_RELEASED] * kv_cache
+
+        def command(scheduler: Scheduler) -> None:
+            for part in parts:
+                move(part, scheduler)
+
+        with backend_errors("weights, kv_cache"):
+            await self._engine.unless_stopping(partial(self._engine.call, command))
 
     def _release(self, part: Suspension, scheduler: Scheduler) -> None:
         if part in scheduler.load().suspensions:

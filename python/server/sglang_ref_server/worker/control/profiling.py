@@ -1,19 +1,25 @@
 """Starting and stopping the model's profiler."""
 
+import asyncio
+import contextlib
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from ...backend import InputError, ProfileOptions, Profiler
 from .. import checks
 from ..deployment import Deployment
 from ..engine_client import EngineClient
-from ..errors import ErrorKind, Infeasible, invalid
+from ..errors import CallError, ErrorKind, Infeasible, invalid
 from .paths import confine
 
+T = TypeVar("T")
+
 _ACTIVITIES = ("CPU", "GPU", "MEM")
+_TENDING_S = 0.2
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,11 +36,12 @@ class ProfileParams:
 class Profiling:
     """Checks a profile's options on the event loop, and calls the profiler between two steps.
 
-    Both operations return a sentence on what they did, or raise `Infeasible`.
+    `start` and `stop` return a sentence on what they did, or raise `Infeasible`.
     """
 
     def __init__(self, engine: EngineClient, deployment: Deployment) -> None:
         self._engine, self._deployment = engine, deployment
+        self._tending: asyncio.Task[None] | None = None
 
     async def start(self, params: ProfileParams) -> str:
         activities = sorted(set(params.activities or ("CPU", "GPU")))
@@ -54,10 +61,27 @@ class Profiling:
             record_shapes=params.record_shapes,
             by_stage=params.by_stage,
         )
-        return await self._between_steps(lambda profiler: profiler.start(options))
+        try:
+            return await self._between_steps(lambda profiler: profiler.start(options))
+        finally:  # The profile may have begun although the caller has left.
+            if self._tending is not None:
+                self._tending.cancel()
+            self._tending = asyncio.create_task(self._tend())
 
     async def stop(self) -> str:
         return await self._between_steps(lambda profiler: profiler.stop())
+
+    async def close(self) -> None:
+        """Write the rest of a profile that is still running."""
+        if self._tending is not None:
+            self._tending.cancel()
+            with contextlib.suppress(CallError):
+                await self.stop()
+
+    async def _tend(self) -> None:
+        with contextlib.suppress(CallError):
+            while await self._between_steps(lambda profiler: profiler.tend()):
+                await asyncio.sleep(_TENDING_S)
 
     def _folder(self, name: str) -> Path:
         try:
@@ -71,7 +95,7 @@ class Profiling:
     def _default_folder(self) -> Path:
         return Path(tempfile.mkdtemp(prefix="sglang-ref-server-traces-"))
 
-    async def _between_steps(self, action: Callable[[Profiler], str]) -> str:
+    async def _between_steps(self, action: Callable[[Profiler], T]) -> T:
         if (profiler := self._deployment.capabilities.profiler) is None:
             raise Infeasible(ErrorKind.WRONG_STATE, "sim has no model to profile")
         try:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ... import logs
 from ...config import LOG_LEVELS
+from ...engine.scheduler import Scheduler
 from .. import checks
 from ..engine_client import EngineClient
 
@@ -53,12 +54,15 @@ class LiveSettings:
         }
         if (delay_s := wanted.step_delay_s) is not None:
             changes["step_delay_s"] = checks.number("step_delay_s", delay_s, 0, _MOST_DELAY_S)
-        if wanted.log_level is not None:
-            level = checks.one_of("log_level", wanted.log_level.lower(), LOG_LEVELS)
-            logs.PACKAGE.setLevel(level.upper())
-        await self._engine.call(
-            lambda scheduler: scheduler.set_limits(replace(scheduler.limits, **changes))
-        )
+        if (level := wanted.log_level) is not None:
+            checks.one_of("log_level", level.lower(), LOG_LEVELS)
+
+        def apply(scheduler: Scheduler) -> None:
+            scheduler.set_limits(replace(scheduler.limits, **changes))
+            if level is not None:
+                logs.PACKAGE.setLevel(level.upper())
+
+        await self._engine.call(apply)
 
     async def reset(self) -> None:
         if self.read() != self._first:

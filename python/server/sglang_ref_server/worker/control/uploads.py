@@ -1,16 +1,18 @@
 """Tensors from a caller's stream of safetensors bytes, or from URLs."""
 
 import asyncio
-import threading
+import math
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from functools import partial
 from typing import TypeVar
 
 from ...backend import InputError, RawTensor
+from ...cancellation import stop_if_cancelled
 from ...checkpoint.safetensors_stream import Admit, Reader
 from .. import downloads, executors, limits
 from ..errors import CallError, ErrorKind, backend_errors
 from ..timeouts import within
+from .staging import Turn
 
 T = TypeVar("T")
 # An upload yields bytes and then its settings. One that ends without them was cut off.
@@ -40,37 +42,58 @@ def within_adapter_limits() -> Admit:
     return admit
 
 
-async def receive(upload: Upload[T], admit: Admit) -> tuple[dict[str, RawTensor], T]:
-    reader = Reader(admit)
+async def receive(upload: Upload[T], admit: Admit, turn: Turn) -> tuple[dict[str, RawTensor], T]:
+    """The turn is taken only once the upload is large or whole, so a trickle delays nobody."""
+    reader, deadline = Reader(admit), time.monotonic() + limits.UPLOAD_SECONDS
+    turn.callback(reader.close)
+
+    async def read(most_bytes: float) -> T | None:
+        while turn.received_bytes <= most_bytes:
+            if not isinstance(piece := await _next(upload, deadline), bytes):
+                return piece
+            reader.feed(piece)
+            turn.count(len(piece))
+        return None
+
     with backend_errors("data"):
-        while (piece := await _next(upload)) is not None:
-            if not isinstance(piece, bytes):
-                return reader.finish(), piece
-            reader.feed(piece)
-    raise CallError(ErrorKind.ABORTED, "is_last: the upload ended without it, so nothing changed")
+        settings = await read(limits.UPLOAD_BYTES_OUT_OF_TURN)
+        await turn.take()
+        if settings is None:
+            settings = await turn.paced("data", read(math.inf))
+        assert settings is not None
+        return reader.finish(), settings
 
 
-async def download(urls: Sequence[str], admit: Admit) -> dict[str, RawTensor]:
-    reader, is_over = Reader(admit), threading.Event()
+async def download(urls: Sequence[str], admit: Admit, turn: Turn) -> dict[str, RawTensor]:
+    reader = Reader(admit)
+    turn.callback(reader.close)
 
-    def fetch(url: str) -> dict[str, RawTensor]:
-        for piece in downloads.fetch("urls", url, limits.WEIGHTS_FETCH_SECONDS):
-            if is_over.is_set():
-                return {}
-            reader.feed(piece)
-        return reader.finish()
+    def fetch() -> dict[str, RawTensor]:
+        for url in urls:
+            for piece in downloads.fetch("urls", url, limits.WEIGHTS_FETCH_SECONDS):
+                stop_if_cancelled()
+                reader.feed(piece)
+                turn.count(len(piece))
+            tensors = reader.finish()
+        return tensors
 
+    await turn.take()
+    with backend_errors("urls"):
+        return await turn.paced("urls", executors.run_apart(fetch))
+
+
+async def _next(upload: Upload[T], deadline: float) -> bytes | T:
+    silence_s, left_s = limits.UPLOAD_SILENCE_SECONDS, deadline - time.monotonic()
     try:
-        with backend_errors("urls"):
-            return [await executors.run_apart(partial(fetch, url)) for url in urls][-1]
-    finally:
-        is_over.set()
-
-
-async def _next(pieces: AsyncIterator[T]) -> T | None:
-    """A silent upload would keep every other update waiting."""
-    try:
-        return await within(limits.UPLOAD_SILENCE_SECONDS, anext(pieces, None))
+        if left_s <= 0:
+            raise asyncio.TimeoutError
+        piece = await within(min(silence_s, left_s), anext(upload, None))
     except asyncio.TimeoutError:
-        problem = f"data: none came for {limits.UPLOAD_SILENCE_SECONDS} s, so nothing changed"
-        raise CallError(ErrorKind.TIMED_OUT, problem) from None
+        problem = f"none came for {silence_s} s"
+        if left_s < silence_s:
+            problem = f"the upload took over {limits.UPLOAD_SECONDS} s"
+        raise CallError(ErrorKind.TIMED_OUT, f"data: {problem}, so nothing changed") from None
+    if piece is None:
+        problem = "is_last: the upload ended without it, so nothing changed"
+        raise CallError(ErrorKind.ABORTED, problem)
+    return piece

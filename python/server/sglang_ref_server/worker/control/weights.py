@@ -1,13 +1,13 @@
 """Replacing, naming and reading the model's weights."""
 
-import asyncio
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from ...backend import InputError, RawTensor, Weights
+from ...backend import InputError, RawTensor, StagedWeights, Weights
+from ...cancellation import stop_if_cancelled
 from ...checkpoint.files import weight_entry_names, weight_files
 from ...config import StartupError
 from ...engine.load import Suspension
@@ -20,6 +20,7 @@ from ..errors import CallError, ErrorKind, backend_errors, invalid, quote
 from . import uploads
 from .groups import GroupParams, Groups, TensorSpec
 from .paths import confine
+from .staging import Staging, Turn
 
 T = TypeVar("T")
 
@@ -35,23 +36,26 @@ class WeightUpdater:
     returns its version, which is the next free number unless the caller gave one.
     """
 
-    def __init__(self, engine: EngineClient, deployment: Deployment, staging: asyncio.Lock) -> None:
+    def __init__(self, engine: EngineClient, deployment: Deployment, staging: Staging) -> None:
         self._engine, self._deployment, self._staging = engine, deployment, staging
-        self._groups = Groups(deployment.config, staging)
+        self._groups = Groups(deployment.config)
         self._counted_versions = map(str, itertools.count(1))
 
     async def from_upload(self, upload: uploads.Upload[str]) -> str:
         """The upload ends with the version."""
         weights = self._weights
-        async with self._staging:
-            tensors, version = await uploads.receive(upload, uploads.fitting(weights.shapes))
-            return await self._update("data", partial(weights.stage, tensors), version)
+
+        async def update(turn: Turn) -> str:
+            tensors, version = await uploads.receive(upload, uploads.fitting(weights.shapes), turn)
+            return await self._update(turn, "data", partial(weights.stage, tensors), version)
+
+        return await self._staging.run(update)
 
     async def from_folder(self, path: str, version: str) -> str:
         weights, allowed = self._weights, self._deployment.allowed_paths
         checks.count("path", len(path), limits.PATH_CHARS, "characters")
 
-        def stage() -> object:
+        def stage() -> StagedWeights:
             folder = confine(path, allowed, ["config.json"])
             try:
                 confine(path, allowed, weight_entry_names(folder))
@@ -60,8 +64,11 @@ class WeightUpdater:
                 raise InputError(str(error)) from None
             return weights.stage_folder(folder)
 
-        async with self._staging:
-            return await self._update("path", stage, version)
+        async def update(turn: Turn) -> str:
+            await turn.take()
+            return await self._update(turn, "path", stage, version)
+
+        return await self._staging.run(update)
 
     async def from_urls(self, urls: Sequence[str], version: str) -> str:
         weights = self._weights
@@ -70,21 +77,22 @@ class WeightUpdater:
         checks.count("urls", len(urls), limits.TENSORS)
         if not (urls and all(re.match("(?i)https?://", url) for url in urls)):
             raise invalid("urls", "must be one or more http or https URLs")
-        async with self._staging:
-            tensors = await uploads.download(urls, uploads.fitting(weights.shapes))
-            return await self._update("urls", partial(weights.stage, tensors), version)
+        _checked_version(version)
+        download = partial(uploads.download, urls, uploads.fitting(weights.shapes))
+        return await self._from_transfer("urls", download, version)
 
     async def from_group(self, group_name: str, specs: Sequence[TensorSpec], version: str) -> str:
-        weights = self._weights
-        tensors = await self._groups.receive(group_name, specs, weights.shapes)
-        async with self._staging:
-            return await self._update("tensors", partial(weights.stage, tensors), version)
+        receive = partial(self._groups.receive, group_name, specs, self._weights.shapes)
+        return await self._from_transfer("tensors", receive, version)
 
     async def join_group(self, params: GroupParams) -> None:
-        await self._groups.join(self._weights, params)
+        await self._engine.unless_stopping(partial(self._groups.join, self._weights, params))
 
     async def leave_group(self, group_name: str) -> None:
-        await self._groups.leave(group_name)
+        self._groups.leave(group_name)
+
+    def leave_groups(self) -> None:
+        self._groups.leave_all()
 
     async def set_version(self, version: str) -> None:
         """Rename the present weights. The prefix cache stays."""
@@ -96,11 +104,10 @@ class WeightUpdater:
         weights = self._weights
         if name not in weights.shapes:
             raise invalid("name", f"the model has no weight {quote(name)}")
-        return await self._between_steps(lambda _: weights.read(name))
+        return await self._inspect(partial(weights.read, name))
 
     async def checksum(self) -> str:
-        weights = self._weights
-        return await self._between_steps(lambda _: weights.checksum())
+        return await self._inspect(self._weights.checksum)
 
     @property
     def _weights(self) -> Weights:
@@ -108,25 +115,39 @@ class WeightUpdater:
             raise CallError(ErrorKind.WRONG_STATE, "sim has no tensors")
         return weights
 
-    async def _update(self, field: str, stage: Callable[[], object], version: str) -> str:
+    async def _from_transfer(
+        self, field: str, transfer: Callable[[Turn], Awaitable[dict[str, RawTensor]]], version: str
+    ) -> str:
+        async def update(turn: Turn) -> str:
+            stage = partial(self._weights.stage, await transfer(turn))
+            return await self._update(turn, field, stage, version)
+
+        return await self._staging.run(update)
+
+    async def _update(
+        self, turn: Turn, field: str, stage: Callable[[], StagedWeights], version: str
+    ) -> str:
         _checked_version(version)
         with backend_errors(field):
-            staged = await executors.run(self._deployment.executors.weights, stage)
+            staged = await executors.run_to_end(self._deployment.executors.weights, stage)
+        turn.callback(staged.clear)
         return await self._between_steps(partial(self._swap, staged, version))
 
-    def _swap(self, staged: object, version: str, scheduler: Scheduler) -> str:
-        weights = self._weights
+    def _swap(self, staged: StagedWeights, version: str, scheduler: Scheduler) -> str:
+        with_checksum = self._deployment.config.is_disaggregated
+        swap = self._weights.prepare_swap(staged, with_checksum=with_checksum)
+        stop_if_cancelled()
         try:
-            weights.swap(staged)
-            digest = weights.checksum() if self._deployment.config.is_disaggregated else ""
-        except InputError:  # This refusal comes before any tensor is replaced.
-            raise
+            swap.commit()
+            present = scheduler.load().weight_version
+            version = version or next(each for each in self._counted_versions if each != present)
+            scheduler.replace_weights(version, swap.checksum)
         except Exception as error:
             raise FatalError(f"a swap of weights failed midway: {error!r}") from error
-        present = scheduler.load().weight_version
-        version = version or next(each for each in self._counted_versions if each != present)
-        scheduler.replace_weights(version, digest)
         return version
+
+    async def _inspect(self, work: Callable[[], T]) -> T:
+        return await self._engine.unless_stopping(partial(self._between_steps, lambda _: work()))
 
     async def _between_steps(self, work: Callable[[Scheduler], T]) -> T:
         def command(scheduler: Scheduler) -> T:

@@ -1,7 +1,7 @@
 """Hands tensors to the kernels. Every size that they rely on is checked here."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -91,6 +91,11 @@ class NativeOps:
 
     def embedding(self, weight: Tensor) -> Embedding:
         return self._pack(weight, None)
+
+    def overwriter(
+        self, layer: Linear | Embedding, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()
+    ) -> Callable[[], None] | None:
+        return None  # A packed matrix keeps the type of its weights.
 
     def kv_cache(self, shape: KvShape) -> KvCache:
         return NativeKvCache(self._machine, shape)
