@@ -234,7 +234,7 @@ func (*GetTokenizerRequest) Descriptor() ([]byte, []int) {
 	return file_sglang_scheduler_proto_sglang_common_proto_rawDescGZIP(), []int{0}
 }
 
-// A piece of a flat ZIP archive that holds tokenizer.json and the files that go with it.
+// A piece of a ZIP archive that holds tokenizer.json and the files that go with it.
 type GetTokenizerChunk struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The archive's next bytes.

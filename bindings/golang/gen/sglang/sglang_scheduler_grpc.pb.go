@@ -74,7 +74,7 @@ type SglangSchedulerClient interface {
 	StartProfile(ctx context.Context, in *StartProfileRequest, opts ...grpc.CallOption) (*ProfileResponse, error)
 	// Stops the profiler and writes its traces.
 	StopProfile(ctx context.Context, in *StopProfileRequest, opts ...grpc.CallOption) (*ProfileResponse, error)
-	// Sends the tokenizer's files as one flat ZIP archive, in pieces. A server that has no tokenizer
+	// Sends the tokenizer's files as one ZIP archive, in pieces. A server that has no tokenizer
 	// answers FAILED_PRECONDITION.
 	GetTokenizer(ctx context.Context, in *GetTokenizerRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetTokenizerChunk], error)
 	// Follows changes to the prefix cache. UNIMPLEMENTED means that events are off. After DATA_LOSS,
@@ -301,7 +301,7 @@ type SglangSchedulerServer interface {
 	StartProfile(context.Context, *StartProfileRequest) (*ProfileResponse, error)
 	// Stops the profiler and writes its traces.
 	StopProfile(context.Context, *StopProfileRequest) (*ProfileResponse, error)
-	// Sends the tokenizer's files as one flat ZIP archive, in pieces. A server that has no tokenizer
+	// Sends the tokenizer's files as one ZIP archive, in pieces. A server that has no tokenizer
 	// answers FAILED_PRECONDITION.
 	GetTokenizer(*GetTokenizerRequest, grpc.ServerStreamingServer[GetTokenizerChunk]) error
 	// Follows changes to the prefix cache. UNIMPLEMENTED means that events are off. After DATA_LOSS,

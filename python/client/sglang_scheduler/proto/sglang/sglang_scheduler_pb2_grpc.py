@@ -195,7 +195,7 @@ class SglangSchedulerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetTokenizer(self, request, context):
-        """Sends the tokenizer's files as one flat ZIP archive, in pieces. A server that has no tokenizer
+        """Sends the tokenizer's files as one ZIP archive, in pieces. A server that has no tokenizer
         answers FAILED_PRECONDITION.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

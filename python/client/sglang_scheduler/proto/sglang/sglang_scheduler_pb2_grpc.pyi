@@ -440,7 +440,7 @@ class SglangSchedulerStub(typing.Generic[_SglangSchedulerGenerateType, _SglangSc
     """Stops the profiler and writes its traces."""
 
     GetTokenizer: _SglangSchedulerGetTokenizerType
-    """Sends the tokenizer's files as one flat ZIP archive, in pieces. A server that has no tokenizer
+    """Sends the tokenizer's files as one ZIP archive, in pieces. A server that has no tokenizer
     answers FAILED_PRECONDITION.
     """
 
@@ -613,7 +613,7 @@ class SglangSchedulerServicer(metaclass=abc.ABCMeta):
         request: sglang_scheduler.proto.sglang.common_pb2.GetTokenizerRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[sglang_scheduler.proto.sglang.common_pb2.GetTokenizerChunk], collections.abc.AsyncIterator[sglang_scheduler.proto.sglang.common_pb2.GetTokenizerChunk]]:
-        """Sends the tokenizer's files as one flat ZIP archive, in pieces. A server that has no tokenizer
+        """Sends the tokenizer's files as one ZIP archive, in pieces. A server that has no tokenizer
         answers FAILED_PRECONDITION.
         """
 

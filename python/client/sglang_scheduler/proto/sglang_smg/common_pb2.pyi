@@ -121,7 +121,7 @@ Global___GetTokenizerRequest: typing_extensions.TypeAlias = GetTokenizerRequest
 
 @typing.final
 class GetTokenizerChunk(google.protobuf.message.Message):
-    """A piece of a flat ZIP archive that holds tokenizer.json and the files that go with it."""
+    """A piece of a ZIP archive that holds tokenizer.json and the files that go with it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
