@@ -28,6 +28,7 @@ def load(folder, **flags):
     return Assembler(config).build(config)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["is_causal", "use_bidirectional_attention"])
 def test_a_decoder_that_sees_later_tokens_embeds_but_does_not_generate(
     own_checkpoint, tmp_path, key
@@ -79,6 +80,7 @@ def test_generation_settings_that_no_caller_is_told_of_are_logged(own_checkpoint
     assert "inherit temperature from config.json" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["silu", "gelu"], ids=["own", "transformers"])
 def test_an_adapter_beside_the_weights_needs_a_name(own_checkpoint, tmp_path, activation):
     folder = own_checkpoint()

@@ -79,6 +79,7 @@ def plain(saved):
     return theirs(saved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "edits",
     [
