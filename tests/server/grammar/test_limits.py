@@ -33,6 +33,11 @@ def any_of(count):
     return schema({"type": "array", "minItems": 1, "items": {"anyOf": options}})
 
 
+def any_of_optional(count):
+    options = [{"type": "object", "properties": {"a": {"const": i}, "b": {}}} for i in range(count)]
+    return schema({"anyOf": options})
+
+
 def alternatives(count):
     words = " | ".join(f'"w{i}"' for i in range(count))
     return {"ebnf_grammar": f'root ::= "a" ({words}) root?'}
@@ -63,7 +68,8 @@ def heavy(*row):
         (depth, 127, "over 127 levels"),
         (lambda n: {"ebnf_grammar": f'root ::= {"(" * n}"a"{")" * n}'}, 26, "too deeply"),
         (lambda n: {"regex": f"{'(' * n}a{')' * n}"}, 250, "over 250 levels"),
-        heavy(any_of, 1000, "has 1001 objects, arrays and references in one anyOf"),
+        heavy(any_of, 2000, "has 2001 ways to begin one anyOf"),
+        heavy(any_of_optional, 500, "has 2004 ways to begin one anyOf"),
         heavy(alternatives, 2000, "has 2001 alternatives in a group"),
         heavy(elements, 2000, "has 2001 tags or elements"),
         heavy(lambda n: {"regex": "a" * n}, 1_000_000, "has 1000001 characters"),

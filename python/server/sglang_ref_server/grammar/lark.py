@@ -1,6 +1,5 @@
 """The pieces of Lark that the translations share."""
 
-import itertools
 import json
 from typing import Any
 
@@ -10,7 +9,7 @@ _NESTING = frozenset({"properties", "additionalProperties", "items", "prefixItem
 # llguidance recurses once for each level of a grammar, and a level takes at least one part.
 MOST_PARTS = 20_000
 # llguidance's time for a token grows with the square of the choices that are open at that point.
-MOST_CHOICES, MOST_SCHEMA_CHOICES = 2000, 1000
+MOST_CHOICES, _MOST_OPTIONAL = 2000, 1000
 
 
 class GrammarError(Exception):
@@ -47,18 +46,25 @@ def json_schema(schema: Any) -> str:
 
 
 def _check_width(schema: dict[str, Any]) -> None:
-    properties, required = schema.get("properties"), schema.get("required")
-    if isinstance(properties, dict) and len(properties) > MOST_SCHEMA_CHOICES:
-        names = set(map(str, required)) if isinstance(required, list) else set()
-        for is_required, run in itertools.groupby(properties, names.__contains__):
-            if not is_required:
-                check_parts(len(list(run)), "optional properties in a row", MOST_SCHEMA_CHOICES)
+    check_parts(max(_optional_runs(schema)), "optional properties in a row", _MOST_OPTIONAL)
     for key in ("anyOf", "oneOf"):
         if isinstance(options := schema.get(key), list):  # Its scalars share one lexeme.
-            count = sum(
-                isinstance(each, dict) and not _NESTING.isdisjoint(each) for each in options
-            )
-            check_parts(count, f"objects, arrays and references in one {key}", MOST_SCHEMA_CHOICES)
+            nested = (each for each in options if isinstance(each, dict) and _NESTING & each.keys())
+            count = sum(max(2 * _optional_runs(each)[0], 1) for each in nested)
+            check_parts(count, f"ways to begin one {key}", MOST_CHOICES)
+
+
+def _optional_runs(schema: dict[str, Any]) -> list[int]:
+    """Count the optional properties before the first required one, and after each."""
+    properties, required = schema.get("properties"), schema.get("required")
+    names = set(map(str, required)) if isinstance(required, list) else set()
+    runs = [0]
+    for name in properties if isinstance(properties, dict) else ():
+        if name in names:
+            runs.append(0)
+        else:
+            runs[-1] += 1
+    return runs
 
 
 def regex(pattern: str) -> str:
