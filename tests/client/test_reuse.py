@@ -3,6 +3,8 @@
 import asyncio
 import pickle
 import socket
+import subprocess
+import sys
 
 import pytest
 from grpc import StatusCode
@@ -109,3 +111,33 @@ def test_every_kind_of_client_can_be_pickled(server):
     with AdminClient(server.address) as admin, pytest.raises(UnsupportedError):
         pickle.loads(pickle.dumps(admin)).journal.read()
     assert pickle.loads(pickle.dumps(AsyncAdminClient(server.address, tls=True))).journal
+
+
+FORKING = """
+import asyncio, os, signal, sys
+from sglang_scheduler import AsyncSchedulerClient, SchedulerError
+
+client = AsyncSchedulerClient(sys.argv[1], protocol="sglang")
+
+def in_a_fork():
+    if os.fork() == 0:
+        signal.alarm(30)
+        try:
+            print(asyncio.run(client.generate([1])).completions[0].token_ids, flush=True)
+        except SchedulerError as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.wait()
+
+in_a_fork()
+asyncio.run(client.generate([1]))
+in_a_fork()
+"""
+
+
+def test_an_async_client_works_in_a_fork_or_says_what_to_do(server):
+    server.play(*sample([A]))
+    shown = subprocess.check_output([sys.executable, "-c", FORKING, server.address], text=True)
+    before_use, after_use = shown.splitlines()
+    assert before_use == f"[{A}]"
+    assert '"spawn"' in after_use

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import grpc
 
@@ -30,12 +31,24 @@ _T = TypeVar("_T")
 class _LoopState:
     """The parts of a connection that gRPC or asyncio tie to one event loop, which owns them."""
 
-    def __init__(self, channel: Any) -> None:
-        self.channel = channel
+    _alive: ClassVar[weakref.WeakSet[_LoopState]] = weakref.WeakSet()
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._pid = os.getpid()
+        # grpc.aio keeps one thread while any channel exists. A fork loses it, and calls then hang.
+        if any(each._pid != self._pid for each in self._alive):
+            raise SchedulerError(
+                "this process was forked after an asyncio client had connected, which gRPC does "
+                'not survive. Start it with multiprocessing\'s "spawn", or fork earlier'
+            )
+        self._alive.add(self)
+        self.channel = endpoint.open(grpc.aio)
         self.learning = asyncio.Lock()
         self.calls: weakref.WeakSet[Any] = weakref.WeakSet()
 
     async def close(self) -> None:
+        if self._pid != os.getpid():
+            return
         for call in list(self.calls):  # Older releases of gRPC leave them running.
             cancel(call)
         await self.channel.close()
@@ -132,9 +145,9 @@ class AsyncConnection:
         """Return the running loop's state. A new loop closes what finished ones have left."""
         loop = asyncio.get_running_loop()
         if loop not in self._loops:
+            self._loops[loop] = _LoopState(self._endpoint)
             finished = [self._loops.pop(each) for each in list(self._loops) if each.is_closed()]
             self._closings = [loop.create_task(each.close()) for each in finished]
-            self._loops[loop] = _LoopState(self._endpoint.open(grpc.aio))
         return self._loops[loop]
 
     async def _run(self, routine: Routine[_T], deadline: Deadline) -> _T:
