@@ -10,6 +10,7 @@ from sglang_scheduler import AdminClient, ProtocolError, SchedulerClient, Schedu
 from sglang_scheduler.options import ChatOptions
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from sglang_scheduler.script import Rule
+from sglang_scheduler.text import StopMatcher
 from tests.support.fake_scheduler import A, complete, input_logprobs, sample
 
 HALF = "\ud800"
@@ -47,6 +48,11 @@ def test_no_argument_raises_an_undocumented_error(server, gpt2):
         ]
         calls += [lambda v: c.chat(HELLO, tools=[{"name": "f", "parameters": v}], tool_choice="f")]
         calls += [lambda v, k=k: c.chat(HELLO, **{k: v}) for k in ChatOptions.__optional_keys__]
+        calls += [
+            lambda v: c.load_lora("a", "b", pinned=v),
+            lambda v: c.start_profile(with_stack=v),
+        ]
+        calls += [gpt2.encode, gpt2.from_archive, lambda v: StopMatcher([v, 1])]
         for call in calls:
             for value in ODD:
                 with pytest.raises((TypeError, ValueError, SchedulerError)):

@@ -44,6 +44,7 @@ func TestARunawayTemplateIsStopped(t *testing.T) {
 		{repeat("'a'", "n.v ~ n.v"), "bytes in a value"},
 		{repeat("[]", "[n.v, n.v]"), "bytes in a value"},
 		{repeat("1", "n"), "levels in a value"},
+		{"{% set a = [] %}{% set b = a.append(a) %}{{ a | tojson }}", "levels in a value"},
 		{strings.Repeat("a", 300_000), "bytes of source"},
 	} {
 		if _, err := renderSource(t, c[0]); !errors.Is(err, chat.ErrTemplateLimit) || !strings.Contains(err.Error(), c[1]) {

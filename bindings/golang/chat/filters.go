@@ -21,6 +21,20 @@ type notation struct {
 	newline, indent string
 }
 
+type filter = func(args []jinja.Value, keywords map[string]jinja.Value) (jinja.Value, error)
+
+// measured checks a filter's subject first, since writing a list that holds itself would overflow the
+// stack, which no program survives.
+func measured(write filter) filter {
+	return func(args []jinja.Value, keywords map[string]jinja.Value) (jinja.Value, error) {
+		b := new(budget)
+		if b.size(args[0], 0); b.err != nil {
+			return jinja.None(), b.err
+		}
+		return write(args, keywords)
+	}
+}
+
 // toJSONFilter is transformers' tojson: keys stay in order, and nothing is escaped for HTML.
 func toJSONFilter(args []jinja.Value, keywords map[string]jinja.Value) (jinja.Value, error) {
 	option := func(position int, name string) jinja.Value {

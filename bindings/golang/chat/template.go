@@ -35,9 +35,9 @@ func NewTemplate(t *tokenizer.Tokenizer) (template *Template, err error) {
 	template = &Template{globals: map[string]jinja.Value{
 		"add_generation_prompt": jinja.NewBool(true),
 		"documents":             jinja.None(),
-		ownFilter + "tojson":    jinja.NewCallable("tojson", toJSONFilter),
-		ownFilter + "string":    jinja.NewCallable("string", stringFilter),
-		ownFilter + "trim":      jinja.NewCallable("trim", trimFilter),
+		ownFilter + "tojson":    jinja.NewCallable("tojson", measured(toJSONFilter)),
+		ownFilter + "string":    jinja.NewCallable("string", measured(stringFilter)),
+		ownFilter + "trim":      jinja.NewCallable("trim", measured(trimFilter)),
 	}}
 	for name, token := range t.NamedTokens() {
 		template.globals[name] = jinja.NewString(token)

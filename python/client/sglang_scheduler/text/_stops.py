@@ -13,6 +13,8 @@ class StopMatcher:
     def __init__(self, stops: Sequence[str]) -> None:
         if isinstance(stops, str):
             raise TypeError(f"stops must be a sequence of strings, got the string {stops!r}")
+        if not all(isinstance(stop, str) for stop in stops):
+            raise TypeError("stops must hold only strings")
         if "" in stops:
             raise ValueError("stops must not hold an empty string")
         self._stops = tuple(stops)

@@ -79,6 +79,8 @@ class Tokenizer:
     @classmethod
     def from_archive(cls, archive: bytes) -> Tokenizer:
         """Load the ZIP archive that GetTokenizer sends, without touching the disk."""
+        if not isinstance(archive, bytes | bytearray):
+            raise TypeError(f"archive must be bytes, got {type(archive).__name__}")
         return cls._read("the server's archive", lambda: _files.read_archive(archive))
 
     @classmethod
@@ -90,12 +92,12 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids of all of `text`, never padded or truncated."""
-        text.encode()  # This names a lone surrogate, which the library reports as a wrong type.
+        str.encode(text)  # This names a wrong type or a lone surrogate better than the library.
         return list(self._encoder.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
         """Return two texts as one sequence, and each token's segment."""
-        (first + second).encode()
+        str.encode(first + second)
         encoder = self._encoder
         is_old = hasattr(encoder, "no_padding")  # From 1.0 on, a pair is one argument.
         encoding = encoder.encode(first, second) if is_old else encoder.encode((first, second))

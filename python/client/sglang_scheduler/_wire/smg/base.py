@@ -110,6 +110,8 @@ class SmgCodec(Codec):
     def start_profile(self, options: info.ProfileOptions) -> Rpc[str]:
         if options.get("activities") is not None:
             options = {**options, "activities": _checks.listed("activities", options["activities"])}
+        for name in ("with_stack", "record_shapes", "profile_by_stage"):
+            proto_flag(name, options.get(name))
         return self._profile("StartProfile", common.StartProfileRequest(**options))
 
     def stop_profile(self) -> Rpc[str]:
@@ -153,6 +155,13 @@ def fields_of(message: Any, kind: Any) -> dict[str, Any]:
     """Return those of a dataclass's fields that the message has."""
     names = (field.name for field in dataclasses.fields(kind))
     return {name: getattr(message, name) for name in names if hasattr(message, name)}
+
+
+def proto_flag(name: str, value: _T) -> _T:
+    """Protobuf takes an integer for a flag, and raises OverflowError for a large one."""
+    if isinstance(value, int):
+        _checks.integer(-(2**63), 2**63 - 1)(name, int(value))
+    return value
 
 
 def succeeded(reply: Any) -> Any:

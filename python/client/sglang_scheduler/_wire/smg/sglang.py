@@ -23,6 +23,7 @@ from sglang_scheduler._wire.smg.base import (
     SmgCodec,
     fields_of,
     image_url,
+    proto_flag,
     succeeded,
 )
 from sglang_scheduler._wire.smg.sglang_stream import SglangReader
@@ -106,6 +107,7 @@ class SglangCodec(SmgCodec):
         return self._unary("GetServerInfo", request, pb.GetServerInfoResponse, _server_info)
 
     def load_lora(self, lora_id: str, path: str, name: str | None, pinned: bool) -> Rpc[list[str]]:
+        pinned = proto_flag("pinned", pinned)
         request = pb.LoadLoRAAdapterRequest(
             lora_id=lora_id, lora_path=path, lora_name=name or lora_id, pinned=pinned
         )
@@ -200,7 +202,7 @@ def _server_info(reply: pb.GetServerInfoResponse) -> info.ServerInfo:
     return info.ServerInfo(**fields_of(reply, info.ServerInfo) | structs)
 
 
-def _struct(struct: Any) -> dict[str, Any]:
+def _struct(struct: Any) -> Any:
     return {key: _value(struct.fields[key]) for key in sorted(struct.fields)}
 
 
