@@ -4,7 +4,7 @@ TORCH ?= torch
 # How many processes run the Python tests.
 JOBS ?= 2
 FUZZ_SECONDS ?= 600
-TARGETS ?= requests script-files kernels client-streams go-demux go-tokenizer
+TARGETS ?= requests lifetimes script-files kernels client-streams go-demux go-tokenizer
 
 BIN := .venv/bin
 UV := $(BIN)/uv

@@ -13,6 +13,7 @@ from sglang_ref_server.testing import Server
 from sglang_scheduler.proto.admin import admin_pb2 as admin
 from sglang_scheduler.proto.sglang import common_pb2
 
+from .abuse import Abuse
 from .traffic import Traffic
 from .upheavals import Upheavals
 
@@ -49,6 +50,7 @@ async def soak(model: str, server: Server, seconds: float, seed: int) -> list[st
         traffic.is_open.set()
         work = asyncio.gather(
             upheavals.keep_going(stop, every_s=min(3, seconds / 12)),
+            Abuse(server.pid, traffic, upheavals, seed).keep_going(stop, min(5, seconds / 24)),
             *(traffic.keep_calling(random.Random(f"{seed} {i}"), stop) for i in range(streams)),
         )
         deadline, fullest = time.monotonic() + seconds, 0.0

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import random
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import grpc
@@ -89,6 +90,16 @@ class Traffic:
         self._menu = menu(48, ADAPTERS if has_weights else ())
         self._solo: dict[tuple[str, int], Samples] = {}
         self._ids = itertools.count()
+        self._shortage_marks = 0  # This is odd while the server is short of memory.
+
+    @contextlib.contextmanager
+    def short_of_memory(self) -> Iterator[None]:
+        """A call that overlaps this block may end in RESOURCE_EXHAUSTED."""
+        self._shortage_marks += 1
+        try:
+            yield
+        finally:
+            self._shortage_marks += 1
 
     async def run_alone(self, weights: str) -> None:
         for place in range(len(self._menu)):
@@ -105,8 +116,13 @@ class Traffic:
             request = self._request(place)
             if fate == "bad request":
                 request.MergeFrom(pb.GenerateRequest(**chance.choice(MISTAKES)))
+            marks = self._shortage_marks
             reply = await self._call(request, fate, chance)
             self.counts.update(["requests", fate])
+            met_shortage = marks % 2 or marks != self._shortage_marks
+            if met_shortage and reply.code is Code.RESOURCE_EXHAUSTED:
+                self.counts["refused for lack of memory"] += 1
+                continue
             self.counts["tokens"] += sum(map(len, reply.samples.values()))
             if fault := self._fault(request, fate, reply) or self._difference(place, reply):
                 self.faults.append(f"request {request.request_id} ({fate}, menu {place}): {fault}")
