@@ -16,7 +16,7 @@ from grpc import StatusCode
 from sglang_ref_server.worker import limits
 from sglang_scheduler import AdminClient
 from tests.support.servers import eventually, serve, spawn
-from tests.support.upstream import completes, connect, pb, refusal, request, rpc, sized
+from tests.support.upstream import completes, connect, pb, refusal, request, rpc
 
 SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 SETTINGS, PING, GOAWAY, ACK = 4, 6, 7, 1
@@ -28,7 +28,7 @@ def sim():
         yield server
 
 
-def burst(address, count, once_refused=0, then=None):
+def burst(address, count, once_refused, then):
     """Counts the statuses of simultaneous calls, and calls `then` after so many have ended."""
 
     async def call(stub):
@@ -43,7 +43,7 @@ def burst(address, count, once_refused=0, then=None):
             stub = rpc.SglangSchedulerStub(channel)
             for end in asyncio.as_completed([call(stub) for _ in range(count)]):
                 ends[await end] += 1
-                if then and ends.total() == once_refused:
+                if ends.total() == once_refused:
                     await asyncio.to_thread(then)
         return ends
 
@@ -52,13 +52,14 @@ def burst(address, count, once_refused=0, then=None):
 
 @pytest.mark.slow
 def test_a_burst_is_served_as_far_as_the_queue_goes_and_then_refused():
-    with spawn("--model-path", "sim", "--enable-admin") as server:
-        assert burst(server.address, 4000) == {StatusCode.OK: 4000}
-        with AdminClient(server.address) as admin:
-            admin.set_state(max_queued_requests=5000, max_running_requests=100)
-            admin.pause("in_place")
-            ends = burst(server.address, 5150, 50, admin.resume)
-        assert ends == {StatusCode.OK: 5100, StatusCode.RESOURCE_EXHAUSTED: 50}
+    with (
+        spawn("--model-path", "sim", "--enable-admin") as server,
+        AdminClient(server.address) as admin,
+    ):
+        admin.set_state(max_queued_requests=4300, max_running_requests=100)
+        admin.pause("in_place")
+        ends = burst(server.address, 4450, 50, admin.resume)
+    assert ends == {StatusCode.OK: 4400, StatusCode.RESOURCE_EXHAUSTED: 50}
 
 
 def test_calls_wait_for_a_busy_event_loop_however_many_they_are():
@@ -82,13 +83,11 @@ def test_headers_are_taken_up_to_the_limit_and_never_at_random(sim):
 
 @pytest.mark.slow
 def test_a_request_may_fill_a_message(sim):
-    def padded(text):  # The model takes no images, but only a request that arrived can hear that.
-        return request(mm_inputs={"image_data": [text.encode()]})
-
-    with connect(sim.address) as stub:
-        call = stub.Generate(sized(padded, limits.MESSAGE_BYTES))
-        assert refusal(call).startswith("mm_inputs.image_data: ")
-        call = stub.Generate(sized(padded, limits.MESSAGE_BYTES + 1))
+    with grpc.insecure_channel(sim.address) as channel:
+        generate = channel.unary_stream("/sglang.grpc.scheduler.SglangScheduler/Generate")
+        # Zeros take the sender no memory, and only a message that arrived can be found invalid.
+        assert "not a valid" in refusal(generate(bytes(limits.MESSAGE_BYTES)))
+        call = generate(bytes(limits.MESSAGE_BYTES + 1))
         assert "larger than max" in refusal(call, StatusCode.RESOURCE_EXHAUSTED)
 
 

@@ -42,6 +42,14 @@ async def test_a_download_ends_with_its_caller(path):
         await asyncio.gather(work.ended, until(lambda: not web.open))
 
 
+def test_a_download_ends_when_its_site_falls_silent(monkeypatch):
+    with site(b"data") as web:
+        assert read(web.url) == b"data"
+        monkeypatch.setattr(downloads, "_SILENCE_SECONDS", 0.03)
+        with pytest.raises(CallError, match="timed out"):
+            read(f"{web.url}/silent")
+
+
 def test_the_body_of_a_redirect_is_not_read():
     with site(b"data") as web:
         assert read(f"{web.url}/redirect-to-file") == b"data"

@@ -24,7 +24,8 @@ class Caller:
     def trailers(self) -> Trailers:
         listed, most = ",".join(self.weight_versions), limits.VERSIONS_TRAILER_CHARS
         if len(listed) > most:  # An empty entry stands for those left out.
-            listed = f"{self.weight_versions[0]},,{listed[-most:].partition(',')[2]}"
+            first = self.weight_versions[0]
+            listed = f"{first},,{listed[len(first) + 1 - most :].partition(',')[2]}"
         return (("weight-versions", listed),) if listed else ()
 
     def headers(self) -> dict[str, str]:

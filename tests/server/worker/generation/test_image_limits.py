@@ -144,6 +144,23 @@ def test_a_slow_site_keeps_no_other_waiting_and_is_left_with_its_callers(llava, 
         assert "it took over" in refusal(llava.send(f"{slow.url}/headers"))
 
 
+def test_downloads_from_all_sites_together_are_limited(llava, monkeypatch):
+    monkeypatch.setattr(limits, "IMAGE_FETCH_SECONDS", 1000)
+    engine = llava.server.worker.engine
+    with contextlib.ExitStack() as stack:
+        *slow, quick = (stack.enter_context(site(SMALL)) for _ in range(5))
+        calls = [llava.send(f"{web.url}/silent") for web in slow for _ in range(8)]
+        eventually(lambda: sum(len(web.open) for web in slow) == 32)
+        late = llava.send(quick.url)
+        eventually(lambda: engine.open_requests == 33)
+        assert llava.tokens(SMALL) == 17 and not quick.asked
+        calls.pop().cancel()
+        assert completes(late)
+        for call in calls:
+            call.cancel()
+        eventually(lambda: not engine.open_requests)
+
+
 @pytest.mark.parametrize(("slow", "side"), [("medium", 1537), ("heavy", 4097)])
 def test_large_images_keep_neither_small_ones_nor_an_update_waiting(llava, monkeypatch, slow, side):
     busy, preprocess = [], llava.encoder.preprocess
