@@ -193,7 +193,7 @@ def test_every_admin_call_survives_a_real_limit_on_memory(tmp_path, ops):
             resource.prlimit(process.pid, resource.RLIMIT_DATA, (size, resource.RLIM_INFINITY))
 
         def answer():
-            return client.generate([1, 2], max_new_tokens=3, temperature=0).token_ids
+            return client.generate([1, 2], max_new_tokens=3, temperature=0).completions[0].token_ids
 
         calls = [
             lambda: admin.update_weights(model.state_dict()),
