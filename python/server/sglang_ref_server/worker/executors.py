@@ -71,13 +71,12 @@ class Executors:
             "heavy": Pool(1, "heavy image"),
         }
         self.image_turns = {effort: asyncio.Semaphore(2) for effort in self.images}
-        self.vision = Pool(1, "vision")
+        self.vision = Pool(1, "vision")  # torch spreads each tile over the cores.
         self._short_text, self._long_text = Pool(2, "tokenize"), Pool(1, "long text")
         self.scripts = Pool(2, "script")
         self.journal = Pool(2, "journal")
         self.archives = Pool(1, "archive")
         self.weights = Pool(2, "weights")
-        self.model = Pool(1, "preprocess")  # torch spreads each job over the cores.
 
     def for_text(self, length: int) -> Pool:
         return self._long_text if length > LONG_TEXT_CHARS else self._short_text
