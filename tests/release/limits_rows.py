@@ -1,0 +1,233 @@
+"""What stands behind each row of docs/reference/limits.md. A new row needs an entry here.
+
+A key is the start of a row. Its entry has the row's numbers in order, and then the tests at its
+edge. A number is the name of a constant, which is in `worker/limits.py` unless a module is given.
+It may be written out where a test uses that very number.
+"""
+
+from sglang_ref_server.config import ServerConfig
+
+DEFAULTS = ServerConfig(model_path="sim")
+SERVER = "sglang_ref_server."
+LISTENER = "tests/server/rpc/test_listener.py::test_"
+WORKER = "tests/server/worker/"
+QUEUE = WORKER + "test_queue_limits.py::test_"
+DOWNLOADS = WORKER + "test_downloads.py::test_"
+TOKENIZING = WORKER + "test_tokenizing.py::test_"
+REQUEST = WORKER + "generation/test_request_limits.py::test_"
+IMAGES = WORKER + "generation/test_image_limits.py::test_"
+SCRIPT = WORKER + "scripting/test_script_limits.py::test_"
+UPDATES = WORKER + "control/test_update_limits.py::test_"
+STAGING = WORKER + "control/test_staging.py::test_"
+GRAMMARS = "tests/server/grammar/test_limits.py::test_"
+COMPILER = "tests/server/grammar/test_compiler.py::test_"
+CLIENT = "tests/client/text/test_stated_limits.py::test_"
+GO_CHAT = "bindings/golang/chat/bounds_test.go::TestEachStatedLimitIsTheRealOne"
+REQUEST_EDGE = REQUEST + "a_request_at_the_limit_is_served_and_the_next_is_refused"
+SMALL_MODEL = REQUEST + "the_pool_bounds_the_prompt_and_the_vocabulary_the_top_logprobs"
+ADAPTER = REQUEST + "the_names_the_path_and_the_config_of_an_adapter"
+GRAMMAR_EDGE = GRAMMARS + "a_limit_is_served_and_one_more_is_refused"
+CHILD = "tests/server/test_child.py::test_running_out_of_memory_or_time_fails_only_that_call"
+
+ROWS = {
+    "A message, in": (
+        ["MESSAGE_BYTES"],
+        LISTENER + "a_request_may_fill_a_message",
+        WORKER
+        + "generation/test_validation.py::"
+        + "test_a_reply_past_the_message_limit_is_not_mistaken_for_a_full_queue",
+    ),
+    "A call's headers": (
+        ["HEADER_BYTES"],
+        LISTENER + "headers_are_taken_up_to_the_limit_and_never_at_random",
+    ),
+    "A caller's pings": (
+        ["CALLER_PING_SECONDS"],
+        LISTENER + "a_caller_that_pings_too_often_is_sent_away",
+    ),
+    "A peer's silence": (
+        ["PEER_SILENCE_SECONDS", "PEER_ANSWER_SECONDS"],
+        LISTENER + "a_peer_that_vanishes_is_freed_and_one_that_is_slow_or_idle_is_not",
+    ),
+    "One field": (["FIELD_BYTES"], REQUEST_EDGE),
+    "The prompt": ([], REQUEST_EDGE, SMALL_MODEL),
+    "Requests that wait, parked": (
+        [DEFAULTS.max_queued_requests],
+        QUEUE + "the_queue_counts_a_request_once_whether_it_is_parked_or_waits",
+        LISTENER + "a_burst_is_served_as_far_as_the_queue_goes_and_then_refused",
+    ),
+    "Requests that wait for": (
+        [DEFAULTS.max_queued_requests + DEFAULTS.max_running_requests],
+        QUEUE + "the_requests_that_wait_beside_the_engine_follow_the_live_settings",
+    ),
+    "Unread tokens": (
+        ["UNREAD_TOKENS"],
+        QUEUE + "a_stream_is_parked_once_its_samples_together_have_too_much_unread",
+    ),
+    "`request_id`": (["NAME_CHARS"], REQUEST_EDGE, ADAPTER),
+    "`lora_path`": (["PATH_CHARS"], ADAPTER),
+    "`n`": (["SAMPLES"], REQUEST_EDGE),
+    "`top_logprobs_num`": (["TOP_LOGPROBS"], REQUEST_EDGE, SMALL_MODEL),
+    "`token_ids_logprob`": (["REQUESTED_LOGPROBS"], REQUEST_EDGE),
+    "Logprobs of all": (
+        ["LOGPROBS_PER_SAMPLE", "LOGPROBS_PER_REQUEST"],
+        REQUEST_EDGE,
+        REQUEST + "a_sample_with_the_most_logprobs_arrives_whole",
+    ),
+    "`logit_bias`": ([], REQUEST_EDGE),
+    "`stop`": (["STOP_STRINGS", "STOP_STRING_CHARS"], REQUEST_EDGE),
+    "`sampling_seed`": (["SEED"], REQUEST_EDGE),
+    "Hidden states": (["HIDDEN_VALUES"], REQUEST_EDGE),
+    "One sample's complete": (
+        ["MESSAGE_BYTES"],
+        REQUEST + "whatever_is_accepted_fits_one_message",
+        REQUEST + "logprobs_and_hidden_states_that_each_fit_are_refused_together",
+    ),
+    "A constraint; the": (["GRAMMAR_CHARS"], GRAMMAR_EDGE, TOKENIZING + "the_length_of_a_pair"),
+    "A schema's objects": ([20_000], GRAMMAR_EDGE),
+    "A schema's optional": ([1000], GRAMMAR_EDGE),
+    "Ways to begin": ([2000], GRAMMAR_EDGE),
+    "Alternatives in": ([2000], GRAMMAR_EDGE),
+    "Subschemas": ([50_000], GRAMMARS + "subschemas_are_counted_as_llguidance_combines_them"),
+    "Nesting of a schema": ([127, 250, 26], GRAMMAR_EDGE),
+    "Compiling a": (
+        [SERVER + "grammar.compiler:_SECONDS", SERVER + "grammar.child_main:MEMORY_BYTES"],
+        COMPILER + "a_compile_that_takes_too_long_is_refused_and_stopped",
+        COMPILER + "a_compile_that_runs_out_of_memory_fails_alone",
+    ),
+    "The samples' copies": (
+        [SERVER + "grammar.child_main:COPIES_BYTES"],
+        GRAMMARS + "the_samples_copies_of_a_heavy_grammar_are_counted_first",
+    ),
+    "Heavy constraints": (
+        [SERVER + "grammar.compiler:_HOSTED_BYTES"],
+        COMPILER + "hosts_are_bounded_and_end_with_their_last_use",
+    ),
+    "The cache of compiled": (
+        [SERVER + "grammar.cache:_MOST_GRAMMARS", SERVER + "grammar.cache:_MOST_BYTES"],
+        COMPILER + "the_cache_keeps_the_latest_that_fit",
+    ),
+    "A constraint's work": (
+        [SERVER + "grammar.matcher:_MASK_CPU_S", 16_384],
+        WORKER
+        + "generation/test_constraints.py::test_a_constraint_that_is_too_slow_fails_its_request",
+    ),
+    "Lexer states": (
+        [SERVER + "grammar.matcher:_LEXER_STATES"],
+        GRAMMARS + "a_sample_that_runs_out_of_lexer_states_is_told_so",
+    ),
+    "A prompt sent as text": ([4_000_000], TOKENIZING + "the_length_of_a_prompt"),
+    "Tokenizing one": ([SERVER + "child:CPU_SECONDS"], CHILD),
+    "`custom_params`": (
+        ["CUSTOM_PARAMS_BYTES"],
+        REQUEST_EDGE,
+        REQUEST + "the_limits_of_vllm",
+        ADAPTER,
+    ),
+    "Nesting of `custom_params`": (["CUSTOM_PARAMS_DEPTH"], REQUEST_EDGE),
+    "Image files or": ([64], IMAGES + "the_count_and_the_shape_of_images"),
+    "One image file": (
+        [32 << 20, 64_000_000, 200, 1, "IMAGE_FETCH_SECONDS"],
+        IMAGES + "the_bytes_of_an_image_in_each_form",
+        IMAGES + "the_pixels_of_an_image",
+        IMAGES + "the_count_and_the_shape_of_images",
+        DOWNLOADS + "the_time_limit_covers_every_part_of_a_download",
+    ),
+    "Decoding and preprocessing": (
+        [SERVER + "child:CPU_SECONDS", SERVER + "model.hf.images:_CHILD_BYTES"],
+        CHILD,
+    ),
+    "Image downloads": (
+        [32, 8],
+        IMAGES + "downloads_from_all_sites_together_are_limited",
+        IMAGES + "a_slow_site_keeps_no_other_waiting_and_is_left_with_its_callers",
+    ),
+    "A weight version": ([128], UPDATES + "a_version"),
+    "The `weight-versions`": (
+        ["VERSIONS_TRAILER_CHARS"],
+        "tests/server/rpc/test_caller.py::test_the_trailer_lists_every_version_that_fits",
+    ),
+    "An uploaded adapter": ([4096 << 20], UPDATES + "an_adapters_size_is_judged_by_its_header"),
+    "Tensors in an": (
+        [32_768],
+        UPDATES + "an_adapters_size_is_judged_by_its_header",
+        UPDATES + "the_number_of_urls",
+        UPDATES + "groups_and_their_tensors",
+    ),
+    "A safetensors header": ([16 << 20], UPDATES + "a_header"),
+    "An upload |": (
+        ["UPLOAD_SECONDS", "UPLOAD_SILENCE_SECONDS"],
+        STAGING + "an_upload_that_is_never_silent_still_ends",
+        WORKER + "control/test_updates.py::test_a_silent_upload_gives_way",
+    ),
+    "While another update": (
+        ["PACE_SECONDS", "PACE_BYTES"],
+        STAGING + "an_upload_that_trickles_keeps_no_other_out",
+        STAGING + "a_download_that_stalls_gives_way_and_its_connection_is_closed",
+    ),
+    "Matching one regex": (
+        [SERVER + "model.lora_patterns:_MOST_SECONDS"],
+        UPDATES + "an_adapters_patterns",
+    ),
+    "A profile": (
+        [SERVER + "model.profiler:_MOST_SECONDS", SERVER + "model.profiler:_MOST_BYTES"],
+        "tests/server/model/test_profiler.py::test_it_stops_by_itself_at_its_size_and_when_idle_past_its_time",
+    ),
+    "One URL": (
+        ["WEIGHTS_FETCH_SECONDS", SERVER + "worker.downloads:_SILENCE_SECONDS"],
+        UPDATES + "the_time_of_a_url",
+        DOWNLOADS + "a_download_ends_when_its_site_falls_silent",
+    ),
+    "Joined groups": ([16], UPDATES + "groups_and_their_tensors"),
+    "A script": (
+        ["SCRIPT_BYTES", "RULES"],
+        SCRIPT + "a_script_may_have_the_most_bytes",
+        SCRIPT + "a_script_may_have_the_most_rules",
+        SCRIPT + "a_script_file_has_the_same_limits",
+    ),
+    "The journal": (
+        ["JOURNAL_BYTES", "JOURNAL_CALLS"],
+        SCRIPT + "the_journal_drops_its_oldest_call_past_its_bytes",
+        SCRIPT + "the_journal_drops_its_oldest_call_past_its_count",
+    ),
+    "One read of": (
+        ["JOURNAL_REPLY_BYTES"],
+        SCRIPT + "a_read_leaves_out_the_oldest_messages_that_do_not_fit",
+    ),
+    "A message that the journal": (
+        ["JOURNAL_CALL_BYTES"],
+        SCRIPT + "the_journal_keeps_a_message_whole_up_to_the_limit",
+    ),
+    "Under `--protocol vllm`": ([20, 4, 128], REQUEST + "the_limits_of_vllm"),
+    "KV event history": (
+        ["KV_EVENT_HISTORY"],
+        WORKER
+        + "telemetry/test_observability.py::"
+        + "test_a_subscriber_gets_a_snapshot_only_beyond_the_history",
+    ),
+    "Client: a tokenizer archive": (
+        [200 << 20, 50, 500 << 20],
+        CLIENT + "the_size_of_an_archive",
+        CLIENT + "the_entries_of_an_archive",
+        CLIENT + "the_unpacked_size_of_an_archive",
+        "tests/client/text/test_template_limits.py::test_a_path_that_leaves_the_archive_is_refused",
+        "tests/client/test_tokenizer_choice.py::test_a_damaged_archive_is_refused",
+        "bindings/golang/tokenizer/limits_test.go::TestEachStatedLimitOfAnArchiveIsTheRealOne",
+    ),
+    "Client: a chat template's": ([256 << 10], CLIENT + "the_source_of_a_template", GO_CHAT),
+    "Client: a rendered chat": (
+        [33_554_432, 32],
+        CLIENT + "a_rendered_chat",
+        CLIENT + "a_value_on_the_way",
+        CLIENT + "all_values_together",
+        GO_CHAT,
+    ),
+    "Client: a template's `range`": ([100_000], CLIENT + "a_range", GO_CHAT),
+    "Client: rendering a template in Python": (
+        [5, 8192],
+        CLIENT + "the_time_of_a_rendering",
+        CLIENT + "the_bits_of_an_integer",
+        CLIENT + "the_depth_of_recursion",
+    ),
+    "Client: rendering a template [in Go]": ([5_000_000, 200, 64], GO_CHAT),
+}
