@@ -123,6 +123,7 @@ class HotSwapper:
 
     def prepare_swap(self, staged: StagedWeights, *, with_checksum: bool) -> Swap:
         assert isinstance(staged, Staged)
+        _return_memory()  # The buffers that the tensors arrived in would add to the peak.
         with self._taking_memory():
             names = self._store.settle_ties(staged)
             checksum = self._checksum(names, staged) if with_checksum else ""
