@@ -182,7 +182,7 @@ def test_large_images_keep_neither_small_ones_nor_an_update_waiting(llava, monke
     weights = llava.server.deployment.capabilities.weights
     name = min(weights.shapes)
     staged = weights.stage({name: weights.read(name)})
-    engine.core.call(lambda _: weights.swap(staged)).result()
+    engine.core.call(lambda _: weights.prepare_swap(staged, with_checksum=False).commit()).result()
     for call in calls:
         call.cancel()
     eventually(lambda: not (busy or engine.open_requests))
