@@ -102,27 +102,32 @@ class IncrementalDecoder:
     ) -> None:
         self._token_bytes = token_bytes
         self._skipped_ids = skipped_ids
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         last_ids = map(int, after[-_MOST_UNFINISHED_BYTES:])
         tail = b"".join(token_bytes(i) for i in last_ids if i not in skipped_ids)
-        self._begun = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
-        self._decode: Callable[[bytes], str] = self._join if self._begun else self._utf8.decode
+        self._unfinished = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
+        self._is_from_prompt = bool(self._unfinished)
 
     def push(self, token_id: int) -> str:
         """Return the characters that this token completes. Invalid bytes become U+FFFD."""
         if token_id in self._skipped_ids:
             return ""
-        return self._decode(self._token_bytes(token_id))
+        data = self._token_bytes(token_id)
+        if self._unfinished:
+            data = self._joined(data)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        return text
 
     def flush(self) -> str:
         """Return U+FFFD if a character is unfinished, and start afresh."""
-        self._decode = self._utf8.decode
-        return self._utf8.decode(b"", final=True)
+        own = b"" if self._is_from_prompt else self._unfinished
+        self._unfinished, self._is_from_prompt = b"", False
+        return own.decode(errors="replace")
 
-    def _join(self, data: bytes) -> str:
-        """Decode the first bytes. If they do not go on with the prompt's, those are not ours."""
-        if not data:
-            return ""
-        self._decode = self._utf8.decode
-        goes_on = len((self._begun + data[:1]).decode(errors="replace")) == 1
-        return self._decode(self._begun + data if goes_on else data)
+    def _joined(self, data: bytes) -> bytes:
+        """If the output does not go on with the prompt's character, those bytes are not ours."""
+        if self._is_from_prompt and data:
+            self._is_from_prompt = False
+            if len((self._unfinished + data[:1]).decode(errors="replace")) > 1:
+                return data
+        return self._unfinished + data
