@@ -57,11 +57,12 @@ class TokenizerSettings:
         if config.get("tokenizer_class") in _PLAIN_CLASSES:
             return
         match spec.get("normalizer"):
-            case {"type": "BertNormalizer"} as step:
-                step.update({ours: config[k] for k, ours in _BERT_KEYS.items() if k in config})
+            case {"type": "BertNormalizer"}:
+                given = {ours: config[key] for key, ours in _BERT_KEYS.items() if key in config}
+                spec["normalizer"].update(given)
         match spec.get("pre_tokenizer"), config.get("add_prefix_space"):
-            case {"type": "ByteLevel"} as step, bool(adds):
-                step["add_prefix_space"] = adds
+            case {"type": "ByteLevel"}, bool(adds):
+                spec["pre_tokenizer"]["add_prefix_space"] = adds
 
     def added_tokens(
         self, own: list[Token], vocabulary: Mapping[str, int], next_id: int
