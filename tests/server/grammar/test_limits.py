@@ -43,9 +43,17 @@ def alternatives(count):
     return {"ebnf_grammar": f'root ::= "a" ({words}) root?'}
 
 
+def tag(kind, **fields):
+    return {"structural_tag": json.dumps({"format": {"type": kind, **fields}})}
+
+
+def strings(words):
+    return [{"type": "const_string", "value": word} for word in words]
+
+
 def elements(count):
-    words = [{"type": "const_string", "value": f"w{i}"} for i in range(count)]
-    return {"structural_tag": json.dumps({"format": {"type": "or", "elements": words}})}
+    either = {"type": "or", "elements": strings(f"w{i}" for i in range(count))}
+    return tag("sequence", elements=[*strings("a"), either])
 
 
 def parts(count):  # The brackets in a string are not parts.
@@ -81,6 +89,21 @@ def test_a_limit_is_served_and_one_more_is_refused(sim, make, limit, words):
     fields = {"max_new_tokens": 14, "logit_bias": NO_SPACES}
     assert completes(sim.Generate(request(**fields, **make(limit))))[0].output_ids
     assert words in refusal(sim.Generate(request(**fields, **make(limit + 1))))
+
+
+@pytest.mark.slow
+def test_a_choice_that_only_opens_the_output_may_be_wider(sim):
+    words = [str(i)[::-1] for i in range(1000, 3500)]
+    rule = "word ::= " + " | ".join(map(json.dumps, words))
+    for fields in (
+        {"ebnf_grammar": f'root ::= word tail\ntail ::= "" | "!" tail\n{rule}'},
+        tag("grammar", grammar=f"root ::= word\n{rule}"),
+        tag("or", elements=strings(words)),
+    ):
+        [sample] = completes(sim.Generate(request(max_new_tokens=4, **fields)))
+        assert bytes(sample.output_ids).decode() in words
+    again = request(ebnf_grammar=f'root ::= word | "(" root ")"\n{rule}')
+    assert "has 2500 alternatives in a group" in refusal(sim.Generate(again))
 
 
 @pytest.mark.slow

@@ -28,7 +28,9 @@ _CLASSES = {r"\d": "0-9", r"\w": "0-9A-Za-z_", r"\s": r" \t\n\r\f\v"}
 _Words = list[tuple[str, str]]
 
 
-def translate(text: str, prefix: str, *, stands_alone: bool) -> tuple[str, list[str]]:
+def translate(
+    text: str, prefix: str, *, stands_alone: bool, is_first: bool = True
+) -> tuple[str, list[str]]:
     """Return the name of the start rule, and the rules. All names begin with `prefix`."""
     rules = _split(text.removeprefix("\ufeff"))
     nests = sum(word == "(" or kind == "repeat" for each in rules.values() for kind, word in each)
@@ -41,7 +43,7 @@ def translate(text: str, prefix: str, *, stands_alone: bool) -> tuple[str, list[
     except graphlib.CycleError:
         stands_alone = False
     if not stands_alone:
-        widest = max(map(_most_alternatives, rules.values()))
+        widest = _most_alternatives(rules, is_first)
         lark.check_parts(widest, "alternatives in a group", lark.MOST_CHOICES)
     prefix = prefix.upper() if stands_alone else prefix  # Lexemes have capital names.
     names = {rule: f"{prefix}_{number}" for number, rule in enumerate(rules)}
@@ -68,16 +70,27 @@ def _split(text: str) -> dict[str, _Words]:
     return rules
 
 
-def _most_alternatives(words: _Words) -> int:
-    groups, most = [1], 1
-    for word in words:
-        if word == ("mark", "("):
-            groups.append(1)
-        elif word == ("mark", ")") and len(groups) > 1:
-            groups.pop()
-        elif word == ("mark", "|"):
-            groups[-1] += 1
-            most = max(most, groups[-1])
+def _most_alternatives(rules: dict[str, _Words], is_first: bool) -> int:
+    """Measure the widest group that can be reached once the output has begun."""
+    most, waiting = 1, [("root", is_first)]
+    seen = set(waiting)
+    while waiting:
+        rule, is_first = waiting.pop()
+        groups = [(1, is_first)]
+        for kind, word in rules[rule]:
+            if (kind, word) == ("mark", "("):
+                groups.append((1, is_first))
+            elif (kind, word) == ("mark", "|"):
+                count, is_first = groups.pop()
+                groups.append((count + 1, is_first))
+                most = most if is_first else max(most, count + 1)
+            else:
+                if (kind, word) == ("mark", ")") and len(groups) > 1:
+                    groups.pop()
+                elif kind == "name" and (word, is_first) not in seen:
+                    seen.add((word, is_first))
+                    waiting.append((word, is_first))
+                is_first = False
     return most
 
 

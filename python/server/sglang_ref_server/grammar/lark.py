@@ -9,6 +9,7 @@ _NESTING = frozenset({"properties", "additionalProperties", "items", "prefixItem
 # llguidance recurses once for each level of a grammar, and a level takes at least one part.
 MOST_PARTS = 20_000
 # llguidance's time for a token grows with the square of the choices that are open at that point.
+# Those that open the output are worked out while compiling, so EBNF and tags may have more there.
 MOST_CHOICES, _MOST_OPTIONAL = 2000, 1000
 
 

@@ -34,7 +34,7 @@ class Tags:
         spec = lark.parse_json(text)
         if isinstance(spec, dict) and "format" in spec:
             _check_keys(spec, {"format"})
-            self.start = self._format(spec["format"], is_last=True)
+            self.start = self._format(spec["format"], is_last=True, is_first=True)
             return
         tags = []
         for structure in _get(spec, "structures", list):
@@ -46,7 +46,7 @@ class Tags:
         _check_keys(spec, {"structures", "triggers", "at_least_one", "stop_after_first"})
         self.start = self._triggered(spec, tags)
 
-    def _format(self, spec: Any, *, is_last: bool) -> str:
+    def _format(self, spec: Any, *, is_last: bool, is_first: bool = False) -> str:
         kind = _get(spec, "type", str)
         if kind not in _KEYS:
             raise GrammarError(f"the format {kind[:80]!r} is not one of {', '.join(_KEYS)}")
@@ -59,10 +59,14 @@ class Tags:
             "json_schema": lambda: self._rule(lark.json_schema(spec.get("json_schema"))),
             "any_text": lambda: _TEXT,
             "regex": lambda: lark.regex(_get(spec, "pattern", str)),
-            "grammar": lambda: self._grammar(_get(spec, "grammar", str)),
-            "sequence": lambda: self._sequence(_filled(spec, "elements"), is_last),
+            "grammar": lambda: self._grammar(_get(spec, "grammar", str), is_first),
+            "sequence": lambda: self._sequence(_filled(spec, "elements"), is_last, is_first),
             "or": lambda: _either(
-                [self._format(each, is_last=False) for each in _filled(spec, "elements")]
+                [
+                    self._format(each, is_last=False, is_first=is_first)
+                    for each in _filled(spec, "elements")
+                ],
+                is_first,
             ),
             "tag": lambda: self._tag(spec, is_last),
             "triggered_tags": lambda: self._triggered(spec, _filled(spec, "tags")),
@@ -70,12 +74,17 @@ class Tags:
         }
         return translations[kind]()
 
-    def _sequence(self, elements: list[Any], is_last: bool) -> str:
-        parts = [self._format(each, is_last=False) for each in elements[:-1]]
-        return f"({' '.join(parts)} {self._format(elements[-1], is_last=is_last)})"
+    def _sequence(self, elements: list[Any], is_last: bool, is_first: bool) -> str:
+        last = len(elements) - 1
+        parts = [
+            self._format(each, is_last=is_last and at == last, is_first=is_first and at == 0)
+            for at, each in enumerate(elements)
+        ]
+        return f"({' '.join(parts)})"
 
-    def _grammar(self, text: str) -> str:
-        start, rules = ebnf.translate(text, f"ebnf{len(self.rules)}", stands_alone=False)
+    def _grammar(self, text: str, is_first: bool) -> str:
+        prefix = f"ebnf{len(self.rules)}"
+        start, rules = ebnf.translate(text, prefix, stands_alone=False, is_first=is_first)
         self.rules += rules
         return start
 
@@ -134,8 +143,9 @@ class Tags:
         return name
 
 
-def _either(choices: list[str]) -> str:
-    lark.check_parts(len(choices), "tags or elements to choose from", lark.MOST_CHOICES)
+def _either(choices: list[str], is_first: bool = False) -> str:
+    if not is_first:
+        lark.check_parts(len(choices), "tags or elements to choose from", lark.MOST_CHOICES)
     return f"({' | '.join(choices)})"
 
 
