@@ -120,6 +120,15 @@ async def test_a_host_that_dies_fails_its_requests_and_is_replaced(children, all
 
 
 @in_event_loop
+async def test_a_host_outlasts_the_signal_that_begins_a_drain(children, all_are_hosted):
+    async with bare_worker() as worker:
+        assert await texts(worker, regex("abc")) == ["abc"]
+        children[0].terminate()
+        assert await texts(worker, regex("abc")) == ["abc"]
+    assert len(children) == 1
+
+
+@in_event_loop
 async def test_hosts_are_bounded_and_end_with_their_last_use(children, monkeypatch, all_are_hosted):
     async with bare_worker() as worker:
         monkeypatch.setattr(cache, "_MOST_BYTES", 0)

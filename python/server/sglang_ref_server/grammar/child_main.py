@@ -10,6 +10,7 @@ import ctypes
 import json
 import os
 import resource
+import signal
 import socket
 import sys
 import threading
@@ -119,6 +120,7 @@ def _serve(connection: socket.socket) -> None:
 
 
 def main(descriptor: int) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A service manager signals every process.
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     if soft == resource.RLIM_INFINITY or soft > MEMORY_BYTES + _STACK_BYTES:
         with contextlib.suppress(ValueError):  # macOS may refuse.
