@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from sglang_ref_server.backend import LONG_TEXT_CHARS
 from sglang_ref_server.worker.errors import ErrorKind
+from sglang_ref_server.worker.tokenizing import TextEncoder
 from sglang_scheduler.script import Rule
 from tests.support import foreign, vllm
 from tests.support.servers import serve
@@ -57,3 +58,10 @@ def test_the_length_of_a_pair(tmp_path):
             asked = {"texts": [first, second + more], "is_cross_encoder": True}
             with pytest.raises(grpc.RpcError, match=problem):
                 stub.Embed(pb.EmbedRequest(request_id="e", **asked))
+
+
+@in_event_loop
+async def test_a_long_text_is_tokenized_after_its_folder_has_gone(tmp_path):
+    async with bare_worker() as worker:
+        tokenizer = worker.deployment.tokenizer
+        assert TextEncoder(tokenizer, tmp_path / "gone")(LONG) == tokenizer.encode(LONG)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 
+from sglang_scheduler.errors import TokenizerError
 from sglang_scheduler.text import Tokenizer
 
 from ..backend import LONG_TEXT_CHARS
@@ -26,11 +27,17 @@ class TextEncoder:
 
     def __call__(self, text: str, *, add_special_tokens: bool = True) -> Sequence[int]:
         stop_if_cancelled()
-        if len(text) <= LONG_TEXT_CHARS:
-            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        text.encode()  # A script's file may hold a lone surrogate, which is a ValueError.
-        return self._child(text, add_special_tokens)
+        if len(text) > LONG_TEXT_CHARS:
+            text.encode()  # A script's file may hold a lone surrogate, which is a ValueError.
+            if (ids := self._child(text, add_special_tokens)) is not None:
+                return ids
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
-def _encode(folder: Path, text: str, add_special_tokens: bool) -> "array[int]":
-    return array("I", _load(folder).encode(text, add_special_tokens=add_special_tokens))
+def _encode(folder: Path, text: str, add_special_tokens: bool) -> "array[int] | None":
+    """Return None if the folder has gone, as when a trainer deletes its old checkpoints."""
+    try:
+        tokenizer = _load(folder)
+    except TokenizerError:
+        return None
+    return array("I", tokenizer.encode(text, add_special_tokens=add_special_tokens))
