@@ -1,7 +1,9 @@
 """The worker's operations on plain values, with no protocol in between."""
 
 import asyncio
+import gc
 import math
+import weakref
 
 import pytest
 
@@ -171,3 +173,26 @@ async def test_a_refused_setting_changes_no_other():
         assert (await failure(worker.settings.change(wanted))).message.startswith("step_delay_s: ")
         await worker.settled_load()
         assert worker.settings.read() == before
+
+
+class WeakText(str):
+    """Unlike a plain string, it can be watched through a weak reference."""
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "refused"])
+@in_event_loop
+async def test_a_request_that_ends_while_prepared_is_freed_without_the_collector(ending):
+    async with bare_worker() as worker:
+        gc.disable()
+        try:
+            is_kept = weakref.ref(text := WeakText("a" * worker.deployment.max_length))
+            call = start(worker, prompt=text)
+            await asyncio.sleep(0)
+            if ending == "cancelled":
+                call.cancel()
+            await asyncio.wait([call])
+            assert call.cancelled() if ending == "cancelled" else "limit" in str(call.exception())
+            del call, text
+            await until(lambda: is_kept() is None)
+        finally:
+            gc.enable()

@@ -81,7 +81,10 @@ class EngineClient:
         try:
             while submission.unfinished or not submission.events.empty():
                 if isinstance(event := await submission.events.get(), Exception):
-                    raise event
+                    try:
+                        raise event
+                    finally:
+                        del event  # A cycle through the traceback would keep the request.
                 submission.unread_tokens -= len(event.tokens)
                 if submission.is_parked and submission.unread_tokens <= limits.UNREAD_TOKENS // 2:
                     self._park(submission, False)
@@ -253,6 +256,9 @@ class EngineClient:
     def _close(self, call: OpenCall, submission: Submission, outcome: str | None = None) -> None:
         if submission.preparing is not None:
             submission.preparing.cancel()
+            # A cancelled task keeps its frames. With this link they would form a cycle, which
+            # would keep the request's grammar or images until the next full collection.
+            submission.preparing = None
         submission.unfinished = 0
         submission.log.ended(submission.request, outcome)
         self._calls.end_submission(call)
