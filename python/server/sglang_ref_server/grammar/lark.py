@@ -1,6 +1,7 @@
 """The pieces of Lark that the translations share."""
 
 import json
+import urllib.parse
 from typing import Any
 
 # The whitespace between JSON's tokens is bounded, or a small model might never stop writing it.
@@ -36,14 +37,35 @@ def json_schema(schema: Any) -> str:
     if not (schema is True or isinstance(schema, dict)):
         raise GrammarError("a schema must be a JSON object, or true")
     options = {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
-    parts: list[Any] = [] if schema is True else [schema]
-    for part in parts:  # The list grows on the way.
-        if isinstance(part, dict):
+    if schema is True:
+        return f"%json {json.dumps(options)}"
+    parts = _parts(schema)
+    check_parts(len(parts), "objects and arrays")
+    unused = set(map(id, _parts(_unused_definitions(schema, parts))))
+    for part in parts:
+        if isinstance(part, dict) and id(part) not in unused:
             _check_width(part)
+    return f"%json {json.dumps(schema | options)}"
+
+
+def _parts(value: Any) -> list[Any]:
+    """List an object or array, and all those within it."""
+    parts = [value]
+    for part in parts:  # The list grows on the way.
         members = part.values() if isinstance(part, dict) else part
         parts += (each for each in members if isinstance(each, dict | list))
-    check_parts(len(parts), "objects and arrays")
-    return f"%json {json.dumps(options if schema is True else schema | options)}"
+    return parts
+
+
+def _unused_definitions(schema: dict[str, Any], parts: list[Any]) -> list[Any]:
+    """List the definitions that no reference can name. They never shape the output."""
+    references = [str(part["$ref"]) for part in parts if isinstance(part, dict) and "$ref" in part]
+    if not all(each == "#" or each.startswith("#/") for each in references):
+        return []  # An anchor or an id may name any of them.
+    steps = {step for each in references for step in urllib.parse.unquote(each).split("/")}
+    named = {step.replace("~1", "/").replace("~0", "~") for step in steps}
+    groups = (each for key in ("$defs", "definitions") if isinstance(each := schema.get(key), dict))
+    return [value for group in groups for name, value in group.items() if name not in named]
 
 
 def _check_width(schema: dict[str, Any]) -> None:
