@@ -71,7 +71,9 @@ def models(request):
         folder = str(server.deployment.tokenizer_folder)
         ours = SchedulerLM(server.address, max_length=MAX_LENGTH)
         with ours.client:
-            yield ours, HFLM(folder, device="cpu", dtype="float32", max_length=MAX_LENGTH)
+            # torch's float32 softmax is off by a little at each token, which a long text adds up.
+            types = {"dtype": "float32", "softmax_dtype": "float64"}
+            yield ours, HFLM(folder, device="cpu", max_length=MAX_LENGTH, **types)
 
 
 def answers(model, folder, kind, chat):

@@ -81,6 +81,5 @@ def test_the_reference_has_every_flag_and_limit():
     assert [flag for flag in flags if f"`{flag}`" not in page] == []
     table = (DOCS / "reference" / "limits.md").read_text()
     values = [value for name, value in vars(limits).items() if name.isupper()]
-    assert [
-        v for v in values if f"{v:,}" not in table and f"| {v / 2**20:g} MiB" not in table
-    ] == []
+    forms = {v: (f"{v:,}", f"| {v / 2**10:g} KiB", f"| {v / 2**20:g} MiB") for v in values}
+    assert [v for v in values if not any(form in table for form in forms[v])] == []

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from transformers import AutoTokenizer
 
-from sglang_ref_server.checkpoint.files import find_model
+from sglang_ref_server.checkpoint.source import Source
 from tests.support import parity
 from tests.support.hub import SMOLLM
 from tests.support.oracle import Oracle
@@ -32,7 +32,11 @@ TEXTS = [
 
 @pytest.fixture(scope="module")
 def folder():
-    return find_model(SMOLLM)  # By folder, transformers asks the hub nothing.
+    source = Source("--model-path", SMOLLM)
+    source.fetch_config()
+    source.fetch_weights()
+    source.fetch_tokenizer()
+    return source.folder  # Given a folder, transformers asks the hub nothing.
 
 
 @pytest.fixture(scope="module")
