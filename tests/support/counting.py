@@ -1,5 +1,6 @@
 """Measures work by counting it, which the machine's load cannot disturb."""
 
+import gc
 import sys
 
 
@@ -13,9 +14,11 @@ def lines_run(work):
         return trace
 
     before = sys.gettrace()
+    gc.disable()  # A collection runs callbacks and other tests' finalizers, which would count too.
     sys.settrace(trace)
     try:
         work()
     finally:
         sys.settrace(before)
+        gc.enable()
     return count
