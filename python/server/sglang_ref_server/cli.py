@@ -60,6 +60,7 @@ class _Command(click.Command):
 @_option(
     "--protocol", "The wire format, and which server to behave like.", type=click.Choice(PROTOCOLS)
 )
+@_option("--exact-quirks", "Also copy that engine's hangs and unsafe habits.", is_flag=True)
 @_option("--device", "cpu, cuda or cuda:N; auto is CUDA if present.")
 @_option(
     "--dtype",
@@ -174,6 +175,9 @@ def main(**flags: Any) -> None:
         raise click.BadParameter("must not be empty", param_hint="'--reasoning-end'")
     if config.metrics_port != _DEFAULTS.metrics_port and not config.enable_metrics:
         raise click.BadParameter("needs --enable-metrics", param_hint="'--metrics-port'")
+    if config.exact_quirks and config.protocol == _DEFAULTS.protocol:
+        problem = f"needs a --protocol other than {config.protocol}, which stands in for no engine"
+        raise click.BadParameter(problem, param_hint="'--exact-quirks'")
     is_sim = config.model_path == SIM
     for name, value in flags.items():
         flag = f"'--{name.replace('_', '-')}'"

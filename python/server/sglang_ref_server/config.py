@@ -26,6 +26,7 @@ class ServerConfig:
     api_key: str | None = field(default=None, repr=False)
     workers: int = 1
     protocol: str = "sglang"
+    exact_quirks: bool = False
     device: str = "auto"
     dtype: str = "auto"
     ops: str = "auto"
