@@ -10,7 +10,7 @@ import pytest
 from sglang_ref_server.worker import limits
 from sglang_ref_server.worker.control.settings import Settings
 from sglang_ref_server.worker.errors import ErrorKind
-from sglang_ref_server.worker.generation.params import EmbedParams, Grammar
+from sglang_ref_server.worker.generation.params import EmbedParams, Grammar, Semantics
 from sglang_scheduler.script import Rule
 from sglang_scheduler.text._detokenizer import Detokenizer, TextOptions
 from sglang_scheduler.text._parser import ChatParser
@@ -83,6 +83,24 @@ async def test_an_id_is_taken_until_its_request_ends_though_replies_are_unread()
         assert outcomes(await read(slow_reader))[0][0] == "length"
         assert await worker.abort("r"), "the old call's end must not unlist the new one"
         assert outcomes(await second) == {0: ("abort", [])}
+
+
+@pytest.mark.parametrize("request_id", ["r", ""])
+@in_event_loop
+async def test_calls_may_share_an_id_where_the_engine_lets_them(request_id):
+    lax = {"semantics": Semantics(unique_ids=False, allows_empty_id=True)}
+    async with bare_worker() as worker:
+        await worker.pausing.pause("in_place")
+        calls = [start(worker, request_id, max_new_tokens=count, **lax) for count in (2, 3)]
+        await until(lambda: worker.load().open_requests == 2)
+        await worker.pausing.resume()
+        assert [len(outcomes(await call)[0][1]) for call in calls] == [2, 3]
+
+        await worker.pausing.pause("in_place")
+        calls = [start(worker, request_id, **lax) for _ in range(2)]
+        await until(lambda: worker.load().open_requests == 2)
+        assert await worker.abort(request_id)
+        assert [outcomes(await call) for call in calls] == [{0: ("abort", [])}] * 2
 
 
 @pytest.mark.parametrize("is_preparing", [False, True])

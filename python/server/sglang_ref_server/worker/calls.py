@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -49,7 +50,7 @@ class OpenCall:
 
 
 class OpenCalls:
-    """Keeps request ids unique, and finds the call that an event or an abort is meant for.
+    """Finds the calls that an abort is meant for, and keeps their ids unique where that is asked.
 
     Only the event loop changes it. A call without a wait is listed until its submission ends, so
     its id is free again even if its caller has yet to read the last replies. A call with a wait is
@@ -57,20 +58,24 @@ class OpenCalls:
     """
 
     def __init__(self) -> None:
-        self._by_id: dict[str, OpenCall] = {}
+        self._by_id: dict[str, tuple[OpenCall, ...]] = {}
 
     def __iter__(self) -> Iterator[OpenCall]:
         """Iterate over a copy, so that calls may end meanwhile and any thread may count them."""
-        return iter(list(self._by_id.values()))
+        return itertools.chain.from_iterable(list(self._by_id.values()))
 
-    def find(self, request_id: str) -> OpenCall | None:
-        return self._by_id.get(request_id)
+    def find(self, request_id: str) -> tuple[OpenCall, ...]:
+        """Return the calls that have this id, the oldest first."""
+        return self._by_id.get(request_id, ())
 
     @contextlib.contextmanager
-    def open(self, id_field: str, request_id: str, context: CallContext) -> Iterator[OpenCall]:
-        if request_id in self._by_id:
+    def open(
+        self, id_field: str, request_id: str, context: CallContext, *, is_unique: bool
+    ) -> Iterator[OpenCall]:
+        if (others := self.find(request_id)) and is_unique:
             raise invalid(id_field, f"{quote(request_id)} is already running")
-        call = self._by_id[request_id] = OpenCall(request_id, context)
+        call = OpenCall(request_id, context)
+        self._by_id[request_id] = (*others, call)
         try:
             yield call
         finally:
@@ -82,5 +87,7 @@ class OpenCalls:
             self._remove(call)
 
     def _remove(self, call: OpenCall) -> None:
-        if self._by_id.get(call.request_id) is call:  # A new call may have taken the id.
-            del self._by_id[call.request_id]
+        if others := tuple(each for each in self.find(call.request_id) if each is not call):
+            self._by_id[call.request_id] = others
+        else:
+            self._by_id.pop(call.request_id, None)

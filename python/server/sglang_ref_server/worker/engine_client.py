@@ -54,6 +54,7 @@ class EngineClient:
         self.last_output_at = 0.0
         self.open_requests = 0
         self._calls, self._drain = calls, drain
+        self._by_request: dict[Request, OpenCall] = {}  # Ids may repeat, so events need this.
         self._preparing: set[asyncio.Task[None]] = set()
         self._idle = asyncio.Event()
         self._idle.set()
@@ -95,16 +96,18 @@ class EngineClient:
                 self.core.post(lambda scheduler: scheduler.cancel(submission.request))
                 self._close(call, submission, "cancelled")
 
-    async def abort(self, call: OpenCall) -> bool:
-        """Return whether the call had a request that was still being prepared or computed."""
-        if (submission := call.submission) is None:
-            return False
+    async def abort(self, calls: Sequence[OpenCall]) -> bool:
+        """Return whether a call had a request that was still being prepared or computed."""
+        submissions = [call.submission for call in calls if call.submission]
+        requests = [each.request for each in submissions if not self._abort_preparing(each)]
+
+        def abort(scheduler: Scheduler) -> int:
+            return sum(map(scheduler.abort, requests))
+
         try:
-            return self._abort_preparing(submission) or await self.call(
-                lambda scheduler: scheduler.abort(submission.request)
-            )
+            return bool(requests and await self.call(abort)) or len(requests) < len(submissions)
         except asyncio.CancelledError:  # An abort stands, although its caller did not wait for it.
-            self.core.post(lambda scheduler: scheduler.abort(submission.request))
+            self.core.post(abort)
             raise
 
     def abort_all(self) -> None:
@@ -187,6 +190,7 @@ class EngineClient:
             raise CallError(ErrorKind.EXHAUSTED, f"the queue is full: {problem}")
         request, log = pending.request, RequestLog(self.observer, log_timings=pending.log_timings)
         submission = call.submission = Submission(request, log, request.n, pending.on_started)
+        self._by_request[request] = call
         self.open_requests += 1
         self._idle.clear()
         if pending.prepare is None:
@@ -209,6 +213,9 @@ class EngineClient:
                 submission.events.put_nowait(error)
                 self._close(call, submission, "refused")
         else:
+            if self._by_request.pop(submission.request, None) is None:
+                return  # The call ended, and its step finished in spite of the cancellation.
+            self._by_request[request] = call
             submission.request, submission.preparing = request, None
             self.core.post(lambda scheduler: scheduler.add(request))
 
@@ -223,11 +230,10 @@ class EngineClient:
         self.last_output_at = time.time()
         if changes:
             self.cache_feed.publish(changes)
-        find = self._calls.find
+        find = self._by_request.get
         for event in events:
-            call = find(event.request.request_id)
-            submission = call and call.submission
-            if not (call and submission and submission.request is event.request):
+            call = find(event.request)
+            if call is None or (submission := call.submission) is None:
                 continue  # The request's caller has left.
             if isinstance(event, Update):
                 submission.events.put_nowait(event)
@@ -260,6 +266,7 @@ class EngineClient:
             # would keep the request's grammar or images until the next full collection.
             submission.preparing = None
         submission.unfinished = 0
+        del self._by_request[submission.request]
         submission.log.ended(submission.request, outcome)
         self._calls.end_submission(call)
         self.open_requests -= 1

@@ -97,11 +97,11 @@ class Worker:
         return Embedding.of(updates[0])
 
     async def abort(self, request_id: str) -> bool:
-        """Return whether such a call was open."""
-        if (call := self._calls.find(request_id)) is None:
-            return False
-        call.abort_waits()
-        return await self.engine.abort(call) or bool(call.waits)
+        """Abort every call that has this id, and return whether there was one."""
+        calls = self._calls.find(request_id)
+        for call in calls:
+            call.abort_waits()
+        return await self.engine.abort(calls) or any(call.waits for call in calls)
 
     def abort_all(self) -> None:
         """The engine follows before any later command, so `settled_load` waits for the effect."""
@@ -168,7 +168,8 @@ class Worker:
         with self.scripting.intercept(context, info) as interception:
             await self.scripting.announce_health()
             pending = prepare(params := translate())
-            with self._calls.open(params.field("request_id"), params.request_id, context) as call:
+            field, is_unique = params.field("request_id"), params.semantics.unique_ids
+            with self._calls.open(field, params.request_id, context, is_unique=is_unique) as call:
                 run = partial(self.disaggregation.run, call)
                 async with contextlib.aclosing(interception.run(call, pending, run)) as updates:
                     async for update in updates:

@@ -33,7 +33,7 @@ def prepare_embed(deployment: Deployment, params: EmbedParams) -> PendingRequest
     if capabilities.generates:
         raise invalid("Embed", "the loaded model generates; start it with --is-embedding to pool")
     checks.rank(field("data_parallel_rank"), params.data_parallel_rank)
-    request_id = checks.name(field("request_id"), params.request_id)
+    request_id = params.checked_id()
     if params.is_cross_encoder and capabilities.tokenize_pair is None:
         raise invalid(field("is_cross_encoder"), "the loaded model has no head that scores a pair")
     request = Request(request_id=request_id, prompt=(), generates=False)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...grammar import Kind
-from .. import limits
+from .. import checks, limits
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,6 +28,8 @@ class Semantics:
     max_top_logprobs: int = limits.TOP_LOGPROBS
     ignore_eos_keeps_stop_ids: bool = False
     scores_from_prompt_end: bool = True  # `logprob_start` may be the prompt's length.
+    unique_ids: bool = True  # Otherwise a request may take the id of one that is still open.
+    allows_empty_id: bool = False
     # The engine's request types explain the switches below.
     consecutive_seeds: bool = False
     penalises_prompt: bool = False
@@ -114,6 +116,7 @@ class Decode:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Params:
     request_id: str
+    semantics: Semantics = SGLANG
     images: ImageInput | None = None
     data_parallel_rank: int = 0
     log_timings: bool = False
@@ -123,11 +126,15 @@ class _Params:
     def field(self, parameter: str) -> str:
         return self.field_names.get(parameter, parameter)
 
+    def checked_id(self) -> str:
+        if self.request_id or not self.semantics.allows_empty_id:
+            checks.name(self.field("request_id"), self.request_id)
+        return self.request_id
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GenerateParams(_Params):
     prompt: str | Sequence[int]
-    semantics: Semantics = SGLANG
     truncate_prompt: int | None = None  # Only the last so many tokens stay; -1 keeps all that fit.
     n: int = 1
     seed: int | None = None

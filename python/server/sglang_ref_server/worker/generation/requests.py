@@ -68,12 +68,12 @@ class RequestBuilder:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
         if not deployment.capabilities.generates:
             raise invalid("Generate", "the loaded model only pools or classifies; call Embed")
-        checks.name(field("request_id"), params.request_id)
+        request_id = params.checked_id()
         checks.rank(field("data_parallel_rank"), params.data_parallel_rank)
         prompt = self._prompt(params)
         interval = checks.integer(field("stream_interval"), params.stream_interval, 0, _INT32[1])
         request = Request(
-            request_id=params.request_id,
+            request_id=request_id,
             prompt=prompt,
             seed=seed,
             consecutive_seeds=params.semantics.consecutive_seeds,
