@@ -16,7 +16,7 @@ PYTEST := $(BIN)/pytest -n $(JOBS) --dist worksteal
 export TORCH
 
 .PHONY: setup demo cluster test test-python test-interop test-full test-gpu lint test-go test-stubs FORCE
-.PHONY: fuzz soak bench-scaling api-snapshot
+.PHONY: engine test-engines fuzz soak bench-scaling api-snapshot
 .PHONY: bench bench-client bench-cluster bench-sim bench-startup bench-training bench-gpu
 
 setup: .venv/.installed
@@ -26,6 +26,9 @@ demo: setup
 
 cluster: setup
 	exec $(BIN)/python examples/cluster.py $(ARGS)
+
+engine: setup
+	exec $(BIN)/python -m engines $(NAME) $(ARGS)
 
 # The quick tier. Go runs beside Python, since from empty caches each takes minutes to build.
 test:
@@ -42,6 +45,10 @@ test-interop: setup
 test-full:
 	$(MAKE) -j2 test-go lint test-stubs
 	$(PYTEST)
+
+# Real SGLang and vLLM, one at a time. ENGINES names some of them.
+test-engines: setup
+	ENGINES="$(ENGINES)" $(BIN)/pytest tests/engines $(ARGS)
 
 # Installs nothing and needs no network.
 test-gpu:

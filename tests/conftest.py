@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 from huggingface_hub import constants as hub_settings
 
+collect_ignore = ["engines"]  # They run only when named, as by `make test-engines`.
 pytest.register_assert_rewrite("tests.support")
 # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

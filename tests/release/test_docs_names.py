@@ -12,6 +12,7 @@ FOLDERS = (
     "benchmarks",
     "bindings",
     "docs",
+    "engines",
     "examples",
     "proto",
     "python",

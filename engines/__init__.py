@@ -1,0 +1,1 @@
+"""Installs and runs real SGLang and vLLM on a plain CPU. See docs/guides/engines.md."""

@@ -1,0 +1,33 @@
+"""The ways to serve with vLLM."""
+
+from .launch import HOST, SHIMS, Launch, Setting, program
+from .vllm_kernels import LIBRARY
+
+_FLAGS = (
+    *("--dtype=float32", "--enforce-eager", "--max-model-len=1024", "--max-num-seqs=32"),
+    *("--kv-cache-memory-bytes=1073741824", "--block-size=32"),
+    "--distributed-executor-backend=uni",
+)
+
+
+def smg_grpc(setting: Setting) -> Launch:
+    """The service VllmEngine, from smg-grpc-servicer."""
+    server = program(setting.home, "vllm"), "serve", setting.model, "--grpc"
+    address = f"--host={HOST}", f"--port={setting.port}"
+    return Launch([*server, *address, *_FLAGS, *setting.flags], _environment(setting))
+
+
+def _environment(setting: Setting) -> dict[str, str]:
+    return {
+        "PYTHONPATH": str(SHIMS / "vllm"),
+        "CPU_PLATFORM_KERNELS": str(setting.home / LIBRARY),
+        "VLLM_NO_USAGE_STATS": "1",
+        # Otherwise it finds its own address by connecting to a public one.
+        "VLLM_HOST_IP": HOST,
+        "VLLM_LOOPBACK_IP": HOST,
+        "VLLM_CACHE_ROOT": str(setting.home / "cache"),
+        "VLLM_CONFIG_ROOT": str(setting.home / "cache"),
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        # This keeps the worker inside the engine core's process.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
