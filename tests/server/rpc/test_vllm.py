@@ -24,6 +24,7 @@ from tests.support.vllm import connect, generate, pb, request
 
 EOS, BOS = 258, 257
 A, B = b"ab"
+INCLUDED = {"include_stop_str_in_output": True}
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,7 @@ def test_text_is_tokenized_and_prompts_are_cut_from_the_left(stub):
     assert generate(stub, "Hello world").output_ids == generate(stub).output_ids
     cut = generate(stub, "Hello world", truncate_prompt_tokens=5)
     assert (cut.prompt_tokens, cut.output_ids) == (5, generate(stub, list(b"world")).output_ids)
-    assert generate(stub, [A] * 900, truncate_prompt_tokens=-1).prompt_tokens == 511
+    assert generate(stub, "a" * 900, truncate_prompt_tokens=-1).prompt_tokens == 511
 
 
 def test_logprobs_come_before_bias_penalties_and_temperature(stub, oracle):
@@ -134,6 +135,17 @@ def test_sample_i_has_the_seed_plus_i_and_zero_is_a_seed(stub):
         ({"logit_bias": {A: 99}, "ignore_eos": True, "stop_token_ids": [A]}, 1, "stop", A),
         ({"logit_bias": {A: 99}, "stop": ["aa"]}, 2, "stop", "aa"),
         ({"logit_bias": {A: 99}, "stop": ["aa"], "min_tokens": 4}, 5, "stop", "aa"),
+        ({"logit_bias": {A: 99}, "stop": ["aa"] * 5, "stop_token_ids": [B] * 129}, 2, "stop", "aa"),
+        ({"logit_bias": {BOS: 99}, "stop": ["|>", "<|"]}, 1, "stop", "<|"),
+        ({"logit_bias": {BOS: 99}, "stop": ["|>", "><|"], "min_tokens": 1}, 2, "stop", "><|"),
+        ({"logit_bias": {BOS: 99}, "stop": [">", "|>"]}, 1, "stop", ">"),
+        ({"logit_bias": {EOS: 99}, "stop": ["<|"]}, 1, "stop", None),
+        ({"logit_bias": {EOS: 99}, "stop": ["<|"], **INCLUDED}, 1, "stop", "<|"),
+        ({"logit_bias": {EOS: 99}, "stop_token_ids": [EOS]}, 1, "stop", None),
+        ({"logit_bias": {EOS: 99}, "stop_token_ids": [EOS], "ignore_eos": True}, 1, "stop", EOS),
+        ({"logit_bias": {A: 99}, "stop": ["a"], "stop_token_ids": [A]}, 1, "stop", A),
+        ({"regex": ""}, 1, "stop", None),
+        ({"regex": "a", "ignore_eos": True}, 2, "stop", None),
         ({"logit_bias": {BOS: 99}, "stop": ["<|"]}, 1, "stop", "<|"),
         ({"logit_bias": {BOS: 99}, "stop": ["<|"], "skip_special_tokens": True}, 6, "length", None),
     ],
@@ -160,7 +172,6 @@ def test_constraints(stub):
     tags = {"triggers": ["<f"], "tags": [tag | {"end": "!"}], "type": "triggered_tags"}
     tags |= {"at_least_one": True, "stop_after_first": True}
     assert text(structural_tag=json.dumps({"format": tags})) == "<f>1!"
-    assert generate(stub, json_object=False).output_ids == generate(stub).output_ids
 
 
 @pytest.mark.parametrize(
@@ -182,7 +193,14 @@ def test_constraints(stub):
         ("prompt_logprobs", {"prompt_logprobs": -1}),
         ("logit_bias", {"logit_bias": {-1: 1}}),
         ("logit_bias", {"logit_bias": {1: math.nan}}),
-        ("truncate_prompt_tokens", {"truncate_prompt_tokens": 0}),
+        ("truncate_prompt_tokens", {"prompt": "a", "truncate_prompt_tokens": 0}),
+        ("input_ids", {"prompt": [A] * 900, "truncate_prompt_tokens": -1}),
+        ("json_object", {"json_object": False}),
+        ("json_schema", {"json_schema": ""}),
+        ("grammar", {"grammar": " "}),
+        ("grammar", {"grammar": 'root: "a"'}),
+        ("structural_tag", {"structural_tag": ""}),
+        ("regex", {"regex": "a\0"}),
         ("choice", {"choice": {}}),
         ("regex", {"regex": "("}),
         ("data_parallel_rank", {"data_parallel_rank": 1}),
@@ -194,7 +212,6 @@ def test_constraints(stub):
         ("media_refs", {"media_refs": {"items": [{"url": "data:,"}]}}),
         ("kv_transfer_params", {"kv_transfer_params": {"remote_host": "127.0.0.1"}}),
         ("kv_transfer_params_json", {"kv_transfer_params_json": "[]"}),
-        ("kv_transfer_params_json", {"kv_transfer_params_json": '{"do_remote_decode": true}'}),
     ],
 )
 def test_bad_input_is_refused_by_name(stub, name, fields):

@@ -16,6 +16,7 @@ class ConstraintState:
         self.reasoning_tokens = 0
         self._constraint = request.constraint
         self._owns_constraint = False
+        self._ends_sample = request.stopping.ends_with_constraint
         self._thinking: StopMatcher | None = None
         if request.reasoning_end is not None:
             assert tokenizer is not None
@@ -50,4 +51,7 @@ class ConstraintState:
             return None
         if not self._owns_constraint:
             self._constraint, self._owns_constraint = self._constraint.copy(), True
-        return self._constraint.advance(token_id)
+        problem = self._constraint.advance(token_id)
+        if not self._ends_sample and self._constraint.ended:
+            self._constraint = None
+        return problem

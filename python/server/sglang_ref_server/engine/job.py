@@ -217,7 +217,7 @@ class Sample:
         """Take the update that the caller should get now, if one is due."""
         interval, produced = self._request.stream_interval, len(self.output)
         if self.finish is None:
-            if interval is None or produced < self._report_at or self._stops.has_partial_match:
+            if interval is None or produced < self._report_at or self._stops.holds_update:
                 return None
             self._report_at = produced + interval - (produced - 1) % interval
         job = self.job

@@ -66,6 +66,12 @@ class Stopping:
     banned_before_min: frozenset[int] = frozenset()
     strings_before_min: bool = True  # If set, a stop string may end a sample before min_new_tokens.
     strings_see_special_tokens: bool = True
+    strings_see_stop_token: bool = True  # If set, a stop string may end in a stop token's text.
+    # If one token completes several strings, the first to end is matched, not the first listed.
+    earliest_string_wins: bool = False
+    holds_partial_match: bool = True  # If set, updates wait while a stop string may have begun.
+    # If unset, only `token_ids` end a sample, and it goes on freely after its constraint's EOS.
+    ends_with_constraint: bool = True
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -20,7 +20,7 @@ from typing import Any
 
 from . import cost, matcher
 from .lark import GrammarError
-from .source import Kind, translate
+from .source import Kind, is_translated, translate
 
 MEMORY_BYTES = 2 << 30
 COPIES_BYTES = 1 << 30  # This much of that memory is for the samples' copies of the matcher.
@@ -63,6 +63,7 @@ class _Host:
             spent_s <= _LIGHT_CPU_S
             and grown <= _LIGHT_BYTES
             and self._copy_bytes <= _LIGHT_COPY_BYTES
+            and is_translated(kind)
             and cost.has_short_steps(source)
         )
         return {

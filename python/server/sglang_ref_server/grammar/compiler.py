@@ -27,7 +27,7 @@ from .cache import Cache, Compiled
 from .child import Child, TooSlow, greeting
 from .child_main import COPIES_BYTES
 from .lark import GrammarError
-from .source import Kind, translate
+from .source import Kind, is_translated, translate
 
 T = TypeVar("T")
 
@@ -98,6 +98,8 @@ class Compiler:
             raise GrammarError(f"takes over {_SECONDS:g} s to compile") from None
 
     def _build_if_small(self, kind: Kind, text: str) -> Constraint | None:
+        if not is_translated(kind):
+            return None
         source, literals = translate(kind, text)
         if cost.is_small(source) and self._admits(spelled := self._vocabulary.spelled_in(literals)):
             with contextlib.suppress(matcher.OutOfFuel):

@@ -4,6 +4,8 @@ import json
 import urllib.parse
 from typing import Any
 
+from . import closing
+
 # The whitespace between JSON's tokens is bounded, or a small model might never stop writing it.
 _JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 _NESTING = frozenset({"properties", "additionalProperties", "items", "prefixItems", "$ref"})
@@ -33,7 +35,7 @@ def parse_json(text: str) -> Any:
         raise GrammarError(f"is not valid JSON: {error}") from None
 
 
-def json_schema(schema: Any) -> str:
+def json_schema(schema: Any, *, is_closed: bool = False) -> str:
     if not (schema is True or isinstance(schema, dict)):
         raise GrammarError("a schema must be a JSON object, or true")
     options = {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
@@ -41,6 +43,8 @@ def json_schema(schema: Any) -> str:
         return f"%json {json.dumps(options)}"
     parts = _parts(schema)
     check_parts(len(parts), "objects and arrays")
+    if is_closed:
+        closing.close(schema)
     unused = set(map(id, _parts(_unused_definitions(schema, parts))))
     for part in parts:
         if isinstance(part, dict) and id(part) not in unused:

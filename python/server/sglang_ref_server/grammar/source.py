@@ -6,7 +6,21 @@ from . import ebnf, lark
 from .lark import GrammarError
 from .tags import Tags
 
-Kind = Literal["regex", "choice", "json_schema", "ebnf_grammar", "structural_tag"]
+Kind = Literal[
+    "regex",
+    "choice",
+    "json_schema",
+    "closed_json_schema",
+    "ebnf_grammar",
+    "lark_grammar",
+    "structural_tag",
+    "closed_structural_tag",
+]
+# The kinds that hold JSON Schemas each have a twin, in which `closing.py` closes them.
+CLOSED: dict[Kind, Kind] = {
+    "json_schema": "closed_json_schema",
+    "structural_tag": "closed_structural_tag",
+}
 
 CHOICE_SEPARATOR = "\ud800"  # It joins the strings of a choice, as no UTF-8 text contains it.
 # Forcing would allow only the tokenizer's own spelling of fixed text, and so alter the logprobs.
@@ -16,11 +30,19 @@ _CHOICE_TO_REGEX = {code: f"\\x{code:02x}" for code in range(128) if not chr(cod
 _CHOICE_TO_REGEX[ord(CHOICE_SEPARATOR)] = "|"
 
 
+def is_translated(kind: Kind) -> bool:
+    """Tell whether we write the Lark. `cost.py` cannot judge a caller's own, so that is heavy."""
+    return kind != "lark_grammar"
+
+
 def translate(kind: Kind, text: str) -> tuple[str, list[str]]:
     """Return the grammar, a rule to a line, and the fixed strings that may be special tokens."""
     try:
-        start, rules, literals = _parts(kind, text)
-        source = "\n".join([_HEADER, f"start: {start}", *rules])
+        if is_translated(kind):
+            start, rules, literals = _parts(kind, text)
+            source = "\n".join([_HEADER, f"start: {start}", *rules])
+        else:  # The header comes last, so that it outranks the caller's and keeps the line numbers.
+            source, literals = f"{text}\n{_HEADER}", []
         source.encode()
     except RecursionError:
         raise GrammarError("is nested too deeply") from None
@@ -34,9 +56,11 @@ def _parts(kind: Kind, text: str) -> tuple[str, list[str], list[str]]:
         return lark.regex(text), [], []
     if kind == "choice":
         return lark.regex(f"({text.translate(_CHOICE_TO_REGEX)})"), [], []
-    if kind == "json_schema":
-        return lark.json_schema(True if text == _ANY_JSON else lark.parse_json(text)), [], []
+    is_closed = kind in CLOSED.values()
+    if kind in ("json_schema", "closed_json_schema"):
+        schema = True if text == _ANY_JSON else lark.parse_json(text)
+        return lark.json_schema(schema, is_closed=is_closed), [], []
     if kind == "ebnf_grammar":
         return *ebnf.translate(text, "ebnf", stands_alone=True), []
-    tags = Tags(text)
+    tags = Tags(text, is_closed=is_closed)
     return tags.start, tags.rules, tags.literals

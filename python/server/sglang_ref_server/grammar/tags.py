@@ -1,6 +1,7 @@
 """Translates structural tags to Lark, both the older shape and the newer one with a `format`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from . import ebnf, lark
@@ -28,7 +29,8 @@ class Tags:
     strings.
     """
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, *, is_closed: bool) -> None:
+        self._schema = partial(lark.json_schema, is_closed=is_closed)
         self.rules: list[str] = []
         self.literals: list[str] = []
         spec = lark.parse_json(text)
@@ -56,7 +58,7 @@ class Tags:
             raise GrammarError(f"{kind} must come last, outside any `or`{in_tag}")
         translations: dict[str, Callable[[], str]] = {
             "const_string": lambda: self._literal(_get(spec, "value", str)),
-            "json_schema": lambda: self._rule(lark.json_schema(spec.get("json_schema"))),
+            "json_schema": lambda: self._rule(self._schema(spec.get("json_schema"))),
             "any_text": lambda: _TEXT,
             "regex": lambda: lark.regex(_get(spec, "pattern", str)),
             "grammar": lambda: self._grammar(_get(spec, "grammar", str), is_first),

@@ -198,7 +198,7 @@ def test_the_limits_of_vllm():
     edges = [
         ("sampling_params.logprobs", 20, lambda size: {"logprobs": size}),
         ("sampling_params.prompt_logprobs", 20, lambda size: {"prompt_logprobs": size}),
-        ("sampling_params.stop", 4, lambda size: {"stop": ["x"] * size}),
+        ("sampling_params.stop", 4, lambda size: {"stop": list("vwxyz"[:size])}),
         ("sampling_params.stop_token_ids", 128, lambda size: {"stop_token_ids": range(size)}),
         ("kv_transfer_params_json", limits.CUSTOM_PARAMS_BYTES, transfer),
     ]

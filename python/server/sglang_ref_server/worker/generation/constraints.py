@@ -1,21 +1,31 @@
 """The grammars that requests ask for, and their compiling off the event loop."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 
 from ...engine.request import Request
-from ...grammar import CHOICE_SEPARATOR, GrammarError
+from ...grammar import CHOICE_SEPARATOR, CLOSED, GrammarError
 from ...grammar.compiler import NoRoom
 from .. import checks, limits
 from ..deployment import Deployment
 from ..errors import CallError, ErrorKind, Infeasible, invalid
-from .params import Grammar
+from .params import Grammar, Semantics
 from .pending import Step
 from .prompts import need_tokenizer
+
+_COMMENT = re.compile("(#|//).*")
 
 
 def any_json_object(field: str) -> Grammar:
     return Grammar(field, "json_schema", '{"type": "object"}')
+
+
+def ebnf_or_lark(field: str, text: str) -> Grammar:
+    """Take a grammar as Lark unless it defines a rule with `::=`, as vLLM does."""
+    checks.count(field, len(text), limits.GRAMMAR_CHARS, "characters")
+    is_ebnf = "::=" in _COMMENT.sub("", text)
+    return Grammar(field, "ebnf_grammar" if is_ebnf else "lark_grammar", text)
 
 
 def one_of_strings(field: str, choices: Sequence[str]) -> Grammar:
@@ -25,8 +35,9 @@ def one_of_strings(field: str, choices: Sequence[str]) -> Grammar:
     return Grammar(field, "choice", CHOICE_SEPARATOR.join(choices))
 
 
-def constraint_step(grammar: Grammar, deployment: Deployment) -> Step:
+def constraint_step(grammar: Grammar, semantics: Semantics, deployment: Deployment) -> Step:
     field, kind, text = grammar
+    kind = CLOSED.get(kind, kind) if semantics.closes_schemas else kind
     checks.count(field, len(text), limits.GRAMMAR_CHARS, "characters")
     need_tokenizer(field, deployment)
 

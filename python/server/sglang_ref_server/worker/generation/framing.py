@@ -15,6 +15,7 @@ class StreamFormat:
     # A streamed complete carries the whole sample; or the last step, again or for the first time.
     ending: Literal["whole", "repeated", "withheld"] = "whole"
     counts_so_far: bool = True  # Otherwise each message counts only its own tokens.
+    always_chunks_last: bool = False  # A chunk precedes each streamed complete, even if empty.
     numbers_unstreamed: bool = True  # Otherwise all unstreamed samples have index 0.
 
 
@@ -61,7 +62,11 @@ class Framer:
         if update.vectors:
             self._vectors.setdefault(index, []).extend(update.vectors)
         count = len(output) if form.counts_so_far else len(tokens)
-        if update.finish is None or (tokens and form.ending != "withheld"):
+        if (
+            update.finish is None
+            or (tokens and form.ending != "withheld")
+            or form.always_chunks_last
+        ):
             yield Reply(update, index, tokens, count, is_first, update.vectors)
             is_first = is_first and form.ending == "repeated"
         if update.finish is not None:

@@ -30,12 +30,16 @@ class Semantics:
     scores_from_prompt_end: bool = True  # `logprob_start` may be the prompt's length.
     unique_ids: bool = True  # Otherwise a request may take the id of one that is still open.
     allows_empty_id: bool = False
+    closes_schemas: bool = False  # A JSON Schema allows only the members that it lists.
     # The engine's request types explain the switches below.
     consecutive_seeds: bool = False
     penalises_prompt: bool = False
     bias_first: bool = False
     renormalises: bool = False
     strings_before_min: bool = True
+    earliest_string_wins: bool = False
+    holds_partial_match: bool = True
+    ends_with_constraint: bool = True
     raw_logprobs: bool = False
 
 
@@ -52,12 +56,18 @@ VLLM = Semantics(
     max_stop_token_ids=128,
     max_top_logprobs=20,
     ignore_eos_keeps_stop_ids=True,
+    closes_schemas=True,
     consecutive_seeds=True,
     penalises_prompt=True,
     bias_first=True,
     renormalises=True,
     strings_before_min=False,
+    earliest_string_wins=True,
+    holds_partial_match=False,
     raw_logprobs=True,
+)
+VLLM_EXACT = dataclasses.replace(
+    VLLM, unique_ids=False, allows_empty_id=True, ends_with_constraint=False
 )
 
 
@@ -162,6 +172,7 @@ class GenerateParams(_Params):
     min_new_tokens: int = 0
     stop: Sequence[str] = ()
     stop_sees_special_tokens: bool = True
+    stop_sees_stop_token: bool = True
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
 

@@ -59,7 +59,8 @@ class RequestBuilder:
             pending = pending.add_step(step)
         pending = pending.map(partial(self._for_final_prompt, params))
         if params.grammar is not None:
-            pending = pending.add_step(constraint_step(params.grammar, deployment))
+            step = constraint_step(params.grammar, params.semantics, deployment)
+            pending = pending.add_step(step)
         return pending
 
     def _request(self, params: GenerateParams) -> Request:

@@ -62,6 +62,10 @@ def check_stopping(params: GenerateParams, metadata: ModelMetadata) -> Stopping:
         banned_before_min=ending,
         strings_before_min=semantics.strings_before_min,
         strings_see_special_tokens=params.stop_sees_special_tokens,
+        strings_see_stop_token=params.stop_sees_stop_token,
+        earliest_string_wins=semantics.earliest_string_wins,
+        holds_partial_match=semantics.holds_partial_match,
+        ends_with_constraint=semantics.ends_with_constraint,
     )
 
 

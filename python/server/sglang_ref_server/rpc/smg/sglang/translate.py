@@ -1,7 +1,6 @@
 """Translates between one revision's messages and the superset's, which the handlers speak."""
 
 import importlib
-import logging
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -10,11 +9,11 @@ from google.protobuf.message_factory import GetMessageClass
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from ....worker.errors import invalid
+from ..shared.ignored import IgnoredFields
 from .dialects import Dialect
 
 M = TypeVar("M", bound=Message)
 
-_log = logging.getLogger(__name__)
 _PARAMS = "sampling_params"
 _SIGNED_IN_OLD_SCHEMAS = ("max_new_tokens", "min_new_tokens", "n")
 _NO_EFFECT = {"repetition_penalty": 1.0, "data_parallel_rank": 0}
@@ -36,7 +35,7 @@ class Translator:
             method.name: (GetMessageClass(method.input_type), GetMessageClass(method.output_type))
             for method in schema.DESCRIPTOR.services_by_name["SglangScheduler"].methods
         }
-        self._warned_of: set[str] = set()
+        self._ignored = IgnoredFields()
 
     def widen(self, message: Any, kind: type[M]) -> M:
         if not self._is_superset:
@@ -65,9 +64,7 @@ class Translator:
             if path in self._dialect.refused:
                 raise invalid(path, "is not supported under this --protocol")
             owner.ClearField(name)
-            if path not in self._warned_of:
-                self._warned_of.add(path)
-                _log.warning("ignoring %s, as the engine that this --protocol copies does", path)
+            self._ignored.note(path)
 
     def _take_params(self, message: Any) -> dict[str, Any]:
         """Take the sampling parameters by name, since one revision numbers them differently."""

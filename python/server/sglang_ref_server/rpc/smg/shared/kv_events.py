@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import AsyncGenerator, Iterator
+from typing import Any, NamedTuple
 
 from sglang_scheduler.proto.sglang import common_pb2 as pb
 
@@ -16,12 +17,22 @@ _LOAD_CHECK_S = 0.1
 _LOAD_REPEAT_S = 1.0
 
 
+class Labels(NamedTuple):
+    """The fields that an engine gives each of its events, to say where the blocks are."""
+
+    stored: pb.KvBlocksStored
+    removed: pb.KvBlocksRemoved
+
+
+_UNLABELLED = Labels(pb.KvBlocksStored(), pb.KvBlocksRemoved())
+
+
 class KvEvents:
     """Serves all of a worker's subscribers, and numbers the load samples that it sends them."""
 
-    def __init__(self, worker: Worker, *, resumes: bool) -> None:
+    def __init__(self, worker: Worker, *, resumes: bool, labels: Labels = _UNLABELLED) -> None:
         """Unless it `resumes`, a subscriber hears only of what happens after it came."""
-        self._worker, self._resumes = worker, resumes
+        self._worker, self._resumes, self._labels = worker, resumes, labels
         self._samples = itertools.count(1)
 
     async def subscribe(
@@ -57,17 +68,18 @@ class KvEvents:
         if batch.snapshot:
             reply.snapshot.index, reply.snapshot.count, reply.snapshot.blocks = batch.snapshot
 
-        def add_event() -> pb.KvCacheEvent:
-            return reply.events.add(event_id=0 if batch.snapshot else next(event_ids))
+        def add_event(**data: Any) -> pb.KvCacheEvent:
+            return reply.events.add(event_id=0 if batch.snapshot else next(event_ids), **data)
 
         for previous, change in itertools.pairwise([None, *batch.changes]):
             if isinstance(change, Stored):
                 if not (isinstance(previous, Stored) and previous.block_hash == change.parent_hash):
-                    _open_run(add_event().stored, change)
+                    _open_run(add_event(stored=self._labels.stored).stored, change)
                 _add_block(reply.events[-1].stored, change)
             elif isinstance(change, Removed):
-                event = reply.events[-1] if isinstance(previous, Removed) else add_event()
-                event.removed.block_hashes.append(change.block_hash)
+                if not isinstance(previous, Removed):
+                    add_event(removed=self._labels.removed)
+                reply.events[-1].removed.block_hashes.append(change.block_hash)
             else:
                 add_event().cleared.SetInParent()
         return reply

@@ -9,8 +9,6 @@ from typing import Any
 from ....worker.deployment import Deployment
 from ....worker.telemetry.reports import LoadReport
 
-_NO_TOKEN = -1
-
 
 @functools.cache
 def version() -> str:
@@ -24,7 +22,7 @@ def now() -> str:
     return datetime.now(timezone.utc).isoformat()
 
 
-def model(deployment: Deployment) -> dict[str, Any]:
+def model(deployment: Deployment, no_token: int = -1) -> dict[str, Any]:
     metadata, defaults = deployment.metadata, deployment.metadata.default_sampling
     return {
         "model_path": deployment.config.model_path,
@@ -37,8 +35,8 @@ def model(deployment: Deployment) -> dict[str, Any]:
         "model_type": metadata.model_type,
         "architectures": metadata.architectures,
         "eos_token_ids": metadata.eos_token_ids,
-        "pad_token_id": _NO_TOKEN if metadata.pad_token_id is None else metadata.pad_token_id,
-        "bos_token_id": _NO_TOKEN if metadata.bos_token_id is None else metadata.bos_token_id,
+        "pad_token_id": no_token if metadata.pad_token_id is None else metadata.pad_token_id,
+        "bos_token_id": no_token if metadata.bos_token_id is None else metadata.bos_token_id,
         "default_sampling_params_json": json.dumps(defaults) if defaults else "",
     }
 

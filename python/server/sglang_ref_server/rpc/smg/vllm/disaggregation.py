@@ -12,6 +12,7 @@ from ....config import ServerConfig
 from ....worker import checks, limits
 from ....worker.errors import invalid
 from ....worker.generation.params import Decode, Prefill
+from ..shared.ignored import IgnoredFields
 
 _JSON, _TYPED = "kv_transfer_params_json", "kv_transfer_params"
 _ROLES = {"do_remote_decode": "prefill", "do_remote_prefill": "decode"}
@@ -20,7 +21,10 @@ _ROLES = {"do_remote_decode": "prefill", "do_remote_prefill": "decode"}
 class TransferCodec:
     """Reads the transfer that a request asks for, and writes where a prefill worker's KV is."""
 
-    def __init__(self, config: ServerConfig, bootstrap_port: int | None) -> None:
+    def __init__(
+        self, config: ServerConfig, bootstrap_port: int | None, ignored: IgnoredFields
+    ) -> None:
+        self._is_disaggregated, self._ignored = config.is_disaggregated, ignored
         self._mode, self._host = config.disaggregation_mode, config.host.strip("[]")
         if self._host in ("0.0.0.0", "::", ""):
             self._host = socket.gethostname()
@@ -29,6 +33,13 @@ class TransferCodec:
 
     def decode(self, message: pb.GenerateRequest) -> Prefill | Decode | None:
         field, params = _params(message)
+        if not params:
+            return None
+        if not self._is_disaggregated:
+            self._ignored.note(field)
+            return None
+        if _ROLES.keys().isdisjoint(params):
+            raise invalid(field, f"must have {' or '.join(_ROLES)}")
         roles = [role for flag, role in _ROLES.items() if params.get(flag)]
         if not roles:
             return None
@@ -66,12 +77,14 @@ def _params(message: pb.GenerateRequest) -> tuple[str, dict[str, Any]]:
             params = None
         if not isinstance(params, dict):
             raise invalid(_JSON, "must be a JSON object")
-        if params and _ROLES.keys().isdisjoint(params):
-            raise invalid(_JSON, f"must have {' or '.join(_ROLES)}")
         return _JSON, params
-    typed, is_sent = message.kv_transfer_params, message.HasField("kv_transfer_params")
+    if not message.HasField("kv_transfer_params"):
+        return _TYPED, {}
+    typed = message.kv_transfer_params
+    if not (typed.remote_host and 0 < typed.remote_port < 2**16):
+        raise invalid(_TYPED, "needs a remote_host, and a remote_port from 1 to 65535")
     place = {"remote_host": typed.remote_host, "remote_port": typed.remote_port}
-    return _TYPED, {"do_remote_prefill": is_sent, **place}
+    return _TYPED, {"do_remote_prefill": True, **place}
 
 
 def _address(field: str, params: dict[str, Any]) -> tuple[str, int]:

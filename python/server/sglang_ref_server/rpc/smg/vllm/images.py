@@ -24,8 +24,6 @@ def decode_images(message: pb.GenerateRequest) -> ImageInput | None:
             raise invalid(f"{field}.modality", "the loaded model has no audio or video input")
     if message.text:
         raise invalid(field, "needs the prompt as token ids, not as text")
-    if message.sampling_params.HasField("truncate_prompt_tokens"):
-        raise invalid(field, "cannot be combined with truncate_prompt_tokens")
     if references:
         return ImageInput(field=field, urls=[item.url for item in references], like_vllm=True)
     return _preprocessed(inputs)

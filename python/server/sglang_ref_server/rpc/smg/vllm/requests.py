@@ -3,25 +3,22 @@
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
 
 from ....grammar import Kind
-from ....worker.generation.constraints import any_json_object, one_of_strings
+from ....worker.errors import invalid
+from ....worker.generation.constraints import any_json_object, ebnf_or_lark, one_of_strings
 from ....worker.generation.params import (
-    VLLM,
     Decode,
     EmbedParams,
     GenerateParams,
     Grammar,
     Prefill,
+    Semantics,
 )
+from ..shared.ignored import IgnoredFields
 from .images import decode_images
 
 _PARAMS = "sampling_params"
 _UNSEEDED = -1
-_KINDS: dict[str, Kind] = {
-    "json_schema": "json_schema",
-    "regex": "regex",
-    "grammar": "ebnf_grammar",
-    "structural_tag": "structural_tag",
-}
+_KINDS: dict[str, Kind] = {"json_schema": "json_schema", "structural_tag": "structural_tag"}
 _IN_PARAMS = (
     *("n", "temperature", "top_k", "top_p", "min_p", "logit_bias", "stop", "stop_token_ids"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
@@ -37,16 +34,19 @@ FIELD_NAMES = {name: f"{_PARAMS}.{name}" for name in _IN_PARAMS} | {
 
 
 def decode_generate(
-    message: pb.GenerateRequest, transfer: Prefill | Decode | None
+    message: pb.GenerateRequest,
+    transfer: Prefill | Decode | None,
+    semantics: Semantics,
+    ignored: IgnoredFields,
 ) -> GenerateParams:
     params, has = message.sampling_params, message.sampling_params.HasField
     ids_field = "tokenized.input_ids" if message.HasField("tokenized") else "input"
     return GenerateParams(
         field_names=FIELD_NAMES | {"prompt": "text" if message.text else ids_field},
-        semantics=VLLM,
+        semantics=semantics,
         request_id=message.request_id,
         prompt=message.text or message.tokenized.input_ids,
-        truncate_prompt=params.truncate_prompt_tokens if has("truncate_prompt_tokens") else None,
+        truncate_prompt=_truncation(message, ignored),
         n=params.n or 1,
         seed=params.seed if has("seed") and params.seed != _UNSEEDED else None,
         stream=message.stream,
@@ -61,9 +61,10 @@ def decode_generate(
         grammar=_grammar(params),
         max_new_tokens=params.max_tokens if has("max_tokens") else None,
         min_new_tokens=params.min_tokens,
-        stop=params.stop,
+        stop=list(dict.fromkeys(params.stop)),  # Repeats do not count towards the limits.
         stop_sees_special_tokens=not params.skip_special_tokens,
-        stop_token_ids=params.stop_token_ids,
+        stop_sees_stop_token=params.include_stop_str_in_output,
+        stop_token_ids=list(dict.fromkeys(params.stop_token_ids)),
         ignore_eos=params.ignore_eos,
         logprobs=has("logprobs"),
         top_logprobs=params.logprobs,
@@ -75,21 +76,40 @@ def decode_generate(
     )
 
 
-def decode_embed(message: pb.EmbedRequest) -> EmbedParams:
+def decode_embed(message: pb.EmbedRequest, semantics: Semantics) -> EmbedParams:
     return EmbedParams(
         field_names={"prompt": "tokenized.input_ids"},
+        semantics=semantics,
         request_id=message.request_id,
         prompt=message.tokenized.input_ids,
     )
 
 
+def _truncation(message: pb.GenerateRequest, ignored: IgnoredFields) -> int | None:
+    """vLLM truncates while it tokenizes, so a prompt of ids stays whole."""
+    if not message.sampling_params.HasField("truncate_prompt_tokens"):
+        return None
+    if not message.text:
+        ignored.note(f"{FIELD_NAMES['truncate_prompt']} for a prompt of token ids")
+        return None
+    return max(message.sampling_params.truncate_prompt_tokens, -1)
+
+
 def _grammar(params: pb.SamplingParams) -> Grammar | None:
-    name = params.WhichOneof("constraint")
+    if (name := params.WhichOneof("constraint")) is None:
+        return None
     field = f"{_PARAMS}.{name}"
     if name == "choice":
         return one_of_strings(field, params.choice.choices)
-    if name is None or not getattr(params, name):
-        return None
     if name == "json_object":
+        if not params.json_object:
+            raise invalid(field, "must be true or unset")
         return any_json_object(field)
-    return Grammar(field, _KINDS[name], getattr(params, name))
+    text: str = getattr(params, name)
+    if name == "regex":
+        if "\0" in text:
+            raise invalid(field, "must not hold a NUL character")
+        return Grammar(field, "regex", text) if text else one_of_strings(field, [""])
+    if not text.strip():
+        raise invalid(field, "must not be empty")
+    return ebnf_or_lark(field, text) if name == "grammar" else Grammar(field, _KINDS[name], text)

@@ -1,8 +1,10 @@
 """Every RPC of the service."""
 
 import contextlib
+import uuid
 from collections.abc import AsyncGenerator
 from functools import partial
+from typing import Any
 
 from sglang_scheduler.proto import vllm as stubs
 from sglang_scheduler.proto.sglang import common_pb2 as common  # vLLM's copy has the same bytes.
@@ -16,18 +18,31 @@ from ...caller import Caller
 from ...service import Ports, Service, streaming, streaming_with_caller, unary, unary_with_caller
 from ..shared import profiling, reports
 from ..shared.call_info import call_info
-from ..shared.kv_events import KvEvents
+from ..shared.ignored import IgnoredFields
+from ..shared.kv_events import KvEvents, Labels
 from ..shared.tokenizer_archive import TokenizerArchive
+from .dialects import DEFAULT, EXACT
 from .disaggregation import TransferCodec
 from .requests import decode_embed, decode_generate
-from .responses import STREAM, encode
+from .responses import encode
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+# vLLM calls its device's memory "GPU" on a CPU too.
+_PLACE: dict[str, Any] = {
+    "tier": common.KV_CACHE_TIER_DEVICE,
+    "medium": "GPU",
+    "group_idx": 0,
+    "locality": common.KV_CACHE_LOCALITY_LOCAL,
+}
+_KV_LABELS = Labels(
+    common.KvBlocksStored(kv_cache_spec_kind="full_attention", **_PLACE),
+    common.KvBlocksRemoved(**_PLACE),
+)
 
 
 def services(worker: Worker, ports: Ports) -> list[Service]:
     rpcs, archive = _Rpcs(worker, ports), TokenizerArchive(worker.deployment)
-    subscribe = KvEvents(worker, resumes=False).subscribe
+    subscribe = KvEvents(worker, resumes=False, labels=_KV_LABELS).subscribe
     methods = {
         "Generate": streaming_with_caller(pb.GenerateRequest, rpcs.generate),
         "Embed": unary_with_caller(pb.EmbedRequest, rpcs.embed),
@@ -39,7 +54,7 @@ def services(worker: Worker, ports: Ports) -> list[Service]:
         "GetLoads": unary(pb.GetLoadsRequest, rpcs.loads),
         "GetTokenizer": streaming(common.GetTokenizerRequest, archive.send),
         "StartProfile": unary(common.StartProfileRequest, rpcs.start_profile),
-        "StopProfile": unary(common.StopProfileRequest, partial(profiling.stop, worker)),
+        "StopProfile": unary(common.StopProfileRequest, rpcs.stop_profile),
         "SubscribeKvEvents": streaming(
             common.SubscribeKvEventsRequest, subscribe, headers_first=True
         ),
@@ -50,7 +65,11 @@ def services(worker: Worker, ports: Ports) -> list[Service]:
 class _Rpcs:
     def __init__(self, worker: Worker, ports: Ports) -> None:
         self._worker, self._deployment = worker, worker.deployment
-        self._transfers = TransferCodec(worker.deployment.config, ports.bootstrap)
+        self._dialect = EXACT if worker.deployment.config.exact_quirks else DEFAULT
+        self._ignored = IgnoredFields()
+        self._transfers = TransferCodec(worker.deployment.config, ports.bootstrap, self._ignored)
+        # No host has this boot id and device, so no gateway sends tensors in shared memory.
+        self._shm_namespace_id = f"{uuid.uuid4()}:0"
 
     async def generate(
         self, message: pb.GenerateRequest, caller: Caller
@@ -60,13 +79,13 @@ class _Rpcs:
         def translate() -> GenerateParams:
             nonlocal transfer
             transfer = self._transfers.decode(message)
-            return decode_generate(message, transfer)
+            return decode_generate(message, transfer, self._dialect.semantics, self._ignored)
 
         info, metadata = call_info("Generate", message, caller), self._deployment.metadata
-        replies = self._worker.generate(caller, info, translate, STREAM)
+        replies = self._worker.generate(caller, info, translate, self._dialect.stream)
         async with contextlib.aclosing(replies):
             async for reply in replies:
-                response = encode(reply, metadata, message.sampling_params.ignore_eos)
+                response = encode(reply, metadata, message.sampling_params)
                 complete = response.complete
                 if isinstance(transfer, Prefill) and complete.finish_reason in ("stop", "length"):
                     self._transfers.add_directions(complete, transfer)
@@ -74,7 +93,8 @@ class _Rpcs:
 
     async def embed(self, message: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
         info = call_info("Embed", message, caller)
-        found = await self._worker.embed(caller, info, partial(decode_embed, message))
+        translate = partial(decode_embed, message, self._dialect.semantics)
+        found = await self._worker.embed(caller, info, translate)
         return pb.EmbedResponse(
             embedding=found.vector,
             embedding_dim=len(found.vector),
@@ -96,14 +116,17 @@ class _Rpcs:
     async def start_profile(self, message: common.StartProfileRequest) -> common.ProfileResponse:
         if options := message.ListFields():
             raise invalid(options[0][0].name, "vLLM's profiler takes no options")
-        return await profiling.start(self._worker, message)
+        return _successful(await profiling.start(self._worker, message))
+
+    async def stop_profile(self, message: common.StopProfileRequest) -> common.ProfileResponse:
+        return _successful(await profiling.stop(self._worker, message))
 
     async def health(self, _: pb.HealthCheckRequest) -> pb.HealthCheckResponse:
         reason = await self._worker.unhealthy_reason()
         return pb.HealthCheckResponse(healthy=not reason, message=reason or "Health")
 
     async def model(self, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
-        reply = pb.GetModelInfoResponse(**reports.model(self._deployment))
+        reply = pb.GetModelInfoResponse(**reports.model(self._deployment, self._dialect.no_token))
         reply.max_context_length = reply.max_req_input_len = self._deployment.max_length
         return reply
 
@@ -114,6 +137,8 @@ class _Rpcs:
             kv_role=_KV_ROLES.get(config.disaggregation_mode, ""),
             kv_engine_id=self._transfers.engine_id,
             data_parallel_size=1,
+            shm_namespace_id=self._shm_namespace_id,
+            multimodal_encoder_dtype=deployment.backend["dtype"],
             kv_cache_dtype="auto",
             block_size=deployment.capacity.page_size,
             model_dtype=f"torch.{deployment.backend['dtype']}",
@@ -128,6 +153,14 @@ class _Rpcs:
 
     async def loads(self, _: pb.GetLoadsRequest) -> pb.GetLoadsResponse:
         load = pb.SchedulerLoad(**reports.load(self._worker.load()))
+        load.utilization = load.token_usage
         return pb.GetLoadsResponse(
             timestamp=reports.now(), version=reports.version(), dp_rank_count=1, loads=[load]
         )
+
+
+def _successful(reply: common.ProfileResponse) -> common.ProfileResponse:
+    """vLLM reports a profiler's failure as a status."""
+    if not reply.success:
+        raise CallError(ErrorKind.INTERNAL, reply.message)
+    return reply
