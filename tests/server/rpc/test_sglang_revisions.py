@@ -1,10 +1,7 @@
 """The habits that each named revision has, as a client with that revision's schema sees them."""
 
 import contextlib
-import importlib
-import uuid
 from functools import cache
-from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -12,30 +9,12 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+from tests.server.rpc.revisions import OLD, RC2, SMG, revision
 from tests.support import upstream
-from tests.support.servers import engine_held, eventually, serve
+from tests.support.servers import engine_held, eventually
 from tests.support.upstream import PROMPT, common, completes, refusal
 
-SMG, OLD, RC2 = "sglang-smg", "sglang-0.5.6", "sglang-0.5.3rc2"
 EOS, A = 258, ord("a")
-
-
-@contextlib.contextmanager
-def revision(name, **flags):
-    package = f"sglang_scheduler.proto.{name.replace('-', '_').replace('.', '_')}"
-    pb = upstream.pb if name == SMG else importlib.import_module(f"{package}.sglang_scheduler_pb2")
-    rpc = upstream.rpc if name == SMG else importlib.import_module(f"{pb.__name__}_grpc")
-    with serve(protocol=name, **flags) as server, grpc.insecure_channel(server.address) as channel:
-        stub = rpc.SglangSchedulerStub(channel)
-
-        def generate(prompt=PROMPT, **fields):
-            fields = {"top_k": 1, "max_new_tokens": 4, "logprob_start_len": -1, **fields}
-            own = pb.SamplingParams.DESCRIPTOR.fields_by_name
-            params = {key: fields.pop(key) for key in list(fields) if key in own}
-            fields = {"request_id": uuid.uuid4().hex, "tokenized": {"input_ids": prompt}, **fields}
-            return stub.Generate(pb.GenerateRequest(sampling_params=params, **fields))
-
-        yield SimpleNamespace(pb=pb, stub=stub, generate=generate, channel=channel, server=server)
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +50,7 @@ def test_old_errors_are_messages(of, name):
         assert reply.error.http_status_code == "500"
         assert next(iter(fields)) in reply.error.message
     stuck = {"regex": "a", "logit_bias": {str(A): -float("inf")}}
-    late = {"return_logprob": True, "logprob_start_len": len(PROMPT)}
+    late = {"return_logprob": True, "logprob_start_len": len(PROMPT) + (name == OLD)}
     for fields in ({"prompt": [A] * 300}, {"regex": "("}, late, stuck):
         found = completes(of(name).generate(n=2, stream=True, **fields))
         assert [(each.index, each.finish_reason) for each in found] == [(0, "abort"), (1, "abort")]
@@ -107,7 +86,7 @@ def test_rc2_has_its_own_zero_values_and_health_check(of):
         return {tuple(each.output_ids) for each in completes(call)}
 
     assert [len(each) for each in outputs(RC2, max_new_tokens=0)] == [128, 128]
-    assert [len(each) for each in outputs(OLD, max_new_tokens=None)] == [256 - len(PROMPT)]
+    assert [len(each) for each in outputs(OLD, max_new_tokens=None)] == [254 - len(PROMPT)]
     pb, stub = of(RC2).pb, of(RC2).stub
     assert not stub.HealthCheck(pb.HealthCheckRequest()).healthy
     assert stub.HealthCheck(pb.HealthCheckRequest(tokenized={"input_ids": [1]})).healthy
@@ -152,9 +131,45 @@ def test_reflection_shows_the_revision_and_other_rpcs_are_missing(of, name, rpcs
 def test_information_has_upstreams_gaps(of, name):
     pb, stub = of(name).pb, of(name).stub
     model = stub.GetModelInfo(pb.GetModelInfoRequest())
-    assert (model.vocab_size, model.eos_token_ids, model.max_req_input_len) == (128256, [], 256)
+    assert (model.vocab_size, model.eos_token_ids, model.max_req_input_len) == (128256, [], 250)
     assert "extensions" not in stub.GetServerInfo(pb.GetServerInfoRequest()).scheduler_info
     assert stub.Abort(pb.AbortRequest(request_id="unknown")).success
     if name == SMG:
         resume = common.SubscribeKvEventsRequest(start_sequence_number=1)
         refusal(stub.SubscribeKvEvents(resume), grpc.StatusCode.OUT_OF_RANGE)
+
+
+@pytest.mark.parametrize("name", [SMG, OLD])
+def test_the_end_of_the_context_is_kept_back(of, name):
+    (answer,) = completes(of(name).generate([A] * 249, max_new_tokens=9, ignore_eos=True))
+    assert (len(answer.output_ids), answer.finish_reason) == (5, "length")
+    if name == SMG:
+        assert "has 250 tokens, but the limit is 249" in refusal(of(SMG).generate([A] * 250))
+
+
+def test_an_old_refusal_has_the_token_that_follows_token_zero(of):
+    (expected,) = completes(of(OLD).generate([0], max_new_tokens=1))
+    for fields in ({"prompt": [A] * 250}, {"regex": "(", "return_logprob": True}):
+        for each in completes(of(OLD).generate(n=2, **fields)):
+            assert (each.finish_reason, each.output_ids) == ("abort", expected.output_ids)
+            assert (each.prompt_tokens, each.completion_tokens) == (1, 1)
+            assert not each.HasField("output_logprobs")
+
+
+def test_old_scoring_may_start_at_the_prompts_end(of, greedy):
+    (answer,) = completes(of(OLD).generate(return_logprob=True, logprob_start_len=len(PROMPT)))
+    assert answer.output_ids == greedy and not answer.HasField("input_logprobs")
+
+
+@pytest.mark.parametrize(("name", "served_name"), [(SMG, ""), (OLD, "tiny")])
+def test_model_info_is_that_of_the_last_release(of, name, served_name):
+    model = upstream.rpc.SglangSchedulerStub(of(name).channel).GetModelInfo(
+        upstream.pb.GetModelInfoRequest()
+    )
+    assert (model.served_model_name, model.architectures) == (served_name, ["LlamaForCausalLM"])
+    assert (model.num_labels, model.id2label_json) == (2, '{"0": "LABEL_0", "1": "LABEL_1"}')
+
+
+def test_smg_loads_always_have_a_disaggregation_section(of):
+    (load,) = of(SMG).stub.GetLoads(upstream.pb.GetLoadsRequest()).loads
+    assert load.disaggregation.mode == "null"

@@ -1,7 +1,7 @@
 """How much work the engine may take on, and how much it has now."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 class Suspension(enum.Enum):
@@ -56,3 +56,23 @@ class Load:
     @property
     def cache_hit_rate(self) -> float:
         return self.cached_tokens / max(self.prompt_tokens, 1)
+
+
+class SampledLoad:
+    """The load as last noted, which is at each prefill, every so many steps, and when idle.
+
+    The engine's thread calls `observe`. It replaces `load` whole, so any thread may read that.
+    """
+
+    def __init__(self, first: Load, interval_steps: int) -> None:
+        self.load = self._latest = first
+        self._interval_steps = interval_steps
+
+    def observe(self, load: Load) -> None:
+        before, self._latest = self._latest, load
+        if not load.running or load.suspensions:
+            self.load = load
+        elif load.prompt_tokens != before.prompt_tokens:  # A prompt is not yet running then.
+            self.load = replace(load, running=min(before.running, load.running))
+        elif load.steps - self.load.steps >= self._interval_steps:
+            self.load = load

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..cancellation import Cancelled
 from .events import CacheChange, Cause, Event, Fault
+from .load import SampledLoad
 from .probe import DeviceProbe
 from .runner import Outcome, Runner, Span, StepPlan
 from .scheduler import Scheduler
@@ -58,6 +59,7 @@ class Engine:
         # The engine's thread replaces these two whole, so any thread may read them.
         self.load = scheduler.load()
         self.tokens_per_s = 0.0
+        self.sampled_load: SampledLoad | None = None  # If this is set, it sees every step.
 
     def start(self, deliver: Deliver, crashed: Callable[[], object]) -> None:
         """Both callbacks run on the engine thread. `deliver` may wait for its reader's thread."""
@@ -189,6 +191,8 @@ class Engine:
     def _publish(self, deliver: Deliver) -> None:
         # The load goes first: whoever sees a request end must not find it still counted.
         self.load = self._scheduler.load()
+        if self.sampled_load is not None:
+            self.sampled_load.observe(self.load)
         now, generated = time.perf_counter(), self.load.generated_tokens
         if not self._scheduler.can_step:
             self._recent.clear()

@@ -45,6 +45,8 @@ class Sampling:
     bias_first: bool = False
     # If set, top_p is a share of what top_k and min_p leave, not of the whole distribution.
     renormalises: bool = False
+    # A step in which every sample has this set runs at temperature 0, which changes its logprobs.
+    greedy_in_batch: bool = False
 
     @property
     def penalises(self) -> bool:

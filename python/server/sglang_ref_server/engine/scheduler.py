@@ -1,6 +1,7 @@
 """Follows each request from arrival to its last update, without threads, clocks or tensors."""
 
 import logging
+from dataclasses import replace
 
 from sglang_scheduler.text import Tokenizer
 
@@ -107,8 +108,8 @@ class Scheduler:
         if (job := self._jobs.get(request)) and job.forked:  # A job has no output before it forks.
             (self._planner.park if is_parked else self._planner.unpark)(job)
 
-    def abort_all(self) -> None:
-        for request in list(self._jobs):
+    def abort_all(self, id_prefix: str = "") -> None:
+        for request in [each for each in self._jobs if each.request_id.startswith(id_prefix)]:
             self.abort(request)
 
     def reset(self) -> None:
@@ -164,7 +165,12 @@ class Scheduler:
 
     def plan(self) -> StepPlan:
         self._steps += 1
-        return self._planner.plan()
+        plan = self._planner.plan()
+        if all(sample.job.request.sampling.greedy_in_batch for sample in self._planner.planned):
+            for pick in (pick for span in plan.spans for pick in span.picks):
+                if pick.sampling.greedy_in_batch and pick.sampling.temperature:
+                    pick.sampling = replace(pick.sampling, temperature=0.0)
+        return plan
 
     def apply(self, plan: StepPlan, outcomes: list[Outcome]) -> None:
         faults: dict[Job, Fault] = {}

@@ -41,8 +41,10 @@ class OpenCall:
 
     request_id: str
     context: CallContext
+    samples: int
     submission: Submission | None = None
     waits: list[Wait] = field(default_factory=list)
+    muted_until: asyncio.Event | None = None  # With this, the caller gets no more replies.
 
     def abort_waits(self) -> None:
         for wait in self.waits:
@@ -70,11 +72,12 @@ class OpenCalls:
 
     @contextlib.contextmanager
     def open(
-        self, id_field: str, request_id: str, context: CallContext, *, is_unique: bool
+        self, id_field: str, request: Request, context: CallContext, *, is_unique: bool
     ) -> Iterator[OpenCall]:
+        request_id = request.request_id
         if (others := self.find(request_id)) and is_unique:
             raise invalid(id_field, f"{quote(request_id)} is already running")
-        call = OpenCall(request_id, context)
+        call = OpenCall(request_id, context, request.n)
         self._by_id[request_id] = (*others, call)
         try:
             yield call

@@ -79,6 +79,7 @@ class EngineClient:
         """Yield updates until every sample has ended. Closing it early aborts the request."""
         submission = self._admit(call, pending)
         end_delay = self._drain.delay()  # A drain waits until the replies are read.
+        goes_on = False
         try:
             while submission.unfinished or not submission.events.empty():
                 if isinstance(event := await submission.events.get(), Exception):
@@ -89,11 +90,15 @@ class EngineClient:
                 submission.unread_tokens -= len(event.tokens)
                 if submission.is_parked and submission.unread_tokens <= limits.UNREAD_TOKENS // 2:
                     self._park(submission, False)
+                goes_on = pending.outlives_caller
                 yield event
         finally:
             end_delay()
             if submission.unfinished:
-                self.core.post(lambda scheduler: scheduler.cancel(submission.request))
+                if goes_on:
+                    self._park(submission, False)
+                else:
+                    self.core.post(lambda scheduler: scheduler.cancel(submission.request))
                 self._close(call, submission, "cancelled")
 
     async def abort(self, calls: Sequence[OpenCall]) -> bool:
@@ -110,11 +115,11 @@ class EngineClient:
             self.core.post(abort)
             raise
 
-    def abort_all(self) -> None:
+    def abort_all(self, id_prefix: str = "") -> None:
         for call in self._calls:
-            if call.submission is not None:
+            if call.submission is not None and call.request_id.startswith(id_prefix):
                 self._abort_preparing(call.submission)
-        self.core.post(Scheduler.abort_all)
+        self.core.post(lambda scheduler: scheduler.abort_all(id_prefix))
 
     async def flush_cache(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
-from ..engine.load import Load
+from ..engine.events import Update
+from ..engine.load import Load, SampledLoad
 from ..engine.loop import Engine
 from ..engine.scheduler import Scheduler
 from . import checks
+from .aborts import Aborts
 from .adapters import Adapters
 from .calls import OpenCalls
 from .context import CallContext, CallInfo
@@ -27,7 +29,7 @@ from .engine_client import EngineClient
 from .errors import CallError, ErrorKind
 from .generation.embedding import Embedding, prepare_embed
 from .generation.framing import Framer, Reply, StreamFormat
-from .generation.params import EmbedParams, GenerateParams
+from .generation.params import SGLANG, EmbedParams, GenerateParams, Semantics
 from .generation.pending import PendingRequest
 from .generation.requests import RequestBuilder
 from .scripting.interceptor import Interceptor
@@ -57,6 +59,7 @@ class Worker:
         self._calls, self._drain = OpenCalls(), Drain()
         self._requests = RequestBuilder(deployment, adapters)
         self.engine = engine = EngineClient(core, self._calls, self._drain)
+        self._aborts = Aborts(self._calls, engine)
         self.cache_feed = engine.cache_feed
         self.scripting = Interceptor(deployment, self._calls, has_in_band_errors)
         self.disaggregation = Disaggregation(engine, deployment, self._drain, kv_transport)
@@ -85,6 +88,13 @@ class Worker:
         """
         return self._replies(context, info, translate, self._requests.prepare, stream_format)
 
+    async def generate_aside(self, context: CallContext, params: GenerateParams) -> list[Update]:
+        """Run a request that a front end makes up. No rule applies to it, nor is it journaled."""
+        pending = self._requests.prepare(params)
+        with self._calls.open("", pending.request, context, is_unique=False) as call:
+            async with contextlib.aclosing(self.engine.run(call, pending)) as updates:
+                return [update async for update in updates]
+
     async def embed(
         self, context: CallContext, info: CallInfo, translate: Callable[[], EmbedParams]
     ) -> Embedding:
@@ -96,19 +106,18 @@ class Worker:
             raise CallError(ErrorKind.ABORTED, "the request was aborted")
         return Embedding.of(updates[0])
 
-    async def abort(self, request_id: str) -> bool:
-        """Abort every call that has this id, and return whether there was one."""
-        calls = self._calls.find(request_id)
-        for call in calls:
-            call.abort_waits()
-        return await self.engine.abort(calls) or any(call.waits for call in calls)
+    async def abort(self, request_id: str, semantics: Semantics = SGLANG) -> bool:
+        """Abort every call that this id reaches, and return whether there was one."""
+        return await self._aborts.abort(request_id, semantics)
 
     def abort_all(self) -> None:
         """The engine follows before any later command, so `settled_load` waits for the effect."""
-        for call in self._calls:
-            call.abort_waits()
         self.disaggregation.rendezvous.abort_all()
-        self.engine.abort_all()
+        self._aborts.abort_all()
+
+    async def hang(self) -> NoReturn:
+        """Leave a call unanswered until all calls are aborted, or the worker stops."""
+        raise await self._aborts.hang()
 
     async def flush_cache(self, timeout_s: float) -> bool:
         """Empty the prefix cache once no request uses it, or return False after the timeout."""
@@ -123,6 +132,11 @@ class Worker:
     def load(self) -> LoadReport:
         """Report the load without waiting for the engine. Any thread may call this."""
         return self._report(self.engine.load)
+
+    def sample_load(self, interval_steps: int) -> Callable[[], LoadReport]:
+        """Start to note the load now and then, and return a function that reports the last note."""
+        sampled = self.engine.core.sampled_load = SampledLoad(self.engine.load, interval_steps)
+        return lambda: self._report(sampled.load)
 
     async def settled_load(self) -> LoadReport:
         """Report the load between two steps, after all earlier commands have taken effect."""
@@ -169,9 +183,10 @@ class Worker:
             await self.scripting.announce_health()
             pending = prepare(params := translate())
             field, is_unique = params.field("request_id"), params.semantics.unique_ids
-            with self._calls.open(field, params.request_id, context, is_unique=is_unique) as call:
-                run = partial(self.disaggregation.run, call)
-                async with contextlib.aclosing(interception.run(call, pending, run)) as updates:
+            with self._calls.open(field, pending.request, context, is_unique=is_unique) as call:
+                updates = interception.run(call, pending, partial(self.disaggregation.run, call))
+                updates = self._aborts.watch(call, updates, params.semantics)
+                async with contextlib.aclosing(updates):
                     async for update in updates:
                         for reply in interception.frame(update, framer):
                             yield reply

@@ -50,7 +50,7 @@ def prepare_embed(deployment: Deployment, params: EmbedParams) -> PendingRequest
 
 
 def _with_token_ids(params: EmbedParams, deployment: Deployment, request: Request) -> Request:
-    prompt = check_prompt(params.field("prompt"), params.prompt, deployment)
+    prompt = check_prompt(params.field("prompt"), params.prompt, params.semantics, deployment)
     field, segments = params.field("token_type_ids"), params.token_type_ids
     if segments and len(segments) != len(prompt):
         raise invalid(field, f"has {len(segments)} entries for {len(prompt)} tokens")
@@ -74,5 +74,5 @@ async def _tokenize_pair(params: EmbedParams, deployment: Deployment, request: R
     pool = deployment.executors.for_text(sum(map(len, params.texts)))
     with backend_errors(params.field("texts")):
         ids, segments = await executors.run(pool, partial(tokenize, *params.texts))
-    prompt = check_prompt(params.field("texts"), ids, deployment)
+    prompt = check_prompt(params.field("texts"), ids, params.semantics, deployment)
     return replace(request, prompt=prompt, conditioning=Conditioning(segments=segments))

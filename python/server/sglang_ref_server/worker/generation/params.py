@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ...grammar import Kind
 from .. import checks, limits
+from ..deployment import Deployment
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,6 +32,15 @@ class Semantics:
     unique_ids: bool = True  # Otherwise a request may take the id of one that is still open.
     allows_empty_id: bool = False
     closes_schemas: bool = False  # A JSON Schema allows only the members that it lists.
+    # The engine keeps these many positions of its context from a prompt, and from an output.
+    prompt_margin: int = 0
+    output_margin: int = 0
+    # Otherwise sampling takes any finite value, and a negative temperature reverses the logits.
+    checks_ranges: bool = True
+    aborts_by_prefix: bool = False  # An abort ends every request whose id starts with the given.
+    # A call hears no more once its id is reused, or is aborted while it has one sample.
+    loses_calls: bool = False
+    samples_outlive_stream: bool = False  # With n above 1, they go on when their caller leaves.
     # The engine's request types explain the switches below.
     consecutive_seeds: bool = False
     penalises_prompt: bool = False
@@ -41,6 +51,10 @@ class Semantics:
     holds_partial_match: bool = True
     ends_with_constraint: bool = True
     raw_logprobs: bool = False
+    greedy_batch_skips_temperature: bool = False
+
+    def longest_prompt(self, deployment: Deployment) -> int:
+        return max(min(deployment.max_prompt_length, deployment.max_length - self.prompt_margin), 1)
 
 
 SGLANG = Semantics()

@@ -19,6 +19,7 @@ class PendingRequest:
     prepare: Callable[[], Awaitable[Request]] | None = None
     log_timings: bool = False
     is_seeded: bool = False  # The caller chose the seed.
+    outlives_caller: bool = False  # Once its output has begun, only an abort ends it early.
     transfer: Prefill | Decode | None = None
     on_started: Callable[[Started], None] | None = None
 

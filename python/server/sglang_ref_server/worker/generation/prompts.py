@@ -8,10 +8,13 @@ from sglang_scheduler.text import Tokenizer
 from .. import checks
 from ..deployment import Deployment
 from ..errors import Infeasible, invalid
+from .params import Semantics
 
 
-def check_prompt(field: str, ids: Sequence[int], deployment: Deployment) -> tuple[int, ...]:
-    limit = deployment.max_prompt_length
+def check_prompt(
+    field: str, ids: Sequence[int], semantics: Semantics, deployment: Deployment
+) -> tuple[int, ...]:
+    limit = semantics.longest_prompt(deployment)
     if not ids:
         raise invalid(field, "the prompt is empty")
     if len(ids) > limit:  # The clients read both numbers from this text.

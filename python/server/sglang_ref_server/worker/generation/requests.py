@@ -44,6 +44,9 @@ class RequestBuilder:
             log_timings=params.log_timings,
             is_seeded=params.seed is not None,
             transfer=params.transfer,
+            outlives_caller=(
+                params.semantics.samples_outlive_stream and params.stream and params.n > 1
+            ),
         )
         for name in ("stop", "require_reasoning"):
             if getattr(params, name):
@@ -113,7 +116,7 @@ class RequestBuilder:
     def _truncated(self, params: GenerateParams, ids: Sequence[int]) -> tuple[int, ...]:
         if kept := params.truncate_prompt:
             ids = ids[-(self._deployment.max_prompt_length if kept == -1 else kept) :]
-        return check_prompt(params.field("prompt"), ids, self._deployment)
+        return check_prompt(params.field("prompt"), ids, params.semantics, self._deployment)
 
     def _conditioning(self, params: GenerateParams, length: int) -> Conditioning:
         salt = params.cache_salt
@@ -135,7 +138,7 @@ class RequestBuilder:
     def _processor(self, params: GenerateParams) -> Processor | None:
         name, arguments = params.logit_processor, params.processor_arguments
         if not name:
-            return None
+            return (lambda logits, _: -logits) if params.temperature < 0 else None
         if (function := self._deployment.processors.get(name)) is None:
             known = ", ".join(self._deployment.processors) or "none"
             problem = f"{quote(name)} is not registered with --logit-processor (those are: {known})"
@@ -145,6 +148,9 @@ class RequestBuilder:
     def _for_final_prompt(self, params: GenerateParams, request: Request) -> Request:
         """Settle what depends on the prompt's length, which tokenizing and images change."""
         request = replace(request, score_prompt_from=_score_prompt_from(params, request))
+        if margin := params.semantics.output_margin:
+            most = max(request.token_limit(self._deployment.max_length - margin), 0)
+            request = replace(request, stopping=replace(request.stopping, max_new_tokens=most))
         check_result_size(params, request, self._deployment)
         return request
 

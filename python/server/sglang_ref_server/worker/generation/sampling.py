@@ -9,23 +9,30 @@ from ..errors import invalid, quote
 from .params import GenerateParams
 
 _MAX_ID_DIGITS = 10
+_FLOAT32_MAX = 3.4e38
 
 
 def check_sampling(params: GenerateParams, vocab_size: int) -> Sampling:
     def number(name: str, low: float, high: float = math.inf) -> float:
+        if not semantics.checks_ranges:
+            low, high = -_FLOAT32_MAX, _FLOAT32_MAX
         return checks.number(params.field(name), getattr(params, name), low, high)
 
+    def share(name: str) -> float:
+        return min(max(number(name, 0, 1), 0.0), 1.0)
+
     semantics = params.semantics
-    temperature = number("temperature", 0, semantics.max_temperature)
+    temperature = abs(number("temperature", 0, semantics.max_temperature))
     is_greedy = not temperature or temperature < semantics.greedy_below
     if is_greedy and params.n > 1 and not semantics.greedy_allows_n:
         raise invalid(params.field("n"), f"must be 1 when the temperature is 0, got {params.n}")
     top_k = int(number("top_k", -1))
+    top_k = 1 if top_k < -1 else top_k
     return Sampling(
         temperature=0.0 if is_greedy else max(temperature, semantics.min_temperature),
         top_k=top_k if 0 < top_k < vocab_size else None,
-        top_p=number("top_p", 0, 1) or 1.0,
-        min_p=number("min_p", 0, 1),
+        top_p=share("top_p") or 1.0,
+        min_p=share("min_p"),
         frequency_penalty=number("frequency_penalty", -2, 2),
         presence_penalty=number("presence_penalty", -2, 2),
         repetition_penalty=number("repetition_penalty", 0, semantics.max_repetition_penalty) or 1.0,
@@ -33,6 +40,7 @@ def check_sampling(params: GenerateParams, vocab_size: int) -> Sampling:
         penalises_prompt=semantics.penalises_prompt,
         bias_first=semantics.bias_first,
         renormalises=semantics.renormalises,
+        greedy_in_batch=semantics.greedy_batch_skips_temperature and (is_greedy or top_k == 1),
     )
 
 
@@ -51,7 +59,7 @@ def check_stopping(params: GenerateParams, metadata: ModelMetadata) -> Stopping:
     if most is not None:
         most_field = params.field("max_new_tokens")
         checks.integer(most_field, most, semantics.least_max_new_tokens, limits.NEW_TOKENS)
-        if least > most:
+        if least > most and semantics.checks_ranges:
             problem = f"must not exceed {most_field.rpartition('.')[2]}, which is {most}"
             raise invalid(least_field, f"{problem}, got {least}")
     return Stopping(

@@ -1,8 +1,10 @@
-"""How the revisions of the SGLang service differ. docs/reference/revisions.md tells it in words."""
+"""How the revisions of the SGLang service differ. docs/reference/stand-ins.md tells it in words."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
+from ....config import ServerConfig
 from ....worker.generation.framing import StreamFormat
 from ....worker.generation.params import SGLANG, Semantics
 from ...status import Trailers
@@ -17,6 +19,8 @@ class Dialect:
     semantics: Semantics = SGLANG
     # Errors are messages, and a request that the model cannot run just ends in "abort".
     errors_in_band: bool = False
+    # That "abort" comes with a token, since the engine still runs a prompt of token 0 alone.
+    runs_dummy_prompt: bool = False
     limit_outranks_stops: bool = False  # With this, a stop token also outranks a stop string.
     # In these fields of SamplingParams, a zero stands for another value.
     zero_means: Mapping[str, float] = field(default_factory=dict)
@@ -27,12 +31,23 @@ class Dialect:
     has_extensions: bool = True
     # GetModelInfo gives fixed values for some facts, and its max_req_input_len is exclusive.
     has_placeholders: bool = False
+    names_model: bool = True  # Otherwise served_model_name is empty, unless its flag is given.
+    # Later releases added fields to GetModelInfo. It has those of our schema, apart from these.
+    model_info_lacks: tuple[str, ...] | None = None
+    always_reports_transfers: bool = False
     has_standard_health: bool = True
     health_needs_prompt: bool = False
     aborts_always_succeed: bool = False
     resumes_kv_events: bool = True
     full_queue_is_unavailable: bool = False
     no_valid_token_trailers: Trailers = ()
+
+    # Only --exact-quirks changes the rest.
+    checks_values: bool = True  # unchecked.py says what happens otherwise.
+    shows_traceback: bool = False
+    embed_on_generator: Literal["refused", "hangs", "fails"] = "refused"
+    load_interval_steps: int | None = None  # GetLoads reads a note that is renewed this often.
+    loads_time_out_s: float | None = None  # GetLoads is there, but gets no answer from the engine.
 
 
 _IGNORED_BY_ALL = (
@@ -46,7 +61,12 @@ _IGNORED_BY_ALL = (
 _RAW_MEDIA = tuple(
     f"mm_inputs.{kind}_{form}" for kind in ("image", "video", "audio") for form in ("urls", "data")
 )
-_UPSTREAM = Dialect(has_extensions=False, has_placeholders=True, aborts_always_succeed=True)
+_UPSTREAM = Dialect(
+    semantics=replace(SGLANG, closes_schemas=True, prompt_margin=7, output_margin=2),
+    has_extensions=False,
+    has_placeholders=True,
+    aborts_always_succeed=True,
+)
 _SMG = replace(
     _UPSTREAM,
     stubs="sglang_smg",
@@ -54,6 +74,8 @@ _SMG = replace(
     ignored=(*_IGNORED_BY_ALL, *_RAW_MEDIA),
     refused=("return_hidden_states",),
     unimplemented=("LoadLoRAAdapter", "UnloadLoRAAdapter", "ListLoadedLoRAAdapters"),
+    names_model=False,
+    always_reports_transfers=True,
     resumes_kv_events=False,
     full_queue_is_unavailable=True,
     no_valid_token_trailers=(("smg-constraint-failed", "engine"),),
@@ -63,8 +85,9 @@ _0_5_6 = replace(
     stubs="sglang_0_5_6",
     stream=StreamFormat(ending="withheld", numbers_unstreamed=False),
     errors_in_band=True,
+    runs_dummy_prompt=True,
     limit_outranks_stops=True,
-    semantics=replace(SGLANG, scores_from_prompt_end=False),
+    model_info_lacks=("default_sampling_params_json",),
     ignored=(
         *_IGNORED_BY_ALL,
         "mm_inputs",
@@ -76,14 +99,55 @@ _0_5_6 = replace(
 _0_5_3RC2 = replace(
     _0_5_6,
     stubs="sglang_0_5_3rc2",
+    semantics=replace(_0_5_6.semantics, scores_from_prompt_end=False),
     zero_means={"temperature": 1.0, "max_new_tokens": 128},
     ignored=(*_0_5_6.ignored, "sampling_params.lora_path", "sampling_params.token_healing"),
     has_standard_health=False,
     health_needs_prompt=True,
 )
-DIALECTS = {
+_DIALECTS = {
     "sglang": Dialect(),
     "sglang-smg": _SMG,
     "sglang-0.5.6": _0_5_6,
     "sglang-0.5.3rc2": _0_5_3RC2,
 }
+
+
+def _exact(dialect: Dialect, *, samples_outlive_stream: bool) -> Dialect:
+    """Add the habits that all releases share."""
+    semantics = replace(
+        dialect.semantics,
+        unique_ids=False,
+        allows_empty_id=True,
+        checks_ranges=False,
+        aborts_by_prefix=True,
+        loses_calls=True,
+        samples_outlive_stream=samples_outlive_stream,
+        greedy_batch_skips_temperature=True,
+    )
+    return replace(dialect, semantics=semantics, checks_values=False)
+
+
+_EXACT_DIALECTS = {
+    "sglang-smg": replace(
+        _exact(_SMG, samples_outlive_stream=False),
+        stream=replace(_SMG.stream, always_chunks_last=True),
+        embed_on_generator="fails",
+        load_interval_steps=15,
+    ),
+    "sglang-0.5.6": replace(
+        _exact(_0_5_6, samples_outlive_stream=True),
+        # These zeros are taken as they are, and either leaves only the best token.
+        zero_means={"top_k": 1, "top_p": 1e-30},
+        shows_traceback=True,
+        embed_on_generator="hangs",
+        loads_time_out_s=30,
+    ),
+    "sglang-0.5.3rc2": replace(
+        _exact(_0_5_3RC2, samples_outlive_stream=False), shows_traceback=True
+    ),
+}
+
+
+def dialect_of(config: ServerConfig) -> Dialect:
+    return (_EXACT_DIALECTS if config.exact_quirks else _DIALECTS)[config.protocol]

@@ -3,13 +3,14 @@
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from ....worker.generation.embedding import Embedding
-from ....worker.generation.params import EmbedParams
+from ....worker.generation.params import EmbedParams, Semantics
 from .images import decode_images
 
 
-def decode_embed(message: pb.EmbedRequest) -> EmbedParams:
+def decode_embed(message: pb.EmbedRequest, semantics: Semantics) -> EmbedParams:
     return EmbedParams(
         field_names={"prompt": "tokenized.input_ids"},
+        semantics=semantics,
         request_id=message.request_id,
         prompt=message.tokenized.input_ids,
         token_type_ids=message.token_type_ids,

@@ -1,14 +1,18 @@
 """The RPCs that only report."""
 
+import asyncio
+import contextlib
 import dataclasses
 import json
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from ....engine.load import Suspension
 from ....worker import checks
+from ....worker.errors import CallError, ErrorKind
+from ....worker.timeouts import within
 from ....worker.worker import Worker
 from ...service import Ports
 from ..shared import reports
@@ -18,13 +22,17 @@ from .dialects import Dialect
 _SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 _GIGABYTE = 1 << 30  # SGLang counts in these.
 _PLACEHOLDERS = {"vocab_size": 128256, "pad_token_id": 0, "bos_token_id": 1}
+_DEFAULT_LABELS = ("LABEL_0", "LABEL_1")  # transformers gives these to a config that has none.
 
 
 class InformationRpcs:
     def __init__(self, worker: Worker, ports: Ports, dialect: Dialect) -> None:
         self._worker, self._deployment = worker, worker.deployment
         self._ports, self._dialect = ports, dialect
-        self._input_limit = worker.deployment.max_prompt_length + dialect.has_placeholders
+        longest = dialect.semantics.longest_prompt(worker.deployment)
+        self._input_limit = longest + dialect.has_placeholders
+        interval = dialect.load_interval_steps
+        self._load_report = worker.sample_load(interval) if interval else worker.load
 
     async def health(self, message: Any) -> pb.HealthCheckResponse:
         if self._dialect.health_needs_prompt and not message.tokenized.input_ids:
@@ -38,6 +46,11 @@ class InformationRpcs:
         if self._dialect.has_placeholders:
             facts |= _PLACEHOLDERS | {"eos_token_ids": (), "supports_vision": False}
             facts["max_context_length"] = deployment.capacity.tokens
+            labels = labels or _DEFAULT_LABELS
+        if not self._dialect.names_model:
+            facts["served_model_name"] = deployment.config.served_model_name
+        for name in self._dialect.model_info_lacks or ():
+            del facts[name]
         return pb.GetModelInfoResponse(
             **facts,
             id2label_json=json.dumps(dict(enumerate(labels))) if labels else "",
@@ -109,8 +122,13 @@ class InformationRpcs:
         )
         return reply
 
+    async def unanswered_loads(self, _: pb.GetLoadsRequest) -> NoReturn:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await within(self._dialect.loads_time_out_s, self._worker.hang())
+        raise CallError(ErrorKind.TIMED_OUT, "the scheduler did not answer in time")
+
     def _load(self, sections: set[str]) -> pb.SchedulerLoad:
-        report, adapters = self._worker.load(), self._worker.adapters
+        report, adapters = self._load_report(), self._worker.adapters
         load, capacity = report.engine, report.capacity
         memory = pb.MemoryMetrics(
             weight_gb=capacity.weight_bytes / _GIGABYTE,
@@ -150,7 +168,8 @@ class InformationRpcs:
     def _transfers(self) -> pb.DisaggregationMetrics | None:
         config = self._deployment.config
         if not config.is_disaggregated:
-            return None
+            is_shown = self._dialect.always_reports_transfers
+            return pb.DisaggregationMetrics(mode="null") if is_shown else None
         report = self._worker.disaggregation.report()
         retracted = self._worker.engine.load.retracted
         return pb.DisaggregationMetrics(

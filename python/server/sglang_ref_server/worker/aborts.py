@@ -1,0 +1,86 @@
+"""Ends calls early, and leaves them hanging where the engine that is copied would."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Iterable
+
+from ..engine.events import Update
+from .calls import OpenCall, OpenCalls
+from .engine_client import EngineClient
+from .errors import CallError, ErrorKind
+from .generation.params import Semantics
+
+
+class Aborts:
+    """Decides which calls an id reaches, and whether their callers hear of it.
+
+    It belongs to the event loop. A muted call has no work in the engine and delays no drain. It
+    hangs until its caller leaves, all calls are aborted, or the worker stops.
+    """
+
+    def __init__(self, calls: OpenCalls, engine: EngineClient) -> None:
+        self._calls, self._engine = calls, engine
+        self._all_aborted = asyncio.Event()
+
+    async def abort(self, request_id: str, semantics: Semantics) -> bool:
+        calls = self._calls.find(request_id)
+        if semantics.loses_calls:
+            self._mute(call for call in calls if call.samples == 1)
+        if semantics.aborts_by_prefix:
+            return self._abort_prefix(request_id)
+        for call in calls:
+            call.abort_waits()
+        return await self._engine.abort(calls) or any(call.waits for call in calls)
+
+    def abort_all(self) -> None:
+        self._abort_prefix("")
+        self._all_aborted.set()
+        self._all_aborted = asyncio.Event()
+
+    def watch(
+        self, call: OpenCall, updates: AsyncGenerator[Update, None], semantics: Semantics
+    ) -> AsyncGenerator[Update, None]:
+        """Return the updates that reach the caller."""
+        return self._until_muted(call, updates, semantics) if semantics.loses_calls else updates
+
+    async def hang(self) -> CallError:
+        """Wait as a muted call does, and return the error that ends it."""
+        return await self._hang(self._all_aborted)
+
+    async def _until_muted(
+        self, call: OpenCall, updates: AsyncGenerator[Update, None], semantics: Semantics
+    ) -> AsyncGenerator[Update, None]:
+        # SGLang gives each of several samples an id of its own, which a lone sample cannot take.
+        rivals = (each for each in self._calls.find(call.request_id) if each is not call)
+        self._mute(each for each in rivals if (each.samples == 1) == (call.samples == 1))
+        unfinished = call.samples
+        try:
+            async with contextlib.aclosing(updates):
+                async for update in updates:
+                    if call.muted_until is not None:
+                        break
+                    unfinished -= update.finish is not None
+                    yield update
+            if unfinished and call.muted_until is not None:
+                raise await self._hang(call.muted_until)
+        except (asyncio.CancelledError, GeneratorExit):
+            if unfinished and call.samples == 1 and semantics.aborts_by_prefix:
+                self._mute(each for each in self._calls.find(call.request_id) if each.samples == 1)
+                self._abort_prefix(call.request_id)
+            raise
+
+    def _abort_prefix(self, prefix: str) -> bool:
+        """This also reaches the requests that have outlived their callers."""
+        calls = [call for call in self._calls if call.request_id.startswith(prefix)]
+        for call in calls:
+            call.abort_waits()
+        self._engine.abort_all(prefix)
+        return bool(calls)
+
+    def _mute(self, calls: Iterable[OpenCall]) -> None:
+        for call in calls:
+            call.muted_until = call.muted_until or self._all_aborted
+
+    async def _hang(self, all_aborted: asyncio.Event) -> CallError:
+        await self._engine.unless_stopping(all_aborted.wait)
+        return CallError(ErrorKind.ABORTED, "the call hung until all calls were aborted")
