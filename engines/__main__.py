@@ -3,6 +3,7 @@
 import argparse
 import signal
 import sys
+import time
 
 from .install import install
 from .processes import EngineError, failure
@@ -28,7 +29,8 @@ def main() -> None:
     ) as engine:
         print(f"ready grpc://{engine.address} protocol={engine.protocol} log={engine.log}")
         sys.stdout.flush()
-        engine.process.wait()
+        while not engine.has_ended():
+            time.sleep(1)
         raise failure(f"{release.name} ended", engine.log)
 
 

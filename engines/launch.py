@@ -27,6 +27,8 @@ class Launch:
     command: Sequence[str | Path]
     environment: Mapping[str, str]
     ready: str = ""
+    # What its log holds once it can serve no more, if its first process may outlive that.
+    fatal: str | None = None
 
 
 def program(home: Path, name: str) -> Path:

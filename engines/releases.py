@@ -26,6 +26,7 @@ class Release:
 RELEASES = {
     release.name: release
     for release in (
+        Release("sglang-0.5.3", {"sglang-0.5.3rc2": sglang.grpc_server}),
         Release("sglang-0.5.9", {"sglang-0.5.6": sglang.grpc_mode}),
         Release("sglang-0.5.23", {"sglang-smg": sglang.smg_grpc_mode}),
         Release("sglang-1.0.1", {"sglang-api-v1": sglang.rust_server}),

@@ -1,5 +1,6 @@
 """The ways to serve with SGLang."""
 
+import dataclasses
 import json
 
 from .launch import HOST, SHIMS, Launch, Setting, package, program
@@ -10,6 +11,13 @@ _FLAGS = (
     *("--max-total-tokens=16384", "--context-length=2048"),
     "--sleep-on-idle",  # Otherwise an idle scheduler spins a core.
 )
+
+
+def grpc_server(setting: Setting) -> Launch:
+    """The scheduler's service, while it was a program of its own. It has no warm-up."""
+    flags = f"--port={setting.port}", "--disable-cuda-graph"
+    launch = _launch(setting, *flags, module="sglang.srt.entrypoints.grpc_server")
+    return dataclasses.replace(launch, ready="")
 
 
 def grpc_mode(setting: Setting) -> Launch:
@@ -31,8 +39,10 @@ def rust_server(setting: Setting) -> Launch:
     return _launch(setting, *ports, *graphs, SGLANG_RUST_SERVER="1")
 
 
-def _launch(setting: Setting, *flags: str, **variables: str) -> Launch:
-    server = program(setting.home, "python"), "-m", "sglang.launch_server"
+def _launch(
+    setting: Setting, *flags: str, module: str = "sglang.launch_server", **variables: str
+) -> Launch:
+    server = program(setting.home, "python"), "-m", module
     model = f"--model-path={setting.model_folder}"
     environment = {
         "PYTHONPATH": str(SHIMS / "sglang"),
@@ -44,7 +54,9 @@ def _launch(setting: Setting, *flags: str, **variables: str) -> Launch:
         "SGLANG_DISABLED_MODEL_ARCHS": ",".join(_other_models(setting)),
     }
     command = [*server, model, f"--host={HOST}", *_FLAGS, *flags, *setting.flags]
-    return Launch(command, environment | variables, ready="fired up")
+    return Launch(
+        command, environment | variables, ready="fired up", fatal="Scheduler hit an exception"
+    )
 
 
 def _other_models(setting: Setting) -> list[str]:

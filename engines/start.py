@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .install import fetch_model, install
-from .launch import HOST, Setting, program
+from .install import FOLDER, fetch_model, install
+from .launch import HOST, Launch, Setting, program
 from .processes import EngineError, failure, process_group
 from .releases import Release
 
@@ -40,7 +40,12 @@ class Engine:
     protocol: str
     address: str
     log: Path
-    process: "subprocess.Popen[bytes]"
+    _process: "subprocess.Popen[bytes]"
+    _launch: Launch
+
+    def has_ended(self) -> bool:
+        fatal = self._launch.fatal
+        return self._process.poll() is not None or bool(fatal and _says(self.log, fatal))
 
 
 @contextlib.contextmanager
@@ -60,15 +65,19 @@ def start(
         raise EngineError(f"port {port} and the one after it must both be free")
     model_folder, home = fetch_model(model), install(release)
     port = port or next(filter(_is_free, random.sample(_PORTS, len(_PORTS))))
-    log = home / f"{port}.log"
+    log = log_path(release, port)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         setting = Setting(home, model, model_folder, port, Path(scratch), flags)
         launch = release.services[protocol](setting)
         environment = _environment(setting) | dict(launch.environment)
         with process_group(launch.command, log, environment) as process:
-            engine = Engine(release.name, protocol, f"{HOST}:{port}", log, process)
+            engine = Engine(release.name, protocol, f"{HOST}:{port}", log, process, launch)
             _wait_until_ready(engine, port, launch.ready)
             yield engine
+
+
+def log_path(release: Release, port: int) -> Path:
+    return FOLDER / release.name / f"{port}.log"
 
 
 def _environment(setting: Setting) -> dict[str, str]:
@@ -90,12 +99,16 @@ def _is_free(port: int) -> bool:
 
 def _wait_until_ready(engine: Engine, port: int, ready: str) -> None:
     deadline = time.monotonic() + START_SECONDS
-    while not (ready.encode() in engine.log.read_bytes() and _is_open(port)):
-        if engine.process.poll() is not None:
+    while not (_says(engine.log, ready) and _is_open(port)):
+        if engine.has_ended():
             raise failure(f"{engine.name} ended before it was ready", engine.log)
         if time.monotonic() > deadline:
             raise failure(f"{engine.name} was not ready after {START_SECONDS} s", engine.log)
         time.sleep(0.2)
+
+
+def _says(log: Path, text: str) -> bool:
+    return text.encode() in log.read_bytes()
 
 
 def _is_open(port: int) -> bool:

@@ -14,7 +14,7 @@ from .processes import PYTHON_VERSION, UV, failure, process_group, run
 
 LIBRARY = Path("kernels", "kernels.so")
 
-_HEAD_SIZE = 64  # SmolLM2's. Each further size adds to the time of compiling.
+_HEAD_SIZES = [32, 64]  # MiniLM's and SmolLM2's. Each size adds to the time of compiling.
 _UNITS = {
     "attention": ("cpu_attn", "cpu_isa", "utils"),
     "layers": (
@@ -43,7 +43,7 @@ def build(home: Path) -> None:
     )
 
     generator = (source / "cpu" / "generate_cpu_attn_dispatch.py").read_text()
-    generator = re.sub(r"(?m)^(HEAD_DIMS_32 = ).*", rf"\1[{_HEAD_SIZE}]", generator)
+    generator = re.sub(r"(?m)^(HEAD_DIMS_32 = ).*", rf"\1{_HEAD_SIZES}", generator)
     (folder / "dispatch.py").write_text(re.sub(r"(?m)^(HEAD_DIMS_16 = ).*", r"\1[]", generator))
     run(python, folder / "dispatch.py", log=log)
 

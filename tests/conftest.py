@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import subprocess
 from functools import cache
 
 import pytest
@@ -86,3 +87,18 @@ def checkpoint(tmp_path_factory):
     from tests.support.checkpoints import write_checkpoint
 
     return cache(lambda name: write_checkpoint(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def go_program(tmp_path_factory):
+    """Builds the program in a folder of the Go module, once."""
+    from tests.support.paths import GO
+
+    @cache
+    def build(package):
+        program = tmp_path_factory.mktemp("go") / "program"
+        command = ["go", "build", "-buildvcs=false", "-o", program]
+        subprocess.run(command, cwd=GO / package, check=True)
+        return program
+
+    return build

@@ -12,9 +12,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from engines.install import fetch_model
 from engines.processes import process_group
 from engines.releases import RELEASES
-from engines.start import MODEL, start
+from engines.start import MODEL, log_path, start
 from sglang_ref_server.config import PROTOCOLS
 from tests.support.paths import ROOT
 
@@ -43,16 +44,20 @@ def release_of(item):
     return item.callspec.params["release"].name
 
 
+def turn(item):
+    """The checker leaves work running on some engines, and other flags need another process."""
+    shared = "engine" in item.fixturenames
+    return CHOSEN.index(release_of(item)), not shared, item.path.name == "test_conformance.py"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Orders the tests by release, with those that start an engine of their own last."""
     ours = [item for item in items if item.path.is_relative_to(ROOT / "tests" / "engines")]
     for item in ours:
         item.add_marker(pytest.mark.interop)
         item.add_marker(pytest.mark.timeout(3600))  # The first test of a release installs it.
     real = [item for item in ours if "release" in item.fixturenames]
-    kept = [item for item in real if release_of(item) in CHOSEN]
-    kept.sort(key=lambda item: (CHOSEN.index(release_of(item)), "engine" not in item.fixturenames))
+    kept = sorted((item for item in real if release_of(item) in CHOSEN), key=turn)
     config.hook.pytest_deselected(items=[item for item in real if item not in kept])
     items[:] = [item for item in items if item not in real] + kept
 
@@ -74,7 +79,7 @@ def start_engine(installing_ahead):
 
         def start_engine(release, *flags, model=MODEL):
             key = release.name, flags, model
-            if key not in running or running[key].process.poll() is not None:
+            if key not in running or running[key].has_ended():
                 running.clear()
                 stack.close()
                 running[key] = stack.enter_context(start(release, flags, model=model))
@@ -85,7 +90,23 @@ def start_engine(installing_ahead):
 
 @pytest.fixture
 def engine(release, start_engine):
-    """The release on SmolLM2, with its `name`, `protocol` and `address`. Tests share it."""
+    """The release on SmolLM2, with its `name`, `protocol`, `address` and `log`. Tests share it."""
     if ADDRESS:
-        return SimpleNamespace(name=release.name, protocol=release.protocol, address=ADDRESS)
+        log = log_path(release, int(ADDRESS.rpartition(":")[2]))
+        return SimpleNamespace(
+            name=release.name, protocol=release.protocol, address=ADDRESS, log=log
+        )
     return start_engine(release)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """SmolLM2's folder. Some engines cannot say where their tokenizer is."""
+    return str(fetch_model(MODEL))
+
+
+@pytest.fixture(scope="session")
+def oracle(smollm):
+    from tests.support.oracle import Oracle
+
+    return Oracle(smollm)

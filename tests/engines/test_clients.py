@@ -1,0 +1,113 @@
+"""One Python program and one Go program, each unchanged, get transformers' answers everywhere."""
+
+import json
+import re
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+from transformers import AutoTokenizer
+
+from sglang_scheduler import Delta, SchedulerClient
+from tests.engines.answers import PROMPT, PROMPT_IDS, answer, greedy
+
+LONG = {"max_new_tokens": 1000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def expected(oracle, smollm):
+    """A stop string that begins inside the third greedy token, and ends with the fourth."""
+    ids, decode = greedy(oracle, 4), AutoTokenizer.from_pretrained(smollm).decode
+    cut = len(decode(ids[:2])) + 2
+    return SimpleNamespace(ids=ids, text=decode(ids)[:cut], stop=decode(ids)[cut:])
+
+
+@pytest.fixture
+def client(engine, smollm):
+    with SchedulerClient(engine.address, tokenizer=smollm) as client:
+        yield client
+
+
+def running(engine, client):
+    """How many samples the engine is decoding beside a probe.
+
+    SGLang's load query is stale or hangs, but it logs the count with each prefill. The line may
+    follow that prefill's reply, so the probe takes a second step.
+    """
+    client.generate([2], max_new_tokens=2, ignore_eos=True)
+    if engine.name.startswith("vllm"):
+        return sum(load.num_running_reqs for load in client.loads())
+    return int(re.findall(rb"Prefill batch.*#running-req: (\d+)", engine.log.read_bytes())[-1])
+
+
+def comes_to(count, engine, client):
+    """Ten probes take far fewer steps than a long sample needs to end by itself."""
+    return any(running(engine, client) == count for _ in range(10))
+
+
+def assert_stopped(result, streamed, expected, oracle):
+    assert streamed == [expected.text] * 3
+    assert [entry.token_id for entry in result.prompt_logprobs] == PROMPT_IDS
+    assert result.prompt_logprobs[0].logprob is None
+    assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (5, 12)
+    assert [sample.index for sample in result.completions] == [0, 1, 2]
+    for sample in result.completions:
+        assert (sample.token_ids, sample.text) == (expected.ids, expected.text)
+        assert (sample.finish_reason, sample.matched_stop) == ("stop", expected.stop)
+        found = answer(sample, result.prompt_logprobs)
+        assert [len(row) for row in found.top] == [2] * 8
+        oracle.check(found)
+
+
+def assert_aborted(results):
+    reasons = [[sample.finish_reason for sample in result.completions] for result in results]
+    assert reasons == [["abort"], ["abort"] * 3]
+    assert all(len(c.token_ids) < 1000 for result in results for c in result.completions)
+
+
+def test_the_python_client(engine, client, expected, oracle):
+    assert client.protocol() == engine.protocol
+
+    streamed = [""] * 3
+    options = {"temperature": 0, "max_new_tokens": 8, "top_logprobs": 2, "prompt_logprobs": True}
+    with client.stream(PROMPT, n=3, stop=expected.stop, **options) as events:
+        for event in events:
+            if isinstance(event, Delta):
+                streamed[event.index] += event.text
+        assert_stopped(events.result(), streamed, expected, oracle)
+
+    aborted = []
+    for n in (1, 3):
+        with client.stream([1], n=n, **LONG) as events:
+            next(events)
+            client.abort(events.request_id)
+            aborted.append(events.result())
+    assert_aborted(aborted)
+
+    with client.stream([1], n=3, **LONG) as events:
+        next(events)
+        assert comes_to(3, engine, client)
+    assert comes_to(0, engine, client)
+
+
+def like_python(fields):
+    """Gives a Go struct the names that Python's class has."""
+    names = (re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower() for name in fields)
+    value = SimpleNamespace(**dict(zip(names, fields.values(), strict=True)))
+    if "Top" in fields:
+        value.top = {candidate.token_id: candidate.logprob for candidate in value.top or ()}
+    if "TokenIDs" in fields:
+        value.token_ids = value.token_ids or []
+    return value
+
+
+def test_the_go_client(engine, client, expected, oracle, smollm, go_program):
+    flags = {"target": engine.address, "tokenizer": smollm, "prompt": PROMPT, "stop": expected.stop}
+    command = [go_program("internal/transcript"), *(f"-{k}={v}" for k, v in flags.items())]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
+        found = json.loads(program.stdout.readline(), object_hook=like_python)
+        assert found.protocol == engine.protocol
+        assert_stopped(found.stopped, found.streamed, expected, oracle)
+        assert_aborted(found.aborted)
+        assert comes_to(0, engine, client)
+    assert program.returncode == 0

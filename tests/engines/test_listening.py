@@ -1,0 +1,24 @@
+"""An engine can be reached from this machine only."""
+
+import contextlib
+import ipaddress
+import os
+
+import psutil
+import pytest
+
+from engines.releases import RELEASES
+
+
+def group_of(connection):
+    with contextlib.suppress(ProcessLookupError):
+        return connection.pid and os.getpgid(connection.pid)
+
+
+@pytest.mark.releases(*RELEASES)
+def test_every_socket_of_its_processes_is_on_loopback(engine):
+    port = int(engine.address.rpartition(":")[2])
+    sockets = psutil.net_connections("inet")
+    listener = next(s for s in sockets if s.laddr.port == port and s.status == psutil.CONN_LISTEN)
+    hosts = {s.laddr.ip for s in sockets if group_of(s) == group_of(listener)}
+    assert all(ipaddress.ip_address(h.removeprefix("::ffff:")).is_loopback for h in hosts), hosts
