@@ -50,6 +50,14 @@ class NoValidToken(CallError):
     """A request's own constraint, bias or processor left it no token to draw."""
 
 
+class EngineDeath(CallError):
+    """The request would have killed the real engine, whose callers then lose their connections."""
+
+    def __init__(self, request_id: str, reason: str) -> None:
+        super().__init__(ErrorKind.UNAVAILABLE, f"the real engine dies of this request: {reason}")
+        _log.warning("%s ends with UNAVAILABLE, since %s", quote(request_id), self.message)
+
+
 class ScriptedStatus(CallError):
     """A rule asks for exactly this status, whatever the dialect does with other errors."""
 

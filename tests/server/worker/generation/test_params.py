@@ -13,7 +13,7 @@ from sglang_ref_server.rpc import registry
 from sglang_ref_server.rpc.smg.sglang import requests as sglang
 from sglang_ref_server.rpc.smg.vllm import requests as vllm
 from sglang_ref_server.worker.errors import CallError, ErrorKind
-from sglang_ref_server.worker.generation.params import SGLANG, VLLM, GenerateParams
+from sglang_ref_server.worker.generation.params import SGLANG, VLLM, VLLM_EXACT, GenerateParams
 from sglang_ref_server.worker.generation.requests import RequestBuilder
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2
 from sglang_scheduler.proto.vllm import vllm_engine_pb2
@@ -53,7 +53,9 @@ BAD = {
 @pytest.fixture(scope="module")
 def check():
     flags = config.ServerConfig(model_path="sim")
-    builder = RequestBuilder(*Assembler(flags).build(flags)[1:])
+    _, deployment, adapters = Assembler(flags).build(flags)
+    metadata = dataclasses.replace(deployment.metadata, vocab_size=2000)
+    builder = RequestBuilder(dataclasses.replace(deployment, metadata=metadata), adapters)
     base = {"request_id": "r", "prompt": [5, 6], "logprobs": True, "max_new_tokens": 4}
     return lambda **given: builder.prepare(GenerateParams(**base | given)).request
 
@@ -83,6 +85,21 @@ def test_each_engine_has_its_own_limits(check, given, refused_by):
     assert check(semantics=SGLANG if refused_by is VLLM else VLLM, **given).prompt == (5, 6)
     with pytest.raises(CallError, match=f"^{[*given][-1]}: "):
         check(semantics=refused_by, **given)
+
+
+@pytest.mark.parametrize(
+    ("name", "most", "fields"),
+    [
+        ("logit_bias", 1024, lambda size: {"logit_bias": dict.fromkeys(range(size), 1.0)}),
+        ("min_new_tokens", 127, lambda size: {"min_new_tokens": 1, "stop_token_ids": range(size)}),
+    ],
+)
+def test_what_kills_vllm_is_unavailable_only_with_its_quirks(check, caplog, name, most, fields):
+    assert check(semantics=VLLM_EXACT, **fields(most)).prompt == (5, 6)
+    assert check(semantics=VLLM, **fields(most + 1)).prompt == (5, 6)
+    with pytest.raises(CallError, match=name) as caught:
+        check(semantics=VLLM_EXACT, **fields(most + 1))
+    assert caught.value.kind is ErrorKind.UNAVAILABLE and name in caplog.text
 
 
 def test_a_tiny_temperature_is_greedy_on_sglang_and_raised_on_vllm(check):

@@ -41,6 +41,9 @@ class Semantics:
     # A call hears no more once its id is reused, or is aborted while it has one sample.
     loses_calls: bool = False
     samples_outlive_stream: bool = False  # With n above 1, they go on when their caller leaves.
+    # The engine dies of more entries in a bias, or of more tokens to ban until `min_new_tokens`.
+    survives_biases: float = math.inf
+    survives_bans: float = math.inf
     # The engine's request types explain the switches below.
     consecutive_seeds: bool = False
     penalises_prompt: bool = False
@@ -81,7 +84,12 @@ VLLM = Semantics(
     raw_logprobs=True,
 )
 VLLM_EXACT = dataclasses.replace(
-    VLLM, unique_ids=False, allows_empty_id=True, ends_with_constraint=False
+    VLLM,
+    unique_ids=False,
+    allows_empty_id=True,
+    survives_biases=1024,
+    survives_bans=128,
+    ends_with_constraint=False,
 )
 
 

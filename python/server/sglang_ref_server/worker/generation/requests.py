@@ -94,6 +94,7 @@ class RequestBuilder:
             stream_interval=(interval or 1) if params.stream else None,
         )
         sampling.check_some_token_is_left(params, request.sampling, request.stopping, vocab_size)
+        sampling.check_engine_survives(params, request.stopping)
         return request
 
     def _prompt(self, params: GenerateParams) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ import math
 from ...checkpoint.metadata import ModelMetadata
 from ...engine.request import Logprobs, Sampling, Stopping
 from .. import checks, limits
-from ..errors import invalid, quote
+from ..errors import EngineDeath, invalid, quote
 from .params import GenerateParams
 
 _MAX_ID_DIGITS = 10
@@ -104,6 +104,17 @@ def check_some_token_is_left(
     if stopping.min_new_tokens and len(banned | stopping.banned_before_min) == vocab_size:
         problem = "cannot be met, as every token stops or is banned"
         raise invalid(params.field("min_new_tokens"), problem)
+
+
+def check_engine_survives(params: GenerateParams, stopping: Stopping) -> None:
+    semantics, field = params.semantics, params.field
+    if len(params.logit_bias) > (most := semantics.survives_biases):
+        raise EngineDeath(params.request_id, f"{field('logit_bias')} has over {most} entries")
+    if stopping.min_new_tokens and len(stopping.banned_before_min) > semantics.survives_bans:
+        reason = (
+            f"{field('min_new_tokens')} bans over {semantics.survives_bans} stop and EOS tokens"
+        )
+        raise EngineDeath(params.request_id, reason)
 
 
 def _logit_bias(params: GenerateParams, vocab_size: int) -> dict[int, float]:

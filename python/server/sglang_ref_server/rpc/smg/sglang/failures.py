@@ -10,6 +10,7 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from ....engine.events import Update
 from ....worker.errors import (
     CallError,
+    EngineDeath,
     ErrorKind,
     Infeasible,
     NoValidToken,
@@ -19,7 +20,6 @@ from ....worker.errors import (
 )
 from ...status import Status, status_of
 from .dialects import Dialect
-from .unchecked import EngineDeath
 
 _log = logging.getLogger(__name__)
 

@@ -5,20 +5,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from ....worker.errors import CallError, ErrorKind, quote
+from ....worker.errors import EngineDeath, quote
 from ....worker.generation.params import EmbedParams, GenerateParams
 from ....worker.worker import Worker
 
 _log = logging.getLogger(__name__)
 _FACTORS = ("temperature", "frequency_penalty", "presence_penalty", "repetition_penalty")
-
-
-class EngineDeath(CallError):
-    """The request would have killed the real engine, whose callers then lose their connections."""
-
-    def __init__(self, request_id: str, reason: str) -> None:
-        super().__init__(ErrorKind.UNAVAILABLE, f"the real engine dies of this request: {reason}")
-        _log.warning("%s ends with UNAVAILABLE, since %s", quote(request_id), self.message)
 
 
 def check_prompt(params: GenerateParams | EmbedParams, worker: Worker) -> None:
