@@ -14,6 +14,8 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 PYTEST := $(BIN)/pytest -n $(JOBS) --dist worksteal
 
 export TORCH
+# Without cached bytecode, each process that a test starts would compile the whole project again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo cluster test test-python test-interop test-full test-gpu lint test-go test-stubs FORCE
 .PHONY: engine test-engines fuzz soak bench-scaling api-snapshot
