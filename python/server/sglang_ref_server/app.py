@@ -12,12 +12,15 @@ import re
 import signal
 import sys
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NoReturn
 
 from .assemble import Assembler
 from .config import ServerConfig, StartupError
+from .memory import return_to_system
 from .rpc import handoff
 from .rpc.access import Access, read_access
 from .rpc.listener import Listener, check_port
@@ -28,6 +31,7 @@ from .worker.worker import Worker
 
 _log = logging.getLogger(__name__)
 _DRAIN_TIMEOUT_S = 30.0
+_RETURN_MEMORY_EVERY_S = 2.0
 _PORTS = ("port", "metrics_port", "disaggregation_bootstrap_port")
 
 
@@ -149,6 +153,7 @@ async def _run(config: ServerConfig, ending: _Ending) -> None:
         # Each full collection would otherwise stall all streams to walk torch's objects.
         gc.freeze()
         gc.enable()
+        threading.Thread(target=_keep_returning_memory, name="memory", daemon=True).start()
         workers, loop = [server.worker for server in servers], asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, _stop, workers)
@@ -159,6 +164,13 @@ async def _run(config: ServerConfig, ending: _Ending) -> None:
         await asyncio.wait(stops, return_when=asyncio.FIRST_COMPLETED)
     if any(worker.engine.crashed for worker in workers):
         raise StartupError("the engine crashed; the log above says why")
+
+
+def _keep_returning_memory() -> NoReturn:
+    """Each of gRPC's threads has a heap of its own, which would stay as large as it ever was."""
+    while True:
+        time.sleep(_RETURN_MEMORY_EVERY_S)
+        return_to_system()
 
 
 def _stop(workers: Sequence[Worker], at_once: bool = False) -> None:

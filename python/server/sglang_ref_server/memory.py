@@ -1,6 +1,7 @@
-"""Tells whether the host has room for a large allocation, and whether an error is a shortage."""
+"""Finds room for large allocations, recognises shortages, and gives free memory back."""
 
 import contextlib
+import ctypes
 import errno
 import math
 import mmap
@@ -40,6 +41,13 @@ def is_shortage(error: BaseException) -> bool:
     if isinstance(error, RuntimeError):
         return bool(_SHORTAGE.search(str(error)))
     return isinstance(error, MemoryError)
+
+
+def return_to_system() -> None:
+    """Give back the pages that the allocator keeps although all their contents were freed."""
+    # Only glibc has malloc_trim, and only glibc needs it.
+    with contextlib.suppress(AttributeError, OSError, MemoryError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _available_bytes() -> float:

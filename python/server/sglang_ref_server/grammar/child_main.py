@@ -6,7 +6,6 @@ of `_Host`. A result other than None is sent back.
 
 import base64
 import contextlib
-import ctypes
 import json
 import os
 import resource
@@ -18,6 +17,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ..memory import return_to_system
 from . import cost, matcher
 from .lark import GrammarError
 from .source import Kind, is_translated, translate
@@ -93,8 +93,7 @@ def _describe(position: matcher.Position) -> dict[str, Any]:
 
 
 def _resident_bytes() -> int:
-    with contextlib.suppress(AttributeError):  # Only glibc can be told to give back what is free.
-        ctypes.CDLL(None).malloc_trim(0)
+    return_to_system()
     try:
         return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     except FileNotFoundError:  # macOS tells only the peak, in bytes.

@@ -1,7 +1,6 @@
 """Reads, replaces and releases a loaded model's tensors while it is served."""
 
 import contextlib
-import ctypes
 import gc
 import hashlib
 import mmap
@@ -25,7 +24,7 @@ from ...backend import (
 )
 from ...cancellation import stop_if_cancelled
 from ...config import StartupError
-from ...memory import is_shortage, require_room
+from ...memory import is_shortage, require_room, return_to_system
 from .. import device as devices
 from ..transfer import as_raw, as_tensor
 from .broadcast import Group
@@ -264,6 +263,4 @@ def _return_memory() -> None:
     gc.collect(1)
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.empty_cache()
-    # Only glibc has malloc_trim, and only glibc needs it.
-    with contextlib.suppress(AttributeError, OSError, MemoryError):
-        ctypes.CDLL(None).malloc_trim(0)
+    return_to_system()
