@@ -1,6 +1,8 @@
 import asyncio
 import os
 import signal
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -61,3 +63,13 @@ def test_running_out_of_memory_or_time_fails_only_that_call(code, error):
     assert child(f"__import__('signal').getitimer({signal.ITIMER_PROF})[0]") == pytest.approx(
         60, 0.1
     )
+
+
+def test_a_busy_process_ends_when_the_server_is_killed():
+    """The process inherits standard error, which therefore ends only when both have gone."""
+    busy = "print('busy', flush=True), __import__('time').sleep(3600)"
+    program = f"from sglang_ref_server.child import Child; Child(eval)({busy!r})"
+    with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE) as server:
+        assert server.stderr.readline() == b"busy\n"
+        server.kill()
+        assert server.stderr.read() == b""

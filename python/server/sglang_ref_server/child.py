@@ -15,13 +15,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, Generic, TypeVar
 
+from . import processes
 from .backend import InputError
 from .cancellation import on_cancel, stop_if_cancelled
 
 T = TypeVar("T")
 
 CPU_SECONDS = 60
-_MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 # Rust aborts when it cannot allocate, and the kernel kills when the machine has no memory left.
 _OUT_OF_MEMORY = (-signal.SIGABRT, -signal.SIGKILL)
 
@@ -80,12 +80,10 @@ class Child(Generic[T]):
 
     def _start(self) -> "subprocess.Popen[bytes]":
         try:
-            process = subprocess.Popen(
-                [sys.executable, "-c", _MAIN, *sys.path],
-                stdin=subprocess.PIPE,
+            process = processes.start(
+                __name__,
                 stdout=subprocess.PIPE,
                 env=os.environ | {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"},
-                start_new_session=True,  # Ctrl-C begins a drain, in which work goes on.
             )
         except OSError as error:
             raise MemoryError(f"cannot start a process: {error.strerror}") from None
@@ -112,14 +110,10 @@ def _send(message: object, pipe: IO[bytes]) -> None:
     pipe.flush()
 
 
-def serve() -> None:
+def main() -> None:
     """Be the child, until the server closes the pipe."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a library prints must not get among the replies.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A service manager signals every process.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(OSError):  # The kernel is to kill this process, not the server.
-        Path("/proc/self/oom_score_adj").write_text("1000")
     try:
         function, memory_bytes = pickle.load(sys.stdin.buffer)
         if memory_bytes is not None:

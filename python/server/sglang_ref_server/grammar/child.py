@@ -9,21 +9,17 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 import weakref
 from typing import Any
 
+from .. import processes
 from .child_main import MEMORY_BYTES, START
 from .lark import GrammarError
 from .matcher import Position, Vocabulary
 from .source import Kind
 
-_PROGRAM = (
-    f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.child_main import main; "
-    "main(int(sys.argv[1]))"
-)
 _START_S = 60.0
 # The child itself holds a mask to its limit of CPU time. This one is for a child that hangs.
 _MASK_S = 5.0
@@ -50,13 +46,11 @@ class Child:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)],
-                stdin=subprocess.PIPE,
+            self._process = processes.start(
+                f"{__package__}.child_main",
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"RUST_BACKTRACE": "0"},
-                start_new_session=True,  # Ctrl-C must leave it to serve the requests that drain.
             )
         self._socket.setblocking(False)
         self._was_killed = False

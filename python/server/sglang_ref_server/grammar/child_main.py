@@ -9,7 +9,6 @@ import contextlib
 import json
 import os
 import resource
-import signal
 import socket
 import sys
 import threading
@@ -120,15 +119,11 @@ def _serve(connection: socket.socket) -> None:
 
 
 def main(descriptor: int) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A service manager signals every process.
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     if soft == resource.RLIM_INFINITY or soft > MEMORY_BYTES + _STACK_BYTES:
         with contextlib.suppress(ValueError):  # macOS may refuse.
             resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES + _STACK_BYTES, hard))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(OSError):  # If the machine runs short, Linux ends this process first.
-        Path("/proc/self/oom_score_adj").write_text("1000")
     with matcher.stack_of(_STACK_BYTES):
         threading.Thread(target=_serve, args=[socket.socket(fileno=descriptor)]).start()
-    sys.stdin.read()  # The server writes nothing here, so this returns when the server has ended.
+    sys.stdin.read()  # The server writes nothing here, so this returns when it lets go of us.
     os._exit(0)

@@ -8,19 +8,16 @@ import contextlib
 import dataclasses
 import enum
 import json
-import os
 import socket
 import struct
 import subprocess
-import sys
 from collections.abc import Callable, Iterable, Iterator
 
+from ... import processes
 from ...backend import GroupOptions, PeerError, RawTensor
 from ...cancellation import on_cancel, stop_if_cancelled
 
 REPORT = struct.Struct("B300s")  # A report has an `Outcome`, and the reason for a failure.
-
-_PROGRAM = f"import sys; from {__package__}.rank import main; main(*sys.argv[1:])"
 
 
 class Outcome(enum.IntEnum):
@@ -35,17 +32,11 @@ class Group:
     def __init__(self, options: GroupOptions, device: str) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, device, str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                cwd="/",  # Python would otherwise import from the server's working folder.
-                start_new_session=True,  # Ctrl-C is for the server, which then ends this process.
+            self._process = processes.start(
+                f"{__package__}.rank", stdout=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
             )
         with self._closing_on_failure():
-            self._send(dataclasses.asdict(options))
+            self._send([device, dataclasses.asdict(options)])
             self._read_report()
 
     def expect(self, tensors: Iterable[tuple[str, tuple[int, ...]]]) -> None:

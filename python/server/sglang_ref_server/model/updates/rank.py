@@ -26,12 +26,13 @@ from .broadcast import REPORT, Outcome
 _dist: Any = torch.distributed
 
 
-def main(device_name: str, descriptor: str) -> None:
+def main(descriptor: int) -> None:
     lines: queue.Queue[str] = queue.Queue()
     threading.Thread(target=_read_input, args=(lines,), daemon=True).start()
-    device, server = torch.device(device_name), socket.socket(fileno=int(descriptor))
+    server = socket.socket(fileno=descriptor)
     try:
-        group = _join(GroupOptions(**json.loads(lines.get())), device)
+        device_name, options = json.loads(lines.get())
+        group = _join(GroupOptions(**options), device := torch.device(device_name))
         server.sendall(REPORT.pack(Outcome.DONE, b""))
         while True:
             for dtype, shape in json.loads(lines.get()):
