@@ -98,9 +98,10 @@ class Groups:
             executors.start_apart(group.close)
             raise
         self._groups[name] = group
+        check = fitting(shapes)
         with backend_errors("tensors"):
             for key, raw in tensors.items():
-                fitting(shapes)(key, raw.shape, len(raw.data))
+                check(key, raw.shape, len(raw.data))
         return tensors
 
     def _options(self, params: GroupParams) -> GroupOptions:
