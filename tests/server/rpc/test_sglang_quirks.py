@@ -11,10 +11,10 @@ import pytest
 from sglang_ref_server.rpc.smg.sglang import dialects
 from tests.server.rpc.revisions import OLD, RC2, SMG, revision
 from tests.support import upstream
-from tests.support.servers import eventually
+from tests.support.servers import engine_held, eventually
 from tests.support.upstream import PROMPT, completes, refusal
 
-A, OUTSIDE = ord("a"), 10**6
+A, EOS, OUTSIDE = ord("a"), 258, 10**6
 SAMPLED = {"temperature": 1, "top_k": -1, "top_p": 1, "ignore_eos": True}
 
 
@@ -69,6 +69,7 @@ def test_an_old_zero_leaves_only_the_best_token(of, zero):
         ("input_ids", {"prompt": [A, OUTSIDE]}),
         ("logit_bias", {"logit_bias": {str(OUTSIDE): 1}}),
         ("logit_bias", {"logit_bias": {"a": 1}}),
+        ("logit_bias", {"logit_bias": {"1": math.inf}}),
         ("stop_token_ids", {"stop_token_ids": [OUTSIDE], "min_new_tokens": 1}),
         ("top_logprobs_num", {"return_logprob": True, "top_logprobs_num": OUTSIDE}),
         ("min_p", {"min_p": 1.5}),
@@ -125,3 +126,40 @@ def test_old_loads_time_out(monkeypatch):
         loads = upstream.rpc.SglangSchedulerStub(own.channel).GetLoads
         call = loads.future(upstream.pb.GetLoadsRequest())
         assert call.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+@pytest.mark.parametrize("name", [SMG, OLD])
+def test_with_ignore_eos_a_constraint_ends_one_token_late(of, name):
+    assert ids(of(name).generate(regex="a", max_new_tokens=9)) == [A, EOS]
+    free = {"ignore_eos": True, "logit_bias": {"7": 99}, "max_new_tokens": 9}
+    (late,) = completes(of(name).generate(regex="a", **free))
+    assert (late.output_ids, late.finish_reason, late.matched_token_id) == ([A, EOS, 7], "stop", 7)
+
+
+def test_several_samples_find_their_new_prompt_cached(of):
+    def cached(token, **fields):
+        return [each.cached_tokens for each in completes(of(SMG).generate([token] * 48, **fields))]
+
+    assert (cached(1), cached(2, n=2)) == ([0], [32, 32])
+    assert cached(3, n=2, return_logprob=True, logprob_start_len=16) == [16, 16]
+
+
+def test_rc2_ignores_fails_or_dies_of_what_later_releases_serve(of):
+    rc2 = of(RC2)
+    assert ids(rc2.generate(logit_bias={"7": 99})) == ids(rc2.generate()) != [7] * 4
+    assert len(list(rc2.generate(stream=True, stream_interval=9, ignore_eos=True))) == 4
+    assert [each.index for each in completes(rc2.generate(n=2, stream=True))] == [0, 0]
+    assert "stop" in refusal(rc2.generate(stop=["a"]), grpc.StatusCode.UNAVAILABLE)
+    reply = rc2.stub.Embed(rc2.pb.EmbedRequest(request_id="e", tokenized={"input_ids": PROMPT}))
+    assert "broken" in reply.error.message
+
+
+def test_rc2_aborts_only_a_lone_sample_and_with_an_error(of):
+    rc2 = of(RC2)
+    with engine_held(rc2.server):
+        lone, pair = rc2.generate(request_id="lone"), rc2.generate(request_id="pair", n=2)
+        eventually(lambda: rc2.server.worker.engine.open_requests == 2)
+        requests = (rc2.pb.AbortRequest(request_id=name) for name in ("lone", "pair", "unknown"))
+        assert [rc2.stub.Abort(each).success for each in requests] == [True, False, False]
+    assert [each.error.http_status_code for each in lone] == ["499"]
+    assert "abort" not in [each.finish_reason for each in completes(pair)]

@@ -1,6 +1,7 @@
 """The habits that each named revision has, as a client with that revision's schema sees them."""
 
 import contextlib
+import json
 from functools import cache
 
 import grpc
@@ -154,6 +155,15 @@ def test_an_old_refusal_has_the_token_that_follows_token_zero(of):
             assert (each.finish_reason, each.output_ids) == ("abort", expected.output_ids)
             assert (each.prompt_tokens, each.completion_tokens) == (1, 1)
             assert not each.HasField("output_logprobs")
+    assert completes(of(OLD).generate(regex="(", max_new_tokens=0))[0].output_ids == [0]
+
+
+@pytest.mark.parametrize("name", [SMG, OLD])
+def test_an_object_closes_after_its_listed_properties(of, name):
+    schema = '{"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}'
+    eager_for_more = {str(ord(",")): 99, str(ord("}")): 50, str(EOS): 50}
+    call = of(name).generate(json_schema=schema, logit_bias=eager_for_more, max_new_tokens=99)
+    assert json.loads(bytes(completes(call)[0].output_ids[:-1])) == {"a": 1}
 
 
 def test_old_scoring_may_start_at_the_prompts_end(of, greedy):

@@ -16,7 +16,9 @@ class ConstraintState:
         self.reasoning_tokens = 0
         self._constraint = request.constraint
         self._owns_constraint = False
-        self._ends_sample = request.stopping.ends_with_constraint
+        self._ends_late = request.stopping.ends_late_with_constraint
+        self._ends_sample = request.stopping.ends_with_constraint and not self._ends_late
+        self._is_overdue = False
         self._thinking: StopMatcher | None = None
         if request.reasoning_end is not None:
             assert tokenizer is not None
@@ -37,7 +39,7 @@ class ConstraintState:
 
     @property
     def ended(self) -> bool:
-        return self._constraint is not None and self._constraint.ended
+        return self._is_overdue if self._constraint is None else self._constraint.ended
 
     def advance(self, token_id: int) -> str | None:
         """Take the next token. Return the reason if the constraint cannot go on."""
@@ -48,6 +50,7 @@ class ConstraintState:
                 self._thinking = None
             return None
         if self._constraint is None:
+            self._is_overdue = self._ends_late and self._owns_constraint
             return None
         if not self._owns_constraint:
             self._constraint, self._owns_constraint = self._constraint.copy(), True

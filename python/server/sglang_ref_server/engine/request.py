@@ -74,6 +74,8 @@ class Stopping:
     holds_partial_match: bool = True  # If set, updates wait while a stop string may have begun.
     # If unset, only `token_ids` end a sample, and it goes on freely after its constraint's EOS.
     ends_with_constraint: bool = True
+    # If set, the constraint ends a sample only after one more token, which is drawn freely.
+    ends_late_with_constraint: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

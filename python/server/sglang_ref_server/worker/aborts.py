@@ -24,8 +24,11 @@ class Aborts:
 
     async def abort(self, request_id: str, semantics: Semantics) -> bool:
         calls = self._calls.find(request_id)
+        lone = [call for call in calls if call.samples == 1]
+        if semantics.aborts_only_lone_samples and not lone:
+            return False
         if semantics.loses_calls:
-            self._mute(call for call in calls if call.samples == 1)
+            self._mute(lone)
         if semantics.aborts_by_prefix:
             return self._abort_prefix(request_id)
         for call in calls:

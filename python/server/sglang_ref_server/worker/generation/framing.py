@@ -17,6 +17,7 @@ class StreamFormat:
     counts_so_far: bool = True  # Otherwise each message counts only its own tokens.
     always_chunks_last: bool = False  # A chunk precedes each streamed complete, even if empty.
     numbers_unstreamed: bool = True  # Otherwise all unstreamed samples have index 0.
+    numbers_streamed: bool = True
 
 
 @dataclass(slots=True)
@@ -61,17 +62,18 @@ class Framer:
         output += tokens
         if update.vectors:
             self._vectors.setdefault(index, []).extend(update.vectors)
+        shown = index if form.numbers_streamed else 0
         count = len(output) if form.counts_so_far else len(tokens)
         if (
             update.finish is None
             or (tokens and form.ending != "withheld")
             or form.always_chunks_last
         ):
-            yield Reply(update, index, tokens, count, is_first, update.vectors)
+            yield Reply(update, shown, tokens, count, is_first, update.vectors)
             is_first = is_first and form.ending == "repeated"
         if update.finish is not None:
             del self._outputs[index]
             carried = output if form.ending == "whole" else tokens
             yield Reply(
-                update, index, carried, count, is_first, self._vectors.pop(index, ()), output
+                update, shown, carried, count, is_first, self._vectors.pop(index, ()), output
             )

@@ -38,6 +38,7 @@ class Semantics:
     # Otherwise sampling takes any finite value, and a negative temperature reverses the logits.
     checks_ranges: bool = True
     aborts_by_prefix: bool = False  # An abort ends every request whose id starts with the given.
+    aborts_only_lone_samples: bool = False  # An abort needs the id of a call with one sample.
     # A call hears no more once its id is reused, or is aborted while it has one sample.
     loses_calls: bool = False
     samples_outlive_stream: bool = False  # With n above 1, they go on when their caller leaves.
@@ -53,6 +54,7 @@ class Semantics:
     earliest_string_wins: bool = False
     holds_partial_match: bool = True
     ends_with_constraint: bool = True
+    ends_late_with_constraint: bool = False
     raw_logprobs: bool = False
     greedy_batch_skips_temperature: bool = False
 

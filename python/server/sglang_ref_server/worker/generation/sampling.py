@@ -74,6 +74,7 @@ def check_stopping(params: GenerateParams, metadata: ModelMetadata) -> Stopping:
         earliest_string_wins=semantics.earliest_string_wins,
         holds_partial_match=semantics.holds_partial_match,
         ends_with_constraint=semantics.ends_with_constraint,
+        ends_late_with_constraint=semantics.ends_late_with_constraint,
     )
 
 

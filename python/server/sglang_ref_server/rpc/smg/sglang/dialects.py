@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from ....config import ServerConfig
 from ....worker.generation.framing import StreamFormat
@@ -45,6 +45,10 @@ class Dialect:
     # Only --exact-quirks changes the rest.
     checks_values: bool = True  # unchecked.py says what happens otherwise.
     shows_traceback: bool = False
+    stop_strings_kill: bool = False
+    warms_prefix: bool = False  # With n above 1, the prompt is cached before the samples run.
+    abort_is_error: bool = False  # An aborted call with one sample ends in an error with "499".
+    embed_always_fails: bool = False
     embed_on_generator: Literal["refused", "hangs", "fails"] = "refused"
     load_interval_steps: int | None = None  # GetLoads reads a note that is renewed this often.
     loads_time_out_s: float | None = None  # GetLoads is there, but gets no answer from the engine.
@@ -113,30 +117,29 @@ _DIALECTS = {
 }
 
 
-def _exact(dialect: Dialect, *, samples_outlive_stream: bool) -> Dialect:
-    """Add the habits that all releases share."""
-    semantics = replace(
-        dialect.semantics,
-        unique_ids=False,
-        allows_empty_id=True,
-        checks_ranges=False,
-        aborts_by_prefix=True,
-        loses_calls=True,
-        samples_outlive_stream=samples_outlive_stream,
-        greedy_batch_skips_temperature=True,
-    )
-    return replace(dialect, semantics=semantics, checks_values=False)
+def _exact(dialect: Dialect, **habits: bool) -> Dialect:
+    """Add the habits that all releases share, and these fields of `Semantics`."""
+    shared: dict[str, Any] = {
+        "unique_ids": False,
+        "allows_empty_id": True,
+        "checks_ranges": False,
+        "aborts_by_prefix": True,
+        "ends_late_with_constraint": True,
+        "greedy_batch_skips_temperature": True,
+    }
+    semantics = replace(dialect.semantics, **shared | habits)
+    return replace(dialect, semantics=semantics, checks_values=False, warms_prefix=True)
 
 
 _EXACT_DIALECTS = {
     "sglang-smg": replace(
-        _exact(_SMG, samples_outlive_stream=False),
+        _exact(_SMG, loses_calls=True),
         stream=replace(_SMG.stream, always_chunks_last=True),
         embed_on_generator="fails",
         load_interval_steps=15,
     ),
     "sglang-0.5.6": replace(
-        _exact(_0_5_6, samples_outlive_stream=True),
+        _exact(_0_5_6, loses_calls=True, samples_outlive_stream=True),
         # These zeros are taken as they are, and either leaves only the best token.
         zero_means={"top_k": 1, "top_p": 1e-30},
         shows_traceback=True,
@@ -144,7 +147,18 @@ _EXACT_DIALECTS = {
         loads_time_out_s=30,
     ),
     "sglang-0.5.3rc2": replace(
-        _exact(_0_5_3RC2, samples_outlive_stream=False), shows_traceback=True
+        _exact(_0_5_3RC2, aborts_only_lone_samples=True),
+        stream=replace(_0_5_3RC2.stream, numbers_streamed=False),
+        ignored=(
+            *_0_5_3RC2.ignored,
+            "sampling_params.logit_bias",
+            "sampling_params.stream_interval",
+        ),
+        aborts_always_succeed=False,
+        shows_traceback=True,
+        stop_strings_kill=True,
+        abort_is_error=True,
+        embed_always_fails=True,
     ),
 }
 

@@ -61,6 +61,11 @@ def as_messages(
     return [pb.GenerateResponse(request_id=request_id, complete=each) for each in completes]
 
 
+def as_abort_error(request_id: str) -> pb.GenerateResponse:
+    failure = pb.GenerateError(message="the request was aborted", http_status_code="499")
+    return pb.GenerateResponse(request_id=request_id, error=failure)
+
+
 def as_embed_reply(error: CallError, request_id: str, dialect: Dialect) -> pb.EmbedResponse:
     details = _details(error, dialect)
     failure = pb.EmbedError(message=error.message, code="INTERNAL_ERROR", details=details)

@@ -26,6 +26,7 @@ from .responses import encode
 from .translate import Translator
 
 _log = logging.getLogger(__name__)
+_CERTAIN = 1e30  # No logit outweighs this bias.
 
 
 class RequestRpcs:
@@ -46,7 +47,7 @@ class RequestRpcs:
             widened = translator.widen(message, pb.GenerateRequest)
             params = decode_generate(widened, dialect, deployment.config)
             if not is_checked:
-                params = unchecked.as_engine_takes(params, self._worker)
+                params = unchecked.as_engine_takes(params, dialect, self._worker)
             return params
 
         info = call_info("Generate", message, caller)
@@ -56,6 +57,10 @@ class RequestRpcs:
                 async for reply in replies:
                     if reply.output is not None:
                         unfinished.discard(reply.update.index)
+                        if dialect.abort_is_error and _is_lone_abort(reply.update):
+                            aborted = failures.as_abort_error(message.request_id)
+                            yield translator.narrow(aborted, reply_type)
+                            continue
                     yield translator.narrow(encode(reply, deployment, dialect), reply_type)
         except Exception as error:
             if not failures.is_in_band(failure := as_call_error(error), dialect):
@@ -76,6 +81,8 @@ class RequestRpcs:
 
         def translate() -> EmbedParams:
             params = decode_embed(translator.widen(message, pb.EmbedRequest), dialect.semantics)
+            if dialect.embed_always_fails:
+                raise CallError(ErrorKind.INTERNAL, "Embed is broken in this release")
             if not is_checked:
                 unchecked.check_prompt(params, self._worker)
             if is_misplaced and dialect.embed_on_generator == "fails":
@@ -112,11 +119,14 @@ class RequestRpcs:
 
     async def _run_dummy(self, params: GenerateParams, caller: Caller) -> list[Update]:
         """Draw each sample one token after token 0. If that fails too, the samples have none."""
+        # A request for no tokens is not sampled, and gets token 0 itself.
+        only_reads = params.max_new_tokens == 0
         dummy = replace(
             params,
             prompt=(0,),
             max_new_tokens=1,
             min_new_tokens=0,
+            logit_bias={0: _CERTAIN} if only_reads else params.logit_bias,
             grammar=None,
             logprobs=False,
             logprob_start=-1,
@@ -126,3 +136,7 @@ class RequestRpcs:
             return await self._worker.generate_aside(caller, dummy)
         except CallError:
             return []
+
+
+def _is_lone_abort(update: Update) -> bool:
+    return update.request.n == 1 and update.finish is not None and update.finish.reason == "abort"

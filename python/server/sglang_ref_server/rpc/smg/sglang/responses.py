@@ -2,6 +2,7 @@
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
+from ....engine.request import Request
 from ....worker.deployment import Deployment
 from ....worker.generation.framing import Reply
 from ..shared.reply_fields import best_first, fill, fill_finish
@@ -14,6 +15,8 @@ def encode(reply: Reply, deployment: Deployment, dialect: Dialect) -> pb.Generat
     message = response.chunk if reply.output is None else response.complete
     fill(message, reply, best_first)
     message.reasoning_tokens = reply.update.reasoning_tokens
+    if dialect.warms_prefix and request.n > 1:
+        message.cached_tokens = _warmed_tokens(request, deployment)
     if request.logprobs and request.logprobs.token_ids:
         _fill_requested_logprobs(message.output_logprobs, reply, request.logprobs.token_ids)
     if reply.output is None:
@@ -34,6 +37,13 @@ def encode(reply: Reply, deployment: Deployment, dialect: Dialect) -> pb.Generat
     for position, state in enumerate(states):
         complete.all_hidden_states.add(values=state, layer=-1, position=position)
     return response
+
+
+def _warmed_tokens(request: Request, deployment: Deployment) -> int:
+    """Count what a second run of the request would find in the cache."""
+    reusable = (request.score_prompt_from or len(request.prompt)) - 1
+    whole_pages = reusable - reusable % deployment.capacity.page_size
+    return 0 if deployment.config.disable_radix_cache else whole_pages
 
 
 def _fill_requested_logprobs(

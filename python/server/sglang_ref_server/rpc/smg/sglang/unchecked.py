@@ -8,13 +8,14 @@ from dataclasses import replace
 from ....worker.errors import EngineDeath, quote
 from ....worker.generation.params import EmbedParams, GenerateParams
 from ....worker.worker import Worker
+from .dialects import Dialect
 
 _log = logging.getLogger(__name__)
 _FACTORS = ("temperature", "frequency_penalty", "presence_penalty", "repetition_penalty")
 
 
 def check_prompt(params: GenerateParams | EmbedParams, worker: Worker) -> None:
-    """Raise `EngineDeath` for a prompt that the model cannot run. Only its length is checked."""
+    """Raise `EngineDeath` for a prompt that the model cannot run, unless it is too long to try."""
     deployment, field, prompt = worker.deployment, params.field("prompt"), params.prompt
     assert not isinstance(prompt, str)
     if not prompt:
@@ -24,12 +25,12 @@ def check_prompt(params: GenerateParams | EmbedParams, worker: Worker) -> None:
             raise EngineDeath(params.request_id, reason)
 
 
-def as_engine_takes(params: GenerateParams, worker: Worker) -> GenerateParams:
+def as_engine_takes(params: GenerateParams, dialect: Dialect, worker: Worker) -> GenerateParams:
     """Drop the values that the engine overlooks, or raise `EngineDeath`."""
     check_prompt(params, worker)
     size = worker.deployment.metadata.vocab_size
     bias = _bias(params, size)
-    for reason in _causes_of_death(params, worker):
+    for reason in _causes_of_death(params, dialect, worker):
         raise EngineDeath(params.request_id, reason)
     stop_ids = [each for each in params.stop_token_ids if each < size]
     params = replace(params, logit_bias=bias, stop_token_ids=stop_ids)
@@ -39,8 +40,10 @@ def as_engine_takes(params: GenerateParams, worker: Worker) -> GenerateParams:
     return params
 
 
-def _causes_of_death(params: GenerateParams, worker: Worker) -> Iterator[str]:
+def _causes_of_death(params: GenerateParams, dialect: Dialect, worker: Worker) -> Iterator[str]:
     field, size = params.field, worker.deployment.metadata.vocab_size
+    if params.stop and dialect.stop_strings_kill:
+        yield f"{field('stop')} is not empty"
     if params.logprobs:
         yield from _outside(field("token_ids_logprob"), params.token_ids_logprob, size)
         if params.top_logprobs > size:
@@ -55,6 +58,8 @@ def _causes_of_death(params: GenerateParams, worker: Worker) -> Iterator[str]:
         emptying |= {name: math.isnan(getattr(params, name)) for name in _FACTORS}
         for name in filter(emptying.get, emptying):
             yield f"{field(name)} {getattr(params, name):g} leaves nothing to draw from"
+        if not all(bias < math.inf for bias in params.logit_bias.values()):
+            yield f"{field('logit_bias')} has a value that leaves nothing to draw from"
 
 
 def _outside(field: str, ids: Iterable[int], size: int) -> Iterator[str]:
