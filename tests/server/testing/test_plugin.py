@@ -85,6 +85,11 @@ def test_the_pages_script_file_is_obeyed(sglang_server_factory, tmp_path):
     assert client.generate("And the weather?").completions[0].text == "Sunny."
 
 
+def test_a_stand_in_can_have_its_exact_quirks(sglang_server_factory):
+    client = sglang_server_factory(protocol="sglang-smg", exact_quirks=True).client()
+    assert client.generate([1], lora_id="ignored", max_new_tokens=1).completions[0].token_ids
+
+
 def test_the_page_has_every_field_of_a_rule_and_a_call():
     page = (user_project.DOCS / "guides" / "testing.md").read_text()
     fields = dataclasses.fields(Rule) + dataclasses.fields(Call)

@@ -34,6 +34,7 @@ def test_each_worker_has_its_own_script_and_journal_and_the_flags():
     [
         ({"no_such_flag": 1}, r"status 2\n(?s:.*)--no-such-flag"),
         ({"start_timeout_s": 0}, "not ready within start_timeout_s"),
+        ({"exact_quirks": True}, "--exact-quirks': needs a --protocol other than sglang"),
     ],
 )
 def test_a_failed_start_says_why(flags, message):
