@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from tests.support.servers import serve
@@ -14,3 +16,11 @@ def sim():
 def embedder():
     with serve(is_embedding=True) as server:
         yield server
+
+
+@pytest.fixture
+def nobody():
+    """A port that is ours, and on which nothing listens."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"

@@ -54,6 +54,8 @@ class _Handler(grpc.GenericRpcHandler):
             request=request,
             params=getattr(request, "sampling_params", None),
             forward=forward,
+            at_end=lambda function: context.add_callback(function) or function(),
+            time_remaining=context.time_remaining,
             memory=self._proxy.memory,
             metadata=dict(context.invocation_metadata()),
         )

@@ -26,9 +26,15 @@ def marked(result, mark):
     return {words[1].removesuffix(":") for words in lines}
 
 
-def run_one(name, address, **settings):
+@contextlib.contextmanager
+def target_at(address, protocol="sglang", **settings):
     endpoint = Endpoint(address, False, None, 0)
-    with SchedulerClient(address, protocol="sglang") as client:
-        target = Target(endpoint, ADAPTERS["sglang"], Settings(**settings), client.tokenizer)
+    with SchedulerClient(address, protocol=protocol, max_retries=0) as client:
+        target = Target(endpoint, ADAPTERS[protocol], Settings(**settings), client.tokenizer)
         with contextlib.closing(target):
-            return runner.run(CHECKS[name], target)
+            yield target
+
+
+def run_one(name, address, **settings):
+    with target_at(address, **settings) as target:
+        return runner.run(CHECKS[name], target)

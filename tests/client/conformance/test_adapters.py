@@ -22,7 +22,7 @@ from tests.client.conformance.running import CHECKS
 from tests.client.conformance.unrelated_protocol import UnrelatedAdapter, serve_unrelated
 
 CHECKER = Path(checks.__file__).parents[1]
-NEUTRAL_MODULES = {"calls", "replies", "requests", "samples", "target", "verdicts"}
+NEUTRAL_MODULES = {"calls", "load", "replies", "requests", "samples", "target", "verdicts"}
 
 
 def wire_names():

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import socket
 import subprocess
 import sys
 import threading
@@ -18,14 +17,6 @@ from tests.client.conformance.running import CHECKS, check, marked
 from tests.support.paths import DOCS
 
 HEALTHY, NAMED = "info/healthy", "info/model-is-named"
-
-
-@pytest.fixture
-def nobody():
-    """A port that is ours, and on which nothing listens."""
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{held.getsockname()[1]}"
 
 
 @pytest.fixture

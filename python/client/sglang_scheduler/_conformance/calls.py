@@ -1,5 +1,6 @@
 """Raw gRPC calls, whose messages are kept as they came. Nothing here knows a protocol."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -13,6 +14,13 @@ from sglang_scheduler._transport import Endpoint
 
 # These limits are far above what any check asks for. They end a broken server's endless stream.
 MAX_REPLIES, MAX_BYTES = 100_000, 256 << 20
+
+_UNANSWERED = (
+    StatusCode.UNAVAILABLE,
+    StatusCode.DEADLINE_EXCEEDED,
+    StatusCode.UNAUTHENTICATED,
+    StatusCode.PERMISSION_DENIED,
+)
 
 _T = TypeVar("_T")
 
@@ -64,6 +72,33 @@ class Call(Generic[_T]):
             fail(f"{self._rpc.method}'s reply", "a well-formed message", data[:64])
         return True
 
+    def advance(self, count: int = 1) -> None:
+        """Take so many messages, or the rest. The check fails if the call does."""
+        for _ in range(count):
+            if not self.read() or self._rpc.error_in(self._messages[-1]) is not None:
+                self.expect_success()
+                return
+
+    def falls_silent(self, seconds: float) -> bool:
+        """Read to the end, unless nothing comes for so long. Then cancel the call."""
+        ended, gave_up = threading.Event(), threading.Event()
+
+        def watch() -> None:
+            seen = None
+            while seen != len(self._messages):
+                seen = len(self._messages)
+                if ended.wait(seconds):
+                    return
+            gave_up.set()
+            self.cancel()
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            self.drain()
+        finally:
+            ended.set()
+        return gave_up.is_set()
+
     def cancel(self) -> None:
         self._stream.cancel()
 
@@ -90,6 +125,10 @@ class Call(Generic[_T]):
     def result(self) -> _T:
         self.expect_success()
         return self._rpc.translate(self._messages)
+
+    def is_unanswered(self) -> bool:
+        """Whether the call ended with a status that says nothing about its request."""
+        return self.drain().code in _UNANSWERED
 
     def is_refused(self) -> bool:
         """Whether the request was refused, by a status or by a lone error message."""

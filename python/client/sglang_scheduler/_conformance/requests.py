@@ -55,6 +55,8 @@ class Request:
     request_id: str = field(default_factory=new_id)
     padding_bytes: int = 0
     """The size of filler to send in some field that does not change the answer."""
+    omits_prompt: bool = False
+    """Whether to leave out the prompt's field altogether, which is not the same as no tokens."""
     sampling: Sampling = field(default_factory=lambda: Sampling())
 
     @property
@@ -68,5 +70,6 @@ class Request:
             "bias": bool(self.bias),
             "seed": self.seed is not None,
             "padding": self.padding_bytes > 0,
+            "omitted_prompt": self.omits_prompt,
         }
         return {name for name, is_used in used.items() if is_used} | self.sampling.keys()

@@ -68,10 +68,17 @@ def select(checks: Sequence[Check], only: Sequence[str], skip: Sequence[str]) ->
 def run(check: Check, target: Target, known_failures: Collection[str] = ()) -> Result:
     started = time.monotonic()
     outcome, message = _attempt(check, target)
-    if check.name in known_failures and outcome == "failed":
-        outcome = "known"
-    elif check.name in known_failures and outcome == "passed":
-        outcome, message = "failed", "it passes now: take it out of the known failures"
+    try:
+        target.expect_reachable()
+    except Failed as failure:
+        # Nothing that a dead server did or did not say is a pass, a skip or a known failure.
+        message = f"{message}\n{failure}" if outcome == "failed" else str(failure)
+        outcome = "failed"
+    else:
+        if check.name in known_failures and outcome == "failed":
+            outcome = "known"
+        elif check.name in known_failures and outcome == "passed":
+            outcome, message = "failed", "it passes now: take it out of the known failures"
     return Result(check.name, outcome, message, time.monotonic() - started)
 
 
@@ -86,5 +93,5 @@ def _attempt(check: Check, target: Target) -> tuple[Outcome, str]:
         # Perhaps a list was too short. The check that is about that list explains it better.
         return "failed", f"the reply has a shape that this check cannot read: {clip(repr(error))}"
     finally:
-        target.cancel_calls()
+        target.end_work()
     return "passed", ""

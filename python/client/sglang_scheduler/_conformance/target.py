@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import random
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from sglang_scheduler._conformance.calls import Call, Channel
 from sglang_scheduler._conformance.replies import ModelInfo, Reply
 from sglang_scheduler._conformance.requests import PROMPT, Request
 from sglang_scheduler._conformance.samples import Sample, samples_of
-from sglang_scheduler._conformance.verdicts import Failed, Skipped, clip
+from sglang_scheduler._conformance.verdicts import Failed, Skipped, clip, expect
 from sglang_scheduler._transport import Endpoint
 from sglang_scheduler.errors import SchedulerError, ServerError
 from sglang_scheduler.text import Tokenizer
@@ -27,12 +26,8 @@ _NEED_A_TOKENIZER = {
     *("stop", "min_new_tokens"),
     *("regex", "json_schema", "ebnf_grammar", "structural_tag"),
 }
-_NOT_REACHED = (
-    StatusCode.UNAVAILABLE,
-    StatusCode.DEADLINE_EXCEEDED,
-    StatusCode.UNAUTHENTICATED,
-    StatusCode.PERMISSION_DENIED,
-)
+_STEPS_IN_A_TIMEOUT = 64
+_PROMPT_TOKENS_IN_A_STEP = 8  # On a CPU, reading so many tokens takes about as long as writing one.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,7 +42,7 @@ class Settings:
     risky: bool = False
     slow: bool = False
     settle_s: float = 5.0
-    """How long load figures may lag behind the work."""
+    """How long load figures and the end of a stream may lag behind the engine."""
     ping_interval_s: float = 10.0
 
 
@@ -56,6 +51,7 @@ class Target:
 
     It speaks only through its adapter, and asks for the model's description and the tokenizer
     once. Each `need_*` method skips the check unless the server can do what the check needs.
+    It remembers the ids of long requests, so that none goes on running after its check.
     """
 
     def __init__(
@@ -70,15 +66,29 @@ class Target:
         self._load_tokenizer = load_tokenizer
         self._channel = Channel(endpoint, settings.timeout_s)
         self.adapter, self.dialect = adapter_type(self._channel), adapter_type.dialect
+        self._long_request_ids: list[str] = []
 
     def reach(self) -> None:
         """Raise one error for a server that would fail every check alike."""
-        call = self.adapter.probe().drain()
-        if call.code in _NOT_REACHED:
-            raise ServerError(call.code, call.details)
+        call = self.adapter.probe()
+        if call.is_unanswered():
+            raise ServerError(call.code or StatusCode.UNKNOWN, call.details)
 
-    def cancel_calls(self) -> None:
+    def expect_reachable(self) -> None:
+        call = self.adapter.probe()
+        expect(not call.is_unanswered(), "the server after this check", "an answer", call.outline())
+
+    def expect_serving(self, after: str) -> None:
+        """A server whose engine has died refuses everything, so a refusal alone shows nothing."""
+        call = self.start(Request(tokens=1)) if self.generates else self.adapter.embed(PROMPT)
+        expect(call.error() is None, f"a good request after {after}", "an answer", call.outline())
+
+    def end_work(self) -> None:
+        """End what a check left running. Some engines go on with a cancelled call's samples."""
         self._channel.cancel_calls()
+        while self._long_request_ids:
+            with contextlib.suppress(Failed, Skipped):
+                self.adapter.abort(self._long_request_ids.pop())
 
     def close(self) -> None:
         self._channel.close()
@@ -88,14 +98,20 @@ class Target:
         self.need_generation()
         if request.features & self.dialect.lacks:
             raise self.dialect.lacking("field for this")
+        if _NEED_A_TOKENIZER & request.sampling.keys():
+            self._need_text()
         return self.adapter.generate(request, timeout_s)
 
-    def begin(self, request: Request) -> Call[list[Reply]]:
+    def begin(self, request: Request, timeout_s: float | None = None) -> Call[list[Reply]]:
         """Start a streamed request, and wait until it runs."""
-        call = self.start(request)
-        if not call.read():
-            call.expect_success()
+        call = self.start(request, timeout_s)
+        call.advance()
         return call
+
+    def time_for(self, request: Request) -> float:
+        """Give a long request more than one timeout, so that a slow engine does not fail."""
+        steps = (request.tokens or 0) + len(request.prompt) / _PROMPT_TOKENS_IN_A_STEP
+        return self.settings.timeout_s * max(1, steps / _STEPS_IN_A_TIMEOUT)
 
     def long_request(self, n: int = 1) -> Request:
         """Make a request that runs long enough to be ended early, and that fits the context."""
@@ -104,7 +120,9 @@ class Target:
         tokens = _LONG_OUTPUT
         with contextlib.suppress(Skipped):  # The server may not tell its limit.
             tokens = min(tokens, self.input_limit - len(PROMPT))
-        return Request(n=n, tokens=tokens, stream=True)
+        request = Request(n=n, tokens=tokens, stream=True)
+        self._long_request_ids.append(request.request_id)
+        return request
 
     def n_or_one(self, n: int) -> int:
         """Choose the samples of a check that is better with several, but also works with one."""
@@ -112,7 +130,7 @@ class Target:
 
     def finish(self, request: Request) -> Call[list[Reply]]:
         """Run a request to its end. The check is skipped if the server cannot work with text."""
-        call = self.start(request).drain()
+        call = self.start(request, self.time_for(request)).drain()
         error = (call.error() or "").lower()
         is_lacking = "tokenizer" in error or "grammar-backend" in error
         if is_lacking and _NEED_A_TOKENIZER & request.sampling.keys():
@@ -125,6 +143,17 @@ class Target:
     def sample(self, **fields: Any) -> Sample:
         """Run a `Request` with these fields, and return its first sample."""
         return self.samples(Request(**fields))[0]
+
+    def chunked_sample(self, **fields: Any) -> tuple[Sample, int]:
+        """Stream a sample in several chunks if possible, since a busy server may join a few.
+
+        Returns the count of tokens that it asked for too.
+        """
+        for tokens in (5, 48):
+            sample = self.sample(stream=True, tokens=tokens, **fields)
+            if sum(bool(chunk.ids) for chunk in sample.chunks) > 1:
+                break
+        return sample, tokens
 
     @functools.cached_property
     def model(self) -> ModelInfo:
@@ -162,8 +191,19 @@ class Target:
 
     def need_risk(self) -> None:
         """Skip if a bad value would reach the engine unchecked, unless the user allows that."""
-        if not self.dialect.validates_requests and not self.settings.risky:
+        if not self._may_send_anything:
             raise Skipped("it needs --risky: an engine that does not refuse this may crash")
+
+    def _need_text(self) -> None:
+        """An engine that has no tokenizer and checks nothing dies of a stop string."""
+        with contextlib.suppress(Skipped):  # The server may not tell.
+            if self._may_send_anything or self.adapter.has_tokenizer():
+                return
+        raise Skipped("it needs --risky: the engine may have no tokenizer, and crash on text")
+
+    @property
+    def _may_send_anything(self) -> bool:
+        return self.dialect.validates_requests or self.settings.risky
 
     def need_room(self, tokens: int) -> None:
         """Skip if the context is known to be too small for so many tokens."""
@@ -194,23 +234,6 @@ class Target:
             if self.tokenizer.decode([token] * 3) == "qqq":
                 return token, "q"
         raise Skipped('the tokenizer has no token for "q"')
-
-    def requests_in_flight(self) -> int:
-        try:
-            return sum(each.running + each.waiting for each in self.adapter.loads())
-        except Skipped:
-            return self.adapter.server_info().active_requests
-
-    def settle(self) -> int:
-        """Wait a little for the server to fall idle. Returns the requests that it still has."""
-        deadline = time.monotonic() + self.settings.settle_s
-        while (count := self.requests_in_flight()) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        return count
-
-    def need_idle(self) -> None:
-        if self.settle():
-            raise Skipped("the server is busy with other requests")
 
 
 def fresh_prompt(length: int) -> list[int]:

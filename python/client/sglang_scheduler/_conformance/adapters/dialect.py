@@ -28,6 +28,8 @@ class Dialect:
     """Whether its servers refuse bad values. If not, such a value may crash the engine."""
     has_placeholder_eos: bool = False
     """Whether its servers may report a made-up EOS id, so that the tokenizer's is used."""
+    ids_are_labels: bool = False
+    """Whether the engine keeps requests apart by ids of its own, so that it may serve any id."""
     reserved_tokens: int
     """How far prompt plus output may go past the longest prompt that the server reports."""
     refuses_zero_tokens: bool

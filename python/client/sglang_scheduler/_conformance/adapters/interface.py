@@ -79,6 +79,10 @@ class Adapter(abc.ABC):
         """Whether this server was set up to cut a long prompt, and not to refuse it."""
         return False
 
+    def has_tokenizer(self) -> bool:
+        """Whether the engine loaded one. It is asked only of a server that checks no requests."""
+        return True
+
     def standard_health(self, service: str) -> int:
         """Ask grpc.health.v1, which is the same beside every protocol, for a service's status."""
         # The wrappers have the bytes of grpc.health.v1's messages, which the base install lacks.

@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct, Value
 
 from sglang_scheduler._conformance.adapters.dialect import Dialect
-from sglang_scheduler._conformance.adapters.smg import REPLY_FIELD_NAMES, SmgAdapter
+from sglang_scheduler._conformance.adapters.smg import FIELD_NAMES, SmgAdapter
 from sglang_scheduler._conformance.requests import PROMPT, Request
 
 
@@ -19,7 +19,7 @@ class SupersetAdapter(SmgAdapter):
     dialect = Dialect(
         name="sglang",
         services=("sglang.grpc.scheduler.SglangScheduler",),
-        field_names={**REPLY_FIELD_NAMES, "tokens": "max_new_tokens"},
+        field_names={**FIELD_NAMES, "tokens": "max_new_tokens"},
         validates_requests=True,
         reserved_tokens=5,
         refuses_zero_tokens=False,
@@ -55,8 +55,14 @@ class SupersetAdapter(SmgAdapter):
         return "sampling_seed" in str(self._unary("GetServerInfo", Empty()).scheduler_info)
 
     def truncates_prompts(self) -> bool:
+        return self._is_launched_with("allow_auto_truncate")
+
+    def has_tokenizer(self) -> bool:
+        return not self._is_launched_with("skip_tokenizer_init")
+
+    def _is_launched_with(self, flag: str) -> bool:
         flags = self._unary("GetServerInfo", Empty()).server_args.fields
-        return "allow_auto_truncate" in flags and bool(flags["allow_auto_truncate"].bool_value)
+        return flag in flags and bool(flags[flag].bool_value)
 
 
 class SmgReleaseAdapter(SupersetAdapter):

@@ -28,7 +28,8 @@ from sglang_scheduler._conformance.requests import Request, new_id
 from sglang_scheduler._conformance.verdicts import Skipped
 from sglang_scheduler.proto.sglang import common_pb2
 
-REPLY_FIELD_NAMES = {
+FIELD_NAMES = {
+    "prompt": "tokenized",
     "input_limit": "max_req_input_len",
     "context_length": "max_context_length",
     "kind": "server_type",
@@ -73,9 +74,10 @@ class SmgAdapter(Adapter):
         params |= {"temperature": 0, "top_p": 1, "top_k": -1, "repetition_penalty": 1}
         if "temperature" not in request.sampling and not self._accepts_temperature_zero(request):
             params |= {"temperature": 1, "top_k": 1}
+        prompt = {"input_ids": request.prompt, "original_text": "x" * request.padding_bytes}
         message = self._pb.GenerateRequest(
             request_id=request.request_id,
-            tokenized={"input_ids": request.prompt, "original_text": "x" * request.padding_bytes},
+            tokenized=None if request.omits_prompt else prompt,
             stream=request.stream,
             **self._option_fields(request, {**params, **request.sampling}),
         )

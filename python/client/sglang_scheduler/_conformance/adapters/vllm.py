@@ -3,7 +3,7 @@
 from typing import Any
 
 from sglang_scheduler._conformance.adapters.dialect import Dialect
-from sglang_scheduler._conformance.adapters.smg import REPLY_FIELD_NAMES, SmgAdapter
+from sglang_scheduler._conformance.adapters.smg import FIELD_NAMES, SmgAdapter
 from sglang_scheduler._conformance.requests import Request
 
 _SAMPLING_NAMES = {
@@ -22,8 +22,9 @@ class VllmAdapter(SmgAdapter):
             {"partial_scoring", "token_ids_logprob", "stream_interval"}
             | {"echoed_request_id", "settings"}
         ),
-        field_names=REPLY_FIELD_NAMES | _SAMPLING_NAMES,
+        field_names=FIELD_NAMES | _SAMPLING_NAMES,
         validates_requests=True,
+        ids_are_labels=True,
         reserved_tokens=0,
         refuses_zero_tokens=True,
         has_raw_logprobs=True,

@@ -1,10 +1,14 @@
 """The prefix cache may save work, and may change nothing else."""
 
+import time
+
+from sglang_scheduler._conformance.load import is_counted, need_idle
 from sglang_scheduler._conformance.samples import same_greedy
 from sglang_scheduler._conformance.target import Target, fresh_prompt
-from sglang_scheduler._conformance.verdicts import Skipped, equal, expect
+from sglang_scheduler._conformance.verdicts import Skipped, equal, expect, fail
 
 _LENGTH = 128  # A prompt of this length fills whole pages, for any page size up to it.
+_TRIES = 3  # A fast server may finish before the flush arrives.
 
 
 def _prompt(target: Target) -> list[int]:
@@ -15,7 +19,7 @@ def _prompt(target: Target) -> list[int]:
 def _need_flush(target: Target) -> None:
     if not target.settings.flush_cache:
         raise Skipped("it needs --flush-cache")
-    target.need_idle()
+    need_idle(target)
 
 
 def check_hit_changes_nothing(target: Target) -> None:
@@ -58,7 +62,10 @@ def check_flush_empties_it(target: Target) -> None:
     prompt = _prompt(target)
     cold = target.sample(prompt=prompt, top=5)
     _need_flush(target)
-    reply = target.adapter.flush_cache()
+    # An engine sends a request's last token a moment before it lets go of the request.
+    deadline = time.monotonic() + target.settings.settle_s
+    while not (reply := target.adapter.flush_cache()).success and time.monotonic() < deadline:
+        time.sleep(0.1)
     expect(reply.success, "FlushCache while idle", "success", reply.message)
     again = target.sample(prompt=prompt, top=5)
     equal("cached_tokens", again.complete.cached_tokens, 0)
@@ -67,9 +74,15 @@ def check_flush_empties_it(target: Target) -> None:
 
 def check_flush_is_refused_while_busy(target: Target) -> None:
     _need_flush(target)
-    call = target.begin(target.long_request())
-    flushed = target.adapter.flush_cache().success
-    if not target.requests_in_flight():
+    for _ in range(_TRIES):
+        call = target.begin(target.long_request())
+        if not target.adapter.flush_cache().success:
+            call.advance()
+            return
+        # A success is wrong only if the request outlived the flush.
+        if is_counted(target, call):
+            fail("FlushCache during a request", "no success", "success")
+        if call.code is None:
+            break
         call.expect_success()
-        raise Skipped("the request ended too soon to tell")
-    expect(not flushed, "FlushCache during a request", "no success", "success")
+    raise Skipped("nothing shows that the request outlived the flush")

@@ -73,13 +73,17 @@ def check_is_batch_invariant(target: Target) -> None:
         call.expect_success()
 
 
+def _refuses(target: Target, what: str, ids: Sequence[int]) -> None:
+    call = _start(target, ids)
+    expect(call.is_refused(), f"the answer to {what}", "a refusal", call.outline())
+    target.expect_serving(what)
+
+
 def check_empty_input_is_refused(target: Target) -> None:
     target.need_risk()
-    call = _start(target, [])
-    expect(call.is_refused(), "the answer to no tokens", "a refusal", call.outline())
+    _refuses(target, "no tokens", [])
 
 
 def check_long_input_is_refused(target: Target) -> None:
     target.need_risk()
-    call = _start(target, target.overlong_prompt())
-    expect(call.is_refused(), "the answer to an overlong input", "a refusal", call.outline())
+    _refuses(target, "an overlong input", target.overlong_prompt())

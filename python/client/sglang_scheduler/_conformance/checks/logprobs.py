@@ -68,9 +68,9 @@ def check_greedy_token_tops_its_row(target: Target) -> None:
 
 def check_temperature_rule(target: Target) -> None:
     """A protocol reads logprobs either before temperature or after it."""
+    # No top_k is set, since an engine may take top_k 1 for greedy and leave out the temperature.
     plain, cold = (
-        _best(target.sample(tokens=1, top=20, sampling={"temperature": each, "top_k": 1}))
-        for each in (1, 0.25)
+        _best(target.sample(tokens=1, top=20, sampling={"temperature": each})) for each in (1, 0.25)
     )
     scale = 1 if target.dialect.has_raw_logprobs else 4
     actual, expected = cold[0] - cold[-1], (plain[0] - plain[-1]) * scale
@@ -79,9 +79,10 @@ def check_temperature_rule(target: Target) -> None:
 
 def check_come_before_truncation(target: Target) -> None:
     whole = _best(target.sample(tokens=1, top=3))
-    cut = _best(target.sample(tokens=1, top=3, sampling={"temperature": 1, "top_k": 1}))
-    for rank in range(3):
-        close(f"rank {rank} with top_k 1", cut[rank], whole[rank], target.tolerance)
+    for top_k in (1, 2):  # The first may take the greedy path, which truncates nothing.
+        cut = _best(target.sample(tokens=1, top=3, sampling={"temperature": 1, "top_k": top_k}))
+        for rank in range(3):
+            close(f"rank {rank} with top_k {top_k}", cut[rank], whole[rank], target.tolerance)
 
 
 def check_no_nan_from_a_narrow_sampler(target: Target) -> None:

@@ -42,7 +42,7 @@ def check_every_token_is_in_a_chunk(target: Target) -> None:
 
 
 def check_complete_holds_the_whole_sample(target: Target) -> None:
-    sample = target.sample(stream=True, tokens=5, top=0)
+    sample, _ = target.chunked_sample(top=0)
     equal(target.dialect.name_of("ids"), sample.complete.ids, sample.ids)
     equal("its logprobs", sample.complete.logprobs.values, sample.logprobs)
 

@@ -28,7 +28,8 @@ def check_chunks_count_their_tokens(target: Target) -> None:
 
 
 def check_streamed_complete_has_the_total(target: Target) -> None:
-    equal("completion_tokens", target.sample(stream=True, tokens=5).complete.completion_tokens, 5)
+    sample, tokens = target.chunked_sample()
+    equal("completion_tokens", sample.complete.completion_tokens, tokens)
 
 
 def check_output_leaves_out_the_prompt(target: Target) -> None:
