@@ -32,8 +32,9 @@ _MARKS = {
 @click.option("--list", "only_list", is_flag=True, help="Print the names, and call no server.")
 @click.option(
     "--known-failures",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A file of checks that must fail, one a line.",
+    type=click.Path(),
+    metavar="FILE|RELEASE",
+    help="The checks that must fail: a file with one a line, or a name such as sglang-0.5.23.",
 )
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Write JUnit XML.")
 @click.option(
@@ -48,7 +49,7 @@ _MARKS = {
     type=click.FloatRange(min=0, max=86_400, min_open=True),
     default=60.0,
     callback=finite,
-    help="Seconds for each call.",
+    help="Seconds for each call, and for each 64 tokens of a longer one.",
 )
 @click.option(
     "--max-prompt-tokens",
@@ -65,7 +66,7 @@ def check(
     only: tuple[str, ...],
     skip: tuple[str, ...],
     only_list: bool,
-    known_failures: Path | None,
+    known_failures: str | None,
     junit: Path | None,
     **settings: Any,
 ) -> None:
@@ -78,7 +79,8 @@ def check(
 
     checks = runner.all_checks()
     try:
-        known = _read_names(known_failures, {c.name for c in checks}) if known_failures else set()
+        names = {each.name for each in checks}
+        known = set() if known_failures is None else _read_names(known_failures, names)
         checks = runner.select(checks, only, skip)
     except ValueError as error:
         raise click.UsageError(one_line(error)) from error
@@ -117,15 +119,27 @@ def check(
         raise SystemExit(1)
 
 
-def _read_names(path: Path, names: Collection[str]) -> set[str]:
+def _read_list(source: str) -> bytes:
+    from sglang_scheduler._conformance.known_failures import shipped_lists
+
+    path = Path(source)
+    if path.exists() and not path.is_dir():  # It may be a pipe.
+        return path.read_bytes()
+    if source not in (shipped := shipped_lists()):
+        problem = f"{source!r} is neither a file nor a known release ({', '.join(shipped)})"
+        raise click.BadParameter(one_line(problem), param_hint="'--known-failures'")
+    return shipped[source]
+
+
+def _read_names(source: str, names: Collection[str]) -> set[str]:
     found, unknown = set(), []
-    for number, line in numbered_lines(io.BytesIO(path.read_bytes())):  # It may be a pipe.
+    for number, line in numbered_lines(io.BytesIO(_read_list(source))):
         if (name := line.partition("#")[0].strip()) in names:
             found.add(name)
         elif name:
             unknown.append(f"line {number}: no check is named {name[:80]!r}")
     if unknown:
-        raise ValueError(f"{path}, {'; '.join(unknown[:10])}. --list shows the names")
+        raise ValueError(f"{source}, {'; '.join(unknown[:10])}. --list shows the names")
     return found
 
 
