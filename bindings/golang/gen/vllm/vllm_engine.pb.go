@@ -1,6 +1,6 @@
 // The service between a gateway or client and one vLLM worker. Names, numbers and types are those
 // of smg-grpc-proto 0.4.28. The comments are ours, and give the behaviour of `sglang-ref-server
-// --protocol vllm`.
+// --protocol vllm`. Where they mention --exact-quirks, that flag gives what vLLM itself does.
 //
 // Terms: P is the prompt's length in tokens, and a "sample" is one of a request's n outputs.
 
@@ -30,7 +30,8 @@ const (
 // A prompt and what to do with it.
 type GenerateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Names the request in Abort. An empty id, or one that is still running, is refused.
+	// Names the request in Abort. An empty id, or one that is still running, is refused, but
+	// served with --exact-quirks.
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// The prompt. It must not be empty.
 	//
@@ -51,6 +52,7 @@ type GenerateRequest struct {
 	// A JSON object. {"do_remote_decode": true} has a prefill worker keep the prompt's KV for a peer,
 	// under `transfer_id` if given. {"do_remote_prefill": true} has a decode worker fetch it from
 	// `remote_host` and `remote_port`, or `remote_bootstrap_addr`. Unset means an ordinary request.
+	// A worker that is neither prefill nor decode ignores it, and kv_transfer_params too.
 	KvTransferParamsJson *string `protobuf:"bytes,8,opt,name=kv_transfer_params_json,json=kvTransferParamsJson,proto3,oneof" json:"kv_transfer_params_json,omitempty"`
 	// The replica to run on. Unset lets the worker choose; the only one here is 0.
 	DataParallelRank *int32 `protobuf:"varint,9,opt,name=data_parallel_rank,json=dataParallelRank,proto3,oneof" json:"data_parallel_rank,omitempty"`
@@ -280,15 +282,17 @@ type SamplingParams struct {
 	// Until a sample has so many tokens, EOS and stop_token_ids are not drawn and no stop string ends
 	// it. 0 is no minimum.
 	MinTokens uint32 `protobuf:"varint,9,opt,name=min_tokens,json=minTokens,proto3" json:"min_tokens,omitempty"`
-	// Up to 4 strings that end a sample once its text holds one. Empty means none.
+	// Up to 4 different strings that end a sample once its text holds one. If one token completes
+	// several, the first to end is matched. Empty means none.
 	Stop []string `protobuf:"bytes,10,rep,name=stop,proto3" json:"stop,omitempty"`
-	// Up to 128 tokens that end a sample, beside EOS. The token stays in the output.
+	// Up to 128 different tokens that end a sample, beside EOS. The token stays in the output.
 	StopTokenIds []uint32 `protobuf:"varint,11,rep,packed,name=stop_token_ids,json=stopTokenIds,proto3" json:"stop_token_ids,omitempty"`
 	// If set, special tokens are left out of the text that `stop` is matched against.
 	SkipSpecialTokens bool `protobuf:"varint,12,opt,name=skip_special_tokens,json=skipSpecialTokens,proto3" json:"skip_special_tokens,omitempty"`
 	// For whoever decodes the ids. Informational.
 	SpacesBetweenSpecialTokens bool `protobuf:"varint,13,opt,name=spaces_between_special_tokens,json=spacesBetweenSpecialTokens,proto3" json:"spaces_between_special_tokens,omitempty"`
-	// If set, EOS does not end a sample. stop_token_ids still do.
+	// If set, EOS does not end a sample. stop_token_ids still do. So does a constraint's EOS, but
+	// with --exact-quirks the sample goes on from there unconstrained.
 	IgnoreEos bool `protobuf:"varint,14,opt,name=ignore_eos,json=ignoreEos,proto3" json:"ignore_eos,omitempty"`
 	// The number of samples. 0 means 1. More than 1 is refused with temperature 0.
 	N uint32 `protobuf:"varint,15,opt,name=n,proto3" json:"n,omitempty"`
@@ -311,12 +315,12 @@ type SamplingParams struct {
 	PromptLogprobs *int32 `protobuf:"varint,23,opt,name=prompt_logprobs,json=promptLogprobs,proto3,oneof" json:"prompt_logprobs,omitempty"`
 	// Makes the draws repeatable. Sample i uses seed + i. Unset or -1 means random.
 	Seed *int32 `protobuf:"varint,24,opt,name=seed,proto3,oneof" json:"seed,omitempty"`
-	// For whoever decodes the ids. Informational.
+	// If set, `stop` is also matched against the text of the EOS or stop token that ends a sample.
 	IncludeStopStrInOutput bool `protobuf:"varint,25,opt,name=include_stop_str_in_output,json=includeStopStrInOutput,proto3" json:"include_stop_str_in_output,omitempty"`
 	// Added to the logits of these token ids. Each is finite or -inf. Empty means none.
 	LogitBias map[int32]float32 `protobuf:"bytes,26,rep,name=logit_bias,json=logitBias,proto3" json:"logit_bias,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"fixed32,2,opt,name=value"`
-	// Keeps only so many tokens from the prompt's end; -1 keeps as many as fit. Unset refuses a
-	// prompt that is too long.
+	// Keeps only so many tokens from the end of `text`; a negative number keeps as many as fit. Unset
+	// refuses a prompt that is too long. It is ignored for `tokenized`.
 	TruncatePromptTokens *int32 `protobuf:"varint,27,opt,name=truncate_prompt_tokens,json=truncatePromptTokens,proto3,oneof" json:"truncate_prompt_tokens,omitempty"`
 	// Asks that the constraint not wait for a thinking block to end. Here it never waits.
 	GrammarFromFirstToken bool `protobuf:"varint,28,opt,name=grammar_from_first_token,json=grammarFromFirstToken,proto3" json:"grammar_from_first_token,omitempty"`
@@ -574,17 +578,18 @@ type isSamplingParams_Constraint interface {
 }
 
 type SamplingParams_JsonSchema struct {
-	// A JSON Schema, as text.
+	// A JSON Schema, as text. An object or array has only the members that it lists, unless it
+	// allows others or states only its type.
 	JsonSchema string `protobuf:"bytes,16,opt,name=json_schema,json=jsonSchema,proto3,oneof"`
 }
 
 type SamplingParams_Regex struct {
-	// A regular expression.
+	// A regular expression. An empty one allows only EOS.
 	Regex string `protobuf:"bytes,17,opt,name=regex,proto3,oneof"`
 }
 
 type SamplingParams_Grammar struct {
-	// A GBNF-style grammar that starts at `root`.
+	// A GBNF-style grammar that starts at `root`. Without any `::=` it is Lark, from `start`.
 	Grammar string `protobuf:"bytes,18,opt,name=grammar,proto3,oneof"`
 }
 
@@ -594,7 +599,7 @@ type SamplingParams_StructuralTag struct {
 }
 
 type SamplingParams_JsonObject struct {
-	// If true, any JSON object.
+	// Any JSON object. False is refused.
 	JsonObject bool `protobuf:"varint,20,opt,name=json_object,json=jsonObject,proto3,oneof"`
 }
 
@@ -1274,7 +1279,8 @@ func (*GenerateResponse_Chunk) isGenerateResponse_Response() {}
 
 func (*GenerateResponse_Complete) isGenerateResponse_Response() {}
 
-// The tokens of one sample since its last chunk. Every token is in a chunk.
+// The tokens of one sample since its last chunk. Every token is in a chunk. With --exact-quirks, an
+// empty chunk precedes the complete of an aborted sample.
 type GenerateStreamChunk struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The new tokens.
@@ -1387,7 +1393,7 @@ type GenerateComplete struct {
 	CompletionTokens uint32 `protobuf:"varint,4,opt,name=completion_tokens,json=completionTokens,proto3" json:"completion_tokens,omitempty"`
 	// Prompt tokens that came from the prefix cache.
 	CachedTokens uint32 `protobuf:"varint,5,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
-	// For output_ids. Unset unless asked for.
+	// For output_ids. Unset unless asked for, and if there are none.
 	OutputLogprobs *OutputLogProbs `protobuf:"bytes,6,opt,name=output_logprobs,json=outputLogprobs,proto3" json:"output_logprobs,omitempty"`
 	// For the prompt, if asked for and the sample had no earlier step to report.
 	InputLogprobs *InputLogProbs `protobuf:"bytes,7,opt,name=input_logprobs,json=inputLogprobs,proto3" json:"input_logprobs,omitempty"`
@@ -1395,7 +1401,7 @@ type GenerateComplete struct {
 	Index uint32 `protobuf:"varint,8,opt,name=index,proto3" json:"index,omitempty"`
 	// From a prefill worker: where the KV waits. Otherwise unset.
 	KvTransferParams *KvTransferParams `protobuf:"bytes,9,opt,name=kv_transfer_params,json=kvTransferParams,proto3" json:"kv_transfer_params,omitempty"`
-	// What ended the sample. Unset for the main EOS, a finished constraint, the limit or an abort.
+	// What ended the sample. Unset for the main EOS, the limit or an abort.
 	//
 	// Types that are valid to be assigned to MatchedStop:
 	//
@@ -1811,7 +1817,7 @@ func (x *TopLogProbs) GetTokenIds() []uint32 {
 // One input to pool.
 type EmbedRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Names the request in Abort. Must be unique and not empty.
+	// Names the request in Abort. The rules of GenerateRequest's id apply.
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// The input. Required.
 	Tokenized     *TokenizedInput `protobuf:"bytes,2,opt,name=tokenized,proto3" json:"tokenized,omitempty"`
@@ -2022,7 +2028,7 @@ func (x *HealthCheckResponse) GetMessage() string {
 // The requests to end.
 type AbortRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Exact ids. Unknown ones are passed over.
+	// Exact ids. Every request that has one ends, and unknown ones are passed over.
 	RequestIds    []string `protobuf:"bytes,1,rep,name=request_ids,json=requestIds,proto3" json:"request_ids,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2162,9 +2168,9 @@ type GetModelInfoResponse struct {
 	Architectures []string `protobuf:"bytes,9,rep,name=architectures,proto3" json:"architectures,omitempty"`
 	// The tokens that end a sample; the main one first.
 	EosTokenIds []int32 `protobuf:"varint,10,rep,packed,name=eos_token_ids,json=eosTokenIds,proto3" json:"eos_token_ids,omitempty"`
-	// The padding token, or -1.
+	// The padding token, or -1 (0 with --exact-quirks).
 	PadTokenId int32 `protobuf:"varint,11,opt,name=pad_token_id,json=padTokenId,proto3" json:"pad_token_id,omitempty"`
-	// The token that begins a text, or -1.
+	// The token that begins a text, or -1 (0 with --exact-quirks).
 	BosTokenId int32 `protobuf:"varint,12,opt,name=bos_token_id,json=bosTokenId,proto3" json:"bos_token_id,omitempty"`
 	// Equals max_context_length, although a prompt must be shorter.
 	MaxReqInputLen int32 `protobuf:"varint,13,opt,name=max_req_input_len,json=maxReqInputLen,proto3" json:"max_req_input_len,omitempty"`
@@ -2361,7 +2367,7 @@ type GetServerInfoResponse struct {
 	KvEngineId string `protobuf:"bytes,8,opt,name=kv_engine_id,json=kvEngineId,proto3" json:"kv_engine_id,omitempty"`
 	// The number of replicas: 1.
 	DataParallelSize int32 `protobuf:"varint,9,opt,name=data_parallel_size,json=dataParallelSize,proto3" json:"data_parallel_size,omitempty"`
-	// Names the worker's shared memory. Empty, so that nobody sends tensors that way.
+	// Names the worker's shared memory. Here it matches no host's, so nobody sends tensors that way.
 	ShmNamespaceId string `protobuf:"bytes,10,opt,name=shm_namespace_id,json=shmNamespaceId,proto3" json:"shm_namespace_id,omitempty"`
 	// "auto": the type that the model computes in.
 	KvCacheDtype string `protobuf:"bytes,11,opt,name=kv_cache_dtype,json=kvCacheDtype,proto3" json:"kv_cache_dtype,omitempty"`
@@ -2385,7 +2391,7 @@ type GetServerInfoResponse struct {
 	MaxNumSeqs int32 `protobuf:"varint,20,opt,name=max_num_seqs,json=maxNumSeqs,proto3" json:"max_num_seqs,omitempty"`
 	// Most items in a request, such as "image=64". Empty for a text model.
 	MmItemLimits string `protobuf:"bytes,21,opt,name=mm_item_limits,json=mmItemLimits,proto3" json:"mm_item_limits,omitempty"`
-	// The type to send pixels in. Empty means any.
+	// The type to send pixels in: the model's, such as "bfloat16".
 	MultimodalEncoderDtype string `protobuf:"bytes,22,opt,name=multimodal_encoder_dtype,json=multimodalEncoderDtype,proto3" json:"multimodal_encoder_dtype,omitempty"`
 	// The parser of thinking blocks. Empty: there is none.
 	EngineReasoningParser string `protobuf:"bytes,23,opt,name=engine_reasoning_parser,json=engineReasoningParser,proto3" json:"engine_reasoning_parser,omitempty"`
@@ -2751,7 +2757,7 @@ type SchedulerLoad struct {
 	GenThroughput float64 `protobuf:"fixed64,8,opt,name=gen_throughput,json=genThroughput,proto3" json:"gen_throughput,omitempty"`
 	// The fraction of all prompt tokens so far that came from the cache.
 	CacheHitRate float64 `protobuf:"fixed64,9,opt,name=cache_hit_rate,json=cacheHitRate,proto3" json:"cache_hit_rate,omitempty"`
-	// The fuller of the pool and the running places, from 0 to 1.
+	// Equals token_usage.
 	Utilization float64 `protobuf:"fixed64,10,opt,name=utilization,proto3" json:"utilization,omitempty"`
 	// Most that are computed in one step.
 	MaxRunningRequests int32 `protobuf:"varint,11,opt,name=max_running_requests,json=maxRunningRequests,proto3" json:"max_running_requests,omitempty"`

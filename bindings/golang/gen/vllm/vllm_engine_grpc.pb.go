@@ -1,6 +1,6 @@
 // The service between a gateway or client and one vLLM worker. Names, numbers and types are those
 // of smg-grpc-proto 0.4.28. The comments are ours, and give the behaviour of `sglang-ref-server
-// --protocol vllm`.
+// --protocol vllm`. Where they mention --exact-quirks, that flag gives what vLLM itself does.
 //
 // Terms: P is the prompt's length in tokens, and a "sample" is one of a request's n outputs.
 
@@ -65,9 +65,9 @@ type VllmEngineClient interface {
 	GetTokenizer(ctx context.Context, in *GetTokenizerRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetTokenizerChunk], error)
 	// Reports whether the engine works.
 	HealthCheck(ctx context.Context, in *HealthCheckRequest, opts ...grpc.CallOption) (*HealthCheckResponse, error)
-	// Starts the torch profiler. A request that sets any option is refused.
+	// Starts the torch profiler. A request that sets any option is refused. A failure is INTERNAL.
 	StartProfile(ctx context.Context, in *StartProfileRequest, opts ...grpc.CallOption) (*ProfileResponse, error)
-	// Stops the profiler and writes its trace on the server.
+	// Stops the profiler and writes its trace on the server. A failure is INTERNAL.
 	StopProfile(ctx context.Context, in *StopProfileRequest, opts ...grpc.CallOption) (*ProfileResponse, error)
 	// Follows the prefix cache from now on. It cannot resume: any start but 0 is OUT_OF_RANGE.
 	SubscribeKvEvents(ctx context.Context, in *SubscribeKvEventsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[KvEventBatch], error)
@@ -254,9 +254,9 @@ type VllmEngineServer interface {
 	GetTokenizer(*GetTokenizerRequest, grpc.ServerStreamingServer[GetTokenizerChunk]) error
 	// Reports whether the engine works.
 	HealthCheck(context.Context, *HealthCheckRequest) (*HealthCheckResponse, error)
-	// Starts the torch profiler. A request that sets any option is refused.
+	// Starts the torch profiler. A request that sets any option is refused. A failure is INTERNAL.
 	StartProfile(context.Context, *StartProfileRequest) (*ProfileResponse, error)
-	// Stops the profiler and writes its trace on the server.
+	// Stops the profiler and writes its trace on the server. A failure is INTERNAL.
 	StopProfile(context.Context, *StopProfileRequest) (*ProfileResponse, error)
 	// Follows the prefix cache from now on. It cannot resume: any start but 0 is OUT_OF_RANGE.
 	SubscribeKvEvents(*SubscribeKvEventsRequest, grpc.ServerStreamingServer[KvEventBatch]) error

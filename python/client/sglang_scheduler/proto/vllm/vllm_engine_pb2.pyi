@@ -3,7 +3,7 @@
 isort:skip_file
 The service between a gateway or client and one vLLM worker. Names, numbers and types are those
 of smg-grpc-proto 0.4.28. The comments are ours, and give the behaviour of `sglang-ref-server
---protocol vllm`.
+--protocol vllm`. Where they mention --exact-quirks, that flag gives what vLLM itself does.
 
 Terms: P is the prompt's length in tokens, and a "sample" is one of a request's n outputs.
 """
@@ -42,7 +42,9 @@ class GenerateRequest(google.protobuf.message.Message):
     MEDIA_REFS_FIELD_NUMBER: builtins.int
     EXTRA_MM_INPUTS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
-    """Names the request in Abort. An empty id, or one that is still running, is refused."""
+    """Names the request in Abort. An empty id, or one that is still running, is refused, but
+    served with --exact-quirks.
+    """
     text: builtins.str
     """As text, which the worker tokenizes with the tokenizer's special tokens."""
     stream: builtins.bool
@@ -51,6 +53,7 @@ class GenerateRequest(google.protobuf.message.Message):
     """A JSON object. {"do_remote_decode": true} has a prefill worker keep the prompt's KV for a peer,
     under `transfer_id` if given. {"do_remote_prefill": true} has a decode worker fetch it from
     `remote_host` and `remote_port`, or `remote_bootstrap_addr`. Unset means an ordinary request.
+    A worker that is neither prefill nor decode ignores it, and kv_transfer_params too.
     """
     data_parallel_rank: builtins.int
     """The replica to run on. Unset lets the worker choose; the only one here is 0."""
@@ -215,19 +218,23 @@ class SamplingParams(google.protobuf.message.Message):
     spaces_between_special_tokens: builtins.bool
     """For whoever decodes the ids. Informational."""
     ignore_eos: builtins.bool
-    """If set, EOS does not end a sample. stop_token_ids still do."""
+    """If set, EOS does not end a sample. stop_token_ids still do. So does a constraint's EOS, but
+    with --exact-quirks the sample goes on from there unconstrained.
+    """
     n: builtins.int
     """The number of samples. 0 means 1. More than 1 is refused with temperature 0."""
     json_schema: builtins.str
-    """A JSON Schema, as text."""
+    """A JSON Schema, as text. An object or array has only the members that it lists, unless it
+    allows others or states only its type.
+    """
     regex: builtins.str
-    """A regular expression."""
+    """A regular expression. An empty one allows only EOS."""
     grammar: builtins.str
-    """A GBNF-style grammar that starts at `root`."""
+    """A GBNF-style grammar that starts at `root`. Without any `::=` it is Lark, from `start`."""
     structural_tag: builtins.str
     """JSON text that describes tags within free text."""
     json_object: builtins.bool
-    """If true, any JSON object."""
+    """Any JSON object. False is refused."""
     logprobs: builtins.int
     """Entries in each output token's top row; 0 to 20. Unset means no logprobs, and 0 only the
     token's own. They are read after the constraint, and before bias, penalties and temperature. -1
@@ -238,20 +245,22 @@ class SamplingParams(google.protobuf.message.Message):
     seed: builtins.int
     """Makes the draws repeatable. Sample i uses seed + i. Unset or -1 means random."""
     include_stop_str_in_output: builtins.bool
-    """For whoever decodes the ids. Informational."""
+    """If set, `stop` is also matched against the text of the EOS or stop token that ends a sample."""
     truncate_prompt_tokens: builtins.int
-    """Keeps only so many tokens from the prompt's end; -1 keeps as many as fit. Unset refuses a
-    prompt that is too long.
+    """Keeps only so many tokens from the end of `text`; a negative number keeps as many as fit. Unset
+    refuses a prompt that is too long. It is ignored for `tokenized`.
     """
     grammar_from_first_token: builtins.bool
     """Asks that the constraint not wait for a thinking block to end. Here it never waits."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Up to 4 strings that end a sample once its text holds one. Empty means none."""
+        """Up to 4 different strings that end a sample once its text holds one. If one token completes
+        several, the first to end is matched. Empty means none.
+        """
 
     @property
     def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Up to 128 tokens that end a sample, beside EOS. The token stays in the output."""
+        """Up to 128 different tokens that end a sample, beside EOS. The token stays in the output."""
 
     @property
     def choice(self) -> Global___ChoiceConstraint:
@@ -634,7 +643,9 @@ Global___GenerateResponse: typing_extensions.TypeAlias = GenerateResponse
 
 @typing.final
 class GenerateStreamChunk(google.protobuf.message.Message):
-    """The tokens of one sample since its last chunk. Every token is in a chunk."""
+    """The tokens of one sample since its last chunk. Every token is in a chunk. With --exact-quirks, an
+    empty chunk precedes the complete of an aborted sample.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -728,7 +739,7 @@ class GenerateComplete(google.protobuf.message.Message):
 
     @property
     def output_logprobs(self) -> Global___OutputLogProbs:
-        """For output_ids. Unset unless asked for."""
+        """For output_ids. Unset unless asked for, and if there are none."""
 
     @property
     def input_logprobs(self) -> Global___InputLogProbs:
@@ -891,7 +902,7 @@ class EmbedRequest(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     TOKENIZED_FIELD_NUMBER: builtins.int
     request_id: builtins.str
-    """Names the request in Abort. Must be unique and not empty."""
+    """Names the request in Abort. The rules of GenerateRequest's id apply."""
     @property
     def tokenized(self) -> Global___TokenizedInput:
         """The input. Required."""
@@ -978,7 +989,7 @@ class AbortRequest(google.protobuf.message.Message):
     REQUEST_IDS_FIELD_NUMBER: builtins.int
     @property
     def request_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Exact ids. Unknown ones are passed over."""
+        """Exact ids. Every request that has one ends, and unknown ones are passed over."""
 
     def __init__(
         self,
@@ -1050,9 +1061,9 @@ class GetModelInfoResponse(google.protobuf.message.Message):
     model_type: builtins.str
     """From config.json."""
     pad_token_id: builtins.int
-    """The padding token, or -1."""
+    """The padding token, or -1 (0 with --exact-quirks)."""
     bos_token_id: builtins.int
-    """The token that begins a text, or -1."""
+    """The token that begins a text, or -1 (0 with --exact-quirks)."""
     max_req_input_len: builtins.int
     """Equals max_context_length, although a prompt must be shorter."""
     default_sampling_params_json: builtins.str
@@ -1151,7 +1162,7 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     data_parallel_size: builtins.int
     """The number of replicas: 1."""
     shm_namespace_id: builtins.str
-    """Names the worker's shared memory. Empty, so that nobody sends tensors that way."""
+    """Names the worker's shared memory. Here it matches no host's, so nobody sends tensors that way."""
     kv_cache_dtype: builtins.str
     """"auto": the type that the model computes in."""
     block_size: builtins.int
@@ -1175,7 +1186,7 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     mm_item_limits: builtins.str
     """Most items in a request, such as "image=64". Empty for a text model."""
     multimodal_encoder_dtype: builtins.str
-    """The type to send pixels in. Empty means any."""
+    """The type to send pixels in: the model's, such as "bfloat16"."""
     engine_reasoning_parser: builtins.str
     """The parser of thinking blocks. Empty: there is none."""
     constrained_decoding_start: builtins.str
@@ -1310,7 +1321,7 @@ class SchedulerLoad(google.protobuf.message.Message):
     cache_hit_rate: builtins.float
     """The fraction of all prompt tokens so far that came from the cache."""
     utilization: builtins.float
-    """The fuller of the pool and the running places, from 0 to 1."""
+    """Equals token_usage."""
     max_running_requests: builtins.int
     """Most that are computed in one step."""
     num_waiting_uncached_tokens: builtins.int

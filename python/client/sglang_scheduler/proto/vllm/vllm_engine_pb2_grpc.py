@@ -173,14 +173,14 @@ class VllmEngineServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def StartProfile(self, request, context):
-        """Starts the torch profiler. A request that sets any option is refused.
+        """Starts the torch profiler. A request that sets any option is refused. A failure is INTERNAL.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StopProfile(self, request, context):
-        """Stops the profiler and writes its trace on the server.
+        """Stops the profiler and writes its trace on the server. A failure is INTERNAL.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -3,7 +3,7 @@
 isort:skip_file
 The service between a gateway or client and one vLLM worker. Names, numbers and types are those
 of smg-grpc-proto 0.4.28. The comments are ours, and give the behaviour of `sglang-ref-server
---protocol vllm`.
+--protocol vllm`. Where they mention --exact-quirks, that flag gives what vLLM itself does.
 
 Terms: P is the prompt's length in tokens, and a "sample" is one of a request's n outputs.
 """
@@ -362,10 +362,10 @@ class VllmEngineStub(typing.Generic[_VllmEngineAbortType, _VllmEngineEmbedType, 
     """Reports whether the engine works."""
 
     StartProfile: _VllmEngineStartProfileType
-    """Starts the torch profiler. A request that sets any option is refused."""
+    """Starts the torch profiler. A request that sets any option is refused. A failure is INTERNAL."""
 
     StopProfile: _VllmEngineStopProfileType
-    """Stops the profiler and writes its trace on the server."""
+    """Stops the profiler and writes its trace on the server. A failure is INTERNAL."""
 
     SubscribeKvEvents: _VllmEngineSubscribeKvEventsType
     """Follows the prefix cache from now on. It cannot resume: any start but 0 is OUT_OF_RANGE."""
@@ -506,7 +506,7 @@ class VllmEngineServicer(metaclass=abc.ABCMeta):
         request: sglang_scheduler.proto.vllm.common_pb2.StartProfileRequest,
         context: _ServicerContext,
     ) -> typing.Union[sglang_scheduler.proto.vllm.common_pb2.ProfileResponse, collections.abc.Awaitable[sglang_scheduler.proto.vllm.common_pb2.ProfileResponse]]:
-        """Starts the torch profiler. A request that sets any option is refused."""
+        """Starts the torch profiler. A request that sets any option is refused. A failure is INTERNAL."""
 
     @abc.abstractmethod
     def StopProfile(
@@ -514,7 +514,7 @@ class VllmEngineServicer(metaclass=abc.ABCMeta):
         request: sglang_scheduler.proto.vllm.common_pb2.StopProfileRequest,
         context: _ServicerContext,
     ) -> typing.Union[sglang_scheduler.proto.vllm.common_pb2.ProfileResponse, collections.abc.Awaitable[sglang_scheduler.proto.vllm.common_pb2.ProfileResponse]]:
-        """Stops the profiler and writes its trace on the server."""
+        """Stops the profiler and writes its trace on the server. A failure is INTERNAL."""
 
     @abc.abstractmethod
     def SubscribeKvEvents(
