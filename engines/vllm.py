@@ -1,5 +1,7 @@
 """The ways to serve with vLLM."""
 
+import json
+
 from .launch import HOST, SHIMS, Launch, Setting, program
 from .vllm_kernels import LIBRARY
 
@@ -14,7 +16,11 @@ def smg_grpc(setting: Setting) -> Launch:
     """The service VllmEngine, from smg-grpc-servicer."""
     server = program(setting.home, "vllm"), "serve", setting.model, "--grpc"
     address = f"--host={HOST}", f"--port={setting.port}"
-    return Launch([*server, *address, *_FLAGS, *setting.flags], _environment(setting))
+    # By default the servicer has KV events published on every interface.
+    endpoint = f"ipc://{setting.scratch}/kv-events"
+    events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": endpoint}
+    flags = *address, f"--kv-events-config={json.dumps(events)}", *_FLAGS, *setting.flags
+    return Launch([*server, *flags], _environment(setting))
 
 
 def _environment(setting: Setting) -> dict[str, str]:

@@ -36,6 +36,6 @@ def test_diff_finds_the_same_tokens_and_logprobs(engine, stand_in, smollm):
 @pytest.mark.parametrize("server", ["engine", "stand_in"])
 def test_check_fails_exactly_the_known_failures(engine, smollm, server, request):
     """The command also fails if a listed check passes, but not if one is skipped."""
-    options = f"--tokenizer={smollm}", "--tolerance=0.001", "--flush-cache"
+    options = f"--tokenizer={smollm}", "--tolerance=0.001", "--flush-cache", "--timeout-s=300"
     target = f"--target={request.getfixturevalue(server).address}"
     print(succeed("check", target, *options, f"--known-failures={engine.name}"))

@@ -7,7 +7,8 @@ from transformers import AutoModel, AutoTokenizer
 from sglang_scheduler import SchedulerClient, ServerError
 from tests.support.hub import MINILM, TEXTS
 
-SGLANG = "--is-embedding", "--context-length=256", "--disable-radix-cache"
+# 0.5.9 warms up without segment ids, which kills it on a BERT model.
+SGLANG = "--is-embedding", "--context-length=256", "--disable-radix-cache", "--skip-server-warmup"
 VLLM = ("--max-model-len=256",)
 
 

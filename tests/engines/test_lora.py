@@ -1,10 +1,9 @@
 """An adapter that SGLang loaded at its start gives peft's answers. vLLM's service has no LoRA."""
 
-import re
-
 import peft
 import pytest
 
+from engines.processes import EngineError
 from sglang_scheduler import SchedulerClient
 from tests.engines.answers import PROMPT_IDS, answer
 from tests.support.foreign import write_adapter
@@ -17,7 +16,7 @@ def adapter(smollm, tmp_path_factory):
     return write_adapter(smollm, tmp_path_factory.mktemp("adapter"), target_modules=layers)
 
 
-@pytest.mark.releases("sglang-0.5.9", "sglang-0.5.23")
+@pytest.mark.releases("sglang-0.5.9")
 def test_an_adapter_answers_as_in_peft(release, start_engine, adapter, smollm, oracle):
     flags = "--lora-backend=torch_native", f"--lora-paths=mine={adapter}"
     engine = start_engine(release, *flags)
@@ -26,14 +25,19 @@ def test_an_adapter_answers_as_in_peft(release, start_engine, adapter, smollm, o
 
     with SchedulerClient(engine.address) as client:
         # Over gRPC, SGLang knows an adapter only by the id that it made up for it.
-        adapters = str(client.server_info().server_args["lora_paths"])
-        print(adapters)
-        (lora_id,) = re.findall(r"\b[0-9a-f]{32}\b", adapters)
+        (loaded,) = client.server_info().server_args["lora_paths"]
         options = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True, "top_logprobs": 2}
         with_it, without = (
             answer(client.generate(PROMPT_IDS, **options, **choice).completions[0])
-            for choice in ({"lora_id": lora_id}, {})
+            for choice in ({"lora_id": loaded["lora_id"]}, {})
         )
     adapted.check(with_it)
     oracle.check(without)
     assert with_it.logprobs != pytest.approx(without.logprobs, abs=0.01)
+
+
+@pytest.mark.releases("sglang-0.5.23")
+def test_the_servicer_cannot_start_with_an_adapter(release, start_engine, adapter):
+    """It freezes the engine's settings before the step that parses the adapters into them."""
+    with pytest.raises(EngineError, match="check_lora_server_args: declared on the published"):
+        start_engine(release, "--enable-lora", f"--lora-paths=mine={adapter}")
