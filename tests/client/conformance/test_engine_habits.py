@@ -11,6 +11,7 @@ from tests.client.conformance.proxy import (
     Refusal,
     again,
     at,
+    ignores,
     on,
     params,
     proxy,
@@ -114,12 +115,14 @@ def test_a_check_aborts_the_long_requests_that_it_leaves(sim):
     assert seen["Abort"] == seen["Generate"] != set()
 
 
-def test_a_stream_that_an_abort_leaves_open_fails_before_its_deadline(sim):
+@pytest.mark.parametrize("pause_s", [None, 0.01], ids=["silent", "running"])
+def test_a_stream_that_an_abort_leaves_open_fails_before_its_deadline(sim, pause_s):
     def hangs(call):
         left = threading.Event()
         call.at_end(left.set)
         yield CHUNK
-        left.wait()
+        while not left.wait(pause_s):
+            yield CHUNK
 
     tampering = on("Generate", hangs, lambda call: call.request.stream)
     assert "it stays open" in run(sim, "abort/ends-the-stream", tampering, timeout_s=9999).message
@@ -132,14 +135,20 @@ def test_a_long_request_gets_more_than_one_timeout(sim):
         allowed[call.params.max_new_tokens] = call.time_remaining()
         return call.forward()
 
-    name = "scoring/long-output-is-batch-invariant"
-    assert run(sim, name, on("Generate", tampering), timeout_s=1000).outcome == "passed"
-    assert allowed[24] < 1100 < 4000 < allowed[300]
+    for name in ("limits/max-new-tokens", "limits/output-ends-with-the-context"):
+        assert run(sim, name, on("Generate", tampering), timeout_s=1000).outcome == "passed"
+    assert allowed[7] < 1100 < 1800 < allowed[64]
 
 
 def test_leaving_out_the_temperature_when_greedy_is_no_fault(sim):
     tampering = params(put(temperature=1), lambda call: call.params.top_k == 1)
     assert run(sim, "logprobs/temperature-rule", tampering).outcome == "passed"
+
+
+def test_a_server_that_ignores_bias_fails_no_check_that_only_borrows_it(sim):
+    result = run(sim, "stream/chunks-are-incremental", ignores("logit_bias"))
+    assert result.outcome == "skipped"
+    assert "logit_bias, which the server ignores" in result.message
 
 
 def test_chunks_that_a_busy_server_joined_hide_no_fault(sim):

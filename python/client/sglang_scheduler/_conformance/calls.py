@@ -79,25 +79,21 @@ class Call(Generic[_T]):
                 self.expect_success()
                 return
 
-    def falls_silent(self, seconds: float) -> bool:
-        """Read to the end, unless nothing comes for so long. Then cancel the call."""
-        ended, gave_up = threading.Event(), threading.Event()
+    def ends_within(self, seconds: float) -> bool:
+        """Read to the end, unless that takes so long. Then cancel the call."""
+        late = threading.Event()
 
-        def watch() -> None:
-            seen = None
-            while seen != len(self._messages):
-                seen = len(self._messages)
-                if ended.wait(seconds):
-                    return
-            gave_up.set()
+        def give_up() -> None:
+            late.set()
             self.cancel()
 
-        threading.Thread(target=watch, daemon=True).start()
+        timer = threading.Timer(seconds, give_up)
+        timer.start()
         try:
             self.drain()
         finally:
-            ended.set()
-        return gave_up.is_set()
+            timer.cancel()
+        return not late.is_set()
 
     def cancel(self) -> None:
         self._stream.cancel()

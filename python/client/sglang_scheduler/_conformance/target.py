@@ -100,6 +100,8 @@ class Target:
             raise self.dialect.lacking("field for this")
         if _NEED_A_TOKENIZER & request.sampling.keys():
             self._need_text()
+        if request.bias and not self.obeys_bias:
+            raise Skipped("it forces a token with logit_bias, which the server ignores")
         return self.adapter.generate(request, timeout_s)
 
     def begin(self, request: Request, timeout_s: float | None = None) -> Call[list[Reply]]:
@@ -167,6 +169,13 @@ class Target:
             # Only a server that refuses to generate and does embed is taken for an embedder.
             call = self.adapter.generate(Request(tokens=1))
             return call.error() is None or self.adapter.embed(PROMPT).error() is not None
+
+    @functools.cached_property
+    def obeys_bias(self) -> bool:
+        """False only if a forced token fails to come. An error is for the check itself to meet."""
+        call = self.adapter.generate(Request(tokens=2, bias={PROMPT[1]: FORCE}))
+        ids = [] if call.error() else [each for reply in call.result() for each in reply.ids]
+        return not ids or PROMPT[1] in ids
 
     @property
     def input_limit(self) -> int:

@@ -1,6 +1,7 @@
 """Checks of ending work early. Only ids that these checks made up are ever aborted."""
 
 import dataclasses
+import time
 
 from grpc import StatusCode
 
@@ -18,11 +19,13 @@ _UNSEEN = "the load figures never counted the request, so they cannot show that 
 
 
 def _reasons_after_abort(target: Target, request: Request, call: Call[list[Reply]]) -> list[str]:
+    started = time.monotonic()
     target.adapter.abort(request.request_id)
     # Once a later request has been served, the engine has seen the Abort, however slow it is.
     target.expect_serving("an Abort")
-    if call.falls_silent(target.settings.settle_s):
-        fail("the stream after an Abort", "its end", "it stays open, and nothing more comes")
+    # What remains is to read what was sent meanwhile, which takes longer on a loaded machine.
+    if not call.ends_within(target.settings.settle_s + 3 * (time.monotonic() - started)):
+        fail("the stream after an Abort", "its end", "it stays open")
     return [complete.finish_reason for complete in completes_of(call)]
 
 

@@ -70,9 +70,10 @@ def check_agrees_with_sampling(target: Target) -> None:
 def check_long_output_is_batch_invariant(target: Target) -> None:
     """Some kernels change their arithmetic with the batch, or from 256 tokens up."""
     target.need_room(len(PROMPT) + 302)
-    alone = target.sample(tokens=300, top=5)
+    alone = target.sample(tokens=300, top=5, stream=True)
     others = [target.start(Request(prompt=fresh_prompt(5 + at), tokens=24)) for at in range(7)]
-    same_greedy("beside seven others", target.sample(tokens=300, top=0), alone, target.tolerance)
+    beside = target.sample(tokens=300, top=0, stream=True)
+    same_greedy("beside seven others", beside, alone, target.tolerance)
     for call in others:
         call.expect_success()
     scores = _scored(target, prompt=[*PROMPT, *alone.ids]).values[len(PROMPT) :]
