@@ -45,7 +45,8 @@ def prepare_embed(deployment: Deployment, params: EmbedParams) -> PendingRequest
         pending = pending.map(partial(_with_token_ids, params, deployment))
     if params.images is not None:
         length = len(pending.request.prompt)
-        pending = pending.add_step(image_step(params.images, field("prompt"), length, deployment))
+        step = image_step(params.images, field("prompt"), length, params.semantics, deployment)
+        pending = pending.add_step(step)
     return pending
 
 

@@ -23,7 +23,7 @@ from ...engine.request import Request
 from .. import checks, downloads, executors, limits
 from ..deployment import Deployment
 from ..errors import CallError, ErrorKind, backend_errors, invalid
-from .params import ImageInput, TensorInput
+from .params import ImageInput, Semantics, TensorInput
 from .pending import Step
 from .prompts import check_prompt
 
@@ -34,7 +34,11 @@ _LIGHT_URL_CHARS = 1 << 20  # A longer data URL may be slow to unquote.
 
 
 def image_step(
-    given: ImageInput, prompt_field: str, prompt_length: int, deployment: Deployment
+    given: ImageInput,
+    prompt_field: str,
+    prompt_length: int,
+    semantics: Semantics,
+    deployment: Deployment,
 ) -> Step:
     """Check at once what can be checked, and return the slow rest."""
     if (encoder := deployment.capabilities.images) is None:
@@ -50,7 +54,8 @@ def image_step(
     placeholders = _placeholders(given, prompt_length)
 
     async def step(request: Request) -> Request:
-        encoding, prompt = _Encoding(given, encoder, deployment), request.prompt
+        longest = semantics.longest_prompt(deployment)
+        encoding, prompt = _Encoding(given, encoder, deployment, longest), request.prompt
         marker = encoder.token_id if given.token_id is None else given.token_id
         with backend_errors(given.field):
             if pixel_values is None:
@@ -63,7 +68,7 @@ def image_step(
             inserts = await executors.run(
                 deployment.executors.images["light"], partial(encoding.inserts, places)
             )
-        prompt = check_prompt(prompt_field, prompt, deployment)
+        prompt = check_prompt(prompt_field, prompt, semantics, deployment)
         conditioning = replace(request.conditioning, inserts=inserts)
         return replace(request, prompt=prompt, conditioning=conditioning)
 
@@ -81,6 +86,7 @@ class _Encoding:
     given: ImageInput
     encoder: ImageEncoder
     deployment: Deployment
+    longest_prompt: int
     values: "array[float]" = field(default_factory=lambda: array("f"))
 
     async def add_files(self, prompt: Ids, marker: int) -> Ids:
@@ -91,7 +97,7 @@ class _Encoding:
             raise invalid(self.given.field, f"there are {count} images, but {problem}")
         # These are the tokens that are left if each image takes its least.
         least = self.encoder.least_tokens(None)
-        spare = self.deployment.max_prompt_length - (len(prompt) - count) - count * least
+        spare = self.longest_prompt - (len(prompt) - count) - count * least
         reserved = []
         for index in range(count):
             self._check_room(spare)
@@ -189,7 +195,7 @@ class _Encoding:
 
     def _check_room(self, spare: int) -> None:
         if spare < 0:
-            limit = self.deployment.max_prompt_length
+            limit = self.longest_prompt
             raise invalid(self.given.field, f"with its images the prompt has over {limit} tokens")
 
     def _misfit(self, places: int, more: str = "") -> CallError:

@@ -58,7 +58,9 @@ class RequestBuilder:
                 other = params.field("input_embeds")
                 raise invalid(params.images.field, f"cannot be combined with {other}")
             length = len(pending.request.prompt)
-            step = image_step(params.images, params.field("prompt"), length, deployment)
+            step = image_step(
+                params.images, params.field("prompt"), length, params.semantics, deployment
+            )
             pending = pending.add_step(step)
         pending = pending.map(partial(self._for_final_prompt, params))
         if params.grammar is not None:
