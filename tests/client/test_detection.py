@@ -103,6 +103,17 @@ def test_a_probe_finds_vllm(connect):
         assert connect(address).protocol() == "vllm"
 
 
+@pytest.mark.parametrize(
+    ("service", "name"),
+    [("sglang.api.v1.SglangService", "sglang.api.v1"), ("vllm.Control", "vllm.Inference")],
+)
+def test_a_native_service_is_refused_by_name(connect, service, name):
+    handler = grpc.unary_unary_rpc_method_handler(lambda request, context: b"")
+    refusal = pytest.raises(UnsupportedError, match=f"speaks {name}")
+    with answering(service, "GetModelInfo", handler) as address, refusal:
+        connect(address).generate("Hello")
+
+
 def test_a_mock_with_only_generate_gets_the_superset(server, client):
     server.play(*sample([A]))
     assert client.generate([A]).completions[0].token_ids == [A]
@@ -165,7 +176,7 @@ def test_vllms_wordings_of_an_overlong_prompt(server, client, message):
     server.play(status(StatusCode.INVALID_ARGUMENT, message))
     with pytest.raises(ContextLengthError) as failure:
         client.generate([A])
-    assert (failure.value.prompt_tokens, failure.value.limit) == (20, 16)
+    assert (failure.value.prompt_tokens, failure.value.limit) == (20, 15)
 
 
 def test_importing_the_client_loads_no_engines_stubs():

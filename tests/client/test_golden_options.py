@@ -17,6 +17,7 @@ from sglang_scheduler.proto.sglang_0_5_3rc2 import sglang_scheduler_pb2 as rc2
 from sglang_scheduler.proto.sglang_0_5_6 import sglang_scheduler_pb2 as old
 from sglang_scheduler.proto.sglang_smg import sglang_scheduler_pb2 as smg
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as vllm
+from tests.support.fake_scheduler import tokenizer_pieces, zipped
 from tests.support.paths import ROOT
 
 GOLDEN = ROOT / "tests/golden"
@@ -53,7 +54,10 @@ def patched(base, changes):
 class Mock(grpc.GenericRpcHandler):
     """One of the table's servers. It notes each call, and fails it unless told to reply."""
 
-    def __init__(self, name):
+    def __init__(self, name, folder):
+        self.model, self.folder = look_up(TABLE["models"], name), folder
+        if "folder" in self.model:
+            (folder / "config.json").write_text(json.dumps(self.model["folder"]))
         self.schema, self.info = SCHEMAS[protocol_of(name)], TABLE["servers"][name]
         self.calls, self.replies = [], False
 
@@ -65,6 +69,14 @@ class Mock(grpc.GenericRpcHandler):
         if method == "GetServerInfo" and self.info is not None:
             reply = ParseDict(self.info, self.schema.GetServerInfoResponse()).SerializeToString()
             return grpc.unary_unary_rpc_method_handler(lambda *_: reply)
+        if method == "GetModelInfo" and "info" in self.model:
+            info = self.schema.GetModelInfoResponse(model_path=str(self.folder))
+            reply = ParseDict(self.model["info"], info).SerializeToString()
+            return grpc.unary_unary_rpc_method_handler(lambda *_: reply)
+        if method == "GetTokenizer" and "archive" in self.model:
+            pieces = tokenizer_pieces(zipped({"config.json": json.dumps(self.model["archive"])}))
+            replies = [piece.SerializeToString() for piece in pieces]
+            return grpc.unary_stream_rpc_method_handler(lambda *_: iter(replies))
         return None
 
     def generate(self, request, context):
@@ -78,12 +90,12 @@ class Mock(grpc.GenericRpcHandler):
 
 
 @pytest.fixture(scope="module")
-def servers():
+def servers(tmp_path_factory):
     """Each server's mock, and a client for it."""
     with contextlib.ExitStack() as stack:
         started = {}
         for name in TABLE["servers"]:
-            mock = Mock(name)
+            mock = Mock(name, tmp_path_factory.mktemp("model"))
             server = grpc.server(ThreadPoolExecutor(2), handlers=[mock])
             address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
             server.start()
@@ -104,7 +116,7 @@ def keywords(row):
 
 
 def generate(client, row):
-    with client.stream(TABLE["prompt"], **keywords(row)) as stream:
+    with client.stream(row.get("prompt", TABLE["prompt"]), **keywords(row)) as stream:
         result = stream.result()
     (sample,) = result.completions
     return {
@@ -153,7 +165,7 @@ def test_an_option_has_the_tables_outcome_on_every_server(row, servers):
 
 
 def test_every_option_has_a_row():
-    assert TABLE["version"] == 1
+    assert TABLE["version"] == 2
     assert {name for row in ROWS for name in row["options"]} == set(GenerateOptions.__annotations__)
 
 

@@ -190,8 +190,8 @@ def test_a_failure_after_output_is_raised_and_not_retried(server, client, failur
     "message",
     [
         "tokenized.input_ids: the prompt has 17 tokens, but the limit is 15",
-        "Input length (17 tokens) exceeds the maximum allowed length (15 tokens). Shorten it.",
-        "The input (17 tokens) is longer than the model's context length (15 tokens).",
+        "Input length (17 tokens) exceeds the maximum allowed length (16 tokens). Shorten it.",
+        "The input (17 tokens) is longer than the model's context length (16 tokens).",
     ],
 )
 def test_a_long_prompt_is_a_typed_error_with_both_numbers(server, client, message, in_band):

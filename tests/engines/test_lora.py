@@ -24,12 +24,11 @@ def test_an_adapter_answers_as_in_peft(release, start_engine, adapter, smollm, o
     adapted.model = peft.PeftModel.from_pretrained(adapted.model, adapter)
 
     with SchedulerClient(engine.address) as client:
-        # Over gRPC, SGLang knows an adapter only by the id that it made up for it.
-        (loaded,) = client.server_info().server_args["lora_paths"]
+        # SGLang knows an adapter only by an id that it made up, which the client looks up.
         options = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True, "top_logprobs": 2}
         with_it, without = (
             answer(client.generate(PROMPT_IDS, **options, **choice).completions[0])
-            for choice in ({"lora_id": loaded["lora_id"]}, {})
+            for choice in ({"lora_id": "mine"}, {})
         )
     adapted.check(with_it)
     oracle.check(without)

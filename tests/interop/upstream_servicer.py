@@ -49,7 +49,7 @@ class Manager:
         if (length := len(obj.input_ids)) > LONGEST_PROMPT:
             message = (
                 f"Input length ({length} tokens) exceeds the maximum allowed length "
-                f"({LONGEST_PROMPT} tokens)."
+                f"({LONGEST_PROMPT + 1} tokens)."
             )
             reason = {"type": "abort", "status_code": 400, "message": message}
             yield {"meta_info": {"finish_reason": reason}}
@@ -98,7 +98,7 @@ async def main():
     arguments = MagicMock(**names, **unset, language_only=False, is_embedding=False)
     config = SimpleNamespace(get_default_sampling_params=dict)
     model = collections.defaultdict(
-        lambda: None, vocab_size=128256, max_req_input_len=LONGEST_PROMPT
+        lambda: None, vocab_size=128256, max_req_input_len=LONGEST_PROMPT + 1
     )
     service = servicer.SGLangSchedulerServicer(Manager(), arguments, config, model, {})
 

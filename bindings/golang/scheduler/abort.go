@@ -6,6 +6,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"google.golang.org/grpc/status"
 )
 
 // After Abort, upstream may leave the stream open for ever. This is how long it gets to end it.
@@ -46,8 +48,15 @@ type runningCall struct {
 	ended      <-chan struct{}
 	cancel     context.CancelCauseFunc
 	abortAsked atomic.Bool
+	// free ends the work that would outlive the call's cancellation. It may be nil, and runs once.
+	free func()
 	// progress is even while the reader waits for an update, and odd while it handles one.
 	progress atomic.Uint64
+}
+
+// confirmsAbort reports whether err is how SGLang's own servers may answer this client's Abort.
+func (r *runningCall) confirmsAbort(err error) bool {
+	return r.abortAsked.Load() && status.Convert(err).Message() == "Request aborted"
 }
 
 // endOnceSilent cancels the call when its reader has waited in vain, so that a slow reader loses no
@@ -70,9 +79,9 @@ func (r *runningCall) endOnceSilent() {
 // A callSet holds a client's Generate calls for as long as they run. It is safe for concurrent use.
 type callSet struct{ calls sync.Map }
 
-func (s *callSet) add(ctx context.Context, requestID string) (context.Context, *runningCall) {
+func (s *callSet) add(ctx context.Context, requestID string, free func()) (context.Context, *runningCall) {
 	ctx, cancel := context.WithCancelCause(ctx)
-	call := &runningCall{requestID: requestID, ended: ctx.Done(), cancel: cancel}
+	call := &runningCall{requestID: requestID, ended: ctx.Done(), cancel: cancel, free: free}
 	s.calls.Store(call, nil)
 	return ctx, call
 }
@@ -80,6 +89,37 @@ func (s *callSet) add(ctx context.Context, requestID string) (context.Context, *
 func (s *callSet) remove(call *runningCall) {
 	s.calls.Delete(call)
 	call.cancel(nil)
+}
+
+// leave cancels a call that has not run to its end, and frees what that leaves running.
+func (r *runningCall) leave() {
+	r.cancel(nil)
+	if r.free != nil {
+		r.free()
+	}
+}
+
+func (s *callSet) leaveAll() {
+	for call := range s.calls.Range {
+		call.(*runningCall).leave()
+	}
+}
+
+// leftovers returns the function that frees the work which would outlive g's cancellation, if any
+// would. SGLang's servers notice a cancellation only while they wait for a lone sample.
+func (l *link) leftovers(ctx context.Context, g *generation) func() {
+	if !l.Unguarded || !g.streamed {
+		return nil
+	}
+	return sync.OnceFunc(func() {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abortGrace)
+		defer cancel()
+		for _, id := range idsToAbort(&g.Request) {
+			if _, err := l.codec.abort(ctx, l.withoutRetries(), id); err != nil {
+				return // The caller has left, so a failure has nobody to go to.
+			}
+		}
+	})
 }
 
 func (s *callSet) named(requestID string) (found []*runningCall) {

@@ -33,6 +33,8 @@ func (r *Request) usedOptions() optionSet {
 		"RepetitionPenalty":                  cmp.Or(r.RepetitionPenalty, 1) != 1,
 		"TokenIDsLogprob":                    len(r.TokenIDsLogprob) > 0,
 		"RequireReasoning":                   r.RequireReasoning,
+		"Stop":                               len(r.Stop) > 0,
+		"LogitBias":                          len(r.LogitBias) > 0,
 		"StreamInterval":                     r.StreamInterval != 0,
 		"CustomParams":                       len(r.CustomParams) > 0,
 		"Extra.MmInputs":                     media != nil,
@@ -73,6 +75,8 @@ func (l *link) adapt(r Request) (Request, error) {
 		atMost(l, "TopLogprobs", r.TopLogprobs, l.Limits.TopLogprobs),
 		atMost(l, "Stop", len(r.Stop), l.Limits.Stops),
 		atMost(l, "StopTokenIDs", len(r.StopTokenIDs), l.Limits.StopTokenIDs),
+		atMost(l, "StopTokenIDs with MinNewTokens", len(r.StopTokenIDs)*min(r.MinNewTokens, 1), l.Limits.DelayedStopTokenIDs),
+		atMost(l, "LogitBias", len(r.LogitBias), l.Limits.Biases),
 	); err != nil {
 		return Request{}, err
 	}
@@ -90,6 +94,10 @@ func (l *link) adapt(r Request) (Request, error) {
 		r.MaxNewTokens = Ptr(1)
 	case limit == UntilContextFull && l.NeedsTokenLimit:
 		r.MaxNewTokens = Ptr(endlessTokens)
+	}
+	if l.OverrunsConstraint && r.IgnoreEOS && r.isConstrained() {
+		// A constraint allows EOS only at its end, so the two then mean the same.
+		r.IgnoreEOS, r.StopTokenIDs = false, nil
 	}
 	if l.ChosenLeadsRows && r.TopLogprobs > 0 {
 		// The chosen token may take the place of the last of the best.

@@ -37,9 +37,14 @@ type Client struct {
 	detecting chan struct{}
 	// linked is nil until the protocol is known.
 	linked atomic.Pointer[link]
-	// extensions holds what the server last announced, and is nil until it has been asked.
-	extensions atomic.Pointer[[]string]
-	calls      callSet
+	// traits and model hold what the server last said, and are nil until it has been asked.
+	traits atomic.Pointer[traits]
+	model  atomic.Pointer[servedModel]
+	// learning is the lock around asking about the model.
+	learning chan struct{}
+	// vocabSize is 0 unless the caller stated it.
+	vocabSize int
+	calls     callSet
 }
 
 // An Option configures [Dial] or [NewClient].
@@ -50,6 +55,7 @@ type settings struct {
 	maxRetries  int
 	protocol    Protocol
 	apiKey      string
+	vocabSize   int
 }
 
 func settingsOf(options []Option) settings {
@@ -70,6 +76,12 @@ func WithMaxRetries(count int) Option {
 // A wrong name can exchange wrong values with no error.
 func WithProtocol(protocol Protocol) Option {
 	return func(s *settings) { s.protocol = protocol }
+}
+
+// WithVocabSize states the size of the model's vocabulary, for a server that neither checks token
+// ids nor tells that size. A size below 1 states nothing.
+func WithVocabSize(size int) Option {
+	return func(s *settings) { s.vocabSize = max(size, 0) }
 }
 
 // WithAPIKey sends key with every call, as "authorization: Bearer KEY". The empty key sends nothing.
@@ -105,7 +117,10 @@ func Dial(target string, options ...Option) (*Client, error) {
 // messages of 256 MiB, whatever conn's defaults are.
 func NewClient(conn grpc.ClientConnInterface, options ...Option) *Client {
 	s := settingsOf(options)
-	return &Client{conn: apikey.Wrap(conn, s.apiKey), maxRetries: s.maxRetries, named: s.protocol, detecting: make(chan struct{}, 1)}
+	return &Client{
+		conn: apikey.Wrap(conn, s.apiKey), maxRetries: s.maxRetries, named: s.protocol, vocabSize: s.vocabSize,
+		detecting: make(chan struct{}, 1), learning: make(chan struct{}, 1),
+	}
 }
 
 // Close closes the connection that [Dial] made, which cancels calls in progress. It does nothing to
@@ -114,6 +129,7 @@ func (c *Client) Close() error {
 	if c.ownedConn == nil {
 		return nil
 	}
+	c.calls.leaveAll()
 	return c.ownedConn.Close()
 }
 

@@ -35,12 +35,9 @@ func (rc2Codec) encodeGenerate(l *link, g *generation) (generateCall, error) {
 		return nil, err
 	}
 	s := message.SamplingParams
-	renumbered, err := proto.Marshal(&rc2pb.SamplingParams{
-		N: int32(s.N), MinNewTokens: int32(s.MinNewTokens), IgnoreEos: s.IgnoreEos,
-		StreamInterval: s.GetStreamInterval(), LogitBias: s.LogitBias, CustomParams: s.CustomParams,
-	})
+	renumbered, err := proto.Marshal(&rc2pb.SamplingParams{N: int32(s.N), MinNewTokens: int32(s.MinNewTokens), IgnoreEos: s.IgnoreEos})
 	// Unknown fields are sent as they are, which spares a copy of the prompt.
-	s.N, s.MinNewTokens, s.IgnoreEos, s.StreamInterval, s.LogitBias, s.CustomParams = 0, 0, false, nil, nil, nil
+	s.N, s.MinNewTokens, s.IgnoreEos = 0, 0, false
 	s.ProtoReflect().SetUnknown(renumbered)
 	return generateWith("Generate", message, decodeSGLangResponse), err
 }

@@ -3,9 +3,6 @@ package scheduler
 import (
 	"context"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-
 	"example.com/sglang-scheduler/bindings/golang/gen/vllm"
 	"example.com/sglang-scheduler/bindings/golang/internal/dialect"
 )
@@ -102,16 +99,16 @@ func (vllmCodec) loads(ctx context.Context, l *link, _ []string) (loads []Load, 
 }
 
 // vLLM's schema has no messages for adapters, so these three calls fail without being sent.
-var errNoSuchRPC = status.Error(codes.Unimplemented, "the service has no such RPC")
+const noSuchRPC = "the service has no such RPC"
 
 func (vllmCodec) loadLoRA(_ context.Context, l *link, _ LoRA) error {
-	return l.missingRPC("LoadLoRAAdapter", errNoSuchRPC)
+	return l.absentRPC("LoadLoRAAdapter", noSuchRPC)
 }
 
 func (vllmCodec) unloadLoRA(_ context.Context, l *link, _ string) error {
-	return l.missingRPC("UnloadLoRAAdapter", errNoSuchRPC)
+	return l.absentRPC("UnloadLoRAAdapter", noSuchRPC)
 }
 
 func (vllmCodec) listLoRAs(_ context.Context, l *link) ([]LoRA, error) {
-	return nil, l.missingRPC("ListLoadedLoRAAdapters", errNoSuchRPC)
+	return nil, l.absentRPC("ListLoadedLoRAAdapters", noSuchRPC)
 }

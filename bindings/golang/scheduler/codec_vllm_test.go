@@ -98,7 +98,7 @@ func TestVLLMsOtherRPCs(t *testing.T) {
 	ctx, aborts := t.Context(), make(chan []byte, 1)
 	client := speaking(t, scheduler.VLLM, testserver.Answers{
 		"Embed":         replying(&vllmpb.EmbedResponse{Embedding: []float32{2}}),
-		"GetModelInfo":  replying(&vllmpb.GetModelInfoResponse{VocabSize: 9, MaxContextLength: 16, EosTokenIds: []int32{8}}),
+		"GetModelInfo":  replying(&vllmpb.GetModelInfoResponse{VocabSize: 50257, MaxContextLength: 16, EosTokenIds: []int32{8}}),
 		"GetServerInfo": replying(&vllmpb.GetServerInfoResponse{BlockSize: 16}),
 		"GetLoads":      replying(&vllmpb.GetLoadsResponse{Loads: []*vllmpb.SchedulerLoad{{NumWaitingUncachedTokens: 4}}}),
 		"Abort":         {Requests: aborts, Replies: []proto.Message{&vllmpb.AbortResponse{}}},
@@ -111,7 +111,7 @@ func TestVLLMsOtherRPCs(t *testing.T) {
 	equal[any](t, "vector", value(client.Embed(ctx, scheduler.EmbedRequest{InputIDs: prompt})), []float32{2})
 	unsegmented := scheduler.EmbedRequest{InputIDs: prompt, Segments: []int32{0, 0}}
 	equal[any](t, "vector of one segment", value(client.Embed(ctx, unsegmented)), []float32{2})
-	equal[any](t, "model", value(client.ModelInfo(ctx)), scheduler.ModelInfo{VocabSize: 9, MaxContextLength: 16, EOSTokenIDs: []int32{8}})
+	equal[any](t, "model", value(client.ModelInfo(ctx)), scheduler.ModelInfo{VocabSize: 50257, MaxContextLength: 16, EOSTokenIDs: []int32{8}})
 	equal[any](t, "block size", value(client.ServerInfo(ctx)).(scheduler.ServerInfo).ServerArgs["block_size"], 16.0)
 	equal[any](t, "loads", value(client.Loads(ctx)), []scheduler.Load{{WaitingUncachedTokens: 4}})
 	equal[any](t, "flushed", value(client.FlushCache(ctx, time.Second)), false)

@@ -178,8 +178,13 @@ func probe(ctx context.Context, conn grpc.ClientConnInterface) (Protocol, error)
 	var info sglangpb.GetServerInfoResponse
 	switch {
 	case !answers(dialect.SGLangService, "GetModelInfo", &emptypb.Empty{}):
-		if answers(dialect.VLLMService, "GetModelInfo", &emptypb.Empty{}) {
+		switch {
+		case answers(dialect.VLLMService, "GetModelInfo", &emptypb.Empty{}):
 			protocol = VLLM
+		case answers("sglang.api.v1.SglangService", "GetModelInfo", &emptypb.Empty{}):
+			protocol = sglangNative
+		case answers("vllm.Control", "GetModelInfo", &emptypb.Empty{}):
+			protocol = vllmNative
 		}
 	case !answers(dialect.SGLangService, "GetServerInfo", &info):
 	case info.SchedulerInfo.GetFields()["extensions"] != nil:

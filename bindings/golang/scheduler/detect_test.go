@@ -97,6 +97,18 @@ func TestRC0IsRefusedByName(t *testing.T) {
 	equal(t, "waiting for it", errors.Is(client.WaitUntilReady(t.Context()), errors.ErrUnsupported), true)
 }
 
+func TestANativeServiceIsRefusedByName(t *testing.T) {
+	for service, want := range map[string]scheduler.Protocol{"sglang.api.v1.SglangService": "sglang.api.v1", "vllm.Control": "vllm.Inference"} {
+		_, err := detecting(t, answering(func(_ context.Context, path string) (proto.Message, error) {
+			if path == service+"/GetModelInfo" {
+				return &sglangpb.HealthCheckRequest{}, nil
+			}
+			return nil, nil
+		})).Generate(t.Context(), scheduler.Request{InputIDs: prompt})
+		wantUnsupported(t, err, "any call", want)
+	}
+}
+
 func TestWithoutReflectionOnlyReadingRPCsDecide(t *testing.T) {
 	const model, info = sglangService + "/GetModelInfo", sglangService + "/GetServerInfo"
 	empty := &sglangpb.GetServerInfoResponse{}

@@ -45,6 +45,9 @@ func (c *Client) Embed(ctx context.Context, request EmbedRequest) ([]float32, er
 	if err := c.requireExtensions(ctx, l, used); err != nil {
 		return nil, err
 	}
+	if err := c.checkModel(ctx, l, func(model *servedModel) error { return model.checkEmbedding(l, &request) }); err != nil {
+		return nil, err
+	}
 	request.RequestID = cmp.Or(request.RequestID, newRequestID())
 	vector, err := l.codec.embed(ctx, l, &request)
 	if err != nil {

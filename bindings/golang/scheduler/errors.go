@@ -47,7 +47,7 @@ func (e *ServerError) Is(target error) bool {
 type ContextLengthError struct {
 	ServerError
 	PromptTokens int
-	// Limit is the number of tokens that the server gave as its limit.
+	// Limit is the length of the longest prompt that the server accepts.
 	Limit int
 }
 
@@ -90,7 +90,7 @@ func (e *UnsupportedError) Is(target error) bool { return target == errors.ErrUn
 func (e *UnsupportedError) Unwrap() error { return e.cause }
 
 // Only its text tells a long prompt from other refusals. The first wording is sglang-ref-server's,
-// the next two are SGLang's, and the last two vLLM's.
+// the next two are SGLang's, and the last two vLLM's. The engines name a limit that is itself too long.
 var tooLong = []*regexp.Regexp{
 	regexp.MustCompile(`the prompt has (?P<length>\d+) tokens, but the limit is (?P<limit>\d+)`),
 	regexp.MustCompile(`Input length \((?P<length>\d+) tokens\) exceeds the maximum allowed length \((?P<limit>\d+) tokens\)`),
@@ -101,7 +101,7 @@ var tooLong = []*regexp.Regexp{
 
 // classify returns failure as the most specific error that fits it.
 func classify(failure ServerError) error {
-	for _, wording := range tooLong {
+	for i, wording := range tooLong {
 		match := wording.FindStringSubmatch(failure.Message)
 		if match == nil {
 			continue
@@ -109,6 +109,9 @@ func classify(failure ServerError) error {
 		promptTokens, promptErr := strconv.Atoi(match[wording.SubexpIndex("length")])
 		limit, limitErr := strconv.Atoi(match[wording.SubexpIndex("limit")])
 		if promptErr == nil && limitErr == nil {
+			if i > 0 {
+				limit--
+			}
 			return &ContextLengthError{ServerError: failure, PromptTokens: promptTokens, Limit: limit}
 		}
 	}

@@ -73,10 +73,10 @@ func TestAnInBandErrorGetsAStatusCode(t *testing.T) {
 func TestALongPromptIsATypedErrorInEveryWording(t *testing.T) {
 	for _, message := range []string{
 		"tokenized.input_ids: the prompt has 17 tokens, but the limit is 15",
-		"Input length (17 tokens) exceeds the maximum allowed length (15 tokens). Use a shorter input.",
-		"The input (17 tokens) is longer than the model's context length (15 tokens).",
-		"The decoder prompt (length 17) is longer than the maximum model length of 15.",
-		"This model's maximum context length is 15 tokens. However, your request has 17 input tokens.",
+		"Input length (17 tokens) exceeds the maximum allowed length (16 tokens). Use a shorter input.",
+		"The input (17 tokens) is longer than the model's context length (16 tokens).",
+		"The decoder prompt (length 17) is longer than the maximum model length of 16.",
+		"This model's maximum context length is 16 tokens. However, your request has 17 input tokens.",
 	} {
 		asStatus := func(*sglangpb.GenerateRequest, testserver.Stream) error {
 			return status.Error(codes.InvalidArgument, message)

@@ -80,16 +80,22 @@ func (c *Client) run(ctx context.Context, request generation, emit emitter) erro
 	if err != nil {
 		return err
 	}
+	if l.MixesStreamedSamples && request.samples() > 1 {
+		request.streamed = false
+	}
 	send, err := c.prepare(ctx, l, request)
 	if err != nil {
 		return err
 	}
-	// Every server frees a cancelled call's work. No Abort follows: upstream matches its id as a
-	// prefix, so aborting "job-1" would also end someone's "job-10".
-	ctx, call := c.calls.add(ctx, request.RequestID)
+	ctx, call := c.calls.add(ctx, request.RequestID, l.leftovers(ctx, &request))
 	defer c.calls.remove(call)
 
 	samples := newDemux(l, &request)
+	defer func() {
+		if samples.open > 0 {
+			call.leave()
+		}
+	}()
 	own := *l
 	own.onTrailer = func(trailer metadata.MD) { samples.result.WeightVersions = weightVersions(trailer) }
 	// The last event waits for the trailer, unless the server may never end the stream.
@@ -123,7 +129,7 @@ func read(ctx context.Context, updates iter.Seq2[update, error], call *runningCa
 	l, request := samples.link, &samples.request.Request
 	for u, err := range updates {
 		if err != nil {
-			if context.Cause(ctx) == errSilentAfterAbort {
+			if context.Cause(ctx) == errSilentAfterAbort || call.confirmsAbort(err) {
 				return abortRest(samples, emit)
 			}
 			return err
@@ -150,13 +156,21 @@ func (c *Client) prepare(ctx context.Context, l *link, request generation) (send
 	if err = l.allow(used); err != nil {
 		return nil, err
 	}
+	if l.Unguarded {
+		if err = c.fitToEngine(ctx, l, &request.Request); err != nil {
+			return nil, err
+		}
+	}
 	if request.Request, err = l.adapt(request.Request); err != nil {
 		return nil, err
 	}
 	if send, err = l.codec.encodeGenerate(l, &request); err != nil {
 		return nil, err
 	}
-	return send, c.requireExtensions(ctx, l, used)
+	if err = c.requireExtensions(ctx, l, used); err != nil {
+		return nil, err
+	}
+	return send, c.checkModel(ctx, l, func(model *servedModel) error { return model.checkGeneration(l, &request.Request) })
 }
 
 // failureIn returns the error that some engines pass off as a sample's end.
@@ -173,8 +187,8 @@ func failureIn(ctx context.Context, l *link, call *runningCall, request *Request
 // explainAbort is the error for an "abort" that nobody here asked for. Of its usual causes, only a
 // long prompt can be confirmed.
 func explainAbort(ctx context.Context, l *link, request *Request) error {
-	info, _ := l.codec.modelInfo(ctx, l.withoutRetries())
-	if length, limit := len(request.InputIDs), info.MaxReqInputLen; limit > 0 && length >= limit {
+	info, _ := l.withoutRetries().modelInfo(ctx)
+	if length, limit := len(request.InputIDs), info.MaxReqInputLen; limit > 0 && length > limit {
 		message := fmt.Sprintf("the server aborted a prompt of %d tokens, and its limit is %d", length, limit)
 		return &ContextLengthError{
 			ServerError: ServerError{Code: codes.Aborted, Message: message}, PromptTokens: length, Limit: limit,

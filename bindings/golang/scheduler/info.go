@@ -66,7 +66,8 @@ type ModelInfo struct {
 	IsGeneration    bool
 	SupportsVision  bool
 	VocabSize       int
-	// MaxContextLength limits prompt and output together, and MaxReqInputLen the prompt.
+	// MaxContextLength limits prompt and output together. MaxReqInputLen is the longest prompt that
+	// the server accepts.
 	MaxContextLength int
 	MaxReqInputLen   int
 	// The token ids are signed, as a server may say -1 for a token that the model lacks.
@@ -86,6 +87,10 @@ func (c *Client) ModelInfo(ctx context.Context) (ModelInfo, error) {
 	if err != nil {
 		return ModelInfo{}, err
 	}
+	return l.modelInfo(ctx)
+}
+
+func (l *link) modelInfo(ctx context.Context) (ModelInfo, error) {
 	info, err := l.codec.modelInfo(ctx, l)
 	if err != nil {
 		return ModelInfo{}, err
@@ -93,6 +98,12 @@ func (c *Client) ModelInfo(ctx context.Context) (ModelInfo, error) {
 	if l.PlaceholderModelInfo {
 		info.VocabSize, info.MaxContextLength, info.SupportsVision = 0, 0, false
 		info.EOSTokenIDs, info.BOSTokenID, info.PadTokenID = nil, -1, -1
+	}
+	if l.OverstatesLongestPrompt && info.MaxReqInputLen > 0 {
+		info.MaxReqInputLen--
+	}
+	if l.Unguarded {
+		correctModel(&info)
 	}
 	return info, nil
 }

@@ -123,6 +123,13 @@ func (l *link) missingRPC(method string, failure error) error {
 	}
 }
 
+// absentRPC is like missingRPC, for a call that is refused without being sent.
+func (l *link) absentRPC(method, reason string) error {
+	return &UnsupportedError{
+		Option: method, Protocol: l.protocol(), Reason: reason, cause: &ServerError{Code: codes.Unimplemented, Message: reason},
+	}
+}
+
 // pauseBeforeRetry waits and returns nil if failure deserves another try, or else returns it.
 func pauseBeforeRetry(ctx context.Context, failure error, retries, maxRetries int) error {
 	if status.Code(failure) != codes.Unavailable || retries >= maxRetries {

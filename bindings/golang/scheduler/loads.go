@@ -33,9 +33,18 @@ func (c *Client) Loads(ctx context.Context, include ...string) ([]Load, error) {
 	if err != nil {
 		return nil, err
 	}
+	if l.LoadsTimeOut {
+		return nil, l.absentRPC("GetLoads", "its servers lack it or never answer it")
+	}
 	wantsSection := slices.ContainsFunc(include, func(name string) bool { return name != "core" && name != "all" })
 	if err := l.allow(optionSet{"include": wantsSection}); err != nil {
 		return nil, err
 	}
-	return l.codec.loads(ctx, l, include)
+	loads, err := l.codec.loads(ctx, l, include)
+	for i, load := range loads {
+		if load.Disaggregation["mode"] == "null" { // A plain worker says this.
+			loads[i].Disaggregation = nil
+		}
+	}
+	return loads, err
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"maps"
 	"os"
+	"path/filepath"
 	"reflect"
 	"slices"
 	"strings"
@@ -31,6 +32,7 @@ type optionTable struct {
 	Version  int
 	Prompt   []uint32
 	Servers  map[string]object
+	Models   map[string]struct{ Info, Folder, Archive object }
 	Defaults map[string]object
 	Replies  []object
 	Rows     []optionRow
@@ -38,6 +40,7 @@ type optionTable struct {
 
 type optionRow struct {
 	Name, Only string
+	Prompt     []uint32
 	Options    object
 	Outcomes   map[string]*optionOutcome
 }
@@ -49,12 +52,12 @@ type optionOutcome struct {
 }
 
 // Each request is read with its own revision's schema, so a field that the revision lacks is seen.
-var schemas = map[scheduler.Protocol]struct{ request, reply, info proto.Message }{
-	scheduler.SGLang:       {&sglangpb.GenerateRequest{}, &sglangpb.GenerateResponse{}, &sglangpb.GetServerInfoResponse{}},
-	scheduler.SGLangSMG:    {&smgpb.GenerateRequest{}, &smgpb.GenerateResponse{}, &smgpb.GetServerInfoResponse{}},
-	scheduler.SGLang056:    {&oldpb.GenerateRequest{}, &oldpb.GenerateResponse{}, &oldpb.GetServerInfoResponse{}},
-	scheduler.SGLang053RC2: {&rc2pb.GenerateRequest{}, &sglangpb.GenerateResponse{}, nil},
-	scheduler.VLLM:         {&vllmpb.GenerateRequest{}, &vllmpb.GenerateResponse{}, &vllmpb.GetServerInfoResponse{}},
+var schemas = map[scheduler.Protocol]struct{ request, reply, info, model proto.Message }{
+	scheduler.SGLang:       {&sglangpb.GenerateRequest{}, &sglangpb.GenerateResponse{}, &sglangpb.GetServerInfoResponse{}, nil},
+	scheduler.SGLangSMG:    {&smgpb.GenerateRequest{}, &smgpb.GenerateResponse{}, &smgpb.GetServerInfoResponse{}, &smgpb.GetModelInfoResponse{}},
+	scheduler.SGLang056:    {&oldpb.GenerateRequest{}, &oldpb.GenerateResponse{}, &oldpb.GetServerInfoResponse{}, &oldpb.GetModelInfoResponse{}},
+	scheduler.SGLang053RC2: {&rc2pb.GenerateRequest{}, &sglangpb.GenerateResponse{}, nil, nil},
+	scheduler.VLLM:         {&vllmpb.GenerateRequest{}, &vllmpb.GenerateResponse{}, &vllmpb.GetServerInfoResponse{}, &vllmpb.GetModelInfoResponse{}},
 }
 
 func readOptionTable(t *testing.T) (table optionTable) {
@@ -62,7 +65,7 @@ func readOptionTable(t *testing.T) (table optionTable) {
 	check(t, err)
 	check(t, json.Unmarshal(data, &table))
 	table.Rows = slices.DeleteFunc(table.Rows, func(row optionRow) bool { return cmp.Or(row.Only, "go") != "go" })
-	if table.Version != 1 || len(table.Rows) == 0 || len(table.Servers) == 0 {
+	if table.Version != 2 || len(table.Rows) == 0 || len(table.Servers) == 0 {
 		t.Fatalf("version %d with %d rows and %d servers", table.Version, len(table.Rows), len(table.Servers))
 	}
 	return table
@@ -137,6 +140,17 @@ func (table optionTable) serve(t *testing.T, name string, replies []object, word
 	answers := testserver.Answers{"Generate": generate}
 	if info := table.Servers[name]; info != nil {
 		answers["GetServerInfo"] = replying(messageOf(t, schemas[s.protocol].info, info))
+	}
+	model, folder := lookUpServer(t, table.Models, name), t.TempDir()
+	if model.Info != nil {
+		answers["GetModelInfo"] = replying(messageOf(t, schemas[s.protocol].model, patched(model.Info, object{"model_path": folder})))
+	}
+	if model.Folder != nil {
+		check(t, os.WriteFile(filepath.Join(folder, "config.json"), []byte(jsonText(t, model.Folder)), 0o600))
+	}
+	if model.Archive != nil {
+		pieces := testserver.TokenizerArchive(map[string]string{"config.json": jsonText(t, model.Archive)})
+		answers["GetTokenizer"] = replying(pieces[0], pieces[1])
 	}
 	conn := testserver.Connect(t, testserver.Serve(t, answers.Server()))
 	s.tokens = scheduler.NewClient(conn, scheduler.WithProtocol(s.protocol))
@@ -218,6 +232,9 @@ func (row optionRow) request(t *testing.T, prompt []uint32) scheduler.Request {
 			value = scheduler.UntilContextFull
 		}
 		fields[goName(name)] = value
+	}
+	if row.Prompt != nil {
+		prompt = row.Prompt
 	}
 	request := scheduler.Request{InputIDs: prompt}
 	decoder := json.NewDecoder(strings.NewReader(jsonText(t, fields)))

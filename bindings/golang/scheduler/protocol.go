@@ -22,6 +22,9 @@ const (
 
 	// This revision is detected only to be refused, as it shares no useful numbering with the others.
 	sglang053RC0 Protocol = "sglang-0.5.3rc0"
+	// The engines' native services are not spoken either.
+	sglangNative Protocol = "sglang.api.v1"
+	vllmNative   Protocol = "vllm.Inference"
 )
 
 // codecs has an entry for each protocol that the client speaks. Package dialect has the other half.
@@ -33,15 +36,20 @@ var codecs = map[Protocol]codec{
 	VLLM:         vllmCodec{},
 }
 
+// unspoken has the advice for each protocol that is detected only to be refused.
+var unspoken = map[Protocol]string{
+	sglang053RC0: "no client speaks that revision; use sglang 0.5.3 or later",
+	sglangNative: "this client does not speak SGLang's native service; run sglang 0.5.23 with --smg-grpc-mode",
+	vllmNative:   "this client does not speak vLLM's native service; run vllm serve with --grpc",
+}
+
 // lookUp returns what the client needs to speak protocol, or an error if it cannot.
 func lookUp(protocol Protocol) (*dialect.Dialect, codec, error) {
 	if found := codecs[protocol]; found != nil {
 		return dialect.Named(string(protocol)), found, nil
 	}
-	if protocol == sglang053RC0 {
-		return nil, nil, &UnsupportedError{
-			Option: "any call", Protocol: protocol, Reason: "no client speaks that revision; use sglang 0.5.3 or later",
-		}
+	if advice := unspoken[protocol]; advice != "" {
+		return nil, nil, &UnsupportedError{Option: "any call", Protocol: protocol, Reason: advice}
 	}
 	return nil, nil, invalidf("the protocol must be %s, %s, %s, %s or %s, got %q",
 		SGLang, SGLangSMG, SGLang056, SGLang053RC2, VLLM, protocol)

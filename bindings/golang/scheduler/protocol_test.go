@@ -98,14 +98,14 @@ func TestRC2GetsItsOwnNumbersAndNoZeroThatItWouldRewrite(t *testing.T) {
 	client, requests := capturing(t, scheduler.SGLang053RC2, "Generate", testserver.Complete(0, 1, 7), testserver.Complete(0, 1, 8))
 	result := generate(t, client, scheduler.Request{
 		InputIDs: prompt, N: 2, Temperature: scheduler.Ptr(0.0), MaxNewTokens: scheduler.Ptr(scheduler.UntilContextFull),
-		MinNewTokens: 5, IgnoreEOS: true, StreamInterval: 3, LogitBias: map[uint32]float64{4: 2}, CustomParams: object{"a": 1},
+		MinNewTokens: 5, IgnoreEOS: true,
 	})
 	equal(t, "the second sample", result.Completions[1].TokenIDs, []uint32{8})
 	wantRequest(t, <-requests, parse(t, &rc2pb.GenerateRequest{}, `{
 		"tokenized": {"input_ids": [15496, 995]}, "logprob_start_len": -1, "sampling_params": {
 		"temperature": 1, "top_k": 1, "top_p": 1, "repetition_penalty": 1, "max_new_tokens": 1073741824,
 		"skip_special_tokens": true, "spaces_between_special_tokens": true, "n": 2, "min_new_tokens": 5,
-		"ignore_eos": true, "stream_interval": 3, "logit_bias": {"4": 2}, "custom_params": {"a": 1}}}`))
+		"ignore_eos": true}}`))
 }
 
 func TestRC2ReadsAPromptByMakingOneTokenThatIsDropped(t *testing.T) {
@@ -141,7 +141,7 @@ func TestAnAbortThatNobodyAskedForIsARefusal(t *testing.T) {
 
 	_, err = drain(t, client, scheduler.Request{InputIDs: make([]uint32, 4)})
 	tooLong := as[*scheduler.ContextLengthError](t, err)
-	equal(t, "numbers", [2]int{tooLong.PromptTokens, tooLong.Limit}, [2]int{4, 3})
+	equal(t, "numbers", [2]int{tooLong.PromptTokens, tooLong.Limit}, [2]int{4, 2})
 }
 
 func TestAnAbortThatWasAskedForIsNoError(t *testing.T) {
@@ -159,11 +159,29 @@ func TestAnAbortThatWasAskedForIsNoError(t *testing.T) {
 	equal(t, "reason", result.Completions[0].FinishReason, "abort")
 }
 
+func TestAnErrorThatAnswersOurAbortIsNoError(t *testing.T) {
+	client := speaking(t, scheduler.SGLang053RC2, testserver.Answers{
+		"Generate": {Replies: []proto.Message{testserver.Chunk(0, 1)}, Status: status.Error(codes.Internal, "Request aborted")},
+		"Abort":    replying(&sglangpb.AbortResponse{}),
+	})
+	request := scheduler.Request{InputIDs: prompt, RequestID: "job"}
+	_, err := drain(t, client, request)
+	equal(t, "unasked", status.Code(err), codes.Internal)
+	var result *scheduler.Result
+	for event, err := range client.Stream(t.Context(), request) {
+		check(t, err)
+		result = event.Result
+		_, err = client.Abort(t.Context(), "job")
+		check(t, err)
+	}
+	equal(t, "reason", result.Completions[0].FinishReason, "abort")
+}
+
 func TestPlaceholderModelInfoIsLeftOut(t *testing.T) {
 	reply := &sglangpb.GetModelInfoResponse{VocabSize: 128256, BosTokenId: 1, MaxContextLength: 99999, MaxReqInputLen: 10}
 	for _, protocol := range []scheduler.Protocol{scheduler.SGLangSMG, scheduler.SGLang056} {
 		info, err := speaking(t, protocol, testserver.Answers{"GetModelInfo": replying(reply)}).ModelInfo(t.Context())
 		check(t, err)
-		equal(t, "info", info, scheduler.ModelInfo{MaxReqInputLen: 10, BOSTokenID: -1, PadTokenID: -1})
+		equal(t, "info", info, scheduler.ModelInfo{MaxReqInputLen: 9, BOSTokenID: -1, PadTokenID: -1})
 	}
 }

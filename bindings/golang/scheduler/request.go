@@ -126,6 +126,10 @@ func (r *Request) maxNewTokens() int { return valueOr(r.MaxNewTokens, defaultMax
 
 func (r *Request) temperature() float64 { return valueOr(r.Temperature, 1) }
 
+func (r *Request) isConstrained() bool {
+	return cmp.Or(r.Regex, r.JSONSchema, r.EBNF, r.StructuralTag) != ""
+}
+
 func (r *Request) wantsLogprobs() bool {
 	return r.Logprobs || r.TopLogprobs > 0 || len(r.TokenIDsLogprob) > 0 || r.scoresPrompt()
 }

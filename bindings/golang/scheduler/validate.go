@@ -17,7 +17,7 @@ import (
 // validate checks the ranges that SGLang defines, because its gRPC servers do not.
 func (r *generation) validate() error {
 	if len(r.InputIDs) == 0 && r.text == "" {
-		return invalidf("InputIDs is empty")
+		return invalidf("InputIDs is empty, but a prompt needs a token")
 	}
 	for i, stop := range r.Stop {
 		if stop == "" || !utf8.ValidString(stop) {

@@ -51,6 +51,11 @@ func WithProtocol(protocol scheduler.Protocol) Option {
 	return func(s *settings) { s.tokenOptions = append(s.tokenOptions, scheduler.WithProtocol(protocol)) }
 }
 
+// WithVocabSize is [scheduler.WithVocabSize].
+func WithVocabSize(size int) Option {
+	return func(s *settings) { s.tokenOptions = append(s.tokenOptions, scheduler.WithVocabSize(size)) }
+}
+
 // WithAPIKey is [scheduler.WithAPIKey].
 func WithAPIKey(key string) Option {
 	return func(s *settings) { s.tokenOptions = append(s.tokenOptions, scheduler.WithAPIKey(key)) }

@@ -36,7 +36,7 @@ class ServerError(SchedulerError):
 
 
 class ContextLengthError(ServerError):
-    """The prompt is too long for the server."""
+    """The prompt is too long for the server, which accepts one of `limit` tokens."""
 
     def __init__(self, code: grpc.StatusCode, message: str, prompt_tokens: int, limit: int) -> None:
         super().__init__(code, message)

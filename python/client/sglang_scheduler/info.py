@@ -36,6 +36,7 @@ class ModelInfo:
     vocab_size: int | None
     max_context_length: int | None
     max_req_input_len: int
+    """The longest prompt that the server accepts."""
     eos_token_ids: list[int] | None
     bos_token_id: int | None
     pad_token_id: int | None

@@ -33,6 +33,15 @@ type Dialect struct {
 	NeedsTokenLimit bool
 	// HealthNeedsPrompt means that some releases fail a health check that has no prompt.
 	HealthNeedsPrompt bool
+	// OverrunsConstraint means that with IgnoreEOS the engine goes on past a constraint's end.
+	OverrunsConstraint bool
+	// MixesStreamedSamples means that a stream's samples cannot be told apart, so they are asked for whole.
+	MixesStreamedSamples bool
+	// ClientChecksIDs means that the server may not check token ids, so the client learns the
+	// vocabulary's size.
+	ClientChecksIDs bool
+	// Unguarded means that requests reach SGLang's own engine unchecked, and a bad one may kill it.
+	Unguarded bool
 
 	// RefusesByAbort means that a refusal may be a sample that ends with "abort" and no message.
 	RefusesByAbort bool
@@ -46,6 +55,10 @@ type Dialect struct {
 	UnnamedEOS bool
 	// PlaceholderModelInfo means that the model's sizes and token ids are reported as constants.
 	PlaceholderModelInfo bool
+	// OverstatesLongestPrompt means that GetModelInfo gives the shortest prompt that is refused.
+	OverstatesLongestPrompt bool
+	// LoadsTimeOut means that the releases which have GetLoads never answer it.
+	LoadsTimeOut bool
 	// BusyFlushTimesOut means that FlushCache reports a busy server as DEADLINE_EXCEEDED.
 	BusyFlushTimesOut bool
 }
@@ -57,12 +70,15 @@ type Extension struct{ Option, Name string }
 type Limits struct {
 	MinTemperature, MaxTemperature   float64
 	TopLogprobs, Stops, StopTokenIDs int
+	// The engine dies beyond these. DelayedStopTokenIDs applies with MinNewTokens, and leaves room for
+	// the model's EOS ids.
+	Biases, DelayedStopTokenIDs int
 }
 
 // MatchesStops reports whether a server with these settings can match so many stop strings. One
 // that was started without a tokenizer can match none.
 func (d *Dialect) MatchesStops(count int, serverArgs map[string]any) bool {
-	if serverArgs["skip_tokenizer_init"] == true {
+	if serverArgs["skip_tokenizer_init"] == true || slices.Contains(d.Lacks, "Stop") {
 		return count == 0
 	}
 	return d.Limits.Stops == 0 || count <= d.Limits.Stops
@@ -99,8 +115,10 @@ var (
 		"Extra.DataParallelRank", "Extra.LogMetrics", "Extra.Timestamp", "Extra.MmInputs without PixelValues", "after",
 	}
 	lackedBeforeSMG = slices.Concat(lackedBySMG, []string{
-		"RepetitionPenalty", "TokenIDsLogprob", "RequireReasoning", "Extra.MmInputs",
+		"RepetitionPenalty", "TokenIDsLogprob", "RequireReasoning", "CustomParams", "Extra.MmInputs",
 	})
+	// The engine dies of any stop string.
+	lackedByRC2  = slices.Concat(lackedBeforeSMG, []string{"Stop", "LogitBias", "StreamInterval"})
 	lackedByVLLM = []string{
 		"Priority", "CacheSalt", "InputEmbeds", "LogitProcessor", "HiddenStates", "LoRAID", "TokenIDsLogprob",
 		"RequireReasoning", "StreamInterval", "CustomParams", "Pair", "Segments", "EmbedRequest.Images",
@@ -117,21 +135,28 @@ var all = []*Dialect{
 	{
 		Name: "sglang-smg", Service: SGLangService, Lacks: lackedBySMG,
 		GreedyUpTo: math.MaxInt, PlaceholderModelInfo: true,
+		ClientChecksIDs: true, Unguarded: true, OverstatesLongestPrompt: true, OverrunsConstraint: true,
 		RefusesByAbort: true, // smg-grpc-servicer does so up to 0.8.0.
 	},
 	{
 		Name: "sglang-0.5.6", Service: SGLangService, Lacks: lackedBeforeSMG,
 		GreedyUpTo: math.MaxInt, PlaceholderModelInfo: true, RefusesByAbort: true, HealthNeedsPrompt: true,
+		ClientChecksIDs: true, Unguarded: true, OverstatesLongestPrompt: true, LoadsTimeOut: true, OverrunsConstraint: true,
 	},
 	{
-		Name: "sglang-0.5.3rc2", Service: SGLangService, Lacks: lackedBeforeSMG,
+		Name: "sglang-0.5.3rc2", Service: SGLangService, Lacks: lackedByRC2, MixesStreamedSamples: true,
 		NeedsOneToken: true, NeedsTokenLimit: true, PlaceholderModelInfo: true, RefusesByAbort: true, HealthNeedsPrompt: true,
+		ClientChecksIDs: true, Unguarded: true, OverstatesLongestPrompt: true, LoadsTimeOut: true, OverrunsConstraint: true,
 	},
 	{
 		Name: "vllm", Service: VLLMService, Lacks: lackedByVLLM,
 		Extensions: []Extension{{"Images", MediaRefs}},
-		Limits:     Limits{MinTemperature: 0.01, MaxTemperature: 2, TopLogprobs: 20, Stops: 4, StopTokenIDs: 128},
+		Limits: Limits{
+			MinTemperature: 0.01, MaxTemperature: 2, TopLogprobs: 20, Stops: 4, StopTokenIDs: 128,
+			Biases: 1024, DelayedStopTokenIDs: 120,
+		},
 		GreedyUpTo: 1, NeedsOneToken: true, ChosenLeadsRows: true, ScoresWholePrompt: true, UnnamedEOS: true,
-		FailsByReason: true, BusyFlushTimesOut: true,
+		FailsByReason: true, BusyFlushTimesOut: true, OverrunsConstraint: true,
+		ClientChecksIDs: true, OverstatesLongestPrompt: true,
 	},
 }

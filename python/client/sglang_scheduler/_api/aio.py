@@ -39,12 +39,13 @@ class AsyncSchedulerClient:
         *,
         protocol: str | None = None,
         tokenizer: TokenizerSource = None,
+        vocab_size: int | None = None,
         tls: bool | Tls = False,
         api_key: str | None = None,
         metadata: Mapping[str, str] | None = None,
         max_retries: int = 2,
     ) -> None:
-        self._profile = ServerProfile(tokenizer, protocol)
+        self._profile = ServerProfile(tokenizer, protocol, vocab_size)
         endpoint = Endpoint(target, tls, metadata, max_retries, api_key=api_key)
         self._io = AsyncConnection(endpoint, self._profile)
 

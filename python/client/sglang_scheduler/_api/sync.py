@@ -37,6 +37,7 @@ class SchedulerClient:
     text is needed. `api_key` and `metadata` go with every call. A call that is UNAVAILABLE before
     its first reply is tried `max_retries` more times. `protocol` is "sglang", "sglang-smg",
     "sglang-0.5.6", "sglang-0.5.3rc2" or "vllm"; by default it is detected on first use.
+    `vocab_size` is the model's, for a server that neither checks token ids nor tells its size.
     """
 
     def __init__(
@@ -45,12 +46,13 @@ class SchedulerClient:
         *,
         protocol: str | None = None,
         tokenizer: TokenizerSource = None,
+        vocab_size: int | None = None,
         tls: bool | Tls = False,
         api_key: str | None = None,
         metadata: Mapping[str, str] | None = None,
         max_retries: int = 2,
     ) -> None:
-        self._profile = ServerProfile(tokenizer, protocol)
+        self._profile = ServerProfile(tokenizer, protocol, vocab_size)
         endpoint = Endpoint(target, tls, metadata, max_retries, api_key=api_key)
         self._io = Connection(endpoint, self._profile)
 

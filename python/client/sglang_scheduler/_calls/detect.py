@@ -9,18 +9,19 @@ from sglang_scheduler._wire import dialects
 from sglang_scheduler._wire.dialects import SGLANG_SERVICE, VLLM_SERVICE, Dialect
 from sglang_scheduler._wire.registry import codec_for
 from sglang_scheduler._wire.rpc import Rpc
+from sglang_scheduler._wire.status import NOT_REACHED
 from sglang_scheduler.errors import ProtocolError, ServerError, UnsupportedError
 
 _T = TypeVar("_T")
 
-# These statuses say nothing about the server's schema, so no guess may be built on them.
-_NOT_REACHED = (
-    StatusCode.UNAVAILABLE,
-    StatusCode.DEADLINE_EXCEEDED,
-    StatusCode.CANCELLED,
-    StatusCode.RESOURCE_EXHAUSTED,
-)
 _NOT_ADMITTED = (StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED)
+# The engines' own services have no reflection.
+_NATIVE_SERVICES = {
+    "sglang.api.v1.SglangService": "the server speaks sglang.api.v1, SGLang's native service, "
+    "which this client does not. Run sglang 0.5.23 with --smg-grpc-mode",
+    "vllm.Control": "the server speaks vllm.Inference, vLLM's native service, "
+    "which this client does not. Run vllm serve with --grpc",
+}
 
 
 def detect() -> Routine[Dialect]:
@@ -31,10 +32,10 @@ def _by_reflection() -> Routine[Dialect | None]:
     from sglang_scheduler._wire import reflection
 
     # The list comes first, as a Python server describes any schema that it has imported.
-    services = (yield from _answer(reflection.services(), _NOT_REACHED)) or []
+    services = (yield from _answer(reflection.services(), NOT_REACHED)) or []
     if SGLANG_SERVICE not in services:
         return dialects.VLLM if VLLM_SERVICE in services else None
-    fields = yield from _answer(reflection.fields_beside(SGLANG_SERVICE), _NOT_REACHED)
+    fields = yield from _answer(reflection.fields_beside(SGLANG_SERVICE), NOT_REACHED)
     if not fields:
         return None
     if fields.get(("GenerateStreamChunk", 1)) == "token_id":
@@ -56,9 +57,14 @@ def _by_probes() -> Routine[Dialect]:
     def has_model_info(service: str) -> Routine[bool | None]:
         return _answer(Rpc(f"/{service}/GetModelInfo", b"", lambda _: True), fatal)
 
-    fatal = _NOT_REACHED + _NOT_ADMITTED
+    fatal = NOT_REACHED + _NOT_ADMITTED
     if not (yield from has_model_info(SGLANG_SERVICE)):
-        return dialects.VLLM if (yield from has_model_info(VLLM_SERVICE)) else dialects.SUPERSET
+        if (yield from has_model_info(VLLM_SERVICE)):
+            return dialects.VLLM
+        for service, refusal in _NATIVE_SERVICES.items():
+            if (yield from has_model_info(service)):
+                raise UnsupportedError(refusal)
+        return dialects.SUPERSET
     info = yield from _answer(codec_for(dialects.SUPERSET).server_info(), fatal)
     if info is None or "extensions" in info.scheduler_info:
         return dialects.SUPERSET

@@ -1,5 +1,6 @@
 """What a client must learn from a server before it generates, and the call that it then makes."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
@@ -9,7 +10,11 @@ from typing import TypeAlias, TypeVar
 
 from grpc import StatusCode
 
+from sglang_scheduler import _checks
+from sglang_scheduler._calls import served_model, traits
 from sglang_scheduler._calls.detect import detect
+from sglang_scheduler._calls.served_model import ServedModel
+from sglang_scheduler._calls.servers_tokenizer import servers_tokenizer
 from sglang_scheduler._calls.steps import Once, Routine
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.client_stops import ClientStops
@@ -18,7 +23,7 @@ from sglang_scheduler._wire import dialects, status
 from sglang_scheduler._wire.codec import Codec, ServerTraits
 from sglang_scheduler._wire.registry import codec_for
 from sglang_scheduler._wire.rpc import Rpc, StreamRpc
-from sglang_scheduler.errors import ServerError, TokenizerError, UnsupportedError
+from sglang_scheduler.errors import ServerError, UnsupportedError
 from sglang_scheduler.text import Tokenizer
 from sglang_scheduler.text._chat import Chat
 from sglang_scheduler.text._parser import opens_thinking
@@ -26,15 +31,6 @@ from sglang_scheduler.types import Prompt
 
 _T = TypeVar("_T")
 TokenizerSource: TypeAlias = Tokenizer | str | os.PathLike[str] | None
-
-# With these a server says that it has no tokenizer to give, rather than being out of reach.
-# Upstream's GetTokenizer answers INTERNAL if it was started with a hub name.
-_NOT_OFFERED = (
-    StatusCode.UNIMPLEMENTED,
-    StatusCode.FAILED_PRECONDITION,
-    StatusCode.NOT_FOUND,
-    StatusCode.INTERNAL,
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,16 +45,22 @@ class GenerateCall:
     """The client decodes with this. It is None if the server sends text, or none is wanted."""
     client_stops: ClientStops | None
     dialect: dialects.Dialect
+    longest_prompt: int
+    """It is 0 unless the server has told it."""
+    leftovers: Sequence[Rpc[bool]]
+    """These calls must follow if the generation is cancelled or fails."""
 
 
 class ServerProfile:
-    """Remembers one server's protocol, tokenizer and traits, and prepares calls with them.
+    """Remembers one server's protocol, tokenizer, model and traits, and prepares calls with them.
 
     All the threads or tasks of a client share it. Each fact is learnt when a call first needs it,
     and only inside a `Once` step, so concurrent calls do not all ask the server.
     """
 
-    def __init__(self, tokenizer: TokenizerSource, protocol: str | None) -> None:
+    def __init__(
+        self, tokenizer: TokenizerSource, protocol: str | None, vocab_size: int | None = None
+    ) -> None:
         if not isinstance(tokenizer, Tokenizer | str | os.PathLike | None):
             raise TypeError(
                 "tokenizer must be a folder, a file, a hub name or a "
@@ -71,10 +73,14 @@ class ServerProfile:
         self._tokenizer: Tokenizer | None = None
         self._can_encode = False
         self._traits: ServerTraits | None = None
+        if vocab_size is not None:
+            vocab_size = _checks.integer(1)("vocab_size", vocab_size)
+        self._stated_model = ServedModel(vocab_size)
+        self._model: ServedModel | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy learns everything afresh."""
-        return ServerProfile, (self._source, self._stated_protocol)
+        return ServerProfile, (self._source, self._stated_protocol, self._stated_model.vocab_size)
 
     def codec(self) -> Routine[Codec]:
         return self._codec or (yield Once(self._detect(self._outage)))
@@ -89,11 +95,14 @@ class ServerProfile:
     def prepare(self, request: Request) -> Routine[GenerateCall]:
         """Check a request against the server, and turn it into a call."""
         codec = yield from self.codec()
-        yield from self._check(codec, request)
+        request = yield from self._fitted(codec, request)
         request, prompt = yield from self._prompt(codec, request)
         if request.opens_thinking:  # The chat template may have added require_reasoning.
-            codec.check(request)
+            request = yield from self._fitted(codec, request)
         _check_length(request, prompt)
+        model = yield from self.check_model(
+            codec, lambda model: model.check_generation(codec.dialect, request, prompt)
+        )
         sent, needs_client_stops = request, self._needs_client_stops(codec, request)
         if needs_client_stops:
             if request.hidden_states:  # The server sends them only at its own end.
@@ -102,6 +111,8 @@ class ServerProfile:
                     "so stop cannot be combined with hidden_states"
                 )
             sent = dataclasses.replace(request, stop=(), stream=True, decode=True)
+        if sent.n > 1 and not codec.dialect.streams_several_samples:
+            sent = dataclasses.replace(sent, stream=False)
         tokenizer: Tokenizer | None = None
         if sent.decode and not codec.sends_text(sent):
             tokenizer = self._tokenizer or (yield Once(self.tokenizer()))
@@ -113,7 +124,31 @@ class ServerProfile:
         if not request.decode:
             tokenizer = None
         rpc = codec.generate(sent, prompt, tokenizer.token_text if tokenizer else lambda _: None)
-        return GenerateCall(rpc, request, ids, tokenizer, client_stops, codec.dialect)
+        return GenerateCall(
+            rpc,
+            request,
+            ids,
+            tokenizer,
+            client_stops,
+            codec.dialect,
+            model.longest_prompt,
+            codec.leftovers(sent),
+        )
+
+    def check_model(
+        self, codec: Codec, check: Callable[[ServedModel], None]
+    ) -> Routine[ServedModel]:
+        """Check an input against the model. As with traits, a refusal rests on a fresh answer."""
+        if not codec.dialect.client_checks_ids:
+            check(self._stated_model)
+            return self._stated_model
+        if (known := self._model) is not None:
+            with contextlib.suppress(ServerError, UnsupportedError):
+                check(known)
+                return known
+        model: ServedModel = yield Once(self._learn_model(codec, known))
+        check(model)
+        return model
 
     def encode(self, codec: Codec, prompt: Prompt, *, to_pool: bool = False) -> Routine[Prompt]:
         """Return a prompt in a form that the protocol takes, tokenizing only if it must."""
@@ -143,21 +178,18 @@ class ServerProfile:
                 raise
         return self._codec
 
-    def _check(self, codec: Codec, request: Request) -> Routine[None]:
+    def _fitted(self, codec: Codec, request: Request) -> Routine[Request]:
+        """Refuse what this server cannot honour, and give an adapter the server's id for it."""
         codec.check(request)
-        needed = codec.extensions_for(request)
-        if not (needed or request.stop):
-            return
-        # The server is asked again before a refusal, as another may have taken its address.
-        traits = self._traits
-        if traits is None or not traits.extensions.issuperset(needed.values()):
-            traits = yield Once(self._learn_traits(codec, traits))
-        for option, extension in needed.items():
-            if extension not in traits.extensions:
-                raise UnsupportedError(
-                    f"this server (protocol {codec.dialect.name}) cannot honour {option}: "
-                    f"GetServerInfo does not offer {extension!r}"
-                )
+        if not traits.are_needed(codec, request):
+            return request
+        # The server is asked again before a refusal, as another may have taken its address. So it
+        # is before each use of an adapter, whose id may change at a restart and then be fatal.
+        known = self._traits
+        if known is not None and not (request.lora_id and known.adapter_ids):
+            with contextlib.suppress(UnsupportedError):
+                return traits.fitted(codec, request, known)
+        return traits.fitted(codec, request, (yield Once(self._learn_traits(codec, known))))
 
     def _prompt(self, codec: Codec, request: Request) -> Routine[tuple[Request, Prompt]]:
         """Return the prompt to send, and the request with what a chat's template adds to it."""
@@ -185,6 +217,11 @@ class ServerProfile:
                 self._traits = ServerTraits()
         return self._traits
 
+    def _learn_model(self, codec: Codec, stale: ServedModel | None) -> Routine[ServedModel]:
+        if self._model is None or self._model is stale:
+            self._model = yield from served_model.learn(codec, self._stated_model.vocab_size, stale)
+        return self._model
+
     def _shared_encoder(self) -> Routine[Tokenizer]:
         """Return the encoder, and wait for a turn only while it is still to be built."""
         tokenizer = self._tokenizer if self._can_encode else (yield Once(self.encoder()))
@@ -209,7 +246,7 @@ class ServerProfile:
             else:
                 # `codec` would wait for the turn that this routine already has.
                 codec = yield from self._detect(self._outage)
-                self._tokenizer = yield from _servers_tokenizer(codec)
+                self._tokenizer = yield from servers_tokenizer(codec)
         return self._tokenizer
 
 
@@ -224,32 +261,3 @@ def _check_length(request: Request, prompt: Prompt) -> None:
         is_flattened = len(vectors) == 1 and len(vectors[0]) % len(prompt) == 0
         if len(vectors) != len(prompt) and not is_flattened:
             raise ValueError(f"input_embeds has {len(vectors)} vectors for {len(prompt)} tokens")
-
-
-def _servers_tokenizer(codec: Codec) -> Routine[Tokenizer]:
-    causes = []
-    for rpc_name, routine in (("GetTokenizer", _from_archive), ("GetModelInfo", _from_path)):
-        try:
-            return (yield from routine(codec))
-        except (ServerError, TokenizerError, UnsupportedError) as error:
-            if isinstance(error, ServerError) and error.code not in _NOT_OFFERED:
-                raise
-            causes.append(f"{rpc_name}: {error}")
-    raise TokenizerError(
-        f"the server provides no tokenizer ({'; '.join(causes)}). "
-        "Give the client tokenizer=, or send token ids"
-    )
-
-
-def _from_archive(codec: Codec) -> Routine[Tokenizer]:
-    archive = yield codec.tokenizer_archive()
-    tokenizer: Tokenizer = yield partial(Tokenizer.from_archive, archive)
-    return tokenizer
-
-
-def _from_path(codec: Codec) -> Routine[Tokenizer]:
-    info = yield codec.model_info()
-    if not info.tokenizer_path:
-        raise TokenizerError("tokenizer_path is empty")
-    tokenizer: Tokenizer = yield partial(Tokenizer.load, info.tokenizer_path)
-    return tokenizer

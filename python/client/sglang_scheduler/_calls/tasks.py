@@ -214,6 +214,9 @@ def _pool(
     codec = yield from profile.codec()
     if not (prompt := (yield from profile.encode(codec, given, to_pool=True))):
         raise ValueError(_EMPTY_INPUT)
+    yield from profile.check_model(
+        codec, lambda model: model.check_embedding(codec.dialect, prompt)
+    )
     output: list[float] = yield codec.embed(prompt, segments)
     return output
 

@@ -16,6 +16,7 @@ from sglang_scheduler import _transport
 from sglang_scheduler._calls.server_profile import GenerateCall, ServerProfile
 from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep, Step
 from sglang_scheduler._input.request import Request
+from sglang_scheduler._io.aio_leftovers import Leftovers
 from sglang_scheduler._io.aio_stream import AsyncStream, cancel, task_is_cancelling
 from sglang_scheduler._io.exchange import OpenExchange
 from sglang_scheduler._transport import Deadline, Endpoint, Retries
@@ -45,12 +46,14 @@ class _LoopState:
         self.channel = endpoint.open(grpc.aio)
         self.learning = asyncio.Lock()
         self.calls: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.leftovers = Leftovers(self.channel, endpoint.metadata)
 
     async def close(self) -> None:
         if self._pid != os.getpid():
             return
         for call in list(self.calls):  # Older releases of gRPC leave them running.
             cancel(call)
+        await self.leftovers.freed()
         await self.channel.close()
 
 
@@ -79,6 +82,9 @@ class AsyncConnection:
 
     def retries(self, deadline: Deadline) -> Retries:
         return Retries(self._endpoint.max_retries, deadline)
+
+    def leftovers(self) -> Leftovers:
+        return self._here().leftovers
 
     async def prepare(self, request: Request, deadline: Deadline) -> GenerateCall:
         return await self._run(self._profile.prepare(request), deadline)
@@ -138,6 +144,8 @@ class AsyncConnection:
 
     async def close(self) -> None:
         self.closed = True
+        for stream in list(self._streams):
+            stream._cancel()
         for state in list(self._loops.values()):
             await state.close()
 

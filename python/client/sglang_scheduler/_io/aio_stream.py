@@ -14,6 +14,7 @@ import grpc
 from sglang_scheduler import _transport
 from sglang_scheduler._calls.server_profile import GenerateCall
 from sglang_scheduler._input.request import Request
+from sglang_scheduler._io.aio_leftovers import Leftovers
 from sglang_scheduler._io.stream import BaseStream
 from sglang_scheduler._transport import Deadline, Retries
 from sglang_scheduler._wire import status
@@ -30,6 +31,8 @@ class _Connection(Protocol):
     closed: bool
 
     def retries(self, deadline: Deadline) -> Retries: ...
+
+    def leftovers(self) -> Leftovers: ...
 
     async def prepare(self, request: Request, deadline: Deadline) -> GenerateCall: ...
 
@@ -48,6 +51,7 @@ class AsyncStream(BaseStream):
         super().__init__(request)
         self._connection = connection
         self._replies: AsyncIterator[bytes] | None = None
+        self._leftovers: Leftovers | None = None
 
     def __aiter__(self) -> Self:
         return self
@@ -87,6 +91,8 @@ class AsyncStream(BaseStream):
     async def close(self) -> None:
         """Abort the request, from any task. Unfinished samples end with the reason "abort"."""
         self._abort()
+        if self._leftovers is not None:
+            await self._leftovers.freed()
 
     async def __aenter__(self) -> Self:
         if self._replies is None and self._outcome is None:
@@ -127,6 +133,9 @@ class AsyncStream(BaseStream):
         replies = self._connection.send(call.rpc.path, call.rpc.payload, self._deadline, metadata)
         self._loop = asyncio.get_running_loop()
         self._begin(call, partial(cancel, replies))
+        if call.leftovers and self._leftovers is None:
+            self._leftovers = self._connection.leftovers()
+            self._on_leaving(partial(self._leftovers.free, call.leftovers, metadata), at_exit=False)
         self._replies, self._trailing_metadata = aiter(replies), replies.trailing_metadata
         # The call is in a reference cycle, so dropping the stream would not cancel it in time.
         weakref.finalize(self, _cancel_soon, self._loop, replies).atexit = False

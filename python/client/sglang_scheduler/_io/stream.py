@@ -11,8 +11,10 @@ from sglang_scheduler import _transport
 from sglang_scheduler._calls.server_profile import GenerateCall
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.demux import Demux
-from sglang_scheduler.errors import SchedulerError, ServerError
+from sglang_scheduler.errors import ContextLengthError, SchedulerError, ServerError
 from sglang_scheduler.types import Completion, Delta, GenerateResult, Usage
+
+_ABORTED = "Request aborted"
 
 
 class BaseStream:
@@ -27,6 +29,7 @@ class BaseStream:
         self._events: deque[Delta | Completion] = deque()
         self._demux = Demux(request, None, self._events)
         self._cancel_call: Callable[[], object] = lambda: None
+        self._free_leftovers: weakref.finalize[[], BaseStream] | None = None
         self._aborted = False
         self._abort_was_sent = False
         self._has_heard = False
@@ -52,15 +55,25 @@ class BaseStream:
         self._dialect = call.dialect
         self._demux = Demux(call.request, call.tokenizer, self._events, call.prompt_ids)
         self._cancel_call = cancel
+        self._prompt_length, self._longest_prompt = len(call.prompt_ids), call.longest_prompt
+
+    def _on_leaving(self, free_leftovers: Callable[[], object], *, at_exit: bool) -> None:
+        """Run this once if the call ends early, even because the stream is dropped."""
+        self._free_leftovers = weakref.finalize(self, free_leftovers)
+        self._free_leftovers.atexit = at_exit
+
+    def _cancel(self) -> None:
+        """Cancel the call, and free what that leaves running. Any thread may do so."""
+        # The duty is taken first, so that it is done on return and not by the woken reader.
+        duty = self._free_leftovers and self._free_leftovers.detach()
+        self._cancel_call()
+        if duty:
+            duty[1]()
 
     def _abort(self) -> None:
-        """Cancel the call, from any thread. The reader sees the cancellation and does the rest.
-
-        Cancelling frees the work on every server. Abort is not sent as well, because upstream
-        would also end each request whose id starts with this one.
-        """
+        """End the request, from any thread. The reader sees the cancellation and does the rest."""
         self._aborted = True
-        self._cancel_call()
+        self._cancel()
 
     def _end_once_silent(self, call_later: Callable[[float, Callable[[], None]], object]) -> None:
         """Cancel after an Abort, but only once the reader waits in vain, so no message is lost."""
@@ -91,19 +104,33 @@ class BaseStream:
                 self._abort()
                 self._on_end(None)
         except SchedulerError as error:
+            if self._confirms_our_abort(error):
+                self._abort()
+                self._on_end(None)
+                return
             if had_heard and isinstance(error, ServerError):
                 error.partial = self._demux.so_far([])
             self._outcome = error
-            self._cancel_call()
+            self._cancel()
 
     def _check_abort_was_asked_for(self) -> None:
         if self._dialect.refuses_by_abort and not (self._aborted or self._abort_was_sent):
+            length, limit = self._prompt_length, self._longest_prompt
+            if 0 < limit < length:
+                message = (
+                    f"the server aborted a prompt of {length} tokens, and its limit is {limit}"
+                )
+                raise ContextLengthError(StatusCode.ABORTED, message, length, limit)
             raise ServerError(
                 StatusCode.ABORTED,
                 f"the server aborted the request, and the protocol {self._dialect.name} gives no "
                 "reason. The prompt may be too long or a constraint invalid, or another client "
                 "sent Abort",
             )
+
+    def _confirms_our_abort(self, error: SchedulerError | None) -> bool:
+        """SGLang's own servers may answer an Abort with an error on the stream."""
+        return self._abort_was_sent and isinstance(error, ServerError) and error.message == _ABORTED
 
     def _pause_before_retry(self, error: ServerError, retries: _transport.Retries) -> float | None:
         """Once output has come, a second try could repeat or contradict it."""
@@ -112,7 +139,13 @@ class BaseStream:
     def _on_end(
         self, error: ServerError | None, trailers: Iterable[tuple[str, str]] | None = None
     ) -> None:
-        if self._aborted and (error is None or error.code is StatusCode.CANCELLED):
+        if self._free_leftovers is not None:
+            if error is None:
+                self._free_leftovers.detach()
+            else:
+                self._free_leftovers()
+        was_cancelled = self._aborted and (error is None or error.code is StatusCode.CANCELLED)
+        if was_cancelled or self._confirms_our_abort(error):
             self._demux.abort()
             error = None
         if error is not None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -114,6 +115,8 @@ class Connection:
         call = self._run(self._profile.prepare(request), deadline)
         send = partial(self._send, call.rpc.path, call.rpc.payload, deadline, request.metadata)
         stream = Stream(call, send, Retries(self._endpoint.max_retries, deadline))
+        if call.leftovers:
+            stream._on_leaving(partial(self._free, call.leftovers, request.metadata), at_exit=True)
         with self._streams_lock:
             self._streams.add(stream)
         return stream
@@ -167,7 +170,18 @@ class Connection:
 
     def close(self) -> None:
         self._closed = True
+        with self._streams_lock:
+            streams = list(self._streams)
+        for stream in streams:
+            stream._cancel()
         self._channel.close()
+
+    def _free(self, leftovers: Sequence[Rpc[bool]], metadata: tuple[Any, ...]) -> None:
+        """The caller has left, so a failure has nobody to go to."""
+        deadline = Deadline(_transport.ABORT_GRACE_S)
+        with contextlib.suppress(grpc.RpcError, ServerError):
+            for rpc in leftovers:
+                list(self._send(rpc.path, rpc.payload, deadline, metadata))
 
     def _run(self, routine: Routine[_T], deadline: Deadline) -> _T:
         try:

@@ -1,8 +1,8 @@
 """What the client asks of a protocol. Nothing here knows a message, a field or an RPC's name."""
 
 import abc
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from sglang_scheduler import info
@@ -22,6 +22,10 @@ class ServerTraits:
 
     extensions: frozenset[str] = frozenset()
     matches_stops: bool = True
+    lacks: Mapping[str, str] = field(default_factory=dict)
+    """This has the reason for each option that the server's settings rule out."""
+    adapter_ids: Mapping[str, str] | None = None
+    """The id for each name that `lora_id` may give. It is None if the server checks for itself."""
 
 
 class Codec(abc.ABC):
@@ -59,6 +63,14 @@ class Codec(abc.ABC):
     def extensions_for(self, request: Request) -> dict[str, str]:
         """Map each option that some servers would ignore to the extension that a server needs."""
         return {}
+
+    def options_in_doubt(self, request: Request) -> Iterable[str]:
+        """Name the request's other options that only a server's traits can clear."""
+        return ()
+
+    def leftovers(self, request: Request) -> Sequence[Rpc[bool]]:
+        """Describe the calls that free whatever work would outlive this request's cancellation."""
+        return ()
 
     def traits(self, server: info.ServerInfo) -> ServerTraits:
         """Read a server's traits from the answer to `server_info`."""

@@ -27,14 +27,26 @@ class Dialect:
     """The option `request_fields` may set these fields of the request."""
     max_stops: int | None = None
     """The client matches the stop strings itself if there are more than this."""
+    streams_several_samples: bool = True
+    """Where this is false, a stream's samples cannot be told apart, so they are asked for whole."""
     refuses_by_abort: bool = False
     """A refusal may come as a sample that ends in "abort", with no message."""
+    client_checks_ids: bool = False
+    """The server may not check token ids, so the client learns the vocabulary's size."""
+    is_unguarded: bool = False
+    """Requests reach SGLang's own engine unchecked, and a bad one may kill it."""
 
     # Only the codecs in smg/ read the rest.
     has_every_rpc: bool = False
     """No RPC is missing from the schema, so UNIMPLEMENTED stays a status for the caller."""
     has_placeholders: bool = False
     """GetModelInfo gives made-up values for the vocabulary, the context and the special tokens."""
+    overstates_longest_prompt: bool = False
+    """GetModelInfo gives the shortest prompt that is refused."""
+    overruns_constraint: bool = False
+    """With `ignore_eos`, the engine goes on past a constraint's end."""
+    answers_loads: bool = True
+    """Where this is false, GetLoads is missing or only times out."""
     ignores_raw_media: bool = False
     """The server reads `mm_inputs` only if it has `pixel_values`."""
     resumes_kv_events: bool = False
@@ -80,19 +92,36 @@ SMG = Dialect(
     service=SGLANG_SERVICE,
     lacks=(*_OURS_ALONE, "seed", "images"),
     request_fields=("mm_inputs", "disaggregated_params"),
+    client_checks_ids=True,
+    is_unguarded=True,
+    overruns_constraint=True,
     has_placeholders=True,
+    overstates_longest_prompt=True,
     ignores_raw_media=True,
     refuses_by_abort=True,  # smg-grpc-servicer does so up to 0.8.0.
 )
 OLD = dataclasses.replace(
     SMG,
     name="sglang-0.5.6",
-    lacks=(*SMG.lacks, "repetition_penalty", "token_ids_logprob", "require_reasoning"),
+    lacks=(
+        *SMG.lacks,
+        "repetition_penalty",
+        "token_ids_logprob",
+        "require_reasoning",
+        "custom_params",
+    ),
+    answers_loads=False,
     request_fields=("disaggregated_params",),
     health_needs_prompt=True,  # sglang 0.5.3.post1 has the field, and later ones pass over it.
 )
 RC2 = dataclasses.replace(
-    OLD, name="sglang-0.5.3rc2", can_only_prefill=False, has_early_sampling=True
+    OLD,
+    name="sglang-0.5.3rc2",
+    lacks=(*OLD.lacks, "logit_bias", "stream_interval"),
+    max_stops=0,  # The engine dies of any.
+    streams_several_samples=False,
+    can_only_prefill=False,
+    has_early_sampling=True,
 )
 VLLM = Dialect(
     name="vllm",
@@ -113,6 +142,9 @@ VLLM = Dialect(
     ),
     can_only_prefill=False,
     max_stops=4,
+    overruns_constraint=True,
+    client_checks_ids=True,
+    overstates_longest_prompt=True,
 )
 DIALECTS = {each.name: each for each in (SUPERSET, SMG, OLD, RC2, VLLM)}
 

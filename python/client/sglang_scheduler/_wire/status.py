@@ -6,14 +6,21 @@ from grpc import StatusCode
 
 from sglang_scheduler.errors import ContextLengthError, ServerError, UnsupportedError
 
-# Only the text tells an overlong prompt from any other refusal. The first wording is ours.
-_TOO_LONG = (
-    r"the prompt has (?P<length>\d+) tokens, but the limit is (?P<limit>\d+)",
+# Only the text tells an overlong prompt from any other refusal.
+_OUR_WORDING = r"the prompt has (?P<length>\d+) tokens, but the limit is (?P<limit>\d+)"
+# The engines name a limit that is itself too long for a prompt. The last two wordings are vLLM's.
+_ENGINES_WORDINGS = (
     r"Input length \((?P<length>\d+) tokens\) exceeds the maximum allowed length \((?P<limit>\d+)",
     r"input \((?P<length>\d+) tokens\) is longer than the model's context length \((?P<limit>\d+)",
-    # The rest are vLLM's.
     r"prompt \(length (?P<length>\d+)\).* than the maximum model length of (?P<limit>\d+)",
     r"maximum context length is (?P<limit>\d+) tokens.* (?P<length>\d+) input tokens",
+)
+# These statuses say nothing about what a server offers, so no guess may be built on them.
+NOT_REACHED = (
+    StatusCode.UNAVAILABLE,
+    StatusCode.DEADLINE_EXCEEDED,
+    StatusCode.CANCELLED,
+    StatusCode.RESOURCE_EXHAUSTED,
 )
 # A search of more text could take quadratic time, or find a number that int() refuses.
 _SEARCHED_CHARS = 1000
@@ -29,9 +36,10 @@ _CODE_OF_HTTP_STATUS = {
 
 def from_status(code: StatusCode, message: str | None) -> ServerError:
     message = message or ""
-    for wording in _TOO_LONG:
+    for wording in (_OUR_WORDING, *_ENGINES_WORDINGS):
         if found := re.search(wording, message[:_SEARCHED_CHARS]):
-            return ContextLengthError(code, message, int(found["length"]), int(found["limit"]))
+            limit = int(found["limit"]) - (wording != _OUR_WORDING)
+            return ContextLengthError(code, message, int(found["length"]), limit)
     return ServerError(code, message)
 
 

@@ -7,7 +7,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,7 @@ def _check_entries(count: int) -> None:
         raise ValueError(f"it has {count} entries, but the limit is {_MAX_ENTRIES}")
 
 
-def read_archive(archive: bytes) -> dict[str, bytes]:
+def read_archive(archive: bytes, patterns: Sequence[str] = PATTERNS) -> dict[str, bytes]:
     """Read the files in memory: a member's name is never used as a path."""
     import zipfile
     import zlib
@@ -106,7 +106,7 @@ def read_archive(archive: bytes) -> dict[str, bytes]:
                     raise ValueError(f"the path {member.filename!r:.80} leaves the archive")
             files = {}
             for member in members:
-                if not _hub.matches(member.filename, PATTERNS):
+                if not _hub.matches(member.filename, patterns):
                     continue
                 # Only deflate, read with a size, stops inflating at the size that was declared.
                 if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

@@ -29,7 +29,7 @@ class Snapshot:
 
     def __init__(self, name: str, first: Sequence[str], revision: str | None = None) -> None:
         self._name, self._first, self._revision = name, list(first), revision
-        self.folder = _cached(name, revision or "main") or self._newest()
+        self.folder = cached(name, revision or "main") or self._newest()
 
     def move_on(self) -> bool:
         """Go to the commit that the revision now names, and return whether that is another one."""
@@ -92,7 +92,8 @@ def _download(name: str, patterns: list[str], revision: str | None) -> Path:
         raise OSError(_cause(error)) from error
 
 
-def _cached(name: str, revision: str) -> Path | None:
+def cached(name: str, revision: str) -> Path | None:
+    """Return the folder that the cache has for a model, without asking the hub."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     # The cache is read directly because importing the hub's client takes longer than a load.

@@ -52,6 +52,9 @@ class SmgCodec(Codec):
         self, request: Request, prompt: Prompt, token_text: TokenText
     ) -> StreamRpc[Update]:
         assert not isinstance(prompt, str)  # No dialect of this family takes text.
+        if self.dialect.overruns_constraint and request.ignore_eos and request.is_constrained:
+            # A constraint allows EOS only at its end, so the two then mean the same.
+            request = dataclasses.replace(request, ignore_eos=False, stop_token_ids=())
         message = self._generate_request(request, prompt)
         if request.request_fields:
             try:
@@ -91,13 +94,20 @@ class SmgCodec(Codec):
             raise ProtocolError(f"GetModelInfo holds invalid JSON: {error}") from error
         if self.dialect.has_placeholders:
             fields.update(dict.fromkeys(_PLACEHOLDERS))
-        return info.ModelInfo(**fields)
+        if self.dialect.overstates_longest_prompt and fields["max_req_input_len"] > 0:
+            fields["max_req_input_len"] -= 1
+        return self._corrected(info.ModelInfo(**fields))
+
+    def _corrected(self, model: info.ModelInfo) -> info.ModelInfo:
+        return model
 
     def loads(self, dp_rank: int | None, include: Sequence[str]) -> Rpc[list[info.Load]]:
         def convert(reply: Any) -> list[info.Load]:
             # vLLM reports every rank, whichever is asked for.
             return [_load(each) for each in reply.loads if dp_rank in (None, each.dp_rank)]
 
+        if not self.dialect.answers_loads:
+            raise self.lacks("GetLoads: its servers lack it or never answer it")
         request = self._pb.GetLoadsRequest(
             dp_rank=dp_rank, include=_checks.listed("include", include)
         )
@@ -180,6 +190,8 @@ def _load(load: Any) -> info.Load:
         if (section := fields[name]) is not None:
             values = {key: getattr(section, key) for key in section.DESCRIPTOR.fields_by_name}
             fields[name] = values if load.HasField(name) else None
+    if (fields["disaggregation"] or {}).get("mode") == "null":  # A plain worker says this.
+        fields["disaggregation"] = None
     return info.Load(**fields)
 
 

@@ -6,7 +6,7 @@ The superset's stubs read every revision's replies, and write all but the earlie
 import dataclasses
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 from google.protobuf.message import Message
@@ -18,6 +18,7 @@ from sglang_scheduler._input.request import Request
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.codec import ServerTraits
 from sglang_scheduler._wire.rpc import Rpc
+from sglang_scheduler._wire.smg import sglang_engine
 from sglang_scheduler._wire.smg.base import (
     GREEDY_BELOW,
     SmgCodec,
@@ -46,13 +47,35 @@ class SglangCodec(SmgCodec):
 
     def traits(self, server: info.ServerInfo) -> ServerTraits:
         has_tokenizer = not server.server_args.get("skip_tokenizer_init")
-        return dataclasses.replace(super().traits(server), matches_stops=has_tokenizer)
+        traits = dataclasses.replace(super().traits(server), matches_stops=has_tokenizer)
+        if not self.dialect.is_unguarded:
+            return traits
+        return dataclasses.replace(
+            traits,
+            lacks=sglang_engine.lacking(server.server_args),
+            adapter_ids=sglang_engine.adapter_ids(server.server_args),
+        )
 
     def check(self, request: Request) -> None:
         super().check(request)
         media = (request.request_fields or {}).get("mm_inputs")
         if self.dialect.ignores_raw_media and _is_raw(media):
             raise self.lacks("request_fields['mm_inputs'] without pixel_values")
+        if self.dialect.is_unguarded:
+            sglang_engine.check(self.dialect, request)
+
+    def options_in_doubt(self, request: Request) -> Iterable[str]:
+        is_unguarded = self.dialect.is_unguarded
+        return sglang_engine.options_that_depend_on_flags(request) if is_unguarded else ()
+
+    def leftovers(self, request: Request) -> Sequence[Rpc[bool]]:
+        """SGLang's servers notice a cancellation only while they wait for a lone sample."""
+        if not (self.dialect.is_unguarded and request.stream):
+            return ()
+        return list(map(self.abort, sglang_engine.ids_to_abort(request)))
+
+    def _corrected(self, model: info.ModelInfo) -> info.ModelInfo:
+        return sglang_engine.corrected_model(model) if self.dialect.is_unguarded else model
 
     def extensions_for(self, request: Request) -> dict[str, str]:
         needed = {name: key for name, key in _CUSTOM.items() if request.uses(name)}

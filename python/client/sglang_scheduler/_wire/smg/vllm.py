@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from google.protobuf.message import Message
 from grpc import StatusCode
@@ -28,6 +28,10 @@ _CONSTRAINTS = {name: name for name in ("regex", "json_schema", "structural_tag"
 _CONSTRAINTS["ebnf"] = "grammar"
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2.0  # vLLM would raise a lower one in silence.
 _MAX_LOGPROBS, _MAX_STOP_IDS = 20, 128
+# The sampler has tables of a fixed size, and the engine dies if one overflows. The table for
+# min_tokens also holds the model's EOS ids.
+_MAX_BIASES, _MAX_DELAYED_STOP_IDS = 1024, 120
+_KV_TRANSFER = ("kv_transfer_params", "kv_transfer_params_json")
 _READS_IMAGES = "mm_processor"  # A server that reads images fills this field of GetServerInfo.
 
 
@@ -71,6 +75,13 @@ class VllmCodec(SmgCodec):
             raise self.lacks(f"top_logprobs above {_MAX_LOGPROBS}")
         if len(request.stop_token_ids) > _MAX_STOP_IDS:
             raise self.lacks(f"more than {_MAX_STOP_IDS} stop_token_ids")
+        if request.min_new_tokens and len(request.stop_token_ids) > _MAX_DELAYED_STOP_IDS:
+            raise self.lacks(f"min_new_tokens with over {_MAX_DELAYED_STOP_IDS} stop_token_ids")
+        if len(request.logit_bias or ()) > _MAX_BIASES:
+            raise self.lacks(f"more than {_MAX_BIASES} entries in logit_bias")
+
+    def options_in_doubt(self, request: Request) -> Iterable[str]:
+        return (name for name in request.request_fields or () if name in _KV_TRANSFER)
 
     def extensions_for(self, request: Request) -> dict[str, str]:
         """A server from before `media_refs` would skip that field, and so lose the images."""
@@ -78,7 +89,11 @@ class VllmCodec(SmgCodec):
 
     def traits(self, server: info.ServerInfo) -> ServerTraits:
         reads_images = server.server_args.get(_READS_IMAGES)
-        return ServerTraits(extensions=frozenset([_READS_IMAGES] if reads_images else []))
+        ignored = () if server.server_args.get("kv_connector") else _KV_TRANSFER
+        return ServerTraits(
+            extensions=frozenset([_READS_IMAGES] if reads_images else []),
+            lacks=dict.fromkeys(ignored, "it has no KV connector"),
+        )
 
     def _generate_request(self, request: Request, prompt_ids: Sequence[int]) -> Message:
         images = [pb.MediaRef(modality=common_pb2.IMAGE, url=image_url(e)) for e in request.images]

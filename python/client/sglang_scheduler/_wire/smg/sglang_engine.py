@@ -1,0 +1,104 @@
+"""What SGLang's own engine would die of, hang on or ignore, and how to read its reports.
+
+Its gRPC servers hand a request to the scheduler unchecked, and one error there ends the process.
+"""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from sglang_scheduler._input.request import Request
+from sglang_scheduler._wire.dialects import Dialect
+from sglang_scheduler._wire.smg.base import GREEDY_BELOW
+from sglang_scheduler.info import ModelInfo
+
+# Beyond these a logit becomes infinite in float32, and the draw fails.
+_MAX_SCALED_BIAS, _MIN_REPETITION_PENALTY = 1e38, 1e-20
+_RESERVED_ID = "HEALTH_CHECK"
+_RANDOM_ID = re.compile(r"[0-9a-f]{32}")
+_PRINTED_ADAPTER = re.compile(r"LoRARef\(lora_id=(\w+), lora_name=(.*?), lora_path=")
+# The engine runs these as embedding models, though without --is-embedding it does not say so.
+_POOLING = re.compile(
+    r"Classification|Reward|Embedding|Bidirectional|^Contriever$"
+    r"|^(Mistral|Qwen3|CLIP|Bert|XLMRoberta)Model$"
+)
+_DEFAULT_LABELS = {0: "LABEL_0", 1: "LABEL_1"}  # transformers gives every model these.
+
+
+def check(dialect: Dialect, request: Request) -> None:
+    """Refuse what no such engine survives, however it was started."""
+    if request.request_id.startswith(_RESERVED_ID):
+        raise dialect.refusal(f"a request_id that starts with {_RESERVED_ID}: it may be dropped")
+    if request.min_new_tokens > 1 and request.is_constrained:
+        raise dialect.refusal(
+            "min_new_tokens above 1 with a constraint: the engine dies if they leave no token"
+        )
+    temperature = request.temperature if request.temperature >= GREEDY_BELOW else 1
+    if request.logit_bias and max(request.logit_bias.values()) / temperature > _MAX_SCALED_BIAS:
+        raise dialect.refusal("so large a logit_bias: the engine dies of an infinite logit")
+    if request.repetition_penalty < _MIN_REPETITION_PENALTY:
+        raise dialect.refusal("so small a repetition_penalty: the engine dies of an infinite logit")
+
+
+def options_that_depend_on_flags(request: Request) -> Iterator[str]:
+    if request.lora_id:
+        yield "lora_id"
+    if request.min_new_tokens:
+        yield "min_new_tokens"
+    if request.require_reasoning and request.is_constrained:
+        yield "require_reasoning"
+    if "disaggregated_params" in (request.request_fields or ()):
+        yield "disaggregated_params"
+
+
+def lacking(server_args: Mapping[str, Any]) -> dict[str, str]:
+    """Say why the engine's flags rule out each such option. A flag that is not listed does not."""
+    reasons = {}
+    if server_args.get("skip_tokenizer_init"):
+        reasons["min_new_tokens"] = "it was started with --skip-tokenizer-init"
+    if not server_args.get("reasoning_parser", True):
+        reasons["require_reasoning"] = "it was started without --reasoning-parser"
+    if server_args.get("disaggregation_mode") == "null":
+        reasons["disaggregated_params"] = "it was started without --disaggregation-mode"
+    return reasons
+
+
+def adapter_ids(server_args: Mapping[str, Any]) -> dict[str, str] | None:
+    """Map each adapter's name and id to the id, or return None if the server does not list them."""
+    if "enable_lora" not in server_args:
+        return None
+    ids: dict[str, str] = {}
+    listed = server_args.get("lora_paths") if server_args["enable_lora"] is not False else None
+    for entry in listed if isinstance(listed, list) else ():
+        # A release lists the engine's record of an adapter either whole or printed.
+        if isinstance(entry, dict) and "lora_id" in entry:
+            lora_id, name = str(entry["lora_id"]), str(entry.get("lora_name"))
+        elif printed := _PRINTED_ADAPTER.match(str(entry)):
+            lora_id, name = printed[1], printed[2]
+        else:
+            return None
+        ids[name] = ids[lora_id] = lora_id
+    return ids
+
+
+def ids_to_abort(request: Request) -> list[str]:
+    """Return prefixes of the engine's names for a stream's samples, as narrow as can be.
+
+    Sample i of several is "<id>-<i>", so ten prefixes cover any number. A lone sample has the id
+    itself, which may be the start of another request's unless it is one of our random ones.
+    """
+    if request.n > 1:
+        return [f"{request.request_id}-{digit}" for digit in range(min(request.n, 10))]
+    return [request.request_id] if _RANDOM_ID.fullmatch(request.request_id) else []
+
+
+def corrected_model(model: ModelInfo) -> ModelInfo:
+    """Put right the fields that the engine leaves at a default."""
+    names = model.architectures
+    generates = model.is_generation and not any(map(_POOLING.search, names))
+    may_classify = not names or any("Classification" in name for name in names)
+    if generates or (model.labels == _DEFAULT_LABELS and not may_classify):
+        model = dataclasses.replace(model, labels={}, num_labels=0)
+    name = model.served_model_name or model.model_path
+    return dataclasses.replace(model, is_generation=generates, served_model_name=name)
