@@ -197,6 +197,7 @@ def test_constraints(stub):
         ("input_ids", {"prompt": [A] * 900, "truncate_prompt_tokens": -1}),
         ("json_object", {"json_object": False}),
         ("json_schema", {"json_schema": ""}),
+        ("json_schema", {"json_schema": "$$ANY$$"}),
         ("grammar", {"grammar": " "}),
         ("grammar", {"grammar": 'root: "a"'}),
         ("structural_tag", {"structural_tag": ""}),

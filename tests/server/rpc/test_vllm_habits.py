@@ -144,6 +144,14 @@ def test_with_exact_quirks_ignore_eos_goes_on_past_a_constraint(exact):
     assert (answer.output_ids, answer.finish_reason) == ([A, eos, B, B], "length")
 
 
+def test_with_exact_quirks_a_stop_token_ends_a_constraint_as_eos_does(stub, exact):
+    fields = {"stop_token_ids": [COMMA], "logit_bias": {COMMA: 99}}
+    assert generate(stub, regex="[a,]b", **fields).output_ids == [COMMA]
+    answer = generate(exact, regex="[a,]b", **fields)
+    assert (answer.output_ids, answer.matched_token_id) == ([A, B, COMMA], COMMA)
+    refusal(exact.Generate(request(regex="a,", **fields)), grpc.StatusCode.FAILED_PRECONDITION)
+
+
 @pytest.mark.parametrize(("exact_quirks", "expected"), [(False, -1), (True, 0)])
 def test_the_id_of_a_missing_special_token(server, tmp_path, exact_quirks, expected):
     shutil.copy(server.deployment.tokenizer_folder / "tokenizer.json", tmp_path)

@@ -4,6 +4,6 @@ Start at `compiler.py`. A child process imports this package too, so this file s
 """
 
 from .lark import GrammarError
-from .source import CHOICE_SEPARATOR, CLOSED, Kind
+from .source import ANY_JSON, CHOICE_SEPARATOR, CLOSED, Kind
 
-__all__ = ["CHOICE_SEPARATOR", "CLOSED", "GrammarError", "Kind"]
+__all__ = ["ANY_JSON", "CHOICE_SEPARATOR", "CLOSED", "GrammarError", "Kind"]

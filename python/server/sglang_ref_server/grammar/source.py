@@ -25,7 +25,7 @@ CLOSED: dict[Kind, Kind] = {
 CHOICE_SEPARATOR = "\ud800"  # It joins the strings of a choice, as no UTF-8 text contains it.
 # Forcing would allow only the tokenizer's own spelling of fixed text, and so alter the logprobs.
 _HEADER = '%llguidance {"no_forcing": true}'
-_ANY_JSON = "$$ANY$$"
+ANY_JSON = "$$ANY$$"
 _CHOICE_TO_REGEX = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
 _CHOICE_TO_REGEX[ord(CHOICE_SEPARATOR)] = "|"
 
@@ -58,7 +58,7 @@ def _parts(kind: Kind, text: str) -> tuple[str, list[str], list[str]]:
         return lark.regex(f"({text.translate(_CHOICE_TO_REGEX)})"), [], []
     is_closed = kind in CLOSED.values()
     if kind in ("json_schema", "closed_json_schema"):
-        schema = True if text == _ANY_JSON else lark.parse_json(text)
+        schema = True if text == ANY_JSON else lark.parse_json(text)
         return lark.json_schema(schema, is_closed=is_closed), [], []
     if kind == "ebnf_grammar":
         return *ebnf.translate(text, "ebnf", stands_alone=True), []

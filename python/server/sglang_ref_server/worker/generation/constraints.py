@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from ...engine.request import Request
 from ...grammar import CHOICE_SEPARATOR, CLOSED, GrammarError
 from ...grammar.compiler import NoRoom
+from ...grammar.stop_tokens import WithStopTokens
 from .. import checks, limits
 from ..deployment import Deployment
 from ..errors import CallError, ErrorKind, Infeasible, invalid
-from .params import Grammar, Semantics
+from .params import GenerateParams, Grammar
 from .pending import Step
 from .prompts import need_tokenizer
 
@@ -35,8 +36,8 @@ def one_of_strings(field: str, choices: Sequence[str]) -> Grammar:
     return Grammar(field, "choice", CHOICE_SEPARATOR.join(choices))
 
 
-def constraint_step(grammar: Grammar, semantics: Semantics, deployment: Deployment) -> Step:
-    field, kind, text = grammar
+def constraint_step(grammar: Grammar, params: GenerateParams, deployment: Deployment) -> Step:
+    (field, kind, text), semantics = grammar, params.semantics
     kind = CLOSED.get(kind, kind) if semantics.closes_schemas else kind
     checks.count(field, len(text), limits.GRAMMAR_CHARS, "characters")
     need_tokenizer(field, deployment)
@@ -49,6 +50,9 @@ def constraint_step(grammar: Grammar, semantics: Semantics, deployment: Deployme
             raise invalid(field, str(error), Infeasible) from None
         except NoRoom as error:
             raise CallError(ErrorKind.EXHAUSTED, f"{field}: there is no room: {error}") from None
+        if semantics.stop_tokens_end_constraint and params.stop_token_ids:
+            eos = deployment.metadata.eos_token_ids[0]
+            constraint = WithStopTokens(constraint, frozenset(params.stop_token_ids), eos)
         return dataclasses.replace(request, constraint=constraint)
 
     return step

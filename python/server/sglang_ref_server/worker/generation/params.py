@@ -32,6 +32,7 @@ class Semantics:
     unique_ids: bool = True  # Otherwise a request may take the id of one that is still open.
     allows_empty_id: bool = False
     closes_schemas: bool = False  # A JSON Schema allows only the members that it lists.
+    stop_tokens_end_constraint: bool = False  # A constraint allows them just where it allows EOS.
     # The engine keeps these many positions of its context from a prompt, and from an output.
     prompt_margin: int = 0
     output_margin: int = 0
@@ -89,6 +90,7 @@ VLLM_EXACT = dataclasses.replace(
     VLLM,
     unique_ids=False,
     allows_empty_id=True,
+    stop_tokens_end_constraint=True,
     survives_biases=1024,
     survives_bans=128,
     ends_with_constraint=False,

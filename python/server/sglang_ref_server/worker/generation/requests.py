@@ -64,7 +64,7 @@ class RequestBuilder:
             pending = pending.add_step(step)
         pending = pending.map(partial(self._for_final_prompt, params))
         if params.grammar is not None:
-            step = constraint_step(params.grammar, params.semantics, deployment)
+            step = constraint_step(params.grammar, params, deployment)
             pending = pending.add_step(step)
         return pending
 

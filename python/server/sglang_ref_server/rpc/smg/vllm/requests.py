@@ -2,7 +2,7 @@
 
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
 
-from ....grammar import Kind
+from ....grammar import ANY_JSON, Kind
 from ....worker.errors import invalid
 from ....worker.generation.constraints import any_json_object, ebnf_or_lark, one_of_strings
 from ....worker.generation.params import (
@@ -112,4 +112,6 @@ def _grammar(params: pb.SamplingParams) -> Grammar | None:
         return Grammar(field, "regex", text) if text else one_of_strings(field, [""])
     if not text.strip():
         raise invalid(field, "must not be empty")
+    if (name, text) == ("json_schema", ANY_JSON):  # Only SGLang has this word.
+        raise invalid(field, "is not valid JSON")
     return ebnf_or_lark(field, text) if name == "grammar" else Grammar(field, _KINDS[name], text)
