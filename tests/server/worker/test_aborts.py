@@ -89,7 +89,11 @@ async def test_old_samples_outlive_their_stream_until_an_abort(monkeypatch, sema
         load = await worker.settled_load()
         assert (load.running + load.waiting, load.engine.parked) == (running, 0)
         assert not load.open_requests
-        await worker.abort("r", semantics)
+        await worker.abort("r-3", semantics)  # No sample has that id.
+        load = await worker.settled_load()
+        assert load.running + load.waiting == running
+        for index in range(n):
+            await worker.abort(f"r-{index}", semantics)
         load = await worker.settled_load()
         assert not load.running + load.waiting
 

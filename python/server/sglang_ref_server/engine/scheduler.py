@@ -1,6 +1,7 @@
 """Follows each request from arrival to its last update, without threads, clocks or tensors."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 from sglang_scheduler.text import Tokenizer
@@ -108,8 +109,8 @@ class Scheduler:
         if (job := self._jobs.get(request)) and job.forked:  # A job has no output before it forks.
             (self._planner.park if is_parked else self._planner.unpark)(job)
 
-    def abort_all(self, id_prefix: str = "") -> None:
-        for request in [each for each in self._jobs if each.request_id.startswith(id_prefix)]:
+    def abort_all(self, where: Callable[[Request], bool] = lambda _: True) -> None:
+        for request in list(filter(where, self._jobs)):
             self.abort(request)
 
     def reset(self) -> None:

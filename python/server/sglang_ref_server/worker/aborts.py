@@ -53,7 +53,7 @@ class Aborts:
     async def _until_muted(
         self, call: OpenCall, updates: AsyncGenerator[Update, None], semantics: Semantics
     ) -> AsyncGenerator[Update, None]:
-        # SGLang gives each of several samples an id of its own, which a lone sample cannot take.
+        # Several samples have ids of their own, so they and a lone one are no rivals.
         rivals = (each for each in self._calls.find(call.request_id) if each is not call)
         self._mute(each for each in rivals if (each.samples == 1) == (call.samples == 1))
         unfinished = call.samples
@@ -74,10 +74,10 @@ class Aborts:
 
     def _abort_prefix(self, prefix: str) -> bool:
         """This also reaches the requests that have outlived their callers."""
-        calls = [call for call in self._calls if call.request_id.startswith(prefix)]
+        calls = [call for call in self._calls if _has_prefix(call.request_id, call.samples, prefix)]
         for call in calls:
             call.abort_waits()
-        self._engine.abort_all(prefix)
+        self._engine.abort_all(lambda request: _has_prefix(request.request_id, request.n, prefix))
         return bool(calls)
 
     def _mute(self, calls: Iterable[OpenCall]) -> None:
@@ -87,3 +87,12 @@ class Aborts:
     async def _hang(self, all_aborted: asyncio.Event) -> CallError:
         await self._engine.unless_stopping(all_aborted.wait)
         return CallError(ErrorKind.ABORTED, "the call hung until all calls were aborted")
+
+
+def _has_prefix(request_id: str, samples: int, prefix: str) -> bool:
+    """Several samples run under the ids "<id>-0", "<id>-1" and so on."""
+    if request_id.startswith(prefix):
+        return True
+    if samples == 1 or not prefix.startswith(request_id):
+        return False
+    return any(f"{request_id}-{index}".startswith(prefix) for index in range(samples))

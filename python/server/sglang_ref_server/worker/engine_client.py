@@ -115,11 +115,11 @@ class EngineClient:
             self.core.post(abort)
             raise
 
-    def abort_all(self, id_prefix: str = "") -> None:
+    def abort_all(self, where: Callable[[Request], bool]) -> None:
         for call in self._calls:
-            if call.submission is not None and call.request_id.startswith(id_prefix):
+            if call.submission is not None and where(call.submission.request):
                 self._abort_preparing(call.submission)
-        self.core.post(lambda scheduler: scheduler.abort_all(id_prefix))
+        self.core.post(lambda scheduler: scheduler.abort_all(where))
 
     async def flush_cache(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s

@@ -185,6 +185,13 @@ def test_each_pooling_with_a_dense_layer(small_encoder, tmp_path, mode):
     assert largest_error(found, oracle.encode(TEXTS[:2])) < 1e-4
 
 
+def test_an_exact_stand_in_needs_segments_as_its_engine_does(small_encoder):
+    flags = {"protocol": "sglang-smg", "exact_quirks": True, "is_embedding": True}
+    with serve(small_encoder, **flags) as server, connect(server.address) as stub:
+        assert stub.Embed.future(message([5, 6])).code() == grpc.StatusCode.UNAVAILABLE
+        assert stub.Embed(message([5, 6], token_type_ids=[0, 0])).embedding
+
+
 def test_an_encoder_that_declares_nothing_gives_its_first_token(small_encoder, tmp_path):
     (ids,) = random_prompts(64)
     first = AutoModel.from_pretrained(small_encoder)(torch.tensor([ids]))[0][:, 0]

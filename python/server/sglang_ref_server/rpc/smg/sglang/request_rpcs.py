@@ -84,7 +84,7 @@ class RequestRpcs:
             if dialect.embed_always_fails:
                 raise CallError(ErrorKind.INTERNAL, "Embed is broken in this release")
             if not is_checked:
-                unchecked.check_prompt(params, self._worker)
+                unchecked.check_embed(params, self._worker)
             if is_misplaced and dialect.embed_on_generator == "fails":
                 raise CallError(ErrorKind.INTERNAL, "'embedding'")  # It is the text of a KeyError.
             return params

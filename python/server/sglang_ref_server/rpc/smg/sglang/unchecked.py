@@ -14,7 +14,7 @@ _log = logging.getLogger(__name__)
 _FACTORS = ("temperature", "frequency_penalty", "presence_penalty", "repetition_penalty")
 
 
-def check_prompt(params: GenerateParams | EmbedParams, worker: Worker) -> None:
+def _check_prompt(params: GenerateParams | EmbedParams, worker: Worker) -> None:
     """Raise `EngineDeath` for a prompt that the model cannot run, unless it is too long to try."""
     deployment, field, prompt = worker.deployment, params.field("prompt"), params.prompt
     assert not isinstance(prompt, str)
@@ -25,9 +25,16 @@ def check_prompt(params: GenerateParams | EmbedParams, worker: Worker) -> None:
             raise EngineDeath(params.request_id, reason)
 
 
+def check_embed(params: EmbedParams, worker: Worker) -> None:
+    """Raise `EngineDeath` for an input that the model cannot run."""
+    _check_prompt(params, worker)
+    if worker.deployment.capabilities.segment_count > 1 and not params.token_type_ids:
+        raise EngineDeath(params.request_id, "token_type_ids is empty, but the model has segments")
+
+
 def as_engine_takes(params: GenerateParams, dialect: Dialect, worker: Worker) -> GenerateParams:
     """Drop the values that the engine overlooks, or raise `EngineDeath`."""
-    check_prompt(params, worker)
+    _check_prompt(params, worker)
     size = worker.deployment.metadata.vocab_size
     bias = _bias(params, size)
     for reason in _causes_of_death(params, dialect, worker):
