@@ -1,5 +1,6 @@
 """Our client against upstream's own servicer, which shares no code with ours."""
 
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
@@ -9,15 +10,21 @@ import pytest
 from sglang_scheduler import ContextLengthError, SchedulerClient, UnsupportedError
 
 
-@pytest.fixture(scope="module")
-def upstream():
-    command = [sys.executable, Path(__file__).with_name("upstream_servicer.py")]
+@contextlib.contextmanager
+def connected(*flags):
+    command = [sys.executable, Path(__file__).with_name("upstream_servicer.py"), *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             with SchedulerClient(f"127.0.0.1:{int(process.stdout.readline())}") as client:
                 yield client
         finally:
             process.kill()
+
+
+@pytest.fixture(scope="module")
+def upstream():
+    with connected() as client:
+        yield client
 
 
 @pytest.mark.parametrize("n", [1, 3])
@@ -38,9 +45,15 @@ def test_every_token_arrives_once(upstream, n, count):
 def test_its_other_calls(upstream):
     assert upstream.protocol() == "sglang-smg"
     assert upstream.health() and upstream.abort("a")
-    assert upstream.embed([3, 4]) == [3, 4]
     info = upstream.model_info()
     assert (info.max_req_input_len, info.vocab_size) == (8, None)
+
+
+def test_only_an_embedding_model_embeds(upstream):
+    with connected("--is-embedding") as client:
+        assert client.embed([3, 4]) == [3, 4]
+    with pytest.raises(UnsupportedError, match="generating model"):
+        upstream.embed([3, 4])
 
 
 def test_its_refusals(upstream):

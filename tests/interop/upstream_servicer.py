@@ -95,7 +95,8 @@ async def main():
     servicer.TokenizedGenerateReqInput = servicer.TokenizedEmbeddingReqInput = SimpleNamespace
     names = dict.fromkeys(("model_path", "tokenizer_path", "served_model_name"), "scripted")
     unset = dict.fromkeys(("kv_events_config", "weight_version", "preferred_sampling_params"))
-    arguments = MagicMock(**names, **unset, language_only=False, is_embedding=False)
+    is_embedding = "--is-embedding" in sys.argv
+    arguments = MagicMock(**names, **unset, language_only=False, is_embedding=is_embedding)
     config = SimpleNamespace(get_default_sampling_params=dict)
     model = collections.defaultdict(
         lambda: None, vocab_size=128256, max_req_input_len=LONGEST_PROMPT + 1
