@@ -1,6 +1,8 @@
 """How calls end, or fail to, with the semantics that --exact-quirks gives SGLang's stand-ins."""
 
 import asyncio
+import contextlib
+import itertools
 
 import pytest
 
@@ -8,7 +10,7 @@ from sglang_ref_server.config import ServerConfig
 from sglang_ref_server.engine.load import SampledLoad
 from sglang_ref_server.rpc.smg.sglang.dialects import dialect_of
 from sglang_ref_server.worker import limits
-from sglang_ref_server.worker.errors import ErrorKind
+from sglang_ref_server.worker.errors import CallError, ErrorKind
 from tests.support.workers import (
     ENDLESS,
     bare_worker,
@@ -105,7 +107,7 @@ async def test_a_greedy_batch_gives_logprobs_before_temperature(model):
         return replies[-1].output[0].logprob
 
     cold = {"temperature": 0.5, "top_k": 1, "logprobs": True}
-    async with bare_worker(model) as worker:
+    async with bare_worker(model, threads=1) as worker:
         before = logprob(await start(worker, logprobs=True))
         after = logprob(await start(worker, **cold))
         alone = logprob(await start(worker, semantics=SMG, **cold))
@@ -113,6 +115,21 @@ async def test_a_greedy_batch_gives_logprobs_before_temperature(model):
         await worker.pausing.resume()
         beside, _ = await asyncio.gather(*calls)
     assert alone == before != after == logprob(beside)
+
+
+@pytest.mark.parametrize("model", ["sim", "tiny"])
+@in_event_loop
+async def test_unchecked_extremes_harm_no_other_request(model):
+    names = ("temperature", "frequency_penalty", "presence_penalty", "repetition_penalty")
+    async with bare_worker(model, threads=1) as worker:
+        expected = outcomes(await start(worker))
+        for name, value in itertools.product(names, (-3e38, -1e-30, 3e38)):
+            given = {"temperature": 1, "min_new_tokens": 2, "logprobs": True, name: value}
+            extreme, plain = await held(worker, ("a", given), ("b", {}))
+            await worker.pausing.resume()
+            assert outcomes(await plain) == expected
+            with contextlib.suppress(CallError):
+                await extreme
 
 
 @in_event_loop
