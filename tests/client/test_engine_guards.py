@@ -225,3 +225,13 @@ def test_an_error_that_answers_our_abort_is_no_error(server, connect, aborted, e
     with client.stream([A]) as stream:
         client.abort(stream.request_id)
         assert stream.result().completions[0].finish_reason == "abort"
+
+
+@pytest.mark.parametrize(
+    ("protocol", "sent"), [("sglang", []), ("sglang-smg", [0, 0]), (OLD, [0, 0])]
+)
+def test_an_engine_gets_a_segment_for_each_token(server, connect, protocol, sent):
+    serve_model(server, is_generation=False)
+    server.scripts["Embed"] = [pb.EmbedResponse(embedding=[1])]
+    connect(protocol=protocol).embed([5, 6])
+    assert list(server.requests("Embed")[0].token_type_ids) == sent

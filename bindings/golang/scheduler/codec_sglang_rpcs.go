@@ -14,6 +14,10 @@ func (sglangCodec) embed(ctx context.Context, l *link, request *EmbedRequest) ([
 	message := &sglangpb.EmbedRequest{
 		RequestId: request.RequestID, TokenTypeIds: request.Segments, MmInputs: sglangImages(request.Images),
 	}
+	if l.Unguarded && len(request.Segments) == 0 {
+		// SGLang hands even an empty list to a BERT model, which dies of it.
+		message.TokenTypeIds = make([]int32, len(request.InputIDs))
+	}
 	if request.Pair != nil {
 		message.IsCrossEncoder, message.Texts = true, request.Pair[:]
 	} else {

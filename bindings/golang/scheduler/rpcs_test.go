@@ -45,6 +45,19 @@ func TestEmbedSendsSegmentsOrAPair(t *testing.T) {
 	}
 }
 
+func TestAnEngineGetsASegmentForEachToken(t *testing.T) {
+	for protocol, want := range map[scheduler.Protocol][]int32{
+		scheduler.SGLang: nil, scheduler.SGLangSMG: {0, 0}, scheduler.SGLang056: {0, 0},
+	} {
+		requests := make(chan []byte, 1)
+		answers := testserver.Answers{"Embed": {Requests: requests, Replies: []proto.Message{&sglangpb.EmbedResponse{Embedding: []float32{2}}}}}
+		client := dial(t, testserver.Serve(t, answers.Server()), scheduler.WithProtocol(protocol))
+		_, err := client.Embed(t.Context(), scheduler.EmbedRequest{InputIDs: prompt})
+		check(t, err)
+		wantRequest(t, <-requests, &sglangpb.EmbedRequest{Tokenized: &sglangpb.TokenizedInput{InputIds: prompt}, TokenTypeIds: want})
+	}
+}
+
 func TestBadArgumentsAreRefused(t *testing.T) {
 	ctx := t.Context()
 	failure := func(_ any, err error) error { return err }

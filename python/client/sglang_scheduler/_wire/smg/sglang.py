@@ -118,10 +118,13 @@ class SglangCodec(SmgCodec):
 
     def embed(self, prompt: Prompt, segments: Sequence[int] = ()) -> Rpc[list[float]]:
         assert not isinstance(prompt, str)
+        if not any(segments):
+            # SGLang hands even an empty list to a BERT model, which dies of it.
+            segments = [0] * len(prompt) if self.dialect.is_unguarded else ()
         request = pb.EmbedRequest(
             request_id=os.urandom(16).hex(),
             tokenized=pb.TokenizedInput(input_ids=prompt),
-            token_type_ids=segments if any(segments) else (),
+            token_type_ids=segments,
         )
         return self._unary("Embed", request, pb.EmbedResponse, _vector)
 
