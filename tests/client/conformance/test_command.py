@@ -128,6 +128,7 @@ def test_a_silent_server_meets_the_deadline(sim):
         finally:
             release.set()
     assert "DEADLINE_EXCEEDED" in result.stdout
+    assert "a larger --timeout-s" in result.stdout
 
 
 def test_a_plain_run_changes_nothing_and_sends_its_metadata(sim):

@@ -20,7 +20,7 @@ from tests.client.conformance.proxy import (
     replies,
     stream,
 )
-from tests.client.conformance.running import run_one
+from tests.client.conformance.running import run_one, target_at
 
 FREEING = ("abort/cancel-frees-the-work", "abort/deadline-frees-the-work")
 BUSY_FLUSH = "cache/flush-is-refused-while-busy"
@@ -149,6 +149,16 @@ def test_a_server_that_ignores_bias_fails_no_check_that_only_borrows_it(sim):
     result = run(sim, "stream/chunks-are-incremental", ignores("logit_bias"))
     assert result.outcome == "skipped"
     assert "logit_bias, which the server ignores" in result.message
+
+
+def test_one_lost_call_does_not_settle_whether_bias_works(sim):
+    is_later = again()
+
+    def tampering(call):
+        return ignores("logit_bias")(call) if is_later(call) else []
+
+    with proxy(sim.address, on("Generate", tampering)) as address, target_at(address) as target:
+        assert [target.obeys_bias(), target.obeys_bias()] == [True, False]
 
 
 def test_chunks_that_a_busy_server_joined_hide_no_fault(sim):

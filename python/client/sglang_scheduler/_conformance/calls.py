@@ -116,7 +116,9 @@ class Call(Generic[_T]):
         """Wait for the end. The check fails on an error, and is skipped on UNIMPLEMENTED."""
         if self.drain().code is StatusCode.UNIMPLEMENTED:
             raise Skipped(f"the server does not implement {self._rpc.method}")
-        expect(self.error() is None, f"{self._rpc.method}'s outcome", "OK", self.error())
+        is_late = self.code is StatusCode.DEADLINE_EXCEEDED
+        expected = "OK in time; a slow server needs a larger --timeout-s" if is_late else "OK"
+        expect(self.error() is None, f"{self._rpc.method}'s outcome", expected, self.error())
 
     def result(self) -> _T:
         self.expect_success()

@@ -67,6 +67,7 @@ class Target:
         self._channel = Channel(endpoint, settings.timeout_s)
         self.adapter, self.dialect = adapter_type(self._channel), adapter_type.dialect
         self._long_request_ids: list[str] = []
+        self._obeys_bias: bool | None = None
 
     def reach(self) -> None:
         """Raise one error for a server that would fail every check alike."""
@@ -100,7 +101,7 @@ class Target:
             raise self.dialect.lacking("field for this")
         if _NEED_A_TOKENIZER & request.sampling.keys():
             self._need_text()
-        if request.bias and not self.obeys_bias:
+        if request.bias and not self.obeys_bias():
             raise Skipped("it forces a token with logit_bias, which the server ignores")
         return self.adapter.generate(request, timeout_s)
 
@@ -170,12 +171,13 @@ class Target:
             call = self.adapter.generate(Request(tokens=1))
             return call.error() is None or self.adapter.embed(PROMPT).error() is not None
 
-    @functools.cached_property
     def obeys_bias(self) -> bool:
         """False only if a forced token fails to come. An error is for the check itself to meet."""
-        call = self.adapter.generate(Request(tokens=2, bias={PROMPT[1]: FORCE}))
-        ids = [] if call.error() else [each for reply in call.result() for each in reply.ids]
-        return not ids or PROMPT[1] in ids
+        if self._obeys_bias is None:
+            call = self.adapter.generate(Request(tokens=2, bias={PROMPT[1]: FORCE}))
+            if not call.error() and (ids := [i for reply in call.result() for i in reply.ids]):
+                self._obeys_bias = PROMPT[1] in ids
+        return self._obeys_bias is not False
 
     @property
     def input_limit(self) -> int:

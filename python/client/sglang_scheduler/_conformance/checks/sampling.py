@@ -69,7 +69,7 @@ def check_zeros_mean_defaults(target: Target) -> None:
 def check_logit_bias(target: Target) -> None:
     target.need_generation()
     target.need_field("bias")
-    expect(target.obeys_bias, "the ids with a bias of 100", f"only {PROMPT[1]}", "others")
+    expect(target.obeys_bias(), "the ids with a bias of 100", f"only {PROMPT[1]}", "others")
     equal("the ids with a bias of 100", target.sample(bias={PROMPT[1]: FORCE}).ids, [PROMPT[1]] * 4)
     (best,) = target.sample(tokens=1).ids
     ids = target.sample(tokens=1, bias={best: -FORCE}).ids
