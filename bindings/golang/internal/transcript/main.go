@@ -22,6 +22,8 @@ var (
 	folder = flag.String("tokenizer", "", "the model's folder")
 	prompt = flag.String("prompt", "", "the text to continue")
 	stop   = flag.String("stop", "", "a string that the greedy answer holds")
+
+	several = flag.Int("several", samples, "how many samples a stream that ends early has")
 )
 
 const samples = 3
@@ -52,7 +54,7 @@ func main() {
 	}
 
 	long := scheduler.Request{InputIDs: []uint32{1}, MaxNewTokens: scheduler.Ptr(1000), IgnoreEOS: true}
-	for _, n := range []int{1, samples} {
+	for _, n := range []int{1, *several} {
 		long.N = n
 		found.Aborted = append(found.Aborted, abort(ctx, tokens, long))
 	}
