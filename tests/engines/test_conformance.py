@@ -1,10 +1,12 @@
 """`diff` and `check` find an engine and its stand-in alike."""
 
 import json
+import re
 
 import pytest
 from click.testing import CliRunner
 
+from sglang_scheduler._conformance.known_failures import shipped_lists
 from sglang_scheduler.cli import main
 from tests.engines.answers import PROMPT
 from tests.support.servers import serve
@@ -35,7 +37,8 @@ def test_diff_finds_the_same_tokens_and_logprobs(engine, stand_in, smollm):
 
 @pytest.mark.parametrize("server", ["engine", "stand_in"])
 def test_check_fails_exactly_the_known_failures(engine, smollm, server, request):
-    """The command also fails if a listed check passes, but not if one is skipped."""
     options = f"--tokenizer={smollm}", "--tolerance=0.001", "--flush-cache", "--timeout-s=300"
     target = f"--target={request.getfixturevalue(server).address}"
-    print(succeed("check", target, *options, f"--known-failures={engine.name}"))
+    report = succeed("check", target, *options, f"--known-failures={engine.name}")
+    listed = re.findall(r"(?m)^[\w/-]+", shipped_lists()[engine.name].decode())
+    assert set(re.findall(r"(?m)^known +([\w/-]+)", report)) == set(listed)
