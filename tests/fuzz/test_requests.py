@@ -42,7 +42,10 @@ def target(model, protocol, rpc):
     (service,) = module.DESCRIPTOR.services_by_name.values()
     method = service.methods_by_name[rpc]
     kind, reply = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
-    flags = {"context_length": CONTEXT, "max_total_tokens": 128, "page_size": 4}
+    # SGLang keeps back part of its context. With this one, its longest prompt is the others' too.
+    is_sglang = protocol.startswith("sglang-")
+    context, max_length = (CONTEXT + 6, CONTEXT + 4) if is_sglang else (CONTEXT, CONTEXT)
+    flags = {"context_length": context, "max_total_tokens": 128, "page_size": 4}
     flags |= {"threads": 1} if model == "tiny" else {}
     flags |= {"protocol": protocol, "enable_admin": True, "is_embedding": rpc == "Embed"}
     with serve(model, **flags) as server, grpc.insecure_channel(server.address) as channel:
@@ -56,6 +59,7 @@ def target(model, protocol, rpc):
             requests=requests(kind),
             protocol=protocol,
             ending=ending,
+            max_length=max_length,
             accepted=(accepted := collections.Counter()),
         )
     assert accepted[True] >= accepted.total() / 5, "too few requests got past the checks"
@@ -133,10 +137,10 @@ def check_stream(served, request, replies):
     assert sorted(ended) == list(range(params.n or 1)) and set(streamed) <= set(ended)
 
     name = "max_tokens" if served.protocol == "vllm" else "max_new_tokens"
-    limit = getattr(params, name) if params.HasField(name) else CONTEXT
-    limit = limit or (CONTEXT if served.protocol == "sglang-0.5.3rc2" else 0)
+    limit = getattr(params, name) if params.HasField(name) else served.max_length
+    limit = limit or (128 if served.protocol == "sglang-0.5.3rc2" else 0)
     for complete, ids in ended.values():
-        most = min(limit, CONTEXT - complete.prompt_tokens)
+        most = min(limit, served.max_length - complete.prompt_tokens)
         assert complete.finish_reason in ("stop", "length")
         assert len(ids) == most if complete.finish_reason == "length" else len(ids) <= most
         assert served.protocol == "vllm" or complete.completion_tokens == len(ids)
