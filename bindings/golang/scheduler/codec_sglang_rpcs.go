@@ -44,7 +44,7 @@ func (sglangCodec) abort(ctx context.Context, l *link, requestID string) (bool, 
 func (sglangCodec) health(ctx context.Context, l *link) (Health, error) {
 	var request any = &sglangpb.HealthCheckRequest{}
 	if l.HealthNeedsPrompt { // The releases that want no prompt skip the field.
-		request = &rc2pb.HealthCheckRequest{Tokenized: &rc2pb.TokenizedInput{InputIds: []uint32{1}}}
+		request = &rc2pb.HealthCheckRequest{Tokenized: &rc2pb.TokenizedInput{InputIds: []uint32{0}}}
 	}
 	reply, err := unary[sglangpb.HealthCheckResponse](ctx, l, "HealthCheck", request)
 	return Health{Healthy: reply.GetHealthy(), Message: reply.GetMessage()}, err

@@ -33,8 +33,11 @@ type sglangSample interface {
 
 func decodeSGLangSample(message sglangSample, tokenIDs []uint32) (update, error) {
 	output, input := message.GetOutputLogprobs(), message.GetInputLogprobs()
-	logprobs, outputErr := zipTokenLogprobs(
-		output.GetTokenIds(), output.GetTokenLogprobs(), output.GetTopLogprobs(), output.GetTokenIdsLogprobs())
+	top := output.GetTopLogprobs()
+	if len(output.GetTokenIds()) == 0 {
+		top = nil // A request for no tokens still gets the row of the token that would come next.
+	}
+	logprobs, outputErr := zipTokenLogprobs(output.GetTokenIds(), output.GetTokenLogprobs(), top, output.GetTokenIdsLogprobs())
 	promptLogprobs, inputErr := zipPromptLogprobs(input.GetTokenIds(), input.GetTokenLogprobs(),
 		func(entry *sglangpb.InputTokenLogProb) *float32 { return entry.Value }, input.GetTopLogprobs())
 	return update{
@@ -42,7 +45,7 @@ func decodeSGLangSample(message sglangSample, tokenIDs []uint32) (update, error)
 		tokenIDs:       tokenIDs,
 		logprobs:       logprobs,
 		promptLogprobs: promptLogprobs,
-		hasTop:         len(output.GetTopLogprobs()) > 0,
+		hasTop:         len(top) > 0,
 		promptHasTop:   len(input.GetTopLogprobs()) > 0,
 		promptTokens:   int(message.GetPromptTokens()),
 		cachedTokens:   int(message.GetCachedTokens()),

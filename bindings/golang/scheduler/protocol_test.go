@@ -123,7 +123,7 @@ func TestRC2ReadsAPromptByMakingOneTokenThatIsDropped(t *testing.T) {
 func TestRC2sHealthCheckGetsAPrompt(t *testing.T) {
 	client, requests := capturing(t, scheduler.SGLang053RC2, "HealthCheck", &rc2pb.HealthCheckResponse{Healthy: true})
 	check(t, client.WaitUntilReady(t.Context()))
-	wantRequest(t, <-requests, parse(t, &rc2pb.HealthCheckRequest{}, `{"tokenized": {"input_ids": [1]}}`))
+	wantRequest(t, <-requests, parse(t, &rc2pb.HealthCheckRequest{}, `{"tokenized": {"input_ids": [0]}}`))
 }
 
 func bareAbort() *sglangpb.GenerateResponse {
