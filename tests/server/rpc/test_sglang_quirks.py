@@ -93,6 +93,8 @@ def test_named_logprobs_outside_the_vocabulary_kill_only_the_engine_that_reads_t
 def test_an_adapter_is_ignored_without_lora(of, caplog, name):
     assert ids(of(name).generate(lora_id="x")) == ids(of(name).generate())
     assert "ignoring lora_id 'x'" in caplog.text
+    calls = (of(name).generate([4] * 48, lora_id=each) for each in ("", "x", "x"))
+    assert [completes(call)[0].cached_tokens for call in calls] == [0, 0, 32]
 
 
 def test_a_request_without_a_prompt_is_refused_and_the_old_error_has_a_traceback(of):

@@ -19,6 +19,7 @@ class Caller:
     def __init__(self, context: Context, port: int, data: bytes) -> None:
         self.data = data  # These are the request's bytes as they came.
         self.weight_versions: list[str] = []
+        self.gets_versions = True  # No real engine sends their trailer.
         self._context, self._port, self._timeout_s = context, port, context.time_remaining()
 
     def trailers(self) -> Trailers:
@@ -26,7 +27,7 @@ class Caller:
         if len(listed) > most:  # An empty entry stands for those left out.
             first = self.weight_versions[0]
             listed = f"{first},,{listed[len(first) + 1 - most :].partition(',')[2]}"
-        return (("weight-versions", listed),) if listed else ()
+        return (("weight-versions", listed),) if listed and self.gets_versions else ()
 
     def headers(self) -> dict[str, str]:
         pairs = tuple(self._context.invocation_metadata() or ())

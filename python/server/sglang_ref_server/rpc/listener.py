@@ -113,4 +113,5 @@ class Listener:
             self._health, self._checked_names = health.aio.HealthServicer(), ("", names[0])
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
             names.append(health.SERVICE_NAME)
-        reflection.add_to(self._server, names, [service.stubs for service in services])
+        stubs = [service.stubs for service in services]
+        reflection.add_to(self._server, names, stubs, with_v1=services[0].has_reflection_v1)

@@ -13,9 +13,12 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 _SERVICES = (reflection.SERVICE_NAME, reflection.SERVICE_NAME.replace("v1alpha", "v1"))
 
 
-def add_to(server: grpc.aio.Server, names: Sequence[str], stubs: Sequence[ModuleType]) -> None:
+def add_to(
+    server: grpc.aio.Server, names: Sequence[str], stubs: Sequence[ModuleType], *, with_v1: bool
+) -> None:
     """List the services with these names, and show the schemas of these packages of stubs."""
-    servicer = reflection.aio.ReflectionServicer([*names, *_SERVICES], _real_names(*stubs))
+    own = _SERVICES if with_v1 else _SERVICES[:1]
+    servicer = reflection.aio.ReflectionServicer([*names, *own], _real_names(*stubs))
     method = grpc.stream_stream_rpc_method_handler(
         servicer.ServerReflectionInfo,
         reflection_pb2.ServerReflectionRequest.FromString,
@@ -23,7 +26,7 @@ def add_to(server: grpc.aio.Server, names: Sequence[str], stubs: Sequence[Module
     )
     methods = {"ServerReflectionInfo": method}
     server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(name, methods) for name in _SERVICES]
+        [grpc.method_handlers_generic_handler(name, methods) for name in own]
     )
 
 

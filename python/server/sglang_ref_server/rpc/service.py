@@ -27,6 +27,7 @@ class Service:
     methods: Mapping[str, Method]
     stubs: ModuleType  # Reflection shows this package's descriptor set.
     has_standard_health: bool = True
+    has_reflection_v1: bool = True  # The real engines have only `v1alpha`.
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,6 +35,7 @@ class Dialect:
     # Later releases added fields to GetModelInfo. It has those of our schema, apart from these.
     model_info_lacks: tuple[str, ...] | None = None
     always_reports_transfers: bool = False
+    tops_next_token: bool = False  # A request for no tokens gets the next token's top logprobs.
     has_standard_health: bool = True
     health_needs_prompt: bool = False
     aborts_always_succeed: bool = False
@@ -44,6 +45,8 @@ class Dialect:
 
     # Only --exact-quirks changes the rest.
     checks_values: bool = True  # unchecked.py says what happens otherwise.
+    has_additions: bool = True  # These are the trailer of weight versions, and reflection's `v1`.
+    zeroes_last_id: bool = False  # Prompt logprobs give the vocabulary's last id as 0.
     shows_traceback: bool = False
     stop_strings_kill: bool = False
     warms_prefix: bool = False  # With n above 1, the prompt is cached before the samples run.
@@ -69,6 +72,7 @@ _UPSTREAM = Dialect(
     semantics=replace(SGLANG, closes_schemas=True, prompt_margin=7, output_margin=2),
     has_extensions=False,
     has_placeholders=True,
+    tops_next_token=True,
     aborts_always_succeed=True,
 )
 _SMG = replace(
@@ -128,7 +132,14 @@ def _exact(dialect: Dialect, **habits: bool) -> Dialect:
         "greedy_batch_skips_temperature": True,
     }
     semantics = replace(dialect.semantics, **shared | habits)
-    return replace(dialect, semantics=semantics, checks_values=False, warms_prefix=True)
+    return replace(
+        dialect,
+        semantics=semantics,
+        checks_values=False,
+        has_additions=False,
+        zeroes_last_id=True,
+        warms_prefix=True,
+    )
 
 
 _EXACT_DIALECTS = {

@@ -31,6 +31,8 @@ class InformationRpcs:
         self._ports, self._dialect = ports, dialect
         longest = dialect.semantics.longest_prompt(worker.deployment)
         self._input_limit = longest + dialect.has_placeholders
+        named_by = worker.deployment if dialect.names_model else worker.deployment.config
+        self._model_name = named_by.served_model_name
         interval = dialect.load_interval_steps
         self._load_report = worker.sample_load(interval) if interval else worker.load
 
@@ -47,8 +49,7 @@ class InformationRpcs:
             facts |= _PLACEHOLDERS | {"eos_token_ids": (), "supports_vision": False}
             facts["max_context_length"] = deployment.capacity.tokens
             labels = labels or _DEFAULT_LABELS
-        if not self._dialect.names_model:
-            facts["served_model_name"] = deployment.config.served_model_name
+        facts["served_model_name"] = self._model_name
         for name in self._dialect.model_info_lacks or ():
             del facts[name]
         return pb.GetModelInfoResponse(
@@ -77,7 +78,8 @@ class InformationRpcs:
             | {
                 "port": self._ports.main,
                 "tokenizer_path": deployment.tokenizer_path,
-                "served_model_name": deployment.served_model_name,
+                "served_model_name": self._model_name,
+                "weight_version": report.engine.weight_version,
                 "context_length": deployment.context_length,
                 "max_total_tokens": deployment.capacity.tokens,
                 "disaggregation_bootstrap_port": self._ports.bootstrap,

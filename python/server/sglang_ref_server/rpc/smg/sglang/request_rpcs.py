@@ -50,6 +50,7 @@ class RequestRpcs:
                 params = unchecked.as_engine_takes(params, dialect, self._worker)
             return params
 
+        caller.gets_versions = dialect.has_additions
         info = call_info("Generate", message, caller)
         replies = self._worker.generate(caller, info, translate, dialect.stream)
         try:
@@ -75,6 +76,7 @@ class RequestRpcs:
 
     async def embed(self, message: Any, caller: Caller) -> Message:
         dialect, translator = self._dialect, self._translator
+        caller.gets_versions = dialect.has_additions
         info = call_info("Embed", message, caller)
         is_checked = self._is_checked(message)
         is_misplaced = self._worker.deployment.capabilities.generates and not is_checked

@@ -17,6 +17,9 @@ def encode(reply: Reply, deployment: Deployment, dialect: Dialect) -> pb.Generat
     message.reasoning_tokens = reply.update.reasoning_tokens
     if dialect.warms_prefix and request.n > 1:
         message.cached_tokens = _warmed_tokens(request, deployment)
+    if dialect.zeroes_last_id and (ids := message.input_logprobs.token_ids):
+        last_id = deployment.metadata.vocab_size - 1
+        ids[:] = [0 if each == last_id else each for each in ids]
     if request.logprobs and request.logprobs.token_ids:
         _fill_requested_logprobs(message.output_logprobs, reply, request.logprobs.token_ids)
     if reply.output is None:
@@ -27,6 +30,10 @@ def encode(reply: Reply, deployment: Deployment, dialect: Dialect) -> pb.Generat
 
     complete, width = response.complete, deployment.capabilities.hidden_size
     fill_finish(complete, reply)
+    following = reply.update.finish.lookahead if reply.update.finish else None
+    if dialect.tops_next_token and following and following.top_ids:
+        rows = complete.output_logprobs.top_logprobs
+        rows.add(values=following.top_logprobs, token_ids=following.top_ids)
     if dialect.limit_outranks_stops and complete.finish_reason == "stop":
         if len(reply.output) == request.token_limit(deployment.max_length):
             complete.finish_reason = "length"

@@ -70,7 +70,8 @@ def services(worker: Worker, ports: Ports) -> list[Service]:
     if dialect.loads_time_out_s is not None:
         methods["GetLoads"] = unary(pb.GetLoadsRequest, information.unanswered_loads)
     name = "sglang.grpc.scheduler.SglangScheduler"
-    return [Service(name, methods, translator.stubs, dialect.has_standard_health)]
+    standard = dialect.has_standard_health, dialect.has_additions
+    return [Service(name, methods, translator.stubs, *standard)]
 
 
 def _translated(

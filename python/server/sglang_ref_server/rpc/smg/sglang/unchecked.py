@@ -43,7 +43,7 @@ def as_engine_takes(params: GenerateParams, dialect: Dialect, worker: Worker) ->
     params = replace(params, logit_bias=bias, stop_token_ids=stop_ids)
     if params.adapter and not worker.adapters:
         _log.warning("ignoring lora_id %s, as an engine without LoRA does", quote(params.adapter))
-        params = replace(params, adapter="")
+        params = replace(params, adapter="", cache_salt=params.adapter)  # It still keys the cache.
     return params
 
 

@@ -21,7 +21,7 @@ from ..shared.call_info import call_info
 from ..shared.ignored import IgnoredFields
 from ..shared.kv_events import KvEvents, Labels
 from ..shared.tokenizer_archive import TokenizerArchive
-from .dialects import DEFAULT, EXACT
+from .dialects import DEFAULT, EXACT, Dialect
 from .disaggregation import TransferCodec
 from .requests import decode_embed, decode_generate
 from .responses import encode
@@ -41,7 +41,8 @@ _KV_LABELS = Labels(
 
 
 def services(worker: Worker, ports: Ports) -> list[Service]:
-    rpcs, archive = _Rpcs(worker, ports), TokenizerArchive(worker.deployment)
+    dialect = EXACT if worker.deployment.config.exact_quirks else DEFAULT
+    rpcs, archive = _Rpcs(worker, ports, dialect), TokenizerArchive(worker.deployment)
     subscribe = KvEvents(worker, resumes=False, labels=_KV_LABELS).subscribe
     methods = {
         "Generate": streaming_with_caller(pb.GenerateRequest, rpcs.generate),
@@ -59,13 +60,14 @@ def services(worker: Worker, ports: Ports) -> list[Service]:
             common.SubscribeKvEventsRequest, subscribe, headers_first=True
         ),
     }
-    return [Service("vllm.grpc.engine.VllmEngine", methods, stubs)]
+    name = "vllm.grpc.engine.VllmEngine"
+    return [Service(name, methods, stubs, has_reflection_v1=dialect.has_additions)]
 
 
 class _Rpcs:
-    def __init__(self, worker: Worker, ports: Ports) -> None:
+    def __init__(self, worker: Worker, ports: Ports, dialect: Dialect) -> None:
         self._worker, self._deployment = worker, worker.deployment
-        self._dialect = EXACT if worker.deployment.config.exact_quirks else DEFAULT
+        self._dialect = dialect
         self._ignored = IgnoredFields()
         self._transfers = TransferCodec(worker.deployment.config, ports.bootstrap, self._ignored)
         # No host has this boot id and device, so no gateway sends tensors in shared memory.
@@ -81,6 +83,7 @@ class _Rpcs:
             transfer = self._transfers.decode(message)
             return decode_generate(message, transfer, self._dialect.semantics, self._ignored)
 
+        caller.gets_versions = self._dialect.has_additions
         info, metadata = call_info("Generate", message, caller), self._deployment.metadata
         replies = self._worker.generate(caller, info, translate, self._dialect.stream)
         async with contextlib.aclosing(replies):
@@ -92,6 +95,7 @@ class _Rpcs:
                 yield response
 
     async def embed(self, message: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
+        caller.gets_versions = self._dialect.has_additions
         info = call_info("Embed", message, caller)
         translate = partial(decode_embed, message, self._dialect.semantics)
         found = await self._worker.embed(caller, info, translate)
