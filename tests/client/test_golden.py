@@ -1,19 +1,15 @@
 """The cases of tests/golden, which the Go client must pass too."""
 
-import inspect
 import json
-import math
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 from google.protobuf.json_format import ParseDict
 
-from sglang_scheduler import errors, info
 from sglang_scheduler.proto.sglang import common_pb2 as common
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
-from sglang_scheduler.types import Completion
-from tests.support.blocking import Blocking
+from tests.support.outcomes import outcome_of
 from tests.support.paths import ROOT
 
 GOLDEN = json.loads((ROOT / "tests/golden/streams.json").read_text("utf-8"))
@@ -56,91 +52,6 @@ class Player(grpc.GenericRpcHandler):
             context.abort(grpc.StatusCode[status["code"]], status["message"])
 
 
-def plain(value):
-    if isinstance(value, dict):
-        return {key: plain(each) for key, each in value.items() if each not in (None, "", [])}
-    if isinstance(value, list | tuple):
-        return [plain(each) for each in value]
-    return "-Infinity" if value == -math.inf else value
-
-
-def describe_token(token):
-    rows = {name: list(getattr(token, name, {}).items()) for name in ("top", "requested")}
-    return {"token_id": token.token_id, "logprob": token.logprob, **rows}
-
-
-def describe_result(result):
-    completions = [
-        {
-            "token_ids": each.token_ids,
-            "finish_reason": each.finish_reason,
-            "matched_stop": each.matched_stop,
-            "logprobs": list(map(describe_token, each.logprobs)),
-            "next_token_logprobs": list(each.next_token_logprobs.items()),
-            "reasoning_tokens": each.reasoning_tokens or None,
-            "hidden_states": each.hidden_states,
-        }
-        for each in result.completions
-    ]
-    return {
-        "completions": completions,
-        "prompt_logprobs": list(map(describe_token, result.prompt_logprobs)),
-        "usage": pick(result.usage, "prompt_tokens", "cached_tokens", "completion_tokens"),
-    }
-
-
-def describe_change(change):
-    if isinstance(change, info.BlockStored):
-        parent = None if change.parent_hash is None else str(change.parent_hash)
-        return {"stored": str(change.block_hash), "parent": parent, "token_ids": change.token_ids}
-    is_removal = isinstance(change, info.BlockRemoved)
-    return {"removed": str(change.block_hash)} if is_removal else "cleared"
-
-
-def describe_error(error):
-    if isinstance(error, errors.ServerError):
-        fields = {"kind": "server", "code": error.code.name, "message": error.message}
-        if isinstance(error, errors.ContextLengthError):
-            fields |= {"kind": "context_length", **pick(error, "prompt_tokens", "limit")}
-        return fields
-    if isinstance(error, errors.IncompleteStreamError):
-        return {"kind": "incomplete", "partial": describe_result(error.partial)}
-    kinds = {errors.ProtocolError: "protocol", errors.UnsupportedError: "unsupported"}
-    return {"kind": kinds.get(type(error), repr(error))}
-
-
-def pick(value, *names):
-    return {name: getattr(value, name) for name in names}
-
-
-def perform(client, call, options, events):
-    ids = options.pop("input_ids", None)
-    if call == "generate":
-        return describe_result(client.generate(ids, decode=False, **options))
-    if call == "stream":
-        with client.stream(ids, **options) as stream:
-            for event in stream:
-                ended = isinstance(event, Completion)
-                events.append([event.index, event.finish_reason if ended else event.token_ids])
-            return describe_result(stream.result())
-    if call == "score":
-        score = client.score(ids, options["continuation"])
-        tokens = [[each.token_id, each.logprob] for each in score.tokens]
-        return {"tokens": tokens, **pick(score, "logprob", "is_greedy")}
-    if call == "embed":
-        return client.embed(ids, **options)
-    if call == "health":
-        return pick(client.health(), "healthy", "message")
-    if call == "model_info":
-        names = ("model_path", "vocab_size", "max_context_length", "eos_token_ids", "bos_token_id")
-        return pick(client.model_info(), *names)
-    batches = client.kv_events(**options)
-    for batch in Blocking(batches, client._loop) if inspect.isasyncgen(batches) else batches:
-        changes = list(map(describe_change, batch.events))
-        events.append({"sequence": batch.sequence_number, "changes": changes})
-    return None
-
-
 @pytest.mark.parametrize("case", GOLDEN["cases"], ids=lambda case: case["name"])
 def test_the_client_gives_the_expected_outcome(case, connect, request):
     assert GOLDEN["version"] == 1
@@ -150,12 +61,7 @@ def test_the_client_gives_the_expected_outcome(case, connect, request):
     server.start()
     request.addfinalizer(lambda: server.stop(None).wait())
 
-    outcome = {"events": []}
-    try:
-        outcome["result"] = perform(client, case["call"], {**case["arguments"]}, outcome["events"])
-    except errors.SchedulerError as error:
-        outcome["error"] = describe_error(error)
-
-    assert plain(outcome) == {k: case[k] for k in ("events", "result", "error") if k in case}
+    expected = {key: case[key] for key in ("events", "result", "error") if key in case}
+    assert outcome_of(client, case) == expected
     if "request" in case:
         assert player.requests == [ParseDict(case["request"], player.request_type())]

@@ -21,8 +21,8 @@ FOLDERS = (
 )
 SUFFIXES = (".py", ".go", ".proto", ".sh", ".toml", ".md", ".c", ".h")
 FOR_CONTRIBUTORS = [ROOT / "CONTRIBUTING.md", DOCS / "internals" / "architecture.md"]
-GOLDEN = ROOT / "tests" / "golden" / "README.md"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", GOLDEN, *sorted(DOCS.rglob("*.md"))]
+OF_TESTS = sorted((ROOT / "tests").glob("*/README.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *OF_TESTS, *sorted(DOCS.rglob("*.md"))]
 
 
 @functools.cache

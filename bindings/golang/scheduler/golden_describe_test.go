@@ -127,7 +127,11 @@ func describeChange(event scheduler.KVEvent) any {
 func describeError(err error) object {
 	var server *scheduler.ServerError
 	var incomplete *scheduler.IncompleteStreamError
+	var unsupported *scheduler.UnsupportedError
 	switch {
+	// A missing RPC is both kinds of error. Python names it by its status only on our own protocol.
+	case errors.As(err, &unsupported) && unsupported.Protocol != scheduler.SGLang:
+		return object{"kind": "unsupported"}
 	case errors.As(err, &server):
 		code := strings.ToUpper(regexp.MustCompile(`\B[A-Z]`).ReplaceAllString(server.Code.String(), "_$0"))
 		described := object{"kind": "server", "code": code, "message": server.Message}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -33,6 +34,7 @@ type goldenCase struct {
 
 type goldenArguments struct {
 	scheduler.Request
+	Repeat       int
 	Continuation []uint32
 	Dimensions   int
 	After        uint64
@@ -69,12 +71,7 @@ func (c goldenCase) run(t *testing.T) {
 		answers["GetServerInfo"] = testserver.Answer{Replies: []proto.Message{info}}
 	}
 
-	var events []any
-	result, err := c.perform(t, dial(t, testserver.Serve(t, answers.Server())), &events)
-	got := object{"events": events, "result": result}
-	if err != nil {
-		got = object{"events": events, "error": describeError(err)}
-	}
+	got := c.outcome(t, dial(t, testserver.Serve(t, answers.Server())))
 	equal(t, "outcome", canonical(t, got), canonical(t, object{"events": c.Events, "result": c.Result, "error": c.Error}))
 
 	if c.Request != nil {
@@ -111,7 +108,18 @@ func (c goldenCase) arguments(t *testing.T) (arguments goldenArguments) {
 	decoder := json.NewDecoder(bytes.NewReader(text))
 	decoder.DisallowUnknownFields()
 	check(t, decoder.Decode(&arguments))
+	arguments.InputIDs = slices.Repeat(arguments.InputIDs, max(arguments.Repeat, 1))
 	return arguments
+}
+
+// outcome makes the call, and returns its events, and its result or error.
+func (c goldenCase) outcome(t *testing.T, client *scheduler.Client) object {
+	var events []any
+	result, err := c.perform(t, client, &events)
+	if err != nil {
+		return object{"events": events, "error": describeError(err)}
+	}
+	return object{"events": events, "result": result}
 }
 
 func (c goldenCase) perform(t *testing.T, client *scheduler.Client, events *[]any) (any, error) {
@@ -138,10 +146,28 @@ func (c goldenCase) perform(t *testing.T, client *scheduler.Client, events *[]an
 		return object{"healthy": health.Healthy, "message": health.Message}, err
 	case "model_info":
 		info, err := client.ModelInfo(ctx)
+		if info.VocabSize == 0 && info.MaxContextLength == 0 && info.EOSTokenIDs == nil && info.BOSTokenID == -1 {
+			return object{"model_path": info.ModelPath}, err // Python has None for each of those.
+		}
 		return object{
 			"model_path": info.ModelPath, "vocab_size": info.VocabSize, "max_context_length": info.MaxContextLength,
 			"eos_token_ids": info.EOSTokenIDs, "bos_token_id": info.BOSTokenID,
 		}, err
+	case "protocol":
+		return client.Protocol(ctx)
+	case "server_info":
+		info, err := client.ServerInfo(ctx)
+		return object{"version": info.Version, "server_type": info.ServerType, "is_paused": info.IsPaused}, err
+	case "loads":
+		loads, err := client.Loads(ctx)
+		return each(loads, func(load scheduler.Load) any { return []int{load.Rank, load.RunningRequests, load.WaitingRequests} }), err
+	case "abort":
+		return client.Abort(ctx, arguments.RequestID)
+	case "flush_cache":
+		return client.FlushCache(ctx, 0)
+	case "list_loras":
+		adapters, err := client.ListLoRAs(ctx)
+		return object{"count": len(adapters)}, err
 	case "kv_events":
 		for batch, err := range client.KVEvents(ctx, arguments.After) {
 			if err != nil {

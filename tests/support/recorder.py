@@ -1,0 +1,157 @@
+"""Makes an engine's recording, and takes out of it what belongs to this machine or this run."""
+
+import dataclasses
+import functools
+import itertools
+import re
+
+import grpc
+from google.protobuf.json_format import ParseDict
+from google.protobuf.message import Message
+
+from sglang_scheduler import SchedulerClient
+from tests.support import recording
+from tests.support.outcomes import outcome_of
+from tests.support.recorded_differences import differences, fields_of
+from tests.support.recorded_engines import table
+
+_PATH = re.compile(r"""(?<![\w.:/>)\]-])/[\w.-]+(?:/[^\s"',:;()]+)+""")
+_BOOT_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}:\d+")  # With a device number.
+_CLOCK = re.compile(r"\[\d\d:\d\d:\d\d\]")  # The grammar compiler dates its errors.
+
+
+def warm_up(address):
+    """Caches the cases' prompts, so that no count of cached tokens depends on earlier calls."""
+    with SchedulerClient(address) as client:
+        for prompt in table("cases")["cached_prompts"]:
+            client.generate(prompt, max_new_tokens=1)
+
+
+def refresh(engine, make_calls):
+    """Rewrites the cases whose calls have changed, and leaves the others byte for byte.
+
+    An engine that falls behind may join two chunks, so a change must show twice to count.
+    """
+    stored = _by_case(engine.recorded() if engine.path.exists() else [])
+    cases = _by_case(make_calls())
+    again = functools.cache(lambda: _by_case(make_calls()))
+
+    def is_stored(name, calls):
+        pair = ([fields_of(engine, call) for call in each] for each in (stored[name], calls))
+        return not any(differences(*pair))
+
+    for name, calls in cases.items():
+        if name in stored and (is_stored(name, calls) or is_stored(name, again().get(name, []))):
+            cases[name] = stored[name]
+    recording.write(engine.path, itertools.chain(*cases.values()), engine=engine.name)
+
+
+def _by_case(calls):
+    return {name: list(each) for name, each in itertools.groupby(calls, lambda call: call.case)}
+
+
+def record(engine, address):
+    """Returns the calls of every case. The engine must have no other callers meanwhile."""
+    warm_up(address)
+    with grpc.insecure_channel(address) as channel:
+        raw = [_send_raw(engine, channel, each) for each in table("requests")["requests"]]
+        calls = [call for call in raw if call] + _through_the_client(engine, channel)
+    hung = [call.case for call in calls if call.status in ("DEADLINE_EXCEEDED", "UNAVAILABLE")]
+    assert not hung, f"{engine.name} hung or died on {hung}"
+    return [scrubbed(engine, call) for call in calls]
+
+
+def _through_the_client(engine, channel):
+    calls, case = [], None
+
+    def forward(method, requests):
+        call = dataclasses.replace(recording.send(channel, method, requests), case=case["name"])
+        is_shared = any(
+            each.case.startswith("info/") and (each.method, each.requests) == (method, requests)
+            for each in calls
+        )
+        # A tokenizer's archive would be a hundred times the size of all the rest.
+        if not is_shared and not method.endswith("/GetTokenizer"):
+            calls.append(call)
+        return call
+
+    with recording.serving(forward) as proxy, SchedulerClient(proxy) as client:
+        for case in engine.cases():
+            outcome_of(client, case)
+    return [_under_its_name(engine, call) for call in calls]
+
+
+def _send_raw(engine, channel, row):
+    if (changes := engine.pick(row["sent"])) is None:
+        return None
+    name = row.get("method", "Generate")
+    defaults = engine.pick(table("requests")["defaults"]) if name == "Generate" else {}
+    # Our stubs put a package of their own in front of the service's name.
+    method = f"/{engine.service().full_name.split('.', 2)[2]}/{name}"
+    request = ParseDict(_changed(defaults, changes), engine.message_types(method)[0]())
+    if hasattr(request, "request_id") and "request_id" not in changes:
+        request.request_id = row["name"]
+    if "repeat" in row:
+        request.tokenized.input_ids[:] = request.tokenized.input_ids[:] * row["repeat"]
+    call = recording.send(channel, method, [request.SerializeToString(deterministic=True)])
+    return dataclasses.replace(call, case=row["name"])
+
+
+def _changed(defaults, changes):
+    if not (isinstance(defaults, dict) and isinstance(changes, dict)):
+        return changes
+    return defaults | {key: _changed(defaults.get(key), value) for key, value in changes.items()}
+
+
+def _under_its_name(engine, call):
+    """Replaces the random id that the client chose with the name of the case."""
+    types = engine.message_types(call.method)
+    request_id = types and getattr(types[0].FromString(call.requests[0]), "request_id", "")
+    if not request_id or call.method.endswith("/Abort"):
+        return call
+    return _rewritten(engine, call, lambda text: text.replace(request_id, call.case))
+
+
+def scrubbed(engine, call):
+    """Takes out the host's id, times and paths. Of a package's file, the package's part stays."""
+
+    def replace(path):
+        _, is_installed, rest = path[0].partition("/site-packages/")
+        return f"<path>/{rest}" if is_installed else "<path>"
+
+    def scrub(text):
+        return _BOOT_ID.sub("<host>", _CLOCK.sub("[time]", _PATH.sub(replace, text)))
+
+    return _rewritten(engine, call, scrub)
+
+
+def _rewritten(engine, call, change):
+    """Passes each string of a call through `change`. An unchanged message keeps its bytes."""
+
+    def rewrite(kind, data):
+        message = kind.FromString(data)
+        _change_strings(message, change)
+        is_same = message == kind.FromString(data)
+        return data if is_same else message.SerializeToString(deterministic=True)
+
+    trailers = [(k, change(v) if isinstance(v, str) else v) for k, v in call.trailers]
+    call = dataclasses.replace(call, details=change(call.details), trailers=trailers)
+    if types := engine.message_types(call.method):
+        call.requests = [rewrite(types[0], each) for each in call.requests]
+        call.replies = [rewrite(types[1], each) for each in call.replies]
+    return call
+
+
+def _change_strings(message, change):
+    for field, value in message.ListFields():
+        if isinstance(value, str):
+            setattr(message, field.name, change(value))
+        elif isinstance(value, Message):
+            _change_strings(value, change)
+        elif field.type in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            is_map = field.message_type and field.message_type.GetOptions().map_entry
+            for key in list(value) if is_map else range(len(value)):
+                if isinstance(value[key], str):
+                    value[key] = change(value[key])
+                elif isinstance(value[key], Message):
+                    _change_strings(value[key], change)
