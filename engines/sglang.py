@@ -42,7 +42,6 @@ def rust_server(setting: Setting) -> Launch:
 def _launch(
     setting: Setting, *flags: str, module: str = "sglang.launch_server", **variables: str
 ) -> Launch:
-    server = program(setting.home, "python"), "-m", module
     model = f"--model-path={setting.model_folder}"
     environment = {
         "PYTHONPATH": str(SHIMS / "sglang"),
@@ -53,7 +52,8 @@ def _launch(
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (setting.scratch / "store").as_uri(),
         "SGLANG_DISABLED_MODEL_ARCHS": ",".join(_other_models(setting)),
     }
-    command = [*server, model, f"--host={HOST}", *_FLAGS, *flags, *setting.flags]
+    arguments = ["-m", module, model, f"--host={HOST}", *_FLAGS, *flags, *setting.flags]
+    command = [str(program(setting.home, "python")), *arguments]
     return Launch(
         command, environment | variables, ready="fired up", fatal="Scheduler hit an exception"
     )

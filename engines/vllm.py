@@ -21,7 +21,8 @@ def smg_grpc(setting: Setting) -> Launch:
     events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": endpoint}
     flags = *address, f"--kv-events-config={json.dumps(events)}", *_FLAGS, *setting.flags
     # The default warm-up would keep a CPU busy for minutes after the port has opened.
-    return Launch([*server, *flags], _environment(setting) | {"SMG_VLLM_SERVICER_WARMUP": "off"})
+    environment = _environment(setting) | {"SMG_VLLM_SERVICER_WARMUP": "off"}
+    return Launch([*server, *flags], environment, fatal="EngineDeadError")
 
 
 def _environment(setting: Setting) -> dict[str, str]:

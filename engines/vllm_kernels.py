@@ -1,4 +1,4 @@
-"""Compiles, from vLLM's source package, the few CPU kernels that a Llama model needs.
+"""Compiles, from vLLM's source package, the few CPU kernels that Llama and BERT models need.
 
 The wheel has only CUDA's. Without oneDNN's operations, vLLM falls back on torch's linear layer.
 """
@@ -26,6 +26,7 @@ _OPERATIONS = {
     *("apply_logit_bias_cpu", "gumbel_sample_cpu", "init_cpu_memory_env"),
     *("silu_and_mul", "rms_norm", "fused_add_rms_norm", "rotary_embedding"),
     *("get_scheduler_metadata", "cpu_attn_reshape_and_cache", "cpu_attention_with_kv_cache"),
+    "compute_slot_mapping_kernel_impl",
 }
 _FLAGS = (
     *("-std=c++20", "-fPIC", "-fopenmp", "-mavx2", "-mf16c", "-w", "-DTORCH_EXTENSION_NAME=_C"),
