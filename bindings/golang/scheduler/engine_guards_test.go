@@ -139,6 +139,13 @@ func TestOnlyTheModelsOwnTaskIsSent(t *testing.T) {
 	wantUnsupported(t, err, "Generate", scheduler.SGLang056)
 }
 
+func TestAMockThatOnlyNamesItsModelMayGenerate(t *testing.T) {
+	e, client := newEngine(t, scheduler.SGLang056)
+	e.set("GetModelInfo", &sglangpb.GetModelInfoResponse{ModelPath: t.TempDir()})
+	_, err := client.Generate(t.Context(), scheduler.Request{InputIDs: []uint32{1}})
+	check(t, err)
+}
+
 func TestTheEnginesDefaultsArePutRight(t *testing.T) {
 	e, client := newEngine(t, scheduler.SGLangSMG)
 	for architecture, labels := range map[string]int{"LlamaForCausalLM": 0, "BertModel": 0, "BertForSequenceClassification": 2} {

@@ -109,6 +109,8 @@ func (m *servedModel) checkTask(l *link, method string, generates bool) error {
 	switch {
 	case !l.Unguarded || m.info.ModelPath == "" || m.info.IsGeneration == generates:
 		return nil
+	case generates && m.info.MaxReqInputLen == 0:
+		return nil // Every engine tells that length. A mock may leave is_generation unset too.
 	case generates:
 		return l.unsupported(method, m.info.ModelPath+" is an embedding model")
 	}

@@ -43,7 +43,8 @@ class ServedModel:
         return self.info.max_req_input_len if self.info else 0
 
     def check_generation(self, dialect: Dialect, request: Request, prompt: Prompt) -> None:
-        self._check_task(dialect, "generate", generates=True)
+        if self.longest_prompt:  # Every engine tells it. A mock may leave is_generation unset too.
+            self._check_task(dialect, "generate", generates=True)
         # A model's placeholder for an image may lie beyond its vocabulary.
         if not (request.images or "mm_inputs" in (request.request_fields or ())):
             self._check_ids("prompt", () if isinstance(prompt, str) else prompt)
