@@ -3,13 +3,16 @@
 import gc
 import json
 import pickle
+import subprocess
+import sys
+import threading
 
 import pytest
 from grpc import StatusCode
 
 from sglang_scheduler import ContextLengthError, SchedulerClient, ServerError, UnsupportedError
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
-from tests.support.fake_scheduler import A, chunk, complete, sample, status
+from tests.support.fake_scheduler import WAIT_S, A, chunk, complete, sample, status
 
 OLD = "sglang-0.5.6"
 LABELS = {"num_labels": 2, "id2label_json": '{"0": "LABEL_0", "1": "LABEL_1"}'}
@@ -87,6 +90,11 @@ def test_only_the_models_own_task_is_sent(server, connect, tmp_path):
     with pytest.raises(UnsupportedError, match=r"generate on .* an embedding model"):
         client.generate([1])
     assert (len(server.requests("Embed")), server.requests()) == (1, [])
+
+
+def test_a_mock_that_only_names_its_model_may_generate(server, connect):
+    serve_model(server, is_generation=False)
+    assert connect(protocol=OLD).generate([A]).completions[0].token_ids == [A]
 
 
 @pytest.mark.parametrize(
@@ -200,6 +208,44 @@ def test_dropping_a_stream_aborts_the_samples(connect, aborted):
     gc.collect()
     client.close()
     assert aborted() == ["job-0", "job-1"]
+
+
+def test_dropping_a_stream_does_not_wait_for_the_server(server, connect, aborted):
+    """The collector may run in gRPC's own thread, where a wait would never end."""
+    client, dropped = connect(protocol=OLD), threading.Event()
+    server.scripts["Abort"].insert(0, lambda _: dropped.wait(WAIT_S))
+    next(client.stream([A], n=2, request_id="job"))
+    gc.collect()
+    dropped.set()
+    client.close()
+    assert aborted() == ["job-0", "job-1"]
+
+
+def test_a_retry_is_sent_after_the_aborts_of_its_id(server, connect, aborted):
+    client = connect(protocol=OLD)
+    next(client.stream([A], n=2, request_id="job"))
+    gc.collect()
+    server.play(*sample([A]))
+    client.generate([A], request_id="job")
+    assert [name for name, _ in server.calls][-3:] == ["Abort", "Abort", "Generate"]
+
+
+EXITING = """
+import os, sys
+from sglang_scheduler import SchedulerClient
+
+client = SchedulerClient(sys.argv[1], protocol="sglang-0.5.6")
+kept, inherited = (client.stream([1], n=2, request_id=name) for name in ("kept", "inherited"))
+next(kept), next(inherited)
+getpid, os.getpid = os.getpid, lambda: 0  # A real fork could hang in gRPC.
+del inherited
+os.getpid = getpid
+"""
+
+
+def test_a_stream_is_aborted_at_exit_but_not_by_a_fork(server, aborted):
+    subprocess.run([sys.executable, "-c", EXITING, server.address], check=True)
+    assert aborted() == ["kept-0", "kept-1"]
 
 
 def test_a_stream_that_ran_to_its_end_aborts_nothing(server, connect, aborted):

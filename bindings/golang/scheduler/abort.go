@@ -99,10 +99,13 @@ func (r *runningCall) leave() {
 	}
 }
 
+// leaveAll leaves the calls side by side, so that a silent server delays it only once.
 func (s *callSet) leaveAll() {
+	var leaving sync.WaitGroup
 	for call := range s.calls.Range {
-		call.(*runningCall).leave()
+		leaving.Go(call.(*runningCall).leave)
 	}
+	leaving.Wait()
 }
 
 // leftovers returns the function that frees the work which would outlive g's cancellation, if any

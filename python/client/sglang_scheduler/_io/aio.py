@@ -37,7 +37,7 @@ class _LoopState:
     def __init__(self, endpoint: Endpoint) -> None:
         self._pid = os.getpid()
         # grpc.aio keeps one thread while any channel exists. A fork loses it, and calls then hang.
-        if any(each._pid != self._pid for each in self._alive):
+        if any(each.is_inherited for each in self._alive):
             raise SchedulerError(
                 "this process was forked after an asyncio client had connected, which gRPC does "
                 'not survive. Start it with multiprocessing\'s "spawn", or fork earlier'
@@ -48,8 +48,13 @@ class _LoopState:
         self.calls: weakref.WeakSet[Any] = weakref.WeakSet()
         self.leftovers = Leftovers(self.channel, endpoint.metadata)
 
+    @property
+    def is_inherited(self) -> bool:
+        """After a fork, the calls are still the parent's."""
+        return self._pid != os.getpid()
+
     async def close(self) -> None:
-        if self._pid != os.getpid():
+        if self.is_inherited:
             return
         for call in list(self.calls):  # Older releases of gRPC leave them running.
             cancel(call)
@@ -87,7 +92,10 @@ class AsyncConnection:
         return self._here().leftovers
 
     async def prepare(self, request: Request, deadline: Deadline) -> GenerateCall:
-        return await self._run(self._profile.prepare(request), deadline)
+        call = await self._run(self._profile.prepare(request), deadline)
+        if here := self._loops.get(asyncio.get_running_loop()):
+            await here.leftovers.freed(request.request_id)  # That Abort must not hit this call.
+        return call
 
     async def generate(self, request: Request) -> GenerateResult:
         async with self.start(request) as stream:
@@ -144,8 +152,9 @@ class AsyncConnection:
 
     async def close(self) -> None:
         self.closed = True
-        for stream in list(self._streams):
-            stream._cancel()
+        if not any(state.is_inherited for state in self._loops.values()):
+            for stream in list(self._streams):
+                stream._cancel()
         for state in list(self._loops.values()):
             await state.close()
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from sglang_scheduler._input.request import Request
 from sglang_scheduler._transport import ABORT_GRACE_S, Deadline
 from sglang_scheduler._wire.rpc import Rpc
 from sglang_scheduler.errors import ServerError
@@ -22,18 +23,19 @@ class Leftovers:
     def __init__(self, channel: Any, metadata: tuple[Any, ...]) -> None:
         self._channel, self._metadata = channel, metadata
         self._loop = asyncio.get_running_loop()
-        self._jobs: set[Future[None]] = set()
+        self._jobs: dict[Future[None], str] = {}  # Each has its request's id.
 
-    def free(self, calls: Sequence[Rpc[bool]], metadata: tuple[Any, ...]) -> None:
+    def free(self, calls: Sequence[Rpc[bool]], request: Request) -> None:
         if self._loop.is_closed():
             return
-        job = asyncio.run_coroutine_threadsafe(self._send(calls, metadata), self._loop)
-        self._jobs.add(job)
-        job.add_done_callback(self._jobs.discard)
+        job = asyncio.run_coroutine_threadsafe(self._send(calls, request.metadata), self._loop)
+        self._jobs[job] = request.request_id
+        job.add_done_callback(self._jobs.pop)
 
-    async def freed(self) -> None:
-        """Wait for the calls that have been asked for so far."""
-        if self._loop is asyncio.get_running_loop() and (jobs := list(self._jobs)):
+    async def freed(self, request_id: str | None = None) -> None:
+        """Wait for the calls that have been asked for so far, for this request or for all."""
+        jobs = [job for job, owner in self._jobs.copy().items() if request_id in (None, owner)]
+        if jobs and self._loop is asyncio.get_running_loop():
             await asyncio.wait(list(map(asyncio.wrap_future, jobs)))
 
     async def _send(self, calls: Sequence[Rpc[bool]], metadata: tuple[Any, ...]) -> None:

@@ -92,7 +92,7 @@ class AsyncStream(BaseStream):
         """Abort the request, from any task. Unfinished samples end with the reason "abort"."""
         self._abort()
         if self._leftovers is not None:
-            await self._leftovers.freed()
+            await self._leftovers.freed(self.request_id)
 
     async def __aenter__(self) -> Self:
         if self._replies is None and self._outcome is None:
@@ -135,7 +135,8 @@ class AsyncStream(BaseStream):
         self._begin(call, partial(cancel, replies))
         if call.leftovers and self._leftovers is None:
             self._leftovers = self._connection.leftovers()
-            self._on_leaving(partial(self._leftovers.free, call.leftovers, metadata), at_exit=False)
+            free = partial(self._leftovers.free, call.leftovers, self._request)
+            self._on_leaving(free, at_exit=False)
         self._replies, self._trailing_metadata = aiter(replies), replies.trailing_metadata
         # The call is in a reference cycle, so dropping the stream would not cancel it in time.
         weakref.finalize(self, _cancel_soon, self._loop, replies).atexit = False

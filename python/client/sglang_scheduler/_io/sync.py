@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,6 +18,7 @@ from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep, Step
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._io.exchange import OpenExchange
 from sglang_scheduler._io.stream import BaseStream
+from sglang_scheduler._io.sync_leftovers import Leftovers
 from sglang_scheduler._transport import Deadline, Endpoint, Retries
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.codec import Codec
@@ -35,9 +35,11 @@ _T = TypeVar("_T")
 class Stream(BaseStream):
     """The events of one request, for one reader. Leaving a `with` block aborts the request."""
 
-    def __init__(self, call: GenerateCall, send: Callable[[], Any], retries: Retries) -> None:
+    def __init__(
+        self, call: GenerateCall, send: Callable[[], Any], retries: Retries, leftovers: Leftovers
+    ) -> None:
         super().__init__(call.request)
-        self._send, self._retries = send, retries
+        self._send, self._retries, self._leftovers = send, retries, leftovers
         replies = send()
         self._replies = replies
         self._begin(call, replies.cancel)
@@ -78,6 +80,7 @@ class Stream(BaseStream):
     def close(self) -> None:
         """Abort the request, from any thread. Unfinished samples end with the reason "abort"."""
         self._abort()
+        self._leftovers.wait(self.request_id)
 
     def __enter__(self) -> Self:
         return self
@@ -105,6 +108,7 @@ class Connection:
         self._learning = threading.Lock()
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._streams_lock = threading.Lock()
+        self._leftovers = Leftovers()
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy has the same settings, and connects by itself."""
@@ -114,9 +118,11 @@ class Connection:
         deadline = Deadline(request.timeout_s)
         call = self._run(self._profile.prepare(request), deadline)
         send = partial(self._send, call.rpc.path, call.rpc.payload, deadline, request.metadata)
-        stream = Stream(call, send, Retries(self._endpoint.max_retries, deadline))
+        self._leftovers.wait(request.request_id)  # An earlier stream's Abort must not hit this one.
+        stream = Stream(call, send, Retries(self._endpoint.max_retries, deadline), self._leftovers)
         if call.leftovers:
-            stream._on_leaving(partial(self._free, call.leftovers, request.metadata), at_exit=True)
+            free = self._leftovers.freer(self._send, call.leftovers, request)
+            stream._on_leaving(free, at_exit=True)
         with self._streams_lock:
             self._streams.add(stream)
         return stream
@@ -174,14 +180,8 @@ class Connection:
             streams = list(self._streams)
         for stream in streams:
             stream._cancel()
+        self._leftovers.wait()
         self._channel.close()
-
-    def _free(self, leftovers: Sequence[Rpc[bool]], metadata: tuple[Any, ...]) -> None:
-        """The caller has left, so a failure has nobody to go to."""
-        deadline = Deadline(_transport.ABORT_GRACE_S)
-        with contextlib.suppress(grpc.RpcError, ServerError):
-            for rpc in leftovers:
-                list(self._send(rpc.path, rpc.payload, deadline, metadata))
 
     def _run(self, routine: Routine[_T], deadline: Deadline) -> _T:
         try:
