@@ -108,8 +108,10 @@ def test_what_the_real_engine_ignores_is_named_in_the_log(of, caplog):
 def test_the_embed_layout(name, numbers):
     from sglang_scheduler.proto.sglang.sglang_scheduler_pb2 import EmbedResponse
 
-    with revision(name, is_embedding=True) as own:
-        reply = own.stub.Embed(own.pb.EmbedRequest(request_id="e", tokenized={"input_ids": PROMPT}))
+    # The input fills the context, since the engine's shorter limit is only for generation.
+    with revision(name, is_embedding=True, context_length=16) as own:
+        request = own.pb.EmbedRequest(request_id="e", tokenized={"input_ids": [5] * 16})
+        reply = own.stub.Embed(request)
     wide = EmbedResponse.FromString(reply.SerializeToString())
     assert {field.number for field, _ in wide.ListFields()} == numbers
     assert len(wide.embedding or wide.complete.embedding) == 64

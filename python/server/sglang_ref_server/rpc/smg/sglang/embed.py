@@ -1,5 +1,7 @@
 """The messages of the Embed RPC."""
 
+from dataclasses import replace
+
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from ....worker.generation.embedding import Embedding
@@ -10,7 +12,7 @@ from .images import decode_images
 def decode_embed(message: pb.EmbedRequest, semantics: Semantics) -> EmbedParams:
     return EmbedParams(
         field_names={"prompt": "tokenized.input_ids"},
-        semantics=semantics,
+        semantics=replace(semantics, prompt_margin=0),  # The engine pools a whole context.
         request_id=message.request_id,
         prompt=message.tokenized.input_ids,
         token_type_ids=message.token_type_ids,
