@@ -14,6 +14,7 @@ ABSENT = "nothing"
 VOLATILE = (
     *("timestamp", "start_time", "last_receive_timestamp", "uptime_seconds", "startup_time"),
     *("gen_throughput", "avg_throughput", "cache_hit_rate", "weight_gb"),
+    "active_requests",  # SGLang goes on counting some calls that earlier callers left.
     *("server_args.port", "server_args.random_seed"),
 )
 _OF_A_DRAW = ("output_ids", "output_logprobs", "finish_reason")

@@ -71,7 +71,10 @@ def _through_the_client(engine, channel):
             for each in calls
         )
         # A tokenizer's archive would be a hundred times the size of all the rest.
-        if not is_shared and not method.endswith("/GetTokenizer"):
+        is_large = method.endswith("/GetTokenizer")
+        # The client aborts what it leaves in the background, under a random id.
+        is_cleanup = method.endswith("/Abort") and case["call"] != "abort"
+        if not (is_shared or is_large or is_cleanup):
             calls.append(call)
         return call
 
