@@ -32,8 +32,8 @@ def encode(reply: Reply, deployment: Deployment, dialect: Dialect) -> pb.Generat
     fill_finish(complete, reply)
     following = reply.update.finish.lookahead if reply.update.finish else None
     if dialect.tops_next_token and following and following.top_ids:
-        rows = complete.output_logprobs.top_logprobs
-        rows.add(values=following.top_logprobs, token_ids=following.top_ids)
+        tops = complete.output_logprobs.top_logprobs
+        tops.add(values=following.top_logprobs, token_ids=following.top_ids)
     if dialect.limit_outranks_stops and complete.finish_reason == "stop":
         if len(reply.output) == request.token_limit(deployment.max_length):
             complete.finish_reason = "length"
