@@ -41,6 +41,7 @@ def test_the_readmes_test_passes_and_its_go_is_from_an_example(tmp_path):
     assert "".join(re.sub("//.*", "", block).split()) in "".join(example.split())
 
 
+@pytest.mark.interop
 def test_the_training_examples_run(tmp_path):
     """In a process of their own, as they start a server and a torch.distributed group."""
     code = "\n".join(python_blocks(DOCS / "guides" / "training.md"))

@@ -158,6 +158,7 @@ def test_a_closed_client_sends_nothing(admin):
         admin.update_weights(ONES)
 
 
+@pytest.mark.interop
 def test_a_trainer_broadcasts_with_either_client(server, blocking, original):
     with serve(enable_admin=True) as other, AdminClient(other.address) as second:
         said = subprocess.check_output(

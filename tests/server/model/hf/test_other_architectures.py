@@ -15,6 +15,8 @@ from tests.support.checkpoints import edit_json, random_prompts
 from tests.support.oracle import Oracle
 from tests.support.servers import serve
 
+pytestmark = pytest.mark.interop
+
 
 def refusal(folder, **flags):
     with pytest.raises(StartupError) as failure, serve(folder, **flags):
@@ -41,7 +43,6 @@ def test_samples_share_a_prompt_and_drafts_are_verified(other):
         Oracle(other("gpt2")).check(answer, parity.TIE)
 
 
-@pytest.mark.interop
 def test_distilgpt2(record_property):
     name = "distilbert/distilgpt2"
     answers = scenarios.in_a_batch(partial(serve, name), [[15496, 995], [445, 4077, 4171]], 12)

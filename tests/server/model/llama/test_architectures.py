@@ -13,6 +13,8 @@ from tests.support.answers import ask, ask_together, request
 from tests.support.checkpoints import RECIPES, edit_json, random_prompts
 from tests.support.oracle import TOLERANCE, Oracle, largest_error
 
+pytestmark = pytest.mark.interop
+
 (PROMPT,) = random_prompts(70)
 
 
