@@ -107,7 +107,7 @@ async def test_a_greedy_batch_gives_logprobs_before_temperature(model):
         return replies[-1].output[0].logprob
 
     cold = {"temperature": 0.5, "top_k": 1, "logprobs": True}
-    async with bare_worker(model, threads=1) as worker:
+    async with bare_worker(model) as worker:
         before = logprob(await start(worker, logprobs=True))
         after = logprob(await start(worker, **cold))
         alone = logprob(await start(worker, semantics=SMG, **cold))
@@ -121,7 +121,7 @@ async def test_a_greedy_batch_gives_logprobs_before_temperature(model):
 @in_event_loop
 async def test_unchecked_extremes_harm_no_other_request(model):
     names = ("temperature", "frequency_penalty", "presence_penalty", "repetition_penalty")
-    async with bare_worker(model, threads=1) as worker:
+    async with bare_worker(model) as worker:
         expected = outcomes(await start(worker))
         for name, value in itertools.product(names, (-3e38, -1e-30, 3e38)):
             given = {"temperature": 1, "min_new_tokens": 2, "logprobs": True, name: value}

@@ -86,4 +86,5 @@ def check_empty_input_is_refused(target: Target) -> None:
 
 def check_long_input_is_refused(target: Target) -> None:
     target.need_risk()
-    _refuses(target, "an overlong input", target.overlong_prompt())
+    # The stated limit may keep a few tokens for output, which an input to Embed can use.
+    _refuses(target, "an overlong input", target.overlong_prompt() + list(PROMPT[:1]) * 16)
