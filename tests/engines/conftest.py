@@ -19,8 +19,8 @@ from engines.start import MODEL, log_path, start
 from sglang_ref_server.config import PROTOCOLS
 from tests.support.paths import ROOT
 
-# The oldest comes last, once all are installed, since it drops calls on a busy machine.
-CHOSEN = os.environ.get("ENGINES", "").split() or sorted(RELEASES, key="sglang-0.5.3".__eq__)
+# The oldest runs only on request, since it drops calls on a slow or busy machine.
+CHOSEN = os.environ.get("ENGINES", "").split() or [n for n in RELEASES if n != "sglang-0.5.3"]
 ADDRESS = os.environ.get("ENGINE_ADDRESS")
 SPOKEN = [name for name, release in RELEASES.items() if release.protocol in PROTOCOLS]
 

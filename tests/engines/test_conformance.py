@@ -2,24 +2,42 @@
 
 import json
 import re
+import shutil
 
 import pytest
+import torch
 from click.testing import CliRunner
+from safetensors.torch import save_file
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from sglang_scheduler._conformance.known_failures import shipped_lists
 from sglang_scheduler.cli import main
 from tests.engines.answers import PROMPT
+from tests.support.checkpoints import edit_json
 from tests.support.servers import serve
 
 PROMPTS = [PROMPT, "def fibonacci(n):", "Größe Δ 東京"]
 
 
-@pytest.fixture
-def stand_in(engine, smollm):
+@pytest.fixture(scope="module")
+def small_llama(smollm, tmp_path_factory):
+    """SmolLM2's tokenizer on random weights, whose steps take no time."""
+    folder = tmp_path_factory.mktemp("small") / "model"
+    shutil.copytree(smollm, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    edit_json(folder / "config.json", sizes | {"num_attention_heads": 1, "num_key_value_heads": 1})
+    torch.manual_seed(0)
+    weights = LlamaForCausalLM(LlamaConfig.from_pretrained(folder)).model.state_dict(
+        prefix="model."
+    )
+    save_file(weights, folder / "model.safetensors")
+    return str(folder)
+
+
+def stand_in_for(engine, model):
     context = 1024 if engine.name.startswith("vllm") else 2048
     flags = {"protocol": engine.protocol, "exact_quirks": True, "context_length": context}
-    with serve(smollm, dtype="float32", **flags) as server:
-        yield server
+    return serve(model, dtype="float32", **flags)
 
 
 def succeed(*arguments):
@@ -28,17 +46,32 @@ def succeed(*arguments):
     return result.stdout
 
 
-def test_diff_finds_the_same_tokens_and_logprobs(engine, stand_in, smollm):
+def test_diff_finds_the_same_tokens_and_logprobs(engine, smollm):
     options = "--json", "--max-new-tokens=8", f"--tokenizer={smollm}"
     prompts = (f"--prompt={prompt}" for prompt in PROMPTS)
-    report = json.loads(succeed("diff", engine.address, stand_in.address, *options, *prompts))
+    with stand_in_for(engine, smollm) as stand_in:
+        report = json.loads(succeed("diff", engine.address, stand_in.address, *options, *prompts))
     assert [prompt["verdict"] for prompt in report["prompts"]] == ["same"] * len(PROMPTS)
 
 
-@pytest.mark.parametrize("server", ["engine", "stand_in"])
-def test_check_fails_exactly_the_known_failures(engine, smollm, server, request):
+def assert_known_failures(server, name, smollm):
     options = f"--tokenizer={smollm}", "--tolerance=0.001", "--flush-cache", "--timeout-s=300"
-    target = f"--target={request.getfixturevalue(server).address}"
-    report = succeed("check", target, *options, f"--known-failures={engine.name}")
-    listed = re.findall(r"(?m)^[\w/-]+", shipped_lists()[engine.name].decode())
+    report = succeed("check", f"--target={server.address}", *options, f"--known-failures={name}")
+    listed = re.findall(r"(?m)^[\w/-]+", shipped_lists()[name].decode())
     assert set(re.findall(r"(?m)^known +([\w/-]+)", report)) == set(listed)
+
+
+@pytest.mark.releases("sglang-0.5.9", "sglang-0.5.23", "vllm-0.35.0")
+def test_check_fails_exactly_the_known_failures_on_both(engine, smollm):
+    assert_known_failures(engine, engine.name, smollm)
+    with stand_in_for(engine, smollm) as stand_in:
+        assert_known_failures(stand_in, engine.name, smollm)
+
+
+@pytest.mark.releases("sglang-0.5.3")
+def test_so_it_does_on_the_oldest_release(release, start_engine, small_llama, smollm):
+    """SmolLM2 is so slow on a CPU that this release would drop some of the calls."""
+    engine = start_engine(release, model=small_llama)
+    assert_known_failures(engine, engine.name, smollm)
+    with stand_in_for(engine, small_llama) as stand_in:
+        assert_known_failures(stand_in, engine.name, smollm)

@@ -22,9 +22,9 @@ from tests.support.workers import (
     until,
 )
 
-SMG, OLD = (
+SMG, OLD, RC2 = (
     dialect_of(ServerConfig(model_path="sim", protocol=name, exact_quirks=True)).semantics
-    for name in ("sglang-smg", "sglang-0.5.6")
+    for name in ("sglang-smg", "sglang-0.5.6", "sglang-0.5.3rc2")
 )
 
 
@@ -74,6 +74,20 @@ async def test_a_cancel_aborts_by_prefix_too():
         leaving, longer = await held(worker, ("a", {}), ("ab", {}))
         leaving.cancel()
         assert reasons(await longer) == ["abort"]
+
+
+@in_event_loop
+async def test_on_rc2_no_abort_reaches_the_sample_of_a_stream_that_was_left(monkeypatch):
+    monkeypatch.setattr(limits, "UNREAD_TOKENS", 8)
+    async with bare_worker() as worker:
+        replies = generate(worker, semantics=RC2, **ENDLESS)
+        await anext(replies)
+        await until(lambda: worker.load().engine.parked)
+        await worker.pausing.pause("in_place")
+        await replies.aclose()
+        assert not await worker.abort("r", RC2)
+        load = await worker.settled_load()
+        assert load.running + load.waiting == 1
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ class Semantics:
     aborts_only_lone_samples: bool = False  # An abort needs the id of a call with one sample.
     # A call hears no more once its id is reused, or is aborted while it has one sample.
     loses_calls: bool = False
-    samples_outlive_stream: bool = False  # With n above 1, they go on when their caller leaves.
+    # A stream with at least this many samples goes on when its caller leaves.
+    outliving_samples: float = math.inf
     # The engine dies of more entries in a bias, or of more tokens to ban until `min_new_tokens`.
     survives_biases: float = math.inf
     survives_bans: float = math.inf

@@ -44,9 +44,7 @@ class RequestBuilder:
             log_timings=params.log_timings,
             is_seeded=params.seed is not None,
             transfer=params.transfer,
-            outlives_caller=(
-                params.semantics.samples_outlive_stream and params.stream and params.n > 1
-            ),
+            outlives_caller=params.stream and params.n >= params.semantics.outliving_samples,
         )
         for name in ("stop", "require_reasoning"):
             if getattr(params, name):

@@ -121,7 +121,7 @@ _DIALECTS = {
 }
 
 
-def _exact(dialect: Dialect, **habits: bool) -> Dialect:
+def _exact(dialect: Dialect, **habits: int) -> Dialect:
     """Add the habits that all releases share, and these fields of `Semantics`."""
     shared: dict[str, Any] = {
         "unique_ids": False,
@@ -150,7 +150,7 @@ _EXACT_DIALECTS = {
         load_interval_steps=15,
     ),
     "sglang-0.5.6": replace(
-        _exact(_0_5_6, loses_calls=True, samples_outlive_stream=True),
+        _exact(_0_5_6, loses_calls=True, outliving_samples=2),
         # These zeros are taken as they are, and either leaves only the best token.
         zero_means={"top_k": 1, "top_p": 1e-30},
         shows_traceback=True,
@@ -158,7 +158,7 @@ _EXACT_DIALECTS = {
         loads_time_out_s=30,
     ),
     "sglang-0.5.3rc2": replace(
-        _exact(_0_5_3RC2, aborts_only_lone_samples=True),
+        _exact(_0_5_3RC2, aborts_only_lone_samples=True, outliving_samples=1),
         stream=replace(_0_5_3RC2.stream, numbers_streamed=False),
         ignored=(
             *_0_5_3RC2.ignored,
