@@ -37,7 +37,7 @@ def small_llama(smollm, tmp_path_factory):
 def stand_in_for(engine, model):
     context = 1024 if engine.name.startswith("vllm") else 2048
     flags = {"protocol": engine.protocol, "exact_quirks": True, "context_length": context}
-    return serve(model, dtype="float32", **flags)
+    return serve(model, dtype="float32", threads=1, **flags)
 
 
 def succeed(*arguments):

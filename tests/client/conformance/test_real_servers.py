@@ -76,6 +76,14 @@ def test_embed_passes_in_each_layout(protocol):
         assert len(passes(server, "--only", "embed", "--risky")) >= 6
 
 
+def test_the_temperature_rule_holds_on_vllm_whichever_token_is_drawn():
+    """tiny's tokens are all about as likely, so most draws fall outside a row of twenty."""
+    name = "logprobs/temperature-rule"
+    with serve(protocol="vllm", random_seed=0) as server:
+        for _ in range(8):
+            assert passes(server, "--only", name, "--tolerance", "0.001") == {name}
+
+
 def test_a_server_without_a_tokenizer_has_its_text_checks_skipped():
     with serve("sim", skip_tokenizer_init=True) as server:
         passed = passes(server, "--only", "stops", "--only", "constraints")

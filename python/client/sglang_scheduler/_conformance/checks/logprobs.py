@@ -72,8 +72,11 @@ def check_temperature_rule(target: Target) -> None:
     plain, cold = (
         _best(target.sample(tokens=1, top=20, sampling={"temperature": each})) for each in (1, 0.25)
     )
+    equal("the size of a top row at temperature 0.25", len(cold), len(plain))
     scale = 1 if target.dialect.has_raw_logprobs else 4
-    actual, expected = cold[0] - cold[-1], (plain[0] - plain[-1]) * scale
+    # A row's last place is left out, since vLLM gives it to the drawn token if that is unlikely.
+    last = max(len(plain) - 2, 0)
+    actual, expected = cold[0] - cold[last], (plain[0] - plain[last]) * scale
     close("a top row's spread at temperature 0.25", actual, expected, 2 * scale * target.tolerance)
 
 
