@@ -121,7 +121,7 @@ _DIALECTS = {
 }
 
 
-def _exact(dialect: Dialect, **habits: int) -> Dialect:
+def _exact(dialect: Dialect, **habits: Any) -> Dialect:
     """Add the habits that all releases share, and these fields of `Semantics`."""
     shared: dict[str, Any] = {
         "unique_ids": False,
