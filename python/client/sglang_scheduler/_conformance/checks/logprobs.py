@@ -74,7 +74,7 @@ def check_temperature_rule(target: Target) -> None:
     )
     equal("the size of a top row at temperature 0.25", len(cold), len(plain))
     scale = 1 if target.dialect.has_raw_logprobs else 4
-    # A row's last place is left out, since vLLM gives it to the drawn token if that is unlikely.
+    # A row's last place is left out, since an engine may give it to an unlikely drawn token.
     last = max(len(plain) - 2, 0)
     actual, expected = cold[0] - cold[last], (plain[0] - plain[last]) * scale
     close("a top row's spread at temperature 0.25", actual, expected, 2 * scale * target.tolerance)
