@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 import itertools
+import multiprocessing
 import os
 import signal
 import statistics
@@ -12,7 +13,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -97,12 +98,15 @@ def impatient_caller(server: Server, kinds: list[Options]) -> Iterator[Counter[s
     ends.update(code for sender in senders for code in sender.result())
 
 
-def answer_times(client: SchedulerClient, numbers: Iterator[int]) -> dict[str, list[float]]:
+def answer_times(address: str, first_number: int) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in ORDINARY}
-    for _, (name, options) in itertools.product(range(ROUNDS), ORDINARY.items()):
-        started = time.perf_counter()
-        ask(client, options(next(numbers)), 60)
-        times[name].append(time.perf_counter() - started)
+    numbers = itertools.count(first_number)
+    with SchedulerClient(address, max_retries=0) as client:
+        ask(client, {}, 60)  # This connects, and fetches the tokenizer.
+        for _, (name, options) in itertools.product(range(ROUNDS), ORDINARY.items()):
+            started = time.perf_counter()
+            ask(client, options(next(numbers)), 60)
+            times[name].append(time.perf_counter() - started)
     return times
 
 
@@ -119,12 +123,12 @@ def verdict(is_met: bool) -> str:
 
 
 def beside(name: str, server: Server, kinds: list[Options]) -> None:
-    numbers = itertools.count(1)
-    with server.client(max_retries=0) as client:
-        alone = answer_times(client, numbers)
+    # In this process, the ordinary caller would also wait for the impatient one's interpreter.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as ordinary:
+        alone = ordinary.submit(answer_times, server.address, 1).result()
         with impatient_caller(server, kinds) as ends:
             time.sleep(2 * PATIENCE_S)
-            crowded = answer_times(client, numbers)
+            crowded = ordinary.submit(answer_times, server.address, 1000).result()
     exit_s = exit_time(server)
     print(f"\n{name}; the slow calls ended as {dict(ends)}")
     print(f"{'ms':36}{'alone':>9}{'median':>9}{'longest':>9}")
