@@ -3,9 +3,9 @@
 import grpc
 import pytest
 
-from sglang_ref_server.checkpoint.source import Source
 from sglang_scheduler._wire.status import from_status
 from tests.support import recording
+from tests.support.checkpoints import hub_folder
 from tests.support.hub import SMOLLM
 from tests.support.oracle import Oracle
 from tests.support.recorded_differences import VOLATILE, differences, fields_of
@@ -42,11 +42,7 @@ QUIRKS = {
 
 @pytest.fixture(scope="module")
 def folder():
-    source = Source("--model-path", SMOLLM)
-    source.fetch_config()
-    source.fetch_weights()
-    source.fetch_tokenizer()
-    return source.folder
+    return hub_folder(SMOLLM)
 
 
 def in_substance(engine, call):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from sglang_ref_server.checkpoint.source import Source
 from sglang_ref_server.checkpoint.tiny import tokenizer
 
 VOCAB_SIZE = 263  # Past the tokenizer's, as in checkpoints that pad their embeddings.
@@ -146,3 +147,12 @@ def scaled(key, noise):
         return 0.5 * noise
     gain = 1.5 if key.split(".")[-2] in ("q_proj", "k_proj", "embed_tokens", "lm_head") else 1
     return gain * noise / noise.shape[1] ** 0.5
+
+
+def hub_folder(name):
+    """Fetches a model from the hub as the server does."""
+    source = Source("--model-path", name)
+    source.fetch_config()
+    source.fetch_weights()
+    source.fetch_tokenizer()
+    return source.folder

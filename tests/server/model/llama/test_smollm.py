@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 from transformers import AutoTokenizer
 
-from sglang_ref_server.checkpoint.source import Source
 from tests.support import parity
+from tests.support.checkpoints import hub_folder
 from tests.support.hub import SMOLLM
 from tests.support.oracle import Oracle
 from tests.support.scenarios import SCENARIOS
@@ -32,11 +32,7 @@ TEXTS = [
 
 @pytest.fixture(scope="module")
 def folder():
-    source = Source("--model-path", SMOLLM)
-    source.fetch_config()
-    source.fetch_weights()
-    source.fetch_tokenizer()
-    return source.folder  # Given a folder, transformers asks the hub nothing.
+    return hub_folder(SMOLLM)  # Given a folder, transformers asks the hub nothing.
 
 
 @pytest.fixture(scope="module")
