@@ -30,6 +30,8 @@ RELEASES = {
         Release("sglang-0.5.9", {"sglang-0.5.6": sglang.grpc_mode}),
         Release("sglang-0.5.23", {"sglang-smg": sglang.smg_grpc_mode}),
         Release("sglang-1.0.1", {"sglang-api-v1": sglang.rust_server}),
-        Release("vllm-0.35.0", {"vllm": vllm.smg_grpc}, vllm_kernels.build),
+        Release(
+            "vllm-0.35.0", {"vllm": vllm.smg_grpc, "vllm-native": vllm.native}, vllm_kernels.build
+        ),
     )
 }
