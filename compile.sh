@@ -15,7 +15,10 @@ SCHEMAS=(
   "sglang_smg proto/legacy/smg:proto sglang_scheduler.proto"
   "sglang_0_5_6 proto/legacy/0.5.6 sglang_scheduler.proto"
   "sglang_0_5_3rc2 proto/legacy/0.5.3rc2 sglang_scheduler.proto"
+  "sglang_0_5_3rc0 proto/legacy/0.5.3rc0 sglang_scheduler.proto"
+  "sglang_api_v1 proto sglang_api_v1.proto"
   "vllm proto vllm_engine.proto"
+  "vllm_native proto vllm_native.proto"
   "handoff proto handoff.proto"
   "admin proto admin.proto"
 )
