@@ -15,6 +15,7 @@ from ....worker.errors import CallError, ErrorKind
 from ....worker.timeouts import within
 from ....worker.worker import Worker
 from ...service import Ports
+from ...version import version
 from ..shared import reports
 from .custom_params import KEYS
 from .dialects import Dialect
@@ -67,7 +68,7 @@ class InformationRpcs:
             is_paused=Suspension.PAUSED in report.engine.suspensions,
             last_receive_timestamp=self._worker.engine.last_output_at,
             uptime_seconds=time.time() - deployment.started_at,
-            sglang_version=reports.version(),
+            sglang_version=version(),
             server_type="grpc",
             max_total_num_tokens=deployment.capacity.tokens,
         )
@@ -106,7 +107,7 @@ class InformationRpcs:
         for section in message.include:
             checks.one_of("include", section, _SECTIONS)
         everything = not message.include or "all" in message.include
-        reply = pb.GetLoadsResponse(timestamp=reports.now(), version=reports.version())
+        reply = pb.GetLoadsResponse(timestamp=reports.now(), version=version())
         if message.dp_rank != 0:
             return reply
         load = self._load(set(_SECTIONS if everything else message.include))

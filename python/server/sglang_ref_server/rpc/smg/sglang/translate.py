@@ -9,7 +9,7 @@ from google.protobuf.message_factory import GetMessageClass
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from ....worker.errors import invalid
-from ..shared.ignored import IgnoredFields
+from ...ignored import IgnoredFields
 from .dialects import Dialect
 
 M = TypeVar("M", bound=Message)

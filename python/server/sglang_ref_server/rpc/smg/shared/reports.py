@@ -1,21 +1,11 @@
 """The facts that SGLang and vLLM both report, under the field names that they share."""
 
-import functools
-import importlib.metadata
 import json
 from datetime import datetime, timezone
 from typing import Any
 
 from ....worker.deployment import Deployment
 from ....worker.telemetry.reports import LoadReport
-
-
-@functools.cache
-def version() -> str:
-    try:
-        return importlib.metadata.version("sglang-scheduler")
-    except importlib.metadata.PackageNotFoundError:  # The server runs from a source tree.
-        return "unknown"
 
 
 def now() -> str:

@@ -12,7 +12,7 @@ from ....config import ServerConfig
 from ....worker import checks, limits
 from ....worker.errors import invalid
 from ....worker.generation.params import Decode, Prefill
-from ..shared.ignored import IgnoredFields
+from ...ignored import IgnoredFields
 
 _JSON, _TYPED = "kv_transfer_params_json", "kv_transfer_params"
 _ROLES = {"do_remote_decode": "prefill", "do_remote_prefill": "decode"}

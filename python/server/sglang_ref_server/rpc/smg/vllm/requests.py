@@ -13,7 +13,7 @@ from ....worker.generation.params import (
     Prefill,
     Semantics,
 )
-from ..shared.ignored import IgnoredFields
+from ...ignored import IgnoredFields
 from .images import decode_images
 
 _PARAMS = "sampling_params"

@@ -15,10 +15,11 @@ from ....worker.errors import CallError, ErrorKind, invalid
 from ....worker.generation.params import Decode, GenerateParams, Prefill
 from ....worker.worker import Worker
 from ...caller import Caller
+from ...ignored import IgnoredFields
 from ...service import Ports, Service, streaming, streaming_with_caller, unary, unary_with_caller
+from ...version import version
 from ..shared import profiling, reports
 from ..shared.call_info import call_info
-from ..shared.ignored import IgnoredFields
 from ..shared.kv_events import KvEvents, Labels
 from ..shared.tokenizer_archive import TokenizerArchive
 from .dialects import DEFAULT, EXACT, Dialect
@@ -159,7 +160,7 @@ class _Rpcs:
         load = pb.SchedulerLoad(**reports.load(self._worker.load()))
         load.utilization = load.token_usage
         return pb.GetLoadsResponse(
-            timestamp=reports.now(), version=reports.version(), dp_rank_count=1, loads=[load]
+            timestamp=reports.now(), version=version(), dp_rank_count=1, loads=[load]
         )
 
 
