@@ -3,7 +3,8 @@
 import errno
 import logging
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import grpc
@@ -12,11 +13,13 @@ from ..config import StartupError
 from ..worker import limits
 from ..worker.hosts import join_address
 from .access import Access
+from .caller import Context
 from .service import Service
 
 _log = logging.getLogger(__name__)
 _CLOSE_GRACE_S = 5.0  # Callers get this long to read the replies that are already made.
 _UNLIMITED = 2**31 - 1
+_METHOD_CHARS = 80  # An error quotes this much of a method's name.
 
 
 def _options() -> list[tuple[str, int]]:
@@ -84,6 +87,8 @@ class Listener:
             methods = {name: method(self.port) for name, method in service.methods.items()}
             handler = grpc.method_handlers_generic_handler(service.name, methods)
             self._server.add_generic_rpc_handlers([handler])
+            if (explain := service.explain_missing) is not None:
+                self._server.add_generic_rpc_handlers([_MissingMethods(service.name, explain)])
         try:
             self._add_standard_services(services)
         except ImportError as error:
@@ -113,5 +118,24 @@ class Listener:
             self._health, self._checked_names = health.aio.HealthServicer(), ("", names[0])
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
             names.append(health.SERVICE_NAME)
-        stubs = [service.stubs for service in services]
-        reflection.add_to(self._server, names, stubs, with_v1=services[0].has_reflection_v1)
+        if services[0].has_reflection:
+            stubs = [service.stubs for service in services]
+            reflection.add_to(self._server, names, stubs, with_v1=services[0].has_reflection_v1)
+
+
+class _MissingMethods(grpc.GenericRpcHandler):
+    """Gives a reason for each method that a service lacks, where gRPC itself would give none."""
+
+    def __init__(self, service: str, explain: Callable[[str], str]) -> None:
+        self._prefix, self._explain = f"/{service}/", explain
+
+    def service(self, handler_call_details: Any) -> "grpc.RpcMethodHandler[Any, Any] | None":
+        path: str = handler_call_details.method
+        if not path.startswith(self._prefix):
+            return None
+        reason = self._explain(path.removeprefix(self._prefix)[:_METHOD_CHARS])
+        return grpc.stream_stream_rpc_method_handler(partial(_refuse, reason))
+
+
+async def _refuse(reason: str, _: Any, context: Context) -> None:
+    await context.abort(grpc.StatusCode.UNIMPLEMENTED, reason)

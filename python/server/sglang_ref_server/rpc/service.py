@@ -28,6 +28,9 @@ class Service:
     stubs: ModuleType  # Reflection shows this package's descriptor set.
     has_standard_health: bool = True
     has_reflection_v1: bool = True  # The real engines have only `v1alpha`.
+    has_reflection: bool = True
+    # Given the name of a method that is not in the table, this says why it is UNIMPLEMENTED.
+    explain_missing: Callable[[str], str] | None = None
 
 
 @dataclass(frozen=True, slots=True)

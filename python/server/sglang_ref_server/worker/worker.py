@@ -32,6 +32,7 @@ from .generation.framing import Framer, Reply, StreamFormat
 from .generation.params import SGLANG, EmbedParams, GenerateParams, Semantics
 from .generation.pending import PendingRequest
 from .generation.requests import RequestBuilder
+from .generation.transcript import TextFormat, Transcript
 from .scripting.interceptor import Interceptor
 from .telemetry.reports import LoadReport
 
@@ -178,10 +179,10 @@ class Worker:
         prepare: Callable[[Params], PendingRequest],
         stream_format: StreamFormat,
     ) -> AsyncGenerator[Reply, None]:
-        framer = Framer(stream_format)
         with self.scripting.intercept(context, info) as interception:
             await self.scripting.announce_health()
             pending = prepare(params := translate())
+            framer = self._framer(stream_format, params.output_text)
             field, is_unique = params.field("request_id"), params.semantics.unique_ids
             with self._calls.open(field, pending.request, context, is_unique=is_unique) as call:
                 updates = interception.run(call, pending, partial(self.disaggregation.run, call))
@@ -190,6 +191,13 @@ class Worker:
                     async for update in updates:
                         for reply in interception.frame(update, framer):
                             yield reply
+
+    def _framer(self, stream_format: StreamFormat, text_format: TextFormat | None) -> Framer:
+        if text_format is None:
+            return Framer(stream_format)
+        tokenizer = self.deployment.tokenizer
+        assert tokenizer is not None, "a request for text is refused without a tokenizer"
+        return Framer(stream_format, partial(Transcript, tokenizer, text_format))
 
     def _report(self, load: Load) -> LoadReport:
         return LoadReport(

@@ -1,11 +1,13 @@
 """From a request's updates to the chunks and completes of its stream, whatever the wire."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from ...engine.events import Token, Update
+from ...engine.request import Request
+from .transcript import Transcript
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,13 +33,17 @@ class Reply:
     has_prompt_scores: bool
     vectors: "Sequence[array[float]]"
     output: Sequence[Token] | None = None  # Only a complete has the whole sample.
+    text: str = ""  # This is what `tokens` add to the sample's text, if that was asked for.
 
 
 class Framer:
     """Cuts one request's updates into replies. It keeps each sample's output until its complete."""
 
-    def __init__(self, stream_format: StreamFormat) -> None:
-        self._format = stream_format
+    def __init__(
+        self, stream_format: StreamFormat, transcribe: Callable[[Request], Transcript] | None = None
+    ) -> None:
+        self._format, self._transcribe = stream_format, transcribe
+        self._texts: dict[int, tuple[Transcript, list[str]]] = {}
         self._outputs: dict[int, list[Token]] = {}
         self._vectors: dict[int, list[array[float]]] = {}
         # Gateways number unstreamed samples by arrival, so those go out in index order.
@@ -53,7 +59,8 @@ class Framer:
         while due := self._early.pop(self._next_index, None):
             self._next_index += 1
             index = due.index if self._format.numbers_unstreamed else 0
-            yield Reply(due, index, due.tokens, len(due.tokens), True, due.vectors, due.tokens)
+            tokens, text = due.tokens, self._text(due)[-1]
+            yield Reply(due, index, tokens, len(tokens), True, due.vectors, tokens, text)
 
     def _streamed(self, update: Update) -> Iterator[Reply]:
         form, index, tokens = self._format, update.index, update.tokens
@@ -64,16 +71,28 @@ class Framer:
             self._vectors.setdefault(index, []).extend(update.vectors)
         shown = index if form.numbers_streamed else 0
         count = len(output) if form.counts_so_far else len(tokens)
+        texts = self._text(update)
         if (
             update.finish is None
-            or (tokens and form.ending != "withheld")
+            or ((tokens or texts[-1]) and form.ending != "withheld")
             or form.always_chunks_last
         ):
-            yield Reply(update, shown, tokens, count, is_first, update.vectors)
+            yield Reply(update, shown, tokens, count, is_first, update.vectors, None, texts[-1])
             is_first = is_first and form.ending == "repeated"
         if update.finish is not None:
             del self._outputs[index]
-            carried = output if form.ending == "whole" else tokens
-            yield Reply(
-                update, shown, carried, count, is_first, self._vectors.pop(index, ()), output
-            )
+            is_whole, vectors = form.ending == "whole", self._vectors.pop(index, ())
+            carried, text = (output, "".join(texts)) if is_whole else (tokens, texts[-1])
+            yield Reply(update, shown, carried, count, is_first, vectors, output, text)
+
+    def _text(self, update: Update) -> Sequence[str]:
+        """Return the sample's text so far, in pieces of which the last is this update's."""
+        if self._transcribe is None:
+            return ("",)
+        if update.index not in self._texts:
+            self._texts[update.index] = self._transcribe(update.request), []
+        transcript, pieces = self._texts[update.index]
+        pieces.append(transcript.add(update))
+        if update.finish is not None:
+            del self._texts[update.index]
+        return pieces

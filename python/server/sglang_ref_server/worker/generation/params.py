@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ...grammar import Kind
 from .. import checks, limits
 from ..deployment import Deployment
+from .transcript import TextFormat
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -157,6 +158,7 @@ class _Params:
     images: ImageInput | None = None
     data_parallel_rank: int = 0
     log_timings: bool = False
+    output_text: TextFormat | None = None  # With this, replies have their tokens' text too.
     # Errors name a parameter as the caller's protocol does, where that differs.
     field_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
 

@@ -46,7 +46,7 @@ class RequestBuilder:
             transfer=params.transfer,
             outlives_caller=params.stream and params.n >= params.semantics.outliving_samples,
         )
-        for name in ("stop", "require_reasoning"):
+        for name in ("stop", "require_reasoning", "output_text"):
             if getattr(params, name):
                 need_decoder(params.field(name), deployment)
         if isinstance(text := params.prompt, str):

@@ -1,0 +1,68 @@
+"""A sample's output as text, for the protocols whose replies have it."""
+
+from dataclasses import dataclass
+
+from sglang_scheduler.text import Tokenizer
+from sglang_scheduler.text._detokenizer import Detokenizer, TextOptions
+
+from ...engine.events import Update
+from ...engine.request import Request
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TextFormat:
+    """How a caller wants its output's text."""
+
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = False
+    keeps_stop: bool = False  # The stop string or stop token that ends a sample stays in its text.
+
+
+class Transcript:
+    """Turns one sample's updates into text, on the event loop.
+
+    What it has returned is never taken back, so it holds back an unfinished character and whatever
+    may turn out to be a stop string. Only the engine decides whether that was one.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, text_format: TextFormat, request: Request) -> None:
+        options = TextOptions(
+            skip_special_tokens=text_format.skip_special_tokens,
+            spaces_between_special_tokens=text_format.spaces_between_special_tokens,
+            no_stop_trim=True,
+            is_constrained=request.constraint is not None,
+        )
+        self._detokenizer = Detokenizer(tokenizer, options, request.prompt)
+        self._keeps_stop, self._stopping = text_format.keeps_stop, request.stopping
+        self._held = ""
+
+    def add(self, update: Update) -> str:
+        """Return the text that this update makes safe to show."""
+        ids, finish = [token.token_id for token in update.tokens], update.finish
+        matched = finish.matched if finish else None
+        is_stop_token = ids and (ids[-1] == matched or ids[-1] in self._stopping.token_ids)
+        if is_stop_token and not self._keeps_stop and not isinstance(matched, str):
+            ids.pop()
+        if self._stopping.strings:
+            text = "".join([self._hold(self._detokenizer.push((each,))) for each in ids])
+        else:
+            text = self._detokenizer.push(ids)
+        if finish is None:
+            return text
+        tail = self._held + self._detokenizer.finish(finish.reason, None)
+        if isinstance(matched, str) and (start := tail.find(matched)) >= 0:
+            tail = tail[: start + len(matched) * self._keeps_stop]
+        return text + tail
+
+    def _hold(self, piece: str) -> str:
+        """Add one token's text, and release all before a stop that is unfinished or ends in it."""
+        known, text, stops = len(self._held), self._held + piece, self._stopping.strings
+        found = (text.find(stop, max(known - len(stop) + 1, 0)) for stop in stops)
+        safe = min((start for start in found if start >= 0), default=len(text))
+        for start in range(safe):
+            tail = text[start:]
+            if any(stop.startswith(tail) for stop in stops):
+                safe = start
+                break
+        self._held = text[safe:]
+        return text[:safe]
