@@ -61,6 +61,11 @@ class _Command(click.Command):
     "--protocol", "The wire format, and which server to behave like.", type=click.Choice(PROTOCOLS)
 )
 @_option("--exact-quirks", "Also copy that engine's hangs and unsafe habits.", is_flag=True)
+@_option(
+    "--incremental-streaming-output",
+    "Under sglang-api-v1, a frame holds only what is new.",
+    is_flag=True,
+)
 @_option("--device", "cpu, cuda or cuda:N; auto is CUDA if present.")
 @_option(
     "--dtype",
@@ -178,6 +183,9 @@ def main(**flags: Any) -> None:
     if config.exact_quirks and config.protocol == _DEFAULTS.protocol:
         problem = f"needs a --protocol other than {config.protocol}, which stands in for no engine"
         raise click.BadParameter(problem, param_hint="'--exact-quirks'")
+    if config.incremental_streaming_output and config.protocol != "sglang-api-v1":
+        problem = "needs --protocol sglang-api-v1; the others never repeat a chunk"
+        raise click.BadParameter(problem, param_hint="'--incremental-streaming-output'")
     is_sim = config.model_path == SIM
     for name, value in flags.items():
         flag = f"'--{name.replace('_', '-')}'"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 SIM = "sim"
 LOG_LEVELS = ("debug", "info", "warning", "error")
-PROTOCOLS = ("sglang", "sglang-smg", "sglang-0.5.6", "sglang-0.5.3rc2", "vllm")
+PROTOCOLS = ("sglang", "sglang-smg", "sglang-0.5.6", "sglang-0.5.3rc2", "sglang-api-v1", "vllm")
 
 
 class StartupError(Exception):
@@ -27,6 +27,7 @@ class ServerConfig:
     workers: int = 1
     protocol: str = "sglang"
     exact_quirks: bool = False
+    incremental_streaming_output: bool = False
     device: str = "auto"
     dtype: str = "auto"
     ops: str = "auto"

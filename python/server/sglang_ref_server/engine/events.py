@@ -30,6 +30,13 @@ class Finish:
     lookahead: Token | None = None
 
 
+class VersionStart(NamedTuple):
+    """A sample's output from `start` on was drawn under this weight version."""
+
+    version: str
+    start: int
+
+
 @dataclass(frozen=True, slots=True)
 class Update:
     """One sample's tokens since its last update. The one with `finish` is its last."""
@@ -45,6 +52,7 @@ class Update:
     reasoning_tokens: int = 0  # This count and the next two are the sample's totals.
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    versions: tuple[VersionStart, ...] = ()  # These cover the sample's whole output so far.
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from .cache.pages import PageTable
 from .conditioning import PageKey
 from .constraint_state import ConstraintState
 from .drafts import Drafter
-from .events import Cause, Fault, Finish, Token, Update
+from .events import Cause, Fault, Finish, Token, Update, VersionStart
 from .request import Logprobs, Request, Sampling
 from .runner import Pick, Span
 from .stops import StopRules
@@ -40,7 +40,7 @@ class Job:
         self._score_from = len(request.prompt)
         if request.score_prompt_from is not None:
             self._score_from = request.score_prompt_from
-        self._score_logprobs = Logprobs(top=request.prompt_top)
+        self._score_logprobs = Logprobs(top=request.prompt_top, token_ids=request.prompt_token_ids)
 
     def all_samples(self) -> list["Sample"]:
         """Return the samples that have not ended, with those that have yet to fork."""
@@ -112,6 +112,7 @@ class Sample:
         self._drafter = Drafter()
         self._counts: Counter[int] | None = Counter() if request.sampling.penalises else None
         self._unreported: list[Token] = []
+        self._versions: tuple[VersionStart, ...] = ()
         self._report_at = 1
         self._reported = False
 
@@ -199,6 +200,9 @@ class Sample:
 
     def append(self, token: Token) -> Fault | None:
         """Add a token, and finish if a rule says so. Return a fault if the constraint failed."""
+        version = self.job.weight_version
+        if version is not None and not (self._versions and self._versions[-1].version == version):
+            self._versions += (VersionStart(version, len(self.output)),)
         if self.job.token_limit == 0:
             self.finish = Finish("length", lookahead=token)
             return None
@@ -236,4 +240,5 @@ class Sample:
             self._constraint_state.reasoning_tokens,
             self._drafter.drafted,
             self._drafter.accepted,
+            self._versions,
         )

@@ -125,6 +125,7 @@ class Request:
     # Prompt positions from here on are scored, each given everything before it.
     score_prompt_from: int | None = None
     prompt_top: int = 0  # Each scored position reports this many top logprobs.
+    prompt_token_ids: tuple[int, ...] = ()  # It also reports the logprobs of these tokens.
     # An update is due at the first token, and then at this interval in tokens. With None, a
     # sample reports only when it ends.
     stream_interval: int | None = None

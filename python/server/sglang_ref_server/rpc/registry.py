@@ -25,5 +25,6 @@ PROTOCOLS = {
     "sglang-smg": Protocol(".smg.sglang", has_in_band_errors=False),
     "sglang-0.5.6": Protocol(".smg.sglang", has_in_band_errors=True),
     "sglang-0.5.3rc2": Protocol(".smg.sglang", has_in_band_errors=True),
+    "sglang-api-v1": Protocol(".sglang_api", has_in_band_errors=True),
     "vllm": Protocol(".smg.vllm", has_in_band_errors=False),
 }

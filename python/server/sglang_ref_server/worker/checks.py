@@ -1,6 +1,7 @@
 """Checks of single values. Each names the field in its error, and returns what passed."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -8,6 +9,9 @@ from . import limits
 from .errors import invalid, quote
 
 Choice = TypeVar("Choice", bound=str)
+
+# A version travels in a header, where commas separate versions.
+_VERSION = re.compile(r"(?! )[ -+\--~]*(?<! )")
 
 
 def number(field: str, value: float, low: float, high: float = math.inf) -> float:
@@ -32,6 +36,13 @@ def name(field: str, value: str) -> str:
     if not value:
         raise invalid(field, "must not be empty")
     count(field, len(value), limits.NAME_CHARS, "characters")
+    return value
+
+
+def version(field: str, value: str) -> str:
+    count(field, len(value), limits.VERSION_CHARS, "characters")
+    if not _VERSION.fullmatch(value):
+        raise invalid(field, "must be printable ASCII, with no comma and no space at an end")
     return value
 
 

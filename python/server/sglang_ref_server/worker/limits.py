@@ -19,6 +19,7 @@ REQUESTED_LOGPROBS = 4096
 # at most 8 bytes in a message and in memory, and a sample's complete is one message.
 LOGPROBS_PER_SAMPLE = 2**24
 LOGPROBS_PER_REQUEST = 2**27
+LOGPROBS_PER_FRAME = 2**21  # This bounds a sample where each logprob is a message of its own.
 STOP_STRINGS = 32  # SGLang has the same limit.
 STOP_STRING_CHARS = 1024
 SEED = 2**31 - 1
@@ -29,6 +30,7 @@ CUSTOM_PARAMS_DEPTH = 24  # protobuf itself gives up at about 32.
 UNREAD_TOKENS = 2048  # Beyond it a request is parked, until its reader has taken half.
 PAIR_CHARS = 1_000_000
 TEXT_CHARS = 4_000_000  # This bounds a prompt that the server tokenizes.
+DETOKENIZED_IDS = 1_000_000
 IMAGES = 64
 IMAGE_BYTES = 32 << 20
 IMAGE_FETCH_SECONDS = 10

@@ -24,9 +24,6 @@ from .staging import Staging, Turn
 
 T = TypeVar("T")
 
-# A version travels in a header, where commas separate versions.
-_VERSION = re.compile(r"(?! )[ -+\--~]*(?<! )")
-
 
 class WeightUpdater:
     """Stages new weights beside the engine, and swaps them in between two steps.
@@ -77,7 +74,7 @@ class WeightUpdater:
         checks.count("urls", len(urls), limits.TENSORS)
         if not (urls and all(re.match("(?i)https?://", url) for url in urls)):
             raise invalid("urls", "must be one or more http or https URLs")
-        _checked_version(version)
+        checks.version("version", version)
         download = partial(uploads.download, urls, uploads.fitting(weights.shapes))
         return await self._from_transfer("urls", download, version)
 
@@ -96,7 +93,7 @@ class WeightUpdater:
 
     async def set_version(self, version: str) -> None:
         """Rename the present weights. The prefix cache stays."""
-        if not _checked_version(version):
+        if not checks.version("version", version):
             raise invalid("version", "must not be empty")
         await self._engine.call(lambda scheduler: scheduler.name_weights(version))
 
@@ -127,7 +124,7 @@ class WeightUpdater:
     async def _update(
         self, turn: Turn, field: str, stage: Callable[[], StagedWeights], version: str
     ) -> str:
-        _checked_version(version)
+        checks.version("version", version)
         with backend_errors(field):
             staged = await executors.run_to_end(self._deployment.executors.weights, stage)
         turn.callback(staged.clear)
@@ -158,10 +155,3 @@ class WeightUpdater:
 
         with backend_errors("tensors"):
             return await self._engine.call(command)
-
-
-def _checked_version(version: str) -> str:
-    checks.count("version", len(version), limits.VERSION_CHARS, "characters")
-    if not _VERSION.fullmatch(version):
-        raise invalid("version", "must be printable ASCII, with no comma and no space at an end")
-    return version

@@ -28,6 +28,7 @@ class Semantics:
     max_stop_strings: int = limits.STOP_STRINGS
     max_stop_token_ids: int | None = None  # Without a limit, the vocabulary's size applies.
     max_top_logprobs: int = limits.TOP_LOGPROBS
+    max_sample_logprobs: int = limits.LOGPROBS_PER_SAMPLE
     ignore_eos_keeps_stop_ids: bool = False
     scores_from_prompt_end: bool = True  # `logprob_start` may be the prompt's length.
     unique_ids: bool = True  # Otherwise a request may take the id of one that is still open.
@@ -198,6 +199,7 @@ class GenerateParams(_Params):
     processor_arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     max_new_tokens: int | None = None
+    limit_must_fit: bool = False  # Otherwise the context cuts a limit that is too high.
     min_new_tokens: int = 0
     stop: Sequence[str] = ()
     stop_sees_special_tokens: bool = True
@@ -210,6 +212,7 @@ class GenerateParams(_Params):
     token_ids_logprob: Sequence[int] = ()
     logprob_start: int = -1  # The prompt's tokens after this position are scored, unless it is -1.
     prompt_top_logprobs: int = 0
+    prompt_token_ids_logprob: bool = False  # `token_ids_logprob` applies to the prompt too.
     hidden_states: bool = False
 
     adapter: str = ""

@@ -93,6 +93,8 @@ class RequestBuilder:
             prompt_top=sampling.check_top_logprobs(params, "prompt_top_logprobs", vocab_size),
             stream_interval=(interval or 1) if params.stream else None,
         )
+        if params.prompt_token_ids_logprob and request.logprobs:
+            request = replace(request, prompt_token_ids=request.logprobs.token_ids)
         sampling.check_some_token_is_left(params, request.sampling, request.stopping, vocab_size)
         sampling.check_engine_survives(params, request.stopping)
         return request
@@ -149,11 +151,20 @@ class RequestBuilder:
     def _for_final_prompt(self, params: GenerateParams, request: Request) -> Request:
         """Settle what depends on the prompt's length, which tokenizing and images change."""
         request = replace(request, score_prompt_from=_score_prompt_from(params, request))
+        if params.limit_must_fit:
+            _check_fit(params, len(request.prompt), self._deployment.max_length)
         if margin := params.semantics.output_margin:
             most = max(request.token_limit(self._deployment.max_length - margin), 0)
             request = replace(request, stopping=replace(request.stopping, max_new_tokens=most))
         check_result_size(params, request, self._deployment)
         return request
+
+
+def _check_fit(params: GenerateParams, length: int, limit: int) -> None:
+    if length + (wanted := params.max_new_tokens or 0) > limit:
+        # SGLang's clients know this refusal by its first words.
+        problem = f"Requested token count exceeds the context of {limit}: {length} + {wanted}"
+        raise invalid(params.field("max_new_tokens"), problem, Infeasible)
 
 
 def _score_prompt_from(params: GenerateParams, request: Request) -> int | None:

@@ -21,10 +21,11 @@ def check_result_size(params: GenerateParams, request: Request, deployment: Depl
         if size > limits.HIDDEN_VALUES:
             problem = f"they could have {size} values, but the limit is {limits.HIDDEN_VALUES}"
             raise invalid(hidden_field, f"{problem}; lower max_new_tokens")
-    wanted, scored = request.logprobs, _scored_tokens(request) * (1 + request.prompt_top)
+    wanted = request.logprobs
+    scored = _scored_tokens(request) * (1 + request.prompt_top + len(request.prompt_token_ids))
     output = tokens * (1 + wanted.top + len(wanted.token_ids)) if wanted else 0
     for scope, size, limit in (
-        ("one sample", scored + output, limits.LOGPROBS_PER_SAMPLE),
+        ("one sample", scored + output, params.semantics.max_sample_logprobs),
         ("all samples", scored + request.n * output, limits.LOGPROBS_PER_REQUEST),
     ):
         if size > limit:

@@ -1,0 +1,32 @@
+"""How sglang 1.0.1 behaves. docs/reference/stand-ins.md tells it in words."""
+
+from dataclasses import dataclass, replace
+
+from ...worker import limits
+from ...worker.generation.params import SGLANG, Semantics
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Dialect:
+    semantics: Semantics
+    has_standard_services: bool = True  # These are grpc.health.v1 and reflection.
+    ignores_hints: bool = False  # Otherwise a field that we have no use for is refused.
+    zeroes_last_id: bool = False  # Prompt logprobs give the vocabulary's last id as 0.
+
+
+DEFAULT = Dialect(
+    semantics=replace(
+        SGLANG,
+        unique_ids=False,
+        closes_schemas=True,
+        prompt_margin=7,
+        output_margin=2,
+        max_sample_logprobs=limits.LOGPROBS_PER_FRAME,
+    )
+)
+EXACT = Dialect(
+    semantics=replace(DEFAULT.semantics, greedy_batch_skips_temperature=True),
+    has_standard_services=False,
+    ignores_hints=True,
+    zeroes_last_id=True,
+)

@@ -1,0 +1,47 @@
+"""The request fields that we cannot honour."""
+
+from typing import Any
+
+from google.protobuf.message import Message
+
+from ...worker.errors import invalid
+from ..ignored import IgnoredFields
+from .dialects import Dialect
+
+
+def refuse(message: Message, *names: str, within: str = "") -> None:
+    """Refuse fields that change what the real engine answers."""
+    for name in _given(message, names):
+        raise invalid(within + name, "is not supported by this server")
+
+
+class Hints:
+    """Handles the fields that leave the real engine's answer as it is.
+
+    It belongs to the event loop. Under --exact-quirks it lets them pass, and logs each one once.
+    """
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._ignored = IgnoredFields() if dialect.ignores_hints else None
+
+    def check(self, message: Message, *names: str, within: str = "") -> None:
+        for name in _given(message, names):
+            self.note(within + name)
+
+    def note(self, field: str) -> None:
+        if self._ignored is None:
+            raise invalid(field, "has no effect on this server; --exact-quirks lets it pass")
+        self._ignored.note(field)
+
+
+def _given(message: Message, names: tuple[str, ...]) -> list[str]:
+    return [f.name for f, value in message.ListFields() if f.name in names and _has_content(value)]
+
+
+def _has_content(value: Any) -> bool:
+    """Gateways spell out their defaults, so a wrapper of nothing but zeros counts as absent."""
+    if isinstance(value, Message):
+        return any(_has_content(inner) for _, inner in value.ListFields())
+    if isinstance(value, str | int | float):
+        return bool(value)
+    return any(map(_has_content, value))
