@@ -4,7 +4,15 @@ from dataclasses import dataclass, field
 
 SIM = "sim"
 LOG_LEVELS = ("debug", "info", "warning", "error")
-PROTOCOLS = ("sglang", "sglang-smg", "sglang-0.5.6", "sglang-0.5.3rc2", "sglang-api-v1", "vllm")
+PROTOCOLS = (
+    "sglang",
+    "sglang-smg",
+    "sglang-0.5.6",
+    "sglang-0.5.3rc2",
+    "sglang-api-v1",
+    "vllm",
+    "vllm-native",
+)
 
 
 class StartupError(Exception):

@@ -18,6 +18,7 @@ class Token(NamedTuple):
     top_ids: Sequence[int] = ()  # The likeliest token comes first.
     top_logprobs: Sequence[float] = ()
     requested_logprobs: Sequence[float] = ()  # They are in the order of Logprobs.token_ids.
+    rank: int = 0  # This many tokens, itself included, are at least as likely.
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,7 +40,9 @@ class Job:
         self._score_from = len(request.prompt)
         if request.score_prompt_from is not None:
             self._score_from = request.score_prompt_from
-        self._score_logprobs = Logprobs(top=request.prompt_top, token_ids=request.prompt_token_ids)
+        self._score_logprobs = Logprobs(
+            top=request.prompt_top, token_ids=request.prompt_token_ids, ranks=request.prompt_ranks
+        )
 
     def all_samples(self) -> list["Sample"]:
         """Return the samples that have not ended, with those that have yet to fork."""
@@ -130,6 +132,8 @@ class Sample:
     @property
     def reusable_tokens(self) -> int:
         """How many tokens may come from the prefix cache, which has no logits or hidden states."""
+        if not self._request.reads_cache and self._request.imported_kv is None:
+            return 0
         reusable = len(self) - 1 if self.job.forked else self.job.next_unscored - 1
         return reusable if self._vectors_from is None else min(reusable, self._vectors_from)
 

@@ -39,6 +39,7 @@ class Planner:
         self.planned: list[Sample] = []  # Span i of the last plan belongs to sample i.
         self.prompt_tokens = self.cached_tokens = self.preemptions = 0
         self._short_of_pages = False
+        self.admits = True  # If unset, the waiting samples stay where they are.
 
     @property
     def active(self) -> Sequence[Sample]:
@@ -120,7 +121,7 @@ class Planner:
         self._short_of_pages = False
         budget = PrefillBudget(self.limits.prefill_tokens_per_step, self._short_prompts_wait)
         pages_under_way: set[Hashable] = set()
-        admitting = True
+        admitting = self.admits
         for place in range(self.limits.max_running):
             if admitting and budget.left and self._is_next(place):
                 admitting = self._admit(place, pages_under_way)

@@ -86,6 +86,7 @@ class Logprobs:
     token_ids: tuple[int, ...] = ()
     # Raw logprobs are read under the constraint alone, before bias, penalties and temperature.
     raw: bool = False
+    ranks: bool = False
 
 
 @dataclass(slots=True)
@@ -126,6 +127,8 @@ class Request:
     score_prompt_from: int | None = None
     prompt_top: int = 0  # Each scored position reports this many top logprobs.
     prompt_token_ids: tuple[int, ...] = ()  # It also reports the logprobs of these tokens.
+    prompt_ranks: bool = False
+    reads_cache: bool = True  # If unset, the whole prompt is computed. Others may still reuse it.
     # An update is due at the first token, and then at this interval in tokens. With None, a
     # sample reports only when it ends.
     stream_interval: int | None = None

@@ -48,7 +48,9 @@ class Scheduler:
 
     @property
     def can_step(self) -> bool:
-        return bool(self._planner.active or self._planner.waiting) and not self._suspensions
+        planner = self._planner
+        has_work = planner.active or (planner.admits and planner.waiting)
+        return bool(has_work) and not self._suspensions
 
     @property
     def limits(self) -> Limits:
@@ -56,6 +58,10 @@ class Scheduler:
 
     def set_limits(self, limits: Limits) -> None:
         self._planner.limits = limits
+
+    def admit(self, admits: bool) -> None:
+        """Say whether waiting samples may start. Those that are running go on either way."""
+        self._planner.admits = admits
 
     def suspend(self, reason: Suspension, *, retract: bool) -> None:
         """No step runs until every reason is lifted. Retracted samples give up their pages."""

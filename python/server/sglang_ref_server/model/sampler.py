@@ -60,7 +60,8 @@ def _tabulate(
 ) -> Tensor:
     """Gather all that the picks report into one tensor, [ids then values, picks, columns].
 
-    The columns are the chosen token, the `top` best tokens, and then the requested ones.
+    The columns are the chosen token, the `top` best tokens, and then the requested ones. If any
+    pick wants its rank, a last column has that in place of an id.
     """
     scores = logits
     if any(pick.logprobs or pick.sampling.temperature for pick in picks):
@@ -80,7 +81,12 @@ def _tabulate(
         padded = [ids + (0,) * (width - len(ids)) for ids in requested]
         columns.append(upload(padded, torch.int64, logits.device))
     ids = torch.cat(columns, dim=1)
-    return torch.stack([ids.double(), scores.gather(1, ids).double()])  # float64 is exact for both.
+    values = scores.gather(1, ids)
+    if any(pick.logprobs and pick.logprobs.ranks for pick in picks):
+        own = values[:, :1]
+        ranks = (scores >= own).sum(1, keepdim=True)
+        ids, values = torch.cat([ids, ranks], dim=1), torch.cat([values, own], dim=1)
+    return torch.stack([ids.double(), values.double()])  # float64 is exact for both.
 
 
 def _alter(logits: Tensor, pick: Pick) -> Fault | None:
@@ -185,4 +191,4 @@ def _token(pick: Pick, ids: list[int], values: list[float], top_columns: int) ->
     requested = slice(1 + top_columns, 1 + top_columns + len(pick.logprobs.token_ids))
     # These may be kept until the sample ends, and lists would take ten times the memory of arrays.
     rows = array("i", ids[top]), array("f", values[top]), array("f", values[requested])
-    return Token(ids[0], values[0], *rows)
+    return Token(ids[0], values[0], *rows, ids[-1] if pick.logprobs.ranks else 0)

@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 from ..worker import checks, limits
 
 # These fields are plain bytes or floats, which parse as fast as they copy.
-_BULK = frozenset({"mm_inputs", "media_refs", "image_data", "input_embeds", "data"})
+_BULK = frozenset({"mm_inputs", "media_refs", "media", "image_data", "input_embeds", "data"})
 _MOST_FIELDS = 10_000
 _FIXED_BYTES = {1: 8, 5: 4}  # The keys are wire types.
 _VARINT, _SIZED = 0, 2

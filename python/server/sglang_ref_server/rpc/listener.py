@@ -82,7 +82,7 @@ class Listener:
         self.address = join_address(host, self.port)
 
     async def start(self, services: Sequence[Service]) -> None:
-        """The standard health service answers for the first of the services."""
+        """The standard health service answers alike for each of the services."""
         for service in services:
             methods = {name: method(self.port) for name, method in service.methods.items()}
             handler = grpc.method_handlers_generic_handler(service.name, methods)
@@ -114,13 +114,14 @@ class Listener:
         from . import reflection
 
         names = [service.name for service in services]
+        served = [service.name for service in services if service.methods]
         if services[0].has_standard_health:
-            self._health, self._checked_names = health.aio.HealthServicer(), ("", names[0])
+            self._health, self._checked_names = health.aio.HealthServicer(), ("", *names)
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-            names.append(health.SERVICE_NAME)
+            served.append(health.SERVICE_NAME)
         if services[0].has_reflection:
-            stubs = [service.stubs for service in services]
-            reflection.add_to(self._server, names, stubs, with_v1=services[0].has_reflection_v1)
+            stubs = list(dict.fromkeys(service.stubs for service in services))
+            reflection.add_to(self._server, served, stubs, with_v1=services[0].has_reflection_v1)
 
 
 class _MissingMethods(grpc.GenericRpcHandler):

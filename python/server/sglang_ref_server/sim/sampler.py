@@ -44,7 +44,8 @@ def sample(logits: Floats, picks: Sequence[Pick]) -> list[Token | Fault]:
             values = raw.get(row, logprobs[row])
             top, requested = _best(values, pick.logprobs.top), list(pick.logprobs.token_ids)
             rows = array("i", top), array("f", values[top]), array("f", values[requested])
-            tokens.append(Token(token_id, float(values[token_id]), *rows))
+            rank = int((values >= values[token_id]).sum()) if pick.logprobs.ranks else 0
+            tokens.append(Token(token_id, float(values[token_id]), *rows, rank))
     return tokens
 
 

@@ -22,6 +22,7 @@ LOGPROBS_PER_REQUEST = 2**27
 LOGPROBS_PER_FRAME = 2**21  # This bounds a sample where each logprob is a message of its own.
 STOP_STRINGS = 32  # SGLang has the same limit.
 STOP_STRING_CHARS = 1024
+BANNED_TOKENS = 4096  # This bounds all of a request's banned sequences together.
 SEED = 2**31 - 1
 HIDDEN_VALUES = 60_000_000  # With more, a complete would not fit one message.
 GRAMMAR_CHARS = 1_000_000

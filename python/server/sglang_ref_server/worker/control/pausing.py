@@ -1,5 +1,6 @@
 """Pausing the engine, and releasing its memory while a trainer needs the device."""
 
+import asyncio
 from collections.abc import Callable
 from functools import partial
 
@@ -13,6 +14,7 @@ from ..engine_client import EngineClient
 from ..errors import backend_errors, invalid
 
 _MODES = ("abort", "retract", "in_place")
+_POLL_S = 0.01
 
 
 class Pausing:
@@ -34,6 +36,25 @@ class Pausing:
         await self._engine.call(
             lambda scheduler: scheduler.suspend(Suspension.PAUSED, retract=mode == "retract")
         )
+
+    async def pause_when_done(self) -> None:
+        """Let the running samples finish, and start no others. A cancel leaves it unpaused."""
+
+        def pause_if_done(scheduler: Scheduler) -> bool:
+            scheduler.admit(False)
+            if not scheduler.can_step:
+                scheduler.suspend(Suspension.PAUSED, retract=False)
+                return True
+            return False
+
+        async def wait() -> None:
+            try:
+                while not await self._engine.call(pause_if_done):
+                    await asyncio.sleep(_POLL_S)
+            finally:
+                self._engine.core.post(lambda scheduler: scheduler.admit(True))
+
+        await self._engine.unless_stopping(wait)
 
     async def resume(self) -> None:
         await self._engine.call(lambda scheduler: scheduler.resume(Suspension.PAUSED))

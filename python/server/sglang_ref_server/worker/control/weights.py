@@ -91,10 +91,10 @@ class WeightUpdater:
     def leave_groups(self) -> None:
         self._groups.leave_all()
 
-    async def set_version(self, version: str) -> None:
+    async def set_version(self, version: str, field: str = "version") -> None:
         """Rename the present weights. The prefix cache stays."""
-        if not checks.version("version", version):
-            raise invalid("version", "must not be empty")
+        if not checks.version(field, version):
+            raise invalid(field, "must not be empty")
         await self._engine.call(lambda scheduler: scheduler.name_weights(version))
 
     async def read(self, name: str) -> RawTensor:

@@ -193,6 +193,8 @@ class GenerateParams(_Params):
     presence_penalty: float = 0.0
     # The keys are token ids, as numbers or in decimal.
     logit_bias: Mapping[int, float] | Mapping[str, float] = dataclasses.field(default_factory=dict)
+    allowed_token_ids: Sequence[int] = ()  # Unless it is empty, no other token is drawn.
+    banned_sequences: Sequence[Sequence[int]] = ()  # The output completes none of these.
     grammar: Grammar | None = None
     require_reasoning: bool = False
     logit_processor: str = ""
@@ -213,10 +215,12 @@ class GenerateParams(_Params):
     logprob_start: int = -1  # The prompt's tokens after this position are scored, unless it is -1.
     prompt_top_logprobs: int = 0
     prompt_token_ids_logprob: bool = False  # `token_ids_logprob` applies to the prompt too.
+    ranks: bool = False  # Each token with a logprob has its rank too.
     hidden_states: bool = False
 
     adapter: str = ""
     cache_salt: str = ""
+    reads_cache: bool = True
     input_embeds: Sequence[float] = ()
 
 

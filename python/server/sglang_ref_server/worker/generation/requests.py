@@ -14,6 +14,7 @@ from ..adapters import Adapters
 from ..deployment import Deployment
 from ..errors import Infeasible, backend_errors, invalid, quote
 from . import sampling
+from .bans import ban_processor
 from .constraints import constraint_step
 from .images import image_step
 from .params import GenerateParams
@@ -84,13 +85,15 @@ class RequestBuilder:
             n=checks.integer(field("n"), params.n, 1, limits.SAMPLES),
             priority=checks.integer(field("priority"), params.priority, *_INT32),
             conditioning=self._conditioning(params, len(prompt)),
-            processor=self._processor(params),
+            processor=self._processor(params) or ban_processor(params, vocab_size),
             reasoning_end=deployment.config.reasoning_end if params.require_reasoning else None,
             hidden_states=params.hidden_states,
             sampling=sampling.check_sampling(params, vocab_size),
             stopping=sampling.check_stopping(params, deployment.metadata),
             logprobs=sampling.check_logprobs(params, vocab_size),
             prompt_top=sampling.check_top_logprobs(params, "prompt_top_logprobs", vocab_size),
+            prompt_ranks=params.ranks,
+            reads_cache=params.reads_cache,
             stream_interval=(interval or 1) if params.stream else None,
         )
         if params.prompt_token_ids_logprob and request.logprobs:

@@ -88,6 +88,7 @@ def check_logprobs(params: GenerateParams, vocab_size: int) -> Logprobs | None:
             field, params.token_ids_logprob, vocab_size, limits.REQUESTED_LOGPROBS
         ),
         raw=params.semantics.raw_logprobs,
+        ranks=params.ranks,
     )
 
 

@@ -16,6 +16,8 @@ class TextFormat:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = False
     keeps_stop: bool = False  # The stop string or stop token that ends a sample stays in its text.
+    # Text waits until the longest stop string could not reach back to it, whatever it spells.
+    holds_longest_stop: bool = False
 
 
 class Transcript:
@@ -35,6 +37,8 @@ class Transcript:
         self._detokenizer = Detokenizer(tokenizer, options, request.prompt)
         self._keeps_stop, self._stopping = text_format.keeps_stop, request.stopping
         self._held = ""
+        longest = max((len(stop.encode()) for stop in request.stopping.strings), default=1)
+        self._held_bytes = longest - 1 if text_format.holds_longest_stop else 0
 
     def add(self, update: Update) -> str:
         """Return the text that this update makes safe to show."""
@@ -64,5 +68,7 @@ class Transcript:
             if any(stop.startswith(tail) for stop in stops):
                 safe = start
                 break
+        while safe and len(text[safe:].encode()) < self._held_bytes:
+            safe -= 1
         self._held = text[safe:]
         return text[:safe]

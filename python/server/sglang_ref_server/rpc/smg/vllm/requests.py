@@ -2,9 +2,8 @@
 
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
 
-from ....grammar import ANY_JSON, Kind
 from ....worker.errors import invalid
-from ....worker.generation.constraints import any_json_object, ebnf_or_lark, one_of_strings
+from ....worker.generation.constraints import any_json_object, one_of_strings
 from ....worker.generation.params import (
     Decode,
     EmbedParams,
@@ -14,11 +13,11 @@ from ....worker.generation.params import (
     Semantics,
 )
 from ...ignored import IgnoredFields
+from ...vllm_fields.constraints import text_grammar
 from .images import decode_images
 
 _PARAMS = "sampling_params"
 _UNSEEDED = -1
-_KINDS: dict[str, Kind] = {"json_schema": "json_schema", "structural_tag": "structural_tag"}
 _IN_PARAMS = (
     *("n", "temperature", "top_k", "top_p", "min_p", "logit_bias", "stop", "stop_token_ids"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
@@ -105,13 +104,4 @@ def _grammar(params: pb.SamplingParams) -> Grammar | None:
         if not params.json_object:
             raise invalid(field, "must be true or unset")
         return any_json_object(field)
-    text: str = getattr(params, name)
-    if name == "regex":
-        if "\0" in text:
-            raise invalid(field, "must not hold a NUL character")
-        return Grammar(field, "regex", text) if text else one_of_strings(field, [""])
-    if not text.strip():
-        raise invalid(field, "must not be empty")
-    if (name, text) == ("json_schema", ANY_JSON):  # Only SGLang has this word.
-        raise invalid(field, "is not valid JSON")
-    return ebnf_or_lark(field, text) if name == "grammar" else Grammar(field, _KINDS[name], text)
+    return text_grammar(field, name, getattr(params, name))

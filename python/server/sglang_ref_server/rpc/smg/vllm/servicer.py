@@ -18,12 +18,13 @@ from ...caller import Caller
 from ...ignored import IgnoredFields
 from ...service import Ports, Service, streaming, streaming_with_caller, unary, unary_with_caller
 from ...version import version
+from ...vllm_fields.transfer import TransferCodec
 from ..shared import profiling, reports
 from ..shared.call_info import call_info
 from ..shared.kv_events import KvEvents, Labels
 from ..shared.tokenizer_archive import TokenizerArchive
 from .dialects import DEFAULT, EXACT, Dialect
-from .disaggregation import TransferCodec
+from .disaggregation import read_params, write_params
 from .requests import decode_embed, decode_generate
 from .responses import encode
 
@@ -70,7 +71,9 @@ class _Rpcs:
         self._worker, self._deployment = worker, worker.deployment
         self._dialect = dialect
         self._ignored = IgnoredFields()
-        self._transfers = TransferCodec(worker.deployment.config, ports.bootstrap, self._ignored)
+        self._transfers = TransferCodec(
+            self._deployment.config, ports.bootstrap, self._ignored.note
+        )
         # No host has this boot id and device, so no gateway sends tensors in shared memory.
         self._shm_namespace_id = f"{uuid.uuid4()}:0"
 
@@ -81,7 +84,7 @@ class _Rpcs:
 
         def translate() -> GenerateParams:
             nonlocal transfer
-            transfer = self._transfers.decode(message)
+            transfer = self._transfers.decode(*read_params(message))
             return decode_generate(message, transfer, self._dialect.semantics, self._ignored)
 
         caller.gets_versions = self._dialect.has_additions
@@ -92,7 +95,7 @@ class _Rpcs:
                 response = encode(reply, metadata, message.sampling_params)
                 complete = response.complete
                 if isinstance(transfer, Prefill) and complete.finish_reason in ("stop", "length"):
-                    self._transfers.add_directions(complete, transfer)
+                    write_params(complete, self._transfers.directions(transfer))
                 yield response
 
     async def embed(self, message: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
