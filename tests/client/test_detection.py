@@ -15,6 +15,7 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from tests.support.fake_scheduler import A, complete, sample, status
 
 SGLANG, VLLM = "sglang.grpc.scheduler.SglangScheduler", "vllm.grpc.engine.VllmEngine"
+SGLANG_NATIVE = "sglang.api.v1.SglangService"
 REFLECTION = "grpc.reflection.v1alpha.ServerReflection"
 OLD = ["sglang-0.5.6", "sglang-0.5.3rc2"]
 
@@ -65,6 +66,8 @@ NESTED, FLAT = "EmbedResponse.complete=2", "EmbedResponse.embedding=5"
         (SGLANG, f"{TENSOR} {FLAT}", "sglang-smg"),
         (SGLANG, f"{TENSOR} {NESTED} {FLAT}", "sglang"),
         (VLLM, f"{TENSOR} {FLAT}", "vllm"),
+        (SGLANG_NATIVE, "", "sglang-api-v1"),
+        ("vllm.Inference", "", "vllm-native"),
     ],
 )
 def test_reflection_tells_the_revision(connect, service, fields, name):
@@ -105,13 +108,34 @@ def test_a_probe_finds_vllm(connect):
 
 @pytest.mark.parametrize(
     ("service", "name"),
-    [("sglang.api.v1.SglangService", "sglang.api.v1"), ("vllm.Control", "vllm.Inference")],
+    [(SGLANG_NATIVE, "sglang-api-v1"), ("vllm.Control", "vllm-native")],
 )
-def test_a_native_service_is_refused_by_name(connect, service, name):
+def test_a_probe_finds_a_native_service(connect, service, name):
     handler = grpc.unary_unary_rpc_method_handler(lambda request, context: b"")
-    refusal = pytest.raises(UnsupportedError, match=f"speaks {name}")
-    with answering(service, "GetModelInfo", handler) as address, refusal:
-        connect(address).generate("Hello")
+    with answering(service, "GetModelInfo", handler) as address:
+        assert connect(address).protocol() == name
+
+
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [(StatusCode.INVALID_ARGUMENT, "vllm-native"), (StatusCode.INTERNAL, "sglang")],
+)
+def test_vllms_front_end_is_found_without_its_control_service(connect, code, name):
+    handler = grpc.unary_stream_rpc_method_handler(lambda _, context: context.abort(code, "no"))
+    with answering("vllm.Inference", "GenerateStream", handler) as address:
+        assert connect(address).protocol() == name
+
+
+@pytest.mark.parametrize("call", [lambda c: c.generate([A]), lambda c: c.health()])
+def test_a_server_that_answers_nothing_is_told_what_was_tried(connect, call):
+    with answering("other.Service", "Call", grpc.unary_unary_rpc_method_handler(print)) as address:
+        with pytest.raises(ServerError, match=r"UNIMPLEMENTED.*only assumed") as failure:
+            call(connect(address))
+        with pytest.raises(ServerError, match="UNIMPLEMENTED") as stated:
+            call(connect(address, protocol="sglang"))
+    tried = ("reflection", SGLANG, VLLM, SGLANG_NATIVE, "vllm.Control", "vllm.Inference")
+    assert all(name in str(failure.value) for name in tried)
+    assert "assumed" not in str(stated.value)
 
 
 def test_a_mock_with_only_generate_gets_the_superset(server, client):
@@ -182,4 +206,5 @@ def test_vllms_wordings_of_an_overlong_prompt(server, client, message):
 def test_importing_the_client_loads_no_engines_stubs():
     code = "import sys; from sglang_scheduler import SchedulerClient; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not [name for name in loaded if name.endswith(("scheduler_pb2", "engine_pb2"))]
+    stubs = ("scheduler_pb2", "engine_pb2", "api_v1_pb2", "native_pb2")
+    assert not [name for name in loaded if name.endswith(stubs)]

@@ -32,6 +32,7 @@ _CHANNEL_OPTIONS = (
 QUERY_TIMEOUT_S = 60.0  # Upstream's HealthCheck alone may take 20 s.
 # After Abort, upstream may leave the stream open for ever. This is how long it gets to end it.
 ABORT_GRACE_S = 1.0
+READ_AHEAD = 16  # A call that is one of several is read at most this many messages early.
 _GRPC_SCHEME = re.compile(r"(dns|ipv4|ipv6):(//[^/]*/)?/?")
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 8.0
 _JITTER = random.SystemRandom()  # This leaves a program's seeded generator alone.

@@ -25,6 +25,7 @@ class ServerError(SchedulerError):
     """
 
     partial: GenerateResult | None = None
+    _remark = ""  # This is the client's own addition, which leaves `message` the server's.
 
     def __init__(self, code: grpc.StatusCode, message: str) -> None:
         super().__init__(code, message)
@@ -32,7 +33,7 @@ class ServerError(SchedulerError):
         self.message = message
 
     def __str__(self) -> str:
-        return f"{self.code.name}: {self.message}"
+        return f"{self.code.name}: {self.message}{self._remark}"
 
 
 class ContextLengthError(ServerError):

@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias, TypeVar
 
@@ -13,17 +12,17 @@ from grpc import StatusCode
 from sglang_scheduler import _checks
 from sglang_scheduler._calls import served_model, traits
 from sglang_scheduler._calls.detect import detect
+from sglang_scheduler._calls.generate_call import GenerateCall, rpcs_after, rpcs_for
 from sglang_scheduler._calls.served_model import ServedModel
 from sglang_scheduler._calls.servers_tokenizer import servers_tokenizer
 from sglang_scheduler._calls.steps import Once, Routine
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.client_stops import ClientStops
-from sglang_scheduler._output.update import Update
 from sglang_scheduler._wire import dialects, status
 from sglang_scheduler._wire.codec import Codec, ServerTraits
 from sglang_scheduler._wire.registry import codec_for
-from sglang_scheduler._wire.rpc import Rpc, StreamRpc
-from sglang_scheduler.errors import ServerError, UnsupportedError
+from sglang_scheduler._wire.rpc import Query
+from sglang_scheduler.errors import ServerError, TokenizerError, UnsupportedError
 from sglang_scheduler.text import Tokenizer
 from sglang_scheduler.text._chat import Chat
 from sglang_scheduler.text._parser import opens_thinking
@@ -31,24 +30,6 @@ from sglang_scheduler.types import Prompt
 
 _T = TypeVar("_T")
 TokenizerSource: TypeAlias = Tokenizer | str | os.PathLike[str] | None
-
-
-@dataclass(frozen=True, slots=True)
-class GenerateCall:
-    """A generation that is ready to send, and the means to read its replies."""
-
-    rpc: StreamRpc[Update]
-    request: Request
-    prompt_ids: Sequence[int]
-    """The output is decoded after these. There are none if the prompt travels as text."""
-    tokenizer: Tokenizer | None
-    """The client decodes with this. It is None if the server sends text, or none is wanted."""
-    client_stops: ClientStops | None
-    dialect: dialects.Dialect
-    longest_prompt: int
-    """It is 0 unless the server has told it."""
-    leftovers: Sequence[Rpc[bool]]
-    """These calls must follow if the generation is cancelled or fails."""
 
 
 class ServerProfile:
@@ -71,7 +52,7 @@ class ServerProfile:
         self._outage: ServerError | None = None
         self._source = tokenizer
         self._tokenizer: Tokenizer | None = None
-        self._can_encode = False
+        self._can_encode = self._has_no_tokenizer = False
         self._traits: ServerTraits | None = None
         if vocab_size is not None:
             vocab_size = _checks.integer(1)("vocab_size", vocab_size)
@@ -88,7 +69,7 @@ class ServerProfile:
     def protocol(self) -> Routine[str]:
         return (yield from self.codec()).dialect.name
 
-    def ask(self, make: Callable[[Codec], Rpc[_T]]) -> Routine[_T]:
+    def ask(self, make: Callable[[Codec], Query[_T]]) -> Routine[_T]:
         answer: _T = yield make((yield from self.codec()))
         return answer
 
@@ -111,6 +92,9 @@ class ServerProfile:
                     "so stop cannot be combined with hidden_states"
                 )
             sent = dataclasses.replace(request, stop=(), stream=True, decode=True)
+        if codec.dialect.overruns_constraint and sent.ignore_eos and sent.is_constrained:
+            # A constraint allows EOS only at its end, so the two then mean the same.
+            sent = dataclasses.replace(sent, ignore_eos=False, stop_token_ids=())
         if sent.n > 1 and not codec.dialect.streams_several_samples:
             sent = dataclasses.replace(sent, stream=False)
         tokenizer: Tokenizer | None = None
@@ -123,9 +107,13 @@ class ServerProfile:
         )
         if not request.decode:
             tokenizer = None
-        rpc = codec.generate(sent, prompt, tokenizer.token_text if tokenizer else lambda _: None)
+        speller = tokenizer
+        if request.decode and request.logprobs and not (speller or codec.dialect.spells_tokens):
+            speller = self._tokenizer or (yield Once(self._tokenizer_if_any()))
+        parts = codec, sent, prompt, speller.token_text if speller else _no_text
         return GenerateCall(
-            rpc,
+            rpcs_for(*parts),
+            partial(rpcs_after, *parts),
             request,
             ids,
             tokenizer,
@@ -194,6 +182,9 @@ class ServerProfile:
     def _prompt(self, codec: Codec, request: Request) -> Routine[tuple[Request, Prompt]]:
         """Return the prompt to send, and the request with what a chat's template adds to it."""
         if not isinstance(chat := request.prompt, Chat):
+            if isinstance(chat, str) and self._traits and not self._traits.reads_text:
+                ids = yield partial((yield from self._shared_encoder()).encode, chat)
+                return dataclasses.replace(request, prompt=tuple(ids)), ids
             return request, (yield from self.encode(codec, chat))
         tokenizer = yield from self._shared_encoder()
         text = yield partial(chat.render, tokenizer)
@@ -248,6 +239,21 @@ class ServerProfile:
                 codec = yield from self._detect(self._outage)
                 self._tokenizer = yield from servers_tokenizer(codec)
         return self._tokenizer
+
+    def _tokenizer_if_any(self) -> Routine[Tokenizer | None]:
+        """The server's tokenizer is sought once, for a call that can do without it."""
+        if not self._has_no_tokenizer:
+            try:
+                return (yield from self.tokenizer())
+            except TokenizerError:
+                if self._source is not None:
+                    raise
+                self._has_no_tokenizer = True
+        return self._tokenizer
+
+
+def _no_text(token_id: int) -> None:
+    return None
 
 
 def _check_length(request: Request, prompt: Prompt) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from sglang_scheduler._input.request import Request
-from sglang_scheduler._wire.rpc import Exchange, Rpc
+from sglang_scheduler._wire.rpc import Exchange, Query
 
 _T = TypeVar("_T")
 
@@ -43,5 +43,5 @@ class Sleep:
 
 # A Request is generated whole. A function is work that is too slow for an event loop, so asyncio
 # runs it in a thread.
-Step: TypeAlias = Rpc[Any] | Exchange[Any] | Request | Once | Gather | Sleep | Callable[[], Any]
+Step: TypeAlias = Query[Any] | Exchange[Any] | Request | Once | Gather | Sleep | Callable[[], Any]
 Routine: TypeAlias = Generator[Step, Any, _T]

@@ -9,8 +9,12 @@ from sglang_scheduler.errors import UnsupportedError
 
 def are_needed(codec: Codec, request: Request) -> bool:
     """Return whether the server must be asked before this request can be sent."""
+    is_text = isinstance(request.prompt, str) and codec.dialect.takes_text
     return bool(
-        request.stop or codec.extensions_for(request) or any(codec.options_in_doubt(request))
+        is_text
+        or request.stop
+        or codec.extensions_for(request)
+        or any(codec.options_in_doubt(request))
     )
 
 

@@ -14,6 +14,8 @@ from sglang_scheduler import _checks
 from sglang_scheduler.text._chat import Chat, read_messages
 from sglang_scheduler.text._tools import read_tools
 
+GREEDY_BELOW = 1e-6  # Both engines take a lower temperature than this as greedy.
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:

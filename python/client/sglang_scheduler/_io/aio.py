@@ -13,7 +13,8 @@ from typing import Any, ClassVar, TypeVar
 import grpc
 
 from sglang_scheduler import _transport
-from sglang_scheduler._calls.server_profile import GenerateCall, ServerProfile
+from sglang_scheduler._calls.generate_call import GenerateCall
+from sglang_scheduler._calls.server_profile import ServerProfile
 from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep, Step
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._io.aio_leftovers import Leftovers
@@ -22,7 +23,7 @@ from sglang_scheduler._io.exchange import OpenExchange
 from sglang_scheduler._transport import Deadline, Endpoint, Retries
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.codec import Codec
-from sglang_scheduler._wire.rpc import Exchange, Rpc, StreamRpc
+from sglang_scheduler._wire.rpc import Exchange, Query, Rpc, Series, StreamRpc
 from sglang_scheduler.errors import SchedulerError, ServerError
 from sglang_scheduler.types import GenerateResult
 
@@ -110,7 +111,7 @@ class AsyncConnection:
             stream._end_once_silent(asyncio.get_running_loop().call_later)
         return known
 
-    async def ask(self, make: Callable[[Codec], Rpc[_T]], timeout_s: float | None) -> _T:
+    async def ask(self, make: Callable[[Codec], Query[_T]], timeout_s: float | None) -> _T:
         return await self.run(self._profile.ask(make), timeout_s)
 
     async def call(self, rpc: Rpc[_T], timeout_s: float | None) -> _T:
@@ -184,6 +185,8 @@ class AsyncConnection:
     async def _step(self, step: Step, deadline: Deadline) -> Any:
         if isinstance(step, Rpc):
             return await self._call(step, deadline)
+        if isinstance(step, Series):
+            return step.combine(*[await self._call(rpc, deadline) for rpc in step.rpcs])
         if isinstance(step, Exchange):
             return await self._exchange(step, deadline)
         if isinstance(step, Request):

@@ -5,15 +5,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import grpc
 
 from sglang_scheduler import _transport
-from sglang_scheduler._calls.server_profile import GenerateCall
+from sglang_scheduler._calls.generate_call import GenerateCall
 from sglang_scheduler._input.request import Request
+from sglang_scheduler._io.aio_copies import Copies
 from sglang_scheduler._io.aio_leftovers import Leftovers
 from sglang_scheduler._io.stream import BaseStream
 from sglang_scheduler._transport import Deadline, Retries
@@ -50,7 +51,7 @@ class AsyncStream(BaseStream):
     def __init__(self, request: Request, connection: _Connection) -> None:
         super().__init__(request)
         self._connection = connection
-        self._replies: AsyncIterator[bytes] | None = None
+        self._replies: AsyncIterator[object] | None = None
         self._leftovers: Leftovers | None = None
 
     def __aiter__(self) -> Self:
@@ -105,8 +106,7 @@ class AsyncStream(BaseStream):
     async def _start(self) -> None:
         self._deadline = deadline = Deadline(self._request.timeout_s)
         self._retries = self._connection.retries(deadline)
-        self._call = await self._connection.prepare(self._request, deadline)
-        self._send()
+        self._send(await self._connection.prepare(self._request, deadline))
 
     def _end_if_orphaned(self) -> bool:
         """Fail the stream if the event loop that sent its call is not the one that reads it."""
@@ -122,15 +122,22 @@ class AsyncStream(BaseStream):
             self._on_end(error)
         else:
             await asyncio.sleep(pause_s)
-            self._send()
+            self._send(self._call)
 
-    def _send(self) -> None:
-        call, metadata = self._call, self._request.metadata
+    def _call_later(self, delay_s: float, function: Callable[[], None]) -> object:
+        return self._loop.call_later(delay_s, function)
+
+    def _send(self, call: GenerateCall) -> None:
         if self._aborted:
             self._begin(call, lambda: None)
             self._on_end(None)
             return
-        replies = self._connection.send(call.rpc.path, call.rpc.payload, self._deadline, metadata)
+        # The calls share a deadline, so if it stops one from being sent, it ends the others too.
+        send = partial(
+            self._connection.send, deadline=self._deadline, metadata=self._request.metadata
+        )
+        calls = [send(rpc.path, rpc.payload) for rpc in call.rpcs]
+        replies: Any = calls[0] if len(calls) == 1 else Copies(calls)
         self._loop = asyncio.get_running_loop()
         self._begin(call, partial(cancel, replies))
         if call.leftovers and self._leftovers is None:

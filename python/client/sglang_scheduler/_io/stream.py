@@ -1,24 +1,30 @@
-"""The life of one Generate call, apart from waiting for its messages."""
+"""The life of one generation, apart from waiting for its messages."""
 
+import abc
+import dataclasses
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NoReturn
 
 from grpc import StatusCode
 
 from sglang_scheduler import _transport
-from sglang_scheduler._calls.server_profile import GenerateCall
+from sglang_scheduler._calls.generate_call import GenerateCall, read_copy
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.demux import Demux
+from sglang_scheduler._output.update import Update
+from sglang_scheduler._wire.rpc import StreamRpc
 from sglang_scheduler.errors import ContextLengthError, SchedulerError, ServerError
 from sglang_scheduler.types import Completion, Delta, GenerateResult, Usage
 
+CallLater = Callable[[float, Callable[[], None]], object]
 _ABORTED = "Request aborted"
 
 
-class BaseStream:
-    """Turns one call's messages into events. A subclass does the waiting.
+class BaseStream(abc.ABC):
+    """Turns one request's messages into events. A subclass does the sending and the waiting.
 
     One thread or task reads it, and any other may only abort it. It ends with one outcome, a result
     or an error, which the reader gets after all the events that came before it.
@@ -32,7 +38,7 @@ class BaseStream:
         self._free_leftovers: weakref.finalize[[], BaseStream] | None = None
         self._aborted = False
         self._abort_was_sent = False
-        self._has_heard = False
+        self._has_heard = self._is_ending = False
         self._awaited: object | None = None  # Each wait for a message puts a new object here.
         self._outcome: GenerateResult | SchedulerError | None = None
 
@@ -49,8 +55,19 @@ class BaseStream:
         """The token counts of what has been read so far."""
         return self._demux.usage()
 
+    @abc.abstractmethod
+    def _send(self, call: GenerateCall) -> None:
+        """Make the calls, in place of any earlier ones, and pass them to `_begin`."""
+
+    @abc.abstractmethod
+    def _call_later(self, delay_s: float, function: Callable[[], None]) -> object: ...
+
     def _begin(self, call: GenerateCall, cancel: Callable[[], object]) -> None:
-        self._read, self._explain = call.rpc.read, call.rpc.explain
+        self._call, first = call, call.rpcs[0]
+        self._read: Callable[[Any], Update | None] = first.read
+        if len(call.rpcs) > 1:
+            self._read = partial(read_copy, call.rpcs)
+        self._explain = first.explain
         self._client_stops = call.client_stops
         self._dialect = call.dialect
         self._demux = Demux(call.request, call.tokenizer, self._events, call.prompt_ids)
@@ -75,7 +92,7 @@ class BaseStream:
         self._aborted = True
         self._cancel()
 
-    def _end_once_silent(self, call_later: Callable[[float, Callable[[], None]], object]) -> None:
+    def _end_once_silent(self, call_later: CallLater) -> None:
         """Cancel after an Abort, but only once the reader waits in vain, so no message is lost."""
         reference, awaited = weakref.ref(self), self._awaited
 
@@ -90,7 +107,19 @@ class BaseStream:
 
         call_later(_transport.ABORT_GRACE_S, check)
 
-    def _on_message(self, data: bytes) -> None:
+    def _end_other_copies(self) -> None:
+        """An Abort misses a copy that has yet to arrive. The rest get time to end unaided."""
+        reference = weakref.ref(self)
+
+        def end() -> None:
+            if (stream := reference()) is not None and stream._outcome is None:
+                stream._abort()
+
+        if len(self._call.rpcs) > 1 and not self._is_ending:
+            self._is_ending = True
+            self._call_later(_transport.ABORT_GRACE_S, end)
+
+    def _on_message(self, data: object) -> None:
         had_heard, self._awaited, self._has_heard = self._has_heard, None, True
         try:
             update, stops = self._read(data), self._client_stops
@@ -99,6 +128,7 @@ class BaseStream:
             if update is not None:
                 if update.finish is not None and update.finish.reason == "abort":
                     self._check_abort_was_asked_for()
+                    self._end_other_copies()
                 self._demux.feed(update)
             if stops is not None and stops.leaves_nothing_to_wait_for:
                 self._abort()
@@ -108,10 +138,19 @@ class BaseStream:
                 self._abort()
                 self._on_end(None)
                 return
-            if had_heard and isinstance(error, ServerError):
-                error.partial = self._demux.so_far([])
+            if isinstance(error, ServerError):
+                if had_heard:
+                    error.partial = self._demux.so_far([])
+                elif rpcs := self._call.second_try(error):
+                    self._try_instead(rpcs)
+                    return
             self._outcome = error
             self._cancel()
+
+    def _try_instead(self, rpcs: Sequence[StreamRpc[Update]]) -> None:
+        self._cancel_call()
+        self._has_heard = False
+        self._send(dataclasses.replace(self._call, rpcs=rpcs, second_try=lambda _: ()))
 
     def _check_abort_was_asked_for(self) -> None:
         if self._dialect.refuses_by_abort and not (self._aborted or self._abort_was_sent):

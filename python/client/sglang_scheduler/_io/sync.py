@@ -13,16 +13,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import grpc
 
 from sglang_scheduler import _transport
-from sglang_scheduler._calls.server_profile import GenerateCall, ServerProfile
+from sglang_scheduler._calls.generate_call import GenerateCall
+from sglang_scheduler._calls.server_profile import ServerProfile
 from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep, Step
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._io.exchange import OpenExchange
 from sglang_scheduler._io.stream import BaseStream
+from sglang_scheduler._io.sync_copies import Copies
 from sglang_scheduler._io.sync_leftovers import Leftovers
 from sglang_scheduler._transport import Deadline, Endpoint, Retries
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.codec import Codec
-from sglang_scheduler._wire.rpc import Exchange, Rpc, StreamRpc
+from sglang_scheduler._wire.rpc import Exchange, Query, Rpc, Series, StreamRpc
 from sglang_scheduler.errors import SchedulerError, ServerError
 from sglang_scheduler.types import Completion, Delta, GenerateResult
 
@@ -36,13 +38,15 @@ class Stream(BaseStream):
     """The events of one request, for one reader. Leaving a `with` block aborts the request."""
 
     def __init__(
-        self, call: GenerateCall, send: Callable[[], Any], retries: Retries, leftovers: Leftovers
+        self,
+        call: GenerateCall,
+        send: Callable[[str, bytes], Any],
+        retries: Retries,
+        leftovers: Leftovers,
     ) -> None:
         super().__init__(call.request)
-        self._send, self._retries, self._leftovers = send, retries, leftovers
-        replies = send()
-        self._replies = replies
-        self._begin(call, replies.cancel)
+        self._open, self._retries, self._leftovers = send, retries, leftovers
+        self._send(call)
 
     def __iter__(self) -> Self:
         return self
@@ -66,10 +70,18 @@ class Stream(BaseStream):
             self._on_end(error)
             return
         time.sleep(pause_s)
-        self._replies = replies = self._send()
-        self._cancel_call = replies.cancel
+        self._send(self._call)
+
+    def _send(self, call: GenerateCall) -> None:
+        # If one cannot be sent, gRPC cancels the earlier ones as they are dropped.
+        calls = [self._open(rpc.path, rpc.payload) for rpc in call.rpcs]
+        self._replies: Any = calls[0] if len(calls) == 1 else Copies(calls)
+        self._begin(call, self._replies.cancel)
         if self._aborted:
-            replies.cancel()
+            self._replies.cancel()
+
+    def _call_later(self, delay_s: float, function: Callable[[], None]) -> None:
+        _call_later(delay_s, function)
 
     def result(self) -> GenerateResult:
         """Read to the end, and return what `generate` would."""
@@ -117,7 +129,7 @@ class Connection:
     def start(self, request: Request) -> Stream:
         deadline = Deadline(request.timeout_s)
         call = self._run(self._profile.prepare(request), deadline)
-        send = partial(self._send, call.rpc.path, call.rpc.payload, deadline, request.metadata)
+        send = partial(self._send, deadline=deadline, metadata=request.metadata)
         self._leftovers.wait(request.request_id)  # An earlier stream's Abort must not hit this one.
         stream = Stream(call, send, Retries(self._endpoint.max_retries, deadline), self._leftovers)
         if call.leftovers:
@@ -141,7 +153,7 @@ class Connection:
             stream._end_once_silent(_call_later)
         return known
 
-    def ask(self, make: Callable[[Codec], Rpc[_T]], timeout_s: float | None) -> _T:
+    def ask(self, make: Callable[[Codec], Query[_T]], timeout_s: float | None) -> _T:
         return self.run(self._profile.ask(make), timeout_s)
 
     def call(self, rpc: Rpc[_T], timeout_s: float | None) -> _T:
@@ -200,6 +212,8 @@ class Connection:
     def _step(self, step: Step, deadline: Deadline) -> Any:
         if isinstance(step, Rpc):
             return self._call(step, deadline)
+        if isinstance(step, Series):
+            return step.combine(*[self._call(rpc, deadline) for rpc in step.rpcs])
         if isinstance(step, Exchange):
             return self._exchange(step, deadline)
         if isinstance(step, Request):

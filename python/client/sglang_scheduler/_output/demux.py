@@ -82,6 +82,7 @@ class Demux:
         self._samples: dict[int, _Sample] = {}
         self._prompt_logprobs: list[PromptLogprob] = []
         self._prompt_tokens = self._cached_tokens = 0
+        self._weight_versions: dict[str, None] = {}  # The keys keep their order.
 
     def feed(self, update: Update) -> None:
         sample = self._samples.get(update.index) or self._sample(update.index)
@@ -114,6 +115,7 @@ class Demux:
             delta = Delta(update.index, update.token_ids, text, update.logprobs, reasoning, calls)
             self._events.append(delta)
         if update.finish is not None:
+            self._weight_versions |= dict.fromkeys(update.finish.weight_versions)
             sample.completion = sample.snapshot(update.finish, self._request)
             self._events.append(sample.completion)
 
@@ -139,7 +141,7 @@ class Demux:
             ],
             prompt_logprobs=self._prompt_logprobs,
             usage=self.usage(),
-            weight_versions=weight_versions,
+            weight_versions=weight_versions or list(self._weight_versions),
         )
 
     def usage(self) -> Usage:

@@ -1,5 +1,6 @@
 """What one message of a generation means, whichever protocol carried it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sglang_scheduler.types import PromptLogprob, TokenLogprob
@@ -14,6 +15,7 @@ class Finish:
     next_token_logprobs: dict[int, float] = field(default_factory=dict)
     reasoning_tokens: int = 0
     hidden_states: list[list[float]] = field(default_factory=list)
+    weight_versions: Sequence[str] = ()
 
 
 @dataclass(slots=True)  # Freezing it would triple the cost of making one, once for each message.

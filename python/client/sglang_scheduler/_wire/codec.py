@@ -9,8 +9,8 @@ from sglang_scheduler import info
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.update import Update
 from sglang_scheduler._wire.dialects import Dialect
-from sglang_scheduler._wire.rpc import Rpc, StreamRpc
-from sglang_scheduler.errors import UnsupportedError
+from sglang_scheduler._wire.rpc import Query, Rpc, StreamRpc
+from sglang_scheduler.errors import ServerError, UnsupportedError
 from sglang_scheduler.types import Prompt
 
 TokenText: TypeAlias = Callable[[int], str | None]
@@ -22,6 +22,8 @@ class ServerTraits:
 
     extensions: frozenset[str] = frozenset()
     matches_stops: bool = True
+    reads_text: bool = True
+    """Where this is false, the server takes only ids, whatever its dialect says."""
     lacks: Mapping[str, str] = field(default_factory=dict)
     """This has the reason for each option that the server's settings rule out."""
     adapter_ids: Mapping[str, str] | None = None
@@ -44,6 +46,8 @@ class Codec(abc.ABC):
         self, request: Request, prompt: Prompt, token_text: TokenText
     ) -> StreamRpc[Update]:
         """Describe the call for a request that has passed `check`.
+
+        Its `n` is 1 unless the dialect draws several samples in one call.
 
         `prompt` stands for `request.prompt`, and is text or ids as the dialect takes them.
         `token_text` spells a token for its logprob, or gives None if the client does not decode.
@@ -68,6 +72,10 @@ class Codec(abc.ABC):
         """Name the request's other options that only a server's traits can clear."""
         return ()
 
+    def second_try(self, request: Request, refusal: ServerError) -> Request | None:
+        """Return what to send instead, if a stream opens with a refusal that can be got round."""
+        return None
+
     def leftovers(self, request: Request) -> Sequence[Rpc[bool]]:
         """Describe the calls that free whatever work would outlive this request's cancellation."""
         return ()
@@ -89,10 +97,10 @@ class Codec(abc.ABC):
     def health(self) -> Rpc[info.Health]:
         raise self.lacks("health")
 
-    def model_info(self) -> Rpc[info.ModelInfo]:
+    def model_info(self) -> Query[info.ModelInfo]:
         raise self.lacks("model_info")
 
-    def server_info(self) -> Rpc[info.ServerInfo]:
+    def server_info(self) -> Query[info.ServerInfo]:
         raise self.lacks("server_info")
 
     def loads(self, dp_rank: int | None, include: Sequence[str]) -> Rpc[list[info.Load]]:
@@ -107,10 +115,12 @@ class Codec(abc.ABC):
     def stop_profile(self) -> Rpc[str]:
         raise self.lacks("stop_profile")
 
-    def load_lora(self, lora_id: str, path: str, name: str | None, pinned: bool) -> Rpc[list[str]]:
+    def load_lora(
+        self, lora_id: str, path: str, name: str | None, pinned: bool
+    ) -> Query[list[str]]:
         raise self.lacks("load_lora")
 
-    def unload_lora(self, lora_id: str, name: str | None) -> Rpc[list[str]]:
+    def unload_lora(self, lora_id: str, name: str | None) -> Query[list[str]]:
         raise self.lacks("unload_lora")
 
     def list_loras(self) -> Rpc[list[info.LoraAdapter]]:

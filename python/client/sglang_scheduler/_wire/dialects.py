@@ -9,6 +9,9 @@ from sglang_scheduler.errors import UnsupportedError
 
 SGLANG_SERVICE = "sglang.grpc.scheduler.SglangScheduler"
 VLLM_SERVICE = "vllm.grpc.engine.VllmEngine"
+SGLANG_NATIVE_SERVICE = "sglang.api.v1.SglangService"
+VLLM_NATIVE_SERVICE, VLLM_CONTROL_SERVICE = "vllm.Inference", "vllm.Control"
+_MAX_COPIES = 1024  # Each copy of a request is a call, with a thread or a task of its own.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,6 +30,10 @@ class Dialect:
     """The option `request_fields` may set these fields of the request."""
     max_stops: int | None = None
     """The client matches the stop strings itself if there are more than this."""
+    spells_tokens: bool = False
+    """A server that sends text also sends each token's own, beside its logprob."""
+    draws_several_samples: bool = True
+    """Where this is false, the client makes a call for each sample."""
     streams_several_samples: bool = True
     """Where this is false, a stream's samples cannot be told apart, so they are asked for whole."""
     refuses_by_abort: bool = False
@@ -35,24 +42,26 @@ class Dialect:
     """The server may not check token ids, so the client learns the vocabulary's size."""
     is_unguarded: bool = False
     """Requests reach SGLang's own engine unchecked, and a bad one may kill it."""
-
-    # Only the codecs in smg/ read the rest.
+    overruns_constraint: bool = False
+    """With `ignore_eos`, the engine goes on past a constraint's end."""
+    can_only_prefill: bool = True
+    """A request may ask for no tokens at all."""
     has_every_rpc: bool = False
     """No RPC is missing from the schema, so UNIMPLEMENTED stays a status for the caller."""
+    doubt: str = ""
+    """If detection only assumed this dialect, this says what it tried."""
+
+    # Only the codecs in smg/ read the rest.
     has_placeholders: bool = False
     """GetModelInfo gives made-up values for the vocabulary, the context and the special tokens."""
     overstates_longest_prompt: bool = False
     """GetModelInfo gives the shortest prompt that is refused."""
-    overruns_constraint: bool = False
-    """With `ignore_eos`, the engine goes on past a constraint's end."""
     answers_loads: bool = True
     """Where this is false, GetLoads is missing or only times out."""
     ignores_raw_media: bool = False
     """The server reads `mm_inputs` only if it has `pixel_values`."""
     resumes_kv_events: bool = False
     """SubscribeKvEvents can start after a given batch."""
-    can_only_prefill: bool = True
-    """A request may ask for no tokens at all."""
     health_needs_prompt: bool = False
     """HealthCheck fails unless its request has a prompt."""
     has_early_sampling: bool = False
@@ -63,6 +72,8 @@ class Dialect:
         for option in self.lacks:
             if request.uses(option):
                 raise self.refusal(option)
+        if request.n > _MAX_COPIES and not self.draws_several_samples:
+            raise self.refusal(f"n above {_MAX_COPIES}: it takes a call for each sample")
         allowed = self.request_fields
         for name in sorted((request.request_fields or {}).keys() - set(allowed)):
             if not allowed or any(name in each.request_fields for each in DIALECTS.values()):
@@ -146,7 +157,32 @@ VLLM = Dialect(
     client_checks_ids=True,
     overstates_longest_prompt=True,
 )
-DIALECTS = {each.name: each for each in (SUPERSET, SMG, OLD, RC2, VLLM)}
+# Both engines ignore a priority unless a flag is set, which neither service reports.
+_NOT_NATIVE = ("priority", "hidden_states", "input_embeds", "logit_processor")
+SGLANG_NATIVE = Dialect(
+    name="sglang-api-v1",
+    service=SGLANG_NATIVE_SERVICE,
+    lacks=(*_NOT_NATIVE, "images"),  # Nothing tells a model that would pass over the images.
+    takes_text=True,
+    spells_tokens=True,
+    draws_several_samples=False,
+    max_stops=32,
+    client_checks_ids=True,
+    is_unguarded=True,
+    overruns_constraint=True,
+)
+VLLM_NATIVE = Dialect(
+    name="vllm-native",
+    service=VLLM_NATIVE_SERVICE,
+    lacks=(*_NOT_NATIVE, "require_reasoning", "custom_params"),
+    takes_text=True,
+    draws_several_samples=False,
+    max_stops=4,
+    client_checks_ids=True,
+    overruns_constraint=True,
+    can_only_prefill=False,
+)
+DIALECTS = {each.name: each for each in (SUPERSET, SMG, OLD, RC2, VLLM, SGLANG_NATIVE, VLLM_NATIVE)}
 
 
 def named(name: object) -> Dialect:

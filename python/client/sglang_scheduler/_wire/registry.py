@@ -6,7 +6,13 @@ A codec is imported only when a server needs it, because its stubs take a while 
 from collections.abc import Callable, Mapping
 
 from sglang_scheduler._wire.codec import Codec
-from sglang_scheduler._wire.dialects import SGLANG_SERVICE, VLLM_SERVICE, Dialect
+from sglang_scheduler._wire.dialects import (
+    SGLANG_NATIVE_SERVICE,
+    SGLANG_SERVICE,
+    VLLM_NATIVE_SERVICE,
+    VLLM_SERVICE,
+    Dialect,
+)
 
 
 def codec_for(dialect: Dialect) -> Codec:
@@ -25,4 +31,21 @@ def _vllm(dialect: Dialect) -> Codec:
     return VllmCodec(dialect)
 
 
-CODECS: Mapping[str, Callable[[Dialect], Codec]] = {SGLANG_SERVICE: _sglang, VLLM_SERVICE: _vllm}
+def _sglang_native(dialect: Dialect) -> Codec:
+    from sglang_scheduler._wire.native.sglang import SglangCodec
+
+    return SglangCodec(dialect)
+
+
+def _vllm_native(dialect: Dialect) -> Codec:
+    from sglang_scheduler._wire.native.vllm import VllmCodec
+
+    return VllmCodec(dialect)
+
+
+CODECS: Mapping[str, Callable[[Dialect], Codec]] = {
+    SGLANG_SERVICE: _sglang,
+    VLLM_SERVICE: _vllm,
+    SGLANG_NATIVE_SERVICE: _sglang_native,
+    VLLM_NATIVE_SERVICE: _vllm_native,
+}

@@ -1,8 +1,8 @@
 """Calls described as data, so that either client can make them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
@@ -34,6 +34,18 @@ class Rpc(Generic[_T]):
     def check_size(self, reply_bytes: int) -> None:
         if reply_bytes > self.max_reply_bytes:
             raise ProtocolError(f"{self.path} sent more than {self.max_reply_bytes >> 20} MiB")
+
+
+@dataclass(frozen=True, slots=True)
+class Series(Generic[_T]):
+    """Calls that are made one after another, for an answer that no single one gives."""
+
+    rpcs: Sequence[Rpc[Any]]
+    combine: Callable[..., _T]
+    """This gets each call's answer as an argument."""
+
+
+Query: TypeAlias = Rpc[_T] | Series[_T]
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,27 +6,23 @@ import dataclasses
 import hashlib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from google.protobuf.message import DecodeError, Message
-from grpc import StatusCode
 
 from sglang_scheduler import _checks, info
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.update import Update
-from sglang_scheduler._wire.codec import Codec, TokenText
-from sglang_scheduler._wire.rpc import Rpc, StreamRpc, parse, unary
+from sglang_scheduler._wire.codec import TokenText
+from sglang_scheduler._wire.protobuf_codec import ProtobufCodec, profile_fields, succeeded
+from sglang_scheduler._wire.rpc import Rpc, StreamRpc, parse
 from sglang_scheduler._wire.smg.reader import Reader
-from sglang_scheduler.errors import ProtocolError, SchedulerError, ServerError, UnsupportedError
+from sglang_scheduler.errors import ProtocolError
 from sglang_scheduler.proto.sglang import common_pb2 as common
 from sglang_scheduler.types import Prompt
 
-_T = TypeVar("_T")
-_M = TypeVar("_M", bound=Message)
-
-GREEDY_BELOW = 1e-6  # Both engines take a lower temperature than this as greedy.
 _check_wait = _checks.number(-math.inf, math.inf, "a number of seconds")
 _SECTIONS = ("memory", "speculative", "lora", "disaggregation", "queues")
 _PLACEHOLDERS = (
@@ -39,11 +35,8 @@ _PLACEHOLDERS = (
 )
 
 
-class SmgCodec(Codec):
-    """The two services name most of their messages and fields alike, so one body reads both.
-
-    An RPC is sent even if the revision lacks it, since later releases of it may have it.
-    """
+class SmgCodec(ProtobufCodec):
+    """The two services name most of their messages and fields alike, so one body reads both."""
 
     _pb: Any  # A subclass names the module that has its service's messages.
     _reader: type[Reader]
@@ -52,9 +45,6 @@ class SmgCodec(Codec):
         self, request: Request, prompt: Prompt, token_text: TokenText
     ) -> StreamRpc[Update]:
         assert not isinstance(prompt, str)  # No dialect of this family takes text.
-        if self.dialect.overruns_constraint and request.ignore_eos and request.is_constrained:
-            # A constraint allows EOS only at its end, so the two then mean the same.
-            request = dataclasses.replace(request, ignore_eos=False, stop_token_ids=())
         message = self._generate_request(request, prompt)
         if request.request_fields:
             try:
@@ -62,7 +52,9 @@ class SmgCodec(Codec):
             except (TypeError, ValueError, OverflowError, RecursionError, DecodeError) as error:
                 raise TypeError(f"request_fields: {error}") from error
         reader = self._reader(self.dialect, request, prompt, token_text)
-        return StreamRpc(self._path("Generate"), message.SerializeToString(), reader.read)
+        return StreamRpc(
+            self._path("Generate"), message.SerializeToString(), reader.read, self._with_doubt
+        )
 
     @abc.abstractmethod
     def _generate_request(self, request: Request, prompt_ids: Sequence[int]) -> Message: ...
@@ -118,11 +110,7 @@ class SmgCodec(Codec):
         return self._unary("FlushCache", request, common.FlushCacheResponse, lambda r: r.success)
 
     def start_profile(self, options: info.ProfileOptions) -> Rpc[str]:
-        if options.get("activities") is not None:
-            options = {**options, "activities": _checks.listed("activities", options["activities"])}
-        for name in ("with_stack", "record_shapes", "profile_by_stage"):
-            proto_flag(name, options.get(name))
-        return self._profile("StartProfile", common.StartProfileRequest(**options))
+        return self._profile("StartProfile", common.StartProfileRequest(**profile_fields(options)))
 
     def stop_profile(self) -> Rpc[str]:
         return self._profile("StopProfile", common.StopProfileRequest())
@@ -140,44 +128,11 @@ class SmgCodec(Codec):
         payload = common.SubscribeKvEventsRequest(start_sequence_number=after).SerializeToString()
         return StreamRpc(path, payload, _kv_batch, partial(self._explain, path))
 
-    def _path(self, method: str) -> str:
-        return f"/{self.dialect.service}/{method}"
-
-    def _unary(
-        self, method: str, request: Message, reply: type[_M], convert: Callable[[_M], _T]
-    ) -> Rpc[_T]:
-        return self._naming_absence(unary(self._path(method), request, reply, convert))
-
-    def _naming_absence(self, rpc: Rpc[_T]) -> Rpc[_T]:
-        def on_error(error: ServerError) -> _T:
-            raise self._explain(rpc.path, error)
-
-        return dataclasses.replace(rpc, on_error=on_error)
-
-    def _explain(self, path: str, error: ServerError) -> SchedulerError:
-        if self.dialect.has_every_rpc or error.code is not StatusCode.UNIMPLEMENTED:
-            return error
-        method, name = path.rpartition("/")[2], self.dialect.name
-        return UnsupportedError(f"this server (protocol {name}) lacks {method}: {error}")
-
 
 def fields_of(message: Any, kind: Any) -> dict[str, Any]:
     """Return those of a dataclass's fields that the message has."""
     names = (field.name for field in dataclasses.fields(kind))
     return {name: getattr(message, name) for name in names if hasattr(message, name)}
-
-
-def proto_flag(name: str, value: _T) -> _T:
-    """Protobuf takes an integer for a flag, and raises OverflowError for a large one."""
-    if isinstance(value, int):
-        _checks.integer(-(2**63), 2**63 - 1)(name, int(value))
-    return value
-
-
-def succeeded(reply: Any) -> Any:
-    if not reply.success:
-        raise ServerError(StatusCode.FAILED_PRECONDITION, reply.message)
-    return reply
 
 
 def image_url(image: bytes | str) -> str:

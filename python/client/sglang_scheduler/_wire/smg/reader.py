@@ -1,44 +1,29 @@
 """The part of reading a Generate stream that is the same for SGLang and vLLM."""
 
-import abc
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler._wire.codec import TokenText
 from sglang_scheduler._wire.dialects import Dialect
-from sglang_scheduler.errors import ProtocolError, UnsupportedError
+from sglang_scheduler._wire.reading import BaseReader
+from sglang_scheduler.errors import ProtocolError
 from sglang_scheduler.types import PromptLogprob, TokenLogprob
 
-_T = TypeVar("_T")
 
-
-class Reader(abc.ABC):
-    """Turns the messages of one call into updates. The stream's reader owns it.
-
-    Servers repeat tokens and prompt logprobs in later messages. It counts what it has seen, so
-    that each is reported once, and raises if the server leaves out something that was asked for.
-    """
+class Reader(BaseReader):
+    """Servers repeat tokens and prompt logprobs in later messages, so this counts what it saw."""
 
     _scores_whole_prompt = False  # If so, the server cannot be told where to start scoring.
 
     def __init__(
         self, dialect: Dialect, request: Request, prompt_ids: Sequence[int], token_text: TokenText
     ) -> None:
-        self._protocol = dialect.name
-        self._token_text = token_text
-        self._request = request
+        super().__init__(dialect, request, token_text)
         self._prompt_ids = prompt_ids
-        self._prompt_logprobs_due = request.prompt_logprobs
-        # The codec asked for one token, where it could not ask for none.
-        self._drops_output = request.max_new_tokens == 0 and not dialect.can_only_prefill
         self._token_counts: dict[int, int] = {}
         self._completed: set[int] = set()
-
-    @abc.abstractmethod
-    def read(self, data: bytes) -> Update | None:
-        """Return None for a kind of message that is newer than our schema."""
 
     def _update(self, message: Any, index: int, ids: list[int], finish: Finish | None) -> Update:
         self._token_counts[index] = self._token_counts.get(index, 0) + len(ids)
@@ -103,18 +88,7 @@ class Reader(abc.ABC):
         return None if kind is None else getattr(complete, kind)
 
     def _top(self, row: Any) -> dict[int, float]:
-        best_first = sorted(row_of(row).items(), key=lambda item: -item[1])
-        return dict(best_first[: self._request.top_logprobs])
-
-    def _last(self, count: int, entries: Sequence[_T], option: str) -> Sequence[_T]:
-        if len(entries) >= count:
-            return entries[len(entries) - count :]
-        if not entries:
-            raise self._ignored(option)
-        raise ProtocolError(f"the server sent {option} for {len(entries)} of {count} tokens")
-
-    def _ignored(self, option: str) -> UnsupportedError:
-        return UnsupportedError(f"the server (protocol {self._protocol}) sent nothing for {option}")
+        return self._best(row_of(row))
 
 
 def row_of(row: Any) -> dict[int, float]:

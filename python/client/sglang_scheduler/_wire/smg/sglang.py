@@ -14,18 +14,15 @@ from grpc import StatusCode
 
 from sglang_scheduler import info
 from sglang_scheduler._checks import shown
-from sglang_scheduler._input.request import Request
-from sglang_scheduler._wire import status
+from sglang_scheduler._input.request import GREEDY_BELOW, Request
+from sglang_scheduler._wire import sglang_engine, status
 from sglang_scheduler._wire.codec import ServerTraits
+from sglang_scheduler._wire.protobuf_codec import proto_flag, succeeded
 from sglang_scheduler._wire.rpc import Rpc
-from sglang_scheduler._wire.smg import sglang_engine
 from sglang_scheduler._wire.smg.base import (
-    GREEDY_BELOW,
     SmgCodec,
     fields_of,
     image_url,
-    proto_flag,
-    succeeded,
 )
 from sglang_scheduler._wire.smg.sglang_stream import SglangReader
 from sglang_scheduler.errors import ProtocolError
@@ -179,24 +176,10 @@ def _images(images: Sequence[bytes | str]) -> pb.MultimodalInputs:
 
 def _sampling_params(stubs: Any, request: Request) -> Any:
     params = stubs.SamplingParams(
+        **sglang_engine.sampling_fields(request),
         n=request.n,
-        max_new_tokens=request.max_new_tokens,
-        min_new_tokens=request.min_new_tokens,
-        temperature=request.temperature,
-        top_p=request.top_p,
-        top_k=request.top_k,
-        min_p=request.min_p,
-        frequency_penalty=request.frequency_penalty,
-        presence_penalty=request.presence_penalty,
-        repetition_penalty=request.repetition_penalty,
-        logit_bias={str(token_id): bias for token_id, bias in (request.logit_bias or {}).items()},
         stop=request.stop,
         stop_token_ids=request.stop_token_ids,
-        ignore_eos=request.ignore_eos,
-        skip_special_tokens=request.skip_special_tokens,
-        spaces_between_special_tokens=request.spaces_between_special_tokens,
-        no_stop_trim=request.no_stop_trim,
-        stream_interval=request.stream_interval,
     )
     for name, field in _CONSTRAINTS.items():
         if text := getattr(request, name):

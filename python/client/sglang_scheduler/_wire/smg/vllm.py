@@ -8,12 +8,12 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 
 from sglang_scheduler import info
-from sglang_scheduler._input.request import Request
+from sglang_scheduler._input.request import GREEDY_BELOW, Request
 from sglang_scheduler._output.update import Finish, Update
+from sglang_scheduler._wire import vllm_engine
 from sglang_scheduler._wire.codec import ServerTraits
 from sglang_scheduler._wire.rpc import Rpc, parse
 from sglang_scheduler._wire.smg.base import (
-    GREEDY_BELOW,
     SmgCodec,
     fields_of,
     image_url,
@@ -26,11 +26,6 @@ from sglang_scheduler.types import Prompt
 
 _CONSTRAINTS = {name: name for name in ("regex", "json_schema", "structural_tag")}
 _CONSTRAINTS["ebnf"] = "grammar"
-_MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2.0  # vLLM would raise a lower one in silence.
-_MAX_LOGPROBS, _MAX_STOP_IDS = 20, 128
-# The sampler has tables of a fixed size, and the engine dies if one overflows. The table for
-# min_tokens also holds the model's EOS ids.
-_MAX_BIASES, _MAX_DELAYED_STOP_IDS = 1024, 120
 _KV_TRANSFER = ("kv_transfer_params", "kv_transfer_params_json")
 _READS_IMAGES = "mm_processor"  # A server that reads images fills this field of GetServerInfo.
 
@@ -68,17 +63,7 @@ class VllmCodec(SmgCodec):
 
     def check(self, request: Request) -> None:
         super().check(request)
-        temperature = request.temperature
-        if GREEDY_BELOW <= temperature < _MIN_TEMPERATURE or temperature > _MAX_TEMPERATURE:
-            raise self.lacks(f"temperature={temperature}: it takes 0, or 0.01 to 2")
-        if request.top_logprobs > _MAX_LOGPROBS:
-            raise self.lacks(f"top_logprobs above {_MAX_LOGPROBS}")
-        if len(request.stop_token_ids) > _MAX_STOP_IDS:
-            raise self.lacks(f"more than {_MAX_STOP_IDS} stop_token_ids")
-        if request.min_new_tokens and len(request.stop_token_ids) > _MAX_DELAYED_STOP_IDS:
-            raise self.lacks(f"min_new_tokens with over {_MAX_DELAYED_STOP_IDS} stop_token_ids")
-        if len(request.logit_bias or ()) > _MAX_BIASES:
-            raise self.lacks(f"more than {_MAX_BIASES} entries in logit_bias")
+        vllm_engine.check(self.dialect, request)
 
     def options_in_doubt(self, request: Request) -> Iterable[str]:
         return (name for name in request.request_fields or () if name in _KV_TRANSFER)
@@ -153,7 +138,7 @@ class VllmCodec(SmgCodec):
 
 def _sampling_params(request: Request) -> pb.SamplingParams:
     # A row opens with the chosen token, so one more entry is needed to hold all the best.
-    row = request.top_logprobs and min(request.top_logprobs + 1, _MAX_LOGPROBS)
+    row = request.top_logprobs and min(request.top_logprobs + 1, vllm_engine.MAX_LOGPROBS)
     params = pb.SamplingParams(
         n=request.n,
         max_tokens=1 if request.max_new_tokens == 0 else request.max_new_tokens,

@@ -8,13 +8,19 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sglang_scheduler._input.request import Request
+from sglang_scheduler._input.request import GREEDY_BELOW, Request
 from sglang_scheduler._wire.dialects import Dialect
-from sglang_scheduler._wire.smg.base import GREEDY_BELOW
 from sglang_scheduler.info import ModelInfo
 
+OUTPUT_ROOM = 7  # The longest prompt is this much shorter than the context.
 # Beyond these a logit becomes infinite in float32, and the draw fails.
 _MAX_SCALED_BIAS, _MIN_REPETITION_PENALTY = 1e38, 1e-20
+_SAMPLING = (
+    *("max_new_tokens", "min_new_tokens", "ignore_eos", "stream_interval"),
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+    *("skip_special_tokens", "spaces_between_special_tokens", "no_stop_trim"),
+)
 _RESERVED_ID = "HEALTH_CHECK"
 _RANDOM_ID = re.compile(r"[0-9a-f]{32}")
 _PRINTED_ADAPTER = re.compile(r"LoRARef\(lora_id=(\w+), lora_name=(.*?), lora_path=")
@@ -39,6 +45,12 @@ def check(dialect: Dialect, request: Request) -> None:
         raise dialect.refusal("so large a logit_bias: the engine dies of an infinite logit")
     if request.repetition_penalty < _MIN_REPETITION_PENALTY:
         raise dialect.refusal("so small a repetition_penalty: the engine dies of an infinite logit")
+
+
+def sampling_fields(request: Request) -> dict[str, Any]:
+    """Return the sampling parameters that each of the engine's services takes in the same form."""
+    fields = {name: getattr(request, name) for name in _SAMPLING}
+    return fields | {"logit_bias": {str(i): bias for i, bias in (request.logit_bias or {}).items()}}
 
 
 def options_that_depend_on_flags(request: Request) -> Iterator[str]:
