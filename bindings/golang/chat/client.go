@@ -5,6 +5,7 @@ package chat
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"iter"
 
@@ -34,6 +35,9 @@ func Dial(ctx context.Context, target string, options ...text.Option) (*Client, 
 
 // NewClient uses the chat template of inner's tokenizer.
 func NewClient(inner *text.Client) (*Client, error) {
+	if inner.Tokenizer() == nil {
+		return nil, errors.New("chat: the worker sends no tokenizer, and this machine lacks its model's (text.WithTokenizer supplies one)")
+	}
 	template, err := NewTemplate(inner.Tokenizer())
 	if err != nil {
 		return nil, err

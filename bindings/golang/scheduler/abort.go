@@ -13,11 +13,12 @@ import (
 // After Abort, upstream may leave the stream open for ever. This is how long it gets to end it.
 const abortGrace = time.Second
 
-var errSilentAfterAbort = errors.New("the server did not end an aborted stream")
+// errAbandoned ends a call that was aborted and that the server did not end. No caller sees it.
+var errAbandoned = errors.New("the server did not end an aborted stream")
 
 // Abort ends the request with this id, and reports whether the server knew it. Its unfinished
-// samples end with the reason "abort". SGLang's own servers report true for any id, and also end
-// every request whose id starts with this one. vLLM does not say, so there it is always true.
+// samples end with the reason "abort". SGLang's scheduler servers report true for any id, and also
+// end every request whose id starts with this one. vLLM does not say, so there it is always true.
 func (c *Client) Abort(ctx context.Context, requestID string) (bool, error) {
 	if requestID == "" {
 		return false, invalidf("requestID is empty, which some servers take for every request")
@@ -68,7 +69,7 @@ func (r *runningCall) endOnceSilent() {
 		case <-r.ended:
 		default:
 			if before%2 == 0 && r.progress.Load() == before {
-				r.cancel(errSilentAfterAbort)
+				r.cancel(errAbandoned)
 			} else {
 				r.endOnceSilent()
 			}

@@ -73,6 +73,7 @@ func (l *link) adapt(r Request) (Request, error) {
 	if err := cmp.Or(
 		atMost(l, "Temperature", r.temperature(), l.Limits.MaxTemperature),
 		atMost(l, "TopLogprobs", r.TopLogprobs, l.Limits.TopLogprobs),
+		atMost(l, "TokenIDsLogprob", len(r.TokenIDsLogprob), l.Limits.TokenIDsLogprob),
 		atMost(l, "Stop", len(r.Stop), l.Limits.Stops),
 		atMost(l, "StopTokenIDs", len(r.StopTokenIDs), l.Limits.StopTokenIDs),
 		atMost(l, "StopTokenIDs with MinNewTokens", len(r.StopTokenIDs)*min(r.MinNewTokens, 1), l.Limits.DelayedStopTokenIDs),
@@ -109,9 +110,9 @@ func (l *link) adapt(r Request) (Request, error) {
 // restore makes u the answer to r, the caller's own request, rather than to the adapted one.
 func (l *link) restore(r *Request, u *update) {
 	if l.NeedsOneToken && r.maxNewTokens() == 0 {
-		u.tokenIDs, u.logprobs = nil, nil
+		u.tokenIDs, u.text, u.logprobs = nil, "", nil
 		if end := u.finish; end != nil {
-			u.finish = &finish{reason: end.reason}
+			u.finish = &finish{reason: end.reason, nextTokenLogprobs: end.nextTokenLogprobs, weightVersions: end.weightVersions}
 			if end.reason == "stop" {
 				u.finish.reason = "length"
 			}

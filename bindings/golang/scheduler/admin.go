@@ -77,7 +77,8 @@ func (c *Client) StopProfile(ctx context.Context) (string, error) {
 type LoRA struct {
 	// ID is what [Request.LoRAID] takes.
 	ID string
-	// Name is for people. The default is the ID.
+	// Name is for people. The default is the ID. The native services know an adapter by one word, so
+	// there the two may not differ.
 	Name string
 	// Path is the adapter's PEFT folder on the server.
 	Path string
@@ -92,6 +93,9 @@ func (c *Client) LoadLoRA(ctx context.Context, adapter LoRA) error {
 		return err
 	}
 	adapter.Name = cmp.Or(adapter.Name, adapter.ID)
+	if err := l.allow(optionSet{"LoRA.Name": adapter.Name != cmp.Or(adapter.ID, adapter.Name), "LoRA.Pinned": adapter.Pinned}); err != nil {
+		return err
+	}
 	return l.codec.loadLoRA(ctx, l, adapter)
 }
 

@@ -13,6 +13,7 @@ import (
 // and it reports what the server said: making the engines agree is the job of adapt.go and demux.go.
 type codec interface {
 	// encodeGenerate sends nothing, so that a request which cannot be encoded fails before any call.
+	// Where a call has only one sample, copies.go asks for each in turn.
 	encodeGenerate(l *link, g *generation) (generateCall, error)
 	// embed returns the whole vector, whatever Dimensions says.
 	embed(ctx context.Context, l *link, request *EmbedRequest) ([]float32, error)
@@ -21,8 +22,8 @@ type codec interface {
 	health(ctx context.Context, l *link) (Health, error)
 	modelInfo(ctx context.Context, l *link) (ModelInfo, error)
 	serverInfo(ctx context.Context, l *link) (ServerInfo, error)
-	// extensions returns the names of the extensions that a server announces in info.
-	extensions(info ServerInfo) []string
+	// traits reads them from info, and asks the server for any that info lacks.
+	traits(ctx context.Context, l *link, info ServerInfo) (*traits, error)
 	loads(ctx context.Context, l *link, include []string) ([]Load, error)
 	kvEvents(ctx context.Context, l *link, after uint64) iter.Seq2[KVBatch, error]
 	tokenizerArchive(ctx context.Context, l *link) ([]byte, error)
@@ -35,17 +36,15 @@ type codec interface {
 	listLoRAs(ctx context.Context, l *link) ([]LoRA, error)
 }
 
-// A generation is what one Generate call asks for. Its prompt is either InputIDs or text.
+// A generation is what one Generate call asks for.
 type generation struct {
 	Request
-	// text is a prompt that the server tokenizes.
-	text     string
 	streamed bool
 }
 
 // knowsPromptIDs reports whether InputIDs is the prompt as the model sees it. The server tokenizes
 // text, and turns each image into many tokens.
-func (g *generation) knowsPromptIDs() bool { return g.text == "" && len(g.Images) == 0 }
+func (g *generation) knowsPromptIDs() bool { return g.Text == "" && len(g.Images) == 0 }
 
 // A generateCall sends an encoded request and yields the replies. An error is the last thing
 // yielded, and leaving the loop cancels the call.
@@ -55,7 +54,7 @@ type generateCall func(ctx context.Context, l *link) iter.Seq2[update, error]
 type update struct {
 	index    int
 	tokenIDs []uint32
-	// text is what the sample's text gained, if the server decodes. It never repeats earlier text.
+	// text is what the sample's text gained, if the prompt was text. It never repeats earlier text.
 	text string
 	// logprobs covers the last tokens of tokenIDs, and perhaps not all of them.
 	logprobs       []TokenLogprob
@@ -79,6 +78,7 @@ type finish struct {
 	nextTokenLogprobs []Candidate
 	reasoningTokens   int
 	hiddenStates      [][]float32
+	weightVersions    []string
 }
 
 // generateWith returns the call for a protocol that answers request with a stream of R. The decode

@@ -21,16 +21,16 @@ import (
 // codec_sglang_rpcs.go has the other calls.
 type sglangCodec struct{ smgCodec }
 
-func (sglangCodec) encodeGenerate(l *link, g *generation) (generateCall, error) {
-	message, err := sglangRequest(l, g)
+func (sglangCodec) encodeGenerate(_ *link, g *generation) (generateCall, error) {
+	message, err := sglangRequest(g)
 	return generateWith("Generate", message, decodeSGLangResponse), err
 }
 
 // rc2Codec speaks sglang 0.5.3rc2, which numbers the fields of SamplingParams differently from 17 on.
 type rc2Codec struct{ sglangCodec }
 
-func (rc2Codec) encodeGenerate(l *link, g *generation) (generateCall, error) {
-	message, err := sglangRequest(l, g)
+func (rc2Codec) encodeGenerate(_ *link, g *generation) (generateCall, error) {
+	message, err := sglangRequest(g)
 	if err != nil {
 		return nil, err
 	}
@@ -43,10 +43,7 @@ func (rc2Codec) encodeGenerate(l *link, g *generation) (generateCall, error) {
 }
 
 // sglangRequest spells out every default, since servers disagree on what proto3's zeros mean.
-func sglangRequest(l *link, g *generation) (*sglangpb.GenerateRequest, error) {
-	if g.text != "" {
-		return nil, l.unsupported("a text prompt", "the protocol takes only token ids")
-	}
+func sglangRequest(g *generation) (*sglangpb.GenerateRequest, error) {
 	r := &g.Request
 	sampling := sglangSampling(r)
 	var err error

@@ -101,8 +101,6 @@ func (sglangCodec) serverInfo(ctx context.Context, l *link) (ServerInfo, error) 
 	return info, nil
 }
 
-func (sglangCodec) extensions(info ServerInfo) []string { return info.Extensions }
-
 func (sglangCodec) loads(ctx context.Context, l *link, include []string) (loads []Load, err error) {
 	reply, err := unary[sglangpb.GetLoadsResponse](ctx, l, "GetLoads", &sglangpb.GetLoadsRequest{Include: include})
 	for _, load := range reply.GetLoads() {

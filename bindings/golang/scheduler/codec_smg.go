@@ -15,7 +15,7 @@ import (
 
 // smgCodec makes the calls whose messages are in smg's common.proto, which the schemas of SGLang and
 // vLLM both import. Each stub package has a copy of that file, and any copy serves.
-type smgCodec struct{}
+type smgCodec struct{ bareCodec }
 
 func (smgCodec) flushCache(ctx context.Context, l *link, wait time.Duration) (bool, error) {
 	reply, err := unary[commonpb.FlushCacheResponse](ctx, l, "FlushCache", &commonpb.FlushCacheRequest{TimeoutS: float32(wait.Seconds())})

@@ -24,7 +24,7 @@ import (
 type wordCodec struct{ codec }
 
 func (wordCodec) encodeGenerate(_ *link, g *generation) (generateCall, error) {
-	return generateWith("Continue", wrapperspb.String(g.text), func(word *wrapperspb.StringValue) (update, bool, error) {
+	return generateWith("Continue", wrapperspb.String(g.Text), func(word *wrapperspb.StringValue) (update, bool, error) {
 		if word.Value == "" {
 			return update{finish: &finish{reason: "stop"}}, true, nil
 		}
@@ -67,7 +67,7 @@ func wordClient(t *testing.T) *Client {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { client.Close() })
-	words := &dialect.Dialect{Name: "words", Service: "words.Words", Lacks: []string{"Seed"}}
+	words := &dialect.Dialect{Name: "words", Service: "words.Words", TakesText: true, Lacks: []string{"Seed"}}
 	client.linked.Store(&link{Dialect: words, codec: wordCodec{}, conn: client.conn})
 	return client
 }
@@ -76,8 +76,8 @@ func TestAProtocolOfTextAloneNeedsOnlyACodecAndADialect(t *testing.T) {
 	client := wordClient(t)
 	var texts []string
 	var result *Result
-	err := client.run(t.Context(), generation{text: "one two three", streamed: true}, func(event Event, text string) bool {
-		texts, result = append(texts, text), event.Result
+	err := client.run(t.Context(), generation{Request: Request{Text: "one two three"}, streamed: true}, func(event Event) bool {
+		texts, result = append(texts, event.Text), event.Result
 		return true
 	})
 	if err != nil || !slices.Equal(texts, []string{"three", "two", "one", ""}) || result.Completions[0].FinishReason != "stop" {
@@ -113,13 +113,13 @@ func (c updatesCodec) encodeGenerate(*link, *generation) (generateCall, error) {
 func TestATextPromptIsScoredUnderTheServersIDs(t *testing.T) {
 	scores := []PromptLogprob{{TokenID: 7}, {TokenID: 8, Logprob: Ptr(-1.0)}}
 	client := NewClient(nil)
-	client.linked.Store(&link{Dialect: &dialect.Dialect{}, codec: updatesCodec{updates: []update{
+	client.linked.Store(&link{Dialect: &dialect.Dialect{TakesText: true}, codec: updatesCodec{updates: []update{
 		{text: "end", promptLogprobs: slices.Clone(scores), finish: &finish{reason: "length"}},
 	}}})
 	var result *Result
 	var texts []string
-	err := client.run(t.Context(), generation{Request: Request{PromptLogprobsFrom: 1}, text: "a b"}, func(event Event, text string) bool {
-		texts, result = append(texts, text), event.Result
+	err := client.run(t.Context(), generation{Request: Request{PromptLogprobsFrom: 1, Text: "a b"}}, func(event Event) bool {
+		texts, result = append(texts, event.Text), event.Result
 		return true
 	})
 	if err != nil || !reflect.DeepEqual(result.PromptLogprobs, scores[1:]) || !slices.Equal(texts, []string{"end"}) {
@@ -130,8 +130,8 @@ func TestATextPromptIsScoredUnderTheServersIDs(t *testing.T) {
 func TestATextPromptIsSentOrRefusedByEveryProtocol(t *testing.T) {
 	for protocol := range codecs {
 		conn := &cannedConn{}
-		err := NewClient(conn, WithProtocol(protocol)).run(t.Context(), generation{text: "the prompt"}, nil)
-		if isSent := strings.Contains(string(conn.request), "the prompt"); isSent != (protocol == VLLM) || isSent == errors.Is(err, errors.ErrUnsupported) {
+		err := NewClient(conn, WithProtocol(protocol)).run(t.Context(), generation{Request: Request{Text: "the prompt"}}, nil)
+		if isSent := strings.Contains(string(conn.request), "the prompt"); isSent != (protocol == SGLangAPIV1 || protocol == VLLMNative) || isSent == errors.Is(err, errors.ErrUnsupported) {
 			t.Errorf("%s: sent %q and got %v", protocol, conn.request, err)
 		}
 	}

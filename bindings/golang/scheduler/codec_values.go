@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
 )
 
 // This file holds the conversions that several codecs need. It knows no protocol's messages.
@@ -92,6 +93,23 @@ func bestFirst(row []Candidate) []Candidate {
 // last returns at most count items from the end.
 func last[T any](items []T, count int) []T { return items[max(0, len(items)-count):] }
 
+// mapped returns nil if there are no items.
+func mapped[From, To any](items []From, convert func(From) To) []To {
+	if len(items) == 0 {
+		return nil
+	}
+	results := make([]To, len(items))
+	for i, item := range items {
+		results[i] = convert(item)
+	}
+	return results
+}
+
+// converted gives token ids another width.
+func converted[To, From int64 | uint32](ids []From) []To {
+	return mapped(ids, func(id From) To { return To(id) })
+}
+
 func (i Image) asURL() string {
 	if i.URL != "" {
 		return i.URL
@@ -107,21 +125,37 @@ func parseModelJSON(text string, into any) error {
 	return nil
 }
 
-// fieldsByName returns a flat message's fields as JSON would hold them, or nil for an absent message.
-func fieldsByName(flat proto.Message) map[string]any {
-	message := flat.ProtoReflect()
+// fieldsByName returns a message's fields as JSON would hold them, or nil for an absent message. The
+// message has no maps.
+func fieldsByName(source proto.Message) map[string]any {
+	message := source.ProtoReflect()
 	if !message.IsValid() {
 		return nil
 	}
 	values, fields := map[string]any{}, message.Descriptor().Fields()
 	for i := range fields.Len() {
-		value := message.Get(fields.Get(i)).Interface()
-		if count, ok := value.(int32); ok {
-			value = float64(count)
-		}
-		values[string(fields.Get(i).Name())] = value
+		values[string(fields.Get(i).Name())] = plainValue(message.Get(fields.Get(i)))
 	}
 	return values
+}
+
+func plainValue(wrapped protoreflect.Value) any {
+	switch value := wrapped.Interface().(type) {
+	case int32:
+		return float64(value)
+	case uint32, uint64:
+		return float64(wrapped.Uint())
+	case protoreflect.Message:
+		return fieldsByName(value.Interface())
+	case protoreflect.List:
+		items := make([]any, value.Len())
+		for i := range items {
+			items[i] = plainValue(value.Get(i))
+		}
+		return items
+	default:
+		return value
+	}
 }
 
 // unixTime returns the zero time for 0, which is what a server sends if it does not know.

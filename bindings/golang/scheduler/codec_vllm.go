@@ -19,9 +19,6 @@ func (vllmCodec) encodeGenerate(_ *link, g *generation) (generateCall, error) {
 		SamplingParams: sampling,
 		Stream:         g.streamed,
 	}
-	if g.text != "" {
-		message.Input = &vllmpb.GenerateRequest_Text{Text: g.text}
-	}
 	if r.Extra != nil {
 		message.DataParallelRank = r.Extra.DataParallelRank
 	}

@@ -70,12 +70,13 @@ func (vllmCodec) serverInfo(ctx context.Context, l *link) (ServerInfo, error) {
 	}, nil
 }
 
-// extensions goes by mm_processor, which only a server that reads media_refs sets.
-func (vllmCodec) extensions(info ServerInfo) []string {
+// traits goes by mm_processor, which only a server that reads media_refs sets.
+func (vllmCodec) traits(_ context.Context, _ *link, info ServerInfo) (*traits, error) {
+	found := &traits{flags: info.ServerArgs}
 	if processor, _ := info.ServerArgs["mm_processor"].(string); processor != "" {
-		return []string{dialect.MediaRefs}
+		found.extensions = []string{dialect.MediaRefs}
 	}
-	return nil
+	return found, nil
 }
 
 func (vllmCodec) loads(ctx context.Context, l *link, _ []string) (loads []Load, err error) {
@@ -96,19 +97,4 @@ func (vllmCodec) loads(ctx context.Context, l *link, _ []string) (loads []Load, 
 		})
 	}
 	return loads, err
-}
-
-// vLLM's schema has no messages for adapters, so these three calls fail without being sent.
-const noSuchRPC = "the service has no such RPC"
-
-func (vllmCodec) loadLoRA(_ context.Context, l *link, _ LoRA) error {
-	return l.absentRPC("LoadLoRAAdapter", noSuchRPC)
-}
-
-func (vllmCodec) unloadLoRA(_ context.Context, l *link, _ string) error {
-	return l.absentRPC("UnloadLoRAAdapter", noSuchRPC)
-}
-
-func (vllmCodec) listLoRAs(_ context.Context, l *link) ([]LoRA, error) {
-	return nil, l.absentRPC("ListLoadedLoRAAdapters", noSuchRPC)
 }

@@ -3,6 +3,7 @@ package scheduler
 import (
 	"fmt"
 	"slices"
+	"strings"
 )
 
 const aborted = "abort"
@@ -15,6 +16,8 @@ type demux struct {
 	request  *generation
 	result   Result
 	finished []bool
+	// texts is nil unless the prompt is text.
+	texts []strings.Builder
 	// open counts the samples that have not finished.
 	open int
 	// heard is true once any update has arrived.
@@ -27,7 +30,12 @@ func newDemux(l *link, request *generation) *demux {
 	for index := range completions {
 		completions[index].Index = index
 	}
+	var texts []strings.Builder
+	if request.Text != "" {
+		texts = make([]strings.Builder, n)
+	}
 	return &demux{
+		texts:    texts,
 		link:     l,
 		request:  request,
 		result:   Result{RequestID: request.RequestID, Completions: completions},
@@ -61,8 +69,12 @@ func (d *demux) feed(u update) (Event, bool, error) {
 	d.result.Usage.CompletionTokens += len(tokenIDs)
 
 	event := Event{Index: index, TokenIDs: tokenIDs, Logprobs: logprobs, Usage: d.result.Usage}
+	if d.texts != nil {
+		d.texts[index].WriteString(u.text)
+		event.Text, sample.Text = u.text, d.texts[index].String()
+	}
 	if u.finish == nil {
-		return event, len(tokenIDs) > 0 || u.text != "", nil
+		return event, len(tokenIDs) > 0 || event.Text != "", nil
 	}
 	if err := d.finish(sample, u.finish); err != nil {
 		return Event{}, false, err
@@ -94,7 +106,7 @@ func (d *demux) unfinished() (indices []int) {
 
 func (d *demux) indexOf(u update) (int, error) {
 	// Upstream gives every unstreamed sample the index 0, so those are numbered by arrival.
-	if !d.request.streamed && u.index == 0 && d.open > 0 {
+	if !d.request.streamed && !d.link.OneSamplePerCall && u.index == 0 && d.open > 0 {
 		return slices.Index(d.finished, false), nil
 	}
 	if u.index < 0 || u.index >= len(d.finished) {
@@ -175,11 +187,12 @@ func (d *demux) notePromptLogprobs(u update) error {
 
 func (d *demux) finish(sample *Completion, end *finish) error {
 	scoresNext := d.request.maxNewTokens() == 0 && len(d.request.TokenIDsLogprob) > 0
+	scoresPrompt := d.request.scoresPrompt() && (sample.Index == 0 || !d.link.OneSamplePerCall)
 	switch {
 	case end.reason == aborted: // It may have ended before anything was computed.
 	case scoresNext && end.nextTokenLogprobs == nil:
 		return d.ignored("TokenIDsLogprob")
-	case d.request.scoresPrompt() && d.result.PromptLogprobs == nil:
+	case scoresPrompt && d.result.PromptLogprobs == nil:
 		return d.ignored("PromptLogprobs")
 	case d.request.HiddenStates && end.hiddenStates == nil:
 		return d.ignored("HiddenStates")
@@ -196,9 +209,20 @@ func (d *demux) finish(sample *Completion, end *finish) error {
 	if d.link.UnnamedEOS && unnamed && len(sample.TokenIDs) > 0 {
 		sample.MatchedTokenID = Ptr(sample.TokenIDs[len(sample.TokenIDs)-1])
 	}
+	d.noteVersions(end.weightVersions)
 	d.finished[sample.Index] = true
 	d.open--
 	return nil
+}
+
+// noteVersions lists each version of the weights once, however many samples it had a part in.
+func (d *demux) noteVersions(versions []string) {
+	known := d.result.WeightVersions
+	for _, version := range versions {
+		if !slices.Contains(known, version) {
+			d.result.WeightVersions = append(d.result.WeightVersions, version)
+		}
+	}
 }
 
 // ignored is the error for an option that the server accepted and sent nothing for, as older ones do.

@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"slices"
@@ -66,14 +67,16 @@ func (c *Client) tryLink(ctx context.Context) (*link, error) {
 			return nil, err
 		}
 	}
-	found, codec, err := lookUp(protocol)
+	// A server that answers no probe is taken for a partial mock.
+	found, codec, err := lookUp(cmp.Or(protocol, SGLang))
 	if err != nil {
 		return nil, err
 	}
-	c.linked.Store(&link{Dialect: found, codec: codec, conn: c.conn, maxRetries: c.maxRetries})
+	c.linked.Store(&link{Dialect: found, codec: codec, conn: c.conn, maxRetries: c.maxRetries, isGuess: protocol == ""})
 	return c.linked.Load(), nil
 }
 
+// detect returns no protocol if the server answers no probe.
 func detect(ctx context.Context, conn grpc.ClientConnInterface) (Protocol, error) {
 	protocol, err := reflectOn(ctx, conn)
 	switch {
@@ -102,8 +105,13 @@ func reflectOn(ctx context.Context, conn grpc.ClientConnInterface) (Protocol, er
 			func(service *reflectionpb.ServiceResponse) bool { return service.Name == name })
 	}
 	if !lists(dialect.SGLangService) {
-		if lists(dialect.VLLMService) {
+		switch {
+		case lists(dialect.VLLMService):
 			return VLLM, nil
+		case lists(dialect.SGLangAPIService):
+			return SGLangAPIV1, nil
+		case lists(dialect.VLLMInferenceService):
+			return VLLMNative, nil
 		}
 		return "", err
 	}
@@ -161,30 +169,39 @@ func fieldName(file *descriptorpb.FileDescriptorProto, message string, number in
 	return ""
 }
 
-// probe uses only RPCs that read. HealthCheck is not one: it runs the model.
+const whatWasTried = "the protocol is a guess, since the server answered neither reflection nor GetModelInfo of " +
+	dialect.SGLangService + ", " + dialect.VLLMService + ", " + dialect.SGLangAPIService + " or " + dialect.VLLMControlService +
+	", and has no " + dialect.VLLMInferenceService + "; check the address, or use WithProtocol"
+
+// probe uses only RPCs that read, and a request with no prompt. HealthCheck would run the model.
 func probe(ctx context.Context, conn grpc.ClientConnInterface) (Protocol, error) {
 	var failure error
-	answers := func(service, method string, reply proto.Message) bool {
+	ask := func(service, method string, reply proto.Message) codes.Code {
 		if failure != nil {
-			return false
+			return status.Code(failure)
 		}
 		err := conn.Invoke(ctx, "/"+service+"/"+method, &emptypb.Empty{}, reply, callOptions()...)
 		if code := status.Code(err); notReached(err) || code == codes.Unauthenticated || code == codes.PermissionDenied {
 			failure = callError(err)
 		}
-		return err == nil
+		return status.Code(err)
 	}
-	protocol := SGLang // A server that answers no probe is taken for a partial mock.
+	answers := func(service, method string, reply proto.Message) bool { return ask(service, method, reply) == codes.OK }
+	protocol := SGLang
 	var info sglangpb.GetServerInfoResponse
 	switch {
 	case !answers(dialect.SGLangService, "GetModelInfo", &emptypb.Empty{}):
 		switch {
 		case answers(dialect.VLLMService, "GetModelInfo", &emptypb.Empty{}):
 			protocol = VLLM
-		case answers("sglang.api.v1.SglangService", "GetModelInfo", &emptypb.Empty{}):
-			protocol = sglangNative
-		case answers("vllm.Control", "GetModelInfo", &emptypb.Empty{}):
-			protocol = vllmNative
+		case answers(dialect.SGLangAPIService, "GetModelInfo", &emptypb.Empty{}):
+			protocol = SGLangAPIV1
+		case answers(dialect.VLLMControlService, "GetModelInfo", &emptypb.Empty{}):
+			protocol = VLLMNative
+		case ask(dialect.VLLMInferenceService, "GenerateStream", &emptypb.Empty{}) == codes.InvalidArgument:
+			protocol = VLLMNative // A front end without an engine of its own has no Control.
+		default:
+			protocol = ""
 		}
 	case !answers(dialect.SGLangService, "GetServerInfo", &info):
 	case info.SchedulerInfo.GetFields()["extensions"] != nil:

@@ -88,6 +88,8 @@ func TestReflectionTellsEveryRevision(t *testing.T) {
 		wantProtocol(t, describing(t, sglangService, folder, "", ""), want)
 	}
 	wantProtocol(t, describing(t, vllmService, "vllm", "", ""), scheduler.VLLM)
+	wantProtocol(t, describing(t, "sglang.api.v1.SglangService", "sglang_api_v1", "", ""), scheduler.SGLangAPIV1)
+	wantProtocol(t, describing(t, "vllm.Inference", "vllm_native", "", ""), scheduler.VLLMNative)
 }
 
 func TestRC0IsRefusedByName(t *testing.T) {
@@ -97,15 +99,23 @@ func TestRC0IsRefusedByName(t *testing.T) {
 	equal(t, "waiting for it", errors.Is(client.WaitUntilReady(t.Context()), errors.ErrUnsupported), true)
 }
 
-func TestANativeServiceIsRefusedByName(t *testing.T) {
-	for service, want := range map[string]scheduler.Protocol{"sglang.api.v1.SglangService": "sglang.api.v1", "vllm.Control": "vllm.Inference"} {
-		_, err := detecting(t, answering(func(_ context.Context, path string) (proto.Message, error) {
-			if path == service+"/GetModelInfo" {
-				return &sglangpb.HealthCheckRequest{}, nil
-			}
-			return nil, nil
-		})).Generate(t.Context(), scheduler.Request{InputIDs: prompt})
-		wantUnsupported(t, err, "any call", want)
+func TestVLLMWithoutControlIsKnownByItsRefusalOfAnEmptyRequest(t *testing.T) {
+	wantProtocol(t, detecting(t, answering(func(_ context.Context, path string) (proto.Message, error) {
+		if path == "vllm.Inference/GenerateStream" {
+			return nil, status.Error(codes.InvalidArgument, "prompt is required")
+		}
+		return nil, nil
+	})), scheduler.VLLMNative)
+}
+
+func TestOnlyAGuessedProtocolsMissingRPCSaysWhatWasTried(t *testing.T) {
+	conn := testserver.Connect(t, testserver.Serve(t, testserver.Answers{}.Server()))
+	for _, named := range []scheduler.Protocol{"", scheduler.SGLang} {
+		_, err := scheduler.NewClient(conn, scheduler.WithProtocol(named)).Generate(t.Context(), scheduler.Request{InputIDs: prompt})
+		wantUnsupported(t, err, "Generate", scheduler.SGLang)
+		for _, tried := range []string{"reflection", vllmService, "sglang.api.v1.SglangService", "vllm.Control", "vllm.Inference"} {
+			equal(t, err.Error()+" names "+tried, strings.Contains(err.Error(), tried), named == "")
+		}
 	}
 }
 
@@ -123,10 +133,13 @@ func TestWithoutReflectionOnlyReadingRPCsDecide(t *testing.T) {
 		"a pool size":            {map[string]proto.Message{model: empty, info: &sglangpb.GetServerInfoResponse{MaxTotalNumTokens: 9}}, scheduler.SGLangSMG},
 		"no pool size":           {map[string]proto.Message{model: empty, info: empty}, scheduler.SGLang056},
 		"the other service":      {map[string]proto.Message{vllmService + "/GetModelInfo": empty}, scheduler.VLLM},
+		"SGLang's own service":   {map[string]proto.Message{"sglang.api.v1.SglangService/GetModelInfo": empty}, scheduler.SGLangAPIV1},
+		"vLLM's own service":     {map[string]proto.Message{"vllm.Control/GetModelInfo": empty}, scheduler.VLLMNative},
 	} {
 		t.Run(name, func(t *testing.T) {
 			wantProtocol(t, detecting(t, answering(func(_ context.Context, method string) (proto.Message, error) {
-				if !slices.Contains([]string{"ServerReflectionInfo", "GetModelInfo", "GetServerInfo"}, path.Base(method)) {
+				isLastResort := test.replies == nil && method == "vllm.Inference/GenerateStream"
+				if !isLastResort && !slices.Contains([]string{"ServerReflectionInfo", "GetModelInfo", "GetServerInfo"}, path.Base(method)) {
 					t.Errorf("detection called %s", method)
 				}
 				return test.replies[method], nil

@@ -81,7 +81,7 @@ func FuzzDemux(f *testing.F) {
 		request := requestOf(bits)
 		tokens, ended, total := make([][]uint32, request.N), make([]bool, request.N), 0
 		var result *Result
-		err := client.run(t.Context(), generation{Request: request, streamed: bits < 0x80}, func(event Event, _ string) bool {
+		err := client.run(t.Context(), generation{Request: request, streamed: bits < 0x80}, func(event Event) bool {
 			if ended[event.Index] || result != nil {
 				t.Fatalf("an event after the end: %+v", event)
 			}

@@ -21,7 +21,7 @@ const defaultConcurrency = 32
 // server.
 func (c *Client) Generate(ctx context.Context, request Request) (*Result, error) {
 	var result *Result
-	err := c.run(ctx, generation{Request: request}, func(event Event, _ string) bool {
+	err := c.run(ctx, generation{Request: request}, func(event Event) bool {
 		result = event.Result
 		return true
 	})
@@ -58,15 +58,15 @@ func (c *Client) GenerateMany(ctx context.Context, requests []Request, concurren
 // Nothing is sent until the loop starts, and each loop over the sequence is a new call.
 func (c *Client) Stream(ctx context.Context, request Request) iter.Seq2[Event, error] {
 	return func(yield func(Event, error) bool) {
-		emit := func(event Event, _ string) bool { return yield(event, nil) }
+		emit := func(event Event) bool { return yield(event, nil) }
 		if err := c.run(ctx, generation{Request: request, streamed: true}, emit); err != nil {
 			yield(Event{}, err)
 		}
 	}
 }
 
-// An emitter takes each event, with the text that the server sent for it, and returns false to stop.
-type emitter func(event Event, text string) bool
+// An emitter takes each event, and returns false to stop.
+type emitter func(event Event) bool
 
 // run makes one call, and returns nil if it ends well or emit asks to stop.
 func (c *Client) run(ctx context.Context, request generation, emit emitter) error {
@@ -97,21 +97,20 @@ func (c *Client) run(ctx context.Context, request generation, emit emitter) erro
 		}
 	}()
 	own := *l
-	own.onTrailer = func(trailer metadata.MD) { samples.result.WeightVersions = weightVersions(trailer) }
+	own.onTrailer = func(trailer metadata.MD) { samples.noteVersions(weightVersions(trailer)) }
 	// The last event waits for the trailer, unless the server may never end the stream.
 	var last Event
-	var lastText string
-	err = read(ctx, send(ctx, &own), call, samples, func(event Event, text string) bool {
+	err = read(ctx, send(ctx, &own), call, samples, func(event Event) bool {
 		if event.Result == nil || l.RefusesByAbort && event.Completion.FinishReason == aborted {
-			return emit(event, text)
+			return emit(event)
 		}
-		last, lastText = event, text
+		last = event
 		return true
 	})
 	if failure := new(ServerError); errors.As(err, &failure) && samples.heard {
 		failure.Partial = &samples.result
 	}
-	if last.Result != nil && !emit(last, lastText) {
+	if last.Result != nil && !emit(last) {
 		return nil
 	}
 	return err
@@ -129,7 +128,7 @@ func read(ctx context.Context, updates iter.Seq2[update, error], call *runningCa
 	l, request := samples.link, &samples.request.Request
 	for u, err := range updates {
 		if err != nil {
-			if context.Cause(ctx) == errSilentAfterAbort || call.confirmsAbort(err) {
+			if err == errAbandoned || context.Cause(ctx) == errAbandoned || call.confirmsAbort(err) {
 				return abortRest(samples, emit)
 			}
 			return err
@@ -142,7 +141,7 @@ func read(ctx context.Context, updates iter.Seq2[update, error], call *runningCa
 		}
 		l.restore(request, &u)
 		event, ok, err := samples.feed(u)
-		if err != nil || ok && !emit(event, u.text) {
+		if err != nil || ok && !emit(event) {
 			return err
 		}
 		call.progress.Add(1)
@@ -152,11 +151,14 @@ func read(ctx context.Context, updates iter.Seq2[update, error], call *runningCa
 
 // prepare refuses what this server would not honour, and encodes the rest.
 func (c *Client) prepare(ctx context.Context, l *link, request generation) (send generateCall, err error) {
+	if request.Text != "" && !l.TakesText {
+		return nil, l.unsupported("Text", "it takes only token ids; package text tokenizes for it")
+	}
 	used := request.usedOptions()
 	if err = l.allow(used); err != nil {
 		return nil, err
 	}
-	if l.Unguarded {
+	if l.Unguarded || l.PartlyGuarded {
 		if err = c.fitToEngine(ctx, l, &request.Request); err != nil {
 			return nil, err
 		}
@@ -164,7 +166,7 @@ func (c *Client) prepare(ctx context.Context, l *link, request generation) (send
 	if request.Request, err = l.adapt(request.Request); err != nil {
 		return nil, err
 	}
-	if send, err = l.codec.encodeGenerate(l, &request); err != nil {
+	if send, err = l.encode(&request); err != nil {
 		return nil, err
 	}
 	if err = c.requireExtensions(ctx, l, used); err != nil {
@@ -202,7 +204,7 @@ func explainAbort(ctx context.Context, l *link, request *Request) error {
 func abortRest(samples *demux, emit emitter) error {
 	for _, index := range samples.unfinished() {
 		event, _, err := samples.feed(update{index: index, finish: &finish{reason: aborted}})
-		if err != nil || !emit(event, "") {
+		if err != nil || !emit(event) {
 			return err
 		}
 	}

@@ -5,6 +5,8 @@ import (
 	"io"
 	"iter"
 	"math/rand/v2"
+	"path"
+	"strings"
 	"time"
 
 	"google.golang.org/grpc"
@@ -27,16 +29,26 @@ type link struct {
 	codec      codec
 	conn       grpc.ClientConnInterface
 	maxRetries int
+	// isGuess means that the server answered no probe.
+	isGuess bool
 	// onTrailer, if set, gets the trailer of each streaming call that ends well.
 	onTrailer func(metadata.MD)
 }
 
 func (l *link) protocol() Protocol { return Protocol(l.Name) }
 
-func (l *link) path(method string) string { return "/" + l.Service + "/" + method }
+// path takes a method of the dialect's service, or "service/method" for one of another.
+func (l *link) path(method string) string {
+	if strings.Contains(method, "/") {
+		return "/" + method
+	}
+	return "/" + l.Service + "/" + method
+}
 
 // withoutRetries is for callers with a loop of their own.
-func (l *link) withoutRetries() *link { return &link{Dialect: l.Dialect, codec: l.codec, conn: l.conn} }
+func (l *link) withoutRetries() *link {
+	return &link{Dialect: l.Dialect, codec: l.codec, conn: l.conn, isGuess: l.isGuess}
+}
 
 // unary makes a call that has one reply, of type R.
 func unary[R any](ctx context.Context, l *link, method string, request any) (*R, error) {
@@ -117,10 +129,11 @@ func (l *link) afterFailure(ctx context.Context, method string, request any, fai
 
 // missingRPC wraps failure, so that the error keeps the code UNIMPLEMENTED.
 func (l *link) missingRPC(method string, failure error) error {
-	return &UnsupportedError{
-		Option: method, Protocol: l.protocol(), Reason: "it answers UNIMPLEMENTED: " + status.Convert(failure).Message(),
-		cause: callError(failure),
+	reason := "it answers UNIMPLEMENTED: " + status.Convert(failure).Message()
+	if l.isGuess {
+		reason += " (" + whatWasTried + ")"
 	}
+	return &UnsupportedError{Option: path.Base(method), Protocol: l.protocol(), Reason: reason, cause: callError(failure)}
 }
 
 // absentRPC is like missingRPC, for a call that is refused without being sent.
@@ -129,6 +142,8 @@ func (l *link) absentRPC(method, reason string) error {
 		Option: method, Protocol: l.protocol(), Reason: reason, cause: &ServerError{Code: codes.Unimplemented, Message: reason},
 	}
 }
+
+func isMissing(err error) bool { return status.Code(err) == codes.Unimplemented }
 
 // pauseBeforeRetry waits and returns nil if failure deserves another try, or else returns it.
 func pauseBeforeRetry(ctx context.Context, failure error, retries, maxRetries int) error {

@@ -19,12 +19,13 @@ const (
 	SGLang053RC2 Protocol = "sglang-0.5.3rc2"
 	// VLLM is vLLM behind smg-grpc-servicer.
 	VLLM Protocol = "vllm"
+	// SGLangAPIV1 is SGLang's own service, sglang.api.v1, which is the only one of sglang 1.0.1.
+	SGLangAPIV1 Protocol = "sglang-api-v1"
+	// VLLMNative is vLLM's own pair of services, vllm.Inference and vllm.Control.
+	VLLMNative Protocol = "vllm-native"
 
 	// This revision is detected only to be refused, as it shares no useful numbering with the others.
 	sglang053RC0 Protocol = "sglang-0.5.3rc0"
-	// The engines' native services are not spoken either.
-	sglangNative Protocol = "sglang.api.v1"
-	vllmNative   Protocol = "vllm.Inference"
 )
 
 // codecs has an entry for each protocol that the client speaks. Package dialect has the other half.
@@ -34,13 +35,13 @@ var codecs = map[Protocol]codec{
 	SGLang056:    sglangCodec{},
 	SGLang053RC2: rc2Codec{},
 	VLLM:         vllmCodec{},
+	SGLangAPIV1:  sglangAPICodec{},
+	VLLMNative:   vllmNativeCodec{},
 }
 
 // unspoken has the advice for each protocol that is detected only to be refused.
 var unspoken = map[Protocol]string{
 	sglang053RC0: "no client speaks that revision; use sglang 0.5.3 or later",
-	sglangNative: "this client does not speak SGLang's native service; run sglang 0.5.23 with --smg-grpc-mode",
-	vllmNative:   "this client does not speak vLLM's native service; run vllm serve with --grpc",
 }
 
 // lookUp returns what the client needs to speak protocol, or an error if it cannot.
@@ -51,6 +52,6 @@ func lookUp(protocol Protocol) (*dialect.Dialect, codec, error) {
 	if advice := unspoken[protocol]; advice != "" {
 		return nil, nil, &UnsupportedError{Option: "any call", Protocol: protocol, Reason: advice}
 	}
-	return nil, nil, invalidf("the protocol must be %s, %s, %s, %s or %s, got %q",
-		SGLang, SGLangSMG, SGLang056, SGLang053RC2, VLLM, protocol)
+	return nil, nil, invalidf("the protocol must be %s, %s, %s, %s, %s, %s or %s, got %q",
+		SGLang, SGLangSMG, SGLang056, SGLang053RC2, SGLangAPIV1, VLLMNative, VLLM, protocol)
 }

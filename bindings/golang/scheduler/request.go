@@ -18,11 +18,14 @@ const (
 // Ptr returns a pointer to value, for the fields of [Request] in which zero differs from unset.
 func Ptr[T any](value T) *T { return &value }
 
-// A Request is a prompt and how to continue it. Only InputIDs is required: the zero value of every
+// A Request is a prompt and how to continue it. Only the prompt is required: the zero value of every
 // other field means its default. The client never changes a Request.
 type Request struct {
 	// InputIDs is the prompt, special tokens included.
 	InputIDs []uint32
+	// Text is a prompt in place of InputIDs, for a server that tokenizes: [SGLangAPIV1] or
+	// [VLLMNative]. The events and completions then have text too. Package text works with any server.
+	Text string
 	// RequestID names the request on the server. The default is a random id.
 	RequestID string
 

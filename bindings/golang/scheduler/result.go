@@ -19,6 +19,9 @@ type Completion struct {
 	Index int
 	// TokenIDs holds every generated token, including the one that stopped the sample.
 	TokenIDs []uint32
+	// Text is the server's decoding, if the prompt was [Request.Text]. It leaves out special tokens,
+	// and the string or token that stopped the sample.
+	Text string
 	// Logprobs holds one entry per token, or none if they were not asked for.
 	Logprobs []TokenLogprob
 	// FinishReason is usually "stop", "length" or "abort". It is empty for the unfinished samples in
@@ -45,6 +48,8 @@ type Event struct {
 	Index int
 	// TokenIDs holds the new tokens only. It can be empty in a sample's last event.
 	TokenIDs []uint32
+	// Text is what [Completion.Text] gained. It may lag behind TokenIDs.
+	Text string
 	// Logprobs holds one entry per new token, or none if they were not asked for.
 	Logprobs []TokenLogprob
 	// Usage counts the whole request so far.

@@ -4,9 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 )
 
 // traits say how one server differs from others of its protocol, by its own account. They never
@@ -23,10 +20,13 @@ func (c *Client) checkTraits(ctx context.Context, l *link, check func(known *tra
 		return nil
 	}
 	info, err := l.codec.serverInfo(ctx, l)
-	if err != nil && status.Code(err) != codes.Unimplemented {
+	if err != nil && !isMissing(err) {
 		return err
 	}
-	learnt := &traits{extensions: l.codec.extensions(info), flags: info.ServerArgs}
+	learnt, err := l.codec.traits(ctx, l, info)
+	if err != nil {
+		return err
+	}
 	c.traits.Store(learnt)
 	return check(learnt, true)
 }

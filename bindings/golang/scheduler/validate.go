@@ -16,8 +16,11 @@ import (
 
 // validate checks the ranges that SGLang defines, because its gRPC servers do not.
 func (r *generation) validate() error {
-	if len(r.InputIDs) == 0 && r.text == "" {
+	if len(r.InputIDs) == 0 && r.Text == "" {
 		return invalidf("InputIDs is empty, but a prompt needs a token")
+	}
+	if r.Text != "" && (len(r.InputIDs) > 0 || !utf8.ValidString(r.Text)) {
+		return invalidf("Text is set beside InputIDs, or is not UTF-8")
 	}
 	for i, stop := range r.Stop {
 		if stop == "" || !utf8.ValidString(stop) {

@@ -103,14 +103,14 @@ func NewClient(ctx context.Context, conn grpc.ClientConnInterface, options ...Op
 	}
 	client.dialect, client.serverArgs = dialect.Named(string(protocol)), info.ServerArgs
 	if client.tokenizer == nil {
-		if client.tokenizer, err = tokenizer.FetchFrom(ctx, client.tokens); err != nil {
+		if err := client.findTokenizer(ctx); err != nil {
 			return nil, fmt.Errorf("text: %w (WithTokenizer supplies a local one)", err)
 		}
 	}
 	return client, nil
 }
 
-// Tokenizer returns the tokenizer in use.
+// Tokenizer returns the tokenizer in use. It is nil if none was found and the worker does that work.
 func (c *Client) Tokenizer() *tokenizer.Tokenizer { return c.tokenizer }
 
 // Close closes the connection that [Dial] made, which cancels calls in progress. It does nothing to

@@ -37,6 +37,12 @@ func (c *Client) Stream(ctx context.Context, prompt string, request scheduler.Re
 }
 
 func (c *Client) run(ctx context.Context, prompt string, request scheduler.Request, emit func(Event) bool) error {
+	if request.Text != "" {
+		return fmt.Errorf("%w: Text is set, but this package takes the prompt as an argument", scheduler.ErrInvalidRequest)
+	}
+	if c.tokenizer == nil {
+		return c.runOnServer(ctx, prompt, request, emit)
+	}
 	if err := c.prepare(prompt, &request); err != nil {
 		return err
 	}

@@ -25,6 +25,10 @@ type Dialect struct {
 	Extensions []Extension
 	Limits     Limits
 
+	// TakesText means that the server tokenizes a text prompt, and decodes the output.
+	TakesText bool
+	// OneSamplePerCall means that the client makes a call for each sample.
+	OneSamplePerCall bool
 	// GreedyUpTo is the largest number of samples for which the engine takes temperature 0 as greedy.
 	GreedyUpTo int
 	// NeedsOneToken means that the engine refuses or rewrites a token limit of 0.
@@ -42,6 +46,8 @@ type Dialect struct {
 	ClientChecksIDs bool
 	// Unguarded means that requests reach SGLang's own engine unchecked, and a bad one may kill it.
 	Unguarded bool
+	// PartlyGuarded means that the server checks requests, but passes some that kill SGLang's engine.
+	PartlyGuarded bool
 
 	// RefusesByAbort means that a refusal may be a sample that ends with "abort" and no message.
 	RefusesByAbort bool
@@ -68,8 +74,8 @@ type Extension struct{ Option, Name string }
 
 // Limits holds the bounds that an engine puts on a request. Zero means that there is no bound.
 type Limits struct {
-	MinTemperature, MaxTemperature   float64
-	TopLogprobs, Stops, StopTokenIDs int
+	MinTemperature, MaxTemperature                    float64
+	TopLogprobs, TokenIDsLogprob, Stops, StopTokenIDs int
 	// The engine dies beyond these. DelayedStopTokenIDs applies with MinNewTokens, and leaves room for
 	// the model's EOS ids.
 	Biases, DelayedStopTokenIDs int
@@ -96,8 +102,11 @@ func Named(name string) *Dialect {
 
 // These are the services that the protocols belong to.
 const (
-	SGLangService = "sglang.grpc.scheduler.SglangScheduler"
-	VLLMService   = "vllm.grpc.engine.VllmEngine"
+	SGLangService        = "sglang.grpc.scheduler.SglangScheduler"
+	VLLMService          = "vllm.grpc.engine.VllmEngine"
+	SGLangAPIService     = "sglang.api.v1.SglangService"
+	VLLMInferenceService = "vllm.Inference"
+	VLLMControlService   = "vllm.Control"
 )
 
 // These are the names of the extensions. The first three are also keys of SGLang's custom_params.
@@ -125,6 +134,17 @@ var (
 		"Extra.MmInputs", "Extra.DisaggregatedParams", "Extra.LogMetrics", "Extra.Timestamp",
 		"ProfileOptions", "include", "after",
 	}
+	lackedByNative = []string{
+		"Priority", "InputEmbeds", "LogitProcessor", "HiddenStates", "LoRA.Name",
+		"Extra.MmInputs", "Extra.DisaggregatedParams", "Extra.DataParallelRank", "Extra.LogMetrics", "Extra.Timestamp",
+	}
+	lackedByAPIV1      = slices.Concat(lackedByNative, []string{"Images"})
+	lackedByVLLMNative = slices.Concat(lackedByNative, []string{"RequireReasoning", "CustomParams", "LoRA.Pinned"})
+
+	vllmLimits = Limits{
+		MinTemperature: 0.01, MaxTemperature: 2, TopLogprobs: 20, TokenIDsLogprob: 128, Stops: 4, StopTokenIDs: 128,
+		Biases: 1024, DelayedStopTokenIDs: 120,
+	}
 )
 
 var all = []*Dialect{
@@ -151,12 +171,18 @@ var all = []*Dialect{
 	{
 		Name: "vllm", Service: VLLMService, Lacks: lackedByVLLM,
 		Extensions: []Extension{{"Images", MediaRefs}},
-		Limits: Limits{
-			MinTemperature: 0.01, MaxTemperature: 2, TopLogprobs: 20, Stops: 4, StopTokenIDs: 128,
-			Biases: 1024, DelayedStopTokenIDs: 120,
-		},
+		Limits:     vllmLimits,
 		GreedyUpTo: 1, NeedsOneToken: true, ChosenLeadsRows: true, ScoresWholePrompt: true, UnnamedEOS: true,
 		FailsByReason: true, BusyFlushTimesOut: true, OverrunsConstraint: true,
 		ClientChecksIDs: true, OverstatesLongestPrompt: true,
+	},
+	{
+		Name: "sglang-api-v1", Service: SGLangAPIService, Lacks: lackedByAPIV1, Limits: Limits{Stops: 32}, PartlyGuarded: true,
+		TakesText: true, OneSamplePerCall: true, GreedyUpTo: math.MaxInt, OverrunsConstraint: true, ClientChecksIDs: true,
+	},
+	{
+		Name: "vllm-native", Service: VLLMInferenceService, Lacks: lackedByVLLMNative, Limits: vllmLimits,
+		TakesText: true, OneSamplePerCall: true, GreedyUpTo: math.MaxInt, OverrunsConstraint: true,
+		NeedsOneToken: true, ScoresWholePrompt: true, UnnamedEOS: true, ClientChecksIDs: true,
 	},
 }

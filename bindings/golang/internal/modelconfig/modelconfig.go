@@ -1,5 +1,5 @@
-// Package modelconfig reads the size of a model's vocabulary from its config.json. It makes no
-// network call. A size of 0 means that it cannot tell.
+// Package modelconfig finds a model's folder, and reads the size of its vocabulary from config.json. It
+// makes no network call. A size of 0 means that it cannot tell.
 package modelconfig
 
 import (
@@ -25,16 +25,26 @@ var textParts = []string{"thinker_config", "text_config", "llm_config", "languag
 
 // VocabSizeOnThisMachine looks in the folder modelPath, or else in the Hugging Face cache.
 func VocabSizeOnThisMachine(modelPath, modelType string) int {
-	folder := modelPath
+	folder, found := Folder(modelPath)
+	if !found {
+		return 0
+	}
+	return vocabSize(os.DirFS(folder), modelType)
+}
+
+// Folder returns the folder on this machine for an absolute path, or for a name in the Hugging Face cache.
+func Folder(modelPath string) (folder string, found bool) {
+	folder = modelPath
 	if !filepath.IsAbs(folder) {
 		repository := filepath.Join(hubCache(), "models--"+strings.ReplaceAll(modelPath, "/", "--"))
 		commit, err := os.ReadFile(filepath.Join(repository, "refs", "main"))
 		if err != nil {
-			return 0
+			return "", false
 		}
 		folder = filepath.Join(repository, "snapshots", strings.TrimSpace(string(commit)))
 	}
-	return vocabSize(os.DirFS(folder), modelType)
+	stat, err := os.Stat(folder)
+	return folder, err == nil && stat.IsDir()
 }
 
 // VocabSizeInArchive looks in a ZIP archive.

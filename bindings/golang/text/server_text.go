@@ -1,0 +1,64 @@
+package text
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"example.com/sglang-scheduler/bindings/golang/internal/modelconfig"
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
+	"example.com/sglang-scheduler/bindings/golang/tokenizer"
+)
+
+// findTokenizer fetches the worker's tokenizer. A worker that takes text sends none, so there it loads
+// the one that the worker names, or else leaves c without.
+func (c *Client) findTokenizer(ctx context.Context) (err error) {
+	if !c.dialect.TakesText {
+		c.tokenizer, err = tokenizer.FetchFrom(ctx, c.tokens)
+		return err
+	}
+	info, err := c.tokens.ModelInfo(ctx)
+	if err != nil && !errors.Is(err, errors.ErrUnsupported) {
+		return err
+	}
+	err = fmt.Errorf("the worker's tokenizer, %q, is not on this machine", info.TokenizerPath)
+	if folder, found := modelconfig.Folder(info.TokenizerPath); found {
+		c.tokenizer, err = tokenizer.Load(folder)
+	}
+	if c.keepSpecials || c.serverArgs["skip_tokenizer_init"] == true {
+		return err
+	}
+	return nil
+}
+
+// runOnServer leaves tokenizing, decoding and stop strings to the worker.
+func (c *Client) runOnServer(ctx context.Context, prompt string, request scheduler.Request, emit func(Event) bool) error {
+	switch {
+	case len(request.InputIDs) > 0:
+		return c.unsupported("InputIDs", "it sends no tokenizer to decode them with; WithTokenizer supplies a local one")
+	case prompt == "":
+		return fmt.Errorf("%w: the prompt is empty", scheduler.ErrInvalidRequest)
+	}
+	request.Text = prompt
+	for tokens, err := range c.tokens.Stream(ctx, request) {
+		if err != nil {
+			return err
+		}
+		event := Event{Index: tokens.Index, Text: tokens.Text, TokenIDs: tokens.TokenIDs, Logprobs: tokens.Logprobs, Usage: tokens.Usage}
+		if end := tokens.Completion; end != nil {
+			event.Completion = &Completion{Completion: *end, Text: end.Text}
+		}
+		if whole := tokens.Result; whole != nil {
+			event.Result = &Result{
+				RequestID: whole.RequestID, PromptLogprobs: whole.PromptLogprobs, Usage: whole.Usage, WeightVersions: whole.WeightVersions,
+			}
+			for _, sample := range whole.Completions {
+				event.Result.Completions = append(event.Result.Completions, Completion{Completion: sample, Text: sample.Text})
+			}
+		}
+		if !emit(event) {
+			break
+		}
+	}
+	return nil
+}
