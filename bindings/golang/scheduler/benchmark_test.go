@@ -18,20 +18,22 @@ func BenchmarkStream(b *testing.B) {
 	for _, tokens := range []int{10_000, 100_000} {
 		for _, logprobs := range []bool{false, true} {
 			conn := testserver.Connect(b, testserver.Serve(b, testserver.Worker{OnGenerate: repeatChunk(tokens, logprobs)}.Server()))
-			measure := func(reader string, read func(*testing.B) int) {
-				b.Run(fmt.Sprintf("tokens=%d/logprobs=%t/%s", tokens, logprobs, reader), func(b *testing.B) {
-					for b.Loop() {
-						if got := read(b); got != tokens {
-							b.Fatalf("read %d tokens", got)
-						}
-					}
-					b.ReportMetric(float64(b.Elapsed())/float64(b.N*tokens), "ns/message")
-				})
-			}
-			measure("stub", func(b *testing.B) int { return readWithStub(b, conn) })
-			measure("client", func(b *testing.B) int { return readWithClient(b, conn, logprobs) })
+			client, name := scheduler.NewClient(conn, scheduler.WithProtocol(scheduler.SGLang)), fmt.Sprintf("tokens=%d/logprobs=%t/", tokens, logprobs)
+			measure(b, name+"stub", tokens, func(b *testing.B) int { return readWithStub(b, conn) })
+			measure(b, name+"client", tokens, func(b *testing.B) int { return readWithClient(b, client, logprobs) })
 		}
 	}
+}
+
+func measure(b *testing.B, name string, tokens int, read func(*testing.B) int) {
+	b.Run(name, func(b *testing.B) {
+		for b.Loop() {
+			if got := read(b); got != tokens {
+				b.Fatalf("read %d tokens", got)
+			}
+		}
+		b.ReportMetric(float64(b.Elapsed())/float64(b.N*tokens), "ns/message")
+	})
 }
 
 func repeatChunk(tokens int, logprobs bool) testserver.Handler {
@@ -70,9 +72,9 @@ func readWithStub(b *testing.B, conn *grpc.ClientConn) (tokens int) {
 	}
 }
 
-func readWithClient(b *testing.B, conn *grpc.ClientConn, logprobs bool) (tokens int) {
+func readWithClient(b *testing.B, client *scheduler.Client, logprobs bool) (tokens int) {
 	request := scheduler.Request{InputIDs: prompt, Logprobs: logprobs, MaxNewTokens: scheduler.Ptr(scheduler.UntilContextFull)}
-	for event, err := range scheduler.NewClient(conn, scheduler.WithProtocol(scheduler.SGLang)).Stream(b.Context(), request) {
+	for event, err := range client.Stream(b.Context(), request) {
 		if err != nil {
 			b.Fatal(err)
 		}

@@ -1,5 +1,6 @@
-// Package scheduler is a client for SGLang's scheduler gRPC protocol, in all its revisions, and for
-// vLLM's. It works on token ids, and finds out which [Protocol] a server speaks.
+// Package scheduler is a client for SGLang's scheduler gRPC protocol, in all its revisions, for
+// vLLM's, and for both engines' own services. It works on token ids, and finds out which
+// [Protocol] a server speaks.
 //
 // [Dial] or [NewClient] makes a [Client]. [Client.Generate] returns whole samples, and
 // [Client.Stream] yields their tokens as they are made. Every other RPC has a method too. Failures

@@ -22,6 +22,9 @@ func (vllmCodec) encodeGenerate(_ *link, g *generation) (generateCall, error) {
 	if r.Extra != nil {
 		message.DataParallelRank = r.Extra.DataParallelRank
 	}
+	if err == nil && r.Extra.GetMmInputs() != nil {
+		message.MmInputs, err = vllmTensors(r)
+	}
 	if len(r.Images) > 0 {
 		message.MediaRefs = &vllmpb.MediaRefs{}
 	}
@@ -29,6 +32,34 @@ func (vllmCodec) encodeGenerate(_ *link, g *generation) (generateCall, error) {
 		message.MediaRefs.Items = append(message.MediaRefs.Items, &vllmpb.MediaRef{Modality: vllmpb.Modality_IMAGE, Url: image.asURL()})
 	}
 	return generateWith("Generate", message, decodeVLLMResponse), err
+}
+
+// vllmTensors copies the fields of Extra.MmInputs that vLLM's message has too, and refuses any other.
+func vllmTensors(r *Request) (*vllmpb.MultimodalInputs, error) {
+	source := r.Extra.MmInputs
+	if len(source.ImageUrls)+len(source.VideoUrls)+len(source.AudioUrls)+len(source.Modalities)+
+		len(source.ImageData)+len(source.VideoData)+len(source.AudioData) > 0 {
+		return nil, invalidf("Extra.MmInputs has files, URLs or Modalities, but vLLM's has only tensors and their places")
+	}
+	inputs := &vllmpb.MultimodalInputs{ImTokenId: source.ImTokenId, ModelSpecificTensors: map[string]*vllmpb.TensorData{}}
+	if pixels := source.PixelValues; pixels != nil {
+		inputs.PixelValues = vllmTensor(pixels.Data, pixels.Shape, pixels.Dtype)
+	}
+	for name, tensor := range source.ModelSpecificTensors {
+		inputs.ModelSpecificTensors[name] = vllmTensor(tensor.GetData(), tensor.GetShape(), tensor.GetDtype())
+	}
+	for _, place := range source.MmPlaceholders {
+		inputs.MmPlaceholders = append(inputs.MmPlaceholders, &vllmpb.PlaceholderRange{Offset: place.GetOffset(), Length: place.GetLength()})
+	}
+	return inputs, nil
+}
+
+func vllmTensor(data []byte, shape []uint32, dtype string) *vllmpb.TensorData {
+	tensor := &vllmpb.TensorData{Shape: shape, Dtype: dtype}
+	if len(data) > 0 {
+		tensor.Payload = &vllmpb.TensorData_Inline{Inline: data}
+	}
+	return tensor
 }
 
 // vllmSampling leaves skip_special_tokens off, so that stop strings see the text that SGLang's do.

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 	"example.com/sglang-scheduler/bindings/golang/gen/vllm"
 	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
@@ -130,5 +131,23 @@ func TestVLLMsOtherRPCs(t *testing.T) {
 		"ListLoadedLoRAAdapters": failure(client.ListLoRAs(ctx)),
 	} {
 		wantUnsupported(t, err, option, scheduler.VLLM)
+	}
+}
+
+func TestTensorsReachVLLMInItsOwnMessage(t *testing.T) {
+	const places = `"im_token_id": 9, "mm_placeholders": [{"offset": 1, "length": 2}]`
+	inputs := func(field string) string {
+		tensor := `{"` + field + `": "YQ==", "shape": [1], "dtype": "uint8"}`
+		return `{"pixel_values": ` + tensor + `, "model_specific_tensors": {"grid": ` + tensor + `}, ` + places + `}`
+	}
+	client, requests := capturing(t, scheduler.VLLM, "Generate")
+	extra := &sglangpb.GenerateRequest{MmInputs: &sglangpb.MultimodalInputs{}}
+	parse(t, extra.MmInputs, inputs("data"))
+	_, err := client.Generate(t.Context(), scheduler.Request{InputIDs: prompt, Extra: extra})
+	as[*scheduler.IncompleteStreamError](t, err)
+	var got vllmpb.GenerateRequest
+	check(t, proto.Unmarshal(<-requests, &got))
+	if want := parse(t, &vllmpb.MultimodalInputs{}, inputs("inline")); !proto.Equal(got.MmInputs, want) {
+		t.Errorf("got %v", got.MmInputs)
 	}
 }

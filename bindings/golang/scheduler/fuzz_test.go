@@ -5,38 +5,50 @@ import (
 	"errors"
 	"io"
 	"slices"
+	"sync"
 	"testing"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	apipb "example.com/sglang-scheduler/bindings/golang/gen/sglang_api_v1"
+	nativepb "example.com/sglang-scheduler/bindings/golang/gen/vllm_native"
 	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 )
 
-// A cannedConn answers a streaming call with length-prefixed messages, without a socket.
+// A cannedConn answers each streaming call with length-prefixed messages, without a socket.
 type cannedConn struct {
-	grpc.ClientStream
 	data    []byte
+	sending sync.Mutex
 	request []byte // This is the last message that was sent.
 }
 
-func (c *cannedConn) Invoke(context.Context, string, any, any, ...grpc.CallOption) error { return nil }
-func (c *cannedConn) CloseSend() error                                                   { return nil }
-func (c *cannedConn) Trailer() metadata.MD                                               { return nil }
-
-func (c *cannedConn) NewStream(context.Context, *grpc.StreamDesc, string, ...grpc.CallOption) (grpc.ClientStream, error) {
-	return c, nil
+type cannedStream struct {
+	grpc.ClientStream
+	conn *cannedConn
+	data []byte
 }
 
-func (c *cannedConn) SendMsg(request any) (err error) {
-	c.request, err = proto.Marshal(request.(proto.Message))
+func (c *cannedConn) Invoke(context.Context, string, any, any, ...grpc.CallOption) error { return nil }
+func (c *cannedStream) CloseSend() error                                                 { return nil }
+func (c *cannedStream) Trailer() metadata.MD                                             { return nil }
+
+func (c *cannedConn) NewStream(context.Context, *grpc.StreamDesc, string, ...grpc.CallOption) (grpc.ClientStream, error) {
+	return &cannedStream{conn: c, data: c.data}, nil
+}
+
+func (c *cannedStream) SendMsg(request any) (err error) {
+	c.conn.sending.Lock()
+	defer c.conn.sending.Unlock()
+	c.conn.request, err = proto.Marshal(request.(proto.Message))
 	return err
 }
 
-func (c *cannedConn) RecvMsg(reply any) error {
+func (c *cannedStream) RecvMsg(reply any) error {
 	message, size := protowire.ConsumeBytes(c.data)
 	if size < 0 {
 		return io.EOF
@@ -45,12 +57,51 @@ func (c *cannedConn) RecvMsg(reply any) error {
 	return proto.Unmarshal(message, reply.(proto.Message))
 }
 
-func framed(responses ...*sglangpb.GenerateResponse) (data []byte) {
+func framed(responses ...proto.Message) (data []byte) {
 	for _, response := range responses {
 		message, _ := proto.Marshal(response)
 		data = protowire.AppendBytes(data, message)
 	}
 	return data
+}
+
+// framedJSON frames messages of one kind that are written in protobuf's JSON.
+func framedJSON(f *testing.F, kind proto.Message, texts ...string) (data []byte) {
+	for _, text := range texts {
+		if err := protojson.Unmarshal([]byte(text), kind); err != nil {
+			f.Fatal(err)
+		}
+		data = append(data, framed(kind)...)
+	}
+	return data
+}
+
+// nativeStreams returns streams of the engines' own services that use each part of a reply.
+func nativeStreams(f *testing.F) map[Protocol][][]byte {
+	const (
+		entry, other = `{"token_id": 4, "logprob": -1}`, `{"token_id": 5}`
+		row          = `{"row": {"entries": [` + entry + `]}}`
+		first        = `{"frame": {"text": "a", "output_ids": {"ids": [4]}, "meta_info": {"completion_tokens": 1,
+			"output_token_logprobs": {"entries": [` + entry + `]}, "output_top_logprobs": [` + row + `], "output_token_ids_logprobs": [` + row + `],
+			"input_token_logprobs": {"entries": [{}, ` + entry + `, ` + entry + `]}, "input_top_logprobs": [{}, ` + row + `, {}]}}}`
+		end        = `"completion_tokens": 2, "finish_reason": {"stop": {"matched": {"token": 5}}}, "weight_versions": [{"version": "v"}]`
+		candidates = `{"tokens": [{"id": 4, "logprob": -1}]}`
+	)
+	item := &apipb.GenerateStreamItem{}
+	return map[Protocol][][]byte{
+		SGLangAPIV1: {
+			framedJSON(f, item, first, `{"frame": {"text": "ab", "output_ids": {"ids": [4, 5]}, "meta_info": {`+end+`,
+				"output_token_logprobs": {"entries": [`+entry+`, `+other+`]}, "output_top_logprobs": [`+row+`, {}]}}}`),
+			framedJSON(f, item, first, `{"frame": {"text": "b", "output_ids": {"ids": [5]}, "meta_info": {`+end+`}}}`),
+			framedJSON(f, item, first, `{"error": {"error": {"code": 499}}}`),
+			framedJSON(f, item, first, `{"frame": {"meta_info": {"finish_reason": {"abort": {"status_code": 503}}}}}`),
+			framedJSON(f, item, `{"error": {"error": {"code": 400, "message": "`+overBudget+`"}}}`),
+		},
+		VLLMNative: {framedJSON(f, &nativepb.GenerateResponse{},
+			`{"prompt_info": {"token_ids": [1, 2, 3], "logprobs": [0, -1, -1], "candidate_tokens": [{}, `+candidates+`, {}]}}`,
+			`{"outputs": {"text": "a", "token_ids": [4], "logprobs": [-1], "candidate_tokens": [`+candidates+`]}}`,
+			`{"outputs": {"finish_info": {"num_output_tokens": 1, "finish_reason": "STOP", "weight_versions": {"spans": [{}]}}}}`)},
+	}
 }
 
 func requestOf(bits uint8) Request {
@@ -62,7 +113,7 @@ func requestOf(bits uint8) Request {
 }
 
 func FuzzDemux(f *testing.F) {
-	protocols := []Protocol{SGLang, SGLangSMG, SGLang056, SGLang053RC2, VLLM}
+	protocols := []Protocol{SGLang, SGLangSMG, SGLang056, SGLang053RC2, VLLM, SGLangAPIV1, VLLMNative}
 	scored := testserver.Complete(0, 2, 4, 5)
 	rows := []*sglangpb.TopLogProbs{{TokenIds: []uint32{4}, Values: []float32{-1}}, {}, {}}
 	scored.GetComplete().OutputLogprobs = testserver.Logprobs(4, 5)
@@ -76,9 +127,21 @@ func FuzzDemux(f *testing.F) {
 		f.Add(protocol, uint8(0x81), framed(testserver.Complete(0, 1, 6), testserver.Complete(0, 1, 7), testserver.Chunk(7, 1)))
 		f.Add(protocol, uint8(0x0e), framed(scored))
 	}
+	for protocol, streams := range nativeStreams(f) {
+		for _, data := range streams {
+			for _, bits := range []uint8{0, 1, 0x0f, 0x10, 0x60, 0x81} {
+				f.Add(uint8(slices.Index(protocols, protocol)), bits, data)
+				f.Add(uint8(slices.Index(protocols, protocol)+len(protocols)), bits, data)
+			}
+		}
+	}
 	f.Fuzz(func(t *testing.T, protocol, bits uint8, data []byte) {
 		client := NewClient(&cannedConn{data: data}, WithProtocol(protocols[int(protocol)%len(protocols)]), WithMaxRetries(0))
 		request := requestOf(bits)
+		if int(protocol) >= len(protocols) {
+			request.InputIDs, request.Text = nil, "a b c"
+		}
+		texts := make([]string, request.N)
 		tokens, ended, total := make([][]uint32, request.N), make([]bool, request.N), 0
 		var result *Result
 		err := client.run(t.Context(), generation{Request: request, streamed: bits < 0x80}, func(event Event) bool {
@@ -89,6 +152,7 @@ func FuzzDemux(f *testing.F) {
 				t.Fatalf("tokens and logprobs differ in number: %+v", event)
 			}
 			tokens[event.Index] = append(tokens[event.Index], event.TokenIDs...)
+			texts[event.Index] += event.Text
 			ended[event.Index], result, total = event.Completion != nil, event.Result, total+len(event.TokenIDs)
 			return true
 		})
@@ -107,7 +171,7 @@ func FuzzDemux(f *testing.F) {
 			return
 		}
 		for index, sample := range result.Completions {
-			if sample.Index != index || !slices.Equal(sample.TokenIDs, tokens[index]) || result.Usage.CompletionTokens != total {
+			if sample.Index != index || sample.Text != texts[index] || !slices.Equal(sample.TokenIDs, tokens[index]) || result.Usage.CompletionTokens != total {
 				t.Fatalf("the events add up to %v, but the result is %+v", tokens, result)
 			}
 		}

@@ -65,7 +65,7 @@ func TestAnOptionThatWouldBeLostIsRefusedBeforeItIsSent(t *testing.T) {
 		"StopTokenIDs":              {scheduler.Request{StopTokenIDs: make([]uint32, 129)}, vllm},
 		"Extra.DataParallelRank":    {scheduler.Request{Extra: &extra{DataParallelRank: proto.Int32(0)}}, sglangs},
 		"Extra.DisaggregatedParams": {scheduler.Request{Extra: &extra{DisaggregatedParams: &sglangpb.DisaggregatedParams{}}}, vllm},
-		"Extra.MmInputs":            {scheduler.Request{Extra: &extra{MmInputs: &sglangpb.MultimodalInputs{PixelValues: &sglangpb.TensorData{}}}}, allButSMG},
+		"Extra.MmInputs":            {scheduler.Request{Extra: &extra{MmInputs: &sglangpb.MultimodalInputs{PixelValues: &sglangpb.TensorData{}}}}, old},
 	} {
 		test.request.InputIDs = prompt
 		for _, protocol := range test.lacking {

@@ -131,7 +131,7 @@ var (
 	lackedByVLLM = []string{
 		"Priority", "CacheSalt", "InputEmbeds", "LogitProcessor", "HiddenStates", "LoRAID", "TokenIDsLogprob",
 		"RequireReasoning", "StreamInterval", "CustomParams", "Pair", "Segments", "EmbedRequest.Images",
-		"Extra.MmInputs", "Extra.DisaggregatedParams", "Extra.LogMetrics", "Extra.Timestamp",
+		"Extra.DisaggregatedParams", "Extra.LogMetrics", "Extra.Timestamp",
 		"ProfileOptions", "include", "after",
 	}
 	lackedByNative = []string{
