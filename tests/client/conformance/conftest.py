@@ -13,6 +13,16 @@ def sim():
 
 
 @pytest.fixture(scope="package")
+def native():
+    """A stand-in for each of the engines' own services, by its protocol."""
+    with (
+        serve("sim", protocol="sglang-api-v1", context_length=512) as sglang,
+        serve("sim", protocol="vllm-native", context_length=512) as vllm,
+    ):
+        yield {"sglang-api-v1": sglang, "vllm-native": vllm}
+
+
+@pytest.fixture(scope="package")
 def embedder():
     with serve(is_embedding=True) as server:
         yield server

@@ -10,19 +10,25 @@ from google.protobuf import message_factory
 from grpc_health.v1 import health_pb2
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
+from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2
+from sglang_scheduler.proto.vllm_native import vllm_native_pb2
 
 ROOMY = [("grpc.max_receive_message_length", -1)]
-(_SERVICE,) = pb.DESCRIPTOR.services_by_name.values()
+_SERVICES = {
+    name: service
+    for stubs in (pb, sglang_api_v1_pb2, vllm_native_pb2)
+    for name, service in stubs.DESCRIPTOR.services_by_name.items()
+}
 
 
 class Refusal(Exception):
     """Ends the call with a status: `Refusal(code, details)`."""
 
 
-def _types(method):
+def _types(service, method):
     if method == "Check":
         return health_pb2.HealthCheckRequest, health_pb2.HealthCheckResponse
-    described = _SERVICE.methods_by_name[method]
+    described = _SERVICES[service].methods_by_name[method]
     return map(message_factory.GetMessageClass, (described.input_type, described.output_type))
 
 
@@ -36,8 +42,8 @@ class _Handler(grpc.GenericRpcHandler):
         return grpc.unary_stream_rpc_method_handler(functools.partial(self._serve, details.method))
 
     def _serve(self, path, payload, context):
-        method = path.rpartition("/")[2]
-        request_type, reply_type = _types(method)
+        service, method = path.rpartition(".")[2].split("/")
+        request_type, reply_type = _types(service, method)
         request = request_type.FromString(payload)
 
         def forward():

@@ -12,6 +12,10 @@ from sglang_scheduler._transport import Endpoint
 from sglang_scheduler.cli import main
 
 CHECKS = {each.name: each for each in runner.all_checks()}
+# The smg family has nothing for these to check.
+NATIVE_ONLY = {
+    name for name in CHECKS if name.startswith(("text/", "batch/", "stream/cumulative-"))
+}
 EVERYTHING = ("--tolerance", "0.001", "--flush-cache", "--risky")
 
 

@@ -88,6 +88,7 @@ TAMPERINGS = {
         refuses(StatusCode.INTERNAL, "oops"),
         lambda c: c.request.stream and c.params.n > 1,
     ),
+    "parallel/count-is-served-or-refused": params(put(n=1)),
     "parallel/streamed-samples-each-complete": stream(lambda replies: replies[:-1]),
     "parallel/unstreamed-samples-are-indexed": completes(put(index=0)),
     "parallel/chunks-belong-to-open-samples": stream(lambda replies: replies + replies[:1]),

@@ -41,8 +41,9 @@ def own_names():
     for module in (replies, requests, samples, target, dialect, interface):
         members = inspect.getmembers(module, inspect.isclass)
         classes += [each for _, each in members if each.__module__ == module.__name__]
-    # `dir` misses the two attributes that a call sets on itself.
-    return {name for each in classes for name in dir(each)} | {"code", "details"}
+    # `dir` misses the attributes that a call, a target and a tokenizer set on themselves.
+    own = {"code", "details", "adapter", "endpoint", "eos_token_id"}
+    return {name for each in classes for name in dir(each)} | own
 
 
 def imports_of(source):
@@ -122,9 +123,11 @@ def test_an_unrelated_protocol_needs_only_an_adapter(sim):
     assert len(passed) >= 70
     assert passed >= {"stream/options-combine", "usage/chunks-count-their-tokens", "stops/eos"}
     reasons = {
-        "parallel/samples-differ": "field for this",
-        "scoring/covers-the-prompt": "field for this",
-        "transport/large-request-is-read": "field for this",
+        "parallel/samples-differ": "support for n",
+        "scoring/covers-the-prompt": "support for scoring",
+        "transport/large-request-is-read": "support for padding",
+        "text/agrees-with-the-ids": "text in its replies",
+        "batch/bad-item-harms-no-other": "request of several prompts",
         "info/special-tokens-are-real": "enders",
         "info/loads-add-up": "call that reports loads",
     }

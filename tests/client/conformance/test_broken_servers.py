@@ -4,13 +4,15 @@ import random
 
 import pytest
 
+from tests.client.conformance.native_tamperings import NATIVE_TAMPERINGS
 from tests.client.conformance.proxy import ROOMY, at, each, proxy, put, replies
-from tests.client.conformance.running import CHECKS, check, marked, run_one
+from tests.client.conformance.running import CHECKS, NATIVE_ONLY, check, marked, run_one
 from tests.client.conformance.tamperings import TAMPERINGS
 
 
 def test_every_check_has_a_tampering():
-    assert list(TAMPERINGS) == list(CHECKS)
+    assert list(TAMPERINGS) == [name for name in CHECKS if name not in NATIVE_ONLY]
+    assert {name for _, name, _ in NATIVE_TAMPERINGS} >= NATIVE_ONLY
     assert len(CHECKS) >= 60
 
 
@@ -24,6 +26,17 @@ def test_a_check_finds_its_fault_at_the_default_tolerance(name, request):
     assert result.outcome == "failed", result.message
     assert "\n  expected: " in result.message
     assert "\n  actual:   " in result.message
+
+
+@pytest.mark.parametrize(("protocol", "name", "tampering"), NATIVE_TAMPERINGS)
+def test_a_check_finds_a_native_services_fault(protocol, name, tampering, native):
+    server = native[protocol]
+    with proxy(server.address, tampering) as address:
+        result = run_one(name, address, protocol=protocol, settle_s=1)
+    assert result.outcome == "failed", result.message
+    assert "\n  expected: " in result.message
+    with proxy(server.address) as address:
+        assert run_one(name, address, protocol=protocol).outcome == "passed"
 
 
 def test_the_proxy_alone_fails_nothing(sim, embedder):

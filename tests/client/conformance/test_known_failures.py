@@ -15,7 +15,9 @@ PROTOCOLS = {
     "sglang-0.5.3": "sglang-0.5.3rc2",
     "sglang-0.5.9": "sglang-0.5.6",
     "sglang-0.5.23": "sglang-smg",
+    "sglang-1.0.1": "sglang-api-v1",
     "vllm-0.35.0": "vllm",
+    "vllm-0.35.0-native": "vllm-native",
 }
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.client.conformance.running import CHECKS, EVERYTHING, check, marked
+from tests.client.conformance.running import CHECKS, EVERYTHING, NATIVE_ONLY, check, marked
 from tests.support.hub import SMOLLM
 from tests.support.servers import serve
 
@@ -45,6 +45,33 @@ QUIRKS = {
 }
 
 
+OF_WHOLE_FRAMES = {"stream/complete-holds-the-whole-sample", "stream/cumulative-frames-only-grow"}
+_ON_BOTH = {
+    *EMBED,
+    PINGS,
+    *("info/input-limit-fits-the-context", "info/special-tokens-are-real"),
+    *("info/server-state-is-filled", "info/no-secrets-in-server-args"),
+    *("info/loads-add-up", "info/tokenizer-bundle-is-intact"),
+    *("parallel/streamed-samples-each-complete", "parallel/unstreamed-samples-are-indexed"),
+    *("parallel/chunks-belong-to-open-samples", "parallel/samples-end-independently"),
+    *("parallel/samples-differ", "usage/completion-tokens-are-per-sample"),
+    *("sampling/zeros-mean-defaults", "sampling/seeded-samples-differ"),
+    *("validation/empty-request-id", "constraints/hold-for-every-sample"),
+    *("cache/flush-empties-it", "cache/flush-is-refused-while-busy", "abort/ends-every-sample"),
+    *("abort/cancel-frees-the-work", "abort/deadline-frees-the-work"),
+}
+NATIVE_SKIPS = {
+    "sglang-api-v1": _ON_BOTH,
+    "vllm-native": {
+        *(_ON_BOTH | OF_WHOLE_FRAMES),
+        *("info/healthy", "info/json-fields-parse", "stream/request-id-is-echoed"),
+        *("scoring/starts-where-asked", "scoring/needs-no-output", "limits/zero-is-not-unset"),
+        *("sampling/frequency-penalty", "sampling/presence-penalty", "text/detokenize"),
+        *("batch/items-answer-as-they-do-alone", "batch/bad-item-harms-no-other"),
+    },
+}
+
+
 def passes(server, *arguments):
     result = check(server.address, *arguments)
     assert result.exit_code == 0, result.output
@@ -54,7 +81,29 @@ def passes(server, *arguments):
 @pytest.mark.parametrize("model", ["sim", "tiny"])
 def test_a_generating_model_passes_all_that_applies(model):
     with serve(model, context_length=2048) as server:
-        assert passes(server, *EVERYTHING) == CHECKS.keys() - EMBED - {PINGS}
+        assert passes(server, *EVERYTHING) == CHECKS.keys() - EMBED - NATIVE_ONLY - {PINGS}
+
+
+def skipped(server, *arguments):
+    result = check(server.address, *arguments)
+    assert result.exit_code == 0, result.output
+    return marked(result, "skip")
+
+
+@pytest.mark.parametrize("protocol", NATIVE_SKIPS)
+def test_a_native_service_passes_all_that_it_has(protocol, native):
+    assert skipped(native[protocol], *EVERYTHING) == NATIVE_SKIPS[protocol]
+
+
+def test_frames_may_be_deltas_if_the_server_says_so():
+    with serve("sim", protocol="sglang-api-v1", incremental_streaming_output=True) as server:
+        topics = (f"--only={topic}" for topic in ("stream", "scoring", "text", "batch"))
+        assert skipped(server, *topics) == OF_WHOLE_FRAMES
+
+
+def test_a_seed_waits_for_a_flag_where_it_may_crash_an_engine(native):
+    result = check(native["sglang-api-v1"].address, "--only=sampling/seeds-differ")
+    assert "it needs --risky: sampling_seed" in result.stdout
 
 
 def test_an_embedding_model_passes(embedder):
@@ -100,7 +149,7 @@ def test_input_that_may_crash_an_engine_waits_for_a_flag():
 @pytest.mark.slow
 def test_smollm_passes():
     with serve(SMOLLM) as server:
-        assert len(passes(server, *EVERYTHING)) == len(CHECKS) - len(EMBED) - 3
+        assert len(passes(server, *EVERYTHING)) == len(CHECKS) - len(EMBED | NATIVE_ONLY) - 3
 
 
 @pytest.mark.slow

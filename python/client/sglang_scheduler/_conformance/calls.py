@@ -37,6 +37,10 @@ class Rpc(Generic[_T]):
     """Turns all the messages of a call that succeeded into the checker's own values."""
     error_in: Callable[[Any], str | None] = lambda message: None
     """Gives the text of an error that a message carries in place of a status."""
+    blames_request: Callable[[Any], bool] = lambda message: False
+    """Whether such an error has a code that stands for INVALID_ARGUMENT."""
+    is_preamble: Callable[[Any], bool] = lambda message: False
+    """Whether a message comes before the engine has the request, and so promises nothing."""
 
 
 class Call(Generic[_T]):
@@ -73,11 +77,12 @@ class Call(Generic[_T]):
         return True
 
     def advance(self, count: int = 1) -> None:
-        """Take so many messages, or the rest. The check fails if the call does."""
-        for _ in range(count):
+        """Take so many messages from the engine, or the rest. The check fails if the call does."""
+        while count:
             if not self.read() or self._rpc.error_in(self._messages[-1]) is not None:
                 self.expect_success()
                 return
+            count -= not self._rpc.is_preamble(self._messages[-1])
 
     def ends_within(self, seconds: float) -> bool:
         """Read to the end, unless that takes so long. Then cancel the call."""
@@ -135,8 +140,11 @@ class Call(Generic[_T]):
         return self.is_invalid_argument()
 
     def is_invalid_argument(self) -> bool:
-        """Whether the call ended with that status before any message."""
-        return self.drain().code is StatusCode.INVALID_ARGUMENT and not self._messages
+        """Whether the call ended with that status before any message, or with its equivalent."""
+        if self.drain().code is StatusCode.OK and len(self._messages) == 1:
+            return self._rpc.blames_request(self._messages[0])
+        has_begun = not all(map(self._rpc.is_preamble, self._messages))
+        return self.code is StatusCode.INVALID_ARGUMENT and not has_begun
 
     def text(self) -> str:
         """Everything that the server said: the status's details, then each message."""

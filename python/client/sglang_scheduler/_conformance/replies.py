@@ -43,11 +43,12 @@ class Reply:
     If a protocol's last message does both, its adapter makes two replies of that message.
     """
 
-    kind: Literal["chunk", "complete"] | None
-    """None stands for a message that is neither."""
+    kind: Literal["chunk", "complete", "refusal"] | None
+    """A refusal ends one item of a batch. None stands for a message that is none of these."""
     request_id: str = ""
     index: int = 0
     ids: list[int]
+    text: str = ""
     logprobs: Logprobs = field(default_factory=Logprobs)
     scores: Scores = field(default_factory=Scores)
     prompt_tokens: int
@@ -57,6 +58,10 @@ class Reply:
     """A complete should say "length", "stop" or "abort"."""
     matched: int | str | None = None
     """The token or the string that stopped the sample."""
+    so_far: "Reply | None" = None
+    """If frames repeat the sample from its start: the whole frame that this chunk was cut from."""
+    is_joined: bool = False
+    """Whether the adapter joined this complete's tokens from chunks, since no message had all."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

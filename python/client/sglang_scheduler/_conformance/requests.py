@@ -40,6 +40,10 @@ class Request:
     """A request to generate. Unless `sampling` says otherwise, it is greedy and ignores EOS."""
 
     prompt: Sequence[int] = PROMPT
+    text: str | None = None
+    """A prompt as text, which is sent in place of `prompt` if the dialect carries text."""
+    batch: Sequence[Sequence[int]] = ()
+    """Several prompts, which are sent in place of `prompt` if the dialect takes batches."""
     tokens: int | None = 4
     """The most tokens to generate. None leaves the limit unset."""
     n: int = 1
@@ -64,6 +68,7 @@ class Request:
         """The things that this request uses and a protocol may lack, as `Dialect.lacks` names."""
         used = {
             "n": self.n != 1,
+            "zero_tokens": self.tokens == 0,
             "scoring": self.score_from is not None,
             "partial_scoring": bool(self.score_from),
             "token_ids_logprob": bool(self.token_ids_logprob),

@@ -13,7 +13,8 @@ from sglang_scheduler._conformance.verdicts import Failed, Skipped, clip
 
 _TOPICS = (
     *("info", "stream", "parallel", "usage", "logprobs", "scoring", "sampling", "stops"),
-    *("limits", "validation", "constraints", "cache", "abort", "embed", "transport"),
+    *("text", "batch", "limits", "validation", "constraints", "cache", "abort", "embed"),
+    "transport",
 )
 Outcome = Literal["passed", "failed", "skipped", "known"]
 

@@ -47,7 +47,7 @@ def completes_of(call: Call[list[Reply]]) -> list[Reply]:
 def samples_of(call: Call[list[Reply]], request: Request) -> list[Sample]:
     replies = call.result()
     completes = [reply for reply in replies if reply.kind == "complete"]
-    equal("the count of completes", len(completes), max(request.n, 1))
+    equal("the count of completes", len(completes), len(request.batch) or max(request.n, 1))
     if not request.stream:
         return [_joined([], each, len(each.ids)) for each in completes]
     samples = []

@@ -97,8 +97,11 @@ class Target:
     def start(self, request: Request, timeout_s: float | None = None) -> Call[list[Reply]]:
         """Send a request, and return at once."""
         self.need_generation()
-        if request.features & self.dialect.lacks:
-            raise self.dialect.lacking("field for this")
+        if lacking := request.features & self.dialect.lacks:
+            raise self.dialect.lacking(f"support for {min(lacking)}")
+        if not self.settings.risky and (risky := request.features & self.dialect.risky):
+            name = self.dialect.name_of(min(risky))
+            raise Skipped(f"it needs --risky: {name} crashes some engines of this protocol")
         if _NEED_A_TOKENIZER & request.sampling.keys():
             self._need_text()
         if request.bias and not self.obeys_bias():
@@ -136,7 +139,7 @@ class Target:
         call = self.start(request, self.time_for(request)).drain()
         error = (call.error() or "").lower()
         is_lacking = "tokenizer" in error or "grammar-backend" in error
-        if is_lacking and _NEED_A_TOKENIZER & request.sampling.keys():
+        if is_lacking and (request.text or _NEED_A_TOKENIZER & request.sampling.keys()):
             raise Skipped(f"the server refuses it: {clip(call.error() or '')}")
         return call
 
@@ -181,16 +184,22 @@ class Target:
 
     @property
     def input_limit(self) -> int:
-        if self.model.input_limit <= 0:
-            raise Skipped(f"the server does not tell {self.dialect.name_of('input_limit')}")
-        return self.model.input_limit
+        field, limit = "input_limit", self.model.input_limit
+        if field in self.dialect.lacks:
+            field, limit = (
+                "context_length",
+                self.model.context_length - self.dialect.reserved_tokens,
+            )
+        if limit <= 0:
+            raise Skipped(f"the server does not tell {self.dialect.name_of(field)}")
+        return limit
 
     def overlong_prompt(self) -> list[int]:
         if self.input_limit > _LONGEST_REFUSED_PROMPT:
             raise Skipped("the context is too long to overflow")
         if self.adapter.truncates_prompts():
             raise Skipped("the server cuts long prompts")
-        return [PROMPT[0]] * (self.input_limit + 1)
+        return [PROMPT[0]] * ((self.model.input_limit or self.model.context_length) + 1)
 
     def need_field(self, name: str) -> None:
         if name in self.dialect.lacks:

@@ -20,8 +20,14 @@ class Dialect:
     """What the protocol has no place for. A check that needs one of these is skipped.
 
     The names are those of `Request.features`, and for replies "echoed_request_id",
-    "eos_token_ids" and "settings".
+    "eos_token_ids", "input_limit", "settings" and "cache_flush".
     """
+    risky: frozenset[str] = frozenset()
+    """The features of a request that are valid, and yet are known to crash some engines."""
+    carries_text: bool = False
+    """Whether a prompt may be text, and replies have text beside their ids."""
+    takes_batches: bool = False
+    """Whether one request may hold several prompts."""
     field_names: Mapping[str, str] = field(default_factory=dict)
     """The protocol's name for each field that the checker calls something else."""
     validates_requests: bool
@@ -31,7 +37,14 @@ class Dialect:
     ids_are_labels: bool = False
     """Whether the engine keeps requests apart by ids of its own, so that it may serve any id."""
     reserved_tokens: int
-    """How far prompt plus output may go past the longest prompt that the server reports."""
+    """How far prompt plus output may go past the longest prompt that the server reports.
+
+    Where it reports only its context, the longest prompt is taken to be so much shorter.
+    """
+    refuses_excess_tokens: bool = False
+    """Whether a limit that overruns the context is an error. If not, the output is cut."""
+    refuses_several_samples: bool = False
+    """Whether a protocol that lacks "n" has the field all the same, and allows only 1."""
     refuses_zero_tokens: bool
     """Whether a limit of 0 is an error. If not, such a request only reads the prompt."""
     has_raw_logprobs: bool

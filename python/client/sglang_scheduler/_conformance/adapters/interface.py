@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from google.protobuf.message import Message
-from google.protobuf.wrappers_pb2 import Int32Value, StringValue
+from google.protobuf.wrappers_pb2 import BytesValue, Int32Value, StringValue
 from grpc import StatusCode
 
 from sglang_scheduler._conformance.adapters.dialect import Dialect
@@ -22,6 +22,8 @@ from sglang_scheduler._conformance.replies import (
 )
 from sglang_scheduler._conformance.requests import Request
 from sglang_scheduler._conformance.verdicts import Skipped
+
+_TAG_OF_FIELD_2047 = b"\xfa\x7f"
 
 
 class Adapter(abc.ABC):
@@ -71,6 +73,9 @@ class Adapter(abc.ABC):
     def tokenizer_bundle(self) -> TokenizerBundle:
         raise self.dialect.lacking("call that sends the tokenizer")
 
+    def detokenize(self, ids: Sequence[int]) -> str:
+        raise self.dialect.lacking("call that turns ids into text")
+
     def takes_seed(self) -> bool:
         """Whether this server honours `Request.seed`."""
         return "seed" not in self.dialect.lacks
@@ -98,3 +103,10 @@ class Adapter(abc.ABC):
         """Start a call whose result is its one message, untranslated."""
         take = functools.partial(only_message, method)
         return self._channel.start(Rpc(service, method, request, reply_type, take))
+
+
+def pad(message: Message, size: int) -> None:
+    """Add filler under a field number that no schema has, which a reader passes over."""
+    if size:
+        length_and_filler = BytesValue(value=b"x" * size).SerializeToString()[1:]
+        message.MergeFromString(_TAG_OF_FIELD_2047 + length_and_filler)

@@ -17,6 +17,7 @@ def _prompt(target: Target) -> list[int]:
 
 
 def _need_flush(target: Target) -> None:
+    target.need_field("cache_flush")
     if not target.settings.flush_cache:
         raise Skipped("it needs --flush-cache")
     need_idle(target)

@@ -7,7 +7,7 @@ import re
 import zipfile
 
 from sglang_scheduler._conformance.target import Target
-from sglang_scheduler._conformance.verdicts import equal, expect
+from sglang_scheduler._conformance.verdicts import Skipped, equal, expect
 
 _SERVING = 1  # This is the status of a healthy service in grpc.health.v1.
 
@@ -28,6 +28,7 @@ def check_model_is_named(target: Target) -> None:
 
 
 def check_input_limit_fits_the_context(target: Target) -> None:
+    target.need_field("input_limit")
     limit, context = target.model.input_limit, target.model.context_length
     allowed = f"1 to {target.dialect.name_of('context_length')} ({context})"
     expect(0 < limit <= context, target.dialect.name_of("input_limit"), allowed, limit)
@@ -43,6 +44,8 @@ def check_special_tokens_are_real(target: Target) -> None:
 
 
 def check_json_fields_parse(target: Target) -> None:
+    if not target.model.json_fields:
+        raise Skipped("the model's description has no field of JSON")
     for name, text in target.model.json_fields.items():
         try:
             value = json.loads(text or "{}")

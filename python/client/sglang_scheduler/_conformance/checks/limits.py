@@ -11,9 +11,14 @@ def _fill_the_context(target: Target, tokens: int | None) -> None:
     if limit > target.settings.max_prompt_tokens:
         raise Skipped(f"it needs --max-prompt-tokens {limit}")
     prompt = fresh_prompt(limit - 4)
+    most = limit + target.dialect.reserved_tokens
+    if tokens and target.dialect.refuses_excess_tokens:
+        call = target.finish(Request(prompt=prompt, tokens=tokens))
+        expect_refusal(call, f"a limit of {tokens} after {len(prompt)} prompt tokens")
+        tokens = most - len(prompt)
     sample = target.sample(prompt=prompt, tokens=tokens)
     equal("the ending", sample.ending, ("length", None))
-    most, total = limit + target.dialect.reserved_tokens, len(prompt) + len(sample.ids)
+    total = len(prompt) + len(sample.ids)
     expect(limit <= total <= most, "prompt plus output", f"{limit} to {most} tokens", total)
 
 

@@ -1,9 +1,19 @@
 """Checks of several samples of one prompt."""
 
+from sglang_scheduler._conformance.calls import expect_refusal
 from sglang_scheduler._conformance.requests import Request, Sampling
 from sglang_scheduler._conformance.samples import completes_of
 from sglang_scheduler._conformance.target import FORCE, Target
 from sglang_scheduler._conformance.verdicts import equal, expect, fail
+
+
+def check_count_is_served_or_refused(target: Target) -> None:
+    request = Request(n=2)
+    if target.dialect.refuses_several_samples:
+        target.need_generation()
+        expect_refusal(target.adapter.generate(request), f"{target.dialect.name_of('n')} 2")
+    else:
+        equal("the count of completes", len(completes_of(target.finish(request))), 2)
 
 
 def check_streamed_samples_each_complete(target: Target) -> None:

@@ -87,10 +87,14 @@ def check_presence_penalty(target: Target) -> None:
 
 
 def check_seed_repeats(target: Target) -> None:
+    def eight_samples() -> list[list[int]]:
+        n = target.n_or_one(8)
+        return [each.ids[:8] for seed in range(8 // n) for each in _seeded(target, seed, n)]
+
     # A server that drops the seed repeats almost no sample; rounding may spoil a few.
-    first, second = ([each.ids[:8] for each in _seeded(target, 0, n=8)] for _ in range(2))
+    first, second = eight_samples(), eight_samples()
     repeats = sum(a == b for a, b in zip(first, second, strict=True))
-    expect(repeats >= 4, "seed 0, run again", repr(first), second)
+    expect(repeats >= 4, "seeded samples, run again", repr(first), second)
 
 
 def check_seeds_differ(target: Target) -> None:

@@ -1,6 +1,7 @@
 """Checks of the order and the content of a call's chunks and completes."""
 
 import itertools
+from collections.abc import Sequence
 
 from sglang_scheduler._conformance.calls import Call
 from sglang_scheduler._conformance.replies import Reply
@@ -43,8 +44,26 @@ def check_every_token_is_in_a_chunk(target: Target) -> None:
 
 def check_complete_holds_the_whole_sample(target: Target) -> None:
     sample, _ = target.chunked_sample(top=0)
+    if sample.complete.is_joined:
+        raise Skipped("by design, no message of this stream repeats the sample")
     equal(target.dialect.name_of("ids"), sample.complete.ids, sample.ids)
     equal("its logprobs", sample.complete.logprobs.values, sample.logprobs)
+
+
+def _begins(what: str, whole: Sequence[object], start: Sequence[object]) -> None:
+    equal(f"the start of a frame's {what}", whole[: len(start)], start)
+
+
+def check_cumulative_frames_only_grow(target: Target) -> None:
+    sample, _ = target.chunked_sample(top=2, bias={PROMPT[0]: FORCE})
+    frames = [chunk.so_far for chunk in sample.chunks if chunk.so_far]
+    if len(frames) < 2:
+        raise Skipped("no frame repeats an earlier one")
+    for earlier, later in itertools.pairwise(frames):
+        _begins("ids", later.ids, earlier.ids)
+        _begins("text", later.text, earlier.text)
+        _begins("logprobs", later.logprobs.values, earlier.logprobs.values)
+        _begins("top rows", later.logprobs.top_rows, earlier.logprobs.top_rows)
 
 
 def check_interval_loses_nothing(target: Target) -> None:
