@@ -1,8 +1,9 @@
-"""Two clients by five protocols give the same greedy results."""
+"""Both clients get, over every protocol, the same greedy results."""
 
 import contextlib
 import json
 import subprocess
+import urllib.request
 
 import pytest
 
@@ -11,6 +12,8 @@ from tests.support.servers import serve
 from tests.support.upstream import PROMPT
 
 PROTOCOLS = ["sglang", "sglang-smg", "sglang-0.5.6", "sglang-0.5.3rc2", "vllm"]
+NATIVE = ["sglang-api-v1", "vllm-native"]
+PROTOCOLS += NATIVE
 TOKENS = 6
 # What the Go example asks for.
 OPTIONS = {"temperature": 0, "top_logprobs": 2, "prompt_logprobs": True}
@@ -81,3 +84,33 @@ def test_greedy_results_are_the_supersets(
     exact, logprobs = from_go(program, *call) if language == "go" else from_python(*call)
     assert exact == expected
     assert logprobs == pytest.approx(expected_logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("protocol", NATIVE)
+def test_seeded_copies_differ_and_are_the_same_in_both_clients(addresses, go_program, protocol):
+    with SchedulerClient(addresses[protocol]) as client:
+        result = client.generate(PROMPT, n=3, seed=7, max_new_tokens=TOKENS)
+    python = [sample.token_ids for sample in result.completions]
+    flags = {"target": addresses[protocol], "ids": ",".join(map(str, PROMPT)), "seed": 7}
+    flags |= {"max-new-tokens": TOKENS, "json": True}
+    command = [go_program("examples/generate"), *(f"-{k}={v}" for k, v in flags.items())]
+    go = json.loads(subprocess.check_output(command))
+    assert [sample["token_ids"] for sample in go["completions"]] == python
+    assert len(set(map(tuple, python))) == 3
+
+
+@pytest.mark.parametrize("protocol", NATIVE)
+def test_go_chats_with_the_tokenizer_that_the_server_names(addresses, go_program, protocol):
+    messages = [{"role": "user", "content": "Hello"}]
+    with SchedulerClient(addresses["sglang"]) as client:
+        (expected,) = client.chat(messages, max_new_tokens=TOKENS, temperature=0).completions
+    body = json.dumps({"messages": messages, "max_tokens": TOKENS, "temperature": 0}).encode()
+    flags = ["-target", addresses[protocol], "-listen", "127.0.0.1:0"]
+    command = [go_program("examples/httpchat"), *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with direct.open(process.stdout.readline().split()[1], body) as reply:
+                assert reply.read().decode() == expected.text != ""
+        finally:
+            process.kill()

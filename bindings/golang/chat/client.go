@@ -36,7 +36,7 @@ func Dial(ctx context.Context, target string, options ...text.Option) (*Client, 
 // NewClient uses the chat template of inner's tokenizer.
 func NewClient(inner *text.Client) (*Client, error) {
 	if inner.Tokenizer() == nil {
-		return nil, errors.New("chat: the worker sends no tokenizer, and this machine lacks its model's (text.WithTokenizer supplies one)")
+		return nil, errors.New("chat: the worker sends no tokenizer, and none can be loaded from the path that it names (text.WithTokenizer supplies one)")
 	}
 	template, err := NewTemplate(inner.Tokenizer())
 	if err != nil {
