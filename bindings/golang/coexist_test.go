@@ -18,10 +18,13 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/gen/admin"
 	"example.com/sglang-scheduler/bindings/golang/gen/handoff"
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	rc0pb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_3rc0"
 	rc2pb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_3rc2"
 	oldpb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_6"
+	apipb "example.com/sglang-scheduler/bindings/golang/gen/sglang_api_v1"
 	smgpb "example.com/sglang-scheduler/bindings/golang/gen/sglang_smg"
 	"example.com/sglang-scheduler/bindings/golang/gen/vllm"
+	nativepb "example.com/sglang-scheduler/bindings/golang/gen/vllm_native"
 	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
@@ -29,7 +32,7 @@ import (
 // This does what plainly generated stubs do at start-up: it enters the real paths and names in the
 // global registries, which panic if our stubs hold any of them.
 func init() {
-	for _, folder := range []string{"sglang", "vllm", "handoff", "admin"} {
+	for _, folder := range []string{"sglang", "sglang_api_v1", "vllm", "vllm_native", "handoff", "admin"} {
 		var set descriptorpb.FileDescriptorSet
 		check(proto.Unmarshal(must(os.ReadFile("gen/"+folder+"/descriptors.binpb")), &set))
 		for _, description := range set.File {
@@ -53,7 +56,9 @@ func TestEverySchemaLinksBesideThePlainOnes(t *testing.T) {
 	for schema, message := range map[string]proto.Message{
 		"sglang": &sglangpb.GenerateRequest{}, "sglang_smg": &smgpb.GenerateRequest{},
 		"sglang_0_5_6": &oldpb.GenerateRequest{}, "sglang_0_5_3rc2": &rc2pb.GenerateRequest{},
-		"vllm": &vllmpb.GenerateRequest{}, "handoff": &handoffpb.FetchRequest{}, "admin": &adminpb.Rule{},
+		"sglang_0_5_3rc0": &rc0pb.GenerateRequest{}, "sglang_api_v1": &apipb.GenerateRequest{},
+		"vllm_native": &nativepb.GenerateRequest{},
+		"vllm":        &vllmpb.GenerateRequest{}, "handoff": &handoffpb.FetchRequest{}, "admin": &adminpb.Rule{},
 	} {
 		real, prefixed := strings.CutPrefix(string(proto.MessageName(message)), "schedsdk."+schema+".")
 		other, err := protoregistry.GlobalTypes.FindMessageByName(protoreflect.FullName(real))

@@ -12,9 +12,12 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2_grpc as ours_grpc
 
 import sglang_scheduler.proto.admin.admin_pb2_grpc
 import sglang_scheduler.proto.handoff.handoff_pb2_grpc
+import sglang_scheduler.proto.sglang_0_5_3rc0.sglang_scheduler_pb2_grpc
 import sglang_scheduler.proto.sglang_0_5_3rc2.sglang_scheduler_pb2_grpc
 import sglang_scheduler.proto.sglang_0_5_6.sglang_scheduler_pb2_grpc
+import sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2_grpc
 import sglang_scheduler.proto.sglang_smg.sglang_scheduler_pb2_grpc
+import sglang_scheduler.proto.vllm_native.vllm_native_pb2_grpc
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as ours_vllm
 """
 
@@ -22,6 +25,22 @@ UPSTREAM = """
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as theirs
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as theirs_grpc
 from smg_grpc_proto.generated import vllm_engine_pb2 as theirs_vllm
+"""
+
+# No package has plain stubs of the native services, so this registers their names as those would.
+PLAIN_NATIVE = """
+from pathlib import Path
+
+from google.protobuf import descriptor_pb2, descriptor_pool, struct_pb2
+
+import sglang_scheduler.proto
+
+for schema in ("sglang_api_v1", "vllm_native"):
+    data = Path(*sglang_scheduler.proto.__path__, schema, "descriptors.binpb").read_bytes()
+    file = descriptor_pb2.FileDescriptorSet.FromString(data).file[-1]
+    descriptor_pool.Default().AddSerializedFile(file.SerializeToString())
+descriptor_pool.Default().FindMessageTypeByName("sglang.api.v1.GenerateRequest")
+descriptor_pool.Default().FindMessageTypeByName("vllm.GenerateRequest")
 """
 
 CALL_EACH_OTHER = """
@@ -66,7 +85,9 @@ print(theirs_vllm.SamplingParams.FromString(seeded).seed)
 
 @pytest.mark.parametrize("runtime", ["upb", "python"])
 @pytest.mark.parametrize(
-    "imports", [(OURS, UPSTREAM), (UPSTREAM, OURS)], ids=["ours first", "upstream first"]
+    "imports",
+    [(OURS, UPSTREAM, PLAIN_NATIVE), (PLAIN_NATIVE, UPSTREAM, OURS)],
+    ids=["ours first", "upstream first"],
 )
 def test_both_sets_of_stubs_load_and_call_each_other(runtime, imports):
     process = subprocess.run(

@@ -21,7 +21,9 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as upstream_vllm
 from tests.support.paths import ROOT
 
 PROTO = ROOT / "proto"
-SCHEMAS = ["sglang", "sglang_smg", "sglang_0_5_6", "sglang_0_5_3rc2", "vllm", "handoff", "admin"]
+SCHEMAS = sorted(
+    path.parent.name for path in ROOT.glob("python/client/sglang_scheduler/proto/*/*.binpb")
+)
 
 # What sglang 0.5.6 had and upstream has since dropped.
 RESTORED = {
@@ -122,6 +124,14 @@ def test_the_stubs_differ_from_the_schema_only_by_their_prefix(schema):
     stubs = facts(loaded(*(module.DESCRIPTOR for module in modules)))
     assert all(fact.startswith(f"{prefix}.") for fact in stubs)
     assert {fact.replace(prefix, "") for fact in stubs} == facts(ours)
+
+
+@pytest.mark.parametrize("schema", ["sglang_api_v1"])
+def test_every_rpc_of_a_native_service_has_a_comment(schema):
+    lines = (PROTO / f"{schema}.proto").read_text(encoding="utf-8").splitlines()
+    rpcs = [number for number, line in enumerate(lines) if line.startswith("  rpc ")]
+    assert len(rpcs) == sum(len(service.method) for service in served(schema)[-1].service)
+    assert [lines[n] for n in rpcs if not lines[n - 1].startswith("  // ")] == []
 
 
 @pytest.mark.parametrize("schema", ["sglang", "vllm", "handoff", "admin"])

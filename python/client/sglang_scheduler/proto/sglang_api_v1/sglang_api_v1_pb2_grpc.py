@@ -31,7 +31,9 @@ if _version_not_supported:
 
 
 class SglangServiceStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """One engine. Our server takes the RPCs from PauseGeneration to UnloadLoraAdapter only with
+    --enable-admin.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -157,142 +159,170 @@ class SglangServiceStub(object):
 
 
 class SglangServiceServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """One engine. Our server takes the RPCs from PauseGeneration to UnloadLoraAdapter only with
+    --enable-admin.
+    """
 
     def Generate(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Continues one prompt or a batch. Most failures are an `error` item under the status OK, and end
+        only their own prompt. A request of the wrong shape, or with an unknown adapter, is
+        INVALID_ARGUMENT.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Abort(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Ends every request with exactly this id, or all requests. Each gets an `error` item with the
+        code 499.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def HealthCheck(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Tells whether the engine can take work.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetModelInfo(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Names the model. Neither its vocabulary's size nor its EOS ids are reported anywhere.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetServerInfo(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Gives the context's length, the streaming mode and the topology.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListModels(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Lists the model and its adapters.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Detokenize(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Turns ids into text, without the special tokens.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def OpenAiScore(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Gives the probabilities of some label tokens after a query and each of several items.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PauseGeneration(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Stops computing. New requests wait until ContinueGeneration.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ContinueGeneration(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Ends a pause.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UpdateWeightVersion(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Renames the present weights.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UpdateWeightsFromDisk(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Replaces the weights with those of a checkpoint.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def InitWeightsUpdateGroup(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Joins a trainer's torch.distributed group, and returns once all its ranks have.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DestroyWeightsUpdateGroup(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Leaves such a group.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def BeginWeightUpdate(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Opens a series of UpdateWeightsFromDistributed calls. Only one series is open at a time.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UpdateWeightsFromDistributed(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Receives the named tensors, which rank 0 of the group broadcasts in that order.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def EndWeightUpdate(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Closes the series.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReleaseMemoryOccupation(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Gives up the device's memory, so that a trainer can use it.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ResumeMemoryOccupation(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Takes that memory back.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def LoadLoraAdapter(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Loads an adapter from a folder.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UnloadLoraAdapter(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Unloads an adapter.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StartProfile(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Starts torch's profiler.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StopProfile(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Stops the profiler, and writes its trace.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -424,7 +454,9 @@ def add_SglangServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class SglangService(object):
-    """Missing associated documentation comment in .proto file."""
+    """One engine. Our server takes the RPCs from PauseGeneration to UnloadLoraAdapter only with
+    --enable-admin.
+    """
 
     @staticmethod
     def Generate(request,
