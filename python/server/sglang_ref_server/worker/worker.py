@@ -148,6 +148,7 @@ class Worker:
         await self.scripting.clear()
         self.abort_all()
         self._requests.reset_seeds()
+        self.weights.is_series_open = False
         await self.engine.call(Scheduler.reset)
         if self.engine.load.suspensions:
             await self.pausing.resume_memory(weights=True, kv_cache=True)

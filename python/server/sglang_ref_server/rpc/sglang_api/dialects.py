@@ -19,8 +19,7 @@ DEFAULT = Dialect(
         SGLANG,
         unique_ids=False,
         closes_schemas=True,
-        prompt_margin=7,
-        output_margin=2,
+        prompt_margin=6,
         max_sample_logprobs=limits.LOGPROBS_PER_FRAME,
     )
 )

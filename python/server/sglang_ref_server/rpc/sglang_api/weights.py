@@ -23,15 +23,10 @@ _FIELD_NAMES = {
 
 
 class WeightRpcs:
-    """Reports an update that fails as a reply that says why, as SGLang does.
-
-    It belongs to the event loop, and knows whether a series of pushed updates is open. Each update
-    of a series takes effect at once.
-    """
+    """Reports an update that fails as a reply that says why, as SGLang does."""
 
     def __init__(self, worker: Worker, hints: Hints) -> None:
         self._worker, self._weights, self._hints = worker, worker.weights, hints
-        self._is_open = False
 
     async def set_version(
         self, message: pb.UpdateWeightVersionRequest
@@ -77,9 +72,9 @@ class WeightRpcs:
 
     async def begin(self, message: pb.BeginWeightUpdateRequest) -> pb.WeightUpdateResponse:
         checks.one_of("selector", message.selector or "all", _SELECTORS)
-        if self._is_open:
+        if self._weights.is_series_open:
             return pb.WeightUpdateResponse(message="an update is open; call EndWeightUpdate first")
-        self._is_open = True
+        self._weights.is_series_open = True
         return pb.WeightUpdateResponse(success=True, message="the update is open")
 
     async def from_group(
@@ -90,7 +85,7 @@ class WeightRpcs:
         checks.count("names", len(message.names), limits.TENSORS)
         if not len(message.names) == len(message.dtypes) == len(message.shapes):
             raise invalid(_FIELD_NAMES["tensors"], "must have the same length")
-        if not self._is_open:
+        if not self._weights.is_series_open:
             return _NOT_OPEN
         columns = zip(message.names, message.dtypes, message.shapes, strict=True)
         specs = [TensorSpec(name, dtype, shape.items) for name, dtype, shape in columns]
@@ -99,9 +94,9 @@ class WeightRpcs:
         return pb.WeightUpdateResponse(success=not problem, message=problem or _updated(version))
 
     async def end(self, _: pb.EndWeightUpdateRequest) -> pb.WeightUpdateResponse:
-        if not self._is_open:
+        if not self._weights.is_series_open:
             return _NOT_OPEN
-        self._is_open = False
+        self._weights.is_series_open = False
         return pb.WeightUpdateResponse(success=True, message="the update is closed")
 
     def _begin_update(self, message: _Update) -> str:

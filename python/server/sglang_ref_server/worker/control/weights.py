@@ -37,6 +37,8 @@ class WeightUpdater:
         self._engine, self._deployment, self._staging = engine, deployment, staging
         self._groups = Groups(deployment.config)
         self._counted_versions = map(str, itertools.count(1))
+        # Some protocols bracket a trainer's broadcasts. Each still takes effect at once.
+        self.is_series_open = False
 
     async def from_upload(self, upload: uploads.Upload[str]) -> str:
         """The upload ends with the version."""

@@ -14,7 +14,6 @@ class TextFormat:
     """How a caller wants its output's text."""
 
     skip_special_tokens: bool = True
-    spaces_between_special_tokens: bool = False
     keeps_stop: bool = False  # The stop string or stop token that ends a sample stays in its text.
     # Text waits until the longest stop string could not reach back to it, whatever it spells.
     holds_longest_stop: bool = False
@@ -30,7 +29,7 @@ class Transcript:
     def __init__(self, tokenizer: Tokenizer, text_format: TextFormat, request: Request) -> None:
         options = TextOptions(
             skip_special_tokens=text_format.skip_special_tokens,
-            spaces_between_special_tokens=text_format.spaces_between_special_tokens,
+            spaces_between_special_tokens=False,
             no_stop_trim=True,
             is_constrained=request.constraint is not None,
         )
