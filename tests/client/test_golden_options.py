@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -15,9 +16,12 @@ from sglang_scheduler.options import GenerateOptions
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as superset
 from sglang_scheduler.proto.sglang_0_5_3rc2 import sglang_scheduler_pb2 as rc2
 from sglang_scheduler.proto.sglang_0_5_6 import sglang_scheduler_pb2 as old
+from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as api_v1
 from sglang_scheduler.proto.sglang_smg import sglang_scheduler_pb2 as smg
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as vllm
-from tests.support.fake_scheduler import tokenizer_pieces, zipped
+from sglang_scheduler.proto.vllm_native import vllm_native_pb2 as vllm_native
+from tests.support.fake_scheduler import WAIT_S, tokenizer_pieces, zipped
+from tests.support.outcomes import message_types
 from tests.support.paths import ROOT
 
 GOLDEN = ROOT / "tests/golden"
@@ -30,6 +34,8 @@ SCHEMAS = {
     "sglang-0.5.6": old,
     "sglang-0.5.3rc2": rc2,
     "vllm": vllm,
+    "sglang-api-v1": api_v1,
+    "vllm-native": vllm_native,
 }
 
 
@@ -59,18 +65,21 @@ class Mock(grpc.GenericRpcHandler):
         if "folder" in self.model:
             (folder / "config.json").write_text(json.dumps(self.model["folder"]))
         self.schema, self.info = SCHEMAS[protocol_of(name)], TABLE["servers"][name]
-        self.calls, self.replies = [], False
+        self.name, self.calls, self.replies = name, [], False
 
     def service(self, handler_call_details):
         method = handler_call_details.method.rpartition("/")[2]
-        if method == "Generate":
+        if method in ("Generate", "GenerateStream"):
             parse = self.schema.GenerateRequest.FromString
             return grpc.unary_stream_rpc_method_handler(self.generate, parse)
         if method == "GetServerInfo" and self.info is not None:
-            reply = ParseDict(self.info, self.schema.GetServerInfoResponse()).SerializeToString()
+            reply = ParseDict(
+                self.info, message_types(self.schema, method)[1]()
+            ).SerializeToString()
             return grpc.unary_unary_rpc_method_handler(lambda *_: reply)
         if method == "GetModelInfo" and "info" in self.model:
-            info = self.schema.GetModelInfoResponse(model_path=str(self.folder))
+            path = {"model_id" if self.schema is vllm_native else "model_path": str(self.folder)}
+            info = message_types(self.schema, method)[1](**path)
             reply = ParseDict(self.model["info"], info).SerializeToString()
             return grpc.unary_unary_rpc_method_handler(lambda *_: reply)
         if method == "GetTokenizer" and "archive" in self.model:
@@ -82,10 +91,18 @@ class Mock(grpc.GenericRpcHandler):
     def generate(self, request, context):
         has_deadline = context.time_remaining() < 86_400
         self.calls.append((request, dict(context.invocation_metadata()), has_deadline))
+        self.all_arrived.wait(
+            WAIT_S
+        )  # The first failure would cancel the calls that are on their way.
         if not self.replies:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the request has arrived")
-        kind = (vllm if self.schema is vllm else superset).GenerateResponse
-        for reply in TABLE["replies"]:
+        is_older = self.schema in (
+            smg,
+            old,
+            rc2,
+        )  # The table's replies are in the superset's terms.
+        _, kind = message_types(superset if is_older else self.schema, "Generate")
+        for reply in look_up(TABLE["replies"], self.name):
             yield ParseDict(reply, kind()).SerializeToString()
 
 
@@ -131,6 +148,9 @@ def check(server, mock, client, row):
     want = look_up(row["outcomes"], server)
     want = want.get("python", want)
     mock.calls, mock.replies = [], "result" in want
+    sent = want.get("sent", [])
+    sent = sent if isinstance(sent, list) else [sent]
+    mock.all_arrived = threading.Barrier(len(sent) or 1)
     if "refused" in want:
         with pytest.raises(UnsupportedError, match=rf"\b{want['refused']}\b") as refusal:
             generate(client, row)
@@ -145,16 +165,22 @@ def check(server, mock, client, row):
         with pytest.raises(ServerError, match="the request has arrived"):
             generate(client, row)
 
-    if "sent" not in want:
-        assert mock.calls == []
-        return
-    ((request, headers, has_deadline),) = mock.calls
-    fields = patched(look_up(TABLE["defaults"], server), want["sent"])
-    assert request.request_id
-    fields.setdefault("request_id", request.request_id)
-    assert request == ParseDict(fields, mock.schema.GenerateRequest())
-    assert headers.items() >= want.get("headers", {}).items()
-    assert has_deadline == want.get("deadline", False)
+    assert len(mock.calls) == len(sent)
+    for _, headers, has_deadline in mock.calls:
+        assert headers.items() >= want.get("headers", {}).items()
+        assert has_deadline == want.get("deadline", False)
+    arrived = [request for request, *_ in mock.calls]
+    for changes in sent:
+        # Every call of a request has one id, which is not empty.
+        first = mock.calls[0][0]
+        request_id = first.rid.one if mock.schema is api_v1 else first.request_id
+        assert request_id
+        named = (
+            {"rid": {"one": request_id}} if mock.schema is api_v1 else {"request_id": request_id}
+        )
+        fields = named | patched(look_up(TABLE["defaults"], server), changes)
+        assert (expected := ParseDict(fields, mock.schema.GenerateRequest())) in arrived
+        arrived.remove(expected)
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row["name"])
@@ -165,7 +191,7 @@ def test_an_option_has_the_tables_outcome_on_every_server(row, servers):
 
 
 def test_every_option_has_a_row():
-    assert TABLE["version"] == 2
+    assert TABLE["version"] == 3
     assert {name for row in ROWS for name in row["options"]} == set(GenerateOptions.__annotations__)
 
 

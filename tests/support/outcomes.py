@@ -3,9 +3,18 @@
 import inspect
 import math
 
+from google.protobuf.message_factory import GetMessageClass
+
 from sglang_scheduler import errors, info
 from sglang_scheduler.types import Completion
 from tests.support.blocking import Blocking
+
+
+def message_types(schema, method):
+    """A method's request and reply, in whichever schema."""
+    services = schema.DESCRIPTOR.services_by_name.values()
+    found = next(s.methods_by_name[method] for s in services if method in s.methods_by_name)
+    return GetMessageClass(found.input_type), GetMessageClass(found.output_type)
 
 
 def plain(value):
@@ -21,10 +30,11 @@ def describe_token(token):
     return {"token_id": token.token_id, "logprob": token.logprob, **rows}
 
 
-def describe_result(result):
+def describe_result(result, with_text=False):
     completions = [
         {
             "token_ids": each.token_ids,
+            "text": each.text if with_text else None,
             "finish_reason": each.finish_reason,
             "matched_stop": each.matched_stop,
             "logprobs": list(map(describe_token, each.logprobs)),
@@ -77,16 +87,17 @@ def outcome_of(client, case):
 
 def perform(client, call, options, events):
     ids = options.pop("input_ids", []) * options.pop("repeat", 1)
+    text = options.pop("text", None)
     if "logit_bias" in options:  # JSON's keys are text.
         options["logit_bias"] = {int(key): bias for key, bias in options["logit_bias"].items()}
     if call == "generate":
         return describe_result(client.generate(ids, decode=False, **options))
     if call == "stream":
-        with client.stream(ids, **options) as stream:
+        with client.stream(text or ids, **options) as stream:
             for event in stream:
                 ended = isinstance(event, Completion)
                 events.append([event.index, event.finish_reason if ended else event.token_ids])
-            return describe_result(stream.result())
+            return describe_result(stream.result(), with_text=bool(text))
     if call == "score":
         score = client.score(ids, options["continuation"])
         tokens = [[each.token_id, each.logprob] for each in score.tokens]
