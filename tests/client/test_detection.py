@@ -77,10 +77,10 @@ def test_reflection_tells_the_revision(connect, service, fields, name):
     assert client.protocol() == name  # The server has gone, so it was remembered.
 
 
-def test_the_first_revision_is_refused_by_name(connect):
+def test_the_first_revision_is_known_by_its_chunks(connect):
     fields = f"GenerateStreamChunk.token_id=1 SamplingParams.n=17 {STRUCT} {NESTED}"
-    with reflecting(SGLANG, fields) as address, pytest.raises(UnsupportedError, match="3rc0"):
-        connect(address).generate([A])
+    with reflecting(SGLANG, fields) as address:
+        assert connect(address).protocol() == "sglang-0.5.3rc0"
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from sglang_scheduler import SchedulerClient
 from sglang_scheduler.errors import ServerError, UnsupportedError
 from sglang_scheduler.options import GenerateOptions
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as superset
+from sglang_scheduler.proto.sglang_0_5_3rc0 import sglang_scheduler_pb2 as rc0
 from sglang_scheduler.proto.sglang_0_5_3rc2 import sglang_scheduler_pb2 as rc2
 from sglang_scheduler.proto.sglang_0_5_6 import sglang_scheduler_pb2 as old
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as api_v1
@@ -33,6 +34,7 @@ SCHEMAS = {
     "sglang-smg": smg,
     "sglang-0.5.6": old,
     "sglang-0.5.3rc2": rc2,
+    "sglang-0.5.3rc0": rc0,
     "vllm": vllm,
     "sglang-api-v1": api_v1,
     "vllm-native": vllm_native,

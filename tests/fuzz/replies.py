@@ -10,6 +10,7 @@ SCHEMAS = {
     "sglang-smg": "sglang_smg.sglang_scheduler_pb2",
     "sglang-0.5.6": "sglang_0_5_6.sglang_scheduler_pb2",
     "sglang-0.5.3rc2": "sglang_0_5_3rc2.sglang_scheduler_pb2",
+    "sglang-0.5.3rc0": "sglang_0_5_3rc0.sglang_scheduler_pb2",
     "vllm": "vllm.vllm_engine_pb2",
 }
 _FIRST_BYTE = 6  # The id of byte 0 in the tests' byte-fallback vocabulary.
@@ -38,6 +39,9 @@ def _logprobs(ids):
 def _sample(draw, response, index):
     pieces = draw(st.lists(_IDS, max_size=4))
     ids = [i for piece in pieces for i in piece]
+    if "token_id" in response().chunk.DESCRIPTOR.fields_by_name:  # A chunk has one token.
+        chunks = [response(chunk={"token_id": i, "completion_tokens": 1}) for i in ids[:-1]]
+        return [*chunks, response(complete={"output_ids": ids[-1:]})]
     bodies = [("chunk", {"token_ids": p, "output_logprobs": _logprobs(p)}) for p in pieces]
     end = {"output_ids": ids, "completion_tokens": len(ids), "output_logprobs": _logprobs(ids)}
     end["input_logprobs"] = _logprobs([3, 4, 5]) | {"token_logprobs": [{}, {"value": -1}, {}]}

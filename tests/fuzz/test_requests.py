@@ -24,8 +24,10 @@ PROTOCOLS = {
     "sglang-smg": ("sglang_smg.sglang_scheduler_pb2", "repeated"),
     "sglang-0.5.6": ("sglang_0_5_6.sglang_scheduler_pb2", "withheld"),
     "sglang-0.5.3rc2": ("sglang_0_5_3rc2.sglang_scheduler_pb2", "withheld"),
+    "sglang-0.5.3rc0": ("sglang_0_5_3rc0.sglang_scheduler_pb2", "withheld"),
     "vllm": ("vllm.vllm_engine_pb2", "repeated"),
 }
+ABORTS = ("abort", 4)  # 0.5.3rc0 has an enum for the reason.
 SERVERS = [
     pytest.param(
         f"{model} {name}", marks=[pytest.mark.slow] * (model == "tiny" and name != "sglang")
@@ -102,7 +104,7 @@ def answer(served, request):
     if "error" in last.DESCRIPTOR.fields_by_name and last.HasField("error"):
         assert served.ending == "withheld" and len(replies) == 1
         return check_refusal(request, last.error.message)
-    if served.ending == "withheld" and getattr(last.complete, "finish_reason", "") == "abort":
+    if served.ending == "withheld" and getattr(last.complete, "finish_reason", "") in ABORTS:
         return None
     return replies
 
@@ -147,6 +149,16 @@ def check_stream(served, request, replies):
         assert complete.cached_tokens <= complete.prompt_tokens
 
 
+def check_first_revisions_stream(served, request, replies):
+    *chunks, last = replies
+    assert all(each.chunk.completion_tokens == 1 for each in chunks)
+    assert len(last.complete.output_ids) == 1 and last.complete.finish_reason == last.complete.STOP
+    ids = [*(each.chunk.token_id for each in chunks), *last.complete.output_ids]
+    assert all(0 <= each < VOCAB_SIZE for each in ids)
+    room = served.max_length - len(request.tokenized.input_ids)
+    assert len(ids) <= min(request.sampling_params.max_new_tokens or 128, room)
+
+
 def check_vector(served, request, replies):
     (reply,) = replies
     body = reply.complete if served.ending == "withheld" else reply
@@ -158,7 +170,9 @@ def check_vector(served, request, replies):
 @settings(max_examples=50)
 @given(data=st.data())
 def test_generate(generator, data):
-    judge(generator, data.draw(generator.requests), check_stream)
+    is_first = generator.protocol == "sglang-0.5.3rc0"
+    check = check_first_revisions_stream if is_first else check_stream
+    judge(generator, data.draw(generator.requests), check)
 
 
 @settings(max_examples=10)

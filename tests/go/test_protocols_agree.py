@@ -14,6 +14,7 @@ from tests.support.upstream import PROMPT
 PROTOCOLS = ["sglang", "sglang-smg", "sglang-0.5.6", "sglang-0.5.3rc2", "vllm"]
 NATIVE = ["sglang-api-v1", "vllm-native"]
 PROTOCOLS += NATIVE
+RC0 = "sglang-0.5.3rc0"  # It has no logprobs.
 TOKENS = 6
 # What the Go example asks for.
 OPTIONS = {"temperature": 0, "top_logprobs": 2, "prompt_logprobs": True}
@@ -22,7 +23,8 @@ OPTIONS = {"temperature": 0, "top_logprobs": 2, "prompt_logprobs": True}
 @pytest.fixture(scope="module")
 def addresses():
     with contextlib.ExitStack() as servers:
-        yield {name: servers.enter_context(serve(protocol=name)).address for name in PROTOCOLS}
+        names = [*PROTOCOLS, RC0]
+        yield {name: servers.enter_context(serve(protocol=name)).address for name in names}
 
 
 def outcome(samples, prompt, prompt_tokens, completion_tokens):
@@ -39,27 +41,30 @@ def outcome(samples, prompt, prompt_tokens, completion_tokens):
     return exact, [x for _, logprob, top in entries for x in (logprob, *dict(top).values())]
 
 
-def from_python(address, n, streamed, tokens):
+def from_python(address, n, streamed, tokens, logprobs=True):
+    options = OPTIONS if logprobs else {"temperature": 0}
+
     def entries(records):
         return [(r.token_id, r.logprob, list((r.top or {}).items())) for r in records or []]
 
     with SchedulerClient(address) as client:
         if streamed:
-            with client.stream(PROMPT, n=n, max_new_tokens=tokens, **OPTIONS) as events:
+            with client.stream(PROMPT, n=n, max_new_tokens=tokens, **options) as events:
                 result = events.result()
         else:
-            result = client.generate(PROMPT, n=n, max_new_tokens=tokens, **OPTIONS)
+            result = client.generate(PROMPT, n=n, max_new_tokens=tokens, **options)
     samples = [(c.token_ids, c.finish_reason, entries(c.logprobs)) for c in result.completions]
     counts = result.usage.prompt_tokens, result.usage.completion_tokens
     return outcome(samples, entries(result.prompt_logprobs), *counts)
 
 
-def from_go(program, address, n, streamed, tokens):
+def from_go(program, address, n, streamed, tokens, logprobs=True):
     def entries(records):
         return [(r["token_id"], r["logprob"], r["top"]) for r in records]
 
     flags = {"target": address, "ids": ",".join(map(str, PROMPT)), "temperature": 0, "n": n}
     flags |= {"max-new-tokens": tokens, "no-stream": not streamed, "json": True}
+    flags |= {"no-logprobs": not logprobs}
     result = json.loads(subprocess.check_output([program, *(f"-{k}={flags[k]}" for k in flags)]))
     samples = [
         (c["token_ids"], c["finish_reason"], entries(c["logprobs"])) for c in result["completions"]
@@ -114,3 +119,12 @@ def test_go_chats_with_the_tokenizer_that_the_server_names(addresses, go_program
                 assert reply.read().decode() == expected.text != ""
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize(("n", "tokens"), [(1, TOKENS), (1, 1), (1, 0)])
+def test_the_first_revision_agrees_on_all_but_logprobs(addresses, go_program, n, tokens, streamed):
+    expected = from_python(addresses["sglang"], n, False, tokens, logprobs=False)
+    assert expected[0]["usage"] == (len(PROMPT), n * tokens)
+    call = addresses[RC0], n, streamed, tokens, False
+    assert from_python(*call) == from_go(go_program("examples/generate"), *call) == expected

@@ -112,7 +112,7 @@ func (s *callSet) leaveAll() {
 // leftovers returns the function that frees the work which would outlive g's cancellation, if any
 // would. SGLang's servers notice a cancellation only while they wait for a lone sample.
 func (l *link) leftovers(ctx context.Context, g *generation) func() {
-	if !l.Unguarded || !g.streamed {
+	if !l.Unguarded || !g.streamed && !l.AlwaysStreams {
 		return nil
 	}
 	return sync.OnceFunc(func() {

@@ -22,6 +22,12 @@ type optionSet map[string]bool
 func (r *Request) usedOptions() optionSet {
 	media := r.Extra.GetMmInputs()
 	return optionSet{
+		"N":                                  r.samples() > 1,
+		"Logprobs":                           r.Logprobs,
+		"TopLogprobs":                        r.TopLogprobs > 0,
+		"PromptLogprobs":                     r.PromptLogprobs,
+		"PromptLogprobsFrom":                 r.PromptLogprobsFrom > 0,
+		"StructuralTag":                      r.StructuralTag != "",
 		"Seed":                               r.Seed != nil,
 		"Priority":                           r.Priority != 0,
 		"CacheSalt":                          r.CacheSalt != "",

@@ -35,11 +35,17 @@ func (rc2Codec) encodeGenerate(_ *link, g *generation) (generateCall, error) {
 		return nil, err
 	}
 	s := message.SamplingParams
-	renumbered, err := proto.Marshal(&rc2pb.SamplingParams{N: int32(s.N), MinNewTokens: int32(s.MinNewTokens), IgnoreEos: s.IgnoreEos})
+	err = renumber(s, &rc2pb.SamplingParams{N: int32(s.N), MinNewTokens: int32(s.MinNewTokens), IgnoreEos: s.IgnoreEos})
+	return generateWith("Generate", message, decodeSGLangResponse), err
+}
+
+// renumber replaces three fields of s with their namesakes in an early revision's message.
+func renumber(s *sglangpb.SamplingParams, early proto.Message) error {
+	renumbered, err := proto.Marshal(early)
 	// Unknown fields are sent as they are, which spares a copy of the prompt.
 	s.N, s.MinNewTokens, s.IgnoreEos = 0, 0, false
 	s.ProtoReflect().SetUnknown(renumbered)
-	return generateWith("Generate", message, decodeSGLangResponse), err
+	return err
 }
 
 // sglangRequest spells out every default, since servers disagree on what proto3's zeros mean.

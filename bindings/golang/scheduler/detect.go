@@ -147,7 +147,7 @@ func askReflection(
 func revisionOf(file *descriptorpb.FileDescriptorProto) Protocol {
 	switch {
 	case fieldName(file, "GenerateStreamChunk", 1) == "token_id":
-		return sglang053RC0
+		return SGLang053RC0
 	case fieldName(file, "SamplingParams", 17) == "lora_path":
 		return SGLang053RC2
 	case fieldName(file, "MultimodalInputs", 4) == "processed_features":

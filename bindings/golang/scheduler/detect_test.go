@@ -84,6 +84,7 @@ func TestReflectionTellsEveryRevision(t *testing.T) {
 	for folder, want := range map[string]scheduler.Protocol{
 		"sglang": scheduler.SGLang, "sglang_smg": scheduler.SGLangSMG,
 		"sglang_0_5_6": scheduler.SGLang056, "sglang_0_5_3rc2": scheduler.SGLang053RC2,
+		"sglang_0_5_3rc0": scheduler.SGLang053RC0,
 	} {
 		wantProtocol(t, describing(t, sglangService, folder, "", ""), want)
 	}
@@ -92,11 +93,9 @@ func TestReflectionTellsEveryRevision(t *testing.T) {
 	wantProtocol(t, describing(t, "vllm.Inference", "vllm_native", "", ""), scheduler.VLLMNative)
 }
 
-func TestRC0IsRefusedByName(t *testing.T) {
+func TestRC0IsKnownByItsChunks(t *testing.T) {
 	client := describing(t, sglangService, "sglang_0_5_3rc2", "GenerateStreamChunk.token_ids", "token_id")
-	_, err := client.Generate(t.Context(), scheduler.Request{InputIDs: prompt})
-	equal(t, "protocol", as[*scheduler.UnsupportedError](t, err).Protocol, "sglang-0.5.3rc0")
-	equal(t, "waiting for it", errors.Is(client.WaitUntilReady(t.Context()), errors.ErrUnsupported), true)
+	wantProtocol(t, client, scheduler.SGLang053RC0)
 }
 
 func TestVLLMWithoutControlIsKnownByItsRefusalOfAnEmptyRequest(t *testing.T) {

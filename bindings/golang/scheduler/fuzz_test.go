@@ -113,7 +113,7 @@ func requestOf(bits uint8) Request {
 }
 
 func FuzzDemux(f *testing.F) {
-	protocols := []Protocol{SGLang, SGLangSMG, SGLang056, SGLang053RC2, VLLM, SGLangAPIV1, VLLMNative}
+	protocols := []Protocol{SGLang, SGLangSMG, SGLang056, SGLang053RC2, VLLM, SGLangAPIV1, VLLMNative, SGLang053RC0}
 	scored := testserver.Complete(0, 2, 4, 5)
 	rows := []*sglangpb.TopLogProbs{{TokenIds: []uint32{4}, Values: []float32{-1}}, {}, {}}
 	scored.GetComplete().OutputLogprobs = testserver.Logprobs(4, 5)

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	rc0pb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_3rc0"
 	rc2pb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_3rc2"
 	oldpb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_6"
 	smgpb "example.com/sglang-scheduler/bindings/golang/gen/sglang_smg"
@@ -34,7 +35,7 @@ type optionTable struct {
 	Servers  map[string]object
 	Models   map[string]struct{ Info, Folder, Archive object }
 	Defaults map[string]object
-	Replies  []object
+	Replies  map[string][]object
 	Rows     []optionRow
 }
 
@@ -57,6 +58,7 @@ var schemas = map[scheduler.Protocol]struct{ request, reply, info, model proto.M
 	scheduler.SGLangSMG:    {&smgpb.GenerateRequest{}, &smgpb.GenerateResponse{}, &smgpb.GetServerInfoResponse{}, &smgpb.GetModelInfoResponse{}},
 	scheduler.SGLang056:    {&oldpb.GenerateRequest{}, &oldpb.GenerateResponse{}, &oldpb.GetServerInfoResponse{}, &oldpb.GetModelInfoResponse{}},
 	scheduler.SGLang053RC2: {&rc2pb.GenerateRequest{}, &sglangpb.GenerateResponse{}, nil, nil},
+	scheduler.SGLang053RC0: {&rc0pb.GenerateRequest{}, &rc0pb.GenerateResponse{}, nil, nil},
 	scheduler.VLLM:         {&vllmpb.GenerateRequest{}, &vllmpb.GenerateResponse{}, &vllmpb.GetServerInfoResponse{}, &vllmpb.GetModelInfoResponse{}},
 }
 
@@ -99,7 +101,7 @@ func TestGoldenOptions(t *testing.T) {
 	check(t, err)
 	for name := range table.Servers {
 		t.Run(name, func(t *testing.T) {
-			recorder, replier := table.serve(t, name, nil, words), table.serve(t, name, table.Replies, words)
+			recorder, replier := table.serve(t, name, nil, words), table.serve(t, name, lookUpServer(t, table.Replies, name), words)
 			for _, row := range table.Rows {
 				t.Run(row.Name, func(t *testing.T) {
 					want := lookUpServer(t, row.Outcomes, name)

@@ -17,15 +17,14 @@ const (
 	SGLang056 Protocol = "sglang-0.5.6"
 	// SGLang053RC2 is sglang 0.5.3rc2 and 0.5.3.
 	SGLang053RC2 Protocol = "sglang-0.5.3rc2"
+	// SGLang053RC0 is sglang 0.5.3rc0, the first revision. It has no logprobs.
+	SGLang053RC0 Protocol = "sglang-0.5.3rc0"
 	// VLLM is vLLM behind smg-grpc-servicer.
 	VLLM Protocol = "vllm"
 	// SGLangAPIV1 is SGLang's own service, sglang.api.v1, which is the only one of sglang 1.0.1.
 	SGLangAPIV1 Protocol = "sglang-api-v1"
 	// VLLMNative is vLLM's own pair of services, vllm.Inference and vllm.Control.
 	VLLMNative Protocol = "vllm-native"
-
-	// This revision is detected only to be refused, as it shares no useful numbering with the others.
-	sglang053RC0 Protocol = "sglang-0.5.3rc0"
 )
 
 // codecs has an entry for each protocol that the client speaks. Package dialect has the other half.
@@ -34,14 +33,10 @@ var codecs = map[Protocol]codec{
 	SGLangSMG:    sglangCodec{},
 	SGLang056:    sglangCodec{},
 	SGLang053RC2: rc2Codec{},
+	SGLang053RC0: rc0Codec{},
 	VLLM:         vllmCodec{},
 	SGLangAPIV1:  sglangAPICodec{},
 	VLLMNative:   vllmNativeCodec{},
-}
-
-// unspoken has the advice for each protocol that is detected only to be refused.
-var unspoken = map[Protocol]string{
-	sglang053RC0: "no client speaks that revision; use sglang 0.5.3 or later",
 }
 
 // lookUp returns what the client needs to speak protocol, or an error if it cannot.
@@ -49,9 +44,6 @@ func lookUp(protocol Protocol) (*dialect.Dialect, codec, error) {
 	if found := codecs[protocol]; found != nil {
 		return dialect.Named(string(protocol)), found, nil
 	}
-	if advice := unspoken[protocol]; advice != "" {
-		return nil, nil, &UnsupportedError{Option: "any call", Protocol: protocol, Reason: advice}
-	}
-	return nil, nil, invalidf("the protocol must be %s, %s, %s, %s, %s, %s or %s, got %q",
-		SGLang, SGLangSMG, SGLang056, SGLang053RC2, SGLangAPIV1, VLLMNative, VLLM, protocol)
+	return nil, nil, invalidf("the protocol must be %s, %s, %s, %s, %s, %s, %s or %s, got %q",
+		SGLang, SGLangSMG, SGLang056, SGLang053RC2, SGLang053RC0, SGLangAPIV1, VLLMNative, VLLM, protocol)
 }

@@ -9,6 +9,7 @@ PROTOCOLS = (
     "sglang-smg",
     "sglang-0.5.6",
     "sglang-0.5.3rc2",
+    "sglang-0.5.3rc0",
     "sglang-api-v1",
     "vllm",
     "vllm-native",

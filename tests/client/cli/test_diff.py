@@ -103,7 +103,8 @@ def test_one_nudged_weight_is_found_and_the_gaps_go_past_the_divergence(compare,
     assert compare(nudged.address, "--prompt", found["prompt"], "--tolerance", 50)["same"]
 
 
-@pytest.mark.parametrize("protocol", PROTOCOLS[1:])
+# 0.5.3rc0 has no logprobs to compare.
+@pytest.mark.parametrize("protocol", [name for name in PROTOCOLS[1:] if name != "sglang-0.5.3rc0"])
 def test_each_protocol_can_be_either_side(compare, run, nudged, protocol):
     with serve(protocol=protocol) as other:
         report = compare(other.address, "--prompt", "Hello")
@@ -111,6 +112,12 @@ def test_each_protocol_can_be_either_side(compare, run, nudged, protocol):
         for pair in ((other.address, nudged.address), (nudged.address, other.address)):
             flags = "--prompt", BUILT_IN[0], "--prompt", BUILT_IN[1], "--max-new-tokens", 64
             assert "diverges" in run("diff", *pair, *flags, status=1).stdout
+
+
+def test_a_protocol_without_logprobs_is_refused_by_name(run, nudged):
+    with serve("sim", protocol="sglang-0.5.3rc0") as other:
+        result = run("diff", nudged.address, other.address, "--prompt", "Hello", status=2)
+    assert "sglang-0.5.3rc0 cannot honour" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def traces_of_a_protocol(source):
     ours = [name for name in imports_of(source) if name.startswith(("sglang", "google"))]
     attributes = {n.attr for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Attribute)}
     return [
-        *re.findall(r"(?i)sglang(?!_scheduler)|vllm|smg|rc2", source),
+        *re.findall(r"(?i)sglang(?!_scheduler)|vllm|smg|rc[02]", source),
         *(name for name in ours if not name.startswith(allowed)),
         *(attributes & wire_names() - own_names()),
     ]

@@ -36,6 +36,16 @@ QUIRKS = {
         "limits/zero-is-not-unset",
         "scoring/needs-no-output",
     },
+    # It has no logprobs and one sample, so most checks are skipped.
+    "sglang-0.5.3rc0": {
+        "stream/every-token-is-in-a-chunk",
+        "sampling/logit-bias",
+        "limits/reason-is-length",
+        "limits/zero-is-not-unset",
+        "validation/status-is-invalid-argument",
+        "constraints/dangling-reference-is-refused",
+        "constraints/bad-regex-is-refused",
+    },
     "vllm": {
         "stream/complete-holds-the-whole-sample",
         "usage/streamed-complete-has-the-total",

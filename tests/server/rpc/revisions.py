@@ -11,7 +11,7 @@ from tests.support import upstream
 from tests.support.servers import serve
 from tests.support.upstream import PROMPT
 
-SMG, OLD, RC2 = "sglang-smg", "sglang-0.5.6", "sglang-0.5.3rc2"
+SMG, OLD, RC2, RC0 = "sglang-smg", "sglang-0.5.6", "sglang-0.5.3rc2", "sglang-0.5.3rc0"
 
 
 @contextlib.contextmanager

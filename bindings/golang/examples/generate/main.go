@@ -89,6 +89,13 @@ func parseArguments(words []string, stderr io.Writer) (arguments, error) {
 	flags.BoolVar(&args.asJSON, "json", false, "print only the final result, as one JSON object")
 	request.Temperature = flags.Float64("temperature", 1, "0 is greedy")
 	request.MaxNewTokens = flags.Int("max-new-tokens", 8, "the most tokens per sample; -1 fills the context")
+	flags.BoolFunc("no-logprobs", "ask for none, as sglang 0.5.3rc0 needs", func(text string) error {
+		none, err := strconv.ParseBool(text)
+		if none {
+			request.TopLogprobs, request.PromptLogprobs = 0, false
+		}
+		return err
+	})
 	flags.Func("seed", "a `number` that makes the samples repeatable", func(text string) error {
 		seed, err := strconv.Atoi(text)
 		request.Seed = &seed

@@ -41,6 +41,8 @@ type Dialect struct {
 	OverrunsConstraint bool
 	// MixesStreamedSamples means that a stream's samples cannot be told apart, so they are asked for whole.
 	MixesStreamedSamples bool
+	// AlwaysStreams means that a request cannot ask for whole samples.
+	AlwaysStreams bool
 	// ClientChecksIDs means that the server may not check token ids, so the client learns the
 	// vocabulary's size.
 	ClientChecksIDs bool
@@ -127,7 +129,10 @@ var (
 		"RepetitionPenalty", "TokenIDsLogprob", "RequireReasoning", "CustomParams", "Extra.MmInputs",
 	})
 	// The engine dies of any stop string.
-	lackedByRC2  = slices.Concat(lackedBeforeSMG, []string{"Stop", "LogitBias", "StreamInterval"})
+	lackedByRC2 = slices.Concat(lackedBeforeSMG, []string{"Stop", "LogitBias", "StreamInterval"})
+	lackedByRC0 = slices.Concat([]string{
+		"N", "StructuralTag", "PromptLogprobsFrom", "PromptLogprobs", "TopLogprobs", "Logprobs", "Extra.DisaggregatedParams",
+	}, lackedByRC2)
 	lackedByVLLM = []string{
 		"Priority", "CacheSalt", "InputEmbeds", "LogitProcessor", "HiddenStates", "LoRAID", "TokenIDsLogprob",
 		"RequireReasoning", "StreamInterval", "CustomParams", "Pair", "Segments", "EmbedRequest.Images",
@@ -167,6 +172,11 @@ var all = []*Dialect{
 		Name: "sglang-0.5.3rc2", Service: SGLangService, Lacks: lackedByRC2, MixesStreamedSamples: true,
 		NeedsOneToken: true, NeedsTokenLimit: true, PlaceholderModelInfo: true, RefusesByAbort: true, HealthNeedsPrompt: true,
 		ClientChecksIDs: true, Unguarded: true, OverstatesLongestPrompt: true, LoadsTimeOut: true, OverrunsConstraint: true,
+	},
+	{
+		Name: "sglang-0.5.3rc0", Service: SGLangService, Lacks: lackedByRC0, AlwaysStreams: true,
+		NeedsOneToken: true, NeedsTokenLimit: true, RefusesByAbort: true, HealthNeedsPrompt: true,
+		ClientChecksIDs: true, Unguarded: true, OverrunsConstraint: true,
 	},
 	{
 		Name: "vllm", Service: VLLMService, Lacks: lackedByVLLM,

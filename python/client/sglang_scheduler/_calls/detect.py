@@ -45,10 +45,7 @@ def _by_reflection() -> Routine[Dialect | None]:
     if not fields:
         return None
     if fields.get(("GenerateStreamChunk", 1)) == "token_id":
-        raise UnsupportedError(
-            "the server speaks the protocol of sglang 0.5.3rc0, which this client does not. "
-            "Run sglang 0.5.3rc2 or later"
-        )
+        return dialects.RC0
     if fields.get(("SamplingParams", 17)) == "lora_path":
         return dialects.RC2
     if fields.get(("MultimodalInputs", 4)) == "processed_features":

@@ -69,6 +69,7 @@ class Request:
         used = {
             "n": self.n != 1,
             "zero_tokens": self.tokens == 0,
+            "logprobs": self.top is not None,
             "scoring": self.score_from is not None,
             "partial_scoring": bool(self.score_from),
             "token_ids_logprob": bool(self.token_ids_logprob),

@@ -25,7 +25,7 @@ class Request:
     stream: bool
     request_id: str
     decode: bool
-    logprobs: bool
+    logprobs: bool = False
     n: int = 1
     max_new_tokens: int | None = 128
     min_new_tokens: int = 0

@@ -134,6 +134,16 @@ RC2 = dataclasses.replace(
     can_only_prefill=False,
     has_early_sampling=True,
 )
+RC0 = dataclasses.replace(
+    RC2,
+    name="sglang-0.5.3rc0",
+    lacks=(
+        *RC2.lacks,
+        *("n", "structural_tag"),
+        *("prompt_logprobs_from", "prompt_logprobs", "top_logprobs", "logprobs"),
+    ),
+    request_fields=(),
+)
 VLLM = Dialect(
     name="vllm",
     service=VLLM_SERVICE,
@@ -182,7 +192,9 @@ VLLM_NATIVE = Dialect(
     overruns_constraint=True,
     can_only_prefill=False,
 )
-DIALECTS = {each.name: each for each in (SUPERSET, SMG, OLD, RC2, VLLM, SGLANG_NATIVE, VLLM_NATIVE)}
+DIALECTS = {
+    each.name: each for each in (SUPERSET, SMG, OLD, RC2, RC0, VLLM, SGLANG_NATIVE, VLLM_NATIVE)
+}
 
 
 def named(name: object) -> Dialect:

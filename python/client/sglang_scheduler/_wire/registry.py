@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 from sglang_scheduler._wire.codec import Codec
 from sglang_scheduler._wire.dialects import (
+    RC0,
     SGLANG_NATIVE_SERVICE,
     SGLANG_SERVICE,
     VLLM_NATIVE_SERVICE,
@@ -20,6 +21,10 @@ def codec_for(dialect: Dialect) -> Codec:
 
 
 def _sglang(dialect: Dialect) -> Codec:
+    if dialect is RC0:  # It has the service's name, but other messages.
+        from sglang_scheduler._wire.smg.sglang_rc0 import Rc0Codec
+
+        return Rc0Codec(dialect)
     from sglang_scheduler._wire.smg.sglang import SglangCodec
 
     return SglangCodec(dialect)

@@ -25,6 +25,7 @@ PROTOCOLS = {
     "sglang-smg": Protocol(".smg.sglang", has_in_band_errors=False),
     "sglang-0.5.6": Protocol(".smg.sglang", has_in_band_errors=True),
     "sglang-0.5.3rc2": Protocol(".smg.sglang", has_in_band_errors=True),
+    "sglang-0.5.3rc0": Protocol(".smg.sglang.rc0", has_in_band_errors=True),
     "sglang-api-v1": Protocol(".sglang_api", has_in_band_errors=True),
     "vllm": Protocol(".smg.vllm", has_in_band_errors=False),
     "vllm-native": Protocol(".vllm_native", has_in_band_errors=False),

@@ -20,7 +20,9 @@ class Dialect:
     """What the protocol has no place for. A check that needs one of these is skipped.
 
     The names are those of `Request.features`, and for replies "echoed_request_id",
-    "eos_token_ids", "input_limit", "settings" and "cache_flush".
+    "eos_token_ids", "input_limit", "settings" and "cache_flush". A protocol whose every call
+    streams lacks "unstreamed_replies", one whose completes count no tokens "final_counts", and one
+    that never says what stopped a sample "matched_stop".
     """
     risky: frozenset[str] = frozenset()
     """The features of a request that are valid, and yet are known to crash some engines."""

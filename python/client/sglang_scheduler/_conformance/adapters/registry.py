@@ -1,6 +1,12 @@
 """The adapter of each protocol, by the name that `--protocol` takes."""
 
-from sglang_scheduler._conformance.adapters import sglang, sglang_api_v1, vllm, vllm_native
+from sglang_scheduler._conformance.adapters import (
+    sglang,
+    sglang_api_v1,
+    sglang_rc0,
+    vllm,
+    vllm_native,
+)
 from sglang_scheduler._conformance.adapters.interface import Adapter
 
 _CLASSES: tuple[type[Adapter], ...] = (
@@ -8,6 +14,7 @@ _CLASSES: tuple[type[Adapter], ...] = (
     sglang.SmgReleaseAdapter,
     sglang.Release056Adapter,
     sglang.Release053rc2Adapter,
+    sglang_rc0.Release053rc0Adapter,
     sglang_api_v1.ApiV1Adapter,
     vllm.VllmAdapter,
     vllm_native.VllmNativeAdapter,

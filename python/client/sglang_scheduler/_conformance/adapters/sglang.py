@@ -39,6 +39,7 @@ class SupersetAdapter(SmgAdapter):
             params["custom_params"] = Struct(fields={"sampling_seed": seed})
         return {
             "sampling_params": params,
+            "stream": request.stream,
             "return_logprob": request.top is not None or request.score_from is not None,
             "logprob_start_len": -1 if request.score_from is None else request.score_from,
             "top_logprobs_num": request.top or 0,

@@ -70,23 +70,26 @@ class SmgAdapter(Adapter):
         return self._start_unary(self._service, "GetModelInfo", Empty(), Empty)
 
     def generate(self, request: Request, timeout_s: float | None = None) -> Call[list[Reply]]:
+        message, reply = self._generate_request(request), self._pb.GenerateResponse
+        rpc = Rpc(self._service, "Generate", message, reply, _replies, error_in)
+        return self._channel.start(rpc, timeout_s)
+
+    def _generate_request(self, request: Request) -> Any:
         params: dict[str, Any] = {"n": request.n, "ignore_eos": True, "skip_special_tokens": True}
         params |= {"temperature": 0, "top_p": 1, "top_k": -1, "repetition_penalty": 1}
         if "temperature" not in request.sampling and not self._accepts_temperature_zero(request):
             params |= {"temperature": 1, "top_k": 1}
         prompt = {"input_ids": request.prompt, "original_text": "x" * request.padding_bytes}
-        message = self._pb.GenerateRequest(
+        options = self._option_fields(request, {**params, **request.sampling})
+        return self._pb.GenerateRequest(
             request_id=request.request_id,
             tokenized=None if request.omits_prompt else prompt,
-            stream=request.stream,
-            **self._option_fields(request, {**params, **request.sampling}),
+            **options,
         )
-        rpc = Rpc(self._service, "Generate", message, self._pb.GenerateResponse, _replies, _error)
-        return self._channel.start(rpc, timeout_s)
 
     def embed(self, ids: Sequence[int]) -> Call[list[Embedding]]:
         message = self._pb.EmbedRequest(request_id=new_id(), tokenized={"input_ids": ids})
-        rpc = Rpc(self._service, "Embed", message, self._pb.EmbedResponse, _embeddings, _error)
+        rpc = Rpc(self._service, "Embed", message, self._pb.EmbedResponse, _embeddings, error_in)
         return self._channel.start(rpc)
 
     def health(self) -> Answer:
@@ -151,7 +154,7 @@ class SmgAdapter(Adapter):
         return self._start_unary(self._service, method, request, reply_type).result()
 
 
-def _error(message: Any) -> str | None:
+def error_in(message: Any) -> str | None:
     has_error = hasattr(message, "error") and message.HasField("error")
     return str(message.error.message) if has_error else None
 

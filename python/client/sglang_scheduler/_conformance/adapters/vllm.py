@@ -43,7 +43,8 @@ class VllmAdapter(SmgAdapter):
         params |= {"top_k": max(params["top_k"], 0), "logprobs": request.top}
         if request.score_from is not None:
             params["prompt_logprobs"] = request.top or 0
-        return {"sampling_params": {_SAMPLING_NAMES.get(k, k): v for k, v in params.items()}}
+        params = {_SAMPLING_NAMES.get(name, name): value for name, value in params.items()}
+        return {"sampling_params": params, "stream": request.stream}
 
     def abort(self, request_id: str) -> None:
         self._unary("Abort", self._pb.AbortRequest(request_ids=[request_id]))

@@ -11,7 +11,7 @@ from sglang_scheduler._conformance.replies import Reply
 from sglang_scheduler._conformance.requests import PROMPT, Request, new_id
 from sglang_scheduler._conformance.samples import completes_of, samples_of
 from sglang_scheduler._conformance.target import Target
-from sglang_scheduler._conformance.verdicts import Skipped, equal, fail
+from sglang_scheduler._conformance.verdicts import Skipped, equal, expect, fail
 
 _TRIES = 3  # A fast server may finish before the Abort arrives.
 _DEADLINES = 12
@@ -35,7 +35,7 @@ def _abort_ends(target: Target, n: int) -> None:
         call = target.begin(request)
         call.advance(8 * (n - 1))  # By then every sample runs. One that waits may end otherwise.
         reasons = _reasons_after_abort(target, request, call)
-        if "length" not in reasons:
+        if not {"length", "stop"} & set(reasons):
             break
     equal("the finish reasons", reasons, ["abort"] * n)
 
@@ -61,8 +61,10 @@ def check_takes_an_exact_id(target: Target) -> None:
     target.begin(victim)
     call = target.begin(bystander, target.time_for(bystander))
     target.adapter.abort(victim.request_id)
-    reasons = [complete.finish_reason for complete in completes_of(call)]
-    equal("the end of a request whose id extends the aborted one", reasons, ["length"])
+    (sample,) = samples_of(call, bystander)
+    end = f"{len(sample.ids)} tokens, and {sample.complete.finish_reason!r}"
+    is_whole = len(sample.ids) == 128 and sample.complete.finish_reason != "abort"
+    expect(is_whole, "the end of a request whose id extends the aborted one", "128 tokens", end)
 
 
 def check_unknown_id_is_no_success(target: Target) -> None:

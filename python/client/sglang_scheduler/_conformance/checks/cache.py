@@ -40,11 +40,13 @@ def check_shared_prefix_changes_nothing(target: Target) -> None:
 
 
 def check_new_prompt_is_not_counted(target: Target) -> None:
+    target.need_field("final_counts")
     cached = target.sample(prompt=_prompt(target), tokens=1).complete.cached_tokens
     expect(cached <= 8, "cached_tokens of a random prompt", "at most the 8 of mere chance", cached)
 
 
 def check_last_token_is_never_counted(target: Target) -> None:
+    target.need_field("final_counts")
     prompt = _prompt(target)
     for _ in range(2):
         cached = target.sample(prompt=prompt, tokens=1).complete.cached_tokens

@@ -102,6 +102,7 @@ def check_partial_string_is_released(target: Target) -> None:
 
 
 def check_multi_byte_string(target: Target) -> None:
+    target.need_field("matched_stop")
     sampling = {"regex": "aΔb(cd){20}", "stop": ["Δc", "Δb"], "ignore_eos": False}
     equal("the ending", target.sample(tokens=16, sampling=sampling).ending, ("stop", "Δb"))
 

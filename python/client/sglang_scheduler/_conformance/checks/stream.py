@@ -21,6 +21,7 @@ def check_ends_with_one_complete(target: Target) -> None:
 
 
 def check_no_chunks_unless_asked(target: Target) -> None:
+    target.need_field("unstreamed_replies")
     equal("the messages", _kinds(target.finish(Request())), ["complete"])
 
 

@@ -8,6 +8,7 @@ from sglang_scheduler._conformance.verdicts import equal
 
 
 def check_prompt_tokens_in_every_message(target: Target) -> None:
+    target.need_field("final_counts")
     for stream in (False, True):
         for sample in target.samples(Request(n=target.n_or_one(3), stream=stream)):
             for body in (*sample.chunks, sample.complete):
@@ -28,6 +29,7 @@ def check_chunks_count_their_tokens(target: Target) -> None:
 
 
 def check_streamed_complete_has_the_total(target: Target) -> None:
+    target.need_field("final_counts")
     sample, tokens = target.chunked_sample()
     equal("completion_tokens", sample.complete.completion_tokens, tokens)
 

@@ -1,6 +1,6 @@
 """The calls of `sglang.grpc.scheduler.SglangScheduler`.
 
-The superset's stubs read every revision's replies, and write all but the earliest one's requests.
+The superset's stubs read the replies from 0.5.3rc2 on, and write the requests of later revisions.
 """
 
 import dataclasses
@@ -24,6 +24,7 @@ from sglang_scheduler._wire.smg.base import (
     fields_of,
     image_url,
 )
+from sglang_scheduler._wire.smg.reader import Reader
 from sglang_scheduler._wire.smg.sglang_stream import SglangReader
 from sglang_scheduler.errors import ProtocolError
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
@@ -37,10 +38,10 @@ _ENDLESS = 2**30  # The server lowers a token limit to what fits.
 
 
 class SglangCodec(SmgCodec):
-    """Speaks every revision of SGLang's scheduler service, as its dialect directs."""
+    """Speaks SGLang's scheduler service from 0.5.3rc2 on, as its dialect directs."""
 
     _pb = pb
-    _reader = SglangReader
+    _reader: type[Reader] = SglangReader
 
     def traits(self, server: info.ServerInfo) -> ServerTraits:
         has_tokenizer = not server.server_args.get("skip_tokenizer_init")
@@ -81,9 +82,7 @@ class SglangCodec(SmgCodec):
     def _generate_request(self, request: Request, prompt_ids: Sequence[int]) -> Message:
         is_early = self.dialect.has_early_sampling
         stubs: Any = _early_stubs() if is_early else pb
-        params = _sampling_params(stubs, request)
-        if is_early:
-            _avoid_zeros(params)
+        params = sampling_params(stubs, without_zeros(request) if is_early else request)
         start = max(request.prompt_logprobs_from - 1, 0) if request.prompt_logprobs else -1
         message = stubs.GenerateRequest(
             request_id=request.request_id,
@@ -151,12 +150,12 @@ def _early_stubs() -> Any:
     return sglang_scheduler_pb2
 
 
-def _avoid_zeros(params: Any) -> None:
-    """sglang 0.5.3rc2 reads temperature 0 as 1, and a token limit of 0 or none as 128."""
-    if params.temperature < GREEDY_BELOW:
-        params.temperature, params.top_k = 1, 1
-    has_limit = params.HasField("max_new_tokens")
-    params.max_new_tokens = max(params.max_new_tokens, 1) if has_limit else _ENDLESS
+def without_zeros(request: Request) -> Request:
+    """sglang 0.5.3 and earlier read temperature 0 as 1, and a token limit of 0 or none as 128."""
+    if request.temperature < GREEDY_BELOW:
+        request = dataclasses.replace(request, temperature=1, top_k=1)
+    limit = _ENDLESS if request.max_new_tokens is None else max(request.max_new_tokens, 1)
+    return dataclasses.replace(request, max_new_tokens=limit)
 
 
 def _is_raw(media: object) -> bool:
@@ -174,7 +173,7 @@ def _images(images: Sequence[bytes | str]) -> pb.MultimodalInputs:
     return pb.MultimodalInputs(image_urls=map(image_url, images))
 
 
-def _sampling_params(stubs: Any, request: Request) -> Any:
+def sampling_params(stubs: Any, request: Request) -> Any:
     params = stubs.SamplingParams(
         **sglang_engine.sampling_fields(request),
         n=request.n,

@@ -51,6 +51,7 @@ class Dialect:
     stop_strings_kill: bool = False
     warms_prefix: bool = False  # With n above 1, the prompt is cached before the samples run.
     abort_is_error: bool = False  # An aborted call with one sample ends in an error with "499".
+    generate_always_fails: bool = False
     embed_always_fails: bool = False
     embed_on_generator: Literal["refused", "hangs", "fails"] = "refused"
     load_interval_steps: int | None = None  # GetLoads reads a note that is renewed this often.
@@ -113,11 +114,23 @@ _0_5_3RC2 = replace(
     has_standard_health=False,
     health_needs_prompt=True,
 )
+_0_5_3RC0 = replace(
+    _0_5_3RC2,
+    stubs="sglang_0_5_3rc0",
+    ignored=(
+        *_0_5_3RC2.ignored,
+        *("return_logprob", "top_logprobs_num", "disaggregated_params", "dp_balance_id"),
+        *("sampling_params.n", "sampling_params.structural_tag"),
+        *("sampling_params.logit_bias", "sampling_params.stream_interval"),
+    ),
+    aborts_always_succeed=False,
+)
 _DIALECTS = {
     "sglang": Dialect(),
     "sglang-smg": _SMG,
     "sglang-0.5.6": _0_5_6,
     "sglang-0.5.3rc2": _0_5_3RC2,
+    "sglang-0.5.3rc0": _0_5_3RC0,
 }
 
 
@@ -169,6 +182,13 @@ _EXACT_DIALECTS = {
         shows_traceback=True,
         stop_strings_kill=True,
         abort_is_error=True,
+        embed_always_fails=True,
+    ),
+    "sglang-0.5.3rc0": replace(
+        _0_5_3RC0,
+        has_additions=False,
+        shows_traceback=True,
+        generate_always_fails=True,
         embed_always_fails=True,
     ),
 }

@@ -16,7 +16,7 @@ M = TypeVar("M", bound=Message)
 
 _PARAMS = "sampling_params"
 _SIGNED_IN_OLD_SCHEMAS = ("max_new_tokens", "min_new_tokens", "n")
-_NO_EFFECT = {"repetition_penalty": 1.0, "data_parallel_rank": 0}
+_NO_EFFECT = {"repetition_penalty": 1.0, "data_parallel_rank": 0, "n": 1}
 
 
 class Translator:
