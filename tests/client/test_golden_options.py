@@ -181,7 +181,8 @@ def check(server, mock, client, row):
             {"rid": {"one": request_id}} if mock.schema is api_v1 else {"request_id": request_id}
         )
         fields = named | patched(look_up(TABLE["defaults"], server), changes)
-        assert (expected := ParseDict(fields, mock.schema.GenerateRequest())) in arrived
+        expected = ParseDict(fields, mock.schema.GenerateRequest())
+        assert expected in arrived
         arrived.remove(expected)
 
 

@@ -106,6 +106,18 @@ def test_generated_texts_equal_those_of_the_hf_model(models, task_folder, chat):
     assert ours == theirs
 
 
+@pytest.mark.parametrize("protocol", ["sglang-api-v1", "vllm-native"])
+def test_a_native_service_gives_the_same_answers(tiny, task_folder, protocol):
+    from sglang_scheduler.harness import SchedulerLM
+
+    with serve(protocol=protocol) as server:
+        pair = [SchedulerLM(each.address, max_length=MAX_LENGTH) for each in (server, tiny)]
+        assert SchedulerLM(server.address).max_length > MAX_LENGTH
+        for kind in KINDS:
+            native, ours = (answers(model, task_folder, kind, False) for model in pair)
+            assert native == ours != []
+
+
 def test_a_prefilled_answer_is_left_open(models):
     chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because "}]
     ours, theirs = (each.apply_chat_template(chat, add_generation_prompt=False) for each in models)

@@ -20,11 +20,12 @@ from sglang_scheduler.cli import main
 from tests.support.servers import serve
 
 OLD = ["sglang-0.5.6", "sglang-0.5.3rc2"]
+NATIVE = ["sglang-api-v1", "vllm-native"]
 PROMPT = list(b"Hello world")
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module", params=["sglang-smg", *OLD, "vllm"])
+@pytest.fixture(scope="module", params=["sglang-smg", *OLD, "vllm", *NATIVE])
 def protocol(request):
     return request.param
 
@@ -88,6 +89,22 @@ def test_stops_and_scores_agree(client, other):
     assert other.score("Hello", " world") == client.score("Hello", " world")
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_logprobs": 2, "prompt_logprobs": True, "regex": "[a-c]{8}"},
+        {"n": 2, "regex": "aΔbΔcd", "stop": "Δc", "max_new_tokens": 12},
+        {"regex": "abcdefgh", "stop": "cd", "no_stop_trim": True},
+        {"regex": "abcdefgh", "stop": ["1", "2", "3", "4", "cd"]},
+        {"regex": "ab", "skip_special_tokens": False, "no_stop_trim": True, "ignore_eos": False},
+    ],
+)
+def test_text_prompts_agree(client, other, options):
+    expected = essence(client.generate("Héllo", **GREEDY | options))
+    assert essence(other.generate("Héllo", **GREEDY | options)) == expected
+    assert essence(other.stream("Héllo", **GREEDY | options).result()) == expected
+
+
 def test_no_limit_is_not_a_default_limit(other):
     with other.stream(PROMPT, **GREEDY | {"max_new_tokens": None}) as events:
         assert any(events.usage.completion_tokens > 130 for _ in events)
@@ -113,8 +130,10 @@ def test_an_overlong_prompt_is_an_error(client, other, protocol):
 
 def test_a_seed_repeats_or_is_refused(other, protocol):
     draw = functools.partial(other.generate, PROMPT, max_new_tokens=8)
-    if protocol == "vllm":
+    if protocol in ("vllm", *NATIVE):
         assert draw(seed=0).completions == draw(seed=0).completions != draw(seed=1).completions
+        apart = [draw(seed=seed).completions[0].token_ids for seed in (5, 6)]
+        assert [each.token_ids for each in draw(seed=5, n=2).completions] == apart
     else:
         with pytest.raises(UnsupportedError, match=f"{protocol} cannot honour seed"):
             draw(seed=0)
@@ -130,6 +149,8 @@ def test_each_query_is_answered_or_refused_by_name(other, protocol):
             assert protocol in str(error)
     newer = {"model_info", "server_info", "loads", "flush_cache"}
     older = {"sglang-0.5.6": {"model_info", "server_info"}, "sglang-0.5.3rc2": set()}
+    older |= dict.fromkeys(NATIVE, older["sglang-0.5.6"])
+    older["vllm-native"] = {"model_info", "server_info", "list_loras"}
     assert answered == older.get(protocol, newer)
 
 

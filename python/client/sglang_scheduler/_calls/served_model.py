@@ -13,7 +13,6 @@ from sglang_scheduler._calls.steps import Routine
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._wire.codec import Codec
 from sglang_scheduler._wire.dialects import Dialect
-from sglang_scheduler._wire.sglang_engine import OUTPUT_ROOM
 from sglang_scheduler._wire.status import NOT_REACHED
 from sglang_scheduler.errors import ContextLengthError, ProtocolError, ServerError, UnsupportedError
 from sglang_scheduler.info import ModelInfo
@@ -24,6 +23,7 @@ _CONFIG = "config.json"
 _MAX_CONFIG_BYTES = 16 << 20
 # A model with several parts keeps its language model's settings under one of these keys.
 _TEXT_PARTS = ("thinker_config", "text_config", "llm_config", "language_config")
+_OUTPUT_ROOM = 7  # SGLang's longest prompt is this much shorter than its context.
 
 
 class OutsideVocabularyError(ServerError, ValueError):
@@ -58,7 +58,7 @@ class ServedModel:
         self._check_task(dialect, "embed", generates=False)
         ids = () if isinstance(prompt, str) else prompt
         self._check_ids("inputs", ids)
-        limit = self.longest_prompt + OUTPUT_ROOM
+        limit = self.longest_prompt + _OUTPUT_ROOM
         if dialect.is_unguarded and self.longest_prompt and len(ids) > limit:
             message = f"the input has {len(ids)} tokens, but the limit is {limit}"
             raise ContextLengthError(StatusCode.INVALID_ARGUMENT, message, len(ids), limit)

@@ -12,7 +12,6 @@ from sglang_scheduler._input.request import GREEDY_BELOW, Request
 from sglang_scheduler._wire.dialects import Dialect
 from sglang_scheduler.info import ModelInfo
 
-OUTPUT_ROOM = 7  # The longest prompt is this much shorter than the context.
 # Beyond these a logit becomes infinite in float32, and the draw fails.
 _MAX_SCALED_BIAS, _MIN_REPETITION_PENALTY = 1e38, 1e-20
 _SAMPLING = (

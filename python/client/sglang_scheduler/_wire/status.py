@@ -7,8 +7,12 @@ from grpc import StatusCode
 from sglang_scheduler.errors import ContextLengthError, ServerError, UnsupportedError
 
 # Only the text tells an overlong prompt from any other refusal.
-_OUR_WORDING = r"the prompt has (?P<length>\d+) tokens, but the limit is (?P<limit>\d+)"
-# The engines name a limit that is itself too long for a prompt. The last two wordings are vLLM's.
+# Our server, and SGLang from 1.0 on, name the longest prompt that they accept.
+_EXACT_WORDINGS = (
+    r"the prompt has (?P<length>\d+) tokens, but the limit is (?P<limit>\d+)",
+    r"length \((?P<length>\d+) tokens\) exceeds .{,30} \((?P<limit>\d+) tokens\)\. This model's",
+)
+# The others name a limit that is itself too long for a prompt. The last two wordings are vLLM's.
 _ENGINES_WORDINGS = (
     r"Input length \((?P<length>\d+) tokens\) exceeds the maximum allowed length \((?P<limit>\d+)",
     r"input \((?P<length>\d+) tokens\) is longer than the model's context length \((?P<limit>\d+)",
@@ -36,9 +40,9 @@ _CODE_OF_HTTP_STATUS = {
 
 def from_status(code: StatusCode, message: str | None) -> ServerError:
     message = message or ""
-    for wording in (_OUR_WORDING, *_ENGINES_WORDINGS):
+    for wording in (*_EXACT_WORDINGS, *_ENGINES_WORDINGS):
         if found := re.search(wording, message[:_SEARCHED_CHARS]):
-            limit = int(found["limit"]) - (wording != _OUR_WORDING)
+            limit = int(found["limit"]) - (wording not in _EXACT_WORDINGS)
             return ContextLengthError(code, message, int(found["length"]), limit)
     return ServerError(code, message)
 

@@ -16,6 +16,7 @@ from sglang_scheduler._output.update import Update
 from sglang_scheduler._wire import sglang_engine
 from sglang_scheduler._wire.codec import ServerTraits, TokenText
 from sglang_scheduler._wire.native import reports
+from sglang_scheduler._wire.native.reader import servers_text_will_do
 from sglang_scheduler._wire.native.sglang_stream import SglangReader
 from sglang_scheduler._wire.protobuf_codec import (
     ProtobufCodec,
@@ -29,6 +30,7 @@ from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 from sglang_scheduler.types import Prompt
 
 _OVER_BUDGET = "Requested token count exceeds"
+_OUTPUT_ROOM = 6  # The longest prompt is this much shorter than the context.
 
 
 class SglangCodec(ProtobufCodec):
@@ -47,7 +49,7 @@ class SglangCodec(ProtobufCodec):
         return ServerTraits(matches_stops=has_tokenizer, reads_text=has_tokenizer, lacks=lacks)
 
     def sends_text(self, request: Request) -> bool:
-        return isinstance(request.prompt, str) and not request.require_reasoning
+        return servers_text_will_do(request)
 
     def generate(
         self, request: Request, prompt: Prompt, token_text: TokenText
@@ -56,7 +58,7 @@ class SglangCodec(ProtobufCodec):
         message = _generate_request(request, prompt)
         if reads_text and request.logprobs:
             message.return_text_in_logprobs = True
-        reader = SglangReader(self.dialect, request, token_text, reads_text=reads_text)
+        reader = SglangReader(self.dialect, request, prompt, token_text, reads_text=reads_text)
         path = self._path("Generate")
         return StreamRpc(
             path, message.SerializeToString(), reader.read, partial(self._explain, path)
@@ -64,7 +66,7 @@ class SglangCodec(ProtobufCodec):
 
     def second_try(self, request: Request, refusal: ServerError) -> Request | None:
         """Other servers lower a limit to what fits. Only this one knows how long a text is."""
-        if request.max_new_tokens and refusal.message.startswith(_OVER_BUDGET):
+        if request.max_new_tokens and _OVER_BUDGET in refusal.message:
             return dataclasses.replace(request, max_new_tokens=None)
         return None
 
@@ -133,6 +135,7 @@ def _generate_request(request: Request, prompt: Prompt) -> pb.GenerateRequest:
         message.return_logprob.one = True
     if request.prompt_logprobs:
         message.logprob_start_len.one = max(request.prompt_logprobs_from - 1, 0)
+        message.return_prompt_token_ids = isinstance(prompt, str)
     if request.top_logprobs:
         message.top_logprobs_num.one = request.top_logprobs
     if request.token_ids_logprob:
@@ -189,7 +192,7 @@ def _model_info(model: pb.GetModelInfoResponse, server: pb.GetServerInfoResponse
         weight_version=model.weight_version,
         is_generation=model.is_generation,
         max_context_length=context or None,
-        max_req_input_len=max(room - sglang_engine.OUTPUT_ROOM, 0),
+        max_req_input_len=max(room - _OUTPUT_ROOM, 0),
         default_sampling=defaults,
     )
 

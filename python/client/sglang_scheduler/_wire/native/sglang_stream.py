@@ -11,7 +11,7 @@ from sglang_scheduler._wire.native.reader import NativeReader, versions_of
 from sglang_scheduler._wire.rpc import parse
 from sglang_scheduler.errors import ProtocolError
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
-from sglang_scheduler.types import PromptLogprob, TokenLogprob
+from sglang_scheduler.types import Prompt, PromptLogprob, TokenLogprob
 
 _ABORTED = 499  # This is the HTTP status of a request whose client has left.
 
@@ -24,11 +24,17 @@ class SglangReader(NativeReader):
     """
 
     def __init__(
-        self, dialect: Dialect, request: Request, token_text: TokenText, *, reads_text: bool
+        self,
+        dialect: Dialect,
+        request: Request,
+        prompt: Prompt,
+        token_text: TokenText,
+        *,
+        reads_text: bool,
     ) -> None:
-        super().__init__(dialect, request, token_text)
+        super().__init__(dialect, request, prompt, token_text)
         self._reads_text = reads_text
-        self._token_count = self._character_count = 0
+        self._character_count = 0
 
     def read(self, data: bytes) -> Update | None:
         item = parse(pb.GenerateStreamItem, data)
@@ -51,7 +57,7 @@ class SglangReader(NativeReader):
             text = frame.text[self._character_count :] if is_cumulative else frame.text
             self._character_count += len(text)
         logprobs = self._output_logprobs(ids, meta) if self._request.logprobs and ids else []
-        prompt = self._prompt_logprobs(meta, finish) if self._prompt_logprobs_due else None
+        prompt = self._prompt_logprobs(frame, finish) if self._prompt_logprobs_due else None
         return Update(
             0, ids, logprobs, meta.prompt_tokens, meta.cached_tokens, prompt, finish, text
         )
@@ -78,7 +84,7 @@ class SglangReader(NativeReader):
         count = len(ids)
         entries = self._last(count, meta.output_token_logprobs.entries, "logprobs")
         records = [
-            TokenLogprob(i, entry.logprob, {}, {}, self._text(entry))
+            TokenLogprob(i, entry.logprob, {}, {}, self._text(i, entry))
             for i, entry in zip(ids, entries, strict=True)
         ]
         if self._request.top_logprobs:
@@ -92,8 +98,9 @@ class SglangReader(NativeReader):
         return records
 
     def _prompt_logprobs(
-        self, meta: pb.GenerateMetaInfo, finish: Finish | None
+        self, frame: pb.GenerateResponse, finish: Finish | None
     ) -> list[PromptLogprob] | None:
+        meta = frame.meta_info
         self._check_scoring_start(meta.prompt_tokens)
         if not (entries := meta.input_token_logprobs.entries):
             if finish is not None and finish.reason != "abort":
@@ -108,16 +115,18 @@ class SglangReader(NativeReader):
         if self._request.top_logprobs:
             rows = self._last(count, meta.input_top_logprobs, "top_logprobs")
             tops = [self._best(_row(row)) for row in rows]
-        first = PromptLogprob(entries[0].token_id, None, {}, self._text(entries[0]))
+        # The entries give the vocabulary's last id as 0, so the prompt's own ids come first.
+        known = self._prompt_ids or frame.prompt_token_ids.ids[:] or [e.token_id for e in entries]
+        ids = self._last(count, known, "prompt_logprobs")
+        first = PromptLogprob(known[0], None, {}, self._text(known[0], entries[0]))
         return [first] * (start == 0) + [
-            PromptLogprob(
-                e.token_id, e.logprob if e.HasField("logprob") else None, top, self._text(e)
-            )
-            for e, top in zip(scored, tops, strict=True)
+            PromptLogprob(i, e.logprob if e.HasField("logprob") else None, top, self._text(i, e))
+            for i, e, top in zip(ids, scored, tops, strict=True)
         ]
 
-    def _text(self, entry: pb.LogprobEntry) -> str | None:
-        return entry.text if self._reads_text else self._token_text(entry.token_id)
+    def _text(self, token_id: int, entry: pb.LogprobEntry) -> str | None:
+        is_spelled = self._reads_text and entry.token_id == token_id
+        return entry.text if is_spelled else self._token_text(token_id)
 
 
 def _failure(error: pb.ErrorBody) -> Update:

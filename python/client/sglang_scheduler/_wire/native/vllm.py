@@ -15,6 +15,7 @@ from sglang_scheduler._wire import vllm_engine
 from sglang_scheduler._wire.codec import TokenText
 from sglang_scheduler._wire.dialects import VLLM_CONTROL_SERVICE
 from sglang_scheduler._wire.native import reports
+from sglang_scheduler._wire.native.reader import servers_text_will_do
 from sglang_scheduler._wire.native.vllm_stream import VllmReader
 from sglang_scheduler._wire.protobuf_codec import ProtobufCodec
 from sglang_scheduler._wire.rpc import Query, Rpc, Series, StreamRpc
@@ -41,8 +42,7 @@ class VllmCodec(ProtobufCodec):
             raise self.lacks("a json_schema that is no JSON object: the engine dies of it")
 
     def sends_text(self, request: Request) -> bool:
-        """The server cannot be asked for spaces between the special tokens that it shows."""
-        return isinstance(request.prompt, str) and request.skip_special_tokens
+        return servers_text_will_do(request)
 
     def generate(
         self, request: Request, prompt: Prompt, token_text: TokenText
@@ -145,7 +145,7 @@ def _response_options(request: Request, reads_text: bool) -> pb.ResponseOptions:
     options = pb.ResponseOptions(
         output_token_ids=True,
         output_text=reads_text or bool(request.stop),  # Only its text lets the server match stops.
-        skip_special_tokens=reads_text,
+        skip_special_tokens=reads_text and request.skip_special_tokens,
         output_logprobs=request.logprobs,
         prompt_logprobs=request.prompt_logprobs,
         prompt_token_ids=request.prompt_logprobs,

@@ -2,15 +2,12 @@
 
 from typing import Any
 
-from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.update import Finish, Update
-from sglang_scheduler._wire.codec import TokenText
-from sglang_scheduler._wire.dialects import Dialect
 from sglang_scheduler._wire.native.reader import NativeReader, versions_of
 from sglang_scheduler._wire.rpc import parse
 from sglang_scheduler.errors import ProtocolError
 from sglang_scheduler.proto.vllm_native import vllm_native_pb2 as pb
-from sglang_scheduler.types import Prompt, PromptLogprob, TokenLogprob
+from sglang_scheduler.types import PromptLogprob, TokenLogprob
 
 _REASONS = {pb.FinishInfo.LENGTH: "length", pb.FinishInfo.STOP: "stop"}
 _REASONS[pb.FinishInfo.ABORTED] = "abort"
@@ -18,13 +15,6 @@ _REASONS[pb.FinishInfo.ABORTED] = "abort"
 
 class VllmReader(NativeReader):
     """A stream opens with a message about the prompt alone. A unary reply has both parts."""
-
-    def __init__(
-        self, dialect: Dialect, request: Request, prompt: Prompt, token_text: TokenText
-    ) -> None:
-        super().__init__(dialect, request, token_text)
-        self._prompt_ids = () if isinstance(prompt, str) else prompt
-        self._token_count = 0
 
     def read(self, data: bytes) -> Update | None:
         response = parse(pb.GenerateResponse, data)
