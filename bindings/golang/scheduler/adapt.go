@@ -56,6 +56,9 @@ func (l *link) unsupported(option, reason string) error {
 	return &UnsupportedError{Option: option, Protocol: l.protocol(), Reason: reason}
 }
 
+// ignored is the error for an option that the server accepted and sent nothing for, as older ones do.
+func (l *link) ignored(option string) error { return l.unsupported(option, "it sent nothing for it") }
+
 // allow refuses the first of the used options that the dialect lacks.
 func (l *link) allow(used optionSet) error {
 	for _, option := range l.Lacks {

@@ -162,6 +162,12 @@ func sglangCustomParams(r *Request) (*structpb.Struct, error) {
 	if len(params) == 0 {
 		return nil, nil
 	}
+	_, encoded, err := encodeCustomParams(params)
+	return encoded, err
+}
+
+// encodeCustomParams returns params both as JSON and as a message.
+func encodeCustomParams(params map[string]any) ([]byte, *structpb.Struct, error) {
 	// The values go by way of JSON, because structpb.NewStruct refuses typed slices, maps and structs.
 	encoded := &structpb.Struct{}
 	text, err := json.Marshal(params)
@@ -169,12 +175,12 @@ func sglangCustomParams(r *Request) (*structpb.Struct, error) {
 		err = encoded.UnmarshalJSON(text)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%w: CustomParams: %w", ErrInvalidRequest, err)
+		return nil, nil, fmt.Errorf("%w: CustomParams: %w", ErrInvalidRequest, err)
 	}
 	if !fits(structpb.NewStructValue(encoded), maxStructDepth) {
-		return nil, invalidf("CustomParams is nested too deeply for protobuf")
+		return nil, nil, invalidf("CustomParams is nested too deeply for protobuf")
 	}
-	return encoded, nil
+	return text, encoded, nil
 }
 
 // The servers' parsers read 100 levels of messages, and the sampling parameters are the first.

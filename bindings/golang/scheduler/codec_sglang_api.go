@@ -3,8 +3,6 @@ package scheduler
 import (
 	"cmp"
 	"context"
-	"encoding/json"
-	"fmt"
 	"iter"
 	"strconv"
 	"strings"
@@ -42,7 +40,7 @@ func (sglangAPICodec) encodeGenerate(_ *link, g *generation) (generateCall, erro
 const overBudget = "Requested token count exceeds"
 
 func apiStream(ctx context.Context, l *link, g *generation, message *apipb.GenerateRequest) iter.Seq2[update, error] {
-	frames := &frameReader{request: g}
+	frames := &frameReader{link: l, request: g}
 	return decodedStream(ctx, l, "Generate", message, frames.decode)
 }
 
@@ -117,9 +115,9 @@ func apiSampling(r *Request) (*apipb.SamplingParams, error) {
 		sampling.LogitBias[strconv.FormatUint(uint64(id), 10)] = bias
 	}
 	if len(r.CustomParams) > 0 {
-		text, err := json.Marshal(r.CustomParams)
+		text, _, err := encodeCustomParams(r.CustomParams)
 		if err != nil {
-			return nil, fmt.Errorf("%w: CustomParams: %w", ErrInvalidRequest, err)
+			return nil, err
 		}
 		sampling.CustomParams = Ptr(string(text))
 	}

@@ -19,6 +19,7 @@ const statusAborted = 499
 // A launch flag decides whether a frame repeats the sample from its start. The running count of tokens
 // in each frame tells which it does, so a server that restarts with the other setting is read right too.
 type frameReader struct {
+	link    *link
 	request *generation
 	// tokens and textBytes count what has been passed on.
 	tokens, textBytes int
@@ -64,7 +65,10 @@ func (f *frameReader) read(frame *apipb.GenerateResponse) (u update, err error) 
 	if f.request.Text != "" {
 		u.text = strings.Clone(text) // An event that is kept must not keep its whole frame.
 	}
-	if f.request.wantsLogprobs() {
+	if f.request.wantsLogprobs() && len(ids) > 0 {
+		if len(meta.GetOutputTokenLogprobs().GetEntries()) == 0 {
+			return update{}, f.link.ignored("Logprobs")
+		}
 		if u.logprobs, err = apiTokenLogprobs(meta, len(ids)); err != nil {
 			return update{}, err
 		}
@@ -85,9 +89,6 @@ func (f *frameReader) read(frame *apipb.GenerateResponse) (u update, err error) 
 // apiTokenLogprobs converts only the last count entries.
 func apiTokenLogprobs(meta *apipb.GenerateMetaInfo, count int) ([]TokenLogprob, error) {
 	entries := meta.GetOutputTokenLogprobs().GetEntries()
-	if count == 0 || len(entries) == 0 {
-		return nil, nil
-	}
 	top, requested := meta.OutputTopLogprobs, meta.OutputTokenIdsLogprobs
 	if len(top) > 0 && len(top) != len(entries) || len(requested) > 0 && len(requested) != len(entries) {
 		return nil, protocolErrorf("output logprobs hold %d values, %d top rows and %d requested rows", len(entries), len(top), len(requested))

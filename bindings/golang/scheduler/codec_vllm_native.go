@@ -52,7 +52,7 @@ func (vllmNativeCodec) encodeGenerate(l *link, g *generation) (generateCall, err
 		method = "GenerateStream"
 	}
 	return func(ctx context.Context, l *link) iter.Seq2[update, error] {
-		return decodedStream(ctx, l, method, message, nativeReader{g}.decode)
+		return decodedStream(ctx, l, method, message, nativeReader{l, g}.decode)
 	}, nil
 }
 

@@ -10,12 +10,15 @@ var nativeReasons = map[nativepb.FinishInfo_FinishReason]string{
 
 // A nativeReader decodes vllm.Inference's replies. Only the request says whether their candidates are
 // the likeliest tokens or named ones.
-type nativeReader struct{ request *generation }
+type nativeReader struct {
+	link    *link
+	request *generation
+}
 
 func (n nativeReader) decode(response *nativepb.GenerateResponse) (u update, known bool, err error) {
 	if prompt := response.PromptInfo; prompt != nil {
 		u.promptTokens, u.promptHasTop = int(prompt.NumPromptTokens), len(prompt.CandidateTokens) > 0
-		if u.promptLogprobs, err = nativePromptLogprobs(prompt); err != nil {
+		if u.promptLogprobs, err = n.promptLogprobs(prompt); err != nil {
 			return update{}, true, err
 		}
 	}
@@ -38,8 +41,11 @@ func (n nativeReader) decode(response *nativepb.GenerateResponse) (u update, kno
 
 func (n nativeReader) tokenLogprobs(output *nativepb.SequenceOutput) ([]TokenLogprob, error) {
 	ids, values, rows := output.TokenIds, output.Logprobs, output.CandidateTokens
-	if len(values) == 0 {
+	if !n.request.wantsLogprobs() || len(ids) == 0 {
 		return nil, nil
+	}
+	if len(values) == 0 {
+		return nil, n.link.ignored("Logprobs")
 	}
 	if len(values) != len(ids) || len(rows) > 0 && len(rows) != len(ids) {
 		return nil, protocolErrorf("output logprobs hold %d ids, %d values and %d rows", len(ids), len(values), len(rows))
@@ -56,12 +62,17 @@ func (n nativeReader) tokenLogprobs(output *nativepb.SequenceOutput) ([]TokenLog
 	return records, nil
 }
 
-// nativePromptLogprobs drops the 0 that stands at the first position. A prompt of one token gets not
-// even that.
-func nativePromptLogprobs(prompt *nativepb.PromptInfo) ([]PromptLogprob, error) {
+// promptLogprobs drops the 0 that stands at the first position. A prompt of one token gets not even that.
+func (n nativeReader) promptLogprobs(prompt *nativepb.PromptInfo) ([]PromptLogprob, error) {
 	ids, values, rows := prompt.TokenIds, prompt.Logprobs, prompt.CandidateTokens
-	if len(ids) == 0 && len(values) == 0 || len(ids) > 1 && len(values) == 0 {
+	if len(ids) == 0 && n.request.knowsPromptIDs() {
+		ids = n.request.InputIDs
+	}
+	if !n.request.scoresPrompt() || len(values) == 0 && len(ids) != 1 {
 		return nil, nil
+	}
+	if n.request.TopLogprobs == 0 {
+		rows = nil
 	}
 	if len(ids) != max(len(values), 1) || len(rows) > 0 && len(rows) != len(ids) {
 		return nil, protocolErrorf("prompt logprobs hold %d ids, %d values and %d top rows", len(ids), len(values), len(rows))

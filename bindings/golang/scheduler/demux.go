@@ -145,10 +145,10 @@ func (d *demux) logprobsOf(tokenIDs []uint32, u update) ([]TokenLogprob, error) 
 		return nil, protocolErrorf("the logprobs of sample %d are missing or belong to other tokens", u.index)
 	}
 	if len(d.request.TokenIDsLogprob) > 0 && records[0].Requested == nil {
-		return nil, d.ignored("TokenIDsLogprob")
+		return nil, d.link.ignored("TokenIDsLogprob")
 	}
 	if d.request.TopLogprobs > 0 && !u.hasTop {
-		return nil, d.ignored("TopLogprobs")
+		return nil, d.link.ignored("TopLogprobs")
 	}
 	return records, nil
 }
@@ -167,7 +167,7 @@ func (d *demux) notePromptLogprobs(u update) error {
 		return nil
 	}
 	if r.TopLogprobs > 0 && !u.promptHasTop && len(records) > 1 {
-		return d.ignored("TopLogprobs")
+		return d.link.ignored("TopLogprobs")
 	}
 	// The request's ids are used, because upstream reports the vocabulary's last id as 0. With images or
 	// a text prompt, only the server knows them.
@@ -191,11 +191,11 @@ func (d *demux) finish(sample *Completion, end *finish) error {
 	switch {
 	case end.reason == aborted: // It may have ended before anything was computed.
 	case scoresNext && end.nextTokenLogprobs == nil:
-		return d.ignored("TokenIDsLogprob")
+		return d.link.ignored("TokenIDsLogprob")
 	case scoresPrompt && d.result.PromptLogprobs == nil:
-		return d.ignored("PromptLogprobs")
+		return d.link.ignored("PromptLogprobs")
 	case d.request.HiddenStates && end.hiddenStates == nil:
-		return d.ignored("HiddenStates")
+		return d.link.ignored("HiddenStates")
 	}
 	if scoresNext {
 		sample.NextTokenLogprobs = end.nextTokenLogprobs
@@ -223,11 +223,6 @@ func (d *demux) noteVersions(versions []string) {
 			d.result.WeightVersions = append(d.result.WeightVersions, version)
 		}
 	}
-}
-
-// ignored is the error for an option that the server accepted and sent nothing for, as older ones do.
-func (d *demux) ignored(option string) error {
-	return d.link.unsupported(option, "it sent nothing for it")
 }
 
 // appendDoubling doubles the capacity. The built-in append grows a long slice by only a quarter, and

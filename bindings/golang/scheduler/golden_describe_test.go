@@ -71,7 +71,7 @@ func describeEvent(event scheduler.Event) (described []any) {
 
 func describeCompletion(sample scheduler.Completion) any {
 	described := object{
-		"token_ids": sample.TokenIDs, "finish_reason": sample.FinishReason, "matched_stop": sample.MatchedStop,
+		"token_ids": sample.TokenIDs, "text": sample.Text, "finish_reason": sample.FinishReason, "matched_stop": sample.MatchedStop,
 		"next_token_logprobs": describeRow(sample.NextTokenLogprobs), "hidden_states": sample.HiddenStates,
 		"logprobs": each(sample.Logprobs, func(token scheduler.TokenLogprob) any {
 			return object{

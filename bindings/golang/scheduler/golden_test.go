@@ -2,6 +2,7 @@ package scheduler_test
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"os"
 	"slices"
@@ -10,7 +11,6 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
@@ -23,13 +23,22 @@ type goldenCase struct {
 	Name, Call string
 	Arguments  map[string]any
 	Extensions []any
+	Protocol   scheduler.Protocol
+	Answers    map[string]json.RawMessage
 	Request    json.RawMessage
-	Replies    []json.RawMessage
-	Status     struct {
+	goldenScript
+	Calls                 []goldenScript
+	Events, Result, Error any
+}
+
+// A goldenScript is the answer to a call whose request holds When.
+type goldenScript struct {
+	When    json.RawMessage
+	Replies []json.RawMessage
+	Status  struct {
 		Code    codes.Code
 		Message string
 	}
-	Events, Result, Error any
 }
 
 type goldenArguments struct {
@@ -48,7 +57,7 @@ func TestGolden(t *testing.T) {
 	text, err := os.ReadFile("../../../tests/golden/streams.json")
 	check(t, err)
 	check(t, json.Unmarshal(text, &golden))
-	if golden.Version != 1 || len(golden.Cases) == 0 {
+	if golden.Version != 2 || len(golden.Cases) == 0 {
 		t.Fatalf("version %d with %d cases", golden.Version, len(golden.Cases))
 	}
 	for _, each := range golden.Cases {
@@ -59,42 +68,70 @@ func TestGolden(t *testing.T) {
 func (c goldenCase) run(t *testing.T) {
 	method, request, reply := c.rpc()
 	requests := make(chan []byte, 8)
-	answer := testserver.Answer{Requests: requests, Status: status.Error(c.Status.Code, c.Status.Message)}
-	for _, text := range c.Replies {
-		check(t, protojson.Unmarshal(text, reply))
-		answer.Replies = append(answer.Replies, proto.Clone(reply))
+	answers := testserver.Answers{method: {Requests: requests, Choose: func(wire []byte) testserver.Answer {
+		return c.scriptFor(t, received(t, wire, request)).answer(t, reply)
+	}}}
+	schema := schemas[c.protocol()]
+	for name, text := range c.Answers {
+		kind := map[string]proto.Message{"GetModelInfo": schema.model, "GetServerInfo": schema.info}[name]
+		answers[name] = saying(t, kind, string(text))
 	}
-	answers := testserver.Answers{method: answer}
 	if c.Extensions != nil {
 		info, err := testserver.Extensions(c.Extensions...)()
 		check(t, err)
 		answers["GetServerInfo"] = testserver.Answer{Replies: []proto.Message{info}}
 	}
 
-	got := c.outcome(t, dial(t, testserver.Serve(t, answers.Server())))
+	got := c.outcome(t, dial(t, testserver.Serve(t, answers.Server()), scheduler.WithProtocol(c.protocol())))
 	equal(t, "outcome", canonical(t, got), canonical(t, object{"events": c.Events, "result": c.Result, "error": c.Error}))
 
 	if c.Request != nil {
 		if len(requests) != 1 {
 			t.Fatalf("%d requests arrived", len(requests))
 		}
-		check(t, protojson.Unmarshal(c.Request, request))
-		wantRequest(t, <-requests, request)
+		wantRequest(t, <-requests, parse(t, proto.Clone(request), string(c.Request)))
 	}
 }
 
+func (c goldenCase) protocol() scheduler.Protocol { return cmp.Or(c.Protocol, scheduler.SGLang) }
+
+func (c goldenCase) scriptFor(t *testing.T, request proto.Message) goldenScript {
+	for _, script := range c.Calls {
+		merged := proto.Clone(request)
+		if script.When != nil {
+			proto.Merge(merged, parse(t, request.ProtoReflect().New().Interface(), string(script.When)))
+		}
+		if proto.Equal(merged, request) {
+			return script
+		}
+	}
+	return c.goldenScript
+}
+
+func (s goldenScript) answer(t *testing.T, kind proto.Message) testserver.Answer {
+	answer := testserver.Answer{Status: status.Error(s.Status.Code, s.Status.Message)}
+	for _, text := range s.Replies {
+		answer.Replies = append(answer.Replies, parse(t, proto.Clone(kind), string(text)))
+	}
+	return answer
+}
+
 func (c goldenCase) rpc() (method string, request, reply proto.Message) {
+	schema := schemas[c.protocol()]
 	switch c.Call {
 	case "embed":
 		return "Embed", &sglangpb.EmbedRequest{}, &sglangpb.EmbedResponse{}
 	case "health":
 		return "HealthCheck", &sglangpb.HealthCheckRequest{}, &sglangpb.HealthCheckResponse{}
 	case "model_info":
-		return "GetModelInfo", &sglangpb.GetModelInfoRequest{}, &sglangpb.GetModelInfoResponse{}
+		return "GetModelInfo", &sglangpb.GetModelInfoRequest{}, schema.model
 	case "kv_events":
 		return "SubscribeKvEvents", &sglangpb.SubscribeKvEventsRequest{}, &sglangpb.KvEventBatch{}
 	}
-	return "Generate", &sglangpb.GenerateRequest{}, &sglangpb.GenerateResponse{}
+	if c.Protocol == scheduler.VLLMNative && c.Call == "stream" {
+		return "GenerateStream", schema.request, schema.reply
+	}
+	return "Generate", schema.request, schema.reply
 }
 
 // arguments relies on Go's names being Python's without underscores: encoding/json ignores case.

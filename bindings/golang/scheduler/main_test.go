@@ -1,6 +1,7 @@
 package scheduler_test
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -132,16 +133,23 @@ func check(t testing.TB, err error) {
 	}
 }
 
-// wantRequest compares a request in its wire format with want. Unless want has an id, any will do.
+// wantRequest compares a request in its wire format with want.
 func wantRequest(t *testing.T, wire []byte, want proto.Message) {
+	t.Helper()
+	if got := received(t, wire, want); !proto.Equal(got, want) {
+		t.Errorf("got  %v\nwant %v", got, want)
+	}
+}
+
+// received reads a request as a message of want's kind. Unless want has an id, any will do.
+func received(t *testing.T, wire []byte, want proto.Message) proto.Message {
 	t.Helper()
 	got := want.ProtoReflect().New()
 	check(t, proto.Unmarshal(wire, got.Interface()))
-	if id := got.Descriptor().Fields().ByName("request_id"); id != nil && !want.ProtoReflect().Has(id) {
+	fields := got.Descriptor().Fields()
+	if id := cmp.Or(fields.ByName("request_id"), fields.ByName("rid")); id != nil && !want.ProtoReflect().Has(id) {
 		equal(t, "has an id", got.Has(id), true)
 		got.Clear(id)
 	}
-	if !proto.Equal(got.Interface(), want) {
-		t.Errorf("got  %v\nwant %v", got.Interface(), want)
-	}
+	return got.Interface()
 }

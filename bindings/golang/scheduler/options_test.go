@@ -10,18 +10,13 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
-	rc0pb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_3rc0"
-	rc2pb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_3rc2"
-	oldpb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_6"
-	smgpb "example.com/sglang-scheduler/bindings/golang/gen/sglang_smg"
-	"example.com/sglang-scheduler/bindings/golang/gen/vllm"
 	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/text"
@@ -47,19 +42,18 @@ type optionRow struct {
 }
 
 type optionOutcome struct {
-	Sent, Result             object
+	// Sent is an object, or a list with one for each call.
+	Sent                     any
+	Result                   object
 	Client, Refused, Invalid string
 	Go                       *optionOutcome
 }
 
-// Each request is read with its own revision's schema, so a field that the revision lacks is seen.
-var schemas = map[scheduler.Protocol]struct{ request, reply, info, model proto.Message }{
-	scheduler.SGLang:       {&sglangpb.GenerateRequest{}, &sglangpb.GenerateResponse{}, &sglangpb.GetServerInfoResponse{}, nil},
-	scheduler.SGLangSMG:    {&smgpb.GenerateRequest{}, &smgpb.GenerateResponse{}, &smgpb.GetServerInfoResponse{}, &smgpb.GetModelInfoResponse{}},
-	scheduler.SGLang056:    {&oldpb.GenerateRequest{}, &oldpb.GenerateResponse{}, &oldpb.GetServerInfoResponse{}, &oldpb.GetModelInfoResponse{}},
-	scheduler.SGLang053RC2: {&rc2pb.GenerateRequest{}, &sglangpb.GenerateResponse{}, nil, nil},
-	scheduler.SGLang053RC0: {&rc0pb.GenerateRequest{}, &rc0pb.GenerateResponse{}, nil, nil},
-	scheduler.VLLM:         {&vllmpb.GenerateRequest{}, &vllmpb.GenerateResponse{}, &vllmpb.GetServerInfoResponse{}, &vllmpb.GetModelInfoResponse{}},
+func (o *optionOutcome) calls() []any {
+	if list, isList := o.Sent.([]any); isList || o.Sent == nil {
+		return list
+	}
+	return []any{o.Sent}
 }
 
 func readOptionTable(t *testing.T) (table optionTable) {
@@ -67,7 +61,7 @@ func readOptionTable(t *testing.T) (table optionTable) {
 	check(t, err)
 	check(t, json.Unmarshal(data, &table))
 	table.Rows = slices.DeleteFunc(table.Rows, func(row optionRow) bool { return cmp.Or(row.Only, "go") != "go" })
-	if table.Version != 2 || len(table.Rows) == 0 || len(table.Servers) == 0 {
+	if table.Version != 3 || len(table.Rows) == 0 || len(table.Servers) == 0 {
 		t.Fatalf("version %d with %d rows and %d servers", table.Version, len(table.Rows), len(table.Servers))
 	}
 	return table
@@ -122,6 +116,8 @@ type optionServer struct {
 	protocol scheduler.Protocol
 	defaults object
 	requests chan []byte
+	// No call is answered before all have arrived, since the first failure would cancel the others.
+	arrivals atomic.Pointer[barrier]
 	tokens   *scheduler.Client
 	text     *text.Client
 }
@@ -132,20 +128,25 @@ func (table optionTable) serve(t *testing.T, name string, replies []object, word
 	s := &optionServer{
 		protocol: scheduler.Protocol(protocol), defaults: lookUpServer(t, table.Defaults, name), requests: make(chan []byte, 8),
 	}
-	generate := testserver.Answer{Requests: s.requests}
+	var generate testserver.Answer
 	for _, reply := range replies {
 		generate.Replies = append(generate.Replies, messageOf(t, schemas[s.protocol].reply, reply))
 	}
 	if replies == nil {
 		generate.Status = status.Error(codes.FailedPrecondition, "the request has arrived")
 	}
-	answers := testserver.Answers{"Generate": generate}
+	held := testserver.Answer{Requests: s.requests, Choose: func([]byte) testserver.Answer {
+		s.arrivals.Load().wait()
+		return generate
+	}}
+	answers := testserver.Answers{"Generate": held, "GenerateStream": held}
 	if info := table.Servers[name]; info != nil {
 		answers["GetServerInfo"] = replying(messageOf(t, schemas[s.protocol].info, info))
 	}
 	model, folder := lookUpServer(t, table.Models, name), t.TempDir()
 	if model.Info != nil {
-		answers["GetModelInfo"] = replying(messageOf(t, schemas[s.protocol].model, patched(model.Info, object{"model_path": folder})))
+		pathField := cmp.Or(map[scheduler.Protocol]string{scheduler.VLLMNative: "model_id"}[s.protocol], "model_path")
+		answers["GetModelInfo"] = replying(messageOf(t, schemas[s.protocol].model, patched(model.Info, object{pathField: folder})))
 	}
 	if model.Folder != nil {
 		check(t, os.WriteFile(filepath.Join(folder, "config.json"), []byte(jsonText(t, model.Folder)), 0o600))
@@ -164,6 +165,7 @@ func (table optionTable) serve(t *testing.T, name string, replies []object, word
 
 func (s *optionServer) run(t *testing.T, request scheduler.Request, want *optionOutcome) {
 	var got object
+	s.arrivals.Store(newBarrier(len(want.calls())))
 	result, err := s.text.Generate(t.Context(), "", request)
 	if err == nil {
 		got = describeSample(result.Completions[0].Completion, result.PromptLogprobs)
@@ -174,6 +176,7 @@ func (s *optionServer) run(t *testing.T, request scheduler.Request, want *option
 	if request.Stop != nil && (want.Client != "" || want.Refused == "stop") {
 		return // Package scheduler has no tokenizer to match stop strings with.
 	}
+	s.arrivals.Store(newBarrier(len(want.calls())))
 	events, err := drain(t, s.tokens, request)
 	if err == nil {
 		result := events[len(events)-1].Result
@@ -205,11 +208,11 @@ func (s *optionServer) compare(t *testing.T, got object, err error, want *option
 			equal(t, key, jsonText(t, got[key]), jsonText(t, value))
 		}
 	}
-	if want.Sent == nil {
-		equal(t, "requests sent", len(requests), 0)
-	} else if equal(t, "requests sent", len(requests), 1); len(requests) == 1 {
-		wantRequest(t, requests[0], messageOf(t, schemas[s.protocol].request, patched(s.defaults, want.Sent)))
+	var wanted []proto.Message
+	for _, changes := range want.calls() {
+		wanted = append(wanted, messageOf(t, schemas[s.protocol].request, patched(s.defaults, changes.(object))))
 	}
+	wantRequests(t, requests, wanted)
 }
 
 func describeSample(sample scheduler.Completion, prompt []scheduler.PromptLogprob) object {
@@ -264,7 +267,7 @@ func patched(base, changes object) object {
 	merged := object{}
 	maps.Copy(merged, base)
 	for key, value := range changes {
-		if inner, ok := base[key].(object); ok {
+		if inner, ok := base[key].(object); ok && value != nil {
 			value = patched(inner, value.(object))
 		}
 		merged[key] = value

@@ -16,6 +16,8 @@ type Answer struct {
 	Requests chan<- []byte
 	Replies  []proto.Message
 	Status   error
+	// Choose, if set, gives the replies and the status for each request instead.
+	Choose func(request []byte) Answer
 }
 
 // Answers serves RPCs of any shape, by method name. Every other one is UNIMPLEMENTED.
@@ -38,6 +40,9 @@ func (a Answers) answer(_ any, stream grpc.ServerStream) error {
 	}
 	if answer.Requests != nil {
 		answer.Requests <- request.ProtoReflect().GetUnknown()
+	}
+	if answer.Choose != nil {
+		answer = answer.Choose(request.ProtoReflect().GetUnknown())
 	}
 	for _, reply := range answer.Replies {
 		if err := stream.SendMsg(reply); err != nil {
