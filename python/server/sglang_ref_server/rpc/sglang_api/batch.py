@@ -52,7 +52,7 @@ def image_items(message: pb.GenerateRequest, index: int) -> list[pb.MediaItem]:
     return [slot.item for slot in slots if slot.HasField("item")]
 
 
-def request_ids(message: pb.GenerateRequest) -> list[str]:
+def request_ids(message: pb.GenerateRequest, *, keeps_empty: bool) -> list[str]:
     """Check the request's shape, and return an id for each of its prompts."""
     try:
         count = _count_prompts(message)
@@ -60,9 +60,10 @@ def request_ids(message: pb.GenerateRequest) -> list[str]:
     except CallError as error:
         raise Malformed(error.kind, error.message) from None
     given = list(message.rid.many.items) or [message.rid.one] * count
-    if message.rid.one and is_batch(message):
+    keeps_empty = keeps_empty and message.rid.WhichOneof("value") is not None
+    if is_batch(message) and message.rid.HasField("one") and (message.rid.one or keeps_empty):
         given = [f"{message.rid.one}_{index}" for index in range(count)]
-    ids = [each or uuid.uuid4().hex for each in given]
+    ids = given if keeps_empty else [each or uuid.uuid4().hex for each in given]
     if len(set(ids)) < count:
         raise invalid("rid", "two prompts of the batch have the same id", Malformed)
     return ids

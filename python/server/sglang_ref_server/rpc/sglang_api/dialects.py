@@ -24,7 +24,7 @@ DEFAULT = Dialect(
     )
 )
 EXACT = Dialect(
-    semantics=replace(DEFAULT.semantics, greedy_batch_skips_temperature=True),
+    semantics=replace(DEFAULT.semantics, allows_empty_id=True, greedy_batch_skips_temperature=True),
     has_standard_services=False,
     ignores_hints=True,
     zeroes_last_id=True,

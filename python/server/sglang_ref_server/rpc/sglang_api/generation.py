@@ -61,7 +61,7 @@ class GenerationRpcs:
             return self._worker.generate(caller, info, translate, _FRAMES)
 
         try:
-            ids = batch.request_ids(message)
+            ids = batch.request_ids(message, keeps_empty=self._dialect.semantics.allows_empty_id)
         except batch.Malformed as error:  # It goes through the worker, to be journaled.
             return [stream(0, message.rid.one, partial(_raise, error))]
         decode = partial(self._decoder.decode, message)

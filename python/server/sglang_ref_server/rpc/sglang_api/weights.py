@@ -1,6 +1,7 @@
 """The RPCs that replace and name the weights."""
 
 from collections.abc import Awaitable
+from typing import Any
 
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 
@@ -10,7 +11,6 @@ from ...worker.errors import CallError, ErrorKind, invalid
 from ...worker.worker import Worker
 from .unserved import Hints, refuse
 
-_DEFAULT_GROUP = "weight_update_group"
 _SELECTORS = ("all", "target")  # There is no draft model.
 _Update = pb.UpdateWeightsFromDiskRequest | pb.UpdateWeightsFromDistributedRequest
 _NOT_OPEN = pb.WeightUpdateResponse(message="no update is open; call BeginWeightUpdate first")
@@ -55,7 +55,7 @@ class WeightRpcs:
         backend = "nccl" if device.startswith("cuda") else "gloo"
         checks.one_of("backend", message.backend or backend, (backend,))
         params = GroupParams(
-            group_name=message.group_name or _DEFAULT_GROUP,
+            group_name=_group_name(message),
             master_address=message.master_address,
             master_port=message.master_port,
             rank=message.rank_offset,
@@ -67,7 +67,7 @@ class WeightRpcs:
     async def leave_group(
         self, message: pb.DestroyWeightsUpdateGroupRequest
     ) -> pb.WeightGroupResponse:
-        problem = await _problem_of(self._weights.leave_group(message.group_name or _DEFAULT_GROUP))
+        problem = await _problem_of(self._weights.leave_group(_group_name(message)))
         return pb.WeightGroupResponse(success=not problem, message=problem or "left the group")
 
     async def begin(self, message: pb.BeginWeightUpdateRequest) -> pb.WeightUpdateResponse:
@@ -89,7 +89,7 @@ class WeightRpcs:
             return _NOT_OPEN
         columns = zip(message.names, message.dtypes, message.shapes, strict=True)
         specs = [TensorSpec(name, dtype, shape.items) for name, dtype, shape in columns]
-        version, group = self._begin_update(message), message.group_name or _DEFAULT_GROUP
+        version, group = self._begin_update(message), _group_name(message)
         problem = await _problem_of(self._weights.from_group(group, specs, version))
         return pb.WeightUpdateResponse(success=not problem, message=problem or _updated(version))
 
@@ -107,6 +107,10 @@ class WeightRpcs:
         if message.abort_all_requests:
             self._worker.abort_all()
         return version or self._worker.engine.load.weight_version
+
+
+def _group_name(message: Any) -> str:
+    return str(message.group_name) if message.HasField("group_name") else "weight_update_group"
 
 
 async def _problem_of(work: Awaitable[object]) -> str:
