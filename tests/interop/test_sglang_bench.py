@@ -40,11 +40,22 @@ def test_the_benchmark_completes_and_counts_our_tokens(command, tmp_path, is_inc
         # With a local tokenizer and made-up prompts, the client calls nothing but the server.
         tokenizer, (host, port) = server.deployment.tokenizer_path, server.address.split(":")
         settings = {
-            **{"backend": "sglang", "protocol": "grpc", "host": host, "port": int(port)},
-            **{"model": tokenizer, "tokenizer": tokenizer, "dataset_name": "random-ids"},
-            **{"num_prompts": 8, "random_input_len": 20, "random_output_len": 5},
-            **{"random_range_ratio": 1.0, "request_rate": "inf", "warmup_requests": 0},
-            **{"ready_check_timeout_sec": 20, "disable_tqdm": True, "headers": []},
+            "backend": "sglang",
+            "protocol": "grpc",
+            "host": host,
+            "port": int(port),
+            "model": tokenizer,
+            "tokenizer": tokenizer,
+            "dataset_name": "random-ids",
+            "num_prompts": 8,
+            "random_input_len": 20,
+            "random_output_len": 5,
+            "random_range_ratio": 1.0,
+            "request_rate": "inf",
+            "warmup_requests": 0,
+            "ready_check_timeout_sec": 20,
+            "disable_tqdm": True,
+            "headers": [],
             "output_file": str(tmp_path / "bench.jsonl"),
         }
         output = run(*command, json.dumps(settings), env=os.environ | {"HF_HUB_OFFLINE": "1"})
