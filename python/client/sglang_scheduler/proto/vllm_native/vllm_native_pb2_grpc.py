@@ -31,7 +31,10 @@ if _version_not_supported:
 
 
 class ControlStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """Describes and steers one engine. Its other RPCs, for weight transfer and shutdown, are left out
+    and UNIMPLEMENTED. Those that pause, sleep or rename need --enable-admin, and are
+    FAILED_PRECONDITION without it.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -117,94 +120,114 @@ class ControlStub(object):
 
 
 class ControlServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """Describes and steers one engine. Its other RPCs, for weight transfer and shutdown, are left out
+    and UNIMPLEMENTED. Those that pause, sleep or rename need --enable-admin, and are
+    FAILED_PRECONDITION without it.
+    """
 
     def GetServerInfo(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Reports the engine's version and sizes.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetModelInfo(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Names the model, and says what input it takes.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Abort(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Ends every open call that has one of the ids, with the reason ABORTED. An unknown id is no
+        error.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def LoadLora(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Loads a PEFT folder inside --allowed-path. A name that is in use is ALREADY_EXISTS. Where
+        adapters are off, the three LoRA RPCs are FAILED_PRECONDITION.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UnloadLora(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Removes an adapter. An unknown name is NOT_FOUND.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListLoras(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Lists the loaded adapters.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetKvEventSources(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Names the ZeroMQ sockets that publish cache events. Our server has none.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PauseGeneration(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Stops computing. Requests that arrive meanwhile wait.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ResumeGeneration(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Ends a pause.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def IsPaused(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Tells whether a pause or a sleep has stopped the computing.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Sleep(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Pauses, and gives up memory.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WakeUp(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Takes memory back, and ends the pause once none is missing.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def IsSleeping(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Tells whether the engine is paused or lacks memory.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UpdateWeightVersion(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Renames the present weights. The prefix cache stays.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetWeightVersion(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Reports the name of the present weights.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -296,7 +319,10 @@ def add_ControlServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Control(object):
-    """Missing associated documentation comment in .proto file."""
+    """Describes and steers one engine. Its other RPCs, for weight transfer and shutdown, are left out
+    and UNIMPLEMENTED. Those that pause, sleep or rename need --enable-admin, and are
+    FAILED_PRECONDITION without it.
+    """
 
     @staticmethod
     def GetServerInfo(request,
@@ -705,7 +731,9 @@ class Control(object):
 
 
 class InferenceStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """Continues prompts, one sample to a call. Bad input is INVALID_ARGUMENT and names the field.
+    Cancelling a call frees its work.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -726,16 +754,21 @@ class InferenceStub(object):
 
 
 class InferenceServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """Continues prompts, one sample to a call. Bad input is INVALID_ARGUMENT and names the field.
+    Cancelling a call frees its work.
+    """
 
     def Generate(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Answers once, with the prompt's facts and the whole output.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GenerateStream(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Sends a message with only prompt_info, and then messages with only outputs. Each has what is
+        new since the one before, and the last also has finish_info.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -762,7 +795,9 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference(object):
-    """Missing associated documentation comment in .proto file."""
+    """Continues prompts, one sample to a call. Bad input is INVALID_ARGUMENT and names the field.
+    Cancelling a call frees its work.
+    """
 
     @staticmethod
     def Generate(request,
