@@ -27,6 +27,7 @@ REQUEST_EDGE = REQUEST + "a_request_at_the_limit_is_served_and_the_next_is_refus
 SMALL_MODEL = REQUEST + "the_pool_bounds_the_prompt_and_the_vocabulary_the_top_logprobs"
 ADAPTER = REQUEST + "the_names_the_path_and_the_config_of_an_adapter"
 GRAMMAR_EDGE = GRAMMARS + "a_limit_is_served_and_one_more_is_refused"
+VLLM_NATIVE = "tests/server/rpc/vllm_native/test_inference.py::test_the_limits"
 CHILD = "tests/server/test_child.py::test_running_out_of_memory_or_time_fails_only_that_call"
 
 ROWS = {
@@ -198,7 +199,8 @@ ROWS = {
         ["JOURNAL_CALL_BYTES"],
         SCRIPT + "the_journal_keeps_a_message_whole_up_to_the_limit",
     ),
-    "Under `--protocol vllm`": ([20, 4, 128], REQUEST + "the_limits_of_vllm"),
+    "Under `--protocol vllm`": ([20, 4, 128], REQUEST + "the_limits_of_vllm", VLLM_NATIVE),
+    "`vllm-native`": ([128, "BANNED_TOKENS", "CUSTOM_PARAMS_BYTES"], VLLM_NATIVE),
     "Under `--protocol sglang-api-v1`": (
         ["SAMPLES", "FIELD_BYTES", "LOGPROBS_PER_FRAME", "DETOKENIZED_IDS"],
         "tests/server/rpc/sglang_api/test_requests.py::"

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from tests.support import vllm
+from tests.support import vllm, vllm_native
 from tests.support.answers import ask
 from tests.support.foreign import write_vision
 from tests.support.oracle import TOLERANCE, largest_error
@@ -102,6 +102,24 @@ def test_the_vllm_service_takes_inline_tensors_and_media_references(seer):
         ):
             logprobs = list(found.output_logprobs.token_logprobs)
             seer.check(SimpleNamespace(ids=list(found.output_ids), logprobs=logprobs), inputs)
+
+
+def test_vllms_own_service_takes_images_as_bytes_or_as_urls(seer):
+    images = [picture(0), picture(1, (20, 70))]
+    inputs, files = seer.inputs(images), list(map(png, images))
+    urls = [f"data:;base64,{base64.b64encode(each).decode()}" for each in files]
+    with vllm_native.served(seer.folder) as worker:
+        assert worker.control.GetModelInfo().supports_multimodal
+        for sources in (
+            [{"raw_bytes": each} for each in files],
+            [{"url": urls[0]}, {"data_uri": urls[1]}],
+        ):
+            media = [{"modality": "MODALITY_IMAGE", **each} for each in sources]
+            found = worker.generate(
+                inputs.short, media=media, output_logprobs=True, stop_token_ids=[seer.token]
+            ).outputs
+            answer = SimpleNamespace(ids=list(found.token_ids), logprobs=list(found.logprobs))
+            seer.check(answer, inputs)
 
 
 def test_the_cache_tells_images_apart(seer):

@@ -11,7 +11,7 @@ class Dialect:
     has_additions: bool = True  # These are the trailer of weight versions, and reflection.
     ignores_unserved: bool = False  # Otherwise a field that would have no effect is refused.
     reasons: bool = True  # A constraint can wait for the end of a thinking block.
-    holds_longest_stop: bool = False  # `TextFormat` explains this one.
+    holds_by_length: bool = False  # `TextFormat` explains this one.
     lora_needs_flag: bool = False  # Adapters are off unless the server's flags can provide one.
     survives_true_schema: bool = True
 
@@ -23,7 +23,7 @@ EXACT = Dialect(
     has_additions=False,
     ignores_unserved=True,
     reasons=False,
-    holds_longest_stop=True,
+    holds_by_length=True,
     lora_needs_flag=True,
     survives_true_schema=False,
 )

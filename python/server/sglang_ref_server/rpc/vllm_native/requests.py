@@ -66,7 +66,7 @@ def decode(
     text_format = TextFormat(
         skip_special_tokens=skips_special,
         keeps_stop=stopping.include_stop_strings,
-        holds_longest_stop=dialect.holds_longest_stop and not stopping.include_stop_strings,
+        holds_by_length=dialect.holds_by_length,
     )
     return GenerateParams(
         field_names=_FIELD_NAMES | {"prompt": source or "prompt"},
@@ -137,6 +137,8 @@ def unserved_fields(message: pb.GenerateRequest, dialect: Dialect) -> Iterator[t
     if message.kv_hints.ByteSize():
         yield "kv_hints", "this server takes no hints about its cache"
     if message.media_io_kwargs.fields:
+        if any(key != "video" for key in message.media_io_kwargs.fields):
+            raise invalid("media_io_kwargs", "may have only the key video")
         yield "media_io_kwargs", "the loaded model has no video input"
     if message.kv.ec_transfer_params.fields:
         yield "kv.ec_transfer_params", "this server transfers no encoder cache"

@@ -15,8 +15,9 @@ class TextFormat:
 
     skip_special_tokens: bool = True
     keeps_stop: bool = False  # The stop string or stop token that ends a sample stays in its text.
-    # Text waits until the longest stop string could not reach back to it, whatever it spells.
-    holds_longest_stop: bool = False
+    # Text waits until the longest stop string could not reach back to it, whatever it spells. If
+    # stops are kept, it does not wait at all.
+    holds_by_length: bool = False
 
 
 class Transcript:
@@ -37,7 +38,9 @@ class Transcript:
         self._keeps_stop, self._stopping = text_format.keeps_stop, request.stopping
         self._held = ""
         longest = max((len(stop.encode()) for stop in request.stopping.strings), default=1)
-        self._held_bytes = longest - 1 if text_format.holds_longest_stop else 0
+        self._by_length = text_format.holds_by_length
+        self._lag_bytes = longest - 1 if self._by_length and not self._keeps_stop else 0
+        self._shown = 0  # This many of the held characters have been returned already.
 
     def add(self, update: Update) -> str:
         """Return the text that this update makes safe to show."""
@@ -50,12 +53,15 @@ class Transcript:
             text = "".join([self._hold(self._detokenizer.push((each,))) for each in ids])
         else:
             text = self._detokenizer.push(ids)
+        if finish is None and self._by_length:
+            shown = self._before_lag(self._held, len(self._held))
+            text, self._shown = (text + self._held[:shown])[self._shown :], shown
         if finish is None:
             return text
         tail = self._held + self._detokenizer.finish(finish.reason, None)
         if isinstance(matched, str) and (start := tail.find(matched)) >= 0:
             tail = tail[: start + len(matched) * self._keeps_stop]
-        return text + tail
+        return (text + tail)[self._shown :]
 
     def _hold(self, piece: str) -> str:
         """Add one token's text, and release all before a stop that is unfinished or ends in it."""
@@ -67,7 +73,12 @@ class Transcript:
             if any(stop.startswith(tail) for stop in stops):
                 safe = start
                 break
-        while safe and len(text[safe:].encode()) < self._held_bytes:
-            safe -= 1
+        safe = self._before_lag(text, safe)
         self._held = text[safe:]
         return text[:safe]
+
+    def _before_lag(self, text: str, end: int) -> int:
+        """Return the last place up to `end` that has the whole lag after it, or else 0."""
+        while end and len(text[end:].encode()) < self._lag_bytes:
+            end -= 1
+        return end
