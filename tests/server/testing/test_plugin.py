@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+import pytest
 import trustme
 
 from sglang_scheduler import Call, Rule
@@ -88,6 +89,17 @@ def test_the_pages_script_file_is_obeyed(sglang_server_factory, tmp_path):
 def test_a_stand_in_can_have_its_exact_quirks(sglang_server_factory):
     client = sglang_server_factory(protocol="sglang-smg", exact_quirks=True).client()
     assert client.generate([1], lora_id="ignored", max_new_tokens=1).completions[0].token_ids
+
+
+@pytest.mark.slow
+def test_the_fixtures_serve_sglangs_own_service(sglang_server_factory):
+    server = sglang_server_factory(protocol="sglang-api-v1", incremental_streaming_output=True)
+    server.script(Rule(text="Sunny.", chunks=(2, 4)))
+    *deltas, completion = server.client().stream("And the weather?")
+    assert [delta.text for delta in deltas[:2]] == ["Su", "nny."] and completion.text == "Sunny."
+    assert [(call.prompt, call.outcome) for call in server.journal] == [
+        ("And the weather?", "finished")
+    ]
 
 
 def test_the_page_has_every_field_of_a_rule_and_a_call():

@@ -146,6 +146,17 @@ def test_a_hint_is_refused_or_else_logged(sim, exact, caplog, name):
     assert re.search(rf"ignoring \S*{name},", caplog.text)
 
 
+def test_a_long_list_of_blanks_is_refused_without_a_search(sim):
+    message = request(None, **batch([1], [2]), modalities={"items": [{}] * 5000})
+    refusals = [
+        (item.error.index, field_of(item.error.error.message))
+        for item in sim.stub.Generate(message)
+    ]
+    assert refusals == [(0, "modalities"), (1, "modalities")]
+    blanks = request(image_data=many(*[{}] * (limits.IMAGES + 1)))
+    assert error(sim.stub.Generate(blanks)).startswith("image_data: has 65 entries")
+
+
 def test_defaults_that_are_spelled_out_are_no_refusal(sim):
     blanks = {"return_hidden_states": False, "lora_path": {}, "watermark": {"enabled": False}}
     blanks |= {"n": 1, "routed_dp_rank": 0, "bootstrap_host": {}, "custom_params": "{}"}

@@ -1,6 +1,7 @@
 """A GenerateRequest as a list of prompts, each with its own values."""
 
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.message import Message
@@ -46,9 +47,12 @@ def image_items(message: pb.GenerateRequest, index: int) -> list[pb.MediaItem]:
     images = message.image_data
     if images.HasField("item"):
         return [images.item]
-    slots = list(images.many.items[index : index + 1] if is_batch(message) else images.many.items)
+    slots: Sequence[pb.OptionalMediaItem] = images.many.items
     if images.HasField("nested"):
-        slots = list(images.nested.items[index].items.items)
+        slots = images.nested.items[index].items.items
+    elif is_batch(message):
+        slots = slots[index : index + 1]
+    checks.count("image_data", len(slots), limits.IMAGES)
     return [slot.item for slot in slots if slot.HasField("item")]
 
 

@@ -66,5 +66,5 @@ class ControlRpcs:
 
 def _parts(tags: Sequence[str]) -> dict[str, bool]:
     """No tag means all. Our graphs go with the memory that they read, so their tag adds nothing."""
-    given = {checks.one_of("tags", tag, _TAGS) for tag in tags} or _TAGS
+    given = {checks.one_of("tags", tag, _TAGS) for tag in set(tags)} or _TAGS
     return {part: part in given for part in ("weights", "kv_cache")}

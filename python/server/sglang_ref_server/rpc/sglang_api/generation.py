@@ -60,10 +60,12 @@ class GenerationRpcs:
             info = call_info("Generate", request_id, message, caller, prompt_of)
             return self._worker.generate(caller, info, translate, _FRAMES)
 
+        ids = [message.rid.one]
         try:
             ids = batch.request_ids(message, keeps_empty=self._dialect.semantics.allows_empty_id)
-        except batch.Malformed as error:  # It goes through the worker, to be journaled.
-            return [stream(0, message.rid.one, partial(_raise, error))]
+            self._decoder.check_unserved(message)
+        except CallError as error:  # It goes through the worker, to be journaled.
+            return [stream(index, each, partial(_raise, error)) for index, each in enumerate(ids)]
         decode = partial(self._decoder.decode, message)
         return [stream(index, each, partial(decode, index, each)) for index, each in enumerate(ids)]
 

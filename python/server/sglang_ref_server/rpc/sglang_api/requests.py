@@ -63,7 +63,7 @@ class RequestDecoder:
 
     def decode(self, message: pb.GenerateRequest, index: int, request_id: str) -> GenerateParams:
         params: pb.SamplingParams = value_of(message.sampling_params, index, pb.SamplingParams())
-        self._check_unserved(message, params)
+        refuse(params, "stop_regex", "watermark", within=_PARAMS)
         _check_ranges(params)
         prompt, logprobs = prompt_of(index, message), value_of(message.return_logprob, index, False)
         top = value_of(message.top_logprobs_num, index, 0) if logprobs else 0
@@ -109,10 +109,12 @@ class RequestDecoder:
             transfer=self._transfer(message, index),
         )
 
-    def _check_unserved(self, message: pb.GenerateRequest, params: pb.SamplingParams) -> None:
+    def check_unserved(self, message: pb.GenerateRequest) -> None:
+        """Check the fields that no prompt has a use for, once for the whole batch."""
         refuse(message, *_REFUSED)
-        refuse(params, "stop_regex", "watermark", within=_PARAMS)
         self._hints.check(message, *_HINTS)
+        if not self._deployment.config.is_disaggregated:
+            self._hints.check(message, *_BOOTSTRAP)
         for name in ("routed_dp_rank", "disagg_prefill_dp_rank"):
             if rank := getattr(message, name):
                 raise invalid(name, f"the only rank is 0, got {rank}", Malformed)
@@ -152,7 +154,6 @@ class RequestDecoder:
         if (size := _optional(message.decode_tp_size, index)) not in (None, 1):
             raise invalid("decode_tp_size", f"must be 1, got {size}")
         if not self._deployment.config.is_disaggregated:
-            self._hints.check(message, *_BOOTSTRAP)
             return None
         host, port, room = (_optional(getattr(message, name), index) for name in _BOOTSTRAP)
         if host == _NO_TRANSFER:
@@ -212,7 +213,6 @@ def _cache_salt(message: pb.GenerateRequest, index: int) -> str:
 def _images(message: pb.GenerateRequest, index: int) -> ImageInput | None:
     items = image_items(message, index)
     options = [field.name for field in pb.MediaRef.DESCRIPTOR.fields if field.name != "url"]
-    checks.count("image_data", len(items), limits.IMAGES)
     for item in items:
         refuse(item.ref, *options, within="image_data.ref.")
     urls = [item.source or item.ref.url for item in items]

@@ -4,9 +4,13 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from ...worker import limits
 from ...worker.errors import invalid
 from ..ignored import IgnoredFields
 from .dialects import Dialect
+
+# This holds a default for each prompt of a batch. A longer value would be slow to search.
+_MOST_BLANK_BYTES = 8 * limits.SAMPLES
 
 
 def refuse(message: Message, *names: str, within: str = "") -> None:
@@ -41,7 +45,8 @@ def _given(message: Message, names: tuple[str, ...]) -> list[str]:
 def _has_content(value: Any) -> bool:
     """Gateways spell out their defaults, so a wrapper of nothing but zeros counts as absent."""
     if isinstance(value, Message):
-        return any(_has_content(inner) for _, inner in value.ListFields())
+        is_long = value.ByteSize() > _MOST_BLANK_BYTES
+        return is_long or any(_has_content(inner) for _, inner in value.ListFields())
     if isinstance(value, str | int | float):
         return bool(value)
-    return any(map(_has_content, value))
+    return len(value) > limits.SAMPLES or any(map(_has_content, value))
