@@ -126,7 +126,7 @@ def test_the_stubs_differ_from_the_schema_only_by_their_prefix(schema):
     assert {fact.replace(prefix, "") for fact in stubs} == facts(ours)
 
 
-@pytest.mark.parametrize("schema", ["sglang_api_v1"])
+@pytest.mark.parametrize("schema", ["sglang_api_v1", "vllm_native"])
 def test_every_rpc_of_a_native_service_has_a_comment(schema):
     lines = (PROTO / f"{schema}.proto").read_text(encoding="utf-8").splitlines()
     rpcs = [number for number, line in enumerate(lines) if line.startswith("  rpc ")]
