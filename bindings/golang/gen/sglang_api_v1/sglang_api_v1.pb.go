@@ -3003,8 +3003,9 @@ type GenerateMetaInfo struct {
 	CompletionTokens uint64 `protobuf:"varint,3,opt,name=completion_tokens,json=completionTokens,proto3" json:"completion_tokens,omitempty"`
 	// Only a prompt's last frame has it.
 	FinishReason *FinishReason `protobuf:"bytes,4,opt,name=finish_reason,json=finishReason,proto3" json:"finish_reason,omitempty"`
-	// These are read after temperature and before `top_p`. A request for no tokens gets one entry,
-	// and one row in each list, for the token that would have come.
+	// These are read after temperature and before `top_p`. A request for no tokens gets a row in the
+	// other output lists for the token that would have come. The engine adds an entry here only if
+	// other requests generate in the same step.
 	OutputTokenLogprobs *LogprobEntries        `protobuf:"bytes,5,opt,name=output_token_logprobs,json=outputTokenLogprobs,proto3" json:"output_token_logprobs,omitempty"`
 	InputTokenLogprobs  *LogprobEntries        `protobuf:"bytes,6,opt,name=input_token_logprobs,json=inputTokenLogprobs,proto3" json:"input_token_logprobs,omitempty"`
 	OutputTopLogprobs   []*NullableTopLogprobs `protobuf:"bytes,7,rep,name=output_top_logprobs,json=outputTopLogprobs,proto3" json:"output_top_logprobs,omitempty"`

@@ -1333,8 +1333,9 @@ class GenerateMetaInfo(google.protobuf.message.Message):
 
     @property
     def output_token_logprobs(self) -> Global___LogprobEntries:
-        """These are read after temperature and before `top_p`. A request for no tokens gets one entry,
-        and one row in each list, for the token that would have come.
+        """These are read after temperature and before `top_p`. A request for no tokens gets a row in the
+        other output lists for the token that would have come. The engine adds an entry here only if
+        other requests generate in the same step.
         """
 
     @property
