@@ -8,13 +8,19 @@ import pytest
 from google.protobuf.json_format import ParseDict
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
+from sglang_scheduler.proto.sglang_0_5_3rc0 import sglang_scheduler_pb2 as rc0
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as api_v1
 from sglang_scheduler.proto.vllm_native import vllm_native_pb2 as vllm_native
 from tests.support.outcomes import message_types, outcome_of
 from tests.support.paths import ROOT
 
 GOLDEN = json.loads((ROOT / "tests/golden/streams.json").read_text("utf-8"))
-SCHEMAS = {"sglang": pb, "sglang-api-v1": api_v1, "vllm-native": vllm_native}
+SCHEMAS = {
+    "sglang": pb,
+    "sglang-0.5.3rc0": rc0,
+    "sglang-api-v1": api_v1,
+    "vllm-native": vllm_native,
+}
 METHODS = dict.fromkeys(("generate", "stream", "score"), "Generate") | {
     "embed": "Embed",
     "health": "HealthCheck",

@@ -173,10 +173,14 @@ def check(server, mock, client, row):
         assert has_deadline == want.get("deadline", False)
     arrived = [request for request, *_ in mock.calls]
     for changes in sent:
-        # Every call of a request has one id, which is not empty.
-        first = mock.calls[0][0]
-        request_id = first.rid.one if mock.schema is api_v1 else first.request_id
+        # The request's own id is not empty, and no call has a shorter one.
+        ids = (
+            each.rid.one if mock.schema is api_v1 else each.request_id for each, *_ in mock.calls
+        )
+        request_id = min(ids, key=len)
         assert request_id
+        if "request_id" in changes:
+            changes = changes | {"request_id": changes["request_id"].replace("ID", request_id)}
         named = (
             {"rid": {"one": request_id}} if mock.schema is api_v1 else {"request_id": request_id}
         )

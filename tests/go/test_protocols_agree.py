@@ -122,7 +122,7 @@ def test_go_chats_with_the_tokenizer_that_the_server_names(addresses, go_program
 
 
 @pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
-@pytest.mark.parametrize(("n", "tokens"), [(1, TOKENS), (1, 1), (1, 0)])
+@pytest.mark.parametrize(("n", "tokens"), [(1, TOKENS), (3, TOKENS), (1, 1), (3, 0)])
 def test_the_first_revision_agrees_on_all_but_logprobs(addresses, go_program, n, tokens, streamed):
     expected = from_python(addresses["sglang"], n, False, tokens, logprobs=False)
     assert expected[0]["usage"] == (len(PROMPT), n * tokens)

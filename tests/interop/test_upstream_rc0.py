@@ -135,11 +135,13 @@ def test_our_python_client_reads_the_servicer(mended, options, ids, ending):
         assert result.usage.prompt_tokens == len(PROMPT)
 
 
-def test_the_servicers_error_for_our_abort_is_a_finish_reason(mended):
-    with SchedulerClient(mended) as client, client.stream(PROMPT, request_id="wait") as events:
-        next(events)
-        assert client.abort("wait") and not client.abort("unknown")
-        assert events.result().completions[0].finish_reason == "abort"
+@pytest.mark.parametrize("n", [1, 3])
+def test_the_servicers_error_for_our_abort_is_a_finish_reason(mended, n):
+    name = f"wait{n}"
+    with SchedulerClient(mended) as client, client.stream(PROMPT, n=n, request_id=name) as events:
+        assert {next(events).index for _ in range(n)} == set(range(n))
+        assert client.abort(name) and not client.abort("unknown")
+        assert [each.finish_reason for each in events.result().completions] == ["abort"] * n
 
 
 def test_our_go_client_reads_the_servicer(mended, go_program):

@@ -118,7 +118,7 @@ func (l *link) leftovers(ctx context.Context, g *generation) func() {
 	return sync.OnceFunc(func() {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abortGrace)
 		defer cancel()
-		for _, id := range idsToAbort(&g.Request) {
+		for _, id := range l.idsToAbort(&g.Request) {
 			if _, err := l.codec.abort(ctx, l.withoutRetries(), id); err != nil {
 				return // The caller has left, so a failure has nobody to go to.
 			}

@@ -22,7 +22,6 @@ type optionSet map[string]bool
 func (r *Request) usedOptions() optionSet {
 	media := r.Extra.GetMmInputs()
 	return optionSet{
-		"N":                                  r.samples() > 1,
 		"Logprobs":                           r.Logprobs,
 		"TopLogprobs":                        r.TopLogprobs > 0,
 		"PromptLogprobs":                     r.PromptLogprobs,

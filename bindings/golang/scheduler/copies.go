@@ -3,6 +3,7 @@ package scheduler
 import (
 	"context"
 	"errors"
+	"fmt"
 	"iter"
 	"math"
 	"sync"
@@ -12,8 +13,8 @@ import (
 // More calls than this for one request would crowd out a connection's others.
 const maxCopies = 1024
 
-// copies holds a call for each sample of a request, where a protocol's call has only one. They share
-// the request's id, so one Abort from any client ends them all.
+// copies holds a call for each sample of a request, where a protocol's call has only one. Where they
+// can, they share the request's id, so one Abort from any client ends them all.
 type copies []generateCall
 
 // encode returns the call that gets all of g's samples.
@@ -26,12 +27,22 @@ func (l *link) encode(g *generation) (generateCall, error) {
 	}
 	calls := make(copies, g.samples())
 	for index := range calls {
+		one := g.copyFor(index)
+		one.RequestID = l.idOfCopy(g.RequestID, index)
 		var err error
-		if calls[index], err = l.codec.encodeGenerate(l, g.copyFor(index)); err != nil {
+		if calls[index], err = l.codec.encodeGenerate(l, one); err != nil {
 			return nil, err
 		}
 	}
 	return calls.send, nil
+}
+
+// idOfCopy always gives the first copy the request's own id, so that an Abort finds it.
+func (l *link) idOfCopy(requestID string, index int) string {
+	if !l.CopiesNeedOwnIDs || index == 0 {
+		return requestID
+	}
+	return fmt.Sprintf("%s-%d", requestID, index)
 }
 
 // copyFor returns the request for one of g's samples. Only the first scores the prompt.

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	rc0pb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_3rc0"
 	apipb "example.com/sglang-scheduler/bindings/golang/gen/sglang_api_v1"
 	nativepb "example.com/sglang-scheduler/bindings/golang/gen/vllm_native"
 	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
@@ -126,6 +127,10 @@ func FuzzDemux(f *testing.F) {
 		f.Add(protocol, uint8(1), framed(testserver.Chunk(1, 4), testserver.Complete(0, 1, 6), testserver.Complete(1, 2, 5)))
 		f.Add(protocol, uint8(0x81), framed(testserver.Complete(0, 1, 6), testserver.Complete(0, 1, 7), testserver.Chunk(7, 1)))
 		f.Add(protocol, uint8(0x0e), framed(scored))
+	}
+	rc0 := framedJSON(f, &rc0pb.GenerateResponse{}, `{"chunk": {"token_id": 4, "completion_tokens": 1}}`, `{"complete": {"output_ids": [5]}}`)
+	for _, bits := range []uint8{0, 1, 0x41} {
+		f.Add(uint8(slices.Index(protocols, SGLang053RC0)), bits, rc0)
 	}
 	for protocol, streams := range nativeStreams(f) {
 		for _, data := range streams {

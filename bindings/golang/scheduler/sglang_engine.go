@@ -99,12 +99,16 @@ func adapterIDs(flags map[string]any) map[string]string {
 //
 // Sample i of several is "<id>-<i>", so ten prefixes cover any number. A lone sample has the id
 // itself, which may be the start of another request's unless it is one of our random ones.
-func idsToAbort(r *Request) (ids []string) {
-	if r.samples() == 1 {
+// Where each sample is a call with an id of its own, Abort needs each of those exactly.
+func (l *link) idsToAbort(r *Request) (ids []string) {
+	if r.samples() == 1 || l.CopiesNeedOwnIDs {
 		if randomID.MatchString(r.RequestID) {
-			return []string{r.RequestID}
+			ids = append(ids, r.RequestID)
 		}
-		return nil
+		for index := 1; index < r.samples(); index++ {
+			ids = append(ids, l.idOfCopy(r.RequestID, index))
+		}
+		return ids
 	}
 	for digit := range min(r.samples(), 10) {
 		ids = append(ids, fmt.Sprintf("%s-%d", r.RequestID, digit))

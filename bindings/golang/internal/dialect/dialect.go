@@ -29,6 +29,8 @@ type Dialect struct {
 	TakesText bool
 	// OneSamplePerCall means that the client makes a call for each sample.
 	OneSamplePerCall bool
+	// CopiesNeedOwnIDs means that such a call would take over the output of an earlier one with its id.
+	CopiesNeedOwnIDs bool
 	// GreedyUpTo is the largest number of samples for which the engine takes temperature 0 as greedy.
 	GreedyUpTo int
 	// NeedsOneToken means that the engine refuses or rewrites a token limit of 0.
@@ -130,9 +132,10 @@ var (
 	})
 	// The engine dies of any stop string.
 	lackedByRC2 = slices.Concat(lackedBeforeSMG, []string{"Stop", "LogitBias", "StreamInterval"})
-	lackedByRC0 = slices.Concat([]string{
-		"N", "StructuralTag", "PromptLogprobsFrom", "PromptLogprobs", "TopLogprobs", "Logprobs", "Extra.DisaggregatedParams",
-	}, lackedByRC2)
+	lackedByRC0 = slices.Concat(lackedBeforeSMG, []string{
+		"StructuralTag", "PromptLogprobsFrom", "PromptLogprobs", "TopLogprobs", "Logprobs", "Extra.DisaggregatedParams",
+		"Stop", "LogitBias", "StreamInterval",
+	})
 	lackedByVLLM = []string{
 		"Priority", "CacheSalt", "InputEmbeds", "LogitProcessor", "HiddenStates", "LoRAID", "TokenIDsLogprob",
 		"RequireReasoning", "StreamInterval", "CustomParams", "Pair", "Segments", "EmbedRequest.Images",
@@ -175,6 +178,7 @@ var all = []*Dialect{
 	},
 	{
 		Name: "sglang-0.5.3rc0", Service: SGLangService, Lacks: lackedByRC0, AlwaysStreams: true,
+		OneSamplePerCall: true, CopiesNeedOwnIDs: true,
 		NeedsOneToken: true, NeedsTokenLimit: true, RefusesByAbort: true, HealthNeedsPrompt: true,
 		ClientChecksIDs: true, Unguarded: true, OverrunsConstraint: true,
 	},

@@ -41,10 +41,11 @@ class GenerateCall:
 def rpcs_for(
     codec: Codec, request: Request, prompt: Prompt, token_text: TokenText
 ) -> list[StreamRpc[Update]]:
-    """The copies of a request share its id, so that one Abort from any client ends them all."""
+    """Where they can, the copies share the request's id, so one Abort from anywhere ends all."""
     if request.n == 1 or codec.dialect.draws_several_samples:
         return [codec.generate(request, prompt, token_text)]
-    return [codec.generate(_copy(request, index), prompt, token_text) for index in range(request.n)]
+    copies = (_copy(codec.dialect, request, index) for index in range(request.n))
+    return [codec.generate(copy, prompt, token_text) for copy in copies]
 
 
 def rpcs_after(
@@ -64,9 +65,10 @@ def read_copy(rpcs: Sequence[StreamRpc[Update]], reply: tuple[int, bytes]) -> Up
     return update
 
 
-def _copy(request: Request, index: int) -> Request:
+def _copy(dialect: Dialect, request: Request, index: int) -> Request:
     seed = None if request.seed is None else (request.seed + index) % _SEEDS
-    copy = dataclasses.replace(request, n=1, seed=seed)
+    request_id = dialect.id_of_copy(request.request_id, index)
+    copy = dataclasses.replace(request, n=1, seed=seed, request_id=request_id)
     if index:  # Scoring bypasses the cache, and would give the same values again.
         copy = dataclasses.replace(copy, prompt_logprobs=False, prompt_logprobs_from=0)
     return copy

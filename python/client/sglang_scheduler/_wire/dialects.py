@@ -34,6 +34,8 @@ class Dialect:
     """A server that sends text also sends each token's own, beside its logprob."""
     draws_several_samples: bool = True
     """Where this is false, the client makes a call for each sample."""
+    copies_share_id: bool = True
+    """Where this is false, such a call would take over the output of an earlier one with its id."""
     streams_several_samples: bool = True
     """Where this is false, a stream's samples cannot be told apart, so they are asked for whole."""
     refuses_by_abort: bool = False
@@ -79,6 +81,10 @@ class Dialect:
             if not allowed or any(name in each.request_fields for each in DIALECTS.values()):
                 raise self.refusal(f"request_fields[{name!r}]")
             raise ValueError(f"request_fields takes {', '.join(allowed)}, not {name}")
+
+    def id_of_copy(self, request_id: str, index: int) -> str:
+        """The first copy always has the request's own id, so that an Abort finds it."""
+        return request_id if self.copies_share_id or not index else f"{request_id}-{index}"
 
     def refusal(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"the protocol {self.name} cannot honour {what}")
@@ -139,10 +145,12 @@ RC0 = dataclasses.replace(
     name="sglang-0.5.3rc0",
     lacks=(
         *RC2.lacks,
-        *("n", "structural_tag"),
+        "structural_tag",
         *("prompt_logprobs_from", "prompt_logprobs", "top_logprobs", "logprobs"),
     ),
     request_fields=(),
+    draws_several_samples=False,
+    copies_share_id=False,
 )
 VLLM = Dialect(
     name="vllm",

@@ -70,5 +70,7 @@ class Rc0Codec(SglangCodec):
         )
 
     def leftovers(self, request: Request) -> Sequence[Rpc[bool]]:
-        """The server streams every call."""
-        return super().leftovers(dataclasses.replace(request, stream=True))
+        """The server streams every call, and its Abort needs a call's exact id."""
+        first = super().leftovers(dataclasses.replace(request, n=1, stream=True))
+        ids = (self.dialect.id_of_copy(request.request_id, index) for index in range(1, request.n))
+        return [*first, *map(self.abort, ids)]
