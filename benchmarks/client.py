@@ -2,6 +2,7 @@
 
 A server in another process plays a canned stream, a token to a message. It is the slower end, so
 the cost is this process's CPU time, over all its threads. The stub only collects ids and logprobs.
+A row with text has a text prompt where the service takes one, and so uses the server's text.
 """
 
 import asyncio
@@ -18,36 +19,26 @@ from pathlib import Path
 import click
 import grpc
 
+from benchmarks.canned_streams import PROMPT, STREAMS, VOCAB_SIZE, Canned
 from sglang_scheduler import AsyncSchedulerClient, SchedulerClient
-from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
-from sglang_scheduler.proto.sglang.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 from sglang_scheduler.text import Tokenizer
 
-SERVICE = "sglang.grpc.scheduler.SglangScheduler"
 TARGET_RATIO = 1.5
-VOCAB_SIZE = 1000
-PROMPT = [1, 2, 3]
 MODES = ("sync", "async")
 
 
-@functools.cache
-def canned(count: int, logprobs: bool) -> list[bytes]:
-    def fields(ids: list[int], so_far: int) -> dict:
-        scores = {"token_ids": ids, "token_logprobs": [-0.5] * len(ids)} if logprobs else None
-        return {"prompt_tokens": 3, "completion_tokens": so_far, "output_logprobs": scores}
+def serve(pipe, name: str) -> None:
+    canned = STREAMS[name]
 
-    ids = [at % VOCAB_SIZE for at in range(count)]
-    chunks = [{"chunk": {"token_ids": [i], **fields([i], at)}} for at, i in enumerate(ids, 1)]
-    last = {"complete": {"output_ids": ids, "finish_reason": "length", **fields(ids, count)}}
-    return [pb.GenerateResponse(**each).SerializeToString() for each in [*chunks, last]]
+    @functools.cache
+    def encoded(count: int, logprobs: bool) -> list[bytes]:
+        return [message.SerializeToString() for message in canned.messages(count, logprobs)]
 
-
-def serve(pipe) -> None:
-    def generate(request, _):
-        return iter(canned(request.sampling_params.max_new_tokens, request.return_logprob))
-
-    method = grpc.unary_stream_rpc_method_handler(generate, pb.GenerateRequest.FromString)
-    handler = grpc.method_handlers_generic_handler(SERVICE, {"Generate": method})
+    service, _, method = canned.path[1:].partition("/")
+    play = grpc.unary_stream_rpc_method_handler(
+        lambda asked, _: iter(encoded(*asked)), canned.asked
+    )
+    handler = grpc.method_handlers_generic_handler(service, {method: play})
     server = grpc.server(ThreadPoolExecutor(1), handlers=[handler])
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
@@ -58,9 +49,9 @@ def serve(pipe) -> None:
 
 
 @contextlib.contextmanager
-def canned_server():
+def canned_server(name: str):
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=serve, args=(theirs,))
+    process = multiprocessing.get_context("spawn").Process(target=serve, args=(theirs, name))
     process.start()
     theirs.close()
     try:
@@ -78,50 +69,38 @@ def word_tokenizer() -> Tokenizer:
         return Tokenizer.load(folder)
 
 
-def raw_request(count: int, logprobs: bool) -> pb.GenerateRequest:
-    return pb.GenerateRequest(
-        tokenized={"input_ids": PROMPT},
-        sampling_params={"max_new_tokens": count},
-        return_logprob=logprobs,
-        stream=True,
-    )
-
-
 class Readers:
     """Four ways to read a stream. Each returns how many tokens it read."""
 
-    def __init__(self, stub, async_stub, client, async_client) -> None:
-        self.stub, self.async_stub = stub, async_stub
+    def __init__(self, canned: Canned, channel, async_channel, client, async_client) -> None:
+        self.canned, self.channel, self.async_channel = canned, channel, async_channel
         self.client, self.async_client = client, async_client
 
+    def prompt(self, text: bool) -> str | list[int]:
+        return "word1 word2 word3" if text and self.canned.takes_text else PROMPT
+
     async def sync_stub(self, count: int, logprobs: bool, _text: bool) -> int:
-        ids, values = [], []
-        for response in self.stub.Generate(raw_request(count, logprobs)):
-            if response.HasField("chunk"):
-                ids.extend(response.chunk.token_ids)
-                if logprobs:
-                    values.extend(response.chunk.output_logprobs.token_logprobs)
+        ids, values, collect = [], [] if logprobs else None, self.canned.collect
+        for response in self.canned.call(self.channel, count, logprobs):
+            collect(response, ids, values)
         return len(ids)
 
     async def aio_stub(self, count: int, logprobs: bool, _text: bool) -> int:
-        ids, values = [], []
-        async for response in self.async_stub.Generate(raw_request(count, logprobs)):
-            if response.HasField("chunk"):
-                ids.extend(response.chunk.token_ids)
-                if logprobs:
-                    values.extend(response.chunk.output_logprobs.token_logprobs)
+        ids, values, collect = [], [] if logprobs else None, self.canned.collect
+        async for response in self.canned.call(self.async_channel, count, logprobs):
+            collect(response, ids, values)
         return len(ids)
 
     async def sync_client(self, count: int, logprobs: bool, text: bool) -> int:
         options = {"max_new_tokens": count, "logprobs": logprobs, "decode": text}
-        with self.client.stream(PROMPT, **options) as events:
+        with self.client.stream(self.prompt(text), **options) as events:
             for _ in events:
                 pass
             return len(events.result().completions[0].token_ids)
 
     async def aio_client(self, count: int, logprobs: bool, text: bool) -> int:
         options = {"max_new_tokens": count, "logprobs": logprobs, "decode": text}
-        async with self.async_client.stream(PROMPT, **options) as events:
+        async with self.async_client.stream(self.prompt(text), **options) as events:
             async for _ in events:
                 pass
             return len((await events.result()).completions[0].token_ids)
@@ -171,28 +150,33 @@ async def scale(readers: Readers, longest: int) -> None:
         print(f"{count:>9,} tokens {each_us * count / 1e6:7.2f} CPU s {each_us:7.1f} µs each")
 
 
-async def measure(address: str, messages: int, rounds: int, longest: int) -> None:
-    tokenizer = word_tokenizer()
+async def measure(name: str, address: str, messages: int, rounds: int, longest: int) -> None:
+    options = {"protocol": STREAMS[name].protocol, "tokenizer": word_tokenizer()}
     async with contextlib.AsyncExitStack() as stack:
         readers = Readers(
-            SglangSchedulerStub(stack.enter_context(grpc.insecure_channel(address))),
-            SglangSchedulerStub(
-                await stack.enter_async_context(grpc.aio.insecure_channel(address))
-            ),
-            stack.enter_context(SchedulerClient(address, tokenizer=tokenizer)),
-            await stack.enter_async_context(AsyncSchedulerClient(address, tokenizer=tokenizer)),
+            STREAMS[name],
+            stack.enter_context(grpc.insecure_channel(address)),
+            await stack.enter_async_context(grpc.aio.insecure_channel(address)),
+            stack.enter_context(SchedulerClient(address, **options)),
+            await stack.enter_async_context(AsyncSchedulerClient(address, **options)),
         )
         await compare(readers, messages, rounds)
-        await scale(readers, longest)
+        if name == "sglang":  # One service shows that the client's own work is linear.
+            await scale(readers, longest)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--messages", type=click.IntRange(1), default=1000, help="In each compared stream.")
 @click.option("--rounds", type=click.IntRange(1), default=5)
 @click.option("--longest", type=click.IntRange(10), default=100_000, help="Beside a tenth of it.")
-def main(messages: int, rounds: int, longest: int) -> None:
-    with canned_server() as address:
-        asyncio.run(measure(address, messages, rounds, longest))
+@click.option(
+    "--stream", "names", type=click.Choice(list(STREAMS)), multiple=True, default=list(STREAMS)
+)
+def main(names: list[str], messages: int, rounds: int, longest: int) -> None:
+    for name in names:
+        print(f"\n== {name}")
+        with canned_server(name) as address:
+            asyncio.run(measure(name, address, messages, rounds, longest))
 
 
 if __name__ == "__main__":

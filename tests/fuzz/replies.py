@@ -12,6 +12,8 @@ SCHEMAS = {
     "sglang-0.5.3rc2": "sglang_0_5_3rc2.sglang_scheduler_pb2",
     "sglang-0.5.3rc0": "sglang_0_5_3rc0.sglang_scheduler_pb2",
     "vllm": "vllm.vllm_engine_pb2",
+    "sglang-api-v1": "sglang_api_v1.sglang_api_v1_pb2",
+    "vllm-native": "vllm_native.vllm_native_pb2",
 }
 _FIRST_BYTE = 6  # The id of byte 0 in the tests' byte-fallback vocabulary.
 _PIECES = ("a", " b", "é", "<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]")
@@ -25,7 +27,11 @@ _TEXT = st.sampled_from(
 ) | st.text(max_size=4)
 _SCALARS = {
     Field.CPPTYPE_INT32: st.integers(-2, 4) | st.sampled_from([-(2**31), 2**31 - 1]),
-    Field.CPPTYPE_UINT32: st.integers(0, 4) | st.just(2**32 - 1),
+    Field.CPPTYPE_UINT32: st.integers(0, 4) | st.sampled_from([400, 499, 2**32 - 1]),
+    Field.CPPTYPE_INT64: st.integers(-2, 4) | st.sampled_from([-(2**63), 2**63 - 1]),
+    Field.CPPTYPE_UINT64: st.integers(0, 4) | st.just(2**64 - 1),
+    Field.CPPTYPE_ENUM: st.integers(0, 4),
+    Field.CPPTYPE_DOUBLE: st.floats(),
     Field.CPPTYPE_FLOAT: st.floats(width=32),
     Field.CPPTYPE_BOOL: st.booleans(),
 }
@@ -48,6 +54,50 @@ def _sample(draw, response, index):
     end["finish_reason"] = draw(st.sampled_from(["length", "stop"]))
     bodies = [*bodies[: draw(st.sampled_from([None, 0]))], ("complete", end)]
     return [response(**{kind: body | {"index": index}}) for kind, body in bodies]
+
+
+def _frames(draw, schema):
+    """A sample of sglang.api.v1, in cumulative frames or in deltas."""
+
+    def entries(ids):
+        return {"entries": [{"token_id": i, "logprob": -0.5, "text": "a"} for i in ids]}
+
+    def scores(side, ids):
+        rows = [{"row": entries([i, 1])} for i in ids]
+        named = {f"{side}_top_logprobs": rows, f"{side}_token_ids_logprobs": rows}
+        return {f"{side}_token_logprobs": entries(ids), **named}
+
+    is_cumulative, so_far, items = draw(st.booleans()), [], []
+    for piece in draw(st.lists(_IDS, min_size=1, max_size=4)):
+        so_far = so_far + piece
+        ids = so_far if is_cumulative else piece
+        meta = {"prompt_tokens": 3, "completion_tokens": len(so_far)}
+        meta |= scores("output", ids) | scores("input", [3, 4, 5])
+        frame = {"text": "".join(map(chr, ids)), "output_ids": {"ids": ids}, "meta_info": meta}
+        items.append(schema.GenerateStreamItem(frame=frame))
+    ending = draw(st.sampled_from(["length", "stop", "abort", "error"]))
+    if ending == "error":
+        items.append(schema.GenerateStreamItem(error={"error": {"code": 499}}))
+    else:
+        getattr(items[-1].frame.meta_info.finish_reason, ending).SetInParent()
+    return items
+
+
+def _deltas(draw, schema):
+    """A sample of vllm.Inference."""
+
+    def scores(ids):
+        rows = [{"tokens": [{"id": i, "logprob": -0.5}, {"id": 1, "logprob": -2}]} for i in ids]
+        return {"token_ids": ids, "logprobs": [-0.5] * len(ids), "candidate_tokens": rows}
+
+    pieces = draw(st.lists(_IDS, min_size=1, max_size=4))
+    outputs = [scores(piece) | {"text": "".join(map(chr, piece))} for piece in pieces]
+    outputs[-1]["finish_info"] = {"finish_reason": draw(st.sampled_from(["LENGTH", "STOP"]))}
+    opening = schema.GenerateResponse(prompt_info=scores([3, 4, 5]) | {"num_prompt_tokens": 3})
+    return [opening, *(schema.GenerateResponse(outputs=each) for each in outputs)]
+
+
+_ONE_SAMPLE = {"sglang-api-v1": _frames, "vllm-native": _deltas}  # Each call gets the same stream.
 
 
 def _edit(draw, message):
@@ -76,7 +126,10 @@ def _edit(draw, message):
 def streams(draw, protocol, n):
     """The bytes of each message."""
     schema = importlib.import_module(f"sglang_scheduler.proto.{SCHEMAS[protocol]}")
-    messages = [each for i in range(n) for each in _sample(draw, schema.GenerateResponse, i)]
+    if protocol in _ONE_SAMPLE:
+        messages = _ONE_SAMPLE[protocol](draw, schema)
+    else:
+        messages = [each for i in range(n) for each in _sample(draw, schema.GenerateResponse, i)]
     for _ in range(draw(st.integers(0, 3))):
         _edit(draw, draw(st.sampled_from(messages)))
     sent = [message.SerializeToString() for message in messages]

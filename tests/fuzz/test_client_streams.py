@@ -39,6 +39,7 @@ OPTIONS = st.lists(
             {"token_ids_logprob": [4]},
             {"hidden_states": True},
             {"tools": [TOOL]},
+            {"prompt": "a b"},
         ]
     ),
     max_size=3,
@@ -59,7 +60,7 @@ class Player(grpc.GenericRpcHandler):
             if code is not None:
                 context.abort(code, "scripted")
 
-        is_generate = call.method.endswith("/Generate")
+        is_generate = call.method.endswith(("/Generate", "/GenerateStream"))
         return grpc.unary_stream_rpc_method_handler(play) if is_generate else None
 
 
@@ -80,8 +81,9 @@ def stage():
 
 def call(client, options, events):
     """Unstreamed if `events` is None."""
-    is_chat = "tools" in options
-    prompt = [{"role": "user", "content": "a"}] if is_chat else [3, 4, 5]
+    is_chat, options = "tools" in options, dict(options)
+    prompt = options.pop("prompt", [3, 4, 5])
+    prompt = [{"role": "user", "content": "a"}] if is_chat else prompt
     if events is None:
         return (client.chat if is_chat else client.generate)(prompt, **options)
     with (client.stream_chat if is_chat else client.stream)(prompt, **options) as stream:

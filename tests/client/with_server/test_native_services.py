@@ -5,10 +5,17 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from sglang_scheduler import AdminClient, ContextLengthError, SchedulerClient, UnsupportedError
+from sglang_scheduler import (
+    AdminClient,
+    ContextLengthError,
+    SchedulerClient,
+    ServerError,
+    UnsupportedError,
+)
 from sglang_scheduler.cli import main
 from sglang_scheduler.errors import TokenizerError
 from sglang_scheduler.text import Tokenizer
+from tests.support.foreign import write_adapter
 from tests.support.servers import serve
 
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "regex": "[a-c]{9}"}
@@ -22,9 +29,14 @@ def protocol(request):
 
 
 @pytest.fixture(scope="module")
-def server(protocol):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("allowed")
+
+
+@pytest.fixture(scope="module")
+def server(protocol, folder):
     flags = {"exact_quirks": True, "enable_admin": True, "context_length": 512, **FLAGS[protocol]}
-    with serve(protocol=protocol, **flags) as server:
+    with serve(protocol=protocol, allowed_path=(str(folder),), **flags) as server:
         yield server
 
 
@@ -85,6 +97,32 @@ def test_a_limit_beyond_the_context_is_lowered(native):
     assert [(e.finish_reason, len(e.token_ids)) for e in result.completions] == [
         ("length", room)
     ] * 2
+
+
+def test_an_adapter_is_loaded_used_and_unloaded_by_its_name(tiny, native, protocol, folder):
+    def scored(**options):
+        return native.score([5, 6], [7], **options).logprob
+
+    path = write_adapter(tiny.deployment.tokenizer_folder, folder / protocol)
+    assert native.load_lora("a", path) == ["a"]
+    assert scored(lora_id="a") != scored()
+    if protocol == "vllm-native":
+        assert [(e.lora_id, e.lora_path) for e in native.list_loras()] == [("a", str(path))]
+    assert native.unload_lora("a") == []
+    for call in (lambda: scored(lora_id="a"), lambda: native.unload_lora("a")):
+        with pytest.raises(ServerError, match=r"\ba\b"):
+            call()
+
+
+def test_a_profile_is_captured_where_the_service_can(native, protocol, folder):
+    if protocol == "vllm-native":
+        with pytest.raises(UnsupportedError, match="start_profile"):
+            native.start_profile()
+        return
+    native.start_profile(output_dir=str(folder / "traces"), activities=["CPU"], with_stack=False)
+    native.generate([5], max_new_tokens=1)
+    native.stop_profile()
+    assert list((folder / "traces").iterdir())
 
 
 def test_a_result_names_its_weights(native, server):
