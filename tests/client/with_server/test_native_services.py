@@ -146,6 +146,11 @@ def test_what_a_service_lacks_is_refused_by_name(native, protocol, named, call):
         call(native)
 
 
+def test_info_shows_no_state_that_was_not_reported(server):
+    shown = CliRunner().invoke(main, ["info", "--target", server.address]).stdout
+    assert "longest prompt" in shown and "active requests" not in shown
+
+
 def test_diff_finds_the_same_model(tiny, server):
     arguments = ["diff", tiny.address, server.address, "--json", "--max-new-tokens", "2"]
     result = CliRunner().invoke(main, arguments, catch_exceptions=False)

@@ -35,9 +35,8 @@ class SchedulerClient:
     `target` is `HOST:PORT`, `grpc://HOST:PORT`, or `grpcs://HOST:PORT` for TLS. `tokenizer` is a
     folder, a tokenizer.json, a hub name or a `Tokenizer`; by default the server's is fetched once
     text is needed. `api_key` and `metadata` go with every call. A call that is UNAVAILABLE before
-    its first reply is tried `max_retries` more times. `protocol` is "sglang", "sglang-smg",
-    "sglang-0.5.6", "sglang-0.5.3rc2", "sglang-0.5.3rc0" or "vllm"; by default it is detected on
-    first use.
+    its first reply is tried `max_retries` more times. `protocol` is a name from
+    docs/reference/revisions.md, such as "sglang" or "vllm-native"; by default it is detected.
     `vocab_size` is the model's, for a server that neither checks token ids nor tells its size.
     """
 

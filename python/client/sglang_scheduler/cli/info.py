@@ -32,7 +32,8 @@ def info(server: ServerOptions, as_json: bool) -> None:
         if state and state.server_type:  # vLLM leaves it empty, along with its state.
             rows["server"] = f"{state.server_type} {state.sglang_version}"
             rows["extensions"] = ", ".join(map(str, state.extensions)) or "none"
-            rows["active requests"] = state.active_requests
+            if state.uptime_seconds or state.active_requests:  # A native service tells neither.
+                rows["active requests"] = state.active_requests
         rows["health"] = "healthy" if health else f"unhealthy: {health.message}"
         for name, value in rows.items():
             click.echo(f"{name:17}{one_line(value)}")
