@@ -70,6 +70,17 @@ def test_text_needs_no_tokenizer_here(client, native, protocol, monkeypatch):
     assert native.protocol() == protocol
 
 
+def test_text_is_handled_here_for_a_server_without_a_tokenizer(client):
+    options = {"temperature": 0, "max_new_tokens": 9, "logit_bias": {97: 50}, "stop": "aaa"}
+    with (
+        serve(protocol="sglang-api-v1", skip_tokenizer_init=True) as server,
+        SchedulerClient(server.address, tokenizer=client.tokenizer()) as native,
+    ):
+        for given in (options, options | {"stop": None}):
+            expected = client.generate("Hello", **given).completions
+            assert native.generate("Hello", **given).completions == expected
+
+
 def test_another_client_aborts_every_sample_by_the_one_id(native, server):
     with SchedulerClient(server.address) as other, AdminClient(server.address) as admin:
         admin.reset()
