@@ -64,7 +64,7 @@ func TestTheNativeServicesDescribeThemselves(t *testing.T) {
 	for client, want := range map[*scheduler.Client]struct {
 		longest                int
 		kind, section, setting string
-	}{sglang: {57, "sglang", "deployment_info", "dp_size"}, vllm: {99, "vllm", "parallelism", "data_parallel_size"}} {
+	}{sglang: {58, "sglang", "deployment_info", "dp_size"}, vllm: {99, "vllm", "parallelism", "data_parallel_size"}} {
 		check(t, client.WaitUntilReady(t.Context()))
 		model, err := client.ModelInfo(t.Context())
 		check(t, err)

@@ -43,6 +43,7 @@ func (sglangAPICodec) modelInfo(ctx context.Context, l *link) (ModelInfo, error)
 		BOSTokenID:       -1,
 		PadTokenID:       -1,
 	}
+	const outputRoom = 6 // The longest prompt is this much shorter than the context.
 	if room := min(info.MaxContextLength, cmp.Or(int(server.GetMaxTotalNumTokens()), info.MaxContextLength)); room > outputRoom {
 		info.MaxReqInputLen = room - outputRoom
 	}

@@ -90,9 +90,11 @@ func (e *UnsupportedError) Is(target error) bool { return target == errors.ErrUn
 func (e *UnsupportedError) Unwrap() error { return e.cause }
 
 // Only its text tells a long prompt from other refusals. The first wording is sglang-ref-server's,
-// the next two are SGLang's, and the last two vLLM's. The engines name a limit that is itself too long.
+// the next three are SGLang's, and the last two vLLM's. All but the first two name a limit that is
+// itself too long.
 var tooLong = []*regexp.Regexp{
 	regexp.MustCompile(`the prompt has (?P<length>\d+) tokens, but the limit is (?P<limit>\d+)`),
+	regexp.MustCompile(`length \((?P<length>\d+) tokens\) exceeds .{0,30} \((?P<limit>\d+) tokens\)\. This model's`),
 	regexp.MustCompile(`Input length \((?P<length>\d+) tokens\) exceeds the maximum allowed length \((?P<limit>\d+) tokens\)`),
 	regexp.MustCompile(`The input \((?P<length>\d+) tokens\) is longer than the model's context length \((?P<limit>\d+) tokens\)`),
 	regexp.MustCompile(`prompt \(length (?P<length>\d+)\).* than the maximum model length of (?P<limit>\d+)`),
@@ -109,7 +111,7 @@ func classify(failure ServerError) error {
 		promptTokens, promptErr := strconv.Atoi(match[wording.SubexpIndex("length")])
 		limit, limitErr := strconv.Atoi(match[wording.SubexpIndex("limit")])
 		if promptErr == nil && limitErr == nil {
-			if i > 0 {
+			if i > 1 {
 				limit--
 			}
 			return &ContextLengthError{ServerError: failure, PromptTokens: promptTokens, Limit: limit}
