@@ -79,9 +79,8 @@ def test_every_layout_of_logprobs_has_the_values_of_transformers(checkpoint):
         found = [each.logprob for each in entries]
         assert found == pytest.approx(row[expected].tolist(), abs=TOLERANCE)
     assert not ahead.output_ids.ids and ahead.meta_info.finish_reason.length.HasField("length")
-    assert (
-        ahead.meta_info.output_token_logprobs.entries[:] == meta.output_token_logprobs.entries[:1]
-    )
+    assert ahead.meta_info.HasField("output_token_logprobs")
+    assert not ahead.meta_info.output_token_logprobs.entries  # The engine sends only the rows.
     for name in OUTPUT_LISTS:
         assert getattr(ahead.meta_info, name)[:] == getattr(meta, name)[:1]
 

@@ -91,7 +91,8 @@ class FrameWriter:
             meta.cached_tokens = meta.cached_tokens_details.device = update.cached_tokens
         if self._repeats_prompt:
             frame.prompt_token_ids.ids.extend(request.prompt)
-        if request.logprobs is not None:
+        has_entries = request.stopping.max_new_tokens != 0 or request.score_prompt_from is not None
+        if request.logprobs is not None and has_entries:
             meta.output_token_logprobs.SetInParent()
             meta.input_token_logprobs.SetInParent()
         return item
@@ -105,12 +106,12 @@ class FrameWriter:
             return
         if reply.has_prompt_scores:
             self._add_prompt_scores(meta, update, wanted)
-        # A request for no tokens gets the logprobs of the one that would have come.
+        # A request for no tokens gets the rows of the one that would have come, but not its entry.
         following = update.finish.lookahead if update.finish else None
         self._add_scores(
             (following,) if following else reply.tokens,
             wanted,
-            meta.output_token_logprobs,
+            pb.LogprobEntries() if following else meta.output_token_logprobs,
             meta.output_top_logprobs,
             meta.output_token_ids_logprobs,
         )
