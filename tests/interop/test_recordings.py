@@ -14,12 +14,13 @@ from tests.support.recorder import scrubbed, warm_up
 from tests.support.servers import serve
 
 # Beside the volatile fields, only the name of the program's own release may differ.
-FREE = (*VOLATILE, "sglang_version", "replies.version")
+FREE = (*VOLATILE, "sglang_version", "replies.version", "engine_version")
 # Each program lists its own flags in GetServerInfo. Gateways and clients read these.
 SETTINGS = (
     *("model_path", "tokenizer_path", "served_model_name", "weight_version", "dtype"),
     *("context_length", "max_total_num_tokens", "max_req_input_len", "status"),
     *("is_embedding", "skip_tokenizer_init", "disaggregation_mode", "dp_size", "tp_size"),
+    *("nnodes", "dp_rank", "page_size", "kv_event_sources"),
 )
 # The stand-in of a revision describes the schema of its first release, and this is a later one.
 LATER_SCHEMA = {"sglang-0.5.9": ("file_descriptor_response",)}
@@ -37,6 +38,15 @@ QUIRKS = {
     "sglang-0.5.9": (*_OF_SGLANG, "raw/empty-request"),
     "sglang-0.5.23": (*_OF_SGLANG, "raw/embed", "ending/prefill-only"),
     "vllm-0.35.0": ("raw/empty-request-id", "raw/regex-with-ignore-eos"),
+    # Both have reflection, which changes the detection.
+    "sglang-1.0.1": (
+        *("info/protocol", "raw/logprobs-at-a-temperature"),
+        "logprobs/last-id-of-the-vocabulary",
+    ),
+    "vllm-0.35.0-native": (
+        *("info/protocol", "info/model", "info/adapters", "raw/unknown-adapter"),
+        *("raw/top-without-logprobs", "raw/regex-with-ignore-eos", "stop/string-across-tokens"),
+    ),
 }
 
 
@@ -52,12 +62,16 @@ def in_substance(engine, call):
         for key, value in fields.items():
             if key in ("message", "details") and value:
                 fields[key] = from_status(grpc.StatusCode.UNKNOWN, value).args[2:] or "a sentence"
-            elif key in ("server_args", "scheduler_info"):
+            elif key in ("server_args", "scheduler_info", "deployment_info"):
                 fields[key] = {name: value[name] for name in SETTINGS if name in value}
             elif isinstance(value, dict):
                 gist(value)
 
     fields = fields_of(engine, call)
+    if engine.message_types(call.method) is None:
+        del fields["details"]  # These are the gRPC library's words for a service that is absent.
+    if call.status != "OK":  # vLLM's own service may tell of a prompt before it finds a fault.
+        fields["replies"] = [each for each in fields["replies"] if "prompt_info" not in each]
     for each in (fields, *fields["replies"]):
         gist(each)
     return fields

@@ -4,7 +4,9 @@ import math
 import re
 
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.empty_pb2 import Empty
 from google.protobuf.json_format import MessageToDict
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 
 TOLERANCE = 1e-3  # On a logprob, in float32.
@@ -16,17 +18,20 @@ VOLATILE = (
     *("gen_throughput", "avg_throughput", "cache_hit_rate", "weight_gb"),
     "active_requests",  # SGLang goes on counting some calls that earlier callers left.
     *("server_args.port", "server_args.random_seed"),
+    *("e2e_latency", "instance_id", "internal_states", "replies.port", "node_listeners"),
 )
 _OF_A_DRAW = ("output_ids", "output_logprobs", "finish_reason")
 
 
 def fields_of(engine, call):
     """Returns a call as plain values. Samples race each other, so replies are sorted by sample."""
-    request, reply = engine.message_types(call.method) or _reflection_types(call.method)
+    request, reply = engine.message_types(call.method) or _other_types(call.method)
     replies = [_fields(reply.FromString(data)) for data in call.replies]
     if engine.draws_to_score and call.case.startswith("score/"):
         for body in (body for each in replies for body in _bodies(each)):
             body |= dict.fromkeys(_OF_A_DRAW)
+        for each in replies:
+            each.pop("outputs", None)  # vLLM's own service has nothing else in this.
     return {
         "method": call.method,
         "requests": [_fields(request.FromString(data)) for data in call.requests],
@@ -69,9 +74,14 @@ def _fields(message):
     return fields | {"bytes_in_unknown_fields": size - message.ByteSize()}
 
 
-def _reflection_types(method):
-    assert method.endswith("/ServerReflectionInfo"), f"no stub reads {method}"
-    return ServerReflectionRequest, ServerReflectionResponse
+def _other_types(method):
+    if method.endswith("/ServerReflectionInfo"):
+        return ServerReflectionRequest, ServerReflectionResponse
+    if method == "/grpc.health.v1.Health/Check":
+        return HealthCheckRequest, HealthCheckResponse
+    # Detection asks this of the services that an engine does not have.
+    assert method.endswith("/GetModelInfo"), f"no stub reads {method}"
+    return Empty, Empty
 
 
 def _described_schema(reply):

@@ -45,29 +45,48 @@ class Engine:
         cases = table("cases")["cases"]
         return [{**each, "outcome": o} for each in cases if (o := self.pick(each["outcomes"]))]
 
-    def service(self):
+    @functools.cached_property
+    def methods(self):
+        """Each RPC's description, by its path."""
         stubs = importlib.import_module(f"sglang_scheduler.proto.{self.stubs}")
-        (service,) = stubs.DESCRIPTOR.services_by_name.values()
-        return service
+        # Our stubs put a package of their own in front of the service's name.
+        return {
+            f"/{service.full_name.split('.', 2)[2]}/{method.name}": method
+            for service in stubs.DESCRIPTOR.services_by_name.values()
+            for method in service.methods
+        }
 
     def message_types(self, method):
         """Returns the classes of a method's request and reply, or None if no stub knows it."""
-        service, name = method.strip("/").split("/")
-        known = self.service()
-        if not known.full_name.endswith(f".{service}") or name not in known.methods_by_name:
-            return None
-        found = known.methods_by_name[name]
-        return GetMessageClass(found.input_type), GetMessageClass(found.output_type)
+        if found := self.methods.get(method):
+            return GetMessageClass(found.input_type), GetMessageClass(found.output_type)
+        return None
+
+
+def id_field(request):
+    """Returns the message and the name of the field with a request's id, or None if it has none."""
+    if hasattr(getattr(request, "rid", None), "one"):
+        return request.rid, "one"
+    return (request, "request_id") if hasattr(request, "request_id") else None
 
 
 _SIZES = ("context_length", "max_total_tokens", "max_running_requests", "page_size")
 _SGLANG = dict(zip(_SIZES, (2048, 16384, 4096, 1), strict=True))
 _VLLM = dict(zip(_SIZES, (1024, 23296, 32, 32), strict=True))
+_VLLM_NATIVE = {**_VLLM, "chunked_prefill_size": 2048}
 ENGINES = {
     each.name: each
     for each in (
         Engine("sglang-0.5.9", "sglang-0.5.6", "sglang.sglang_scheduler_pb2", _SGLANG),
         Engine("sglang-0.5.23", "sglang-smg", "sglang.sglang_scheduler_pb2", _SGLANG),
         Engine("vllm-0.35.0", "vllm", "vllm.vllm_engine_pb2", _VLLM, draws_to_score=True),
+        Engine("sglang-1.0.1", "sglang-api-v1", "sglang_api_v1.sglang_api_v1_pb2", _SGLANG),
+        Engine(
+            "vllm-0.35.0-native",
+            "vllm-native",
+            "vllm_native.vllm_native_pb2",
+            _VLLM_NATIVE,
+            draws_to_score=True,
+        ),
     )
 }

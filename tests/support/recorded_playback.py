@@ -3,6 +3,7 @@
 from tests.support import recording
 from tests.support.outcomes import outcome_of
 from tests.support.recorded_differences import differences
+from tests.support.recorded_engines import id_field
 
 
 def surprises(engine, connect):
@@ -34,6 +35,6 @@ def _are_alike(engine, call, requests):
         return call.requests == requests
     messages = [types[0].FromString(each[0]) for each in (call.requests, requests)]
     for message in messages:
-        if hasattr(message, "request_id"):
-            message.request_id = ""
+        if field := id_field(message):
+            setattr(*field, "")
     return messages[0] == messages[1]

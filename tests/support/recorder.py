@@ -11,13 +11,15 @@ from google.protobuf.message import Message
 
 from sglang_scheduler import SchedulerClient
 from tests.support import recording
+from tests.support.hub import SMOLLM
 from tests.support.outcomes import outcome_of
 from tests.support.recorded_differences import differences, fields_of
-from tests.support.recorded_engines import table
+from tests.support.recorded_engines import id_field, table
 
 _PATH = re.compile(r"""(?<![\w.:/>)\]-])/[\w.-]+(?:/[^\s"',:;()]+)+""")
 _BOOT_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}:\d+")  # With a device number.
 _CLOCK = re.compile(r"\[\d\d:\d\d:\d\d\]")  # The grammar compiler dates its errors.
+_HTTP_HEADERS = ("date", "content-length")  # A refusal's trailers may be its only headers.
 
 
 def warm_up(address):
@@ -89,15 +91,19 @@ def _send_raw(engine, channel, row):
         return None
     name = row.get("method", "Generate")
     defaults = engine.pick(table("requests")["defaults"]) if name == "Generate" else {}
-    # Our stubs put a package of their own in front of the service's name.
-    method = f"/{engine.service().full_name.split('.', 2)[2]}/{name}"
-    request = ParseDict(_changed(defaults, changes), engine.message_types(method)[0]())
-    if hasattr(request, "request_id") and "request_id" not in changes:
-        request.request_id = row["name"]
-    if "repeat" in row:
-        request.tokenized.input_ids[:] = request.tokenized.input_ids[:] * row["repeat"]
+    (method,) = (path for path in engine.methods if path.endswith(f"/{name}"))
+    fields = _changed(defaults, _repeated(changes, row.get("repeat", 1)))
+    request = ParseDict(fields, engine.message_types(method)[0]())
+    if (field := id_field(request)) and not changes.keys() & {"request_id", "rid"}:
+        setattr(*field, row["name"])
     call = recording.send(channel, method, [request.SerializeToString(deterministic=True)])
     return dataclasses.replace(call, case=row["name"])
+
+
+def _repeated(value, times):
+    if isinstance(value, dict):
+        return {key: _repeated(each, times) for key, each in value.items()}
+    return value * times if isinstance(value, list) else value
 
 
 def _changed(defaults, changes):
@@ -109,7 +115,8 @@ def _changed(defaults, changes):
 def _under_its_name(engine, call):
     """Replaces the random id that the client chose with the name of the case."""
     types = engine.message_types(call.method)
-    request_id = types and getattr(types[0].FromString(call.requests[0]), "request_id", "")
+    field = types and id_field(types[0].FromString(call.requests[0]))
+    request_id = field and getattr(*field)
     if not request_id or call.method.endswith("/Abort"):
         return call
     return _rewritten(engine, call, lambda text: text.replace(request_id, call.case))
@@ -123,9 +130,12 @@ def scrubbed(engine, call):
         return f"<path>/{rest}" if is_installed else "<path>"
 
     def scrub(text):
-        return _BOOT_ID.sub("<host>", _CLOCK.sub("[time]", _PATH.sub(replace, text)))
+        # A client would look for a model's files under its hub name too.
+        text = _PATH.sub(replace, text).replace(SMOLLM, "<path>")
+        return _BOOT_ID.sub("<host>", _CLOCK.sub("[time]", text))
 
-    return _rewritten(engine, call, scrub)
+    trailers = [(key, value) for key, value in call.trailers if key not in _HTTP_HEADERS]
+    return _rewritten(engine, dataclasses.replace(call, trailers=trailers), scrub)
 
 
 def _rewritten(engine, call, change):

@@ -183,8 +183,12 @@ func (c goldenCase) perform(t *testing.T, client *scheduler.Client, events *[]an
 		return object{"healthy": health.Healthy, "message": health.Message}, err
 	case "model_info":
 		info, err := client.ModelInfo(ctx)
-		if info.VocabSize == 0 && info.MaxContextLength == 0 && info.EOSTokenIDs == nil && info.BOSTokenID == -1 {
-			return object{"model_path": info.ModelPath}, err // Python has None for each of those.
+		if info.VocabSize == 0 && info.EOSTokenIDs == nil && info.BOSTokenID == -1 {
+			known := object{"model_path": info.ModelPath} // Python has None for each of those.
+			if info.MaxContextLength > 0 {
+				known["max_context_length"] = info.MaxContextLength
+			}
+			return known, err
 		}
 		return object{
 			"model_path": info.ModelPath, "vocab_size": info.VocabSize, "max_context_length": info.MaxContextLength,

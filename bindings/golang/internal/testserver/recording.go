@@ -89,9 +89,13 @@ func alike(method string, one, other []byte) bool {
 	same := string(one) == string(other)
 	serviceName, methodName, _ := strings.Cut(method[1:], "/")
 	protoregistry.GlobalFiles.RangeFiles(func(file protoreflect.FileDescriptor) bool {
-		// Our stubs put a package of their own in front of the service's name.
-		if services := file.Services(); services.Len() == 1 && strings.HasSuffix(string(services.Get(0).FullName()), "."+serviceName) {
-			if found := services.Get(0).Methods().ByName(protoreflect.Name(methodName)); found != nil {
+		for i := range file.Services().Len() {
+			service := file.Services().Get(i)
+			// Our stubs put a package of their own in front of the service's name.
+			if !strings.HasSuffix(string(service.FullName()), "."+serviceName) {
+				continue
+			}
+			if found := service.Methods().ByName(protoreflect.Name(methodName)); found != nil {
 				first := withoutID(found.Input(), one)
 				same = same || first != nil && proto.Equal(first, withoutID(found.Input(), other))
 			}
@@ -108,6 +112,10 @@ func withoutID(kind protoreflect.MessageDescriptor, data []byte) proto.Message {
 		return nil
 	}
 	if id := kind.Fields().ByName("request_id"); id != nil {
+		message.Clear(id)
+	}
+	// A Generate of sglang.api.v1 has its id in a message.
+	if id := kind.Fields().ByName("rid"); id != nil && id.Message() != nil {
 		message.Clear(id)
 	}
 	return message
