@@ -1,7 +1,7 @@
 """Real engines, one at a time. `make test-engines` runs these tests, and nothing else does.
 
-A test that takes `engine` or `release` runs once for each release whose protocol we speak, or for
-those that its `releases` mark names. ENGINES narrows that. With one name there, ENGINE_ADDRESS
+A test that takes `engine` or `service` runs once for each service of each release, or for
+those that its `services` mark names. ENGINES narrows that. With one name there, ENGINE_ADDRESS
 gives the tests an engine that `make engine` has started.
 """
 
@@ -14,41 +14,39 @@ import pytest
 
 from engines.install import fetch_model
 from engines.processes import process_group
-from engines.releases import RELEASES
 from engines.start import MODEL, log_path, start
-from sglang_ref_server.config import PROTOCOLS
+from tests.engines.services import SERVICES
 from tests.support.paths import ROOT
 
 # The oldest runs only on request, since it drops calls on a slow or busy machine.
-CHOSEN = os.environ.get("ENGINES", "").split() or [n for n in RELEASES if n != "sglang-0.5.3"]
+CHOSEN = os.environ.get("ENGINES", "").split() or [n for n in SERVICES if n != "sglang-0.5.3"]
 ADDRESS = os.environ.get("ENGINE_ADDRESS")
-SPOKEN = [name for name, release in RELEASES.items() if release.protocol in PROTOCOLS]
 
 
 def pytest_configure():
-    if unknown := [name for name in CHOSEN if name not in RELEASES]:
-        raise pytest.UsageError(f"ENGINES names {unknown[0]}, but has only {', '.join(RELEASES)}")
+    if unknown := [name for name in CHOSEN if name not in SERVICES]:
+        raise pytest.UsageError(f"ENGINES names {unknown[0]}, but has only {', '.join(SERVICES)}")
     if ADDRESS and len(CHOSEN) != 1:
         raise pytest.UsageError(
-            "ENGINE_ADDRESS needs ENGINES to name the one release that is there"
+            "ENGINE_ADDRESS needs ENGINES to name the one service that is there"
         )
 
 
 def pytest_generate_tests(metafunc):
-    if "release" in metafunc.fixturenames:
-        mark = metafunc.definition.get_closest_marker("releases")
-        names = mark.args if mark else SPOKEN
-        metafunc.parametrize("release", [RELEASES[name] for name in names], ids=names)
+    if "service" in metafunc.fixturenames:
+        mark = metafunc.definition.get_closest_marker("services")
+        names = mark.args if mark else list(SERVICES)
+        metafunc.parametrize("service", [SERVICES[name] for name in names], ids=names)
 
 
-def release_of(item):
-    return item.callspec.params["release"].name
+def service_of(item):
+    return item.callspec.params["service"].name
 
 
 def turn(item):
     """The checker leaves work running on some engines, and other flags need another process."""
     shared = "engine" in item.fixturenames
-    return CHOSEN.index(release_of(item)), not shared, item.path.name == "test_conformance.py"
+    return CHOSEN.index(service_of(item)), not shared, item.path.name == "test_conformance.py"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -57,8 +55,8 @@ def pytest_collection_modifyitems(config, items):
     for item in ours:
         item.add_marker(pytest.mark.interop)
         item.add_marker(pytest.mark.timeout(3600))  # The first test of a release installs it.
-    real = [item for item in ours if "release" in item.fixturenames]
-    kept = sorted((item for item in real if release_of(item) in CHOSEN), key=turn)
+    real = [item for item in ours if "service" in item.fixturenames]
+    kept = sorted((item for item in real if service_of(item) in CHOSEN), key=turn)
     config.hook.pytest_deselected(items=[item for item in real if item not in kept])
     items[:] = [item for item in items if item not in real] + kept
 
@@ -67,7 +65,8 @@ def pytest_collection_modifyitems(config, items):
 def installing_ahead(tmp_path_factory):
     """Installs the later releases while the first is tested. A failure shows when it is started."""
     each = 'python=$1; shift; for name; do nice "$python" -m engines "$name" --install-only; done'
-    command = ["sh", "-c", each, "sh", sys.executable, *CHOSEN[1:]]
+    releases = list(dict.fromkeys(SERVICES[name].release.name for name in CHOSEN))
+    command = ["sh", "-c", each, "sh", sys.executable, *releases[1:]]
     with process_group(command, tmp_path_factory.mktemp("engines") / "install.log"):
         yield
 
@@ -78,26 +77,27 @@ def start_engine(installing_ahead):
     running = {}
     with contextlib.ExitStack() as stack:
 
-        def start_engine(release, *flags, model=MODEL):
-            key = release.name, flags, model
+        def start_engine(service, *flags, model=MODEL):
+            key = service.name, flags, model
             if key not in running or running[key].has_ended():
                 running.clear()
                 stack.close()
-                running[key] = stack.enter_context(start(release, flags, model=model))
+                starting = start(service.release, flags, protocol=service.protocol, model=model)
+                running[key] = stack.enter_context(starting)
             return running[key]
 
         yield start_engine
 
 
 @pytest.fixture
-def engine(release, start_engine):
-    """The release on SmolLM2, with its `name`, `protocol`, `address` and `log`. Tests share it."""
+def engine(service, start_engine):
+    """The service on SmolLM2, which tests share. It has its release's `name`, and a `log`."""
     if ADDRESS:
-        log = log_path(release, int(ADDRESS.rpartition(":")[2]))
+        log = log_path(service.release, int(ADDRESS.rpartition(":")[2]))
         return SimpleNamespace(
-            name=release.name, protocol=release.protocol, address=ADDRESS, log=log
+            name=service.release.name, protocol=service.protocol, address=ADDRESS, log=log
         )
-    return start_engine(release)
+    return start_engine(service)
 
 
 @pytest.fixture(scope="session")

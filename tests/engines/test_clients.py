@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import urllib.request
 from types import SimpleNamespace
 
 import pytest
@@ -34,14 +35,24 @@ def several(engine):
     return 1 if engine.protocol == "sglang-0.5.3rc2" else 3
 
 
+def gauge(engine, name):
+    host, port = engine.address.split(":")
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://{host}:{int(port) + 1}/metrics") as reply:
+        return float(re.search(rf"(?m)^{name}{{.*}} (\S+)$", reply.read().decode())[1])
+
+
 def running(engine, client):
     """How many samples the engine is decoding beside a probe.
 
     SGLang's load query is stale or hangs, but it logs the count with each prefill. The line may
-    follow that prefill's reply, so the probe takes a second step.
+    follow that prefill's reply, so the probe takes a second step. vLLM's own service has no load
+    query, but its HTTP port has the count.
     """
     client.generate([2], max_new_tokens=2, ignore_eos=True)
-    if engine.name.startswith("vllm"):
+    if engine.protocol == "vllm-native":
+        return gauge(engine, "vllm:num_requests_running")
+    if engine.protocol == "vllm":
         return sum(load.num_running_reqs for load in client.loads())
     return int(re.findall(rb"Prefill batch.*#running-req: (\d+)", engine.log.read_bytes())[-1])
 

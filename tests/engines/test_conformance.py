@@ -13,6 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from sglang_scheduler._conformance.known_failures import shipped_lists
 from sglang_scheduler.cli import main
 from tests.engines.answers import PROMPT
+from tests.engines.services import SERVICES
 from tests.support.checkpoints import edit_json
 from tests.support.servers import serve
 
@@ -61,17 +62,17 @@ def assert_known_failures(server, name, smollm):
     assert set(re.findall(r"(?m)^known +([\w/-]+)", report)) == set(listed)
 
 
-@pytest.mark.releases("sglang-0.5.9", "sglang-0.5.23", "vllm-0.35.0")
-def test_check_fails_exactly_the_known_failures_on_both(engine, smollm):
-    assert_known_failures(engine, engine.name, smollm)
+@pytest.mark.services(*(name for name in SERVICES if name != "sglang-0.5.3"))
+def test_check_fails_exactly_the_known_failures_on_both(engine, service, smollm):
+    assert_known_failures(engine, service.name, smollm)
     with stand_in_for(engine, smollm) as stand_in:
-        assert_known_failures(stand_in, engine.name, smollm)
+        assert_known_failures(stand_in, service.name, smollm)
 
 
-@pytest.mark.releases("sglang-0.5.3")
-def test_so_it_does_on_the_oldest_release(release, start_engine, small_llama, smollm):
+@pytest.mark.services("sglang-0.5.3")
+def test_so_it_does_on_the_oldest_release(service, start_engine, small_llama, smollm):
     """SmolLM2 is so slow on a CPU that this release would drop some of the calls."""
-    engine = start_engine(release, model=small_llama)
+    engine = start_engine(service, model=small_llama)
     assert_known_failures(engine, engine.name, smollm)
     with stand_in_for(engine, small_llama) as stand_in:
         assert_known_failures(stand_in, engine.name, smollm)

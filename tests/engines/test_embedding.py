@@ -12,11 +12,11 @@ SGLANG = "--is-embedding", "--context-length=256", "--disable-radix-cache", "--s
 VLLM = ("--max-model-len=256",)
 
 
-@pytest.mark.releases("sglang-0.5.9", "sglang-0.5.23", "vllm-0.35.0")
-def test_minilm_embeds_as_in_transformers(release, start_engine):
+@pytest.mark.services("sglang-0.5.9", "sglang-0.5.23", "vllm-0.35.0")
+def test_minilm_embeds_as_in_transformers(service, start_engine):
     """The model asks for the mean over its tokens, but SGLang takes the first token of any BERT."""
-    is_vllm = release.name.startswith("vllm")
-    engine = start_engine(release, *(VLLM if is_vllm else SGLANG), model=MINILM)
+    is_vllm = service.name.startswith("vllm")
+    engine = start_engine(service, *(VLLM if is_vllm else SGLANG), model=MINILM)
     model, tokenizer = AutoModel.from_pretrained(MINILM), AutoTokenizer.from_pretrained(MINILM)
     with SchedulerClient(engine.address, tokenizer=MINILM) as client:
         vectors = client.embed(TEXTS)
@@ -26,7 +26,7 @@ def test_minilm_embeds_as_in_transformers(release, start_engine):
         assert vector == pytest.approx(pooled.tolist(), abs=1e-4)
 
 
-@pytest.mark.releases("sglang-0.5.3")
+@pytest.mark.services("sglang-0.5.3")
 def test_the_oldest_release_cannot_embed_with_any_model(engine):
     """It fails while it translates the request, before the model has a say."""
     broken = pytest.raises(ServerError, match="missing 3 required positional arguments")

@@ -6,9 +6,10 @@ import pytest
 
 from sglang_scheduler import ContextLengthError, SchedulerClient, UnsupportedError
 from tests.engines.answers import PROMPT_IDS
+from tests.engines.services import NATIVE
 
 SGLANG = ("sglang-0.5.9", "sglang-0.5.23")
-pytestmark = pytest.mark.releases(*SGLANG, "vllm-0.35.0")
+pytestmark = pytest.mark.services(*SGLANG, "vllm-0.35.0", *NATIVE)
 VOCAB_SIZE = 49152
 BRIEF = {"max_new_tokens": 1, "temperature": 0}
 
@@ -52,7 +53,7 @@ def test_a_constraint_ends_a_sample_that_ignores_eos(client):
     assert sample.finish_reason == "stop" and sample.text in ("yes", "no")
 
 
-@pytest.mark.releases(*SGLANG)
+@pytest.mark.services(*SGLANG)
 def test_what_sglang_would_ignore_or_hang_on_is_refused(engine, client):
     with pytest.raises(UnsupportedError, match="no adapter 'x'"):
         client.generate(PROMPT_IDS, lora_id="x", **BRIEF)

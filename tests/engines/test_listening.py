@@ -5,9 +5,6 @@ import ipaddress
 import os
 
 import psutil
-import pytest
-
-from engines.releases import RELEASES
 
 
 def group_of(connection):
@@ -15,7 +12,6 @@ def group_of(connection):
         return connection.pid and os.getpgid(connection.pid)
 
 
-@pytest.mark.releases(*RELEASES)
 def test_every_socket_of_its_processes_is_on_loopback(engine):
     port = int(engine.address.rpartition(":")[2])
     sockets = psutil.net_connections("inet")

@@ -16,10 +16,10 @@ def adapter(smollm, tmp_path_factory):
     return write_adapter(smollm, tmp_path_factory.mktemp("adapter"), target_modules=layers)
 
 
-@pytest.mark.releases("sglang-0.5.9")
-def test_an_adapter_answers_as_in_peft(release, start_engine, adapter, smollm, oracle):
+@pytest.mark.services("sglang-0.5.9")
+def test_an_adapter_answers_as_in_peft(service, start_engine, adapter, smollm, oracle):
     flags = "--lora-backend=torch_native", f"--lora-paths=mine={adapter}"
-    engine = start_engine(release, *flags)
+    engine = start_engine(service, *flags)
     adapted = Oracle(smollm)
     adapted.model = peft.PeftModel.from_pretrained(adapted.model, adapter)
 
@@ -35,8 +35,8 @@ def test_an_adapter_answers_as_in_peft(release, start_engine, adapter, smollm, o
     assert with_it.logprobs != pytest.approx(without.logprobs, abs=0.01)
 
 
-@pytest.mark.releases("sglang-0.5.23")
-def test_the_servicer_cannot_start_with_an_adapter(release, start_engine, adapter):
+@pytest.mark.services("sglang-0.5.23")
+def test_the_servicer_cannot_start_with_an_adapter(service, start_engine, adapter):
     """It freezes the engine's settings before the step that parses the adapters into them."""
     with pytest.raises(EngineError, match="check_lora_server_args: declared on the published"):
-        start_engine(release, "--enable-lora", f"--lora-paths=mine={adapter}")
+        start_engine(service, "--enable-lora", f"--lora-paths=mine={adapter}")

@@ -10,9 +10,9 @@ from tests.support.recorded_engines import ENGINES
 from tests.support.recorded_playback import surprises
 
 
-@pytest.mark.releases(*ENGINES)
-def test_a_fresh_recording_gives_the_expected_outcomes(engine):
-    row = ENGINES[engine.name]
+@pytest.mark.services(*ENGINES)
+def test_a_fresh_recording_gives_the_expected_outcomes(engine, service):
+    row = ENGINES[service.name]
 
     recorder.refresh(row, lambda: recorder.record(row, engine.address))
 

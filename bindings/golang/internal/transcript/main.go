@@ -19,7 +19,7 @@ import (
 
 var (
 	target = flag.String("target", "", "host:port")
-	folder = flag.String("tokenizer", "", "the model's folder")
+	folder = flag.String("tokenizer", "", "the model's folder, unless the engine reads and writes text")
 	prompt = flag.String("prompt", "", "the text to continue")
 	stop   = flag.String("stop", "", "a string that the greedy answer holds")
 
@@ -42,7 +42,11 @@ func main() {
 	defer cancel()
 	tokens := must(scheduler.Dial(*target))
 	found := transcript{Protocol: must(tokens.Protocol(ctx))}
-	texts := must(text.Dial(ctx, *target, text.WithTokenizer(must(tokenizer.Load(*folder)))))
+	var options []text.Option
+	if *folder != "" {
+		options = append(options, text.WithTokenizer(must(tokenizer.Load(*folder))))
+	}
+	texts := must(text.Dial(ctx, *target, options...))
 
 	greedy := scheduler.Request{
 		N: samples, Temperature: scheduler.Ptr(0.0), MaxNewTokens: scheduler.Ptr(8),
