@@ -68,6 +68,7 @@ func apiRequest(g *generation) (*apipb.GenerateRequest, error) {
 	}
 	if r.scoresPrompt() {
 		message.LogprobStartLen = apiInt(r.logprobStart())
+		message.ReturnPromptTokenIds = r.Text != ""
 	}
 	if r.TopLogprobs > 0 {
 		message.TopLogprobsNum = apiInt(r.TopLogprobs)

@@ -75,7 +75,7 @@ func (f *frameReader) read(frame *apipb.GenerateResponse) (u update, err error) 
 		u.hasTop = len(meta.GetOutputTopLogprobs()) > 0
 	}
 	if !f.scoredPrompt && len(meta.GetInputTokenLogprobs().GetEntries()) > 0 {
-		if u.promptLogprobs, err = apiPromptLogprobs(meta); err != nil {
+		if u.promptLogprobs, err = apiPromptLogprobs(meta, frame.GetPromptTokenIds().GetIds()); err != nil {
 			return update{}, err
 		}
 		f.scoredPrompt, u.promptHasTop = true, len(meta.InputTopLogprobs) > 0
@@ -103,7 +103,8 @@ func apiTokenLogprobs(meta *apipb.GenerateMetaInfo, count int) ([]TokenLogprob, 
 	return records, nil
 }
 
-func apiPromptLogprobs(meta *apipb.GenerateMetaInfo) ([]PromptLogprob, error) {
+// apiPromptLogprobs prefers the prompt's own ids, because an entry has 0 for the vocabulary's last.
+func apiPromptLogprobs(meta *apipb.GenerateMetaInfo, promptIDs []int64) ([]PromptLogprob, error) {
 	entries, top := meta.InputTokenLogprobs.Entries, meta.InputTopLogprobs
 	if len(top) > 0 && len(top) != len(entries) {
 		return nil, protocolErrorf("prompt logprobs hold %d values and %d top rows", len(entries), len(top))
@@ -111,6 +112,9 @@ func apiPromptLogprobs(meta *apipb.GenerateMetaInfo) ([]PromptLogprob, error) {
 	records := make([]PromptLogprob, len(entries))
 	for i, entry := range entries {
 		records[i] = PromptLogprob{TokenID: uint32(entry.TokenId), Logprob: entry.Logprob, Top: bestFirst(apiRow(top, i))}
+		if start := len(promptIDs) - len(entries); start >= 0 {
+			records[i].TokenID = uint32(promptIDs[start+i])
+		}
 	}
 	return records, nil
 }

@@ -1,12 +1,15 @@
 package scheduler_test
 
 import (
+	"cmp"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 	rc0pb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_3rc0"
@@ -31,17 +34,47 @@ var schemas = map[scheduler.Protocol]struct{ request, reply, info, model proto.M
 	scheduler.VLLMNative:   {&nativepb.GenerateRequest{}, &nativepb.GenerateResponse{}, &nativepb.ServerInfo{}, &nativepb.ModelInfo{}},
 }
 
-// wantRequests is wantRequest for calls that arrive in any order.
+// wantRequests compares the calls of one request, which arrive in any order. Each has the request's own
+// id unless it names another, in which "ID" stands for that one.
 func wantRequests(t *testing.T, requests [][]byte, wanted []proto.Message) {
 	t.Helper()
 	if len(requests) != len(wanted) {
 		t.Fatalf("%d requests arrived, want %d", len(requests), len(wanted))
 	}
-	for _, want := range wanted {
-		i := max(0, slices.IndexFunc(requests, func(wire []byte) bool { return proto.Equal(received(t, wire, want), want) }))
-		wantRequest(t, requests[i], want)
-		requests = slices.Delete(requests, i, i+1)
+	if len(wanted) == 0 {
+		return
 	}
+	var got []proto.Message
+	for _, wire := range requests {
+		got = append(got, wanted[0].ProtoReflect().New().Interface())
+		check(t, proto.Unmarshal(wire, got[len(got)-1]))
+	}
+	own := idOf(slices.MinFunc(got, func(a, b proto.Message) int { return len(idOf(a)) - len(idOf(b)) }))
+	equal(t, "has an id", own != "", true)
+	for _, want := range wanted {
+		setID(want, strings.Replace(cmp.Or(idOf(want), "ID"), "ID", own, 1))
+		i := slices.IndexFunc(got, func(request proto.Message) bool { return proto.Equal(request, want) })
+		if i < 0 {
+			t.Fatalf("got  %v\nwant %v", got, want)
+		}
+		got = slices.Delete(got, i, i+1)
+	}
+}
+
+func idOf(request proto.Message) string {
+	if api, ok := request.(*apipb.GenerateRequest); ok {
+		return api.Rid.GetOne()
+	}
+	return request.(interface{ GetRequestId() string }).GetRequestId()
+}
+
+func setID(request proto.Message, id string) {
+	if api, ok := request.(*apipb.GenerateRequest); ok {
+		api.Rid = &apipb.StringOrList{Value: &apipb.StringOrList_One{One: id}}
+		return
+	}
+	message := request.ProtoReflect()
+	message.Set(message.Descriptor().Fields().ByName("request_id"), protoreflect.ValueOfString(id))
 }
 
 // A barrier holds calls until a number of them have arrived. It gives up on a client that makes fewer.

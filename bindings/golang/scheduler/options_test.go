@@ -17,7 +17,6 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	rc0pb "example.com/sglang-scheduler/bindings/golang/gen/sglang_0_5_3rc0"
 	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/text"
@@ -211,21 +210,9 @@ func (s *optionServer) compare(t *testing.T, got object, err error, want *option
 	}
 	var wanted []proto.Message
 	for _, changes := range want.calls() {
-		fields := patched(s.defaults, changes.(object))
-		if id, _ := fields["request_id"].(string); strings.HasPrefix(id, "ID") && len(requests) > 0 {
-			fields["request_id"] = ownID(t, requests) + id[len("ID"):]
-		}
-		wanted = append(wanted, messageOf(t, schemas[s.protocol].request, fields))
+		wanted = append(wanted, messageOf(t, schemas[s.protocol].request, patched(s.defaults, changes.(object))))
 	}
 	wantRequests(t, requests, wanted)
-}
-
-// ownID returns a request's own id, from calls that differ in nothing but what they add to it.
-func ownID(t *testing.T, requests [][]byte) string {
-	var named rc0pb.GenerateRequest
-	shortest := slices.MinFunc(requests, func(a, b []byte) int { return len(a) - len(b) })
-	check(t, proto.Unmarshal(shortest, &named))
-	return named.RequestId
 }
 
 func describeSample(sample scheduler.Completion, prompt []scheduler.PromptLogprob) object {
