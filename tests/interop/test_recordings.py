@@ -26,6 +26,8 @@ SETTINGS = (
 LATER_SCHEMA = {"sglang-0.5.9": ("file_descriptor_response",)}
 # The engine was started without the flag that this needs. Its stand-in needs none.
 NOT_SENT = {"sglang-0.5.23": "info/kv-events"}
+# Their gRPC library says nothing of a service that is absent, and ours has a sentence.
+IN_RUST = ("sglang-1.0.1", "vllm-0.35.0-native")
 
 # Without --exact-quirks, a stand-in adds these, and differs in these cases and in no other.
 ADDITIONS = ("trailers.weight-versions", "grpc.reflection.v1.ServerReflection")
@@ -68,8 +70,8 @@ def in_substance(engine, call):
                 gist(value)
 
     fields = fields_of(engine, call)
-    if engine.message_types(call.method) is None:
-        del fields["details"]  # These are the gRPC library's words for a service that is absent.
+    if engine.name in IN_RUST and engine.message_types(call.method) is None:
+        del fields["details"]
     if call.status != "OK":  # vLLM's own service may tell of a prompt before it finds a fault.
         fields["replies"] = [each for each in fields["replies"] if "prompt_info" not in each]
     for each in (fields, *fields["replies"]):
