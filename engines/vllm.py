@@ -28,7 +28,7 @@ def smg_grpc(setting: Setting) -> Launch:
 
 def native(setting: Setting) -> Launch:
     """The services vllm.Inference and vllm.Control, with HTTP on the next port."""
-    server = package(setting.home, "vllm") / "vllm-rs", "serve", setting.model
+    server = str(package(setting.home, "vllm") / "vllm-rs"), "serve", setting.model
     address = f"--host={HOST}", f"--grpc-port={setting.port}", f"--port={setting.port + 1}"
     python = f"--python={program(setting.home, 'python')}"
     # The Rust front end hands what follows "--" to the Python engine.
