@@ -4,7 +4,8 @@ TORCH ?= torch
 # How many processes run the Python tests.
 JOBS ?= 2
 FUZZ_SECONDS ?= 600
-TARGETS ?= requests lifetimes script-files kernels client-streams go-demux go-tokenizer
+TARGETS ?= requests sglang-api-requests vllm-native-requests lifetimes script-files kernels \
+	client-streams go-demux go-tokenizer
 
 BIN := .venv/bin
 UV := $(BIN)/uv
