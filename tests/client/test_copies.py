@@ -10,7 +10,7 @@ import grpc
 import pytest
 from grpc import StatusCode
 
-from sglang_scheduler import ServerError
+from sglang_scheduler import AsyncStream, ServerError, Stream
 from sglang_scheduler._io import sync_copies
 from sglang_scheduler.proto.vllm_native import vllm_native_pb2 as pb
 from tests.support.fake_scheduler import WAIT_S, status
@@ -145,6 +145,21 @@ def test_a_copy_that_an_abort_missed_is_ended_too(engine, client):
     result = client.stream([7], **OPTIONS).result()
     assert [each.finish_reason for each in result.completions] == ["abort"] * 3
     assert engine.sees_cancelled(2)
+
+
+def test_a_slow_reader_loses_nothing_to_an_abort(engine, client, monkeypatch):
+    looks = []
+    for kind in (Stream, AsyncStream):
+        monkeypatch.setattr(kind, "_call_later", lambda _, __, look: looks.append(look))
+    was_read = threading.Event()
+    long = [lambda _: was_read.wait(WAIT_S), *[token(1)] * 50, end()]
+    engine.scripts = [[end("ABORTED")], long, long]
+    stream = client.stream([7], **OPTIONS)
+    next(stream)
+    for _ in range(20):  # The grace passes several times over while nobody reads.
+        looks.pop()()
+    was_read.set()
+    assert [len(each.token_ids) for each in stream.result().completions] == [0, 50, 50]
 
 
 def test_all_copies_are_tried_again_while_none_has_been_heard(engine, client):

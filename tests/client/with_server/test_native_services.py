@@ -167,3 +167,10 @@ def test_diff_finds_the_same_model(tiny, server):
     result = CliRunner().invoke(main, arguments, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     assert json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("protocol", ["sglang-api-v1"], indirect=True)
+def test_an_abort_before_the_first_read_is_not_undone_by_a_second_try(native):
+    with native.stream([7], max_new_tokens=1 << 20, ignore_eos=True) as stream:
+        native.abort(stream.request_id)
+        assert stream.result().completions[0].finish_reason == "abort"

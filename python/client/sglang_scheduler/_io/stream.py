@@ -21,6 +21,7 @@ from sglang_scheduler.types import Completion, Delta, GenerateResult, Usage
 
 CallLater = Callable[[float, Callable[[], None]], object]
 _ABORTED = "Request aborted"
+_GRACE_LOOKS = 4
 
 
 class BaseStream(abc.ABC):
@@ -109,15 +110,24 @@ class BaseStream(abc.ABC):
 
     def _end_other_copies(self) -> None:
         """An Abort misses a copy that has yet to arrive. The rest get time to end unaided."""
-        reference = weakref.ref(self)
-
-        def end() -> None:
-            if (stream := reference()) is not None and stream._outcome is None:
-                stream._abort()
-
         if len(self._call.rpcs) > 1 and not self._is_ending:
             self._is_ending = True
-            self._call_later(_transport.ABORT_GRACE_S, end)
+            self._end_after_waiting(_GRACE_LOOKS)
+
+    def _end_after_waiting(self, looks: int) -> None:
+        """Cancel once so many looks find the reader waiting. A slow one loses no message."""
+        reference = weakref.ref(self)
+
+        def look() -> None:
+            stream = reference()
+            if stream is None or stream._aborted or stream._outcome is not None:
+                return
+            if left := looks - (stream._awaited is not None):
+                stream._end_after_waiting(left)
+            else:
+                stream._abort()
+
+        self._call_later(_transport.ABORT_GRACE_S / _GRACE_LOOKS, look)
 
     def _on_message(self, data: object) -> None:
         had_heard, self._awaited, self._has_heard = self._has_heard, None, True
@@ -148,6 +158,10 @@ class BaseStream(abc.ABC):
             self._cancel()
 
     def _try_instead(self, rpcs: Sequence[StreamRpc[Update]]) -> None:
+        if self._abort_was_sent:  # The Abort came too late for one try, and too early for the next.
+            self._abort()
+            self._on_end(None)
+            return
         self._cancel_call()
         self._has_heard = False
         self._send(dataclasses.replace(self._call, rpcs=rpcs, second_try=lambda _: ()))
