@@ -138,6 +138,14 @@ def test_a_server_that_answers_nothing_is_told_what_was_tried(connect, call):
     assert "assumed" not in str(stated.value)
 
 
+@pytest.mark.parametrize("protocol", ["sglang", "sglang-smg"])
+def test_a_wordless_unimplemented_names_the_call(server, connect, protocol):
+    server.play(status(StatusCode.UNIMPLEMENTED, ""))
+    with pytest.raises(ServerError, match=f"lacks /{SGLANG}/Generate, .* {protocol}") as failure:
+        connect(protocol=protocol).generate([A])
+    assert failure.value.message == ""
+
+
 def test_a_mock_with_only_generate_gets_the_superset(server, client):
     server.play(*sample([A]))
     assert client.generate([A]).completions[0].token_ids == [A]

@@ -39,13 +39,15 @@ class ProtobufCodec(Codec):
 
     def _explain(self, path: str, error: ServerError) -> SchedulerError:
         if self.dialect.has_every_rpc or error.code is not StatusCode.UNIMPLEMENTED:
-            return self._with_doubt(error)
+            return self._with_remark(path, error)
         method, name = path.rpartition("/")[2], self.dialect.name
         return UnsupportedError(f"this server (protocol {name}) lacks {method}: {error}")
 
-    def _with_doubt(self, error: ServerError) -> ServerError:
-        if self.dialect.doubt and error.code is StatusCode.UNIMPLEMENTED:
-            error._remark = f" ({self.dialect.doubt})"
+    def _with_remark(self, path: str, error: ServerError) -> ServerError:
+        """The engines' own services answer an unknown call with no words at all."""
+        if error.code is StatusCode.UNIMPLEMENTED and (self.dialect.doubt or not error.message):
+            absence = f"the server lacks {path}, so its protocol may not be {self.dialect.name}"
+            error._remark = f" ({self.dialect.doubt or absence})"
         return error
 
 

@@ -52,8 +52,9 @@ class SmgCodec(ProtobufCodec):
             except (TypeError, ValueError, OverflowError, RecursionError, DecodeError) as error:
                 raise TypeError(f"request_fields: {error}") from error
         reader = self._reader(self.dialect, request, prompt, token_text)
+        path = self._path("Generate")
         return StreamRpc(
-            self._path("Generate"), message.SerializeToString(), reader.read, self._with_doubt
+            path, message.SerializeToString(), reader.read, partial(self._with_remark, path)
         )
 
     @abc.abstractmethod
