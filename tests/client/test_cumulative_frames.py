@@ -1,5 +1,6 @@
 """A frame that repeats a long output takes no more Python work than one that repeats little."""
 
+import math
 import sys
 
 from sglang_scheduler._input.request import parse_request
@@ -39,3 +40,14 @@ def lines_to_read_the_token_after(count):
 def test_old_tokens_cost_no_python_work():
     lines = [min(lines_to_read_the_token_after(count) for _ in range(2)) for count in (1, 500)]
     assert lines[0] == lines[1] > 0
+
+
+def test_a_logprob_with_no_value_is_not_taken_for_certainty():
+    request = parse_request([7], {"token_ids_logprob": [1, 2]}, stream=True)
+    entries = {"entries": [{"token_id": 1, "logprob": 0}, {"token_id": 2}]}
+    meta = {"completion_tokens": 1, "output_token_ids_logprobs": [{"row": entries}]}
+    meta["output_token_logprobs"] = {"entries": [{"token_id": 2}]}
+    item = pb.GenerateStreamItem(frame={"output_ids": {"ids": [2]}, "meta_info": meta})
+    read = registry.codec_for(dialects.SGLANG_NATIVE).generate(request, [7], str).read
+    (record,) = read(item.SerializeToString()).logprobs
+    assert (record.logprob, record.requested) == (-math.inf, {1: 0, 2: -math.inf})

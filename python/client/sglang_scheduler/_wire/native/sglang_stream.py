@@ -1,5 +1,6 @@
 """Reading the Generate stream of `sglang.api.v1`, whose frames are cumulative or deltas."""
 
+import math
 from typing import Any
 
 from sglang_scheduler._input.request import Request
@@ -84,7 +85,7 @@ class SglangReader(NativeReader):
         count = len(ids)
         entries = self._last(count, meta.output_token_logprobs.entries, "logprobs")
         records = [
-            TokenLogprob(i, entry.logprob, {}, {}, self._text(i, entry))
+            TokenLogprob(i, entry.logprob or _zero(entry), {}, {}, self._text(i, entry))
             for i, entry in zip(ids, entries, strict=True)
         ]
         if self._request.top_logprobs:
@@ -136,4 +137,9 @@ def _failure(error: pb.ErrorBody) -> Update:
 
 
 def _row(wrapper: Any) -> dict[int, float]:
-    return {entry.token_id: entry.logprob for entry in wrapper.row.entries}
+    return {entry.token_id: entry.logprob or _zero(entry) for entry in wrapper.row.entries}
+
+
+def _zero(entry: pb.LogprobEntry) -> float:
+    """A missing value reads as 0, but means -inf, which the service's JSON twin cannot hold."""
+    return 0.0 if entry.HasField("logprob") else -math.inf
