@@ -26,6 +26,11 @@ def test_a_bad_option_is_one_line(run):
     assert "KEY=VALUE" in run("info", "--metadata", "token", status=2).stderr
 
 
+def test_a_stated_vocabulary_is_checked(run):
+    assert "vocabulary has 1 tokens" in run("generate", "Hi", "--vocab-size", 1, status=1).stderr
+    assert "no --vocab-size" in run("check", "--vocab-size", 1, status=2).stderr
+
+
 class Relay(grpc.GenericRpcHandler):
     """Passes unary calls on, and keeps their metadata."""
 

@@ -84,6 +84,11 @@ _OPTIONS = (
         help="What the worker speaks. By default it is detected.",
     ),
     click.option("--tokenizer", help="A folder, file or hub name, in place of the server's."),
+    click.option(
+        "--vocab-size",
+        type=click.IntRange(min=1),
+        help="The model's, to check token ids by where the server does not tell it.",
+    ),
     click.option("--tls", is_flag=True, help="Use TLS. The next three options imply it."),
     click.option("--tls-ca", type=_PEM, help="Trust these PEM roots."),
     click.option("--tls-cert", type=_PEM, help="The client's certificate, for mutual TLS."),
@@ -113,7 +118,7 @@ def with_server(command: Command) -> Command:
         files = {f"{kind}_file": values.pop(f"tls_{kind}") for kind in ("ca", "cert", "key")}
         if bool(files["cert_file"]) != bool(files["key_file"]):
             raise click.UsageError("--tls-cert and --tls-key go together")
-        names = ("protocol", "tokenizer", "api_key", "metadata")
+        names = ("protocol", "tokenizer", "vocab_size", "api_key", "metadata")
         settings = {name: values.pop(name) for name in names}
         settings["tls"] = Tls(**files) if any(files.values()) else tls
         try:

@@ -71,6 +71,8 @@ def check(
     **settings: Any,
 ) -> None:
     """Run the conformance checks. The exit status is 1 if any fails."""
+    if server.settings["vocab_size"]:
+        raise click.UsageError("check takes no --vocab-size: it judges by what the server tells")
     # The checks are imported here, so that the other commands start without them.
     from sglang_scheduler._conformance import runner
     from sglang_scheduler._conformance.adapters.registry import ADAPTERS
