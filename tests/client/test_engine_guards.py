@@ -75,6 +75,19 @@ def test_an_outage_is_not_taken_for_a_model_that_tells_nothing(server, connect, 
         client.generate([100])
 
 
+def test_a_failed_model_info_leaves_the_guard_on(server, connect, tmp_path):
+    client = connect(protocol=OLD)
+    server.scripts["GetModelInfo"] = [status(StatusCode.INTERNAL)]
+    server.play(*sample([A]))
+    client.generate([99])
+    serve_model(server, tmp_path, 100)
+    with pytest.raises(ValueError, match="token id 100"):
+        client.generate([100])
+    server.scripts["GetModelInfo"] = [status(StatusCode.INTERNAL)]
+    with pytest.raises(ValueError, match="token id 100"):
+        client.generate([100])
+
+
 def test_only_the_models_own_task_is_sent(server, connect, tmp_path):
     client = connect(protocol=OLD)
     server.scripts["Embed"] = [pb.EmbedResponse(embedding=[1])]

@@ -147,3 +147,33 @@ func TestWhatANativeServiceLacksIsNamed(t *testing.T) {
 		wantUnsupported(t, last, "SubscribeKvEvents", protocol)
 	}
 }
+
+func TestScoringCannotStartBeyondAText(t *testing.T) {
+	for _, client := range []*scheduler.Client{
+		speaking(t, scheduler.SGLangAPIV1, testserver.Answers{"Generate": saying(t, &apipb.GenerateStreamItem{},
+			`{"frame": {"meta_info": {"prompt_tokens": 2, "input_token_logprobs": {"entries": [{"token_id": 8}]}, "finish_reason": {"length": {}}}}}`)}),
+		speaking(t, scheduler.VLLMNative, testserver.Answers{"Generate": saying(t, &nativepb.GenerateResponse{},
+			`{"prompt_info": {"num_prompt_tokens": 2, "token_ids": [7, 8], "logprobs": [0, -1]}, "outputs": {"finish_info": {"finish_reason": "LENGTH"}}}`)}),
+	} {
+		generate(t, client, scheduler.Request{Text: "Hi", PromptLogprobsFrom: 1})
+		_, err := client.Generate(t.Context(), scheduler.Request{Text: "Hi", PromptLogprobsFrom: 2})
+		equal(t, "message", as[*scheduler.ServerError](t, err).Message, "PromptLogprobsFrom must be below the prompt's length, 2")
+	}
+}
+
+func TestVLLMScoresUpTo256NamedTokens(t *testing.T) {
+	client := speaking(t, scheduler.VLLMNative, testserver.Answers{"Generate": {Status: status.Error(codes.FailedPrecondition, "sent")}})
+	_, err := client.Generate(t.Context(), scheduler.Request{InputIDs: prompt, TokenIDsLogprob: make([]uint32, 256)})
+	equal(t, "code", status.Code(err), codes.FailedPrecondition)
+	_, err = client.Generate(t.Context(), scheduler.Request{InputIDs: prompt, TokenIDsLogprob: make([]uint32, 257)})
+	wantUnsupported(t, err, "TokenIDsLogprob", scheduler.VLLMNative)
+}
+
+func TestSGLangsOwnServiceIsNotAskedToGenerateWithAnEmbeddingModel(t *testing.T) {
+	client := speaking(t, scheduler.SGLangAPIV1, testserver.Answers{
+		"GetModelInfo":  saying(t, &apipb.GetModelInfoResponse{}, `{"model_path": "/absent"}`),
+		"GetServerInfo": saying(t, &apipb.GetServerInfoResponse{}, `{"max_context_length": 64}`),
+	})
+	_, err := client.Generate(t.Context(), scheduler.Request{InputIDs: prompt})
+	equal(t, "reason", as[*scheduler.UnsupportedError](t, err).Reason, "/absent is an embedding model")
+}

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"google.golang.org/grpc/codes"
 )
 
 const aborted = "abort"
@@ -163,6 +165,11 @@ func (d *demux) notePrompt(u update) {
 // notePromptLogprobs keeps the first copy. Every sample repeats them, some twice.
 func (d *demux) notePromptLogprobs(u update) error {
 	r, records := d.request, u.promptLogprobs
+	// A text's length is known only once the server has told it.
+	if r.Text != "" && u.promptTokens > 0 && r.PromptLogprobsFrom >= u.promptTokens {
+		message := fmt.Sprintf("PromptLogprobsFrom must be below the prompt's length, %d", u.promptTokens)
+		return &ServerError{Code: codes.InvalidArgument, Message: message}
+	}
 	if records == nil || !r.scoresPrompt() || d.result.PromptLogprobs != nil {
 		return nil
 	}

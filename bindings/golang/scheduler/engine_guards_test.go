@@ -100,6 +100,27 @@ func TestTheVocabularyIsLearntOnceAndAgainBeforeARefusal(t *testing.T) {
 	generate(t, client, scheduler.Request{InputIDs: []uint32{100}})
 }
 
+func TestAFailedGetModelInfoLeavesTheGuardOn(t *testing.T) {
+	e, client := newEngine(t, scheduler.SGLang056)
+	broken := &sglangpb.GetModelInfoResponse{Id2LabelJson: "{"}
+	e.set("GetModelInfo", broken)
+	generate(t, client, scheduler.Request{InputIDs: []uint32{99}})
+	e.set("GetModelInfo", modelIn(t, t.TempDir(), 100))
+	wantOutsideVocabulary(t, client, 100)
+	e.set("GetModelInfo", broken)
+	wantOutsideVocabulary(t, client, 100)
+}
+
+func TestAnEngineWithoutATokenizerGetsNoStopStrings(t *testing.T) {
+	e, client := newEngine(t, scheduler.SGLang056)
+	request := scheduler.Request{InputIDs: prompt, Stop: []string{"."}}
+	e.set("GetServerInfo", parse(t, &sglangpb.GetServerInfoResponse{}, `{"server_args": {"skip_tokenizer_init": true}}`))
+	_, err := client.Generate(t.Context(), request)
+	wantUnsupported(t, err, "Stop", scheduler.SGLang056)
+	e.set("GetServerInfo", &sglangpb.GetServerInfoResponse{})
+	generate(t, client, request)
+}
+
 func TestAHubNameIsLookedUpInTheCache(t *testing.T) {
 	t.Setenv("HF_HUB_CACHE", t.TempDir())
 	repository := filepath.Join(os.Getenv("HF_HUB_CACHE"), "models--a--b")

@@ -21,6 +21,8 @@ const outputRoom = 7
 type servedModel struct {
 	vocabSize int
 	info      ModelInfo
+	// inDoubt follows a failure that may pass, so that the next input asks the server again.
+	inDoubt bool
 }
 
 // checkModel runs check on the server's model, which one caller at a time learns. It asks again
@@ -30,7 +32,7 @@ func (c *Client) checkModel(ctx context.Context, l *link, check func(*servedMode
 		return check(&servedModel{vocabSize: c.vocabSize})
 	}
 	stale := c.model.Load()
-	if stale != nil && check(stale) == nil {
+	if stale != nil && !stale.inDoubt && check(stale) == nil {
 		return nil
 	}
 	select {
@@ -55,12 +57,15 @@ func (c *Client) learnModel(ctx context.Context, l *link, known *servedModel) (*
 	switch {
 	case notReached(err):
 		return nil, err
+	case err != nil && !isMissing(err):
+		known = cmp.Or(known, &servedModel{vocabSize: c.vocabSize})
+		return &servedModel{vocabSize: known.vocabSize, info: known.info, inDoubt: true}, nil
 	case c.vocabSize > 0:
-		return &servedModel{c.vocabSize, info}, nil
+		return &servedModel{vocabSize: c.vocabSize, info: info}, nil
 	case info.VocabSize > 0 || info.ModelPath == "":
-		return &servedModel{max(info.VocabSize, 0), info}, nil
+		return &servedModel{vocabSize: max(info.VocabSize, 0), info: info}, nil
 	case known != nil && reflect.DeepEqual(known.info, info):
-		return &servedModel{known.vocabSize, info}, nil
+		return &servedModel{vocabSize: known.vocabSize, info: info}, nil
 	}
 	size := modelconfig.VocabSizeOnThisMachine(info.ModelPath, info.ModelType)
 	// The archive holds the tokenizer's folder, which may be that of another model.
@@ -71,7 +76,7 @@ func (c *Client) learnModel(ctx context.Context, l *link, known *servedModel) (*
 		}
 		size = modelconfig.VocabSizeInArchive(archive, info.ModelType)
 	}
-	return &servedModel{size, info}, nil
+	return &servedModel{vocabSize: size, info: info}, nil
 }
 
 func (m *servedModel) checkGeneration(l *link, r *Request) error {
@@ -106,8 +111,8 @@ func (m *servedModel) checkEmbedding(l *link, r *EmbedRequest) error {
 }
 
 func (m *servedModel) checkTask(l *link, method string, generates bool) error {
-	switch {
-	case !l.Unguarded || m.info.ModelPath == "" || m.info.IsGeneration == generates:
+	switch isUnchecked := l.Unguarded || l.PartlyGuarded && generates; {
+	case !isUnchecked || m.info.ModelPath == "" || m.info.IsGeneration == generates:
 		return nil
 	case generates && m.info.MaxReqInputLen == 0:
 		return nil // Every engine tells that length. A mock may leave is_generation unset too.

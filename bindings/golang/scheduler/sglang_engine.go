@@ -51,7 +51,8 @@ func (l *link) checkForEngine(r *Request) error {
 
 // dependsOnFlags reports whether only the engine's settings can clear r.
 func (r *Request) dependsOnFlags() bool {
-	return r.LoRAID != "" || r.MinNewTokens > 0 || r.RequireReasoning && r.isConstrained() || r.Extra.GetDisaggregatedParams() != nil
+	return r.LoRAID != "" || r.MinNewTokens > 0 || len(r.Stop) > 0 ||
+		r.RequireReasoning && r.isConstrained() || r.Extra.GetDisaggregatedParams() != nil
 }
 
 // checkFlags refuses an option that the engine's flags rule out. A flag that is not listed does not.
@@ -60,6 +61,8 @@ func (l *link) checkFlags(r *Request, flags map[string]any) error {
 	switch {
 	case r.MinNewTokens > 0 && flags["skip_tokenizer_init"] == true:
 		return l.unsupported("MinNewTokens", "it was started with --skip-tokenizer-init")
+	case len(r.Stop) > 0 && flags["skip_tokenizer_init"] == true:
+		return l.unsupported("Stop", "it was started with --skip-tokenizer-init; package text matches stop strings for it")
 	case r.RequireReasoning && r.isConstrained() && listsParser && (parser == nil || parser == ""):
 		return l.unsupported("RequireReasoning", "it was started without --reasoning-parser")
 	case r.Extra.GetDisaggregatedParams() != nil && flags["disaggregation_mode"] == "null":

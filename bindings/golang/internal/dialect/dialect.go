@@ -150,7 +150,7 @@ var (
 	lackedByVLLMNative = slices.Concat(lackedByNative, []string{"RequireReasoning", "CustomParams", "LoRA.Pinned"})
 
 	vllmLimits = Limits{
-		MinTemperature: 0.01, MaxTemperature: 2, TopLogprobs: 20, TokenIDsLogprob: 128, Stops: 4, StopTokenIDs: 128,
+		MinTemperature: 0.01, MaxTemperature: 2, TopLogprobs: 20, TokenIDsLogprob: 256, Stops: 4, StopTokenIDs: 128,
 		Biases: 1024, DelayedStopTokenIDs: 120,
 	}
 )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from sglang_scheduler._calls.steps import Routine
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._wire.codec import Codec
 from sglang_scheduler._wire.dialects import Dialect
-from sglang_scheduler._wire.status import NOT_REACHED
+from sglang_scheduler._wire.status import NOT_REACHED, means_no_such_rpc
 from sglang_scheduler.errors import ContextLengthError, ProtocolError, ServerError, UnsupportedError
 from sglang_scheduler.info import ModelInfo
 from sglang_scheduler.text import _files, _hub
@@ -36,6 +36,8 @@ class ServedModel:
 
     vocab_size: int | None = None
     info: ModelInfo | None = None
+    is_settled: bool = True
+    """It is false after a failure that may pass, so that the next input asks the server again."""
 
     @property
     def longest_prompt(self) -> int:
@@ -84,11 +86,13 @@ def learn(codec: Codec, stated_size: int | None, known: ServedModel | None) -> R
         info: ModelInfo = yield codec.model_info()
     except (ServerError, ProtocolError, UnsupportedError) as error:
         _raise_if_out_of_reach(error)
-        return ServedModel(stated_size)
+        if means_no_such_rpc(error):
+            return ServedModel(stated_size)
+        return replace(known or ServedModel(stated_size), is_settled=False)
     if size := stated_size or info.vocab_size:
         return ServedModel(size, info)
     if known is not None and known.info == info:
-        return known
+        return ServedModel(known.vocab_size, info)
     size = yield partial(_size_on_this_machine, info)
     # The archive holds the tokenizer's folder, which may be that of another model.
     if size is None and info.model_path and info.tokenizer_path in ("", info.model_path):

@@ -130,7 +130,7 @@ class ServerProfile:
         if not codec.dialect.client_checks_ids:
             check(self._stated_model)
             return self._stated_model
-        if (known := self._model) is not None:
+        if (known := self._model) is not None and known.is_settled:
             with contextlib.suppress(ServerError, UnsupportedError):
                 check(known)
                 return known
