@@ -63,6 +63,7 @@ HINTS = {
     **{key: {"value": 1} for key in ("bootstrap_port", "bootstrap_room")},
     "custom_labels": {"a": "b"},
     "custom_params": '{"a": 1}',
+    "spaces_between_special_tokens": True,
     "kv_hints": {"message_id": "m"},
     "mm_hashes": {"items": ["h"]},
     "modalities": {"items": [{"value": "image"}]},
@@ -89,7 +90,7 @@ def field_of(message):
 def test_no_field_is_left_out():
     fields = (*pb.GenerateRequest.DESCRIPTOR.fields, *pb.SamplingParams.DESCRIPTOR.fields)
     tested = {*SAMPLING, *CONSTRAINTS, *REFUSED, *HINTS, *MALFORMED, *SHOWN.split()}
-    assert {field.name for field in fields} ^ tested == {"spaces_between_special_tokens"}
+    assert {field.name for field in fields} == tested
 
 
 def test_sampling_is_that_of_the_other_service(sim):
@@ -140,19 +141,19 @@ def test_what_we_cannot_do_is_refused_with_or_without_quirks(sim, exact, name):
 
 
 @pytest.mark.parametrize("name", HINTS)
-def test_a_hint_is_refused_or_else_logged(sim, exact, caplog, name):
-    assert field_of(error(sim.stub.Generate(request(**{name: HINTS[name]})))) == name
-    assert answer(exact, **{name: HINTS[name]}).text == answer(sim).text
-    assert re.search(rf"ignoring \S*{name},", caplog.text)
+def test_a_hint_passes_and_is_logged_once(sim, exact, caplog, name):
+    for server in (sim, sim, exact):
+        assert answer(server, **{name: HINTS[name]}).text == answer(sim).text
+    assert len(re.findall(rf"ignoring \S*{name},", caplog.text)) == 2
 
 
 def test_a_long_list_of_blanks_is_refused_without_a_search(sim):
-    message = request(None, **batch([1], [2]), modalities={"items": [{}] * 5000})
+    message = request(None, **batch([1], [2]), video_data=many(*[{}] * 5000))
     refusals = [
         (item.error.index, field_of(item.error.error.message))
         for item in sim.stub.Generate(message)
     ]
-    assert refusals == [(0, "modalities"), (1, "modalities")]
+    assert refusals == [(0, "video_data"), (1, "video_data")]
     blanks = request(image_data=many(*[{}] * (limits.IMAGES + 1)))
     assert error(sim.stub.Generate(blanks)).startswith("image_data: has 65 entries")
 

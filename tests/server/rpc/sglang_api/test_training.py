@@ -70,8 +70,6 @@ def test_a_new_version_aborts_by_default(sim):
         ("UpdateWeightVersion", {"new_version": "a,b"}),
         ("UpdateWeightsFromDisk", {"load_format": "pt"}),
         ("UpdateWeightsFromDisk", {"weight_version": "a,b"}),
-        ("UpdateWeightsFromDisk", {"flush_cache": False}),
-        ("UpdateWeightsFromDisk", {"keep_pause": True}),
         ("InitWeightsUpdateGroup", {"backend": "nccl"}),
         ("BeginWeightUpdate", {"selector": "draft"}),
         ("UpdateWeightsFromDistributed", {"names": ["a"]}),
@@ -85,6 +83,15 @@ def test_a_new_version_aborts_by_default(sim):
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(sim, rpc, fields):
     message = getattr(pb, f"{rpc}Request")(**fields)
     assert status(getattr(sim.stub, rpc), message).startswith(*fields)
+
+
+def test_a_trainers_hints_pass_and_are_logged(sim, caplog):
+    hints = {"flush_cache": False, "keep_pause": True, "torch_empty_cache": True}
+    update = sim.stub.UpdateWeightsFromDisk
+    assert update(pb.UpdateWeightsFromDiskRequest(**hints)) == update(
+        pb.UpdateWeightsFromDiskRequest()
+    )
+    assert all(f"ignoring {name}," in caplog.text for name in hints)
 
 
 def test_a_series_of_updates_opens_once_and_ends_with_a_reset(sim):

@@ -16,14 +16,16 @@ EOS = 258
 A, B, C = b"abc"
 FINISH = pb.FinishInfo
 IMAGE = {"modality": "MODALITY_IMAGE"}
-NO_EFFECT = {
+UNSERVED = {
     "watermarking": {"watermarking": True},
+    "stopping.thinking_token_budget": {"thinking_token_budget": 2},
+}
+HINTS = {
     "session_id": {"session_id": "s"},
     "kv_hints": {"kv_hints": {"message_id": "m"}},
     "media_io_kwargs": {"media_io_kwargs": {"video": {"fps": 1}}},
     "kv.ec_transfer_params": {"ec_transfer_params": {"a": 1}},
     "kv.kv_transfer_params": {"kv_transfer_params": {"do_remote_decode": True}},
-    "stopping.thinking_token_budget": {"thinking_token_budget": 2},
     "response.output_candidates": {"output_candidates": {"top_n": 2}},
     "response.prompt_candidates": {"prompt_candidates": {"top_n": 2}},
     "engine_reasoning_gate.chat_template_kwargs": {
@@ -258,11 +260,23 @@ def test_the_model_the_prompt_and_the_rank_are_checked(sim):
         assert refusal.startswith("INVALID_ARGUMENT x-data-parallel-rank: ")
 
 
-@pytest.mark.parametrize("field", NO_EFFECT)
+@pytest.mark.parametrize("field", UNSERVED)
 def test_a_field_without_effect_is_refused_or_if_exact_logged(sim, exact, field, caplog):
-    assert failure(sim.generate, **NO_EFFECT[field]).startswith(f"INVALID_ARGUMENT {field}: ")
-    assert exact.generate(**NO_EFFECT[field]) == exact.generate()
+    assert failure(sim.generate, **UNSERVED[field]).startswith(f"INVALID_ARGUMENT {field}: ")
+    assert exact.generate(**UNSERVED[field]) == exact.generate()
     assert f"ignoring {field}," in caplog.text
+
+
+@pytest.mark.parametrize("field", HINTS)
+def test_a_hint_passes_and_is_logged_once(sim, exact, field, caplog):
+    for worker in (sim, sim, exact):
+        assert worker.generate(**HINTS[field]) == worker.generate()
+    assert caplog.text.count(f"ignoring {field},") == 2
+
+
+def test_the_hints_of_a_medium_are_logged(sim, caplog):
+    failure(sim.generate, media=[IMAGE | {"raw_bytes": b"x", "uuid": "u", "mime_type": "a/b"}])
+    assert "ignoring media.uuid," in caplog.text and "ignoring media.mime_type," in caplog.text
 
 
 def test_the_schema_true_kills_only_the_exact_engine(sim, exact):
@@ -293,5 +307,5 @@ def test_the_limits(sim):
         assert sim.generate(**fields(limit)).outputs.num_tokens
         assert failure(sim.generate, **fields(limit + 1)).startswith(f"INVALID_ARGUMENT {field}: ")
     most = limits.CUSTOM_PARAMS_BYTES
-    assert failure(sim.generate, **transfer(most)).endswith("needs --disaggregation-mode")
+    assert sim.generate(**transfer(most)).outputs.num_tokens
     assert failure(sim.generate, **transfer(most + 1)).endswith(f"the limit is {most}")

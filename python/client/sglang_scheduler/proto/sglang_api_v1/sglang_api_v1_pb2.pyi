@@ -12,8 +12,8 @@ the RPCs that this project serves or calls, 23 of the engine's 73.
   Python types list it.
 - Names never reach the wire, and those of some oneofs and their arms are our own.
 
-A "hint" is a field that our server has no use for. It refuses one by name, or with
---exact-quirks ignores it and says so in its log.
+A "hint" is a field that our server has no use for. It is ignored, and the log names it the
+first time.
 """
 
 import builtins
@@ -490,7 +490,7 @@ class SamplingParams(google.protobuf.message.Message):
     skip_special_tokens: builtins.bool
     """Unset, it is true."""
     spaces_between_special_tokens: builtins.bool
-    """It has no effect, on the engine or on our server."""
+    """A hint: it has no effect on the engine either."""
     no_stop_trim: builtins.bool
     """Keeps the stop string or the stop token in the text. The ids always have it."""
     stream_interval: builtins.int
@@ -2616,7 +2616,7 @@ class ContinueGenerationRequest(google.protobuf.message.Message):
 
     TORCH_EMPTY_CACHE_FIELD_NUMBER: builtins.int
     torch_empty_cache: builtins.bool
-    """Returns the allocator's spare memory. It changes nothing on our server, here or in an update."""
+    """Returns the allocator's spare memory. A hint, here and in an update."""
     def __init__(
         self,
         *,

@@ -12,8 +12,8 @@ the RPCs that this project serves or calls, 23 of the engine's 73.
   Python types list it.
 - Names never reach the wire, and those of some oneofs and their arms are our own.
 
-A "hint" is a field that our server has no use for. It refuses one by name, or with
---exact-quirks ignores it and says so in its log.
+A "hint" is a field that our server has no use for. It is ignored, and the log names it the
+first time.
 """
 
 import abc

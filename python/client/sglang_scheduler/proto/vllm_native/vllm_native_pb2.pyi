@@ -7,7 +7,8 @@ behaviour of `sglang-ref-server --protocol vllm-native`.
 
 The fields were tried on the running engine, apart from those that say "Not confirmed". These
 need a model or a flag that it was not run with. An "unserved" field is refused by name. Under
---exact-quirks it is ignored, as vLLM does by default, and the log names it.
+--exact-quirks it is ignored, as vLLM does by default, and the log names it. A "hint" changes no
+answer, and is always ignored in that way.
 """
 
 import builtins
@@ -109,7 +110,7 @@ class GenerateRequest(google.protobuf.message.Message):
     priority: builtins.int
     """The lowest runs first. vLLM heeds it only under its priority policy."""
     session_id: builtins.str
-    """Unserved."""
+    """A hint."""
     lora_name: builtins.str
     """The name of a loaded adapter. An unknown one is NOT_FOUND."""
     watermarking: builtins.bool
@@ -134,13 +135,13 @@ class GenerateRequest(google.protobuf.message.Message):
 
     @property
     def kv_hints(self) -> Global___KVHintsEnvelope:
-        """Unserved."""
+        """A hint."""
 
     @property
     def engine_reasoning_gate(self) -> Global___EngineReasoningGate: ...
     @property
     def media_io_kwargs(self) -> google.protobuf.struct_pb2.Struct:
-        """Unserved. Any key but "video" is always refused."""
+        """A hint. Any key but "video" is refused."""
 
     def __init__(
         self,
@@ -450,11 +451,11 @@ class ResponseOptions(google.protobuf.message.Message):
     """Unset means true. Stop strings see the same text."""
     @property
     def prompt_candidates(self) -> Global___CandidateTokens:
-        """It cannot name token_ids, and is unserved without prompt_logprobs."""
+        """It cannot name token_ids, and is a hint without prompt_logprobs."""
 
     @property
     def output_candidates(self) -> Global___CandidateTokens:
-        """It is unserved without output_logprobs."""
+        """It is a hint without output_logprobs."""
 
     def __init__(
         self,
@@ -526,12 +527,12 @@ class KVCacheParameters(google.protobuf.message.Message):
     @property
     def kv_transfer_params(self) -> google.protobuf.struct_pb2.Struct:
         """Send {"do_remote_decode": true} to a prefill worker, and its answer to a decode worker. It is
-        unserved on a plain worker.
+        a hint on a plain worker.
         """
 
     @property
     def ec_transfer_params(self) -> google.protobuf.struct_pb2.Struct:
-        """Unserved."""
+        """A hint."""
 
     def __init__(
         self,
@@ -568,7 +569,7 @@ class MediaItem(google.protobuf.message.Message):
     data_uri: builtins.str
     raw_bytes: builtins.bytes
     mime_type: builtins.str
-    """This and uuid are hints that change nothing: our server goes by the file's own bytes."""
+    """This and uuid are hints: our server goes by the file's own bytes."""
     uuid: builtins.str
     @property
     def features(self) -> Global___PreprocessedMediaFeatures:
@@ -691,7 +692,7 @@ class EngineReasoningGate(google.protobuf.message.Message):
     """
     @property
     def chat_template_kwargs(self) -> google.protobuf.struct_pb2.Struct:
-        """Unserved. Not confirmed."""
+        """A hint. Not confirmed."""
 
     def __init__(
         self,

@@ -7,7 +7,8 @@ behaviour of `sglang-ref-server --protocol vllm-native`.
 
 The fields were tried on the running engine, apart from those that say "Not confirmed". These
 need a model or a flag that it was not run with. An "unserved" field is refused by name. Under
---exact-quirks it is ignored, as vLLM does by default, and the log names it.
+--exact-quirks it is ignored, as vLLM does by default, and the log names it. A "hint" changes no
+answer, and is always ignored in that way.
 """
 
 import abc

@@ -7,14 +7,15 @@ from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 from ...worker import checks
 from ...worker.errors import Infeasible
 from ...worker.worker import Worker
+from .unserved import Hints
 
 _PAUSE_MODES = ("abort", "in_place", "retract")
 _TAGS = ("weights", "kv_cache", "cuda_graph")
 
 
 class ControlRpcs:
-    def __init__(self, worker: Worker) -> None:
-        self._pausing = worker.pausing
+    def __init__(self, worker: Worker, hints: Hints) -> None:
+        self._pausing, self._hints = worker.pausing, hints
         self._loader, self._adapters = worker.adapter_loader, worker.adapters
 
     async def pause(self, message: pb.PauseGenerationRequest) -> pb.GenerationPauseResponse:
@@ -22,7 +23,8 @@ class ControlRpcs:
         await self._pausing.pause(checks.one_of("mode", mode, _PAUSE_MODES))
         return pb.GenerationPauseResponse(message="generation is paused", status="ok")
 
-    async def resume(self, _: pb.ContinueGenerationRequest) -> pb.GenerationPauseResponse:
+    async def resume(self, message: pb.ContinueGenerationRequest) -> pb.GenerationPauseResponse:
+        self._hints.check(message, "torch_empty_cache")
         await self._pausing.resume()
         return pb.GenerationPauseResponse(message="generation goes on", status="ok")
 

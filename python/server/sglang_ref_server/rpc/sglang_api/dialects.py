@@ -10,7 +10,6 @@ from ...worker.generation.params import SGLANG, Semantics
 class Dialect:
     semantics: Semantics
     has_standard_services: bool = True  # These are grpc.health.v1 and reflection.
-    ignores_hints: bool = False  # Otherwise a field that we have no use for is refused.
     zeroes_last_id: bool = False  # Prompt logprobs give the vocabulary's last id as 0.
 
 
@@ -26,6 +25,5 @@ DEFAULT = Dialect(
 EXACT = Dialect(
     semantics=replace(DEFAULT.semantics, allows_empty_id=True, greedy_batch_skips_temperature=True),
     has_standard_services=False,
-    ignores_hints=True,
     zeroes_last_id=True,
 )

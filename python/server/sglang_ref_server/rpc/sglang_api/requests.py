@@ -64,6 +64,7 @@ class RequestDecoder:
     def decode(self, message: pb.GenerateRequest, index: int, request_id: str) -> GenerateParams:
         params: pb.SamplingParams = value_of(message.sampling_params, index, pb.SamplingParams())
         refuse(params, "stop_regex", "watermark", within=_PARAMS)
+        self._hints.check(params, "spaces_between_special_tokens", within=_PARAMS)
         _check_ranges(params)
         prompt, logprobs = prompt_of(index, message), value_of(message.return_logprob, index, False)
         top = value_of(message.top_logprobs_num, index, 0) if logprobs else 0

@@ -20,7 +20,7 @@ from .weights import WeightRpcs
 def services(worker: Worker, ports: Ports) -> list[Service]:
     config = worker.deployment.config
     dialect = EXACT if config.exact_quirks else DEFAULT
-    hints = Hints(dialect)
+    hints = Hints()
     generation, information = GenerationRpcs(worker, dialect, hints), InformationRpcs(worker, ports)
     methods = {
         "Generate": streaming_with_caller(pb.GenerateRequest, generation.generate),
@@ -53,7 +53,7 @@ def services(worker: Worker, ports: Ports) -> list[Service]:
 
 
 def _admin_methods(worker: Worker, hints: Hints) -> dict[str, Method]:
-    control, weights = ControlRpcs(worker), WeightRpcs(worker, hints)
+    control, weights = ControlRpcs(worker, hints), WeightRpcs(worker, hints)
     return {
         "PauseGeneration": unary(pb.PauseGenerationRequest, control.pause),
         "ContinueGeneration": unary(pb.ContinueGenerationRequest, control.resume),

@@ -7,7 +7,6 @@ from google.protobuf.message import Message
 from ...worker import limits
 from ...worker.errors import invalid
 from ..ignored import IgnoredFields
-from .dialects import Dialect
 
 # This holds a default for each prompt of a batch. A longer value would be slow to search.
 _MOST_BLANK_BYTES = 8 * limits.SAMPLES
@@ -19,23 +18,12 @@ def refuse(message: Message, *names: str, within: str = "") -> None:
         raise invalid(within + name, "is not supported by this server")
 
 
-class Hints:
-    """Handles the fields that leave the real engine's answer as it is.
-
-    It belongs to the event loop. Under --exact-quirks it lets them pass, and logs each one once.
-    """
-
-    def __init__(self, dialect: Dialect) -> None:
-        self._ignored = IgnoredFields() if dialect.ignores_hints else None
+class Hints(IgnoredFields):
+    """Lets the fields pass that leave the real engine's answer as it is."""
 
     def check(self, message: Message, *names: str, within: str = "") -> None:
         for name in _given(message, names):
             self.note(within + name)
-
-    def note(self, field: str) -> None:
-        if self._ignored is None:
-            raise invalid(field, "has no effect on this server; --exact-quirks lets it pass")
-        self._ignored.note(field)
 
 
 def _given(message: Message, names: tuple[str, ...]) -> list[str]:

@@ -101,6 +101,7 @@ class WeightRpcs:
 
     def _begin_update(self, message: _Update) -> str:
         """Return the new weights' version, which stays as it is unless the caller names one."""
+        self._hints.check(message, "torch_empty_cache")
         if message.HasField("flush_cache") and not message.flush_cache:
             self._hints.note("flush_cache")  # KV from other weights is never shared.
         version = checks.version("weight_version", message.weight_version)

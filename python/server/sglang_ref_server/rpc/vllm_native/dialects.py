@@ -9,7 +9,7 @@ from ...worker.generation.params import VLLM, VLLM_EXACT, Semantics
 class Dialect:
     semantics: Semantics
     has_additions: bool = True  # These are the trailer of weight versions, and reflection.
-    ignores_unserved: bool = False  # Otherwise a field that would have no effect is refused.
+    ignores_unserved: bool = False  # Otherwise a watermark or a thinking budget is refused.
     reasons: bool = True  # A constraint can wait for the end of a thinking block.
     holds_by_length: bool = False  # `TextFormat` explains this one.
     lora_needs_flag: bool = False  # Adapters are off unless the server's flags can provide one.

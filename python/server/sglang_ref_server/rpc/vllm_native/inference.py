@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from sglang_scheduler.proto.vllm_native import vllm_native_pb2 as pb
 
 from ...worker.context import Prompt
-from ...worker.errors import CallError, ErrorKind, invalid
+from ...worker.errors import CallError, ErrorKind
 from ...worker.generation.framing import StreamFormat
 from ...worker.generation.params import Decode, GenerateParams, Prefill
 from ...worker.worker import Worker
@@ -17,8 +17,9 @@ from ..service import Ports
 from ..vllm_fields.transfer import TransferCodec
 from .dialects import Dialect
 from .lora import LoraRpcs
-from .requests import decode, transfer_params, unserved_fields
+from .requests import decode, transfer_params
 from .responses import Encoder
+from .unserved import ignored_fields
 
 _DELTAS = StreamFormat(ending="withheld")
 
@@ -28,9 +29,7 @@ class InferenceRpcs:
         self._worker, self._deployment = worker, worker.deployment
         self._dialect, self._lora, self._ignored = dialect, lora, IgnoredFields()
         self._transfers = TransferCodec(
-            worker.deployment.config,
-            ports.bootstrap,
-            lambda field: self._pass_over(field, "needs --disaggregation-mode"),
+            worker.deployment.config, ports.bootstrap, self._ignored.note
         )
 
     async def generate(self, message: pb.GenerateRequest, caller: Caller) -> pb.GenerateResponse:
@@ -57,8 +56,8 @@ class InferenceRpcs:
 
         def translate() -> GenerateParams:
             nonlocal transfer
-            for field, reason in unserved_fields(message, self._dialect):
-                self._pass_over(field, reason)
+            for field in ignored_fields(message, self._dialect):
+                self._ignored.note(field)
             if message.lora_name:
                 self._lora.find(message.lora_name)
             transfer = self._transfers.decode(*transfer_params(message))
@@ -81,11 +80,6 @@ class InferenceRpcs:
                     directions = self._transfers.directions(transfer)
                     response.outputs.finish_info.kv_transfer_params.update(directions)
                 yield response
-
-    def _pass_over(self, field: str, reason: str) -> None:
-        if not self._dialect.ignores_unserved:
-            raise invalid(field, reason)
-        self._ignored.note(field)
 
 
 def _prompt(message: pb.GenerateRequest) -> Prompt:

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from sglang_scheduler.proto.vllm_native import vllm_native_pb2 as pb
@@ -16,12 +16,12 @@ from ...worker.generation.transcript import TextFormat
 from ..vllm_fields.constraints import text_grammar
 from .dialects import Dialect
 from .media import decode_media
+from .unserved import is_reasoning
 
-_UNSEEDED = _NO_BUDGET = -1
+_UNSEEDED = -1
 _HIGHEST_PRIORITY = 2**31 - 1
 _RANK_HEADER = "x-data-parallel-rank"
 _SALT = re.compile(r"[^@/\\\0]{0,128}")
-_GATE = "engine_reasoning_gate"
 _GROUPS = {
     "sampling": ("top_k", "top_p", "min_p"),
     "decoding": (
@@ -39,7 +39,7 @@ _FIELD_NAMES = {name: f"{group}.{name}" for group, names in _GROUPS.items() for 
     "top_logprobs": "response.output_candidates",
     "token_ids_logprob": "response.output_candidates.token_ids",
     "prompt_top_logprobs": "response.prompt_candidates",
-    "require_reasoning": f"{_GATE}.reasoning_ended",
+    "require_reasoning": "engine_reasoning_gate.reasoning_ended",
     "adapter": "lora_name",
     "data_parallel_rank": _RANK_HEADER,
 }
@@ -90,7 +90,7 @@ def decode(
         allowed_token_ids=decoding.allowed_token_ids,
         banned_sequences=_banned_sequences(decoding),
         grammar=_grammar(message, dialect),
-        require_reasoning=dialect.reasons and _is_reasoning(message),
+        require_reasoning=dialect.reasons and is_reasoning(message),
         max_new_tokens=stopping.max_new_tokens or None,
         min_new_tokens=stopping.min_new_tokens,
         stop=stopping.stop_strings,
@@ -127,36 +127,6 @@ def transfer_params(message: pb.GenerateRequest) -> tuple[str, dict[str, Any]]:
     return field, params
 
 
-def unserved_fields(message: pb.GenerateRequest, dialect: Dialect) -> Iterator[tuple[str, str]]:
-    """Yield each field that is set but would have no effect, with the reason."""
-    wanted, gate = message.response, message.engine_reasoning_gate
-    if message.watermarking:
-        yield "watermarking", "this server has no watermark"
-    if message.session_id:
-        yield "session_id", "this server keeps no sessions"
-    if message.kv_hints.ByteSize():
-        yield "kv_hints", "this server takes no hints about its cache"
-    if message.media_io_kwargs.fields:
-        if any(key != "video" for key in message.media_io_kwargs.fields):
-            raise invalid("media_io_kwargs", "may have only the key video")
-        yield "media_io_kwargs", "the loaded model has no video input"
-    if message.kv.ec_transfer_params.fields:
-        yield "kv.ec_transfer_params", "this server transfers no encoder cache"
-    if message.stopping.HasField("thinking_token_budget"):
-        if (budget := message.stopping.thinking_token_budget) < _NO_BUDGET:
-            raise invalid("stopping.thinking_token_budget", f"must be at least -1, got {budget}")
-        if budget != _NO_BUDGET:
-            yield "stopping.thinking_token_budget", "this server cannot cut a thinking block short"
-    if gate.chat_template_kwargs.fields:
-        yield f"{_GATE}.chat_template_kwargs", "this server has no reasoning parser to configure"
-    if _is_reasoning(message) and not dialect.reasons:
-        yield f"{_GATE}.reasoning_ended", "this server has no reasoning parser"
-    if wanted.output_candidates.WhichOneof("select") and not wanted.output_logprobs:
-        yield "response.output_candidates", "needs response.output_logprobs"
-    if wanted.prompt_candidates.WhichOneof("select") and not wanted.prompt_logprobs:
-        yield "response.prompt_candidates", "needs response.prompt_logprobs"
-
-
 def _check(message: pb.GenerateRequest, deployment: Deployment) -> None:
     """Refuse what only this protocol can say, or what only it forbids."""
     sampling, wanted, served = message.sampling, message.response, deployment.served_model_name
@@ -179,11 +149,6 @@ def _check(message: pb.GenerateRequest, deployment: Deployment) -> None:
 
 def _wants_text(wanted: pb.ResponseOptions) -> bool:
     return wanted.output_text or not wanted.HasField("output_text")
-
-
-def _is_reasoning(message: pb.GenerateRequest) -> bool:
-    gate = message.engine_reasoning_gate
-    return gate.HasField("reasoning_ended") and not gate.reasoning_ended
 
 
 def _top(candidates: pb.CandidateTokens, vocab_size: int) -> int:
