@@ -200,9 +200,19 @@ ROWS = {
         SCRIPT + "the_journal_keeps_a_message_whole_up_to_the_limit",
     ),
     "Under `--protocol vllm`": ([20, 4, 128], REQUEST + "the_limits_of_vllm", VLLM_NATIVE),
-    "`vllm-native`": ([128, "BANNED_TOKENS", "CUSTOM_PARAMS_BYTES"], VLLM_NATIVE),
+    "`vllm-native`": (
+        [128, "BANNED_TOKENS", "CUSTOM_PARAMS_BYTES", "LOGPROBS_PER_FRAME"],
+        VLLM_NATIVE,
+        VLLM_NATIVE + "_of_a_reply",
+    ),
     "Under `--protocol sglang-api-v1`": (
-        ["SAMPLES", "FIELD_BYTES", "LOGPROBS_PER_FRAME", "DETOKENIZED_IDS"],
+        [
+            "SAMPLES",
+            "FIELD_BYTES",
+            "LOGPROBS_PER_FRAME",
+            "NAMED_LOGPROBS_PER_FRAME",
+            "DETOKENIZED_IDS",
+        ],
         "tests/server/rpc/sglang_api/test_requests.py::"
         + "test_the_limits_of_a_batch_a_frame_and_detokenize",
     ),

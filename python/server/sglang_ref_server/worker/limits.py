@@ -19,7 +19,8 @@ REQUESTED_LOGPROBS = 4096
 # at most 8 bytes in a message and in memory, and a sample's complete is one message.
 LOGPROBS_PER_SAMPLE = 2**24
 LOGPROBS_PER_REQUEST = 2**27
-LOGPROBS_PER_FRAME = 2**21  # This bounds a sample where each logprob is a message of its own.
+LOGPROBS_PER_FRAME = 2**21  # This bounds a reply where each logprob is a message of its own.
+NAMED_LOGPROBS_PER_FRAME = 2**19  # Here each has its token's text too, which gets 480 bytes.
 STOP_STRINGS = 32  # SGLang has the same limit.
 STOP_STRING_CHARS = 1024
 BANNED_TOKENS = 4096  # This bounds all of a request's banned sequences together.

@@ -222,13 +222,17 @@ def test_the_limits_of_a_batch_a_frame_and_detokenize(sim):
     shared = prompts(limits.SAMPLES, regex="a" * (limits.FIELD_BYTES // limits.SAMPLES))
     assert status(sim.stub.Generate, shared).startswith("sampling_params: has")
 
-    def scored(width):  # The bias ends the output at its first token.
-        bias = {str(sim.deployment.metadata.eos_token_ids[0]): 99}
+    def scored(width, **fields):  # The bias ends the output at its first token.
+        fields["logit_bias"] = {str(sim.deployment.metadata.eos_token_ids[0]): 99}
         named = {"return_logprob": True, "token_ids_logprob": {"ids": [1] * (width - 1)}}
-        return sim.stub.Generate(request([1], max_new_tokens=1024, logit_bias=bias, **named))
+        return sim.stub.Generate(request([1], max_new_tokens=1024, **named, **fields))
 
-    assert frames(scored(limits.LOGPROBS_PER_FRAME // 1024))
-    assert f"limit is {2**21}" in error(scored(limits.LOGPROBS_PER_FRAME // 1024 + 1))
+    for most, fields in (
+        (limits.LOGPROBS_PER_FRAME, {"stream": True}),
+        (limits.NAMED_LOGPROBS_PER_FRAME, {"return_text_in_logprobs": True}),
+    ):
+        assert frames(scored(most // 1024, **fields))
+        assert f"limit is {most}" in error(scored(most // 1024 + 1, **fields))
 
     message = pb.DetokenizeRequest(tokens=[97] * limits.DETOKENIZED_IDS)
     assert sim.stub.Detokenize(message).text == "a" * limits.DETOKENIZED_IDS

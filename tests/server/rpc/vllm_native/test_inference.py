@@ -309,3 +309,17 @@ def test_the_limits(sim):
     most = limits.CUSTOM_PARAMS_BYTES
     assert sim.generate(**transfer(most)).outputs.num_tokens
     assert failure(sim.generate, **transfer(most + 1)).endswith(f"the limit is {most}")
+
+
+def test_the_limits_of_a_reply():
+    def scored(tokens):  # The bias ends the output at its first token.
+        named = {"output_logprobs": True, "output_candidates": {"token_ids": {"ids": [1] * 15}}}
+        return {"max_new_tokens": tokens, "logit_bias": {EOS: 99}, **named}
+
+    most = limits.LOGPROBS_PER_FRAME // 16
+    with served(context_length=2 * most, max_total_tokens=2 * most) as worker:
+        assert worker.generate(**scored(most)).outputs.num_tokens == 1
+        assert ids_of(worker.stream(**scored(most + 1))) == [EOS]
+        whole = failure(worker.generate, **scored(most + 1))
+        assert whole.startswith("INVALID_ARGUMENT response.output_logprobs, ")
+        assert failure(list, worker.stream(**scored(most + 1), stream_interval=most + 1)) == whole

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from ...worker import limits
 from ...worker.generation.params import SGLANG, Semantics
 
 
@@ -19,7 +18,6 @@ DEFAULT = Dialect(
         unique_ids=False,
         closes_schemas=True,
         prompt_margin=6,
-        max_sample_logprobs=limits.LOGPROBS_PER_FRAME,
     )
 )
 EXACT = Dialect(

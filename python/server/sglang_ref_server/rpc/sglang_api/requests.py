@@ -104,6 +104,12 @@ class RequestDecoder:
             logprob_start=value_of(message.logprob_start_len, index, -1) if logprobs else -1,
             prompt_top_logprobs=top,
             prompt_token_ids_logprob=True,
+            max_reply_logprobs=(
+                limits.NAMED_LOGPROBS_PER_FRAME
+                if message.return_text_in_logprobs
+                else limits.LOGPROBS_PER_FRAME
+            ),
+            streams_deltas=self._deployment.config.incremental_streaming_output,
             adapter=self._adapter(message, index),
             cache_salt=_cache_salt(message, index),
             images=_images(message, index),

@@ -104,6 +104,8 @@ def decode(
         logprob_start=0 if wanted.prompt_logprobs else -1,
         prompt_top_logprobs=_top(wanted.prompt_candidates, vocab_size) * wanted.prompt_logprobs,
         ranks=True,
+        max_reply_logprobs=limits.LOGPROBS_PER_FRAME,
+        streams_deltas=True,
         images=decode_media(message),
         adapter=message.lora_name,
         cache_salt=message.kv.cache_salt,

@@ -28,7 +28,6 @@ class Semantics:
     max_stop_strings: int = limits.STOP_STRINGS
     max_stop_token_ids: int | None = None  # Without a limit, the vocabulary's size applies.
     max_top_logprobs: int = limits.TOP_LOGPROBS
-    max_sample_logprobs: int = limits.LOGPROBS_PER_SAMPLE
     ignore_eos_keeps_stop_ids: bool = False
     scores_from_prompt_end: bool = True  # `logprob_start` may be the prompt's length.
     unique_ids: bool = True  # Otherwise a request may take the id of one that is still open.
@@ -216,6 +215,9 @@ class GenerateParams(_Params):
     prompt_top_logprobs: int = 0
     prompt_token_ids_logprob: bool = False  # `token_ids_logprob` applies to the prompt too.
     ranks: bool = False  # Each token with a logprob has its rank too.
+    # A front end lowers this if its logprobs are bulky, and says if a stream spreads them out.
+    max_reply_logprobs: int = limits.LOGPROBS_PER_SAMPLE
+    streams_deltas: bool = False  # No reply of a stream repeats an earlier one's tokens.
     hidden_states: bool = False
 
     adapter: str = ""

@@ -23,9 +23,13 @@ def check_result_size(params: GenerateParams, request: Request, deployment: Depl
             raise invalid(hidden_field, f"{problem}; lower max_new_tokens")
     wanted = request.logprobs
     scored = _scored_tokens(request) * (1 + request.prompt_top + len(request.prompt_token_ids))
-    output = tokens * (1 + wanted.top + len(wanted.token_ids)) if wanted else 0
+    width = 1 + wanted.top + len(wanted.token_ids) if wanted else 0
+    output, at_once = tokens * width, tokens
+    if params.streams_deltas and request.stream_interval:
+        at_once = min(tokens, request.stream_interval)
     for scope, size, limit in (
-        ("one sample", scored + output, params.semantics.max_sample_logprobs),
+        ("one sample", scored + output, limits.LOGPROBS_PER_SAMPLE),
+        ("one reply", scored + at_once * width, params.max_reply_logprobs),
         ("all samples", scored + request.n * output, limits.LOGPROBS_PER_REQUEST),
     ):
         if size > limit:
