@@ -132,6 +132,7 @@ class Request:
     # An update is due at the first token, and then at this interval in tokens. With None, a
     # sample reports only when it ends.
     stream_interval: int | None = None
+    reports_arrival: bool = False  # An update without tokens tells that it is in the queue.
     # Exported and imported KV leave out the prompt's last token, because the importing engine has
     # to run that token for its logits anyway.
     exports_kv: bool = False

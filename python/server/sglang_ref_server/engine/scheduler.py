@@ -6,7 +6,18 @@ from dataclasses import replace
 
 from sglang_scheduler.text import Tokenizer
 
-from .events import CacheChange, Cause, Event, Failure, Fault, Finish, Started, Token, UsedVersion
+from .events import (
+    CacheChange,
+    Cause,
+    Event,
+    Failure,
+    Fault,
+    Finish,
+    Started,
+    Token,
+    Update,
+    UsedVersion,
+)
 from .job import Job, Sample
 from .load import Limits, Load, Suspension
 from .planner import Planner
@@ -94,6 +105,8 @@ class Scheduler:
             self._events.append(Failure(request, *_fault(error, "adding the request")))
         else:
             self._jobs[request] = job
+            if request.reports_arrival:
+                self._events.append(Update(request, 0, None))
 
     def abort(self, request: Request) -> bool:
         job = self._jobs.get(request)

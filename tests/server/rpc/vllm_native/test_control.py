@@ -23,7 +23,7 @@ def begun(worker, **fields):
     """A stream that the engine is still working on, slowly."""
     worker.admin.set_state(step_delay_s=0.02)
     stream = worker.stream(**ENDLESS | fields)
-    next(stream)
+    assert ids_of([next(stream), next(stream)])
     return stream
 
 
@@ -119,7 +119,7 @@ def test_spans_say_which_version_drew_each_token():
     with served(enable_admin=True, sim_decode_ms=5) as worker:
         control, engine = worker.control, worker.server.worker.engine
         stream = worker.stream(request_id="job", **ENDLESS)
-        next(stream)
+        assert ids_of([next(stream), next(stream)])
         control.PauseGeneration(mode="PAUSE_MODE_KEEP")
         before = engine.load.generated_tokens
         control.UpdateWeightVersion(weight_version="v2")

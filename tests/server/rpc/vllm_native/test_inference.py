@@ -56,6 +56,15 @@ def test_a_stream_opens_with_the_prompt_and_then_has_only_deltas(sim):
     assert (bare.num_tokens, bare.token_ids, bare.text) == (6, [], "")
 
 
+@pytest.mark.parametrize("prompt", [PROMPT, "Hello world"])
+def test_the_prompt_is_told_before_anything_is_computed(sim, prompt):
+    sim.control.PauseGeneration()
+    stream = sim.stream(prompt)
+    assert next(stream) == pb.GenerateResponse(prompt_info={"num_prompt_tokens": 11})
+    sim.control.ResumeGeneration()
+    assert [each.outputs.num_tokens for each in stream] == [1] * 6
+
+
 @pytest.mark.parametrize(
     ("fields", "reason", "text"),
     [

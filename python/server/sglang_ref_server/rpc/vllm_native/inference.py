@@ -79,7 +79,8 @@ class InferenceRpcs:
                 if finish and finish.reason != "abort" and isinstance(transfer, Prefill):
                     directions = self._transfers.directions(transfer)
                     response.outputs.finish_info.kv_transfer_params.update(directions)
-                yield response
+                if reply.tokens or finish:
+                    yield response
 
 
 def _prompt(message: pb.GenerateRequest) -> Prompt:

@@ -78,6 +78,7 @@ def decode(
         priority=min(-message.priority, _HIGHEST_PRIORITY),  # In vLLM, the lowest goes first.
         stream=stream,
         stream_interval=message.stream_interval,
+        reports_arrival=stream and not wanted.prompt_logprobs,
         output_text=text_format if _wants_text(wanted) else None,
         temperature=given(message, "temperature", 1),
         top_k=int(given(sampling, "top_k", 0)),

@@ -180,6 +180,7 @@ class GenerateParams(_Params):
     priority: int = 0
     stream: bool = False
     stream_interval: int = 1
+    reports_arrival: bool = False  # The stream opens with a reply that has no tokens.
     transfer: Prefill | Decode | None = None
 
     temperature: float = 1.0

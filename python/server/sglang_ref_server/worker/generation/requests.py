@@ -95,6 +95,7 @@ class RequestBuilder:
             prompt_ranks=params.ranks,
             reads_cache=params.reads_cache,
             stream_interval=(interval or 1) if params.stream else None,
+            reports_arrival=params.reports_arrival,
         )
         if params.prompt_token_ids_logprob and request.logprobs:
             request = replace(request, prompt_token_ids=request.logprobs.token_ids)

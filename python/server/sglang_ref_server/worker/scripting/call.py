@@ -72,7 +72,7 @@ class ScriptedCall:
                     for piece in rechunk(update):
                         async for part in self._around_faults(piece):
                             yield part
-                            if rule.chunk_delay_s and self._open:
+                            if rule.chunk_delay_s and self._open and (part.tokens or part.finish):
                                 await self._pause(rule.chunk_delay_s)
         except _Aborted:
             for update in self._open.values():
