@@ -1,7 +1,10 @@
 """What a Generate stream holds. In `sim` and `tiny`, a token is a byte."""
 
+import gc
+from dataclasses import replace
 from functools import partial
 
+import psutil
 import pytest
 
 from sglang_ref_server.rpc.sglang_api.dialects import DEFAULT
@@ -10,6 +13,7 @@ from sglang_ref_server.worker.generation.transcript import TextFormat
 from sglang_scheduler import Rule
 from tests.support.counting import lines_run
 from tests.support.oracle import TOLERANCE, Oracle
+from tests.support.servers import eventually
 from tests.support.sglang_api import PROMPT, answer, error, frames, many, pb, request, served
 from tests.support.workers import bare_worker, generate, in_event_loop, read
 
@@ -56,6 +60,30 @@ async def test_a_late_cumulative_frame_takes_no_more_python_than_an_early_one():
     costs = [lines_run(partial(writer.item, reply, None)) for reply in replies[:199]]
     assert len(writer.item(replies[199], None).frame.meta_info.output_top_logprobs) == 200
     assert max(costs[100:]) <= max(costs[1:100])
+
+
+@in_event_loop
+async def test_a_cumulative_frame_does_not_keep_its_earlier_texts():
+    async with bare_worker() as worker:
+        first, *_ = await read(generate(worker))
+    writer, process = FrameWriter(request(), worker.deployment, DEFAULT), psutil.Process()
+    before = process.memory_info().rss
+    for _ in range(2000):
+        item = writer.item(replace(first, update=replace(first.update), text="a" * 100), None)
+    assert (item.frame.text, len(item.frame.output_ids.ids)) == ("a" * 200_000, 2000)
+    assert process.memory_info().rss - before < 50 << 20  # All the texts together have 200 MB.
+
+
+def test_a_batch_lets_go_of_the_prompts_that_have_ended(sim):
+    def writers():
+        return sum(type(each) is FrameWriter for each in gc.get_objects())
+
+    sim.admin.script(Rule(prompt="b", stall_after_tokens=0))
+    before = writers()
+    call = sim.stub.Generate(request(None, text=many("a", "a", "b")))
+    assert {next(call).frame.index, next(call).frame.index} == {0, 1}
+    eventually(lambda: writers() <= before + 1)
+    call.cancel()
 
 
 def test_every_layout_of_logprobs_has_the_values_of_transformers(checkpoint):

@@ -8,7 +8,7 @@ from typing import NoReturn
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 
 from ...worker.errors import CallError, ErrorKind, ScriptedStatus, as_call_error, invalid
-from ...worker.generation.framing import StreamFormat
+from ...worker.generation.framing import Reply, StreamFormat
 from ...worker.generation.params import GenerateParams
 from ...worker.worker import Worker
 from ..call_info import call_info
@@ -35,14 +35,17 @@ class GenerationRpcs:
     ) -> AsyncGenerator[pb.GenerateStreamItem, None]:
         caller.gets_versions = False  # The frames have them.
         streams, is_batch = self._streams(message, caller), batch.is_batch(message)
-        writers = [FrameWriter(message, self._worker.deployment, self._dialect) for _ in streams]
+        writer = partial(FrameWriter, message, self._worker.deployment, self._dialect)
+        writers = {place: writer() for place in range(len(streams))}
         async with contextlib.aclosing(merged(streams)) as arrivals:
             async for place, arrival in arrivals:
                 index = place if is_batch else None
-                if isinstance(arrival, Exception):
-                    yield error_item(_in_band(as_call_error(arrival)), index)
-                else:  # Only a rule gives a reply an index of its own.
+                if isinstance(arrival, Reply):  # Only a rule gives it an index of its own.
                     yield writers[place].item(arrival, arrival.index or index)
+                    continue
+                del writers[place]  # It holds the prompt's whole output.
+                if arrival is not None:
+                    yield error_item(_in_band(as_call_error(arrival)), index)
 
     async def abort(self, message: pb.AbortRequest) -> pb.AbortResponse:
         if bool(message.rid) == message.abort_all:

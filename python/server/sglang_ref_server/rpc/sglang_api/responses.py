@@ -1,5 +1,6 @@
 """One prompt's replies and errors as items of the Generate stream."""
 
+import copy
 import time
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
@@ -29,6 +30,7 @@ _HTTP_CODES = {
 }
 _ERROR_TYPES = {404: "not_found_error"}
 _RETRYABLE = (429, 503)
+_MOST_STALE_CHARS = 1 << 20
 
 
 def error_item(error: CallError, index: int | None) -> pb.GenerateStreamItem:
@@ -44,7 +46,8 @@ class FrameWriter:
     """Writes one prompt's frames, on the event loop.
 
     A cumulative frame is the last one with the new tokens appended, so Python touches each token
-    once. Each item must therefore be serialized before the next is asked for.
+    once. Each item must therefore be serialized before the next is asked for. A message keeps
+    every text that it ever had, so now and then a copy takes its place.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class FrameWriter:
         self._repeats_prompt = message.return_prompt_token_ids
         self._item, self._started_at = pb.GenerateStreamItem(), time.monotonic()
         self._last_update: Update | None = None
+        self._stale_chars = 0
 
     def item(self, reply: Reply, index: int | None) -> pb.GenerateStreamItem:
         update = reply.update
@@ -63,6 +67,8 @@ class FrameWriter:
             return error_item(CallError(ErrorKind.ABORTED, "the request was aborted"), index)
         if self._is_incremental or not self._item.HasField("frame"):
             self._item = self._empty_item(update)
+        elif self._stale_chars > _MOST_STALE_CHARS:
+            self._item, self._stale_chars = copy.deepcopy(self._item), 0
         frame = self._item.frame
         meta = frame.meta_info
         if index is not None:
@@ -100,7 +106,8 @@ class FrameWriter:
     def _add_content(self, frame: pb.GenerateResponse, reply: Reply) -> None:
         update, meta = reply.update, frame.meta_info
         if reply.text:
-            frame.text += reply.text
+            frame.text = text = frame.text + reply.text
+            self._stale_chars += len(text)
         frame.output_ids.ids.extend([token.token_id for token in reply.tokens])
         if (wanted := update.request.logprobs) is None:
             return

@@ -1,5 +1,6 @@
 """OpenAiScore: how likely some label tokens are after a query and each of several items."""
 
+import asyncio
 import contextlib
 import math
 import uuid
@@ -73,6 +74,7 @@ async def score(
         if message.return_token_logprobs:
             reply.token_logprobs.add(items=logprobs)
         reply.usage.prompt_tokens += len(update.request.prompt)
+        await asyncio.sleep(0)  # All the items together may have millions of scores.
     reply.usage.total_tokens = reply.usage.prompt_tokens
     return reply
 
@@ -83,7 +85,8 @@ async def _results(streams: Sequence[Replies]) -> list[Update | None]:
         async for place, arrival in arrivals:
             if isinstance(arrival, Exception):
                 raise arrival
-            updates[place] = arrival.update
+            if arrival is not None:
+                updates[place] = arrival.update
     return updates
 
 
