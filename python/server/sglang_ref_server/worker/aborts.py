@@ -35,6 +35,11 @@ class Aborts:
             call.abort_waits()
         return await self._engine.abort(calls) or any(call.waits for call in calls)
 
+    async def abort_each(self, request_ids: Iterable[str], semantics: Semantics) -> None:
+        """Abort the calls that have just these ids, of which there may be millions."""
+        known = {call.request_id for call in self._calls}.intersection(request_ids)
+        await asyncio.gather(*(self.abort(each, semantics) for each in known))
+
     def abort_all(self) -> None:
         self._abort_prefix("")
         self._all_aborted.set()

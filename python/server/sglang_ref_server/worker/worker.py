@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from functools import partial
 from typing import NoReturn, TypeVar
 
@@ -110,6 +110,9 @@ class Worker:
     async def abort(self, request_id: str, semantics: Semantics = SGLANG) -> bool:
         """Abort every call that this id reaches, and return whether there was one."""
         return await self._aborts.abort(request_id, semantics)
+
+    async def abort_each(self, request_ids: Iterable[str], semantics: Semantics) -> None:
+        await self._aborts.abort_each(request_ids, semantics)
 
     def abort_all(self) -> None:
         """The engine follows before any later command, so `settled_load` waits for the effect."""

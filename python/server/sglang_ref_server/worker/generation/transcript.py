@@ -68,17 +68,17 @@ class Transcript:
         known, text, stops = len(self._held), self._held + piece, self._stopping.strings
         found = (text.find(stop, max(known - len(stop) + 1, 0)) for stop in stops)
         safe = min((start for start in found if start >= 0), default=len(text))
+        safe = self._before_lag(text, safe)
         for start in range(safe):
             tail = text[start:]
             if any(stop.startswith(tail) for stop in stops):
                 safe = start
                 break
-        safe = self._before_lag(text, safe)
         self._held = text[safe:]
         return text[:safe]
 
     def _before_lag(self, text: str, end: int) -> int:
         """Return the last place up to `end` that has the whole lag after it, or else 0."""
-        while end and len(text[end:].encode()) < self._lag_bytes:
-            end -= 1
-        return end
+        if not self._lag_bytes:
+            return end
+        return min(end, len(text.encode()[: -self._lag_bytes].decode(errors="ignore")))

@@ -110,8 +110,7 @@ class _Rpcs:
         )
 
     async def abort(self, message: pb.AbortRequest) -> pb.AbortResponse:
-        for request_id in message.request_ids:
-            await self._worker.abort(request_id, self._dialect.semantics)
+        await self._worker.abort_each(message.request_ids, self._dialect.semantics)
         return pb.AbortResponse()
 
     async def flush_cache(self, message: common.FlushCacheRequest) -> common.FlushCacheResponse:
