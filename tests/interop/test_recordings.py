@@ -47,7 +47,7 @@ QUIRKS = {
     ),
     "vllm-0.35.0-native": (
         *("info/protocol", "info/model", "info/adapters", "raw/unknown-adapter"),
-        *("raw/top-without-logprobs", "raw/regex-with-ignore-eos", "stop/string-across-tokens"),
+        *("raw/regex-with-ignore-eos", "stop/string-across-tokens"),
     ),
 }
 
