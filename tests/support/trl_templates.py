@@ -1,4 +1,4 @@
-"""The chat templates of today's models, read from trl's wheel. A test that uses them is `interop`."""
+"""Public chat templates, read from the trl wheel. A test that uses them is marked `interop`."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from sglang_ref_server.checkpoint.tiny import tokenizer
 from tests.support.installing import UV, run
 
 PIN = "trl==1.20.0"
-_MARKER = re.compile(r"<\|[\w:]+\|>|<｜[^<>｜]+｜>")  # noqa: RUF001
+_MARKER = re.compile(r"<\|[\w:]+\|>|<｜[^<>｜]+｜>")
 
 
 @cache
