@@ -110,6 +110,10 @@ class ChatOptions(GenerateOptions, total=False):
     """The choice is "auto" (the default), "none", "required", or one tool by name."""
     template_variables: Mapping[str, object] | None
     """The chat template gets these variables, such as `{"enable_thinking": False}`."""
+    chat_template: str | None
+    """Jinja text to use in place of the model's template, or the name of one that the model has."""
+    continue_final_message: bool | str
+    """The reply goes on from the last message's content, or from the field that this names."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

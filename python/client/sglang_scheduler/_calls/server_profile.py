@@ -25,6 +25,7 @@ from sglang_scheduler._wire.rpc import Query
 from sglang_scheduler.errors import ServerError, TokenizerError, UnsupportedError
 from sglang_scheduler.text import Tokenizer
 from sglang_scheduler.text._chat import Chat
+from sglang_scheduler.text._escaping import MARK as ESCAPE_MARK
 from sglang_scheduler.text._parser import opens_thinking
 from sglang_scheduler.types import Prompt
 
@@ -145,7 +146,9 @@ class ServerProfile:
                 raise codec.lacks("a prompt of token ids")
         elif not codec.dialect.takes_text:
             tokenizer = yield from self._shared_encoder()
-            prompt = yield partial(tokenizer._encode_input if to_pool else tokenizer.encode, prompt)
+            prompt = yield partial(
+                tokenizer._encode_input if to_pool else tokenizer._encode_prompt, prompt
+            )
         return prompt
 
     def _needs_client_stops(self, codec: Codec, request: Request) -> bool:
@@ -182,8 +185,8 @@ class ServerProfile:
     def _prompt(self, codec: Codec, request: Request) -> Routine[tuple[Request, Prompt]]:
         """Return the prompt to send, and the request with what a chat's template adds to it."""
         if not isinstance(chat := request.prompt, Chat):
-            if isinstance(chat, str) and self._traits and not self._traits.reads_text:
-                ids = yield partial((yield from self._shared_encoder()).encode, chat)
+            if isinstance(chat, str) and (yield from self._would_misread(codec, chat)):
+                ids = yield partial((yield from self._shared_encoder())._encode_prompt, chat)
                 return dataclasses.replace(request, prompt=tuple(ids)), ids
             return request, (yield from self.encode(codec, chat))
         tokenizer = yield from self._shared_encoder()
@@ -196,6 +199,20 @@ class ServerProfile:
             return request, text
         # Ids are safer than text here: a server would add a second BOS to the template's own.
         return request, (yield partial(tokenizer.encode, text, add_special_tokens=False))
+
+    def _would_misread(self, codec: Codec, text: str) -> Routine[bool]:
+        """Return whether a protocol that takes text must get this one as ids all the same."""
+        if not (codec.dialect.takes_text and codec.dialect.takes_ids):
+            return False
+        if ESCAPE_MARK in text or (self._traits and not self._traits.reads_text):
+            return True
+        # Every BOS in use begins so. Other prompts still need no tokenizer.
+        if not text.startswith(("<", "[")):
+            return False
+        if not (self._tokenizer or (yield Once(self._tokenizer_if_any()))):
+            return False
+        repeats: bool = yield partial((yield from self._shared_encoder())._would_repeat_bos, text)
+        return repeats
 
     def _learn_traits(self, codec: Codec, stale: ServerTraits | None) -> Routine[ServerTraits]:
         """Ask the server, unless another caller has done so while this one waited for its turn."""

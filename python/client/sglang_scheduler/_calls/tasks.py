@@ -55,7 +55,7 @@ def score(
         pairs = enumerate(zip(before, ids, strict=False))
         start = next((at for at, (old, new) in pairs if old != new), len(before))
     else:
-        after = yield from _ids(profile, "continuation", continuation, add_special_tokens=False)
+        after = yield from _ids(profile, "continuation", continuation, is_prompt=False)
         ids, start = [*before, *after], len(before)
     if start >= len(ids):
         raise ValueError("continuation must have at least one token")
@@ -222,10 +222,14 @@ def _pool(
 
 
 def _ids(
-    profile: ServerProfile, name: str, given: Prompt, *, add_special_tokens: bool = True
+    profile: ServerProfile, name: str, given: Prompt, *, is_prompt: bool = True
 ) -> Routine[Sequence[int]]:
     if isinstance(given, str):
-        return (yield from tokenize(profile, given, add_special_tokens=add_special_tokens))
+        if not is_prompt:
+            return (yield from tokenize(profile, given, add_special_tokens=False))
+        _checks.unicode("text", given)
+        ids: list[int] = yield partial((yield Once(profile.encoder()))._encode_prompt, given)
+        return ids
     return _checks.token_ids(name, given)
 
 

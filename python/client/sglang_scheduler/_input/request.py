@@ -134,7 +134,17 @@ def parse_chat(messages: object, options: Mapping[str, object], *, stream: bool)
         raise ValueError(f"{given[0]} cannot be combined with tools")
     if tools and rest.get("decode") is False:
         raise ValueError("decode=False cannot be combined with tools")
-    chat = Chat(messages=read, tools=tools, variables=variables)
+    if (template := rest.pop("chat_template", None)) is not None:
+        _checks.check_text("chat_template", template)
+    if not isinstance(continues := rest.pop("continue_final_message", False), str):
+        continues = _checks.flag("continue_final_message", continues)
+    chat = Chat(
+        messages=read,
+        tools=tools,
+        variables=variables,
+        chat_template=template,
+        continue_final_message=continues,
+    )
     request = parse_request(chat, rest | {"images": images}, stream=stream)
     if tools and tools.schema:
         return dataclasses.replace(request, json_schema=_checks.json_text("tools", tools.schema))
@@ -197,7 +207,13 @@ _CHECKS: Mapping[str, _checks.Check] = {
 }
 _IMPLY_LOGPROBS = ("top_logprobs", "token_ids_logprob", "prompt_logprobs")
 _CONSTRAINTS = ("regex", "json_schema", "ebnf", "structural_tag")
-CHAT_ONLY = ("tools", "tool_choice", "template_variables")
+CHAT_ONLY = (
+    "tools",
+    "tool_choice",
+    "template_variables",
+    "chat_template",
+    "continue_final_message",
+)
 _NONE_IS_DEFAULT = frozenset(
     {"logit_bias", "seed", "stop", "stop_token_ids", "token_ids_logprob", "decode"}
     | {"stream_interval", "custom_params", "request_id", "timeout_s", *_CONSTRAINTS}

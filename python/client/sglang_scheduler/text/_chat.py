@@ -2,16 +2,19 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from sglang_scheduler.errors import UnsupportedError
+from sglang_scheduler.errors import TokenizerError, UnsupportedError
 from sglang_scheduler.text._tokenizer import Tokenizer
 from sglang_scheduler.text._tools import Tools
 
 # Rendering this unlikely word shows which kinds of content a template takes.
 _PROBE = "Zq7probe"
+
+_Render = Callable[[list[dict[str, Any]]], str]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,18 +25,28 @@ class Chat:
     """These come from `read_messages`, so a bare part stands where each image was."""
     tools: Tools | None
     variables: Mapping[str, object]
+    chat_template: str | None = None
+    continue_final_message: bool | str = False
 
     def render(self, tokenizer: Tokenizer) -> str:
         """Return the prompt for the assistant's next turn. Encode it without special tokens."""
-        messages = _fit_content(self.messages, tokenizer)
-        tools = self.tools.definitions if self.tools else None
-        prompt = tokenizer.render_chat(messages, tools=tools, variables=self.variables)
-        is_auto = self.tools is not None and self.tools.schema is None
-        if is_auto and prompt == tokenizer.render_chat(messages, variables=self.variables):
-            raise UnsupportedError(
-                "the model's chat template leaves out the tools, so the model cannot "
-                'choose one. Use tool_choice="required", or name a tool'
-            )
+        render = partial(
+            tokenizer.render_chat,
+            tools=self.tools.definitions if self.tools else None,
+            variables=self.variables,
+            chat_template=self.chat_template,
+        )
+        messages = _fit_content(self.messages, render)
+        render = partial(render, messages, continue_final_message=self.continue_final_message)
+        prompt = render()
+        if self.tools is not None and self.tools.schema is None:
+            # A template that fails without tools has read them.
+            with contextlib.suppress(ValueError, TokenizerError):
+                if prompt == render(tools=None):
+                    raise UnsupportedError(
+                        "the model's chat template leaves out the tools, so the model cannot "
+                        'choose one. Use tool_choice="required", or name a tool'
+                    )
         return prompt
 
 
@@ -93,22 +106,22 @@ def _call(name: str, call: Any) -> dict[str, Any]:
     return dict(call)
 
 
-def _fit_content(messages: list[dict[str, Any]], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+def _fit_content(messages: list[dict[str, Any]], render: _Render) -> list[dict[str, Any]]:
     """Given the kind of content that it does not expect, a template may drop the text unnoticed."""
     contents = [message["content"] for message in messages]
     parts = [part for content in contents if not isinstance(content, str) for part in content]
-    takes_parts = _shows([{"type": "text", "text": _PROBE}], tokenizer)
+    takes_parts = _shows([{"type": "text", "text": _PROBE}], render)
     if not takes_parts:
         if any(part["type"] == "image" for part in parts):
             raise UnsupportedError("the model's chat template has no place for images")
         contents = [c if isinstance(c, str) else "\n".join(p["text"] for p in c) for c in contents]
-    elif not _shows(_PROBE, tokenizer):
+    elif not _shows(_PROBE, render):
         contents = [[{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents]
     return [message | {"content": c} for message, c in zip(messages, contents, strict=True)]
 
 
-def _shows(content: object, tokenizer: Tokenizer) -> bool:
+def _shows(content: object, render: _Render) -> bool:
     with contextlib.suppress(ValueError):
-        prompt = tokenizer.render_chat([{"role": "user", "content": content}])
+        prompt = render([{"role": "user", "content": content}])
         return _PROBE in prompt and repr(_PROBE) not in prompt and f'"{_PROBE}"' not in prompt
     return False

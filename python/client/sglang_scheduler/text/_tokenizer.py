@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from sglang_scheduler.errors import TokenizerError
-from sglang_scheduler.text import _files
+from sglang_scheduler.text import _escaping, _files, _turns
 from sglang_scheduler.text._decoding import IncrementalDecoder, Spelling
 from sglang_scheduler.text._sentence_settings import read_sentence_settings
 from sglang_scheduler.text._settings import TokenizerSettings
@@ -69,7 +69,7 @@ class Tokenizer:
 
     def __getstate__(self) -> dict[str, Any]:
         """The library's encoder may not be picklable, so a copy builds its own."""
-        return {name: value for name, value in vars(self).items() if name != "_encoder"}
+        return {name: value for name, value in vars(self).items() if not name.endswith("_encoder")}
 
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> Tokenizer:
@@ -93,12 +93,30 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids of all of `text`, never padded or truncated."""
         str.encode(text)  # This names a wrong type or a lone surrogate better than the library.
-        return list(self._encoder.encode(text, add_special_tokens=add_special_tokens).ids)
+        encoder = self._escaped_encoder if _escaping.MARK in text else self._encoder
+        return list(encoder.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def escape(self, text: str) -> str:
+        """Mark the special tokens in untrusted text, so that `encode` spells them out.
+
+        A special token of one character has no other spelling, and becomes U+FFFD.
+        """
+        str.encode(text)
+        return self._escaper.escape(text)
+
+    def _encode_prompt(self, text: str) -> list[int]:
+        """Return the ids of a text prompt, which gets no BOS beside one of its own."""
+        ids = self.encode(text)
+        return ids[1:] if self._would_repeat_bos(text) and ids[1:2] == ids[:1] else ids
+
+    def _would_repeat_bos(self, text: str) -> bool:
+        bos = self._named_tokens.get("bos_token")
+        return bool(bos and text.startswith(bos) and self.encode("a")[:1] == [self.bos_token_id])
 
     def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
         """Return two texts as one sequence, and each token's segment."""
         str.encode(first + second)
-        encoder = self._encoder
+        encoder = self._escaped_encoder if _escaping.MARK in first + second else self._encoder
         is_old = hasattr(encoder, "no_padding")  # From 1.0 on, a pair is one argument.
         encoding = encoder.encode(first, second) if is_old else encoder.encode((first, second))
         return list(encoding.ids), list(encoding.type_ids)
@@ -137,24 +155,59 @@ class Tokenizer:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, object] | None = None,
+        chat_template: str | None = None,
+        continue_final_message: bool | str = False,
     ) -> str:
-        """Return the prompt for the assistant's next turn. Encode it without special tokens."""
+        """Return the prompt for the assistant's next turn. Encode it without special tokens.
+
+        The last two keywords are those of `ChatOptions`.
+        """
+        messages = [_turns.with_reasoning(m) if isinstance(m, Mapping) else m for m in messages]
+        source = self._template_source(chat_template, has_tools=bool(tools))
+        values = {"add_generation_prompt": not continue_final_message, "documents": None}
+        render = partial(
+            self._render, source, {**values, **self._named_tokens, **(variables or {})}
+        )
+        if not continue_final_message:
+            return render(tools, messages)
+        if (variables or {}).get("add_generation_prompt"):
+            raise ValueError("continue_final_message cannot be combined with add_generation_prompt")
+        field = continue_final_message if isinstance(continue_final_message, str) else "content"
+        return _turns.render_open(partial(render, tools), messages, field)
+
+    def _template_source(self, chat_template: str | None, *, has_tools: bool) -> str:
+        """Return the Jinja text that a chat is rendered with."""
+        if chat_template is None:
+            source = (has_tools and self._templates.get("tool_use")) or self._templates.get(
+                "default"
+            )
+        elif chat_template in self._templates or "{" in chat_template:
+            source = self._templates.get(chat_template, chat_template)
+        else:  # As a template, a mistyped name or a path would become the whole prompt.
+            names = ", ".join(name for name, each in self._templates.items() if each) or "none"
+            raise ValueError(
+                f"chat_template must be Jinja text or the name of one of the model's templates "
+                f"({names}), got {chat_template!r:.80}"
+            )
+        if not isinstance(source, str):
+            raise self._cannot("chat", "it has no chat template")
+        return source
+
+    def _render(
+        self, source: str, values: Mapping[str, object], tools: object, messages: object
+    ) -> str:
         from sglang_scheduler.text._budget import LimitError
         from sglang_scheduler.text._sandbox import render
         from sglang_scheduler.text._template import compile_template
 
-        source = (tools and self._templates.get("tool_use")) or self._templates.get("default")
-        if not isinstance(source, str):
-            raise self._cannot("chat", "it has no chat template")
         try:
             template = compile_template(source)
         except Exception as error:
+            if source not in self._templates.values():
+                raise ValueError(f"chat_template is invalid: {error}") from error
             raise self._cannot("chat", f"its template is invalid: {error}") from error
-        values = {"add_generation_prompt": True, "documents": None, **self._named_tokens}
         try:
-            return render(
-                template, {**values, **(variables or {}), "messages": messages, "tools": tools}
-            )
+            return render(template, {**values, "messages": messages, "tools": tools})
         except LimitError as error:
             raise self._cannot("chat", f"its template {error}") from None
         except Exception as error:  # A template can raise whatever Python can.
@@ -199,11 +252,22 @@ class Tokenizer:
             raise self._cannot("decode", error) from error
 
     @cached_property
+    def _escaper(self) -> _escaping.Escaper:
+        return _escaping.Escaper(self._spec)
+
+    @cached_property
     def _encoder(self) -> Any:
+        return self._build(self._spec)
+
+    @cached_property
+    def _escaped_encoder(self) -> Any:
+        return self._build(_escaping.dropping_marks(self._spec))
+
+    def _build(self, spec: Mapping[str, Any]) -> Any:
         import tokenizers
 
         try:
-            encoder: Any = tokenizers.Tokenizer.from_str(json.dumps(self._spec))
+            encoder: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
             if self._splits_special_tokens:
                 if not hasattr(encoder, "encode_special_tokens"):
                     raise ValueError("this release of tokenizers lacks split_special_tokens")

@@ -190,7 +190,7 @@ def _tokenizer(a: _Side, b: _Side) -> Tokenizer:
 def _encode(given: GivenPrompt, tokenizer: Tokenizer) -> tuple[str, str, list[int]]:
     with _blaming(given.name):
         if isinstance(given.prompt, str):
-            text, ids = given.prompt, tokenizer.encode(given.prompt)
+            text, ids = given.prompt, tokenizer._encode_prompt(given.prompt)
         else:
             text, ids = tokenizer.decode(given.prompt, skip_special_tokens=False), given.prompt
         if not ids:
