@@ -8,6 +8,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"slices"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -26,6 +27,8 @@ type Client struct {
 	// dialect and serverArgs say whether the server can match a request's stop strings.
 	dialect    *dialect.Dialect
 	serverArgs map[string]any
+	// markers are the special tokens that stay in the text, though the others do not.
+	markers []uint32
 	// ownedConn is nil if the connection is the caller's.
 	ownedConn io.Closer
 }
@@ -112,6 +115,14 @@ func NewClient(ctx context.Context, conn grpc.ClientConnInterface, options ...Op
 
 // Tokenizer returns the tokenizer in use. It is nil if none was found and the worker does that work.
 func (c *Client) Tokenizer() *tokenizer.Tokenizer { return c.tokenizer }
+
+// Keeping returns a client whose text keeps the special tokens among ids, except one that stops a
+// sample. It shares c's connection. Without a tokenizer, its calls fail.
+func (c *Client) Keeping(ids ...uint32) *Client {
+	keeping := *c
+	keeping.markers = slices.Concat(c.markers, ids)
+	return &keeping
+}
 
 // Close closes the connection that [Dial] made, which cancels calls in progress. It does nothing to
 // a client from [NewClient].

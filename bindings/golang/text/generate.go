@@ -190,7 +190,7 @@ func (c *call) feed(tokens scheduler.Event) (Event, bool) {
 func (c *call) sample(index int) *sample {
 	if c.samples[index] == nil {
 		t := c.client.tokenizer
-		c.samples[index] = &sample{text: newSampleText(t, c.request, c.client.keepSpecials)}
+		c.samples[index] = &sample{text: newSampleText(t, c.request, c.client.keepSpecials, c.client.markers)}
 		if c.client.matchesStops(c.request) {
 			c.samples[index].stops = &ownStops{raw: t.NewDecoderAfter(c.request.InputIDs, false), matcher: stopMatcher{stops: c.request.Stop}}
 		}

@@ -22,6 +22,9 @@ type sampleText struct {
 	// padding is the space before the text's first word, which all holds and the caller does not get.
 	padding int
 
+	// isMarker picks the special tokens that show although shown skips them.
+	isMarker func(id uint32) bool
+
 	shown, raw *tokenizer.Decoder
 	matcher    stopMatcher
 	held       []piece
@@ -38,7 +41,7 @@ type sampleText struct {
 // A piece is one token's text with and without special tokens.
 type piece struct{ raw, shown string }
 
-func newSampleText(t *tokenizer.Tokenizer, request *scheduler.Request, keepSpecials bool) *sampleText {
+func newSampleText(t *tokenizer.Tokenizer, request *scheduler.Request, keepSpecials bool, markers []uint32) *sampleText {
 	eos, hasEOS := t.TokenID(t.NamedTokens()["eos_token"])
 	// A constraint ends in EOS whatever IgnoreEOS says.
 	constrained := cmp.Or(request.Regex, request.JSONSchema, request.EBNF, request.StructuralTag) != ""
@@ -46,6 +49,9 @@ func newSampleText(t *tokenizer.Tokenizer, request *scheduler.Request, keepSpeci
 		shown:   t.NewDecoderAfter(request.InputIDs, !keepSpecials),
 		raw:     t.NewDecoderAfter(request.InputIDs, false),
 		matcher: stopMatcher{stops: request.Stop},
+		isMarker: func(id uint32) bool {
+			return len(markers) > 0 && !keepSpecials && t.IsSpecial(id) && slices.Contains(markers, id)
+		},
 		mayStop: func(id uint32) bool {
 			return (constrained || !request.IgnoreEOS) &&
 				(t.IsSpecial(id) || hasEOS && id == eos || slices.Contains(request.StopTokenIDs, id))
@@ -94,6 +100,10 @@ func stoppedBy(end *scheduler.Completion, id uint32) bool {
 func (s *sampleText) showWaiting() {
 	for _, id := range s.waiting {
 		next := piece{s.raw.Push(id), s.shown.Push(id)}
+		if s.isMarker(id) { // It ends a broken character, as in the raw text.
+			s.shown.Flush()
+			next.shown = next.raw
+		}
 		if s.start != nil && next.shown != "" {
 			// Decode takes the token for a whole text, and so leaves out any padding.
 			if whole := s.start.Decode([]uint32{id}, true); next.shown == " "+whole {

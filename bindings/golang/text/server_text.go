@@ -36,6 +36,8 @@ func (c *Client) runOnServer(ctx context.Context, prompt string, request schedul
 	switch {
 	case len(request.InputIDs) > 0:
 		return c.unsupported("InputIDs", "it sends no tokenizer to decode them with; WithTokenizer supplies a local one")
+	case len(c.markers) > 0:
+		return c.unsupported("Keeping", "it sends no tokenizer to find them with; WithTokenizer supplies a local one")
 	case prompt == "":
 		return fmt.Errorf("%w: the prompt is empty", scheduler.ErrInvalidRequest)
 	}

@@ -47,6 +47,9 @@ func TestWithoutATokenizerTheWorkerDoesItsWork(t *testing.T) {
 	if _, err := client.Generate(t.Context(), "", scheduler.Request{InputIDs: []uint32{1}}); !errors.Is(err, errors.ErrUnsupported) {
 		t.Errorf("ids gave %v", err)
 	}
+	if _, err := client.Keeping(1).Generate(t.Context(), "a", scheduler.Request{}); !errors.Is(err, errors.ErrUnsupported) {
+		t.Errorf("Keeping gave %v", err)
+	}
 	_, err = text.NewClient(t.Context(), conn, text.WithProtocol(scheduler.VLLMNative), text.WithSpecialTokens())
 	if err == nil || !strings.Contains(err.Error(), `elsewhere", is not on this machine`) {
 		t.Errorf("special tokens gave %v", err)

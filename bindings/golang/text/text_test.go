@@ -42,6 +42,20 @@ func stream(t *testing.T, client *text.Client, request scheduler.Request) (delta
 	return deltas, result
 }
 
+func TestOnlyTheChosenSpecialTokensAreKept(t *testing.T) {
+	plain := dial(t, false, testserver.Say(red, 0xCE, pad, eos, green, eos))
+	for want, client := range map[string]*text.Client{
+		"red\uFFFD green":          plain,
+		"red\uFFFD<pad> green":     plain.Keeping(pad, green),
+		"red\uFFFD<pad></s> green": plain.Keeping(pad).Keeping(eos),
+	} {
+		deltas, result := stream(t, client, scheduler.Request{})
+		if got := result.Completions[0].Text; got != want || strings.Join(deltas, "") != want {
+			t.Errorf("got %q and %q, want %q", deltas, got, want)
+		}
+	}
+}
+
 func TestTextIsHeldBackOnlyWhileItMightBeAStop(t *testing.T) {
 	for _, c := range []struct {
 		ids  []uint32

@@ -2,6 +2,7 @@ package tokenizer
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -22,6 +23,8 @@ const (
 	sentenceFile      = "sentence_bert_config.json"
 	templateFolder    = "additional_chat_templates"
 
+	responseTemplateKey = "response_template"
+
 	byteOrderMark = "\uFEFF"
 )
 
@@ -40,7 +43,10 @@ func templateName(file string) (name string, ok bool) {
 type files map[string][]byte
 
 // settings is what the files beside tokenizer.json say.
-type settings struct{ named, templates map[string]string }
+type settings struct {
+	named, templates map[string]string
+	responseTemplate string
+}
 
 // Load reads a model's folder, or a tokenizer.json and the configuration beside it.
 func Load(path string) (*Tokenizer, error) {
@@ -90,7 +96,8 @@ func (f files) build() (*Tokenizer, error) {
 	}
 	var s spec
 	var side sideFiles
-	err := errors.Join(f.parse(specFile, &s), f.parse(configFile, &side.config),
+	var verbatim map[string]json.RawMessage
+	err := errors.Join(f.parse(specFile, &s), cmp.Or(f.parse(configFile, &side.config), f.parse(configFile, &verbatim)),
 		f.parse(specialTokensFile, &side.specialTokens), f.parse(addedTokensFile, &side.addedIDs),
 		f.parse(templateJSONFile, &side.template), f.parse(sentenceFile, &side.sentence))
 	if err != nil {
@@ -104,6 +111,9 @@ func (f files) build() (*Tokenizer, error) {
 		return nil, err
 	}
 	t.named, t.templates = side.names(), f.templates(&side)
+	if side.config[responseTemplateKey] != nil {
+		t.responseTemplate = string(verbatim[responseTemplateKey])
+	}
 	return t, nil
 }
 

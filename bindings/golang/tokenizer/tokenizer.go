@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"strings"
 	"unicode/utf8"
 )
@@ -102,11 +103,17 @@ func (t *Tokenizer) TokenID(token string) (id uint32, ok bool) {
 // IsSpecial reports whether id is a token that decoding can skip.
 func (t *Tokenizer) IsSpecial(id uint32) bool { return t.specialIDs[id] }
 
+// SpecialTokenIDs returns the ids that decoding can skip, in ascending order.
+func (t *Tokenizer) SpecialTokenIDs() []uint32 { return slices.Sorted(maps.Keys(t.specialIDs)) }
+
 // NamedTokens returns the tokens that the configuration names, under keys such as "eos_token".
 func (t *Tokenizer) NamedTokens() map[string]string { return maps.Clone(t.named) }
 
 // ChatTemplates returns the Jinja sources by name. A model's only template is named "default".
 func (t *Tokenizer) ChatTemplates() map[string]string { return maps.Clone(t.templates) }
+
+// ResponseTemplate returns the JSON in which the configuration says how to read a chat's reply, or "".
+func (t *Tokenizer) ResponseTemplate() string { return t.responseTemplate }
 
 func (t *Tokenizer) normalize(text string) string {
 	for _, step := range t.normalizers {
