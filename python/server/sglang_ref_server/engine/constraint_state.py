@@ -30,6 +30,11 @@ class ConstraintState:
         return self._constraint.allowed if self._constraint and not self._thinking else None
 
     @property
+    def is_waiting(self) -> bool:
+        """There is a constraint, but the thinking block before it is still open."""
+        return self._thinking is not None and self._constraint is not None
+
+    @property
     def must_end(self) -> bool:
         return self._constraint is not None and not self._thinking and self._constraint.must_end
 

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 from sglang_scheduler.text import Tokenizer
@@ -171,6 +171,9 @@ class Sample:
             counts = counts.copy()
             counts.update(after)
         too_short = produced < stopping.min_new_tokens and not self._constraint_state.must_end
+        banned: Collection[int] = stopping.banned_before_min if too_short else ()
+        if stopping.banned_before_constraint and self._constraint_state.is_waiting:
+            banned = banned or stopping.banned_before_constraint
         return Pick(
             position=len(request.prompt) + produced - 1,
             sampling=sampling,
@@ -179,7 +182,7 @@ class Sample:
             uniform=draws.uniform(*self._draw_key, produced) if sampling.temperature else 0.0,
             counts=counts,
             prompt_counts=None if counts is None else self.job.penalised_prompt,
-            banned=stopping.banned_before_min if too_short else (),
+            banned=banned,
             process=processor and (lambda logits: processor(logits, tuple(self.output))),
             allowed=self._constraint_state.allowed,
         )

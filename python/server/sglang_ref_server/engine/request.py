@@ -66,6 +66,7 @@ class Stopping:
     strings: tuple[str, ...] = ()
     min_new_tokens: int = 0
     banned_before_min: frozenset[int] = frozenset()
+    banned_before_constraint: frozenset[int] = frozenset()  # These are banned while it thinks.
     strings_before_min: bool = True  # If set, a stop string may end a sample before min_new_tokens.
     strings_see_special_tokens: bool = True
     strings_see_stop_token: bool = True  # If set, a stop string may end in a stop token's text.

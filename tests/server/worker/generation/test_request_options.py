@@ -142,6 +142,16 @@ def test_reasoning_is_counted_and_the_constraint_starts_after_it(stub):
     assert (len(plain.output_ids), plain.reasoning_tokens) == (2, 0)
 
 
+def test_eos_waits_for_the_constraint_but_not_on_a_stand_in(stub):
+    def length(stub, **fields):
+        fields |= {"require_reasoning": True, "max_new_tokens": 3, "logit_bias": {str(EOS): 99}}
+        return len(completes(stub.Generate(request(**fields)))[0].output_ids)
+
+    assert (length(stub, regex=r"\d"), length(stub)) == (3, 1)
+    with serve("sim", protocol="sglang-smg") as server, connect(server.address) as stand_in:
+        assert length(stand_in, regex=r"\d") == 1
+
+
 def test_a_higher_priority_runs_while_a_lower_one_holds_the_only_place():
     with serve(max_running_requests=1) as server, connect(server.address) as stub:
         low = stub.Generate(request(request_id="low", ignore_eos=True, stream=True))

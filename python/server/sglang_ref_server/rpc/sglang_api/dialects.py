@@ -17,6 +17,7 @@ DEFAULT = Dialect(
         SGLANG,
         unique_ids=False,
         closes_schemas=True,
+        may_end_before_constraint=True,
         prompt_margin=6,
     )
 )

@@ -34,6 +34,7 @@ class Semantics:
     allows_empty_id: bool = False
     closes_schemas: bool = False  # A JSON Schema allows only the members that it lists.
     stop_tokens_end_constraint: bool = False  # A constraint allows them just where it allows EOS.
+    may_end_before_constraint: bool = False  # EOS may come in the thinking block before it.
     # The engine keeps these many positions of its context from a prompt, and from an output.
     prompt_margin: int = 0
     output_margin: int = 0
@@ -79,6 +80,7 @@ VLLM = Semantics(
     max_top_logprobs=20,
     ignore_eos_keeps_stop_ids=True,
     closes_schemas=True,
+    may_end_before_constraint=True,
     consecutive_seeds=True,
     penalises_prompt=True,
     bias_first=True,

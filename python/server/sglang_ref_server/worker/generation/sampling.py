@@ -62,12 +62,15 @@ def check_stopping(params: GenerateParams, metadata: ModelMetadata) -> Stopping:
         if least > most and semantics.checks_ranges:
             problem = f"must not exceed {most_field.rpartition('.')[2]}, which is {most}"
             raise invalid(least_field, f"{problem}, got {least}")
+    must_go_on = params.require_reasoning and params.grammar and not params.ignore_eos
+    held = metadata.eos_token_ids if must_go_on and not semantics.may_end_before_constraint else ()
     return Stopping(
         max_new_tokens=most,
         token_ids=without_eos if params.ignore_eos else ending,
         strings=_stop_strings(params),
         min_new_tokens=least,
         banned_before_min=ending,
+        banned_before_constraint=frozenset(held),
         strings_before_min=semantics.strings_before_min,
         strings_see_special_tokens=params.stop_sees_special_tokens,
         strings_see_stop_token=params.stop_sees_stop_token,
@@ -101,7 +104,7 @@ def check_some_token_is_left(
     params: GenerateParams, sampling: Sampling, stopping: Stopping, vocab_size: int
 ) -> None:
     banned = {token_id for token_id, bias in sampling.logit_bias.items() if bias == -math.inf}
-    if len(banned) == vocab_size:
+    if len(banned | stopping.banned_before_constraint) == vocab_size:
         raise invalid(params.field("logit_bias"), "bans every token")
     if stopping.min_new_tokens and len(banned | stopping.banned_before_min) == vocab_size:
         problem = "cannot be met, as every token stops or is banned"

@@ -70,7 +70,13 @@ _RAW_MEDIA = tuple(
     f"mm_inputs.{kind}_{form}" for kind in ("image", "video", "audio") for form in ("urls", "data")
 )
 _UPSTREAM = Dialect(
-    semantics=replace(SGLANG, closes_schemas=True, prompt_margin=7, output_margin=2),
+    semantics=replace(
+        SGLANG,
+        closes_schemas=True,
+        may_end_before_constraint=True,
+        prompt_margin=7,
+        output_margin=2,
+    ),
     has_extensions=False,
     has_placeholders=True,
     tops_next_token=True,
