@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from sglang_scheduler._schemas import closed
+
 _INT32_MAX = 2**31 - 1
 # Floats travel as float32, where anything smaller would arrive as 0 and anything larger as inf.
 FLOAT32_MIN, FLOAT32_MAX = 1.2e-38, 3.4e38
@@ -166,7 +168,7 @@ def json_text(name: str, value: Any) -> str:
 
 def schema(name: str, value: Any) -> str:
     is_model = isinstance(value, type) and hasattr(value, "model_json_schema")
-    return json_text(name, value.model_json_schema() if is_model else value)
+    return json_text(name, closed(value.model_json_schema()) if is_model else value)
 
 
 def images(name: str, value: Any) -> tuple[bytes | str, ...]:

@@ -116,6 +116,27 @@ def test_parsed_is_a_model_or_plain_json_and_none_when_cut(client):
     assert parsed(Pet.model_json_schema()) in ({"is_cat": True}, {"is_cat": False})
 
 
+class Owner(pydantic.BaseModel):
+    class Dog(pydantic.BaseModel):
+        barks: bool
+
+    dog: Dog | None
+
+
+def test_a_plain_model_and_a_strict_tool_get_no_invented_keys(client):
+    def texts(**options):
+        return client.chat(HELLO, n=20, seed=0, max_new_tokens=300, **options).completions
+
+    allowed = [{"dog": dog} for dog in (None, {"barks": True}, {"barks": False})]
+    assert all(json.loads(each.text) in allowed for each in texts(json_schema=Owner))
+    strict = {"name": "f", "parameters": Owner.model_json_schema(), "strict": True}
+    found = texts(tools=[strict], tool_choice="f")
+    assert all(each.tool_calls[0].arguments in allowed for each in found)
+    assert "additionalProperties" not in strict["parameters"]
+    # As a plain schema it keeps the standard's meaning.
+    assert any(each.finish_reason == "length" for each in texts(json_schema=strict["parameters"]))
+
+
 def test_images_reach_a_vision_model_in_order(tmp_path):
     folder = write_vision("llava", tmp_path)
     (folder / "chat_template.jinja").write_text(

@@ -4,10 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-# The values of these keywords are data, in which a "$ref" is no reference.
-_DATA_KEYWORDS = ("const", "enum", "default", "examples")
-# The values of these map names to schemas, and a name there is no keyword.
-_NAMING_KEYWORDS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+from sglang_scheduler import _schemas
+
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
@@ -39,7 +37,9 @@ def read_tools(tools: object, choice: object) -> Tools | None:
             raise TypeError(f"the parameters of tools[{index}] must be a JSON Schema")
         if function["name"] in parameters:
             raise ValueError(f"tools has two called {function['name']!r}")
-        parameters[function["name"]] = function.get("parameters") or _NO_PARAMETERS
+        given = function.get("parameters") or _NO_PARAMETERS
+        is_strict = function.get("strict") is True and choice not in (None, "auto")
+        parameters[function["name"]] = _schemas.closed(given) if is_strict else given
         definitions.append(tool if "function" in tool else {"type": "function", "function": tool})
     match choice:
         case None | "auto":
@@ -62,24 +62,8 @@ def _calls_to(parameters: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     for index, (name, schema) in enumerate(parameters.items()):
         home = f"#/$defs/tool{index}"
         own = {key: value for key, value in schema.items() if key not in ("$id", "$schema")}
-        definitions[f"tool{index}"] = _moved({"type": "object", **own}, home)
+        definitions[f"tool{index}"] = _schemas.moved({"type": "object", **own}, home)
         properties = {"name": {"const": name}, "parameters": {"$ref": home}}
         closed = {"required": list(properties), "additionalProperties": False}
         choices.append({"type": "object", "properties": properties, **closed})
     return {"type": "array", "minItems": 1, "items": {"anyOf": choices}, "$defs": definitions}
-
-
-def _moved(schema: Any, home: str) -> Any:
-    if isinstance(schema, list | tuple):
-        return [_moved(each, home) for each in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    moved = dict(schema)
-    for key, value in schema.items():
-        if key == "$ref" and isinstance(value, str) and value[:2] in ("#", "#/"):
-            moved[key] = home + value[1:]
-        elif key in _NAMING_KEYWORDS and isinstance(value, Mapping):
-            moved[key] = {name: _moved(each, home) for name, each in value.items()}
-        elif key not in _DATA_KEYWORDS:
-            moved[key] = _moved(value, home)
-    return moved
