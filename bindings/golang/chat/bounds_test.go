@@ -43,8 +43,15 @@ func TestARunawayTemplateIsStopped(t *testing.T) {
 		{"{% macro f(n, s='a') %}{{ f(n, s ~ s) }}{% endmacro %}{{ f(1) }}", "bytes in a value"},
 		{repeat("'a'", "n.v ~ n.v"), "bytes in a value"},
 		{repeat("[]", "[n.v, n.v]"), "bytes in a value"},
-		{repeat("1", "n"), "levels in a value"},
-		{"{% set a = [] %}{% set b = a.append(a) %}{{ a | tojson }}", "levels in a value"},
+		{repeat("[1]", "n.v | map('int') | map('int') | map('int')"), "levels in a value"},
+		{"{{ 'a' * 10**10 }}", "bytes in a value"},
+		{"{{ [1] * 10**10 }}", "bytes in a value"},
+		{"{{ ('a' * 99999) | replace('a', 'b' * 99999) }}", "bytes in a value"},
+		{"{{ range(99999) | join('b' * 99999) }}", "bytes in a value"},
+		{"{{ ('a\\n' * 99999) | indent(99999) }}", "bytes in a value"},
+		{"{{ range(99999) | list | tojson(separators=('b' * 99999, ':')) }}", "bytes in a value"},
+		{"{{ ('{0}' * 99999).format('b' * 99999) }}", "bytes in a value"},
+		{"{% set s = 'a' * 999999 %}{% for i in range(99999) if 'b' in s %}{% endfor %}", "steps"},
 		{strings.Repeat("a", 300_000), "bytes of source"},
 	} {
 		if _, err := renderSource(t, c[0]); !errors.Is(err, chat.ErrTemplateLimit) || !strings.Contains(err.Error(), c[1]) {
@@ -68,7 +75,7 @@ func TestEachStatedLimitIsTheRealOne(t *testing.T) {
 		{"bytes in a value", valueBytes, sized("{%% set x = 'a' * %d %%}", 0)},
 		{"bytes in all", 32 * valueBytes, func(size int) string {
 			return fmt.Sprintf("{%% set x = 'a' * %d %%}%s{%% set y = 'a' * %d %%}",
-				valueBytes, strings.Repeat("{% set y = x %}", 31), size-32*valueBytes)
+				valueBytes, strings.Repeat("{% set y = x + '' %}", 31), size-32*valueBytes)
 		}},
 		{"numbers in a range", 100_000, sized("{{ range(%d) | length }}", 0)},
 		{"steps", 5_000_000, func(size int) string {
@@ -76,6 +83,10 @@ func TestEachStatedLimitIsTheRealOne(t *testing.T) {
 		}},
 		{"nested macro calls", 200, sized("{%% macro f(n) %%}{{ f(n - 1) if n else '' }}{%% endmacro %%}{{ f(%d) }}", 1)},
 		{"levels in a value", 200, sized("{%% set n = namespace(v=1) %%}{%% for i in range(%d) %%}{%% set n.v = [n.v] %%}{%% endfor %%}", 0)},
+		{"nested blocks", 200, func(size int) string {
+			return strings.Repeat("{% if 1 %}", size) + strings.Repeat("{% endif %}", size)
+		}},
+		{"tokens in a tag", 4096, func(size int) string { return "{{ " + strings.Repeat("-", size-1) + "1 }}" }},
 		{"spaces of indent", 64, sized("{{ [1] | tojson(indent=%d) }}", 0)},
 		{"spaces of indent", 64, sized("{{ [1] | tojson(indent=(' ' * %d)) }}", 0)},
 	} {
@@ -88,9 +99,16 @@ func TestEachStatedLimitIsTheRealOne(t *testing.T) {
 	}
 }
 
-func TestAProductThatCannotBeBoundedIsRefused(t *testing.T) {
-	if _, err := renderSource(t, "{{ 'a' * 10**10 }}"); !errors.Is(err, errors.ErrUnsupported) {
-		t.Errorf("got %v", err)
+// Writing such a value would overflow the stack, which no program survives.
+func TestAValueThatHoldsItselfIsNeverWritten(t *testing.T) {
+	for source, want := range map[string]string{
+		"{% set n = namespace() %}{% set n.v = n %}{{ n }}":              "the text of a namespace",
+		"{% set n = namespace() %}{% set n.v = [n] %}{{ n.v | tojson }}": "cannot be written as JSON",
+		"{% set a = [] %}{% set b = a.append(a) %}{{ a | tojson }}":      "may not call append",
+	} {
+		if _, err := renderSource(t, source); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %s", source, err, want)
+		}
 	}
 }
 

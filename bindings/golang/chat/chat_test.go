@@ -63,8 +63,8 @@ func TestATemplatesFaultsAreErrors(t *testing.T) {
 	for template, want := range map[string]string{
 		"":                                   "no chat template",
 		"please lookup":                      `leaves out the tool "lookup"`,
-		"{{ tools | map('tojson') | join }}": "would not render as in Python",
-		"{{ strftime_now('%-d') }}":          "would not render as in Python",
+		"{{ tools | map('pprint') | join }}": "would not render as in Python",
+		"{{ strftime_now('%-U') }}":          "would not render as in Python",
 		"{% if":                              "template is invalid",
 		"{{ 'a' * none }}":                   "refuses these messages",
 		"{{ messages[0].content }}":          `leaves out the tool "lookup"`,

@@ -1,6 +1,6 @@
 // Package chat goes from messages to streamed text, by the model's own Jinja template.
 //
-// It is a module of its own because its Jinja library needs a newer Go than the stubs do.
+// It is a module of its own, which needs a newer Go than the stubs do.
 package chat
 
 import (
@@ -34,11 +34,18 @@ func Dial(ctx context.Context, target string, options ...text.Option) (*Client, 
 }
 
 // NewClient uses the chat template of inner's tokenizer.
-func NewClient(inner *text.Client) (*Client, error) {
+func NewClient(inner *text.Client) (*Client, error) { return newClient(inner, NewTemplate) }
+
+// NewClientWithTemplate uses Jinja text of the caller's own, so the model needs no template.
+func NewClientWithTemplate(inner *text.Client, source string) (*Client, error) {
+	return newClient(inner, func(t *tokenizer.Tokenizer) (*Template, error) { return ParseTemplate(t, source) })
+}
+
+func newClient(inner *text.Client, compile func(*tokenizer.Tokenizer) (*Template, error)) (*Client, error) {
 	if inner.Tokenizer() == nil {
 		return nil, errors.New("chat: the worker sends no tokenizer, and none can be loaded from the path that it names (text.WithTokenizer supplies one)")
 	}
-	template, err := NewTemplate(inner.Tokenizer())
+	template, err := compile(inner.Tokenizer())
 	if err != nil {
 		return nil, err
 	}
@@ -75,6 +82,12 @@ func (c *Client) Stream(ctx context.Context, conversation Conversation, request 
 func (c *Client) encode(conversation Conversation, request scheduler.Request) (scheduler.Request, error) {
 	if len(request.InputIDs) > 0 {
 		return request, fmt.Errorf("%w: a conversation and InputIDs are both set", scheduler.ErrInvalidRequest)
+	}
+	if images := conversation.images(); len(images) > 0 {
+		if len(request.Images) > 0 {
+			return request, fmt.Errorf("%w: both the messages and the request have Images", scheduler.ErrInvalidRequest)
+		}
+		request.Images = images
 	}
 	prompt, err := c.template.Render(conversation)
 	if err == nil {

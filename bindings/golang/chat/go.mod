@@ -4,15 +4,14 @@ go 1.26.0
 
 require (
 	example.com/sglang-scheduler/bindings/golang v0.0.0
-	github.com/ardanlabs/jinja v1.8.0
 	go.uber.org/goleak v1.3.0
+	golang.org/x/text v0.34.0
 )
 
 require (
 	github.com/dlclark/regexp2/v2 v2.13.3 // indirect
 	golang.org/x/net v0.51.0 // indirect
 	golang.org/x/sys v0.43.0 // indirect
-	golang.org/x/text v0.34.0 // indirect
 	google.golang.org/genproto/googleapis/rpc v0.0.0-20260226221140-a57be14db171 // indirect
 	google.golang.org/grpc v1.81.1 // indirect
 	google.golang.org/protobuf v1.36.12 // indirect

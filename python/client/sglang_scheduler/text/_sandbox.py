@@ -85,6 +85,16 @@ def _range(*bounds: int) -> range:
 
 
 class _Namespace(jinja2.utils.Namespace):
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):  # The sandbox would read it back as undefined.
+            raise ValueError(f"a namespace cannot hold {name}, which begins with an underscore")
+        super().__setitem__(name, value)
+
     def __repr__(self) -> str:
         """Hide the content, which can grow after a list with the namespace in it was measured."""
         return "<Namespace>"

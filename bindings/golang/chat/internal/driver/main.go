@@ -17,6 +17,8 @@ type testCase struct {
 	IDs             []uint32
 	Special, Escape bool
 	Chat            *chat.Conversation
+	// Template stands in for the tokenizer's own.
+	Template string
 }
 
 type answer struct {
@@ -48,6 +50,9 @@ func main() {
 func (c testCase) run(t *tokenizer.Tokenizer) (a answer, err error) {
 	if c.Chat != nil {
 		template, err := chat.NewTemplate(t)
+		if c.Template != "" {
+			template, err = chat.ParseTemplate(t, c.Template)
+		}
 		if err == nil {
 			a.Text, err = template.Render(*c.Chat)
 		}

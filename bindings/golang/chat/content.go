@@ -1,0 +1,98 @@
+package chat
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"example.com/sglang-scheduler/bindings/golang/chat/internal/jinja"
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
+)
+
+const (
+	// Rendering this unlikely word shows which kinds of content a template takes.
+	contentProbe = "Zq7probe"
+	// openEnd follows the text to continue, and a space follows it, unless the template trims that text.
+	openEnd = "Zq7continue"
+)
+
+// fitContent returns the messages with the kind of content that the template takes. Given another
+// kind, a template may drop the text unnoticed.
+func (b boundTemplate) fitContent(conversation Conversation) ([]Message, error) {
+	takesParts, err := b.shows(Message{Parts: []Part{{Text: contentProbe}}})
+	if err != nil {
+		return nil, err
+	}
+	if !takesParts && len(conversation.images()) > 0 {
+		return nil, fmt.Errorf("chat: the model's template has no place for images: %w", errors.ErrUnsupported)
+	}
+	takesText := true
+	if takesParts {
+		takesText, err = b.shows(Message{Content: contentProbe})
+	}
+	messages := slices.Clone(conversation.Messages)
+	for i, message := range messages {
+		if !takesParts && len(message.Parts) > 0 {
+			var texts []string
+			for _, part := range message.Parts {
+				texts = append(texts, part.Text)
+			}
+			messages[i].Content, messages[i].Parts = strings.Join(texts, "\n"), nil
+		} else if !takesText && len(message.Parts) == 0 {
+			messages[i].Content, messages[i].Parts = "", []Part{{Text: message.Content}}
+		}
+	}
+	return messages, err
+}
+
+// shows reports whether the template writes the probe as text, and not as part of a printed list.
+func (b boundTemplate) shows(probe Message) (bool, error) {
+	probe.Role = "user"
+	prompt, err := b.render([]Message{probe})
+	if errors.Is(err, scheduler.ErrInvalidRequest) {
+		return false, nil
+	}
+	isQuoted := strings.Contains(prompt, "'"+contentProbe+"'") || strings.Contains(prompt, `"`+contentProbe+`"`)
+	return strings.Contains(prompt, contentProbe) && !isQuoted, err
+}
+
+// renderOpen returns the rendered messages up to the end of the text that is to be continued.
+func (b boundTemplate) renderOpen(conversation Conversation) (string, error) {
+	messages := slices.Clone(conversation.Messages)
+	field, text := messages[len(messages)-1].openText(conversation.ContinueReasoning)
+	if text == nil {
+		return "", fmt.Errorf("%w: the last message has no text in %s to continue", scheduler.ErrInvalidRequest, field)
+	}
+	given := strings.TrimFunc(*text, jinja.IsSpace)
+	*text += openEnd + " "
+	prompt, err := b.render(messages)
+	if err != nil {
+		return "", err
+	}
+	end := strings.LastIndex(prompt, openEnd)
+	if end < 0 || !strings.Contains(prompt[:end], given) {
+		return "", fmt.Errorf("%w: the chat template drops or changes the last message's %s, so it cannot be continued", scheduler.ErrInvalidRequest, field)
+	}
+	if strings.HasPrefix(prompt[end:], openEnd+" ") {
+		return prompt[:end], nil
+	}
+	return strings.TrimRightFunc(prompt[:end], jinja.IsSpace), nil
+}
+
+// openText returns the field that is to be continued, and its text. Changing that changes only m.
+func (m *Message) openText(isReasoning bool) (field string, text *string) {
+	if isReasoning {
+		return "ReasoningContent", &m.ReasoningContent
+	}
+	if len(m.Parts) == 0 {
+		return "Content", &m.Content
+	}
+	m.Parts = slices.Clone(m.Parts)
+	for i, part := range m.Parts {
+		if part.Image == nil {
+			text = &m.Parts[i].Text
+		}
+	}
+	return "Parts", text
+}
