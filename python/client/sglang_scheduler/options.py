@@ -114,6 +114,10 @@ class ChatOptions(GenerateOptions, total=False):
     """Jinja text to use in place of the model's template, or the name of one that the model has."""
     continue_final_message: bool | str
     """The reply goes on from the last message's content, or from the field that this names."""
+    tool_parser: str | None
+    """SGLang's name for the format of the model's calls. By default its template shows that."""
+    reasoning_parser: str | None
+    """SGLang's name for the format of the model's reasoning, with the same default."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

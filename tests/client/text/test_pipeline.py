@@ -10,7 +10,9 @@ from sglang_scheduler import UnsupportedError
 from sglang_scheduler.text import Tokenizer
 from sglang_scheduler.text._chat import Chat, read_messages
 from sglang_scheduler.text._detokenizer import Detokenizer, StopTrimmer, TextOptions
-from sglang_scheduler.text._parser import ChatParser, marker_ids, opens_thinking
+from sglang_scheduler.text._parser import ChatParser
+from sglang_scheduler.text._replies.choice import Reading, marker_ids
+from sglang_scheduler.text._replies.table import default_format
 from sglang_scheduler.text._tools import read_tools
 from tests.support.vocabularies import BYTE_FALLBACK, as_json
 
@@ -91,8 +93,8 @@ def test_text_that_is_already_decoded_can_be_trimmed(keeps_stop, last):
 
 def test_markers_that_are_special_tokens_reach_the_parser():
     tokenizer = tokenizer_with()
-    assert marker_ids(tokenizer, has_tools=False) == {THINK, END_THINK}
-    options = TextOptions(kept_special_ids=marker_ids(tokenizer, has_tools=True))
+    assert marker_ids(tokenizer, default_format(has_tools=False)) == {THINK, END_THINK}
+    options = TextOptions(kept_special_ids=marker_ids(tokenizer, default_format(has_tools=True)))
     detokenizer, parser = Detokenizer(tokenizer, options), ChatParser(["add"], thinking=False)
     call = ids_of('[{"name": "add", "arguments": {"a": 1}}]')
     ids = [THINK, *ids_of("hm"), END_THINK, *ids_of("So"), TOOL_CALLS, *call, EOS]
@@ -101,6 +103,10 @@ def test_markers_that_are_special_tokens_reach_the_parser():
     texts, thoughts, _ = zip(*parts, strict=True)
     assert ("".join(texts), "".join(thoughts)) == ("So", "hm")
     assert [(each.name, each.arguments) for each in parser.calls] == [("add", {"a": 1})]
+
+
+def opens_thinking(prompt):
+    return Reading.after(prompt, "", default_format(has_tools=False), {}).opens_thinking
 
 
 def test_a_chat_is_rendered_with_its_tools_and_variables():

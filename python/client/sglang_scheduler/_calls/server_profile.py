@@ -26,7 +26,6 @@ from sglang_scheduler.errors import ServerError, TokenizerError, UnsupportedErro
 from sglang_scheduler.text import Tokenizer
 from sglang_scheduler.text._chat import Chat
 from sglang_scheduler.text._escaping import MARK as ESCAPE_MARK
-from sglang_scheduler.text._parser import opens_thinking
 from sglang_scheduler.types import Prompt
 
 _T = TypeVar("_T")
@@ -79,7 +78,7 @@ class ServerProfile:
         codec = yield from self.codec()
         request = yield from self._fitted(codec, request)
         request, prompt = yield from self._prompt(codec, request)
-        if request.opens_thinking:  # The chat template may have added require_reasoning.
+        if request.reading and request.require_reasoning:  # The chat template may have added it.
             request = yield from self._fitted(codec, request)
         _check_length(request, prompt)
         model = yield from self.check_model(
@@ -191,10 +190,10 @@ class ServerProfile:
             return request, (yield from self.encode(codec, chat))
         tokenizer = yield from self._shared_encoder()
         text = yield partial(chat.render, tokenizer)
-        if opens_thinking(text):
-            # The server need only know if it is to delay a constraint.
-            tell = request.require_reasoning or request.is_constrained
-            request = dataclasses.replace(request, opens_thinking=True, require_reasoning=tell)
+        reading = yield partial(chat.reading, tokenizer, text)
+        # The server need only know of an open thought if it is to delay a constraint.
+        tell = request.require_reasoning or (reading.opens_thinking and request.is_constrained)
+        request = dataclasses.replace(request, reading=reading, require_reasoning=tell)
         if not codec.dialect.takes_ids:
             return request, text
         # Ids are safer than text here: a server would add a second BOS to the template's own.

@@ -12,6 +12,8 @@ from typing import Any
 
 from sglang_scheduler import _checks
 from sglang_scheduler.text._chat import Chat, read_messages
+from sglang_scheduler.text._replies.choice import Reading
+from sglang_scheduler.text._replies.table import check_parser
 from sglang_scheduler.text._tools import read_tools
 
 GREEDY_BELOW = 1e-6  # Both engines take a lower temperature than this as greedy.
@@ -58,7 +60,7 @@ class Request:
     input_embeds: list[list[float]] | None = None
     logit_processor: str | None = None
     require_reasoning: bool = False
-    opens_thinking: bool = False  # The chat template has opened a thinking block.
+    reading: Reading | None = None  # A chat has this once it is rendered.
     request_fields: Mapping[str, Any] | None = None
     metadata: tuple[tuple[str, str], ...] = ()
     skip_special_tokens: bool = True
@@ -144,6 +146,8 @@ def parse_chat(messages: object, options: Mapping[str, object], *, stream: bool)
         variables=variables,
         chat_template=template,
         continue_final_message=continues,
+        tool_parser=check_parser("tool_parser", rest.pop("tool_parser", None)),
+        reasoning_parser=check_parser("reasoning_parser", rest.pop("reasoning_parser", None)),
     )
     request = parse_request(chat, rest | {"images": images}, stream=stream)
     if tools and tools.schema:
@@ -213,6 +217,8 @@ CHAT_ONLY = (
     "template_variables",
     "chat_template",
     "continue_final_message",
+    "tool_parser",
+    "reasoning_parser",
 )
 _NONE_IS_DEFAULT = frozenset(
     {"logit_bias", "seed", "stop", "stop_token_ids", "token_ids_logprob", "decode"}

@@ -8,9 +8,10 @@ from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler.errors import IncompleteStreamError, ProtocolError
 from sglang_scheduler.text import Tokenizer
-from sglang_scheduler.text._chat import Chat
 from sglang_scheduler.text._detokenizer import Detokenizer, StopTrimmer, TextOptions
-from sglang_scheduler.text._parser import ChatParser, marker_ids
+from sglang_scheduler.text._parser import ChatParser
+from sglang_scheduler.text._replies.choice import Reading, marker_ids
+from sglang_scheduler.text._replies.table import default_format
 from sglang_scheduler.types import (
     Completion,
     Delta,
@@ -53,7 +54,7 @@ class _Sample:
             matched_stop=finish.matched_stop if finish else None,
             logprobs=self.logprobs,
             next_token_logprobs=finish.next_token_logprobs if finish else {},
-            reasoning="".join(self.thoughts).strip() or None,
+            reasoning="".join(self.thoughts) or None,
             reasoning_tokens=finish.reasoning_tokens if finish else 0,
             tool_calls=self.parser.calls if self.parser else [],
             hidden_states=finish.hidden_states if finish else [],
@@ -108,8 +109,13 @@ class Demux:
             text = sample.trimmed(update)
         if text is not None:
             if sample.parser is not None:
-                text, reasoning, calls = sample.parser.push(text, final=update.finish is not None)
-                sample.thoughts.append(reasoning)
+                if update.finish is None:
+                    text, reasoning, calls = sample.parser.push(text, final=False)
+                else:
+                    stop = self._trimmed_stop(sample, update.finish)
+                    text, reasoning, calls = sample.parser.push(text, final=True, stop=stop)
+                if reasoning:
+                    sample.thoughts.append(reasoning)
             sample.pieces.append(text)
         if update.token_ids or text or reasoning or calls:
             delta = Delta(update.index, update.token_ids, text, update.logprobs, reasoning, calls)
@@ -151,6 +157,19 @@ class Demux:
             completion_tokens=sum(len(sample.token_ids) for sample in self._samples.values()),
         )
 
+    def _trimmed_stop(self, sample: _Sample, finish: Finish) -> str:
+        """Return the stop string or stop token that the sample's text leaves out."""
+        request, tokenizer = self._request, self._tokenizer
+        if finish.reason != "stop" or request.no_stop_trim:
+            return ""
+        if isinstance(finish.matched_stop, str):
+            return finish.matched_stop
+        if tokenizer is None or not sample.token_ids:
+            return ""
+        last = sample.token_ids[-1]
+        is_stop = last in tokenizer.special_token_ids or last in request.stop_token_ids
+        return tokenizer.token_text(last) if is_stop else ""
+
     def _unfinished(self) -> list[int]:
         return [i for i in range(self._request.n) if self._sample(i).completion is None]
 
@@ -165,13 +184,13 @@ class Demux:
         request, tokenizer, sample = self._request, self._tokenizer, _Sample(index)
         if not request.decode:
             return sample
-        chat = request.prompt if isinstance(request.prompt, Chat) else None
-        names = chat.tools.names if chat and chat.tools else ()
-        if chat is not None or request.require_reasoning:
-            thinking = request.require_reasoning or request.opens_thinking
-            sample.parser = ChatParser(names, thinking=thinking)
+        reading = request.reading
+        if reading is None and request.require_reasoning:
+            reading = Reading(default_format(has_tools=False))
+        if reading is not None:
+            sample.parser = reading.parser(require_reasoning=request.require_reasoning)
         if tokenizer is not None:
-            kept = marker_ids(tokenizer, has_tools=bool(names)) if sample.parser else frozenset()
+            kept = marker_ids(tokenizer, reading.reply_format) if reading else frozenset()
             options = _text_options(request, kept)
             sample.detokenizer = Detokenizer(tokenizer, options, self._prompt_ids)
         elif request.stop:

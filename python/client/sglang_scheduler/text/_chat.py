@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from sglang_scheduler.errors import TokenizerError, UnsupportedError
+from sglang_scheduler.text._replies.choice import Choice, Reading, choose
 from sglang_scheduler.text._tokenizer import Tokenizer
 from sglang_scheduler.text._tools import Tools
 
@@ -27,6 +29,8 @@ class Chat:
     variables: Mapping[str, object]
     chat_template: str | None = None
     continue_final_message: bool | str = False
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
 
     def render(self, tokenizer: Tokenizer) -> str:
         """Return the prompt for the assistant's next turn. Encode it without special tokens."""
@@ -48,6 +52,40 @@ class Chat:
                         'choose one. Use tool_choice="required", or name a tool'
                     )
         return prompt
+
+    def choice(self, tokenizer: Tokenizer) -> Choice:
+        """Return the formats in which the model writes calls and reasoning."""
+        source = tokenizer._template_source(self.chat_template, has_tools=bool(self.tools))
+
+        def render(messages: list[dict[str, Any]], tools: Any, opens_turn: bool) -> str:
+            plain = partial(
+                tokenizer.render_chat,
+                tools=tools,
+                variables={"add_generation_prompt": opens_turn},
+                chat_template=source,
+            )
+            return plain(_fit_content(messages, plain))
+
+        return choose(tokenizer, render, source, self.tool_parser, self.reasoning_parser)
+
+    def reading(self, tokenizer: Tokenizer, prompt: str) -> Reading:
+        """Return how to parse what the model adds to the rendered chat."""
+        choice, tools = self.choice(tokenizer), self.tools
+        is_forced = tools is not None and tools.schema is not None
+        if tools and not (is_forced or choice.knows_calls):
+            warnings.warn(
+                "the chat template does not show how this model writes tool calls, so any but "
+                "plain JSON calls will stay in the text. Name the format with tool_parser=",
+                stacklevel=1,
+            )
+        known = choice.reply_format(has_tools=bool(tools), forces_list=is_forced)
+        return Reading.after(prompt, self._prefill(), known, tools.parameters if tools else {})
+
+    def _prefill(self) -> str:
+        if not (field := self.continue_final_message):
+            return ""
+        given = self.messages[-1].get(field if isinstance(field, str) else "content") or ""
+        return given if isinstance(given, str) else "".join(p.get("text", "") for p in given[-1:])
 
 
 def read_messages(messages: object) -> tuple[list[dict[str, Any]], list[object]]:
@@ -109,12 +147,12 @@ def _call(name: str, call: Any) -> dict[str, Any]:
 def _fit_content(messages: list[dict[str, Any]], render: _Render) -> list[dict[str, Any]]:
     """Given the kind of content that it does not expect, a template may drop the text unnoticed."""
     contents = [message["content"] for message in messages]
-    parts = [part for content in contents if not isinstance(content, str) for part in content]
+    parts = [part for content in contents if isinstance(content, list) for part in content]
     takes_parts = _shows([{"type": "text", "text": _PROBE}], render)
     if not takes_parts:
         if any(part["type"] == "image" for part in parts):
             raise UnsupportedError("the model's chat template has no place for images")
-        contents = [c if isinstance(c, str) else "\n".join(p["text"] for p in c) for c in contents]
+        contents = ["\n".join(p["text"] for p in c) if isinstance(c, list) else c for c in contents]
     elif not _shows(_PROBE, render):
         contents = [[{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents]
     return [message | {"content": c} for message, c in zip(messages, contents, strict=True)]

@@ -1,205 +1,304 @@
 """Splits a chat reply, as it grows, into reasoning, text and tool calls."""
 
-import json
-import os
 import re
-from collections.abc import Callable, Collection, Sequence
+import sys
+import warnings
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from sglang_scheduler.text._tokenizer import Tokenizer
+from sglang_scheduler.text._replies.calls import Brackets, CallReader
+from sglang_scheduler.text._replies.fields import Field, Role
+from sglang_scheduler.text._replies.reply_format import Delimiter, ReplyFormat, Watch
+from sglang_scheduler.text._replies.scanner import UNDECIDED, Match, Scanner, TooSlowError
+from sglang_scheduler.text._replies.stretch import Stretch
+from sglang_scheduler.text._replies.table import default_format
 from sglang_scheduler.types import ToolCall
 
-_THINK, _THOUGHT = "<think>", "</think>"
-# Hermes and Qwen open a call with the first of these, Mistral with the second, Llama with the last.
-_OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
-_CLOSERS = ("</tool_call>", "]", ",", ";")
-_TOOL_MARKERS = (*_OPENERS, _CLOSERS[0], "[ARGS]", "[CALL_ID]")
-
-# A call's head is what lies between its opener and its JSON object. Mistral names the tool there.
-_HEAD = re.compile(r"\s*\[?\s*(?:([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*)?(?=\{)")
-_LONGEST_HEAD = 200
-_FIRST_KEY = re.compile(r'\{\s*"([^"]*)"')
-_CALL_KEYS = ("name", "type", "parameters", "arguments", "id")
-_JSON_MARKS = re.compile(r'\\.|["{}]', re.DOTALL)
-# A long call is parsed again only after growing by this share, which keeps the time linear.
-_GROWTH = 1 / 64
-
-
-def opens_thinking(prompt: str) -> bool:
-    """Return whether a rendered chat ends by opening a thinking block for the reply."""
-    return prompt.rstrip().endswith(_THINK)
-
-
-def marker_ids(tokenizer: Tokenizer, *, has_tools: bool) -> frozenset[int]:
-    """Return the special tokens that must stay in the text for a `ChatParser` to understand it."""
-    markers = (_THINK, _THOUGHT, *(_TOOL_MARKERS if has_tools else ()))
-    return frozenset(i for i in tokenizer.special_token_ids if tokenizer.token_text(i) in markers)
+# A call is read again only after growing by this share, which keeps the time linear.
+_JSON_GROWTH, _GROWTH = 1 / 64, 1 / 8
+_MAY_END_CALL = re.compile(r"[>}\])`]").search
 
 
 class ChatParser:
-    """Parses one sample's reply as it grows. One thread uses it at a time.
+    """Interprets a `ReplyFormat` for one sample. One thread uses it at a time.
 
     Text and reasoning that it has returned are never taken back, and what only looked like a tool
-    call comes out as text. Each state is a method that consumes some of the buffer, and returns
-    whether to go on without more input.
+    call comes out as text. Each state is a method that reads on from `_at`, and returns whether to
+    go on without more input.
     """
 
-    def __init__(self, tool_names: Collection[str], *, thinking: bool) -> None:
-        """Pass `thinking` if the reply begins inside a thinking block."""
+    def __init__(
+        self,
+        tools: Mapping[str, Mapping[str, Any]] | Collection[str],
+        reply_format: ReplyFormat | None = None,
+        *,
+        thinking: bool = False,
+        tail: str = "",
+    ) -> None:
+        """Take the tools' names or schemas, and the end of the prompt that begins the reply.
+
+        Pass `thinking` if the reply begins inside a thinking block, whatever the tail says.
+        """
         self.calls: list[ToolCall] = []
-        self._names = tool_names
-        self._state: Callable[[], bool] = self._thinking if thinking else self._opening
-        self._buffer = ""
-        self._is_final = False
-        self._lead = ""  # This led up to a call, and is text again if the call turns out false.
-        self._is_tagged = False
-
-    def push(self, text: str, *, final: bool) -> tuple[str, str, list[ToolCall]]:
-        """Return the new text, the new reasoning, and each call that has grown."""
-        self._buffer += text
-        self._is_final = final
-        self._text = self._reasoning = ""
+        self.scanner = Scanner(tail)
+        self._format = reply_format or default_format(has_tools=bool(tools))
+        self._reader = CallReader(tools if isinstance(tools, Mapping) else {n: {} for n in tools})
+        self._at, self._opened_at = 0, -1
+        self._shown = range(len(tail), sys.maxsize)  # The tail and the stop lie outside this.
+        self._output: dict[Role, list[str]] = {role: [] for role in Role}
+        self._seen: set[Role] = set()  # Each of these roles has had something.
         self._grown: dict[int, ToolCall] = {}
-        while self._state():
-            pass
-        return self._text, self._reasoning, list(self._grown.values())
+        self._field: Field | None = None
+        self._stretch = Stretch(self._format.implicit, follows_field=False, joins=False)
+        self._state: Callable[[], bool] = self._outside
+        self._idle: Watch | None = None  # All is read, and only these delimiters matter.
+        self._unread: list[str] = []
+        self._patience = 0  # This many more characters of a call may wait unread.
+        if tail:
+            self._run()
+            self.calls.clear()
+        if thinking and not self.is_thinking and (field := self._format.thinking):
+            self._open(field, Match(self._at))
 
-    def _opening(self) -> bool:
-        start = self._buffer.lstrip()
-        if start.startswith(_THINK):
-            self._buffer = start.removeprefix(_THINK)
-            return self._go(self._thinking)
-        return not self._could_become(start, [_THINK]) and self._go(self._answer)
+    @property
+    def is_thinking(self) -> bool:
+        return self._stretch.role is Role.REASONING
 
-    def _thinking(self) -> bool:
-        self._reasoning += self._take_before([_THOUGHT])
-        if not self._buffer.startswith(_THOUGHT):
-            return False
-        self._buffer = self._buffer.removeprefix(_THOUGHT)
-        return self._go(self._after_thinking)
+    def push(self, text: str, *, final: bool, stop: str = "") -> tuple[str, str, list[ToolCall]]:
+        """Return the new text, the new reasoning, and each call that has grown.
 
-    def _after_thinking(self) -> bool:
-        self._buffer = self._buffer.lstrip()
-        return bool(self._buffer) and self._go(self._answer)
+        `stop` is what was trimmed from the reply's end. It may close a call, but is never shown.
+        """
+        if not final:  # Most tokens take one of these two short cuts.
+            if self._idle is not None and not self._idle.search(text):
+                stretch = self._stretch
+                if stretch.strips:
+                    text = stretch.write(text)
+                return (text, "", []) if stretch.role is Role.TEXT else ("", text, [])
+            if len(text) < self._patience and not _MAY_END_CALL(text):
+                self._patience -= len(text)
+                self._unread.append(text)
+                return "", "", []
+        scanner, output = self.scanner, self._output
+        scanner.extend("".join(self._unread) + text)
+        self._unread.clear()
+        self._grown = {}
+        if final:
+            self._shown = range(self._shown.start, len(scanner.text))
+            scanner.extend(stop)
+        self._run()
+        if final:
+            scanner.is_whole = True
+            self._run()
+            output[self._stretch.role].append(self._stretch.rest())
+            if self._opened_at < 0 and self._format.implicit is None:
+                output[Role.TEXT] += output[Role.MARKUP]
+        text, reasoning = "".join(output[Role.TEXT]), "".join(output[Role.REASONING])
+        output[Role.TEXT], output[Role.REASONING] = [], []
+        return text, reasoning, list(self._grown.values())
 
-    def _answer(self) -> bool:
-        """Llama's calls, and forced ones, are bare JSON where the answer begins."""
-        start = self._buffer.lstrip().removeprefix("[").lstrip()
-        if self._names and not (start or self._is_final):
-            return False
-        self._is_tagged = False
-        return self._go(self._head if self._names and start.startswith("{") else self._prose)
+    def _run(self) -> None:
+        self._idle, self._patience = None, 0
+        try:
+            while self._state():
+                pass
+        except TooSlowError as error:
+            warnings.warn(f"the rest of the reply is left as text: {error}", stacklevel=1)
+            if self._field is not None and not self._field.streams:
+                self._at = self._opened_at
+            self._stretch.role, self._state = Role.TEXT, self._unparsed
+            self._unparsed()
 
-    def _prose(self) -> bool:
-        openers = _OPENERS if self._names else ()
-        self._text += self._take_before(openers)
-        opener = next(filter(self._buffer.startswith, openers), None)
-        if opener is None:
-            return False
-        self._lead, self._is_tagged = self._take(len(opener)), True
-        return self._go(self._head)
-
-    def _head(self) -> bool:
-        if (head := _HEAD.match(self._buffer)) is None:
-            is_hopeless = "{" in self._buffer or len(self._buffer) > _LONGEST_HEAD
-            return (is_hopeless or self._is_final) and self._give_back(0)
-        self._lead += self._take(head.end())
-        self._name: str | None = head[1]
-        self._scanned = self._depth = self._parsed_length = 0
-        self._in_string = False
-        self._id = os.urandom(5).hex()[:9]  # Mistral's templates insist on nine characters.
-        self._latest: ToolCall | None = None
-        return self._go(self._call)
-
-    def _call(self) -> bool:
-        if end := self._end_of_object():
-            call = self._read(self._buffer[:end], whole=True)
-            if call is None:
-                return self._give_back(end)
-            self.calls.append(call)
-            self._grown[call.index], self._lead, self._buffer = call, "", self._buffer[end:]
-            return self._go(self._after_call)
-        key = None if self._is_tagged else _FIRST_KEY.match(self._buffer)
-        if self._is_final or (key and key[1] not in _CALL_KEYS):
-            return self._give_back(len(self._buffer))
-        if len(self._buffer) >= self._parsed_length * (1 + _GROWTH):
-            self._parsed_length = len(self._buffer)
-            if (call := self._read(self._buffer, whole=False)) and call != self._latest:
-                self._grown[call.index] = self._latest = call
+    def _unparsed(self) -> bool:
+        self._show(len(self.scanner.text))
         return False
 
-    def _after_call(self) -> bool:
-        start = self._buffer.lstrip()
-        if closer := next(filter(start.startswith, _CLOSERS), None):
-            self._buffer = start.removeprefix(closer)
-            return True
-        if self._could_become(start, _CLOSERS):
+    def _outside(self) -> bool:
+        if (found := self._next()) is None:
             return False
-        self._buffer = start
-        return self._go(self._answer)
-
-    def _end_of_object(self) -> int:
-        for mark in _JSON_MARKS.finditer(self._buffer, self._scanned):
-            self._scanned = mark.end()
-            if mark[0] == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string:
-                self._depth += (mark[0] == "{") - (mark[0] == "}")
-                if self._depth == 0:
-                    return mark.end()
-        self._scanned = max(self._scanned, len(self._buffer) - 1)  # The last may be a backslash.
-        return 0
-
-    def _read(self, text: str, *, whole: bool) -> ToolCall | None:
-        import jiter
-
-        value: Any
-        try:
-            if whole:
-                value = json.loads(text, strict=False)
-            else:
-                value = jiter.from_json(text.encode(), partial_mode="trailing-strings")
-        except (ValueError, RecursionError):
-            return None
-        if self._name is not None:
-            value = {"name": self._name, "arguments": value}
-        name, arguments = value.get("name"), value.get("arguments", value.get("parameters"))
-        if whole and arguments is None and (self._is_tagged or len(value) == 1):
-            arguments = {}
-        if whole and isinstance(arguments, str):  # Some models quote them, as OpenAI's API does.
-            try:
-                arguments = json.loads(arguments)
-            except (ValueError, RecursionError):
-                return None
-        if not (isinstance(name, str) and isinstance(arguments, dict)):
-            return None
-        # Within tags it is a call even to a tool that does not exist, and the caller should know.
-        if name not in self._names and not (whole and self._is_tagged):
-            return None
-        return ToolCall(name=name, arguments=arguments, index=len(self.calls), id=self._id)
-
-    def _give_back(self, length: int) -> bool:
-        self._text += self._lead + self._take(length)
-        self._lead = ""
-        return self._go(self._prose)
-
-    def _take_before(self, markers: Sequence[str]) -> str:
-        """Take everything before the first marker, or before an ending that could become one."""
-        buffer = self._buffer
-        found = [at for marker in markers if (at := buffer.find(marker)) >= 0]
-        tail = range(max(len(buffer) - max(map(len, markers), default=0), 0), len(buffer))
-        partial = (
-            at for at in tail if buffer[at] in "<[" and self._could_become(buffer[at:], markers)
-        )
-        return self._take(min(found) if found else next(partial, len(buffer)))
-
-    def _could_become(self, text: str, markers: Sequence[str]) -> bool:
-        return not self._is_final and any(marker.startswith(text) for marker in markers)
-
-    def _take(self, length: int) -> str:
-        taken, self._buffer = self._buffer[:length], self._buffer[length:]
-        return taken
-
-    def _go(self, state: Callable[[], bool]) -> bool:
-        self._state = state
+        delimiter, match = found
+        if delimiter.opens is not None:
+            self._open(delimiter.opens, match)
+        else:  # The implicit field's closer is only dropped.
+            stretch = self._stretch
+            self._close(match.end, follows_field=stretch.is_blank and stretch.drops_lead)
         return True
+
+    def _open(self, field: Field, match: Match) -> None:
+        self._field, self._groups = field, self.scanner.groups(match)
+        self._opened_at = self._at
+        self._at = self.scanner.anchor = match.end
+        self._body_start, self._body_read = match.end, 0
+        self._latest: list[ToolCall] = []
+        self._idle = None
+        if field.streams:
+            self._stretch = Stretch(field, follows_field=False, joins=field.role in self._seen)
+        elif field.is_bracketed:
+            self._brackets = Brackets(field.content, match.end)
+        self._state = self._in_brackets if field.is_bracketed else self._inside
+
+    def _inside(self) -> bool:
+        field, scanner = self._field, self.scanner
+        assert field is not None
+        if (found := self._next()) is None:
+            if field.streams:
+                return False
+            if scanner.is_whole:
+                return self._finish(self._at, self._at, is_cut=field.closer is not None)
+            return self._grow()
+        delimiter, match = found
+        if delimiter.rank:
+            self._at = match.end
+        elif field.streams:
+            if field.role is Role.REASONING:
+                self._seen.add(Role.MARKUP)  # Even an empty thought is the reply's only one.
+            self._close(match.end, follows_field=True)
+        else:
+            self._groups |= scanner.groups(match)
+            self._finish(self._at, match.end)
+        return True
+
+    def _in_brackets(self) -> bool:
+        text, is_whole = self.scanner.text, self.scanner.is_whole
+        if (end := self._brackets.end(text, is_whole=is_whole)) is None:
+            return self._finish(len(text), len(text), is_cut=True) if is_whole else self._grow()
+        self._at = self._body_end = end
+        self._state = self._after_brackets
+        self._closer_began = False
+        self._publish(self._read(end, is_whole=True))  # The closer may be long in coming.
+        return True
+
+    def _after_brackets(self) -> bool:
+        """Take the closer if it is next. It may begin with whitespace, or follow it."""
+        assert self._field is not None
+        scanner, closer, end = self.scanner, self._field.closer, self._body_end
+        match = scanner.match(closer, self._at) if closer else Match(end)
+        if match is UNDECIDED:
+            self._closer_began = True
+            return False
+        if match is not None:
+            self._groups |= scanner.groups(match)
+        elif scanner.text[self._at : self._at + 1].isspace():
+            self._at += 1
+            return True
+        if scanner.is_whole and self._closer_began:  # The reply's end has cut it short.
+            return self._finish(end, len(scanner.text))
+        return self._finish(end, match.end if match else end)
+
+    def _finish(self, body_end: int, end: int, *, is_cut: bool = False) -> bool:
+        """End a field that could not be shown as it came. If it is malformed, it is text."""
+        assert self._field is not None
+        role = self._field.role
+        calls = self._read(body_end, is_whole=True) if role is Role.CALLS and not is_cut else []
+        value = None if role is Role.CALLS or is_cut else self._value(body_end, is_whole=True)
+        if calls:
+            self._publish(calls)
+            self.calls += calls
+        elif isinstance(value, str):
+            self._output[role].append(self._field.join * (role in self._seen) + value)
+        elif role is not Role.MARKUP:
+            if self._stretch.role is not Role.TEXT:
+                self._stretch = Stretch(None, follows_field=False, joins=False)
+                self._stretch.role = Role.TEXT
+            self._field, self._at, self._state = None, self._opened_at, self._outside
+            self._show(end)
+            return True
+        if role is not Role.MARKUP:
+            self._seen.add(role)
+        self._close(end, follows_field=True)
+        return True
+
+    def _close(self, end: int, *, follows_field: bool) -> None:
+        implicit = self._format.implicit
+        joins = implicit is not None and implicit.role in self._seen
+        self._stretch = Stretch(implicit, follows_field=follows_field, joins=joins)
+        self._field, self._state = None, self._outside
+        self._at = self.scanner.anchor = end
+
+    def _grow(self) -> bool:
+        """Show the call that is being written, if it has grown enough."""
+        assert self._field is not None
+        end = len(self.scanner.text)
+        size = end - self._body_start
+        growth = 1 + (_JSON_GROWTH if self._field.content.is_plain_json else _GROWTH)
+        if size >= self._body_read * growth and self._field.role is Role.CALLS:
+            self._body_read = size
+            self._publish(self._read(end, is_whole=False))
+        self._patience = int(self._body_read * growth) - size
+        return False
+
+    def _publish(self, calls: list[ToolCall]) -> None:
+        if calls and calls != self._latest:
+            self._grown |= {call.index: call for call in calls}
+            self._latest = calls
+
+    def _read(self, end: int, *, is_whole: bool) -> list[ToolCall]:
+        assert self._field is not None
+        opening = self.scanner.text[self._opened_at : self._body_start]
+        value = self._value(end, is_whole=is_whole)
+        return self._reader.read(self._field, opening, value, len(self.calls), is_whole=is_whole)
+
+    def _value(self, end: int, *, is_whole: bool) -> Any:
+        assert self._field is not None
+        body = self.scanner.text[self._body_start : end]
+        try:
+            return self._field.value(body, self._groups, is_whole=is_whole)
+        except ValueError:
+            return None
+
+    def _next(self) -> tuple[Delimiter, Match] | None:
+        """Pass on text up to the next delimiter and return that, or None if none is there yet."""
+        scanner = self.scanner
+        size = len(scanner.text)
+        while True:
+            if self._at != scanner.anchor:
+                found = self._watch().search(scanner.text, self._at)
+                self._pass(found.start() if found else size)
+                if found is None and not scanner.is_whole:
+                    stretch = self._stretch
+                    if self._streams() and not stretch.is_blank and stretch.role is not Role.MARKUP:
+                        self._idle = self._watch()
+                    return None
+            best: tuple[Delimiter, Match] | None = None
+            for each in self._watch().delimiters:
+                match = scanner.match(each.pattern, self._at)
+                if match is UNDECIDED:
+                    return None
+                if match is None or (match.end == self._at and not self._may_be_empty(each)):
+                    continue
+                if best is None or (each.rank, -match.end) < (best[0].rank, -best[1].end):
+                    best = each, match
+            if best is not None or self._at == size:
+                return best
+            self._pass(self._at + 1)
+
+    def _may_be_empty(self, delimiter: Delimiter) -> bool:
+        """An empty match counts only where it cannot be found again and again."""
+        if self._field is not None:
+            return delimiter.rank == 0
+        return delimiter.opens is not None and self._opened_at < self._at < len(self.scanner.text)
+
+    def _watch(self) -> Watch:
+        field, known = self._field, self._format
+        if field is None:
+            return known.later if self._seen else known.at_first
+        is_blank_thought = field.streams and self.is_thinking and self._stretch.is_blank
+        return (known.in_blank_thought if is_blank_thought else known.inside)[field]
+
+    def _streams(self) -> bool:
+        return self._field is None or self._field.streams
+
+    def _pass(self, end: int) -> None:
+        if self._streams():
+            self._show(end)
+        self._at = end
+
+    def _show(self, end: int) -> None:
+        start, self._at = self._at, end
+        text, stretch, shown = self.scanner.text, self._stretch, self._shown
+        if start < shown.start:
+            stretch.skip(text[start : min(end, shown.start)])
+        if piece := text[max(start, shown.start) : min(end, shown.stop)]:
+            self._output[stretch.role].append(stretch.write(piece))
+        if not stretch.is_blank and stretch.role is not Role.MARKUP:
+            self._seen.add(stretch.role)

@@ -34,6 +34,7 @@ class TokenizerSettings:
         names = _named(older | self._stated)
         self.named_tokens: dict[str, str] = {key: token["content"] for key, token in names.items()}
         self.splits_special_tokens = bool(config.get("split_special_tokens"))
+        self.response_template: object = config.get("response_template")
 
     def chat_templates(self) -> dict[str, Any]:
         """Return the templates by name. Those in files of their own outrank the config's."""

@@ -61,6 +61,7 @@ class Tokenizer:
 
         self._named_tokens = settings.named_tokens
         self._templates = settings.chat_templates()
+        self._response_template = settings.response_template
         self._splits_special_tokens = settings.splits_special_tokens
         self.eos_token_id, self.bos_token_id, self.pad_token_id = (
             None if token is None else added_ids.get(token, ids.get(token))

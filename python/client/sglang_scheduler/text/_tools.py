@@ -14,7 +14,8 @@ class Tools:
     """The tools that a chat offers, with their definitions in OpenAI's nested form."""
 
     definitions: list[Mapping[str, Any]]
-    names: list[str]
+    parameters: Mapping[str, Mapping[str, Any]]
+    """This has the schema of each tool, by its name."""
     schema: dict[str, Any] | None
     """This constraint forces a call. None leaves the choice to the model."""
 
@@ -53,7 +54,7 @@ def read_tools(tools: object, choice: object) -> Tools | None:
         case _:
             allowed = ", ".join(["auto", "none", "required", *parameters])
             raise ValueError(f"tool_choice must be one of {allowed}, got {choice!r}")
-    return Tools(definitions, list(parameters), schema)
+    return Tools(definitions, parameters, schema)
 
 
 def _calls_to(parameters: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""The formats of chat replies, which are data, and what `ChatParser` needs to interpret them."""

@@ -1,0 +1,83 @@
+"""The table of reply formats that both clients share, and how its entries combine."""
+
+import functools
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sglang_scheduler.text._replies.fields import Field, Role, read_template
+from sglang_scheduler.text._replies.pattern import Pattern
+from sglang_scheduler.text._replies.reply_format import ReplyFormat
+
+OWN = "response_template"
+"""This parser's name stands for the checkpoint's own template."""
+_VERSION = 1
+_NAMES = {"tool_parser": "tool_parsers", "reasoning_parser": "reasoning_parsers"}
+
+
+class Entry:
+    """How one family writes its replies. It is compiled on first use, and never changes."""
+
+    def __init__(self, row: Mapping[str, Any]) -> None:
+        self.name: str = row["name"]
+        self.template: Any = row["response_template"]
+        self.forced: Any = row.get("forced")
+        self.parsers: dict[str, list[str]] = {k: row.get(key, []) for k, key in _NAMES.items()}
+
+    @functools.cached_property
+    def compiled(self) -> tuple[Pattern, list[Field]]:
+        return read_template(self.template)
+
+    def fields(self, *roles: Role) -> list[Field]:
+        return [field for field in self.compiled[1] if field.role in roles]
+
+
+@functools.cache
+def entries() -> list[Entry]:
+    """Return the table in the order of detection. The default entry is last."""
+    table = json.loads((Path(__file__).parents[1] / "reply_formats.json").read_bytes())
+    if table["version"] != _VERSION:
+        raise ValueError(f"reply_formats.json has version {table['version']}, not {_VERSION}")
+    return [Entry(row) for row in table["formats"]]
+
+
+def default_entry() -> Entry:
+    """Return the entry for the JSON calls and the `<think>` block that most models write."""
+    return entries()[-1]
+
+
+def parser_names(keyword: str) -> list[str]:
+    """Return the values that `tool_parser` or `reasoning_parser` may have."""
+    return sorted({OWN, *(name for entry in entries() for name in entry.parsers[keyword])})
+
+
+def check_parser(keyword: str, name: object) -> str | None:
+    if name is None:
+        return None
+    if not isinstance(name, str):
+        raise TypeError(f"{keyword} must be a string, got {type(name).__name__}")
+    if name not in (known := parser_names(keyword)):
+        raise ValueError(f"{keyword} must be one of {', '.join(known)}, got {name!r:.80}")
+    return name
+
+
+@functools.lru_cache(maxsize=256)
+def combine(tools: Entry | None, reasoning: Entry, *lenient: Role) -> ReplyFormat:
+    """Take calls from one entry and reasoning from another. `tools` is None if none are offered.
+
+    The default entry's fields of the `lenient` roles are read as well.
+    """
+    others = Role.TEXT, Role.MARKUP
+    fields = reasoning.fields(Role.REASONING)
+    if tools is not None:
+        fields += tools.fields(Role.CALLS, *others)
+    if reasoning is not tools:
+        fields += reasoning.fields(*others)
+    fallbacks = [field for field in default_entry().fields(*lenient) if field not in fields]
+    own = next((each for each in (tools, reasoning) if each and each.name == OWN), None)
+    return ReplyFormat(fields, fallbacks, own.compiled[0] if own else None)
+
+
+def default_format(*, has_tools: bool) -> ReplyFormat:
+    return combine(default_entry() if has_tools else None, default_entry())
