@@ -7,14 +7,14 @@ import os
 import psutil
 
 
-def group_of(connection):
+def session_of(connection):
     with contextlib.suppress(ProcessLookupError):
-        return connection.pid and os.getpgid(connection.pid)
+        return connection.pid and os.getsid(connection.pid)
 
 
 def test_every_socket_of_its_processes_is_on_loopback(engine):
     port = int(engine.address.rpartition(":")[2])
     sockets = psutil.net_connections("inet")
     listener = next(s for s in sockets if s.laddr.port == port and s.status == psutil.CONN_LISTEN)
-    hosts = {s.laddr.ip for s in sockets if group_of(s) == group_of(listener)}
+    hosts = {s.laddr.ip for s in sockets if session_of(s) == session_of(listener)}
     assert all(ipaddress.ip_address(h.removeprefix("::ffff:")).is_loopback for h in hosts), hosts

@@ -14,8 +14,9 @@ from engines.processes import EngineError
 from engines.releases import RELEASES, Release
 from tests.support.paths import DOCS, ROOT
 
-# The listener is a grandchild, as an engine's scheduler is.
-LISTEN = """import socket, sys, time
+# The listener is a grandchild in a process group of its own, as vLLM's engine core is.
+LISTEN = """import os, socket, sys, time
+os.setpgid(0, 0)
 server = socket.create_server(("127.0.0.1", int(sys.argv[1])))
 print("fired up")
 time.sleep(300)"""
@@ -59,7 +60,8 @@ def test_so_does_the_death_of_the_program_that_started_them(tmp_path):
     pipe = tmp_path / "pipe"
     os.mkfifo(pipe)
     code = """import pathlib, sys; from engines.processes import run
-run("sh", "-c", "(echo started; sleep 900) & wait", log=pathlib.Path(sys.argv[1]))"""
+apart = "import os, time; os.setpgid(0, 0); print('started', flush=True); time.sleep(900)"
+run("sh", "-c", '"$@" & wait', "sh", sys.executable, "-c", apart, log=pathlib.Path(sys.argv[1]))"""
     command = [sys.executable, "-c", code, pipe]
     with subprocess.Popen(command, cwd=ROOT) as starter, pipe.open() as output:
         assert output.readline() == "started\n"
