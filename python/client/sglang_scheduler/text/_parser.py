@@ -130,6 +130,7 @@ class ChatParser:
         self._at = self.scanner.anchor = match.end
         self._body_start, self._body_read = match.end, 0
         self._latest: list[ToolCall] = []
+        self._whole: list[ToolCall] = []
         self._idle = None
         if field.streams:
             self._stretch = Stretch(field, follows_field=False, joins=field.role in self._seen)
@@ -165,7 +166,8 @@ class ChatParser:
         self._at = self._body_end = end
         self._state = self._after_brackets
         self._closer_began = False
-        self._publish(self._read(end, is_whole=True))  # The closer may be long in coming.
+        self._whole = self._read(end, is_whole=True)
+        self._publish(self._whole)  # The closer may be long in coming.
         return True
 
     def _after_brackets(self) -> bool:
@@ -189,7 +191,9 @@ class ChatParser:
         """End a field that could not be shown as it came. If it is malformed, it is text."""
         assert self._field is not None
         role = self._field.role
-        calls = self._read(body_end, is_whole=True) if role is Role.CALLS and not is_cut else []
+        calls, closer = self._whole, self._field.closer
+        if role is Role.CALLS and not is_cut and (not calls or (closer and closer.groups)):
+            calls = self._read(body_end, is_whole=True)
         value = None if role is Role.CALLS or is_cut else self._value(body_end, is_whole=True)
         if calls:
             self._publish(calls)

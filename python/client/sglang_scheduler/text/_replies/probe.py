@@ -1,6 +1,7 @@
 """Has a chat template write a call and a thought, and finds the format that reads them back."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -30,6 +31,8 @@ _SCHEMA = {
 _TOOLS = [
     {"type": "function", "function": {"name": TOOL, "description": "Try.", "parameters": _SCHEMA}}
 ]
+# Mistral wants ids of nine characters, and Kimi writes the id in place of the name.
+_IDS = ("call0000", f"functions.{TOOL}:")
 _OPEN_MARKER = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 _LAST_MARKER = re.compile(r"<[^<>]*>\Z")
 
@@ -44,7 +47,7 @@ class _Turn(NamedTuple):
 
 def find_tools(render: Render) -> Entry | None:
     """Return the entry that reads the template's calls, or one derived from them."""
-    one = next(_calls(render, 1), None)
+    one = _calls(render, 1)
     if one is None:
         return None
 
@@ -53,7 +56,7 @@ def find_tools(render: Render) -> Entry | None:
         return len(text.strip()) if calls == [(TOOL, ARGUMENTS)] else None
 
     def derived() -> dict[str, Any] | None:
-        two = next(_calls(render, 2), None)
+        two = _calls(render, 2)
         return derive.calls_field(one.reply, two.reply if two else "")
 
     return _best(entries(), Role.CALLS, leftover, derived)
@@ -107,18 +110,19 @@ def _read(tools: Entry | None, reasoning: Entry, turn: _Turn) -> tuple[str, str,
     return text, thought, [(call.name, call.arguments) for call in parser.calls]
 
 
-def _calls(render: Render, count: int) -> Iterator[_Turn]:
-    """Templates differ in whether they take arguments as text, and content that is empty."""
-    for arguments in (ARGUMENTS, json.dumps(ARGUMENTS)):
+def _calls(render: Render, count: int) -> _Turn | None:
+    """Templates differ in the ids, the kind of arguments and the empty content that they take."""
+    forms = itertools.product(_IDS, (ARGUMENTS, json.dumps(ARGUMENTS)), ("", None))
+    for call_id, arguments, content in forms:
         function = {"name": TOOL, "arguments": arguments}
         calls = [
-            {"id": f"call0000{index + 1}", "type": "function", "function": function}
+            {"id": f"{call_id}{index + 1}", "type": "function", "function": function}
             for index in range(count)
         ]
-        for content in ("", None):
-            turn = _turn(render, {"content": content, "tool_calls": calls}, _TOOLS)
-            if turn and TOOL in turn.reply:
-                yield turn
+        turn = _turn(render, {"content": content, "tool_calls": calls}, _TOOLS)
+        if turn and TOOL in turn.reply:
+            return turn
+    return None
 
 
 def _turn(render: Render, message: dict[str, Any], tools: list[Any] | None) -> _Turn | None:

@@ -68,14 +68,13 @@ def combine(tools: Entry | None, reasoning: Entry, *lenient: Role) -> ReplyForma
 
     The default entry's fields of the `lenient` roles are read as well.
     """
-    others = Role.TEXT, Role.MARKUP
-    fields = reasoning.fields(Role.REASONING)
-    if tools is not None:
-        fields += tools.fields(Role.CALLS, *others)
-    if reasoning is not tools:
-        fields += reasoning.fields(*others)
+    chosen = list(dict.fromkeys(filter(None, (tools, reasoning))))
+    own = next((entry for entry in chosen if entry.name == OWN), None)
+    fields = reasoning.fields(Role.REASONING) + (tools.fields(Role.CALLS) if tools else [])
+    # The entries that know the model best say what its text looks like.
+    for entry in [own] if own else [e for e in chosen if e is not default_entry()] or chosen:
+        fields += entry.fields(Role.TEXT, Role.MARKUP)
     fallbacks = [field for field in default_entry().fields(*lenient) if field not in fields]
-    own = next((each for each in (tools, reasoning) if each and each.name == OWN), None)
     return ReplyFormat(fields, fallbacks, own.compiled[0] if own else None)
 
 
