@@ -89,7 +89,7 @@ ROWS = {
     "A schema's optional": ([1000], GRAMMAR_EDGE),
     "Ways to begin": ([2000], GRAMMAR_EDGE),
     "Alternatives in": ([2000], GRAMMAR_EDGE),
-    "Subschemas": ([50_000], GRAMMARS + "subschemas_are_counted_as_llguidance_combines_them"),
+    "Subschemas": ([50_000], GRAMMARS + "subschemas_are_counted_as_they_combine"),
     "Nesting of a schema": ([127, 250, 26], GRAMMAR_EDGE),
     "Compiling a": (
         [SERVER + "grammar.compiler:_SECONDS", SERVER + "grammar.child_main:MEMORY_BYTES"],

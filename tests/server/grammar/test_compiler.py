@@ -28,7 +28,9 @@ from tests.support.workers import (
 
 # It takes minutes to check that no two of these patterns overlap.
 ENDLESS = json.dumps({"patternProperties": {f"^p{i}x.*$": {} for i in range(15_000)}})
-LIGHT = json.dumps({"allOf": [{"type": "array", "maxItems": 3}, {"items": {"enum": [1, 2, 3]}}]})
+CLASH = {"type": "string", "allOf": [{"pattern": "^a"}, {"pattern": "^b"}]}
+EVEN = {"type": "integer", "minimum": 1, "maximum": 3, "multipleOf": 2}
+LIGHT = json.dumps({"allOf": [{"type": "array", "maxItems": 3}, {"items": EVEN}]})
 
 
 @pytest.fixture
@@ -91,11 +93,11 @@ async def test_light_grammars_share_one_child_and_then_need_none(children, no_tr
         grammars = worker.deployment.grammars
         await grammars.compile("json_schema", LIGHT)
         with pytest.raises(GrammarError, match="Unsatisfiable"):
-            await grammars.compile("json_schema", '{"allOf": [{"const": 1}, {"const": 2}]}')
+            await grammars.compile("json_schema", json.dumps(CLASH))
         await grammars.compile("json_schema", f"{LIGHT} ")
         children[0].kill()
         (text,) = await texts(worker, schema(LIGHT))
-    assert set(json.loads(text)) <= {1, 2, 3} and len(children) == 1
+    assert set(json.loads(text)) <= {2} and len(children) == 1
 
 
 @in_event_loop

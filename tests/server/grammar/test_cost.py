@@ -12,6 +12,10 @@ def is_small(kind, grammar):
     return cost.is_small(translate(kind, text)[0])
 
 
+def is_small_unprepared(schema):
+    return cost.is_small(f"%llguidance {{}}\nstart: %json {json.dumps(schema)}")
+
+
 def nested(wrap, depth=30):
     return wrap(nested(wrap, depth - 1)) if depth else {"type": "string"}
 
@@ -81,7 +85,8 @@ def test_an_ordinary_grammar_is_small(kind, grammar):
     ids=lambda value: str(value)[:30],
 )
 def test_a_short_grammar_that_can_be_costly_is_not_small(kind, grammar):
-    assert not is_small(kind, grammar)
+    # Preparing makes most of these schemas plain, but the estimate must not count on that.
+    assert not (is_small_unprepared(grammar) if kind == "json_schema" else is_small(kind, grammar))
 
 
 @pytest.mark.parametrize("count", [100, 16_000])

@@ -107,8 +107,12 @@ def test_a_choice_that_only_opens_the_output_may_be_wider(sim):
 
 
 @pytest.mark.slow
-def test_subschemas_are_counted_as_llguidance_combines_them(sim):
-    below, above = (schema({"type": "integer", "enum": [*range(n)]}) for n in (49_990, 50_001))
+def test_subschemas_are_counted_as_they_combine(sim):
+    def combined(count):
+        choices = ([{"minLength": i} for i in range(n)] for n in (200, count))
+        return schema({"type": "null", "allOf": [{"anyOf": each} for each in choices]})
+
+    below, above = combined(250), combined(251)
     assert completes(sim.Generate(request(**below)))
     assert "over 50000 subschemas" in refusal(sim.Generate(request(**above)))
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..memory import return_to_system
-from . import cost, matcher
+from . import cost, matcher, schema
 from .lark import GrammarError
 from .source import Kind, is_translated, translate
 
@@ -43,7 +43,8 @@ class _Host:
     def compile(self, kind: Kind, text: str) -> dict[str, Any]:
         self._positions.clear()
         try:
-            source, literals = translate(kind, text)
+            with schema.accounted() as work:
+                source, literals = translate(kind, text)
             spelled, before = self._vocabulary.spelled_in(literals), _resident_bytes()
             form = self._vocabulary.form(spelled)
             if spelled:
@@ -68,6 +69,7 @@ class _Host:
         return {
             "light": is_light and {"source": source, "spelled": sorted(spelled), "bytes": grown},
             "bytes": resident,
+            "unenforced": work.unenforced,
             "copy_bytes": self._copy_bytes,
             **_describe(start),
         }

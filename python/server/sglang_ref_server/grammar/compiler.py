@@ -12,6 +12,7 @@ import asyncio
 import contextlib
 import functools
 import importlib.util
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -22,7 +23,7 @@ from sglang_scheduler.errors import TokenizerError
 from sglang_scheduler.text import Tokenizer
 
 from ..engine.request import Constraint
-from . import cost, matcher
+from . import cost, matcher, schema
 from .cache import Cache, Compiled
 from .child import Child, TooSlow, greeting
 from .child_main import COPIES_BYTES
@@ -31,12 +32,16 @@ from .source import Kind, is_translated, translate
 
 T = TypeVar("T")
 
+_log = logging.getLogger(__name__)
+
 _SECONDS = 20.0
 # A compile first gets a short trial, so that a quick one never queues behind those that take long.
 _TRIAL_S = 0.3
 _CHILDREN_IN_A_LANE = 4
 _HOSTED_BYTES = 4 << 30
 _SMALL_BYTES = 4 << 20  # A small grammar is not measured, and counts as this much.
+_SMALL_FUEL = 10_000  # Preparing a schema holds the interpreter's lock, which the event loop needs.
+_MOST_LOGGED = 20
 _STACK_BYTES = 64 << 20  # A light grammar's memory, its stack included, is half of this.
 
 
@@ -100,10 +105,16 @@ class Compiler:
     def _build_if_small(self, kind: Kind, text: str) -> Constraint | None:
         if not is_translated(kind):
             return None
-        source, literals = translate(kind, text)
+        try:
+            with schema.accounted(_SMALL_FUEL) as work:
+                source, literals = translate(kind, text)
+        except schema.TooMuchWork:
+            return None
         if cost.is_small(source) and self._admits(spelled := self._vocabulary.spelled_in(literals)):
             with contextlib.suppress(matcher.OutOfFuel):
-                return matcher.build(self._vocabulary.form(spelled), source, is_metered=True)
+                start = matcher.build(self._vocabulary.form(spelled), source, is_metered=True)
+                _log_unenforced(work.unenforced)
+                return start
         return None
 
     async def _compile_in_child(
@@ -117,6 +128,7 @@ class Compiler:
             else:
                 child.kill()
             raise GrammarError(report["error"])
+        _log_unenforced(report["unenforced"])
         if (light := report["light"]) and self._admits(spelled := frozenset(light["spelled"])):
             lane.spare = child
             start = await _run(
@@ -160,6 +172,13 @@ class Compiler:
     @functools.cached_property
     def _greeting(self) -> bytes:
         return greeting(self._vocabulary)
+
+
+def _log_unenforced(keywords: list[str]) -> None:
+    if keywords:
+        named = list(dict.fromkeys(keywords))
+        more = f" and {len(named) - _MOST_LOGGED} more" if len(named) > _MOST_LOGGED else ""
+        _log.warning("A schema is served without enforcing %r%s", named[:_MOST_LOGGED], more)
 
 
 async def _run(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:

@@ -1,16 +1,16 @@
 """The pieces of Lark that the translations share."""
 
 import json
-import urllib.parse
 from typing import Any
 
-from . import closing
+from .schema import SchemaError, prepare, spend, subschemas
 
 # The whitespace between JSON's tokens is bounded, or a small model might never stop writing it.
 _JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 _NESTING = frozenset({"properties", "additionalProperties", "items", "prefixItems", "$ref"})
 # llguidance recurses once for each level of a grammar, and a level takes at least one part.
 MOST_PARTS = 20_000
+_MOST_LEVELS = 127
 # llguidance's time for a token grows with the square of the choices that are open at that point.
 # Those that open the output are worked out while compiling, so EBNF and tags may have more there.
 MOST_CHOICES, _MOST_OPTIONAL = 2000, 1000
@@ -36,58 +36,44 @@ def parse_json(text: str) -> Any:
 
 
 def json_schema(schema: Any, *, is_closed: bool = False) -> str:
+    """Return the body of a rule for the JSON that fits a schema."""
     if not (schema is True or isinstance(schema, dict)):
         raise GrammarError("a schema must be a JSON object, or true")
-    options = {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
-    if schema is True:
-        return f"%json {json.dumps(options)}"
-    parts = _parts(schema)
-    check_parts(len(parts), "objects and arrays")
-    if is_closed:
-        closing.close(schema)
-    unused = set(map(id, _parts(_unused_definitions(schema, parts))))
-    for part in parts:
-        if isinstance(part, dict) and id(part) not in unused:
-            _check_width(part)
-    return f"%json {json.dumps(schema | options)}"
+    levels = _levels(schema)
+    spend(sum(map(len, levels)))
+    check_parts(sum(map(len, levels)), "objects and arrays")
+    if len(levels) > _MOST_LEVELS:
+        raise GrammarError(f"nests objects and arrays over {_MOST_LEVELS} levels deep")
+    try:
+        plain = prepare(schema, is_closed=is_closed)
+    except SchemaError as error:
+        raise GrammarError(str(error)) from None
+    for part, _, _ in subschemas(plain):
+        _check_width(part)
+    return f"%json {json.dumps(plain | {'x-guidance': {'whitespace_pattern': _JSON_WHITESPACE}})}"
 
 
-def _parts(value: Any) -> list[Any]:
-    """List an object or array, and all those within it."""
-    parts = [value]
-    for part in parts:  # The list grows on the way.
-        members = part.values() if isinstance(part, dict) else part
-        parts += (each for each in members if isinstance(each, dict | list))
-    return parts
-
-
-def _unused_definitions(schema: dict[str, Any], parts: list[Any]) -> list[Any]:
-    """List the definitions that no reference can name. They never shape the output."""
-    references = [str(part["$ref"]) for part in parts if isinstance(part, dict) and "$ref" in part]
-    if not all(each == "#" or each.startswith("#/") for each in references):
-        return []  # An anchor or an id may name any of them.
-    steps = {step for each in references for step in urllib.parse.unquote(each).split("/")}
-    named = {step.replace("~1", "/").replace("~0", "~") for step in steps}
-    groups = (each for key in ("$defs", "definitions") if isinstance(each := schema.get(key), dict))
-    return [value for group in groups for name, value in group.items() if name not in named]
+def _levels(value: Any) -> list[list[Any]]:
+    """List the objects and arrays at each depth of a value."""
+    levels, members = [], [value]
+    while parts := [each for each in members if isinstance(each, dict | list)]:
+        levels.append(parts)
+        members = [each for p in parts for each in (p.values() if isinstance(p, dict) else p)]
+    return levels
 
 
 def _check_width(schema: dict[str, Any]) -> None:
     check_parts(max(_optional_runs(schema)), "optional properties in a row", _MOST_OPTIONAL)
-    for key in ("anyOf", "oneOf"):
-        if isinstance(options := schema.get(key), list):  # Its scalars share one lexeme.
-            nested = (each for each in options if isinstance(each, dict) and _NESTING & each.keys())
-            count = sum(max(2 * _optional_runs(each)[0], 1) for each in nested)
-            check_parts(count, f"ways to begin one {key}", MOST_CHOICES)
+    nested = (each for each in schema.get("anyOf", ()) if _NESTING & each.keys())
+    count = sum(max(2 * _optional_runs(each)[0], 1) for each in nested)
+    check_parts(count, "ways to begin one anyOf", MOST_CHOICES)  # Its scalars share one lexeme.
 
 
 def _optional_runs(schema: dict[str, Any]) -> list[int]:
     """Count the optional properties before the first required one, and after each."""
-    properties, required = schema.get("properties"), schema.get("required")
-    names = set(map(str, required)) if isinstance(required, list) else set()
-    runs = [0]
-    for name in properties if isinstance(properties, dict) else ():
-        if name in names:
+    required, runs = set(schema.get("required", ())), [0]
+    for name in schema.get("properties", ()):
+        if name in required:
             runs.append(0)
         else:
             runs[-1] += 1

@@ -16,7 +16,7 @@ Kind = Literal[
     "structural_tag",
     "closed_structural_tag",
 ]
-# The kinds that hold JSON Schemas each have a twin, in which `closing.py` closes them.
+# The kinds that hold JSON Schemas each have a twin, in which `schema/closing.py` closes them.
 CLOSED: dict[Kind, Kind] = {
     "json_schema": "closed_json_schema",
     "structural_tag": "closed_structural_tag",

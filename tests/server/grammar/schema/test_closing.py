@@ -5,7 +5,7 @@ import copy
 import jsonschema
 import pytest
 
-from sglang_ref_server.grammar import closing
+from sglang_ref_server.grammar.schema import closing
 
 A = {"properties": {"a": {"type": "integer"}}}
 PAIR = {"prefixItems": [{"type": "integer"}]}

@@ -13,22 +13,27 @@ _UNNAMED = (*_BRANCHES, "items", "prefixItems", "additionalProperties")
 _MEMBERS = {"properties", "patternProperties", "required", "prefixItems"}
 
 
-def close(schema: Any) -> None:
+def close(schema: Any) -> set[tuple[int, str]]:
     """Forbid unlisted properties and items at every depth, in place.
 
     xgrammar's output may break a schema that needs unlisted members, or that merges lists of them.
-    Such a schema stays open here, so that the output always satisfies it.
+    Such a schema stays open here, so that the output always satisfies it. Return each added keyword
+    with its schema's `id`.
     """
     parts = list(_subschemas(schema))
+    added: set[tuple[int, str]] = set()
     if any(map(_merges, parts)):
-        return
+        return added
     for part in parts:
         if part.keys() - _ANNOTATIONS == {"type"} or not part.keys().isdisjoint(_BRANCHES):
             continue  # A bare type allows any members, and each branch closes itself.
         if _is_closable_object(part):
             part["additionalProperties"] = False
+            added.add((id(part), "additionalProperties"))
         if _is_closable_array(part):
             part["items"] = False
+            added.add((id(part), "items"))
+    return added
 
 
 def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
@@ -54,7 +59,9 @@ def _is_closable_object(schema: dict[str, Any]) -> bool:
     names = _of_type(schema, "properties", dict)
     return (
         _describes(schema, "object", "properties")
-        and schema.keys().isdisjoint(("additionalProperties", "unevaluatedProperties"))
+        and schema.keys().isdisjoint(
+            ("additionalProperties", "unevaluatedProperties", "propertyNames")
+        )
         and all(str(name) in names for name in _of_type(schema, "required", list))
         and _of_type(schema, "minProperties", int) <= len(names)
     )
@@ -63,7 +70,7 @@ def _is_closable_object(schema: dict[str, Any]) -> bool:
 def _is_closable_array(schema: dict[str, Any]) -> bool:
     return (
         _describes(schema, "array", "prefixItems")
-        and schema.keys().isdisjoint(("items", "unevaluatedItems"))
+        and schema.keys().isdisjoint(("items", "unevaluatedItems", "contains"))
         and _of_type(schema, "minItems", int) <= len(_of_type(schema, "prefixItems", list))
     )
 
@@ -77,5 +84,5 @@ def _describes(schema: dict[str, Any], kind: str, members: str) -> bool:
 
 
 def _of_type(schema: dict[str, Any], key: str, kind: type) -> Any:
-    """A malformed value counts as empty here, and llguidance reports it."""
+    """A malformed value counts as empty here, and `reading.py` reports it."""
     return value if isinstance(value := schema.get(key), kind) else kind()
