@@ -40,7 +40,7 @@ class Chat:
             variables=self.variables,
             chat_template=self.chat_template,
         )
-        messages = _fit_content(self.messages, render)
+        messages = _fit_content(_fit_calls(self.messages, render), render)
         render = partial(render, messages, continue_final_message=self.continue_final_message)
         prompt = render()
         if self.tools is not None and self.tools.schema is None:
@@ -142,6 +142,31 @@ def _call(name: str, call: Any) -> dict[str, Any]:
             except ValueError as error:
                 raise ValueError(f"{name}: the arguments are not JSON: {error}") from None
     return dict(call)
+
+
+def _fit_calls(messages: list[dict[str, Any]], render: _Render) -> list[dict[str, Any]]:
+    """DeepSeek's templates want arguments as JSON text, and some want null for empty content."""
+    if not any("tool_calls" in message for message in messages):
+        return messages
+    call = {"id": "call00001", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
+    turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+    for as_text, empty in ((False, ""), (True, ""), (True, None)):
+        with contextlib.suppress(ValueError, TokenizerError):
+            if _PROBE in render([{"role": "user", "content": "Go."}, _spelt(turn, as_text, empty)]):
+                return [_spelt(m, as_text, empty) if "tool_calls" in m else m for m in messages]
+    return messages
+
+
+def _spelt(message: dict[str, Any], as_text: bool, empty: str | None) -> dict[str, Any]:
+    def spelt(call: dict[str, Any]) -> dict[str, Any]:
+        match call:
+            case {"function": {"arguments": arguments} as function} if as_text:
+                text = json.dumps(arguments, ensure_ascii=False)
+                return call | {"function": {**function, "arguments": text}}
+        return call
+
+    calls = [spelt(call) for call in message["tool_calls"]]
+    return message | {"content": message["content"] or empty, "tool_calls": calls}
 
 
 def _fit_content(messages: list[dict[str, Any]], render: _Render) -> list[dict[str, Any]]:
