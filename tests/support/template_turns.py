@@ -4,7 +4,6 @@ transformers renders them, so neither client has a part in what is expected.
 """
 
 import json
-import os
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -61,6 +60,7 @@ class Turn:
     """What a model would write after MESSAGES with TOOLS, and what a client must read in it."""
 
     variables: dict
+    prompt: str
     reply: str
     stop: str  # The token that ended the reply, and is no part of it. It may be empty.
     reasoning: str
@@ -96,8 +96,7 @@ def _turn(source, text, calls):
                 finished = _render(source, chat, variables)
             except (jinja2.TemplateError, TypeError):
                 continue
-            shared = len(os.path.commonprefix([prompt, finished]))
-            reply = finished[shared:]
+            reply = finished.removeprefix(prompt)
             if not finished.startswith(prompt):
                 if variables["thinking"]:
                     continue
@@ -110,7 +109,7 @@ def _turn(source, text, calls):
             if written if calls else text in reply:
                 thought, shown = (part if part in reply else "" for part in (THOUGHT, text))
                 ending = stop[0] if stop else ""
-                return Turn(variables, reply, ending, thought, shown, written, finished)
+                return Turn(variables, prompt, reply, ending, thought, shown, written, finished)
     return None
 
 

@@ -34,6 +34,7 @@ _TOOLS = [
 # Mistral wants ids of nine characters, and Kimi writes the id in place of the name.
 _IDS = ("call0000", f"functions.{TOOL}:")
 _OPEN_MARKER = re.compile(r"[<\[][^<>\[\]\s]*\Z")
+_CLOSING_TAG = re.compile(r"</[^<>]*>")
 _LAST_MARKER = re.compile(r"<[^<>]*>\Z")
 
 
@@ -137,6 +138,8 @@ def _turn(render: Render, message: dict[str, Any], tools: list[Any] | None) -> _
     shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
     if shared != prompt:  # The prompt opens a thought, say, that the finished turn lacks.
         shared = _OPEN_MARKER.sub("", shared)
+        if closer := _CLOSING_TAG.match(whole, len(shared)):  # GLM marks the lack with this.
+            shared += closer[0]
     reply, ending = whole[len(shared) :], plain.rpartition(ANSWER)[2].strip()
     if ending and not reply.endswith(ending):  # A call may end in a stop token of its own.
         ending = found[0] if (found := _LAST_MARKER.search(reply)) else ""
