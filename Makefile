@@ -5,7 +5,7 @@ TORCH ?= torch
 JOBS ?= 2
 FUZZ_SECONDS ?= 600
 TARGETS ?= requests sglang-api-requests vllm-native-requests lifetimes script-files kernels \
-	client-streams go-demux go-tokenizer
+	client-streams replies go-demux go-tokenizer
 
 BIN := .venv/bin
 UV := $(BIN)/uv

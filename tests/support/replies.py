@@ -19,9 +19,13 @@ def tokenizer_of(chat_template=SILENT, response_template=None):
     return Tokenizer("a test", {name: json.dumps(each).encode() for name, each in files.items()})
 
 
+_PLAIN = tokenizer_of()  # Cases share it, so that it is probed once.
+
+
 def reading_of(case, tools):
     """Return the choice and the reading for a case in the form of tests/golden/replies.json."""
-    tokenizer = tokenizer_of(case.get("chat_template", SILENT), case.get("response_template"))
+    own = {key: case[key] for key in ("chat_template", "response_template") if key in case}
+    tokenizer = tokenizer_of(**own) if own else _PLAIN
     names = {key: case.get(key) for key in ("tool_parser", "reasoning_parser")}
     with warnings.catch_warnings():
         warnings.simplefilter("error")

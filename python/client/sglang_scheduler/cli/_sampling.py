@@ -9,6 +9,7 @@ import click
 
 from sglang_scheduler import ChatOptions
 from sglang_scheduler.cli._server_options import Command
+from sglang_scheduler.text._replies.table import check_parser
 
 
 def _schema(_: click.Context, __: click.Parameter, given: str | None) -> Any:
@@ -46,6 +47,16 @@ _FLAGS: dict[str, dict[str, Any]] = {
 }
 
 
+_PARSERS = {"tool_parser": "tool calls", "reasoning_parser": "reasoning"}
+
+
+def _parser(_: click.Context, parameter: click.Parameter, given: str | None) -> str | None:
+    try:
+        return check_parser(str(parameter.name), given)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
+
+
 def from_json(options: dict[str, Any]) -> dict[str, Any]:
     """Turn the keys of `logit_bias` into token ids, since JSON's keys are always text."""
     if not isinstance(bias := options.get("logit_bias"), dict):
@@ -72,4 +83,20 @@ def with_sampling(command: Command) -> Command:
     )(run)
     for name, settings in reversed(_FLAGS.items()):
         wrapped = click.option(f"--{name.replace('_', '-')}", **settings)(wrapped)
+    return wrapped
+
+
+def with_parsers(command: Command) -> Command:
+    """Add the options that name a chat's formats to those of `with_sampling`, which goes above."""
+
+    @functools.wraps(command)
+    def run(*arguments: Any, options: dict[str, Any], **values: Any) -> None:
+        given = {name: value for name in _PARSERS if (value := values.pop(name))}
+        command(*arguments, options=given | options, **values)
+
+    wrapped: Command = run
+    for name, what in reversed(_PARSERS.items()):
+        text = f"SGLang's name for the format of the model's {what}.  [default: detected]"
+        flag = f"--{name.replace('_', '-')}"
+        wrapped = click.option(flag, metavar="NAME", callback=_parser, help=text)(wrapped)
     return wrapped

@@ -21,7 +21,7 @@ from sglang_scheduler._checks import shown
 from sglang_scheduler.cli._batch_output import BatchOutput
 from sglang_scheduler.cli._concurrency import for_each
 from sglang_scheduler.cli._input import numbered_lines, parse_object
-from sglang_scheduler.cli._sampling import from_json, with_sampling
+from sglang_scheduler.cli._sampling import from_json, with_parsers, with_sampling
 from sglang_scheduler.cli._server_options import (
     REQUEST_ERRORS,
     ServerOptions,
@@ -78,6 +78,7 @@ class _Work:
 @click.option("--overwrite", is_flag=True, help="Discard what the output holds.")
 @with_server
 @with_sampling
+@with_parsers
 def batch(
     server: ServerOptions,
     file: IO[bytes],

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from sglang_scheduler import Completion, Delta, SchedulerClient
-from sglang_scheduler.cli._sampling import from_json, with_sampling
+from sglang_scheduler.cli._sampling import from_json, with_parsers, with_sampling
 from sglang_scheduler.cli._server_options import (
     REQUEST_ERRORS,
     ServerOptions,
@@ -23,6 +23,7 @@ from sglang_scheduler.cli._terminal import ABORTED, note, safe, was_aborted
 @click.option("--system", help="The system message.")
 @with_server
 @with_sampling
+@with_parsers
 def chat(server: ServerOptions, system: str | None, options: dict[str, Any]) -> None:
     """Chat, a line for each turn. /clear starts again, and /exit or Ctrl-D ends."""
     if options.get("n", 1) != 1:
