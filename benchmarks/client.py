@@ -19,11 +19,13 @@ from pathlib import Path
 import click
 import grpc
 
+from benchmarks.canned_chats import MESSAGES, REPLIES, TOOLS, reply_tokenizer
 from benchmarks.canned_streams import PROMPT, STREAMS, VOCAB_SIZE, Canned
 from sglang_scheduler import AsyncSchedulerClient, SchedulerClient
 from sglang_scheduler.text import Tokenizer
 
 TARGET_RATIO = 1.5
+PARSING_TARGET_RATIO = 1.25
 MODES = ("sync", "async")
 
 
@@ -134,13 +136,16 @@ async def compare(readers: Readers, messages: int, rounds: int) -> None:
     print(f"{'':24}{'stub':>8}{'client':>8}{'ratio':>8}  range (target: {TARGET_RATIO} at most)")
     for (mode, logprobs, way), ours in costs.items():
         if way != "stub":
-            raw = costs[mode, logprobs, "stub"]
-            ratios = [a / b for a, b in zip(ours, raw, strict=True)]
             name = f"{mode}, {way}" + ", logprobs" * logprobs
-            print(
-                f"{name:24}{statistics.median(raw):8.1f}{statistics.median(ours):8.1f}"
-                f"{statistics.median(ratios):8.2f}  {min(ratios):.2f} to {max(ratios):.2f}"
-            )
+            print_row(f"{name:24}", costs[mode, logprobs, "stub"], ours)
+
+
+def print_row(name: str, raw: list[float], ours: list[float]) -> None:
+    ratios = [a / b for a, b in zip(ours, raw, strict=True)]
+    print(
+        f"{name}{statistics.median(raw):8.1f}{statistics.median(ours):8.1f}"
+        f"{statistics.median(ratios):8.2f}  {min(ratios):.2f} to {max(ratios):.2f}"
+    )
 
 
 async def scale(readers: Readers, longest: int) -> None:
@@ -148,6 +153,31 @@ async def scale(readers: Readers, longest: int) -> None:
     for count in (longest // 10, longest):
         each_us = await cost_us(readers.sync_client, count, True, True)
         print(f"{count:>9,} tokens {each_us * count / 1e6:7.2f} CPU s {each_us:7.1f} µs each")
+
+
+def parsing(address: str, rounds: int) -> None:
+    print(f"\nA chat beside the same text unparsed: sync, {VOCAB_SIZE:,} messages")
+    print(
+        f"{'':28}{'text':>8}{'chat':>8}{'ratio':>8}  range (target: {PARSING_TARGET_RATIO} at most)"
+    )
+    for name, (parser, first, last) in REPLIES.items():
+        tokenizer = reply_tokenizer(first, last)
+        with SchedulerClient(
+            address, protocol=STREAMS["sglang"].protocol, tokenizer=tokenizer
+        ) as client:
+            text = functools.partial(client.stream, PROMPT, decode=True)
+            chat = functools.partial(client.stream_chat, MESSAGES, tools=TOOLS, tool_parser=parser)
+            costs = {text: [], chat: []}
+            for index in range(rounds + 1):  # The first round connects and warms up.
+                for start in reversed(costs) if index % 2 else costs:
+                    began = time.process_time()
+                    with start(max_new_tokens=VOCAB_SIZE) as events:
+                        for _ in events:
+                            pass
+                        (reply,) = events.result().completions
+                    costs[start].append(1e6 * (time.process_time() - began) / VOCAB_SIZE)
+                    assert ("<t" in reply.text) == (start is text and "<t" in first)
+        print_row(f"{name:28}", costs[text][1:], costs[chat][1:])
 
 
 async def measure(name: str, address: str, messages: int, rounds: int, longest: int) -> None:
@@ -177,6 +207,8 @@ def main(names: list[str], messages: int, rounds: int, longest: int) -> None:
         print(f"\n== {name}")
         with canned_server(name) as address:
             asyncio.run(measure(name, address, messages, rounds, longest))
+            if name == "sglang":
+                parsing(address, rounds)
 
 
 if __name__ == "__main__":
