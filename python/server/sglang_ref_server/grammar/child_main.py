@@ -44,7 +44,7 @@ class _Host:
         self._positions.clear()
         try:
             with schema.accounted() as work:
-                source, literals = translate(kind, text)
+                source, literals = translate(kind, text, self._vocabulary)
             spelled, before = self._vocabulary.spelled_in(literals), _resident_bytes()
             form = self._vocabulary.form(spelled)
             if spelled:

@@ -107,8 +107,8 @@ class Compiler:
             return None
         try:
             with schema.accounted(_SMALL_FUEL) as work:
-                source, literals = translate(kind, text)
-        except schema.TooMuchWork:
+                source, literals = translate(kind, text, self._vocabulary, is_trial=True)
+        except (schema.TooMuchWork, matcher.OutOfFuel):
             return None
         if cost.is_small(source) and self._admits(spelled := self._vocabulary.spelled_in(literals)):
             with contextlib.suppress(matcher.OutOfFuel):

@@ -30,7 +30,7 @@ _PLAIN_REFERENCE = re.compile(r"#(/(\$defs|definitions)/[\w.-]+)?")
 _LEXEME_NAME = re.compile(r"EBNF_\d+")
 _COUNT = re.compile(r"(?<!\\x)\{([\d\s,]+)\}")
 # A run of parts that may be empty takes time with the square of its length.
-_BRANCHES = re.compile(r"[?*|]|(?<!\\x)\{|ebnf\d*_")
+_BRANCHES = re.compile(r"[?*|]|(?<!\\x)\{|shared\d")
 _JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 _IGNORES_CASE = re.compile(r"\(\?[a-zA-Z-]*i")
 

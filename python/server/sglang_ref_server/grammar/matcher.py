@@ -6,7 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .lark import GrammarError
 
@@ -48,6 +48,18 @@ class OutOfFuel(GrammarError):
     """The grammar needs more than llguidance spends by default, so it was not small after all."""
 
 
+class Form(NamedTuple):
+    """A vocabulary as llguidance has it.
+
+    llguidance never reads an end token as text. So one that a tag spells out has an alias, which
+    comes after the model's `size` tokens.
+    """
+
+    tokenizer: "LLTokenizer"
+    size: int
+    aliases: dict[int, int]
+
+
 class Vocabulary:
     """A model's tokens, and llguidance's forms of them. Threads may share it.
 
@@ -62,14 +74,37 @@ class Vocabulary:
 
     def spelled_in(self, literals: Sequence[str]) -> frozenset[int]:
         text = "\0".join(literals).encode()
-        return frozenset(token for token in self.specials if self.tokens[token] in text)
+        ends = (token for token in self.ends if token < len(self.tokens) and self.tokens[token])
+        return frozenset(token for token in (*self.specials, *ends) if self.tokens[token] in text)
 
-    def _build_form(self, spelled: frozenset[int]) -> "LLTokenizer":
+    def find(self, token: object) -> int:
+        """Return the id of a token that a grammar names by its id or by its text."""
+        found = self._ids.get(token.encode()) if isinstance(token, str) else token
+        if type(found) is not int or not 0 <= found < len(self.tokens):
+            raise GrammarError(f"the model has no token {token!r:.80}")
+        return found
+
+    def alias(self, token: int) -> int:
+        return len(self.tokens) + self.ends.index(token) if token in self.ends else token
+
+    @functools.cached_property
+    def unwritten(self) -> frozenset[int]:
+        """These are not among "any token": the ends, and the ids that only pad the vocabulary."""
+        padding = (token for token, text in enumerate(self.tokens) if not text)
+        return frozenset([*self.ends, *padding])
+
+    @functools.cached_property
+    def _ids(self) -> dict[bytes, int]:
+        return {text: token for token, text in enumerate(self.tokens) if text}
+
+    def _build_form(self, spelled: frozenset[int]) -> Form:
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        hidden = {*self.specials, *self.ends} - spelled
-        tokenizer = _Tokenizer(self.tokens, self.ends[0], hidden)
-        return LLTokenizer(TokenizerWrapper(tokenizer), eos_token=self.ends)
+        aliases = {token: self.alias(token) for token in self.ends if token in spelled}
+        extra = [self.tokens[each] if each in aliases else b"" for each in self.ends if aliases]
+        hidden = {*self.specials} - spelled | {*self.ends}
+        wrapper = TokenizerWrapper(_Tokenizer(self.tokens + extra, self.ends[0], hidden))
+        return Form(LLTokenizer(wrapper, eos_token=self.ends), len(self.tokens), aliases)
 
 
 class _Tokenizer:
@@ -107,26 +142,49 @@ class Position:
 class MatcherPosition(Position):
     """The `Constraint` of a matcher in this process."""
 
-    def __init__(self, matcher: "LLMatcher", end_ids: frozenset[int], allowed: bytes) -> None:
-        super().__init__(allowed, matcher.is_stopped())
-        self._matcher, self._end_ids = matcher, end_ids
+    def __init__(self, matcher: "LLMatcher", form: Form, allowed: bytes, must_end: bool) -> None:
+        super().__init__(allowed, must_end)
+        self._matcher, self._form = matcher, form
+        self._end_ids = frozenset(form.tokenizer.eos_tokens)
 
     def copy(self) -> "MatcherPosition":
-        return MatcherPosition(self._matcher.deep_copy(), self._end_ids, self.allowed)
+        return MatcherPosition(self._matcher.deep_copy(), self._form, self.allowed, self.must_end)
 
     def advance(self, token_id: int) -> str | None:
         matcher, self.ended = self._matcher, token_id in self._end_ids
         if not self.ended:
             started = time.thread_time()
             matcher.consume_token(token_id)
-            self.allowed, self.must_end = matcher.compute_bitmask(), matcher.is_stopped()
+            self.allowed, self.must_end = _mask(matcher, self._form)
             self._throttle(spent_s := time.thread_time() - started)
             if spent_s > _MASK_CPU_S:
                 return f"the constraint takes {_TOO_SLOW}"
         return f"the constraint {_reason(matcher, 'failed')}" if matcher.is_error() else None
 
 
-def build(form: "LLTokenizer", source: str, *, is_metered: bool = False) -> MatcherPosition:
+def _mask(matcher: "LLMatcher", form: Form) -> tuple[bytes, bool]:
+    """Return the allowed tokens, and whether all of them end the output."""
+    allowed = matcher.compute_bitmask()
+    if not form.aliases:
+        return allowed, matcher.is_stopped()
+    bits, ends = int.from_bytes(allowed, "little"), form.tokenizer.eos_tokens
+    for token, alias in form.aliases.items():  # The output ends with it, so it must be complete.
+        if bits >> alias & 1 and _completes(matcher, alias):
+            bits |= 1 << token
+    bits &= (1 << form.size) - 1
+    must_end = not bits & ~sum(1 << token for token in set(ends))
+    return bits.to_bytes((form.size + 31) // 32 * 4, "little"), must_end
+
+
+def _completes(matcher: "LLMatcher", token: int) -> bool:
+    if not matcher.try_consume_tokens([token]):
+        return False
+    is_complete = matcher.is_accepting()
+    matcher.rollback(1)
+    return is_complete
+
+
+def build(form: Form, source: str, *, is_metered: bool = False) -> MatcherPosition:
     """Compile a grammar. Nothing stops this, and it needs a deep stack.
 
     If it `is_metered`, llguidance's default limits on a grammar's size apply.
@@ -135,8 +193,8 @@ def build(form: "LLTokenizer", source: str, *, is_metered: bool = False) -> Matc
 
     sizes: dict[str, Any] = _STEP_LIMITS | ({} if is_metered else _UNLIMITED)
     limits = LLParserLimits(max_lexer_states=_LEXER_STATES, verbose_errors=False, **sizes)
-    matcher = LLMatcher(form, source, log_level=0, limits=limits)
-    start = MatcherPosition(matcher, frozenset(form.eos_tokens), matcher.compute_bitmask())
+    matcher = LLMatcher(form.tokenizer, source, log_level=0, limits=limits)
+    start = MatcherPosition(matcher, form, *_mask(matcher, form))
     if matcher.is_error():
         ran_out = is_metered and re.search("fuel|too big", matcher.get_error())
         raise (OutOfFuel if ran_out else GrammarError)(_reason(matcher, "does not compile"))

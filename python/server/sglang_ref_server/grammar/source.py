@@ -4,7 +4,10 @@ from typing import Literal
 
 from . import ebnf, lark
 from .lark import GrammarError
-from .tags import Tags
+from .matcher import Vocabulary
+from .tags.formats import Reader
+from .tree import nodes, writer
+from .tree.fuel import Fuel
 
 Kind = Literal[
     "regex",
@@ -26,6 +29,7 @@ CHOICE_SEPARATOR = "\ud800"  # It joins the strings of a choice, as no UTF-8 tex
 # Forcing would allow only the tokenizer's own spelling of fixed text, and so alter the logprobs.
 _HEADER = '%llguidance {"no_forcing": true}'
 ANY_JSON = "$$ANY$$"
+_NO_TOKENS = Vocabulary([], [], [])
 _CHOICE_TO_REGEX = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
 _CHOICE_TO_REGEX[ord(CHOICE_SEPARATOR)] = "|"
 
@@ -35,11 +39,16 @@ def is_translated(kind: Kind) -> bool:
     return kind != "lark_grammar"
 
 
-def translate(kind: Kind, text: str) -> tuple[str, list[str]]:
-    """Return the grammar, a rule to a line, and the fixed strings that may be special tokens."""
+def translate(
+    kind: Kind, text: str, vocabulary: Vocabulary = _NO_TOKENS, *, is_trial: bool = False
+) -> tuple[str, list[str]]:
+    """Return the grammar, a rule to a line, and the fixed strings that may be special tokens.
+
+    A trial is short, and raises `OutOfFuel` if that is not enough.
+    """
     try:
         if is_translated(kind):
-            start, rules, literals = _parts(kind, text)
+            start, rules, literals = _parts(kind, text, vocabulary, Fuel(is_trial=is_trial))
             source = "\n".join([_HEADER, f"start: {start}", *rules])
         else:  # The header comes last, so that it outranks the caller's and keeps the line numbers.
             source, literals = f"{text}\n{_HEADER}", []
@@ -51,7 +60,9 @@ def translate(kind: Kind, text: str) -> tuple[str, list[str]]:
     return source, literals
 
 
-def _parts(kind: Kind, text: str) -> tuple[str, list[str], list[str]]:
+def _parts(
+    kind: Kind, text: str, vocabulary: Vocabulary, fuel: Fuel
+) -> tuple[str, list[str], list[str]]:
     if kind == "regex":
         return lark.regex(text), [], []
     if kind == "choice":
@@ -61,6 +72,14 @@ def _parts(kind: Kind, text: str) -> tuple[str, list[str], list[str]]:
         schema = True if text == ANY_JSON else lark.parse_json(text)
         return lark.json_schema(schema, is_closed=is_closed), [], []
     if kind == "ebnf_grammar":
-        return *ebnf.translate(text, "ebnf", stands_alone=True), []
-    tags = Tags(text, is_closed=is_closed)
-    return tags.start, tags.rules, tags.literals
+        root, choices = ebnf.read(text, vocabulary, fuel), "alternatives in a group"
+        if ebnf.is_regular(root):
+            return *writer.as_lexeme(root, fuel), list(nodes.literals(root))
+    else:
+        root = Reader(vocabulary, fuel, is_closed=is_closed).read(text)
+        choices = "tags or elements to choose from"
+    lark.check_parts(nodes.widest_choice(root), choices, lark.MOST_CHOICES)
+    start, rules = writer.as_rules(root, vocabulary, fuel)
+    named = {id for each in nodes.walk(root) if isinstance(each, nodes.Tokens) for id in each.ids}
+    ends = [vocabulary.tokens[id].decode(errors="ignore") for id in named & {*vocabulary.ends}]
+    return start, rules, [*nodes.literals(root), *ends]

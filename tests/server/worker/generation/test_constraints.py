@@ -248,15 +248,24 @@ def test_a_very_deep_grammar_compiles_or_is_refused(stub):
 
 
 @pytest.mark.parametrize(
-    "spec",
+    ("spec", "good", "bad"),
     [
-        {"type": "or", "elements": [HI, WORD["content"]]},
-        {"type": "sequence", "elements": [WORD | {"content": ANY, "end": ""}, HI]},
+        ({"type": "or", "elements": [HI, WORD["content"]]}, ["hi", "h", "hid"], ["", "hi!"]),
+        (
+            {"type": "sequence", "elements": [WORD | {"content": ANY, "end": ""}, HI]},
+            ["[hi", "[hi, hhi"],
+            ["[hi!", "["],
+        ),
     ],
 )
-def test_text_that_could_swallow_its_neighbour_is_refused(stub, spec):
-    message = request(structural_tag=json.dumps({"format": spec}))
-    assert "must come last" in refusal(stub.Generate(message))
+def test_text_does_not_swallow_its_neighbour(accepts, spec, good, bad):
+    grammar = json.dumps({"format": spec})
+    assert [text for text in good + bad if accepts("structural_tag", grammar, text)] == good
+
+
+def test_a_tag_may_end_with_the_eos_token(stub):
+    spec = json.dumps({"format": {"type": "const_string", "value": "hi<|im_end|>"}})
+    assert texts(stub, structural_tag=spec, logit_bias={str(EOS): 50}) == ["hi"]
 
 
 def test_a_constraint_that_is_too_slow_fails_its_request(stub, monkeypatch):

@@ -52,7 +52,8 @@ def constraint_step(grammar: Grammar, params: GenerateParams, deployment: Deploy
             raise CallError(ErrorKind.EXHAUSTED, f"{field}: there is no room: {error}") from None
         if semantics.stop_tokens_end_constraint and params.stop_token_ids:
             eos = deployment.metadata.eos_token_ids[0]
-            constraint = WithStopTokens(constraint, frozenset(params.stop_token_ids), eos)
+            stop_ids, is_tag = frozenset(params.stop_token_ids), grammar.kind == "structural_tag"
+            constraint = WithStopTokens(constraint, stop_ids, eos, may_complete=is_tag)
         return dataclasses.replace(request, constraint=constraint)
 
     return step

@@ -1,0 +1,1 @@
+"""Reads xgrammar's structural tags into trees. Start at `formats.py`."""
