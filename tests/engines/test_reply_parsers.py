@@ -27,6 +27,7 @@ DIFFERENCES = {
     "gpt-oss: the recipient before the channel": "It reads only the other order.",
     "inkling: a call comes first": "It leaves the tool's name in the text.",
     "cohere_command4: a thought, text and two calls": "It drops what follows the text.",
+    "apertus2509: the turn ends without the suffix": "It demands the suffix.",
 }
 
 

@@ -10,8 +10,11 @@ from tests.support.paths import DOCS
 from tests.support.reply_families import ENTRIES, TOOLS, WELL_FORMED, entry_of, outcome
 
 FAMILIES = {name: entry for name, entry in ENTRIES.items() if name != "default"}
+NO_BRACKETS = "It demands brackets around a list of Python calls."
 BEYOND_TRANSFORMERS = {
     "hermes: a closer inside a string": "It ends the call there, and finds no JSON.",
+    "olmo3: text and two calls": NO_BRACKETS,
+    "olmo3: a string that looks like more arguments": NO_BRACKETS,
 }
 
 
@@ -41,7 +44,7 @@ def test_transformers_reads_a_golden_reply_as_we_do(name):
 
 @pytest.mark.parametrize("name", BEYOND_TRANSFORMERS)
 def test_transformers_cannot_read_an_exception(name):
-    with pytest.raises(ValueError, match="could not parse"):
+    with pytest.raises(ValueError, match=r"could not parse|expected '\['"):
         read_by_transformers(name)
 
 
