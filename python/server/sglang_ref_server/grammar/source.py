@@ -5,6 +5,7 @@ from typing import Literal
 from . import ebnf, lark
 from .lark import GrammarError
 from .matcher import Vocabulary
+from .schema import SchemaError, engines
 from .tags.formats import Reader
 from .tree import nodes, writer
 from .tree.fuel import Fuel
@@ -14,6 +15,9 @@ Kind = Literal[
     "choice",
     "json_schema",
     "closed_json_schema",
+    "sglang_json_schema",
+    "vllm_json_schema",
+    "vllm_native_json_schema",
     "ebnf_grammar",
     "lark_grammar",
     "structural_tag",
@@ -23,6 +27,12 @@ Kind = Literal[
 CLOSED: dict[Kind, Kind] = {
     "json_schema": "closed_json_schema",
     "structural_tag": "closed_structural_tag",
+}
+# These are closed too, and first refuse what an engine does.
+_ENGINE_CHECKS = {
+    "sglang_json_schema": engines.check_as_sglang,
+    "vllm_json_schema": engines.check_as_vllm,
+    "vllm_native_json_schema": engines.check_as_vllm_native,
 }
 
 CHOICE_SEPARATOR = "\ud800"  # It joins the strings of a choice, as no UTF-8 text contains it.
@@ -55,7 +65,7 @@ def translate(
         source.encode()
     except RecursionError:
         raise GrammarError("is nested too deeply") from None
-    except UnicodeError as error:
+    except (UnicodeError, SchemaError) as error:
         raise GrammarError(str(error)) from None
     return source, literals
 
@@ -71,6 +81,9 @@ def _parts(
     if kind in ("json_schema", "closed_json_schema"):
         schema = True if text == ANY_JSON else lark.parse_json(text)
         return lark.json_schema(schema, is_closed=is_closed), [], []
+    if check := _ENGINE_CHECKS.get(kind):
+        check(schema := True if text == ANY_JSON else lark.parse_json(text))
+        return lark.json_schema(schema, is_closed=True), [], []
     if kind == "ebnf_grammar":
         root, choices = ebnf.read(text, vocabulary, fuel), "alternatives in a group"
         if ebnf.is_regular(root):

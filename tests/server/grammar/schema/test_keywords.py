@@ -97,6 +97,24 @@ def short(value):
         (OBJECT | {"properties": {"a": has("b", {"$ref": "#/properties/a"})}}, [{}, {"a": {}}]),
         ({"enum": [{"a": [1]}, {"a": [2, 2]}], "properties": {"a": {"maxItems": 1}}}, [{"a": [1]}]),
         (matching("^(?!0)[0-9]+$"), ["10", "01"]),
+        (matching("x(^a|b)(c$|d)e?"), ["xac", "xbc", "xbce", "xbde"]),
+        (matching("^{a}$"), ["{a}", "a"]),
+        (
+            has("a")
+            | {"patternProperties": {"^[a-z]{1,255}$": STRING}, "additionalProperties": False},
+            [{"a": "", "b" * 255: ""}, {"a": "", "b" * 256: ""}, {"a": "", "b": 1}],
+        ),
+        (INTEGER | {"minimum": 2**54 + 1}, [2**54, 2**55]),
+        (
+            ABC
+            | {
+                "allOf": [
+                    {"if": {"properties": {"a": {"const": n}}}, "then": has("b", {"minimum": n})}
+                    for n in range(20)
+                ]
+            },
+            [{"a": 17, "b": 17}, {"a": 17, "b": 16}, {"a": 20}, {"b": 18}, {"b": 19}],
+        ),
         (matching(DECIMAL), ["-1.50", ".5", "", "-", "+."]),
         (matching(MONEY), ["123.45", "0.1"]),
         (matching(ZOD_EMAIL), ["a.b@c.de", ".a@c.de", "a..b@c.de"]),
@@ -112,6 +130,20 @@ def test_a_served_schema_agrees_with_jsonschema(schema, values):
     assert [each for each in values if accepts(start, each)] == [*filter(oracle.is_valid, values)]
     for text in samples(start, 5, 100):
         assert oracle.is_valid(json.loads(text)), text
+
+
+def test_a_keyword_for_another_type_is_not_even_read():
+    assert accepts(compiled(has("a", STRING | {"required": True})), {"a": ""})
+
+
+def test_a_long_chain_of_references_is_followed():
+    links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(2000)}
+    assert accepts(compiled({"$ref": "#/$defs/0", "$defs": links | {"2000": FLAG}}), True)
+
+
+@pytest.mark.slow
+def test_an_enum_of_arrays_is_not_counted_as_ways_to_begin():
+    assert '"enum": [[0], [1], ' in lark.json_schema({"enum": [[i] for i in range(2001)]})
 
 
 def test_a_pattern_may_name_a_unicode_category():
@@ -135,8 +167,9 @@ REFUSED = [
     ({"type": ["integer", "null"], "not": INTEGER | {"multipleOf": 2}}, "not at #"),
     ({"properties": {"a": {"oneOf": [INTEGER, {"type": "number"}]}}}, "oneOf at #/properties/a"),
     ({"$ref": "#/$defs/a", "$defs": {"a": matching(r"(a)\1")}}, "pattern at #/$defs/a"),
+    ({"const": 2**63 + 1}, "const at #"),
     (matching("(?<=a)b"), "pattern at #"),
-    (matching("(?=.*a.{30}$)"), "pattern at #"),
+    (matching("(?=.*a.{7}$)"), "pattern at #"),
     (has("a") | {"patternProperties": {r"\ba": FLAG}}, "patternProperties at #"),
     ({"items": {"$dynamicRef": "#a"}}, "$dynamicRef at #/items"),
     (

@@ -4,9 +4,10 @@
 the cases that have a value. `preparing.py` runs the three.
 """
 
+from . import engines
 from .preparing import prepare
 from .references import subschemas
 from .terms import SchemaError
 from .work import TooMuchWork, accounted, spend
 
-__all__ = ["SchemaError", "TooMuchWork", "accounted", "prepare", "spend", "subschemas"]
+__all__ = ["SchemaError", "TooMuchWork", "accounted", "engines", "prepare", "spend", "subschemas"]

@@ -50,10 +50,22 @@ class Span(NamedTuple):
         schema: dict[str, Any] = {"type": "integer" if is_whole else "number"}
         for name, bound in (("minimum", self.low), ("maximum", self.high)):
             if bound is not None:
-                schema[f"exclusive{name.title()}" if bound[1] else name] = bound[0]
+                schema[f"exclusive{name.title()}" if bound[1] else name] = _inward(bound[0], name)
         if self.step not in (None, 1):
             schema["multipleOf"] = as_json(self.step or Fraction())
         return schema
+
+
+def is_exact(number: float) -> bool:
+    """Tell whether llguidance, which reads each number as a float, would write this one."""
+    return isinstance(number, float) or abs(number) <= 2**53
+
+
+def _inward(bound: float, name: str) -> float:
+    """Round a bound so that llguidance lets nothing beyond it pass."""
+    if is_exact(bound):
+        return bound
+    return math.nextafter(float(bound), math.inf if name == "minimum" else -math.inf)
 
 
 def as_json(number: Fraction) -> float:

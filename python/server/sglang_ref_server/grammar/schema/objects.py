@@ -1,8 +1,8 @@
 """Drafts the objects of a shape.
 
 A listed property gets all the terms that apply to its name. The other names are split into regions
-that overlap neither each other, which llguidance refuses, nor a listed name, which can leave it
-with a comma and no name to follow.
+that do not overlap, which llguidance refuses, and that are not empty, which would leave it with a
+comma and no name to follow.
 """
 
 import itertools
@@ -134,6 +134,24 @@ def _regions(
         )
         verdicts = dict.fromkeys(automaton.verdicts)
         regions: _Regions = {}
+
+        def stands_for_itself(matched: Verdict, region: Terms) -> bool:
+            """Tell whether a region may be written as the one pattern that it came from."""
+            spend(len(verdicts) / 5 + len(names))
+            sharing = [each - {is_allowed} for each in verdicts if each & matched]
+            if any(len(each - {is_listed}) > 1 for each in sharing):
+                return False
+            # llguidance adds a pattern's schema to the listed names that match it.
+            language = shapes.strings.found(patterns[min(matched)])
+            is_simple = not region or all(
+                shape.types.isdisjoint(("array", "object")) for shape in shapes.of(region)
+            )
+            return strings.is_plain(patterns[min(matched)]) and all(
+                is_simple and set(region) <= set(shapes.property_terms(atoms, name))
+                for name in names
+                if languages.holds(language, name)
+            )
+
         for verdict in (each for each in verdicts if is_allowed in each and is_listed not in each):
             matched = verdict - {is_allowed}
             region = terms({patterns[at] for at in matched})
@@ -141,21 +159,11 @@ def _regions(
                 regions[None] = region
             elif not shapes.of(region) and not (is_free and shapes.of(terms(set()))):
                 continue  # No other region could take these names.
-            elif is_free and _is_alone(matched, verdicts, is_allowed, patterns):
+            elif is_free and stands_for_itself(matched, region):
                 regions[patterns[min(matched)]] = region
             else:
                 regions[automaton.pattern(verdict.__eq__)] = region
         return regions
-
-
-def _is_alone(
-    matched: Verdict, verdicts: Collection[Verdict], is_allowed: int, patterns: list[str]
-) -> bool:
-    """Tell whether a region is one pattern, which overlaps no other and no listed name."""
-    spend(len(verdicts) / 5)
-    sharing = (each for each in verdicts if each & matched)
-    is_apart = all(len(each - {is_allowed}) == 1 for each in sharing)
-    return is_apart and strings.is_plain(patterns[min(matched)])
 
 
 def _as_pattern(atoms: Terms) -> str | None:

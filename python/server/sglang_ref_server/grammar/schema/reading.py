@@ -1,6 +1,7 @@
 """Reads a schema of any draft from 4 on into terms. Unknown keywords only annotate."""
 
 import math
+import sys
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -27,10 +28,20 @@ _SIZES = {
 }
 _BOUNDS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+_TYPE_OF_KEYWORD = {key: (type,) for key, (_, type) in _SIZES.items()} | {
+    key: types
+    for types, keys in {
+        ("number", "integer"): (*_BOUNDS, *_BOUNDS.values(), "multipleOf"),
+        ("string",): ("pattern",),
+        ("array",): ("items", "prefixItems", "additionalItems", "uniqueItems"),
+        ("object",): ("required", "properties", "patternProperties", "additionalProperties"),
+    }.items()
+    for key in keys
+}
 
 
 def _is_number(value: Any) -> bool:
-    return type_of(value) == "number" and abs(value) < 1e308
+    return type_of(value) == "number" and abs(value) <= sys.float_info.max
 
 
 def _is_names(value: Any) -> bool:
@@ -68,6 +79,17 @@ _FORMS: list[tuple[Container[str], str, Callable[[Any], bool]]] = [
 ]
 
 
+def _applies(key: str, schema: dict[str, Any]) -> bool:
+    """A keyword for a type that the schema rules out says nothing, even if it is malformed."""
+    types = schema.get("type")
+    if not _is_types(types) or key not in _TYPE_OF_KEYWORD:
+        return True
+    return any(
+        each in _TYPE_OF_KEYWORD[key]
+        for each in ([types] if isinstance(types, str) else types or ())
+    )
+
+
 class Reader:
     """Reads one schema once, and only the definitions that it uses.
 
@@ -99,7 +121,7 @@ class Reader:
             spend(1 + len(schema))
             for key, value in schema.items():
                 for keys, form, fits in _FORMS:
-                    if key in keys and not fits(value):
+                    if key in keys and not fits(value) and _applies(key, schema):
                         raise SchemaError(f"{Origin(key, place)} must be {form}")
             self._terms[id(schema)] = self._keywords(schema, place)
         return self._terms[id(schema)]
@@ -108,10 +130,12 @@ class Reader:
         parts: list[Term] = []
         # These two rule out most cases, so they go first. The rest keep the properties' order.
         for key in sorted(schema, key=lambda key: key not in ("type", "required")):
+            if not _applies(key, schema):
+                continue
             if not self._skips(origin := Origin(key, place)):
-                parts += self._keyword(schema, origin)
-                if (id(schema), key) in self._added:
-                    parts[-1].is_narrowing = True
+                for part in self._keyword(schema, origin):
+                    part.is_narrowing |= (id(schema), key) in self._added
+                    parts.append(part)
                 continue
             self.skipped.append(origin)
             if key == "oneOf":
@@ -189,8 +213,6 @@ class Reader:
             patterns = tuple(schema.get("patternProperties", ()))
             if not (is_skipped and patterns):  # Otherwise nothing says which names are additional.
                 yield atom("members", Selection(None, names, patterns), self._schema(value, inside))
-            else:
-                yield Term("all", ())
         elif key == "propertyNames":
             yield atom("names", self._schema(value, inside))
         elif key in _DEPENDENCIES:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
+from .work import spend
+
 _NAMED = (
     *("properties", "patternProperties", "dependentSchemas", "dependencies"),
     *("$defs", "definitions"),
@@ -18,8 +20,8 @@ _BASE = "https://schema.invalid/"  # Relative ids need a base. Nothing is ever f
 
 
 def below(place: str, step: object) -> str:
-    # Each place repeats its parents, so a long name is cut.
-    return f"{place}/{str(step)[:80].replace('~', '~0').replace('/', '~1')}"
+    # Each place repeats its parents, so long ones are cut.
+    return f"{place[-400:]}/{str(step)[:80].replace('~', '~0').replace('/', '~1')}"
 
 
 def subschemas(root: Any) -> Iterator[tuple[dict[str, Any], str, Any]]:
@@ -28,6 +30,7 @@ def subschemas(root: Any) -> Iterator[tuple[dict[str, Any], str, Any]]:
     for schema, place, parent in found:  # The list grows on the way.
         if not isinstance(schema, dict):
             continue
+        spend(0.2 * len(schema))
         yield schema, place, parent
         for key, value in schema.items():
             if key in _NAMED and isinstance(value, dict):

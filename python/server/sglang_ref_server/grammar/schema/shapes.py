@@ -30,6 +30,7 @@ from .work import spend
 
 _MOST_SHAPES = 50_000
 _PROOF_DEPTH = 4  # A proof that a shape is empty looks so many levels into its members.
+_WAITING_IFS = 8
 _ALL_VALUES: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
 
 
@@ -99,19 +100,21 @@ class Shapes:
     ) -> list[Shape]:
         """Add a term to each shape. `path` has the references that led here."""
         spend(1 + len(shapes))
+        while term.kind == "ref":
+            term, path = term.args[0], _longer(path, term)
         if term.kind == "all":
             for part in term.args:
                 shapes = shapes and self._with(shapes, part, hidden_by, path)
             return shapes
-        if term.kind == "ref":
-            return self._with(shapes, term.args[0], hidden_by, _longer(path, term))
         if term.kind in ("any", "one"):
             cases = term.args if term.kind == "any" else self._exclusive(term)
             found: list[Shape] = []
             for case in cases:
                 found += self._possible(self._with(shapes, case, hidden_by, path))
                 _check_count(found, term.origin)
-            return found
+            # Many an `if` on one property would double the shapes each time, if all waited.
+            is_crowded = term.origin.keyword == "if" and len(found) > _WAITING_IFS
+            return self._settled(found) if is_crowded else found
         if term.kind == "not":
             return [each._replace(exclusions=(*each.exclusions, term)) for each in shapes]
         if term.kind == "unevaluated":
@@ -137,6 +140,13 @@ class Shapes:
     def _exclusive(self, term: Term) -> Iterator[Term]:
         """Make each branch of a `one` rule out those others that might hold too."""
         marks = [self._marks(branch) for branch in term.args]
+        for key in marks[0] if marks else ():
+            sets = [each.get(key) for each in marks]
+            if all(sets) and len(set().union(*filter(None, sets))) == sum(
+                len(s or ()) for s in sets
+            ):
+                yield from term.args
+                return
         for at, (branch, own) in enumerate(zip(term.args, marks, strict=True)):
             spend(len(marks) / 5)
             rivals = (
@@ -263,6 +273,7 @@ def _for_the_rest(term: Term, shape: Shape, is_evaluating: bool) -> Terms:
 
 
 def _longer(path: Terms, reference: Term) -> Terms:
+    spend(1 + len(path) / 100)
     if reference in path:
         raise SchemaError(f"{reference.origin} leads back to itself")
     return (*path, reference)

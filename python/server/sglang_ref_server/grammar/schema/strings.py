@@ -12,9 +12,10 @@ from .languages import Language
 from .patterns import PatternError
 from .terms import Origin, Term, Terms, Unenforceable, of_kind, size_limits
 
-_ESCAPE_OR_CLASS = re.compile(r"\\[^1-9bBk]|\[(?:\\.|[^\]\\])*\]?", re.S)
-# llguidance lacks look-arounds, back-references, word boundaries, and anchors within a pattern.
-_BEYOND_LLGUIDANCE = re.compile(r"\(\?<?[=!]|\\|[^|()]\^|\$[^|)]")
+_ESCAPE_OR_CLASS = re.compile(r"\\[pPxu]\{[\w=:^ -]*\}|\\[^1-9bBk]|\[(?:\\.|[^\]\\])*\]?", re.S)
+_FLAGS, _OPENING = re.compile(r"\(\?[a-zA-Z-]+\)"), re.compile(r"\(\?([a-zA-Z-]*:|P?<\w+>)")
+# llguidance lacks look-arounds, back-references, word boundaries, inner anchors and bare braces.
+_BEYOND_LLGUIDANCE = re.compile(r"\(\?<?[=!]|\\|[^|(]\({0,9}\^|\$\){0,9}[^|)]|\{(?![0-9])")
 
 
 @contextlib.contextmanager
@@ -27,8 +28,8 @@ def blaming(origin: Origin) -> Iterator[None]:
 
 def is_plain(pattern: str) -> bool:
     """Tell whether llguidance can take a pattern as it is."""
-    bare = re.sub(r"\(\?[a-z]*(:|\))", "(", _ESCAPE_OR_CLASS.sub("x", pattern))
-    return not _BEYOND_LLGUIDANCE.search(bare)
+    bare = _OPENING.sub("(", _FLAGS.sub("", _ESCAPE_OR_CLASS.sub("x", pattern)))
+    return not _BEYOND_LLGUIDANCE.search(bare) and bare.count("(") == bare.count(")")
 
 
 class Strings:

@@ -61,6 +61,9 @@ class Writer:
             if vague := of_kind(atoms, "unenforceable"):
                 self._dropped.setdefault(terms, vague[0].origin)
             elif (values := self._shapes.values(atoms, type)) is not None:
+                if type == "number" and not all(map(numbers.is_exact, values)):
+                    origin = of_kind(atoms, "values")[0].origin
+                    raise Unenforceable(origin, "an integer beyond 2^53 would be rounded")
                 opaque = tuple(filter(strings.is_opaque, atoms))
                 yield Draft({"enum": values} | ((opaque and strings.schema(opaque)) or {}))
             elif type == "number":
@@ -122,12 +125,26 @@ class Writer:
         return {"$ref": f"#/$defs/{self._names[value]}"}
 
     def _written(self, terms: Terms, depth: int) -> dict[str, Any]:
-        cases = [self._filled(draft.schema, depth) for draft in self._live[terms]]
+        cases = [_as_constant(self._filled(draft.schema, depth)) for draft in self._live[terms]]
         values = [value for case in cases if case.keys() == {"enum"} for value in case["enum"]]
         cases = [case for case in cases if case.keys() != {"enum"}]
         cases += [{"enum": _distinct(values)}] if values else []
         cases = _distinct(cases) if len(cases) > 1 else cases
         return {"anyOf": cases} if len(cases) > 1 else dict(cases[0])
+
+
+def _as_constant(schema: dict[str, Any]) -> dict[str, Any]:
+    """Put an array or object that has just one value back together."""
+    members = schema.get("properties") or dict(enumerate(schema.get("prefixItems", ())))
+    is_closed = schema.get("items", schema.get("additionalProperties")) is False
+    is_full = schema.get("minItems", len(schema.get("required", ()))) == len(members)
+    if not (members and is_closed and is_full) or "patternProperties" in schema:
+        return schema
+    for each in members.values():
+        if not isinstance(each, dict) or each.keys() != {"enum"} or len(each["enum"]) > 1:
+            return schema
+    value = {key: each["enum"][0] for key, each in members.items()}
+    return {"enum": [value if "properties" in schema else list(value.values())]}
 
 
 def _distinct(values: list[Any]) -> list[Any]:

@@ -17,6 +17,7 @@ DEFAULT = Dialect(
         SGLANG,
         unique_ids=False,
         closes_schemas=True,
+        schema_kind="sglang_json_schema",
         may_end_before_constraint=True,
         prompt_margin=6,
     )

@@ -17,9 +17,9 @@ class Dialect:
 
 
 # The service has no n above 1, so clients send several calls under one id.
-DEFAULT = Dialect(semantics=replace(VLLM, unique_ids=False))
+DEFAULT = Dialect(semantics=replace(VLLM, unique_ids=False, schema_kind="vllm_native_json_schema"))
 EXACT = Dialect(
-    semantics=VLLM_EXACT,
+    semantics=replace(VLLM_EXACT, schema_kind="vllm_native_json_schema"),
     has_additions=False,
     ignores_unserved=True,
     reasons=False,

@@ -38,7 +38,10 @@ def one_of_strings(field: str, choices: Sequence[str]) -> Grammar:
 
 def constraint_step(grammar: Grammar, params: GenerateParams, deployment: Deployment) -> Step:
     (field, kind, text), semantics = grammar, params.semantics
-    kind = CLOSED.get(kind, kind) if semantics.closes_schemas else kind
+    if kind == "json_schema" and semantics.schema_kind:
+        kind = semantics.schema_kind
+    elif semantics.closes_schemas:
+        kind = CLOSED.get(kind, kind)
     checks.count(field, len(text), limits.GRAMMAR_CHARS, "characters")
     need_tokenizer(field, deployment)
 

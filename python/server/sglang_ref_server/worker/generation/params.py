@@ -33,6 +33,7 @@ class Semantics:
     unique_ids: bool = True  # Otherwise a request may take the id of one that is still open.
     allows_empty_id: bool = False
     closes_schemas: bool = False  # A JSON Schema allows only the members that it lists.
+    schema_kind: Kind | None = None  # This kind also refuses the schemas that the engine does.
     stop_tokens_end_constraint: bool = False  # A constraint allows them just where it allows EOS.
     may_end_before_constraint: bool = False  # EOS may come in the thinking block before it.
     # The engine keeps these many positions of its context from a prompt, and from an output.
@@ -80,6 +81,7 @@ VLLM = Semantics(
     max_top_logprobs=20,
     ignore_eos_keeps_stop_ids=True,
     closes_schemas=True,
+    schema_kind="vllm_json_schema",
     may_end_before_constraint=True,
     consecutive_seeds=True,
     penalises_prompt=True,

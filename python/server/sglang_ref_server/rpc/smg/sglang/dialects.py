@@ -163,7 +163,7 @@ def _exact(dialect: Dialect, **habits: Any) -> Dialect:
 
 _EXACT_DIALECTS = {
     "sglang-smg": replace(
-        _exact(_SMG, loses_calls=True),
+        _exact(_SMG, loses_calls=True, schema_kind="sglang_json_schema"),
         stream=replace(_SMG.stream, always_chunks_last=True),
         embed_on_generator="fails",
         load_interval_steps=15,
