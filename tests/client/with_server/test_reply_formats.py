@@ -111,8 +111,8 @@ def test_the_commands_take_the_names(server, script, tmp_path):
     assert '"reasoning": "Hm."' in output.read_text()
     source.write_text(json.dumps({"messages": ASK, "tools": TOOLS, "tool_parser": "qwen3_coder"}))
     assert "0 answered, 1 done before" in run("batch", source, "-o", output, *flags[2:]).stderr
-    refused = run("batch", source, "-o", output, "--tool-parser", "qwen4")
-    assert refused.exit_code == 1 and "qwen3_coder" in refused.stderr
+    refused = run("batch", source, "-o", output, "--tool-parser", "nonesuch")
+    assert refused.exit_code == 2 and "qwen3_coder" in refused.stderr
 
 
 @pytest.mark.parametrize("keyword", ["tool_parser", "reasoning_parser"])

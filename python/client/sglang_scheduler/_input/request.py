@@ -137,7 +137,7 @@ def parse_chat(messages: object, options: Mapping[str, object], *, stream: bool)
     if tools and rest.get("decode") is False:
         raise ValueError("decode=False cannot be combined with tools")
     if (template := rest.pop("chat_template", None)) is not None:
-        _checks.check_text("chat_template", template)
+        template = _checks.check_text("chat_template", template)
     if not isinstance(continues := rest.pop("continue_final_message", False), str):
         continues = _checks.flag("continue_final_message", continues)
     chat = Chat(

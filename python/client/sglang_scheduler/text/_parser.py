@@ -15,8 +15,9 @@ from sglang_scheduler.text._replies.table import default_format
 from sglang_scheduler.types import ToolCall
 
 # A call is read again only after growing by this share, which keeps the time linear.
-_JSON_GROWTH, _GROWTH = 1 / 64, 1 / 8
-_MAY_END_CALL = re.compile(r"[>}\])`]").search
+_JSON_GROWTH, _GROWTH = 1 / 16, 1 / 8
+# A call is read on at once only after a character that is likely to end it.
+_CLOSING_BRACKET, _END_OF_MARKER = re.compile(r"[}\]]"), re.compile(r"[>\])`]")
 
 
 class ChatParser:
@@ -54,6 +55,7 @@ class ChatParser:
         self._idle: Watch | None = None  # All is read, and only these delimiters matter.
         self._unread: list[str] = []
         self._patience = 0  # This many more characters of a call may wait unread.
+        self._call_ending = _END_OF_MARKER
         if tail:
             self._run()
             self.calls.clear()
@@ -75,7 +77,7 @@ class ChatParser:
                 if stretch.strips:
                     text = stretch.write(text)
                 return (text, "", []) if stretch.role is Role.TEXT else ("", text, [])
-            if len(text) < self._patience and not _MAY_END_CALL(text):
+            if len(text) < self._patience and not self._call_ending.search(text):
                 self._patience -= len(text)
                 self._unread.append(text)
                 return "", "", []
@@ -228,6 +230,7 @@ class ChatParser:
         if size >= self._body_read * growth and self._field.role is Role.CALLS:
             self._body_read = size
             self._publish(self._read(end, is_whole=False))
+        self._call_ending = _CLOSING_BRACKET if self._field.is_bracketed else _END_OF_MARKER
         self._patience = int(self._body_read * growth) - size
         return False
 

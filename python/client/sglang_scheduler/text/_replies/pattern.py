@@ -46,7 +46,7 @@ class Pattern:
         """Raise ValueError for a regex that is malformed, or that uses what we lack."""
         self.source = source
         try:
-            self.program = [*_Compiler(source).whole(), (Op.MATCH, None, None)]
+            self.program: list[Instruction] = [*_Compiler(source).whole(), (Op.MATCH, None, None)]
         except RecursionError:
             raise ValueError("its groups are nested too deeply") from None
         self.groups = {name for op, name, _ in self.program if op is Op.SAVE}
