@@ -18,6 +18,7 @@ import (
 type Client struct {
 	text     *text.Client
 	template *Template
+	formats  *formats
 }
 
 // Dial is [text.Dial], then [NewClient].
@@ -49,7 +50,7 @@ func newClient(inner *text.Client, compile func(*tokenizer.Tokenizer) (*Template
 	if err != nil {
 		return nil, err
 	}
-	return &Client{text: inner, template: template}, nil
+	return &Client{text: inner, template: template, formats: newFormats(inner.Tokenizer(), template)}, nil
 }
 
 // Tokenizer returns the tokenizer in use.
@@ -58,9 +59,10 @@ func (c *Client) Tokenizer() *tokenizer.Tokenizer { return c.text.Tokenizer() }
 // Close closes the text client.
 func (c *Client) Close() error { return c.text.Close() }
 
-// Generate returns the assistant's next turn. The request holds the options, and no InputIDs.
+// Generate returns the assistant's next turn as raw text, which [Client.Reply] would parse. The request
+// holds the options, and no InputIDs.
 func (c *Client) Generate(ctx context.Context, conversation Conversation, request scheduler.Request) (*text.Result, error) {
-	request, err := c.encode(conversation, request)
+	request, _, err := c.encode(conversation, request)
 	if err != nil {
 		return nil, err
 	}
@@ -70,7 +72,7 @@ func (c *Client) Generate(ctx context.Context, conversation Conversation, reques
 // Stream yields the assistant's next turn as [text.Client.Stream] does.
 func (c *Client) Stream(ctx context.Context, conversation Conversation, request scheduler.Request) iter.Seq2[text.Event, error] {
 	return func(yield func(text.Event, error) bool) {
-		request, err := c.encode(conversation, request)
+		request, _, err := c.encode(conversation, request)
 		if err != nil {
 			yield(text.Event{}, err)
 			return
@@ -79,20 +81,20 @@ func (c *Client) Stream(ctx context.Context, conversation Conversation, request 
 	}
 }
 
-func (c *Client) encode(conversation Conversation, request scheduler.Request) (scheduler.Request, error) {
+func (c *Client) encode(conversation Conversation, request scheduler.Request) (_ scheduler.Request, prompt string, err error) {
 	if len(request.InputIDs) > 0 {
-		return request, fmt.Errorf("%w: a conversation and InputIDs are both set", scheduler.ErrInvalidRequest)
+		return request, "", fmt.Errorf("%w: a conversation and InputIDs are both set", scheduler.ErrInvalidRequest)
 	}
 	if images := conversation.images(); len(images) > 0 {
 		if len(request.Images) > 0 {
-			return request, fmt.Errorf("%w: both the messages and the request have Images", scheduler.ErrInvalidRequest)
+			return request, "", fmt.Errorf("%w: both the messages and the request have Images", scheduler.ErrInvalidRequest)
 		}
 		request.Images = images
 	}
-	prompt, err := c.template.Render(conversation)
+	prompt, err = c.template.Render(conversation)
 	if err == nil {
 		// The template has written BOS if the model wants it.
 		request.InputIDs, err = c.Tokenizer().Encode(prompt, false)
 	}
-	return request, err
+	return request, prompt, err
 }

@@ -56,6 +56,10 @@ func ParseTemplate(t *tokenizer.Tokenizer, source string) (*Template, error) {
 // A tool or an image that the template has no place for is [errors.ErrUnsupported], as is Jinja that
 // would not render as in Python. A template that runs away is [ErrTemplateLimit].
 func (t *Template) Render(conversation Conversation) (string, error) {
+	return t.render(conversation, true)
+}
+
+func (t *Template) render(conversation Conversation, mustShowTools bool) (string, error) {
 	variables, toolNames, err := conversation.variables()
 	if err = errors.Join(conversation.check(), err); err != nil {
 		return "", fmt.Errorf("%w: %w", scheduler.ErrInvalidRequest, err)
@@ -71,7 +75,7 @@ func (t *Template) Render(conversation Conversation) (string, error) {
 		return "", err
 	}
 	prompt, err := bound.prompt(conversation)
-	if err != nil || len(toolNames) == 0 {
+	if err != nil || len(toolNames) == 0 || !mustShowTools {
 		return prompt, err
 	}
 	// A message may hold a tool's name too. A template that fails without tools has read them.
