@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sglang_scheduler._schemas import closed
+from sglang_scheduler.text._schemas import closed
 
 _INT32_MAX = 2**31 - 1
 # Floats travel as float32, where anything smaller would arrive as 0 and anything larger as inf.

@@ -26,6 +26,7 @@ from sglang_scheduler.errors import ServerError, TokenizerError, UnsupportedErro
 from sglang_scheduler.text import Tokenizer
 from sglang_scheduler.text._chat import Chat
 from sglang_scheduler.text._escaping import MARK as ESCAPE_MARK
+from sglang_scheduler.text._forcing.constraint import Thinking
 from sglang_scheduler.types import Prompt
 
 _T = TypeVar("_T")
@@ -193,11 +194,25 @@ class ServerProfile:
         reading = yield partial(chat.reading, tokenizer, text)
         # The server need only know of an open thought if it is to delay a constraint.
         tell = request.require_reasoning or (reading.opens_thinking and request.is_constrained)
+        if chat.tools and chat.tools.forced and (yield from self._takes_tag_formats(codec)):
+            thinking = Thinking(
+                is_delayed=request.require_reasoning,
+                may_be_delayed=codec.dialect.may_delay_constraint,
+            )
+            tag, tell = yield partial(chat.forcing_tag, tokenizer, reading, thinking)
+            if tag is not None:
+                request = dataclasses.replace(request, json_schema=None, structural_tag=tag)
         request = dataclasses.replace(request, reading=reading, require_reasoning=tell)
         if not codec.dialect.takes_ids:
             return request, text
         # Ids are safer than text here: a server would add a second BOS to the template's own.
         return request, (yield partial(tokenizer.encode, text, add_special_tokens=False))
+
+    def _takes_tag_formats(self, codec: Codec) -> Routine[bool]:
+        if not (codec.dialect.takes_tag_formats and codec.dialect.is_unguarded):
+            return codec.dialect.takes_tag_formats
+        known: ServerTraits = self._traits or (yield Once(self._learn_traits(codec, None)))
+        return known.takes_tag_formats
 
     def _would_misread(self, codec: Codec, text: str) -> Routine[bool]:
         """Return whether a protocol that takes text must get this one as ids all the same."""

@@ -24,6 +24,8 @@ class ServerTraits:
     matches_stops: bool = True
     reads_text: bool = True
     """Where this is false, the server takes only ids, whatever its dialect says."""
+    takes_tag_formats: bool = True
+    """Where this is false, the server has another grammar back end than its dialect assumes."""
     lacks: Mapping[str, str] = field(default_factory=dict)
     """This has the reason for each option that the server's settings rule out."""
     adapter_ids: Mapping[str, str] | None = None

@@ -46,6 +46,10 @@ class Dialect:
     """Requests reach SGLang's own engine unchecked, and a bad one may kill it."""
     overruns_constraint: bool = False
     """With `ignore_eos`, the engine goes on past a constraint's end."""
+    takes_tag_formats: bool = True
+    """Where this is false, some releases take a structural tag only as triggers and structures."""
+    may_delay_constraint: bool = False
+    """A server with a reasoning parser starts every constraint after the thinking block."""
     can_only_prefill: bool = True
     """A request may ask for no tokens at all."""
     has_every_rpc: bool = False
@@ -128,6 +132,7 @@ OLD = dataclasses.replace(
         "custom_params",
     ),
     answers_loads=False,
+    takes_tag_formats=False,
     request_fields=("disaggregated_params",),
     health_needs_prompt=True,  # sglang 0.5.3.post1 has the field, and later ones pass over it.
 )
@@ -171,6 +176,7 @@ VLLM = Dialect(
     ),
     can_only_prefill=False,
     max_stops=4,
+    may_delay_constraint=True,
     overruns_constraint=True,
     client_checks_ids=True,
     overstates_longest_prompt=True,
@@ -196,6 +202,7 @@ VLLM_NATIVE = Dialect(
     takes_text=True,
     draws_several_samples=False,
     max_stops=4,
+    may_delay_constraint=True,
     client_checks_ids=True,
     overruns_constraint=True,
     can_only_prefill=False,

@@ -9,7 +9,10 @@ from functools import partial
 from typing import Any
 
 from sglang_scheduler.errors import TokenizerError, UnsupportedError
-from sglang_scheduler.text._replies.choice import Choice, Reading, choose
+from sglang_scheduler.text._forcing.constraint import Thinking, structural_tag
+from sglang_scheduler.text._replies.choice import Choice, Reading, choose, spelling
+from sglang_scheduler.text._replies.probe import Render
+from sglang_scheduler.text._replies.table import default_entry
 from sglang_scheduler.text._tokenizer import Tokenizer
 from sglang_scheduler.text._tools import Tools
 
@@ -55,6 +58,24 @@ class Chat:
 
     def choice(self, tokenizer: Tokenizer) -> Choice:
         """Return the formats in which the model writes calls and reasoning."""
+        return choose(tokenizer, *self._probing(tokenizer), self.tool_parser, self.reasoning_parser)
+
+    def forcing_tag(
+        self, tokenizer: Tokenizer, reading: Reading, thinking: Thinking
+    ) -> tuple[str | None, bool]:
+        """Return `structural_tag` for the rendered chat. `thinking` has what the server does."""
+        assert self.tools is not None
+        choice = self.choice(tokenizer)
+        thinking = thinking._replace(
+            markers=[*choice.reasoning.thoughts, *default_entry().thoughts],
+            opened=(reading.tail or "<think>") if reading.opens_thinking else "",
+            is_invited=self.reasoning_parser is not None,
+        )
+        written = spelling(tokenizer, *self._probing(tokenizer), choice)
+        return structural_tag(self.tools, written, thinking)
+
+    def _probing(self, tokenizer: Tokenizer) -> tuple[Render, str]:
+        """Return a function that renders a probe, and the template that it uses."""
         source = tokenizer._template_source(self.chat_template, has_tools=bool(self.tools))
 
         def render(messages: list[dict[str, Any]], tools: Any, opens_turn: bool) -> str:
@@ -66,7 +87,7 @@ class Chat:
             )
             return plain(_fit_content(messages, plain))
 
-        return choose(tokenizer, render, source, self.tool_parser, self.reasoning_parser)
+        return render, source
 
     def reading(self, tokenizer: Tokenizer, prompt: str) -> Reading:
         """Return how to parse what the model adds to the rendered chat."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sglang_scheduler import _schemas
+from sglang_scheduler.text import _schemas
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
@@ -17,7 +17,10 @@ class Tools:
     parameters: Mapping[str, Mapping[str, Any]]
     """This has the schema of each tool, by its name."""
     schema: dict[str, Any] | None
-    """This constraint forces a call. None leaves the choice to the model."""
+    """This forces calls as a JSON list. None leaves the choice to the model."""
+    forced: Mapping[str, Mapping[str, Any]]
+    """A forced call is to one of these tools, and has these arguments."""
+    may_call_several: bool
 
 
 def read_tools(tools: object, choice: object) -> Tools | None:
@@ -44,17 +47,25 @@ def read_tools(tools: object, choice: object) -> Tools | None:
         definitions.append(tool if "function" in tool else {"type": "function", "function": tool})
     match choice:
         case None | "auto":
-            schema = None
+            names = []
         case "required":
-            schema = _calls_to(parameters)
+            names = list(parameters)
         case str(name) | {"function": {"name": str(name)}} | {"name": str(name)} if (
             name in parameters
         ):
-            schema = _calls_to({name: parameters[name]}) | {"maxItems": 1}
+            names = [name]
         case _:
             allowed = ", ".join(["auto", "none", "required", *parameters])
             raise ValueError(f"tool_choice must be one of {allowed}, got {choice!r}")
-    return Tools(definitions, parameters, schema)
+    forced = {name: _of_arguments(parameters[name]) for name in names}
+    several = choice == "required"
+    schema = _calls_to(forced) | ({} if several else {"maxItems": 1}) if forced else None
+    return Tools(definitions, parameters, schema, forced, several)
+
+
+def _of_arguments(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """The schema is to lie inside another, where it can have no identity of its own."""
+    return {"type": "object"} | {k: v for k, v in schema.items() if k not in ("$id", "$schema")}
 
 
 def _calls_to(parameters: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -62,8 +73,7 @@ def _calls_to(parameters: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     definitions, choices = {}, []
     for index, (name, schema) in enumerate(parameters.items()):
         home = f"#/$defs/tool{index}"
-        own = {key: value for key, value in schema.items() if key not in ("$id", "$schema")}
-        definitions[f"tool{index}"] = _schemas.moved({"type": "object", **own}, home)
+        definitions[f"tool{index}"] = _schemas.moved(schema, home)
         properties = {"name": {"const": name}, "parameters": {"$ref": home}}
         closed = {"required": list(properties), "additionalProperties": False}
         choices.append({"type": "object", "properties": properties, **closed})

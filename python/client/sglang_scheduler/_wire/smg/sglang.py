@@ -50,6 +50,7 @@ class SglangCodec(SmgCodec):
             return traits
         return dataclasses.replace(
             traits,
+            takes_tag_formats=server.server_args.get("grammar_backend") in (None, "xgrammar"),
             lacks=sglang_engine.lacking(server.server_args),
             adapter_ids=sglang_engine.adapter_ids(server.server_args),
         )

@@ -69,6 +69,7 @@ class _Learnt:
     fault: str
     """This is why `own` is None."""
     probed: dict[object, tuple[Entry | None, Entry | None]] = field(default_factory=dict)
+    spellings: dict[object, Mapping[str, Any]] = field(default_factory=dict)
     markers: dict[ReplyFormat, frozenset[int]] = field(default_factory=dict)
 
 
@@ -104,6 +105,16 @@ def choose(
     return Choice(
         tools or default_entry(), reasoning or own or default_entry(), guessed, bool(tools)
     )
+
+
+def spelling(
+    tokenizer: Tokenizer, render: probe.Render, template: object, choice: Choice
+) -> Mapping[str, Any]:
+    """Return how the model writes the calls of this choice. The arguments are as for `choose`."""
+    known, key = _learnt(tokenizer).spellings, (template, choice.tools, choice.reasoning)
+    if (found := known.get(key)) is None:
+        found = _remember(known, key, probe.find_spelling(render, choice.tools, choice.reasoning))
+    return found
 
 
 def marker_ids(tokenizer: Tokenizer, known: ReplyFormat) -> frozenset[int]:

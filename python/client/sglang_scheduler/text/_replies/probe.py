@@ -5,12 +5,12 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from sglang_scheduler.errors import TokenizerError
 from sglang_scheduler.text._parser import ChatParser
-from sglang_scheduler.text._replies import derive
+from sglang_scheduler.text._replies import derive, spelling
 from sglang_scheduler.text._replies.derive import ANSWER, ARGUMENTS, THOUGHT, TOOL
 from sglang_scheduler.text._replies.fields import Role
 from sglang_scheduler.text._replies.table import Entry, combine, default_entry, entries
@@ -77,6 +77,31 @@ def find_reasoning(render: Render, tools: Entry | None) -> Entry | None:
     candidates = [tools, *entries()] if tools else entries()
     written = turn.prompt.rpartition(_QUESTION)[2] + turn.reply
     return _best(candidates, Role.REASONING, leftover, lambda: derive.thinking_field(written))
+
+
+def find_spelling(render: Render, tools: Entry, reasoning: Entry) -> Mapping[str, Any]:
+    """Return how to write calls that `tools` reads. The template's way outranks the table's."""
+    listed: Mapping[str, Any] = tools.forced
+    one, two = _calls(render, 1), _calls(render, 2)
+    if one is None or ("call" in listed and spelling.has_markers_of(listed, one.reply)):
+        return listed
+    reply = one.reply
+    for _, closer, *_ in (*reasoning.thoughts, *default_entry().thoughts):
+        reply = reply.rpartition(closer)[2]  # A template may write an empty thought first.
+    found = spelling.derive_spelling(reply, two.reply if two else "")
+
+    def is_read(reply: str, count: int) -> bool:
+        parser = ChatParser({TOOL: _SCHEMA}, combine(tools, tools))
+        text = parser.push(reply, final=True, stop=one.stop)[0]
+        calls = {call.id: (call.name, call.arguments) for call in parser.calls}
+        return not text.strip() and list(calls.values()) == [(TOOL, ARGUMENTS)] * count
+
+    if found is None or not is_read(reply, 1):
+        return listed
+    call = reply.lstrip("\n").rstrip()[len(found["open"]) :].removesuffix(found["close"])
+    if not is_read(found["open"] + call + found.get("separator", "") + call + found["close"], 2):
+        found.pop("separator", None)
+    return found
 
 
 def _best(

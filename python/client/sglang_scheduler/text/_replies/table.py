@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from sglang_scheduler.text._replies.reply_format import ReplyFormat
 OWN = "response_template"
 """This parser's name stands for the checkpoint's own template."""
 _VERSION = 1
+_FIXED_PATTERN = re.compile(r"(?:[^\\.*+?()|\[\]{}^$]|\\[^\w\n])+")
 _NAMES = {"tool_parser": "tool_parsers", "reasoning_parser": "reasoning_parsers"}
 
 
@@ -22,15 +24,33 @@ class Entry:
     def __init__(self, row: Mapping[str, Any]) -> None:
         self.name: str = row["name"]
         self.template: Any = row["response_template"]
-        self.forced: Any = row.get("forced")
+        self.forced: Any = row.get("forced", {})
         self.parsers: dict[str, list[str]] = {k: row.get(key, []) for k, key in _NAMES.items()}
 
     @functools.cached_property
     def compiled(self) -> tuple[Pattern, list[Field]]:
         return read_template(self.template)
 
+    @functools.cached_property
+    def thoughts(self) -> list[list[str]]:
+        """The opener, the closer and any next header of each thinking block with fixed ones."""
+        if "thoughts" in self.forced:
+            return list(self.forced["thoughts"])
+        fields = self.template["fields"].items()
+        blocks = (field for name, field in fields if name.startswith(Role.REASONING.value))
+        pairs = ([_fixed(block, "open"), _fixed(block, "close")] for block in blocks)
+        return [pair for pair in pairs if all(pair)]
+
     def fields(self, *roles: Role) -> list[Field]:
         return [field for field in self.compiled[1] if field.role in roles]
+
+
+def _fixed(field: Mapping[str, Any], key: str) -> str:
+    """Return a delimiter's text, or "" if it has none or several."""
+    if isinstance(text := field.get(key), str):
+        return text
+    pattern = field.get(f"{key}_pattern") or ""
+    return re.sub(r"\\(.)", r"\1", pattern) if _FIXED_PATTERN.fullmatch(pattern) else ""
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""The constraints that force a reply to be tool calls."""
