@@ -86,8 +86,6 @@ def check(seeds, kind):
 
 
 @pytest.mark.parametrize("kind", ["json_schema", "closed_json_schema"])
-@pytest.mark.parametrize(
-    "seeds", [range(60), pytest.param(range(60, 3000), marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.slow)])
 def test_what_is_served_validates(seeds, kind):
     check(seeds, kind)

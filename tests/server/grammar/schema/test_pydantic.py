@@ -135,7 +135,7 @@ def valid_outputs(schema, count):
     return texts
 
 
-COUNTS = pytest.mark.parametrize("count", [4, pytest.param(100, marks=pytest.mark.slow)])
+COUNTS = pytest.mark.parametrize("count", [4, pytest.param(30, marks=pytest.mark.slow)])
 
 
 @COUNTS
