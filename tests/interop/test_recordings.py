@@ -20,8 +20,9 @@ SETTINGS = (
     *("model_path", "tokenizer_path", "served_model_name", "weight_version", "dtype"),
     *("context_length", "max_total_num_tokens", "max_req_input_len", "status"),
     *("is_embedding", "skip_tokenizer_init", "disaggregation_mode", "dp_size", "tp_size"),
-    *("nnodes", "dp_rank", "page_size", "kv_event_sources"),
 )
+DEPLOYMENT = (*SETTINGS, "nnodes", "dp_rank", "page_size", "kv_event_sources")
+_READ = {"server_args": SETTINGS, "scheduler_info": SETTINGS, "deployment_info": DEPLOYMENT}
 # The stand-in of a revision describes the schema of its first release, and this is a later one.
 LATER_SCHEMA = {"sglang-0.5.9": ("file_descriptor_response",)}
 # The engine was started without the flag that this needs. Its stand-in needs none.
@@ -64,8 +65,8 @@ def in_substance(engine, call):
         for key, value in fields.items():
             if key in ("message", "details") and value:
                 fields[key] = from_status(grpc.StatusCode.UNKNOWN, value).args[2:] or "a sentence"
-            elif key in ("server_args", "scheduler_info", "deployment_info"):
-                fields[key] = {name: value[name] for name in SETTINGS if name in value}
+            elif key in _READ:
+                fields[key] = {name: value[name] for name in _READ[key] if name in value}
             elif isinstance(value, dict):
                 gist(value)
 
