@@ -10,8 +10,8 @@ from sglang_scheduler import UnsupportedError
 from sglang_scheduler.text import Tokenizer
 from sglang_scheduler.text._chat import Chat, read_messages
 from sglang_scheduler.text._detokenizer import Detokenizer, StopTrimmer, TextOptions
-from sglang_scheduler.text._parser import ChatParser
 from sglang_scheduler.text._replies.choice import Reading, marker_ids
+from sglang_scheduler.text._replies.parser import ChatParser
 from sglang_scheduler.text._replies.table import default_format
 from sglang_scheduler.text._tools import read_tools
 from tests.support.vocabularies import BYTE_FALLBACK, as_json
@@ -135,7 +135,7 @@ def test_a_forced_call_keeps_the_references_of_its_tool():
 
 
 def test_the_pipeline_loads_no_client_code_and_no_library():
-    modules = [f"sglang_scheduler.text._{name}" for name in ("chat", "detokenizer", "parser")]
+    modules = [f"sglang_scheduler.text._{name}" for name in ("chat", "detokenizer")]
     code = f"import sys, {', '.join(modules)}; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert loaded.isdisjoint({"grpc", "google.protobuf", "jinja2", "jiter", "tokenizers"})

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from sglang_scheduler.text._parser import ChatParser
+from sglang_scheduler.text._replies.parser import ChatParser
 
 F = ("f", {"a": 'x}"{\\', "b": [1, {}]})
 ARGS = r'{"a": "x}\"{\\", "b": [1, {}]}'

@@ -13,7 +13,7 @@ from sglang_ref_server.worker.errors import ErrorKind
 from sglang_ref_server.worker.generation.params import EmbedParams, Grammar, Semantics
 from sglang_scheduler.script import Rule
 from sglang_scheduler.text._detokenizer import Detokenizer, TextOptions
-from sglang_scheduler.text._parser import ChatParser
+from sglang_scheduler.text._replies.parser import ChatParser
 from tests.support.workers import (
     ENDLESS,
     PROMPT,

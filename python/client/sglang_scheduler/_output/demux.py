@@ -9,8 +9,8 @@ from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler.errors import IncompleteStreamError, ProtocolError
 from sglang_scheduler.text import Tokenizer
 from sglang_scheduler.text._detokenizer import Detokenizer, StopTrimmer, TextOptions
-from sglang_scheduler.text._parser import ChatParser
 from sglang_scheduler.text._replies.choice import Reading, marker_ids
+from sglang_scheduler.text._replies.parser import ChatParser
 from sglang_scheduler.text._replies.table import default_format
 from sglang_scheduler.types import (
     Completion,

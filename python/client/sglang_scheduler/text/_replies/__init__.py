@@ -1,1 +1,1 @@
-"""The formats of chat replies, which are data, and what `ChatParser` needs to interpret them."""
+"""Reads chat replies: their formats, which are data, and the parser that interprets them."""

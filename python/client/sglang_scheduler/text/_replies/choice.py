@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from sglang_scheduler.errors import TokenizerError
-from sglang_scheduler.text._parser import ChatParser
 from sglang_scheduler.text._replies import probe
 from sglang_scheduler.text._replies.fields import Role
+from sglang_scheduler.text._replies.parser import ChatParser
 from sglang_scheduler.text._replies.reply_format import ReplyFormat
 from sglang_scheduler.text._replies.table import OWN, Entry, combine, default_entry, entries
 from sglang_scheduler.text._tokenizer import Tokenizer

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from sglang_scheduler.errors import TokenizerError
-from sglang_scheduler.text._parser import ChatParser
 from sglang_scheduler.text._replies import derive, spelling
 from sglang_scheduler.text._replies.derive import ANSWER, ARGUMENTS, THOUGHT, TOOL
 from sglang_scheduler.text._replies.fields import Role
+from sglang_scheduler.text._replies.parser import ChatParser
 from sglang_scheduler.text._replies.table import Entry, combine, default_entry, entries
 
 Render: TypeAlias = Callable[[list[dict[str, Any]], list[dict[str, Any]] | None, bool], str]
