@@ -18,7 +18,11 @@ type preTokenizer func(text string, startsText bool) ([]string, error)
 func newPreTokenizer(c *component) (preTokenizer, error) {
 	switch c.Type {
 	case "Split":
-		return newSplit(cmp.Or(c.Pattern.Regex, regexp2.Escape(c.Pattern.String)), c.Behavior, c.Invert)
+		pattern, err := translatePattern(c.Pattern.Regex)
+		if err != nil {
+			return nil, err
+		}
+		return newSplit(cmp.Or(pattern, regexp2.Escape(c.Pattern.String)), c.Behavior, c.Invert)
 	case "Digits":
 		if c.IndividualDigits {
 			return newSplit(`\p{N}`, "Isolated", false)
@@ -96,8 +100,7 @@ func newSplit(pattern, behavior string, invert bool) (preTokenizer, error) {
 	if !ok {
 		return nil, unsupported("Split behavior", behavior)
 	}
-	// In Oniguruma, for which the patterns are written, ^ and $ always match at line ends.
-	delimiter, err := regexp2.Compile("(?m)" + pattern)
+	delimiter, err := regexp2.Compile(pattern)
 	if err != nil {
 		return nil, fmt.Errorf("its Split pattern is not supported (%v): %w", err, errors.ErrUnsupported)
 	}
