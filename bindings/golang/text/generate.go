@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"iter"
 	"slices"
+	"strings"
 	"unicode/utf8"
 
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
@@ -109,7 +110,7 @@ func (c *Client) matchesStops(request *scheduler.Request) bool {
 // prepare tokenizes the prompt into request, and checks what package scheduler will not get to see.
 func (c *Client) prepare(prompt string, request *scheduler.Request) (err error) {
 	if len(request.InputIDs) == 0 {
-		if request.InputIDs, err = c.tokenizer.Encode(prompt, true); err != nil {
+		if request.InputIDs, err = c.encodePrompt(prompt); err != nil {
 			return fmt.Errorf("%w: %w", scheduler.ErrInvalidRequest, err)
 		}
 		if len(request.InputIDs) == 0 {
@@ -131,6 +132,21 @@ func (c *Client) prepare(prompt string, request *scheduler.Request) (err error) 
 		request.RequestID = fmt.Sprintf("%x", random)
 	}
 	return nil
+}
+
+// encodePrompt adds the special tokens, but no BOS beside one that the prompt begins with.
+func (c *Client) encodePrompt(prompt string) ([]uint32, error) {
+	ids, err := c.tokenizer.Encode(prompt, true)
+	bos := c.tokenizer.NamedTokens()["bos_token"]
+	if err != nil || bos == "" || !strings.HasPrefix(prompt, bos) {
+		return ids, err
+	}
+	// This shows whether the tokenizer adds BOS at all, as a prompt may hold two of its own.
+	other, err := c.tokenizer.Encode("a", true)
+	if id, ok := c.tokenizer.TokenID(bos); ok && slices.Index(other, id) == 0 && len(ids) > 1 && ids[1] == id {
+		ids = ids[1:]
+	}
+	return ids, err
 }
 
 // A call turns one stream's token events into text events. It belongs to the goroutine that reads

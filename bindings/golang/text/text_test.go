@@ -177,3 +177,36 @@ func TestAServerThatSendsNoTokenizerIsExplained(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestAPromptGetsNoSecondBOS(t *testing.T) {
+	const adds = `"post_processor": {"type": "TemplateProcessing", "special_tokens": {"<pad>": {"ids": [260]}, "</s>": {"ids": [261]}},
+		"single": [{"SpecialToken": {"id": "<pad>"}}, {"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "</s>"}}]}`
+	for _, c := range []struct {
+		processor, prompt string
+		want              []uint32
+	}{
+		{adds, "a", []uint32{pad, 'a', eos}},
+		{adds, "<pad>a", []uint32{pad, 'a', eos}},
+		{adds, "a<pad>", []uint32{pad, 'a', pad, eos}},
+		{adds, "<pad><pad>", []uint32{pad, pad, eos}},
+		{`"post_processor": null`, "<pad><pad>", []uint32{pad, pad}},
+	} {
+		files := testserver.TokenizerFiles()
+		files["tokenizer.json"] = strings.Replace(files["tokenizer.json"], `"post_processor": null`, c.processor, 1)
+		files["tokenizer_config.json"] = `{"bos_token": "<pad>"}`
+		worker := testserver.Worker{OnGenerate: func(request *sglangpb.GenerateRequest, stream testserver.Stream) error {
+			if got := request.Tokenized.InputIds; !slices.Equal(got, c.want) {
+				t.Errorf("%q: got %v, want %v", c.prompt, got, c.want)
+			}
+			return testserver.Say(red)(request, stream)
+		}}
+		client, err := text.Dial(t.Context(), testserver.Serve(t, testserver.TokenizerServer(worker, testserver.TokenizerArchive(files))))
+		if err == nil {
+			_, err = client.Generate(t.Context(), c.prompt, scheduler.Request{})
+			client.Close()
+		}
+		if err != nil {
+			t.Error(err)
+		}
+	}
+}
