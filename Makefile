@@ -5,7 +5,7 @@ TORCH ?= torch
 JOBS ?= 2
 FUZZ_SECONDS ?= 600
 TARGETS ?= requests sglang-api-requests vllm-native-requests lifetimes script-files kernels \
-	client-streams replies go-demux go-tokenizer
+	client-streams replies go-demux go-tokenizer go-templates
 
 BIN := .venv/bin
 UV := $(BIN)/uv
@@ -85,6 +85,9 @@ fuzz-go-demux: FORCE
 
 fuzz-go-tokenizer: FORCE
 	$(GO_FUZZ) -fuzz '^FuzzTokenizer$$' ./tokenizer
+
+fuzz-go-templates: FORCE
+	$(subst golang,golang/chat,$(GO_FUZZ)) -fuzz '^FuzzTemplate$$' ./internal/jinja
 
 fuzz-%: setup
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -q tests/fuzz/test_$(subst -,_,$*).py

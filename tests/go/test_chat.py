@@ -1,5 +1,6 @@
 """Go renders the prompts that transformers does, and its HTTP example serves a real worker."""
 
+import base64
 import http.client
 import json
 import subprocess
@@ -13,7 +14,10 @@ from transformers import PreTrainedTokenizerFast
 
 from sglang_ref_server.checkpoint.tiny import tokenizer as tiny_tokenizer
 from sglang_scheduler import SchedulerClient
+from tests.support.foreign import write_vision
 from tests.support.hub import SMOLLM
+from tests.support.pictures import picture, png
+from tests.support.servers import serve
 
 QWEN = r"""
 {%- if tools %}
@@ -164,6 +168,37 @@ def test_prompts_are_those_of_transformers(drive, name, tmp_path):
 
 def test_a_template_that_expects_parts_gets_them(drive, tmp_path):
     assert drive(save_tiny(tmp_path, PARTS), [{"chat": CHATS[0]}])[0]["text"] == "Hello"
+
+
+def test_images_reach_a_vision_model_as_pythons_do(drive, tmp_path):
+    def ask(*seeds):
+        urls = [
+            "data:image/png;base64," + base64.b64encode(png(picture(s))).decode() for s in seeds
+        ]
+        first, second = ({"type": "image_url", "image_url": {"url": url}} for url in urls)
+        parts = [{"type": "text", "text": "and"}, second]
+        return [{"role": "user", "content": each} for each in ("Look", [first], parts)]
+
+    folder = write_vision("llava", tmp_path)
+    (folder / "chat_template.jinja").write_text(
+        PARTS.replace("part.text", "part.text or '<image>'")
+    )
+    chats, options = (
+        [ask(0, 1), ask(1, 0)],
+        {"temperature": 0, "max_new_tokens": 3, "logprobs": True},
+    )
+    with (
+        serve(folder, disable_radix_cache=True) as server,
+        SchedulerClient(server.address) as client,
+    ):
+        theirs = [client.chat(messages, **options).completions[0] for messages in chats]
+        ours = drive(folder, [{"target": server.address, "chat": {"messages": m}} for m in chats])
+    for in_python, in_go in zip(theirs, ours, strict=True):
+        assert in_go["ids"] == list(in_python.token_ids)
+        assert [each["Logprob"] for each in in_go["logprobs"]] == [
+            each.logprob for each in in_python.logprobs
+        ]
+    assert ours[0]["logprobs"] != ours[1]["logprobs"]
 
 
 @pytest.fixture(scope="module")

@@ -246,5 +246,5 @@ ROWS = {
         CLIENT + "the_bits_of_an_integer",
         CLIENT + "the_depth_of_recursion",
     ),
-    "Client: rendering a template [in Go]": ([5_000_000, 200, 64], GO_CHAT),
+    "Client: rendering a template [in Go]": ([5_000_000, 200, 4096, 64], GO_CHAT),
 }

@@ -110,30 +110,35 @@ func toValue(value any) (any, error) {
 }
 
 // messagesValue returns what the template sees of the messages.
-func messagesValue(messages []Message) (_ any, err error) {
+func messagesValue(messages []Message, form callForm) (_ any, err error) {
 	objects := make([]any, len(messages))
 	for i, message := range messages {
-		if objects[i], err = message.object(); err != nil {
+		if objects[i], err = message.object(form); err != nil {
 			return nil, fmt.Errorf("in Messages[%d]: %w", i, err)
 		}
 	}
 	return jinja.FromJSON(objects)
 }
 
-func (m Message) object() (*jsonvalue.Object, error) {
+func (m Message) object(form callForm) (*jsonvalue.Object, error) {
 	message := new(jsonvalue.Object)
 	setIfGiven(message, "thinking", m.ReasoningContent) // transformers adds this copy, for gpt-oss.
 	message.Set("role", m.Role)
 	if message.Set("content", m.Content); len(m.Parts) > 0 {
 		message.Set("content", partObjects(m.Parts))
+	} else if form.nullContent && m.Content == "" && len(m.ToolCalls) > 0 {
+		message.Set("content", nil)
 	}
 	setIfGiven(message, "reasoning_content", m.ReasoningContent)
 	setIfGiven(message, "name", m.Name)
 	setIfGiven(message, "tool_call_id", m.ToolCallID)
 	var calls []any
 	for i, call := range m.ToolCalls {
-		// Left as text, the arguments would be quoted a second time.
+		// Most templates would quote the arguments a second time, if they were left as text.
 		arguments, err := jsonvalue.Parse(cmp.Or(call.Function.Arguments, "{}"))
+		if err == nil && form.argumentsAsText {
+			arguments, err = jinja.ToJSON(arguments)
+		}
 		if err != nil {
 			return nil, fmt.Errorf("the arguments of ToolCalls[%d] are not JSON: %w", i, err)
 		}

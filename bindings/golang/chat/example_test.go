@@ -26,6 +26,19 @@ func ExampleClient_Stream() {
 	// Output: red green blue
 }
 
+func ExamplePart() {
+	message := chat.Message{Role: "user", Parts: []chat.Part{
+		{Text: "What is this?"},
+		{Image: &scheduler.Image{Data: []byte("GIF89a")}}, // a file's bytes, or a URL
+	}}
+	asOpenAI, err := json.Marshal(message)
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(string(asOpenAI))
+	// Output: {"role":"user","content":[{"text":"What is this?","type":"text"},{"image_url":{"url":"data:image/gif;base64,R0lGODlh"},"type":"image_url"}]}
+}
+
 func ExampleTemplate_Render() {
 	template, err := chat.NewTemplate(client.Tokenizer())
 	if err != nil {

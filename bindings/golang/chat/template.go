@@ -64,13 +64,14 @@ func (t *Template) render(conversation Conversation, mustShowTools bool) (string
 	if err = errors.Join(conversation.check(), err); err != nil {
 		return "", fmt.Errorf("%w: %w", scheduler.ErrInvalidRequest, err)
 	}
-	bound := boundTemplate{t.plain, map[string]any{}}
+	bound := boundTemplate{Template: t.plain, variables: map[string]any{}}
 	for name, token := range t.namedTokens {
 		bound.variables[name] = token
 	}
 	if maps.Copy(bound.variables, variables); len(toolNames) > 0 {
 		bound.Template = t.withTools
 	}
+	bound.calls = bound.fitCalls(conversation.Messages)
 	if conversation.Messages, err = bound.fitContent(conversation); err != nil {
 		return "", err
 	}
@@ -93,6 +94,7 @@ func (t *Template) render(conversation Conversation, mustShowTools bool) (string
 type boundTemplate struct {
 	*jinja.Template
 	variables map[string]any
+	calls     callForm
 }
 
 func (b boundTemplate) prompt(conversation Conversation) (string, error) {
@@ -103,7 +105,7 @@ func (b boundTemplate) prompt(conversation Conversation) (string, error) {
 }
 
 func (b boundTemplate) render(messages []Message) (_ string, err error) {
-	if b.variables["messages"], err = messagesValue(messages); err != nil {
+	if b.variables["messages"], err = messagesValue(messages, b.calls); err != nil {
 		return "", fmt.Errorf("%w: %w", scheduler.ErrInvalidRequest, err)
 	}
 	prompt, err := b.Render(b.variables)

@@ -4,11 +4,13 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"log"
 	"os"
 
 	"example.com/sglang-scheduler/bindings/golang/chat"
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/tokenizer"
 )
 
@@ -19,12 +21,15 @@ type testCase struct {
 	Chat            *chat.Conversation
 	// Template stands in for the tokenizer's own.
 	Template string
+	// With a Target, that worker answers the chat greedily, in three tokens.
+	Target string
 }
 
 type answer struct {
-	IDs   []uint32 `json:"ids"`
-	Text  string   `json:"text"`
-	Error string   `json:"error,omitempty"`
+	IDs      []uint32                 `json:"ids"`
+	Text     string                   `json:"text"`
+	Logprobs []scheduler.TokenLogprob `json:"logprobs,omitempty"`
+	Error    string                   `json:"error,omitempty"`
 }
 
 func main() {
@@ -48,11 +53,11 @@ func main() {
 }
 
 func (c testCase) run(t *tokenizer.Tokenizer) (a answer, err error) {
+	if c.Target != "" {
+		return c.ask()
+	}
 	if c.Chat != nil {
-		template, err := chat.NewTemplate(t)
-		if c.Template != "" {
-			template, err = chat.ParseTemplate(t, c.Template)
-		}
+		template, err := c.template(t)
 		if err == nil {
 			a.Text, err = template.Render(*c.Chat)
 		}
@@ -66,4 +71,32 @@ func (c testCase) run(t *tokenizer.Tokenizer) (a answer, err error) {
 	}
 	a.Text = t.Decode(a.IDs, !c.Special)
 	return a, err
+}
+
+// compiled holds the templates so far, by their source.
+var compiled = map[string]*chat.Template{}
+
+func (c testCase) template(t *tokenizer.Tokenizer) (_ *chat.Template, err error) {
+	if c.Template == "" {
+		return chat.NewTemplate(t)
+	}
+	if compiled[c.Template] == nil {
+		compiled[c.Template], err = chat.ParseTemplate(t, c.Template)
+	}
+	return compiled[c.Template], err
+}
+
+func (c testCase) ask() (answer, error) {
+	client, err := chat.Dial(context.Background(), c.Target)
+	if err != nil {
+		return answer{}, err
+	}
+	defer client.Close()
+	request := scheduler.Request{Temperature: scheduler.Ptr(0.0), MaxNewTokens: scheduler.Ptr(3), Logprobs: true}
+	result, err := client.Generate(context.Background(), *c.Chat, request)
+	if err != nil {
+		return answer{}, err
+	}
+	sample := result.Completions[0]
+	return answer{IDs: sample.TokenIDs, Text: sample.Text, Logprobs: sample.Logprobs}, nil
 }

@@ -68,6 +68,15 @@ func (a *arguments) optional(name string, fallback any) any {
 
 func (a *arguments) flag(name string) bool { return truth(a.optional(name, false)) }
 
+// strictFlag is for the flags that only some versions of Python take any value for.
+func (a *arguments) strictFlag(name string) bool {
+	value := a.optional(name, false)
+	if !isInteger(value) {
+		panic(unsupported("a %s as %s", typeName(value), name))
+	}
+	return truth(value)
+}
+
 // rest takes all that are left.
 func (a *arguments) rest() (rest arguments) {
 	rest, *a = *a, arguments{}

@@ -99,8 +99,8 @@ func wordCount(subject any) (words int64) {
 
 func indent(_ *budget, subject any, a *arguments) any {
 	width, indentsFirst, indentsBlank := a.optional("width", int64(4)), a.flag("first"), a.flag("blank")
-	if !is[string](subject) || is[markup](width) {
-		panic(wrongType(subject, "be indented by "+typeName(width)))
+	if !is[string](subject) {
+		panic(wrongType(subject, "be indented"))
 	}
 	margin, isFirst := indentation(width), true
 	return join(lines(text(subject)+"\n", false), "\n", func(line any) string {
@@ -114,7 +114,7 @@ func indent(_ *budget, subject any, a *arguments) any {
 
 // indentation takes a string, or a number of spaces.
 func indentation(width any) string {
-	if margin, ok := asText(width); ok {
+	if margin, ok := width.(string); ok {
 		return margin
 	}
 	return strings.Repeat(" ", repeats(1, width))

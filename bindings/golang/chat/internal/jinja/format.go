@@ -36,7 +36,11 @@ func percentFormat(form string, values any) string {
 		case field == "%r":
 			return repr(a.required("for %r"))
 		case verb == "d" && precision == "":
-			return fmt.Sprintf(field, integer(a.required("for %d")))
+			number := a.required("for %d")
+			if is[float64](number) {
+				number = truncate(float(number))
+			}
+			return fmt.Sprintf(field, integer(number))
 		case verb == "f":
 			return fmt.Sprintf(field, float(a.required("for %f")))
 		}

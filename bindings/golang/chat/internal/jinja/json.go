@@ -15,6 +15,12 @@ func FromJSON(value any) (_ any, err error) {
 	return fromJSON(value), nil
 }
 
+// ToJSON writes a value of package jsonvalue as Python's json.dumps does, with no escapes for ASCII's sake.
+func ToJSON(value any) (_ string, err error) {
+	defer catch(&err)
+	return notation{comma: ", ", colon: ": "}.write(fromJSON(value)), nil
+}
+
 func fromJSON(value any) any {
 	switch value := value.(type) {
 	case *jsonvalue.Object:

@@ -162,7 +162,7 @@ func (b *budget) sortBy(items []any, descending bool, key func(any) any) *sequen
 }
 
 func sorted(b *budget, subject any, a *arguments) any {
-	descending, caseSensitive, paths := a.flag("reverse"), a.flag("case_sensitive"), []any{a.optional("attribute", nil)}
+	descending, caseSensitive, paths := a.strictFlag("reverse"), a.flag("case_sensitive"), []any{a.optional("attribute", nil)}
 	if several, ok := asText(paths[0]); ok && strings.Contains(several, ",") {
 		paths = split(several, ",", -1)
 	}
@@ -180,7 +180,7 @@ func sortedPairs(b *budget, subject any, a *arguments) any {
 	if by < 0 {
 		panic(fault("dictsort sorts by key or by value"))
 	}
-	return b.sortBy(mapping(subject).pairs(), a.flag("reverse"), b.sortKey(caseSensitive, int64(by)))
+	return b.sortBy(mapping(subject).pairs(), a.strictFlag("reverse"), b.sortKey(caseSensitive, int64(by)))
 }
 
 func unique(b *budget, subject any, a *arguments) any {

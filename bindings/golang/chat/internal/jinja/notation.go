@@ -32,7 +32,7 @@ func toJSON(b *budget, subject any, a *arguments) any {
 		if len(separators) != 2 {
 			panic(fault("tojson takes two separators"))
 		}
-		n.comma, n.colon = text(separators[0]), text(separators[1])
+		n.comma, n.colon = unmarked(separators[0]), unmarked(separators[1])
 	}
 	if a.flag("sort_keys") {
 		n.keyOrder = b.order

@@ -44,7 +44,7 @@ var stringMethods = map[string]builtin[string]{
 		}
 		return list(mirrored(split(reverse(s), separator, integer(a.optional("maxsplit", int64(-1)))))...)
 	},
-	"splitlines": func(_ *budget, s string, a *arguments) any { return list(lines(s, a.flag("keepends"))...) },
+	"splitlines": func(_ *budget, s string, a *arguments) any { return list(lines(s, a.strictFlag("keepends"))...) },
 	"replace": func(_ *budget, s string, a *arguments) any {
 		return replace(s, text(a.required("")), text(a.required("")), integer(a.optional("", int64(-1))))
 	},

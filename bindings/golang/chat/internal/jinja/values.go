@@ -178,6 +178,14 @@ func text(value any) string {
 	return text
 }
 
+// unmarked is for text that Python would add to other text, which markup would then escape.
+func unmarked(value any) string {
+	if is[markup](value) {
+		panic(wrongType(value, "join other text"))
+	}
+	return text(value)
+}
+
 func mapping(value any) *dict {
 	d, ok := value.(*dict)
 	if !ok {

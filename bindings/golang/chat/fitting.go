@@ -57,6 +57,24 @@ func (b boundTemplate) shows(probe Message) (bool, error) {
 	return strings.Contains(prompt, contentProbe) && !isQuoted, err
 }
 
+// A callForm is how a template wants a turn with calls. Only DeepSeek's need more than the zero value.
+type callForm struct{ argumentsAsText, nullContent bool }
+
+// fitCalls returns the first form in which the template writes a call.
+func (b boundTemplate) fitCalls(messages []Message) callForm {
+	if !slices.ContainsFunc(messages, func(message Message) bool { return len(message.ToolCalls) > 0 }) {
+		return callForm{}
+	}
+	call := ToolCall{ID: "call00001", Function: FunctionCall{Name: contentProbe}}
+	probe := []Message{{Role: "user", Content: "Go."}, {Role: "assistant", ToolCalls: []ToolCall{call}}}
+	for _, b.calls = range []callForm{{}, {argumentsAsText: true}, {argumentsAsText: true, nullContent: true}} {
+		if prompt, _ := b.render(probe); strings.Contains(prompt, contentProbe) {
+			return b.calls
+		}
+	}
+	return callForm{}
+}
+
 // renderOpen returns the rendered messages up to the end of the text that is to be continued.
 func (b boundTemplate) renderOpen(conversation Conversation) (string, error) {
 	messages := slices.Clone(conversation.Messages)
