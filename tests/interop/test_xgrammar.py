@@ -39,7 +39,23 @@ DIFFERENCES = [
 ]
 CHARACTERS = [*map(chr, range(32, 127)), "\n", "é", "｜", "，"]
 CHARACTERS.remove("\\")
-PIECES = ['{"', '":', '",', '"}', ", ", ": ", "true", "null", "12", "ab", "ba", "aa", ">\n", "\n<"]
+PIECES = [
+    '{"a":1}',
+    '{"',
+    '":',
+    '",',
+    '"}',
+    ", ",
+    ": ",
+    "true",
+    "null",
+    "12",
+    "ab",
+    "ba",
+    "aa",
+    ">\n",
+    "\n<",
+]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 CLOSINGS = [
     *("</parameter>", "</arg_value>", "</cofl:value>", "<|close|>argument<|sep|>", '<|"|>'),
@@ -55,6 +71,9 @@ ARGUMENTS = members(
     l={"type": "array", "items": STRING, "maxItems": 2},
     o=members(["n"], n={"type": "number"}, k={"type": "boolean"}),
 )
+NODE = members(["kids"], n=INTEGER, kids={"type": "array", "items": {"$ref": "#/$defs/node"}})
+TREE = members(top={"$ref": "#/$defs/node"}) | {"$defs": {"node": NODE}}
+UNIONS = members(a={"anyOf": [STRING, {"type": "null"}]}, b={"enum": ["u", 1]})
 STYLES = ["json", "gemma", "qwen_xml", "minimax_xml", "glm_xml", "kimi_k3_xml", "cohere_xml"]
 STYLES += ["deepseek_xml", "deepseek_v4_1_xml", "minimax_m3_xml"]
 CALLS = [tag("<f=a>", schema(members(a=INTEGER)), "</f>"), tag("<f=b>", ANY, ["</f>", "</g>"])]
@@ -66,16 +85,20 @@ FORMATS = [
     *(schema(ARGUMENTS, style=style, any_order=True) for style in ("json", "qwen_xml", "gemma")),
     *(schema(ARGUMENTS, style=style, max_whitespace_cnt=1) for style in ("json", "glm_xml")),
     *(schema(ARGUMENTS, style=style, excludes=["ab", "v"]) for style in ("json", "qwen_xml")),
+    *(schema(members(a={}), style=style) for style in ("gemma", "qwen_xml", "deepseek_xml")),
+    *(schema(TREE, style=style) for style in ("gemma", "cohere_xml", "minimax_m3_xml")),
+    *(schema(UNIONS, style=style) for style in ("gemma", "glm_xml", "deepseek_xml", "cohere_xml")),
     schema({"type": "object", "additionalProperties": INTEGER}, style="qwen_xml"),
     form("qwen_xml_parameter", json_schema=members(s=STRING)),
     form("any_text", excludes=["aba", "<f>", "bb"]),
     tag("<", form("any_text", max_chars=3), ">"),
     tag("<", sequence(ANY, const("x"), form("star", content=const("ab"))), ["aa", "</g>"]),
-    sequence(ANY, const("ab"), regex("[ab]+c?"), const("ca")),
+    sequence(ANY, const("ab"), regex("[ab]+c?"), const("ba")),
     sequence(tag("", ANY, "</think>"), schema(members(a=STRING)), const("\n")),
     sequence(form("any_text", excludes=["b"]), schema(members(a=INTEGER))),
     sequence(schema(INTEGER), const("12")),
     either(const("ab"), regex(r"a\w{2,4}"), form("grammar", grammar='root ::= "a" root "b" | ""')),
+    form("grammar", syntax="lark", grammar='start: W ["c"] "a"~1..2 | "(" start ")"\nW: /[ab]+.?/'),
     sequence(form("optional", content=const("a")), form("plus", content=regex("ab?"))),
     form("repeat", min=2, max=3, content=tag("<f>", ANY, "｜")),
     form("repeat", min=2, max=-1, content=const("ab")),
@@ -232,6 +255,7 @@ def test_each_built_in_tag(xgrammar, model):
     has_tokens = model in xgrammar.builtin_structural_tag._structural_tag_marker_tokens
     settings = [{"reasoning": each} for each in ("enabled", "disabled", "auto")]
     settings += [{"token_markers": True}] * has_tokens + [{"any_order": True}]
+    settings += [{"exclude_special_tokens": False, "parallel_tool_calls": False}]
     texts = [
         xgrammar.get_model_structural_tag(model, TOOLS, choice, **each).model_dump_json()
         for choice in CHOICES

@@ -89,6 +89,7 @@ ROWS = {
     "A schema's optional": ([1000], GRAMMAR_EDGE),
     "Ways to begin": ([2000], GRAMMAR_EDGE),
     "Alternatives in": ([2000], GRAMMAR_EDGE),
+    "Characters in the": ([3000], GRAMMAR_EDGE),
     "Subschemas": ([50_000], GRAMMARS + "subschemas_are_counted_as_they_combine"),
     "Nesting of a schema": ([127, 250, 26], GRAMMAR_EDGE),
     "Compiling a": (

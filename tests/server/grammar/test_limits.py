@@ -79,6 +79,7 @@ def heavy(*row):
         heavy(any_of, 2000, "has 2001 ways to begin one anyOf"),
         heavy(any_of_optional, 500, "has 2004 ways to begin one anyOf"),
         heavy(alternatives, 2000, "has 2001 alternatives in a group"),
+        heavy(lambda n: tag("any_text", excludes=["a" * n]), 3000, "has 3001 characters in one"),
         heavy(elements, 2000, "has 2001 tags or elements"),
         heavy(lambda n: {"regex": "a" * n}, 1_000_000, "has 1000001 characters"),
         heavy(lambda n: schema({"const": "a" * (n - 13)}), 1_000_000, "has 1000001 characters"),

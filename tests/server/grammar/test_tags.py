@@ -10,6 +10,7 @@ import pytest
 from sglang_ref_server.grammar import GrammarError, matcher
 from sglang_ref_server.grammar.source import translate
 from sglang_ref_server.grammar.stop_tokens import WithStopTokens
+from sglang_ref_server.grammar.tree import writer
 from tests.support.tag_formats import (
     ANY,
     allowed,
@@ -54,6 +55,10 @@ def accepted(spec, outputs):
     return [each for each in outputs if (last := after(first, each)) and EOS in allowed(last)]
 
 
+def in_lark(text):
+    return form("grammar", grammar=text, syntax="lark")
+
+
 def dispatch(**fields):
     return form("dispatch", rules=[["aa", const("!")], ["｜x", regex(r"\d")]], **fields)
 
@@ -71,6 +76,8 @@ def dispatch(**fields):
         (sequence(schema(INTEGER), const("1")), ["121"], ["12", "1"]),
         (sequence(ANY, schema(members(a=STRING))), ['{"a": "{"a":""}'], ['{"a": 1}']),
         (form("star", content=schema(INTEGER)), ["", "00", "1-2"], ["-"]),
+        (in_lark('start: W "a" // end\nW: /[ab]+/'), ["aa", "baba"], ["a", "ab"]),
+        (in_lark('start: ["x."i] "0".."2"~2..3\n  | <|a|>'), ["X.01", [OPEN]], ["0", "xx01", "03"]),
         (form("optional", content=const("a")), ["", "a"], ["aa"]),
         (form("plus", content=regex("ab?")), ["aab", "aba"], ["", "abb"]),
         (form("repeat", min=2, max=3, content=regex("aa?")), ["aa", "a" * 6], ["a", "a" * 7]),
@@ -250,7 +257,7 @@ def test_free_text_is_read_in_runs_where_nothing_rivals_it():
     calls = [tag("<f>", schema(ARGUMENTS, style="qwen_xml"), "</f>")]
     spec = sequence(tag("", ANY, "</t>"), form("triggered_tags", triggers=["<f"], tags=calls))
     source, _ = translate("structural_tag", as_text(spec), is_trial=True)
-    assert source.count(r"/[^\x{3c}]+/") == len(re.findall(r"^text\d+_0:", source, re.M)) >= 3
+    assert source.count(r"/[^\x{3c}]+/") == len(re.findall(r"^text\d+_0:", source, re.M)) == 3
 
 
 @pytest.mark.parametrize("end", ["<|call|>", token("<|call|>")], ids=["string", "token"])
@@ -278,7 +285,9 @@ def test_a_stop_token_may_complete_a_tag(may_complete):
         (form("any_text", excludes=[""]), "excludes must be strings that are not empty"),
         (form("any_text", colour="red"), "the key 'colour' is not supported"),
         (form("any_text", excludes=["a" * 3001]), "has 3001 characters in one text's triggers"),
-        (form("grammar", grammar='start: "a"', syntax="lark"), "syntax must be 'ebnf'"),
+        (form("grammar", grammar='start: "a"', syntax="peg"), "syntax must be 'ebnf' or 'lark'"),
+        (in_lark('start: "a"\n%ignore " "'), """cannot read '%ignore " "' in line 2"""),
+        (in_lark('start: a\na[lazy]: "a"'), "cannot read 'a[lazy]"),
         (form("repeat", min=2, max=1, content=ANY), "max must be -1 or at least min"),
         (form("repeat", min=-1, max=1, content=ANY), "min must be from 0"),
         (form("dispatch", rules=[["a"]]), "rules must be pairs"),
@@ -320,3 +329,9 @@ DOUBLING = {
 def test_a_short_tag_that_is_costly_to_translate_leaves_the_server(spec):
     with pytest.raises(matcher.OutOfFuel):
         translate("structural_tag", json.dumps({"format": spec}), is_trial=True)
+
+
+def test_a_grammar_too_ambiguous_to_search_is_still_exact(monkeypatch):
+    monkeypatch.setattr(writer, "_OPTIONAL_FUEL", 10)
+    spec = sequence(ANY, const("a"), regex("[ab]{2}"))
+    assert accepted(spec, ["baab", "abb", "bab", "abbb"]) == ["baab", "abb"]

@@ -34,23 +34,28 @@ _MOST_LEVELS = 26
 
 
 def read(text: str, vocabulary: Vocabulary, fuel: Fuel) -> Node:
-    rules, options = _split(text.removeprefix("\ufeff"))
+    return assemble(*_split(text.removeprefix("\ufeff")), "root", vocabulary, fuel)
+
+
+def assemble(
+    rules: dict[str, Words], options: dict[str, str], root: str, vocabulary: Vocabulary, fuel: Fuel
+) -> Node:
     nests = sum(word == _OPEN or word[0] == "repeat" for each in rules.values() for word in each)
     lark.check_parts(len(rules) + nests, "rules, groups and repetitions")
     named: dict[str, Node] = {name: nodes.Rule() for name in rules}
     holders = {name: rule for name, rule in named.items() if isinstance(rule, nodes.Rule)}
     macros = Macros(named, vocabulary, fuel)
-    macros.rule("root")
+    macros.rule(root)
     # A rule that names no other stands where it is used, which lets it join its neighbours.
     for name, words in rules.items():
         if not any(kind == "name" and word in rules for kind, word in words):
-            body = _body(name, words, options[name], macros)
+            body = _body(name, words, options.get(name), macros)
             if isinstance(body, nodes.Characters | nodes.Lexeme | nodes.Text | nodes.Tokens):
                 named[name] = body
                 del holders[name]
     while True:  # A rule that allows nothing is cut out of its users, which may leave them so too.
         for name, rule in holders.items():
-            rule.body = _body(name, rules[name], options[name], macros)
+            rule.body = _body(name, rules[name], options.get(name), macros)
         if not (dead := [name for name, rule in holders.items() if rule.body is nodes.NEVER]):
             break
         fuel.spend(3 * sum(map(len, rules.values())))
@@ -58,7 +63,7 @@ def read(text: str, vocabulary: Vocabulary, fuel: Fuel) -> Node:
             named[name] = holders.pop(name).body
     for rule in _recursive(list(holders.values())):
         rule.is_recursive = True
-    return named["root"]
+    return named[root]
 
 
 def is_regular(root: Node) -> bool:
@@ -71,6 +76,17 @@ def is_regular(root: Node) -> bool:
     )
 
 
+def unreadable(text: str, at: int) -> GrammarError:
+    line = text.count("\n", 0, at) + 1
+    return GrammarError(f"cannot read {text[at : at + 20]!r} in line {line}")
+
+
+def new_rule(rules: dict[str, Words], name: str) -> Words:
+    if name in rules:
+        raise GrammarError(f"the rule {name[:80]!r} is defined twice")
+    return rules.setdefault(name, [])
+
+
 def _split(text: str) -> tuple[dict[str, Words], dict[str, str]]:
     """Return each rule's words, and the options in brackets after its name."""
     rules: dict[str, Words] = {}
@@ -81,14 +97,10 @@ def _split(text: str) -> tuple[dict[str, Words], dict[str, str]]:
         found = _WORD.match(text, at)
         kind = found.lastgroup if found else None
         if not found or not kind or (words is None and kind not in ("space", "head")):
-            line = text.count("\n", 0, at) + 1
-            raise GrammarError(f"cannot read {text[at : at + 20]!r} in line {line}")
+            raise unreadable(text, at)
         if kind == "head":
             name, _, bracketed = found[kind].partition("[")
-            if name in rules:
-                raise GrammarError(f"the rule {name[:80]!r} is defined twice")
-            words = rules[name] = []
-            options[name] = bracketed[:-1]
+            words, options[name] = new_rule(rules, name), bracketed[:-1]
         elif kind != "space" and words is not None:
             is_text = kind == "string"
             word = "".join(map(_character, _spellings(found[kind]))) if is_text else found[kind]
@@ -97,7 +109,7 @@ def _split(text: str) -> tuple[dict[str, Words], dict[str, str]]:
     return rules, options
 
 
-def _body(rule: str, words: Words, options: str, macros: Macros) -> Node:
+def _body(rule: str, words: Words, options: str | None, macros: Macros) -> Node:
     # Each open group has its opening word, and its alternatives so far.
     groups: list[tuple[tuple[str, str], list[list[Node]]]] = [(_OPEN, [[]])]
     rest = iter(words)
@@ -117,8 +129,8 @@ def _body(rule: str, words: Words, options: str, macros: Macros) -> Node:
             parts[-1] = _repeated(rule, parts[-1], word)
         elif kind == "macro":
             parts.append(macros.call(word, rest))
-        elif kind == "name":
-            parts.append(macros.rule(word))
+        elif kind in ("name", "pattern"):
+            parts.append(macros.rule(word) if kind == "name" else macros.pattern(word))
         elif kind == "string":
             parts.append(nodes.Literal(word))
         elif kind == "set" or word == ".":

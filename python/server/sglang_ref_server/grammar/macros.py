@@ -38,6 +38,13 @@ class Macros:
             raise GrammarError(f"the rule {name[:80]!r} is not defined")
         return self._rules[name]
 
+    def pattern(self, pattern: str, within: ranges.Ranges = ranges.ALL) -> Node:
+        self._fuel.spend(10 * len(pattern))
+        try:
+            return patterns.read(pattern, within)
+        except patterns.Unreadable:
+            raise GrammarError(f"cannot read the pattern {pattern[:80]!r}") from None
+
     def call(self, macro: str, words: Iterator[tuple[str, str]]) -> Node:
         """Take the words up to the macro's closing parenthesis."""
         try:
@@ -52,13 +59,7 @@ class Macros:
         if macro == "Regex":
             (pattern,) = map(_typed(str), values)
             is_quoted = _typed(bool)(named.get("json_string", False))
-            self._fuel.spend(10 * len(pattern))
-            try:
-                return patterns.read(
-                    f"(?s){pattern}", ranges.UNESCAPED if is_quoted else ranges.ALL
-                )
-            except patterns.Unreadable:
-                raise GrammarError(f"cannot read the pattern {pattern[:80]!r}") from None
+            return self.pattern(f"(?s){pattern}", ranges.UNESCAPED if is_quoted else ranges.ALL)
         if macro == "Substring":
             tails: list[Node] = [nodes.EMPTY]
             for chunk in map(_typed(str), reversed(values)):

@@ -9,7 +9,7 @@ from ..matcher import Vocabulary
 from ..tree import dispatch, nodes, patterns
 from ..tree.fuel import Fuel
 from ..tree.nodes import Node
-from . import fields, styles
+from . import fields, lark_syntax, styles
 from .values import Options
 
 _CALLS = ("tags", "at_least_one", "stop_after_first")
@@ -108,9 +108,10 @@ class Reader:
         return patterns.lexeme(pattern)
 
     def _grammar(self, spec: dict[str, Any], _: _Ends) -> Node:
-        if spec.get("syntax") not in (None, "ebnf"):
-            raise GrammarError(f"a grammar's syntax must be 'ebnf', got {spec['syntax']!r:.80}")
-        return ebnf.read(fields.get(spec, "grammar", str), self._vocabulary, self._fuel)
+        if (syntax := spec.get("syntax")) not in (None, "ebnf", "lark"):
+            raise GrammarError(f"a grammar's syntax must be 'ebnf' or 'lark', got {syntax!r:.80}")
+        read = lark_syntax.read if syntax == "lark" else ebnf.read
+        return read(fields.get(spec, "grammar", str), self._vocabulary, self._fuel)
 
     def _sequence(self, spec: dict[str, Any], ends: _Ends) -> Node:
         elements = fields.filled(spec, "elements")

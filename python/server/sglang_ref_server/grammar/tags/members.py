@@ -33,7 +33,8 @@ def of_object(
     if least > len(names):
         listed = (nodes.sequence(each, separator) for each in members.values())
         return nodes.sequence(*listed, others), False
-    some, may_open = NEVER, True
+    some: Node = NEVER
+    may_open = True
     for name, each in [*members.items(), (None, others)]:
         later = nodes.sequence(separator, each)
         after = nodes.sequence(some, later if name in required else nodes.optional(later))

@@ -1,5 +1,6 @@
 """A schema's strings as raw text, which has no escapes and so must avoid the marker after it."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from ..tree.ranges import Ranges
 from .branches import Branch
 
 _ESCAPE_OR_SET = re.compile(r"\\.|\[\^")
+# The uses of one node share its rules, which keeps the grammar of many parameters short.
+_free_text = functools.lru_cache(16)(nodes.Text)
 
 
 def is_free(branch: Branch) -> bool:
@@ -41,7 +44,7 @@ class Raw(NamedTuple):
         """
         unwanted = (self.marker, *self.excludes)
         if any(map(is_free, branches)):
-            return nodes.sequence(nodes.Text(unwanted), self.end)
+            return nodes.sequence(_free_text(unwanted), self.end)
         texts = [each["const"] for each in branches if "const" in each]
         texts = [text for text in texts if not any(each in text for each in unwanted)]
         if all("const" in each for each in branches):

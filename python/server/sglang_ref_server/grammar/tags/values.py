@@ -70,7 +70,9 @@ class Json:
         key = write, json.dumps(branch)
         self.fuel.spend(10 + len(key[1]) // 16)
         if key not in self._containers:
-            rule = self._containers[key] = nodes.Rule(is_bracketed=True)
+            rule = self._containers[key] = nodes.Rule(
+                is_bracketed=True, is_uniform=is_plain(branch)
+            )
             rule.body = write(branch)
             if rule.body is NEVER:
                 self._containers[key] = NEVER

@@ -2,8 +2,8 @@
 
 from ..matcher import OutOfFuel
 
-# A unit takes about a microsecond. Nothing can stop a translation in the server's own process.
-_IN_SERVER, _IN_CHILD = 100_000, 5_000_000
+# A unit takes about two microseconds. Nothing can stop a translation in the server's own process.
+_IN_SERVER, _IN_CHILD = 40_000, 6_000_000
 
 
 class Fuel:
@@ -12,8 +12,8 @@ class Fuel:
     If it is a `trial`, a child process starts again with more once it has run out.
     """
 
-    def __init__(self, *, is_trial: bool) -> None:
-        self.is_trial, self._left = is_trial, _IN_SERVER if is_trial else _IN_CHILD
+    def __init__(self, *, is_trial: bool, most: int = _IN_CHILD) -> None:
+        self.is_trial, self._left = is_trial, _IN_SERVER if is_trial else most
 
     def spend(self, units: int) -> None:
         self._left -= units

@@ -100,10 +100,12 @@ class Network:
                 self.skips[place].append(end)
 
     def _add_rule(self, node: Rule, start: int, end: int, context: _Context) -> None:
-        if node.is_bracketed:  # Two levels show all that can meet, and sharing would show more.
-            self._fuel.spend(len(context.brackets))
-            if len(set(context.brackets)) == len(context.brackets) or node not in context.brackets:
-                inner = context._replace(brackets=(*context.brackets, node))
+        if node.is_bracketed:  # The first levels show all that can meet. Sharing would show more.
+            around = context.brackets
+            self._fuel.spend(len(around))
+            is_repeated = node in around and len(set(around)) < len(around)
+            if not is_repeated and not (around and around[-1].is_uniform):
+                inner = context._replace(brackets=(*around, node))
                 self._waiting.append((node.body, start, end, inner))
         elif node.is_recursive:
             calls = context.calls or {}

@@ -96,11 +96,16 @@ class Text(Node):
 
 @dataclass(eq=False)
 class Rule(Node):
-    """A node that may contain itself. If it `is_bracketed`, all its deeper levels look alike."""
+    """A node that may contain itself.
+
+    If it `is_bracketed`, its levels after the second look alike. If it `is_uniform`, it stands for
+    any object or any array, and all within it looks like the first level.
+    """
 
     body: Node = NEVER
     is_recursive: bool = False
     is_bracketed: bool = False
+    is_uniform: bool = False
 
     @property
     def children(self) -> Iterable[Node]:

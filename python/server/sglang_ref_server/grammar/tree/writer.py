@@ -12,6 +12,8 @@ from .fuel import Fuel
 from .nodes import Lexeme, Node, Tokens
 from .ranges import Ranges
 
+_OPTIONAL_FUEL = 500_000
+
 
 def as_rules(root: Node, vocabulary: Vocabulary, fuel: Fuel) -> tuple[str, list[str]]:
     """Return the start expression, and the rules that it refers to."""
@@ -28,20 +30,23 @@ def as_lexeme(root: Node, fuel: Fuel) -> tuple[str, list[str]]:
 def _settle(root: Node, vocabulary: Vocabulary, fuel: Fuel) -> dict[Node, int] | None:
     """Replace each lexeme that has a rival. Return the bytes that end runs, if they are known."""
     while True:
-        found: rivals.Rivals | None
-        try:
-            found = rivals.find(root, vocabulary.ends, fuel)
-        except OutOfFuel:  # A lexeme for each character needs no proof.
-            if fuel.is_trial or any(isinstance(each, Tokens) for each in nodes.walk(root)):
-                raise
-            found = None
         lexemes = [each for each in nodes.walk(root) if isinstance(each, Lexeme)]
-        unsafe = found.lexemes if found else {each for each in lexemes if not each.replacement}
+        unsafe = {each for each in lexemes if not each.replacement}
+        has_tokens = any(isinstance(each, Tokens) for each in nodes.walk(root))
+        # A lexeme for each character needs no proof, so the search is then only worth a little.
+        is_optional = not (fuel.is_trial or has_tokens or any(each.family for each in unsafe))
+        share = Fuel(is_trial=False, most=_OPTIONAL_FUEL) if is_optional else fuel
+        runs = None
+        try:
+            found = rivals.find(root, vocabulary.ends, share)
+            runs, unsafe = found.loops, found.lexemes
+        except OutOfFuel:
+            if not is_optional:
+                raise
         if not unsafe:
-            return found.loops if found else None
+            return runs
         for lexeme in filter(unsafe.__contains__, lexemes):
             if lexeme.fallback is None:
-                fuel.spend(0)
                 raise GrammarError(f"{lexeme.name} cannot be told from the text around it")
             lexeme.replacement = lexeme.fallback()
 
