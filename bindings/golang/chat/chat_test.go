@@ -14,6 +14,7 @@ import (
 	"go.uber.org/goleak"
 
 	"example.com/sglang-scheduler/bindings/golang/chat"
+	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
@@ -25,11 +26,27 @@ var (
 	hello  = []chat.Message{{Role: "user", Content: "hello"}}
 )
 
+// answer names colours, as a call or an object if a schema asks for one.
+func answer(request *sglangpb.GenerateRequest, stream testserver.Stream) error {
+	schema, reply := request.SamplingParams.GetJsonSchema(), `{"colour": "red"}`
+	if schema == "" {
+		return testserver.Say(testserver.Red, testserver.Green, testserver.Blue, testserver.EOS)(request, stream)
+	}
+	if strings.Contains(schema, `"paint"`) {
+		reply = `[{"name": "paint", "parameters": ` + reply + `}]`
+	}
+	var ids []uint32
+	for _, b := range []byte(reply) {
+		ids = append(ids, uint32(b))
+	}
+	return testserver.Say(append(ids, testserver.EOS)...)(request, stream)
+}
+
 // withWorker serves the examples' worker while the tests run.
 type withWorker struct{ *testing.M }
 
 func (m withWorker) Run() int {
-	worker := testserver.Worker{OnGenerate: testserver.Say(testserver.Red, testserver.Green, testserver.Blue, testserver.EOS)}
+	worker := testserver.Worker{OnGenerate: answer}
 	server := testserver.TokenizerServer(worker, testserver.TokenizerArchive(testserver.TokenizerFiles()))
 	defer server.Stop()
 	target = testserver.Listen(server)

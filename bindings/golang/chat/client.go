@@ -62,7 +62,7 @@ func (c *Client) Close() error { return c.text.Close() }
 // Generate returns the assistant's next turn as raw text, which [Client.Reply] would parse. The request
 // holds the options, and no InputIDs.
 func (c *Client) Generate(ctx context.Context, conversation Conversation, request scheduler.Request) (*text.Result, error) {
-	request, _, err := c.encode(conversation, request)
+	request, _, err := c.encode(conversation, request, true)
 	if err != nil {
 		return nil, err
 	}
@@ -72,7 +72,7 @@ func (c *Client) Generate(ctx context.Context, conversation Conversation, reques
 // Stream yields the assistant's next turn as [text.Client.Stream] does.
 func (c *Client) Stream(ctx context.Context, conversation Conversation, request scheduler.Request) iter.Seq2[text.Event, error] {
 	return func(yield func(text.Event, error) bool) {
-		request, _, err := c.encode(conversation, request)
+		request, _, err := c.encode(conversation, request, true)
 		if err != nil {
 			yield(text.Event{}, err)
 			return
@@ -81,7 +81,7 @@ func (c *Client) Stream(ctx context.Context, conversation Conversation, request 
 	}
 }
 
-func (c *Client) encode(conversation Conversation, request scheduler.Request) (_ scheduler.Request, prompt string, err error) {
+func (c *Client) encode(conversation Conversation, request scheduler.Request, mustShowTools bool) (_ scheduler.Request, prompt string, err error) {
 	if len(request.InputIDs) > 0 {
 		return request, "", fmt.Errorf("%w: a conversation and InputIDs are both set", scheduler.ErrInvalidRequest)
 	}
@@ -91,7 +91,7 @@ func (c *Client) encode(conversation Conversation, request scheduler.Request) (_
 		}
 		request.Images = images
 	}
-	prompt, err = c.template.Render(conversation)
+	prompt, err = c.template.render(conversation, mustShowTools)
 	if err == nil {
 		// The template has written BOS if the model wants it.
 		request.InputIDs, err = c.Tokenizer().Encode(prompt, false)

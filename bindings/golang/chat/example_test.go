@@ -56,3 +56,26 @@ func ExampleTemplate_Render() {
 	// {"type": "function", "function": {"name": "less", "description": "a < b"}}
 	// user: Is 1 < 2?</s>assistant:
 }
+
+func ExampleWithToolChoice() {
+	paint := json.RawMessage(`{"name": "paint", "strict": true, "parameters": {"properties": {"colour": {"type": "string"}}}}`)
+	conversation := chat.Conversation{Messages: hello, Tools: []json.RawMessage{paint}}
+	result, err := client.Reply(ctx, conversation, scheduler.Request{}, chat.WithToolChoice("paint"))
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(result.Completions[0].ToolCalls[0].Function.Arguments)
+	// Output: {"colour":"red"}
+}
+
+func ExampleReplyAs() {
+	type Paint struct {
+		Colour string `json:"colour"`
+	}
+	paint, _, err := chat.ReplyAs[Paint](ctx, client, chat.Conversation{Messages: hello}, scheduler.Request{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(paint.Colour)
+	// Output: red
+}

@@ -4,8 +4,10 @@ go 1.26.0
 
 require (
 	example.com/sglang-scheduler/bindings/golang v0.0.0
+	github.com/google/jsonschema-go v0.4.4
 	go.uber.org/goleak v1.3.0
 	golang.org/x/text v0.34.0
+	google.golang.org/protobuf v1.36.12
 )
 
 require (
@@ -14,7 +16,6 @@ require (
 	golang.org/x/sys v0.43.0 // indirect
 	google.golang.org/genproto/googleapis/rpc v0.0.0-20260226221140-a57be14db171 // indirect
 	google.golang.org/grpc v1.81.1 // indirect
-	google.golang.org/protobuf v1.36.12 // indirect
 )
 
 replace example.com/sglang-scheduler/bindings/golang => ../

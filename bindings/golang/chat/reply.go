@@ -1,7 +1,6 @@
 package chat
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"iter"
@@ -16,7 +15,10 @@ import (
 // A ReplyOption configures one call of [Client.Reply] or [Client.StreamReply].
 type ReplyOption func(*replySettings)
 
-type replySettings struct{ toolParser, reasoningParser string }
+type replySettings struct {
+	toolParser, reasoningParser string
+	toolChoice                  ToolChoice
+}
 
 // WithToolParser names the format of the model's tool calls, as SGLang does. By default it comes
 // from the checkpoint's response_template, or else from the chat template.
@@ -68,7 +70,14 @@ func (c *Client) StreamReply(ctx context.Context, conversation Conversation, req
 
 // prepare renders the prompt into the request, and settles how the reply is to be read.
 func (c *Client) prepare(conversation Conversation, request scheduler.Request, settings replySettings) (*replyCall, error) {
-	request, prompt, err := c.encode(conversation, request)
+	if settings.toolChoice == ToolChoiceNone {
+		conversation.Tools = nil
+	}
+	forced, err := settings.toolChoice.forcedCalls(conversation.Tools, request)
+	if err != nil {
+		return nil, err
+	}
+	request, prompt, err := c.encode(conversation, request, forced == nil)
 	if err != nil {
 		return nil, err
 	}
@@ -77,12 +86,14 @@ func (c *Client) prepare(conversation Conversation, request scheduler.Request, s
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", scheduler.ErrInvalidRequest, err)
 	}
-	if len(tools) > 0 && !choice.KnowsCalls {
+	if len(tools) > 0 && forced == nil && !choice.KnowsCalls {
 		c.formats.warnOfUnknownCalls()
 	}
-	reading := choice.After(prompt, conversation.prefill(), tools, false)
-	// The server need only know of an open thought if it is to delay a constraint.
-	if reading.OpensThinking && cmp.Or(request.Regex, request.JSONSchema, request.EBNF, request.StructuralTag) != "" {
+	reading := choice.After(prompt, conversation.prefill(), tools, forced != nil)
+	if forced != nil {
+		c.force(&request, forced, choice, reading, settings.reasoningParser != "")
+	} else if reading.OpensThinking && hasConstraint(request) {
+		// The server need only know of an open thought if it is to delay a constraint.
 		request.RequireReasoning = true
 	}
 	return &replyCall{c.Tokenizer(), request, reading, map[int]*replies.Parser{}}, nil

@@ -8,6 +8,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"maps"
 	"slices"
 
 	"google.golang.org/grpc"
@@ -115,6 +116,11 @@ func NewClient(ctx context.Context, conn grpc.ClientConnInterface, options ...Op
 
 // Tokenizer returns the tokenizer in use. It is nil if none was found and the worker does that work.
 func (c *Client) Tokenizer() *tokenizer.Tokenizer { return c.tokenizer }
+
+// Server returns the worker's protocol, and the ServerArgs that it had when the client was made.
+func (c *Client) Server() (scheduler.Protocol, map[string]any) {
+	return scheduler.Protocol(c.dialect.Name), maps.Clone(c.serverArgs)
+}
 
 // Keeping returns a client whose text keeps the special tokens among ids, except one that stops a
 // sample. It shares c's connection. Without a tokenizer, its calls fail.

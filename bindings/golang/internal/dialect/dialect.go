@@ -41,6 +41,11 @@ type Dialect struct {
 	HealthNeedsPrompt bool
 	// OverrunsConstraint means that with IgnoreEOS the engine goes on past a constraint's end.
 	OverrunsConstraint bool
+	// LacksTagFormats means that some releases take a structural tag only as triggers and structures.
+	LacksTagFormats bool
+	// MayDelayConstraint means that a server with a reasoning parser starts every constraint after the
+	// thinking block.
+	MayDelayConstraint bool
 	// MixesStreamedSamples means that a stream's samples cannot be told apart, so they are asked for whole.
 	MixesStreamedSamples bool
 	// AlwaysStreams means that a request cannot ask for whole samples.
@@ -92,6 +97,12 @@ func (d *Dialect) MatchesStops(count int, serverArgs map[string]any) bool {
 		return count == 0
 	}
 	return d.Limits.Stops == 0 || count <= d.Limits.Stops
+}
+
+// TakesTagFormats reports whether a server with these settings takes a structural tag with a format.
+func (d *Dialect) TakesTagFormats(serverArgs map[string]any) bool {
+	backend := serverArgs["grammar_backend"]
+	return !d.LacksTagFormats && (!d.Unguarded || backend == nil || backend == "xgrammar")
 }
 
 // Named returns the dialect of the protocol with this name, or nil if there is none.
@@ -167,23 +178,23 @@ var all = []*Dialect{
 		RefusesByAbort: true, // smg-grpc-servicer does so up to 0.8.0.
 	},
 	{
-		Name: "sglang-0.5.6", Service: SGLangService, Lacks: lackedBeforeSMG,
+		Name: "sglang-0.5.6", Service: SGLangService, Lacks: lackedBeforeSMG, LacksTagFormats: true,
 		GreedyUpTo: math.MaxInt, PlaceholderModelInfo: true, RefusesByAbort: true, HealthNeedsPrompt: true,
 		ClientChecksIDs: true, Unguarded: true, OverstatesLongestPrompt: true, LoadsTimeOut: true, OverrunsConstraint: true,
 	},
 	{
-		Name: "sglang-0.5.3rc2", Service: SGLangService, Lacks: lackedByRC2, MixesStreamedSamples: true,
+		Name: "sglang-0.5.3rc2", Service: SGLangService, Lacks: lackedByRC2, LacksTagFormats: true, MixesStreamedSamples: true,
 		NeedsOneToken: true, NeedsTokenLimit: true, PlaceholderModelInfo: true, RefusesByAbort: true, HealthNeedsPrompt: true,
 		ClientChecksIDs: true, Unguarded: true, OverstatesLongestPrompt: true, LoadsTimeOut: true, OverrunsConstraint: true,
 	},
 	{
-		Name: "sglang-0.5.3rc0", Service: SGLangService, Lacks: lackedByRC0, AlwaysStreams: true,
+		Name: "sglang-0.5.3rc0", Service: SGLangService, Lacks: lackedByRC0, LacksTagFormats: true, AlwaysStreams: true,
 		OneSamplePerCall: true, CopiesNeedOwnIDs: true,
 		NeedsOneToken: true, NeedsTokenLimit: true, RefusesByAbort: true, HealthNeedsPrompt: true,
 		ClientChecksIDs: true, Unguarded: true, OverrunsConstraint: true,
 	},
 	{
-		Name: "vllm", Service: VLLMService, Lacks: lackedByVLLM,
+		Name: "vllm", Service: VLLMService, Lacks: lackedByVLLM, MayDelayConstraint: true,
 		Extensions: []Extension{{"Images", MediaRefs}},
 		Limits:     vllmLimits,
 		GreedyUpTo: 1, NeedsOneToken: true, ChosenLeadsRows: true, ScoresWholePrompt: true, UnnamedEOS: true,
@@ -195,7 +206,7 @@ var all = []*Dialect{
 		TakesText: true, OneSamplePerCall: true, GreedyUpTo: math.MaxInt, OverrunsConstraint: true, ClientChecksIDs: true,
 	},
 	{
-		Name: "vllm-native", Service: VLLMInferenceService, Lacks: lackedByVLLMNative, Limits: vllmLimits,
+		Name: "vllm-native", Service: VLLMInferenceService, Lacks: lackedByVLLMNative, MayDelayConstraint: true, Limits: vllmLimits,
 		TakesText: true, OneSamplePerCall: true, GreedyUpTo: math.MaxInt, OverrunsConstraint: true,
 		NeedsOneToken: true, ScoresWholePrompt: true, UnnamedEOS: true, ClientChecksIDs: true,
 	},

@@ -17,11 +17,14 @@ import (
 // thing on first use, and is safe for concurrent use.
 type Model struct {
 	tokenizer *tokenizer.Tokenizer
+	render    Render
 	// own is the checkpoint's response_template, or why there is none.
 	own    func() (*Entry, error)
 	probed func() (tools, reasoning *Entry)
 	// formats holds a *markedFormat for each recipe. The table bounds how many there are.
 	formats sync.Map
+	// spellings holds a forcing.Spelling for each pair of entries.
+	spellings sync.Map
 }
 
 type markedFormat struct {
@@ -33,6 +36,7 @@ type markedFormat struct {
 func NewModel(t *tokenizer.Tokenizer, render Render) *Model {
 	return &Model{
 		tokenizer: t,
+		render:    render,
 		own:       sync.OnceValues(func() (*Entry, error) { return ownEntry(t) }),
 		probed: sync.OnceValues(func() (*Entry, *Entry) {
 			tools := render.findTools()
