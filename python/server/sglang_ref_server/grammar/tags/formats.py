@@ -76,7 +76,7 @@ class Reader:
     def _format(self, spec: Any, ends: _Ends) -> Node:
         kind = fields.get(spec, "type", str)
         if kind not in self._formats:
-            raise GrammarError(f"the format {kind[:80]!r} is not one of {', '.join(self._formats)}")
+            raise GrammarError(f"the format {kind[:80]!r} is not one of xgrammar 0.2.9's")
         read, keys = self._formats[kind]
         fields.check_keys(spec, keys)
         self._fuel.spend(len(ends.texts))
