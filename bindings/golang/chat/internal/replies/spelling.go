@@ -77,7 +77,9 @@ func (c Choice) findSpelling() forcing.Spelling {
 	isMissing := func(marker string) bool {
 		return !strings.Contains(marker, "{") && !strings.Contains(one.reply, marker)
 	}
-	if !ok || listed.Call != "" && !slices.ContainsFunc(anyMarker.FindAllString(listed.Open+listed.Call, -1), isMissing) {
+	// A marker after the arguments may have been taken for the stop token.
+	head, _, _ := strings.Cut(listed.Call, "{arguments}")
+	if !ok || listed.Call != "" && !slices.ContainsFunc(anyMarker.FindAllString(listed.Open+head, -1), isMissing) {
 		return listed
 	}
 	reply := one.reply

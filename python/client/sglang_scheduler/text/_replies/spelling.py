@@ -17,7 +17,8 @@ _TAG_START = re.compile(r"[<\[][^<\[]*\Z")
 
 def has_markers_of(spelling: Mapping[str, Any], reply: str) -> bool:
     """Return whether a reply has the markers of a spelling, and so is no variant of it."""
-    markers = _MARKER.findall(spelling.get("open", "") + spelling.get("call", ""))
+    # A marker after the arguments may have been taken for the stop token.
+    markers = _MARKER.findall(spelling.get("open", "") + spelling["call"].split("{arguments}")[0])
     return all(marker in reply for marker in markers if "{" not in marker)
 
 
