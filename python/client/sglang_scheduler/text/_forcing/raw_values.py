@@ -87,7 +87,7 @@ def _options(schema: Any, root: Mapping[str, Any], depth: int) -> Iterator[dict[
 
 
 def _text(schema: dict[str, Any]) -> Text:
-    least, most = schema.get("minLength", 0), schema.get("maxLength")
+    least, most = schema.get("minLength", 0), schema.get("maxLength", -1)
     if _has_only(schema, "type"):
         return None
     if _has_only(schema, "type", "const") and schema["const"] == schema["const"].strip(" \t\r\n"):
