@@ -5,7 +5,7 @@ TORCH ?= torch
 JOBS ?= 2
 FUZZ_SECONDS ?= 600
 TARGETS ?= requests sglang-api-requests vllm-native-requests lifetimes script-files kernels \
-	client-streams replies go-demux go-tokenizer go-templates
+	client-streams replies go-demux go-tokenizer go-templates go-replies
 
 BIN := .venv/bin
 UV := $(BIN)/uv
@@ -88,6 +88,9 @@ fuzz-go-tokenizer: FORCE
 
 fuzz-go-templates: FORCE
 	$(subst golang,golang/chat,$(GO_FUZZ)) -fuzz '^FuzzTemplate$$' ./internal/jinja
+
+fuzz-go-replies: FORCE
+	$(subst golang,golang/chat,$(GO_FUZZ)) -fuzz '^FuzzReplies$$' .
 
 fuzz-%: setup
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -q tests/fuzz/test_$(subst -,_,$*).py

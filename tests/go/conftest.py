@@ -19,3 +19,18 @@ def drive(go_program):
     return lambda path, cases: json.loads(
         subprocess.check_output([program, path], input=json.dumps(cases).encode())
     )
+
+
+@pytest.fixture(scope="session")
+def read_in_go(go_program):
+    """Gives chats to Go's StreamReply, and returns each one's samples as messages."""
+    program = go_program("chat/internal/readback")
+
+    def read(cases, *, address="", folder=""):
+        answers = json.loads(
+            subprocess.check_output([program, address, folder], input=json.dumps(cases).encode())
+        )
+        assert [each["streamed"] for each in answers] == [each["whole"] for each in answers]
+        return [each["whole"] for each in answers]
+
+    return read

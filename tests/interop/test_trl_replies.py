@@ -1,7 +1,6 @@
 """With no parser named, what each of trl's chat templates writes is read back, and replayed."""
 
 import dataclasses
-import json
 from collections import deque
 
 import pytest
@@ -11,34 +10,25 @@ from sglang_scheduler._input.request import parse_chat
 from sglang_scheduler._output.demux import Demux
 from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler.text import Tokenizer
-from tests.support.template_turns import EXCEPTIONS, MESSAGES, TOOLS, special_tokens, turns
+from tests.support.template_turns import (
+    EXCEPTIONS,
+    MESSAGES,
+    PADS_ITS_TEXT,
+    TOOLS,
+    special_tokens,
+    turns,
+    typed,
+    ways_to_send,
+)
 from tests.support.trl_templates import templates, write_folder
 
 # This writes no call, though its source names `tool_calls`.
 ONLY_PASSES_CALLS_ON = {"mistral_v2"}
-# These write a space before the text. The client keeps it, so a replayed turn has two.
-PADS_ITS_TEXT = {
-    "idefics2",
-    "idefics3",
-    "llava_next",
-    "mistral",
-    "mistral_v2",
-    "smolvlm",
-    "smolvlm_v2",
-}
 
 
 def chat_request(messages, turn, tools, **variables):
     options = {"tools": tools, "template_variables": turn.variables | variables}
     return parse_chat(messages, options, stream=True)
-
-
-def ways_to_send(tokenizer, turn):
-    """Yields the ids of each message: all at once, by token, and with the markers in bytes too."""
-    ids = tokenizer.encode(turn.reply, add_special_tokens=False)
-    single = [i for char in turn.reply for i in tokenizer.encode(char, add_special_tokens=False)]
-    assert len(single) == len(turn.reply.encode())
-    yield from ([ids], [[i] for i in ids], [[i] for i in single])
 
 
 def read(tokenizer, turn, messages):
@@ -55,11 +45,6 @@ def read(tokenizer, turn, messages):
     assert "".join(delta.text for delta in deltas) == completion.text
     assert "".join(delta.reasoning for delta in deltas) == (completion.reasoning or "")
     return completion
-
-
-def typed(calls):
-    """As JSON, false differs from 0, and 3 from 3.0."""
-    return json.dumps(calls, sort_keys=True)
 
 
 def calls_of(completion):

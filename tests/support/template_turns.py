@@ -34,6 +34,16 @@ EXCEPTIONS = {
     "lfm2_2_5_v2": (UNESCAPED, '  Say "hi",\n\té雨🙂\n'),
     "lfm2_2_5_vl_v2": (UNESCAPED, "  Say 'hi',\n\té雨🙂\n"),
 }
+# These write a space before the text. The client keeps it, so a replayed turn has two.
+PADS_ITS_TEXT = {
+    "idefics2",
+    "idefics3",
+    "llava_next",
+    "mistral",
+    "mistral_v2",
+    "smolvlm",
+    "smolvlm_v2",
+}
 
 # The wheel has no generation configs. A model stops at the first of these that it writes.
 _STOP = re.compile(
@@ -86,6 +96,19 @@ def turns(template, *, with_exceptions=True):
     kinds = {"answer": (TEXT, []), "call": ("", calls[:1]), "text and calls": (TEXT, calls)}
     found = {kind: _turn(templates()[template], *parts) for kind, parts in kinds.items()}
     return {kind: turn for kind, turn in found.items() if turn}
+
+
+def ways_to_send(tokenizer, turn):
+    """Yields the ids of each message: all at once, by token, and with the markers in bytes too."""
+    ids = tokenizer.encode(turn.reply, add_special_tokens=False)
+    single = [i for char in turn.reply for i in tokenizer.encode(char, add_special_tokens=False)]
+    assert len(single) == len(turn.reply.encode())
+    yield from ([ids], [[i] for i in ids], [[i] for i in single])
+
+
+def typed(calls):
+    """As JSON, false differs from 0, and 3 from 3.0."""
+    return json.dumps(calls, sort_keys=True)
 
 
 def _turn(source, text, calls):

@@ -26,8 +26,12 @@ var (
 	hello  = []chat.Message{{Role: "user", Content: "hello"}}
 )
 
-// answer names colours, as a call or an object if a schema asks for one.
+// answer names colours, as a call or an object if a schema asks for one. Asked about Oslo, it thinks
+// and calls a tool.
 func answer(request *sglangpb.GenerateRequest, stream testserver.Stream) error {
+	if prompt := client.Tokenizer().Decode(request.GetTokenized().GetInputIds(), false); strings.Contains(prompt, "Oslo") {
+		return spell(`<think>I should look.</think><tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>`)(request, stream)
+	}
 	schema, reply := request.SamplingParams.GetJsonSchema(), `{"colour": "red"}`
 	if schema == "" {
 		return testserver.Say(testserver.Red, testserver.Green, testserver.Blue, testserver.EOS)(request, stream)
@@ -35,11 +39,7 @@ func answer(request *sglangpb.GenerateRequest, stream testserver.Stream) error {
 	if strings.Contains(schema, `"paint"`) {
 		reply = `[{"name": "paint", "parameters": ` + reply + `}]`
 	}
-	var ids []uint32
-	for _, b := range []byte(reply) {
-		ids = append(ids, uint32(b))
-	}
-	return testserver.Say(append(ids, testserver.EOS)...)(request, stream)
+	return spell(reply)(request, stream)
 }
 
 // withWorker serves the examples' worker while the tests run.

@@ -39,6 +39,27 @@ func ExamplePart() {
 	// Output: {"role":"user","content":[{"text":"What is this?","type":"text"},{"image_url":{"url":"data:image/gif;base64,R0lGODlh"},"type":"image_url"}]}
 }
 
+func ExampleClient_Reply() {
+	conversation := chat.Conversation{
+		Messages: []chat.Message{{Role: "user", Content: "Is it warm in Oslo?"}},
+		Tools:    []json.RawMessage{[]byte(`{"type":"function","function":{"name":"weather"}}`)},
+	}
+	result, err := client.Reply(ctx, conversation, scheduler.Request{MaxNewTokens: scheduler.Ptr(512)})
+	if err != nil {
+		log.Fatal(err)
+	}
+	reply := result.Completions[0]
+	fmt.Println(reply.Reasoning)
+	conversation.Messages = append(conversation.Messages, reply.Message())
+	for _, call := range reply.ToolCalls {
+		fmt.Println(call.Function.Name, call.Function.Arguments)
+		conversation.Messages = append(conversation.Messages, chat.Message{Role: "tool", ToolCallID: call.ID, Content: "4 °C"})
+	}
+	// Output:
+	// I should look.
+	// weather {"city":"Oslo"}
+}
+
 func ExampleTemplate_Render() {
 	template, err := chat.NewTemplate(client.Tokenizer())
 	if err != nil {
