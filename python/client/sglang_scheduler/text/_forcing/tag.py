@@ -138,7 +138,7 @@ def _sequence(parts: Sequence[Format | str]) -> Format:
     """Join neighbouring strings, so that no marker is split between two formats."""
     elements: list[Format] = []
     for part in filter(None, parts):
-        given = {"type": "const_string", "value": part} if isinstance(part, str) else part
+        given: Format = {"type": "const_string", "value": part} if isinstance(part, str) else part
         for each in given["elements"] if given["type"] == "sequence" else [given]:
             if elements and elements[-1]["type"] == each["type"] == "const_string":
                 elements[-1] = each | {"value": elements[-1]["value"] + each["value"]}
