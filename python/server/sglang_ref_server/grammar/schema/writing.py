@@ -67,7 +67,7 @@ class Writer:
                 opaque = tuple(filter(strings.is_opaque, atoms))
                 yield Draft({"enum": values} | ((opaque and strings.schema(opaque)) or {}))
             elif type == "number":
-                yield from (Draft(span.schema()) for span in numbers.spans(atoms))
+                yield from map(Draft, numbers.schemas(atoms))
             elif type == "string":
                 yield from map(Draft, filter(None, [strings.schema(atoms)]))
             else:
