@@ -104,6 +104,10 @@ def short(value):
             | {"patternProperties": {"^[a-z]{1,255}$": STRING}, "additionalProperties": False},
             [{"a": "", "b" * 255: ""}, {"a": "", "b" * 256: ""}, {"a": "", "b": 1}],
         ),
+        (
+            has("a") | {"patternProperties": {"^.{2,5000}$": FLAG}, "additionalProperties": False},
+            [{"a": "", "bb": True}, {"a": "", "b": True}, {"a": "", "bb": 1}],
+        ),
         (INTEGER | {"minimum": 2**54 + 1}, [2**54, 2**55]),
         (
             ABC
@@ -168,6 +172,9 @@ REFUSED = [
     ({"properties": {"a": {"oneOf": [INTEGER, {"type": "number"}]}}}, "oneOf at #/properties/a"),
     ({"$ref": "#/$defs/a", "$defs": {"a": matching(r"(a)\1")}}, "pattern at #/$defs/a"),
     ({"const": 2**63 + 1}, "const at #"),
+    (INTEGER | {"minimum": 1e20}, "minimum at #"),
+    ({"type": "number", "minimum": -1e21, "maximum": -1e20}, "maximum at #"),
+    (matching("^a{,3}$"), "pattern at #"),
     (matching("(?<=a)b"), "pattern at #"),
     (matching("(?=.*a.{7}$)"), "pattern at #"),
     (has("a") | {"patternProperties": {r"\ba": FLAG}}, "patternProperties at #"),

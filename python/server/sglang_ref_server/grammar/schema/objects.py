@@ -118,12 +118,16 @@ def _regions(
     is_free = () in spellings and not banned
     if not spellings or (not patterns and (is_free or not shapes.of(terms(set())))):
         return {None: terms(set())} if spellings else {}
-    if not names and not banned:  # These usual cases need no automaton.
-        if not patterns and len(spellings) == 1 and (pattern := _as_pattern(spellings[0])):
-            return {pattern: terms(set())}
-        is_lone = is_free and len(patterns) == 1 and strings.is_plain(patterns[0])
-        if is_lone and shapes.of(terms({*patterns})):
-            return {patterns[0]: terms({*patterns}), None: terms(set())}
+    # These usual cases need no automaton.
+    is_bare = not (names or banned or patterns) and len(spellings) == 1
+    if is_bare and (pattern := _as_pattern(spellings[0])):
+        return {pattern: terms(set())}
+    is_lone = is_free and len(patterns) == 1 and strings.is_plain(patterns[0])
+    is_apart = is_lone and not any(
+        shapes.strings.matches(patterns[0], name, members[0].origin) for name in names
+    )
+    if is_apart and shapes.of(terms({*patterns})):
+        return {patterns[0]: terms({*patterns}), None: terms(set())}
     culprits = [atom for atom in members if atom.args[0].pattern is not None]
     with strings.blaming([*of_kind(atoms, "names"), *culprits, *atoms][0].origin):
         allowed = languages.either(map(shapes.strings.language, spellings))

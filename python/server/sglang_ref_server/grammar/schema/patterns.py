@@ -65,6 +65,7 @@ _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": "\0"}
 _ESCAPE = re.compile(r"\\(?:[xu]\{(\w{1,6})\}|x(\w\w)|u(\w{4})|([pP])(?:\{(\w+)\}|(\w))|(.))", re.S)
 _GROUP = re.compile(r"\((?:\?(?:([=!])|:|P?<\w+>))?")
 _REPEAT = re.compile(r"(?:([*+?])|\{([0-9]{1,9})(,([0-9]{1,9})?)?\})\??")
+_NO_LEAST = re.compile(r"\{,[0-9]*\}")
 _FLAGS = re.compile(r"\^?\(\?([is]+)\)")
 
 
@@ -137,7 +138,8 @@ class _Parser:
         return Node("repeat", (node,), (), int(least), limit)
 
     def _atom(self) -> Node:
-        if self._text[self._at] in "*+?":
+        # Some dialects read `{,3}` as a count, and others as text.
+        if self._text[self._at] in "*+?" or _NO_LEAST.match(self._text, self._at):
             raise self._error()
         if group := self._match(_GROUP):
             inner = self._choice()
