@@ -106,7 +106,13 @@ def _split(text: str) -> tuple[dict[str, Words], dict[str, str]]:
             word = "".join(map(_character, _spellings(found[kind]))) if is_text else found[kind]
             words.append((kind, word))
         at = found.end()
-    return rules, options
+    return {name: list(_own_rules_first(each, rules)) for name, each in rules.items()}, options
+
+
+def _own_rules_first(words: Words, rules: dict[str, Words]) -> Iterator[tuple[str, str]]:
+    """Read `Token(` as a rule and a group, if the grammar has its own rule of that name."""
+    for kind, word in words:
+        yield from [("name", word), _OPEN] if kind == "macro" and word in rules else [(kind, word)]
 
 
 def _body(rule: str, words: Words, options: str | None, macros: Macros) -> Node:

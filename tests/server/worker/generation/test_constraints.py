@@ -118,6 +118,7 @@ def accepts(tiny):
             "(.b)*(.b|c)",
         ),
         ("root ::= [a\\-c] [-b] [&&~~c[]?", "[ac]bc?"),
+        ('root ::= Token("c" Token)*\nToken ::= [ab]', "[ab](c[ab])*"),
     ],
 )
 def test_ebnf_allows_exactly_its_language(accepts, grammar, pattern):
