@@ -232,6 +232,7 @@ ROWS = {
         "tests/client/test_tokenizer_choice.py::test_a_damaged_archive_is_refused",
         "bindings/golang/tokenizer/limits_test.go::TestEachStatedLimitOfAnArchiveIsTheRealOne",
     ),
+    "Client: a checkpoint's": ([32, 2000], CLIENT + "the_size_of_a_response_template"),
     "Client: a chat template's": ([256 << 10], CLIENT + "the_source_of_a_template", GO_CHAT),
     "Client: a rendered chat": (
         [33_554_432, 32],

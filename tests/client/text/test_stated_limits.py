@@ -10,6 +10,7 @@ import pytest
 
 from sglang_scheduler import TokenizerError
 from sglang_scheduler.text import Tokenizer, _budget
+from sglang_scheduler.text._replies.fields import read_template
 from tests.support.fake_scheduler import zipped
 
 FILES = {"tokenizer.json": '{"model": {"vocab": {"a": 0}}}'}
@@ -117,3 +118,15 @@ def test_the_depth_of_recursion():
     assert recurse(sys.getrecursionlimit() // 10) == "end"  # A macro's call takes several frames.
     with pytest.raises(TokenizerError, match="recurses too deeply"):
         recurse(sys.getrecursionlimit())
+
+
+def test_the_size_of_a_response_template():
+    def read(fields, parts):
+        specs = {f"mark{index}": {"open": f"<{index}>"} for index in range(fields)}
+        return read_template({"start_anchor_pattern": "[ab]" * parts, "fields": specs})[1]
+
+    assert len(read(32, 2000)) == 32
+    with pytest.raises(ValueError, match="from 1 to 32 fields"):
+        read(33, 1)
+    with pytest.raises(ValueError, match="too many parts"):
+        read(1, 2001)
