@@ -53,6 +53,8 @@ func TestARunawayTemplateIsStopped(t *testing.T) {
 		{"{{ ('{0}' * 99999).format('b' * 99999) }}", "bytes in a value"},
 		{"{% set s = 'a' * 999999 %}{% for i in range(99999) if 'b' in s %}{% endfor %}", "steps"},
 		{strings.Repeat("a", 300_000), "bytes of source"},
+		{"{% set n = namespace(v=[1]) %}{% for i in range(999) %}" +
+			"{% set n.v = [namespace(v=n.v)] | map(attribute='v') | map('first') %}{% endfor %}{{ n.v | first }}", "levels in a value"},
 	} {
 		if _, err := renderSource(t, c[0]); !errors.Is(err, chat.ErrTemplateLimit) || !strings.Contains(err.Error(), c[1]) {
 			t.Errorf("%.80s: got %v, want %s", c[0], err, c[1])
@@ -108,6 +110,19 @@ func TestAValueThatHoldsItselfIsNeverWritten(t *testing.T) {
 	} {
 		if _, err := renderSource(t, source); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %s", source, err, want)
+		}
+	}
+}
+
+// Python refuses these too. To go on would overflow the stack.
+func TestASequenceThatReadsItselfIsAnError(t *testing.T) {
+	for _, source := range []string{
+		"{% set n = namespace() %}{% set n.v = ([n] * 999999) | map(attribute='v') | map('first')" +
+			strings.Repeat(" | select", 50) + " %}{{ n.v | first }}",
+		"{% set n = namespace() %}{% for x in 'abcd' if n.v is undefined or n.v.last %}{% set n.v = loop %}{% endfor %}",
+	} {
+		if _, err := renderSource(t, source); err == nil || !strings.Contains(err.Error(), "reads itself") {
+			t.Errorf("%.120s: got %v", source, err)
 		}
 	}
 }

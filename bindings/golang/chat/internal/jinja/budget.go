@@ -39,6 +39,8 @@ func allow(bytes int) { limit(bytes, maxValueBytes, "bytes in a value") }
 // A budget is what one rendering has spent. Each rendering has its own, so it needs no lock.
 type budget struct {
 	steps, calls int
+	// reads counts the guarded iterators that are running.
+	reads int
 	// made and scanned count bytes.
 	made, scanned int
 }

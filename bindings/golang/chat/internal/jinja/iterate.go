@@ -13,8 +13,24 @@ type generator struct {
 	levels int
 }
 
-func generate(source any, next iterator) *generator {
-	return &generator{next, extentOf(source).levels + 1}
+func (b *budget) generate(source any, next iterator) *generator {
+	return &generator{b.guarded(next), extentOf(source).levels + 1}
+}
+
+// guarded is for an iterator that runs the template's code. Through a namespace, that code can read
+// the same iterator or a long chain of others, which would overflow the stack.
+func (b *budget) guarded(next iterator) iterator {
+	isRunning := false
+	return func() (any, bool) {
+		if isRunning {
+			panic(fault("a loop or a filter reads itself"))
+		}
+		isRunning, b.reads = true, b.reads+1
+		limit(b.reads, maxDepth, "levels in a value")
+		item, ok := next()
+		isRunning, b.reads = false, b.reads-1
+		return item, ok
+	}
 }
 
 func (b *budget) iterate(value any) iterator {

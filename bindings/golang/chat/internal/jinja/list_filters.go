@@ -14,7 +14,7 @@ func itemsFilter(b *budget, subject any, _ *arguments) any {
 	if is[undefined](subject) {
 		subject = new(dict)
 	}
-	return generate(subject, b.iterate(b.keep(list(mapping(subject).pairs()...))))
+	return b.generate(subject, b.iterate(b.keep(list(mapping(subject).pairs()...))))
 }
 
 func first(b *budget, subject any, _ *arguments) any {
@@ -39,7 +39,7 @@ func reversed(b *budget, subject any, _ *arguments) any {
 	if slices.Reverse(items); is[*generator](subject) {
 		return list(items...)
 	}
-	return generate(subject, b.iterate(b.keep(list(items...))))
+	return b.generate(subject, b.iterate(b.keep(list(items...))))
 }
 
 // getter returns what finds the attribute of an item. The path has dots between its steps, and is
@@ -96,7 +96,7 @@ func batch(b *budget, subject any, a *arguments) any {
 		}
 		batches = append(batches, list(items...))
 	}
-	return generate(subject, b.iterate(b.keep(list(batches...))))
+	return b.generate(subject, b.iterate(b.keep(list(batches...))))
 }
 
 // orNothing is for map and select, which take any false value for an empty sequence.
@@ -115,7 +115,7 @@ func mapFilter(b *budget, subject any, a *arguments) any {
 		name, given := text(a.required("")), a.rest()
 		change = func(item any) any { return b.filter(name, item, given) }
 	}
-	return generate(subject, b.orNothing(subject).through(change))
+	return b.generate(subject, b.orNothing(subject).through(change))
 }
 
 func selecting(wanted, byAttribute bool) filter {
@@ -128,7 +128,7 @@ func selecting(wanted, byAttribute bool) filter {
 			given := a.rest()
 			holds = func(item any) bool { return b.test(text(name), item, given) }
 		}
-		return generate(subject, b.orNothing(subject).where(func(item any) bool { return holds(get(item)) == wanted }))
+		return b.generate(subject, b.orNothing(subject).where(func(item any) bool { return holds(get(item)) == wanted }))
 	}
 }
 
@@ -185,7 +185,7 @@ func sortedPairs(b *budget, subject any, a *arguments) any {
 
 func unique(b *budget, subject any, a *arguments) any {
 	key, seen := b.sortKey(a.flag("case_sensitive"), a.optional("attribute", nil)), map[any]bool{}
-	return generate(subject, b.iterate(subject).where(func(item any) bool {
+	return b.generate(subject, b.iterate(subject).where(func(item any) bool {
 		before := len(seen)
 		seen[hashed(key(item))] = true
 		b.spend(itemBytes)

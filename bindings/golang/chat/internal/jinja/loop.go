@@ -29,13 +29,13 @@ func (p *parser) forStatement() statement {
 	p.expect("endfor")
 	return func(s *scope, out *strings.Builder) jump {
 		// The condition is tested as late as possible, since the body may change what it reads.
-		state := &loop{source: s.iterate(source(s)).where(func(item any) bool {
+		state := &loop{source: s.guarded(s.iterate(source(s)).where(func(item any) bool {
 			s.step(1)
 			guard.charge(s.budget)
 			inner := s.inner()
 			to.assign(inner, item)
 			return truth(condition(inner))
-		})}
+		}))}
 		// For Jinja's else, a round that ends in break or continue does not count.
 		anyFinished := false
 		for ended := onward; ended != outOfLoop && state.advance(); {
