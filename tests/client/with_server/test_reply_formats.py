@@ -125,6 +125,11 @@ def test_a_wrong_name_is_refused_with_the_right_ones(client, keyword):
         client.generate("Go on.", **{keyword: "gemma4"})
 
 
+def test_a_parser_is_refused_where_there_is_no_text(client):
+    with pytest.raises(ValueError, match="decode=False cannot be combined with reasoning_parser"):
+        client.chat(ASK, reasoning_parser="qwen3", decode=False)
+
+
 def test_an_unknown_format_warns_and_is_probed_once(tiny, monkeypatch):
     probes = []
     monkeypatch.setattr(

@@ -136,6 +136,8 @@ def parse_chat(messages: object, options: Mapping[str, object], *, stream: bool)
         raise ValueError(f"{given[0]} cannot be combined with tools")
     if tools and rest.get("decode") is False:
         raise ValueError("decode=False cannot be combined with tools")
+    if rest.get("reasoning_parser") is not None and rest.get("decode") is False:
+        raise ValueError("decode=False cannot be combined with reasoning_parser")
     if (template := rest.pop("chat_template", None)) is not None:
         template = _checks.check_text("chat_template", template)
     if not isinstance(continues := rest.pop("continue_final_message", False), str):
