@@ -75,6 +75,29 @@ func (b boundTemplate) fitCalls(messages []Message) callForm {
 	return callForm{}
 }
 
+// fitThoughts changes the messages in place. gpt-oss writes both a thought and text before a call, but
+// its template takes only one.
+func (b boundTemplate) fitThoughts(messages []Message) {
+	hasBoth := func(m Message) bool { return len(m.ToolCalls) > 0 && m.Content != "" && m.ReasoningContent != "" }
+	joined := func(m Message) Message {
+		m.Content, m.ReasoningContent = "", m.ReasoningContent+"\n\n"+m.Content
+		return m
+	}
+	takes := func(turn Message) bool {
+		_, err := b.render([]Message{{Role: "user", Content: "Go."}, turn})
+		return !errors.Is(err, scheduler.ErrInvalidRequest)
+	}
+	first := slices.IndexFunc(messages, hasBoth)
+	if first < 0 || takes(messages[first]) || !takes(joined(messages[first])) {
+		return
+	}
+	for i, message := range messages {
+		if hasBoth(message) {
+			messages[i] = joined(message)
+		}
+	}
+}
+
 // renderOpen returns the rendered messages up to the end of the text that is to be continued.
 func (b boundTemplate) renderOpen(conversation Conversation) (string, error) {
 	messages := slices.Clone(conversation.Messages)

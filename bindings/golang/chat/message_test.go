@@ -59,6 +59,8 @@ func TestMessagesAreFittedToTheTemplateOrRefused(t *testing.T) {
 	with := func(parts ...chat.Part) []chat.Message { return []chat.Message{hello[0], {Role: "user", Parts: parts}} }
 	prefill := []chat.Message{{Role: "assistant", Content: "It is ", ReasoningContent: "Hm, "}}
 	a, b := chat.Part{Text: "a"}, chat.Part{Text: "b"}
+	preamble := []chat.Message{{Role: "assistant", Content: "Let me see", ReasoningContent: "Hm.", ToolCalls: []chat.ToolCall{{Function: chat.FunctionCall{Name: "f"}}}}}
+	const refusesBoth = "{% for m in messages if m.content and m.thinking %}{{ raise_exception('not both') }}{% endfor %}"
 	invalid, unsupported := scheduler.ErrInvalidRequest, errors.ErrUnsupported
 	for _, c := range []struct {
 		source       string
@@ -67,6 +69,8 @@ func TestMessagesAreFittedToTheTemplateOrRefused(t *testing.T) {
 		err          error
 	}{
 		{takesText, chat.Conversation{Messages: with(a, b)}, "<user>hello</><user>a\nb</><next>", nil},
+		{refusesBoth + trims, chat.Conversation{Messages: preamble}, "(Hm.\n\nLet me see).", nil},
+		{trims, chat.Conversation{Messages: preamble}, "(Hm.)Let me see.", nil},
 		{takesParts, chat.Conversation{Messages: with(a, image)}, "[hello][a][image]", nil},
 		{takesText, chat.Conversation{Messages: with(a, image)}, "no place for images", unsupported},
 		{takesParts, chat.Conversation{Messages: with(chat.Part{Text: "a", Image: image.Image})}, "Parts[0]: both Text and Image", invalid},

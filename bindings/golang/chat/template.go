@@ -75,6 +75,7 @@ func (t *Template) render(conversation Conversation, mustShowTools bool) (string
 	if conversation.Messages, err = bound.fitContent(conversation); err != nil {
 		return "", err
 	}
+	bound.fitThoughts(conversation.Messages)
 	prompt, err := bound.prompt(conversation)
 	if err != nil || len(toolNames) == 0 || !mustShowTools {
 		return prompt, err

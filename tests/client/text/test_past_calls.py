@@ -20,3 +20,23 @@ def test_a_call_is_written_once_and_unquoted(calls, arguments):
     messages, _ = read_messages([{"role": "user", "content": "Where?"}, turn])
     chat = Chat(messages=messages, tools=None, variables={})
     assert chat.render(tokenizer_of(source)) == 'Where?find{"city": "Köln"}'
+
+
+@pytest.mark.parametrize(
+    ("check", "prompt"),
+    [
+        ("", "()Where?(Hm.)Let me see."),
+        (
+            "{{ raise_exception('not both') if m.content and m.thinking }}",
+            "()Where?(Hm.\n\nLet me see.)",
+        ),
+    ],
+)
+def test_text_joins_the_thought_only_if_the_template_refuses_both(check, prompt):
+    source = "{% for m in messages %}" + check + "({{ m.thinking }}){{ m.content }}{% endfor %}"
+    call = {"type": "function", "function": {"name": "find", "arguments": {}}}
+    turn = {"role": "assistant", "content": "Let me see.", "reasoning_content": "Hm."}
+    messages, _ = read_messages(
+        [{"role": "user", "content": "Where?"}, turn | {"tool_calls": [call]}]
+    )
+    assert Chat(messages=messages, tools=None, variables={}).render(tokenizer_of(source)) == prompt

@@ -15,6 +15,7 @@ from sglang_scheduler.text._replies.probe import Render
 from sglang_scheduler.text._replies.table import default_entry
 from sglang_scheduler.text._tokenizer import Tokenizer
 from sglang_scheduler.text._tools import Tools
+from sglang_scheduler.text._turns import with_reasoning
 
 # Rendering this unlikely word shows which kinds of content a template takes.
 _PROBE = "Zq7probe"
@@ -43,7 +44,7 @@ class Chat:
             variables=self.variables,
             chat_template=self.chat_template,
         )
-        messages = _fit_content(_fit_calls(self.messages, render), render)
+        messages = _fit_thoughts(_fit_content(_fit_calls(self.messages, render), render), render)
         render = partial(render, messages, continue_final_message=self.continue_final_message)
         prompt = render()
         if self.tools is not None and self.tools.schema is None:
@@ -202,6 +203,29 @@ def _fit_content(messages: list[dict[str, Any]], render: _Render) -> list[dict[s
     elif not _shows(_PROBE, render):
         contents = [[{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents]
     return [message | {"content": c} for message, c in zip(messages, contents, strict=True)]
+
+
+def _fit_thoughts(messages: list[dict[str, Any]], render: _Render) -> list[dict[str, Any]]:
+    """gpt-oss writes both a thought and text before a call, but its template takes only one."""
+
+    def has_both(message: dict[str, Any]) -> bool:
+        texts = (message["content"], with_reasoning(message).get("reasoning_content"))
+        return "tool_calls" in message and all(text and isinstance(text, str) for text in texts)
+
+    def joined(message: dict[str, Any]) -> dict[str, Any]:
+        thought = f"{with_reasoning(message)['reasoning_content']}\n\n{message['content']}"
+        return message | {"content": "", "reasoning_content": thought, "thinking": thought}
+
+    def takes(turn: dict[str, Any]) -> bool:
+        with contextlib.suppress(ValueError):
+            render([{"role": "user", "content": "Go."}, turn])
+            return True
+        return False
+
+    first = next(filter(has_both, messages), None)
+    if first is None or takes(first) or not takes(joined(first)):
+        return messages
+    return [joined(message) if has_both(message) else message for message in messages]
 
 
 def _shows(content: object, render: _Render) -> bool:
