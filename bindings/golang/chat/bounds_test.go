@@ -62,6 +62,23 @@ func TestARunawayTemplateIsStopped(t *testing.T) {
 	}
 }
 
+func TestReadingALargeArgumentCostsSteps(t *testing.T) {
+	// This leaves fewer steps than reading s once takes.
+	const start = "{% set s = 'a' * 999999 %}{% set big = s * 30 %}{% for i in range(170) if 'a' in big %}{% endfor %}" +
+		"{% for i in range(19) if 'a' in s %}{% endfor %}"
+	if _, err := renderSource(t, start+"{{ {}['a'] }}"); err != nil {
+		t.Fatal(err)
+	}
+	for _, use := range []string{
+		"{}[s]", "{}.get(s)", "s in {}", "'a'.rsplit(s)", "'a'.rpartition(s)", "'a' | replace([s], '')",
+		"[s] | wordcount", "[] | join([s])", "[] | map(attribute=s) | list",
+	} {
+		if _, err := renderSource(t, start+"{{ "+use+" }}"); !errors.Is(err, chat.ErrTemplateLimit) {
+			t.Errorf("%s: got %v", use, err)
+		}
+	}
+}
+
 func TestEachStatedLimitIsTheRealOne(t *testing.T) {
 	const valueBytes = 33_554_432
 	sized := func(format string, less int) func(int) string {

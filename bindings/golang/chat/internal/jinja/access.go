@@ -20,6 +20,7 @@ func attribute(subject any, name string) any {
 
 // item is subject[key], for which an item comes before an attribute.
 func (b *budget) item(subject, key any) any {
+	b.read(key)
 	switch subject := subject.(type) {
 	case undefined, markup:
 		panic(wrongType(subject, "be subscripted"))
@@ -186,8 +187,8 @@ var dictMethods = map[string]builtin[*dict]{
 		}
 		return newSequence("dict_values", values)
 	},
-	"get": func(_ *budget, d *dict, a *arguments) any {
-		key, fallback := a.required(""), a.optional("", nil)
+	"get": func(b *budget, d *dict, a *arguments) any {
+		key, fallback := b.read(a.required("")), a.optional("", nil)
 		if value, ok := d.get(key); ok {
 			return value
 		}

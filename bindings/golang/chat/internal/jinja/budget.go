@@ -57,6 +57,12 @@ func (b *budget) scan(bytes int) {
 	b.step(0)
 }
 
+// read charges for going through all of a value, to hash it or to write it, and returns it.
+func (b *budget) read(value any) any {
+	b.scan(extentOf(value).bytes)
+	return value
+}
+
 func (b *budget) spend(bytes int) {
 	b.made += bytes
 	limit(b.made, maxTotalBytes, "bytes in all")

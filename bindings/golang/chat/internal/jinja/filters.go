@@ -33,7 +33,7 @@ func init() {
 		"safe":       simple(func(v any) markup { return markup(str(v)) }),
 		"escape":     simple(escape), "e": simple(escape),
 		"trim": trim, "replace": replaceFilter, "indent": indent, "format": formatFilter,
-		"wordcount": simple(wordCount),
+		"wordcount": wordCount,
 
 		"int": toInteger, "float": toFloat, "abs": simple(absolute), "round": round,
 
@@ -73,12 +73,12 @@ func trim(b *budget, subject any, a *arguments) any {
 	return onText(func(s string) string { return strings.TrimFunc(s, strips) })(b, subject, a)
 }
 
-func replaceFilter(_ *budget, subject any, a *arguments) any {
-	old, with, most := str(a.required("old")), str(a.required("new")), a.optional("count", nil)
+func replaceFilter(b *budget, subject any, a *arguments) any {
+	old, with, most := str(b.read(a.required("old"))), str(b.read(a.required("new"))), a.optional("count", nil)
 	if most == nil {
 		most = int64(-1)
 	}
-	return replace(str(subject), old, with, integer(most))
+	return replace(str(b.read(subject)), old, with, integer(most))
 }
 
 var titledWord = regexp.MustCompile(`[^-({\[<\t-\r\x1c-\x1f\x85\pZ]+`)
@@ -90,8 +90,9 @@ func titleFilter(subject any) string {
 	})
 }
 
-func wordCount(subject any) (words int64) {
-	for range strings.FieldsFuncSeq(str(subject), func(r rune) bool { return r != '_' && !unicode.In(r, unicode.L, unicode.N) }) {
+func wordCount(b *budget, subject any, _ *arguments) any {
+	var words int64
+	for range strings.FieldsFuncSeq(str(b.read(subject)), func(r rune) bool { return r != '_' && !unicode.In(r, unicode.L, unicode.N) }) {
 		words++
 	}
 	return words

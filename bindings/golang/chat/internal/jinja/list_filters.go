@@ -47,6 +47,7 @@ func reversed(b *budget, subject any, _ *arguments) any {
 func (b *budget) getter(path, fallback any) func(any) any {
 	var steps []any
 	if dotted, ok := asText(path); ok {
+		b.scan(len(dotted))
 		steps = split(dotted, ".", -1)
 		for i, step := range steps {
 			if index, err := strconv.ParseUint(text(step), 10, 63); err == nil {
@@ -68,7 +69,7 @@ func (b *budget) getter(path, fallback any) func(any) any {
 }
 
 func joinFilter(b *budget, subject any, a *arguments) any {
-	separator, get := str(a.optional("d", "")), b.getter(a.optional("attribute", nil), nil)
+	separator, get := str(b.read(a.optional("d", ""))), b.getter(a.optional("attribute", nil), nil)
 	return join(b.items(subject), separator, func(item any) string { return str(get(item)) })
 }
 

@@ -192,7 +192,7 @@ func (b *budget) contains(container, wanted any) (found bool) {
 		return strings.Contains(whole, text(wanted))
 	}
 	if d, ok := container.(*dict); ok {
-		_, found = d.get(wanted)
+		_, found = d.get(b.read(wanted))
 		return found
 	}
 	if typeName(container) == "dict_keys" {

@@ -37,8 +37,8 @@ var stringMethods = map[string]builtin[string]{
 	"split": func(_ *budget, s string, a *arguments) any {
 		return list(split(s, a.optional("sep", nil), integer(a.optional("maxsplit", int64(-1))))...)
 	},
-	"rsplit": func(_ *budget, s string, a *arguments) any {
-		separator := a.optional("sep", nil)
+	"rsplit": func(b *budget, s string, a *arguments) any {
+		separator := b.read(a.optional("sep", nil))
 		if separator != nil {
 			separator = reverse(text(separator))
 		}
@@ -61,7 +61,7 @@ func plain[T any](f func(string) T) builtin[string] {
 }
 
 func withText[T any](f func(s, argument string) T) builtin[string] {
-	return func(_ *budget, s string, a *arguments) any { return f(s, text(a.required(""))) }
+	return func(b *budget, s string, a *arguments) any { return f(s, text(b.read(a.required("")))) }
 }
 
 // Unlike package strings, Python maps ß to SS, and knows the final sigma.
