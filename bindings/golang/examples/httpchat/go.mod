@@ -11,6 +11,7 @@ require (
 
 require (
 	github.com/dlclark/regexp2/v2 v2.13.3 // indirect
+	github.com/google/jsonschema-go v0.4.4 // indirect
 	golang.org/x/net v0.51.0 // indirect
 	golang.org/x/sys v0.43.0 // indirect
 	golang.org/x/text v0.34.0 // indirect
