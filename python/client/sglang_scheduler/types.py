@@ -86,7 +86,7 @@ class Completion:
     reasoning: str | None = None
     """A chat's thinking block, which `text` leaves out."""
     reasoning_tokens: int = 0
-    """The server counts the tokens of the thinking block, if `require_reasoning` is set."""
+    """The thinking block's tokens, with `require_reasoning` or a constrained chat that opens it."""
     tool_calls: list[ToolCall] = field(default_factory=list)
     hidden_states: list[list[float]] = field(default_factory=list)
     """A vector for each position that the model ran, if asked for."""

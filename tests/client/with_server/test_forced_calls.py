@@ -129,6 +129,15 @@ def test_a_named_reasoning_parser_lets_the_model_open_a_thought(client):
     assert {bool(each.reasoning) for each in found} == {True, False}
 
 
+def test_the_tokens_of_an_open_thought_are_counted(client):
+    template = "{{ 'Go.' }}<think>"
+    found, _ = draw(client, ["</think>"], tool_choice="ping", chat_template=template)
+    for each in found:
+        thought = each.token_ids[: each.reasoning_tokens]
+        raw = client.tokenizer().decode(thought, skip_special_tokens=False)
+        assert raw.endswith("</think>") and raw.count("</think>") == 1
+
+
 def test_a_format_that_the_table_lacks_is_taken_from_the_template(client):
     found, raws = draw(client, ["</arg>"], tool_choice="required", chat_template=SEED_CALL, n=6)
     assert all(raw.startswith("<seed:call><name=") for raw in raws)

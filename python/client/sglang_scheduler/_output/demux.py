@@ -2,12 +2,12 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler.errors import IncompleteStreamError, ProtocolError
-from sglang_scheduler.text import Tokenizer
+from sglang_scheduler.text import StopMatcher, Tokenizer
 from sglang_scheduler.text._detokenizer import Detokenizer, StopTrimmer, TextOptions
 from sglang_scheduler.text._replies.choice import Reading, marker_ids
 from sglang_scheduler.text._replies.parser import ChatParser
@@ -122,7 +122,7 @@ class Demux:
             self._events.append(delta)
         if update.finish is not None:
             self._weight_versions |= dict.fromkeys(update.finish.weight_versions)
-            sample.completion = sample.snapshot(update.finish, self._request)
+            sample.completion = sample.snapshot(self._counted(sample, update.finish), self._request)
             self._events.append(sample.completion)
 
     def abort(self) -> None:
@@ -156,6 +156,20 @@ class Demux:
             cached_tokens=self._cached_tokens,
             completion_tokens=sum(len(sample.token_ids) for sample in self._samples.values()),
         )
+
+    def _counted(self, sample: _Sample, finish: Finish) -> Finish:
+        """A forced call's constraint takes in an open <think> block, so no server counts that."""
+        request, reading = self._request, self._request.reading
+        if not (reading and reading.opens_thinking and "<think>" in (reading.tail or "<think>")):
+            return finish
+        if request.require_reasoning or not request.is_constrained or self._tokenizer is None:
+            return finish
+        closer, count = StopMatcher(["</think>"]), 0
+        decoder = self._tokenizer.decoder(skip_special_tokens=False)
+        while closer.matched is None and count < len(sample.token_ids):
+            closer.feed(decoder.push(sample.token_ids[count]))
+            count += 1
+        return replace(finish, reasoning_tokens=count)
 
     def _trimmed_stop(self, sample: _Sample, finish: Finish) -> str:
         """Return the stop string or stop token that the sample's text leaves out."""
