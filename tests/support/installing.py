@@ -12,7 +12,9 @@ KERNELS = "sglang_ref_server/model/ops/native/_kernels.abi3.so"
 CLIENT_TESTS = (
     *("-q", "-p", "no:cacheprovider", "-m", "not slow", "tests/client"),
     *(f"--ignore=tests/client/{name}" for name in ("cli", "conformance", "with_server")),
-    "--ignore=tests/client/test_recordings.py",  # It needs a library that the client does without.
+    # These need libraries that the client does without.
+    "--ignore=tests/client/test_recordings.py",
+    "--ignore=tests/client/text/test_reply_families.py",
 )
 
 
