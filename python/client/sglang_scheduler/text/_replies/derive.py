@@ -5,8 +5,8 @@ It knows markers around JSON, and around tags for keys and values. The caller ch
 
 import contextlib
 import json
-import os
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 TOOL, THOUGHT, ANSWER = "probe_tool", "Zq7thought", "Zq7answer"
@@ -46,8 +46,8 @@ def calls_field(one: str, two: str) -> dict[str, Any] | None:
     if (first := _find(two)) and (second := _find(rest := two[first.end :])):
         # What is also between two calls belongs to each. The rest surrounds them all.
         between = _pieces(rest[: second.start])
-        ends = _shared(between, after)
-        begins = _shared(between[ends:][::-1], before[::-1])
+        ends = shared_length(between, after)
+        begins = shared_length(between[ends:][::-1], before[::-1])
         section, own = before[: len(before) - begins], before[len(before) - begins :]
         lead = rf"(?:{_pattern(section)}\s*|\G\s*)" if section else ""
         opener = lead + _pattern(own)
@@ -93,8 +93,8 @@ def _find_tags(reply: str, name: int) -> _Call | None:
         at = found + len(word)
     to_key, to_value, to_next = gaps[:3]
     following = list(_PIECE.finditer(reply, at))
-    ends = _shared(_pieces(to_next), [piece[0] for piece in following])
-    begins = _shared(_pieces(to_next)[ends:][::-1], _pieces(to_key)[::-1])
+    ends = shared_length(_pieces(to_next), [piece[0] for piece in following])
+    begins = shared_length(_pieces(to_next)[ends:][::-1], _pieces(to_key)[::-1])
     if not (ends and begins):
         return None
     # A value keeps its own whitespace, and loses only what the template puts around it.
@@ -118,5 +118,7 @@ def _pattern(pieces: list[str]) -> str:
     return r"\s*".join(r"[\w-]+" if piece == "0" else re.escape(piece) for piece in pieces)
 
 
-def _shared(first: list[str], second: list[str]) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
+def shared_length(first: Sequence[str], second: Sequence[str]) -> int:
+    """Return the length of the start that both have."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -160,7 +159,7 @@ def _turn(render: Render, message: dict[str, Any], tools: list[Any] | None) -> _
         prompt, whole, plain = written(), written(message).rstrip(), written({"content": ANSWER})
     except (ValueError, TokenizerError):
         return None
-    shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
+    shared = prompt[: derive.shared_length(prompt, whole)]
     if shared != prompt:  # The prompt opens a thought, say, that the finished turn lacks.
         shared = _OPEN_MARKER.sub("", shared)
         if closer := _CLOSING_TAG.match(whole, len(shared)):  # GLM marks the lack with this.
