@@ -27,7 +27,8 @@ def main() -> None:
     with start(
         release, flags, protocol=options.protocol, model=options.model, port=options.port
     ) as engine:
-        print(f"ready grpc://{engine.address} protocol={engine.protocol} log={engine.log}")
+        url = engine.address if "://" in engine.address else f"grpc://{engine.address}"
+        print(f"ready {url} protocol={engine.protocol} log={engine.log}")
         sys.stdout.flush()
         while not engine.has_ended():
             time.sleep(1)

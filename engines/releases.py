@@ -29,7 +29,9 @@ RELEASES = {
         Release("sglang-0.5.3", {"sglang-0.5.3rc2": sglang.grpc_server}),
         Release("sglang-0.5.9", {"sglang-0.5.6": sglang.grpc_mode}),
         Release("sglang-0.5.23", {"sglang-smg": sglang.smg_grpc_mode}),
-        Release("sglang-1.0.1", {"sglang-api-v1": sglang.rust_server}),
+        Release(
+            "sglang-1.0.1", {"sglang-api-v1": sglang.rust_server, "sglang-http": sglang.http_server}
+        ),
         Release(
             "vllm-0.35.0", {"vllm": vllm.smg_grpc, "vllm-native": vllm.native}, vllm_kernels.build
         ),

@@ -39,6 +39,12 @@ def rust_server(setting: Setting) -> Launch:
     return _launch(setting, *ports, *graphs, SGLANG_RUST_SERVER="1")
 
 
+def http_server(setting: Setting) -> Launch:
+    """The HTTP API, from the Python server that SGLang starts by default."""
+    graphs = "--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"
+    return _launch(setting, f"--port={setting.port}", *graphs)
+
+
 def _launch(
     setting: Setting, *flags: str, module: str = "sglang.launch_server", **variables: str
 ) -> Launch:

@@ -66,12 +66,13 @@ def start(
     model_folder, home = fetch_model(model), install(release)
     port = port or next(filter(_is_free, random.sample(_PORTS, len(_PORTS))))
     log = log_path(release, port)
+    address = f"http://{HOST}:{port}" if protocol.endswith("-http") else f"{HOST}:{port}"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         setting = Setting(home, model, model_folder, port, Path(scratch), flags)
         launch = release.services[protocol](setting)
         environment = _environment(setting) | dict(launch.environment)
         with process_group(launch.command, log, environment) as process:
-            engine = Engine(release.name, protocol, f"{HOST}:{port}", log, process, launch)
+            engine = Engine(release.name, protocol, address, log, process, launch)
             _wait_until_ready(engine, port, launch.ready)
             yield engine
 

@@ -20,6 +20,7 @@ from typing import NoReturn
 
 from .assemble import Assembler
 from .config import ServerConfig, StartupError
+from .front_end.ignored import IgnoredFields
 from .memory import return_to_system
 from .rpc import handoff
 from .rpc.access import Access, read_access
@@ -32,7 +33,7 @@ from .worker.worker import Worker
 _log = logging.getLogger(__name__)
 _DRAIN_TIMEOUT_S = 30.0
 _RETURN_MEMORY_EVERY_S = 2.0
-_PORTS = ("port", "metrics_port", "disaggregation_bootstrap_port")
+_PORTS = ("port", "http_port", "metrics_port", "disaggregation_bootstrap_port")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,7 @@ class Server:
     address: str
     ports: Ports
     metrics_port: int | None
+    http_port: int | None
 
 
 @contextlib.asynccontextmanager
@@ -51,6 +53,8 @@ async def serving(config: ServerConfig) -> AsyncIterator[list[Server]]:
     configs = [_for_worker(config, number) for number in range(config.workers)]
     for each in configs:  # A busy port is reported before the model loads.
         check_port(each.host, each.port)
+        if each.http_port is not None:
+            check_port(each.host, each.http_port)
         if each.disaggregation_mode == "prefill":
             check_port(each.host, each.disaggregation_bootstrap_port)
     start = partial(_start, read_access(config), Assembler(config))
@@ -87,13 +91,14 @@ async def _start(
 
         read_script(config.script, limits.SCRIPT_BYTES, worker.scripting.script.add)
     metrics_port = _serve_metrics(worker, closer) if config.enable_metrics else None
+    http_port = await _serve_http(worker, closer)
     closer.push_async_callback(worker.drain, _DRAIN_TIMEOUT_S)
     ports = Ports(main.port, bootstrap.port if bootstrap else None)
     await _serve(main, protocol.services(worker, ports), closer)
     if bootstrap is not None:
         await _serve(bootstrap, [handoff.service(worker)], closer)
     await worker.scripting.watch_health(main.set_health)
-    return Server(worker, main.address, ports, metrics_port)
+    return Server(worker, main.address, ports, metrics_port, http_port)
 
 
 def _bind(host: str, port: int, access: Access, closer: contextlib.AsyncExitStack) -> Listener:
@@ -107,6 +112,20 @@ async def _serve(
 ) -> None:
     await listener.start(services)
     closer.push_async_callback(listener.stop_serving)
+
+
+async def _serve_http(worker: Worker, closer: contextlib.AsyncExitStack) -> int | None:
+    config = worker.deployment.config
+    if config.http_port is None:
+        return None
+    from .http.listener import HttpListener
+    from .http.route import Served
+    from .http.routes import routes
+
+    listener = HttpListener(config.host, config.http_port)
+    closer.push_async_callback(listener.close)
+    await listener.start(routes(Served(worker, listener.port, IgnoredFields())))
+    return listener.port
 
 
 def _serve_metrics(worker: Worker, closer: contextlib.AsyncExitStack) -> int:
@@ -205,7 +224,11 @@ def _ready_line(server: Server) -> str:
     }
     if deployment.config.protocol != "sglang":
         facts["protocol"] = deployment.config.protocol
-    ports = {"metrics_port": server.metrics_port, "bootstrap_port": server.ports.bootstrap}
+    ports = {
+        "http_port": server.http_port,
+        "metrics_port": server.metrics_port,
+        "bootstrap_port": server.ports.bootstrap,
+    }
     facts |= {name: str(port) for name, port in ports.items() if port is not None}
     pairs = (
         f"{key}={value if re.fullmatch(r'[A-Za-z0-9_./:@+-]+', value) else json.dumps(value)}"

@@ -45,6 +45,11 @@ class _Command(click.Command):
 @_option("--revision", "Branch, tag or commit of a hub model.  [default: main]")
 @_option("--host", "Address to listen on.")
 @_option("--port", "Port to listen on; 0 picks a free one.", type=click.IntRange(0, 65535))
+@_option(
+    "--http-port",
+    "Serve SGLang's HTTP API on this port too; 0 picks a free one.",
+    type=click.IntRange(0, 65535),
+)
 @_option("--tls-cert", "Serve TLS with this PEM certificate chain.", metavar="FILE")
 @_option("--tls-key", "That certificate's private key.", metavar="FILE")
 @_option("--tls-client-ca", "Accept only clients that these roots vouch for.", metavar="FILE")
@@ -195,6 +200,7 @@ def main(**flags: Any) -> None:
             raise click.BadParameter("needs --model-path sim", param_hint=flag)
     needed = ["numpy"] if is_sim else ["torch", "safetensors", "numpy"]
     needed += ["prometheus_client"] * config.enable_metrics
+    needed += ["aiohttp"] * (config.http_port is not None)
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise click.ClickException(
             f"the server needs {', '.join(missing)}. In the project's folder, run: "

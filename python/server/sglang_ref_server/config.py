@@ -28,6 +28,7 @@ class ServerConfig:
     revision: str | None = None
     host: str = "127.0.0.1"
     port: int = 30000
+    http_port: int | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
     tls_client_ca: str | None = None

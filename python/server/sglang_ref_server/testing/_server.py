@@ -39,6 +39,14 @@ class Worker:
         self._access = access
         self._clients = contextlib.ExitStack()
 
+    @property
+    def http_url(self) -> str:
+        """Where SGLang's HTTP API is served, if the server was given `http_port`."""
+        if "http_port" not in self.facts:
+            raise ValueError("this server has no HTTP port: give Server http_port=0")
+        scheme = "http" if self._access["tls"] is False else "https"
+        return f"{scheme}://{self.address.rpartition(':')[0]}:{self.facts['http_port']}"
+
     @cached_property
     def admin(self) -> AdminClient:
         return sglang_scheduler.AdminClient(self.address, **self._with_access({}))

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 
+from ...front_end.merging import Replies, merged
 from ...worker.errors import CallError, ErrorKind, ScriptedStatus, as_call_error, invalid
 from ...worker.generation.framing import Reply, StreamFormat
 from ...worker.generation.params import GenerateParams
@@ -15,7 +16,6 @@ from ..call_info import call_info
 from ..caller import Caller
 from . import batch
 from .dialects import Dialect
-from .merging import Replies, merged
 from .requests import RequestDecoder
 from .responses import FrameWriter, error_item
 from .unserved import Hints

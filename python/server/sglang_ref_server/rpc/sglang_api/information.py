@@ -5,11 +5,11 @@ import uuid
 
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 
+from ...front_end.version import version
 from ...worker import checks, executors, limits
 from ...worker.generation.prompts import need_decoder, need_tokenizer
 from ...worker.worker import Worker
 from ..service import Ports
-from ..version import version
 
 _LAST_ID = 2**32 - 1
 

@@ -10,6 +10,7 @@ from functools import partial
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 
 from ...engine.events import Update
+from ...front_end.merging import Replies, merged
 from ...worker import checks, limits
 from ...worker.context import Prompt
 from ...worker.errors import CallError, ErrorKind, invalid
@@ -20,7 +21,6 @@ from ..call_info import call_info
 from ..caller import Caller
 from .batch import value_of
 from .dialects import Dialect
-from .merging import Replies, merged
 from .unserved import refuse
 
 _FIELD_NAMES = {

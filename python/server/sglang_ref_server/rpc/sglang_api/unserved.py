@@ -4,9 +4,9 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from ...front_end.ignored import IgnoredFields
 from ...worker import limits
 from ...worker.errors import invalid
-from ..ignored import IgnoredFields
 
 # This holds a default for each prompt of a batch. A longer value would be slow to search.
 _MOST_BLANK_BYTES = 8 * limits.SAMPLES

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 
 from sglang_scheduler.proto.vllm_native import vllm_native_pb2 as pb
 
+from ...front_end.ignored import IgnoredFields
 from ...worker.context import Prompt
 from ...worker.errors import CallError, ErrorKind
 from ...worker.generation.framing import StreamFormat
@@ -12,7 +13,6 @@ from ...worker.generation.params import Decode, GenerateParams, Prefill
 from ...worker.worker import Worker
 from ..call_info import call_info
 from ..caller import Caller
-from ..ignored import IgnoredFields
 from ..service import Ports
 from ..vllm_fields.transfer import TransferCodec
 from .dialects import Dialect

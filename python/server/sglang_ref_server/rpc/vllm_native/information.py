@@ -4,8 +4,8 @@ import uuid
 
 from sglang_scheduler.proto.vllm_native import vllm_native_pb2 as pb
 
+from ...front_end.version import version
 from ...worker.worker import Worker
-from ..version import version
 from .lora import LoraRpcs
 
 _PROTO_VERSION = "0.7.0"  # This is the release of vLLM's schema that ours was checked against.

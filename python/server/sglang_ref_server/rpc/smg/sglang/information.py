@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from ....engine.load import Suspension
+from ....front_end.version import version
 from ....worker import checks
 from ....worker.errors import CallError, ErrorKind
 from ....worker.timeouts import within
 from ....worker.worker import Worker
 from ...service import Ports
-from ...version import version
 from ..shared import reports
 from .custom_params import KEYS
 from .dialects import Dialect

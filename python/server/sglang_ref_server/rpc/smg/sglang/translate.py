@@ -8,8 +8,8 @@ from google.protobuf.message_factory import GetMessageClass
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
+from ....front_end.ignored import IgnoredFields
 from ....worker.errors import invalid
-from ...ignored import IgnoredFields
 from .dialects import Dialect
 
 M = TypeVar("M", bound=Message)

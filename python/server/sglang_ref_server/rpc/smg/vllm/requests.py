@@ -2,6 +2,7 @@
 
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
 
+from ....front_end.ignored import IgnoredFields
 from ....worker.errors import invalid
 from ....worker.generation.constraints import any_json_object, one_of_strings
 from ....worker.generation.params import (
@@ -12,7 +13,6 @@ from ....worker.generation.params import (
     Prefill,
     Semantics,
 )
-from ...ignored import IgnoredFields
 from ...vllm_fields.constraints import text_grammar
 from .images import decode_images
 

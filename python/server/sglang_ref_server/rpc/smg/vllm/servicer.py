@@ -10,14 +10,14 @@ from sglang_scheduler.proto import vllm as stubs
 from sglang_scheduler.proto.sglang import common_pb2 as common  # vLLM's copy has the same bytes.
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
 
+from ....front_end.ignored import IgnoredFields
+from ....front_end.version import version
 from ....worker import limits
 from ....worker.errors import CallError, ErrorKind, invalid
 from ....worker.generation.params import Decode, GenerateParams, Prefill
 from ....worker.worker import Worker
 from ...caller import Caller
-from ...ignored import IgnoredFields
 from ...service import Ports, Service, streaming, streaming_with_caller, unary, unary_with_caller
-from ...version import version
 from ...vllm_fields.transfer import TransferCodec
 from ..shared import profiling, reports
 from ..shared.call_info import call_info

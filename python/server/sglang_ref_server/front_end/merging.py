@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Sequence
 
-from ...worker.generation.framing import Reply
+from ..worker.generation.framing import Reply
 
 Replies = AsyncGenerator[Reply, None]
 Arrival = tuple[int, Reply | Exception | None]

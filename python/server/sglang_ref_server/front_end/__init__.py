@@ -1,0 +1,1 @@
+"""What the gRPC and HTTP front ends share. Nothing here knows either transport."""
