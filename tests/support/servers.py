@@ -46,9 +46,11 @@ def serve(model_path="tiny", **flags):
     thread.start()
     server, loop = started.result()
     worker = server.worker
+    scheme, host = "https" if config.tls_cert else "http", server.address.rpartition(":")[0]
     try:
         yield SimpleNamespace(
             address=server.address,
+            http_url=server.http_port and f"{scheme}://{host}:{server.http_port}",
             deployment=worker.deployment,
             worker=worker,
             metrics_port=server.metrics_port,
@@ -75,6 +77,8 @@ def spawn(*flags, command=COMMAND, **popen):
                 key: json.loads(value) if value.startswith('"') else value
                 for key, value in re.findall(r'(\w+)=("(?:[^"\\]|\\.)*"|\S+)', ready[2])
             }
+            if port := process.facts.get("http_port"):
+                process.http_url = f"http://{process.address.rpartition(':')[0]}:{port}"
             yield process
         finally:
             process.kill()
