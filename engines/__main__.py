@@ -15,7 +15,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("engines", description=__doc__, allow_abbrev=False)
     parser.add_argument("name", choices=RELEASES)
     parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
-    parser.add_argument("--port", type=int, help="for gRPC; by default a free one")
+    parser.add_argument("--port", type=int, help="the service's; by default a free one")
     parser.add_argument("--protocol", help="which of the release's services to start")
     parser.add_argument("--install-only", action="store_true", help="install it, and stop")
     options, flags = parser.parse_known_args()

@@ -82,6 +82,7 @@ def start_engine(installing_ahead):
             if key not in running or running[key].has_ended():
                 running.clear()
                 stack.close()
+                flags = *service.flags, *flags
                 starting = start(service.release, flags, protocol=service.protocol, model=model)
                 running[key] = stack.enter_context(starting)
             return running[key]
@@ -91,7 +92,10 @@ def start_engine(installing_ahead):
 
 @pytest.fixture
 def engine(service, start_engine):
-    """The service on SmolLM2, which tests share. It has its release's `name`, and a `log`."""
+    """The service on SmolLM2, which tests share. It has its release's `name`, and a `log`.
+
+    Its `address` is HOST:PORT for gRPC, and a URL for HTTP.
+    """
     if ADDRESS:
         log = log_path(service.release, int(ADDRESS.rpartition(":")[2]))
         return SimpleNamespace(

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from engines.releases import RELEASES, Release
 
+# SGLang's HTTP server refuses to pause or to change its weights unless it was given a key.
+ADMIN_KEY = "secret"
+
 
 @dataclass(frozen=True)
 class Service:
@@ -17,9 +20,21 @@ class Service:
             return self.release.name
         return f"{self.release.name}-{self.protocol.rpartition('-')[2]}"
 
+    @property
+    def admin_key(self):
+        return ADMIN_KEY if self.protocol == "sglang-http" else None
+
+    @property
+    def flags(self):
+        """What the tests start it with, and what an engine at ENGINE_ADDRESS needs too."""
+        if self.protocol != "sglang-http":
+            return ()
+        return f"--admin-api-key={ADMIN_KEY}", "--enable-metrics"
+
 
 _ALL = [
     Service(release, protocol) for release in RELEASES.values() for protocol in release.services
 ]
 SERVICES = {service.name: service for service in _ALL}
 NATIVE = ("sglang-1.0.1", "vllm-0.35.0-native")
+HTTP = "sglang-1.0.1-http"

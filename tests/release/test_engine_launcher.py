@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -67,6 +68,13 @@ run("sh", "-c", '"$@" & wait', "sh", sys.executable, "-c", apart, log=pathlib.Pa
         assert output.readline() == "started\n"
         starter.send_signal(signal.SIGKILL)
         assert output.read() == ""
+
+
+def test_an_http_service_has_a_url_for_its_address(installed):
+    with start.start(Release(FAKE.name, {"fake-http": listening}), model=installed) as engine:
+        url = urlsplit(engine.address)
+        assert url.scheme == "http"
+        socket.create_connection((url.hostname, url.port)).close()
 
 
 @pytest.mark.parametrize(
