@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
 import sys
 from datetime import timedelta
 from functools import partial
@@ -12,6 +11,7 @@ import torch.distributed as dist
 
 from sglang_scheduler import AdminClient, AsyncAdminClient
 from tests.support.blocking import Blocking
+from tests.support.stores import master_port
 
 NORM, SQUARE = "model.norm.weight", "model.layers.0.self_attn.q_proj.weight"
 
@@ -20,9 +20,7 @@ def as_tensor(weight):
     return torch.frombuffer(weight.data, dtype=getattr(torch, weight.dtype)).view(weight.shape)
 
 
-def train(admin, version):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+def train(admin, port, version):
     join = partial(
         dist.init_process_group,
         "gloo",
@@ -44,10 +42,11 @@ def train(admin, version):
 
 if __name__ == "__main__":
     blocking_address, asyncio_address = sys.argv[1:]
-    with AdminClient(blocking_address) as admin:
-        train(admin, "blocking")
+    with AdminClient(blocking_address) as admin, master_port() as port:
+        train(admin, port, "blocking")
     with (
         contextlib.closing(asyncio.new_event_loop()) as loop,
         Blocking(AsyncAdminClient(asyncio_address), loop) as admin,
+        master_port() as port,
     ):
-        train(admin, "asyncio")
+        train(admin, port, "asyncio")

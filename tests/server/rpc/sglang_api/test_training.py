@@ -12,6 +12,7 @@ from tests.support.foreign import write_adapter
 from tests.support.oracle import TOLERANCE, Oracle
 from tests.support.servers import eventually
 from tests.support.sglang_api import PROMPT, answer, error, frames, pb, request, served, status
+from tests.support.stores import master_port
 from tests.support.training import trained
 
 NORM = "model.norm.weight"
@@ -160,11 +161,15 @@ def test_a_profile_is_written(model, tmp_path):
     assert list(tmp_path.rglob("*.json*"))
 
 
+@pytest.fixture
+def port():
+    with master_port() as port:
+        yield port
+
+
 @pytest.mark.slow
-def test_a_trainer_broadcasts_to_its_group(model, base, monkeypatch):
+def test_a_trainer_broadcasts_to_its_group(model, base, port, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     stub, oracle = model.stub, Oracle(base)
     weight = oracle.model.get_parameter(NORM).data.mul_(2)
     place = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "world_size": 2}

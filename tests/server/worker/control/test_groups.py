@@ -11,6 +11,7 @@ from grpc import StatusCode
 
 from sglang_ref_server.model.updates.broadcast import Group
 from tests.support.servers import eventually
+from tests.support.stores import master_port
 from tests.support.training import fresh_answer, pb, worker
 
 pytestmark = pytest.mark.slow
@@ -43,10 +44,9 @@ def join(own, port):
 @contextlib.contextmanager
 def trainer(own, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    joined, timeout = join(own, port), timedelta(seconds=60)
-    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", timeout, rank=0, world_size=2)
+    with master_port() as port:
+        joined, timeout = join(own, port), timedelta(seconds=60)
+        dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", timeout, rank=0, world_size=2)
     try:
         joined.result()
         yield

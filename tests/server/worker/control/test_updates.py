@@ -22,6 +22,7 @@ from sglang_ref_server.worker import limits
 from tests.support import foreign, upstream
 from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import Oracle
+from tests.support.paths import ROOT
 from tests.support.training import (
     PROMPT,
     as_bytes,
@@ -225,7 +226,9 @@ TRAINER = """
 import os, sys, torch, torch.distributed as dist
 from safetensors.torch import load_file
 from torch.distributed.distributed_c10d import _new_process_group_helper, _world
-port, name, state = sys.argv[1], sys.argv[2], load_file(sys.argv[3])
+from tests.support.stores import master_port
+name, state, store_is_open = sys.argv[1], load_file(sys.argv[2]), master_port()
+print(port := store_is_open.__enter__(), flush=True)
 address, group = f"tcp://127.0.0.1:{port}", None
 if name:  # As SGLang's trainers make a second group.
     store = dist.PrefixStore(name, next(dist.rendezvous(address, 0, 2))[0])
@@ -244,15 +247,14 @@ os._exit(0)
 def test_a_broadcast_and_a_trainer_that_dies_in_one(new, name, monkeypatch):
     folder, state, expected = new
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     specs = [{"name": key, "dtype": "float32", "shape": state[key].shape} for key in sorted(state)]
     right = pb.UpdateWeightsFromGroupRequest(group_name=name, tensors=specs)
     wrong = pb.UpdateWeightsFromGroupRequest(group_name=name, tensors=specs)
     wrong.tensors[0].name = "head"
-    place = {"master_address": "127.0.0.1", "master_port": port, "rank": 1, "world_size": 2}
-    command = [sys.executable, "-c", TRAINER, str(port), name, folder / "model.safetensors"]
-    with worker() as own, subprocess.Popen(command):
+    command = [sys.executable, "-c", TRAINER, name, folder / "model.safetensors"]
+    with worker() as own, subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT) as trainer:
+        port = int(trainer.stdout.readline())
+        place = {"master_address": "127.0.0.1", "master_port": port, "rank": 1, "world_size": 2}
         own.admin.InitWeightsGroup(pb.InitWeightsGroupRequest(group_name=name, **place))
         update = own.admin.UpdateWeightsFromGroup
         assert "no weight 'head'" in failure(update, wrong)[1]
