@@ -54,6 +54,7 @@ class Update:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     versions: tuple[VersionStart, ...] = ()  # These cover the sample's whole output so far.
+    preemptions: int = 0  # The sample has lost its pages this many times.
 
 
 @dataclass(frozen=True, slots=True)

@@ -97,6 +97,7 @@ class Sample:
         self.table = PageTable()
         self.output: list[int] = []
         self.finish: Finish | None = None
+        self.preemptions = 0
         self._request = request
         self._stops = StopRules(request.stopping, job.token_limit, tokenizer, request.prompt)
         self._constraint_state = ConstraintState(request, tokenizer)
@@ -248,4 +249,5 @@ class Sample:
             self._drafter.drafted,
             self._drafter.accepted,
             self._versions,
+            self.preemptions,
         )

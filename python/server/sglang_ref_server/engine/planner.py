@@ -231,6 +231,7 @@ class Planner:
         self.kv.release(last.table)
         self.waiting.add(last, 0, retracted=True)
         self.preemptions += 1
+        last.preemptions += 1
         return last
 
     def _add_drafts(self, plan: StepPlan) -> None:

@@ -70,7 +70,7 @@ def _response(answer: Answer) -> web.Response:
             text=answer.text, status=answer.status, content_type=answer.content_type
         )
     assert isinstance(answer, Json)
-    body = _encode(answer.value).encode()
+    body = answer.value if isinstance(answer.value, bytes) else _encode(answer.value).encode()
     return web.Response(body=body, status=answer.status, content_type="application/json")
 
 

@@ -25,7 +25,7 @@ class Call(CallContext, Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Json:
-    value: Any
+    value: Any  # Bytes are JSON already.
     status: int = 200
 
 

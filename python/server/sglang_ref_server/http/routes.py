@@ -1,10 +1,12 @@
 """The table of every route."""
 
 from . import information
+from .generate import routes as generate
 from .route import Route, Served
 
 
 def routes(served: Served) -> list[Route]:
     return [
         *information.routes(served),
+        *generate.routes(served),
     ]

@@ -21,6 +21,11 @@ LOGPROBS_PER_SAMPLE = 2**24
 LOGPROBS_PER_REQUEST = 2**27
 LOGPROBS_PER_FRAME = 2**21  # This bounds a reply where each logprob is a message of its own.
 NAMED_LOGPROBS_PER_FRAME = 2**19  # Here each has its token's text too, which gets 480 bytes.
+# The samples of one HTTP request share a body, and so these limits, in equal parts.
+BODY_SAMPLES = 4096
+BODY_LOGPROBS = 2**23
+BODY_HIDDEN_VALUES = 2**23
+BODY_REPLY_BYTES = 512 << 20
 STOP_STRINGS = 32  # SGLang has the same limit.
 STOP_STRING_CHARS = 1024
 BANNED_TOKENS = 4096  # This bounds all of a request's banned sequences together.

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from ...worker.generation.params import SGLANG, Semantics
+from ...front_end.sglang import EXACT_SEMANTICS, SEMANTICS
+from ...worker.generation.params import Semantics
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -12,18 +13,9 @@ class Dialect:
     zeroes_last_id: bool = False  # Prompt logprobs give the vocabulary's last id as 0.
 
 
-DEFAULT = Dialect(
-    semantics=replace(
-        SGLANG,
-        unique_ids=False,
-        closes_schemas=True,
-        schema_kind="sglang_json_schema",
-        may_end_before_constraint=True,
-        prompt_margin=6,
-    )
-)
+DEFAULT = Dialect(semantics=replace(SEMANTICS, unique_ids=False))
 EXACT = Dialect(
-    semantics=replace(DEFAULT.semantics, allows_empty_id=True, greedy_batch_skips_temperature=True),
+    semantics=replace(EXACT_SEMANTICS, unique_ids=False),
     has_standard_services=False,
     zeroes_last_id=True,
 )

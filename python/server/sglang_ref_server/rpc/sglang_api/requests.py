@@ -5,7 +5,7 @@ from typing import Any
 
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 
-from ...grammar import Kind
+from ...front_end import sglang
 from ...worker import checks, limits
 from ...worker.errors import invalid, quote
 from ...worker.generation.constraints import one_of_strings
@@ -18,30 +18,7 @@ from .dialects import Dialect
 from .unserved import Hints, refuse
 
 _PARAMS = "sampling_params."
-_DEFAULT_NEW_TOKENS = 128
-_NO_TRANSFER = "2.2.2.2"  # SGLang marks warm-up and health requests with this host.
-_IN_PARAMS = (
-    *("n", "stream_interval", "temperature", "top_k", "top_p", "min_p", "logit_bias"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
-    *("max_new_tokens", "min_new_tokens", "stop", "stop_token_ids"),
-)
-_FIELD_NAMES = {name: _PARAMS + name for name in _IN_PARAMS} | {
-    "request_id": "rid",
-    "output_text": "text",
-    "adapter": "lora_path",
-    "cache_salt": "cache_salt, extra_key",
-    "logit_processor": "custom_logit_processor",
-    "logprobs": "top_logprobs_num, token_ids_logprob",
-    "top_logprobs": "top_logprobs_num",
-    "prompt_top_logprobs": "top_logprobs_num",
-    "logprob_start": "logprob_start_len",
-}
-_CONSTRAINTS: dict[str, Kind] = {
-    "json_schema": "json_schema",
-    "regex": "regex",
-    "ebnf": "ebnf_grammar",
-    "structural_tag": "structural_tag",
-}
+_FIELD_NAMES = {**sglang.FIELD_NAMES, **{name: _PARAMS + name for name in sglang.SAMPLING_FIELDS}}
 _REFUSED = (
     *("return_hidden_states", "return_sampling_mask", "routed_experts_start_len"),
     *("video_data", "audio_data", "images_config", "encoder_handoff"),
@@ -51,7 +28,6 @@ _HINTS = (
     *("routing_key", "custom_labels", "session_id", "kv_hints"),
     *("mm_hashes", "modalities", "bootstrap_pair_key"),
 )
-_BOOTSTRAP = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 
 
 class RequestDecoder:
@@ -69,7 +45,7 @@ class RequestDecoder:
         prompt, logprobs = prompt_of(index, message), value_of(message.return_logprob, index, False)
         top = value_of(message.top_logprobs_num, index, 0) if logprobs else 0
         processor = _optional(message.custom_logit_processor, index) or ""
-        unlimited = None if params.use_remaining_context else _DEFAULT_NEW_TOKENS
+        unlimited = None if params.use_remaining_context else sglang.DEFAULT_NEW_TOKENS
         return GenerateParams(
             field_names=_FIELD_NAMES | {"prompt": "input_ids" if prompt.ids else "text"},
             semantics=self._semantics,
@@ -104,11 +80,7 @@ class RequestDecoder:
             logprob_start=value_of(message.logprob_start_len, index, -1) if logprobs else -1,
             prompt_top_logprobs=top,
             prompt_token_ids_logprob=True,
-            max_reply_logprobs=(
-                limits.NAMED_LOGPROBS_PER_FRAME
-                if message.return_text_in_logprobs
-                else limits.LOGPROBS_PER_FRAME
-            ),
+            max_reply_logprobs=sglang.logprobs_per_frame(with_text=message.return_text_in_logprobs),
             streams_deltas=self._deployment.config.incremental_streaming_output,
             adapter=self._adapter(message, index),
             cache_salt=_cache_salt(message, index),
@@ -121,7 +93,7 @@ class RequestDecoder:
         refuse(message, *_REFUSED)
         self._hints.check(message, *_HINTS)
         if not self._deployment.config.is_disaggregated:
-            self._hints.check(message, *_BOOTSTRAP)
+            self._hints.check(message, *sglang.BOOTSTRAP)
         for name in ("routed_dp_rank", "disagg_prefill_dp_rank"):
             if rank := getattr(message, name):
                 raise invalid(name, f"the only rank is 0, got {rank}", Malformed)
@@ -156,27 +128,9 @@ class RequestDecoder:
         return arguments or {}
 
     def _transfer(self, message: pb.GenerateRequest, index: int) -> Prefill | Decode | None:
-        """Both halves get the same message, so the worker's mode picks its role."""
-        mode = self._deployment.config.disaggregation_mode
-        if (size := _optional(message.decode_tp_size, index)) not in (None, 1):
-            raise invalid("decode_tp_size", f"must be 1, got {size}")
-        if not self._deployment.config.is_disaggregated:
-            return None
-        host, port, room = (_optional(getattr(message, name), index) for name in _BOOTSTRAP)
-        if host == _NO_TRANSFER:
-            return None
-        if room is None:
-            raise invalid("bootstrap_room", f"a {mode} worker needs it")
-        if mode == "prefill":
-            return Prefill(room=str(room), room_field="bootstrap_room", awaits_peer=True)
-        return Decode(
-            room=str(room),
-            host=host or "",
-            host_field="bootstrap_host",
-            port=port or 0,
-            port_field="bootstrap_port",
-            scores_prompt=False,
-        )
+        names = (*sglang.BOOTSTRAP, "decode_tp_size")
+        values = (_optional(getattr(message, name), index) for name in names)
+        return sglang.transfer(self._deployment.config, *values)
 
 
 def _stated(params: pb.SamplingParams, name: Any, default: Any) -> Any:
@@ -199,7 +153,7 @@ def _check_ranges(params: pb.SamplingParams) -> None:
 
 
 def _grammar(params: pb.SamplingParams) -> Grammar | None:
-    names = [name for name in (*_CONSTRAINTS, "choice") if getattr(params, name)]
+    names = [name for name in (*sglang.CONSTRAINTS, "choice") if getattr(params, name)]
     if not names:
         return None
     field, problem = ", ".join(_PARAMS + name for name in names), "only one of them may be set"
@@ -207,14 +161,12 @@ def _grammar(params: pb.SamplingParams) -> Grammar | None:
         raise invalid(field, problem, Malformed) if params.choice else invalid(field, problem)
     if params.choice:
         return one_of_strings(field, params.choice)
-    return Grammar(field, _CONSTRAINTS[names[0]], getattr(params, names[0]))
+    return Grammar(field, sglang.CONSTRAINTS[names[0]], getattr(params, names[0]))
 
 
 def _cache_salt(message: pb.GenerateRequest, index: int) -> str:
-    """Two requests share the cache only if they agree in both fields."""
-    salt: str = value_of(message.cache_salt, index, "")
-    key = value_of(message.extra_key, index, "")
-    return f"\0{len(key)}:{key}{salt}" if key or salt.startswith("\0") else salt
+    salt, key = value_of(message.cache_salt, index, ""), value_of(message.extra_key, index, "")
+    return sglang.cache_salt(salt, key)
 
 
 def _images(message: pb.GenerateRequest, index: int) -> ImageInput | None:

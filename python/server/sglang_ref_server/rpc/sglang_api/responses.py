@@ -11,6 +11,7 @@ from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 
 from ...engine.events import Token, Update
 from ...engine.request import Logprobs
+from ...front_end import sglang
 from ...worker.deployment import Deployment
 from ...worker.errors import CallError, ErrorKind, ScriptedError
 from ...worker.generation.framing import Reply
@@ -126,11 +127,9 @@ class FrameWriter:
     def _add_prompt_scores(
         self, meta: pb.GenerateMetaInfo, update: Update, wanted: Logprobs
     ) -> None:
-        prompt, start = update.request.prompt, update.request.score_prompt_from
-        if start is None or start + len(update.prompt_scores) < len(prompt):
-            return  # A decode worker leaves the prompt's scores to its peer.
+        if not (tokens := sglang.scored_prompt(update)):
+            return
         own = meta.input_token_logprobs
-        tokens = (Token(prompt[start - 1]), *update.prompt_scores)
         self._add_scores(
             tokens, wanted, own, meta.input_top_logprobs, meta.input_token_ids_logprobs
         )
@@ -167,19 +166,14 @@ class FrameWriter:
 
     def _finish(self, meta: pb.GenerateMetaInfo, update: Update, output: Sequence[Token]) -> None:
         assert update.finish is not None
-        reason, stopping = meta.finish_reason, update.request.stopping
+        reason = meta.finish_reason
         meta.e2e_latency = time.monotonic() - self._started_at
         del meta.weight_versions[:]
-        ends = [*(each.start for each in update.versions[1:]), len(output)]
-        for (version, start), end in zip(update.versions, ends, strict=False):
+        for version, start, end in sglang.version_spans(update, len(output)):
             meta.weight_versions.add(version=version, start=start, end=end)
         if update.finish.reason == "length":
             reason.length.length = len(output)
-            # Only `ignore_eos` lets a sample get past these tokens.
-            passed = (
-                n for n, t in enumerate(output, 1) if t.token_id in stopping.banned_before_min
-            )
-            if position := next(passed, 0):
+            if position := sglang.ignored_stop(update, output):
                 reason.length.ignored_stop.position = position
         elif isinstance(matched := update.finish.matched, str):
             reason.stop.matched.str = matched

@@ -224,6 +224,7 @@ class GenerateParams(_Params):
     max_reply_logprobs: int = limits.LOGPROBS_PER_SAMPLE
     streams_deltas: bool = False  # No reply of a stream repeats an earlier one's tokens.
     hidden_states: bool = False
+    max_hidden_values: int | None = None  # A front end sets this if its numbers are bulky.
 
     adapter: str = ""
     cache_salt: str = ""

@@ -18,8 +18,8 @@ def check_result_size(params: GenerateParams, request: Request, deployment: Depl
     hidden_field, logprobs_field = params.field("hidden_states"), params.field("logprobs")
     if request.hidden_states:
         size = (length + request.n * tokens) * deployment.capabilities.hidden_size
-        if size > limits.HIDDEN_VALUES:
-            problem = f"they could have {size} values, but the limit is {limits.HIDDEN_VALUES}"
+        if size > (limit := params.max_hidden_values or limits.HIDDEN_VALUES):
+            problem = f"they could have {size} values, but the limit is {limit}"
             raise invalid(hidden_field, f"{problem}; lower max_new_tokens")
     wanted = request.logprobs
     scored = _scored_tokens(request) * (1 + request.prompt_top + len(request.prompt_token_ids))

@@ -1,0 +1,1 @@
+"""SGLang's own routes for inference: /generate, /encode and /classify."""

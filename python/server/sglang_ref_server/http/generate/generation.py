@@ -1,0 +1,140 @@
+"""/generate. Each prompt of a batch is a call of its own to the worker, its rules and its journal."""
+
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+from typing import Any, NoReturn
+
+from ...front_end.merging import Replies, merged
+from ...worker import checks, executors, limits
+from ...worker.errors import CallError, ErrorKind, ScriptedStatus, as_call_error
+from ...worker.generation.framing import Reply, StreamFormat
+from ...worker.generation.params import GenerateParams
+from ..encoding import Encoded, encode
+from ..errors import Malformed, status_of
+from ..fields import Fields
+from ..route import Answer, Call, Events, Json, Served
+from . import batch, requests
+from .frames import FrameWriter
+from .requests import Generation, MalformedSampling
+
+_FRAMES = StreamFormat(ending="withheld")  # The frame with the last tokens has the finish too.
+_LIGHT_NUMBERS = 20_000  # A reply with more takes milliseconds to write, so a thread does it.
+_RETRYABLE = (429, 503)
+
+
+async def generate(served: Served, call: Call) -> Answer:
+    received_at, body = time.monotonic(), call.body()
+    is_streamed = body.values.get("stream") is True
+    try:
+        generation, streams = _start(served, call, body)
+    except CallError as error:
+        return await _refuse(served, call, body, error)
+    frames = _frames(served, generation, streams, received_at, is_streamed=is_streamed)
+    if is_streamed:
+        return Events(_events(frames))
+    replies, size = {}, 0
+    async with contextlib.aclosing(frames):
+        async for index, frame in frames:
+            replies[index], size = Encoded(frame), size + len(frame)
+            checks.count("body", size, limits.BODY_REPLY_BYTES, "bytes in its reply")
+    ordered = [replies[index] for index in sorted(replies)]
+    if len(ordered) < len(streams) * generation.samples:
+        raise CallError(ErrorKind.INTERNAL, "a rule cut the reply short")
+    return Json(encode(ordered if generation.is_list else ordered[0]))
+
+
+def _start(served: Served, call: Call, body: Fields) -> tuple[Generation, list[Replies]]:
+    prompts = batch.split(body, requests.PER_PROMPT)
+    generation = requests.decode(body, prompts, served)
+
+    def stream(place: int, params: GenerateParams) -> Replies:
+        fields, within = prompts.prompts[place], place if prompts.is_list else None
+        info = batch.call_info("Generate", params.request_id, fields, within, call.data)
+        return served.worker.generate(call, info, lambda: params, _FRAMES)
+
+    return generation, [stream(*each) for each in enumerate(generation.prompts)]
+
+
+async def _refuse(served: Served, call: Call, body: Fields, refusal: CallError) -> Answer:
+    """The refusal goes through the worker, to be journaled."""
+
+    def translate() -> NoReturn:
+        raise refusal
+
+    rid = body.values.get("rid")
+    info = batch.call_info("Generate", rid if isinstance(rid, str) else "", body, None, call.data)
+    with contextlib.suppress(CallError):
+        await anext(served.worker.generate(call, info, translate, _FRAMES))
+    if isinstance(refusal, MalformedSampling):
+        return Json({"error": refusal.message}, 400)
+    if isinstance(refusal, Malformed) or body.values.get("stream") is not True:
+        raise refusal
+    return Events(_only(_error_event(refusal)))
+
+
+async def _frames(
+    served: Served,
+    generation: Generation,
+    streams: list[Replies],
+    received_at: float,
+    *,
+    is_streamed: bool,
+) -> AsyncGenerator[tuple[int, bytes], None]:
+    """Yield each frame with its sample's place among all. One prompt's error ends every prompt."""
+    worker = served.worker
+    writers: list[dict[int, FrameWriter]] = [{} for _ in streams]
+    async with contextlib.aclosing(merged(streams)) as arrivals:
+        async for place, reply in arrivals:
+            if isinstance(reply, Exception):
+                raise reply
+            if reply is None:
+                writers[place].clear()  # They hold the prompt's whole output.
+                continue
+            if (writer := writers[place].get(sample := reply.update.index)) is None:
+                writer = writers[place][sample] = FrameWriter(generation, worker, received_at)
+            first = place * generation.samples
+            # Only a rule gives a lone sample an index.
+            shown = (
+                first + reply.index if is_streamed and (generation.is_list or reply.index) else None
+            )
+            if (numbers := _numbers(reply)) > _LIGHT_NUMBERS:
+                write: Callable[[], bytes] = partial(writer.frame, reply, shown)
+                pool = worker.deployment.executors.for_text(numbers)
+                yield first + sample, await executors.run(pool, write)
+            else:
+                yield first + sample, writer.frame(reply, shown)
+
+
+def _numbers(reply: Reply) -> int:
+    update, wanted = reply.update, reply.update.request.logprobs
+    width = 1 + wanted.top + len(wanted.token_ids) if wanted else 1
+    return (len(reply.tokens) + len(update.prompt_scores)) * width + sum(map(len, update.vectors))
+
+
+async def _events(frames: AsyncGenerator[tuple[int, bytes], None]) -> AsyncGenerator[Any, None]:
+    has_begun = False
+    try:
+        async with contextlib.aclosing(frames):
+            async for _, frame in frames:
+                has_begun = True
+                yield frame
+    except Exception as error:
+        failure = as_call_error(error)
+        # A gateway tries another worker only on a status.
+        needs_status = isinstance(failure, ScriptedStatus) or failure.kind is ErrorKind.UNAVAILABLE
+        if needs_status and not has_begun:
+            raise failure from None
+        yield _error_event(failure)
+
+
+async def _only(event: Any) -> AsyncGenerator[Any, None]:
+    yield event
+
+
+def _error_event(error: CallError) -> Any:
+    code = status_of(error)
+    kind = "invalid_request_error" if code < 500 else "api_error"
+    body = {"message": error.message, "type": kind, "code": code, "retryable": code in _RETRYABLE}
+    return {"error": body}
