@@ -181,6 +181,10 @@ ROWS = {
         DOWNLOADS + "a_download_ends_when_its_site_falls_silent",
     ),
     "Joined groups": ([16], UPDATES + "groups_and_their_tensors"),
+    "Values that": (
+        ["WEIGHT_VALUES"],
+        "tests/server/http/test_admin_weights.py::test_a_weights_first_rows_are_read_up_to_a_limit",
+    ),
     "A script": (
         ["SCRIPT_BYTES", "RULES"],
         SCRIPT + "a_script_may_have_the_most_bytes",

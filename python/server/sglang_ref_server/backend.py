@@ -1,7 +1,7 @@
 """The interface between the server and a back end (`model` or `sim`). It imports no torch."""
 
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
@@ -116,8 +116,11 @@ class GroupOptions:
 class Receiver(Protocol):
     """This server's rank in a trainer's group. Its methods block, and raise PeerError."""
 
-    def expect(self, tensors: Iterable[tuple[str, tuple[int, ...]]]) -> None:
-        """State the types and shapes of rank 0's next broadcasts, and wait for the first."""
+    def expect(self, tensors: Iterable[tuple[str, tuple[int, ...]]], is_flat: bool) -> None:
+        """State the types and shapes of rank 0's next tensors, and wait for the first.
+
+        Each has a broadcast of its own, unless `is_flat` says that one has the bytes of them all.
+        """
 
     def receive(self, tensors: Iterable[RawTensor], count: Callable[[int], None]) -> None:
         """Fill the expected tensors in order, and give `count` the size of each."""
@@ -159,7 +162,13 @@ class Weights(Protocol):
 
     def read(self, name: str) -> RawTensor: ...
 
+    def read_rows(self, name: str, rows: int) -> RawTensor:
+        """Return the first rows of a weight as float32."""
+
     def checksum(self) -> str: ...
+
+    def digests(self, names: Collection[str], *, as_stored: bool) -> dict[str, str]:
+        """Return the SHA-256 of each of these that is stored, as float32 unless `as_stored`."""
 
     def release_weights(self) -> None: ...
 

@@ -27,7 +27,7 @@ Admit = Callable[[str, tuple[int, ...], int], None]
 def size_of(name: str, dtype: str, shape: tuple[int, ...]) -> int:
     if dtype not in _ITEM_BYTES:
         raise InputError(f"{name!r:.200} is {dtype!r:.40}, not one of {', '.join(_ITEM_BYTES)}")
-    if len(shape) > 8 or 0 in shape:
+    if len(shape) > 8 or min(shape, default=1) < 1:
         raise InputError(f"{name!r:.200} must have values, in at most 8 dimensions")
     return math.prod(shape) * _ITEM_BYTES[dtype]
 

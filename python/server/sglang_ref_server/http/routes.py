@@ -1,6 +1,6 @@
 """The table of every route."""
 
-from . import information
+from . import admin, information
 from .generate import routes as generate
 from .route import Route, Served
 
@@ -9,4 +9,5 @@ def routes(served: Served) -> list[Route]:
     return [
         *information.routes(served),
         *generate.routes(served),
+        *admin.routes(served),
     ]

@@ -46,6 +46,7 @@ VERSIONS_TRAILER_CHARS = 6000  # Peers drop a call whose trailers pass 8 KiB.
 ADAPTER_BYTES = 4096 << 20
 TENSORS = 32_768  # This bounds an adapter, a broadcast, and the URLs of an update.
 GROUPS = 16
+WEIGHT_VALUES = 2**22  # This bounds the part of a weight that is read as text.
 UPLOAD_SILENCE_SECONDS = 60
 UPLOAD_SECONDS = 3600
 UPLOAD_BYTES_OUT_OF_TURN = 4 << 20  # An upload needs no turn for its first bytes.

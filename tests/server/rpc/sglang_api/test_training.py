@@ -74,7 +74,6 @@ def test_a_new_version_aborts_by_default(sim):
         ("InitWeightsUpdateGroup", {"backend": "nccl"}),
         ("BeginWeightUpdate", {"selector": "draft"}),
         ("UpdateWeightsFromDistributed", {"names": ["a"]}),
-        ("UpdateWeightsFromDistributed", {"load_format": "flattened_bucket"}),
         ("ReleaseMemoryOccupation", {"tags": {"items": ["all"]}}),
         ("LoadLoraAdapter", {"lora_name": ""}),
         ("StartProfile", {"merge_profiles": True}),

@@ -39,9 +39,9 @@ class Group:
             self._send([device, dataclasses.asdict(options)])
             self._read_report()
 
-    def expect(self, tensors: Iterable[tuple[str, tuple[int, ...]]]) -> None:
+    def expect(self, tensors: Iterable[tuple[str, tuple[int, ...]]], is_flat: bool) -> None:
         with self._closing_on_failure():
-            self._send(list(tensors))
+            self._send([list(tensors), is_flat])
             self._socket.recv(1, socket.MSG_PEEK)
 
     def receive(self, tensors: Iterable[RawTensor], count: Callable[[int], None]) -> None:

@@ -139,6 +139,18 @@ class HotSwapper:
         with self._taking_memory():
             return as_raw(self._store.read_weight(name))
 
+    def read_rows(self, name: str, rows: int) -> RawTensor:
+        with self._taking_memory():
+            return as_raw(self._store.read_weight(name)[:rows].to(torch.float32, copy=True))
+
+    def digests(self, names: Collection[str], *, as_stored: bool) -> dict[str, str]:
+        digests = {name: hashlib.sha256() for name in self._store.names() if name in names}
+        with self._taking_memory():
+            for name, digest in digests.items():
+                weight = self._store.read_weight(name)
+                _hash_values(digest, weight, weight.dtype if as_stored else torch.float32)
+        return {name: digest.hexdigest() for name, digest in digests.items()}
+
     def checksum(self) -> str:
         with self._taking_memory():
             return self._checksum(self._store.names(), {})
@@ -184,10 +196,9 @@ class HotSwapper:
         digest = hashlib.sha256()
         for name in sorted(names):
             digest.update(name.encode())
-            values = (replaced[name] if name in replaced else self._store.read_weight(name)).ravel()
-            for start in range(0, len(values), _HASHED_VALUES):
-                stop_if_cancelled()
-                digest.update(as_raw(values[start : start + _HASHED_VALUES].float()).data)
+            _hash_values(
+                digest, replaced[name] if name in replaced else self._store.read_weight(name)
+            )
         return digest.hexdigest()
 
     @contextlib.contextmanager
@@ -250,6 +261,14 @@ class _Spill:
         tensor = torch.empty(shape, dtype=dtype)
         self.file.readinto(as_raw(tensor).data)  # type: ignore[attr-defined]
         return tensor
+
+
+def _hash_values(
+    digest: "hashlib._Hash", tensor: Tensor, dtype: torch.dtype = torch.float32
+) -> None:
+    for values in tensor.ravel().split(_HASHED_VALUES):
+        stop_if_cancelled()
+        digest.update(as_raw(values.to(dtype)).data)
 
 
 def _private_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:

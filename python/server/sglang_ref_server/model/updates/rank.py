@@ -7,6 +7,7 @@ tensor. It ends after a failure, and as soon as its input does.
 
 import ipaddress
 import json
+import math
 import os
 import queue
 import socket
@@ -35,10 +36,13 @@ def main(descriptor: int) -> None:
         group = _join(GroupOptions(**options), device := torch.device(device_name))
         server.sendall(REPORT.pack(Outcome.DONE, b""))
         while True:
-            for dtype, shape in json.loads(lines.get()):
-                _relay(
-                    group, torch.empty(shape, dtype=getattr(torch, dtype), device=device), server
-                )
+            specs, is_flat = json.loads(lines.get())
+            tensors = [(getattr(torch, dtype), math.prod(shape)) for dtype, shape in specs]
+            if is_flat:
+                _relay(group, device, server, torch.uint8, tensors)
+            else:
+                for dtype, count in tensors:
+                    _relay(group, device, server, dtype, [(dtype, count)])
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         reason = first_line.rpartition("] ")[2]  # This drops the place in torch's source.
@@ -81,11 +85,21 @@ def _gloo_device(master: str) -> Any:
     return _dist.ProcessGroupGloo.create_default_device()
 
 
-def _relay(group: Any, landing: torch.Tensor, server: socket.socket) -> None:
+def _relay(
+    group: Any,
+    device: torch.device,
+    server: socket.socket,
+    sent_as: torch.dtype,
+    tensors: list[tuple[torch.dtype, int]],
+) -> None:
+    """Receive one broadcast, and pass on the tensors in it, whose types and lengths are given."""
+    sizes = [dtype.itemsize * count for dtype, count in tensors]
+    landing = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
     # gloo accepts a broadcast that is too short. All ones are NaN in every float type, so staging
-    # then refuses the tensor.
-    landing.view(-1)[-1:].view(torch.uint8).fill_(0xFF)
-    group.broadcast(landing, 0).wait()
-    data = as_raw(landing).data
-    server.sendall(REPORT.pack(Outcome.DONE, b""))
-    server.sendall(data)
+    # then refuses the last tensor.
+    landing[-tensors[-1][0].itemsize :].fill_(0xFF)
+    group.broadcast(landing.view(sent_as), 0).wait()
+    for part in landing.split_with_sizes(sizes):
+        data = as_raw(part).data
+        server.sendall(REPORT.pack(Outcome.DONE, b""))
+        server.sendall(data)

@@ -4,22 +4,15 @@ from collections.abc import Awaitable
 
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 
+from ...front_end.control import UNSERVED_PROFILE_FIELDS
 from ...worker.control.profiling import ProfileParams
 from ...worker.errors import Infeasible
 from ...worker.worker import Worker
 from .unserved import refuse
 
-_REFUSED = (
-    "profile_id",
-    "profile_prefix",
-    "profile_stages",
-    "merge_profiles",
-    "detailed_annotations",
-)
-
 
 async def start(worker: Worker, message: pb.StartProfileRequest) -> pb.ProfileResponse:
-    refuse(message, *_REFUSED)
+    refuse(message, *UNSERVED_PROFILE_FIELDS)
     params = ProfileParams(
         output_dir=message.output_dir,
         activities=message.activities.items,

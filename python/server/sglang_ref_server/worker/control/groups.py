@@ -75,7 +75,7 @@ class Groups:
             self.leave(name)
 
     async def receive(
-        self, name: str, specs: Sequence[TensorSpec], shapes: Shapes, turn: Turn
+        self, name: str, specs: Sequence[TensorSpec], shapes: Shapes, is_flat: bool, turn: Turn
     ) -> dict[str, RawTensor]:
         """Wrong names and shapes are received and then refused, or the trainer would hang.
 
@@ -87,7 +87,7 @@ class Groups:
         try:
             with backend_errors("tensors"):
                 wanted, size = _checked_specs(specs, shapes)
-                await executors.run_apart(partial(group.expect, wanted.values()))
+                await executors.run_apart(partial(group.expect, wanted.values(), is_flat))
                 await turn.take()
                 require_room(size)
                 tensors.update((key, blank(*spec)) for key, spec in wanted.items())

@@ -10,7 +10,7 @@ from ...engine.scheduler import Scheduler
 from .. import checks
 from ..engine_client import EngineClient
 
-_MOST_DELAY_S = 3600
+MOST_DELAY_S = 3600
 # Each limit has a name in the engine, and a least value.
 _LIMITS = {
     "max_running_requests": ("max_running", 1),
@@ -53,7 +53,7 @@ class LiveSettings:
             if (value := getattr(wanted, name)) is not None
         }
         if (delay_s := wanted.step_delay_s) is not None:
-            changes["step_delay_s"] = checks.number("step_delay_s", delay_s, 0, _MOST_DELAY_S)
+            changes["step_delay_s"] = checks.number("step_delay_s", delay_s, 0, MOST_DELAY_S)
         if (level := wanted.log_level) is not None:
             checks.one_of("log_level", level.lower(), LOG_LEVELS)
 

@@ -1,14 +1,16 @@
 """Replacing, naming and reading the model's weights."""
 
 import itertools
+import math
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import TypeVar
 
 from ...backend import InputError, RawTensor, StagedWeights, Weights
 from ...cancellation import stop_if_cancelled
 from ...checkpoint.files import weight_entry_names, weight_files
+from ...checkpoint.safetensors_stream import blank
 from ...config import StartupError
 from ...engine.load import Suspension
 from ...engine.loop import FatalError
@@ -80,9 +82,23 @@ class WeightUpdater:
         download = partial(uploads.download, urls, uploads.fitting(weights.shapes))
         return await self._from_transfer("urls", download, version)
 
-    async def from_group(self, group_name: str, specs: Sequence[TensorSpec], version: str) -> str:
-        receive = partial(self._groups.receive, group_name, specs, self._weights.shapes)
+    async def from_group(
+        self, group_name: str, specs: Sequence[TensorSpec], version: str, *, is_flat: bool = False
+    ) -> str:
+        """With `is_flat`, one broadcast has the bytes of all the tensors."""
+        receive = partial(self._groups.receive, group_name, specs, self._weights.shapes, is_flat)
         return await self._from_transfer("tensors", receive, version)
+
+    async def set_to_zero(self, names: Collection[str]) -> None:
+        """Wipe weights and keep the version, so that a trainer can test its next update."""
+        shapes = self._weights.shapes
+
+        async def zeros(turn: Turn) -> dict[str, RawTensor]:
+            await turn.take()
+            return {name: blank("bfloat16", shapes[name]) for name in names}
+
+        if names:
+            await self._from_transfer("tensors", zeros, self._engine.load.weight_version)
 
     async def join_group(self, params: GroupParams) -> None:
         await self._engine.unless_stopping(partial(self._groups.join, self._weights, params))
@@ -100,13 +116,30 @@ class WeightUpdater:
         await self._engine.call(lambda scheduler: scheduler.name_weights(version))
 
     async def read(self, name: str) -> RawTensor:
-        weights = self._weights
-        if name not in weights.shapes:
-            raise invalid("name", f"the model has no weight {quote(name)}")
-        return await self._inspect(partial(weights.read, name))
+        self._shape(name)
+        return await self._inspect(partial(self._weights.read, name))
+
+    async def read_rows(self, name: str, rows: int, field: str) -> RawTensor:
+        """Return `weight[:rows]` as float32."""
+        length, *rest = self._shape(name) or (1,)
+        rows = len(range(length)[:rows])
+        checks.count(field, rows * math.prod(rest), limits.WEIGHT_VALUES, "values")
+        return await self._inspect(partial(self._weights.read_rows, name, rows))
+
+    async def digests(self, names: Collection[str], *, as_stored: bool = False) -> dict[str, str]:
+        return await self._inspect(partial(self._weights.digests, set(names), as_stored=as_stored))
 
     async def checksum(self) -> str:
         return await self._inspect(self._weights.checksum)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._weights.shapes)
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        if name not in self._weights.shapes:
+            raise invalid("name", f"the model has no weight {quote(name)}")
+        return self._weights.shapes[name]
 
     @property
     def _weights(self) -> Weights:
