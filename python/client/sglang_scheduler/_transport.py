@@ -1,26 +1,31 @@
 """Addresses, channel settings and deadlines, for both clients."""
 
 import ipaddress
+import os
 import random
 import re
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import grpc
 from grpc import StatusCode
 
 from sglang_scheduler import _checks
+from sglang_scheduler._wire.dialects import SGLANG_HTTP
 from sglang_scheduler._wire.rpc import MAX_MESSAGE_BYTES
 from sglang_scheduler.errors import ServerError
 from sglang_scheduler.options import Tls
 
+KEEPALIVE_S = 330
 _CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # SGLang up to 0.5.9 drops a quiet call that is pinged more often than every five minutes.
-    ("grpc.keepalive_time_ms", 330_000),
+    ("grpc.keepalive_time_ms", KEEPALIVE_S * 1000),
     ("grpc.keepalive_timeout_ms", 20_000),
     # With its retry layer on, grpcio 1.64 to 1.71 can hang past any deadline in a blocking
     # streaming call made after the server has gone.
@@ -34,15 +39,26 @@ QUERY_TIMEOUT_S = 60.0  # Upstream's HealthCheck alone may take 20 s.
 ABORT_GRACE_S = 1.0
 READ_AHEAD = 16  # A call that is one of several is read at most this many messages early.
 _GRPC_SCHEME = re.compile(r"(dns|ipv4|ipv6):(//[^/]*/)?/?")
+_TARGETS = "HOST:PORT, grpc://HOST:PORT or http://HOST:PORT"
+_HTTP_SCHEMES = ("http://", "https://")
+_URL_AFTER_SCHEME = re.compile(r"([\w.-]+|\[[0-9A-Fa-f:.]+\])(:\d+)?(/[\w.~%/:+=-]*)?", re.ASCII)
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 8.0
 _JITTER = random.SystemRandom()  # This leaves a program's seeded generator alone.
+
+
+@dataclass(frozen=True, slots=True)
+class HttpTarget:
+    url: str
+    """Each route's path is added to this."""
+    tls: Tls | None
+    is_local: bool
 
 
 class Endpoint:
     """Says where and how a client connects. It never changes, so threads may share it.
 
     gRPC's own schemes, such as `unix:`, pass through. It holds only plain values, so that it can be
-    pickled.
+    pickled. `protocol` is the one that was stated, or that the target's scheme implies.
     """
 
     def __init__(
@@ -54,13 +70,23 @@ class Endpoint:
         *,
         api_key: str | None = None,
         shares_socket: bool = True,
+        protocol: str | None = None,
     ) -> None:
         address = _checks.check_text("target", target).strip()
-        tls = tls or address.startswith("grpcs://")
+        tls = tls or address.startswith(("grpcs://", "https://"))
         self._address = address.removeprefix("grpc://").removeprefix("grpcs://").rstrip("/")
-        if not self._address or self._address.startswith(("http://", "https://")):
-            raise ValueError(f"target must be HOST:PORT or grpc://HOST:PORT, got {target!r}")
-        self._pems = _read_pems(Tls() if tls is True else tls) if tls else None
+        if not self._address:
+            raise ValueError(f"target must be {_TARGETS}, got {target!r}")
+        files = (Tls() if tls is True else tls) if tls else None
+        self._pems = None if files is None else _read_pems(files)
+        is_url = address.startswith(_HTTP_SCHEMES)
+        self.protocol = SGLANG_HTTP.name if is_url and protocol is None else protocol
+        self.http = _http_target(address, files) if self.protocol == SGLANG_HTTP.name else None
+        if is_url and self.http is None:
+            raise ValueError(
+                f"an HTTP target has the protocol {SGLANG_HTTP.name}, not "
+                f"{_checks.shown(protocol)}. For gRPC, give HOST:PORT"
+            )
         self.metadata = _checks.metadata("metadata", metadata or {})
         if api_key is not None:
             if "authorization" in dict(self.metadata):
@@ -76,12 +102,35 @@ class Endpoint:
         )
 
     def open(self, module: Any, overrides: Iterable[tuple[str, int]] = ()) -> Any:
-        """Open a channel with `module`, which is `grpc` or `grpc.aio`."""
+        """Open a channel with `module`, which is `grpc` or `grpc.aio`. HTTP's is shaped alike."""
+        if self.http is not None:
+            from sglang_scheduler._io.http import aio, sync
+
+            return (sync if module is grpc else aio).Channel(self.http)
         options = tuple(dict([*self._options, *overrides]).items())
         if self._pems is None:
             return module.insecure_channel(self._address, options)
         credentials = grpc.ssl_channel_credentials(*self._pems)
         return module.secure_channel(self._address, credentials, options)
+
+
+def _http_target(address: str, tls: Tls | None) -> HttpTarget:
+    rest = (address.partition("://")[2] if address.startswith(_HTTP_SCHEMES) else address).rstrip(
+        "/"
+    )
+    if "@" in rest:  # The message leaves out what may be a password.
+        raise ValueError("an HTTP target cannot hold a user or a password; give api_key instead")
+    try:
+        parts = urlsplit(f"//{rest}")
+        is_valid = _URL_AFTER_SCHEME.fullmatch(rest) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise ValueError(f"an HTTP target must be http://HOST:PORT[/PATH], got {address!r}")
+    if tls is not None:  # The files are read again on connecting, maybe from another folder.
+        files = {name: getattr(tls, name) for name in ("ca_file", "cert_file", "key_file")}
+        tls = Tls(**{name: file and os.path.abspath(file) for name, file in files.items()})
+    return HttpTarget(f"{'https' if tls else 'http'}://{rest}", tls, _is_loopback(parts.netloc))
 
 
 def is_local(address: str) -> bool:

@@ -52,8 +52,8 @@ class SchedulerClient:
         metadata: Mapping[str, str] | None = None,
         max_retries: int = 2,
     ) -> None:
-        self._profile = ServerProfile(tokenizer, protocol, vocab_size)
-        endpoint = Endpoint(target, tls, metadata, max_retries, api_key=api_key)
+        endpoint = Endpoint(target, tls, metadata, max_retries, api_key=api_key, protocol=protocol)
+        self._profile = ServerProfile(tokenizer, endpoint.protocol, vocab_size)
         self._io = Connection(endpoint, self._profile)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> GenerateResult:

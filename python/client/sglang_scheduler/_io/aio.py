@@ -37,6 +37,14 @@ class _LoopState:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._pid = os.getpid()
+        if endpoint.http is None:
+            self._claim_grpc()
+        self.channel = endpoint.open(grpc.aio)
+        self.learning = asyncio.Lock()
+        self.calls: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.leftovers = Leftovers(self.channel, endpoint.metadata)
+
+    def _claim_grpc(self) -> None:
         # grpc.aio keeps one thread while any channel exists. A fork loses it, and calls then hang.
         if any(each.is_inherited for each in self._alive):
             raise SchedulerError(
@@ -44,10 +52,6 @@ class _LoopState:
                 'not survive. Start it with multiprocessing\'s "spawn", or fork earlier'
             )
         self._alive.add(self)
-        self.channel = endpoint.open(grpc.aio)
-        self.learning = asyncio.Lock()
-        self.calls: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.leftovers = Leftovers(self.channel, endpoint.metadata)
 
     @property
     def is_inherited(self) -> bool:

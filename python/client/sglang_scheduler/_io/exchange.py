@@ -28,8 +28,12 @@ class OpenExchange(Generic[_T]):
         self._exchange = exchange
         self._ready: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._room = room = threading.Semaphore(_MESSAGES_AHEAD)
-        method = channel.stream_unary(exchange.rpc.path)
-        self._call = method.future(self._messages(), timeout=timeout_s, metadata=metadata)
+        path, settings = exchange.rpc.path, dict[str, Any](timeout=timeout_s, metadata=metadata)
+        if isinstance(channel, grpc.Channel):
+            self._call: Any = channel.stream_unary(path).future(self._messages(), **settings)
+        else:  # HTTP has one message to a call.
+            assert not exchange.more
+            self._call = channel.unary_stream(path)(exchange.rpc.payload, **settings)
         self._call.add_done_callback(lambda _: room.release())
 
     def finish(self) -> _T:

@@ -11,6 +11,7 @@ SGLANG_SERVICE = "sglang.grpc.scheduler.SglangScheduler"
 VLLM_SERVICE = "vllm.grpc.engine.VllmEngine"
 SGLANG_NATIVE_SERVICE = "sglang.api.v1.SglangService"
 VLLM_NATIVE_SERVICE, VLLM_CONTROL_SERVICE = "vllm.Inference", "vllm.Control"
+SGLANG_HTTP_SERVICE = "/generate"  # HTTP has no services, so the main route stands for one.
 _MAX_COPIES = 1024  # Each copy of a request is a call, with a thread or a task of its own.
 
 
@@ -207,8 +208,12 @@ VLLM_NATIVE = Dialect(
     overruns_constraint=True,
     can_only_prefill=False,
 )
+SGLANG_HTTP = dataclasses.replace(
+    SGLANG_NATIVE, name="sglang-http", service=SGLANG_HTTP_SERVICE, lacks=()
+)
 DIALECTS = {
-    each.name: each for each in (SUPERSET, SMG, OLD, RC2, RC0, VLLM, SGLANG_NATIVE, VLLM_NATIVE)
+    each.name: each
+    for each in (SUPERSET, SMG, OLD, RC2, RC0, VLLM, SGLANG_NATIVE, VLLM_NATIVE, SGLANG_HTTP)
 }
 
 

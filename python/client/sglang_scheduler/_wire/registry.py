@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from sglang_scheduler._wire.codec import Codec
 from sglang_scheduler._wire.dialects import (
     RC0,
+    SGLANG_HTTP_SERVICE,
     SGLANG_NATIVE_SERVICE,
     SGLANG_SERVICE,
     VLLM_NATIVE_SERVICE,
@@ -48,9 +49,16 @@ def _vllm_native(dialect: Dialect) -> Codec:
     return VllmCodec(dialect)
 
 
+def _sglang_http(dialect: Dialect) -> Codec:
+    from sglang_scheduler._wire.http.sglang import HttpCodec
+
+    return HttpCodec(dialect)
+
+
 CODECS: Mapping[str, Callable[[Dialect], Codec]] = {
     SGLANG_SERVICE: _sglang,
     VLLM_SERVICE: _vllm,
     SGLANG_NATIVE_SERVICE: _sglang_native,
     VLLM_NATIVE_SERVICE: _vllm_native,
+    SGLANG_HTTP_SERVICE: _sglang_http,
 }

@@ -36,6 +36,19 @@ _CODE_OF_HTTP_STATUS = {
     "503": StatusCode.UNAVAILABLE,
     "504": StatusCode.DEADLINE_EXCEEDED,
 }
+# These come from an HTTP server or a proxy before it, and never inside a gRPC message.
+_CODE_OF_RESPONSE_STATUS = {
+    **_CODE_OF_HTTP_STATUS,
+    "401": StatusCode.UNAUTHENTICATED,
+    "403": StatusCode.PERMISSION_DENIED,
+    "405": StatusCode.UNIMPLEMENTED,
+    "409": StatusCode.ALREADY_EXISTS,
+    "413": StatusCode.RESOURCE_EXHAUSTED,
+    "422": StatusCode.INVALID_ARGUMENT,
+    "499": StatusCode.CANCELLED,
+    "501": StatusCode.UNIMPLEMENTED,
+    "502": StatusCode.UNAVAILABLE,
+}
 
 
 def from_status(code: StatusCode, message: str | None) -> ServerError:
@@ -50,6 +63,10 @@ def from_status(code: StatusCode, message: str | None) -> ServerError:
 def means_no_such_rpc(error: Exception) -> bool:
     is_unimplemented = isinstance(error, ServerError) and error.code is StatusCode.UNIMPLEMENTED
     return is_unimplemented or isinstance(error, UnsupportedError)
+
+
+def code_of_http_status(http_status: str) -> StatusCode:
+    return _CODE_OF_RESPONSE_STATUS.get(http_status, StatusCode.INTERNAL)
 
 
 def from_http_status(http_status: str, message: str) -> ServerError:

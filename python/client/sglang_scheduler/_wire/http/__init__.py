@@ -1,0 +1,1 @@
+"""SGLang's HTTP API, whose messages are JSON."""
