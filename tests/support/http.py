@@ -73,11 +73,10 @@ def post(server, path, body=None, **options):
 @contextlib.contextmanager
 def stream(server, path, body, **options):
     """Yields an iterator over the events' JSON values, which checks that `[DONE]` ends them."""
-    with opened(server, "POST", path, body, **options) as connection:
-        with connection.getresponse() as reply:
-            assert reply.status == 200, f"{reply.status}: {reply.read()}"
-            assert reply.headers.get_content_type() == "text/event-stream"
-            yield _values(reply)
+    with opened(server, "POST", path, body, **options) as sent, sent.getresponse() as reply:
+        assert reply.status == 200, f"{reply.status}: {reply.read()}"
+        assert reply.headers.get_content_type() == "text/event-stream"
+        yield _values(reply)
 
 
 def events(server, path, body, **options):

@@ -16,19 +16,22 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from .assemble import Assembler
 from .config import ServerConfig, StartupError
+from .front_end.access import Access, read_access
 from .front_end.ignored import IgnoredFields
 from .memory import return_to_system
 from .rpc import handoff
-from .rpc.access import Access, read_access
 from .rpc.listener import Listener, check_port
 from .rpc.registry import PROTOCOLS
 from .rpc.service import Ports, Service
 from .worker import limits
 from .worker.worker import Worker
+
+if TYPE_CHECKING:
+    from .worker.telemetry.metrics import Metrics
 
 _log = logging.getLogger(__name__)
 _DRAIN_TIMEOUT_S = 30.0
@@ -51,18 +54,35 @@ class Server:
 async def serving(config: ServerConfig) -> AsyncIterator[list[Server]]:
     """Serve inside the block. Leaving it lets open requests finish first."""
     configs = [_for_worker(config, number) for number in range(config.workers)]
-    for each in configs:  # A busy port is reported before the model loads.
-        check_port(each.host, each.port)
-        if each.http_port is not None:
-            check_port(each.host, each.http_port)
-        if each.disaggregation_mode == "prefill":
-            check_port(each.host, each.disaggregation_bootstrap_port)
+    _check_ports(configs)
     start = partial(_start, read_access(config), Assembler(config))
     closers = [contextlib.AsyncExitStack() for _ in configs]
     try:
         yield [await start(*pair) for pair in zip(configs, closers, strict=True)]
     finally:
         await asyncio.gather(*(closer.aclose() for closer in closers))
+
+
+def _check_ports(configs: Sequence[ServerConfig]) -> None:
+    """Report a port that is busy, or wanted twice, before the model loads."""
+    flags: dict[int, str] = {}
+    for config in configs:
+        is_prefill = config.disaggregation_mode == "prefill"
+        for flag, port in {
+            "--port": config.port,
+            "--http-port": config.http_port,
+            "--metrics-port": config.metrics_port if config.enable_metrics else None,
+            "--disaggregation-bootstrap-port": (
+                config.disaggregation_bootstrap_port if is_prefill else None
+            ),
+        }.items():
+            if port is None:
+                continue
+            if port and flags.setdefault(port, flag) != flag:
+                why = ", since each of the --workers takes the next" * (len(configs) > 1)
+                raise StartupError(f"{flags[port]} and {flag} both need port {port}{why}")
+            if flag != "--metrics-port":  # Its own error names the flag, which has a default.
+                check_port(config.host, port)
 
 
 def _for_worker(config: ServerConfig, number: int) -> ServerConfig:
@@ -83,22 +103,21 @@ async def _start(
     protocol = PROTOCOLS[config.protocol]
     kv_transport = partial(handoff.fetch_kv, access, config.disaggregation_timeout)
     closer.push_async_callback(asyncio.to_thread, engine.stop)
-    worker = Worker(
-        engine, deployment, adapters, kv_transport, has_in_band_errors=protocol.has_in_band_errors
-    )
+    in_band = protocol.has_in_band_errors or config.http_port is not None
+    worker = Worker(engine, deployment, adapters, kv_transport, has_in_band_errors=in_band)
     if config.script:
         from .worker.scripting.file import read_script
 
         read_script(config.script, limits.SCRIPT_BYTES, worker.scripting.script.add)
-    metrics_port = _serve_metrics(worker, closer) if config.enable_metrics else None
-    http_port = await _serve_http(worker, closer)
-    closer.push_async_callback(worker.drain, _DRAIN_TIMEOUT_S)
+    metrics = _serve_metrics(worker, closer) if config.enable_metrics else None
     ports = Ports(main.port, bootstrap.port if bootstrap else None)
+    http_port = await _serve_http(worker, access, ports, metrics, closer)
+    closer.push_async_callback(worker.drain, _DRAIN_TIMEOUT_S)
     await _serve(main, protocol.services(worker, ports), closer)
     if bootstrap is not None:
         await _serve(bootstrap, [handoff.service(worker)], closer)
     await worker.scripting.watch_health(main.set_health)
-    return Server(worker, main.address, ports, metrics_port, http_port)
+    return Server(worker, main.address, ports, metrics.port if metrics else None, http_port)
 
 
 def _bind(host: str, port: int, access: Access, closer: contextlib.AsyncExitStack) -> Listener:
@@ -114,7 +133,13 @@ async def _serve(
     closer.push_async_callback(listener.stop_serving)
 
 
-async def _serve_http(worker: Worker, closer: contextlib.AsyncExitStack) -> int | None:
+async def _serve_http(
+    worker: Worker,
+    access: Access,
+    ports: Ports,
+    metrics: "Metrics | None",
+    closer: contextlib.AsyncExitStack,
+) -> int | None:
     config = worker.deployment.config
     if config.http_port is None:
         return None
@@ -122,18 +147,21 @@ async def _serve_http(worker: Worker, closer: contextlib.AsyncExitStack) -> int 
     from .http.route import Served
     from .http.routes import routes
 
-    listener = HttpListener(config.host, config.http_port)
+    listener = HttpListener(config, access)
     closer.push_async_callback(listener.close)
-    await listener.start(routes(Served(worker, listener.port, IgnoredFields())))
+    served = Served(
+        worker, listener.port, IgnoredFields(), ports, metrics.text if metrics else None
+    )
+    await listener.start(routes(served))
     return listener.port
 
 
-def _serve_metrics(worker: Worker, closer: contextlib.AsyncExitStack) -> int:
+def _serve_metrics(worker: Worker, closer: contextlib.AsyncExitStack) -> "Metrics":
     from .worker.telemetry.metrics import Metrics
 
     worker.engine.observer = metrics = Metrics(worker.deployment, worker.load)
     closer.push_async_callback(asyncio.to_thread, metrics.close)
-    return metrics.port
+    return metrics
 
 
 def run(config: ServerConfig) -> None:

@@ -61,6 +61,13 @@ class _Command(click.Command):
     show_envvar=True,
     metavar="KEY",
 )
+@_option(
+    "--admin-api-key",
+    "Require this key instead for what changes the server: weights, pauses, aborts and the like.",
+    envvar="SGLANG_ADMIN_API_KEY",
+    show_envvar=True,
+    metavar="KEY",
+)
 @_option("--workers", "Independent workers, on consecutive ports.", type=click.IntRange(1, 1024))
 @_option(
     "--protocol", "The wire format, and which server to behave like.", type=click.Choice(PROTOCOLS)
@@ -68,7 +75,7 @@ class _Command(click.Command):
 @_option("--exact-quirks", "Also copy that engine's hangs and unsafe habits.", is_flag=True)
 @_option(
     "--incremental-streaming-output",
-    "Under sglang-api-v1, a frame holds only what is new.",
+    "Over HTTP and under sglang-api-v1, a frame holds only what is new.",
     is_flag=True,
 )
 @_option("--device", "cpu, cuda or cuda:N; auto is CUDA if present.")
@@ -160,7 +167,7 @@ class _Command(click.Command):
 @_option("--sim-prefill-ms", "sim's time for each prompt token that it computes.", type=_MS)
 @_option("--sim-decode-ms", "sim's time for each step that decodes.", type=_MS)
 @_option("--script", "Rules that force outputs and faults, as JSON.", metavar="FILE")
-@_option("--enable-admin", "Serve the admin service on the same port.", is_flag=True)
+@_option("--enable-admin", "Serve the admin service, and the HTTP admin routes.", is_flag=True)
 @_option(
     "--stop-on-stdin-close", "Stop when standard input ends, as with its parent.", is_flag=True
 )
@@ -188,8 +195,9 @@ def main(**flags: Any) -> None:
     if config.exact_quirks and config.protocol == _DEFAULTS.protocol:
         problem = f"needs a --protocol other than {config.protocol}, which stands in for no engine"
         raise click.BadParameter(problem, param_hint="'--exact-quirks'")
-    if config.incremental_streaming_output and config.protocol != "sglang-api-v1":
-        problem = "needs --protocol sglang-api-v1; the others never repeat a chunk"
+    repeats_chunks = config.protocol == "sglang-api-v1" or config.http_port is not None
+    if config.incremental_streaming_output and not repeats_chunks:
+        problem = "needs --protocol sglang-api-v1 or --http-port; the others never repeat a chunk"
         raise click.BadParameter(problem, param_hint="'--incremental-streaming-output'")
     is_sim = config.model_path == SIM
     for name, value in flags.items():
@@ -200,13 +208,13 @@ def main(**flags: Any) -> None:
             raise click.BadParameter("needs --model-path sim", param_hint=flag)
     needed = ["numpy"] if is_sim else ["torch", "safetensors", "numpy"]
     needed += ["prometheus_client"] * config.enable_metrics
-    needed += ["aiohttp"] * (config.http_port is not None)
+    needed += ["aiohttp", "msgspec"] * (config.http_port is not None)
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise click.ClickException(
             f"the server needs {', '.join(missing)}. In the project's folder, run: "
             f'pip install ".[{"sim" if is_sim else "server"}]"'
         )
-    logs.configure(config.log_level, config.api_key)
+    logs.configure(config.log_level, config.api_key, config.admin_api_key)
 
     # OpenMP's threads would spin for milliseconds after each op, starving whatever shares the
     # cores. OpenMP reads these when torch is imported.

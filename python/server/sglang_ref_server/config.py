@@ -34,6 +34,7 @@ class ServerConfig:
     tls_client_ca: str | None = None
     tls_peer_ca: str | None = None
     api_key: str | None = field(default=None, repr=False)
+    admin_api_key: str | None = field(default=None, repr=False)
     workers: int = 1
     protocol: str = "sglang"
     exact_quirks: bool = False

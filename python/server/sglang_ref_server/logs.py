@@ -9,17 +9,20 @@ PACKAGE = logging.getLogger("sglang_ref_server")
 
 
 class _Formatter(logging.Formatter):
-    """Puts each record on one line unless the level is debug, and masks the API key."""
+    """Puts each record on one line unless the level is debug, and masks the API keys."""
 
-    def __init__(self, secret: str | None) -> None:
+    def __init__(self, *secrets: str | None) -> None:
         super().__init__("%(asctime)s %(levelname)s %(message)s")
-        self._secret = secret
+        # One key may be a part of the other.
+        self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
 
     def format(self, record: logging.LogRecord) -> str:
         text = super().format(record)
         if not PACKAGE.isEnabledFor(logging.DEBUG):
             text = ": ".join(text.splitlines())
-        return text.replace(self._secret, "***") if self._secret else text
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text
 
     def formatException(self, ei: Any) -> str:
         if PACKAGE.isEnabledFor(logging.DEBUG):
@@ -29,8 +32,8 @@ class _Formatter(logging.Formatter):
         return f"{kind.__name__}: {error!s:.500}{''.join(places[-1:])}"
 
 
-def configure(level: str, secret: str | None) -> None:
+def configure(level: str, *secrets: str | None) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(secret))
+    handler.setFormatter(_Formatter(*secrets))
     logging.basicConfig(handlers=[handler])
     PACKAGE.setLevel(level.upper())

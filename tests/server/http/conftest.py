@@ -6,9 +6,11 @@ from tests.support.servers import serve
 
 @pytest.fixture(scope="session")
 def shared_sim():
-    with serve("sim", http_port=0, enable_admin=True) as server:
-        with AdminClient(server.address) as server.admin:
-            yield server
+    with (
+        serve("sim", http_port=0, enable_admin=True) as server,
+        AdminClient(server.address) as server.admin,
+    ):
+        yield server
 
 
 @pytest.fixture

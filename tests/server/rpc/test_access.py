@@ -7,7 +7,7 @@ from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from sglang_ref_server.config import ServerConfig, StartupError
-from sglang_ref_server.rpc.access import read_access
+from sglang_ref_server.front_end.access import read_access
 from sglang_scheduler.proto.admin import admin_pb2, admin_pb2_grpc
 from tests.support.servers import serve, spawn
 from tests.support.upstream import completes, pb, request, rpc

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..front_end.ignored import IgnoredFields
+from ..front_end.ports import Ports
 from ..worker.context import CallContext
 from ..worker.worker import Worker
-from .errors import ErrorShape, nested
+from .errors import ErrorShape, in_stream, nested
 from .fields import Fields
+
+PROMETHEUS = "text/plain; version=0.0.4"
 
 
 class Call(CallContext, Protocol):
@@ -17,7 +20,7 @@ class Call(CallContext, Protocol):
 
     data: bytes
     query: Mapping[str, str]
-    path_values: Mapping[str, str]  # These fill the `{names}` in the route's path.
+    path_values: Mapping[str, str]  # These fill a `{name}` at the end of the route's path.
 
     def body(self) -> Fields:
         """Return the body as a JSON object, or raise `Malformed`."""
@@ -40,11 +43,12 @@ class Text:
 class Events:
     """Server-sent events, each a JSON value or its bytes. `[DONE]` follows the last.
 
-    An error before the first event is an ordinary error reply. The generator is closed when the
-    caller leaves.
+    An error before the first event is an ordinary error reply, and a later one is a last event.
+    The generator is closed when the caller leaves.
     """
 
     events: AsyncGenerator[Any, None]
+    error_shape: ErrorShape = in_stream
 
 
 Answer = Json | Text | Events
@@ -73,3 +77,5 @@ class Served:
     worker: Worker
     port: int
     ignored: IgnoredFields
+    ports: Ports
+    metrics: Callable[[], bytes] | None  # This gives Prometheus's text, under --enable-metrics.

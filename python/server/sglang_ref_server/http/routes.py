@@ -1,6 +1,6 @@
 """The table of every route."""
 
-from . import admin, information
+from . import admin, control, information, loads, text
 from .generate import routes as generate
 from .route import Route, Served
 
@@ -10,4 +10,7 @@ def routes(served: Served) -> list[Route]:
         *information.routes(served),
         *generate.routes(served),
         *admin.routes(served),
+        *loads.routes(served),
+        *control.routes(served),
+        *text.routes(served),
     ]

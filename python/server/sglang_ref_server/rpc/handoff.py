@@ -8,10 +8,11 @@ import grpc
 from sglang_scheduler.proto import handoff as stubs
 from sglang_scheduler.proto.handoff import handoff_pb2 as pb
 
+from ..front_end.access import Access
 from ..worker.disaggregation.kv_messages import KvPiece, KvQuery
 from ..worker.errors import CallError, ErrorKind
 from ..worker.worker import Worker
-from .access import Access
+from .access import peer_credentials, peer_headers
 from .service import Service, streaming
 from .status import CODES
 
@@ -63,7 +64,7 @@ async def fetch_kv(
             fetch = channel.unary_stream(
                 f"/{_SERVICE}/Fetch", pb.FetchRequest.SerializeToString, pb.FetchResponse.FromString
             )
-            async for piece in fetch(message, metadata=access.headers):
+            async for piece in fetch(message, metadata=peer_headers(access)):
                 yield KvPiece(
                     seed=piece.seed,
                     cached_tokens=piece.cached_tokens,
@@ -87,6 +88,6 @@ def _connect(access: Access, timeout_s: float, peer: str) -> grpc.aio.Channel:
         ("grpc.http2.ping_timeout_ms", max(timeout_ms, _PING_MS)),
         ("grpc.http2.max_pings_without_data", 0),
     )
-    if access.peer_credentials is None:
+    if (credentials := peer_credentials(access)) is None:
         return grpc.aio.insecure_channel(f"dns:///{peer}", options)
-    return grpc.aio.secure_channel(f"dns:///{peer}", access.peer_credentials, options)
+    return grpc.aio.secure_channel(f"dns:///{peer}", credentials, options)

@@ -10,9 +10,10 @@ from typing import Any
 import grpc
 
 from ..config import StartupError
+from ..front_end.access import Access
 from ..worker import limits
 from ..worker.hosts import join_address
-from .access import Access
+from .access import interceptors, server_credentials
 from .caller import Context
 from .service import Service
 
@@ -68,11 +69,11 @@ class Listener:
     """Binds a port when it is made, and serves from `start` on. It belongs to the event loop."""
 
     def __init__(self, host: str, port: int, access: Access) -> None:
-        self._server = grpc.aio.server(options=_options(), interceptors=access.interceptors)
+        self._server = grpc.aio.server(options=_options(), interceptors=interceptors(access))
         self._health: Any = None
         self._checked_names: tuple[str, ...] = ()
         try:
-            address, credentials = join_address(host, port), access.server_credentials
+            address, credentials = join_address(host, port), server_credentials(access)
             if credentials is None:
                 self.port = self._server.add_insecure_port(address)
             else:

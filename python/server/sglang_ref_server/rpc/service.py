@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
+from ..front_end.ports import Ports as Ports
 from ..worker import limits
 from ..worker.errors import CallError, ErrorKind
 from . import field_sizes
@@ -31,14 +32,6 @@ class Service:
     has_reflection: bool = True
     # Given the name of a method that is not in the table, this says why it is UNIMPLEMENTED.
     explain_missing: Callable[[str], str] | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Ports:
-    """The ports that a worker got, which some replies report."""
-
-    main: int
-    bootstrap: int | None  # Only a prefill worker has this one.
 
 
 def unary(request_type: type[M], handler: Callable[[M], Awaitable[Message]]) -> Method:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 _READY = re.compile(r"ready grpcs?://(\S+)(.*)")
 _FACT = re.compile(r'(\w+)=("(?:[^"\\]|\\.)*"|\S+)')
 _EXIT_TIMEOUT_S = 10.0
-_KEY_VARIABLE = "SGLANG_API_KEY"
+_KEY_VARIABLES = {"api_key": "SGLANG_API_KEY", "admin_api_key": "SGLANG_ADMIN_API_KEY"}
 
 
 class StartError(RuntimeError):
@@ -43,11 +43,13 @@ class Process:
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._final_log = b""
         # A stray key would lock the tests out, and one on the command line shows in `ps`.
-        environment = {name: value for name, value in os.environ.items() if name != _KEY_VARIABLE}
-        if flags.get("api_key") is not None:
-            environment[_KEY_VARIABLE] = str(flags["api_key"])
+        environment, flags = dict(os.environ), dict(flags)
+        for flag, variable in _KEY_VARIABLES.items():
+            environment.pop(variable, None)
+            if (key := flags.pop(flag, None)) is not None:
+                environment[variable] = str(key)
         self._child = subprocess.Popen(
-            [sys.executable, "-m", "sglang_ref_server", *_arguments({**flags, "api_key": None})],
+            [sys.executable, "-m", "sglang_ref_server", *_arguments(flags)],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -32,11 +32,14 @@ class Worker:
     `address` is `HOST:PORT`, and `facts` has the pairs of its ready line, such as "metrics_port".
     """
 
-    def __init__(self, ready: Ready, protocol: str, access: dict[str, Any]) -> None:
+    def __init__(
+        self, ready: Ready, protocol: str, access: dict[str, Any], admin_key: object
+    ) -> None:
         self.address = ready.address
         self.facts = ready.facts
         self._client_options: dict[str, Any] = {"protocol": protocol, "max_retries": 0}
         self._access = access
+        self._admin_access = {} if admin_key is None else {"api_key": admin_key}
         self._clients = contextlib.ExitStack()
 
     @property
@@ -49,7 +52,7 @@ class Worker:
 
     @cached_property
     def admin(self) -> AdminClient:
-        return sglang_scheduler.AdminClient(self.address, **self._with_access({}))
+        return sglang_scheduler.AdminClient(self.address, **self._with_access(self._admin_access))
 
     @property
     def journal(self) -> Journal:
@@ -94,6 +97,7 @@ class Server(Worker):
     does the end of this process. Raises `StartError` with the server's own message.
 
     Its clients send `api_key` if that is among the flags, and use `client_tls` with `tls_cert`.
+    `admin` sends `admin_api_key` instead, if that is given.
     """
 
     def __init__(
@@ -126,10 +130,11 @@ class Server(Worker):
         first, *others = self._process.ready
         tls = client_tls if flags.get("tls_cert") else False
         access = {"tls": tls, "api_key": flags.get("api_key")}
-        super().__init__(first, protocol, access)
+        admin_key = flags.get("admin_api_key")
+        super().__init__(first, protocol, access, admin_key)
         self.workers: tuple[Worker, ...] = (
             self,
-            *(Worker(ready, protocol, access) for ready in others),
+            *(Worker(ready, protocol, access, admin_key) for ready in others),
         )
         self.pid = self._process.pid
 

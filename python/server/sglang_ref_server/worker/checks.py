@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -15,6 +16,8 @@ _VERSION = re.compile(r"(?! )[ -+\--~]*(?<! )")
 
 
 def number(field: str, value: float, low: float, high: float = math.inf) -> float:
+    if abs(value) > sys.float_info.max:  # JSON has whole numbers that no float can hold.
+        value = math.inf if value > 0 else -math.inf
     if not (low <= value <= high and math.isfinite(value)):
         bounds = f"finite and at least {low}" if high == math.inf else f"from {low} to {high}"
         raise invalid(field, f"must be {bounds}, got {value:.10g}")

@@ -41,3 +41,4 @@ class CallInfo:
     # prompt and the whole request as JSON back from them.
     data: bytes
     read: Callable[[bytes], tuple[Prompt, str]]
+    read_bytes: int = 0  # This is the memory that `read` itself holds on to.

@@ -2,6 +2,12 @@
 
 MESSAGE_BYTES = 256 << 20  # SGLang has the same limit.
 HEADER_BYTES = 64 << 10  # HTTP/2 counts 32 bytes for each header, beside its name and value.
+HEADERS = 128  # This bounds an HTTP request.
+# A JSON body is parsed in one piece. These bound the time and the memory that it takes.
+JSON_VALUES = 2**22
+JSON_PARTS = 2**19  # Each list, object and member of an object is a part.
+JSON_DEPTH = 128
+IDLE_CONNECTION_SECONDS = 120  # Clients give up their own idle connections sooner.
 # Gateways ping while idle, and upstream allows a ping every 10 s. Half leaves room for jitter.
 CALLER_PING_SECONDS = 5
 # The server pings a silent peer, and drops it if it does not answer. Its gRPC library answers
@@ -38,6 +44,7 @@ UNREAD_TOKENS = 2048  # Beyond it a request is parked, until its reader has take
 PAIR_CHARS = 1_000_000
 TEXT_CHARS = 4_000_000  # This bounds a prompt that the server tokenizes.
 DETOKENIZED_IDS = 1_000_000
+TOKENIZED_TEXTS = 65_536  # This bounds a batch, also of texts to be made from ids.
 IMAGES = 64
 IMAGE_BYTES = 32 << 20
 IMAGE_FETCH_SECONDS = 10

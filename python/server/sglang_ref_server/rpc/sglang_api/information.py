@@ -5,13 +5,10 @@ import uuid
 
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 
+from ...front_end.text import detokenize
 from ...front_end.version import version
-from ...worker import checks, executors, limits
-from ...worker.generation.prompts import need_decoder, need_tokenizer
 from ...worker.worker import Worker
 from ..service import Ports
-
-_LAST_ID = 2**32 - 1
 
 
 class InformationRpcs:
@@ -85,14 +82,5 @@ class InformationRpcs:
 
     async def detokenize(self, message: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         """An id that the tokenizer lacks adds no text."""
-        need_decoder("tokens", self._deployment)
-        tokenizer, ids = need_tokenizer("tokens", self._deployment), message.tokens
-        checks.count("tokens", len(ids), limits.DETOKENIZED_IDS)
-
-        def decode() -> str:
-            for extreme in (min(ids, default=0), max(ids, default=0)):
-                checks.integer("tokens", extreme, 0, _LAST_ID)
-            return tokenizer.decode(ids)
-
-        pool = self._deployment.executors.for_text(len(ids))
-        return pb.DetokenizeResponse(text=await executors.run(pool, decode))
+        (text,) = await detokenize(self._deployment, "tokens", [message.tokens], id_limit=2**32)
+        return pb.DetokenizeResponse(text=text)

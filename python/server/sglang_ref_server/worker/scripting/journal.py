@@ -25,6 +25,10 @@ def prompt_text(prompt: Prompt, tokenizer: Tokenizer | None) -> str:
         return prompt.text
 
 
+def _read_nothing(_: bytes) -> tuple[Prompt, str]:
+    return Prompt(), ""
+
+
 @dataclass(slots=True, eq=False)
 class Entry:
     """One call in the journal. Its outcome is None while it runs."""
@@ -36,14 +40,11 @@ class Entry:
     read: Callable[[bytes], tuple[Prompt, str]]
     headers: Mapping[str, str]
     rule: int | None
+    size: int
     outcome: Outcome | None = None
     is_stalled: bool = False
     message: str = ""
     output_tokens: int = 0
-
-    @property
-    def size(self) -> int:
-        return len(self.data) + sum(len(key) + len(value) for key, value in self.headers.items())
 
 
 class Journal:
@@ -63,8 +64,11 @@ class Journal:
     def add(self, info: CallInfo, headers: Mapping[str, str], rule: int | None) -> Entry:
         self._arrived += 1
         request_id = info.request_id[: limits.NAME_CHARS]
-        data = info.data if len(info.data) <= limits.JOURNAL_CALL_BYTES else b""
-        entry = Entry(self._arrived, info.operation, request_id, data, info.read, headers, rule)
+        data, read, size = info.data, info.read, len(info.data) + info.read_bytes
+        if size > limits.JOURNAL_CALL_BYTES:
+            data, read, size = b"", _read_nothing, 0
+        size += sum(len(key) + len(value) for key, value in headers.items())
+        entry = Entry(self._arrived, info.operation, request_id, data, read, headers, rule, size)
         self._entries.append(entry)
         self._bytes += entry.size
         while len(self._entries) > limits.JOURNAL_CALLS or self._bytes > limits.JOURNAL_BYTES:

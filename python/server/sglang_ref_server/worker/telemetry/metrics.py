@@ -2,7 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, start_http_server
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    generate_latest,
+    start_http_server,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ...config import StartupError
@@ -19,7 +25,7 @@ class Metrics:
     def __init__(self, deployment: Deployment, load: Callable[[], LoadReport]) -> None:
         self._load = load
         self._model = deployment.served_model_name
-        registry = CollectorRegistry()
+        self._registry = registry = CollectorRegistry()
         registry.register(self)
 
         def histogram(name: str, meaning: str) -> Histogram:
@@ -46,6 +52,9 @@ class Metrics:
     def close(self) -> None:
         self._server.shutdown()
         self._server.server_close()
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
 
     def first_token(self, seconds: float) -> None:
         self._first.observe(seconds)

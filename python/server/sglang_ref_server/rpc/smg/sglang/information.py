@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import json
 import time
 from typing import Any, NoReturn
@@ -10,18 +9,15 @@ from typing import Any, NoReturn
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from ....engine.load import Suspension
+from ....front_end import reports
 from ....front_end.version import version
-from ....worker import checks
 from ....worker.errors import CallError, ErrorKind
 from ....worker.timeouts import within
 from ....worker.worker import Worker
 from ...service import Ports
-from ..shared import reports
 from .custom_params import KEYS
 from .dialects import Dialect
 
-_SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
-_GIGABYTE = 1 << 30  # SGLang counts in these.
 _PLACEHOLDERS = {"vocab_size": 128256, "pad_token_id": 0, "bos_token_id": 1}
 _DEFAULT_LABELS = ("LABEL_0", "LABEL_1")  # transformers gives these to a config that has none.
 
@@ -73,22 +69,8 @@ class InformationRpcs:
             max_total_num_tokens=deployment.capacity.tokens,
         )
         reply.start_time.FromNanoseconds(int(deployment.started_at * 1e9))
-        reply.server_args.update(
-            json.loads(json.dumps(dataclasses.asdict(deployment.config)))  # Tuples become lists.
-            | dict(deployment.backend)
-            | {
-                "port": self._ports.main,
-                "tokenizer_path": deployment.tokenizer_path,
-                "served_model_name": self._model_name,
-                "weight_version": report.engine.weight_version,
-                "context_length": deployment.context_length,
-                "max_total_tokens": deployment.capacity.tokens,
-                "disaggregation_bootstrap_port": self._ports.bootstrap,
-                "tp_size": 1,
-                "dp_size": 1,
-            }
-        )
-        del reply.server_args["api_key"]
+        reply.server_args.update(reports.server_args(self._worker, self._ports))
+        reply.server_args["served_model_name"] = self._model_name
         reply.scheduler_info.update(
             {
                 "status": "draining" if self._worker.stopping.is_set() else "ready",
@@ -104,13 +86,14 @@ class InformationRpcs:
         return reply
 
     async def loads(self, message: pb.GetLoadsRequest) -> pb.GetLoadsResponse:
-        for section in message.include:
-            checks.one_of("include", section, _SECTIONS)
-        everything = not message.include or "all" in message.include
+        report = self._load_report()
+        sections = reports.load_sections(self._worker, report, message.include)
+        if not (self._deployment.config.is_disaggregated or self._dialect.always_reports_transfers):
+            sections.pop("disaggregation", None)
         reply = pb.GetLoadsResponse(timestamp=reports.now(), version=version())
         if message.dp_rank != 0:
             return reply
-        load = self._load(set(_SECTIONS if everything else message.include))
+        load = pb.SchedulerLoad(**reports.load(report) | sections)
         reply.dp_rank_count = 1
         reply.loads.append(load)
         reply.aggregate.CopyFrom(
@@ -129,59 +112,3 @@ class InformationRpcs:
         with contextlib.suppress(asyncio.TimeoutError):
             await within(self._dialect.loads_time_out_s, self._worker.hang())
         raise CallError(ErrorKind.TIMED_OUT, "the scheduler did not answer in time")
-
-    def _load(self, sections: set[str]) -> pb.SchedulerLoad:
-        report, adapters = self._load_report(), self._worker.adapters
-        load, capacity = report.engine, report.capacity
-        memory = pb.MemoryMetrics(
-            weight_gb=capacity.weight_bytes / _GIGABYTE,
-            kv_cache_gb=capacity.tokens * capacity.token_bytes / _GIGABYTE,
-            graph_gb=capacity.graph_bytes / _GIGABYTE,
-            token_capacity=capacity.tokens,
-        )
-        queues = pb.QueueMetrics(
-            waiting=load.waiting - load.retracted - load.parked,
-            grammar=report.preparing,
-            retracted=load.retracted,
-            paused=load.parked + load.running * bool(load.suspensions),
-        )
-        lora = pb.LoRAMetrics(
-            slots_used=len(adapters),
-            slots_total=adapters.slot_count,
-            utilization=len(adapters) / adapters.slot_count,
-        )
-        # Without a folder to load from, there will never be more than those given at start.
-        adapts = self._deployment.capabilities.load_adapter and (
-            adapters or self._deployment.allowed_paths
-        )
-        speculative = pb.SpeculativeMetrics(
-            accept_length=1 + load.accepted_tokens / max(load.verifications, 1),
-            accept_rate=load.accepted_tokens / max(load.drafted_tokens, 1),
-        )
-        speculates = self._deployment.config.speculative_algorithm is not None
-        return pb.SchedulerLoad(
-            **reports.load(report),
-            memory=memory if "memory" in sections else None,
-            speculative=speculative if speculates and "spec" in sections else None,
-            lora=lora if adapts and "lora" in sections else None,
-            queues=queues if "queues" in sections else None,
-            disaggregation=self._transfers() if "disagg" in sections else None,
-        )
-
-    def _transfers(self) -> pb.DisaggregationMetrics | None:
-        config = self._deployment.config
-        if not config.is_disaggregated:
-            is_shown = self._dialect.always_reports_transfers
-            return pb.DisaggregationMetrics(mode="null") if is_shown else None
-        report = self._worker.disaggregation.report()
-        retracted = self._worker.engine.load.retracted
-        return pb.DisaggregationMetrics(
-            mode=config.disaggregation_mode,
-            prefill_prealloc_queue_reqs=report.unclaimed_rooms,
-            prefill_inflight_queue_reqs=report.claimed_rooms,
-            decode_prealloc_queue_reqs=report.waiting_fetches,
-            decode_transfer_queue_reqs=report.running_fetches,
-            decode_retracted_queue_reqs=retracted * (config.disaggregation_mode == "decode"),
-            kv_transfer_speed_gb_s=report.last_bytes_per_s / _GIGABYTE,
-            kv_transfer_latency_ms=report.last_seconds * 1000,
-        )

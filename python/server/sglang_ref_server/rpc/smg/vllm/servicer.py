@@ -10,6 +10,7 @@ from sglang_scheduler.proto import vllm as stubs
 from sglang_scheduler.proto.sglang import common_pb2 as common  # vLLM's copy has the same bytes.
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as pb
 
+from ....front_end import reports
 from ....front_end.ignored import IgnoredFields
 from ....front_end.version import version
 from ....worker import limits
@@ -19,7 +20,7 @@ from ....worker.worker import Worker
 from ...caller import Caller
 from ...service import Ports, Service, streaming, streaming_with_caller, unary, unary_with_caller
 from ...vllm_fields.transfer import TransferCodec
-from ..shared import profiling, reports
+from ..shared import profiling
 from ..shared.call_info import call_info
 from ..shared.kv_events import KvEvents, Labels
 from ..shared.tokenizer_archive import TokenizerArchive
