@@ -129,6 +129,7 @@ def test_a_trainer_broadcasts_tensors_and_flat_buckets_without_a_begin(model, ba
 
     def push(flatten, cut=0, **fields):
         norm, query = (oracle.model.get_parameter(name).data.mul_(2) for name in (NORM, QUERY))
+        oracle._forward.cache_clear()
         sent = [norm.copy_(norm.bfloat16()).bfloat16(), query]
         specs = {"dtypes": ["bfloat16", "float32"], "shapes": [each.shape for each in sent]}
         body = {"names": [NORM, QUERY], **specs, **group, **fields}

@@ -6895,7 +6895,7 @@ type UpdateWeightsFromDistributedRequest struct {
 	FlushCache       *bool                  `protobuf:"varint,5,opt,name=flush_cache,json=flushCache,proto3,oneof" json:"flush_cache,omitempty"`
 	AbortAllRequests bool                   `protobuf:"varint,6,opt,name=abort_all_requests,json=abortAllRequests,proto3" json:"abort_all_requests,omitempty"`
 	WeightVersion    *string                `protobuf:"bytes,7,opt,name=weight_version,json=weightVersion,proto3,oneof" json:"weight_version,omitempty"`
-	// Our server refuses it.
+	// With "flattened_bucket", one broadcast has the bytes of all the tensors.
 	LoadFormat      *string `protobuf:"bytes,8,opt,name=load_format,json=loadFormat,proto3,oneof" json:"load_format,omitempty"`
 	Selector        *string `protobuf:"bytes,9,opt,name=selector,proto3,oneof" json:"selector,omitempty"`
 	TorchEmptyCache bool    `protobuf:"varint,10,opt,name=torch_empty_cache,json=torchEmptyCache,proto3" json:"torch_empty_cache,omitempty"`

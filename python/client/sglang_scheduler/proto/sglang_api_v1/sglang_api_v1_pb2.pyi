@@ -2887,7 +2887,7 @@ class UpdateWeightsFromDistributedRequest(google.protobuf.message.Message):
     abort_all_requests: builtins.bool
     weight_version: builtins.str
     load_format: builtins.str
-    """Our server refuses it."""
+    """With "flattened_bucket", one broadcast has the bytes of all the tensors."""
     selector: builtins.str
     torch_empty_cache: builtins.bool
     @property
