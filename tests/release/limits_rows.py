@@ -19,6 +19,9 @@ IMAGES = WORKER + "generation/test_image_limits.py::test_"
 SCRIPT = WORKER + "scripting/test_script_limits.py::test_"
 UPDATES = WORKER + "control/test_update_limits.py::test_"
 STAGING = WORKER + "control/test_staging.py::test_"
+SESSIONS = WORKER + "sessions/test_turns.py::test_"
+SESSION_EDGE = SESSIONS + "the_limits_on_sessions_and_on_what_they_keep"
+CORPUS_EDGE = WORKER + "control/test_corpora.py::test_the_limits_on_corpora"
 GRAMMARS = "tests/server/grammar/test_limits.py::test_"
 COMPILER = "tests/server/grammar/test_compiler.py::test_"
 CLIENT = "tests/client/text/test_stated_limits.py::test_"
@@ -221,6 +224,17 @@ ROWS = {
         "tests/server/rpc/sglang_api/test_requests.py::"
         + "test_the_limits_of_a_batch_a_frame_and_detokenize",
     ),
+    "Open sessions": (["SESSIONS"], SESSION_EDGE),
+    "One [session]": (["SESSION_TURNS", "SESSION_BYTES", "ALL_SESSIONS_BYTES"], SESSION_EDGE),
+    "A session's `timeout`": (
+        ["SESSION_IDLE_SECONDS", "SESSION_DEFAULT_IDLE_SECONDS"],
+        SESSIONS + "only_an_idle_session_times_out",
+    ),
+    "Corpora for": (
+        ["CORPORA", DEFAULTS.speculative_ngram_external_corpus_max_tokens],
+        CORPUS_EDGE,
+    ),
+    "A corpus file": (["CORPUS_FILE_BYTES", "FIELD_BYTES", "TEXT_CHARS"], CORPUS_EDGE),
     "KV event history": (
         ["KV_EVENT_HISTORY"],
         WORKER

@@ -109,6 +109,7 @@ async def _start(
         from .worker.scripting.file import read_script
 
         read_script(config.script, limits.SCRIPT_BYTES, worker.scripting.script.add)
+    await worker.corpora.start()
     metrics = _serve_metrics(worker, closer) if config.enable_metrics else None
     ports = Ports(main.port, bootstrap.port if bootstrap else None)
     http_port = await _serve_http(worker, access, ports, metrics, closer)

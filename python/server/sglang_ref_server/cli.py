@@ -125,6 +125,21 @@ class _Command(click.Command):
     type=click.Choice(["NGRAM"], case_sensitive=False),
 )
 @_option("--speculative-num-draft-tokens", "Most tokens in a draft.", type=click.IntRange(1, 32))
+@_option(
+    "--speculative-ngram-external-corpus-path",
+    "A file with a JSON string on each line, which NGRAM drafts from too.",
+    metavar="FILE",
+)
+@_option(
+    "--speculative-ngram-external-corpus-max-tokens",
+    "Most tokens in all corpora together.",
+    type=click.IntRange(1, 2**30),
+)
+@_option(
+    "--speculative-ngram-external-sam-budget",
+    "Most tokens in a draft from a corpus.",
+    type=click.IntRange(1, 32),
+)
 @_option("--is-embedding", "Serve a causal model's last hidden state through Embed.", is_flag=True)
 @_option("--lora-paths", "PEFT folders to load and pin.", multiple=True, metavar="[NAME=]DIR...")
 @_option("--max-loaded-loras", "Most adapters that are loaded at once.", type=_POSITIVE)
@@ -204,6 +219,9 @@ def main(**flags: Any) -> None:
         flag = f"'--{name.replace('_', '-')}'"
         if isinstance(value, float) and math.isnan(value):  # NaN passes click's range checks.
             raise click.BadParameter("must be a number", param_hint=flag)
+        is_set = value != getattr(_DEFAULTS, name)
+        if name.startswith("speculative_ngram_") and is_set and not config.speculative_algorithm:
+            raise click.BadParameter("needs --speculative-algorithm NGRAM", param_hint=flag)
         if name.startswith("sim_") and value and not is_sim:
             raise click.BadParameter("needs --model-path sim", param_hint=flag)
     needed = ["numpy"] if is_sim else ["torch", "safetensors", "numpy"]

@@ -55,6 +55,9 @@ class ServerConfig:
     disable_radix_cache: bool = False
     speculative_algorithm: str | None = None
     speculative_num_draft_tokens: int = 11
+    speculative_ngram_external_corpus_path: str | None = None
+    speculative_ngram_external_corpus_max_tokens: int = 10_000_000
+    speculative_ngram_external_sam_budget: int | None = None
     is_embedding: bool = False
     lora_paths: tuple[str, ...] = ()
     max_loaded_loras: int = 16

@@ -1,7 +1,7 @@
 // SGLang's own gRPC service, as sglang 1.0.1 serves it with SGLANG_RUST_SERVER=1 and --grpc-port.
 //
 // This file is a reconstruction, since the release has no schema and no reflection. It has only
-// the RPCs that this project serves or calls, 23 of the engine's 73.
+// the RPCs that this project serves or calls, 28 of the engine's 73.
 //
 // - The numbers and types of the requests' fields come from the running engine's decoder.
 // - A reply's field was seen in the engine's replies, unless it or its message is marked
@@ -91,7 +91,8 @@ type GenerateRequest struct {
 	RequireReasoning *bool `protobuf:"varint,26,opt,name=require_reasoning,json=requireReasoning,proto3,oneof" json:"require_reasoning,omitempty"`
 	// The name of a loaded adapter, in spite of the field's own.
 	LoraPath *OptionalStringOrList `protobuf:"bytes,27,opt,name=lora_path,json=loraPath,proto3" json:"lora_path,omitempty"`
-	// JSON that names a conversation which the server keeps. Our server refuses it.
+	// A JSON object that makes the request a turn of an open session. `id` names the session and
+	// `rid` the turn to continue. It may have `offset`, `drop_previous_output` and `replace` too.
 	SessionParams *string `protobuf:"bytes,28,opt,name=session_params,json=sessionParams,proto3,oneof" json:"session_params,omitempty"`
 	// Advice for the cache. A hint: it leaves the answer as it is.
 	KvHints *KvHintsEnvelopeOrList `protobuf:"bytes,29,opt,name=kv_hints,json=kvHints,proto3" json:"kv_hints,omitempty"`
@@ -7571,6 +7572,539 @@ func (*StopProfileRequest) Descriptor() ([]byte, []int) {
 	return file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDescGZIP(), []int{104}
 }
 
+type OpenSessionRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The engine requires it over HTTP, and never reads it. Nor does our server.
+	CapacityOfStrLen int64 `protobuf:"varint,1,opt,name=capacity_of_str_len,json=capacityOfStrLen,proto3" json:"capacity_of_str_len,omitempty"`
+	// Without it, the server makes one up.
+	SessionId *string `protobuf:"bytes,2,opt,name=session_id,json=sessionId,proto3,oneof" json:"session_id,omitempty"`
+	// Each turn then continues the one before it, and only one runs at a time.
+	Streaming *bool `protobuf:"varint,3,opt,name=streaming,proto3,oneof" json:"streaming,omitempty"`
+	// The session closes after so many idle seconds.
+	Timeout       *float64 `protobuf:"fixed64,4,opt,name=timeout,proto3,oneof" json:"timeout,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OpenSessionRequest) Reset() {
+	*x = OpenSessionRequest{}
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[105]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OpenSessionRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OpenSessionRequest) ProtoMessage() {}
+
+func (x *OpenSessionRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[105]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OpenSessionRequest.ProtoReflect.Descriptor instead.
+func (*OpenSessionRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDescGZIP(), []int{105}
+}
+
+func (x *OpenSessionRequest) GetCapacityOfStrLen() int64 {
+	if x != nil {
+		return x.CapacityOfStrLen
+	}
+	return 0
+}
+
+func (x *OpenSessionRequest) GetSessionId() string {
+	if x != nil && x.SessionId != nil {
+		return *x.SessionId
+	}
+	return ""
+}
+
+func (x *OpenSessionRequest) GetStreaming() bool {
+	if x != nil && x.Streaming != nil {
+		return *x.Streaming
+	}
+	return false
+}
+
+func (x *OpenSessionRequest) GetTimeout() float64 {
+	if x != nil && x.Timeout != nil {
+		return *x.Timeout
+	}
+	return 0
+}
+
+type OpenSessionResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	SessionId     string                 `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OpenSessionResponse) Reset() {
+	*x = OpenSessionResponse{}
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[106]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OpenSessionResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OpenSessionResponse) ProtoMessage() {}
+
+func (x *OpenSessionResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[106]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OpenSessionResponse.ProtoReflect.Descriptor instead.
+func (*OpenSessionResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDescGZIP(), []int{106}
+}
+
+func (x *OpenSessionResponse) GetSessionId() string {
+	if x != nil {
+		return x.SessionId
+	}
+	return ""
+}
+
+type CloseSessionRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	SessionId     string                 `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CloseSessionRequest) Reset() {
+	*x = CloseSessionRequest{}
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[107]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CloseSessionRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CloseSessionRequest) ProtoMessage() {}
+
+func (x *CloseSessionRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[107]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CloseSessionRequest.ProtoReflect.Descriptor instead.
+func (*CloseSessionRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDescGZIP(), []int{107}
+}
+
+func (x *CloseSessionRequest) GetSessionId() string {
+	if x != nil {
+		return x.SessionId
+	}
+	return ""
+}
+
+type CloseSessionResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CloseSessionResponse) Reset() {
+	*x = CloseSessionResponse{}
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[108]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CloseSessionResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CloseSessionResponse) ProtoMessage() {}
+
+func (x *CloseSessionResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[108]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CloseSessionResponse.ProtoReflect.Descriptor instead.
+func (*CloseSessionResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDescGZIP(), []int{108}
+}
+
+// One of `file_path` and `documents` is set.
+type AddExternalCorpusRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Without it, the server makes one up.
+	CorpusId *string `protobuf:"bytes,1,opt,name=corpus_id,json=corpusId,proto3,oneof" json:"corpus_id,omitempty"`
+	// A file with one JSON string on each line. Our server needs it within --allowed-path.
+	FilePath  *string     `protobuf:"bytes,2,opt,name=file_path,json=filePath,proto3,oneof" json:"file_path,omitempty"`
+	Documents *StringList `protobuf:"bytes,3,opt,name=documents,proto3" json:"documents,omitempty"`
+	// The engine overwrites it. Our server refuses it.
+	TokenChunks   *TokenIdsList `protobuf:"bytes,4,opt,name=token_chunks,json=tokenChunks,proto3" json:"token_chunks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AddExternalCorpusRequest) Reset() {
+	*x = AddExternalCorpusRequest{}
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[109]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AddExternalCorpusRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AddExternalCorpusRequest) ProtoMessage() {}
+
+func (x *AddExternalCorpusRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[109]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AddExternalCorpusRequest.ProtoReflect.Descriptor instead.
+func (*AddExternalCorpusRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDescGZIP(), []int{109}
+}
+
+func (x *AddExternalCorpusRequest) GetCorpusId() string {
+	if x != nil && x.CorpusId != nil {
+		return *x.CorpusId
+	}
+	return ""
+}
+
+func (x *AddExternalCorpusRequest) GetFilePath() string {
+	if x != nil && x.FilePath != nil {
+		return *x.FilePath
+	}
+	return ""
+}
+
+func (x *AddExternalCorpusRequest) GetDocuments() *StringList {
+	if x != nil {
+		return x.Documents
+	}
+	return nil
+}
+
+func (x *AddExternalCorpusRequest) GetTokenChunks() *TokenIdsList {
+	if x != nil {
+		return x.TokenChunks
+	}
+	return nil
+}
+
+// Unconfirmed.
+type AddExternalCorpusResponse struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Success  bool                   `protobuf:"varint,1,opt,name=success,proto3" json:"success,omitempty"`
+	CorpusId string                 `protobuf:"bytes,2,opt,name=corpus_id,json=corpusId,proto3" json:"corpus_id,omitempty"`
+	Message  string                 `protobuf:"bytes,3,opt,name=message,proto3" json:"message,omitempty"`
+	// This counts a separator between each two documents.
+	LoadedTokenCount int64 `protobuf:"varint,4,opt,name=loaded_token_count,json=loadedTokenCount,proto3" json:"loaded_token_count,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
+}
+
+func (x *AddExternalCorpusResponse) Reset() {
+	*x = AddExternalCorpusResponse{}
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[110]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AddExternalCorpusResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AddExternalCorpusResponse) ProtoMessage() {}
+
+func (x *AddExternalCorpusResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[110]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AddExternalCorpusResponse.ProtoReflect.Descriptor instead.
+func (*AddExternalCorpusResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDescGZIP(), []int{110}
+}
+
+func (x *AddExternalCorpusResponse) GetSuccess() bool {
+	if x != nil {
+		return x.Success
+	}
+	return false
+}
+
+func (x *AddExternalCorpusResponse) GetCorpusId() string {
+	if x != nil {
+		return x.CorpusId
+	}
+	return ""
+}
+
+func (x *AddExternalCorpusResponse) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+func (x *AddExternalCorpusResponse) GetLoadedTokenCount() int64 {
+	if x != nil {
+		return x.LoadedTokenCount
+	}
+	return 0
+}
+
+type RemoveExternalCorpusRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	CorpusId      *string                `protobuf:"bytes,1,opt,name=corpus_id,json=corpusId,proto3,oneof" json:"corpus_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveExternalCorpusRequest) Reset() {
+	*x = RemoveExternalCorpusRequest{}
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[111]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveExternalCorpusRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveExternalCorpusRequest) ProtoMessage() {}
+
+func (x *RemoveExternalCorpusRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[111]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveExternalCorpusRequest.ProtoReflect.Descriptor instead.
+func (*RemoveExternalCorpusRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDescGZIP(), []int{111}
+}
+
+func (x *RemoveExternalCorpusRequest) GetCorpusId() string {
+	if x != nil && x.CorpusId != nil {
+		return *x.CorpusId
+	}
+	return ""
+}
+
+// Unconfirmed.
+type RemoveExternalCorpusResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Success       bool                   `protobuf:"varint,1,opt,name=success,proto3" json:"success,omitempty"`
+	Message       string                 `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveExternalCorpusResponse) Reset() {
+	*x = RemoveExternalCorpusResponse{}
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[112]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveExternalCorpusResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveExternalCorpusResponse) ProtoMessage() {}
+
+func (x *RemoveExternalCorpusResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[112]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveExternalCorpusResponse.ProtoReflect.Descriptor instead.
+func (*RemoveExternalCorpusResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDescGZIP(), []int{112}
+}
+
+func (x *RemoveExternalCorpusResponse) GetSuccess() bool {
+	if x != nil {
+		return x.Success
+	}
+	return false
+}
+
+func (x *RemoveExternalCorpusResponse) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+type ListExternalCorporaRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListExternalCorporaRequest) Reset() {
+	*x = ListExternalCorporaRequest{}
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[113]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListExternalCorporaRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListExternalCorporaRequest) ProtoMessage() {}
+
+func (x *ListExternalCorporaRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[113]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListExternalCorporaRequest.ProtoReflect.Descriptor instead.
+func (*ListExternalCorporaRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDescGZIP(), []int{113}
+}
+
+type ListExternalCorporaResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unconfirmed.
+	Success bool `protobuf:"varint,1,opt,name=success,proto3" json:"success,omitempty"`
+	// Unconfirmed.
+	CorpusTokenCounts map[string]int64 `protobuf:"bytes,2,rep,name=corpus_token_counts,json=corpusTokenCounts,proto3" json:"corpus_token_counts,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Message           string           `protobuf:"bytes,3,opt,name=message,proto3" json:"message,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
+}
+
+func (x *ListExternalCorporaResponse) Reset() {
+	*x = ListExternalCorporaResponse{}
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[114]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListExternalCorporaResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListExternalCorporaResponse) ProtoMessage() {}
+
+func (x *ListExternalCorporaResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[114]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListExternalCorporaResponse.ProtoReflect.Descriptor instead.
+func (*ListExternalCorporaResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDescGZIP(), []int{114}
+}
+
+func (x *ListExternalCorporaResponse) GetSuccess() bool {
+	if x != nil {
+		return x.Success
+	}
+	return false
+}
+
+func (x *ListExternalCorporaResponse) GetCorpusTokenCounts() map[string]int64 {
+	if x != nil {
+		return x.CorpusTokenCounts
+	}
+	return nil
+}
+
+func (x *ListExternalCorporaResponse) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
 var File_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto protoreflect.FileDescriptor
 
 const file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDesc = "" +
@@ -8302,7 +8836,54 @@ const file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDesc = ""
 	"\x0fProfileResponse\x12\x18\n" +
 	"\asuccess\x18\x01 \x01(\bR\asuccess\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\"\x14\n" +
-	"\x12StopProfileRequest2\xec\x19\n" +
+	"\x12StopProfileRequest\"\xd2\x01\n" +
+	"\x12OpenSessionRequest\x12-\n" +
+	"\x13capacity_of_str_len\x18\x01 \x01(\x03R\x10capacityOfStrLen\x12\"\n" +
+	"\n" +
+	"session_id\x18\x02 \x01(\tH\x00R\tsessionId\x88\x01\x01\x12!\n" +
+	"\tstreaming\x18\x03 \x01(\bH\x01R\tstreaming\x88\x01\x01\x12\x1d\n" +
+	"\atimeout\x18\x04 \x01(\x01H\x02R\atimeout\x88\x01\x01B\r\n" +
+	"\v_session_idB\f\n" +
+	"\n" +
+	"_streamingB\n" +
+	"\n" +
+	"\b_timeout\"4\n" +
+	"\x13OpenSessionResponse\x12\x1d\n" +
+	"\n" +
+	"session_id\x18\x01 \x01(\tR\tsessionId\"4\n" +
+	"\x13CloseSessionRequest\x12\x1d\n" +
+	"\n" +
+	"session_id\x18\x01 \x01(\tR\tsessionId\"\x16\n" +
+	"\x14CloseSessionResponse\"\xa1\x02\n" +
+	"\x18AddExternalCorpusRequest\x12 \n" +
+	"\tcorpus_id\x18\x01 \x01(\tH\x00R\bcorpusId\x88\x01\x01\x12 \n" +
+	"\tfile_path\x18\x02 \x01(\tH\x01R\bfilePath\x88\x01\x01\x12N\n" +
+	"\tdocuments\x18\x03 \x01(\v20.schedsdk.sglang_api_v1.sglang.api.v1.StringListR\tdocuments\x12U\n" +
+	"\ftoken_chunks\x18\x04 \x01(\v22.schedsdk.sglang_api_v1.sglang.api.v1.TokenIdsListR\vtokenChunksB\f\n" +
+	"\n" +
+	"_corpus_idB\f\n" +
+	"\n" +
+	"_file_path\"\x9a\x01\n" +
+	"\x19AddExternalCorpusResponse\x12\x18\n" +
+	"\asuccess\x18\x01 \x01(\bR\asuccess\x12\x1b\n" +
+	"\tcorpus_id\x18\x02 \x01(\tR\bcorpusId\x12\x18\n" +
+	"\amessage\x18\x03 \x01(\tR\amessage\x12,\n" +
+	"\x12loaded_token_count\x18\x04 \x01(\x03R\x10loadedTokenCount\"M\n" +
+	"\x1bRemoveExternalCorpusRequest\x12 \n" +
+	"\tcorpus_id\x18\x01 \x01(\tH\x00R\bcorpusId\x88\x01\x01B\f\n" +
+	"\n" +
+	"_corpus_id\"R\n" +
+	"\x1cRemoveExternalCorpusResponse\x12\x18\n" +
+	"\asuccess\x18\x01 \x01(\bR\asuccess\x12\x18\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\"\x1c\n" +
+	"\x1aListExternalCorporaRequest\"\xa2\x02\n" +
+	"\x1bListExternalCorporaResponse\x12\x18\n" +
+	"\asuccess\x18\x01 \x01(\bR\asuccess\x12\x88\x01\n" +
+	"\x13corpus_token_counts\x18\x02 \x03(\v2X.schedsdk.sglang_api_v1.sglang.api.v1.ListExternalCorporaResponse.CorpusTokenCountsEntryR\x11corpusTokenCounts\x12\x18\n" +
+	"\amessage\x18\x03 \x01(\tR\amessage\x1aD\n" +
+	"\x16CorpusTokenCountsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x012\xcd\x1f\n" +
 	"\rSglangService\x12}\n" +
 	"\bGenerate\x125.schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest\x1a8.schedsdk.sglang_api_v1.sglang.api.v1.GenerateStreamItem0\x01\x12p\n" +
 	"\x05Abort\x122.schedsdk.sglang_api_v1.sglang.api.v1.AbortRequest\x1a3.schedsdk.sglang_api_v1.sglang.api.v1.AbortResponse\x12\x82\x01\n" +
@@ -8328,7 +8909,12 @@ const file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDesc = ""
 	"\x0fLoadLoraAdapter\x12<.schedsdk.sglang_api_v1.sglang.api.v1.LoadLoraAdapterRequest\x1a8.schedsdk.sglang_api_v1.sglang.api.v1.LoraUpdateResponse\x12\x8d\x01\n" +
 	"\x11UnloadLoraAdapter\x12>.schedsdk.sglang_api_v1.sglang.api.v1.UnloadLoraAdapterRequest\x1a8.schedsdk.sglang_api_v1.sglang.api.v1.LoraUpdateResponse\x12\x80\x01\n" +
 	"\fStartProfile\x129.schedsdk.sglang_api_v1.sglang.api.v1.StartProfileRequest\x1a5.schedsdk.sglang_api_v1.sglang.api.v1.ProfileResponse\x12~\n" +
-	"\vStopProfile\x128.schedsdk.sglang_api_v1.sglang.api.v1.StopProfileRequest\x1a5.schedsdk.sglang_api_v1.sglang.api.v1.ProfileResponseb\x06proto3"
+	"\vStopProfile\x128.schedsdk.sglang_api_v1.sglang.api.v1.StopProfileRequest\x1a5.schedsdk.sglang_api_v1.sglang.api.v1.ProfileResponse\x12\x82\x01\n" +
+	"\vOpenSession\x128.schedsdk.sglang_api_v1.sglang.api.v1.OpenSessionRequest\x1a9.schedsdk.sglang_api_v1.sglang.api.v1.OpenSessionResponse\x12\x85\x01\n" +
+	"\fCloseSession\x129.schedsdk.sglang_api_v1.sglang.api.v1.CloseSessionRequest\x1a:.schedsdk.sglang_api_v1.sglang.api.v1.CloseSessionResponse\x12\x94\x01\n" +
+	"\x11AddExternalCorpus\x12>.schedsdk.sglang_api_v1.sglang.api.v1.AddExternalCorpusRequest\x1a?.schedsdk.sglang_api_v1.sglang.api.v1.AddExternalCorpusResponse\x12\x9d\x01\n" +
+	"\x14RemoveExternalCorpus\x12A.schedsdk.sglang_api_v1.sglang.api.v1.RemoveExternalCorpusRequest\x1aB.schedsdk.sglang_api_v1.sglang.api.v1.RemoveExternalCorpusResponse\x12\x9a\x01\n" +
+	"\x13ListExternalCorpora\x12@.schedsdk.sglang_api_v1.sglang.api.v1.ListExternalCorporaRequest\x1aA.schedsdk.sglang_api_v1.sglang.api.v1.ListExternalCorporaResponseb\x06proto3"
 
 var (
 	file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDescOnce sync.Once
@@ -8342,7 +8928,7 @@ func file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDescGZIP()
 	return file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDescData
 }
 
-var file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes = make([]protoimpl.MessageInfo, 108)
+var file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes = make([]protoimpl.MessageInfo, 119)
 var file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_goTypes = []any{
 	(*GenerateRequest)(nil),                     // 0: schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest
 	(*StringOrList)(nil),                        // 1: schedsdk.sglang_api_v1.sglang.api.v1.StringOrList
@@ -8449,9 +9035,20 @@ var file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_goTypes = []an
 	(*StartProfileRequest)(nil),                 // 102: schedsdk.sglang_api_v1.sglang.api.v1.StartProfileRequest
 	(*ProfileResponse)(nil),                     // 103: schedsdk.sglang_api_v1.sglang.api.v1.ProfileResponse
 	(*StopProfileRequest)(nil),                  // 104: schedsdk.sglang_api_v1.sglang.api.v1.StopProfileRequest
-	nil,                                         // 105: schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest.CustomLabelsEntry
-	nil,                                         // 106: schedsdk.sglang_api_v1.sglang.api.v1.SamplingParams.LogitBiasEntry
-	nil,                                         // 107: schedsdk.sglang_api_v1.sglang.api.v1.LoraUpdateResponse.LoadedAdaptersEntry
+	(*OpenSessionRequest)(nil),                  // 105: schedsdk.sglang_api_v1.sglang.api.v1.OpenSessionRequest
+	(*OpenSessionResponse)(nil),                 // 106: schedsdk.sglang_api_v1.sglang.api.v1.OpenSessionResponse
+	(*CloseSessionRequest)(nil),                 // 107: schedsdk.sglang_api_v1.sglang.api.v1.CloseSessionRequest
+	(*CloseSessionResponse)(nil),                // 108: schedsdk.sglang_api_v1.sglang.api.v1.CloseSessionResponse
+	(*AddExternalCorpusRequest)(nil),            // 109: schedsdk.sglang_api_v1.sglang.api.v1.AddExternalCorpusRequest
+	(*AddExternalCorpusResponse)(nil),           // 110: schedsdk.sglang_api_v1.sglang.api.v1.AddExternalCorpusResponse
+	(*RemoveExternalCorpusRequest)(nil),         // 111: schedsdk.sglang_api_v1.sglang.api.v1.RemoveExternalCorpusRequest
+	(*RemoveExternalCorpusResponse)(nil),        // 112: schedsdk.sglang_api_v1.sglang.api.v1.RemoveExternalCorpusResponse
+	(*ListExternalCorporaRequest)(nil),          // 113: schedsdk.sglang_api_v1.sglang.api.v1.ListExternalCorporaRequest
+	(*ListExternalCorporaResponse)(nil),         // 114: schedsdk.sglang_api_v1.sglang.api.v1.ListExternalCorporaResponse
+	nil,                                         // 115: schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest.CustomLabelsEntry
+	nil,                                         // 116: schedsdk.sglang_api_v1.sglang.api.v1.SamplingParams.LogitBiasEntry
+	nil,                                         // 117: schedsdk.sglang_api_v1.sglang.api.v1.LoraUpdateResponse.LoadedAdaptersEntry
+	nil,                                         // 118: schedsdk.sglang_api_v1.sglang.api.v1.ListExternalCorporaResponse.CorpusTokenCountsEntry
 }
 var file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_depIdxs = []int32{
 	1,   // 0: schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest.rid:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.StringOrList
@@ -8477,7 +9074,7 @@ var file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_depIdxs = []in
 	14,  // 20: schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest.lora_path:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.OptionalStringOrList
 	30,  // 21: schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest.kv_hints:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.KvHintsEnvelopeOrList
 	14,  // 22: schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest.custom_logit_processor:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.OptionalStringOrList
-	105, // 23: schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest.custom_labels:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest.CustomLabelsEntry
+	115, // 23: schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest.custom_labels:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest.CustomLabelsEntry
 	35,  // 24: schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest.images_config:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.ImagesConfig
 	11,  // 25: schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest.return_sampling_mask:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.BoolOrList
 	16,  // 26: schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest.modalities:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.OptionalStringList
@@ -8490,7 +9087,7 @@ var file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_depIdxs = []in
 	1,   // 33: schedsdk.sglang_api_v1.sglang.api.v1.SamplingParams.stop:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.StringOrList
 	8,   // 34: schedsdk.sglang_api_v1.sglang.api.v1.SamplingParams.stop_token_ids:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.Int64List
 	1,   // 35: schedsdk.sglang_api_v1.sglang.api.v1.SamplingParams.stop_regex:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.StringOrList
-	106, // 36: schedsdk.sglang_api_v1.sglang.api.v1.SamplingParams.logit_bias:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.SamplingParams.LogitBiasEntry
+	116, // 36: schedsdk.sglang_api_v1.sglang.api.v1.SamplingParams.logit_bias:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.SamplingParams.LogitBiasEntry
 	9,   // 37: schedsdk.sglang_api_v1.sglang.api.v1.SamplingParams.watermark:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.WatermarkRequestConfig
 	7,   // 38: schedsdk.sglang_api_v1.sglang.api.v1.SamplingParamsList.items:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.SamplingParams
 	12,  // 39: schedsdk.sglang_api_v1.sglang.api.v1.BoolOrList.many:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.BoolList
@@ -8567,60 +9164,73 @@ var file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_depIdxs = []in
 	8,   // 110: schedsdk.sglang_api_v1.sglang.api.v1.UpdateWeightsFromDistributedRequest.shapes:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.Int64List
 	2,   // 111: schedsdk.sglang_api_v1.sglang.api.v1.ReleaseMemoryOccupationRequest.tags:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.StringList
 	2,   // 112: schedsdk.sglang_api_v1.sglang.api.v1.ResumeMemoryOccupationRequest.tags:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.StringList
-	107, // 113: schedsdk.sglang_api_v1.sglang.api.v1.LoraUpdateResponse.loaded_adapters:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.LoraUpdateResponse.LoadedAdaptersEntry
+	117, // 113: schedsdk.sglang_api_v1.sglang.api.v1.LoraUpdateResponse.loaded_adapters:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.LoraUpdateResponse.LoadedAdaptersEntry
 	2,   // 114: schedsdk.sglang_api_v1.sglang.api.v1.StartProfileRequest.activities:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.StringList
 	2,   // 115: schedsdk.sglang_api_v1.sglang.api.v1.StartProfileRequest.profile_stages:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.StringList
-	0,   // 116: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.Generate:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest
-	55,  // 117: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.Abort:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.AbortRequest
-	57,  // 118: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.HealthCheck:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.HealthCheckRequest
-	59,  // 119: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.GetModelInfo:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.GetModelInfoRequest
-	61,  // 120: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.GetServerInfo:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.GetServerInfoRequest
-	66,  // 121: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ListModels:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.ListModelsRequest
-	69,  // 122: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.Detokenize:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.DetokenizeRequest
-	71,  // 123: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.OpenAiScore:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.OpenAiScoreRequest
-	82,  // 124: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.PauseGeneration:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.PauseGenerationRequest
-	84,  // 125: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ContinueGeneration:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.ContinueGenerationRequest
-	85,  // 126: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UpdateWeightVersion:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.UpdateWeightVersionRequest
-	87,  // 127: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UpdateWeightsFromDisk:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.UpdateWeightsFromDiskRequest
-	89,  // 128: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.InitWeightsUpdateGroup:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.InitWeightsUpdateGroupRequest
-	91,  // 129: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.DestroyWeightsUpdateGroup:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.DestroyWeightsUpdateGroupRequest
-	92,  // 130: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.BeginWeightUpdate:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.BeginWeightUpdateRequest
-	94,  // 131: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UpdateWeightsFromDistributed:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.UpdateWeightsFromDistributedRequest
-	95,  // 132: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.EndWeightUpdate:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.EndWeightUpdateRequest
-	96,  // 133: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ReleaseMemoryOccupation:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.ReleaseMemoryOccupationRequest
-	98,  // 134: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ResumeMemoryOccupation:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.ResumeMemoryOccupationRequest
-	99,  // 135: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.LoadLoraAdapter:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.LoadLoraAdapterRequest
-	101, // 136: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UnloadLoraAdapter:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.UnloadLoraAdapterRequest
-	102, // 137: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.StartProfile:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.StartProfileRequest
-	104, // 138: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.StopProfile:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.StopProfileRequest
-	36,  // 139: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.Generate:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.GenerateStreamItem
-	56,  // 140: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.Abort:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.AbortResponse
-	58,  // 141: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.HealthCheck:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.HealthCheckResponse
-	60,  // 142: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.GetModelInfo:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.GetModelInfoResponse
-	62,  // 143: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.GetServerInfo:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.GetServerInfoResponse
-	67,  // 144: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ListModels:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.ListModelsResponse
-	70,  // 145: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.Detokenize:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.DetokenizeResponse
-	75,  // 146: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.OpenAiScore:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.OpenAiScoreResponse
-	83,  // 147: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.PauseGeneration:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.GenerationPauseResponse
-	83,  // 148: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ContinueGeneration:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.GenerationPauseResponse
-	86,  // 149: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UpdateWeightVersion:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.UpdateWeightVersionResponse
-	88,  // 150: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UpdateWeightsFromDisk:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.UpdateWeightsFromDiskResponse
-	90,  // 151: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.InitWeightsUpdateGroup:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.WeightGroupResponse
-	90,  // 152: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.DestroyWeightsUpdateGroup:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.WeightGroupResponse
-	93,  // 153: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.BeginWeightUpdate:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.WeightUpdateResponse
-	93,  // 154: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UpdateWeightsFromDistributed:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.WeightUpdateResponse
-	93,  // 155: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.EndWeightUpdate:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.WeightUpdateResponse
-	97,  // 156: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ReleaseMemoryOccupation:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.MemoryOccupationResponse
-	97,  // 157: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ResumeMemoryOccupation:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.MemoryOccupationResponse
-	100, // 158: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.LoadLoraAdapter:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.LoraUpdateResponse
-	100, // 159: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UnloadLoraAdapter:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.LoraUpdateResponse
-	103, // 160: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.StartProfile:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.ProfileResponse
-	103, // 161: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.StopProfile:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.ProfileResponse
-	139, // [139:162] is the sub-list for method output_type
-	116, // [116:139] is the sub-list for method input_type
-	116, // [116:116] is the sub-list for extension type_name
-	116, // [116:116] is the sub-list for extension extendee
-	0,   // [0:116] is the sub-list for field type_name
+	2,   // 116: schedsdk.sglang_api_v1.sglang.api.v1.AddExternalCorpusRequest.documents:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.StringList
+	5,   // 117: schedsdk.sglang_api_v1.sglang.api.v1.AddExternalCorpusRequest.token_chunks:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.TokenIdsList
+	118, // 118: schedsdk.sglang_api_v1.sglang.api.v1.ListExternalCorporaResponse.corpus_token_counts:type_name -> schedsdk.sglang_api_v1.sglang.api.v1.ListExternalCorporaResponse.CorpusTokenCountsEntry
+	0,   // 119: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.Generate:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.GenerateRequest
+	55,  // 120: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.Abort:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.AbortRequest
+	57,  // 121: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.HealthCheck:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.HealthCheckRequest
+	59,  // 122: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.GetModelInfo:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.GetModelInfoRequest
+	61,  // 123: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.GetServerInfo:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.GetServerInfoRequest
+	66,  // 124: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ListModels:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.ListModelsRequest
+	69,  // 125: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.Detokenize:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.DetokenizeRequest
+	71,  // 126: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.OpenAiScore:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.OpenAiScoreRequest
+	82,  // 127: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.PauseGeneration:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.PauseGenerationRequest
+	84,  // 128: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ContinueGeneration:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.ContinueGenerationRequest
+	85,  // 129: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UpdateWeightVersion:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.UpdateWeightVersionRequest
+	87,  // 130: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UpdateWeightsFromDisk:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.UpdateWeightsFromDiskRequest
+	89,  // 131: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.InitWeightsUpdateGroup:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.InitWeightsUpdateGroupRequest
+	91,  // 132: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.DestroyWeightsUpdateGroup:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.DestroyWeightsUpdateGroupRequest
+	92,  // 133: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.BeginWeightUpdate:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.BeginWeightUpdateRequest
+	94,  // 134: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UpdateWeightsFromDistributed:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.UpdateWeightsFromDistributedRequest
+	95,  // 135: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.EndWeightUpdate:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.EndWeightUpdateRequest
+	96,  // 136: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ReleaseMemoryOccupation:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.ReleaseMemoryOccupationRequest
+	98,  // 137: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ResumeMemoryOccupation:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.ResumeMemoryOccupationRequest
+	99,  // 138: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.LoadLoraAdapter:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.LoadLoraAdapterRequest
+	101, // 139: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UnloadLoraAdapter:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.UnloadLoraAdapterRequest
+	102, // 140: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.StartProfile:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.StartProfileRequest
+	104, // 141: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.StopProfile:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.StopProfileRequest
+	105, // 142: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.OpenSession:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.OpenSessionRequest
+	107, // 143: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.CloseSession:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.CloseSessionRequest
+	109, // 144: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.AddExternalCorpus:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.AddExternalCorpusRequest
+	111, // 145: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.RemoveExternalCorpus:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.RemoveExternalCorpusRequest
+	113, // 146: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ListExternalCorpora:input_type -> schedsdk.sglang_api_v1.sglang.api.v1.ListExternalCorporaRequest
+	36,  // 147: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.Generate:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.GenerateStreamItem
+	56,  // 148: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.Abort:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.AbortResponse
+	58,  // 149: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.HealthCheck:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.HealthCheckResponse
+	60,  // 150: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.GetModelInfo:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.GetModelInfoResponse
+	62,  // 151: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.GetServerInfo:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.GetServerInfoResponse
+	67,  // 152: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ListModels:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.ListModelsResponse
+	70,  // 153: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.Detokenize:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.DetokenizeResponse
+	75,  // 154: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.OpenAiScore:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.OpenAiScoreResponse
+	83,  // 155: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.PauseGeneration:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.GenerationPauseResponse
+	83,  // 156: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ContinueGeneration:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.GenerationPauseResponse
+	86,  // 157: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UpdateWeightVersion:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.UpdateWeightVersionResponse
+	88,  // 158: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UpdateWeightsFromDisk:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.UpdateWeightsFromDiskResponse
+	90,  // 159: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.InitWeightsUpdateGroup:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.WeightGroupResponse
+	90,  // 160: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.DestroyWeightsUpdateGroup:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.WeightGroupResponse
+	93,  // 161: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.BeginWeightUpdate:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.WeightUpdateResponse
+	93,  // 162: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UpdateWeightsFromDistributed:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.WeightUpdateResponse
+	93,  // 163: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.EndWeightUpdate:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.WeightUpdateResponse
+	97,  // 164: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ReleaseMemoryOccupation:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.MemoryOccupationResponse
+	97,  // 165: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ResumeMemoryOccupation:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.MemoryOccupationResponse
+	100, // 166: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.LoadLoraAdapter:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.LoraUpdateResponse
+	100, // 167: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.UnloadLoraAdapter:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.LoraUpdateResponse
+	103, // 168: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.StartProfile:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.ProfileResponse
+	103, // 169: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.StopProfile:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.ProfileResponse
+	106, // 170: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.OpenSession:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.OpenSessionResponse
+	108, // 171: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.CloseSession:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.CloseSessionResponse
+	110, // 172: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.AddExternalCorpus:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.AddExternalCorpusResponse
+	112, // 173: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.RemoveExternalCorpus:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.RemoveExternalCorpusResponse
+	114, // 174: schedsdk.sglang_api_v1.sglang.api.v1.SglangService.ListExternalCorpora:output_type -> schedsdk.sglang_api_v1.sglang.api.v1.ListExternalCorporaResponse
+	147, // [147:175] is the sub-list for method output_type
+	119, // [119:147] is the sub-list for method input_type
+	119, // [119:119] is the sub-list for extension type_name
+	119, // [119:119] is the sub-list for extension extendee
+	0,   // [0:119] is the sub-list for field type_name
 }
 
 func init() { file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_init() }
@@ -8739,13 +9349,16 @@ func file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_init() {
 	file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[100].OneofWrappers = []any{}
 	file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[101].OneofWrappers = []any{}
 	file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[102].OneofWrappers = []any{}
+	file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[105].OneofWrappers = []any{}
+	file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[109].OneofWrappers = []any{}
+	file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_msgTypes[111].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDesc), len(file_sglang_scheduler_proto_sglang_api_v1_sglang_api_v1_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   108,
+			NumMessages:   119,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -1,7 +1,7 @@
 // SGLang's own gRPC service, as sglang 1.0.1 serves it with SGLANG_RUST_SERVER=1 and --grpc-port.
 //
 // This file is a reconstruction, since the release has no schema and no reflection. It has only
-// the RPCs that this project serves or calls, 23 of the engine's 73.
+// the RPCs that this project serves or calls, 28 of the engine's 73.
 //
 // - The numbers and types of the requests' fields come from the running engine's decoder.
 // - A reply's field was seen in the engine's replies, unless it or its message is marked
@@ -56,6 +56,11 @@ const (
 	SglangService_UnloadLoraAdapter_FullMethodName            = "/sglang.api.v1.SglangService/UnloadLoraAdapter"
 	SglangService_StartProfile_FullMethodName                 = "/sglang.api.v1.SglangService/StartProfile"
 	SglangService_StopProfile_FullMethodName                  = "/sglang.api.v1.SglangService/StopProfile"
+	SglangService_OpenSession_FullMethodName                  = "/sglang.api.v1.SglangService/OpenSession"
+	SglangService_CloseSession_FullMethodName                 = "/sglang.api.v1.SglangService/CloseSession"
+	SglangService_AddExternalCorpus_FullMethodName            = "/sglang.api.v1.SglangService/AddExternalCorpus"
+	SglangService_RemoveExternalCorpus_FullMethodName         = "/sglang.api.v1.SglangService/RemoveExternalCorpus"
+	SglangService_ListExternalCorpora_FullMethodName          = "/sglang.api.v1.SglangService/ListExternalCorpora"
 )
 
 // SglangServiceClient is the client API for SglangService service.
@@ -114,6 +119,16 @@ type SglangServiceClient interface {
 	StartProfile(ctx context.Context, in *StartProfileRequest, opts ...grpc.CallOption) (*ProfileResponse, error)
 	// Stops the profiler, and writes its trace.
 	StopProfile(ctx context.Context, in *StopProfileRequest, opts ...grpc.CallOption) (*ProfileResponse, error)
+	// Opens a dialogue whose tokens the server keeps. An id that is open is ALREADY_EXISTS.
+	OpenSession(ctx context.Context, in *OpenSessionRequest, opts ...grpc.CallOption) (*OpenSessionResponse, error)
+	// Forgets a dialogue. An unknown id is no error.
+	CloseSession(ctx context.Context, in *CloseSessionRequest, opts ...grpc.CallOption) (*CloseSessionResponse, error)
+	// Adds texts that n-gram speculation drafts from. They change no output.
+	AddExternalCorpus(ctx context.Context, in *AddExternalCorpusRequest, opts ...grpc.CallOption) (*AddExternalCorpusResponse, error)
+	// Removes such texts.
+	RemoveExternalCorpus(ctx context.Context, in *RemoveExternalCorpusRequest, opts ...grpc.CallOption) (*RemoveExternalCorpusResponse, error)
+	// Tells how many tokens each corpus has.
+	ListExternalCorpora(ctx context.Context, in *ListExternalCorporaRequest, opts ...grpc.CallOption) (*ListExternalCorporaResponse, error)
 }
 
 type sglangServiceClient struct {
@@ -363,6 +378,56 @@ func (c *sglangServiceClient) StopProfile(ctx context.Context, in *StopProfileRe
 	return out, nil
 }
 
+func (c *sglangServiceClient) OpenSession(ctx context.Context, in *OpenSessionRequest, opts ...grpc.CallOption) (*OpenSessionResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(OpenSessionResponse)
+	err := c.cc.Invoke(ctx, SglangService_OpenSession_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sglangServiceClient) CloseSession(ctx context.Context, in *CloseSessionRequest, opts ...grpc.CallOption) (*CloseSessionResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CloseSessionResponse)
+	err := c.cc.Invoke(ctx, SglangService_CloseSession_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sglangServiceClient) AddExternalCorpus(ctx context.Context, in *AddExternalCorpusRequest, opts ...grpc.CallOption) (*AddExternalCorpusResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AddExternalCorpusResponse)
+	err := c.cc.Invoke(ctx, SglangService_AddExternalCorpus_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sglangServiceClient) RemoveExternalCorpus(ctx context.Context, in *RemoveExternalCorpusRequest, opts ...grpc.CallOption) (*RemoveExternalCorpusResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RemoveExternalCorpusResponse)
+	err := c.cc.Invoke(ctx, SglangService_RemoveExternalCorpus_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sglangServiceClient) ListExternalCorpora(ctx context.Context, in *ListExternalCorporaRequest, opts ...grpc.CallOption) (*ListExternalCorporaResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListExternalCorporaResponse)
+	err := c.cc.Invoke(ctx, SglangService_ListExternalCorpora_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // SglangServiceServer is the server API for SglangService service.
 // All implementations must embed UnimplementedSglangServiceServer
 // for forward compatibility.
@@ -419,6 +484,16 @@ type SglangServiceServer interface {
 	StartProfile(context.Context, *StartProfileRequest) (*ProfileResponse, error)
 	// Stops the profiler, and writes its trace.
 	StopProfile(context.Context, *StopProfileRequest) (*ProfileResponse, error)
+	// Opens a dialogue whose tokens the server keeps. An id that is open is ALREADY_EXISTS.
+	OpenSession(context.Context, *OpenSessionRequest) (*OpenSessionResponse, error)
+	// Forgets a dialogue. An unknown id is no error.
+	CloseSession(context.Context, *CloseSessionRequest) (*CloseSessionResponse, error)
+	// Adds texts that n-gram speculation drafts from. They change no output.
+	AddExternalCorpus(context.Context, *AddExternalCorpusRequest) (*AddExternalCorpusResponse, error)
+	// Removes such texts.
+	RemoveExternalCorpus(context.Context, *RemoveExternalCorpusRequest) (*RemoveExternalCorpusResponse, error)
+	// Tells how many tokens each corpus has.
+	ListExternalCorpora(context.Context, *ListExternalCorporaRequest) (*ListExternalCorporaResponse, error)
 	mustEmbedUnimplementedSglangServiceServer()
 }
 
@@ -497,6 +572,21 @@ func (UnimplementedSglangServiceServer) StartProfile(context.Context, *StartProf
 }
 func (UnimplementedSglangServiceServer) StopProfile(context.Context, *StopProfileRequest) (*ProfileResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method StopProfile not implemented")
+}
+func (UnimplementedSglangServiceServer) OpenSession(context.Context, *OpenSessionRequest) (*OpenSessionResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method OpenSession not implemented")
+}
+func (UnimplementedSglangServiceServer) CloseSession(context.Context, *CloseSessionRequest) (*CloseSessionResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CloseSession not implemented")
+}
+func (UnimplementedSglangServiceServer) AddExternalCorpus(context.Context, *AddExternalCorpusRequest) (*AddExternalCorpusResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method AddExternalCorpus not implemented")
+}
+func (UnimplementedSglangServiceServer) RemoveExternalCorpus(context.Context, *RemoveExternalCorpusRequest) (*RemoveExternalCorpusResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RemoveExternalCorpus not implemented")
+}
+func (UnimplementedSglangServiceServer) ListExternalCorpora(context.Context, *ListExternalCorporaRequest) (*ListExternalCorporaResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListExternalCorpora not implemented")
 }
 func (UnimplementedSglangServiceServer) mustEmbedUnimplementedSglangServiceServer() {}
 func (UnimplementedSglangServiceServer) testEmbeddedByValue()                       {}
@@ -926,6 +1016,96 @@ func _SglangService_StopProfile_Handler(srv interface{}, ctx context.Context, de
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SglangService_OpenSession_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(OpenSessionRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SglangServiceServer).OpenSession(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SglangService_OpenSession_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SglangServiceServer).OpenSession(ctx, req.(*OpenSessionRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SglangService_CloseSession_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CloseSessionRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SglangServiceServer).CloseSession(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SglangService_CloseSession_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SglangServiceServer).CloseSession(ctx, req.(*CloseSessionRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SglangService_AddExternalCorpus_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AddExternalCorpusRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SglangServiceServer).AddExternalCorpus(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SglangService_AddExternalCorpus_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SglangServiceServer).AddExternalCorpus(ctx, req.(*AddExternalCorpusRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SglangService_RemoveExternalCorpus_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RemoveExternalCorpusRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SglangServiceServer).RemoveExternalCorpus(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SglangService_RemoveExternalCorpus_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SglangServiceServer).RemoveExternalCorpus(ctx, req.(*RemoveExternalCorpusRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SglangService_ListExternalCorpora_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListExternalCorporaRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SglangServiceServer).ListExternalCorpora(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SglangService_ListExternalCorpora_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SglangServiceServer).ListExternalCorpora(ctx, req.(*ListExternalCorporaRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // SglangService_ServiceDesc is the grpc.ServiceDesc for SglangService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -1020,6 +1200,26 @@ var SglangService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "StopProfile",
 			Handler:    _SglangService_StopProfile_Handler,
+		},
+		{
+			MethodName: "OpenSession",
+			Handler:    _SglangService_OpenSession_Handler,
+		},
+		{
+			MethodName: "CloseSession",
+			Handler:    _SglangService_CloseSession_Handler,
+		},
+		{
+			MethodName: "AddExternalCorpus",
+			Handler:    _SglangService_AddExternalCorpus_Handler,
+		},
+		{
+			MethodName: "RemoveExternalCorpus",
+			Handler:    _SglangService_RemoveExternalCorpus_Handler,
+		},
+		{
+			MethodName: "ListExternalCorpora",
+			Handler:    _SglangService_ListExternalCorpora_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -11,6 +11,7 @@ from . import draws
 from .cache.pages import PageTable
 from .conditioning import PageKey
 from .constraint_state import ConstraintState
+from .corpus import Corpus
 from .drafts import Drafter
 from .events import Cause, Fault, Finish, Token, Update, VersionStart
 from .request import Logprobs, Request, Sampling
@@ -188,12 +189,12 @@ class Sample:
             allowed=self._constraint_state.allowed,
         )
 
-    def draft(self, limit: int) -> tuple[int, ...]:
+    def draft(self, limit: int, corpora: Sequence[Corpus]) -> tuple[int, ...]:
         request = self._request
         if request.constraint or request.processor or request.hidden_states or self._forced_output:
             return ()  # These features need every token settled before the next.
         room = self.job.token_limit - len(self.output) - 1
-        return self._drafter.draft(self.tokens, len(self), min(limit, room))
+        return self._drafter.draft(self.tokens, len(self), min(limit, room), corpora)
 
     def verify(self, draft: Sequence[int], chosen: Sequence[Token]) -> int:
         """Append the drafted tokens for as long as the model chose the same, and count them."""

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
 from .cache.pages import KvPages
+from .corpus import Corpus
 from .job import Job, Sample
 from .load import Limits
 from .prefill_budget import PrefillBudget
@@ -27,6 +28,7 @@ class Planner:
         caches = limits.cache_prefixes and not capacity.whole_prompts
         self.kv = KvPages(capacity.page_count, capacity.page_size, cache_prefixes=caches)
         self.waiting = WaitingLine()
+        self.corpora: Sequence[Corpus] = ()
         # Active samples have pages, and are ordered by priority and then oldest first. Forks and
         # higher priorities can push the list past max_running. The samples beyond that keep their
         # pages and wait their turn.
@@ -239,7 +241,7 @@ class Planner:
         spare = self._drafting_step_tokens - sum(len(span.token_ids) for span in plan.spans)
         for sample, span in zip(self.planned, plan.spans, strict=True):
             if spare > 0 and sample.job.forked and span.end == len(sample):
-                draft = sample.draft(min(spare, self.limits.draft_tokens))
+                draft = sample.draft(min(spare, self.limits.draft_tokens), self.corpora)
                 if draft and self.kv.reserve(sample.table, span.end + len(draft), plan.page_copies):
                     span.token_ids = (*span.token_ids, *draft)
                     span.picks += [sample.next_pick(draft[: n + 1]) for n in range(len(draft))]

@@ -1,11 +1,12 @@
 """Follows each request from arrival to its last update, without threads, clocks or tensors."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sglang_scheduler.text import Tokenizer
 
+from .corpus import Corpus
 from .events import (
     CacheChange,
     Cause,
@@ -131,6 +132,9 @@ class Scheduler:
     def abort_all(self, where: Callable[[Request], bool] = lambda _: True) -> None:
         for request in list(filter(where, self._jobs)):
             self.abort(request)
+
+    def set_corpora(self, corpora: Sequence[Corpus]) -> None:
+        self._planner.corpora = corpora
 
     def reset(self) -> None:
         self.abort_all()

@@ -1,6 +1,6 @@
 """The table of every route."""
 
-from . import admin, control, information, loads, text
+from . import admin, control, corpora, information, loads, sessions, text
 from .generate import routes as generate
 from .route import Route, Served
 
@@ -13,4 +13,6 @@ def routes(served: Served) -> list[Route]:
         *loads.routes(served),
         *control.routes(served),
         *text.routes(served),
+        *sessions.routes(served),
+        *corpora.routes(served),
     ]

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 
 from ..engine.events import Update
 from .calls import OpenCall, OpenCalls
@@ -39,6 +39,13 @@ class Aborts:
         """Abort the calls that have just these ids, of which there may be millions."""
         known = {call.request_id for call in self._calls}.intersection(request_ids)
         await asyncio.gather(*(self.abort(each, semantics) for each in known))
+
+    def abort_calls(self, calls: Sequence[OpenCall]) -> None:
+        """Abort just these calls, whoever else has their ids, and do not wait for the effect."""
+        for call in calls:
+            call.abort_waits()
+        if requests := {call.submission.request for call in calls if call.submission}:
+            self._engine.abort_all(requests.__contains__)
 
     def abort_all(self) -> None:
         self._abort_prefix("")

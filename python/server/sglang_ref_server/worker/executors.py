@@ -76,6 +76,7 @@ class Executors:
         self.scripts = Pool(2, "script")
         self.journal = Pool(2, "journal")
         self.archives = Pool(1, "archive")
+        self.corpora = Pool(1, "corpus")
         self.weights = Pool(2, "weights")
 
     def for_text(self, length: int) -> Pool:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import NoReturn, TypeVar
 
@@ -16,6 +17,7 @@ from .adapters import Adapters
 from .calls import OpenCalls
 from .context import CallContext, CallInfo
 from .control.adapter_loader import AdapterLoader
+from .control.corpora import Corpora
 from .control.pausing import Pausing
 from .control.profiling import Profiling
 from .control.settings import LiveSettings
@@ -34,6 +36,8 @@ from .generation.pending import PendingRequest
 from .generation.requests import RequestBuilder
 from .generation.transcript import TextFormat, Transcript
 from .scripting.interceptor import Interceptor
+from .sessions.sessions import Sessions
+from .sessions.turn_call import TurnCall
 from .telemetry.reports import LoadReport
 
 Params = TypeVar("Params", GenerateParams, EmbedParams)
@@ -70,6 +74,8 @@ class Worker:
         self.pausing = Pausing(engine, deployment, self.abort_all)
         self.settings = LiveSettings(engine)
         self.profiling = Profiling(engine, deployment)
+        self.sessions = Sessions(deployment)
+        self.corpora = Corpora(engine, deployment)
 
     @property
     def stopping(self) -> asyncio.Event:
@@ -87,7 +93,7 @@ class Worker:
 
         `translate` runs after the call is journaled, so that a refusal of its own is journaled too.
         """
-        return self._replies(context, info, translate, self._requests.prepare, stream_format)
+        return self._replies(context, info, translate, self._prepare, stream_format)
 
     async def generate_aside(self, context: CallContext, params: GenerateParams) -> list[Update]:
         """Run a request that a front end makes up. No rule applies to it, nor is it journaled."""
@@ -151,6 +157,8 @@ class Worker:
         await self.scripting.clear()
         self.abort_all()
         self._requests.reset_seeds()
+        self.sessions.close_all()
+        self.corpora.reset()
         self.weights.is_series_open = False
         await self.engine.call(Scheduler.reset)
         if self.engine.load.suspensions:
@@ -175,6 +183,13 @@ class Worker:
         self.abort_all()
         self._drain.cut_short()
 
+    def _prepare(self, params: GenerateParams) -> PendingRequest:
+        if params.turn is None:
+            return self._requests.prepare(params)
+        turn = TurnCall(params, self.sessions, self._aborts, self.deployment)
+        pending = self._requests.prepare(params, turn.join).add_step(turn.enter)
+        return replace(pending, watch=turn.watch)
+
     async def _replies(
         self,
         context: CallContext,
@@ -190,6 +205,7 @@ class Worker:
             field, is_unique = params.field("request_id"), params.semantics.unique_ids
             with self._calls.open(field, pending.request, context, is_unique=is_unique) as call:
                 updates = interception.run(call, pending, partial(self.disaggregation.run, call))
+                updates = pending.watch(call, updates) if pending.watch else updates
                 updates = self._aborts.watch(call, updates, params.semantics)
                 async with contextlib.aclosing(updates):
                     async for update in updates:

@@ -48,7 +48,7 @@ REFUSED = {
     **dict.fromkeys(("return_hidden_states", "return_sampling_mask"), True),
     **dict.fromkeys(("routed_experts_start_len", "max_thinking_tokens"), 1),
     **{key: {"item": {"source": "data:,"}} for key in ("video_data", "audio_data", "image_data")},
-    **dict.fromkeys(("session_params", "encoder_handoff"), "{}"),
+    "encoder_handoff": "{}",
     **dict.fromkeys(("n", "beam_width"), 2),
     "decode_tp_size": {"value": 2},
     "images_config": {"image_mode": "x"},
@@ -80,7 +80,7 @@ MALFORMED = {
 SHOWN = """input_ids stream sampling_params logprob_start_len top_logprobs_num token_ids_logprob
     return_text_in_logprobs return_prompt_token_ids extra_key cache_salt require_reasoning
     max_new_tokens min_new_tokens use_remaining_context stop stop_token_ids ignore_eos no_stop_trim
-    skip_special_tokens stream_interval sampling_seed"""
+    skip_special_tokens stream_interval sampling_seed session_params"""
 
 
 def field_of(message):

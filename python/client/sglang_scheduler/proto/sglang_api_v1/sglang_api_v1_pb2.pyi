@@ -4,7 +4,7 @@ isort:skip_file
 SGLang's own gRPC service, as sglang 1.0.1 serves it with SGLANG_RUST_SERVER=1 and --grpc-port.
 
 This file is a reconstruction, since the release has no schema and no reflection. It has only
-the RPCs that this project serves or calls, 23 of the engine's 73.
+the RPCs that this project serves or calls, 28 of the engine's 73.
 
 - The numbers and types of the requests' fields come from the running engine's decoder.
 - A reply's field was seen in the engine's replies, unless it or its message is marked
@@ -109,7 +109,9 @@ class GenerateRequest(google.protobuf.message.Message):
     require_reasoning: builtins.bool
     """The output opens with a thinking block, and the constraint starts after that."""
     session_params: builtins.str
-    """JSON that names a conversation which the server keeps. Our server refuses it."""
+    """A JSON object that makes the request a turn of an open session. `id` names the session and
+    `rid` the turn to continue. It may have `offset`, `drop_previous_output` and `replace` too.
+    """
     routing_key: builtins.str
     """Groups requests for some scheduling policies. A hint: it leaves the answer as it is."""
     max_thinking_tokens: builtins.int
@@ -3170,3 +3172,230 @@ class StopProfileRequest(google.protobuf.message.Message):
     ) -> None: ...
 
 Global___StopProfileRequest: typing_extensions.TypeAlias = StopProfileRequest
+
+@typing.final
+class OpenSessionRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CAPACITY_OF_STR_LEN_FIELD_NUMBER: builtins.int
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    STREAMING_FIELD_NUMBER: builtins.int
+    TIMEOUT_FIELD_NUMBER: builtins.int
+    capacity_of_str_len: builtins.int
+    """The engine requires it over HTTP, and never reads it. Nor does our server."""
+    session_id: builtins.str
+    """Without it, the server makes one up."""
+    streaming: builtins.bool
+    """Each turn then continues the one before it, and only one runs at a time."""
+    timeout: builtins.float
+    """The session closes after so many idle seconds."""
+    def __init__(
+        self,
+        *,
+        capacity_of_str_len: builtins.int = ...,
+        session_id: builtins.str | None = ...,
+        streaming: builtins.bool | None = ...,
+        timeout: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_session_id", b"_session_id", "_streaming", b"_streaming", "_timeout", b"_timeout", "session_id", b"session_id", "streaming", b"streaming", "timeout", b"timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_session_id", b"_session_id", "_streaming", b"_streaming", "_timeout", b"_timeout", "capacity_of_str_len", b"capacity_of_str_len", "session_id", b"session_id", "streaming", b"streaming", "timeout", b"timeout"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_session_id", b"_session_id"]) -> typing.Literal["session_id"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_streaming", b"_streaming"]) -> typing.Literal["streaming"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_timeout", b"_timeout"]) -> typing.Literal["timeout"] | None: ...
+
+Global___OpenSessionRequest: typing_extensions.TypeAlias = OpenSessionRequest
+
+@typing.final
+class OpenSessionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["session_id", b"session_id"]) -> None: ...
+
+Global___OpenSessionResponse: typing_extensions.TypeAlias = OpenSessionResponse
+
+@typing.final
+class CloseSessionRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["session_id", b"session_id"]) -> None: ...
+
+Global___CloseSessionRequest: typing_extensions.TypeAlias = CloseSessionRequest
+
+@typing.final
+class CloseSessionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___CloseSessionResponse: typing_extensions.TypeAlias = CloseSessionResponse
+
+@typing.final
+class AddExternalCorpusRequest(google.protobuf.message.Message):
+    """One of `file_path` and `documents` is set."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CORPUS_ID_FIELD_NUMBER: builtins.int
+    FILE_PATH_FIELD_NUMBER: builtins.int
+    DOCUMENTS_FIELD_NUMBER: builtins.int
+    TOKEN_CHUNKS_FIELD_NUMBER: builtins.int
+    corpus_id: builtins.str
+    """Without it, the server makes one up."""
+    file_path: builtins.str
+    """A file with one JSON string on each line. Our server needs it within --allowed-path."""
+    @property
+    def documents(self) -> Global___StringList: ...
+    @property
+    def token_chunks(self) -> Global___TokenIdsList:
+        """The engine overwrites it. Our server refuses it."""
+
+    def __init__(
+        self,
+        *,
+        corpus_id: builtins.str | None = ...,
+        file_path: builtins.str | None = ...,
+        documents: Global___StringList | None = ...,
+        token_chunks: Global___TokenIdsList | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_corpus_id", b"_corpus_id", "_file_path", b"_file_path", "corpus_id", b"corpus_id", "documents", b"documents", "file_path", b"file_path", "token_chunks", b"token_chunks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_corpus_id", b"_corpus_id", "_file_path", b"_file_path", "corpus_id", b"corpus_id", "documents", b"documents", "file_path", b"file_path", "token_chunks", b"token_chunks"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_corpus_id", b"_corpus_id"]) -> typing.Literal["corpus_id"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_file_path", b"_file_path"]) -> typing.Literal["file_path"] | None: ...
+
+Global___AddExternalCorpusRequest: typing_extensions.TypeAlias = AddExternalCorpusRequest
+
+@typing.final
+class AddExternalCorpusResponse(google.protobuf.message.Message):
+    """Unconfirmed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUCCESS_FIELD_NUMBER: builtins.int
+    CORPUS_ID_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    LOADED_TOKEN_COUNT_FIELD_NUMBER: builtins.int
+    success: builtins.bool
+    corpus_id: builtins.str
+    message: builtins.str
+    loaded_token_count: builtins.int
+    """This counts a separator between each two documents."""
+    def __init__(
+        self,
+        *,
+        success: builtins.bool = ...,
+        corpus_id: builtins.str = ...,
+        message: builtins.str = ...,
+        loaded_token_count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["corpus_id", b"corpus_id", "loaded_token_count", b"loaded_token_count", "message", b"message", "success", b"success"]) -> None: ...
+
+Global___AddExternalCorpusResponse: typing_extensions.TypeAlias = AddExternalCorpusResponse
+
+@typing.final
+class RemoveExternalCorpusRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CORPUS_ID_FIELD_NUMBER: builtins.int
+    corpus_id: builtins.str
+    def __init__(
+        self,
+        *,
+        corpus_id: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_corpus_id", b"_corpus_id", "corpus_id", b"corpus_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_corpus_id", b"_corpus_id", "corpus_id", b"corpus_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_corpus_id", b"_corpus_id"]) -> typing.Literal["corpus_id"] | None: ...
+
+Global___RemoveExternalCorpusRequest: typing_extensions.TypeAlias = RemoveExternalCorpusRequest
+
+@typing.final
+class RemoveExternalCorpusResponse(google.protobuf.message.Message):
+    """Unconfirmed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUCCESS_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    success: builtins.bool
+    message: builtins.str
+    def __init__(
+        self,
+        *,
+        success: builtins.bool = ...,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["message", b"message", "success", b"success"]) -> None: ...
+
+Global___RemoveExternalCorpusResponse: typing_extensions.TypeAlias = RemoveExternalCorpusResponse
+
+@typing.final
+class ListExternalCorporaRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ListExternalCorporaRequest: typing_extensions.TypeAlias = ListExternalCorporaRequest
+
+@typing.final
+class ListExternalCorporaResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class CorpusTokenCountsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SUCCESS_FIELD_NUMBER: builtins.int
+    CORPUS_TOKEN_COUNTS_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    success: builtins.bool
+    """Unconfirmed."""
+    message: builtins.str
+    @property
+    def corpus_token_counts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Unconfirmed."""
+
+    def __init__(
+        self,
+        *,
+        success: builtins.bool = ...,
+        corpus_token_counts: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["corpus_token_counts", b"corpus_token_counts", "message", b"message", "success", b"success"]) -> None: ...
+
+Global___ListExternalCorporaResponse: typing_extensions.TypeAlias = ListExternalCorporaResponse

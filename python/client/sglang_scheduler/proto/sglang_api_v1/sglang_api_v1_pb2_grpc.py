@@ -156,6 +156,31 @@ class SglangServiceStub(object):
                 request_serializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.StopProfileRequest.SerializeToString,
                 response_deserializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.ProfileResponse.FromString,
                 _registered_method=True)
+        self.OpenSession = channel.unary_unary(
+                '/sglang.api.v1.SglangService/OpenSession',
+                request_serializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.OpenSessionRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.OpenSessionResponse.FromString,
+                _registered_method=True)
+        self.CloseSession = channel.unary_unary(
+                '/sglang.api.v1.SglangService/CloseSession',
+                request_serializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.CloseSessionRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.CloseSessionResponse.FromString,
+                _registered_method=True)
+        self.AddExternalCorpus = channel.unary_unary(
+                '/sglang.api.v1.SglangService/AddExternalCorpus',
+                request_serializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.AddExternalCorpusRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.AddExternalCorpusResponse.FromString,
+                _registered_method=True)
+        self.RemoveExternalCorpus = channel.unary_unary(
+                '/sglang.api.v1.SglangService/RemoveExternalCorpus',
+                request_serializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.RemoveExternalCorpusRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.RemoveExternalCorpusResponse.FromString,
+                _registered_method=True)
+        self.ListExternalCorpora = channel.unary_unary(
+                '/sglang.api.v1.SglangService/ListExternalCorpora',
+                request_serializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.ListExternalCorporaRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.ListExternalCorporaResponse.FromString,
+                _registered_method=True)
 
 
 class SglangServiceServicer(object):
@@ -327,6 +352,41 @@ class SglangServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenSession(self, request, context):
+        """Opens a dialogue whose tokens the server keeps. An id that is open is ALREADY_EXISTS.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CloseSession(self, request, context):
+        """Forgets a dialogue. An unknown id is no error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddExternalCorpus(self, request, context):
+        """Adds texts that n-gram speculation drafts from. They change no output.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveExternalCorpus(self, request, context):
+        """Removes such texts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListExternalCorpora(self, request, context):
+        """Tells how many tokens each corpus has.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SglangServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -444,6 +504,31 @@ def add_SglangServiceServicer_to_server(servicer, server):
                     servicer.StopProfile,
                     request_deserializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.StopProfileRequest.FromString,
                     response_serializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.ProfileResponse.SerializeToString,
+            ),
+            'OpenSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenSession,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.OpenSessionRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.OpenSessionResponse.SerializeToString,
+            ),
+            'CloseSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.CloseSession,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.CloseSessionRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.CloseSessionResponse.SerializeToString,
+            ),
+            'AddExternalCorpus': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddExternalCorpus,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.AddExternalCorpusRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.AddExternalCorpusResponse.SerializeToString,
+            ),
+            'RemoveExternalCorpus': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveExternalCorpus,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.RemoveExternalCorpusRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.RemoveExternalCorpusResponse.SerializeToString,
+            ),
+            'ListExternalCorpora': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListExternalCorpora,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.ListExternalCorporaRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.ListExternalCorporaResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1069,6 +1154,141 @@ class SglangService(object):
             '/sglang.api.v1.SglangService/StopProfile',
             sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.StopProfileRequest.SerializeToString,
             sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.ProfileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang.api.v1.SglangService/OpenSession',
+            sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.OpenSessionRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.OpenSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CloseSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang.api.v1.SglangService/CloseSession',
+            sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.CloseSessionRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.CloseSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddExternalCorpus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang.api.v1.SglangService/AddExternalCorpus',
+            sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.AddExternalCorpusRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.AddExternalCorpusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveExternalCorpus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang.api.v1.SglangService/RemoveExternalCorpus',
+            sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.RemoveExternalCorpusRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.RemoveExternalCorpusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListExternalCorpora(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang.api.v1.SglangService/ListExternalCorpora',
+            sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.ListExternalCorporaRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_sglang__api__v1_dot_sglang__api__v1__pb2.ListExternalCorporaResponse.FromString,
             options,
             channel_credentials,
             insecure,

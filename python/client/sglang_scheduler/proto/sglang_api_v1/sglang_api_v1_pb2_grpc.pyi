@@ -4,7 +4,7 @@ isort:skip_file
 SGLang's own gRPC service, as sglang 1.0.1 serves it with SGLANG_RUST_SERVER=1 and --grpc-port.
 
 This file is a reconstruction, since the release has no schema and no reflection. It has only
-the RPCs that this project serves or calls, 23 of the engine's 73.
+the RPCs that this project serves or calls, 28 of the engine's 73.
 
 - The numbers and types of the requests' fields come from the running engine's decoder.
 - A reply's field was seen in the engine's replies, unless it or its message is marked
@@ -406,7 +406,87 @@ _SglangServiceStopProfileType = typing_extensions.TypeVar(
     ],
 )
 
-class SglangServiceStub(typing.Generic[_SglangServiceGenerateType, _SglangServiceAbortType, _SglangServiceHealthCheckType, _SglangServiceGetModelInfoType, _SglangServiceGetServerInfoType, _SglangServiceListModelsType, _SglangServiceDetokenizeType, _SglangServiceOpenAiScoreType, _SglangServicePauseGenerationType, _SglangServiceContinueGenerationType, _SglangServiceUpdateWeightVersionType, _SglangServiceUpdateWeightsFromDiskType, _SglangServiceInitWeightsUpdateGroupType, _SglangServiceDestroyWeightsUpdateGroupType, _SglangServiceBeginWeightUpdateType, _SglangServiceUpdateWeightsFromDistributedType, _SglangServiceEndWeightUpdateType, _SglangServiceReleaseMemoryOccupationType, _SglangServiceResumeMemoryOccupationType, _SglangServiceLoadLoraAdapterType, _SglangServiceUnloadLoraAdapterType, _SglangServiceStartProfileType, _SglangServiceStopProfileType]):
+_SglangServiceOpenSessionType = typing_extensions.TypeVar(
+    '_SglangServiceOpenSessionType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionResponse,
+    ],
+)
+
+_SglangServiceCloseSessionType = typing_extensions.TypeVar(
+    '_SglangServiceCloseSessionType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionResponse,
+    ],
+)
+
+_SglangServiceAddExternalCorpusType = typing_extensions.TypeVar(
+    '_SglangServiceAddExternalCorpusType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusResponse,
+    ],
+)
+
+_SglangServiceRemoveExternalCorpusType = typing_extensions.TypeVar(
+    '_SglangServiceRemoveExternalCorpusType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusResponse,
+    ],
+)
+
+_SglangServiceListExternalCorporaType = typing_extensions.TypeVar(
+    '_SglangServiceListExternalCorporaType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaResponse,
+    ],
+)
+
+class SglangServiceStub(typing.Generic[_SglangServiceGenerateType, _SglangServiceAbortType, _SglangServiceHealthCheckType, _SglangServiceGetModelInfoType, _SglangServiceGetServerInfoType, _SglangServiceListModelsType, _SglangServiceDetokenizeType, _SglangServiceOpenAiScoreType, _SglangServicePauseGenerationType, _SglangServiceContinueGenerationType, _SglangServiceUpdateWeightVersionType, _SglangServiceUpdateWeightsFromDiskType, _SglangServiceInitWeightsUpdateGroupType, _SglangServiceDestroyWeightsUpdateGroupType, _SglangServiceBeginWeightUpdateType, _SglangServiceUpdateWeightsFromDistributedType, _SglangServiceEndWeightUpdateType, _SglangServiceReleaseMemoryOccupationType, _SglangServiceResumeMemoryOccupationType, _SglangServiceLoadLoraAdapterType, _SglangServiceUnloadLoraAdapterType, _SglangServiceStartProfileType, _SglangServiceStopProfileType, _SglangServiceOpenSessionType, _SglangServiceCloseSessionType, _SglangServiceAddExternalCorpusType, _SglangServiceRemoveExternalCorpusType, _SglangServiceListExternalCorporaType]):
     """One engine. Our server takes the RPCs from PauseGeneration to UnloadLoraAdapter only with
     --enable-admin.
     """
@@ -505,6 +585,26 @@ class SglangServiceStub(typing.Generic[_SglangServiceGenerateType, _SglangServic
             sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.StopProfileRequest,
             sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ProfileResponse,
         ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionRequest,
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionRequest,
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusRequest,
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusRequest,
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaRequest,
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaResponse,
+        ],
     ], channel: grpc.Channel) -> None: ...
 
     @typing.overload
@@ -601,6 +701,26 @@ class SglangServiceStub(typing.Generic[_SglangServiceGenerateType, _SglangServic
             sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.StopProfileRequest,
             sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ProfileResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionRequest,
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionRequest,
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusRequest,
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusRequest,
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaRequest,
+            sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     Generate: _SglangServiceGenerateType
@@ -676,6 +796,21 @@ class SglangServiceStub(typing.Generic[_SglangServiceGenerateType, _SglangServic
 
     StopProfile: _SglangServiceStopProfileType
     """Stops the profiler, and writes its trace."""
+
+    OpenSession: _SglangServiceOpenSessionType
+    """Opens a dialogue whose tokens the server keeps. An id that is open is ALREADY_EXISTS."""
+
+    CloseSession: _SglangServiceCloseSessionType
+    """Forgets a dialogue. An unknown id is no error."""
+
+    AddExternalCorpus: _SglangServiceAddExternalCorpusType
+    """Adds texts that n-gram speculation drafts from. They change no output."""
+
+    RemoveExternalCorpus: _SglangServiceRemoveExternalCorpusType
+    """Removes such texts."""
+
+    ListExternalCorpora: _SglangServiceListExternalCorporaType
+    """Tells how many tokens each corpus has."""
 
 SglangServiceAsyncStub: typing_extensions.TypeAlias = SglangServiceStub[
     grpc.aio.UnaryStreamMultiCallable[
@@ -769,6 +904,26 @@ SglangServiceAsyncStub: typing_extensions.TypeAlias = SglangServiceStub[
     grpc.aio.UnaryUnaryMultiCallable[
         sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.StopProfileRequest,
         sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ProfileResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaRequest,
+        sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaResponse,
     ],
 ]
 
@@ -965,5 +1120,45 @@ class SglangServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ProfileResponse, collections.abc.Awaitable[sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ProfileResponse]]:
         """Stops the profiler, and writes its trace."""
+
+    @abc.abstractmethod
+    def OpenSession(
+        self,
+        request: sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionResponse, collections.abc.Awaitable[sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.OpenSessionResponse]]:
+        """Opens a dialogue whose tokens the server keeps. An id that is open is ALREADY_EXISTS."""
+
+    @abc.abstractmethod
+    def CloseSession(
+        self,
+        request: sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionResponse, collections.abc.Awaitable[sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.CloseSessionResponse]]:
+        """Forgets a dialogue. An unknown id is no error."""
+
+    @abc.abstractmethod
+    def AddExternalCorpus(
+        self,
+        request: sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusResponse, collections.abc.Awaitable[sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.AddExternalCorpusResponse]]:
+        """Adds texts that n-gram speculation drafts from. They change no output."""
+
+    @abc.abstractmethod
+    def RemoveExternalCorpus(
+        self,
+        request: sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusResponse, collections.abc.Awaitable[sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.RemoveExternalCorpusResponse]]:
+        """Removes such texts."""
+
+    @abc.abstractmethod
+    def ListExternalCorpora(
+        self,
+        request: sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaResponse, collections.abc.Awaitable[sglang_scheduler.proto.sglang_api_v1.sglang_api_v1_pb2.ListExternalCorporaResponse]]:
+        """Tells how many tokens each corpus has."""
 
 def add_SglangServiceServicer_to_server(servicer: SglangServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...engine.events import Token, Update
 from ...front_end import sglang
-from ...worker.generation.framing import Reply
+from ...worker.generation.framing import Reply, sample_id
 from ...worker.worker import Worker
 
 
@@ -15,7 +15,7 @@ def meta_info(reply: Reply, worker: Worker, received_at: float) -> dict[str, Any
     update, request = reply.update, reply.update.request
     version = update.versions[-1].version if update.versions else worker.engine.load.weight_version
     meta: dict[str, Any] = {
-        "id": request.request_id if request.n == 1 else f"{request.request_id}_{update.index}",
+        "id": sample_id(request, update.index),
         "finish_reason": None,
         "prompt_tokens": len(request.prompt),
         "weight_version": version,

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 
 from ...front_end import sglang
+from ...front_end.session_params import turn_params
 from ...worker import checks, limits
 from ...worker.errors import CallError, invalid
 from ...worker.generation.params import Decode, GenerateParams, Prefill
@@ -30,6 +31,7 @@ _SHARED = (
     *("rid", "stream", "priority", "require_reasoning", "return_prompt_token_ids", *_RANKS),
     *("return_text_in_logprobs", "token_ids_logprob_rows", "return_flat_raw_top_logprobs"),
     *("return_flat_raw_output_top_logprobs", "return_flat_raw_top_logprobs_b64"),
+    "session_params",
 )
 _REFUSED = (
     *("video_data", "audio_data", "video_config", "images_config", "mm_processor_kwargs"),
@@ -39,7 +41,6 @@ _REFUSED = (
     *("return_entropy", "return_bytes", "watermark", "max_thinking_tokens", "encoder_handoff"),
     *("positional_embed_overrides", "decision_layout", "bidir_prefix_len", "lora_id"),
     *("multi_item_delimiter_indices", "token_indices_to_pool"),
-    "session_params",
 )
 _KNOWN = frozenset((*PER_PROMPT, *_SHARED, *_REFUSED))
 _PLACEHOLDER_ID = 1  # SGLang reports this id for each position of `input_embeds`.
@@ -121,6 +122,7 @@ def _params(body: Fields, prompt: Fields, served: Served) -> GenerateParams:
         adapter=prompt.get("lora_path", str, ""),
         cache_salt=sglang.cache_salt(salt, key),
         transfer=_transfer(prompt, served),
+        turn=turn_params(body.values.get("session_params"), has_session_id=body.has("session_id")),
     )
     fields = prompt.inner("sampling_params")
     try:

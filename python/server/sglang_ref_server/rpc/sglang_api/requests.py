@@ -15,6 +15,7 @@ from ...worker.generation.transcript import TextFormat
 from ...worker.worker import Worker
 from .batch import Malformed, image_items, prompt_of, value_of
 from .dialects import Dialect
+from .sessions import turn_of
 from .unserved import Hints, refuse
 
 _PARAMS = "sampling_params."
@@ -22,7 +23,7 @@ _FIELD_NAMES = {**sglang.FIELD_NAMES, **{name: _PARAMS + name for name in sglang
 _REFUSED = (
     *("return_hidden_states", "return_sampling_mask", "routed_experts_start_len"),
     *("video_data", "audio_data", "images_config", "encoder_handoff"),
-    *("session_params", "max_thinking_tokens"),
+    "max_thinking_tokens",
 )
 _HINTS = (
     *("routing_key", "custom_labels", "session_id", "kv_hints"),
@@ -86,6 +87,7 @@ class RequestDecoder:
             cache_salt=_cache_salt(message, index),
             images=_images(message, index),
             transfer=self._transfer(message, index),
+            turn=turn_of(message),
         )
 
     def check_unserved(self, message: pb.GenerateRequest) -> None:

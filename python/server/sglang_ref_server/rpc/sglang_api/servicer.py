@@ -7,7 +7,7 @@ from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 
 from ...worker.worker import Worker
 from ..service import Method, Ports, Service, streaming_with_caller, unary, unary_with_caller
-from . import profiling
+from . import corpora, profiling, sessions
 from .control import ControlRpcs
 from .dialects import DEFAULT, EXACT
 from .generation import GenerationRpcs
@@ -33,6 +33,15 @@ def services(worker: Worker, ports: Ports) -> list[Service]:
         "OpenAiScore": unary_with_caller(pb.OpenAiScoreRequest, partial(score, worker, dialect)),
         "StartProfile": unary(pb.StartProfileRequest, partial(profiling.start, worker)),
         "StopProfile": unary(pb.StopProfileRequest, partial(profiling.stop, worker)),
+        "OpenSession": unary(pb.OpenSessionRequest, partial(sessions.open_session, worker)),
+        "CloseSession": unary(pb.CloseSessionRequest, partial(sessions.close_session, worker)),
+        "AddExternalCorpus": unary(pb.AddExternalCorpusRequest, partial(corpora.add, worker)),
+        "RemoveExternalCorpus": unary(
+            pb.RemoveExternalCorpusRequest, partial(corpora.remove, worker)
+        ),
+        "ListExternalCorpora": unary(
+            pb.ListExternalCorporaRequest, partial(corpora.listing, worker)
+        ),
     }
     admin = _admin_methods(worker, hints)
 

@@ -36,6 +36,11 @@ class Reply:
     text: str = ""  # This is what `tokens` add to the sample's text, if that was asked for.
 
 
+def sample_id(request: Request, index: int) -> str:
+    """Return the id under which a sample is reported, and a session keeps it."""
+    return request.request_id if request.n == 1 else f"{request.request_id}_{index}"
+
+
 class Framer:
     """Cuts one request's updates into replies. It keeps each sample's output until its complete."""
 

@@ -156,6 +156,18 @@ class Decode:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class TurnParams:
+    """Makes a request a turn of a session, whose history then goes before the prompt."""
+
+    session_id: str
+    parent_id: str | None = None  # This is the request id of the turn to continue.
+    offset: int = 0  # Unless it is 0, the history is cut here. A negative one counts from the end.
+    replaces: bool = False  # The turns that continued the parent so far are dropped.
+    drops_previous_output: bool = False
+    shares_history: bool = False  # Others may reuse the history's KV, which here they always may.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class _Params:
     request_id: str
     semantics: Semantics = SGLANG
@@ -186,6 +198,7 @@ class GenerateParams(_Params):
     stream_interval: int = 1
     reports_arrival: bool = False  # The stream opens with a reply that has no tokens.
     transfer: Prefill | Decode | None = None
+    turn: TurnParams | None = None
 
     temperature: float = 1.0
     # For these three, 0 means no effect too, since some wires cannot tell it from unset.

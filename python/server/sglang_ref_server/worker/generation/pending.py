@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 from ...engine.events import Started, Update
 from ...engine.request import Request
+from ..calls import OpenCall
 from .params import Decode, Prefill
 
 Step = Callable[[Request], Awaitable[Request]]
-Run = Callable[["PendingRequest"], AsyncGenerator[Update, None]]
+Updates = AsyncGenerator[Update, None]
+Run = Callable[["PendingRequest"], Updates]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +24,7 @@ class PendingRequest:
     outlives_caller: bool = False  # Once its output has begun, only an abort ends it early.
     transfer: Prefill | Decode | None = None
     on_started: Callable[[Started], None] | None = None
+    watch: Callable[[OpenCall, Updates], Updates] | None = None  # The call's updates pass it.
 
     def add_step(self, step: Step) -> "PendingRequest":
         async def prepare() -> Request:

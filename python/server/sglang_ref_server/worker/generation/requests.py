@@ -18,7 +18,7 @@ from .bans import ban_processor
 from .constraints import constraint_step
 from .images import image_step
 from .params import GenerateParams
-from .pending import PendingRequest
+from .pending import PendingRequest, Step
 from .prompts import check_prompt, need_decoder, need_tokenizer
 from .result_size import check_result_size
 
@@ -38,7 +38,7 @@ class RequestBuilder:
     def reset_seeds(self) -> None:
         self._seeds = random.Random(self._deployment.config.random_seed)
 
-    def prepare(self, params: GenerateParams) -> PendingRequest:
+    def prepare(self, params: GenerateParams, add_history: Step | None = None) -> PendingRequest:
         deployment = self._deployment
         pending = PendingRequest(
             self._request(params),
@@ -61,6 +61,10 @@ class RequestBuilder:
                 params.images, params.field("prompt"), length, params.semantics, deployment
             )
             pending = pending.add_step(step)
+        if params.limit_must_fit:  # As in SGLang, a session's history only lowers the limit.
+            pending = pending.map(partial(_check_fit, params, deployment.max_length))
+        if add_history is not None:
+            pending = pending.add_step(add_history)
         pending = pending.map(partial(self._for_final_prompt, params))
         if params.grammar is not None:
             step = constraint_step(params.grammar, params, deployment)
@@ -121,6 +125,8 @@ class RequestBuilder:
         return replace(request, prompt=self._truncated(params, ids))
 
     def _truncated(self, params: GenerateParams, ids: Sequence[int]) -> tuple[int, ...]:
+        if params.turn is not None and not ids:
+            return ()  # The history may be the whole prompt.
         if kept := params.truncate_prompt:
             ids = ids[-(self._deployment.max_prompt_length if kept == -1 else kept) :]
         return check_prompt(params.field("prompt"), ids, params.semantics, self._deployment)
@@ -153,10 +159,8 @@ class RequestBuilder:
         return lambda logits, output: function(logits, output, arguments)
 
     def _for_final_prompt(self, params: GenerateParams, request: Request) -> Request:
-        """Settle what depends on the prompt's length, which tokenizing and images change."""
+        """Settle what depends on the prompt's length, which the earlier steps change."""
         request = replace(request, score_prompt_from=_score_prompt_from(params, request))
-        if params.limit_must_fit:
-            _check_fit(params, len(request.prompt), self._deployment.max_length)
         if margin := params.semantics.output_margin:
             most = max(request.token_limit(self._deployment.max_length - margin), 0)
             request = replace(request, stopping=replace(request.stopping, max_new_tokens=most))
@@ -164,11 +168,13 @@ class RequestBuilder:
         return request
 
 
-def _check_fit(params: GenerateParams, length: int, limit: int) -> None:
+def _check_fit(params: GenerateParams, limit: int, request: Request) -> Request:
+    length = len(request.prompt)
     if length + (wanted := params.max_new_tokens or 0) > limit:
         # SGLang's clients know this refusal by its first words.
         problem = f"Requested token count exceeds the context of {limit}: {length} + {wanted}"
         raise invalid(params.field("max_new_tokens"), problem, Infeasible)
+    return request
 
 
 def _score_prompt_from(params: GenerateParams, request: Request) -> int | None:
