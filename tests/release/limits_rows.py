@@ -10,6 +10,7 @@ from sglang_ref_server.config import ServerConfig
 DEFAULTS = ServerConfig(model_path="sim")
 SERVER = "sglang_ref_server."
 LISTENER = "tests/server/rpc/test_listener.py::test_"
+BODIES = "tests/server/http/test_bodies.py::test_"
 WORKER = "tests/server/worker/"
 QUEUE = WORKER + "test_queue_limits.py::test_"
 DOWNLOADS = WORKER + "test_downloads.py::test_"
@@ -44,6 +45,24 @@ ROWS = {
     "A call's headers": (
         ["HEADER_BYTES"],
         LISTENER + "headers_are_taken_up_to_the_limit_and_never_at_random",
+    ),
+    "An HTTP request's headers": (["HEADERS", "HEADER_BYTES"], BODIES + "headers_have_limits"),
+    "A JSON body's values": (
+        ["JSON_VALUES", "JSON_PARTS", "JSON_DEPTH"],
+        BODIES + "the_size_of_a_json_value_has_limits",
+    ),
+    "The arrival of an HTTP body": (
+        ["UPLOAD_SECONDS", "UPLOAD_SILENCE_SECONDS"],
+        BODIES + "a_silent_caller_is_sent_away",
+        BODIES + "a_body_may_fill_a_message_and_is_refused_before_it_ends",
+    ),
+    "An HTTP connection's wait": (
+        ["IDLE_CONNECTION_SECONDS"],
+        BODIES + "a_silent_caller_is_sent_away",
+    ),
+    "Texts in one call": (
+        ["TOKENIZED_TEXTS"],
+        "tests/server/http/test_information.py::test_a_batch_of_texts_has_a_limit",
     ),
     "A caller's pings": (
         ["CALLER_PING_SECONDS"],

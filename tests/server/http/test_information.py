@@ -62,12 +62,11 @@ def test_loads_count_a_waiting_request_until_it_is_aborted(sim, client):
     with client.stream(PROMPT, request_id="one") as stream:
         eventually(lambda: load_of(sim)["num_waiting_reqs"] == 1)
         assert load_of(sim)["num_total_tokens"] == len(PROMPT)
-        assert get(sim, "/flush_cache?timeout=0.01").status == 400
         for other in ({"rid": "on"}, {"rid": ""}, {}):
             assert post(sim, "/abort_request", other).status == 200
         assert load_of(sim)["queues"]["waiting"] == 1
         assert post(sim, "/abort_request", {"rid": "one"}).status == 200
-        assert stream.result().samples[0].finish_reason == "abort"
+        assert stream.result().completions[0].finish_reason == "abort"
 
 
 def test_all_requests_can_be_aborted(sim, client):
@@ -75,7 +74,7 @@ def test_all_requests_can_be_aborted(sim, client):
     with client.stream(PROMPT) as stream:
         next(stream)
         assert post(sim, "/abort_request", {"abort_all": True}).status == 200
-        assert stream.result().samples[0].finish_reason == "abort"
+        assert stream.result().completions[0].finish_reason == "abort"
 
 
 def test_a_flush_empties_the_prefix_cache(sim, client):
@@ -85,6 +84,14 @@ def test_a_flush_empties_the_prefix_cache(sim, client):
     assert (cached(), cached()) == (0, 48)
     assert post(sim, "/flush_cache").text.startswith("Cache flushed")
     assert cached() == 0
+
+
+def test_a_flush_fails_while_a_request_runs(sim, client):
+    sim.admin.set_state(step_delay_s=0.01)
+    with client.stream(PROMPT, max_new_tokens=1000, ignore_eos=True) as stream:
+        next(stream)
+        sim.admin.pause("in_place")
+        assert get(sim, "/flush_cache?timeout=0.01").status == 400
 
 
 def test_loads_follow_their_query(sim):

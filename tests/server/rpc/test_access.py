@@ -2,7 +2,6 @@ import subprocess
 
 import grpc
 import pytest
-import trustme
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -14,17 +13,6 @@ from tests.support.upstream import completes, pb, request, rpc
 
 KEY = "s3cret key"
 BEARER = [("authorization", f"Bearer {KEY}")]
-
-
-@pytest.fixture(scope="module")
-def pem(tmp_path_factory):
-    folder, authority = tmp_path_factory.mktemp("pem"), trustme.CA()
-    own, stranger = authority.issue_cert("127.0.0.1"), trustme.CA().issue_cert("127.0.0.1")
-    blobs = {"ca": authority.cert_pem, "cert": own.cert_chain_pems[0], "key": own.private_key_pem}
-    blobs |= {"other_cert": stranger.cert_chain_pems[0], "other_key": stranger.private_key_pem}
-    for name, blob in blobs.items():  # As Windows saves them.
-        (folder / name).write_bytes(b"\xef\xbb\xbf" + blob.bytes().replace(b"\n", b"\r\n"))
-    return {name: str(folder / name) for name in blobs}, {k: v.bytes() for k, v in blobs.items()}
 
 
 def status(channel, metadata=()):
