@@ -1261,7 +1261,9 @@ type InitWeightsGroupRequest struct {
 	// under it as SGLang's trainers do, beside their default group.
 	GroupName string `protobuf:"bytes,5,opt,name=group_name,json=groupName,proto3" json:"group_name,omitempty"`
 	// Seconds to wait for the others, and later for each broadcast; up to 3,600. 0 means 60.
-	TimeoutS      float64 `protobuf:"fixed64,6,opt,name=timeout_s,json=timeoutS,proto3" json:"timeout_s,omitempty"`
+	TimeoutS float64 `protobuf:"fixed64,6,opt,name=timeout_s,json=timeoutS,proto3" json:"timeout_s,omitempty"`
+	// "gloo" on a CPU and "nccl" on CUDA. The other is refused, and empty takes the one that fits.
+	Backend       string `protobuf:"bytes,7,opt,name=backend,proto3" json:"backend,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1336,6 +1338,13 @@ func (x *InitWeightsGroupRequest) GetTimeoutS() float64 {
 		return x.TimeoutS
 	}
 	return 0
+}
+
+func (x *InitWeightsGroupRequest) GetBackend() string {
+	if x != nil {
+		return x.Backend
+	}
+	return ""
 }
 
 // Says nothing.
@@ -2522,7 +2531,7 @@ const file_sglang_scheduler_proto_admin_admin_proto_rawDesc = "" +
 	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12\x14\n" +
 	"\x05shape\x18\x03 \x03(\rR\x05shape\"1\n" +
 	"\x15UpdateWeightsResponse\x12\x18\n" +
-	"\aversion\x18\x01 \x01(\tR\aversion\"\xd0\x01\n" +
+	"\aversion\x18\x01 \x01(\tR\aversion\"\xea\x01\n" +
 	"\x17InitWeightsGroupRequest\x12%\n" +
 	"\x0emaster_address\x18\x01 \x01(\tR\rmasterAddress\x12\x1f\n" +
 	"\vmaster_port\x18\x02 \x01(\rR\n" +
@@ -2532,7 +2541,8 @@ const file_sglang_scheduler_proto_admin_admin_proto_rawDesc = "" +
 	"world_size\x18\x04 \x01(\rR\tworldSize\x12\x1d\n" +
 	"\n" +
 	"group_name\x18\x05 \x01(\tR\tgroupName\x12\x1b\n" +
-	"\ttimeout_s\x18\x06 \x01(\x01R\btimeoutS\"\x1a\n" +
+	"\ttimeout_s\x18\x06 \x01(\x01R\btimeoutS\x12\x18\n" +
+	"\abackend\x18\a \x01(\tR\abackend\"\x1a\n" +
 	"\x18InitWeightsGroupResponse\";\n" +
 	"\x1aDestroyWeightsGroupRequest\x12\x1d\n" +
 	"\n" +

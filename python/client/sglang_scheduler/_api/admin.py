@@ -1,4 +1,4 @@
-"""The blocking client of `sglang-ref-server`'s admin service."""
+"""The blocking client for trainers and tests: of our admin service, or of an engine's own calls."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from sglang_scheduler._calls import journal, transfers
+from sglang_scheduler._calls.controller import Controller
 from sglang_scheduler._calls.journal import LAST_LOOK_TIMEOUT_S, WAIT_TIMEOUT_S
 from sglang_scheduler._calls.server_profile import ServerProfile
 from sglang_scheduler._input.tensors import Safetensors
+from sglang_scheduler._input.training import GROUP_TIMEOUT_S, Group
 from sglang_scheduler._io.sync import Connection
 from sglang_scheduler._transport import QUERY_TIMEOUT_S, Endpoint
 from sglang_scheduler._wire import admin, training
@@ -66,6 +68,8 @@ class AdminClient:
     """Controls one worker of a `sglang-ref-server --enable-admin`. Threads may share it.
 
     `address`, `tls`, `api_key` and `metadata` are as for `SchedulerClient`. No call is retried.
+    It also pauses and updates a real engine, over HTTP or through the engine's own gRPC service.
+    What that cannot do raises `UnsupportedError`.
     """
 
     def __init__(
@@ -79,7 +83,8 @@ class AdminClient:
         endpoint = Endpoint(
             address, tls, metadata, max_retries=0, api_key=api_key, shares_socket=False
         )
-        self._io = Connection(endpoint, ServerProfile(None, None))
+        profile = ServerProfile(None, endpoint.protocol)
+        self._io, self._controller = Connection(endpoint, profile), Controller(profile)
         self.journal = Journal(self._io)
 
     def script(self, *rules: Rule, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
@@ -120,7 +125,7 @@ class AdminClient:
         timeout_s: float | None = None,
     ) -> str:
         """Like `update_weights`, from a checkpoint within the server's `--allowed-path`."""
-        return self._io.call(training.update_from_folder(path, version), timeout_s)
+        return self._io.run(self._controller.update_from_folder(path, version), timeout_s)
 
     def update_weights_from_urls(
         self,
@@ -141,18 +146,26 @@ class AdminClient:
         rank: int = 1,
         world_size: int = 2,
         group_name: str = "",
-        group_timeout_s: float = 60.0,
+        group_timeout_s: float = GROUP_TIMEOUT_S,
+        backend: str | None = None,
         timeout_s: float | None = None,
     ) -> None:
         """Have the server join a torch.distributed group as `rank`, and wait until all ranks have.
 
         `join` is called meanwhile, in this thread, to join as rank 0. `group_timeout_s` is how
-        long the server waits for the others, and later for each broadcast.
+        long the server waits for the others, and later for each broadcast. Without `backend`, our
+        server takes the one for its device, and SGLang takes "nccl".
         """
-        master, ranks = (master_address, master_port), (rank, world_size)
-        self._io.run(
-            transfers.init_group(master, join, ranks, group_name, group_timeout_s), timeout_s
+        group = Group(
+            master_address=master_address,
+            master_port=master_port,
+            rank=rank,
+            world_size=world_size,
+            name=group_name,
+            timeout_s=group_timeout_s,
+            backend=backend,
         )
+        self._io.run(self._controller.init_group(group, join), timeout_s)
 
     def update_weights_from_group(
         self,
@@ -169,14 +182,14 @@ class AdminClient:
         else must broadcast them in this order.
         """
         return self._io.run(
-            transfers.update_from_group(tensors, broadcast, group_name, version), timeout_s
+            self._controller.update_from_group(tensors, broadcast, group_name, version), timeout_s
         )
 
     def destroy_weights_group(
         self, group_name: str = "", *, timeout_s: float | None = QUERY_TIMEOUT_S
     ) -> None:
         """Have the server leave a group."""
-        self._io.call(training.destroy_group(group_name), timeout_s)
+        self._io.run(self._controller.destroy_group(group_name), timeout_s)
 
     def get_weight(self, name: str, *, timeout_s: float | None = None) -> Weight:
         """Return a weight by its Hugging Face name, in the type that the server holds it in."""
@@ -188,7 +201,7 @@ class AdminClient:
 
     def set_weight_version(self, version: str, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> str:
         """Rename the present weights, and return the name. The prefix cache stays."""
-        return self._io.call(training.set_version(version), timeout_s)
+        return self._io.run(self._controller.set_version(version), timeout_s)
 
     def load_adapter(
         self,
@@ -208,27 +221,27 @@ class AdminClient:
 
     def pause(self, mode: PauseMode, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Stop stepping. Open requests end ("abort"), lose their KV ("retract") or keep it."""
-        self._io.call(training.pause(mode), timeout_s)
+        self._io.run(self._controller.pause(mode), timeout_s)
 
     def resume(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Go on after `pause`."""
-        self._io.call(training.resume(), timeout_s)
+        self._io.run(self._controller.resume(), timeout_s)
 
     def abort_all(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """End every open request with "abort"."""
-        self._io.call(training.abort_all(), timeout_s)
+        self._io.run(self._controller.abort_all(), timeout_s)
 
     def release_memory(
         self, *, weights: bool = True, kv_cache: bool = True, timeout_s: float | None = None
     ) -> None:
         """Give memory back to the device. Until all is resumed, new requests are UNAVAILABLE."""
-        self._io.call(training.release_memory(weights, kv_cache), timeout_s)
+        self._io.run(self._controller.release_memory(weights, kv_cache), timeout_s)
 
     def resume_memory(
         self, *, weights: bool = True, kv_cache: bool = True, timeout_s: float | None = None
     ) -> None:
         """Take released memory again."""
-        self._io.call(training.resume_memory(weights, kv_cache), timeout_s)
+        self._io.run(self._controller.resume_memory(weights, kv_cache), timeout_s)
 
     def state(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> State:
         """Return the queues, pages and settings, as they are between two steps."""

@@ -1,4 +1,4 @@
-"""The asyncio client of `sglang-ref-server`'s admin service."""
+"""The asyncio client for trainers and tests: of our admin service, or of an engine's own calls."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sglang_scheduler._calls import journal, transfers
+from sglang_scheduler._calls.controller import Controller
 from sglang_scheduler._calls.journal import LAST_LOOK_TIMEOUT_S, WAIT_TIMEOUT_S
 from sglang_scheduler._calls.server_profile import ServerProfile
 from sglang_scheduler._input.tensors import Safetensors
+from sglang_scheduler._input.training import GROUP_TIMEOUT_S, Group
 from sglang_scheduler._io.aio import AsyncConnection
 from sglang_scheduler._transport import QUERY_TIMEOUT_S, Endpoint
 from sglang_scheduler._wire import admin, training
@@ -61,7 +63,8 @@ class AsyncAdminClient:
         endpoint = Endpoint(
             address, tls, metadata, max_retries=0, api_key=api_key, shares_socket=False
         )
-        self._io = AsyncConnection(endpoint, ServerProfile(None, None))
+        profile = ServerProfile(None, endpoint.protocol)
+        self._io, self._controller = AsyncConnection(endpoint, profile), Controller(profile)
         self.journal = AsyncJournal(self._io)
 
     async def script(self, *rules: Rule, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
@@ -102,7 +105,7 @@ class AsyncAdminClient:
         timeout_s: float | None = None,
     ) -> str:
         """Like `update_weights`, from a checkpoint within the server's `--allowed-path`."""
-        return await self._io.call(training.update_from_folder(path, version), timeout_s)
+        return await self._io.run(self._controller.update_from_folder(path, version), timeout_s)
 
     async def update_weights_from_urls(
         self,
@@ -123,18 +126,26 @@ class AsyncAdminClient:
         rank: int = 1,
         world_size: int = 2,
         group_name: str = "",
-        group_timeout_s: float = 60.0,
+        group_timeout_s: float = GROUP_TIMEOUT_S,
+        backend: str | None = None,
         timeout_s: float | None = None,
     ) -> None:
         """Have the server join a torch.distributed group as `rank`, and wait until all ranks have.
 
         `join` is called meanwhile, in a thread, to join as rank 0. `group_timeout_s` is how
-        long the server waits for the others, and later for each broadcast.
+        long the server waits for the others, and later for each broadcast. Without `backend`, our
+        server takes the one for its device, and SGLang takes "nccl".
         """
-        master, ranks = (master_address, master_port), (rank, world_size)
-        await self._io.run(
-            transfers.init_group(master, join, ranks, group_name, group_timeout_s), timeout_s
+        group = Group(
+            master_address=master_address,
+            master_port=master_port,
+            rank=rank,
+            world_size=world_size,
+            name=group_name,
+            timeout_s=group_timeout_s,
+            backend=backend,
         )
+        await self._io.run(self._controller.init_group(group, join), timeout_s)
 
     async def update_weights_from_group(
         self,
@@ -151,14 +162,14 @@ class AsyncAdminClient:
         else must broadcast them in this order.
         """
         return await self._io.run(
-            transfers.update_from_group(tensors, broadcast, group_name, version), timeout_s
+            self._controller.update_from_group(tensors, broadcast, group_name, version), timeout_s
         )
 
     async def destroy_weights_group(
         self, group_name: str = "", *, timeout_s: float | None = QUERY_TIMEOUT_S
     ) -> None:
         """Have the server leave a group."""
-        await self._io.call(training.destroy_group(group_name), timeout_s)
+        await self._io.run(self._controller.destroy_group(group_name), timeout_s)
 
     async def get_weight(self, name: str, *, timeout_s: float | None = None) -> Weight:
         """Return a weight by its Hugging Face name, in the type that the server holds it in."""
@@ -172,7 +183,7 @@ class AsyncAdminClient:
         self, version: str, *, timeout_s: float | None = QUERY_TIMEOUT_S
     ) -> str:
         """Rename the present weights, and return the name. The prefix cache stays."""
-        return await self._io.call(training.set_version(version), timeout_s)
+        return await self._io.run(self._controller.set_version(version), timeout_s)
 
     async def load_adapter(
         self,
@@ -192,27 +203,27 @@ class AsyncAdminClient:
 
     async def pause(self, mode: PauseMode, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Stop stepping. Open requests end ("abort"), lose their KV ("retract") or keep it."""
-        await self._io.call(training.pause(mode), timeout_s)
+        await self._io.run(self._controller.pause(mode), timeout_s)
 
     async def resume(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Go on after `pause`."""
-        await self._io.call(training.resume(), timeout_s)
+        await self._io.run(self._controller.resume(), timeout_s)
 
     async def abort_all(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """End every open request with "abort"."""
-        await self._io.call(training.abort_all(), timeout_s)
+        await self._io.run(self._controller.abort_all(), timeout_s)
 
     async def release_memory(
         self, *, weights: bool = True, kv_cache: bool = True, timeout_s: float | None = None
     ) -> None:
         """Give memory back to the device. Until all is resumed, new requests are UNAVAILABLE."""
-        await self._io.call(training.release_memory(weights, kv_cache), timeout_s)
+        await self._io.run(self._controller.release_memory(weights, kv_cache), timeout_s)
 
     async def resume_memory(
         self, *, weights: bool = True, kv_cache: bool = True, timeout_s: float | None = None
     ) -> None:
         """Take released memory again."""
-        await self._io.call(training.resume_memory(weights, kv_cache), timeout_s)
+        await self._io.run(self._controller.resume_memory(weights, kv_cache), timeout_s)
 
     async def state(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> State:
         """Return the queues, pages and settings, as they are between two steps."""

@@ -31,8 +31,7 @@ class OpenExchange(Generic[_T]):
         path, settings = exchange.rpc.path, dict[str, Any](timeout=timeout_s, metadata=metadata)
         if isinstance(channel, grpc.Channel):
             self._call: Any = channel.stream_unary(path).future(self._messages(), **settings)
-        else:  # HTTP has one message to a call.
-            assert not exchange.more
+        else:  # HTTP has one message to a call, and refuses the gRPC calls that have more.
             self._call = channel.unary_stream(path)(exchange.rpc.payload, **settings)
         self._call.add_done_callback(lambda _: room.release())
 

@@ -1,4 +1,4 @@
-"""Which codec speaks to each service.
+"""Which codec speaks to each service, and which control steers each engine.
 
 A codec is imported only when a server needs it, because its stubs take a while to load.
 """
@@ -6,11 +6,15 @@ A codec is imported only when a server needs it, because its stubs take a while 
 from collections.abc import Callable, Mapping
 
 from sglang_scheduler._wire.codec import Codec
+from sglang_scheduler._wire.control import Control
 from sglang_scheduler._wire.dialects import (
     RC0,
+    SGLANG_HTTP,
     SGLANG_HTTP_SERVICE,
+    SGLANG_NATIVE,
     SGLANG_NATIVE_SERVICE,
     SGLANG_SERVICE,
+    VLLM_NATIVE,
     VLLM_NATIVE_SERVICE,
     VLLM_SERVICE,
     Dialect,
@@ -61,4 +65,29 @@ CODECS: Mapping[str, Callable[[Dialect], Codec]] = {
     SGLANG_NATIVE_SERVICE: _sglang_native,
     VLLM_NATIVE_SERVICE: _vllm_native,
     SGLANG_HTTP_SERVICE: _sglang_http,
+}
+
+
+def _http_control() -> Control:
+    from sglang_scheduler._wire.http.control import HttpControl
+
+    return HttpControl()
+
+
+def _sglang_native_control() -> Control:
+    from sglang_scheduler._wire.native.sglang_control import NativeControl
+
+    return NativeControl()
+
+
+def _vllm_native_control() -> Control:
+    from sglang_scheduler._wire.native.vllm_control import VllmControl
+
+    return VllmControl()
+
+
+CONTROLS: Mapping[str, Callable[[], Control]] = {
+    SGLANG_HTTP.name: _http_control,
+    SGLANG_NATIVE.name: _sglang_native_control,
+    VLLM_NATIVE.name: _vllm_native_control,
 }

@@ -2,17 +2,19 @@
 
 import dataclasses
 import math
-import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast, get_args
+from typing import Any, cast
 
 from google.protobuf.message import Message
 
 from sglang_scheduler import _checks
 from sglang_scheduler._checks import check_text, flag, integer
 from sglang_scheduler._input.tensors import Named
+from sglang_scheduler._input.training import Group
+from sglang_scheduler._input.training import version as checked_version
 from sglang_scheduler._wire.admin import admin_rpc
+from sglang_scheduler._wire.control import Control
 from sglang_scheduler._wire.rpc import Rpc, parse
 from sglang_scheduler.errors import ProtocolError
 from sglang_scheduler.proto.admin import admin_pb2 as pb
@@ -27,56 +29,77 @@ _SETTINGS: Mapping[str, _checks.Check] = {
 }
 
 
+class OwnControl(Control):
+    """The calls that real engines have too."""
+
+    protocol, counts_versions = "admin", True
+
+    def pause(self, mode: PauseMode) -> Rpc[None]:
+        return _command("Pause", pb.PauseRequest(mode=mode), pb.PauseResponse)
+
+    def resume(self) -> Rpc[None]:
+        return _command("Resume", pb.ResumeRequest(), pb.ResumeResponse)
+
+    def abort_all(self) -> Rpc[None]:
+        return _command("AbortAll", pb.AbortAllRequest(), pb.AbortAllResponse)
+
+    def set_version(self, version: str) -> Rpc[str]:
+        return _update("SetWeightVersion", pb.SetWeightVersionRequest(version=version))
+
+    def release_memory(self, weights: bool, kv_cache: bool) -> Rpc[None]:
+        request = pb.MemoryRequest(weights=weights, kv_cache=kv_cache)
+        return _command("ReleaseMemory", request, pb.MemoryResponse)
+
+    def resume_memory(self, weights: bool, kv_cache: bool) -> Rpc[None]:
+        request = pb.MemoryRequest(weights=weights, kv_cache=kv_cache)
+        return _command("ResumeMemory", request, pb.MemoryResponse)
+
+    def update_from_folder(self, path: str, version: str) -> Rpc[str]:
+        request = pb.UpdateWeightsFromFolderRequest(path=path, version=version)
+        return _update("UpdateWeightsFromFolder", request)
+
+    def init_group(self, group: Group) -> Rpc[None]:
+        request = pb.InitWeightsGroupRequest(
+            master_address=group.master_address,
+            master_port=group.master_port,
+            rank=group.rank,
+            world_size=group.world_size,
+            group_name=group.name,
+            timeout_s=group.timeout_s,
+            backend=group.backend or "",
+        )
+        return _command("InitWeightsGroup", request, pb.InitWeightsGroupResponse)
+
+    def probe(self) -> Rpc[Any]:
+        return state()
+
+    def update_from_group(
+        self, tensors: Sequence[Named], group_name: str, version: str
+    ) -> Rpc[str]:
+        request = pb.UpdateWeightsFromGroupRequest(group_name=group_name, version=version)
+        for each in tensors:
+            request.tensors.add(name=each.name, dtype=each.dtype, shape=each.shape)
+        return _update("UpdateWeightsFromGroup", request)
+
+    def destroy_group(self, group_name: str) -> Rpc[None]:
+        request = pb.DestroyWeightsGroupRequest(group_name=group_name)
+        return _command("DestroyWeightsGroup", request, pb.DestroyWeightsGroupResponse)
+
+
 def update(version: str | None) -> Rpc[str]:
     """Describe the first message of an update. `weights_upload` makes the rest."""
-    return _update("UpdateWeights", pb.UpdateWeightsRequest(version=_version(version)))
+    return _update("UpdateWeights", pb.UpdateWeightsRequest(version=checked_version(version)))
 
 
 def weights_upload(data: Iterator[bytes]) -> Iterator[bytes]:
     return _upload(pb.UpdateWeightsRequest, data)
 
 
-def update_from_folder(path: str | os.PathLike[str], version: str | None) -> Rpc[str]:
-    request = pb.UpdateWeightsFromFolderRequest(
-        path=check_text("path", os.fspath(path)), version=_version(version)
-    )
-    return _update("UpdateWeightsFromFolder", request)
-
-
 def update_from_urls(urls: str | Sequence[str], version: str | None) -> Rpc[str]:
     given = [urls] if isinstance(urls, str) else _checks.listed("urls", urls)
     checked = [check_text("urls", url) for url in given]
-    request = pb.UpdateWeightsFromUrlsRequest(urls=checked, version=_version(version))
+    request = pb.UpdateWeightsFromUrlsRequest(urls=checked, version=checked_version(version))
     return _update("UpdateWeightsFromUrls", request)
-
-
-def init_group(
-    master: tuple[str, int], ranks: tuple[int, int], group_name: str, group_timeout_s: float
-) -> Rpc[None]:
-    world_size = integer(2)("world_size", ranks[1])
-    request = pb.InitWeightsGroupRequest(
-        master_address=check_text("master_address", master[0]),
-        master_port=integer(1, 65535)("master_port", master[1]),
-        rank=integer(1, world_size - 1)("rank", ranks[0]),
-        world_size=world_size,
-        group_name=group_name,
-        timeout_s=_checks.number(0.001, 3600, "0.001 to 3600")("group_timeout_s", group_timeout_s),
-    )
-    return _command("InitWeightsGroup", request, pb.InitWeightsGroupResponse)
-
-
-def update_from_group(tensors: Sequence[Named], group_name: str, version: str | None) -> Rpc[str]:
-    request = pb.UpdateWeightsFromGroupRequest(group_name=group_name, version=_version(version))
-    if not tensors or len({each.name for each in tensors}) < len(tensors):
-        raise ValueError("tensors must name one or more weights, each once")
-    for each in tensors:
-        request.tensors.add(name=each.name, dtype=each.dtype, shape=each.shape)
-    return _update("UpdateWeightsFromGroup", request)
-
-
-def destroy_group(group_name: str) -> Rpc[None]:
-    request = pb.DestroyWeightsGroupRequest(group_name=group_name)
-    return _command("DestroyWeightsGroup", request, pb.DestroyWeightsGroupResponse)
 
 
 def get_weight(name: str) -> Rpc[list[bytes]]:
@@ -100,11 +123,6 @@ def checksum() -> Rpc[str]:
     return admin_rpc("GetWeightsChecksum", request, reply, lambda digest: digest.sha256)
 
 
-def set_version(version: str) -> Rpc[str]:
-    request = pb.SetWeightVersionRequest(version=check_text("version", version))
-    return _update("SetWeightVersion", request)
-
-
 def load_adapter(name: str, config: object, pinned: bool) -> Rpc[None]:
     """Describe the first message of an adapter. `adapter_upload` makes the rest."""
     request = pb.LoadAdapterRequest(
@@ -117,28 +135,6 @@ def load_adapter(name: str, config: object, pinned: bool) -> Rpc[None]:
 
 def adapter_upload(data: Iterator[bytes]) -> Iterator[bytes]:
     return _upload(pb.LoadAdapterRequest, data)
-
-
-def pause(mode: PauseMode) -> Rpc[None]:
-    if mode not in (modes := get_args(PauseMode)):
-        raise ValueError(f"mode must be one of {', '.join(modes)}, got {_checks.shown(mode)}")
-    return _command("Pause", pb.PauseRequest(mode=mode), pb.PauseResponse)
-
-
-def resume() -> Rpc[None]:
-    return _command("Resume", pb.ResumeRequest(), pb.ResumeResponse)
-
-
-def abort_all() -> Rpc[None]:
-    return _command("AbortAll", pb.AbortAllRequest(), pb.AbortAllResponse)
-
-
-def release_memory(weights: bool, kv_cache: bool) -> Rpc[None]:
-    return _command("ReleaseMemory", _memory(weights, kv_cache), pb.MemoryResponse)
-
-
-def resume_memory(weights: bool, kv_cache: bool) -> Rpc[None]:
-    return _command("ResumeMemory", _memory(weights, kv_cache), pb.MemoryResponse)
 
 
 def state() -> Rpc[State]:
@@ -160,10 +156,6 @@ def _update(name: str, request: Message) -> Rpc[str]:
     return admin_rpc(name, request, pb.UpdateWeightsResponse, lambda reply: reply.version)
 
 
-def _version(version: str | None) -> str:
-    return "" if version is None else check_text("version", version)
-
-
 def _upload(
     message: type[pb.UpdateWeightsRequest | pb.LoadAdapterRequest], data: Iterator[bytes]
 ) -> Iterator[bytes]:
@@ -178,12 +170,6 @@ def _config_json(config: Any) -> str:
     if isinstance(config, Mapping):  # PEFT keeps module names in sets.
         config = {k: sorted(v) if isinstance(v, set) else v for k, v in config.items()}
     return _checks.json_text("config", config)
-
-
-def _memory(weights: bool, kv_cache: bool) -> pb.MemoryRequest:
-    if not flag("weights", weights) | flag("kv_cache", kv_cache):
-        raise ValueError("at least one of weights and kv_cache must be True")
-    return pb.MemoryRequest(weights=weights, kv_cache=kv_cache)
 
 
 def _state(reply: pb.State) -> State:

@@ -48,8 +48,7 @@ class WeightCalls:
             return _updated(await self._weights.from_folder(model_path, version))
 
     async def join_group(self, params: GroupParams, backend: str) -> str:
-        ours = "nccl" if self._worker.deployment.backend["device"].startswith("cuda") else "gloo"
-        checks.one_of("backend", backend or ours, (ours,))
+        self._weights.check_backend(backend)
         with as_infeasible():
             await self._weights.join_group(params)
         return "joined the group"

@@ -606,6 +606,7 @@ class InitWeightsGroupRequest(google.protobuf.message.Message):
     WORLD_SIZE_FIELD_NUMBER: builtins.int
     GROUP_NAME_FIELD_NUMBER: builtins.int
     TIMEOUT_S_FIELD_NUMBER: builtins.int
+    BACKEND_FIELD_NUMBER: builtins.int
     master_address: builtins.str
     """Rank 0's host. One beyond loopback needs --allow-remote-weights."""
     master_port: builtins.int
@@ -620,6 +621,8 @@ class InitWeightsGroupRequest(google.protobuf.message.Message):
     """
     timeout_s: builtins.float
     """Seconds to wait for the others, and later for each broadcast; up to 3,600. 0 means 60."""
+    backend: builtins.str
+    """"gloo" on a CPU and "nccl" on CUDA. The other is refused, and empty takes the one that fits."""
     def __init__(
         self,
         *,
@@ -629,8 +632,9 @@ class InitWeightsGroupRequest(google.protobuf.message.Message):
         world_size: builtins.int = ...,
         group_name: builtins.str = ...,
         timeout_s: builtins.float = ...,
+        backend: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["group_name", b"group_name", "master_address", b"master_address", "master_port", b"master_port", "rank", b"rank", "timeout_s", b"timeout_s", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "group_name", b"group_name", "master_address", b"master_address", "master_port", b"master_port", "rank", b"rank", "timeout_s", b"timeout_s", "world_size", b"world_size"]) -> None: ...
 
 Global___InitWeightsGroupRequest: typing_extensions.TypeAlias = InitWeightsGroupRequest
 

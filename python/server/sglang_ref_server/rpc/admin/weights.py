@@ -47,6 +47,7 @@ class WeightRpcs:
         return pb.UpdateWeightsResponse(version=version)
 
     async def join_group(self, message: pb.InitWeightsGroupRequest) -> pb.InitWeightsGroupResponse:
+        self._weights.check_backend(message.backend)
         params = GroupParams(
             group_name=message.group_name,
             master_address=message.master_address,

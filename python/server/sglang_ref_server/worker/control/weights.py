@@ -100,6 +100,11 @@ class WeightUpdater:
         if names:
             await self._from_transfer("tensors", zeros, self._engine.load.weight_version)
 
+    def check_backend(self, backend: str) -> None:
+        """The device decides a group's backend, so a caller may only name that one, or none."""
+        ours = "nccl" if self._deployment.backend["device"].startswith("cuda") else "gloo"
+        checks.one_of("backend", backend or ours, (ours,))
+
     async def join_group(self, params: GroupParams) -> None:
         await self._engine.unless_stopping(partial(self._groups.join, self._weights, params))
 

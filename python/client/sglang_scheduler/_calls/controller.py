@@ -1,0 +1,129 @@
+"""The admin calls that real engines have too, and the choice of the service that takes them."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sglang_scheduler._calls.server_profile import ServerProfile
+from sglang_scheduler._calls.steps import Routine
+from sglang_scheduler._checks import check_text
+from sglang_scheduler._input import training as checks
+from sglang_scheduler._input.tensors import Named, named
+from sglang_scheduler._input.training import Group
+from sglang_scheduler._wire import training
+from sglang_scheduler._wire.control import Control
+from sglang_scheduler._wire.registry import CONTROLS
+from sglang_scheduler._wire.rpc import Exchange
+from sglang_scheduler.errors import SchedulerError, UnsupportedError
+from sglang_scheduler.training import PauseMode, Tensors
+
+
+class Controller:
+    """Uses our own admin service if the server has it, and otherwise the engine's calls.
+
+    Each routine checks its arguments before it sends anything. All the threads or tasks of a client
+    share it: those that come first each ask the server, and get the same answer.
+    """
+
+    def __init__(self, profile: ServerProfile) -> None:
+        self._profile = profile
+        self._found: Control | None = None
+
+    def pause(self, mode: PauseMode) -> Routine[None]:
+        checks.check_mode(mode)
+        yield (yield from self._control()).pause(mode)
+
+    def resume(self) -> Routine[None]:
+        yield (yield from self._control()).resume()
+
+    def abort_all(self) -> Routine[None]:
+        yield (yield from self._control()).abort_all()
+
+    def set_version(self, version: str) -> Routine[str]:
+        version = check_text("version", version)
+        served: str = yield (yield from self._control()).set_version(version)
+        return served
+
+    def release_memory(self, weights: bool, kv_cache: bool) -> Routine[None]:
+        checks.check_parts(weights, kv_cache)
+        yield (yield from self._control()).release_memory(weights, kv_cache)
+
+    def resume_memory(self, weights: bool, kv_cache: bool) -> Routine[None]:
+        checks.check_parts(weights, kv_cache)
+        yield (yield from self._control()).resume_memory(weights, kv_cache)
+
+    def update_from_folder(self, path: str | os.PathLike[str], given: str | None) -> Routine[str]:
+        folder, version = checks.folder(path), checks.version(given)
+        control = yield from self._control()
+        version = version or (yield from self._default_version(control))
+        served: str = yield control.update_from_folder(folder, version)
+        return served
+
+    def init_group(self, given: Group, join: Callable[[], object] | None) -> Routine[None]:
+        group = checks.group(given)
+        control = yield from self._control()
+        rpc = control.init_group(group)
+        if join is not None:
+            # Nothing can interrupt `join`, so first see that there is a server to meet.
+            yield control.probe()
+        yield Exchange(rpc, meanwhile=[] if join is None else [join])
+
+    def update_from_group(
+        self,
+        tensors: Tensors,
+        broadcast: Callable[[Any], object] | None,
+        group_name: str,
+        given: str | None,
+    ) -> Routine[str]:
+        listed: list[Named] = yield partial(list, named(tensors))
+        group_name, version = checks.group_name(group_name), checks.version(given)
+        checks.check_broadcast(listed)
+        control = yield from self._control()
+        version = version or (yield from self._default_version(control))
+        jobs = [] if broadcast is None else [partial(_send, broadcast, each) for each in listed]
+        update = Exchange(control.update_from_group(listed, group_name, version), meanwhile=jobs)
+        return (yield from _bracketed(control, update))
+
+    def destroy_group(self, group_name: str) -> Routine[None]:
+        group_name = checks.group_name(group_name)
+        yield (yield from self._control()).destroy_group(group_name)
+
+    def _default_version(self, control: Control) -> Routine[str]:
+        """An engine's reply does not name the version that it kept, so ask for that first."""
+        if control.counts_versions:
+            return ""
+        return (yield from self._profile.ask(lambda codec: codec.model_info())).weight_version
+
+    def _control(self) -> Routine[Control]:
+        if self._found is None:
+            try:
+                yield training.state()
+                self._found = training.OwnControl()
+            except UnsupportedError:  # For an HTTP target, nothing was even sent.
+                if (make := CONTROLS.get((yield from self._profile.protocol()))) is None:
+                    return training.OwnControl()  # Its refusal will name the call.
+                self._found = make()
+        return self._found
+
+
+def _bracketed(control: Control, update: Exchange[str]) -> Routine[str]:
+    served: str
+    if (brackets := control.brackets()) is None:
+        served = yield update
+        return served
+    begin, end = brackets
+    yield begin
+    try:
+        served = yield update
+    except SchedulerError:
+        with contextlib.suppress(SchedulerError):  # The update's own error says more.
+            yield end
+        raise
+    yield end
+    return served
+
+
+def _send(broadcast: Callable[[Any], object], tensor: Named) -> None:
+    broadcast(tensor.dense())  # A collective sends memory as it lies, whatever the strides.
