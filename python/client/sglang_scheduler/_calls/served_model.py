@@ -93,7 +93,7 @@ def learn(codec: Codec, stated_size: int | None, known: ServedModel | None) -> R
         return ServedModel(size, info)
     if known is not None and known.info == info:
         return ServedModel(known.vocab_size, info)
-    size = yield partial(_size_on_this_machine, info)
+    size = _size_in((yield partial(_config_on_this_machine, info)))
     # The archive holds the tokenizer's folder, which may be that of another model.
     if size is None and info.model_path and info.tokenizer_path in ("", info.model_path):
         try:
@@ -108,30 +108,45 @@ def _raise_if_out_of_reach(error: Exception) -> None:
         raise error
 
 
-def _size_on_this_machine(info: ModelInfo) -> int | None:
+def labels_on_this_machine(info: ModelInfo) -> dict[int, str]:
+    """Return nothing if the model's config is not here."""
+    if not (config := _config_on_this_machine(info)):
+        return {}
+    named = config.get("id2label", {0: "LABEL_0", 1: "LABEL_1"})  # transformers omits its default.
+    try:
+        return {int(index): str(label) for index, label in named.items()}
+    except (AttributeError, ValueError):
+        return {}
+
+
+def _config_on_this_machine(info: ModelInfo) -> Mapping[str, Any]:
     """Look in the model's folder or the hub's cache. The hub itself is never asked."""
     name = info.model_path
     try:
         folder = Path(name) if os.path.isabs(name) else name and _hub.cached(name, "main")
         if not folder or not (folder / _CONFIG).is_file():
-            return None
+            return {}
         with (folder / _CONFIG).open("rb") as file:
-            return _size_in({_CONFIG: file.read(_MAX_CONFIG_BYTES)}, info)
+            return _config_in({_CONFIG: file.read(_MAX_CONFIG_BYTES)}, info)
     except (OSError, ValueError):
-        return None
+        return {}
 
 
 def _size_in_archive(archive: bytes, info: ModelInfo) -> int | None:
     try:
-        return _size_in(_files.read_archive(archive, [_CONFIG]), info)
+        return _size_in(_config_in(_files.read_archive(archive, [_CONFIG]), info))
     except ValueError:
         return None
 
 
-def _size_in(files: Mapping[str, bytes], info: ModelInfo) -> int | None:
+def _config_in(files: Mapping[str, bytes], info: ModelInfo) -> Mapping[str, Any]:
     config: Mapping[str, Any] = _files.parse_json(files, _CONFIG)
     if info.model_type and config.get("model_type") != info.model_type:
-        return None  # The server's path names another model on this machine.
+        return {}  # The server's path names another model on this machine.
+    return config
+
+
+def _size_in(config: Mapping[str, Any]) -> int | None:
     for part in _TEXT_PARTS:
         if isinstance(config.get(part), dict):
             config = config[part]

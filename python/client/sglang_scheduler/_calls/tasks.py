@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from grpc import StatusCode
 
 from sglang_scheduler import _checks
+from sglang_scheduler._calls import served_model
 from sglang_scheduler._calls.server_profile import ServerProfile
 from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep
 from sglang_scheduler._input.request import CHAT_ONLY, parse_chat, parse_request
@@ -160,19 +161,32 @@ def rerank(
     if not all(isinstance(t, str) for t in (query, *documents)):
         raise TypeError("query must be a string, and documents a list of them")
     top_n = None if top_n is None else _checks.integer(1)("top_n", top_n)
-    info = yield from _classifier(profile, "rerank")
-    if info.num_labels != 1:
-        raise UnsupportedError(f"rerank needs one score, but the model gives {info.num_labels}")
-    tokenizer = yield Once(profile.encoder())
+    info = yield from _classifier(profile, "rerank", needs_labels=False)
+    _check_one_score(info.num_labels or 1)
+    codec = yield from profile.codec()
+    tokenizer = None if codec.dialect.takes_text else (yield Once(profile.encoder()))
 
     def one(index: int) -> Routine[Ranked]:
-        ids, segments = yield partial(tokenizer._encode_input_pair, query, documents[index])
-        # DistilBERT has BERT's tokenizer, but no segments.
-        scores = yield from _pool(profile, ids, () if info.model_type == "distilbert" else segments)
+        if tokenizer is None:
+            scores = yield codec.score_pair(query, documents[index])
+            _check_one_score(len(scores))
+        else:
+            ids, segments = yield partial(tokenizer._encode_input_pair, query, documents[index])
+            has_segments = info.model_type != "distilbert"  # It has BERT's tokenizer all the same.
+            scores = yield from _pool(profile, ids, segments if has_segments else ())
         return Ranked(index=index, document=documents[index], score=scores[0])
 
     ranked = yield from _all([one(index) for index in range(len(documents))])
     return sorted(ranked, key=lambda each: -each.score)[:top_n]
+
+
+def abort(profile: ServerProfile, request_id: str, other_ids: Sequence[str]) -> Routine[bool]:
+    """`other_ids` name the request's calls that do not have its own id."""
+    codec = yield from profile.codec()
+    known: bool = yield codec.abort(request_id)
+    for other_id in other_ids:
+        yield codec.abort(other_id)
+    return known
 
 
 def wait_until_ready(profile: ServerProfile, timeout_s: float | None) -> Routine[None]:
@@ -194,9 +208,22 @@ def wait_until_ready(profile: ServerProfile, timeout_s: float | None) -> Routine
     raise ServerError(StatusCode.DEADLINE_EXCEEDED, f"the server is not ready: {problem}")
 
 
-def _classifier(profile: ServerProfile, method: str) -> Routine[ModelInfo]:
+def _check_one_score(count: int) -> None:
+    if count != 1:
+        raise UnsupportedError(f"rerank needs one score, but the model gives {count}")
+
+
+def _classifier(
+    profile: ServerProfile, method: str, *, needs_labels: bool = True
+) -> Routine[ModelInfo]:
     codec = yield from profile.codec()
     info: ModelInfo = yield codec.model_info()
+    classifies = any("Classification" in name for name in info.architectures)
+    if codec.dialect.may_hide_labels and classifies and not info.num_labels:
+        labels = yield partial(served_model.labels_on_this_machine, info)
+        info = dataclasses.replace(info, labels=labels, num_labels=len(labels))
+        if not needs_labels:
+            return info
     if info.is_generation or not info.num_labels:
         raise UnsupportedError(
             f"{method} needs a classifier, and this server (protocol {codec.dialect.name}) "

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TypeVar
 import grpc
 
 from sglang_scheduler import _transport
+from sglang_scheduler._calls import tasks
 from sglang_scheduler._calls.generate_call import GenerateCall
 from sglang_scheduler._calls.server_profile import ServerProfile
 from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep, Step
@@ -110,7 +111,8 @@ class AsyncConnection:
         streams = [stream for stream in self._streams if stream.request_id == request_id]
         for stream in streams:
             stream._abort_was_sent = True
-        known = await self.ask(lambda codec: codec.abort(request_id), timeout_s)
+        others = [each for stream in streams for each in stream._other_ids()]
+        known = await self.run(tasks.abort(self._profile, request_id, others), timeout_s)
         for stream in streams:
             stream._end_once_silent(asyncio.get_running_loop().call_later)
         return known

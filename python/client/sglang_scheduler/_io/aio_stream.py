@@ -118,6 +118,8 @@ class AsyncStream(BaseStream):
         return True
 
     async def _on_failure(self, error: ServerError) -> None:
+        if self._gets_round(error):
+            return
         if (pause_s := self._pause_before_retry(error, self._retries)) is None:
             self._on_end(error)
         else:

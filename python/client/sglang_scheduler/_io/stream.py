@@ -37,6 +37,7 @@ class BaseStream(abc.ABC):
         self._demux = Demux(request, None, self._events)
         self._cancel_call: Callable[[], object] = lambda: None
         self._free_leftovers: weakref.finalize[[], BaseStream] | None = None
+        self._call_ids: list[str] = []
         self._aborted = False
         self._abort_was_sent = False
         self._has_heard = self._is_ending = False
@@ -69,11 +70,17 @@ class BaseStream(abc.ABC):
         if len(call.rpcs) > 1:
             self._read = partial(read_copy, call.rpcs)
         self._explain = first.explain
+        self._call_ids = [rpc.request_id for rpc in call.rpcs]
         self._client_stops = call.client_stops
         self._dialect = call.dialect
         self._demux = Demux(call.request, call.tokenizer, self._events, call.prompt_ids)
         self._cancel_call = cancel
         self._prompt_length, self._longest_prompt = len(call.prompt_ids), call.longest_prompt
+
+    def _other_ids(self) -> list[str]:
+        """Return the ids, other than the request's own, by which the server knows its calls."""
+        ids = self._call_ids if self._outcome is None else ()
+        return [each for each in ids if each not in ("", self.request_id)]
 
     def _on_leaving(self, free_leftovers: Callable[[], object], *, at_exit: bool) -> None:
         """Run this once if the call ends early, even because the stream is dropped."""
@@ -156,6 +163,13 @@ class BaseStream(abc.ABC):
                     return
             self._outcome = error
             self._cancel()
+
+    def _gets_round(self, error: ServerError) -> bool:
+        """Send an amended request, if the call's status is a refusal that one would avoid."""
+        rpcs = () if self._has_heard or self._aborted else self._call.second_try(error)
+        if rpcs:
+            self._try_instead(rpcs)
+        return bool(rpcs)
 
     def _try_instead(self, rpcs: Sequence[StreamRpc[Update]]) -> None:
         if self._abort_was_sent:  # The Abort came too late for one try, and too early for the next.

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import grpc
 
 from sglang_scheduler import _transport
+from sglang_scheduler._calls import tasks
 from sglang_scheduler._calls.generate_call import GenerateCall
 from sglang_scheduler._calls.server_profile import ServerProfile
 from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep, Step
@@ -66,6 +67,8 @@ class Stream(BaseStream):
         return self._events.popleft()
 
     def _on_failure(self, error: ServerError) -> None:
+        if self._gets_round(error):
+            return
         if (pause_s := self._pause_before_retry(error, self._retries)) is None:
             self._on_end(error)
             return
@@ -148,7 +151,8 @@ class Connection:
             streams = [stream for stream in self._streams if stream.request_id == request_id]
         for stream in streams:
             stream._abort_was_sent = True
-        known = self.ask(lambda codec: codec.abort(request_id), timeout_s)
+        others = [each for stream in streams for each in stream._other_ids()]
+        known = self.run(tasks.abort(self._profile, request_id, others), timeout_s)
         for stream in streams:
             stream._end_once_silent(_call_later)
         return known

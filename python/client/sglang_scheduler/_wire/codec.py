@@ -90,8 +90,12 @@ class Codec(abc.ABC):
         return self.dialect.refusal(what)
 
     def embed(self, prompt: Prompt, segments: Sequence[int] = ()) -> Rpc[list[float]]:
-        """`prompt` is text or ids as for `generate`. A pair is always ids, with their segments."""
+        """`prompt` is text or ids as for `generate`. A pair of ids has their segments."""
         raise self.lacks("embed")
+
+    def score_pair(self, query: str, document: str) -> Rpc[list[float]]:
+        """Describe a cross-encoder's call, for a dialect that takes text."""
+        raise self.lacks("rerank")
 
     def abort(self, request_id: str) -> Rpc[bool]:
         raise self.lacks("abort")

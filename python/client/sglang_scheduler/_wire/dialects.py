@@ -36,7 +36,7 @@ class Dialect:
     draws_several_samples: bool = True
     """Where this is false, the client makes a call for each sample."""
     copies_share_id: bool = True
-    """Where this is false, such a call would take over the output of an earlier one with its id."""
+    """Where this is false, such a call would clash with an earlier one that has its id."""
     streams_several_samples: bool = True
     """Where this is false, a stream's samples cannot be told apart, so they are asked for whole."""
     refuses_by_abort: bool = False
@@ -53,6 +53,8 @@ class Dialect:
     """A server with a reasoning parser starts every constraint after the thinking block."""
     can_only_prefill: bool = True
     """A request may ask for no tokens at all."""
+    may_hide_labels: bool = False
+    """A server that classifies may not report its labels, so the client looks for its config."""
     has_every_rpc: bool = False
     """No RPC is missing from the schema, so UNIMPLEMENTED stays a status for the caller."""
     doubt: str = ""
@@ -209,7 +211,13 @@ VLLM_NATIVE = Dialect(
     can_only_prefill=False,
 )
 SGLANG_HTTP = dataclasses.replace(
-    SGLANG_NATIVE, name="sglang-http", service=SGLANG_HTTP_SERVICE, lacks=()
+    SGLANG_NATIVE,
+    name="sglang-http",
+    service=SGLANG_HTTP_SERVICE,
+    lacks=(),
+    request_fields=("bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank"),
+    copies_share_id=False,
+    may_hide_labels=True,
 )
 DIALECTS = {
     each.name: each

@@ -23,6 +23,7 @@ class Rpc(Generic[_T]):
     """A call whose replies are all gathered before `decode` sees them."""
 
     path: str
+    """Over HTTP, the method and a space come first."""
     payload: bytes
     decode: Callable[[list[bytes]], _T]
     retries: bool = True
@@ -58,6 +59,8 @@ class StreamRpc(Generic[_T]):
     """This decodes one reply, and returns None for one that holds nothing for the caller."""
     explain: Callable[[ServerError], SchedulerError] = lambda error: error
     """This turns the status that the call failed with into the error for the caller."""
+    request_id: str = ""
+    """A codec whose calls may not have their request's id gives the one to abort here."""
 
 
 @dataclass(frozen=True, slots=True)

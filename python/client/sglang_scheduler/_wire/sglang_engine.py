@@ -10,6 +10,7 @@ from typing import Any
 
 from sglang_scheduler._input.request import GREEDY_BELOW, Request
 from sglang_scheduler._wire.dialects import Dialect
+from sglang_scheduler.errors import ServerError
 from sglang_scheduler.info import ModelInfo
 
 # Beyond these a logit becomes infinite in float32, and the draw fails.
@@ -20,6 +21,7 @@ _SAMPLING = (
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
     *("skip_special_tokens", "spaces_between_special_tokens", "no_stop_trim"),
 )
+_OVER_BUDGET = "Requested token count exceeds"
 _RESERVED_ID = "HEALTH_CHECK"
 _RANDOM_ID = re.compile(r"[0-9a-f]{32}")
 _PRINTED_ADAPTER = re.compile(r"LoRARef\(lora_id=(\w+), lora_name=(.*?), lora_path=")
@@ -50,6 +52,13 @@ def sampling_fields(request: Request) -> dict[str, Any]:
     """Return the sampling parameters that each of the engine's services takes in the same form."""
     fields = {name: getattr(request, name) for name in _SAMPLING}
     return fields | {"logit_bias": {str(i): bias for i, bias in (request.logit_bias or {}).items()}}
+
+
+def without_limit(request: Request, refusal: ServerError) -> Request | None:
+    """Other servers lower a limit to what fits. SGLang's own refuse it, once they know the text."""
+    if request.max_new_tokens and _OVER_BUDGET in refusal.message:
+        return dataclasses.replace(request, max_new_tokens=None)
+    return None
 
 
 def options_that_depend_on_flags(request: Request) -> Iterator[str]:

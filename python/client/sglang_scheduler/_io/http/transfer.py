@@ -1,7 +1,9 @@
 """One HTTP request and its response, as replies and a status."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Callable, Iterable
+from ssl import SSLError
 from typing import TypeAlias, cast
 
 import anyio
@@ -11,7 +13,7 @@ from grpc import StatusCode
 
 from sglang_scheduler._io.http.events import EventSplitter
 from sglang_scheduler._io.http.pool import Pool
-from sglang_scheduler._wire.http.failures import read_failure
+from sglang_scheduler._wire.http.failures import no_answer, read_failure
 from sglang_scheduler._wire.rpc import MAX_MESSAGE_BYTES
 from sglang_scheduler.errors import UnsupportedError
 
@@ -100,9 +102,7 @@ class Transfer:
         except Failure as failure:
             self._end(Failure(*failure.args))  # The traceback would keep the response alive.
         except Exception as error:
-            cause = str(error) or type(error).__name__
-            place = self._request.url.netloc.decode()
-            self._end(Failure(StatusCode.UNAVAILABLE, f"the connection to {place} failed: {cause}"))
+            self._end(Failure(*no_answer(self._request.url.netloc.decode(), _cause(error))))
         finally:
             self.cancel()
             if timer is not None:
@@ -180,6 +180,18 @@ async def _read(pieces: AsyncIterator[bytes], limit_bytes: int) -> bytes:
         if len(body) > limit_bytes:
             break
     return bytes(body)
+
+
+def _cause(error: BaseException) -> str:
+    """httpx wraps the system's error several times, and in words that say less."""
+    said = type(error).__name__
+    inner: BaseException | None = error
+    while inner is not None:
+        if isinstance(inner, OSError) and inner.errno and not isinstance(inner, SSLError):
+            return os.strerror(inner.errno) if inner.errno > 0 else str(inner)
+        said = str(inner) or said
+        inner = inner.__cause__ or inner.__context__
+    return said
 
 
 def _check_size(what: str, size_bytes: int) -> None:

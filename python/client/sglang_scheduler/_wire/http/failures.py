@@ -5,8 +5,19 @@ import json
 from grpc import StatusCode
 
 from sglang_scheduler._wire.status import code_of_http_status
+from sglang_scheduler.errors import ServerError
 
+_NO_ANSWER = "no answer from "
 _SHOWN_CHARS = 2000  # A proxy may answer with a whole page.
+
+
+def no_answer(address: str, cause: str) -> tuple[StatusCode, str]:
+    return StatusCode.UNAVAILABLE, f"{_NO_ANSWER}{address}: {cause}"
+
+
+def was_answered(error: ServerError) -> bool:
+    """Tell a server that says that it is unavailable from one that was not reached."""
+    return not error.message.startswith(_NO_ANSWER)
 
 
 def read_failure(http_status: int, body: bytes) -> tuple[StatusCode, str]:

@@ -1,6 +1,5 @@
 """The calls of `sglang.api.v1.SglangService`."""
 
-import dataclasses
 import json
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -29,7 +28,6 @@ from sglang_scheduler.errors import ProtocolError, ServerError
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 from sglang_scheduler.types import Prompt
 
-_OVER_BUDGET = "Requested token count exceeds"
 _OUTPUT_ROOM = 6  # The longest prompt is this much shorter than the context.
 
 
@@ -65,10 +63,7 @@ class SglangCodec(ProtobufCodec):
         )
 
     def second_try(self, request: Request, refusal: ServerError) -> Request | None:
-        """Other servers lower a limit to what fits. Only this one knows how long a text is."""
-        if request.max_new_tokens and _OVER_BUDGET in refusal.message:
-            return dataclasses.replace(request, max_new_tokens=None)
-        return None
+        return sglang_engine.without_limit(request, refusal)
 
     def abort(self, request_id: str) -> Rpc[bool]:
         request = pb.AbortRequest(rid=request_id)

@@ -3,60 +3,33 @@
 import math
 from typing import Any
 
-from sglang_scheduler._input.request import Request
 from sglang_scheduler._output.update import Finish, Update
-from sglang_scheduler._wire import status
-from sglang_scheduler._wire.codec import TokenText
-from sglang_scheduler._wire.dialects import Dialect
-from sglang_scheduler._wire.native.reader import NativeReader, versions_of
+from sglang_scheduler._wire.native.reader import versions_of
+from sglang_scheduler._wire.native.sglang_frames import (
+    FrameReader,
+    check_abort,
+    only_finish,
+    read_error,
+)
 from sglang_scheduler._wire.rpc import parse
-from sglang_scheduler.errors import ProtocolError
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
-from sglang_scheduler.types import Prompt, PromptLogprob, TokenLogprob
-
-_ABORTED = 499  # This is the HTTP status of a request whose client has left.
+from sglang_scheduler.types import PromptLogprob, TokenLogprob
 
 
-class SglangReader(NativeReader):
-    """A launch flag decides whether a frame repeats the earlier ones, and each frame shows which.
-
-    Its count of tokens is a running total either way. Only the new end of each list is touched,
-    so the Python work for a frame does not grow with the stream.
-    """
-
-    def __init__(
-        self,
-        dialect: Dialect,
-        request: Request,
-        prompt: Prompt,
-        token_text: TokenText,
-        *,
-        reads_text: bool,
-    ) -> None:
-        super().__init__(dialect, request, prompt, token_text)
-        self._reads_text = reads_text
-        self._character_count = 0
+class SglangReader(FrameReader):
+    """Reads the one sample of a call."""
 
     def read(self, data: bytes) -> Update | None:
         item = parse(pb.GenerateStreamItem, data)
         if not item.HasField("frame"):
-            return _failure(item.error.error) if item.HasField("error") else None
+            error = item.error.error
+            return read_error(error.code, error.message) if item.HasField("error") else None
         frame = item.frame
         meta = frame.meta_info
         finish = self._finish(meta) if meta.HasField("finish_reason") else None
-        sent, seen, total = frame.output_ids.ids, self._token_count, meta.completion_tokens
-        is_cumulative = len(sent) == total >= seen
-        if not is_cumulative and seen + len(sent) != total:
-            if finish is not None and finish.reason == "abort":  # An abort may count nothing.
-                return Update(0, [], [], 0, 0, None, finish)
-            raise ProtocolError(
-                f"a frame has {len(sent)} tokens and counts {total}, after {seen} earlier ones"
-            )
-        ids, self._token_count = sent[seen if is_cumulative else 0 :], total
-        text = ""
-        if self._reads_text:
-            text = frame.text[self._character_count :] if is_cumulative else frame.text
-            self._character_count += len(text)
+        if (ids := self._new_ids(frame.output_ids.ids, meta.completion_tokens, finish)) is None:
+            return only_finish(finish)
+        text = self._new_text(frame.text) if self._reads_text else ""
         logprobs = self._output_logprobs(ids, meta) if self._request.logprobs and ids else []
         prompt = self._prompt_logprobs(frame, finish) if self._prompt_logprobs_due else None
         return Update(
@@ -66,8 +39,8 @@ class SglangReader(NativeReader):
     def _finish(self, meta: pb.GenerateMetaInfo) -> Finish:
         reason = meta.finish_reason
         kind = reason.WhichOneof("kind")
-        if kind == "abort" and (code := reason.abort.status_code) >= 400 and code != _ABORTED:
-            raise status.from_http_status(str(code), reason.abort.message)
+        if kind == "abort":
+            check_abort(reason.abort.status_code, reason.abort.message)
         arm = reason.stop.matched.WhichOneof("value")
         next_token: dict[int, float] = {}
         if self._request.max_new_tokens == 0 and self._request.token_ids_logprob:
@@ -85,8 +58,8 @@ class SglangReader(NativeReader):
         count = len(ids)
         entries = self._last(count, meta.output_token_logprobs.entries, "logprobs")
         records = [
-            TokenLogprob(i, entry.logprob or _zero(entry), {}, {}, self._text(i, entry))
-            for i, entry in zip(ids, entries, strict=True)
+            TokenLogprob(i, e.logprob or _zero(e), {}, {}, self._text(i, e.token_id, e.text))
+            for i, e in zip(ids, entries, strict=True)
         ]
         if self._request.top_logprobs:
             rows = self._last(count, meta.output_top_logprobs, "top_logprobs")
@@ -102,38 +75,12 @@ class SglangReader(NativeReader):
         self, frame: pb.GenerateResponse, finish: Finish | None
     ) -> list[PromptLogprob] | None:
         meta = frame.meta_info
-        self._check_scoring_start(meta.prompt_tokens)
-        if not (entries := meta.input_token_logprobs.entries):
-            if finish is not None and finish.reason != "abort":
-                raise self._ignored("prompt_logprobs")
-            return None
-        self._prompt_logprobs_due = False
-        # The first entry has no value. It is the prompt's first token, or the one before the start.
-        start = self._request.prompt_logprobs_from
-        count = meta.prompt_tokens - max(start, 1) if meta.prompt_tokens else len(entries) - 1
-        scored = self._last(count, entries, "prompt_logprobs")
-        tops: list[dict[int, float]] = [{} for _ in scored]
-        if self._request.top_logprobs:
-            rows = self._last(count, meta.input_top_logprobs, "top_logprobs")
-            tops = [self._best(_row(row)) for row in rows]
-        # The entries give the vocabulary's last id as 0, so the prompt's own ids come first.
-        known = self._prompt_ids or frame.prompt_token_ids.ids[:] or [e.token_id for e in entries]
-        ids = self._last(count, known, "prompt_logprobs")
-        first = PromptLogprob(known[0], None, {}, self._text(known[0], entries[0]))
-        return [first] * (start == 0) + [
-            PromptLogprob(i, e.logprob if e.HasField("logprob") else None, top, self._text(i, e))
-            for i, e, top in zip(ids, scored, tops, strict=True)
+        entries = [
+            (entry.logprob if entry.HasField("logprob") else None, entry.token_id, entry.text)
+            for entry in meta.input_token_logprobs.entries
         ]
-
-    def _text(self, token_id: int, entry: pb.LogprobEntry) -> str | None:
-        is_spelled = self._reads_text and entry.token_id == token_id
-        return entry.text if is_spelled else self._token_text(token_id)
-
-
-def _failure(error: pb.ErrorBody) -> Update:
-    if error.code != _ABORTED:
-        raise status.from_http_status(str(error.code), error.message)
-    return Update(0, [], [], 0, 0, None, Finish("abort"))
+        ids, tops = frame.prompt_token_ids.ids[:], meta.input_top_logprobs
+        return self._scored_prompt(entries, tops, _row, ids, meta.prompt_tokens, finish)
 
 
 def _row(wrapper: Any) -> dict[int, float]:

@@ -1,7 +1,6 @@
 """The calls that SGLang's service and smg's service for vLLM have in common."""
 
 import abc
-import base64
 import dataclasses
 import hashlib
 import json
@@ -134,10 +133,6 @@ def fields_of(message: Any, kind: Any) -> dict[str, Any]:
     """Return those of a dataclass's fields that the message has."""
     names = (field.name for field in dataclasses.fields(kind))
     return {name: getattr(message, name) for name in names if hasattr(message, name)}
-
-
-def image_url(image: bytes | str) -> str:
-    return image if isinstance(image, str) else f"data:;base64,{base64.b64encode(image).decode()}"
 
 
 def _load(load: Any) -> info.Load:

@@ -17,13 +17,10 @@ from sglang_scheduler._checks import shown
 from sglang_scheduler._input.request import GREEDY_BELOW, Request
 from sglang_scheduler._wire import sglang_engine, status
 from sglang_scheduler._wire.codec import ServerTraits
+from sglang_scheduler._wire.images import image_url
 from sglang_scheduler._wire.protobuf_codec import proto_flag, succeeded
 from sglang_scheduler._wire.rpc import Rpc
-from sglang_scheduler._wire.smg.base import (
-    SmgCodec,
-    fields_of,
-    image_url,
-)
+from sglang_scheduler._wire.smg.base import SmgCodec, fields_of
 from sglang_scheduler._wire.smg.reader import Reader
 from sglang_scheduler._wire.smg.sglang_stream import SglangReader
 from sglang_scheduler.errors import ProtocolError

@@ -12,12 +12,9 @@ from sglang_scheduler._input.request import GREEDY_BELOW, Request
 from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler._wire import vllm_engine
 from sglang_scheduler._wire.codec import ServerTraits
+from sglang_scheduler._wire.images import image_url
 from sglang_scheduler._wire.rpc import Rpc, parse
-from sglang_scheduler._wire.smg.base import (
-    SmgCodec,
-    fields_of,
-    image_url,
-)
+from sglang_scheduler._wire.smg.base import SmgCodec, fields_of
 from sglang_scheduler._wire.smg.reader import Reader
 from sglang_scheduler.errors import ProtocolError, ServerError
 from sglang_scheduler.proto.vllm import common_pb2
