@@ -102,11 +102,7 @@ class Endpoint:
         )
 
     def open(self, module: Any, overrides: Iterable[tuple[str, int]] = ()) -> Any:
-        """Open a channel with `module`, which is `grpc` or `grpc.aio`. HTTP's is shaped alike."""
-        if self.http is not None:
-            from sglang_scheduler._io.http import aio, sync
-
-            return (sync if module is grpc else aio).Channel(self.http)
+        """Open a gRPC channel with `module`, which is `grpc` or `grpc.aio`."""
         options = tuple(dict([*self._options, *overrides]).items())
         if self._pems is None:
             return module.insecure_channel(self._address, options)

@@ -18,6 +18,7 @@ from sglang_scheduler._calls.generate_call import GenerateCall
 from sglang_scheduler._calls.server_profile import ServerProfile
 from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep, Step
 from sglang_scheduler._input.request import Request
+from sglang_scheduler._io import channels
 from sglang_scheduler._io.aio_leftovers import Leftovers
 from sglang_scheduler._io.aio_stream import AsyncStream, cancel, task_is_cancelling
 from sglang_scheduler._io.exchange import OpenExchange
@@ -40,7 +41,7 @@ class _LoopState:
         self._pid = os.getpid()
         if endpoint.http is None:
             self._claim_grpc()
-        self.channel = endpoint.open(grpc.aio)
+        self.channel = channels.on_this_loop(endpoint)
         self.learning = asyncio.Lock()
         self.calls: weakref.WeakSet[Any] = weakref.WeakSet()
         self.leftovers = Leftovers(self.channel, endpoint.metadata)
@@ -246,7 +247,7 @@ class AsyncConnection:
         """Use a blocking channel, as grpc.aio can lose the status of a call refused mid-write."""
         if self.closed:
             raise _transport.closed_error()
-        timeout_s, channel = deadline.remaining_s(), self._endpoint.open(grpc)
+        timeout_s, channel = deadline.remaining_s(), channels.blocking(self._endpoint)
         call = OpenExchange(exchange, channel, self._endpoint.metadata, timeout_s)
         self._here().calls.add(call)
         thread = ThreadPoolExecutor(1)  # A group's calls wait for each other, so none may queue.

@@ -18,6 +18,7 @@ from sglang_scheduler._calls.generate_call import GenerateCall
 from sglang_scheduler._calls.server_profile import ServerProfile
 from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep, Step
 from sglang_scheduler._input.request import Request
+from sglang_scheduler._io import channels
 from sglang_scheduler._io.exchange import OpenExchange
 from sglang_scheduler._io.stream import BaseStream
 from sglang_scheduler._io.sync_copies import Copies
@@ -118,7 +119,7 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint, profile: ServerProfile) -> None:
         self._endpoint, self._profile = endpoint, profile
-        self._channel = endpoint.open(grpc)
+        self._channel = channels.blocking(endpoint)
         self._closed = False
         self._learning = threading.Lock()
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()

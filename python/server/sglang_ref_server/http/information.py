@@ -121,8 +121,22 @@ async def _server_info(served: Served, _: Call) -> Answer:
             "max_req_input_len": SGLANG.longest_prompt(deployment),
             "version": version(),
             "internal_states": [args | state],
+            "model_details": _model_details(worker),
         }
     )
+
+
+def _model_details(worker: Worker) -> dict[str, Any]:
+    """SGLang tells none of this over HTTP. With it, our client knows as much as over gRPC."""
+    metadata = worker.deployment.metadata
+    names = ("vocab_size", "eos_token_ids", "bos_token_id", "pad_token_id")
+    return {
+        **{name: getattr(metadata, name) for name in names},
+        "id2label": {
+            str(at): name for at, name in enumerate(worker.deployment.capabilities.labels)
+        },
+        "default_sampling_params": dict(metadata.default_sampling),
+    }
 
 
 async def _models(served: Served, _: Call) -> Answer:

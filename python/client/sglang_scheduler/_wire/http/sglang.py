@@ -55,8 +55,7 @@ class HttpCodec(Codec):
         return ServerTraits(
             matches_stops=has_tokenizer,
             reads_text=has_tokenizer,
-            takes_tag_formats=args.get("grammar_backend") in (None, "xgrammar")
-            or "model_details" in args,
+            takes_tag_formats=args.get("grammar_backend") in (None, "xgrammar"),
             lacks=lacks,
         )
 
