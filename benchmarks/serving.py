@@ -1,4 +1,4 @@
-"""Sampling, schemas, adapters, speculation, memory and sharing, each against plain serving."""
+"""Sampling, schemas, adapters, speculation, the disk, memory and sharing, against plain serving."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -19,7 +20,7 @@ from benchmarks import driver
 from benchmarks.driver import GREEDY, Call, Trace
 from benchmarks.servers import SMOLLM, Running, server
 from benchmarks.workloads import WORKLOADS
-from sglang_scheduler import GenerateOptions
+from sglang_scheduler import GenerateOptions, SchedulerClient
 from sglang_scheduler.text import Tokenizer
 
 _VOCAB_SIZE = 49152
@@ -136,6 +137,28 @@ def speculation(rounds: int) -> None:
             print(f"Speculation, {title}: {statistics.median(ratios):.2f} times plain decoding")
 
 
+def disk_cache(rounds: int) -> None:
+    """The files are new, so the system probably reads them from its own cache."""
+    chance, runs = random.Random(0), []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        server(SMOLLM, *_CPU, "--allowed-path", folder, "--hicache-storage-backend", "file") as own,
+        SchedulerClient(own.address) as client,
+    ):
+        for _ in range(rounds):
+            prompt, times = chance.choices(range(_VOCAB_SIZE), k=1025), []
+            for cached_tokens in (0, 1024):
+                client.flush_cache()
+                started = time.perf_counter()
+                result = client.generate(prompt, max_new_tokens=1)
+                times.append(time.perf_counter() - started)
+                if result.usage.cached_tokens != cached_tokens:
+                    raise SystemExit("the prompt did not come from where it should")
+            runs.append(times)
+    computed, read = (1000 * statistics.median(times) for times in zip(*runs, strict=True))
+    print(f"First token after 1,025: {computed:.0f} ms computed, {read:.0f} ms read from disk")
+
+
 def memory(_: int) -> None:
     status = "import torch; print(open('/proc/self/status').read())"
     torch_mb = _peak_mb(subprocess.check_output([sys.executable, "-c", status], text=True))
@@ -193,7 +216,7 @@ def _peak_mb(status: str) -> float:
 
 PARTS: dict[str, Callable[[int], None]] = {
     part.__name__: part
-    for part in (mixed_arrivals, schema_and_adapter, speculation, memory, shared_cores)
+    for part in (mixed_arrivals, schema_and_adapter, speculation, disk_cache, memory, shared_cores)
 }
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ SESSION_EDGE = SESSIONS + "the_limits_on_sessions_and_on_what_they_keep"
 CORPUS_EDGE = WORKER + "control/test_corpora.py::test_the_limits_on_corpora"
 GRAMMARS = "tests/server/grammar/test_limits.py::test_"
 COMPILER = "tests/server/grammar/test_compiler.py::test_"
+DISK = "tests/server/worker/disk/test_tier.py::test_"
 CLIENT = "tests/client/text/test_stated_limits.py::test_"
 GO_CHAT = "bindings/golang/chat/bounds_test.go::TestEachStatedLimitIsTheRealOne"
 REQUEST_EDGE = REQUEST + "a_request_at_the_limit_is_served_and_the_next_is_refused"
@@ -254,6 +255,16 @@ ROWS = {
         CORPUS_EDGE,
     ),
     "A corpus file": (["CORPUS_FILE_BYTES", "FIELD_BYTES", "TEXT_CHARS"], CORPUS_EDGE),
+    "[The cache on disk]": (["DISK_CONFIG_CHARS"], DISK + "the_length_of_the_config"),
+    "Pages that wait to be written": (
+        ["DISK_PENDING_BYTES", "DISK_SAVE_SECONDS"],
+        DISK + "pending_pages_and_the_last_save_are_bounded",
+    ),
+    "Pages read from disk": (
+        ["DISK_LOADED_BYTES", "DISK_READ_SECONDS"],
+        DISK + "a_request_reads_no_more_than_the_limit",
+        DISK + "a_disk_that_hangs_holds_up_one_request_for_the_limit",
+    ),
     "KV event history": (
         ["KV_EVENT_HISTORY"],
         WORKER

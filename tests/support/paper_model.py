@@ -24,7 +24,7 @@ def token_after(states, pick):
 
 class PaperRunner:
     def __init__(self, page_count, page_size):
-        self.capacity = Capacity(page_count=page_count, page_size=page_size)
+        self.capacity = Capacity(page_count=page_count, page_size=page_size, token_bytes=8)
         self.pages = [[None] * page_size for _ in range(page_count)]
         self.computed_tokens = 0
 
@@ -32,6 +32,9 @@ class PaperRunner:
         size = self.capacity.page_size
         for source, target in plan.page_copies:
             self.pages[target] = list(self.pages[source])
+        for page_ids, positions, data in plan.kv_imports:
+            for position, state in zip(positions, data.cast("q"), strict=True):
+                self.pages[page_ids[position // size]][position % size] = state
         results = []
         for span in plan.spans:
             salt = len(span.conditioning.cache_salt)
@@ -44,6 +47,11 @@ class PaperRunner:
             vectors = array("f", [state % 1000 for state in states[span.vectors_from :]])
             results.append(Outcome(tokens, None if span.vectors_from is None else vectors))
         return results
+
+    def read_pages(self, page_ids):
+        return array(
+            "q", [state for page_id in page_ids for state in self.pages[page_id]]
+        ).tobytes()
 
 
 class Bench:

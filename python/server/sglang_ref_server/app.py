@@ -28,6 +28,7 @@ from .rpc.listener import Listener, check_port
 from .rpc.registry import PROTOCOLS
 from .rpc.service import Ports, Service
 from .worker import limits
+from .worker.errors import CallError
 from .worker.worker import Worker
 
 if TYPE_CHECKING:
@@ -105,6 +106,10 @@ async def _start(
     closer.push_async_callback(asyncio.to_thread, engine.stop)
     in_band = protocol.has_in_band_errors or config.http_port is not None
     worker = Worker(engine, deployment, adapters, kv_transport, has_in_band_errors=in_band)
+    try:
+        await worker.disk.follow_flags()
+    except CallError as error:
+        raise StartupError(error.message) from None
     if config.script:
         from .worker.scripting.file import read_script
 

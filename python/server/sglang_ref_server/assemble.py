@@ -19,6 +19,7 @@ from .engine.load import Limits
 from .engine.loop import Engine
 from .engine.scheduler import Scheduler
 from .grammar.compiler import Compiler
+from .kv_origin import kv_origin
 from .worker.adapters import Adapters, Slot
 from .worker.deployment import Deployment
 from .worker.executors import Executors
@@ -58,6 +59,7 @@ class Assembler:
         metadata = read_metadata(self._folder, tokenizer, model.capabilities.vocab_size)
         if tokenizer and not self._grammars:
             self._grammars = Compiler(tokenizer, metadata.vocab_size, metadata.eos_token_ids)
+        model_config = files.read_json(self._folder / "config.json", required=False)
         deployment = Deployment(
             config=config,
             metadata=metadata,
@@ -69,7 +71,8 @@ class Assembler:
             backend=model.facts,
             tokenizer=tokenizer,
             encode_text=self._encode_text,
-            kv_layout=_kv_layout(self._folder, model.facts) if config.is_disaggregated else "",
+            kv_layout=_kv_layout(model_config, model.facts) if config.is_disaggregated else "",
+            kv_origin=partial(kv_origin, model, model_config),
             grammars=self._grammars,
             processors=self._processors,
             allowed_paths=self._allowed_paths,
@@ -160,9 +163,8 @@ def _named_path(entry: str) -> tuple[str, str]:
     return (name, path) if equals and not os.path.isdir(entry) else (entry, entry)
 
 
-def _kv_layout(folder: Path, backend: Mapping[str, str]) -> str:
+def _kv_layout(settings: Mapping[str, object], backend: Mapping[str, str]) -> str:
     layout = (backend["dtype"], backend["device"] == "cpu", backend["ops"] == "transformers")
-    settings = files.read_json(folder / "config.json", required=False)
     return hashlib.sha256(repr((layout, settings)).encode()).hexdigest()
 
 

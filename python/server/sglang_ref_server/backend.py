@@ -209,6 +209,7 @@ class LoadedModel:
     capabilities: Capabilities
     context_length: int
     facts: Mapping[str, str]  # They name the device, the weights' type and the ops.
+    hardware: str = ""  # This is the kind of device, as far as that decides the rounding.
 
 
 def choose_context(config: ServerConfig, positions: int) -> int:

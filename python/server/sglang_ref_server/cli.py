@@ -120,6 +120,21 @@ class _Command(click.Command):
 @_option("--page-size", "Tokens per KV page; prefixes are cached in whole pages.", type=_POSITIVE)
 @_option("--disable-radix-cache", "Never reuse a prefix between requests.", is_flag=True)
 @_option(
+    "--hicache-storage-backend",
+    "Keep the prefix cache's pages on disk too, within --allowed-path.",
+    type=click.Choice(["file"]),
+)
+@_option(
+    "--hicache-storage-backend-extra-config",
+    "That cache's file_storage_path and max_size.",
+    metavar="JSON",
+)
+@_option(
+    "--hicache-write-policy",
+    "Write a page once it is computed, or only once it would be lost.",
+    type=click.Choice(["write_through", "write_back"]),
+)
+@_option(
     "--speculative-algorithm",
     "NGRAM drafts tokens from the prompt and earlier output, and verifies them in one step.",
     type=click.Choice(["NGRAM"], case_sensitive=False),
@@ -145,7 +160,8 @@ class _Command(click.Command):
 @_option("--max-loaded-loras", "Most adapters that are loaded at once.", type=_POSITIVE)
 @_option(
     "--allowed-path",
-    "A folder within which RPCs may read weights and adapters, and write traces. May be repeated.",
+    "A folder within which RPCs may read weights and adapters, and write traces and "
+    "cached pages. May be repeated.",
     multiple=True,
     metavar="DIR",
 )
@@ -214,6 +230,9 @@ def main(**flags: Any) -> None:
     if config.incremental_streaming_output and not repeats_chunks:
         problem = "needs --protocol sglang-api-v1 or --http-port; the others never repeat a chunk"
         raise click.BadParameter(problem, param_hint="'--incremental-streaming-output'")
+    if config.hicache_storage_backend_extra_config and not config.hicache_storage_backend:
+        hint = "'--hicache-storage-backend-extra-config'"
+        raise click.BadParameter("needs --hicache-storage-backend", param_hint=hint)
     is_sim = config.model_path == SIM
     for name, value in flags.items():
         flag = f"'--{name.replace('_', '-')}'"

@@ -53,6 +53,9 @@ class ServerConfig:
     chunked_prefill_size: int = 512
     page_size: int = 16
     disable_radix_cache: bool = False
+    hicache_storage_backend: str | None = None
+    hicache_storage_backend_extra_config: str | None = None
+    hicache_write_policy: str = "write_through"
     speculative_algorithm: str | None = None
     speculative_num_draft_tokens: int = 11
     speculative_ngram_external_corpus_path: str | None = None

@@ -1,11 +1,14 @@
+import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
+from sglang_ref_server.engine.cache.backlog import Backlog
 from sglang_ref_server.engine.conditioning import Conditioning
 from sglang_ref_server.engine.events import Cause, Failure, Fault
 from sglang_ref_server.engine.load import Suspension
-from sglang_ref_server.engine.request import Logprobs, Sampling, Stopping
+from sglang_ref_server.engine.request import Logprobs, PromptKv, Request, Sampling, Stopping
 from sglang_ref_server.engine.runner import Outcome
 from tests.support.paper_model import VOCAB, Bench
 
@@ -32,7 +35,41 @@ def random_fields(rng, stems, max_length):
     }
 
 
-def storm(seed):
+class PaperDisk:
+    """A slower tier that has little room at a time, and loses pages at random."""
+
+    def __init__(self, bench, rng):
+        self.pages, self._rng, self._kv = {}, rng, bench.scheduler.kv
+        self.backlog = Backlog(self._kv, bench.runner.read_pages, self)
+
+    def room(self, epoch):
+        return self._rng.choice([0, 2, 100, 100])
+
+    def put(self, epoch, digests, data):
+        size = len(data) // len(digests)
+        for place, digest in enumerate(digests):
+            page = data[place * size : (place + 1) * size]
+            assert self.pages.setdefault(digest, page) == page
+
+    def upset(self):
+        if self._rng.random() < 0.05:
+            self.backlog.save(3)
+        if self.pages and self._rng.random() < 0.05:
+            del self.pages[self._rng.choice(list(self.pages))]
+
+    def load(self, fields):
+        request = Request(request_id="", **fields)
+        size, digest, pages = self._kv.page_size, b"", []
+        for start in range(0, request.reusable_prompt - size + 1, size):
+            key = request.conditioning.page_key(start, tuple(request.prompt[start : start + size]))
+            pages.append(self.pages.get(digest := key.digest(digest)))
+        request = replace(request, prompt=tuple(request.prompt))
+        first = self.backlog.compare(request, list(map(bool, pages)))
+        data = b"".join(itertools.takewhile(bool, pages[first:]))
+        return PromptKv(data, None, self._kv.epoch, start=first * size) if data else None
+
+
+def storm(seed, has_disk=False):
     """All that can befall a scheduler, at random, on a pool that fits few requests."""
     rng = random.Random(seed)
     page_size, page_count = rng.choice([1, 2, 4, 5]), rng.randint(4, 12)
@@ -49,12 +86,12 @@ def storm(seed):
     )
     # Few different tokens, so that endings repeat and earn drafts.
     stems = [rng.choices(range(3), k=max_length) for _ in range(2)]
-    sent = {}
+    sent, disk = {}, PaperDisk(bench, rng) if has_disk else None
     for _ in range(120):
         chance = rng.random()
         if chance < 0.25:
             fields = random_fields(rng, stems, max_length)
-            sent[bench.add(**fields)] = fields
+            sent[bench.add(**fields, imported_kv=disk and disk.load(fields))] = fields
         elif chance < 0.30 and sent:
             bench.scheduler.abort(rng.choice(list(sent)[-6:]))
         elif chance < 0.33:
@@ -73,6 +110,8 @@ def storm(seed):
             )
         elif bench.scheduler.can_step:
             bench.step()
+        if disk:
+            disk.upset()
         bench.scheduler.check_pages()
     for request in sent:
         bench.scheduler.park(request, False)
@@ -84,9 +123,9 @@ def hidden_states(updates, index):
     return [x for each in updates if each.index == index for run in each.vectors for x in run]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(220))
 def test_every_sample_ends_once_with_its_solo_output_and_no_page_leaks(seed):
-    bench, sent, max_length = storm(seed)
+    bench, sent, max_length = storm(seed, has_disk=seed >= 150)
     load = bench.scheduler.load()
     assert (load.running, load.waiting, load.used_tokens, load.waiting_tokens) == (0, 0, 0, 0)
     for request, fields in sent.items():
@@ -109,6 +148,7 @@ def test_every_sample_ends_once_with_its_solo_output_and_no_page_leaks(seed):
                 assert own[0].prompt_scores == alone.of(twin)[0].prompt_scores
                 assert hidden_states(own, index) == hidden_states(alone.of(twin), index)
                 assert own[0].cached_tokens < len(request.prompt)
+                assert (own[0].stored_tokens or 0) <= own[0].cached_tokens
 
 
 def test_the_storms_do_preempt_reuse_prefixes_and_accept_drafts():
@@ -116,3 +156,10 @@ def test_the_storms_do_preempt_reuse_prefixes_and_accept_drafts():
     assert sum(load.preemptions > 0 for load in loads) >= 20
     assert sum(load.cached_tokens > 0 for load in loads) >= 20
     assert sum(0 < load.accepted_tokens < load.drafted_tokens for load in loads) >= 5
+
+
+def test_the_storms_with_a_disk_do_read_from_it():
+    def reads(bench, sent, _):
+        return any(getattr(each, "stored_tokens", 0) for one in sent for each in bench.of(one))
+
+    assert sum(reads(*storm(seed, has_disk=True)) for seed in range(150, 180)) >= 10

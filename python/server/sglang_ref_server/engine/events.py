@@ -47,6 +47,8 @@ class Update:
     finish: Finish | None
     tokens: tuple[Token, ...] = ()
     cached_tokens: int = 0
+    # This many of the cached tokens came from the tier on disk. It is None if there is none.
+    stored_tokens: int | None = None
     prompt_scores: tuple[Token, ...] = ()  # Only a sample's first update has them.
     # These are runs of hidden states, or the pooled vector.
     vectors: "tuple[array[float], ...]" = ()

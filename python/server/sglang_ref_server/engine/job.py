@@ -33,6 +33,7 @@ class Job:
         self.request = request
         self.token_limit = request.token_limit(max_length)
         self.cached_tokens: int | None = None
+        self.stored_tokens: int | None = None
         self.forked = False
         self.weight_version: str | None = None  # The job's last step ran under this version.
         self._tokenizer = tokenizer
@@ -244,6 +245,7 @@ class Sample:
             self.finish,
             tokens,
             job.cached_tokens or 0,
+            job.stored_tokens,
             scores,
             vectors,
             self._constraint_state.reasoning_tokens,

@@ -49,6 +49,7 @@ class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self._scheduler = scheduler
         self._runner = runner
+        self.read_pages = runner.read_pages  # Only the engine's thread may call it.
         self._probe = DeviceProbe(runner, scheduler.limits.max_length)
         # On Python 3.10, SimpleQueue's `get` can take a deadline just passed for no deadline.
         self._inbox: queue.Queue[_Command | None] = queue.Queue()

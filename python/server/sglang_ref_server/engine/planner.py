@@ -129,17 +129,19 @@ class Planner:
                 admitting = self._admit(place, pages_under_way)
             if place == len(self._active) or not self._make_room(self._active[place], plan):
                 break
-            sample = self._active[place]
+            sample, found = self._active[place], None
             if not sample.job.forked:
-                self._import_kv(sample, plan)
+                found = self._importable(sample)
             elif throttles and sample.is_throttled:
                 continue
-            start, end = sample.table.computed, len(sample)
+            start, end = found.positions.stop if found else sample.table.computed, len(sample)
             count = end - start
             if count > 1:  # Decoding is never made to wait for prefill's budget.
                 count = budget.take_whole(count) if self._whole_prompts else budget.take(count)
                 pages_under_way.add(self.kv.next_page(sample.table, sample.page_key, end))
             if count:
+                if found:  # Only with a span does a failure of the import fail the sample.
+                    self._import_kv(sample, found, plan)
                 plan.spans.append(sample.span(start, start + count))
                 self.planned.append(sample)
 
@@ -201,22 +203,37 @@ class Planner:
             self._preempt_last()
         if sample.job.cached_tokens is None:
             sample.job.cached_tokens = sample.table.computed
+            sample.job.stored_tokens = 0 if kv.tree.watcher else None
             self.prompt_tokens += len(sample)
             self.cached_tokens += sample.table.computed
         self.waiting.remove(sample)
         self._active.insert(place, sample)
         return True
 
-    def _import_kv(self, sample: Sample, plan: StepPlan) -> None:
-        job, table = sample.job, sample.table
-        imported, start, end = job.request.imported_kv, table.computed, sample.reusable_tokens
+    def _importable(self, sample: Sample) -> KvImport | None:
+        """Find the KV that came with the request and continues what the sample has."""
+        imported, table, size = sample.job.request.imported_kv, sample.table, self._token_bytes
         if imported is None or not imported.weights_epoch == table.epoch == self.kv.epoch:
-            return
-        job.cached_tokens = imported.cached_tokens
-        if start < end:
-            data = memoryview(imported.data)[start * self._token_bytes : end * self._token_bytes]
-            plan.kv_imports.append(KvImport(table.page_ids, range(start, end), data))
-            table.computed = end
+            return None
+        if imported.cached_tokens is not None:
+            sample.job.cached_tokens = imported.cached_tokens
+        start, first = table.computed, imported.start
+        end = min(sample.reusable_tokens, first + len(imported.data) // size)
+        if not first <= start < end:
+            return None
+        data = memoryview(imported.data)[(start - first) * size : (end - first) * size]
+        return KvImport(table.page_ids, range(start, end), data)
+
+    def _import_kv(self, sample: Sample, found: KvImport, plan: StepPlan) -> None:
+        job, positions = sample.job, found.positions
+        plan.kv_imports.append(found)
+        sample.table.computed = positions.stop
+        is_stored = job.request.imported_kv and job.request.imported_kv.cached_tokens is None
+        if is_stored and not job.stored_tokens:  # After a preemption, no position counts again.
+            counted = job.cached_tokens or 0
+            job.stored_tokens = max(positions.stop - max(positions.start, counted), 0)
+            job.cached_tokens = counted + job.stored_tokens
+            self.cached_tokens += job.stored_tokens
 
     def _make_room(self, sample: Sample, plan: StepPlan) -> bool:
         """Preempt from the back until this sample has its pages, or was itself preempted."""

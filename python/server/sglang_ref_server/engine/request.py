@@ -92,12 +92,15 @@ class Logprobs:
 
 @dataclass(slots=True)
 class PromptKv:
-    """A prompt's KV as another engine exported it. It is not read once the request has started."""
+    """A prompt's KV from another engine or the disk. It is not read once the request starts."""
 
     data: bytes | bytearray
-    cached_tokens: int  # Updates report this count, which is the exporting engine's.
+    # Updates report this count, which is the exporting engine's. With None, the KV is from the
+    # disk, and what is used of it counts as cached.
+    cached_tokens: int | None
     # In this epoch of the importing engine, the two engines had the same weights.
     weights_epoch: int
+    start: int = 0  # The data begins at this position.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -138,6 +141,13 @@ class Request:
     # to run that token for its logits anyway.
     exports_kv: bool = False
     imported_kv: PromptKv | None = None
+
+    @property
+    def reusable_prompt(self) -> int:
+        """How many tokens may come from a cache at the start. It has no logits or hidden states."""
+        if not self.reads_cache or (self.hidden_states and self.generates):
+            return 0
+        return (len(self.prompt) if self.score_prompt_from is None else self.score_prompt_from) - 1
 
     def token_limit(self, max_length: int) -> int:
         """The most tokens that a sample gets, where prompt plus output may reach `max_length`."""

@@ -59,7 +59,7 @@ class Span:
 
 
 class KvImport(NamedTuple):
-    """KV from another engine, to be written into a sample's pages."""
+    """KV from another engine or from the disk, to be written into a sample's pages."""
 
     page_ids: Sequence[int]
     positions: range
@@ -111,3 +111,6 @@ class Runner(Protocol):
 
     def run(self, plan: StepPlan) -> list[Outcome]:
         """Return an outcome for each span. Raises MemoryError if the device is short of memory."""
+
+    def read_pages(self, page_ids: Sequence[int]) -> bytes:
+        """Return the KV of whole pages, in the layout that a `KvImport` has."""

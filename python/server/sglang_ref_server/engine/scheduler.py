@@ -46,7 +46,7 @@ class Scheduler:
         assert limits.max_length <= capacity.tokens
         self._tokenizer = tokenizer
         self._planner = Planner(capacity, limits)
-        self._kv = self._planner.kv
+        self.kv = self._planner.kv
         self._suspensions: frozenset[Suspension] = frozenset()
         self._version, self._digest = "default", weights_digest
         self._jobs: dict[Request, Job] = {}
@@ -91,7 +91,7 @@ class Scheduler:
     def replace_weights(self, version: str, digest: str) -> None:
         """Note that the weights have changed, so that no KV from the old ones is shared again."""
         self._version, self._digest = version, digest
-        self._kv.begin_epoch()
+        self.kv.begin_epoch()
 
     def add(self, request: Request) -> None:
         if self._planner.queue_is_full:
@@ -142,9 +142,9 @@ class Scheduler:
 
     def flush_cache(self) -> bool:
         """Empty the prefix cache, or return False if a request could still be using it."""
-        may_flush = self.idle or (bool(self._suspensions) and not self._kv.used_pages)
+        may_flush = self.idle or (bool(self._suspensions) and not self.kv.used_pages)
         if may_flush:
-            self._kv.flush()
+            self.kv.flush()
         return may_flush
 
     def take_events(self) -> list[Event]:
@@ -152,10 +152,10 @@ class Scheduler:
         return events
 
     def take_cache_changes(self) -> list[CacheChange]:
-        return self._kv.tree.take_changes()
+        return self.kv.tree.take_changes()
 
     def cached_blocks(self) -> set[int]:
-        return self._kv.tree.block_hashes()
+        return self.kv.tree.block_hashes()
 
     def load(self) -> Load:
         planner = self._planner
@@ -164,15 +164,15 @@ class Scheduler:
             limits=self.limits,
             suspensions=self._suspensions,
             weight_version=self._version,
-            weights_epoch=self._kv.epoch,
+            weights_epoch=self.kv.epoch,
             weights_digest=self._digest,
-            cached_pages=len(self._kv.tree),
+            cached_pages=len(self.kv.tree),
             running=running,
             waiting=len(planner.waiting) + len(planner.active) - running + planner.parked_samples,
             parked=planner.parked_samples,
             retracted=planner.waiting.retracted,
             waiting_tokens=planner.waiting.uncached_tokens,
-            used_tokens=self._kv.used_pages * self._kv.page_size,
+            used_tokens=self.kv.used_pages * self.kv.page_size,
             steps=self._steps,
             prompt_tokens=planner.prompt_tokens,
             cached_tokens=planner.cached_tokens,
@@ -190,6 +190,8 @@ class Scheduler:
     def plan(self) -> StepPlan:
         self._steps += 1
         plan = self._planner.plan()
+        if self.kv.tree.watcher:
+            self.kv.tree.watcher.before_step()
         if all(sample.job.request.sampling.greedy_in_batch for sample in self._planner.planned):
             for pick in (pick for span in plan.spans for pick in span.picks):
                 if pick.sampling.greedy_in_batch and pick.sampling.temperature:
@@ -220,7 +222,7 @@ class Scheduler:
             return next(fault for fault in outcome.tokens if isinstance(fault, Fault))
         self._computed += len(span.token_ids)
         accepted = self._verify(sample, span, tokens)
-        self._kv.publish(sample.table, sample.page_key)
+        self.kv.publish(sample.table, sample.page_key)
         if outcome.vectors is not None:
             sample.add_vectors(outcome.vectors, span.end)
         drawing = [sample]
@@ -253,7 +255,7 @@ class Scheduler:
         self._generated += accepted
         sample.table.computed = span.end - len(draft) + accepted
         if draft:
-            self._kv.trim(sample.table)
+            self.kv.trim(sample.table)
         return accepted
 
     def _fork(self, first: Sample, kv: bytes) -> list[Sample]:

@@ -1,6 +1,6 @@
 """The table of every route."""
 
-from . import admin, control, corpora, information, loads, sessions, text
+from . import admin, control, corpora, disk_cache, information, loads, sessions, text
 from .generate import routes as generate
 from .route import Route, Served
 
@@ -8,6 +8,7 @@ from .route import Route, Served
 def routes(served: Served) -> list[Route]:
     return [
         *information.routes(served),
+        *disk_cache.routes(served),
         *generate.routes(served),
         *admin.routes(served),
         *loads.routes(served),

@@ -86,4 +86,4 @@ def _load(
     )
     runner = TorchRunner(model, ops, capacity, pools=config.is_embedding)
     facts = devices.describe(device, weight_type or checkpoint.stored_type, ops.name)
-    return LoadedModel(runner, capabilities, context_length, facts)
+    return LoadedModel(runner, capabilities, context_length, facts, devices.hardware(device))

@@ -86,6 +86,12 @@ def describe(device: torch.device, weight_type: torch.dtype, ops: str) -> dict[s
     return {"device": str(device), "dtype": str(weight_type).removeprefix("torch."), "ops": ops}
 
 
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}"
+    return torch.backends.cpu.get_cpu_capability()
+
+
 def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Make the device current. Triton and graphs launch on each thread's current device."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

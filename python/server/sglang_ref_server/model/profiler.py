@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,6 +41,9 @@ class ProfiledRunner:
         self._steps = 0
         self._active: _Profile | None = None
         self._last_words = ""  # This is how the last profile ended, if it did so by itself.
+
+    def read_pages(self, page_ids: Sequence[int]) -> bytes:
+        return self._runner.read_pages(page_ids)
 
     def start(self, options: ProfileOptions) -> str:
         if self._active is not None:

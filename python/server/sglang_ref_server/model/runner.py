@@ -82,10 +82,18 @@ class TorchRunner:
                 )
         return [outcomes[index] for index in range(len(spans))]
 
+    @torch.inference_mode()
+    def read_pages(self, page_ids: Sequence[int]) -> bytes:
+        with devices.selected(self._ops.device):
+            return self._read(page_ids, len(page_ids) * self.capacity.page_size)
+
     def _export(self, span: Span) -> bytes:
         if not span.exports_kv or span.end == 1:
             return b""
-        rows = self._model.read_kv(self._slots(span.page_ids, range(span.end - 1)))
+        return self._read(span.page_ids, span.end - 1)
+
+    def _read(self, page_ids: Sequence[int], tokens: int) -> bytes:
+        rows = self._model.read_kv(self._slots(page_ids, range(tokens)))
         return rows.cpu().view(torch.uint8).numpy().tobytes()
 
     def _slots(self, page_ids: Sequence[int], positions: range) -> Tensor:

@@ -48,6 +48,10 @@ class SimRunner:
         time.sleep(max(began + self._seconds(plan.spans) - time.perf_counter(), 0))
         return outcomes
 
+    def read_pages(self, page_ids: Sequence[int]) -> bytes:
+        states = [state for page_id in page_ids for state in self._pages[page_id]]
+        return struct.pack(f"<{len(states)}Q", *states)
+
     def _compute(self, span: Span) -> list[int]:
         pages, page_ids, size = self._pages, span.page_ids, self.capacity.page_size
         page, slot = divmod(span.start - 1, size)
@@ -79,8 +83,7 @@ class SimRunner:
         return array("f", rows.tobytes())
 
     def _export(self, span: Span) -> bytes:
-        states = [state for page_id in span.page_ids for state in self._pages[page_id]]
-        return struct.pack(f"<{span.end - 1}Q", *states[: span.end - 1])
+        return self.read_pages(span.page_ids)[: (span.end - 1) * STATE_BYTES]
 
     def _seconds(self, spans: Sequence[Span]) -> float:
         prompt_tokens = sum(len(span.token_ids) for span in spans if not span.decodes)

@@ -50,6 +50,7 @@ class EngineClient:
         self.core = core
         self.cache_feed = CacheFeed()
         self.observer: Observer | None = None
+        self.on_cache_change: Callable[[], None] | None = None
         self.crashed = False
         self.last_output_at = 0.0
         self.open_requests = 0
@@ -121,13 +122,15 @@ class EngineClient:
                 self._abort_preparing(call.submission)
         self.core.post(lambda scheduler: scheduler.abort_all(where))
 
-    async def flush_cache(self, timeout_s: float) -> bool:
+    async def flush_cache(self, timeout_s: float, save: Callable[[], Awaitable[None]]) -> bool:
         deadline = time.monotonic() + timeout_s
-        while not await self.call(Scheduler.flush_cache):
+        while True:
+            await save()
+            if await self.call(Scheduler.flush_cache):
+                return True
             left_s = deadline - time.monotonic()
             if left_s <= 0 or not await is_set_within(left_s, self._idle):
                 return False
-        return True
 
     async def unhealthy_reason(self) -> str | None:
         if self._drain.begun.is_set():
@@ -235,6 +238,8 @@ class EngineClient:
         self.last_output_at = time.time()
         if changes:
             self.cache_feed.publish(changes)
+            if self.on_cache_change:
+                self.on_cache_change()
         find = self._by_request.get
         for event in events:
             call = find(event.request)

@@ -26,6 +26,7 @@ from .control.weights import WeightUpdater
 from .deployment import Deployment
 from .disaggregation.fetcher import KvTransport
 from .disaggregation.roles import Disaggregation
+from .disk.tier import DiskTier
 from .drain import Drain
 from .engine_client import EngineClient
 from .errors import CallError, ErrorKind
@@ -67,9 +68,12 @@ class Worker:
         self._aborts = Aborts(self._calls, engine)
         self.cache_feed = engine.cache_feed
         self.scripting = Interceptor(deployment, self._calls, has_in_band_errors)
-        self.disaggregation = Disaggregation(engine, deployment, self._drain, kv_transport)
         staging = Staging(engine)
         self.weights = WeightUpdater(engine, deployment, staging)
+        self.disk = disk = DiskTier(engine, deployment, self.weights)
+        self.disaggregation = Disaggregation(
+            engine, disk.run, deployment, self._drain, kv_transport
+        )
         self.adapter_loader = AdapterLoader(adapters, deployment, staging)
         self.pausing = Pausing(engine, deployment, self.abort_all)
         self.settings = LiveSettings(engine)
@@ -131,7 +135,9 @@ class Worker:
 
     async def flush_cache(self, timeout_s: float) -> bool:
         """Empty the prefix cache once no request uses it, or return False after the timeout."""
-        return await self.engine.flush_cache(checks.number("timeout_s", timeout_s, 0))
+        return await self.engine.flush_cache(
+            checks.number("timeout_s", timeout_s, 0), self.disk.save
+        )
 
     async def unhealthy_reason(self) -> str | None:
         """Return why the worker should get no requests, or None if it should."""
@@ -153,7 +159,7 @@ class Worker:
         return self._report(await self.engine.call(Scheduler.load))
 
     async def reset(self) -> None:
-        """Return to the state at the start, but for the weights and the adapters."""
+        """Return to the state at the start, but for the weights, the adapters and the disk."""
         await self.scripting.clear()
         self.abort_all()
         self._requests.reset_seeds()
@@ -165,6 +171,7 @@ class Worker:
             await self.pausing.resume_memory(weights=True, kv_cache=True)
             await self.pausing.resume()
         await self.settings.reset()
+        await self.disk.follow_flags()
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new requests, abort those that outlast the timeout, and stop the engine."""
@@ -177,6 +184,7 @@ class Worker:
             self.abort_all()
         await self.profiling.close()
         self.weights.leave_groups()
+        await self.disk.close()
         await self.engine.stop()
 
     def cut_drain_short(self) -> None:

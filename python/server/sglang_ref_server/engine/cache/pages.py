@@ -48,12 +48,12 @@ class KvPages:
         return len(self._users)
 
     def cached_length(self, keys: KeyReader, limit: int) -> int:
-        return sum(self.page_size for _ in self._matches(keys, limit))
+        return sum(self.page_size for _ in self.matches(keys, limit))
 
     def attach_prefix(self, table: PageTable, keys: KeyReader, limit: int) -> None:
         """Start an empty table with the cached pages that match its first `limit` tokens."""
         table.epoch = self.epoch
-        for node in self._matches(keys, limit):
+        for node in self.matches(keys, limit):
             self._acquire(node.page_id)
             table.page_ids.append(node.page_id)
             table.node = node
@@ -153,7 +153,7 @@ class KvPages:
         assert self._untouched <= self._page_count
         assert len(self.tree) == len(self._evictable) + sum(page in self.tree for page in users)
 
-    def _matches(self, keys: KeyReader, limit: int) -> Iterator[Node]:
+    def matches(self, keys: KeyReader, limit: int) -> Iterator[Node]:
         node = None
         for end in range(self.page_size, limit + 1, self.page_size):
             if (node := self.tree.find(node, keys(end - self.page_size, end))) is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...engine.events import Token, Update
 from ...front_end import sglang
+from ...front_end.cached_tokens import cached_tokens_details
 from ...worker.generation.framing import Reply, sample_id
 from ...worker.worker import Worker
 
@@ -23,7 +24,7 @@ def meta_info(reply: Reply, worker: Worker, received_at: float) -> dict[str, Any
         "reasoning_tokens": update.reasoning_tokens,
         "completion_tokens": reply.completion_tokens,
         "cached_tokens": update.cached_tokens,
-        "cached_tokens_details": _cache_details(update),
+        "cached_tokens_details": cached_tokens_details(update),
         "dp_rank": None,
     }
     if reply.output is not None:
@@ -43,7 +44,3 @@ def finish_reason(update: Update, output: Sequence[Token]) -> dict[str, Any]:
     position = sglang.ignored_stop(update, output)
     ignored = {"position": position} if position else None
     return {"type": "length", "length": len(output), "ignored_stop": ignored}
-
-
-def _cache_details(update: Update) -> dict[str, Any] | None:
-    return {"device": update.cached_tokens, "host": 0} if update.cached_tokens else None

@@ -124,4 +124,4 @@ def _load(
         store.on_change = encoder.clear_cache
         capabilities = dataclasses.replace(capabilities, images=encoder)
     facts = devices.describe(device, weight_type or model.dtype, "transformers")
-    return LoadedModel(runner, capabilities, context_length, facts)
+    return LoadedModel(runner, capabilities, context_length, facts, devices.hardware(device))

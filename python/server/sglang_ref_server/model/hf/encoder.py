@@ -40,6 +40,9 @@ class EncoderRunner:
             weight_bytes=sum(parameter.nbytes for parameter in model.parameters()),
         )
 
+    def read_pages(self, page_ids: Sequence[int]) -> bytes:
+        return b""  # These pages store nothing.
+
     @torch.inference_mode()
     @shortage_as_memory_error()
     def run(self, plan: StepPlan) -> list[Outcome]:

@@ -12,6 +12,7 @@ from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 from ...engine.events import Token, Update
 from ...engine.request import Logprobs
 from ...front_end import sglang
+from ...front_end.cached_tokens import cached_tokens_details
 from ...worker.deployment import Deployment
 from ...worker.errors import CallError, ErrorKind, ScriptedError
 from ...worker.generation.framing import Reply
@@ -94,8 +95,9 @@ class FrameWriter:
         frame, meta = item.frame, item.frame.meta_info
         frame.output_ids.SetInParent()
         meta.id, meta.prompt_tokens = request.request_id, len(request.prompt)
-        if update.cached_tokens:
-            meta.cached_tokens = meta.cached_tokens_details.device = update.cached_tokens
+        if details := cached_tokens_details(update):
+            meta.cached_tokens = update.cached_tokens
+            meta.cached_tokens_details.CopyFrom(pb.CachedTokensDetails(**details))
         if self._repeats_prompt:
             frame.prompt_token_ids.ids.extend(request.prompt)
         has_entries = request.stopping.max_new_tokens != 0 or request.score_prompt_from is not None

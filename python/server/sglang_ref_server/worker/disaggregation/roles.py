@@ -1,7 +1,7 @@
 """Runs a request whole, or as the prefill half or the decode half of a pair."""
 
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, replace
 
 from ...engine.events import Finish, Started, Update
@@ -39,9 +39,15 @@ class Disaggregation:
     """
 
     def __init__(
-        self, engine: EngineClient, deployment: Deployment, drain: Drain, transport: KvTransport
+        self,
+        engine: EngineClient,
+        compute: Callable[[OpenCall, PendingRequest], AsyncGenerator[Update, None]],
+        deployment: Deployment,
+        drain: Drain,
+        transport: KvTransport,
     ) -> None:
-        self._engine = engine
+        """`compute` runs a request whose prompt no peer has computed."""
+        self._engine, self._compute = engine, compute
         self._budget = Budget(deployment.capacity.tokens)
         self._peers = Hosts(deployment.config.disaggregation_peers)
         self._fetcher = Fetcher(engine, deployment, transport)
@@ -52,7 +58,7 @@ class Disaggregation:
             return self._prefill(call, pending, pending.transfer)
         if isinstance(pending.transfer, Decode):
             return self._decode(call, pending, pending.transfer)
-        return self._engine.run(call, pending)
+        return self._compute(call, pending)
 
     def report(self) -> TransferReport:
         fetcher = self._fetcher
@@ -77,7 +83,7 @@ class Disaggregation:
         withheld: list[Update] = []
         error: CallError | None = aborted()
         try:
-            updates = self._engine.run(call, self._exporting(pending, room))
+            updates = self._compute(call, self._exporting(pending, room))
             async with contextlib.aclosing(updates):
                 async for update in updates:
                     if awaits_peer:

@@ -1,0 +1,1 @@
+"""The prefix cache's tier on disk. Start at `tier.py`."""
