@@ -226,3 +226,13 @@ def test_vllm_relays_its_directions_in_each_form():
         assert halves.second.worker.engine.load.computed_tokens == 3 * 6
         with pytest.raises(grpc.RpcError, match="holds no KV"):
             vllm.generate(halves.decode, prompts[1], **forms[1])
+
+
+def test_a_prefill_worker_hands_on_what_it_read_from_its_disk(tmp_path):
+    disk = {"hicache_storage_backend": "file", "allowed_path": (str(tmp_path),)}
+    with pair("sim", prefill=disk, decode={"disable_radix_cache": True}) as halves:
+        _, computed = halves.both_halves(halves.message(return_logprob=True))
+        assert halves.prefill.FlushCache(pb.FlushCacheRequest()).success
+        _, read = halves.both_halves(halves.message(return_logprob=True))
+    assert essence(read) == essence(computed)
+    assert (computed[0].cached_tokens, read[0].cached_tokens) == (0, 64)
