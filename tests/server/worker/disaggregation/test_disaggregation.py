@@ -11,6 +11,7 @@ from grpc import StatusCode
 
 from sglang_ref_server.config import StartupError
 from sglang_ref_server.worker.hosts import Hosts
+from sglang_scheduler import SchedulerClient
 from tests.support import foreign, vllm
 from tests.support.checkpoints import write_checkpoint
 from tests.support.servers import engine_held, eventually, serve
@@ -232,7 +233,8 @@ def test_a_prefill_worker_hands_on_what_it_read_from_its_disk(tmp_path):
     disk = {"hicache_storage_backend": "file", "allowed_path": (str(tmp_path),)}
     with pair("sim", prefill=disk, decode={"disable_radix_cache": True}) as halves:
         _, computed = halves.both_halves(halves.message(return_logprob=True))
-        assert halves.prefill.FlushCache(pb.FlushCacheRequest()).success
+        with SchedulerClient(halves.first.address) as client:
+            client.flush_cache()
         _, read = halves.both_halves(halves.message(return_logprob=True))
     assert essence(read) == essence(computed)
     assert (computed[0].cached_tokens, read[0].cached_tokens) == (0, 64)
