@@ -21,6 +21,7 @@ from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as api_v1
 from sglang_scheduler.proto.sglang_smg import sglang_scheduler_pb2 as smg
 from sglang_scheduler.proto.vllm import vllm_engine_pb2 as vllm
 from sglang_scheduler.proto.vllm_native import vllm_native_pb2 as vllm_native
+from tests.support.fake_http import FakeHttp
 from tests.support.fake_scheduler import WAIT_S, tokenizer_pieces, zipped
 from tests.support.outcomes import message_types
 from tests.support.paths import ROOT
@@ -52,7 +53,7 @@ def look_up(entries, server):
 
 
 def patched(base, changes):
-    """A null stays in the result, and protobuf's JSON reads it as unset."""
+    """A null stays in the result, where it means unset."""
     return base | {
         key: patched(base[key], value) if isinstance(base.get(key), dict) else value
         for key, value in changes.items()
@@ -66,7 +67,7 @@ class Mock(grpc.GenericRpcHandler):
         self.model, self.folder = look_up(TABLE["models"], name), folder
         if "folder" in self.model:
             (folder / "config.json").write_text(json.dumps(self.model["folder"]))
-        self.schema, self.info = SCHEMAS[protocol_of(name)], TABLE["servers"][name]
+        self.schema, self.info = SCHEMAS.get(protocol_of(name)), TABLE["servers"][name]
         self.name, self.calls, self.replies = name, [], False
 
     def service(self, handler_call_details):
@@ -107,6 +108,44 @@ class Mock(grpc.GenericRpcHandler):
         for reply in look_up(TABLE["replies"], self.name):
             yield ParseDict(reply, kind()).SerializeToString()
 
+    def start(self, stack):
+        server = grpc.server(ThreadPoolExecutor(2), handlers=[self])
+        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        server.start()
+        stack.callback(lambda: server.stop(None).wait())
+        return address
+
+    def id_of(self, request):
+        return request.rid.one if self.schema is api_v1 else request.request_id
+
+    def expected(self, fields, request_id):
+        named = (
+            {"rid": {"one": request_id}} if self.schema is api_v1 else {"request_id": request_id}
+        )
+        return ParseDict(named | fields, self.schema.GenerateRequest())
+
+
+class HttpMock(Mock):
+    def start(self, stack):
+        routes = {"/generate": self.generate, "/server_info": self.info, "/v1/models": {"data": []}}
+        routes["/model_info"] = {"model_path": str(self.folder), **self.model["info"]}
+        return stack.enter_context(FakeHttp(routes)).url
+
+    def generate(self, exchange):
+        headers = {name.lower(): value for name, value in exchange.headers.items()}
+        self.calls.append((exchange.body, headers, None))  # HTTP carries no deadline.
+        self.all_arrived.wait(WAIT_S)
+        if self.replies:
+            exchange.frames(*look_up(TABLE["replies"], self.name))
+        else:
+            exchange.reply({"error": "the request has arrived"}, 400)
+
+    def id_of(self, request):
+        return request["rid"]
+
+    def expected(self, fields, request_id):
+        return {"rid": request_id} | {k: v for k, v in fields.items() if v is not None}
+
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
@@ -114,12 +153,9 @@ def servers(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         started = {}
         for name in TABLE["servers"]:
-            mock = Mock(name, tmp_path_factory.mktemp("model"))
-            server = grpc.server(ThreadPoolExecutor(2), handlers=[mock])
-            address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-            server.start()
-            stack.callback(lambda server=server: server.stop(None).wait())
-            tokenizer = GOLDEN / "tokenizer.json"
+            kind = Mock if protocol_of(name) in SCHEMAS else HttpMock
+            mock = kind(name, tmp_path_factory.mktemp("model"))
+            address, tokenizer = mock.start(stack), GOLDEN / "tokenizer.json"
             client = SchedulerClient(address, protocol=protocol_of(name), tokenizer=tokenizer)
             started[name] = mock, stack.enter_context(client)
         yield started
@@ -170,22 +206,16 @@ def check(server, mock, client, row):
     assert len(mock.calls) == len(sent)
     for _, headers, has_deadline in mock.calls:
         assert headers.items() >= want.get("headers", {}).items()
-        assert has_deadline == want.get("deadline", False)
+        assert has_deadline in (want.get("deadline", False), None)
     arrived = [request for request, *_ in mock.calls]
     for changes in sent:
         # The request's own id is not empty, and no call has a shorter one.
-        ids = (
-            each.rid.one if mock.schema is api_v1 else each.request_id for each, *_ in mock.calls
-        )
-        request_id = min(ids, key=len)
+        request_id = min((mock.id_of(each) for each, *_ in mock.calls), key=len)
         assert request_id
-        if "request_id" in changes:
-            changes = changes | {"request_id": changes["request_id"].replace("ID", request_id)}
-        named = (
-            {"rid": {"one": request_id}} if mock.schema is api_v1 else {"request_id": request_id}
-        )
-        fields = named | patched(look_up(TABLE["defaults"], server), changes)
-        expected = ParseDict(fields, mock.schema.GenerateRequest())
+        for key in ("request_id", "rid"):
+            if isinstance(changes.get(key), str):
+                changes = changes | {key: changes[key].replace("ID", request_id)}
+        expected = mock.expected(patched(look_up(TABLE["defaults"], server), changes), request_id)
         assert expected in arrived
         arrived.remove(expected)
 

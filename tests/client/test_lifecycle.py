@@ -44,7 +44,7 @@ def test_a_missing_rpc_and_a_stopped_server_are_server_errors(server, client):
 
 def test_an_http_address_is_refused(server, connect):
     with pytest.raises(ValueError, match="HOST:PORT"):
-        connect(f"http://{server.address}")
+        connect("grpc://")
 
 
 def test_leaving_the_block_cancels_the_call(server, client):

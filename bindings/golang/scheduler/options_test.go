@@ -61,6 +61,11 @@ func readOptionTable(t *testing.T) (table optionTable) {
 	check(t, err)
 	check(t, json.Unmarshal(data, &table))
 	table.Rows = slices.DeleteFunc(table.Rows, func(row optionRow) bool { return cmp.Or(row.Only, "go") != "go" })
+	for name := range table.Servers {
+		if strings.HasPrefix(name, "sglang-http") { // Only Python speaks it.
+			delete(table.Servers, name)
+		}
+	}
 	if table.Version != 3 || len(table.Rows) == 0 || len(table.Servers) == 0 {
 		t.Fatalf("version %d with %d rows and %d servers", table.Version, len(table.Rows), len(table.Servers))
 	}
@@ -85,6 +90,16 @@ func TestGoldenOptionsHaveAServerForEveryProtocol(t *testing.T) {
 	for _, protocol := range strings.Split(strings.Replace(listed, " or ", ", ", 1), ", ") {
 		if _, ok := readOptionTable(t).Servers[protocol]; !ok {
 			t.Errorf("options.json has no server for %q", protocol)
+		}
+	}
+}
+
+func TestHTTPIsRefusedByName(t *testing.T) {
+	_, byTarget := scheduler.Dial("http://127.0.0.1:0")
+	_, byName := scheduler.Dial("127.0.0.1:0", scheduler.WithProtocol("sglang-http"))
+	for _, err := range []error{byTarget, byName} {
+		if err == nil || !strings.Contains(err.Error(), "speaks only gRPC") {
+			t.Errorf("got %v", err)
 		}
 	}
 }

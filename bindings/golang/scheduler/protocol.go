@@ -44,6 +44,9 @@ func lookUp(protocol Protocol) (*dialect.Dialect, codec, error) {
 	if found := codecs[protocol]; found != nil {
 		return dialect.Named(string(protocol)), found, nil
 	}
+	if protocol == "sglang-http" {
+		return nil, nil, invalidf("the Go client speaks only gRPC, and not the protocol %s", protocol)
+	}
 	return nil, nil, invalidf("the protocol must be %s, %s, %s, %s, %s, %s, %s or %s, got %q",
 		SGLang, SGLangSMG, SGLang056, SGLang053RC2, SGLang053RC0, SGLangAPIV1, VLLMNative, VLLM, protocol)
 }

@@ -62,7 +62,9 @@ func parseTarget(target string) (string, error) {
 	switch scheme {
 	case "grpc":
 		target = strings.TrimSuffix(rest, "/")
-	case "http", "https", "grpcs":
+	case "http", "https":
+		return "", errors.New("want host:port or grpc://host:port, since the Go client speaks only gRPC")
+	case "grpcs":
 		// gRPC would take the whole URL for a host name, and fail obscurely on the first call.
 		return "", errors.New("want host:port or grpc://host:port; for TLS, pass credentials as a dial option")
 	}

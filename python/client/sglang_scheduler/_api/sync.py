@@ -32,12 +32,13 @@ if TYPE_CHECKING:
 class SchedulerClient:
     """A connection to one worker, which threads may share. It connects on first use.
 
-    `target` is `HOST:PORT`, `grpc://HOST:PORT`, or `grpcs://HOST:PORT` for TLS. `tokenizer` is a
-    folder, a tokenizer.json, a hub name or a `Tokenizer`; by default the server's is fetched once
-    text is needed. `api_key` and `metadata` go with every call. A call that is UNAVAILABLE before
-    its first reply is tried `max_retries` more times. `protocol` is a name from
-    docs/reference/revisions.md, such as "sglang" or "vllm-native"; by default it is detected.
-    `vocab_size` is the model's, for a server that neither checks token ids nor tells its size.
+    `target` is `HOST:PORT` or `grpc://HOST:PORT`, or `http://HOST:PORT` for SGLang's HTTP API.
+    `grpcs://` and `https://` turn TLS on. `tokenizer` is a folder, a tokenizer.json, a hub name or
+    a `Tokenizer`; by default the server's is fetched once text is needed. `api_key` and `metadata`
+    go with every call. A call that is UNAVAILABLE before its first reply is tried `max_retries`
+    more times. `protocol` is a name from docs/reference/revisions.md, such as "sglang" or
+    "vllm-native"; by default it is detected. `vocab_size` is the model's, for a server that neither
+    checks token ids nor tells its size.
     """
 
     def __init__(

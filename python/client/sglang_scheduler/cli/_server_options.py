@@ -76,7 +76,7 @@ _OPTIONS = (
         show_envvar=True,
         default="127.0.0.1:30000",
         metavar="HOST:PORT",
-        help="The worker. grpcs://HOST:PORT turns TLS on.",
+        help="The worker, or http://HOST:PORT for HTTP. grpcs:// and https:// turn TLS on.",
     ),
     click.option(
         "--protocol",
@@ -105,7 +105,7 @@ _OPTIONS = (
         multiple=True,
         metavar="KEY=VALUE",
         callback=_pairs,
-        help="gRPC metadata for every call. May be repeated.",
+        help="gRPC metadata, or an HTTP header, for every call. May be repeated.",
     ),
 )
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from sglang_scheduler._checks import shown
 from sglang_scheduler._input.request import Request
-from sglang_scheduler._json import plain
 from sglang_scheduler._wire import sglang_engine
 from sglang_scheduler._wire.http.calls import encode
 from sglang_scheduler._wire.images import image_url
 from sglang_scheduler.types import Prompt
+
+_LOWEST_BIAS = -1e30  # JSON cannot hold -inf, and SGLang takes nothing below this.
 
 
 def generate_body(request: Request, prompt: Prompt, *, reads_text: bool) -> dict[str, Any]:
@@ -50,7 +51,7 @@ def _sampling_params(request: Request) -> dict[str, Any]:
     """Each default is written, as the server may prefer others. A null limit is no limit."""
     params = sglang_engine.sampling_fields(request)
     params |= {
-        "logit_bias": plain(params["logit_bias"]) or None,
+        "logit_bias": {i: max(b, _LOWEST_BIAS) for i, b in params["logit_bias"].items()} or None,
         "sampling_seed": request.seed,
         "stop": request.stop or None,
         "stop_token_ids": request.stop_token_ids or None,
