@@ -19,7 +19,7 @@ from sglang_scheduler.errors import (
 )
 from sglang_scheduler.info import Health, ModelInfo, ServerInfo
 from sglang_scheduler.journal import Call
-from sglang_scheduler.options import ChatOptions, GenerateOptions, Tls
+from sglang_scheduler.options import ChatOptions, GenerateOptions, Tls, TurnOptions
 from sglang_scheduler.script import Rule
 from sglang_scheduler.types import (
     Classification,
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from sglang_scheduler._api.admin import AdminClient, Journal
     from sglang_scheduler._api.aio import AsyncSchedulerClient
     from sglang_scheduler._api.aio_admin import AsyncAdminClient, AsyncJournal
+    from sglang_scheduler._api.sessions import AsyncSession, AsyncSessions, Session, Sessions
     from sglang_scheduler._api.sync import SchedulerClient
     from sglang_scheduler._io.aio_stream import AsyncStream
     from sglang_scheduler._io.sync import Stream
@@ -48,6 +49,7 @@ else:
         **dict.fromkeys(("AsyncSchedulerClient", "AsyncStream"), "_api.aio"),
         **dict.fromkeys(("AdminClient", "Journal"), "_api.admin"),
         **dict.fromkeys(("AsyncAdminClient", "AsyncJournal"), "_api.aio_admin"),
+        **dict.fromkeys(("Session", "Sessions", "AsyncSession", "AsyncSessions"), "_api.sessions"),
     }
 
     def __getattr__(name: str) -> type:
@@ -64,6 +66,8 @@ __all__ = [
     "AsyncAdminClient",
     "AsyncJournal",
     "AsyncSchedulerClient",
+    "AsyncSession",
+    "AsyncSessions",
     "AsyncStream",
     "Call",
     "ChatOptions",
@@ -87,11 +91,14 @@ __all__ = [
     "Score",
     "ServerError",
     "ServerInfo",
+    "Session",
+    "Sessions",
     "Stream",
     "Tls",
     "TokenLogprob",
     "TokenizerError",
     "ToolCall",
+    "TurnOptions",
     "UnsupportedError",
     "Usage",
 ]

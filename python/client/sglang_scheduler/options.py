@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
 
+from sglang_scheduler.types import GenerateResult
+
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Many: TypeAlias = list[str] | tuple[str, ...] | Sequence[Sequence[int]]
 
@@ -118,6 +120,17 @@ class ChatOptions(GenerateOptions, total=False):
     """SGLang's name for the format of the model's calls. By default its template shows that."""
     reasoning_parser: str | None
     """SGLang's name for the format of the model's reasoning, with the same default."""
+
+
+class TurnOptions(GenerateOptions, total=False):
+    """The keywords of a session's `generate` and `stream`."""
+
+    after: GenerateResult | str | None
+    """The turn to continue, or its request id. Its prompt and output go before the new prompt."""
+    drop_previous_output: bool
+    """That turn's output is left out."""
+    offset: int | None
+    """Only so many tokens of the history are kept. A negative count drops so many from its end."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
+from sglang_scheduler._api.sessions import Sessions
 from sglang_scheduler._calls import tasks
 from sglang_scheduler._calls.server_profile import ServerProfile, TokenizerSource
 from sglang_scheduler._checks import check_text
@@ -56,6 +57,11 @@ class SchedulerClient:
         endpoint = Endpoint(target, tls, metadata, max_retries, api_key=api_key, protocol=protocol)
         self._profile = ServerProfile(tokenizer, endpoint.protocol, vocab_size)
         self._io = Connection(endpoint, self._profile)
+
+    @property
+    def sessions(self) -> Sessions:
+        """Opens dialogues whose history the server keeps."""
+        return Sessions(self._io)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> GenerateResult:
         """Continue a text or a sequence of token ids, and return every sample whole."""

@@ -87,10 +87,12 @@ class ServerProfile:
         )
         sent, needs_client_stops = request, self._needs_client_stops(codec, request)
         if needs_client_stops:
-            if request.hidden_states:  # The server sends them only at its own end.
+            # The server sends hidden states, and keeps a turn, only at its own end.
+            if request.hidden_states or request.turn:
+                other = "a session" if request.turn else "hidden_states"
                 raise UnsupportedError(
                     f"this server (protocol {codec.dialect.name}) cannot match stop strings, "
-                    "so stop cannot be combined with hidden_states"
+                    f"so stop cannot be combined with {other}"
                 )
             sent = dataclasses.replace(request, stop=(), stream=True, decode=True)
         if codec.dialect.overruns_constraint and sent.ignore_eos and sent.is_constrained:
@@ -289,6 +291,8 @@ def _no_text(token_id: int) -> None:
 
 def _check_length(request: Request, prompt: Prompt) -> None:
     if not prompt:
+        if request.turn and request.turn.after:
+            return  # The history is the whole prompt.
         raise ValueError("prompt must have at least one token")
     if isinstance(prompt, str):
         return  # Only the server will know how many tokens it has.

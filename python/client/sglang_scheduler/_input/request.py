@@ -20,6 +20,16 @@ GREEDY_BELOW = 1e-6  # Both engines take a lower temperature than this as greedy
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Turn:
+    """A request's place in a session. `TurnOptions` describes the fields."""
+
+    session_id: str
+    after: str | None
+    offset: int | None
+    drop_previous_output: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One generation, in no protocol's terms. `GenerateOptions` describes most of the fields."""
 
@@ -69,6 +79,7 @@ class Request:
     stream_interval: int | None = None
     custom_params: Mapping[str, Any] | None = None
     timeout_s: float | None = None
+    turn: Turn | None = None
 
     @property
     def is_constrained(self) -> bool:

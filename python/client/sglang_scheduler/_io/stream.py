@@ -201,6 +201,8 @@ class BaseStream(abc.ABC):
 
     def _pause_before_retry(self, error: ServerError, retries: _transport.Retries) -> float | None:
         """Once output has come, a second try could repeat or contradict it."""
+        if self._request.turn:  # The session may have kept it, although no reply came.
+            return None
         return None if self._has_heard or self._aborted else retries.pause_s(error)
 
     def _on_end(

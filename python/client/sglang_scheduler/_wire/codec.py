@@ -132,6 +132,13 @@ class Codec(abc.ABC):
     def list_loras(self) -> Rpc[list[info.LoraAdapter]]:
         raise self.lacks("list_loras")
 
+    def open_session(self, session_id: str, idle_timeout_s: float | None) -> Rpc[None]:
+        """A codec that has this must send a request's `turn`. A second try would be refused."""
+        raise self.lacks("sessions")
+
+    def close_session(self, session_id: str) -> Rpc[None]:
+        raise self.lacks("sessions")
+
     def tokenizer_archive(self) -> Rpc[bytes]:
         """Describe the call for a ZIP archive that `Tokenizer.from_archive` can read."""
         raise self.lacks("a request for its tokenizer")

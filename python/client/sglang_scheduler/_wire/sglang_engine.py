@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sglang_scheduler._input.request import GREEDY_BELOW, Request
+from sglang_scheduler._input.request import GREEDY_BELOW, Request, Turn
 from sglang_scheduler._wire.dialects import Dialect
 from sglang_scheduler.errors import ServerError
 from sglang_scheduler.info import ModelInfo
@@ -122,3 +122,17 @@ def corrected_model(model: ModelInfo) -> ModelInfo:
         model = dataclasses.replace(model, labels={}, num_labels=0)
     name = model.served_model_name or model.model_path
     return dataclasses.replace(model, is_generation=generates, served_model_name=name)
+
+
+def opening(session_id: str, idle_timeout_s: float | None) -> dict[str, Any]:
+    """Return the fields that open a session. The engine requires a capacity, and never reads it."""
+    return {"capacity_of_str_len": 0, "session_id": session_id, "timeout": idle_timeout_s}
+
+
+def session_params(turn: Turn) -> dict[str, Any]:
+    return {
+        "id": turn.session_id,
+        "rid": turn.after,
+        "offset": turn.offset,
+        "drop_previous_output": turn.drop_previous_output,
+    }

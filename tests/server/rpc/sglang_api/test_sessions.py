@@ -21,7 +21,7 @@ def test_a_turn_is_its_history_sent_whole(sim):
     whole = answer(sim, [*history, 7, 8], return_logprob=True)
     assert turn.meta_info.output_token_logprobs == whole.meta_info.output_token_logprobs
     assert turn.meta_info.cached_tokens == len(history) - 1
-    assert answer(sim, [], **session(rid="a")).meta_info.prompt_tokens == len(history)
+    assert "is empty" in error(sim.stub.Generate(request([], **session(rid="a"))))
     sim.stub.CloseSession(pb.CloseSessionRequest(session_id="s"))
     assert "does not exist" in error(sim.stub.Generate(request(**session())))
 

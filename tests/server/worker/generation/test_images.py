@@ -14,6 +14,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from tests.support import vllm, vllm_native
 from tests.support.answers import ask
 from tests.support.foreign import write_vision
+from tests.support.http import post
 from tests.support.oracle import TOLERANCE, largest_error
 from tests.support.pictures import picture, png
 from tests.support.servers import serve
@@ -66,7 +67,7 @@ def seers(tmp_path_factory):
 
         def start(kind):
             folder = write_vision(kind, tmp_path_factory.mktemp(kind))
-            flags = {"chunked_prefill_size": 11, "page_size": 4}
+            flags = {"chunked_prefill_size": 11, "page_size": 4, "http_port": 0}
             return Seer(folder, servers.enter_context(serve(folder, **flags)))
 
         yield cache(start)
@@ -85,6 +86,27 @@ def test_preprocessed_and_raw_images_match_transformers(seer):
     pixels = {"pixel_values": tensors.pop("pixel_values"), "model_specific_tensors": tensors}
     seer.check(seer.ask(inputs.ids, image_data=[b"loses"], **pixels), inputs)
     seer.check(seer.ask(inputs.short, image_data=list(map(png, images))), inputs)
+
+
+def test_a_session_keeps_the_images_of_its_turns(seers):
+    seer, images = seers("llava"), [picture(0), picture(1, (20, 70))]
+    urls = [f"data:image/png;base64,{base64.b64encode(png(each)).decode()}" for each in images]
+    ids = seer.processor.tokenizer.encode("See <image> here", add_special_tokens=False)
+    sampling = {"temperature": 0, "max_new_tokens": 3, "logit_bias": {seer.token: -100}}
+
+    def generate(prompt, image_data, **fields):
+        body = {"input_ids": prompt, "image_data": image_data, "return_logprob": True}
+        return post(seer.server, "/generate", body | {"sampling_params": sampling} | fields).ok()
+
+    name = post(seer.server, "/open_session", {"capacity_of_str_len": 0}).ok()
+    first = generate(ids, urls[:1], rid="first", session_params={"id": name})
+    turn = generate(ids, urls[1:], session_params={"id": name, "rid": "first"})["meta_info"]
+    whole = generate(ids + first["output_ids"] + ids, urls, cache_salt="apart")["meta_info"]
+    assert turn["prompt_tokens"] == whole["prompt_tokens"]
+    assert turn["cached_tokens"] >= first["meta_info"]["prompt_tokens"] - 1
+    pairs = zip(turn["output_token_logprobs"], whole["output_token_logprobs"], strict=True)
+    for got, expected in pairs:
+        assert got[:2] == pytest.approx(expected[:2], abs=TOLERANCE)
 
 
 def test_the_vllm_service_takes_inline_tensors_and_media_references(seer):

@@ -33,6 +33,7 @@ def generate_body(request: Request, prompt: Prompt, *, reads_text: bool) -> dict
         "return_hidden_states": request.hidden_states,
         "custom_logit_processor": request.logit_processor,
         "require_reasoning": request.require_reasoning,
+        "session_params": request.turn and sglang_engine.session_params(request.turn),
     }
     body |= {name: value for name, value in if_given.items() if value}
     return body | _checked_json("request_fields", request.request_fields or {})

@@ -73,6 +73,8 @@ class HttpCodec(Codec):
 
     def second_try(self, request: Request, refusal: ServerError) -> Request | None:
         """Two seconds after a stream ends, SGLang aborts whatever then has its id."""
+        if request.turn and request.stream:  # A turn is continued by its id, so it must keep that.
+            return None
         if (amended := sglang_engine.without_limit(request, refusal)) and request.stream:
             return dataclasses.replace(amended, request_id=f"{request.request_id}-again")
         return amended
@@ -146,6 +148,13 @@ class HttpCodec(Codec):
     def list_loras(self) -> Rpc[list[info.LoraAdapter]]:
         return calls.get("/v1/models", reports.adapters)
 
+    def open_session(self, session_id: str, idle_timeout_s: float | None) -> Rpc[None]:
+        body = sglang_engine.opening(session_id, idle_timeout_s)
+        return dataclasses.replace(calls.post("/open_session", body, _nothing), retries=False)
+
+    def close_session(self, session_id: str) -> Rpc[None]:
+        return calls.post("/close_session", {"session_id": session_id}, _nothing)
+
 
 def _both_reports() -> list[Rpc[Any]]:
     return [calls.get(path, partial(typed, kind=dict)) for path in ("/model_info", "/server_info")]
@@ -160,6 +169,10 @@ def _order(rpc: Rpc[_T]) -> Rpc[_T]:
         raise calls.explain(rpc.path.partition(" ")[2], error)
 
     return dataclasses.replace(rpc, on_error=on_error)
+
+
+def _nothing(_: object) -> None:
+    return None
 
 
 def _true(_: bytes) -> bool:

@@ -1,5 +1,6 @@
 """The calls of `sglang.api.v1.SglangService`."""
 
+import dataclasses
 import json
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -114,6 +115,15 @@ class SglangCodec(ProtobufCodec):
         request = pb.UnloadLoraAdapterRequest(lora_name=name)
         return self._unary("UnloadLoraAdapter", request, pb.LoraUpdateResponse, _adapter_names)
 
+    def open_session(self, session_id: str, idle_timeout_s: float | None) -> Rpc[None]:
+        request = pb.OpenSessionRequest(**sglang_engine.opening(session_id, idle_timeout_s))
+        rpc = self._unary("OpenSession", request, pb.OpenSessionResponse, lambda _: None)
+        return dataclasses.replace(rpc, retries=False)
+
+    def close_session(self, session_id: str) -> Rpc[None]:
+        request = pb.CloseSessionRequest(session_id=session_id)
+        return self._unary("CloseSession", request, pb.CloseSessionResponse, lambda _: None)
+
 
 def _generate_request(request: Request, prompt: Prompt) -> pb.GenerateRequest:
     message = pb.GenerateRequest(
@@ -139,6 +149,8 @@ def _generate_request(request: Request, prompt: Prompt) -> pb.GenerateRequest:
         message.cache_salt.one = request.cache_salt
     if request.lora_id:
         message.lora_path.one.value = request.lora_id
+    if request.turn:
+        message.session_params = json.dumps(sglang_engine.session_params(request.turn))
     return message
 
 

@@ -81,7 +81,9 @@ def _count_prompts(message: pb.GenerateRequest) -> int:
     if not count:
         raise invalid(given[0], "the batch is empty")
     checks.count(given[0], count, limits.SAMPLES, "prompts")
-    needs_ids = given == ["input_ids"] and not message.session_params  # A history may do for them.
+    needs_ids = (
+        given == ["input_ids"] and not message.session_params
+    )  # A turn's refusal is an item.
     if needs_ids and not all(prompt_of(i, message).ids for i in range(count)):
         raise invalid("input_ids", "the prompt is empty")
     return count

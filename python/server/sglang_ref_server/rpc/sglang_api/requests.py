@@ -87,7 +87,7 @@ class RequestDecoder:
             cache_salt=_cache_salt(message, index),
             images=_images(message, index),
             transfer=self._transfer(message, index),
-            turn=turn_of(message),
+            turn=turn_of(message, prompt),
         )
 
     def check_unserved(self, message: pb.GenerateRequest) -> None:

@@ -6,6 +6,7 @@ from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 
 from ...front_end.session_params import turn_params
 from ...worker import checks, limits
+from ...worker.context import Prompt
 from ...worker.errors import invalid
 from ...worker.generation.params import TurnParams
 from ...worker.worker import Worker
@@ -28,9 +29,11 @@ async def close_session(worker: Worker, message: pb.CloseSessionRequest) -> pb.C
     return pb.CloseSessionResponse()
 
 
-def turn_of(message: pb.GenerateRequest) -> TurnParams | None:
+def turn_of(message: pb.GenerateRequest, prompt: Prompt) -> TurnParams | None:
     if not (text := message.session_params):
         return None
+    if not (prompt.ids or prompt.text):  # The engine lets a history do for it only over HTTP.
+        raise invalid("text, input_ids", "the prompt is empty")
     checks.count("session_params", len(text), _MOST_CHARS, "characters")
     try:
         value = json.loads(text)
