@@ -41,6 +41,8 @@ class ModelMetadata:
     bos_token_id: int | None
     pad_token_id: int | None
     default_sampling: dict[str, float]
+    # A Matryoshka embedding may be cut short: to these sizes, or to any if there are none.
+    matryoshka_sizes: tuple[int, ...] | None = None
 
 
 def read_metadata(folder: Path, tokenizer: Tokenizer | None, vocab_size: int) -> ModelMetadata:
@@ -64,7 +66,15 @@ def read_metadata(folder: Path, tokenizer: Tokenizer | None, vocab_size: int) ->
         bos_token_id=next(iter(token_ids("bos_token_id")), None),
         pad_token_id=next(iter(token_ids("pad_token_id")), None),
         default_sampling=_sampling_defaults(generation),
+        matryoshka_sizes=_matryoshka_sizes(config),
     )
+
+
+def _matryoshka_sizes(config: dict[str, Any]) -> tuple[int, ...] | None:
+    sizes = config.get("matryoshka_dimensions")
+    if isinstance(sizes, list) and sizes:
+        return tuple(size for size in sizes if isinstance(size, int))
+    return () if config.get("is_matryoshka") is True else None
 
 
 def warn_of_generation_settings(folder: Path) -> None:

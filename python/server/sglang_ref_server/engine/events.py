@@ -38,6 +38,14 @@ class VersionStart(NamedTuple):
     start: int
 
 
+class Timing(NamedTuple):
+    """When a request joined the queue, left it, and had its prompt computed: `time.monotonic`."""
+
+    queued_at: float
+    admitted_at: float
+    prefilled_at: float
+
+
 @dataclass(frozen=True, slots=True)
 class Update:
     """One sample's tokens since its last update. The one with `finish` is its last."""
@@ -57,6 +65,7 @@ class Update:
     accepted_tokens: int = 0
     versions: tuple[VersionStart, ...] = ()  # These cover the sample's whole output so far.
     preemptions: int = 0  # The sample has lost its pages this many times.
+    timing: Timing | None = None  # It is known once the prompt is computed.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """The progress of one request and of each of its samples."""
 
+import time
 from array import array
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -13,7 +14,7 @@ from .conditioning import PageKey
 from .constraint_state import ConstraintState
 from .corpus import Corpus
 from .drafts import Drafter
-from .events import Cause, Fault, Finish, Token, Update, VersionStart
+from .events import Cause, Fault, Finish, Timing, Token, Update, VersionStart
 from .request import Logprobs, Request, Sampling
 from .runner import Pick, Span
 from .stops import StopRules
@@ -35,6 +36,8 @@ class Job:
         self.cached_tokens: int | None = None
         self.stored_tokens: int | None = None
         self.forked = False
+        self.queued_at = self.admitted_at = time.monotonic()
+        self.timing: Timing | None = None
         self.weight_version: str | None = None  # The job's last step ran under this version.
         self._tokenizer = tokenizer
         self.samples = {0: Sample(self, 0, tokenizer)}
@@ -52,6 +55,12 @@ class Job:
             for index in range(len(self.samples), self.request.n):
                 self.samples[index] = Sample(self, index, self._tokenizer)
         return list(self.samples.values())
+
+    def note_admission(self) -> None:
+        self.admitted_at = time.monotonic()
+
+    def note_prefill(self) -> None:
+        self.timing = Timing(self.queued_at, self.admitted_at, time.monotonic())
 
     @cached_property
     def final_scores(self) -> tuple[Token, ...]:
@@ -253,4 +262,5 @@ class Sample:
             self._drafter.accepted,
             self._versions,
             self.preemptions,
+            job.timing,
         )

@@ -202,6 +202,7 @@ class Planner:
                 return False
             self._preempt_last()
         if sample.job.cached_tokens is None:
+            sample.job.note_admission()
             sample.job.cached_tokens = sample.table.computed
             sample.job.stored_tokens = 0 if kv.tree.watcher else None
             self.prompt_tokens += len(sample)

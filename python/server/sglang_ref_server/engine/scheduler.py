@@ -261,6 +261,7 @@ class Scheduler:
     def _fork(self, first: Sample, kv: bytes) -> list[Sample]:
         samples = self._planner.fork(first)
         first.job.forked = True
+        first.job.note_prefill()
         cached_tokens, epoch = first.job.cached_tokens or 0, first.table.epoch or 0
         self._events.append(Started(first.job.request, cached_tokens, kv, epoch))
         return samples

@@ -1,6 +1,5 @@
 """A body with one prompt or several, as the fields of each prompt."""
 
-import json
 import uuid
 from collections.abc import Mapping
 from functools import partial
@@ -9,8 +8,10 @@ from typing import Any, NamedTuple
 from ...worker import checks, limits
 from ...worker.context import CallInfo, Operation, Prompt
 from ...worker.errors import invalid
+from ..call_info import call_info
 from ..encoding import encode
 from ..fields import Fields
+from ..route import Call
 
 # A field may have one value for all prompts, or a list with a value for each. Here is how deep
 # lists nest in one prompt's value, by which the two are told apart.
@@ -46,17 +47,15 @@ def split(body: Fields, depths: Depths) -> Batch:
     return Batch([Fields(dict(zip(columns, row, strict=True))) for row in rows], is_list=True)
 
 
-def call_info(
-    operation: Operation, request_id: str, prompt: Fields, place: int | None, data: bytes
-) -> CallInfo:
-    """`place` is that of the prompt in its batch, and `data` the whole body."""
-    return CallInfo(
-        operation=operation,
-        request_id=request_id,
-        prompt=_prompt(prompt.values.get("input_ids"), prompt.values.get("text")),
-        data=data,
-        read=partial(_read, place),
-    )
+def prompt_info(operation: Operation, batch: Batch, place: int, call: Call) -> CallInfo:
+    prompt, again = batch.prompts[place], partial(_prompt, place if batch.is_list else None)
+    return call_info(operation, prompt.need("rid", str), call, _prompt(None, prompt), again)
+
+
+def refused_info(operation: Operation, body: Fields, call: Call) -> CallInfo:
+    """Describe a body that may not even split into prompts."""
+    request_id = rid if isinstance(rid := body.values.get("rid"), str) else ""
+    return call_info(operation, request_id, call, _prompt(None, body), partial(_prompt, None))
 
 
 def _depth(value: Any) -> int:
@@ -94,16 +93,13 @@ def _request_ids(body: Fields, count: int) -> list[str]:
     return ids
 
 
-def _prompt(ids: Any, text: Any) -> Prompt:
+def _prompt(place: int | None, body: Fields) -> Prompt:
     """Rules and the journal also see bodies that are refused, and get only what fits from those."""
+    ids, text = (
+        value[place] if place is not None and isinstance(value, list) and value[place:] else value
+        for value in map(body.values.get, ("input_ids", "text"))
+    )
     are_ids = isinstance(ids, list) and set(map(type, ids)) == {int}
-    are_ids = are_ids and min(ids) >= 0 and max(ids) < 2**31
-    return Prompt(ids if are_ids else (), text if isinstance(text, str) else "")
-
-
-def _read(place: int | None, data: bytes) -> tuple[Prompt, str]:
-    body = json.loads(data or b"{}")
-    parts = [body.get("input_ids"), body.get("text")]
-    if place is not None:
-        parts = [each[place] if isinstance(each, list) and each[place:] else each for each in parts]
-    return _prompt(*parts), json.dumps(body) if data else ""
+    if not (are_ids and ids and min(ids) >= 0 and max(ids) < 2**31):
+        ids = ()
+    return Prompt(ids, text if isinstance(text, str) else "")

@@ -1,4 +1,4 @@
-"""/generate. Each prompt of a batch is a call of its own to the worker, its rules and its journal."""
+"""/generate. Each prompt is a call of its own to the worker, its rules and its journal."""
 
 import contextlib
 import time
@@ -50,8 +50,7 @@ def _start(served: Served, call: Call, body: Fields) -> tuple[Generation, list[R
     generation = requests.decode(body, prompts, served)
 
     def stream(place: int, params: GenerateParams) -> Replies:
-        fields, within = prompts.prompts[place], place if prompts.is_list else None
-        info = batch.call_info("Generate", params.request_id, fields, within, call.data)
+        info = batch.prompt_info("Generate", prompts, place, call)
         return served.worker.generate(call, info, lambda: params, _FRAMES)
 
     return generation, [stream(*each) for each in enumerate(generation.prompts)]
@@ -63,8 +62,7 @@ async def _refuse(served: Served, call: Call, body: Fields, refusal: CallError) 
     def translate() -> NoReturn:
         raise refusal
 
-    rid = body.values.get("rid")
-    info = batch.call_info("Generate", rid if isinstance(rid, str) else "", body, None, call.data)
+    info = batch.refused_info("Generate", body, call)
     with contextlib.suppress(CallError):
         await anext(served.worker.generate(call, info, translate, _FRAMES))
     if isinstance(refusal, MalformedSampling):
@@ -96,9 +94,8 @@ async def _frames(
                 writer = writers[place][sample] = FrameWriter(generation, worker, received_at)
             first = place * generation.samples
             # Only a rule gives a lone sample an index.
-            shown = (
-                first + reply.index if is_streamed and (generation.is_list or reply.index) else None
-            )
+            has_index = is_streamed and (generation.is_list or reply.index)
+            shown = first + reply.index if has_index else None
             if (numbers := _numbers(reply)) > _LIGHT_NUMBERS:
                 write: Callable[[], bytes] = partial(writer.frame, reply, shown)
                 pool = worker.deployment.executors.for_text(numbers)

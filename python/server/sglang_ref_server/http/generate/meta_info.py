@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ...engine.events import Token, Update
+from ...engine.events import Timing, Token, Update
 from ...front_end import sglang
 from ...front_end.cached_tokens import cached_tokens_details
 from ...worker.generation.framing import Reply, sample_id
@@ -13,26 +13,24 @@ from ...worker.worker import Worker
 
 def meta_info(reply: Reply, worker: Worker, received_at: float) -> dict[str, Any]:
     """Return plain values. `received_at` is the request's arrival by `time.monotonic`."""
-    update, request = reply.update, reply.update.request
-    version = update.versions[-1].version if update.versions else worker.engine.load.weight_version
-    meta: dict[str, Any] = {
-        "id": sample_id(request, update.index),
-        "finish_reason": None,
-        "prompt_tokens": len(request.prompt),
-        "weight_version": version,
-        "num_retractions": update.preemptions,
-        "reasoning_tokens": update.reasoning_tokens,
-        "completion_tokens": reply.completion_tokens,
-        "cached_tokens": update.cached_tokens,
-        "cached_tokens_details": cached_tokens_details(update),
-        "dp_rank": None,
-    }
+    update = reply.update
+    meta = _common(update, worker, received_at, reply.output)
+    meta["reasoning_tokens"] = update.reasoning_tokens
+    meta["completion_tokens"] = reply.completion_tokens
+    meta["cached_tokens"] = update.cached_tokens
+    meta["cached_tokens_details"] = cached_tokens_details(update)
+    meta["dp_rank"] = None
     if reply.output is not None:
-        spans = sglang.version_spans(update, len(reply.output)) or [(version, 0, 0)]
-        meta["finish_reason"] = finish_reason(update, reply.output)
+        spans = sglang.version_spans(update, len(reply.output)) or [(meta["weight_version"], 0, 0)]
         meta["weight_versions"] = [{"version": v, "start": s, "end": e} for v, s, e in spans]
-        meta["e2e_latency"] = time.monotonic() - received_at
+        meta |= _speculation(update, len(reply.output))
     return meta
+
+
+def pooled_meta_info(update: Update, worker: Worker, received_at: float) -> dict[str, Any]:
+    meta = _common(update, worker, received_at, ())
+    meta["finish_reason"] = {"type": "length", "length": 0, "ignored_stop": None}
+    return meta | {"response_sent_to_client_ts": time.time()}
 
 
 def finish_reason(update: Update, output: Sequence[Token]) -> dict[str, Any]:
@@ -44,3 +42,63 @@ def finish_reason(update: Update, output: Sequence[Token]) -> dict[str, Any]:
     position = sglang.ignored_stop(update, output)
     ignored = {"position": position} if position else None
     return {"type": "length", "length": len(output), "ignored_stop": ignored}
+
+
+def _common(
+    update: Update, worker: Worker, received_at: float, output: Sequence[Token] | None
+) -> dict[str, Any]:
+    """Only a sample's last reply has the `output`."""
+    request, versions = update.request, update.versions
+    meta: dict[str, Any] = {
+        "id": sample_id(request, update.index),
+        "finish_reason": None if output is None else finish_reason(update, output),
+        "prompt_tokens": len(request.prompt),
+        "weight_version": versions[-1].version if versions else worker.engine.load.weight_version,
+        "num_retractions": update.preemptions,
+    }
+    if output is not None:
+        meta["e2e_latency"] = time.monotonic() - received_at
+    if worker.deployment.config.enable_metrics and update.timing is not None:
+        meta |= _times(update.timing, received_at, output)
+    return meta
+
+
+def _speculation(update: Update, tokens: int) -> dict[str, Any]:
+    if not update.drafted_tokens:
+        return {}
+    steps = max(tokens - 1 - update.accepted_tokens, 1)  # The prompt's step draws the first token.
+    return {
+        "spec_accept_rate": update.accepted_tokens / update.drafted_tokens,
+        "spec_accept_length": tokens / steps,
+        "spec_num_correct_drafts": update.accepted_tokens,
+        "spec_num_proposed_drafts": update.drafted_tokens,
+        "spec_verify_ct": steps,
+    }
+
+
+def _times(timing: Timing, received_at: float, output: Sequence[Token] | None) -> dict[str, Any]:
+    now = time.monotonic()
+    epoch, queue_s = time.time() - now, timing.admitted_at - timing.queued_at
+    times = {
+        # Reading from storage is no phase of its own here, so the others include it.
+        "storage_prefetch_wait": 0.0,
+        "storage_staging_wait": 0.0,
+        "forward_entry_time": epoch + timing.admitted_at,
+        "prefill_finished_time": epoch + timing.prefilled_at,
+        "queue_time": queue_s,
+    }
+    if output is None:
+        return times
+    times |= {
+        "request_received_ts": epoch + received_at,
+        "api_server_dispatch_finish_ts": epoch + timing.queued_at,
+        "request_finished_ts": epoch + now,
+        "first_token_latency": timing.prefilled_at - received_at,
+        "before_queue": timing.queued_at - received_at,
+        "other_queue": queue_s,
+        "prefill_latency": timing.prefilled_at - timing.admitted_at,
+        "after_prefill": 0.0,  # The prompt's last step draws the first token.
+    }
+    if len(output) > 1 and now > timing.prefilled_at:
+        times["decode_throughput"] = (len(output) - 1) / (now - timing.prefilled_at)
+    return times

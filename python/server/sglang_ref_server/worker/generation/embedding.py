@@ -1,6 +1,7 @@
 """From the parameters of an Embed call to an engine request, and from its update to a vector."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,7 +14,7 @@ from ..errors import backend_errors, invalid
 from .images import image_step
 from .params import EmbedParams
 from .pending import PendingRequest
-from .prompts import check_prompt
+from .prompts import check_prompt, check_text, tokenize
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,11 +22,12 @@ class Embedding:
     vector: "array[float]"
     prompt_tokens: int
     cached_tokens: int
+    update: Update
 
     @classmethod
     def of(cls, update: Update) -> "Embedding":
         (vector,) = update.vectors
-        return cls(vector, len(update.request.prompt), update.cached_tokens)
+        return cls(vector, len(update.request.prompt), update.cached_tokens, update)
 
 
 def prepare_embed(deployment: Deployment, params: EmbedParams) -> PendingRequest:
@@ -41,8 +43,11 @@ def prepare_embed(deployment: Deployment, params: EmbedParams) -> PendingRequest
     if params.texts:
         _check_texts(params)
         pending = pending.add_step(partial(_tokenize_pair, params, deployment))
+    elif isinstance(text := params.prompt, str):
+        check_text(field("prompt"), text, deployment)
+        pending = pending.add_step(partial(_tokenize, params, text, deployment))
     else:
-        pending = pending.map(partial(_with_token_ids, params, deployment))
+        pending = pending.map(partial(_with_token_ids, params, params.prompt, deployment))
     if params.images is not None:
         length = len(pending.request.prompt)
         step = image_step(params.images, field("prompt"), length, params.semantics, deployment)
@@ -50,8 +55,17 @@ def prepare_embed(deployment: Deployment, params: EmbedParams) -> PendingRequest
     return pending
 
 
-def _with_token_ids(params: EmbedParams, deployment: Deployment, request: Request) -> Request:
-    prompt = check_prompt(params.field("prompt"), params.prompt, params.semantics, deployment)
+async def _tokenize(
+    params: EmbedParams, text: str, deployment: Deployment, request: Request
+) -> Request:
+    ids = await tokenize(params.field("prompt"), text, deployment)
+    return _with_token_ids(params, ids, deployment, request)
+
+
+def _with_token_ids(
+    params: EmbedParams, ids: Sequence[int], deployment: Deployment, request: Request
+) -> Request:
+    prompt = check_prompt(params.field("prompt"), ids, params.semantics, deployment)
     field, segments = params.field("token_type_ids"), params.token_type_ids
     if segments and len(segments) != len(prompt):
         raise invalid(field, f"has {len(segments)} entries for {len(prompt)} tokens")
@@ -70,10 +84,10 @@ def _check_texts(params: EmbedParams) -> None:
 
 
 async def _tokenize_pair(params: EmbedParams, deployment: Deployment, request: Request) -> Request:
-    tokenize = deployment.capabilities.tokenize_pair
-    assert tokenize is not None
+    encode = deployment.capabilities.tokenize_pair
+    assert encode is not None
     pool = deployment.executors.for_text(sum(map(len, params.texts)))
     with backend_errors(params.field("texts")):
-        ids, segments = await executors.run(pool, partial(tokenize, *params.texts))
+        ids, segments = await executors.run(pool, partial(encode, *params.texts))
     prompt = check_prompt(params.field("texts"), ids, params.semantics, deployment)
     return replace(request, prompt=prompt, conditioning=Conditioning(segments=segments))

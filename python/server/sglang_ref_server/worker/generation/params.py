@@ -247,7 +247,7 @@ class GenerateParams(_Params):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EmbedParams(_Params):
-    prompt: Sequence[int] = ()
+    prompt: str | Sequence[int] = ()
     token_type_ids: Sequence[int] = ()
     is_cross_encoder: bool = False
     texts: Sequence[str] = ()  # A cross-encoder's pair takes the place of the prompt.

@@ -1,13 +1,14 @@
 """Checks that a prompt, and what a request does with text, suit the loaded model."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from sglang_scheduler.errors import TokenizerError
 from sglang_scheduler.text import Tokenizer
 
-from .. import checks
+from .. import checks, executors, limits
 from ..deployment import Deployment
-from ..errors import Infeasible, invalid
+from ..errors import Infeasible, backend_errors, invalid
 from .params import Semantics
 
 
@@ -21,6 +22,19 @@ def check_prompt(
         problem = f"the prompt has {len(ids)} tokens, but the limit is {limit}"
         raise invalid(field, problem, Infeasible)
     return checks.token_ids(field, ids, deployment.metadata.vocab_size, limit)
+
+
+def check_text(field: str, text: str, deployment: Deployment) -> None:
+    need_tokenizer(field, deployment)
+    checks.count(field, len(text), limits.TEXT_CHARS, "characters")
+
+
+async def tokenize(field: str, text: str, deployment: Deployment) -> Sequence[int]:
+    """The text must have passed `check_text`."""
+    encode, pool = deployment.encode_text, deployment.executors.for_text(len(text))
+    assert encode is not None
+    with backend_errors(field):
+        return await executors.run(pool, partial(encode, text))
 
 
 def need_tokenizer(field: str, deployment: Deployment) -> Tokenizer:

@@ -9,17 +9,17 @@ from functools import partial
 
 from ...engine.conditioning import Conditioning, Insert
 from ...engine.request import Processor, Request
-from .. import checks, executors, limits
+from .. import checks, limits
 from ..adapters import Adapters
 from ..deployment import Deployment
-from ..errors import Infeasible, backend_errors, invalid, quote
+from ..errors import Infeasible, invalid, quote
 from . import sampling
 from .bans import ban_processor
 from .constraints import constraint_step
 from .images import image_step
 from .params import GenerateParams
 from .pending import PendingRequest, Step
-from .prompts import check_prompt, need_decoder, need_tokenizer
+from .prompts import check_prompt, check_text, need_decoder, tokenize
 from .result_size import check_result_size
 
 _INT32 = (-(2**31), 2**31 - 1)
@@ -113,15 +113,11 @@ class RequestBuilder:
             checks.integer(params.field("truncate_prompt"), kept, 1, self._deployment.max_length)
         if not isinstance(params.prompt, str):
             return self._truncated(params, params.prompt)
-        need_tokenizer(params.field("prompt"), self._deployment)
-        checks.count(params.field("prompt"), len(params.prompt), limits.TEXT_CHARS, "characters")
+        check_text(params.field("prompt"), params.prompt, self._deployment)
         return ()
 
     async def _tokenize(self, params: GenerateParams, text: str, request: Request) -> Request:
-        encode, pool = self._deployment.encode_text, self._deployment.executors.for_text(len(text))
-        assert encode is not None
-        with backend_errors(params.field("prompt")):
-            ids = await executors.run(pool, partial(encode, text))
+        ids = await tokenize(params.field("prompt"), text, self._deployment)
         return replace(request, prompt=self._truncated(params, ids))
 
     def _truncated(self, params: GenerateParams, ids: Sequence[int]) -> tuple[int, ...]:
