@@ -56,6 +56,7 @@ class Conditioning:
 
     adapter: Adapter | None = None
     inserts: tuple[Insert, ...] = ()
+    image_tokens: int = 0  # The inserts of this many tokens are from images.
     # Segments say which text of a pair each token is from. Page keys leave them out, because only
     # encoders read them, and those keep no KV.
     segments: tuple[int, ...] = ()

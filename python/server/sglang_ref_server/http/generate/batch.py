@@ -1,7 +1,7 @@
 """A body with one prompt or several, as the fields of each prompt."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,6 +45,12 @@ def split(body: Fields, depths: Depths) -> Batch:
     columns["rid"] = _request_ids(body, count)
     rows = zip(*columns.values(), strict=True)
     return Batch([Fields(dict(zip(columns, row, strict=True))) for row in rows], is_list=True)
+
+
+def refuse_unserved(body: Fields, names: Iterable[str]) -> None:
+    """Gateways spell out their defaults, also as a list with one for each prompt."""
+    values = ((name, body.values.get(name)) for name in names)
+    body.refuse(*(name for name, value in values if not isinstance(value, list) or any(value)))
 
 
 def prompt_info(operation: Operation, batch: Batch, place: int, call: Call) -> CallInfo:

@@ -12,16 +12,15 @@ from ...worker.errors import CallError, ErrorKind, ScriptedStatus, as_call_error
 from ...worker.generation.framing import Reply, StreamFormat
 from ...worker.generation.params import GenerateParams
 from ..encoding import Encoded, encode
-from ..errors import Malformed, status_of
+from ..errors import Malformed, in_stream, status_of
 from ..fields import Fields
 from ..route import Answer, Call, Events, Json, Served
 from . import batch, requests
 from .frames import FrameWriter
-from .requests import Generation, MalformedSampling
+from .requests import Generation, OutsideSchema
 
 _FRAMES = StreamFormat(ending="withheld")  # The frame with the last tokens has the finish too.
 _LIGHT_NUMBERS = 20_000  # A reply with more takes milliseconds to write, so a thread does it.
-_RETRYABLE = (429, 503)
 
 
 async def generate(served: Served, call: Call) -> Answer:
@@ -47,7 +46,7 @@ async def generate(served: Served, call: Call) -> Answer:
 
 def _start(served: Served, call: Call, body: Fields) -> tuple[Generation, list[Replies]]:
     prompts = batch.split(body, requests.PER_PROMPT)
-    generation = requests.decode(body, prompts, served)
+    generation = requests.decode_strictly(body, prompts, served)
 
     def stream(place: int, params: GenerateParams) -> Replies:
         info = batch.prompt_info("Generate", prompts, place, call)
@@ -65,7 +64,7 @@ async def _refuse(served: Served, call: Call, body: Fields, refusal: CallError) 
     info = batch.refused_info("Generate", body, call)
     with contextlib.suppress(CallError):
         await anext(served.worker.generate(call, info, translate, _FRAMES))
-    if isinstance(refusal, MalformedSampling):
+    if isinstance(refusal, OutsideSchema):
         return Json({"error": refusal.message}, 400)
     if isinstance(refusal, Malformed) or body.values.get("stream") is not True:
         raise refusal
@@ -111,6 +110,7 @@ def _numbers(reply: Reply) -> int:
 
 
 async def _events(frames: AsyncGenerator[tuple[int, bytes], None]) -> AsyncGenerator[Any, None]:
+    """SGLang sends its status before it checks any value, so a refusal is an event too."""
     has_begun = False
     try:
         async with contextlib.aclosing(frames):
@@ -121,7 +121,7 @@ async def _events(frames: AsyncGenerator[tuple[int, bytes], None]) -> AsyncGener
         failure = as_call_error(error)
         # A gateway tries another worker only on a status.
         needs_status = isinstance(failure, ScriptedStatus) or failure.kind is ErrorKind.UNAVAILABLE
-        if needs_status and not has_begun:
+        if has_begun or needs_status:
             raise failure from None
         yield _error_event(failure)
 
@@ -131,7 +131,4 @@ async def _only(event: Any) -> AsyncGenerator[Any, None]:
 
 
 def _error_event(error: CallError) -> Any:
-    code = status_of(error)
-    kind = "invalid_request_error" if code < 500 else "api_error"
-    body = {"message": error.message, "type": kind, "code": code, "retryable": code in _RETRYABLE}
-    return {"error": body}
+    return in_stream(status_of(error), error.message)

@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,7 @@ from ..fields import Fields, typed_list
 
 _FLAT_INPUT, _FLAT_OUTPUT = "return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs"
 _BASE64, _ROWS = "return_flat_raw_top_logprobs_b64", "token_ids_logprob_rows"
+_BANNED = -3.4028234663852886e38  # JSON has no infinity, and SGLang sends the least float32.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -102,14 +104,17 @@ class LogprobWriter:
 
     def _own(self, tokens: Sequence[Token]) -> list[Any]:
         text = self._text
-        return [(each.logprob, each.token_id, text and text(each.token_id)) for each in tokens]
+        return [
+            (_BANNED if logprob == -math.inf else logprob, token_id, text and text(token_id))
+            for token_id, logprob, *_ in tokens
+        ]
 
     def _requested(self, tokens: Sequence[Token]) -> list[Any]:
         return [self._row(self._wanted.token_ids, each.requested_logprobs) for each in tokens]
 
     def _row(self, ids: Sequence[int], logprobs: Sequence[float]) -> list[Any] | None:
         texts = map(self._text, ids) if self._text else itertools.repeat(None)
-        return list(zip(logprobs, ids, texts, strict=False)) or None
+        return list(zip(_finite(logprobs), ids, texts, strict=False)) or None
 
     def _tops(self, side: str, tokens: Sequence[Token], *, is_flat: bool) -> dict[str, Any]:
         key, width = f"{side}_top_logprobs", self._wanted.top
@@ -124,7 +129,7 @@ class LogprobWriter:
             f"{key}_null_prefix": len(tokens) - len(rows),
         }
         for part, dtype, values in (
-            ("val", "<f4", [value for each in rows for value in each.top_logprobs]),
+            ("val", "<f4", [value for each in rows for value in _finite(each.top_logprobs)]),
             ("idx", "<i4", [value for each in rows for value in each.top_ids]),
         ):
             if self._form.in_base64:
@@ -134,3 +139,7 @@ class LogprobWriter:
             else:
                 keys[f"{key}_{part}_flat"] = values
         return keys
+
+
+def _finite(logprobs: Sequence[float]) -> Sequence[float]:
+    return [max(each, _BANNED) for each in logprobs] if -math.inf in logprobs else logprobs

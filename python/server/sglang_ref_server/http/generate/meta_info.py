@@ -20,6 +20,8 @@ def meta_info(reply: Reply, worker: Worker, received_at: float) -> dict[str, Any
     meta["cached_tokens"] = update.cached_tokens
     meta["cached_tokens_details"] = cached_tokens_details(update)
     meta["dp_rank"] = None
+    if update.request.conditioning.image_tokens:
+        meta["image_tokens"] = update.request.conditioning.image_tokens
     if reply.output is not None:
         spans = sglang.version_spans(update, len(reply.output)) or [(meta["weight_version"], 0, 0)]
         meta["weight_versions"] = [{"version": v, "start": s, "end": e} for v, s, e in spans]

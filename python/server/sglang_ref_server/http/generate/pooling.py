@@ -89,7 +89,7 @@ def _raise(error: CallError) -> NoReturn:
 
 
 def _check_fields(body: Fields, served: Served) -> None:
-    body.refuse(*_REFUSED)
+    batch.refuse_unserved(body, _REFUSED)
     for name, value in _FIXED.items():
         if body.has(name) and body.values[name] != value:
             raise invalid(name, f"only {encode(value).decode()} is supported by this server")

@@ -13,7 +13,7 @@ from ..errors import Malformed
 from ..fields import Fields, typed_list
 from ..route import Served
 from . import sampling
-from .batch import Batch, Depths
+from .batch import Batch, Depths, refuse_unserved
 from .images import images_of
 from .logprobs import LogprobFormat
 
@@ -46,8 +46,8 @@ _KNOWN = frozenset((*PER_PROMPT, *_SHARED, *_REFUSED))
 _PLACEHOLDER_ID = 1  # SGLang reports this id for each position of `input_embeds`.
 
 
-class MalformedSampling(CallError):
-    """A sampling parameter is unknown or of the wrong type, for which SGLang has its own shape."""
+class OutsideSchema(CallError):
+    """SGLang reads a body laxly and then checks it against a schema, with an error of its own."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -61,8 +61,17 @@ class Generation:
     repeats_prompt: bool
 
 
+def decode_strictly(body: Fields, batch: Batch, served: Served) -> Generation:
+    strict = batch._replace(prompts=[each.strictly() for each in batch.prompts])
+    try:
+        return decode(body.strictly(), strict, served)
+    except Malformed as error:
+        decode(body, batch, served)  # What even a lax reader refuses stays `Malformed`.
+        raise OutsideSchema(error.kind, error.message) from None
+
+
 def decode(body: Fields, batch: Batch, served: Served) -> Generation:
-    body.refuse(*_REFUSED)
+    refuse_unserved(body, _REFUSED)
     for name in _RANKS:
         checks.rank(name, body.get(name, int, 0))
     if any(value and name not in _KNOWN for name, value in body.values.items()):
@@ -124,12 +133,12 @@ def _params(body: Fields, prompt: Fields, served: Served) -> GenerateParams:
         transfer=_transfer(prompt, served),
         turn=turn_params(body.values.get("session_params"), has_session_id=body.has("session_id")),
     )
-    fields = prompt.inner("sampling_params")
+    fields = prompt.inner("sampling_params").strictly()
     try:
         sampling.check_names(fields)
         return sampling.with_sampling(params, fields, served)
     except Malformed as error:
-        raise MalformedSampling(error.kind, error.message) from None
+        raise OutsideSchema(error.kind, error.message) from None
 
 
 def _input(prompt: Fields, served: Served) -> tuple[str, str | list[int], list[float]]:

@@ -69,7 +69,8 @@ def image_step(
                 deployment.executors.images["light"], partial(encoding.inserts, places)
             )
         prompt = check_prompt(prompt_field, prompt, semantics, deployment)
-        conditioning = replace(request.conditioning, inserts=inserts)
+        tokens = sum(each.end - each.start for each in inserts)
+        conditioning = replace(request.conditioning, inserts=inserts, image_tokens=tokens)
         return replace(request, prompt=prompt, conditioning=conditioning)
 
     return step
