@@ -24,6 +24,17 @@ def _option(flag: str, help: str, **settings: Any) -> Callable[[F], F]:
     return click.option(flag, help=help, default=default, show_default=bool(default), **settings)
 
 
+def _parser_name(_: click.Context, flag: click.Parameter, name: str | None) -> str | None:
+    if name in (None, "auto"):
+        return None
+    from sglang_scheduler.text._replies.table import parser_names
+
+    known = parser_names(str(flag.name).replace("_call", ""))
+    if name not in known:
+        raise click.BadParameter(f"must be one of auto, {', '.join(known)}, got {name!r}")
+    return name
+
+
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """As in SGLang, a flag for a list takes several values."""
@@ -174,6 +185,19 @@ class _Command(click.Command):
     metavar="NAME=module:callable",
 )
 @_option("--reasoning-end", "The text that closes a thinking block.")
+@_option("--enable-cache-report", "Count cached tokens in OpenAI's `usage`.", is_flag=True)
+@_option(
+    "--tool-call-parser",
+    "How the model writes tool calls, for chats over HTTP.  [default: auto]",
+    metavar="NAME",
+    callback=_parser_name,
+)
+@_option(
+    "--reasoning-parser",
+    "How it writes its thinking.  [default: auto]",
+    metavar="NAME",
+    callback=_parser_name,
+)
 @_option(
     "--disaggregation-mode",
     "Be one half of a pair: compute prompts for a peer, or continue the peer's.",
@@ -233,6 +257,9 @@ def main(**flags: Any) -> None:
     if config.hicache_storage_backend_extra_config and not config.hicache_storage_backend:
         hint = "'--hicache-storage-backend-extra-config'"
         raise click.BadParameter("needs --hicache-storage-backend", param_hint=hint)
+    for name in ("tool-call-parser", "reasoning-parser", "enable-cache-report"):
+        if flags[name.replace("-", "_")] and config.http_port is None:
+            raise click.BadParameter("needs --http-port", param_hint=f"'--{name}'")
     is_sim = config.model_path == SIM
     for name, value in flags.items():
         flag = f"'--{name.replace('_', '-')}'"

@@ -69,6 +69,9 @@ class ServerConfig:
     allow_remote_weights: bool = False
     logit_processor: tuple[str, ...] = ()
     reasoning_end: str = "</think>"
+    enable_cache_report: bool = False
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
     disaggregation_mode: str = "null"
     disaggregation_bootstrap_port: int = 8998
     disaggregation_peers: tuple[str, ...] = ()

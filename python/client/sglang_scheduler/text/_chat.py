@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from sglang_scheduler.errors import TokenizerError, UnsupportedError
-from sglang_scheduler.text._forcing.constraint import Thinking, structural_tag
+from sglang_scheduler.text._forcing.constraint import Thinking, structural_tag, text_or_calls
 from sglang_scheduler.text._replies.choice import Choice, Reading, choose, spelling
 from sglang_scheduler.text._replies.probe import Render
 from sglang_scheduler.text._replies.table import default_entry
@@ -35,6 +35,8 @@ class Chat:
     continue_final_message: bool | str = False
     tool_parser: str | None = None
     reasoning_parser: str | None = None
+    part_separator: str = "\n"
+    """This joins a message's parts for a template that takes only plain text."""
 
     def render(self, tokenizer: Tokenizer) -> str:
         """Return the prompt for the assistant's next turn. Encode it without special tokens."""
@@ -44,7 +46,8 @@ class Chat:
             variables=self.variables,
             chat_template=self.chat_template,
         )
-        messages = _fit_thoughts(_fit_content(_fit_calls(self.messages, render), render), render)
+        messages = _fit_content(_fit_calls(self.messages, render), render, self.part_separator)
+        messages = _fit_thoughts(messages, render)
         render = partial(render, messages, continue_final_message=self.continue_final_message)
         prompt = render()
         if self.tools is not None and self.tools.schema is None:
@@ -74,6 +77,12 @@ class Chat:
         )
         written = spelling(tokenizer, *self._probing(tokenizer), choice)
         return structural_tag(self.tools, written, thinking)
+
+    def guarding_tag(self, tokenizer: Tokenizer) -> str | None:
+        """Return `text_or_calls` for a chat whose tools are read as forced."""
+        assert self.tools is not None
+        written = spelling(tokenizer, *self._probing(tokenizer), self.choice(tokenizer))
+        return text_or_calls(self.tools, written)
 
     def _probing(self, tokenizer: Tokenizer) -> tuple[Render, str]:
         """Return a function that renders a probe, and the template that it uses."""
@@ -191,7 +200,9 @@ def _spelt(message: dict[str, Any], as_text: bool, empty: str | None) -> dict[st
     return message | {"content": message["content"] or empty, "tool_calls": calls}
 
 
-def _fit_content(messages: list[dict[str, Any]], render: _Render) -> list[dict[str, Any]]:
+def _fit_content(
+    messages: list[dict[str, Any]], render: _Render, between: str = "\n"
+) -> list[dict[str, Any]]:
     """Given the kind of content that it does not expect, a template may drop the text unnoticed."""
     contents = [message["content"] for message in messages]
     parts = [part for content in contents if isinstance(content, list) for part in content]
@@ -199,7 +210,9 @@ def _fit_content(messages: list[dict[str, Any]], render: _Render) -> list[dict[s
     if not takes_parts:
         if any(part["type"] == "image" for part in parts):
             raise UnsupportedError("the model's chat template has no place for images")
-        contents = ["\n".join(p["text"] for p in c) if isinstance(c, list) else c for c in contents]
+        contents = [
+            between.join(p["text"] for p in c) if isinstance(c, list) else c for c in contents
+        ]
     elif not _shows(_PROBE, render):
         contents = [[{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents]
     return [message | {"content": c} for message, c in zip(messages, contents, strict=True)]

@@ -2,6 +2,7 @@
 
 from . import admin, control, corpora, disk_cache, information, loads, sessions, text
 from .generate import routes as generate
+from .openai import routes as openai
 from .route import Route, Served
 
 
@@ -10,6 +11,7 @@ def routes(served: Served) -> list[Route]:
         *information.routes(served),
         *disk_cache.routes(served),
         *generate.routes(served),
+        *openai.routes(served),
         *admin.routes(served),
         *loads.routes(served),
         *control.routes(served),

@@ -9,6 +9,7 @@ from ..worker.deployment import Deployment
 from ..worker.errors import invalid
 from .errors import Malformed, flat
 from .fields import typed_list
+from .openai.prompts import tokenize_messages
 from .route import Answer, Call, Json, Route, Served
 
 
@@ -37,6 +38,9 @@ async def _tokenize(deployment: Deployment, max_model_len: int, call: Call) -> A
     body = call.body()
     if body.has("prompt") == body.has("messages"):
         raise invalid("prompt", "give either this or messages", Malformed)
+    if body.has("messages"):
+        ids = await tokenize_messages(deployment, call, body)
+        return Json({"tokens": ids, "count": len(ids), "max_model_len": max_model_len})
     is_batch = isinstance(body.values.get("prompt"), list)
     texts = body.list_of("prompt", str) if is_batch else [body.need("prompt", str)]
     adds = body.get("add_special_tokens", bool, True)

@@ -1,12 +1,15 @@
 """Decides how one chat's calls are forced: in which format, and after what thinking."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sglang_scheduler.text._forcing import tag
 from sglang_scheduler.text._forcing.tag import Spelling, Thought
 from sglang_scheduler.text._tools import Tools
+
+_MARKER = re.compile(r"\s*(?:<[^<>{}]+>|\[[A-Z_]+\])")
 
 
 class Thinking(NamedTuple):
@@ -39,6 +42,17 @@ def structural_tag(tools: Tools, spelling: Spelling, thinking: Thinking) -> tupl
     return json.dumps(
         tag.after_thought(thought, calls or tag.json_format(tools.schema))
     ), is_delayed
+
+
+def text_or_calls(tools: Tools, spelling: Spelling) -> str | None:
+    """Return a tag that leaves the model free to write text, but holds any call to its schema.
+
+    Return None if no marker announces the model's calls, or if they cannot be spelled.
+    """
+    schemas = json.loads(json.dumps(tools.forced))
+    calls = tag.spelled_calls(spelling, schemas, several=tools.may_call_several)
+    marker = _MARKER.match(spelling.get("open", "") + spelling.get("call", ""))
+    return json.dumps(tag.after_text(marker[0], calls)) if calls and marker else None
 
 
 def _thought(thinking: Thinking) -> Thought | None:

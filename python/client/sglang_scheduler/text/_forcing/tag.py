@@ -16,7 +16,7 @@ Spelling = Mapping[str, Any]
 _SLOT = re.compile(r"(\{(?:name|index|type|arguments)\})")
 # A name or a key is written without escapes, so it must need none.
 _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*(?:[-.][A-Za-z0-9_]+)*")
-_ANY_TEXT = {"type": "any_text"}
+_ANY_TEXT: Format = {"type": "any_text"}
 _JSON_TYPES = '"number" | "boolean" | "null" | "array" | "object"'
 
 
@@ -42,6 +42,12 @@ def after_thought(thought: Thought | None, calls: Format) -> dict[str, Any]:
     if thought and (not thought.closer or thought.closer.startswith("</")):
         before.append(_grammar(r"[ \n]{0,2}"))
     return {"type": "structural_tag", "format": _sequence([*before, calls])}
+
+
+def after_text(marker: str, calls: Format) -> dict[str, Any]:
+    """Return the whole tag for free text and then any calls, which begin with `marker`."""
+    text = _ANY_TEXT | {"excludes": [marker.strip()]}
+    return {"type": "structural_tag", "format": _sequence([text, _optional(calls)])}
 
 
 def spelled_calls(

@@ -66,9 +66,9 @@ def _marks(content: Content) -> tuple[re.Pattern[str], int]:
 class CallReader:
     """Makes the calls of one sample, and keeps their ids. One thread uses it at a time."""
 
-    def __init__(self, tools: Mapping[str, Mapping[str, Any]]) -> None:
+    def __init__(self, tools: Mapping[str, Mapping[str, Any]], id_prefix: str = "") -> None:
         """`tools` has the schema of each tool's parameters."""
-        self._tools = tools
+        self._tools, self._id_prefix = tools, id_prefix
         self._ids: list[str] = []
 
     def read(
@@ -102,7 +102,8 @@ class CallReader:
 
     def _id(self, index: int) -> str:
         while len(self._ids) <= index:
-            self._ids.append(os.urandom(5).hex()[:9])  # Mistral's templates want nine characters.
+            digits = 24 if self._id_prefix else 9  # Mistral's templates want nine characters.
+            self._ids.append(self._id_prefix + os.urandom(12).hex()[:digits])
         return self._ids[index]
 
 

@@ -56,9 +56,9 @@ class Reading:
         # A checkpoint's anchor may take in the tag, and then the tail does not show it.
         return cls(known, tools, tail, trial.is_thinking or prompt.rstrip().endswith("<think>"))
 
-    def parser(self, *, require_reasoning: bool = False) -> ChatParser:
+    def parser(self, *, require_reasoning: bool = False, **style: Any) -> ChatParser:
         thinking = require_reasoning or self.opens_thinking
-        return ChatParser(self.tools, self.reply_format, thinking=thinking, tail=self.tail)
+        return ChatParser(self.tools, self.reply_format, thinking=thinking, tail=self.tail, **style)
 
 
 @dataclass(slots=True)
@@ -125,6 +125,14 @@ def marker_ids(tokenizer: Tokenizer, known: ReplyFormat) -> frozenset[int]:
         ids = frozenset(i for i in specials if known.spells(tokenizer.token_text(i)))
         _remember(markers, known, ids)
     return ids
+
+
+def named_entry(tokenizer: Tokenizer | None, keyword: str, name: str) -> Entry:
+    """Return the entry that one of `parser_names(keyword)` stands for."""
+    learnt = _learnt(tokenizer) if tokenizer else _Learnt(None, "there is no tokenizer")
+    entry = _named(keyword, name, learnt)
+    assert entry is not None
+    return entry
 
 
 def _named(keyword: str, name: str | None, learnt: _Learnt) -> Entry | None:

@@ -4,6 +4,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 from sglang_scheduler.text._replies.calls import Brackets, CallReader
@@ -35,22 +36,28 @@ class ChatParser:
         *,
         thinking: bool = False,
         tail: str = "",
+        keeps_spaces: bool = False,
+        id_prefix: str = "",
     ) -> None:
         """Take the tools' names or schemas, and the end of the prompt that begins the reply.
 
-        Pass `thinking` if the reply begins inside a thinking block, whatever the tail says.
+        Pass `thinking` if the reply begins inside a thinking block, whatever the tail says. With
+        `keeps_spaces`, the whitespace in and after a thought stays, as on SGLang's HTTP server.
         """
         self.calls: list[ToolCall] = []
         self.scanner = Scanner(tail)
         self._format = reply_format or default_format(has_tools=bool(tools))
-        self._reader = CallReader(tools if isinstance(tools, Mapping) else {n: {} for n in tools})
+        schemas = tools if isinstance(tools, Mapping) else {n: {} for n in tools}
+        self._reader = CallReader(schemas, id_prefix)
+        self._keeps_spaces = keeps_spaces
+        self._new_stretch = partial(Stretch, may_strip=not keeps_spaces)
         self._at, self._opened_at = 0, -1
         self._shown = range(len(tail), sys.maxsize)  # The tail and the stop lie outside this.
         self._output: dict[Role, list[str]] = {role: [] for role in Role}
         self._seen: set[Role] = set()  # Each of these roles has had something.
         self._grown: dict[int, ToolCall] = {}
         self._field: Field | None = None
-        self._stretch = Stretch(self._format.implicit, follows_field=False, joins=False)
+        self._stretch = self._new_stretch(self._format.implicit, follows_field=False, joins=False)
         self._state: Callable[[], bool] = self._outside
         self._idle: Watch | None = None  # All is read, and only these delimiters matter.
         self._unread: list[str] = []
@@ -135,7 +142,9 @@ class ChatParser:
         self._whole: list[ToolCall] = []
         self._idle = None
         if field.streams:
-            self._stretch = Stretch(field, follows_field=False, joins=field.role in self._seen)
+            self._stretch = self._new_stretch(
+                field, follows_field=False, joins=field.role in self._seen
+            )
         elif field.is_bracketed:
             self._brackets = Brackets(field.content, match.end)
         self._state = self._in_brackets if field.is_bracketed else self._inside
@@ -155,7 +164,7 @@ class ChatParser:
         elif field.streams:
             if field.role is Role.REASONING:
                 self._seen.add(Role.MARKUP)  # Even an empty thought is the reply's only one.
-            self._close(match.end, follows_field=True)
+            self._close(match.end, follows_field=not self._keeps_spaces)
         else:
             self._groups |= scanner.groups(match)
             self._finish(self._at, match.end)
@@ -217,7 +226,7 @@ class ChatParser:
     def _close(self, end: int, *, follows_field: bool) -> None:
         implicit = self._format.implicit
         joins = implicit is not None and implicit.role in self._seen
-        self._stretch = Stretch(implicit, follows_field=follows_field, joins=joins)
+        self._stretch = self._new_stretch(implicit, follows_field=follows_field, joins=joins)
         self._field, self._state = None, self._outside
         self._at = self.scanner.anchor = end
 

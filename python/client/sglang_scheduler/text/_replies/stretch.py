@@ -9,11 +9,15 @@ class Stretch:
     It holds back whitespace that a delimiter may yet make superfluous.
     """
 
-    def __init__(self, field: Field | None, *, follows_field: bool, joins: bool) -> None:
+    def __init__(
+        self, field: Field | None, *, follows_field: bool, joins: bool, may_strip: bool = True
+    ) -> None:
         """Pass `joins` if an earlier stretch of the same role has shown something."""
         self.role = field.role if field else Role.MARKUP
         self.is_blank = True
-        self.strips = field is None or field.content.strips or self.role is Role.REASONING
+        self.strips = field is None or (
+            may_strip and (field.content.strips or self.role is Role.REASONING)
+        )
         self.drops_lead = follows_field or self.strips
         self._join = field.join if field and joins else ""
         self._held: list[str] = []

@@ -67,6 +67,14 @@ def default_entry() -> Entry:
     return entries()[-1]
 
 
+@functools.cache
+def textual_entry() -> Entry:
+    """Return an entry without markup. As the one for reasoning, it leaves thoughts in the text."""
+    template = default_entry().template
+    fields = {"content": template["fields"]["content"]}
+    return Entry({"name": "text", OWN: template | {"fields": fields}})
+
+
 def parser_names(keyword: str) -> list[str]:
     """Return the values that `tool_parser` or `reasoning_parser` may have."""
     return sorted({OWN, *(name for entry in entries() for name in entry.parsers[keyword])})
@@ -92,7 +100,8 @@ def combine(tools: Entry | None, reasoning: Entry, *lenient: Role) -> ReplyForma
     own = next((entry for entry in chosen if entry.name == OWN), None)
     fields = reasoning.fields(Role.REASONING) + (tools.fields(Role.CALLS) if tools else [])
     # The entries that know the model best say what its text looks like.
-    for entry in [own] if own else [e for e in chosen if e is not default_entry()] or chosen:
+    specific = [entry for entry in chosen if entry not in (default_entry(), textual_entry())]
+    for entry in [own] if own else specific or chosen[:1]:
         fields += entry.fields(Role.TEXT, Role.MARKUP)
     fallbacks = [field for field in default_entry().fields(*lenient) if field not in fields]
     return ReplyFormat(fields, fallbacks, own.compiled[0] if own else None)

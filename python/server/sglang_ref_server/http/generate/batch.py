@@ -80,10 +80,15 @@ def _column(name: str, value: Any, depth: int, count: int) -> list[Any]:
         return list(value)
     if name == "bootstrap_room" and type(value) is int:
         return [value + place for place in range(count)]
-    if count > 1:  # Each prompt gets a copy, so a small body could otherwise fill the memory.
+    check_copies(name, value, count)
+    return [value] * count
+
+
+def check_copies(name: str, value: Any, count: int) -> None:
+    """Each prompt gets a copy, so a small body could otherwise fill the memory."""
+    if count > 1:
         size = len(encode(value)) * count
         checks.count(name, size, limits.FIELD_BYTES, f"bytes in its {count} copies")
-    return [value] * count
 
 
 def _request_ids(body: Fields, count: int) -> list[str]:

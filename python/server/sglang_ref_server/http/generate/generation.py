@@ -4,10 +4,11 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from ...front_end.merging import Replies, merged
 from ...worker import checks, executors, limits
+from ...worker.deployment import Deployment
 from ...worker.errors import CallError, ErrorKind, ScriptedStatus, as_call_error
 from ...worker.generation.framing import Reply, StreamFormat
 from ...worker.generation.params import GenerateParams
@@ -18,6 +19,8 @@ from ..route import Answer, Call, Events, Json, Served
 from . import batch, requests
 from .frames import FrameWriter
 from .requests import Generation, OutsideSchema
+
+T = TypeVar("T")
 
 _FRAMES = StreamFormat(ending="withheld")  # The frame with the last tokens has the finish too.
 _LIGHT_NUMBERS = 20_000  # A reply with more takes milliseconds to write, so a thread does it.
@@ -95,12 +98,14 @@ async def _frames(
             # Only a rule gives a lone sample an index.
             has_index = is_streamed and (generation.is_list or reply.index)
             shown = first + reply.index if has_index else None
-            if (numbers := _numbers(reply)) > _LIGHT_NUMBERS:
-                write: Callable[[], bytes] = partial(writer.frame, reply, shown)
-                pool = worker.deployment.executors.for_text(numbers)
-                yield first + sample, await executors.run(pool, write)
-            else:
-                yield first + sample, writer.frame(reply, shown)
+            write = partial(writer.frame, reply, shown)
+            yield first + sample, await off_loop_if_heavy(worker.deployment, reply, write)
+
+
+async def off_loop_if_heavy(deployment: Deployment, reply: Reply, write: Callable[[], T]) -> T:
+    if (numbers := _numbers(reply)) > _LIGHT_NUMBERS:
+        return await executors.run(deployment.executors.for_text(numbers), write)
+    return write()
 
 
 def _numbers(reply: Reply) -> int:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from ...front_end import sglang
 from ...worker.deployment import Deployment
@@ -19,6 +19,8 @@ from ..route import Answer, Call, Json, Served
 from . import batch
 from .images import images_of
 from .meta_info import pooled_meta_info
+
+T = TypeVar("T")
 
 _PER_PROMPT: batch.Depths = {"text": 0, "input_ids": 1, "image_data": 0}
 _PAIRS = "is_cross_encoder_request"
@@ -48,7 +50,7 @@ async def pool(served: Served, call: Call) -> Answer:
         size = checked_dimensions(body, worker.deployment)
         are_pairs = body.get(_PAIRS, bool, False)
         prompts = batch.split(body, {**_PER_PROMPT, "text": int(are_pairs)})
-        params = [_params(each, served, are_pairs=are_pairs) for each in prompts.prompts]
+        params = [params_of(each, served, are_pairs=are_pairs) for each in prompts.prompts]
     except CallError as error:  # It goes through the worker, to be journaled.
         await worker.embed(call, batch.refused_info("Embed", body, call), partial(_raise, error))
         raise
@@ -59,7 +61,7 @@ async def pool(served: Served, call: Call) -> Answer:
         meta = pooled_meta_info(embedding.update, worker, received_at)
         return Encoded(encode({"embedding": _value(embedding, size, served), "meta_info": meta}))
 
-    replies = await _each(reply, len(params))
+    replies = await all_at_once(reply, len(params))
     return Json(encode(replies if prompts.is_list else replies[0]))
 
 
@@ -99,7 +101,7 @@ def _check_fields(body: Fields, served: Served) -> None:
         served.ignored.note("hints and unknown fields in the body of /encode or /classify")
 
 
-def _params(prompt: Fields, served: Served, *, are_pairs: bool) -> EmbedParams:
+def params_of(prompt: Fields, served: Served, *, are_pairs: bool) -> EmbedParams:
     semantics = sglang.semantics(served.worker.deployment.config)
     params = EmbedParams(
         field_names={**_FIELD_NAMES, "prompt": "text" if prompt.has("text") else "input_ids"},
@@ -121,9 +123,9 @@ def _value(embedding: Embedding, size: int | None, served: Served) -> Any:
     return values[0] if is_scorer and len(values) == 1 else values
 
 
-async def _each(work: Callable[[int], Awaitable[Encoded]], count: int) -> list[Encoded]:
+async def all_at_once(work: Callable[[int], Awaitable[T]], count: int) -> list[T]:
     """Run the work for all places at once. The first error ends the others."""
-    tasks: list[asyncio.Future[Encoded]] = []
+    tasks: list[asyncio.Future[T]] = []
     try:
         for place in range(count):
             tasks.append(asyncio.ensure_future(work(place)))

@@ -1,19 +1,16 @@
 """OpenAiScore: how likely some label tokens are after a query and each of several items."""
 
-import asyncio
-import contextlib
 import math
 import uuid
-from collections.abc import Sequence
 from functools import partial
 
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as pb
 
-from ...engine.events import Update
-from ...front_end.merging import Replies, merged
+from ...front_end.merging import Replies
+from ...front_end.scoring import checked_temperature, item_params, item_scores, softmax
 from ...worker import checks, limits
 from ...worker.context import Prompt
-from ...worker.errors import CallError, ErrorKind, invalid
+from ...worker.errors import invalid
 from ...worker.generation.framing import StreamFormat
 from ...worker.generation.params import GenerateParams
 from ...worker.worker import Worker
@@ -23,11 +20,6 @@ from .batch import value_of
 from .dialects import Dialect
 from .unserved import refuse
 
-_FIELD_NAMES = {
-    "request_id": "rid",
-    "prompt": "query, items",
-    "token_ids_logprob": "label_token_ids",
-}
 _REFUSED = (
     *("embed_override_token_id", "query_embed_overrides", "item_embed_overrides"),
     *("return_pooled_hidden_states", "score_extraction_token"),
@@ -37,23 +29,13 @@ _REFUSED = (
 async def score(
     worker: Worker, dialect: Dialect, message: pb.OpenAiScoreRequest, caller: Caller
 ) -> pb.OpenAiScoreResponse:
-    """Each item is a request for no tokens. All have one id, so one Abort ends them."""
     count, request_id = _checked_count(message), message.rid or uuid.uuid4().hex
-    temperature = message.temperature if message.HasField("temperature") else 1.0
-    if not 0 < temperature < math.inf:
-        raise invalid("temperature", f"must be finite and above 0, got {temperature:g}")
+    stated = message.temperature if message.HasField("temperature") else 1.0
+    temperature = checked_temperature(stated)
 
     def translate(index: int) -> GenerateParams:
-        prompt = _prompt_of(index, message)
-        return GenerateParams(
-            field_names=_FIELD_NAMES,
-            semantics=dialect.semantics,
-            request_id=request_id,
-            prompt=prompt.ids or prompt.text,
-            max_new_tokens=0,
-            logprobs=True,
-            token_ids_logprob=value_of(message.label_token_ids, index).ids,
-        )
+        labels = value_of(message.label_token_ids, index).ids
+        return item_params(dialect.semantics, request_id, _prompt_of(index, message), labels)
 
     def stream(index: int) -> Replies:
         info = call_info("Generate", request_id, message, caller, partial(_prompt_of, index))
@@ -63,31 +45,16 @@ async def score(
     reply = pb.OpenAiScoreResponse(model=message.model or "default", object="scoring")
     reply.scores.matrix.SetInParent()
     reply.usage.completion_tokens = reply.usage.reasoning_tokens = 0
-    for update in await _results([stream(index) for index in range(count)]):
-        if update is None or update.finish is None or update.finish.lookahead is None:
-            raise CallError(ErrorKind.ABORTED, "the request was aborted")
-        logprobs = update.finish.lookahead.requested_logprobs
+    async for logprobs, length in item_scores([stream(index) for index in range(count)]):
         scores = (
-            _softmax(logprobs, temperature) if message.apply_softmax else map(math.exp, logprobs)
+            softmax(logprobs, temperature) if message.apply_softmax else map(math.exp, logprobs)
         )
         reply.scores.matrix.values.add(items=scores)
         if message.return_token_logprobs:
             reply.token_logprobs.add(items=logprobs)
-        reply.usage.prompt_tokens += len(update.request.prompt)
-        await asyncio.sleep(0)  # All the items together may have millions of scores.
+        reply.usage.prompt_tokens += length
     reply.usage.total_tokens = reply.usage.prompt_tokens
     return reply
-
-
-async def _results(streams: Sequence[Replies]) -> list[Update | None]:
-    updates: list[Update | None] = [None] * len(streams)
-    async with contextlib.aclosing(merged(streams)) as arrivals:
-        async for place, arrival in arrivals:
-            if isinstance(arrival, Exception):
-                raise arrival
-            if arrival is not None:
-                updates[place] = arrival.update
-    return updates
 
 
 def _checked_count(message: pb.OpenAiScoreRequest) -> int:
@@ -117,10 +84,3 @@ def _prompt_of(index: int, message: pb.OpenAiScoreRequest) -> Prompt:
         return Prompt(ids=(*first, *second))
     item = items.text if items.HasField("text") else items.texts.items[index]
     return Prompt(text="".join((query.text, item)[::order]))
-
-
-def _softmax(logprobs: Sequence[float], temperature: float) -> list[float]:
-    best = max(logprobs)
-    weights = [math.exp((each - best) / temperature) for each in logprobs]
-    total = sum(weights)
-    return [weight / total for weight in weights]

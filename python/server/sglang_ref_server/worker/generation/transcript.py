@@ -18,6 +18,7 @@ class TextFormat:
     # Text waits until the longest stop string could not reach back to it, whatever it spells. If
     # stops are kept, it does not wait at all.
     holds_by_length: bool = False
+    kept_special_ids: frozenset[int] = frozenset()  # These are never skipped: a parser needs them.
 
 
 class Transcript:
@@ -33,6 +34,7 @@ class Transcript:
             spaces_between_special_tokens=False,
             no_stop_trim=True,
             is_constrained=request.constraint is not None,
+            kept_special_ids=text_format.kept_special_ids,
         )
         self._detokenizer = Detokenizer(tokenizer, options, request.prompt)
         self._keeps_stop, self._stopping = text_format.keeps_stop, request.stopping

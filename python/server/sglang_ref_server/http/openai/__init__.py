@@ -1,0 +1,1 @@
+"""SGLang's OpenAI-compatible routes, and the parsers behind its chats."""
