@@ -61,7 +61,7 @@ def child(command: Sequence[str], stdout: int) -> Iterator[subprocess.Popen[str]
 
 @contextlib.contextmanager
 def gateway(routing: Sequence[str], port: int = 0) -> Iterator[Gateway]:
-    """Yields smg once it has the tokenizer and every grpc:// worker named in `routing`."""
+    """Yields smg once it has the tokenizer and every worker named in `routing`."""
     with socket.create_server((HOST, port)) as api, socket.create_server((HOST, 0)) as metrics:
         port, metrics_port = api.getsockname()[1], metrics.getsockname()[1]
     command = [sys.executable, "-m", "smg", "launch", "--log-level", "warn", *QUICK_RECOVERY]
@@ -71,7 +71,7 @@ def gateway(routing: Sequence[str], port: int = 0) -> Iterator[Gateway]:
     # smg's standard output is a banner and then its log.
     with child([*command, *routing], stdout=2) as process:
         started = Gateway(f"http://{HOST}:{port}", process)
-        workers = sum(flag.startswith("grpc://") for flag in routing)
+        workers = sum(flag.startswith(("grpc://", "http://")) for flag in routing)
         deadline = time.monotonic() + START_TIMEOUT_S
         while not is_ready(started, workers):
             if process.poll() is not None or time.monotonic() > deadline:

@@ -159,14 +159,17 @@ def test_a_forced_call_fits_its_schema(sim, ask, choice):
 
 def test_a_strict_tool_holds_a_call_that_the_model_begins_itself(sim, tmp_path):
     folder = shutil.copytree(sim.deployment.tokenizer_folder, tmp_path / "tokenizer")
-    spec, opener = json.loads((folder / "tokenizer.json").read_text()), sim.deployment.tokenizer.vocab_size
+    spec, opener = (
+        json.loads((folder / "tokenizer.json").read_text()),
+        sim.deployment.tokenizer.vocab_size,
+    )
     added = {"id": opener, "content": "<tool_call>", "special": False}
     spec["added_tokens"].append(spec["added_tokens"][0] | added)
     (folder / "tokenizer.json").write_text(json.dumps(spec))
     strict = [{"function": {"name": "time", "parameters": CITY, "strict": True}}]
     free = {"tools": strict, "parallel_tool_calls": False, "temperature": 0, "max_tokens": 80}
     with serve("sim", http_port=0, tokenizer_path=str(folder)) as server:
-        ((name, arguments),) = whole(server, logit_bias={opener: 100}, **free)[0]["calls"]
+        ((name, arguments),) = whole(server, logit_bias={opener: 100, ord(" "): -50}, **free)[0]["calls"]
         assert name == "time" and json.loads(arguments)["city"] in ("Oslo", "Rome")
         message, _ = whole(server, logit_bias={opener: -100}, **free)
         assert message["content"] and not message["calls"]

@@ -54,7 +54,9 @@ def test_echo_repeats_the_prompt_with_its_logprobs(sim, as_ids):
     ids, sampling = ids_of(sim, "Hé"), {"temperature": 0, "max_new_tokens": 2}
     native = {"input_ids": ids, "return_logprob": True, "logprob_start_len": 0}
     native = post(sim, "/generate", native | {"sampling_params": sampling}).ok()
-    entries = [e for side in ("input", "output") for e in native["meta_info"][f"{side}_token_logprobs"]]
+    entries = [
+        e for side in ("input", "output") for e in native["meta_info"][f"{side}_token_logprobs"]
+    ]
     body = {"prompt": ids if as_ids else "Hé", "echo": True, "logprobs": 2}
     body |= {"temperature": 0, "max_tokens": 2}
     (choice,) = post(sim, COMPLETIONS, body).ok()["choices"]
@@ -99,7 +101,7 @@ def test_scores_are_the_labels_probabilities_after_each_item(sim):
 def test_embeddings_are_those_over_grpc_as_floats_or_in_base64(pooler):
     texts = ["one", "three"]
     with SchedulerClient(pooler.address) as client:
-        expected = [list(client.embed(each).vector) for each in texts]
+        expected = [client.embed(each) for each in texts]
     reply = post(pooler, "/v1/embeddings", {"input": texts}).ok()
     assert [(each["index"], each["embedding"]) for each in reply["data"]] == [*enumerate(expected)]
     assert reply["usage"]["total_tokens"] == 8
@@ -196,7 +198,11 @@ SCORE = {"query": "a", "items": ["b"], "label_token_ids": [1]}
         ("/v1/rerank", {"query": "a", "documents": ["b"]}, "query, documents"),
         ("/parse_function_call", {"text": "a"}, "tool_call_parser"),
         ("/separate_reasoning", {"text": "a", "reasoning_parser": "x"}, "reasoning_parser"),
-        ("/separate_reasoning", {"text": "", "reasoning_parser": "response_template"}, "reasoning_"),
+        (
+            "/separate_reasoning",
+            {"text": "", "reasoning_parser": "response_template"},
+            "reasoning_",
+        ),
         ("/tokenize", {"messages": []}, "messages"),
     ],
 )

@@ -60,6 +60,7 @@ class _Counts(NamedTuple):
     cached: int
     completion: int
     reasoning: int
+    image: int
 
 
 class Exchange:
@@ -176,12 +177,17 @@ class Exchange:
                 sum(each.cached for each in firsts),
                 sum(each.completion for each in every),
                 sum(each.reasoning for each in every),
+                sum(each.image for each in firsts),
             )
         )
 
     def _usage(self, counts: _Counts) -> dict[str, Any]:
         cached = counts.cached if self._worker.deployment.config.enable_cache_report else None
-        return usage(counts.prompt, counts.completion, counts.reasoning, cached)
+        found = usage(counts.prompt, counts.completion, counts.reasoning, cached)
+        if counts.image:
+            details = {"cached_tokens": cached or 0, "image_tokens": counts.image}
+            found["prompt_tokens_details"] = details
+        return found
 
     def _extension(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -223,4 +229,5 @@ def _whole(index: int, choice: Choice, reply: Reply) -> bytes:
 
 def _counts(choice: Choice, reply: Reply) -> _Counts:
     prompt, cached = len(reply.update.request.prompt), reply.update.cached_tokens
-    return _Counts(prompt, cached, reply.completion_tokens, choice.reasoning_tokens)
+    image = reply.update.request.conditioning.image_tokens
+    return _Counts(prompt, cached, reply.completion_tokens, choice.reasoning_tokens, image)
