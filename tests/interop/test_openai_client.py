@@ -12,6 +12,9 @@ from sglang_scheduler.script import Rule
 from tests.support.gateway import LETTERS, direct_chat, user
 from tests.support.servers import eventually, serve
 
+# The client warns of SGLang's `metadata`, and of completions as such.
+pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer warnings", "ignore:deprecated")
+
 KEY = "a-key"
 
 
@@ -41,13 +44,13 @@ def client_of(server):
 
 @pytest.fixture(scope="module")
 def shared():
-    with serve(http_port=0, enable_admin=True, api_key=KEY, served_model_name="tiny") as server:
-        with (
-            AdminClient(server.address, api_key=KEY) as server.admin,
-            SchedulerClient(server.address, api_key=KEY) as server.direct,
-            client_of(server) as server.openai,
-        ):
-            yield server
+    with (
+        serve(http_port=0, enable_admin=True, api_key=KEY, served_model_name="tiny") as server,
+        AdminClient(server.address, api_key=KEY) as server.admin,
+        SchedulerClient(server.address, api_key=KEY) as server.direct,
+        client_of(server) as server.openai,
+    ):
+        yield server
 
 
 @pytest.fixture
@@ -77,7 +80,7 @@ def test_a_chat_is_the_same_whole_streamed_and_over_grpc(server, chats):
     streamed = [each for choice in choices if choice.logprobs for each in choice.logprobs.content]
     for logprobs in (whole.choices[0].logprobs.content, streamed):
         assert [each.logprob for each in logprobs] == [each.logprob for each in sample.logprobs]
-    assert whole.usage.total_tokens == chunks[-1].usage.total_tokens == direct.prompt_tokens + 12
+    assert whole.usage.total_tokens == chunks[-1].usage.total_tokens == sample.prompt_tokens + 12
     assert [each.id for each in server.openai.models.list()] == ["tiny"]
 
 
@@ -126,7 +129,10 @@ def test_an_agents_loop_hands_back_its_calls_and_their_results(server, chats):
     assert [each.function.parsed_arguments.city for each in message.tool_calls] == list(City)
     assert len({each.id for each in message.tool_calls}) == 2
     results = zip(message.tool_calls, ("2 degrees", "9 degrees"), strict=True)
-    messages += [message, *({"role": "tool", "tool_call_id": c.id, "content": t} for c, t in results)]
+    messages += [
+        message,
+        *({"role": "tool", "tool_call_id": c.id, "content": t} for c, t in results),
+    ]
     assert chats.create(messages=messages, **options).choices[0].message.content == "Go to Rome."
     assert '{"city": "Rome", "in_celsius": true}' in server.admin.journal[-1].prompt
 

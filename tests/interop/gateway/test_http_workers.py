@@ -8,7 +8,7 @@ import pytest
 from sglang_scheduler import AdminClient
 from sglang_scheduler.script import Rule
 from tests.support.gateway import LETTERS, chat, direct_chat, smg, user
-from tests.support.servers import serve
+from tests.support.servers import eventually, serve
 
 PROMPT = "Name a colour."
 
@@ -39,6 +39,7 @@ def test_chats_are_spread_over_the_workers_and_answered_as_over_grpc(gateway, di
     assert [len(admin.journal) for admin in gateway.admins] == [1, 1]
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_generate_and_completions_pass_through(gateway, direct):
     options = {"temperature": 0, "regex": LETTERS}
     (expected,) = direct.generate(PROMPT, max_new_tokens=6, **options).completions
@@ -66,7 +67,11 @@ def test_a_workers_refusal_reaches_the_caller(gateway):
 
 def test_the_gateway_reads_the_workers_model_and_load(gateway):
     workers = gateway.call("/workers")["workers"]
-    assert [(each["model_id"], each["connection_mode"]) for each in workers] == [("tiny", "http")] * 2
+    assert [(each["model_id"], each["connection_mode"]) for each in workers] == [
+        ("tiny", "http")
+    ] * 2
     assert [each.id for each in gateway.openai.models.list()] == ["tiny"]
-    print(gateway.call("/get_loads"))
-    assert [each["load"] for each in gateway.call("/get_loads")["workers"]] == [0, 0]
+    eventually(lambda: len(gateway.call("/get_loads")["loads"]) == 2)
+    assert [each["max_running_requests"] for each in gateway.call("/get_loads")["loads"]] == [
+        256
+    ] * 2

@@ -92,7 +92,8 @@ def test_a_stream_has_every_token_once_and_ends_with_its_usage(sim):
     *chunks, ids, last = events(sim, PATH, body | {"stream": True, "stream_options": options})
     reply = chat(sim, **body)
     assert (last["choices"], last["usage"]) == ([], reply["usage"])
-    assert ids["sglext"] == reply["sglext"] and all(each["usage"] for each in chunks)
+    assert ids["sglext"] == reply["sglext"]
+    assert all(each["usage"] for each in chunks if each["choices"][0]["logprobs"])
     for choice in reply["choices"]:
         own = [c for each in chunks for c in each["choices"] if c["index"] == choice["index"]]
         assert own[0]["delta"]["role"] == "assistant" and own[-1]["finish_reason"] == "stop"
@@ -169,7 +170,9 @@ def test_a_strict_tool_holds_a_call_that_the_model_begins_itself(sim, tmp_path):
     strict = [{"function": {"name": "time", "parameters": CITY, "strict": True}}]
     free = {"tools": strict, "parallel_tool_calls": False, "temperature": 0, "max_tokens": 80}
     with serve("sim", http_port=0, tokenizer_path=str(folder)) as server:
-        ((name, arguments),) = whole(server, logit_bias={opener: 100, ord(" "): -50}, **free)[0]["calls"]
+        ((name, arguments),) = whole(server, logit_bias={opener: 100, ord(" "): -50}, **free)[0][
+            "calls"
+        ]
         assert name == "time" and json.loads(arguments)["city"] in ("Oslo", "Rome")
         message, _ = whole(server, logit_bias={opener: -100}, **free)
         assert message["content"] and not message["calls"]

@@ -52,7 +52,6 @@ async def chat(served: Served, call: Call) -> Answer:
             new_choice=lambda _: ChatChoice(form),
             reply_object="chat.completion",
             chunk_object="chat.completion.chunk",
-            chunk_has_null_usage=False,
             shows_input_ids=_is_asked(call, "input"),
             shows_output_ids=_is_asked(call, "output"),
         )

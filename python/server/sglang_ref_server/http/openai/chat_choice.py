@@ -14,11 +14,9 @@ from ...worker.deployment import Deployment
 from ...worker.generation.framing import Reply
 from ..fields import Fields
 from ..generate.frames import FrameWriter
-from .exchange import ending, last_state, output_ids
+from .exchange import Chunk, ending, last_state, output_ids
 from .prompts import ChatPrompt
 from .shapes import chat_logprobs
-
-_NO_DELTA = dict.fromkeys(("role", "content", "reasoning_content"))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,6 +27,7 @@ class ChatFormat:
     prompt: ChatPrompt
     tokenizer: Tokenizer
     hidden_size: int
+    has_tools: bool
     most_calls: int | None
     streams_reasoning: bool
     keeps_stop: bool
@@ -51,6 +50,7 @@ class ChatFormat:
             prompt=prompt,
             tokenizer=deployment.tokenizer,
             hidden_size=deployment.capabilities.hidden_size,
+            has_tools=bool(prompt.reading and prompt.reading.tools),
             most_calls=None if body.get("parallel_tool_calls", bool, True) else 1,
             streams_reasoning=body.get("stream_reasoning", bool, True),
             keeps_stop=body.get("no_stop_trim", bool, False),
@@ -60,8 +60,9 @@ class ChatFormat:
         )
 
     def new_parser(self) -> ChatParser | None:
-        reading = self.prompt.reading
-        return reading and reading.parser(keeps_spaces=True, id_prefix=self.prompt.call_prefix)
+        if (reading := self.prompt.reading) is None:
+            return None
+        return reading.parser(keeps_spaces=True, id_prefix=self.prompt.call_prefix)
 
 
 class ChatChoice:
@@ -100,36 +101,42 @@ class ChatChoice:
             choice["meta_info"] = meta | {"reasoning_tokens": self.reasoning_tokens}
         return choice
 
-    def chunks(self, reply: Reply) -> Iterator[dict[str, Any]]:
+    def chunks(self, reply: Reply) -> Iterator[Chunk]:
         if not self._has_begun:
             self._has_begun = True
-            yield _chunk({"reasoning_content": None, "role": "assistant", "content": ""})
-        deltas = self._deltas(reply)
-        if reply.tokens and (logprobs := self._logprobs(reply)):
-            yield _chunk(next(deltas, {"reasoning_content": None})) | {"logprobs": logprobs}
-        yield from map(_chunk, deltas)
-        if reply.output is not None:
-            yield _chunk({"reasoning_content": None}) | self._ending(reply)
-            if state := last_state(self._form.body, reply, self._form.hidden_size):
-                yield _chunk(_NO_DELTA | state)
-
-    def _deltas(self, reply: Reply) -> Iterator[dict[str, Any]]:
+            yield Chunk(_choice(role="assistant", content=""), may_count=False)
         text, thought, calls = self._read(reply)
-        if not self._form.streams_reasoning:
-            self._held_thoughts.append(thought)
-            is_open = self._parser and self._parser.is_thinking and reply.output is None
-            thought, held = "", self._held_thoughts
-            if not is_open:
-                thought, self._held_thoughts = "".join(held), []
-        if thought:
-            yield {"reasoning_content": thought}
-        if text:
-            yield {"reasoning_content": None, "content": text}
+        plain = (
+            [_choice(reasoning_content=due)] if (due := self._due_thought(thought, reply)) else []
+        )
+        parsed: list[dict[str, Any]] = []
+        if text:  # SGLang spells out more nulls in whatever has passed its parser of calls.
+            (parsed if self._form.has_tools else plain).append(_choice(content=text))
         for call in calls:
             function = call["function"]
-            yield _NO_DELTA | {"tool_calls": [call | {"function": function | {"arguments": ""}}]}
+            parsed.append(_choice(tool_calls=[call | {"function": function | {"arguments": ""}}]))
             rest = call | {"id": None, "function": function | {"name": None}}
-            yield _NO_DELTA | {"tool_calls": [rest]}
+            parsed.append(_choice(tool_calls=[rest]))
+        logprobs = self._logprobs(reply) if reply.tokens else None
+        if plain:
+            plain[0]["logprobs"], logprobs = logprobs, None
+        yield from map(Chunk, plain)
+        yield from map(_spelled_out, parsed)
+        if logprobs:
+            yield Chunk(_choice() | {"logprobs": logprobs})
+        if reply.output is not None:
+            yield Chunk(_choice() | self._ending(reply), may_count=False)
+            if state := last_state(self._form.body, reply, self._form.hidden_size):
+                yield _spelled_out(_choice(**state))._replace(may_count=False)
+
+    def _due_thought(self, thought: str, reply: Reply) -> str:
+        if self._form.streams_reasoning:
+            return thought
+        self._held_thoughts.append(thought)
+        if self._parser and self._parser.is_thinking and reply.output is None:
+            return ""
+        held, self._held_thoughts = self._held_thoughts, []
+        return "".join(held)
 
     def _read(self, reply: Reply) -> tuple[str, str, list[dict[str, Any]]]:
         """Return the reply's new content, reasoning and whole calls."""
@@ -187,5 +194,11 @@ class ChatChoice:
         return keys | {"finish_reason": "tool_calls"} if has_called else keys
 
 
-def _chunk(delta: dict[str, Any]) -> dict[str, Any]:
+def _choice(**given: Any) -> dict[str, Any]:
+    delta = {"reasoning_content": None, **given}
     return {"delta": delta, "logprobs": None, "finish_reason": None, "matched_stop": None}
+
+
+def _spelled_out(choice: dict[str, Any]) -> Chunk:
+    delta = {"role": None, "content": None, **choice["delta"]}
+    return Chunk(choice | {"delta": delta}, has_null_usage=True)

@@ -10,9 +10,10 @@ from ...worker.errors import invalid
 from ...worker.generation.framing import Reply
 from ...worker.generation.params import GenerateParams
 from ..call_info import call_info
+from ..errors import Malformed
 from ..fields import Fields
 from ..route import Answer, Call, Served
-from .exchange import Exchange, Plan, ending, last_state
+from .exchange import Chunk, Exchange, Plan, ending, last_state
 from .inputs import prompt_at, prompts_of
 from .refusals import journaled
 from .requests import generation_of, note_unknown
@@ -36,7 +37,7 @@ def _plan(served: Served, call: Call, body: Fields) -> Plan:
     note_unknown(served, body, ("prompt", "echo"), "/v1/completions")
     prompts, as_native = prompts_of(body, "prompt")
     if (most := body.get("max_tokens", int, _DEFAULT_TOKENS)) <= 0:
-        raise invalid("max_tokens", f"must be positive, got {most}")
+        raise invalid("max_tokens", f"must be positive, got {most}", Malformed)
     top, echoes = body.get("logprobs", int, None), body.get("echo", bool, False)
     own = {
         **as_native,
@@ -58,7 +59,7 @@ def _plan(served: Served, call: Call, body: Fields) -> Plan:
         new_choice=lambda place: new_choice(generation.prompts[place]),
         reply_object="text_completion",
         chunk_object="text_completion",
-        chunk_has_null_usage=True,
+        trims_last_usage=True,
     )
 
 
@@ -85,10 +86,11 @@ class _Text:
     def whole(self, reply: Reply) -> dict[str, Any]:
         return self._piece(reply) | last_state(self._body, reply, self._width)
 
-    def chunks(self, reply: Reply) -> Iterator[dict[str, Any]]:
-        yield self._piece(reply)
+    def chunks(self, reply: Reply) -> Iterator[Chunk]:
+        yield Chunk(self._piece(reply), has_null_usage=True)
         if state := last_state(self._body, reply, self._width):
-            yield {"text": "", **dict.fromkeys(("logprobs", *ending(reply))), **state}
+            empty = {"text": "", **dict.fromkeys(("logprobs", *ending(reply)))}
+            yield Chunk(empty | state, has_null_usage=True, may_count=False)
 
     def _piece(self, reply: Reply) -> dict[str, Any]:
         params, text, scored = self._params, reply.text, reply.tokens

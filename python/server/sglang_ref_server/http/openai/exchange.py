@@ -29,6 +29,14 @@ _NO_DRAFTS: dict[str, Any] = {
 }
 
 
+class Chunk(NamedTuple):
+    """A choice in a stream, without its index. SGLang's kinds of chunk differ in their `usage`."""
+
+    choice: dict[str, Any]
+    has_null_usage: bool = False
+    may_count: bool = True  # It has the usage so far, if the caller asks for that.
+
+
 class Choice(Protocol):
     """Writes one sample as a route's choice. One thread uses it at a time."""
 
@@ -37,8 +45,8 @@ class Choice(Protocol):
     def whole(self, reply: Reply) -> dict[str, Any]:
         """Return the choice of a reply that is not streamed, without its index."""
 
-    def chunks(self, reply: Reply) -> Iterator[dict[str, Any]]:
-        """Yield the choice of each chunk that a reply makes, likewise."""
+    def chunks(self, reply: Reply) -> Iterator[Chunk]:
+        """Yield what a stream's reply adds."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,7 +58,7 @@ class Plan:
     new_choice: Callable[[int], Choice]  # It takes the place of the prompt.
     reply_object: str
     chunk_object: str
-    chunk_has_null_usage: bool
+    trims_last_usage: bool = False  # The last chunk of a stream leaves out its nulls.
     shows_input_ids: bool = False  # These two go into `sglext`.
     shows_output_ids: bool = False
 
@@ -111,7 +119,7 @@ class Exchange:
             yield encode(self._envelope(kind, 0, []) | {"usage": None} | extension)
         if self._ends_with_usage:
             total = self._total_usage()
-            if self._plan.chunk_has_null_usage:  # On that route, SGLang leaves out nulls here.
+            if self._plan.trims_last_usage:
                 total = {key: value for key, value in total.items() if value is not None}
             yield encode(self._envelope(kind, 0, []) | {"usage": total})
 
@@ -139,10 +147,10 @@ class Exchange:
         plan, chunks = self._plan, []
         for each in choice.chunks(reply):
             place = index // plan.generation.samples
-            chunk = self._envelope(plan.chunk_object, place, [{"index": index, **each}])
-            if self._always_has_usage:
+            chunk = self._envelope(plan.chunk_object, place, [{"index": index, **each.choice}])
+            if self._always_has_usage and each.may_count:
                 chunk["usage"] = self._usage(_counts(choice, reply))
-            elif plan.chunk_has_null_usage or "tool_calls" in each.get("delta", ()):
+            elif each.has_null_usage:
                 chunk["usage"] = None
             chunks.append(encode(chunk))
         return chunks

@@ -41,7 +41,7 @@ def functions_of(body: Fields) -> list[dict[str, Any]]:
         function = tool.inner("function")
         for each in (tool, function):
             each.refuse("defer_loading")
-        known = {
+        known: dict[str, Any] = {
             "description": function.get("description", str, None),
             "name": function.need("name", str),
             "parameters": function.get("parameters", dict, None),

@@ -128,6 +128,7 @@ def _chat_prompt(deployment: Deployment, body: Fields) -> ChatPrompt:
         choice, reading = chat.choice(tokenizer), chat.reading(tokenizer, text)
     except TokenizerError as error:
         raise invalid("messages", str(error)) from None
+    grammar: Grammar | None
     if chat.tools and chat.tools.forced:
         grammar, delays = _forcing(tokenizer, chat, reading, body)
     else:
