@@ -6,9 +6,9 @@ from typing import Any
 
 from ..engine.load import Suspension
 from ..front_end import reports
+from ..front_end.sglang import SEMANTICS
 from ..front_end.version import version
 from ..worker.errors import quote
-from ..worker.generation.params import SGLANG
 from ..worker.worker import Worker
 from .route import PROMETHEUS, Answer, Audience, Call, Json, Route, Served, Text
 
@@ -118,7 +118,7 @@ async def _server_info(served: Served, _: Call) -> Answer:
             "status": "draining" if worker.stopping.is_set() else "ready",
             "max_total_num_tokens": deployment.capacity.tokens,
             "max_req_len": deployment.max_length,
-            "max_req_input_len": SGLANG.longest_prompt(deployment),
+            "max_req_input_len": SEMANTICS.longest_prompt(deployment),
             "version": version(),
             "internal_states": [args | state],
             "model_details": _model_details(worker),

@@ -21,7 +21,7 @@ def routes(served: Served) -> list[Route]:
         admin_route("/release_memory_occupation", handlers.release_memory, methods=GET_OR_POST),
         admin_route("/resume_memory_occupation", handlers.resume_memory, methods=GET_OR_POST),
         admin_route("/slow_down", handlers.slow_down, methods=GET_OR_POST),
-        admin_route("/load_lora_adapter", handlers.load_adapter, _adapter_failure),
+        admin_route("/load_lora_adapter", handlers.load_adapter, handlers.load_failure),
         admin_route("/unload_lora_adapter", handlers.unload_adapter, _adapter_failure),
         admin_route("/load_lora_adapter_from_tensors", _refuse_tensors, _adapter_failure),
         admin_route("/start_profile", handlers.start_profile, methods=GET_OR_POST),
@@ -96,6 +96,9 @@ class _Handlers:
 
     async def stop_profile(self, _: Call) -> Answer:
         return await _profile_reply(self._worker.profiling.stop())
+
+    def load_failure(self, _: int, message: str) -> Any:
+        return _adapter_reply(message, control.adapter_paths(self._worker))
 
     def _adapters(self) -> Answer:
         return Json(_adapter_reply("", control.adapter_paths(self._worker)))
