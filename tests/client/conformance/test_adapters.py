@@ -28,7 +28,7 @@ NEUTRAL_MODULES = {"calls", "load", "replies", "requests", "samples", "target", 
 def wire_names():
     """Every field of every protocol, and the methods that only a protobuf message has."""
     names = {name for name in vars(Message) if name[0].isupper()}
-    for adapter in ADAPTERS.values():
+    for adapter in (each for each in ADAPTERS.values() if hasattr(each, "stubs")):
         stubs = importlib.import_module(f"sglang_scheduler.proto.{adapter.stubs}")
         for message in stubs.DESCRIPTOR.message_types_by_name.values():
             names |= set(message.fields_by_name)

@@ -171,5 +171,5 @@ class UnrelatedAdapter(Adapter):
             "rivals": request.top,
             "live": request.stream,
         }
-        write = Rpc(SERVICE, "Write", packed(job), StringValue, translate, error_in)
+        write = Rpc(SERVICE, "Write", packed(job), StringValue, translate, error_in=error_in)
         return self._channel.start(write, timeout_s)

@@ -1,7 +1,8 @@
-"""Raw gRPC calls, whose messages are kept as they came. Nothing here knows a protocol."""
+"""Raw calls, whose messages are kept as they came. Nothing here knows a protocol."""
 
+import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -9,6 +10,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
+from sglang_scheduler._conformance.http_stream import HttpStream
 from sglang_scheduler._conformance.verdicts import Skipped, expect, fail
 from sglang_scheduler._transport import Endpoint
 
@@ -25,9 +27,21 @@ _UNANSWERED = (
 _T = TypeVar("_T")
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Reading:
+    """What the messages of an answer mean for the call as a whole."""
+
+    error_in: Callable[[Any], str | None] = lambda message: None
+    """Gives the text of an error that a message carries in place of a status."""
+    blames_request: Callable[[Any], bool] = lambda message: False
+    """Whether such an error has a code that stands for INVALID_ARGUMENT."""
+    is_preamble: Callable[[Any], bool] = lambda message: False
+    """Whether a message comes before the engine has the request, and so promises nothing."""
+
+
 @dataclass(frozen=True, slots=True)
-class Rpc(Generic[_T]):
-    """A call to make, and how to read its answer."""
+class Rpc(_Reading, Generic[_T]):
+    """A gRPC call to make, and how to read its answer."""
 
     service: str
     method: str
@@ -35,12 +49,21 @@ class Rpc(Generic[_T]):
     reply_type: type[Message]
     translate: Callable[[list[Any]], _T]
     """Turns all the messages of a call that succeeded into the checker's own values."""
-    error_in: Callable[[Any], str | None] = lambda message: None
-    """Gives the text of an error that a message carries in place of a status."""
-    blames_request: Callable[[Any], bool] = lambda message: False
-    """Whether such an error has a code that stands for INVALID_ARGUMENT."""
-    is_preamble: Callable[[Any], bool] = lambda message: False
-    """Whether a message comes before the engine has the request, and so promises nothing."""
+
+    def parse(self, data: bytes) -> Any:
+        return self.reply_type.FromString(data)
+
+
+@dataclass(frozen=True, slots=True)
+class HttpRpc(_Reading, Generic[_T]):
+    """The same over HTTP. A message is the answer's body, or one event of its stream."""
+
+    method: str
+    """The route's path."""
+    body: Mapping[str, Any] | None
+    """This is posted as JSON. None makes the call a GET."""
+    translate: Callable[[list[Any]], _T]
+    parse: Callable[[bytes], Any] = json.loads
 
 
 class Call(Generic[_T]):
@@ -50,11 +73,11 @@ class Call(Generic[_T]):
     adapter's functions in the `Rpc` look inside a message.
     """
 
-    def __init__(self, rpc: Rpc[_T], stream: Any) -> None:
+    def __init__(self, rpc: Rpc[_T] | HttpRpc[_T], stream: Any) -> None:
         self.code: StatusCode | None = None
         self.details = ""
         self._rpc, self._stream = rpc, stream
-        self._messages: list[Message] = []
+        self._messages: list[Any] = []
         self._bytes = 0
 
     def read(self) -> bool:
@@ -71,8 +94,8 @@ class Call(Generic[_T]):
         bound = f"at most {MAX_REPLIES} messages and {MAX_BYTES >> 20} MiB"
         expect(is_bounded, f"{self._rpc.method}'s reply", bound, "more")
         try:
-            self._messages.append(self._rpc.reply_type.FromString(data))
-        except DecodeError:
+            self._messages.append(self._rpc.parse(data))
+        except (DecodeError, ValueError, RecursionError):
             fail(f"{self._rpc.method}'s reply", "a well-formed message", data[:64])
         return True
 
@@ -127,7 +150,10 @@ class Call(Generic[_T]):
 
     def result(self) -> _T:
         self.expect_success()
-        return self._rpc.translate(self._messages)
+        try:
+            return self._rpc.translate(self._messages)
+        except (TypeError, AttributeError, LookupError) as error:  # JSON may have any shape.
+            fail(f"{self._rpc.method}'s reply", "the protocol's fields and types", repr(error))
 
     def is_unanswered(self) -> bool:
         """Whether the call ended with a status that says nothing about its request."""
@@ -168,7 +194,8 @@ class Channel:
     """
 
     def __init__(self, endpoint: Endpoint, timeout_s: float) -> None:
-        self._channel = endpoint.open(grpc)
+        self._http = endpoint.http
+        self._channel: Any = None if self._http else endpoint.open(grpc)
         self._metadata, self._timeout_s = endpoint.metadata, timeout_s
         self._calls: list[Call[Any]] = []
 
@@ -183,12 +210,25 @@ class Channel:
         self._calls.append(call := Call(rpc, stream))
         return call
 
+    def start_http(self, rpc: HttpRpc[_T], timeout_s: float | None = None) -> Call[_T]:
+        assert self._http is not None
+        body = None if rpc.body is None else json.dumps(rpc.body).encode()
+        seconds = timeout_s or self._timeout_s
+        stream = HttpStream(self._http, rpc.method, body, self._metadata, seconds, MAX_BYTES)
+        self._calls.append(call := Call(rpc, stream))
+        return call
+
     def cancel_calls(self) -> None:
         while self._calls:
-            self._calls.pop().cancel()
+            call = self._calls.pop()
+            call.cancel()
+            if self._http:
+                call.drain()  # Only its reader can release an HTTP call's connection.
 
     def close(self) -> None:
-        self._channel.close()
+        self.cancel_calls()
+        if self._channel is not None:
+            self._channel.close()
 
 
 def only_message(method: str, messages: list[Any]) -> Any:

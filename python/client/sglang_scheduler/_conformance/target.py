@@ -99,9 +99,7 @@ class Target:
         self.need_generation()
         if lacking := request.features & self.dialect.lacks:
             raise self.dialect.lacking(f"support for {min(lacking)}")
-        if not self.settings.risky and (risky := request.features & self.dialect.risky):
-            name = self.dialect.name_of(min(risky))
-            raise Skipped(f"it needs --risky: {name} crashes some engines of this protocol")
+        self.need_harmless(request.features)
         if _NEED_A_TOKENIZER & request.sampling.keys():
             self._need_text()
         if request.bias and not self.obeys_bias():
@@ -208,6 +206,11 @@ class Target:
     def need_generation(self) -> None:
         if not self.generates:
             raise Skipped("the model does not generate")
+
+    def need_harmless(self, features: set[str]) -> None:
+        if not self.settings.risky and (risky := features & self.dialect.risky):
+            name = self.dialect.name_of(min(risky))
+            raise Skipped(f"it needs --risky: {name} crashes some engines of this protocol")
 
     def need_risk(self) -> None:
         """Skip if a bad value would reach the engine unchecked, unless the user allows that."""

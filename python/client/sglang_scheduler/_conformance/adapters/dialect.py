@@ -20,12 +20,14 @@ class Dialect:
     """What the protocol has no place for. A check that needs one of these is skipped.
 
     The names are those of `Request.features`, and for replies "echoed_request_id",
-    "eos_token_ids", "input_limit", "settings" and "cache_flush". A protocol whose every call
-    streams lacks "unstreamed_replies", one whose completes count no tokens "final_counts", and one
-    that never says what stopped a sample "matched_stop".
+    "eos_token_ids", "input_limit", "settings", "uptime_s" and "cache_flush". A protocol whose every
+    call streams lacks "unstreamed_replies", one whose completes count no tokens "final_counts", one
+    that never says what stopped a sample "matched_stop", and one without gRPC "keepalive_pings".
+    The rest are rules: "zero_defaults", that a sampling value of 0 is unset; "item_refusals", that
+    a batch outlives a bad item; and "required_request_id".
     """
     risky: frozenset[str] = frozenset()
-    """The features of a request that are valid, and yet are known to crash some engines."""
+    """What is known to crash some engines: features of a valid request, or "unknown_token"."""
     carries_text: bool = False
     """Whether a prompt may be text, and replies have text beside their ids."""
     takes_batches: bool = False
@@ -38,6 +40,8 @@ class Dialect:
     """Whether its servers may report a made-up EOS id, so that the tokenizer's is used."""
     ids_are_labels: bool = False
     """Whether the engine keeps requests apart by ids of its own, so that it may serve any id."""
+    samples_have_own_ids: bool = False
+    """Whether each of several samples answers under an id of its own, and not the request's."""
     reserved_tokens: int
     """How far prompt plus output may go past the longest prompt that the server reports.
 

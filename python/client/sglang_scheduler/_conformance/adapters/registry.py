@@ -3,6 +3,7 @@
 from sglang_scheduler._conformance.adapters import (
     sglang,
     sglang_api_v1,
+    sglang_http,
     sglang_rc0,
     vllm,
     vllm_native,
@@ -16,6 +17,7 @@ _CLASSES: tuple[type[Adapter], ...] = (
     sglang.Release053rc2Adapter,
     sglang_rc0.Release053rc0Adapter,
     sglang_api_v1.ApiV1Adapter,
+    sglang_http.HttpAdapter,
     vllm.VllmAdapter,
     vllm_native.VllmNativeAdapter,
 )

@@ -74,7 +74,15 @@ class ApiV1Adapter(Adapter):
             return replies_of(frames, is_streamed=request.stream, is_cumulative=is_cumulative)
 
         item = self._pb.GenerateStreamItem
-        rpc = Rpc(_SERVICE, "Generate", message, item, translate, _error, _blames_request)
+        rpc = Rpc(
+            _SERVICE,
+            "Generate",
+            message,
+            item,
+            translate,
+            error_in=_error,
+            blames_request=_blames_request,
+        )
         return self._channel.start(rpc, timeout_s)
 
     def abort(self, request_id: str) -> bool:

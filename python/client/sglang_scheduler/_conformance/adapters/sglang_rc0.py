@@ -26,7 +26,7 @@ class Release053rc0Adapter(Release053rc2Adapter):
     def generate(self, request: Request, timeout_s: float | None = None) -> Call[list[Reply]]:
         message, reply = self._generate_request(request), self._pb.GenerateResponse
         translate = functools.partial(_replies, request.stream)
-        rpc = Rpc(self._service, "Generate", message, reply, translate, error_in)
+        rpc = Rpc(self._service, "Generate", message, reply, translate, error_in=error_in)
         return self._channel.start(rpc, timeout_s)
 
     def _option_fields(self, request: Request, params: dict[str, Any]) -> dict[str, Any]:

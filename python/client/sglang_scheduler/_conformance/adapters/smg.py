@@ -71,7 +71,7 @@ class SmgAdapter(Adapter):
 
     def generate(self, request: Request, timeout_s: float | None = None) -> Call[list[Reply]]:
         message, reply = self._generate_request(request), self._pb.GenerateResponse
-        rpc = Rpc(self._service, "Generate", message, reply, _replies, error_in)
+        rpc = Rpc(self._service, "Generate", message, reply, _replies, error_in=error_in)
         return self._channel.start(rpc, timeout_s)
 
     def _generate_request(self, request: Request) -> Any:
@@ -89,7 +89,9 @@ class SmgAdapter(Adapter):
 
     def embed(self, ids: Sequence[int]) -> Call[list[Embedding]]:
         message = self._pb.EmbedRequest(request_id=new_id(), tokenized={"input_ids": ids})
-        rpc = Rpc(self._service, "Embed", message, self._pb.EmbedResponse, _embeddings, error_in)
+        rpc = Rpc(
+            self._service, "Embed", message, self._pb.EmbedResponse, _embeddings, error_in=error_in
+        )
         return self._channel.start(rpc)
 
     def health(self) -> Answer:

@@ -26,6 +26,7 @@ def check_items_answer_as_they_do_alone(target: Target) -> None:
 
 def check_bad_item_harms_no_other(target: Target) -> None:
     _need_batches(target)
+    target.need_field("item_refusals")
     request = Request(batch=[PROMPT, target.overlong_prompt(), PROMPT], stream=True)
     endings = sorted(
         (reply.index, reply.finish_reason or reply.kind or "", len(reply.ids))

@@ -55,6 +55,7 @@ def check_json_fields_parse(target: Target) -> None:
 
 
 def check_server_state_is_filled(target: Target) -> None:
+    target.need_field("uptime_s")
     state = target.adapter.server_info()
     expect(state.kind, target.dialect.name_of("kind"), "a name", state.kind)
     expect(state.uptime_s > 0, target.dialect.name_of("uptime_s"), "above 0", state.uptime_s)

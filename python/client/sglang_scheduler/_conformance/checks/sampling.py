@@ -58,6 +58,7 @@ def check_min_p(target: Target) -> None:
 
 
 def check_zeros_mean_defaults(target: Target) -> None:
+    target.need_field("zero_defaults")
     target.need_risk()  # Taken as it is, top_k 0 leaves the sampler nothing to draw.
     expected = target.sample(tokens=1, top=5)
     zeros = {"temperature": 1, "top_p": 0, "top_k": 0, "repetition_penalty": 0}

@@ -28,7 +28,8 @@ def check_no_chunks_unless_asked(target: Target) -> None:
 def check_request_id_is_echoed(target: Target) -> None:
     if "echoed_request_id" in target.dialect.lacks:
         raise Skipped(f"the {target.dialect.name} protocol's replies have no request_id")
-    request = Request(stream=True, n=target.n_or_one(2))
+    n = 1 if target.dialect.samples_have_own_ids else target.n_or_one(2)
+    request = Request(stream=True, n=n)
     echoed = {reply.request_id for reply in target.finish(request).result()}
     equal("request_id", echoed, {request.request_id})
 

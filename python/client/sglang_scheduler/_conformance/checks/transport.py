@@ -17,6 +17,7 @@ def check_large_request_is_read(target: Target) -> None:
 
 
 def check_keepalive_pings_are_allowed(target: Target) -> None:
+    target.need_field("keepalive_pings")
     if not target.settings.slow:
         raise Skipped("it needs --slow")
     interval_s = target.settings.ping_interval_s

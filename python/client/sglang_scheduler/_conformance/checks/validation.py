@@ -101,10 +101,12 @@ def check_empty_prompt(target: Target) -> None:
 
 
 def check_token_outside_the_vocabulary(target: Target) -> None:
+    target.need_harmless({"unknown_token"})
     _refuses(target, "token 2000000000", Request(prompt=[*PROMPT, 2_000_000_000]))
 
 
 def check_empty_request_id(target: Target) -> None:
+    target.need_field("required_request_id")
     if target.dialect.ids_are_labels:
         raise Skipped(f"the {target.dialect.name} protocol may serve any request_id")
     _refuses(target, "an empty request_id", Request(request_id="", tokens=1))
