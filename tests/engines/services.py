@@ -26,10 +26,8 @@ class Service:
 
     @property
     def flags(self):
-        """What the tests start it with, and what an engine at ENGINE_ADDRESS needs too."""
-        if self.protocol != "sglang-http":
-            return ()
-        return f"--admin-api-key={ADMIN_KEY}", "--enable-metrics"
+        """What the tests always start it with, and what an engine at ENGINE_ADDRESS needs too."""
+        return (f"--admin-api-key={self.admin_key}",) if self.admin_key else ()
 
 
 _ALL = [

@@ -117,6 +117,8 @@ version = importlib.metadata.version("sglang")
 finders: list[Any] = sys.meta_path
 finders.append(AbsentKernels())
 after_import("sglang.srt.lora.backend.torch_backend", leave_unpinned)
+if version == "1.0.1":
+    after_import("sglang.srt.lora.layers", leave_unpinned)
 if version in ("0.5.3", "0.5.9"):
     after_import("sglang.srt.constrained.xgrammar_backend", add_cpu_mask)
 if version == "0.5.3":
