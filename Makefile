@@ -4,8 +4,8 @@ TORCH ?= torch
 # How many processes run the Python tests.
 JOBS ?= 2
 FUZZ_SECONDS ?= 600
-TARGETS ?= requests sglang-api-requests vllm-native-requests lifetimes script-files kernels \
-	client-streams replies go-demux go-tokenizer go-templates go-replies
+TARGETS ?= requests sglang-api-requests vllm-native-requests http-requests lifetimes \
+	script-files kernels client-streams replies go-demux go-tokenizer go-templates go-replies
 
 BIN := .venv/bin
 UV := $(BIN)/uv

@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 
+import aiohttp
 import grpc
 
 from benchmarks.sim import resident_mb
@@ -14,6 +15,7 @@ from sglang_scheduler.proto.admin import admin_pb2 as admin
 from sglang_scheduler.proto.sglang import common_pb2
 
 from .abuse import Abuse
+from .http_calls import HttpCalls
 from .traffic import Traffic
 from .upheavals import Upheavals
 
@@ -41,8 +43,11 @@ async def leftovers(traffic: Traffic, upheavals: Upheavals) -> list[str]:
 async def soak(model: str, server: Server, seconds: float, seed: int) -> list[str]:
     streams, stop, sizes_mb = LOADS[model][0], asyncio.Event(), []
     options = [("grpc.max_receive_message_length", -1)]
-    async with grpc.aio.insecure_channel(server.address, options) as channel:
-        traffic = Traffic(server.address, channel, has_weights=model != "sim")
+    async with (
+        grpc.aio.insecure_channel(server.address, options) as channel,
+        aiohttp.ClientSession(server.http_url, connector=aiohttp.TCPConnector(limit=0)) as session,
+    ):
+        traffic = Traffic(server.address, channel, HttpCalls(session), has_weights=model != "sim")
         upheavals = Upheavals(channel, traffic)
         await upheavals.prepare()
         if model == "sim":  # At full speed sim outruns its callers, and its pool never fills.
@@ -83,7 +88,7 @@ async def soak_all(servers: dict[str, Server], seconds: float, seed: int) -> lis
 
 
 def start(model: str) -> Server:
-    flags = {"context_length": 256, "page_size": 4, "chunked_prefill_size": 128}
+    flags = {"context_length": 256, "page_size": 4, "chunked_prefill_size": 128, "http_port": 0}
     flags |= {"threads": 1} if model == "tiny" else {}
     return Server(model, device="cpu", max_total_tokens=LOADS[model][1], **flags)
 

@@ -16,7 +16,8 @@ import grpc
 from sglang_scheduler.proto.admin import admin_pb2 as admin
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
-from .traffic import HANG_S, Code, Traffic
+from .replies import HANG_S, Code
+from .traffic import Traffic
 from .upheavals import INPUTS, LAYER, LORA, OUTPUTS, Upheavals, noise
 
 BURST = 2000  # With the steady callers, this many still fit the queue.

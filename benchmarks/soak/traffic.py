@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 import itertools
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import grpc
 
@@ -14,9 +13,10 @@ from sglang_scheduler.proto.sglang import common_pb2
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2_grpc as rpc
 
-Code = grpc.StatusCode
-Samples = dict[int, list[tuple[int, float]]]  # A sample's index gives its tokens and logprobs.
-HANG_S = 120
+from .http_calls import HttpCalls
+from .replies import HANG_S, Code, Reply, Samples
+
+HTTP_SHARE = 1 / 3
 ADAPTERS = ("steady", "fickle")
 # Each fate has a weight in the draw, and the statuses it may end in beside OK.
 FATES = {
@@ -61,18 +61,6 @@ def menu(size: int, adapters: tuple[str, ...]) -> list[pb.GenerateRequest]:
     ]
 
 
-@dataclass(slots=True)
-class Reply:
-    """All that a caller saw of one call."""
-
-    code: grpc.StatusCode = Code.UNKNOWN
-    details: str = ""
-    versions: list[str] = field(default_factory=list)
-    samples: Samples = field(default_factory=dict)
-    endings: list[tuple[int, str]] = field(default_factory=list)
-    streamed: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
-
-
 class Traffic:
     """The callers of one server, which all run on one event loop.
 
@@ -80,13 +68,15 @@ class Traffic:
     `faults`. They start new calls only while `is_open` is set.
     """
 
-    def __init__(self, address: str, channel: grpc.aio.Channel, *, has_weights: bool) -> None:
+    def __init__(
+        self, address: str, channel: grpc.aio.Channel, http: HttpCalls, *, has_weights: bool
+    ) -> None:
         self.counts: Counter[str] = Counter()
         self.faults: list[str] = []
         self.is_open = asyncio.Event()
         self.stub = rpc.SglangSchedulerStub(channel)
         self.has_weights = has_weights
-        self._address = address
+        self._address, self._http = address, http
         self._menu = menu(48, ADAPTERS if has_weights else ())
         self._solo: dict[tuple[str, int], Samples] = {}
         self._ids = itertools.count()
@@ -117,7 +107,11 @@ class Traffic:
             if fate == "bad request":
                 request.MergeFrom(pb.GenerateRequest(**chance.choice(MISTAKES)))
             marks = self._shortage_marks
-            reply = await self._call(request, fate, chance)
+            if chance.random() < HTTP_SHARE:
+                reply = await self._http.call(request, fate, _soon_s(chance))
+                self.counts["requests over HTTP"] += 1
+            else:
+                reply = await self._call(request, fate, chance)
             self.counts.update(["requests", fate])
             met_shortage = marks % 2 or marks != self._shortage_marks
             if met_shortage and reply.code is Code.RESOURCE_EXHAUSTED:
@@ -133,7 +127,7 @@ class Traffic:
         return request
 
     async def _call(self, request: pb.GenerateRequest, fate: str, chance: random.Random) -> Reply:
-        stub, soon_s = self.stub, chance.choice([0.002, 0.05, 1.0]) * chance.random()
+        stub, soon_s = self.stub, _soon_s(chance)
         if fate == "disconnect":
             own = grpc.aio.insecure_channel(self._address, [("grpc.use_local_subchannel_pool", 1)])
             stub = rpc.SglangSchedulerStub(own)
@@ -154,7 +148,7 @@ class Traffic:
         if len(set(indexes)) < len(indexes):
             return f"a sample ended twice: {reply.endings}"
         if reply.code is not Code.OK:
-            lost_adapter = request.lora_id == "fickle" and reply.details.startswith("lora_id")
+            lost_adapter = request.lora_id == "fickle" and reply.details.startswith("lora_")
             is_due = lost_adapter or reply.code in FATES[fate][1]
             return None if is_due else f"{reply.code.name}: {reply.details}"
         if fate == "bad request":
@@ -177,6 +171,10 @@ class Traffic:
                 if reply.samples[index] != self._solo[weights, place][index]:
                     return f"sample {index} differs from its solo run on {reply.versions}"
         return None
+
+
+def _soon_s(chance: random.Random) -> float:
+    return chance.choice([0.002, 0.05, 1.0]) * chance.random()
 
 
 async def _read(call: grpc.aio.UnaryStreamCall, pause_s: float) -> Reply:

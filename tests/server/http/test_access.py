@@ -60,7 +60,9 @@ def test_each_key_opens_its_routes(flags, expected):
     }
 
 
-@pytest.mark.parametrize("protocol", [PROTOCOLS[0], "sglang-api-v1", "vllm", "vllm-native"])
+@pytest.mark.interop
+@pytest.mark.filterwarnings("ignore:coroutine '_MessageReceiver")  # It is gRPC's own.
+@pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_the_admin_key_guards_the_same_operations_over_grpc(protocol):
     def is_refused(path, key):
         # No method takes this message, so none has an effect.
@@ -78,7 +80,7 @@ def test_the_admin_key_guards_the_same_operations_over_grpc(protocol):
     assert still_open == {
         path
         for path, name in paths.items()
-        if name.startswith(computes + reports) and ".admin." not in path
+        if name.startswith(computes + reports) and ".admin." not in path and "Corpora" not in path
     }
 
 

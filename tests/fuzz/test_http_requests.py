@@ -1,0 +1,112 @@
+"""On every HTTP route, any body gets an answer or a refusal, and leaves nothing held."""
+
+import contextlib
+import json
+import logging
+from types import SimpleNamespace
+from unittest import mock
+from urllib.parse import urlencode
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sglang_ref_server.front_end.ignored import IgnoredFields
+from sglang_ref_server.front_end.ports import Ports
+from sglang_ref_server.http.fields import Fields
+from sglang_ref_server.http.route import Served
+from sglang_ref_server.http.routes import routes
+from sglang_scheduler import AdminClient
+from tests.fuzz.bodies import SEEDS, places_in, spoiled, steps_of
+from tests.fuzz.messages import TEXT
+from tests.support.http import post, request
+from tests.support.servers import eventually, serve
+
+SERVERS = [
+    pytest.param({"model_path": "sim", "speculative_algorithm": "NGRAM"}, id="sim"),
+    pytest.param(
+        {"model_path": "sim", "is_embedding": True}, id="sim-embedding", marks=pytest.mark.interop
+    ),
+    pytest.param({"model_path": "tiny", "threads": 1}, id="tiny", marks=pytest.mark.slow),
+]
+QUERIES = st.dictionaries(st.sampled_from(["include", "dp_rank", "format", "timeout"]), TEXT)
+COMPUTING = ("/generate", "/v1/chat/completions", "/v1/completions")
+
+
+@pytest.fixture(params=SERVERS)
+def server(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # A wild path leads nowhere else.
+    flags = {"context_length": 1024, "max_total_tokens": 2048, "page_size": 4}
+    flags |= {"http_port": 0, "enable_admin": True, "allowed_path": (str(tmp_path),)}
+    with serve(**flags | request.param) as server, AdminClient(server.address) as server.admin:
+        # Nothing may connect to an address that was made up.
+        monkeypatch.setattr(server.worker.weights, "join_group", mock.AsyncMock())
+        table = routes(Served(server.worker, 0, IgnoredFields(), Ports(0, None), None))
+        assert SEEDS.keys() <= {route.path for route in table}
+        server.targets = [
+            target(server, route, seed) for route in table for seed in SEEDS.get(route.path, [{}])
+        ]
+        yield server
+
+
+def target(server, route, seed):
+    """Learn which fields a route reads, by watching it read a valid body."""
+    method, asked = "POST" if "POST" in route.methods else route.methods[0], set()
+
+    def has(fields, name):
+        asked.add(steps_of(fields.path(name)))
+        return fields.values.get(name) is not None
+
+    with mock.patch.object(Fields, "has", has), tidied(server):
+        request(server, method, route.path, seed)
+    places = sorted(asked.union(places_in(seed)), key=str)
+    return SimpleNamespace(method=method, path=route.path, seed=seed, places=places)
+
+
+@contextlib.contextmanager
+def tidied(server):
+    post(server, "/open_session", SEEDS["/open_session"][0])
+    try:
+        yield
+        post(server, "/close_session", {"session_id": "s"})
+        load = server.worker.load
+        eventually(lambda: not (load().open_requests or load().engine.used_tokens), 10)
+    finally:
+        server.admin.reset()
+
+
+def strict(data):
+    return json.loads(data, parse_constant=pytest.fail)
+
+
+def check(reply):
+    # Only a feature that the model lacks gets a status from 500, and nothing is a fault of ours.
+    assert reply.status in (200, 400, 404, 501), reply.text
+    assert "the server failed" not in reply.text
+    kind = reply.headers.get_content_type()
+    if kind == "text/event-stream":
+        *events, done, rest = reply.text.split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        values = [strict(event.removeprefix("data: ")) for event in events]
+        assert values and not any("error" in value for value in values[:-1])
+    elif kind == "application/json":
+        strict(reply.data)
+    assert reply.status == 200 or reply.data
+
+
+def send(server, data, targets, caplog):
+    chosen = data.draw(st.sampled_from(targets))
+    query = urlencode(data.draw(QUERIES)) if not chosen.seed else ""
+    body = data.draw(spoiled(chosen.seed, chosen.places))
+    caplog.clear()
+    with tidied(server):
+        check(request(server, chosen.method, f"{chosen.path}?{query}", body))
+    assert [each.getMessage() for each in caplog.records if each.levelno >= logging.ERROR] == []
+
+
+@settings(max_examples=60)
+@given(data=st.data())
+def test_any_route(server, caplog, data):
+    computing = [each for each in server.targets if each.path in COMPUTING]
+    # These have most of the fields, so they get half of the calls.
+    send(server, data, data.draw(st.sampled_from([computing, server.targets])), caplog)
