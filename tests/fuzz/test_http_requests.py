@@ -3,7 +3,7 @@
 import contextlib
 import json
 import logging
-from types import SimpleNamespace
+from dataclasses import dataclass, field
 from unittest import mock
 from urllib.parse import urlencode
 
@@ -33,6 +33,14 @@ QUERIES = st.dictionaries(st.sampled_from(["include", "dp_rank", "format", "time
 COMPUTING = ("/generate", "/v1/chat/completions", "/v1/completions")
 
 
+@dataclass
+class Target:
+    method: str
+    path: str
+    seed: dict = field(repr=False)
+    places: list = field(repr=False)
+
+
 @pytest.fixture(params=SERVERS)
 def server(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # A wild path leads nowhere else.
@@ -53,14 +61,20 @@ def target(server, route, seed):
     """Learn which fields a route reads, by watching it read a valid body."""
     method, asked = "POST" if "POST" in route.methods else route.methods[0], set()
 
-    def has(fields, name):
-        asked.add(steps_of(fields.path(name)))
-        return fields.values.get(name) is not None
+    begin = Fields.__init__
 
-    with mock.patch.object(Fields, "has", has), tidied(server):
+    def watch(fields, values, *args, **options):
+        class Watched(dict):
+            def get(self, name, default=None):
+                asked.add(steps_of(fields.path(name)))
+                return super().get(name, default)
+
+        begin(fields, Watched(values), *args, **options)
+
+    with tidied(server), mock.patch.object(Fields, "__init__", watch):
         request(server, method, route.path, seed)
     places = sorted(asked.union(places_in(seed)), key=str)
-    return SimpleNamespace(method=method, path=route.path, seed=seed, places=places)
+    return Target(method, route.path, seed, places)
 
 
 @contextlib.contextmanager
@@ -79,9 +93,10 @@ def strict(data):
     return json.loads(data, parse_constant=pytest.fail)
 
 
-def check(reply):
+def check(path, reply):
     # Only a feature that the model lacks gets a status from 500, and nothing is a fault of ours.
-    assert reply.status in (200, 400, 404, 501), reply.text
+    # SGLang answers 500 to a profile that is started or stopped out of turn.
+    assert reply.status in (200, 400, 404, 501) or path.endswith("_profile"), reply.text
     assert "the server failed" not in reply.text
     kind = reply.headers.get_content_type()
     if kind == "text/event-stream":
@@ -94,19 +109,15 @@ def check(reply):
     assert reply.status == 200 or reply.data
 
 
-def send(server, data, targets, caplog):
-    chosen = data.draw(st.sampled_from(targets))
+@settings(max_examples=60)
+@given(data=st.data())
+def test_any_route(server, caplog, data):
+    # These have most of the fields, so they get half of the calls.
+    computing = [each for each in server.targets if each.path in COMPUTING]
+    chosen = data.draw(st.sampled_from(computing if data.draw(st.booleans()) else server.targets))
     query = urlencode(data.draw(QUERIES)) if not chosen.seed else ""
     body = data.draw(spoiled(chosen.seed, chosen.places))
     caplog.clear()
     with tidied(server):
-        check(request(server, chosen.method, f"{chosen.path}?{query}", body))
+        check(chosen.path, request(server, chosen.method, f"{chosen.path}?{query}", body))
     assert [each.getMessage() for each in caplog.records if each.levelno >= logging.ERROR] == []
-
-
-@settings(max_examples=60)
-@given(data=st.data())
-def test_any_route(server, caplog, data):
-    computing = [each for each in server.targets if each.path in COMPUTING]
-    # These have most of the fields, so they get half of the calls.
-    send(server, data, data.draw(st.sampled_from([computing, server.targets])), caplog)

@@ -14,4 +14,4 @@ class IgnoredFields:
     def note(self, path: str) -> None:
         if path not in self._warned_of:
             self._warned_of.add(path)
-            _log.warning("ignoring %s, as the engine that this --protocol copies does", path)
+            _log.warning("ignoring %s, as the real engine does", path)
