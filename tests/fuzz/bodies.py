@@ -72,6 +72,7 @@ SEEDS = {
     "/weights_checker": [{"action": "checksum"}],
 }
 
+EDGES = (None, True, -1, 10**400, 1e308, "", "\0", [], [None], [[]], [10**400], {}, {"a": {}})
 _SCALARS = st.one_of(
     integers(-(2**63), 2**64),
     st.sampled_from([10**400, -(10**400), 1e308, -1e308, 1e-320, 0.5, -0.0, 2.0, "1", "nan"]),
@@ -96,7 +97,7 @@ def places_in(value, place=()):
             yield from places_in(value[key], (*place, key))
 
 
-def _put(body, place, value):
+def put(body, place, value):
     *within, last = place
     try:
         for step in within:
@@ -112,7 +113,7 @@ def spoiled(draw, seed, places):
     body = json.loads(json.dumps(seed))
     for place in draw(st.lists(st.sampled_from(places), max_size=3)) if places else ():
         own = [table[place[-1]] for table in (VALID, WILD_BY_NAME) if place[-1] in table]
-        _put(body, place, copy.deepcopy(draw(st.one_of(*own, WILD))))
+        put(body, place, copy.deepcopy(draw(st.one_of(*own, WILD))))
     data = json.dumps(body).encode()
     if draw(st.integers(0, 19)) == 7:
         at = draw(st.integers(0, len(data)))

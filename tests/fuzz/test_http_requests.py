@@ -1,6 +1,7 @@
 """On every HTTP route, any body gets an answer or a refusal, and leaves nothing held."""
 
 import contextlib
+import itertools
 import json
 import logging
 from dataclasses import dataclass, field
@@ -17,13 +18,14 @@ from sglang_ref_server.http.fields import Fields
 from sglang_ref_server.http.route import Served
 from sglang_ref_server.http.routes import routes
 from sglang_scheduler import AdminClient
-from tests.fuzz.bodies import SEEDS, places_in, spoiled, steps_of
+from tests.fuzz.bodies import EDGES, SEEDS, places_in, put, spoiled, steps_of
 from tests.fuzz.messages import TEXT
 from tests.support.http import post, request
 from tests.support.servers import eventually, serve
 
+SIM = {"model_path": "sim", "speculative_algorithm": "NGRAM"}
 SERVERS = [
-    pytest.param({"model_path": "sim", "speculative_algorithm": "NGRAM"}, id="sim"),
+    pytest.param(SIM, id="sim"),
     pytest.param(
         {"model_path": "sim", "is_embedding": True}, id="sim-embedding", marks=pytest.mark.interop
     ),
@@ -121,3 +123,21 @@ def test_any_route(server, caplog, data):
     with tidied(server):
         check(chosen.path, request(server, chosen.method, f"{chosen.path}?{query}", body))
     assert [each.getMessage() for each in caplog.records if each.levelno >= logging.ERROR] == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("server", [SIM], ids=["sim"], indirect=True)
+def test_each_field_with_each_edge_value(server):
+    faults, seen = [], set()
+    for each in server.targets:
+        for place, value in itertools.product(each.places, EDGES):
+            if place in places_in(each.seed) or (each.path, place, repr(value)) not in seen:
+                seen.add((each.path, place, repr(value)))
+                put(body := json.loads(json.dumps(each.seed)), place, value)
+                try:
+                    with tidied(server):
+                        check(each.path, request(server, each.method, each.path, body))
+                except AssertionError as error:
+                    faults.append(f"{each.path} {place} = {value!r:.20}: {error!s:.150}")
+    assert not faults, "\n".join(faults)

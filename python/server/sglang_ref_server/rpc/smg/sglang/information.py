@@ -93,7 +93,9 @@ class InformationRpcs:
         reply = pb.GetLoadsResponse(timestamp=reports.now(), version=version())
         if message.dp_rank != 0:
             return reply
-        load = pb.SchedulerLoad(**reports.load(report) | sections)
+        facts = reports.load(report)
+        facts.update(sections)
+        load = pb.SchedulerLoad(**facts)
         reply.dp_rank_count = 1
         reply.loads.append(load)
         reply.aggregate.CopyFrom(
