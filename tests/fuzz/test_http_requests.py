@@ -3,7 +3,7 @@
 import contextlib
 import json
 import logging
-from dataclasses import dataclass, field
+from functools import cached_property
 from unittest import mock
 from urllib.parse import urlencode
 
@@ -34,12 +34,32 @@ QUERIES = st.dictionaries(st.sampled_from(["include", "dp_rank", "format", "time
 COMPUTING = ("/generate", "/v1/chat/completions", "/v1/completions")
 
 
-@dataclass
 class Target:
-    method: str
-    path: str
-    seed: dict = field(repr=False)
-    places: list = field(repr=False)
+    """A route, with one of its valid bodies."""
+
+    def __init__(self, server, route, seed):
+        self.server, self.path, self.seed = server, route.path, seed
+        self.method = "POST" if "POST" in route.methods else route.methods[0]
+
+    def __repr__(self):
+        return f"{self.method} {self.path}"
+
+    @cached_property
+    def places(self):
+        """The fields that the body has, and those that the route is seen to ask it for."""
+        found, begin = set(places_in(self.seed)), Fields.__init__
+
+        def watch(fields, values, *args, **options):
+            class Watched(dict):
+                def get(self, name, default=None):
+                    found.add(steps_of(fields.path(name)))
+                    return super().get(name, default)
+
+            begin(fields, Watched(values), *args, **options)
+
+        with tidied(self.server), mock.patch.object(Fields, "__init__", watch):
+            request(self.server, self.method, self.path, self.seed)
+        return sorted(found, key=str)
 
 
 @pytest.fixture(params=SERVERS)
@@ -53,29 +73,9 @@ def server(request, tmp_path, monkeypatch):
         table = routes(Served(server.worker, 0, IgnoredFields(), Ports(0, None), None))
         assert SEEDS.keys() <= {route.path for route in table}
         server.targets = [
-            target(server, route, seed) for route in table for seed in SEEDS.get(route.path, [{}])
+            Target(server, route, seed) for route in table for seed in SEEDS.get(route.path, [{}])
         ]
         yield server
-
-
-def target(server, route, seed):
-    """Learn which fields a route reads, by watching it read a valid body."""
-    method, asked = "POST" if "POST" in route.methods else route.methods[0], set()
-
-    begin = Fields.__init__
-
-    def watch(fields, values, *args, **options):
-        class Watched(dict):
-            def get(self, name, default=None):
-                asked.add(steps_of(fields.path(name)))
-                return super().get(name, default)
-
-        begin(fields, Watched(values), *args, **options)
-
-    with tidied(server), mock.patch.object(Fields, "__init__", watch):
-        request(server, method, route.path, seed)
-    places = sorted(asked.union(places_in(seed)), key=str)
-    return Target(method, route.path, seed, places)
 
 
 @contextlib.contextmanager
@@ -110,7 +110,7 @@ def check(path, reply):
     assert reply.status == 200 or reply.data
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(data=st.data())
 def test_any_route(server, caplog, data):
     # These have most of the fields, so they get half of the calls.

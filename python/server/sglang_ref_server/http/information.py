@@ -17,7 +17,7 @@ _FIXED_ARGS = {
     **dict.fromkeys(("pp_size", "ep_size", "dcp_size", "attn_dp_size", "nnodes"), 1),
     **dict.fromkeys(("quantization", "preferred_sampling_params", "kv_events"), None),
     **dict.fromkeys(("enable_dp_attention", "trust_remote_code", "allow_auto_truncate"), False),
-    **dict.fromkeys(("enable_cache_report", "enable_return_hidden_states"), True),
+    "enable_return_hidden_states": True,
     "node_rank": 0,
     "stream_interval": 1,
     "load_format": "auto",
