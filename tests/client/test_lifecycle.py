@@ -42,7 +42,7 @@ def test_a_missing_rpc_and_a_stopped_server_are_server_errors(server, client):
     assert code_of(client.generate, HELLO_WORLD) is StatusCode.UNAVAILABLE
 
 
-def test_an_http_address_is_refused(server, connect):
+def test_an_empty_address_is_refused(connect):
     with pytest.raises(ValueError, match="HOST:PORT"):
         connect("grpc://")
 

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from sglang_scheduler import Delta, SchedulerClient
 from tests.engines.answers import PROMPT, PROMPT_IDS, answer, greedy
+from tests.engines.services import HTTP, SERVICES
 
 LONG = {"max_new_tokens": 1000, "ignore_eos": True}
 
@@ -24,8 +25,8 @@ def expected(oracle, smollm):
 
 
 @pytest.fixture
-def client(engine, smollm):
-    with SchedulerClient(engine.address, tokenizer=smollm) as client:
+def client(engine, service, smollm):
+    with SchedulerClient(engine.address, tokenizer=smollm, api_key=service.admin_key) as client:
         yield client
 
 
@@ -124,6 +125,7 @@ def like_python(fields):
     return value
 
 
+@pytest.mark.services(*(name for name in SERVICES if name != HTTP))
 def test_the_go_client(engine, client, several, expected, oracle, smollm, go_program):
     flags = {"target": engine.address, "tokenizer": smollm, "prompt": PROMPT, "stop": expected.stop}
     flags["several"], before = several, running(engine, client)

@@ -1,6 +1,7 @@
 """Generate streams of any schema: a plausible one, then edited, reordered or damaged."""
 
 import importlib
+import json
 
 from google.protobuf.descriptor import FieldDescriptor as Field
 from hypothesis import strategies as st
@@ -15,6 +16,7 @@ SCHEMAS = {
     "sglang-api-v1": "sglang_api_v1.sglang_api_v1_pb2",
     "vllm-native": "vllm_native.vllm_native_pb2",
 }
+HTTP = "sglang-http"
 _FIRST_BYTE = 6  # The id of byte 0 in the tests' byte-fallback vocabulary.
 _PIECES = ("a", " b", "é", "<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]")
 _PIECES += ('{"name": "f", "arguments": ', '{"a": NaN}', "{}", "}", "[", '"', "\\ud800")
@@ -122,9 +124,49 @@ def _edit(draw, message):
         setattr(message, field.name, draw(scalars))
 
 
-@st.composite
-def streams(draw, protocol, n):
-    """The bytes of each message."""
+def _json_frames(draw):
+    """A sample of /generate, in cumulative frames or in deltas."""
+
+    def scores(side, ids):
+        rows = [[[-0.5, i, "a"], [None, 1, None]] for i in ids]
+        named = {f"{side}_top_logprobs": rows, f"{side}_token_ids_logprobs": rows}
+        return {f"{side}_token_logprobs": [row[0] for row in rows], **named}
+
+    is_cumulative, so_far, frames = draw(st.booleans()), [], []
+    for piece in draw(st.lists(_IDS, min_size=1, max_size=4)):
+        so_far = so_far + piece
+        ids = so_far if is_cumulative else piece
+        meta = {"prompt_tokens": 3, "completion_tokens": len(so_far), "finish_reason": None}
+        meta |= scores("output", ids) | scores("input", [3, 4, 5])
+        frames.append({"text": "".join(map(chr, ids)), "output_ids": ids, "meta_info": meta})
+    ending = draw(st.sampled_from(["length", "stop", "abort", "error"]))
+    if ending == "error":
+        frames.append({"error": {"code": 499, "message": ""}})
+    else:
+        meta["finish_reason"] = {"type": ending, "matched": 2, "status_code": None}
+        meta |= {"hidden_states": [[[1.0]], [2.0]], "weight_versions": [{"version": "a"}]}
+    return json.loads(json.dumps(frames))  # No two places share a list.
+
+
+def _edit_json(draw, value):
+    """Replace or remove one value, at any depth."""
+    if not value:
+        return
+    key = draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    if isinstance(value[key], dict | list) and (choice := draw(st.integers(0, 5))) < 5:
+        return _edit_json(draw, value[key]) if choice else value.pop(key)
+    scalars = st.one_of(st.none(), _TEXT, *_SCALARS.values())
+    value[key] = draw(scalars | st.lists(scalars, max_size=3) | st.builds(dict))
+
+
+def _bodies(draw):
+    frames = _json_frames(draw)
+    for _ in range(draw(st.integers(0, 3))):
+        _edit_json(draw, draw(st.sampled_from(frames)))
+    return [json.dumps(frame).encode() for frame in frames]
+
+
+def _messages(draw, protocol, n):
     schema = importlib.import_module(f"sglang_scheduler.proto.{SCHEMAS[protocol]}")
     if protocol in _ONE_SAMPLE:
         messages = _ONE_SAMPLE[protocol](draw, schema)
@@ -132,7 +174,13 @@ def streams(draw, protocol, n):
         messages = [each for i in range(n) for each in _sample(draw, schema.GenerateResponse, i)]
     for _ in range(draw(st.integers(0, 3))):
         _edit(draw, draw(st.sampled_from(messages)))
-    sent = [message.SerializeToString() for message in messages]
+    return [message.SerializeToString() for message in messages]
+
+
+@st.composite
+def streams(draw, protocol, n):
+    """The bytes of each message."""
+    sent = _bodies(draw) if protocol == HTTP else _messages(draw, protocol, n)
     damaged = st.sampled_from(sent).flatmap(lambda m: st.integers(0, len(m)).map(lambda k: m[:k]))
     anything = st.lists(st.sampled_from(sent) | damaged | st.binary(max_size=12), max_size=6)
     return draw(st.just(sent) | st.just(list(sent)) | st.permutations(sent) | anything)

@@ -17,7 +17,8 @@ from sglang_scheduler import (
     ServerError,
 )
 from sglang_scheduler.text import Tokenizer
-from tests.fuzz.replies import SCHEMAS, streams
+from tests.fuzz.replies import HTTP, SCHEMAS, streams
+from tests.support.fake_http import FakeHttp
 from tests.support.fake_scheduler import WAIT_S, zipped
 from tests.support.vocabularies import BYTE_FALLBACK
 
@@ -63,6 +64,18 @@ class Player(grpc.GenericRpcHandler):
         is_generate = call.method.endswith(("/Generate", "/GenerateStream"))
         return grpc.unary_stream_rpc_method_handler(play) if is_generate else None
 
+    def over_http(self, exchange):
+        """A failure is a status, or a connection that breaks once the stream has begun."""
+        messages, code = self.messages, self.code
+        if not exchange.body["stream"]:
+            return exchange.reply(b"".join(messages[-1:]), 500 if code else 200)
+        exchange.begin_stream()
+        for message in messages:
+            exchange.event(message)
+        exchange.close_connection = code is not None
+        if code is None:
+            exchange.write(b"")
+
 
 @pytest.fixture(scope="module")
 def stage():
@@ -72,9 +85,10 @@ def stage():
     server.start()
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: server.stop(None).wait())
+        web = stack.enter_context(FakeHttp({"/generate": player.over_http}))
         clients = {
-            name: SchedulerClient(address, protocol=name, tokenizer=tokenizer, max_retries=0)
-            for name in SCHEMAS
+            name: SchedulerClient(target, protocol=name, tokenizer=tokenizer, max_retries=0)
+            for name, target in (dict.fromkeys(SCHEMAS, address) | {HTTP: web.url}).items()
         }
         yield player, {name: stack.enter_context(each) for name, each in clients.items()}
 
@@ -106,7 +120,7 @@ def check(result, options, events):
             assert not any(isinstance(event, Completion) for event in own[:-1])
 
 
-@pytest.mark.parametrize("protocol", SCHEMAS)
+@pytest.mark.parametrize("protocol", [*SCHEMAS, HTTP])
 @settings(max_examples=40)
 @given(
     data=st.data(),

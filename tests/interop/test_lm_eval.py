@@ -106,13 +106,15 @@ def test_generated_texts_equal_those_of_the_hf_model(models, task_folder, chat):
     assert ours == theirs
 
 
-@pytest.mark.parametrize("protocol", ["sglang-api-v1", "vllm-native"])
+@pytest.mark.parametrize("protocol", ["sglang-api-v1", "vllm-native", "sglang-http"])
 def test_a_native_service_gives_the_same_answers(tiny, task_folder, protocol):
     from sglang_scheduler.harness import SchedulerLM
 
-    with serve(protocol=protocol) as server:
-        pair = [SchedulerLM(each.address, max_length=MAX_LENGTH) for each in (server, tiny)]
-        assert SchedulerLM(server.address).max_length > MAX_LENGTH
+    flags = {"http_port": 0} if protocol == "sglang-http" else {"protocol": protocol}
+    with serve(**flags) as server:
+        target = server.http_url or server.address
+        pair = [SchedulerLM(each, max_length=MAX_LENGTH) for each in (target, tiny.address)]
+        assert SchedulerLM(target).max_length > MAX_LENGTH
         for kind in KINDS:
             native, ours = (answers(model, task_folder, kind, False) for model in pair)
             assert native == ours != []

@@ -21,18 +21,20 @@ from tests.support.servers import serve
 
 OLD = ["sglang-0.5.6", "sglang-0.5.3rc2"]
 NATIVE = ["sglang-api-v1", "vllm-native"]
+HTTP = "sglang-http"
 PROMPT = list(b"Hello world")
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module", params=["sglang-smg", *OLD, "vllm", *NATIVE])
+@pytest.fixture(scope="module", params=["sglang-smg", *OLD, "vllm", *NATIVE, HTTP])
 def protocol(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
 def server(protocol):
-    with serve(protocol=protocol) as server:
+    with serve(**{"http_port": 0} if protocol == HTTP else {"protocol": protocol}) as server:
+        server.address = server.http_url or server.address
         yield server
 
 
@@ -130,7 +132,7 @@ def test_an_overlong_prompt_is_an_error(client, other, protocol):
 
 def test_a_seed_repeats_or_is_refused(other, protocol):
     draw = functools.partial(other.generate, PROMPT, max_new_tokens=8)
-    if protocol in ("vllm", *NATIVE):
+    if protocol in ("vllm", *NATIVE, HTTP):
         assert draw(seed=0).completions == draw(seed=0).completions != draw(seed=1).completions
         apart = [draw(seed=seed).completions[0].token_ids for seed in (5, 6)]
         assert [each.token_ids for each in draw(seed=5, n=2).completions] == apart
@@ -151,11 +153,12 @@ def test_each_query_is_answered_or_refused_by_name(other, protocol):
     older = {"sglang-0.5.6": {"model_info", "server_info"}, "sglang-0.5.3rc2": set()}
     older |= dict.fromkeys(NATIVE, older["sglang-0.5.6"])
     older["vllm-native"] = {"model_info", "server_info", "list_loras"}
+    older[HTTP] = newer | {"list_loras"}
     assert answered == older.get(protocol, newer)
 
 
 def test_placeholders_are_never_passed_on(client, other, protocol):
-    expected = client.model_info().vocab_size if protocol == "vllm" else None
+    expected = client.model_info().vocab_size if protocol in ("vllm", HTTP) else None
     vocab_size = None
     with contextlib.suppress(UnsupportedError):
         vocab_size = other.model_info().vocab_size

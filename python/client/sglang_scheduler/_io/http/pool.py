@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import ssl
 import time
@@ -9,6 +10,7 @@ import urllib.request
 from collections import deque
 from collections.abc import AsyncIterator
 from functools import cached_property
+from typing import Any
 
 import anyio
 import httpx2
@@ -17,34 +19,63 @@ from sglang_scheduler._transport import KEEPALIVE_S, HttpTarget
 
 # SGLang closes a connection that has been idle for five seconds, and a request could cross that.
 _IDLE_S = 2.0
+_CONNECT_TIMEOUT_S = 20.0
 _SOCKET_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)]
 if hasattr(socket, "TCP_KEEPIDLE"):
     _SOCKET_OPTIONS.append((socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_S))
 
 
-class Pool:
-    """Lends each call a connection of its own, however many there are. One loop owns it.
+class Connection:
+    """One socket, opened on demand, for one request at a time. One loop owns it.
 
-    Each connection is a whole httpx transport, since httpx's own pool looks at every connection
-    for every request. A transport follows no redirect, keeps no cookie and reads no .netrc.
+    It is a whole httpx transport, since httpx's own pool looks at every connection for every
+    request. A transport follows no redirect, keeps no cookie and reads no .netrc.
     """
+
+    def __init__(self, tls: ssl.SSLContext, proxy: str | None) -> None:
+        self._transport = httpx2.AsyncHTTPTransport(
+            verify=tls, proxy=proxy, socket_options=_SOCKET_OPTIONS
+        )
+        self._socket: socket.socket | None = None
+        self._pid = os.getpid()
+
+    async def send(self, request: httpx2.Request) -> httpx2.Response:
+        request.extensions = {"timeout": {"connect": _CONNECT_TIMEOUT_S}, "trace": self._trace}
+        return await self._transport.handle_async_request(request)
+
+    def hang_up(self) -> None:
+        """Tell the server at once. Closing would not, while a forked process has the socket."""
+        if self._socket is not None and self._pid == os.getpid():
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    async def close(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._transport.aclose()
+
+    async def _trace(self, event: str, details: dict[str, Any]) -> None:
+        if event.endswith("connect_tcp.complete"):
+            self._socket = details["return_value"].get_extra_info("socket")
+
+
+class Pool:
+    """Lends each call a connection of its own, however many there are. One loop owns it."""
 
     def __init__(self, target: HttpTarget) -> None:
         self._target = target
-        self._idle: deque[tuple[float, httpx2.AsyncHTTPTransport]] = deque()  # The oldest is first.
+        self._idle: deque[tuple[float, Connection]] = deque()  # The oldest is first.
         self._closer: asyncio.Task[None] | None = None
 
     @contextlib.asynccontextmanager
-    async def connection(self) -> AsyncIterator[httpx2.AsyncHTTPTransport]:
-        """Leaving with an exception closes the connection, which ends the server's work."""
-        transport = self._idle.pop()[1] if self._idle else self._new()
+    async def connection(self) -> AsyncIterator[Connection]:
+        """Leaving with an exception closes the connection."""
+        connection = self._idle.pop()[1] if self._idle else Connection(self._tls, self._proxy)
         try:
-            yield transport
+            yield connection
         except BaseException:
-            with anyio.CancelScope(shield=True):
-                await transport.aclose()
+            await connection.close()
             raise
-        self._idle.append((time.monotonic() + _IDLE_S, transport))
+        self._idle.append((time.monotonic() + _IDLE_S, connection))
         if self._closer is None or self._closer.done():
             self._closer = asyncio.create_task(self._close_when_idle())
 
@@ -61,19 +92,14 @@ class Pool:
                 if (wait_s := self._idle[0][0] - time.monotonic()) > 0:
                     await asyncio.sleep(wait_s)
                 else:
-                    await self._idle.popleft()[1].aclose()
+                    await self._idle.popleft()[1].close()
         except asyncio.CancelledError:
             await self._close_idle()
             raise
 
     async def _close_idle(self) -> None:
         while self._idle:
-            await self._idle.pop()[1].aclose()
-
-    def _new(self) -> httpx2.AsyncHTTPTransport:
-        return httpx2.AsyncHTTPTransport(
-            verify=self._tls, proxy=self._proxy, socket_options=_SOCKET_OPTIONS
-        )
+            await self._idle.pop()[1].close()
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:

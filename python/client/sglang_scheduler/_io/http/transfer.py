@@ -12,13 +12,12 @@ import httpx2
 from grpc import StatusCode
 
 from sglang_scheduler._io.http.events import EventSplitter
-from sglang_scheduler._io.http.pool import Pool
+from sglang_scheduler._io.http.pool import Connection, Pool
 from sglang_scheduler._wire.http.failures import no_answer, read_failure
 from sglang_scheduler._wire.rpc import MAX_MESSAGE_BYTES
 from sglang_scheduler.errors import UnsupportedError
 
 Metadata: TypeAlias = Iterable[tuple[str, str]]
-_CONNECT_TIMEOUT_S = 20.0
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection", "upgrade")
 _MAX_FAILURE_BYTES = 1 << 20
 # The response is read this far ahead of its reader, and each reply counts a little extra.
@@ -53,13 +52,7 @@ def build_request(url: str, route: str, payload: bytes, metadata: Metadata) -> h
     own = {"accept-encoding": "identity", "user-agent": "sglang-scheduler"}
     own |= {"content-type": "application/json"} if payload else {}
     headers += [each for each in own.items() if each[0] not in dict(headers)]
-    return httpx2.Request(
-        method,
-        url + path,
-        headers=headers,
-        content=payload,
-        extensions={"timeout": {"connect": _CONNECT_TIMEOUT_S}},
-    )
+    return httpx2.Request(method, url + path, headers=headers, content=payload)
 
 
 class Transfer:
@@ -74,6 +67,7 @@ class Transfer:
         self._request, self._timeout_s, self._deliver = request, timeout_s, deliver
         self.has_ended = False
         self._scope: anyio.CancelScope | None = None
+        self._connection: Connection | None = None
         self._delivered_bytes = self._taken_bytes = 0
         self._wake: Callable[[], object] | None = None
 
@@ -95,9 +89,9 @@ class Transfer:
         try:
             # httpx runs on anyio, whose scopes may swallow a task's own cancellation.
             with anyio.CancelScope() as self._scope:
-                async with pool.connection() as transport:
-                    await self._exchange(transport)
-                self._scope = None
+                async with pool.connection() as self._connection:
+                    await self._exchange(self._connection)
+                self._scope = self._connection = None  # The next call may have it now.
                 self._end(None)
         except Failure as failure:
             self._end(Failure(*failure.args))  # The traceback would keep the response alive.
@@ -111,13 +105,15 @@ class Transfer:
     def _end(self, outcome: Failure | None) -> None:
         if not self.has_ended:
             self.has_ended = True
+            if self._connection is not None:
+                self._connection.hang_up()
             if self._scope is not None:
                 self._scope.cancel()
             self._deliver(outcome)
 
-    async def _exchange(self, transport: httpx2.AsyncHTTPTransport) -> None:
+    async def _exchange(self, connection: Connection) -> None:
         _check_size("request", len(self._request.content))
-        response = await transport.handle_async_request(self._request)
+        response = await connection.send(self._request)
         pieces = aiter(cast(httpx2.AsyncByteStream, response.stream))
         try:
             if not response.is_success:
