@@ -1,4 +1,4 @@
-"""Sends streaming requests through gRPC with our asyncio client, and notes when tokens arrive."""
+"""Sends streaming requests with our asyncio client, and notes when tokens arrive."""
 
 import asyncio
 import time
@@ -34,9 +34,10 @@ class Trace:
     token_ids: list[int] = field(default_factory=list)
 
 
-def run(address: str, calls: Sequence[Call]) -> list[Trace]:
+def run(address: str, calls: Sequence[Call], *, via: str | None = None) -> list[Trace]:
+    """`via` is another target on the same server, such as its HTTP port."""
     _flush(address)
-    return asyncio.run(_run(address, calls))
+    return asyncio.run(_run(via or address, calls))
 
 
 def time_raw(address: str, prompts: Sequence[Sequence[int]], fields: Mapping[str, Any]) -> float:

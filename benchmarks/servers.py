@@ -17,6 +17,12 @@ class Running:
     ready_line: str
     pid: int
 
+    @property
+    def http_url(self) -> str:
+        """The server must have been started with `--http-port`."""
+        port = self.ready_line.partition(" http_port=")[2].split()[0]
+        return f"http://{self.address.rpartition(':')[0]}:{port}"
+
 
 @contextlib.contextmanager
 def server(model: str, *flags: object, env: Mapping[str, str] | None = None) -> Iterator[Running]:

@@ -1,4 +1,4 @@
-"""Sampling, schemas, adapters, speculation, the disk, memory and sharing, against plain serving."""
+"""What sampling, schemas, adapters, HTTP and other features cost or gain, against plain serving."""
 
 import argparse
 import json
@@ -114,6 +114,26 @@ def schema_and_adapter(rounds: int) -> None:
         print(f"{title} costs {_spread(costs)} of B's throughput (target: under 20%)")
 
 
+def http(rounds: int) -> None:
+    """Run workload B through each port of one server, with the same client."""
+    workload = WORKLOADS["B"]
+    options: GenerateOptions = {**GREEDY, "max_new_tokens": workload.new_tokens}
+    calls = [Call(prompt, options) for prompt in workload.prompts(_VOCAB_SIZE)]
+    with server(SMOLLM, *_CPU, "--http-port", 0) as running:
+        rates = []
+        for turn in range(rounds + 1):  # The first turn warms up.
+            order = 1 if turn % 2 else -1
+            targets = (running.http_url, running.address)[::order]
+            pair = [driver.run(running.address, calls, via=each) for each in targets][::order]
+            if any(_tokens(run) != workload.requests * workload.new_tokens for run in pair):
+                raise SystemExit("a request ended early")
+            rates.append([_tokens(run) / driver.seconds(run) for run in pair])
+    own, base = map(statistics.median, zip(*rates[1:], strict=True))
+    share = _spread([ours / theirs for ours, theirs in rates[1:]])
+    print(f"B over HTTP reaches {share} of gRPC's rate (target: 95%)")
+    print(f"  HTTP: {own:.0f} tokens/s; gRPC: {base:.0f} tokens/s")
+
+
 def speculation(rounds: int) -> None:
     tokenizer = Tokenizer.load(Path(hf_hub_download(SMOLLM, "tokenizer.json")).parent)
     cases: dict[str, tuple[str, GenerateOptions]] = {
@@ -216,7 +236,15 @@ def _peak_mb(status: str) -> float:
 
 PARTS: dict[str, Callable[[int], None]] = {
     part.__name__: part
-    for part in (mixed_arrivals, schema_and_adapter, speculation, disk_cache, memory, shared_cores)
+    for part in (
+        mixed_arrivals,
+        schema_and_adapter,
+        http,
+        speculation,
+        disk_cache,
+        memory,
+        shared_cores,
+    )
 }
 
 if __name__ == "__main__":

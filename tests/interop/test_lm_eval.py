@@ -120,6 +120,28 @@ def test_a_native_service_gives_the_same_answers(tiny, task_folder, protocol):
             assert native == ours != []
 
 
+def test_the_harnesss_own_client_of_sglang_equals_its_hf_model(task_folder):
+    from lm_eval.api.registry import get_model
+    from lm_eval.models.huggingface import HFLM
+
+    with serve(http_port=0) as server:
+        folder, url = str(server.deployment.tokenizer_folder), f"{server.http_url}/generate"
+        # No prompt is cut here, since the two models would cut them at different places.
+        given = {"max_length": 600, "batch_size": 4}
+        ours = get_model("sglang-generate")(base_url=url, model=folder, max_retries=1, **given)
+        theirs = HFLM(folder, device="cpu", dtype="float32", softmax_dtype="float64", **given)
+        found, expected = (
+            {kind: answers(model, task_folder, kind, False) for kind in KINDS}
+            for model in (ours, theirs)
+        )
+    # The client's `is_greedy` compares the wrong way round, so only its logprobs count.
+    scores = [[score for score, _ in each["multiple_choice"]] for each in (found, expected)]
+    assert len(scores[0]) == 6 and scores[0] == pytest.approx(scores[1], abs=1e-3)
+    rolling = "loglikelihood_rolling"
+    assert found[rolling] == pytest.approx(expected[rolling], rel=1e-5)
+    assert any(found["generate_until"]) and found["generate_until"] == expected["generate_until"]
+
+
 def test_a_prefilled_answer_is_left_open(models):
     chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because "}]
     ours, theirs = (each.apply_chat_template(chat, add_generation_prompt=False) for each in models)

@@ -28,6 +28,7 @@ COMPILER = "tests/server/grammar/test_compiler.py::test_"
 DISK = "tests/server/worker/disk/test_tier.py::test_"
 CLIENT = "tests/client/text/test_stated_limits.py::test_"
 GO_CHAT = "bindings/golang/chat/bounds_test.go::TestEachStatedLimitIsTheRealOne"
+GENERATE = "tests/server/http/test_generate.py::test_"
 REQUEST_EDGE = REQUEST + "a_request_at_the_limit_is_served_and_the_next_is_refused"
 SMALL_MODEL = REQUEST + "the_pool_bounds_the_prompt_and_the_vocabulary_the_top_logprobs"
 ADAPTER = REQUEST + "the_names_the_path_and_the_config_of_an_adapter"
@@ -101,6 +102,15 @@ ROWS = {
     "`logit_bias`": ([], REQUEST_EDGE),
     "`stop`": (["STOP_STRINGS", "STOP_STRING_CHARS"], REQUEST_EDGE),
     "`sampling_seed`": (["SEED"], REQUEST_EDGE),
+    "Samples of one HTTP request": (["BODY_SAMPLES"], GENERATE + "the_limits_of_one_body"),
+    "Logprobs in one HTTP request": (
+        ["BODY_LOGPROBS", "BODY_HIDDEN_VALUES"],
+        GENERATE + "the_limits_of_one_body",
+    ),
+    "An unstreamed reply of": (
+        ["BODY_REPLY_BYTES"],
+        GENERATE + "a_reply_past_its_limit_is_an_error",
+    ),
     "Hidden states": (["HIDDEN_VALUES"], REQUEST_EDGE),
     "One sample's complete": (
         ["MESSAGE_BYTES"],

@@ -9,7 +9,7 @@ import pytest
 from sglang_ref_server.testing import Rule
 from sglang_ref_server.worker import limits
 from sglang_scheduler import SchedulerClient
-from tests.support.http import events, opened, post, stream
+from tests.support.http import events, opened, post
 from tests.support.servers import eventually, serve
 
 PROMPT = list(b"Hello")
@@ -56,7 +56,7 @@ def test_a_reply_has_sglangs_keys_and_the_tokens_of_grpc(sim):
     with SchedulerClient(sim.address) as client:
         expected = client.generate(PROMPT, temperature=0, max_new_tokens=4, ignore_eos=True)
     meta = reply.pop("meta_info")
-    ids = list(expected.token_ids)
+    ids = list(expected.completions[0].token_ids)
     assert reply == {"text": bytes(ids).decode(), "output_ids": ids, "prompt_token_ids": PROMPT}
     assert meta.pop("e2e_latency") > 0 and meta.pop("response_sent_to_client_ts") > 1e9
     assert meta == {
@@ -216,16 +216,23 @@ def test_only_requests_with_the_same_salt_and_key_share_the_cache(sim):
     assert metas[-1]["cached_tokens_details"]["device"] == 32
 
 
-@pytest.mark.parametrize("tokens", [0, 2])
-def test_an_abort_is_a_reply_with_the_output_so_far(sim, tokens):
-    sim.admin.script(Rule(text="abcd", stall_after_tokens=tokens))
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_an_abort_is_a_reply_with_the_output_so_far(sim, has_begun):
+    engine, steps = sim.worker.engine, sim.worker.engine.load.steps
+    post(sim, "/slow_down", {"forward_sleep_time": 0.01})
+    if not has_begun:
+        sim.admin.pause("in_place")
     with ThreadPoolExecutor() as pool:
-        call = pool.submit(generate, sim, rid="r", return_logprob=True)
-        sim.admin.journal.wait_for(stalled=1)
-        assert refusal(sim, rid="r").message == "rid: 'r' is already running"
-        sim.admin.abort_all()
-    text, meta = call.result()["text"], call.result()["meta_info"]
-    assert (text, meta["finish_reason"]["type"]) == ("abcd"[:tokens], "abort")
+        call = pool.submit(
+            generate, sim, PROMPT, {"max_new_tokens": None}, rid="r", return_logprob=True
+        )
+        try:
+            eventually(lambda: engine.load.steps > steps + 1 if has_begun else engine.open_requests)
+            assert refusal(sim, rid="r").message == "rid: 'r' is already running"
+        finally:
+            sim.admin.abort_all()
+    tokens, meta = len(call.result()["output_ids"]), call.result()["meta_info"]
+    assert (tokens > 0, meta["finish_reason"]["type"]) == (has_begun, "abort")
     assert len(meta["output_token_logprobs"]) == meta["weight_versions"][0]["end"] == tokens
 
 
@@ -233,8 +240,8 @@ def test_an_abort_is_a_reply_with_the_output_so_far(sim, tokens):
 def test_a_closed_connection_frees_every_prompt(sim, is_streamed):
     sim.admin.script(Rule(stall_after_tokens=1))
     with opened(sim, "POST", "/generate", body(["a", "b"], stream=is_streamed)):
-        sim.admin.journal.wait_for(stalled=2)
-    assert [call.outcome for call in sim.admin.journal.wait_for(ended=2)] == ["cancelled"] * 2
+        sim.admin.journal.wait_for(2, "stalled")
+    assert [call.outcome for call in sim.admin.journal.wait_for(2)] == ["cancelled"] * 2
     eventually(lambda: not sim.worker.engine.open_requests)
 
 
@@ -343,12 +350,12 @@ def test_what_gateways_and_trainers_spell_out_changes_nothing(sim):
 
 def test_the_limits_of_one_body(sim):
     def is_served(field, prompts, params=(), **fields):
-        with stream(sim, "/generate", body(prompts, params, stream=True, **fields)) as values:
-            error = next(values).get("error")
-        assert error is None or error["message"].startswith(f"{field}: "), error
-        return error is None
+        """A rule fails the requests that pass their checks, so nothing is computed."""
+        reply = post(sim, "/generate", body(prompts, params, **fields))
+        assert reply.status == 418 or reply.message.startswith(f"{field}: "), reply.text
+        return reply.status == 418
 
-    sim.admin.script(Rule(text="a", stall_after_tokens=1))
+    sim.admin.script(Rule(error=418))
     for over, prompts in enumerate((8, 17)):  # 17 times 241 is one too many.
         n = (limits.BODY_SAMPLES + over) // prompts
         assert is_served("sampling_params.n", [[1]] * prompts, {"n": n}) != over
@@ -356,9 +363,10 @@ def test_the_limits_of_one_body(sim):
     for over in (0, 1):
         params = {"n": 64, "max_new_tokens": limits.BODY_LOGPROBS // 64 // 256 + over}
         assert is_served(field, [1], params, return_logprob=True, top_logprobs_num=255) != over
-        positions = limits.BODY_HIDDEN_VALUES // 512 // width
-        params = {"n": 512, "max_new_tokens": positions - 1 + over}
-        assert is_served("return_hidden_states", [1], params, return_hidden_states=True) != over
+        params = {"max_new_tokens": limits.BODY_HIDDEN_VALUES // width // 32 - 1 + over}
+        assert (
+            is_served("return_hidden_states", [[1]] * 32, params, return_hidden_states=True) != over
+        )
     assert not is_served("input_ids", [[1]] * (limits.SAMPLES + 1))
     assert not is_served("cache_salt", [[1]] * 1024, cache_salt="x" * (limits.FIELD_BYTES >> 10))
 

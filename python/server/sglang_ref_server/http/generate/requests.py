@@ -154,7 +154,6 @@ def _input(prompt: Fields, served: Served) -> tuple[str, str | list[int], list[f
     width = served.worker.deployment.capabilities.hidden_size
     if any(len(row) != width for row in rows):
         raise invalid("input_embeds", f"each position must have {width} values")
-    checks.count("input_embeds", len(rows) * width, limits.BODY_HIDDEN_VALUES, "values")
     values = typed_list("input_embeds", list(itertools.chain.from_iterable(rows)), float)
     return "input_embeds", [_PLACEHOLDER_ID] * len(rows), values
 
