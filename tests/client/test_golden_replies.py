@@ -34,6 +34,17 @@ def test_a_reply_is_read(case):
             assert call.id and call.id == wanted.get("id", call.id)
 
 
+def test_keeping_spaces_changes_nothing_but_whitespace():
+    for case in CASES:
+        _, reading = reading_of(case, GOLDEN["tools"])
+        thinking = case.get("require_reasoning", False)
+        parser = reading.parser(require_reasoning=thinking, keeps_spaces=True)
+        *found, calls = read(parser, [case["reply"]], case.get("stop", ""))
+        for ours, key in zip(found, ("text", "reasoning"), strict=True):
+            assert "".join(ours.split()) == "".join(case.get(key, "").split()), case["name"]
+        assert [call.name for call in calls] == [call["name"] for call in case.get("calls", [])]
+
+
 @pytest.mark.parametrize("case", GOLDEN["refused"], ids=lambda case: case["error"])
 def test_a_bad_template_is_refused(case):
     tokenizer = tokenizer_of(response_template=case["response_template"])

@@ -80,7 +80,9 @@ def test_a_chat_is_the_same_whole_streamed_and_over_grpc(server, chats):
     streamed = [each for choice in choices if choice.logprobs for each in choice.logprobs.content]
     for logprobs in (whole.choices[0].logprobs.content, streamed):
         assert [each.logprob for each in logprobs] == [each.logprob for each in sample.logprobs]
-    assert whole.usage.total_tokens == chunks[-1].usage.total_tokens == sample.prompt_tokens + 12
+    assert (
+        whole.usage.total_tokens == chunks[-1].usage.total_tokens == direct.usage.prompt_tokens + 12
+    )
     assert [each.id for each in server.openai.models.list()] == ["tiny"]
 
 

@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from sglang_ref_server import cli
+from sglang_ref_server.worker import limits
 from sglang_scheduler import AdminClient, SchedulerClient
 from sglang_scheduler.script import Rule
 from tests.support.http import events, post
@@ -244,6 +245,42 @@ def test_a_models_own_template_defaults_and_named_parsers_apply(tmp_path, sim):
         assert whole(server, regex="a{3}", reasoning_effort="none")[0]["content"] == "aaa"
         admin.script(Rule(text='[time(city="Oslo")]'))
         assert whole(server, tools=TOOLS)[0]["calls"] == [("time", '{"city": "Oslo"}')]
+
+
+def test_a_thought_that_the_prompt_opens_comes_before_the_constraint(sim, tmp_path):
+    folder = shutil.copytree(sim.deployment.tokenizer_folder, tmp_path / "tokenizer")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}<think>")
+    closer = sim.deployment.tokenizer.vocab_size
+    added = {"added_tokens_decoder": {closer: {"content": "</think>", "special": True}}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(added))
+    with serve("sim", http_port=0, tokenizer_path=str(folder)) as server:
+        message, _ = whole(server, regex="a{3}", max_tokens=5, logit_bias={ord("b"): 100})
+        assert (message["reasoning_content"], message["content"]) == ("bbbbb", "")
+        reply = chat(server, regex="a{3}", max_tokens=5, logit_bias={closer: 100})
+        assert reply["choices"][0]["message"]["content"] == "aaa"
+        assert reply["usage"]["reasoning_tokens"] == 1
+
+
+def test_speculation_is_reported_for_each_sample():
+    with serve("sim", http_port=0, speculative_algorithm="NGRAM") as server:
+        asked = {
+            "max_tokens": 20,
+            "logit_bias": {ord("b"): 100},
+            "return_spec_tokens_details": True,
+        }
+        lone, several = (
+            chat(server, n=n, **asked)["sglext"]["spec_tokens_details"] for n in (1, 2)
+        )
+    assert len(several) == 2 and all(each["spec_num_correct_drafts"] for each in [lone, *several])
+
+
+def test_a_rendered_chat_and_a_text_to_parse_have_the_limit_of_any_text(sim, monkeypatch):
+    monkeypatch.setattr(limits, "TEXT_CHARS", len(HEAD))
+    parse = {"text": HEAD, "reasoning_parser": "qwen3"}
+    assert chat(sim, max_tokens=1) and post(sim, "/separate_reasoning", parse).ok()
+    monkeypatch.setattr(limits, "TEXT_CHARS", len(HEAD) - 1)
+    assert post(sim, PATH, {"messages": [USER]}).message.startswith(f"messages: has {len(HEAD)} ")
+    assert post(sim, "/separate_reasoning", parse).message.startswith(f"text: has {len(HEAD)} ")
 
 
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
