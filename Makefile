@@ -39,10 +39,10 @@ test:
 
 # Leaving out tests/interop saves the time of importing other people's libraries.
 test-python: lint test-stubs
-	$(PYTEST) -m "not interop and not slow" --ignore tests/interop
+	$(PYTEST) -m "not interop and not thorough and not slow" --ignore tests/interop
 
 test-interop: setup
-	$(PYTEST) -m "interop and not slow"
+	$(PYTEST) -m "(interop or thorough) and not slow"
 
 # Both tiers and the slow tests.
 test-full:

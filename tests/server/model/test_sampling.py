@@ -19,6 +19,7 @@ FLOAT32_MAX = torch.finfo(torch.float32).max
 
 @pytest.mark.parametrize("name", sampling.DISTRIBUTIONS)
 @pytest.mark.shows("temperature", "top_p", "top_k", "min_p")
+@pytest.mark.thorough
 def test_frequencies_match_the_distribution_and_not_a_near_miss(server, oracle, name):
     sampling.check_frequencies(server, oracle, name)
 
