@@ -2,6 +2,7 @@
 
 import socket
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -99,7 +100,7 @@ def test_the_same_loop_trains_our_server(transport, smollm):
         "device": "cpu",
         "dtype": "float32",
         "admin_api_key": ADMIN_KEY,
-        "allowed_path": smollm,
+        "allowed_path": Path(smollm).parents[1],  # The hub's files are links into this folder.
     }
     with Server(smollm, protocol="sglang-api-v1", http_port=0, **flags) as server:
         train(getattr(server, transport), smollm)
