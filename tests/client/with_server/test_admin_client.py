@@ -127,3 +127,8 @@ def test_the_async_client_does_the_same(sglang_server):
 def test_the_two_clients_have_the_same_methods():
     blocking, other = ({n for n in vars(c) if n[0] != "_"} for c in (AdminClient, AsyncAdminClient))
     assert blocking == other
+
+
+def test_a_backend_that_the_device_lacks_is_refused(sglang_server):
+    with pytest.raises(ServerError, match="backend: 'mpi'"):
+        sglang_server.admin.init_weights_group("127.0.0.1", 1, backend="mpi")

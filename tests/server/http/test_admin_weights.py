@@ -22,6 +22,8 @@ from tests.support.training import PROMPT, trained
 
 NORM, QUERY = "model.norm.weight", "model.layers.0.self_attn.q_proj.weight"
 
+pytestmark = pytest.mark.interop
+
 
 @pytest.fixture(scope="module")
 def base(checkpoint):
@@ -112,7 +114,6 @@ def test_an_adapter_is_loaded_used_and_unloaded(model, base, tmp_path):
     assert [post(model, "/unload_lora_adapter", body).status for _ in range(2)] == [200, 400]
 
 
-@pytest.mark.interop
 def test_a_profile_is_written(model, tmp_path):
     assert post(model, "/stop_profile").status == 500
     assert post(model, "/start_profile", {"output_dir": "/"}).status == 400
@@ -122,7 +123,6 @@ def test_a_profile_is_written(model, tmp_path):
     assert list(tmp_path.rglob("*.json*"))
 
 
-@pytest.mark.interop
 def test_a_trainer_broadcasts_tensors_and_flat_buckets_without_a_begin(model, base, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
     oracle, group = Oracle(base), {"group_name": ""}
@@ -159,3 +159,15 @@ def test_a_trainer_broadcasts_tensors_and_flat_buckets_without_a_begin(model, ba
             post(model, "/destroy_weights_update_group", group).ok()
         finally:
             dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("huge", [10**400, -(10**400)], ids=["high", "low"])
+def test_a_number_beyond_any_float_is_refused_by_name(model, huge):
+    place = {"master_address": "127.0.0.1", "master_port": 1, "rank_offset": 1, "world_size": 2}
+    for path, body, name in [
+        *(("/init_weights_update_group", place, name) for name in list(place)[1:]),
+        ("/start_profile", {}, "num_steps"),
+        ("/slow_down", {}, "forward_sleep_time"),
+    ]:
+        reply = post(model, path, body | {name: huge})
+        assert reply.status == 400 and reply.message.startswith((name, "body")), reply.text

@@ -46,7 +46,7 @@ class _Handlers:
         params = GroupParams(
             group_name=_group_name(body),
             master_address=body.need("master_address", str),
-            master_port=_port(body),
+            master_port=body.need("master_port", int),
             rank=body.need("rank_offset", int),
             world_size=body.need("world_size", int),
         )
@@ -86,12 +86,6 @@ def _failed_from_disk(status: int, message: str) -> Any:
 
 def _group_name(body: Fields) -> str:
     return body.get("group_name", str, weights.DEFAULT_GROUP)
-
-
-def _port(body: Fields) -> int:
-    given = body.values.get("master_port")  # AReaL sends its digits as a string.
-    is_digits = isinstance(given, str) and len(given) <= 5 and given.isdecimal()
-    return int(str(given)) if is_digits else body.need("master_port", int)
 
 
 def _specs(body: Fields) -> list[TensorSpec]:
