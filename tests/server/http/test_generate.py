@@ -340,6 +340,15 @@ def test_a_wrong_type_is_a_status_in_one_of_two_shapes(sim, is_streamed):
         assert reply.message.startswith(name)
 
 
+@pytest.mark.parametrize("number", [10**400, -(10**400)], ids=["above", "below"])
+def test_a_huge_number_is_refused_by_name(sim, number):
+    for name in ("n", "top_k", "temperature", "max_new_tokens", "min_new_tokens"):
+        assert refusal(sim, PROMPT, {name: number}).message.startswith(f"sampling_params.{name}: ")
+    assert "logit_bias" in refusal(sim, PROMPT, {"logit_bias": {"1": number}}).message
+    for name in ("priority", "top_logprobs_num", "logprob_start_len"):
+        assert refusal(sim, return_logprob=True, **{name: number}).message.startswith(name)
+
+
 def test_what_gateways_and_trainers_spell_out_changes_nothing(sim):
     fields = {"model": "m", "log_metrics": True, "background": False, "return_entropy": False}
     fields |= {"image_data": [], "lora_path": None, "return_sampling_mask": [False, False]}

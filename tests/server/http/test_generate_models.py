@@ -16,7 +16,7 @@ from tests.support.oracle import TOLERANCE, Oracle, largest_error
 from tests.support.pictures import picture, png
 from tests.support.servers import serve
 
-pytestmark = pytest.mark.interop
+pytestmark = pytest.mark.thorough
 
 (PROMPT,) = random_prompts(9)
 TEXTS = ["Hello world", "Zwei Äpfel"]

@@ -45,7 +45,8 @@ class FrameWriter:
             meta["output_token_logprobs_length"] = reply.completion_tokens
         if self._states is not None:
             meta["hidden_states"] = self._states.encoded()
-        frame = {"text": self._text, "output_ids": self._ids.encoded(), "meta_info": meta}
+        frame: dict[str, Any] = {"text": self._text, "output_ids": self._ids.encoded()}
+        frame["meta_info"] = meta
         if self._deployment.config.skip_tokenizer_init:
             del frame["text"]
         if self._prompt_ids is not None:

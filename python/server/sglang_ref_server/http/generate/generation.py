@@ -1,5 +1,6 @@
 """/generate. Each prompt is a call of its own to the worker, its rules and its journal."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -41,6 +42,8 @@ async def generate(served: Served, call: Call) -> Answer:
         async for index, frame in frames:
             replies[index], size = Encoded(frame), size + len(frame)
             checks.count("body", size, limits.BODY_REPLY_BYTES, "bytes in its reply")
+            if generation.is_list:
+                await asyncio.sleep(0)  # Many samples may end in one step.
     ordered = [replies[index] for index in sorted(replies)]
     if len(ordered) < len(streams) * generation.samples:
         raise CallError(ErrorKind.INTERNAL, "a rule cut the reply short")

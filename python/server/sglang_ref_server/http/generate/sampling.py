@@ -1,5 +1,6 @@
 """SGLang's sampling parameters as the worker's."""
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -87,7 +88,10 @@ def _check_ranges(fields: Fields) -> None:
 def _logit_bias(fields: Fields, vocab_size: int) -> dict[str, float]:
     field, biases = fields.path("logit_bias"), fields.get("logit_bias", dict, None) or {}
     checks.count(field, len(biases), vocab_size)
-    return {key: typed(field, bias, float) for key, bias in biases.items()}
+    if set(map(type, biases.values())) <= {int, float}:  # A batch may have a million in all.
+        with contextlib.suppress(OverflowError):
+            return dict(zip(biases, map(float, biases.values()), strict=True))
+    return {key: typed(field, bias, float, strict=True) for key, bias in biases.items()}
 
 
 def _grammar(fields: Fields) -> Grammar | None:
