@@ -266,6 +266,29 @@ def test_a_slow_reader_holds_the_server_back(web):
         assert all(next(stream).token_ids == [7] for _ in range(sent - 1))
 
 
+def test_a_classifiers_labels_come_from_its_config(client, web, tmp_path):
+    told = {"model_path": str(tmp_path), "architectures": ["BertForSequenceClassification"]}
+    web.routes |= {"/model_info": told | {"is_generation": False}, "/server_info": {}}
+    web.routes |= {"/v1/models": {"data": []}, "/encode": [{"embedding": 0.5}]}
+    assert client.rerank("a", ["b"])[0].score == 0.5
+    web.routes["/encode"] = [{"embedding": [0, 1]}]
+    with pytest.raises(UnsupportedError, match="one score"):
+        client.rerank("a", ["b"])
+    web.routes["/encode"] = {"embedding": [0, 1]}
+    with pytest.raises(UnsupportedError, match="no labels"):
+        client.classify("a")
+    (tmp_path / "config.json").write_text('{"id2label": {"0": "no", "1": "yes"}}')
+    assert client.classify("a").label == "yes"
+
+
+def test_empty_text_is_never_sent(client, web):
+    """SGLang dies of it."""
+    for call in (client.generate, client.embed):
+        with pytest.raises(ValueError, match="at least one token"):
+            call("")
+    assert web.bodies("/generate") == web.bodies("/encode") == []
+
+
 def test_a_connection_is_used_again(client, web):
     client.health(), client.generate(PROMPT), client.stream(PROMPT).result()
     used = [each for each in web.received if each.path in ("/health", "/generate")]
@@ -325,6 +348,7 @@ def test_an_abort_names_each_samples_call(client, web):
     assert [body["rid"] for body in web.bodies("/abort_request")] == ["job", "job-1", "job-2"]
 
 
+@pytest.mark.interop
 def test_no_pool_limits_the_open_streams(client, web):
     count = 120  # httpx's own pool stops at 100.
     everyone = threading.Barrier(count)

@@ -6,10 +6,11 @@ import pytest
 
 from sglang_scheduler import ContextLengthError, SchedulerClient, UnsupportedError
 from tests.engines.answers import PROMPT_IDS
-from tests.engines.services import NATIVE
+from tests.engines.services import HTTP, NATIVE
 
 SGLANG = ("sglang-0.5.9", "sglang-0.5.23")
-pytestmark = pytest.mark.services(*SGLANG, "vllm-0.35.0", *NATIVE)
+OVER_GRPC = (*SGLANG, "vllm-0.35.0", *NATIVE)
+pytestmark = pytest.mark.services(*OVER_GRPC, HTTP)
 VOCAB_SIZE = 49152
 BRIEF = {"max_new_tokens": 1, "temperature": 0}
 
@@ -33,6 +34,7 @@ def test_ids_are_checked_at_the_edge_of_the_vocabulary(client):
             client.generate(**{"prompt": PROMPT_IDS, **options}, **BRIEF)
 
 
+@pytest.mark.services(*OVER_GRPC)
 def test_the_go_client_checks_ids(engine, go_program):
     command = [go_program("examples/generate"), f"-target={engine.address}", f"-ids={VOCAB_SIZE}"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -19,8 +19,9 @@ from sglang_scheduler import (
 )
 from sglang_scheduler.cli import main
 from sglang_scheduler.script import Rule
-from tests.support.foreign import write_adapter
+from tests.support.foreign import write_adapter, write_vision
 from tests.support.hub import MINILM, RERANKER, SENTIMENT, TEXTS
+from tests.support.pictures import picture, png
 from tests.support.servers import serve
 
 GREEDY = {"temperature": 0, "max_new_tokens": 4}
@@ -40,7 +41,7 @@ def both_ports(*model, **flags):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("allowed")
-    with both_ports(enable_admin=True, allowed_path=(str(folder),)) as server:
+    with both_ports(enable_admin=True, context_length=1024, allowed_path=(str(folder),)) as server:
         server.folder = folder
         yield server
 
@@ -115,6 +116,7 @@ def test_reports_agree(server, admin):
         next(server.http.kv_events())
 
 
+@pytest.mark.interop
 def test_an_adapter_is_loaded_used_and_unloaded(server):
     client = server.http
     write_adapter(server.deployment.tokenizer_folder, server.folder / "a")
@@ -152,6 +154,7 @@ def test_the_cache_is_flushed_only_when_idle(server, admin):
         same(server, lambda client: client.flush_cache())
 
 
+@pytest.mark.interop
 def test_diff_finds_the_two_ports_alike(server):
     arguments = ["diff", server.http_url, server.address, "--max-new-tokens", "4"]
     result = CliRunner().invoke(main, arguments, catch_exceptions=False)
@@ -184,12 +187,24 @@ def test_tls_with_a_client_certificate_and_a_key(tmp_path):
         assert code_with(tls=untrusting, api_key="k") is StatusCode.UNAVAILABLE
 
 
+@pytest.mark.interop
 def test_embeddings_agree():
     with both_ports(is_embedding=True) as server:
         vectors = same(server, lambda client: client.embed(["ab", [1, 2]], dimensions=8))
         arguments = ["embed", "ab", "--dimensions", "8", "--target", server.http_url]
         printed = CliRunner().invoke(main, arguments, catch_exceptions=False).stdout
     assert str(vectors[0][0])[:6] in json.dumps(json.loads(printed))
+
+
+@pytest.mark.interop
+def test_images_agree(tmp_path):
+    options = GREEDY | {"images": [png(picture(0))], "logprobs": True}
+    parts = [{"type": "image", "image": png(picture(1))}, {"type": "text", "text": "What?"}]
+    with both_ports(write_vision("llava", tmp_path)) as server:
+        ids = server.grpc.tokenize("<image>What?")
+        for prompt in ("<image>What?", ids):
+            same(server, lambda client, prompt=prompt: essence(client.generate(prompt, **options)))
+        same(server, lambda c: essence(c.chat([{"role": "user", "content": parts}], **GREEDY)))
 
 
 @pytest.mark.interop
