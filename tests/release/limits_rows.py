@@ -282,7 +282,7 @@ ROWS = {
         + "test_a_subscriber_gets_a_snapshot_only_beyond_the_history",
     ),
     "Client: over HTTP": (
-        ["sglang_scheduler._wire.rpc.MAX_MESSAGE_BYTES"],
+        ["sglang_scheduler._wire.rpc:MAX_MESSAGE_BYTES"],
         "tests/client/test_http_transport.py::test_a_reply_or_an_event_has_a_limit",
     ),
     "Client: a tokenizer archive": (

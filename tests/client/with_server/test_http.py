@@ -56,7 +56,8 @@ def admin(server):
 
 def same(server, call):
     """Returns the answer, which must be the same over both ports."""
-    assert (answer := call(server.http)) == call(server.grpc)
+    answer = call(server.http)
+    assert answer == call(server.grpc)
     return answer
 
 
@@ -200,7 +201,7 @@ def test_embeddings_agree():
 def test_images_agree(tmp_path):
     options = GREEDY | {"images": [png(picture(0))], "logprobs": True}
     parts = [{"type": "image", "image": png(picture(1))}, {"type": "text", "text": "What?"}]
-    with both_ports(write_vision("llava", tmp_path)) as server:
+    with both_ports(write_vision("llava", tmp_path), disable_radix_cache=True) as server:
         ids = server.grpc.tokenize("<image>What?")
         for prompt in ("<image>What?", ids):
             same(server, lambda client, prompt=prompt: essence(client.generate(prompt, **options)))

@@ -30,7 +30,8 @@ class OpenExchange(Generic[_T]):
         self._room = room = threading.Semaphore(_MESSAGES_AHEAD)
         path, settings = exchange.rpc.path, dict[str, Any](timeout=timeout_s, metadata=metadata)
         if isinstance(channel, grpc.Channel):
-            self._call: Any = channel.stream_unary(path).future(self._messages(), **settings)
+            method: Any = channel.stream_unary(path)
+            self._call: Any = method.future(self._messages(), **settings)
         else:  # HTTP has one message to a call, and refuses the gRPC calls that have more.
             self._call = channel.unary_stream(path)(exchange.rpc.payload, **settings)
         self._call.add_done_callback(lambda _: room.release())
