@@ -26,7 +26,7 @@ SIM = {"model_path": "sim", "speculative_algorithm": "NGRAM"}
 SERVERS = [
     pytest.param(SIM, id="sim"),
     pytest.param(
-        {"model_path": "sim", "is_embedding": True}, id="sim-embedding", marks=pytest.mark.interop
+        {"model_path": "sim", "is_embedding": True}, id="sim-embedding", marks=pytest.mark.thorough
     ),
     pytest.param({"model_path": "tiny", "threads": 1}, id="tiny", marks=pytest.mark.slow),
 ]

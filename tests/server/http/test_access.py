@@ -60,7 +60,7 @@ def test_each_key_opens_its_routes(flags, expected):
     }
 
 
-@pytest.mark.interop
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:coroutine '_MessageReceiver")  # It is gRPC's own.
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_the_admin_key_guards_the_same_operations_over_grpc(protocol):
@@ -84,7 +84,7 @@ def test_the_admin_key_guards_the_same_operations_over_grpc(protocol):
     }
 
 
-@pytest.mark.interop
+@pytest.mark.thorough
 def test_the_keys_show_nowhere():
     keys = {"api_key": "first-key", "admin_api_key": "first-key-too"}
     with Server(http_port=0, log_level="debug", **keys) as server:

@@ -77,7 +77,7 @@ def test_a_closed_connection_frees_the_work(sim, streams, is_paused):
     eventually(lambda: not ((s := sim.admin.state()).used_pages or s.running or s.waiting))
 
 
-@pytest.mark.interop
+@pytest.mark.thorough
 def test_a_caller_who_does_not_read_is_parked_and_loses_nothing(monkeypatch):
     monkeypatch.setattr(limits, "UNREAD_TOKENS", 16)
     with serve("sim", http_port=0) as server:
@@ -92,7 +92,7 @@ def test_a_caller_who_does_not_read_is_parked_and_loses_nothing(monkeypatch):
         assert len(last["output_ids"]) == 1500
 
 
-@pytest.mark.interop
+@pytest.mark.thorough
 def test_a_signal_lets_open_requests_finish_and_refuses_new_ones():
     flags = ("--model-path", "sim", "--http-port", 0, "--enable-admin")
     with (
@@ -110,7 +110,7 @@ def test_a_signal_lets_open_requests_finish_and_refuses_new_ones():
         assert server.wait() == 0
 
 
-@pytest.mark.interop
+@pytest.mark.thorough
 def test_each_worker_has_a_port_and_a_script_of_its_own():
     with Server(workers=2, http_port=0) as server:
         server.workers[1].script(Rule(status="UNAVAILABLE"))
