@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
@@ -11,8 +12,8 @@ from sglang_ref_server import cli
 from sglang_ref_server.worker import limits
 from sglang_scheduler import AdminClient, SchedulerClient
 from sglang_scheduler.script import Rule
-from tests.support.http import events, post
-from tests.support.servers import serve
+from tests.support.http import events, opened, post
+from tests.support.servers import eventually, serve
 
 PATH = "/v1/chat/completions"
 USER = {"role": "user", "content": "Hi"}
@@ -136,6 +137,37 @@ def test_calls_follow_a_thought_and_text(sim, ask):
     unsplit = expected | {"content": "<think>hm</think>So", "reasoning_content": ""}
     assert ask(sim, tools=TOOLS, separate_reasoning=False)[0] == unsplit
     assert ask(sim, tools=TOOLS, stop="</tool_call>")[0]["calls"] == calls[:1]
+
+
+@both_ways
+def test_half_of_a_surrogate_pair_in_a_call_stays_an_escape(sim, ask):
+    sim.admin.script(Rule(text=call(r"a\udc00", r"é\ud83d")))
+    assert ask(sim, tools=TOOLS)[0]["calls"] == [(r"a\udc00", r'{"city": "é\ud83d"}')]
+
+
+def test_a_decode_worker_takes_the_rooms_that_a_gateway_lists_for_the_samples(sim):
+    asked = {"n": 2, "seed": 1, "max_tokens": 5}
+    prefill = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 0}
+    with (
+        serve("sim", http_port=0, **prefill) as a,
+        serve("sim", http_port=0, disaggregation_mode="decode") as b,
+        ThreadPoolExecutor() as pool,
+    ):
+        rooms = {"bootstrap_host": ["127.0.0.1"] * 2, "bootstrap_port": [a.bootstrap_port] * 2}
+        rooms["bootstrap_room"] = [7, 90]
+        first, second = pool.map(lambda to: chat(to, **asked, **rooms), (a, b))
+        refused = post(b, PATH, {"messages": [USER], **rooms})
+    assert first["usage"]["completion_tokens"] == 2
+    assert second["choices"] == chat(sim, **asked)["choices"]
+    assert refused.message.startswith("bootstrap_host: ")
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_caller_who_leaves_ends_every_sample(sim, is_streamed):
+    sim.admin.script(Rule(text="abc", stall_after_tokens=1))
+    with opened(sim, "POST", PATH, {"messages": [USER], "n": 2, "stream": is_streamed}):
+        eventually(lambda: len(sim.admin.journal))
+    eventually(lambda: sim.admin.journal[0].outcome == "cancelled")
 
 
 def test_reasoning_tokens_are_counted_to_the_end_of_the_thought(sim):

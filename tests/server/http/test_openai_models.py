@@ -74,6 +74,19 @@ def test_embeddings_match_sentence_transformers():
     assert largest_error([each["embedding"] for each in data], expected) < 1e-5
 
 
+def test_dimensions_shorten_a_matryoshka_models_vectors(tmp_path):
+    folder = foreign.write_causal(
+        "llama", tmp_path, transformers.AutoModel, matryoshka_dimensions=[8]
+    )
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(TEXTS)["input_ids"]
+    model = transformers.AutoModel.from_pretrained(folder)
+    last = torch.stack([model(torch.tensor([ids]))[0][0, -1, :8] for ids in inputs])
+    with serve(folder, http_port=0, is_embedding=True) as server:
+        data = post(server, "/v1/embeddings", {"input": TEXTS, "dimensions": 8}).ok()["data"]
+    expected = torch.nn.functional.normalize(last.detach())
+    assert largest_error([each["embedding"] for each in data], expected) < 1e-4
+
+
 def test_a_cross_encoder_ranks_documents():
     query, documents = "How big is Berlin?", ["Cats purr.", "Berlin has 3.7 million people."]
     with serve(RERANKER, http_port=0) as server:

@@ -4,9 +4,12 @@ import base64
 import math
 import shutil
 import struct
+from types import SimpleNamespace
 
 import pytest
 
+from sglang_ref_server.engine.events import Token
+from sglang_ref_server.http.openai.shapes import text_logprobs
 from sglang_scheduler import SchedulerClient
 from sglang_scheduler.script import Rule
 from tests.support.http import events, post
@@ -68,6 +71,13 @@ def test_echo_repeats_the_prompt_with_its_logprobs(sim, as_ids):
     chunks = [each["choices"][0] for each in events(sim, COMPLETIONS, body | {"stream": True})]
     assert "".join(each["text"] for each in chunks) == choice["text"]
     assert [t for each in chunks for t in each["logprobs"]["tokens"]] == logprobs["tokens"]
+
+
+def test_the_likelier_of_two_tokens_with_one_name_is_listed():
+    spellings = ["é".encode(), "é".encode("latin-1")]  # The second begins a Chinese character.
+    tokenizer = SimpleNamespace(token_bytes=spellings.__getitem__)
+    token = Token(0, logprob=-0.5, top_ids=[0, 1], top_logprobs=[-0.5, -4.0])
+    assert text_logprobs(tokenizer, [token], has_tops=True)["top_logprobs"] == [{"é": -0.5}]
 
 
 def test_a_completion_names_its_stop_and_its_last_hidden_state(sim):
@@ -139,6 +149,8 @@ def test_calls_are_parsed_from_any_text(sim):
     assert post(sim, "/parse_function_call", body).ok() == {"normal_text": "Hi", "calls": [call]}
     plain = post(sim, "/parse_function_call", body | {"tools": []}).ok()
     assert plain == {"normal_text": text, "calls": []}
+    half = post(sim, "/parse_function_call", body | {"text": text.replace("é", r"\ud83d")}).ok()
+    assert half["calls"][0]["parameters"] == r'{"city": "\ud83d"}'
 
 
 @pytest.mark.parametrize(
@@ -169,6 +181,26 @@ def test_messages_are_tokenized_as_a_chats_prompt(sim):
 
 
 SCORE = {"query": "a", "items": ["b"], "label_token_ids": [1]}
+
+
+def test_each_route_warns_once_of_the_fields_that_it_does_not_use(caplog):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    bodies = {
+        "/v1/chat/completions": chat,
+        COMPLETIONS: {"prompt": "a", "max_tokens": 1},
+        "/v1/embeddings": {"input": "a", "model": "m", "encoding_format": "float"},
+        "/v1/score": SCORE,
+        "/v1/rerank": {"query": "a", "documents": ["b"], "top_n": 1},
+        "/parse_function_call": {"text": "a", "tools": TOOLS, "tool_call_parser": "hermes"},
+        "/separate_reasoning": {"text": "a", "reasoning_parser": "qwen3"},
+    }
+    with serve("sim", http_port=0) as server:
+        for extra, count in (({}, 0), ({"truncate": 3}, 1), ({"truncate": 3}, 1)):
+            for path, body in bodies.items():
+                post(server, path, body | extra)
+                assert caplog.text.count(f"the body of {path},") == count, path
+        post(server, "/v1/chat/completions", chat | {"top_logprobs": 2}).ok()
+    assert "top_logprobs without logprobs" in caplog.text
 
 
 @pytest.mark.parametrize(

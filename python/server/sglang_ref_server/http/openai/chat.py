@@ -16,11 +16,11 @@ from .chat_choice import ChatChoice, ChatFormat
 from .exchange import Exchange, Plan
 from .prompts import ChatPrompt, chat_prompt
 from .refusals import journaled
-from .requests import generation_of, note_unknown
+from .requests import SHARED_FIELDS, generation_of, note_unknown
 
 _FLAT_TOPS, _IN_BASE64 = "return_flat_raw_output_top_logprobs", "return_flat_raw_top_logprobs_b64"
 _UNSTREAMED = ("return_token_ids", "return_prompt_token_ids", "return_meta_info")
-_OWN = frozenset(
+_KNOWN = SHARED_FIELDS.union(
     (
         *("messages", "input_ids", "continue_final_message", "chat_template_kwargs"),
         *("tools", "tool_choice", "parallel_tool_calls", "max_completion_tokens", "top_logprobs"),
@@ -42,7 +42,7 @@ async def chat(served: Served, call: Call) -> Answer:
     async with journaled(served, call, "Generate"):
         _check(served, body)
         prompt = await chat_prompt(served.worker.deployment, call, body)
-        generation = _generation(served, body, prompt)
+        generation = await _generation(served, body, prompt)
         new_frames = partial(FrameWriter, generation, served.worker, received_at)
         form = ChatFormat.of(body, prompt, served.worker.deployment, new_frames)
         request_id = generation.prompts[0].request_id
@@ -61,7 +61,9 @@ async def chat(served: Served, call: Call) -> Answer:
 
 def _check(served: Served, body: Fields) -> None:
     body.refuse(*_REFUSED)
-    note_unknown(served, body, _OWN, "/v1/chat/completions")
+    note_unknown(served, body, _KNOWN, "/v1/chat/completions")
+    if body.values.get("top_logprobs") and not body.get("logprobs", bool, False):
+        served.ignored.note("top_logprobs without logprobs")
     for name in _UNSTREAMED:
         if body.get(name, bool, False) and body.get("stream", bool, False):
             raise invalid(name, "cannot be combined with stream")
@@ -74,7 +76,7 @@ def _is_asked(call: Call, side: str) -> bool:
     return in_body or call.headers().get(f"x-sglext-return-{side}-ids") == "1"
 
 
-def _generation(served: Served, body: Fields, prompt: ChatPrompt) -> Generation:
+async def _generation(served: Served, body: Fields, prompt: ChatPrompt) -> Generation:
     if not prompt.ids:
         raise invalid("input_ids" if body.has("input_ids") else "messages", "the prompt is empty")
     limit = "max_completion_tokens" if body.has("max_completion_tokens") else "max_tokens"
@@ -91,8 +93,8 @@ def _generation(served: Served, body: Fields, prompt: ChatPrompt) -> Generation:
     defaults = served.worker.deployment.metadata.default_sampling
     defaults = {name: value for name, value in defaults.items() if value or name != "top_k"}
     sampling = {**defaults, "max_new_tokens": body.get(limit, int, None)}
-    generation = generation_of(
-        served, body, own, sampling, _FIELD_NAMES | {"max_new_tokens": limit}
+    generation = await generation_of(
+        served, body, own, sampling, _FIELD_NAMES | {"max_new_tokens": limit}, is_lone=True
     )
     (params,) = generation.prompts
     assert params.output_text is not None

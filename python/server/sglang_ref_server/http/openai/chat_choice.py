@@ -1,6 +1,5 @@
 """One sample of a chat as a message, or as the deltas of one."""
 
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import msgspec
 
 from sglang_scheduler.text import Tokenizer
 from sglang_scheduler.text._replies.parser import ChatParser
+from sglang_scheduler.types import ToolCall
 
 from ...worker.deployment import Deployment
 from ...worker.generation.framing import Reply
@@ -16,7 +16,7 @@ from ..fields import Fields
 from ..generate.frames import FrameWriter
 from .exchange import Chunk, ending, last_state, output_ids
 from .prompts import ChatPrompt
-from .shapes import chat_logprobs
+from .shapes import call_texts, chat_logprobs
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -145,18 +145,7 @@ class ChatChoice:
         self._count_thinking(reply)
         is_final = reply.output is not None
         text, thought, _ = parser.push(reply.text, final=is_final, stop=self._trimmed_stop(reply))
-        calls = [
-            {
-                "id": each.id,
-                "index": each.index,
-                "type": "function",
-                "function": {
-                    "name": each.name,
-                    "arguments": json.dumps(each.arguments, ensure_ascii=False),
-                },
-            }
-            for each in parser.calls[self._calls_shown : self._form.most_calls]
-        ]
+        calls = [_call(each) for each in parser.calls[self._calls_shown : self._form.most_calls]]
         self._calls_shown += len(calls)
         return text, thought, calls
 
@@ -192,6 +181,12 @@ class ChatChoice:
         keys = ending(reply)
         has_called = self._calls_shown and keys["finish_reason"] == "stop"
         return keys | {"finish_reason": "tool_calls"} if has_called else keys
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    call_id, name, arguments = call_texts(call)
+    function = {"name": name, "arguments": arguments}
+    return {"id": call_id, "index": call.index, "type": "function", "function": function}
 
 
 def _choice(**given: Any) -> dict[str, Any]:

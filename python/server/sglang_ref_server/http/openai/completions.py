@@ -14,12 +14,13 @@ from ..errors import Malformed
 from ..fields import Fields
 from ..route import Answer, Call, Served
 from .exchange import Chunk, Exchange, Plan, ending, last_state
-from .inputs import prompt_at, prompts_of
+from .inputs import is_batch, prompt_at, prompts_of
 from .refusals import journaled
-from .requests import generation_of, note_unknown
+from .requests import SHARED_FIELDS, generation_of, note_unknown
 from .shapes import text_logprobs
 
 _DEFAULT_TOKENS = 16
+_KNOWN = SHARED_FIELDS | {"prompt", "echo"}
 _FIELD_NAMES = {
     "prompt": "prompt",
     "max_new_tokens": "max_tokens",
@@ -29,12 +30,12 @@ _FIELD_NAMES = {
 
 async def completions(served: Served, call: Call) -> Answer:
     async with journaled(served, call, "Generate"):
-        exchange = Exchange(served, call.body(), _plan(served, call, call.body()))
+        exchange = Exchange(served, call.body(), await _plan(served, call, call.body()))
     return await exchange.answer(call)
 
 
-def _plan(served: Served, call: Call, body: Fields) -> Plan:
-    note_unknown(served, body, ("prompt", "echo"), "/v1/completions")
+async def _plan(served: Served, call: Call, body: Fields) -> Plan:
+    note_unknown(served, body, _KNOWN, "/v1/completions")
     prompts, as_native = prompts_of(body, "prompt")
     if (most := body.get("max_tokens", int, _DEFAULT_TOKENS)) <= 0:
         raise invalid("max_tokens", f"must be positive, got {most}", Malformed)
@@ -45,7 +46,8 @@ def _plan(served: Served, call: Call, body: Fields) -> Plan:
         "top_logprobs_num": top,
         "logprob_start_len": 0 if echoes and top else -1,
     }
-    generation = generation_of(served, body, own, {"max_new_tokens": most}, _FIELD_NAMES)
+    sampling, is_lone = {"max_new_tokens": most}, not is_batch(body.values["prompt"])
+    generation = await generation_of(served, body, own, sampling, _FIELD_NAMES, is_lone=is_lone)
     shows_ids = body.get("return_token_ids", bool, False)
     new_choice = partial(_Text, served.worker.deployment, body, echoes=echoes, shows_ids=shows_ids)
     return Plan(

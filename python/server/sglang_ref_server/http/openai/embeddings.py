@@ -19,9 +19,10 @@ from ..generate import batch, pooling
 from ..route import Answer, Call, Json, Served
 from .inputs import prompt_at, prompts_of
 from .refusals import journaled
-from .requests import adapter_in_model
+from .requests import adapter_in_model, note_unknown
 from .shapes import usage
 
+_KNOWN = ("input", "model", "encoding_format", "dimensions", "user", "rid")
 _REFUSED = ("lora_path", "embed_overrides", "embed_override_token_id")
 
 
@@ -31,8 +32,7 @@ async def embeddings(served: Served, call: Call) -> Answer:
         body.refuse(*_REFUSED)
         if adapter_in_model(body, deployment):
             raise invalid("model", "names an adapter, but only generation can use one")
-        if body.values.get("priority"):
-            served.ignored.note("priority in the body of /v1/embeddings")
+        note_unknown(served, body, _KNOWN, "/v1/embeddings")
         form = body.get("encoding_format", str, "float")
         in_base64 = checks.one_of("encoding_format", form, ("float", "base64")) == "base64"
         size = pooling.checked_dimensions(body, deployment)

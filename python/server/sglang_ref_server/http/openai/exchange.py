@@ -1,5 +1,6 @@
 """Runs a chat or a completion, and wraps its choices in a reply or in the chunks of a stream."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
@@ -142,6 +143,8 @@ class Exchange:
                 if (index := place * samples + reply.update.index) not in choices:
                     choices[index] = plan.new_choice(place)
                 yield index, choices[index] if reply.output is None else choices.pop(index), reply
+                if samples > 1:
+                    await asyncio.sleep(0)  # One step may bring a reply for every sample.
 
     def _chunks(self, index: int, choice: Choice, reply: Reply) -> list[bytes]:
         plan, chunks = self._plan, []

@@ -10,12 +10,16 @@ from ..fields import Fields, typed_list
 _ID_END = 2**31  # The journal can hold any id below this. The worker checks the vocabulary.
 
 
+def is_batch(given: Any) -> bool:
+    return isinstance(given, list) and bool(given) and isinstance(given[0], str | list)
+
+
 def prompts_of(body: Fields, name: str) -> tuple[list[Prompt], dict[str, Any]]:
     """Return the prompts, and the field in which SGLang's own routes would get them."""
     given = body.values.get(name)
     if not isinstance(given, list):
         prompts, native = [Prompt(text=body.need(name, str))], {"text": given}
-    elif not given or not isinstance(given[0], str | list):
+    elif not is_batch(given):
         prompts = [Prompt(token_ids(name, given))]
         native = {"input_ids": prompts[0].ids}
     else:
@@ -33,7 +37,7 @@ def prompts_of(body: Fields, name: str) -> tuple[list[Prompt], dict[str, Any]]:
 def prompt_at(name: str, place: int, body: Fields) -> Prompt:
     """The journal finds a call's prompt so, in a body that `prompts_of` has passed."""
     given = body.values[name]
-    one = given[place] if isinstance(given, list) and isinstance(given[0], str | list) else given
+    one = given[place] if is_batch(given) else given
     return Prompt(text=one) if isinstance(one, str) else Prompt(token_ids(name, one))
 
 

@@ -1,6 +1,5 @@
 """/parse_function_call and /separate_reasoning: the parsers of chat replies, for any text."""
 
-import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +16,8 @@ from ...worker.errors import invalid
 from ..fields import Fields
 from ..route import Answer, Call, Json, Served
 from .messages import functions_of
+from .requests import note_unknown
+from .shapes import call_texts
 
 # These families' prompts open the thought, so their replies begin inside it.
 _BEGIN_THINKING = (
@@ -27,10 +28,13 @@ _PIECE_CHARS = 1 << 16
 
 
 async def parse_function_call(served: Served, call: Call) -> Answer:
+    note_unknown(served, call.body(), ("text", "tools", "tool_call_parser"), "/parse_function_call")
     return await _off_loop(served, call, _calls)
 
 
 async def separate_reasoning(served: Served, call: Call) -> Answer:
+    known = ("text", "reasoning_parser", "return_blocks")
+    note_unknown(served, call.body(), known, "/separate_reasoning")
     return await _off_loop(served, call, _reasoning)
 
 
@@ -51,12 +55,8 @@ def _calls(deployment: Deployment, body: Fields, text: str) -> dict[str, Any]:
     rest, _ = _read(parser, text)
     places = {name: place for place, name in enumerate(schemas)}
     calls = [
-        {
-            "tool_index": places.get(each.name, -1),
-            "name": each.name,
-            "parameters": json.dumps(each.arguments, ensure_ascii=False),
-        }
-        for each in parser.calls
+        {"tool_index": places.get(name, -1), "name": name, "parameters": arguments}
+        for _, name, arguments in map(call_texts, parser.calls)
     ]
     return {"normal_text": rest.strip() if calls else text, "calls": calls}
 

@@ -1,5 +1,6 @@
 """What chats and completions have in common, as a body of /generate and then as parameters."""
 
+import asyncio
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -25,7 +26,7 @@ _IN_SAMPLING = (
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "ignore_eos"),
     *("stop", "stop_token_ids", "stop_regex", "no_stop_trim", "skip_special_tokens"),
 )
-_KNOWN = frozenset(
+SHARED_FIELDS = frozenset(
     (
         *(*_AT_TOP, *_IN_SAMPLING, "model", "lora_path", "stream", "stream_options", "user"),
         *("max_tokens", "min_tokens", "seed", "logprobs", "return_token_ids"),
@@ -50,8 +51,8 @@ def adapter_in_model(body: Fields, deployment: Deployment) -> str:
     return name.partition(":")[2].strip()
 
 
-def note_unknown(served: Served, body: Fields, own: Collection[str], route: str) -> None:
-    if any(value and name not in _KNOWN and name not in own for name, value in body.values.items()):
+def note_unknown(served: Served, body: Fields, known: Collection[str], route: str) -> None:
+    if any(value and name not in known for name, value in body.values.items()):
         served.ignored.note(f"hints and unknown fields in the body of {route}")
 
 
@@ -60,20 +61,27 @@ def hidden_states_of(body: Fields) -> bool:
     return is_last or body.get("return_hidden_states", bool, False)
 
 
-def generation_of(
+async def generation_of(
     served: Served,
     body: Fields,
     own: Mapping[str, Any],
     defaults: Mapping[str, Any],
     field_names: Mapping[str, str],
+    *,
+    is_lone: bool,
 ) -> Generation:
-    """`own` has the route's part of a /generate body, and `defaults` its part of the sampling."""
+    """`own` has the route's part of a /generate body, and `defaults` its part of the sampling.
+
+    `is_lone` says that the prompt is not in a list.
+    """
     deployment = served.worker.deployment
     need_decoder(field_names["prompt"], deployment)
     body.inner("stream_options").refuse("include_internal_content")
+    samples = checks.integer("n", body.get("n", int, 1), 1, limits.SAMPLES)
     native = Fields(
         {
             **_given(body, _AT_TOP),
+            **(_first_room(body, samples) if is_lone else {}),
             "stream": body.get("stream", bool, False),
             "lora_path": adapter_in_model(body, deployment) or body.values.get("lora_path"),
             "return_hidden_states": hidden_states_of(body),
@@ -87,7 +95,6 @@ def generation_of(
         "min_new_tokens": body.get("min_tokens", int, 0),
     }
     fields = Fields({**defaults, **_given(body, _IN_SAMPLING), **renamed})
-    samples = checks.integer("n", body.get("n", int, 1), 1, limits.SAMPLES)
     count = samples * len(generation.prompts)
     checks.count("n", count, limits.BODY_SAMPLES, "samples for all prompts")
     names = {name: name for name in sglang.SAMPLING_FIELDS} | {"min_new_tokens": "min_tokens"}
@@ -102,7 +109,15 @@ def generation_of(
         params = replace(params, field_names={**params.field_names, **names}, streams_deltas=True)
         params = replace(sampling.with_sampling(params, fields, served), grammar=grammar)
         prompts.append(requests.within_body(params, count, with_text=True))
+        if not is_lone:
+            await asyncio.sleep(0)  # Other calls get a turn between the checks of two prompts.
     return replace(generation, prompts=prompts, samples=samples)
+
+
+def _first_room(body: Fields, samples: int) -> dict[str, Any]:
+    """A gateway names a room for each sample. As in SGLang, they all use the first."""
+    given = _given(body, sglang.BOOTSTRAP).items()
+    return {name: each[0] for name, each in given if type(each) is list and len(each) == samples}
 
 
 def _given(body: Fields, names: Collection[str]) -> dict[str, Any]:

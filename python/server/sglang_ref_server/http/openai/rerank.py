@@ -21,8 +21,10 @@ from ..generate.meta_info import pooled_meta_info
 from ..route import Answer, Call, Json, Served
 from .embeddings import inputs_of, pool_each
 from .refusals import journaled
+from .requests import note_unknown
 from .score import label_scores
 
+_KNOWN = ("query", "documents", "instruct", "top_n", "return_documents", "model")
 _FIELDS = "query, documents"
 # SGLang knows a generating reranker, such as Qwen3's, by these words in its chat template.
 _SIGNS = ("answer can only be", '"yes"', '"no"')
@@ -33,6 +35,7 @@ async def rerank(served: Served, call: Call) -> Answer:
     received_at, body, worker = time.monotonic(), call.body(), served.worker
     generates = worker.deployment.capabilities.generates
     async with journaled(served, call, "Generate" if generates else "Embed"):
+        note_unknown(served, body, _KNOWN, "/v1/rerank")
         query, documents = _texts(body)
         kept = checks.integer("top_n", body.get("top_n", int, len(documents)), 1, 2**31)
         shows_documents = body.get("return_documents", bool, True)

@@ -21,9 +21,13 @@ from ..route import Answer, Call, Json, Served
 from .embeddings import inputs_of, pool_each
 from .inputs import token_ids
 from .refusals import journaled
-from .requests import adapter_in_model, model_of
+from .requests import adapter_in_model, model_of, note_unknown
 from .shapes import usage
 
+_KNOWN = (
+    *("query", "items", "item_first", "label_token_ids", "apply_softmax", "temperature"),
+    *("return_token_logprobs", "model", "rid"),
+)
 _REFUSED = (
     *("embed_override_token_id", "query_embed_overrides", "item_embed_overrides"),
     *("return_pooled_hidden_states", "score_extraction_token"),
@@ -36,6 +40,7 @@ async def score(served: Served, call: Call) -> Answer:
     generates = deployment.capabilities.generates
     async with journaled(served, call, "Generate" if generates else "Embed"):
         body.refuse(*_REFUSED)
+        note_unknown(served, body, _KNOWN, "/v1/score")
         temperature = checked_temperature(body.get("temperature", float, 1.0))
         normalises = body.get("apply_softmax", bool, False)
         shows_logprobs = body.get("return_token_logprobs", bool, False)

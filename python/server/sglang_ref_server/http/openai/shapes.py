@@ -1,9 +1,11 @@
 """The parts that the replies of several routes have."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
 from sglang_scheduler.text import Tokenizer
+from sglang_scheduler.types import ToolCall
 
 from ...engine.events import Token
 from ..errors import flat
@@ -33,6 +35,16 @@ def usage(
     }
 
 
+def call_texts(call: ToolCall) -> tuple[str, str, str]:
+    """Return a call's id, name and arguments.
+
+    The model's JSON may spell half of a surrogate pair. UTF-8 has none, so it stays an escape.
+    """
+    texts = (call.id, call.name, json.dumps(call.arguments, ensure_ascii=False))
+    call_id, name, arguments = (each.encode(errors="backslashreplace").decode() for each in texts)
+    return call_id, name, arguments
+
+
 def chat_logprobs(tokenizer: Tokenizer, tokens: Sequence[Token]) -> dict[str, Any]:
     def entry(token_id: int, logprob: float | None) -> dict[str, Any]:
         data = tokenizer.token_bytes(token_id)
@@ -49,7 +61,7 @@ def chat_logprobs(tokenizer: Tokenizer, tokens: Sequence[Token]) -> dict[str, An
 
 def text_logprobs(tokenizer: Tokenizer, tokens: Sequence[Token], *, has_tops: bool) -> Any:
     def name(token_id: int) -> str:
-        """Part of a character is spelled in Latin-1, so that no two tokens share a key."""
+        """Part of a character is spelled in Latin-1, so that its bytes are not lost."""
         data = tokenizer.token_bytes(token_id)
         try:
             return data.decode()
@@ -57,8 +69,11 @@ def text_logprobs(tokenizer: Tokenizer, tokens: Sequence[Token], *, has_tops: bo
             return data.decode("latin-1")
 
     def tops(token: Token) -> dict[str, float | None] | None:
-        logprobs = map(_finite, token.top_logprobs)
-        return dict(zip(map(name, token.top_ids), logprobs, strict=True)) or None
+        """Of two tokens with one name, the likelier counts. Evaluators look for the best."""
+        found: dict[str, float | None] = {}
+        for token_id, logprob in zip(token.top_ids, token.top_logprobs, strict=True):
+            found.setdefault(name(token_id), _finite(logprob))
+        return found or None
 
     return {
         "text_offset": [-1] * len(tokens),
