@@ -72,7 +72,7 @@ class Assembler:
             tokenizer=tokenizer,
             encode_text=self._encode_text,
             kv_layout=_kv_layout(model_config, model.facts) if config.is_disaggregated else "",
-            kv_origin=partial(kv_origin, model, model_config),
+            kv_origin=kv_origin(model, model_config) if self._allowed_paths else b"",
             grammars=self._grammars,
             processors=self._processors,
             allowed_paths=self._allowed_paths,

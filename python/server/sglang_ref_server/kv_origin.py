@@ -14,7 +14,10 @@ _LIBRARIES = {"sim": (), "transformers": ("torch", "transformers"), "triton": ("
 
 
 def kv_origin(model: LoadedModel, model_config: Mapping[str, Any]) -> bytes:
-    """The back end's code counts by its content, since a version's number may stay as it is."""
+    """The back end's code counts by its content, since a version's number may stay as it is.
+
+    Call this at the start. After an upgrade, the files are no longer the code that runs.
+    """
     facts, capacity = model.facts, model.runner.capacity
     settings = [
         model_config,

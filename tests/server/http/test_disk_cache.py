@@ -84,6 +84,7 @@ def test_sglang_api_v1_reports_the_disk(server):
         ({CONFIG: '{"min_free_space": "1G"}'}, "'min_free_space' is not supported"),
         ({CONFIG: '{"max_size": "lots"}'}, "max_size: must be a size"),
         ({CONFIG: '{"max_size": 4095}'}, "max_size: must be at least 4096"),
+        ({CONFIG: '{"file_storage_path": false}'}, "file_storage_path: must be a string"),
         ({CONFIG: '{"file_storage_path": 1}'}, "file_storage_path: must be a string"),
         ({CONFIG: '{"file_storage_path": "FOLDER/../other"}'}, "leads outside"),
         ({CONFIG: '{"file_storage_path": "FOLDER/link/pages"}'}, "leads outside"),

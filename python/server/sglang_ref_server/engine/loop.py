@@ -179,11 +179,12 @@ class Engine:
             failure = Outcome([_fault(error)])
         # Whether these were written is not known, and their sources may have changed.
         in_doubt = {target for _, target in plan.page_copies}
-        in_doubt.update(each.page_ids[-1] for each in plan.kv_imports)
+        imports = {each.page_ids[-1]: [each] for each in plan.kv_imports}  # They can be repeated.
         outcomes = []
         for span in plan.spans:
             if plan.spans[1:] and in_doubt.isdisjoint(span.page_ids):
-                outcomes += self._run(StepPlan([span], []), failed)
+                own = imports.get(span.page_ids[-1], [])
+                outcomes += self._run(StepPlan([span], [], own), failed)
             else:
                 outcomes.append(failure)
                 failed.append(span)

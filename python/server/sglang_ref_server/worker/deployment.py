@@ -36,8 +36,7 @@ class Deployment:
     tokenizer: Tokenizer | None  # Under --skip-tokenizer-init, requests may not use it.
     encode_text: TextEncoder | None  # Text from callers goes through this.
     kv_layout: str  # Two workers with equal layouts and weights can use each other's KV.
-    # This digests all but weights and inputs that decides the KV's bits. It reads files.
-    kv_origin: Callable[[], bytes]
+    kv_origin: bytes  # For the cache on disk, this digests the settings and the kernels.
     grammars: Compiler | None
     processors: Mapping[str, LogitProcessor]
     allowed_paths: tuple[Path, ...]

@@ -5,14 +5,24 @@ import json
 import random
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 
+from sglang_ref_server.sim.runner import SimRunner
 from sglang_ref_server.worker import limits
 from sglang_ref_server.worker.disk.folder import PageFolder
 from sglang_ref_server.worker.disk.settings import DiskSettings
 from sglang_ref_server.worker.errors import CallError
-from tests.support.workers import bare_worker, generate, in_event_loop, outcomes, read, until
+from tests.support.workers import (
+    bare_worker,
+    failure,
+    generate,
+    in_event_loop,
+    outcomes,
+    read,
+    until,
+)
 
 from .asking import LONG, OTHER, ask, ask_after_flush, with_disk
 
@@ -113,6 +123,60 @@ async def test_a_damaged_page_is_computed_and_then_written_again(tmp_path):
             found.add(stored)
         assert found == {0, 16, 32, 48}
         assert await ask_after_flush(worker) == (answer, (0, 64))
+
+
+@in_event_loop
+async def test_one_request_replaces_all_of_its_damaged_pages(tmp_path):
+    async with with_disk(tmp_path) as worker:
+        answer, _ = await ask(worker)
+        await worker.flush_cache(0)
+        for file in files(tmp_path):
+            file.write_bytes(b"")  # A power cut leaves such files.
+        assert await ask(worker) == (answer, (0, 0))
+        assert await ask_after_flush(worker) == (answer, (0, 64))
+
+
+@in_event_loop
+async def test_pages_from_disk_outlast_a_step_that_another_request_spoils(tmp_path, monkeypatch):
+    def run(runner, plan, real=SimRunner.run):
+        if any(OTHER[0] in span.token_ids for span in plan.spans):
+            raise MemoryError
+        return real(runner, plan)
+
+    async with with_disk(tmp_path) as worker:
+        answer, _ = await ask(worker)
+        await ask_after_flush(worker, LONG[::-1])  # This overwrites the pool's first pages.
+        await worker.flush_cache(0)
+        monkeypatch.setattr(SimRunner, "run", run)
+        await worker.pausing.pause("in_place")
+        good = asyncio.create_task(ask(worker))
+        bad = asyncio.create_task(failure(ask(worker, OTHER, "bad")))
+        await until(lambda: worker.engine.load.waiting == 2)
+        await worker.pausing.resume()
+        assert "out of memory" in (await bad).message
+        assert await good == (answer, (0, 64))
+
+
+@in_event_loop
+async def test_pages_are_named_by_the_code_that_runs_after_an_upgrade(tmp_path, monkeypatch):
+    def upgraded(path, real=Path.read_bytes):
+        return b"newer code" if path.suffix == ".py" else real(path)
+
+    async with with_disk(tmp_path) as worker:
+        answer, _ = await ask(worker)
+        await worker.disk.detach()
+        monkeypatch.setattr(Path, "read_bytes", upgraded)
+        await worker.disk.follow_flags()
+        assert await ask_after_flush(worker) == (answer, (0, 64))
+    async with with_disk(tmp_path) as restarted:
+        assert await ask(restarted) == (answer, (0, 0))
+
+
+@in_event_loop
+async def test_a_decode_worker_refuses_the_tier_since_a_peer_computes_its_pages(tmp_path):
+    with pytest.raises(CallError, match="--disaggregation-mode decode"):
+        async with with_disk(tmp_path, disaggregation_mode="decode"):
+            pass
 
 
 @in_event_loop

@@ -93,7 +93,7 @@ class Saver:
     async def _hash_origin(self, epoch: int) -> bytes | None:
         """Return None if the weights were replaced meanwhile."""
         deployment, weights = self._deployment, self._deployment.capabilities.weights
-        digest = hashlib.sha256(await executors.run(self._pool, deployment.kv_origin))
+        digest = hashlib.sha256(deployment.kv_origin)
         for name in sorted(weights.shapes if weights else ()):
             tensor = await self._weights.read(name)
             if self._engine.load.weights_epoch != epoch:

@@ -64,12 +64,11 @@ def _parse(text: str, field: str) -> dict[str, Any]:
 
 
 def _path(values: dict[str, Any], field: str, allowed: tuple[Path, ...]) -> Path:
-    # In SGLang the variable outranks the folder's key, but not the size's.
-    name = os.environ.get("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR")
-    name = name or values.get("file_storage_path") or os.fspath(allowed[0] / "hicache")
-    if not isinstance(name, str):
+    if not isinstance(name := values.get("file_storage_path"), str | None):
         raise invalid(field, "must be a string")
-    return confine(name, allowed)
+    # In SGLang the variable outranks the folder's key, but not the size's.
+    name = os.environ.get("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR") or name
+    return confine(name or os.fspath(allowed[0] / "hicache"), allowed)
 
 
 def _max_bytes(values: dict[str, Any], field: str, least: int) -> int:

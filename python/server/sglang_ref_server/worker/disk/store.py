@@ -67,13 +67,17 @@ class PageStore:
         return names, found
 
     def read(self, names: Sequence[PageName]) -> bytearray:
-        """Return the KV of these pages, up to the first that cannot be had."""
-        data = bytearray()
+        """Return the KV of these pages, up to the first that cannot be had.
+
+        The later ones are read too, since a damaged file is replaced only once a read has found it.
+        """
+        data, has_gap = bytearray(), False
         with self._tolerating():
             for name in names:
                 if (kv := self._pending.get(name) or self._folder.read(name)) is None:
-                    break
-                data += kv
+                    has_gap = True
+                elif not has_gap:
+                    data += kv
         return data
 
     @contextlib.contextmanager

@@ -141,6 +141,9 @@ class DiskTier:
             problem = "needs an --allowed-path"
         elif deployment.config.disable_radix_cache:
             problem = "cannot work with --disable-radix-cache"
+        elif deployment.config.disaggregation_mode == "decode":
+            # Its pages would be named by its own kernels, although a peer's computed the prompts.
+            problem = "cannot work with --disaggregation-mode decode; give it to the prefill worker"
         elif deployment.capacity.whole_prompts:
             problem = "needs a model that keeps KV"
         if problem:
