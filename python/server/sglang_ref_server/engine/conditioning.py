@@ -28,10 +28,11 @@ class Insert:
     end: int
     values: "array[float]"  # The shape is [end - start, hidden size].
     digest: str
+    is_image: bool
 
     @classmethod
-    def of(cls, start: int, end: int, values: "array[float]") -> "Insert":
-        return cls(start, end, values, hashlib.sha256(values).hexdigest())
+    def of(cls, start: int, end: int, values: "array[float]", *, is_image: bool) -> "Insert":
+        return cls(start, end, values, hashlib.sha256(values).hexdigest(), is_image)
 
 
 class PageKey(NamedTuple):
@@ -56,11 +57,14 @@ class Conditioning:
 
     adapter: Adapter | None = None
     inserts: tuple[Insert, ...] = ()
-    image_tokens: int = 0  # The inserts of this many tokens are from images.
     # Segments say which text of a pair each token is from. Page keys leave them out, because only
     # encoders read them, and those keep no KV.
     segments: tuple[int, ...] = ()
     cache_salt: str = ""
+
+    @property
+    def image_tokens(self) -> int:
+        return sum(insert.end - insert.start for insert in self.inserts if insert.is_image)
 
     def inserts_within(self, start: int, end: int) -> Iterator[Insert]:
         return (insert for insert in self.inserts if insert.start < end and start < insert.end)

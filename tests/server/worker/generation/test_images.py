@@ -103,6 +103,7 @@ def test_a_session_keeps_the_images_of_its_turns(seers):
     turn = generate(ids, urls[1:], session_params={"id": name, "rid": "first"})["meta_info"]
     whole = generate(ids + first["output_ids"] + ids, urls, cache_salt="apart")["meta_info"]
     assert turn["prompt_tokens"] == whole["prompt_tokens"]
+    assert turn["image_tokens"] == whole["image_tokens"] > first["meta_info"]["image_tokens"]
     assert turn["cached_tokens"] >= first["meta_info"]["prompt_tokens"] - 1
     pairs = zip(turn["output_token_logprobs"], whole["output_token_logprobs"], strict=True)
     for got, expected in pairs:

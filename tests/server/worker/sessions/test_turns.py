@@ -247,6 +247,19 @@ async def test_branches_share_their_history():
 
 
 @in_event_loop
+async def test_a_batch_reads_the_history_that_it_continues_once(monkeypatch):
+    async with bare_worker() as worker:
+        worker.sessions.open("s")
+        history = sum(await said(turn(worker, "a", FIRST)), ())
+        readings, real = [], Turn.history
+        monkeypatch.setattr(Turn, "history", lambda each: readings.append(each) or real(each))
+        batch = (said(turn(worker, str(each), MORE, "a", offset=each)) for each in range(1, 9))
+        prompts = [prompt for prompt, _ in await asyncio.gather(*batch)]
+        assert prompts == [history[:each] + MORE for each in range(1, 9)]
+        assert len(readings) == 1
+
+
+@in_event_loop
 async def test_each_of_several_samples_is_a_turn_and_their_prompt_is_kept_once():
     async with bare_worker() as worker:
         worker.sessions.open("s")

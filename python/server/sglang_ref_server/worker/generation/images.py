@@ -69,8 +69,7 @@ def image_step(
                 deployment.executors.images["light"], partial(encoding.inserts, places)
             )
         prompt = check_prompt(prompt_field, prompt, semantics, deployment)
-        tokens = sum(each.end - each.start for each in inserts)
-        conditioning = replace(request.conditioning, inserts=inserts, image_tokens=tokens)
+        conditioning = replace(request.conditioning, inserts=inserts)
         return replace(request, prompt=prompt, conditioning=conditioning)
 
     return step
@@ -136,7 +135,7 @@ class _Encoding:
         for _, members in itertools.groupby(range(len(places)), lambda row: places[row] - row):
             rows = list(members)
             values = self.values[rows[0] * width : (rows[-1] + 1) * width]
-            inserts.append(Insert.of(places[rows[0]], places[rows[-1]] + 1, values))
+            inserts.append(Insert.of(places[rows[0]], places[rows[-1]] + 1, values, is_image=True))
         return tuple(inserts)
 
     @property

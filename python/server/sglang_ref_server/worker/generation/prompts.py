@@ -15,13 +15,16 @@ from .params import Semantics
 def check_prompt(
     field: str, ids: Sequence[int], semantics: Semantics, deployment: Deployment
 ) -> tuple[int, ...]:
-    limit = semantics.longest_prompt(deployment)
-    if not ids:
-        raise invalid(field, "the prompt is empty")
-    if len(ids) > limit:  # The clients read both numbers from this text.
-        problem = f"the prompt has {len(ids)} tokens, but the limit is {limit}"
-        raise invalid(field, problem, Infeasible)
+    check_length(field, len(ids), limit := semantics.longest_prompt(deployment))
     return checks.token_ids(field, ids, deployment.metadata.vocab_size, limit)
+
+
+def check_length(field: str, length: int, limit: int) -> None:
+    if not length:
+        raise invalid(field, "the prompt is empty")
+    if length > limit:  # The clients read both numbers from this text.
+        problem = f"the prompt has {length} tokens, but the limit is {limit}"
+        raise invalid(field, problem, Infeasible)
 
 
 def check_text(field: str, text: str, deployment: Deployment) -> None:

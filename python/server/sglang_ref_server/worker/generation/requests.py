@@ -141,7 +141,7 @@ class RequestBuilder:
         values = array("f", params.input_embeds)
         if not math.isfinite(sum(values)):
             raise invalid(field, "must be finite")
-        inserts = (Insert.of(0, length, values),)
+        inserts = (Insert.of(0, length, values, is_image=False),)
         return Conditioning(adapter=adapter, cache_salt=salt, inserts=inserts)
 
     def _processor(self, params: GenerateParams) -> Processor | None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 from ...engine.conditioning import Insert
 
+History = tuple[tuple[int, ...], tuple[Insert, ...]]
+
 _TURN_BYTES = 512  # A turn takes about this much memory beside its tokens, vectors and id.
 
 
@@ -32,7 +34,7 @@ class Turn:
         values = len(self.tokens) + sum(len(insert.values) for insert in self.inserts)
         return _TURN_BYTES + 4 * (values + len(self.request_id))
 
-    def history(self) -> tuple[tuple[int, ...], tuple[Insert, ...]]:
+    def history(self) -> History:
         """Return all tokens up to this turn's end, and the inserts that begin among them."""
         tokens, inserts = array("I"), list[Insert]()
         for turn, end in reversed(list(self._stretches())):

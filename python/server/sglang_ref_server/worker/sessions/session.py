@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ..calls import OpenCall
 from ..errors import CallError, invalid, quote
 from ..generation.params import TurnParams
-from .history import Turn, TurnTree
+from .history import History, Turn, TurnTree
 
 
 @dataclass(slots=True, eq=False)
@@ -34,6 +34,7 @@ class Session:
         self.running: set[RunningTurn] = set()
         self.is_closed = False
         self.counted_bytes = 0  # The worker's total includes this much for the session.
+        self._last_read: dict[Turn, History] = {}  # It has at most one, and only during calls.
         self._timeout_s, self._expire, self._calls = timeout_s, expire, 0
         self._timer = asyncio.get_running_loop().call_later(timeout_s, expire)
 
@@ -51,7 +52,10 @@ class Session:
 
     def end_call(self) -> None:
         self._calls -= 1
-        if not self._calls and not self.is_closed:
+        if self._calls:
+            return
+        self._last_read.clear()
+        if not self.is_closed:
             self._timer = asyncio.get_running_loop().call_later(self._timeout_s, self._expire)
 
     def close(self) -> None:
@@ -100,6 +104,14 @@ class Session:
             return None, 0
         length = parent.prompt_end if given.drops_previous_output else parent.end
         return parent, len(range(length)[: given.offset or None])
+
+    def history(self, turn: Turn | None) -> History:
+        """A batch may continue one turn a thousand times, so its prompts share one reading."""
+        if turn is None:
+            return (), ()
+        if turn not in self._last_read:
+            self._last_read = {turn: turn.history()}
+        return self._last_read[turn]
 
     def replace_after(self, parent: Turn | None) -> list[OpenCall]:
         """Forget all that continues a turn, and return the calls of those turns that still run."""

@@ -15,7 +15,7 @@ from ..deployment import Deployment
 from ..errors import invalid
 from ..generation.framing import sample_id
 from ..generation.params import GenerateParams
-from ..generation.prompts import check_prompt
+from ..generation.prompts import check_length
 from .history import Turn
 from .session import RunningTurn, refusal
 from .sessions import Sessions
@@ -50,17 +50,18 @@ class TurnCall:
             await running.ended.wait()
         parent, kept = session.continuation(given)
         skipped = parent is not None and self._opens_with_bos(request)
-        tokens, shift = array("I", request.prompt[skipped:]), kept - skipped
+        tokens, shift, params = request.prompt[skipped:], kept - skipped, self._params
+        longest = params.semantics.longest_prompt(self._deployment)
+        check_length(params.field("prompt"), end := kept + len(tokens), longest)
         own = request.conditioning.inserts
         own = tuple(replace(each, start=each.start + shift, end=each.end + shift) for each in own)
-        self._turn = Turn(request.request_id, parent, kept, tokens, kept + len(tokens), own)
-        prompt, inserts = self._turn.history()
+        self._turn = Turn(request.request_id, parent, kept, array("I", tokens), end, own)
+        history, inserts = session.history(parent)
         if any(each.start < kept < each.end for each in inserts):
             raise refusal("offset", "it cuts through the tokens of an image or of input_embeds")
-        params = self._params
-        prompt = check_prompt(params.field("prompt"), prompt, params.semantics, self._deployment)
+        inserts = (*(each for each in inserts if each.start < kept), *own)
         conditioning = replace(request.conditioning, inserts=inserts)
-        return replace(request, prompt=prompt, conditioning=conditioning)
+        return replace(request, prompt=history[:kept] + tokens, conditioning=conditioning)
 
     async def enter(self, request: Request) -> Request:
         given, session, turn = self._given, self._session, self._turn
