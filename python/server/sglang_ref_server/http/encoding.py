@@ -25,4 +25,4 @@ class GrowingList:
             self._items += encode(items[start : start + _SLICE])[1:-1]
 
     def encoded(self) -> Encoded:
-        return Encoded(b"[%b]" % self._items)
+        return Encoded(b"".join((b"[", self._items, b"]")))
