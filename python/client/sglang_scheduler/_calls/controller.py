@@ -109,19 +109,18 @@ class Controller:
 
 
 def _bracketed(control: Control, update: Exchange[str]) -> Routine[str]:
-    served: str
-    if (brackets := control.brackets()) is None:
-        served = yield update
-        return served
-    begin, end = brackets
-    yield begin
+    brackets = control.brackets()
+    if brackets:
+        yield brackets[0]
     try:
-        served = yield update
+        served: str = yield update
     except SchedulerError:
-        with contextlib.suppress(SchedulerError):  # The update's own error says more.
-            yield end
+        if brackets:
+            with contextlib.suppress(SchedulerError):  # The update's own error says more.
+                yield brackets[1]
         raise
-    yield end
+    if brackets:
+        yield brackets[1]
     return served
 
 

@@ -266,7 +266,7 @@ class _Spill:
 def _hash_values(
     digest: "hashlib._Hash", tensor: Tensor, dtype: torch.dtype = torch.float32
 ) -> None:
-    for values in tensor.ravel().split(_HASHED_VALUES):
+    for values in torch.split(tensor.ravel(), _HASHED_VALUES):
         stop_if_cancelled()
         digest.update(as_raw(values.to(dtype)).data)
 
