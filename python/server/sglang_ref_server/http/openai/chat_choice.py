@@ -8,7 +8,6 @@ import msgspec
 
 from sglang_scheduler.text import Tokenizer
 from sglang_scheduler.text._replies.parser import ChatParser
-from sglang_scheduler.types import ToolCall
 
 from ...worker.deployment import Deployment
 from ...worker.generation.framing import Reply
@@ -16,7 +15,7 @@ from ..fields import Fields
 from ..generate.frames import FrameWriter
 from .exchange import Chunk, ending, last_state, output_ids
 from .prompts import ChatPrompt
-from .shapes import call_texts, chat_logprobs
+from .shapes import arguments_text, chat_logprobs, escaped
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -145,7 +144,18 @@ class ChatChoice:
         self._count_thinking(reply)
         is_final = reply.output is not None
         text, thought, _ = parser.push(reply.text, final=is_final, stop=self._trimmed_stop(reply))
-        calls = [_call(each) for each in parser.calls[self._calls_shown : self._form.most_calls]]
+        calls = [
+            {
+                "id": escaped(each.id),
+                "index": each.index,
+                "type": "function",
+                "function": {
+                    "name": escaped(each.name),
+                    "arguments": arguments_text(each.arguments),
+                },
+            }
+            for each in parser.calls[self._calls_shown : self._form.most_calls]
+        ]
         self._calls_shown += len(calls)
         return text, thought, calls
 
@@ -181,12 +191,6 @@ class ChatChoice:
         keys = ending(reply)
         has_called = self._calls_shown and keys["finish_reason"] == "stop"
         return keys | {"finish_reason": "tool_calls"} if has_called else keys
-
-
-def _call(call: ToolCall) -> dict[str, Any]:
-    call_id, name, arguments = call_texts(call)
-    function = {"name": name, "arguments": arguments}
-    return {"id": call_id, "index": call.index, "type": "function", "function": function}
 
 
 def _choice(**given: Any) -> dict[str, Any]:

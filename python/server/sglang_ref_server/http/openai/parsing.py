@@ -17,7 +17,7 @@ from ..fields import Fields
 from ..route import Answer, Call, Json, Served
 from .messages import functions_of
 from .requests import note_unknown
-from .shapes import call_texts
+from .shapes import arguments_text, escaped
 
 # These families' prompts open the thought, so their replies begin inside it.
 _BEGIN_THINKING = (
@@ -55,8 +55,12 @@ def _calls(deployment: Deployment, body: Fields, text: str) -> dict[str, Any]:
     rest, _ = _read(parser, text)
     places = {name: place for place, name in enumerate(schemas)}
     calls = [
-        {"tool_index": places.get(name, -1), "name": name, "parameters": arguments}
-        for _, name, arguments in map(call_texts, parser.calls)
+        {
+            "tool_index": places.get(each.name, -1),
+            "name": escaped(each.name),
+            "parameters": arguments_text(each.arguments),
+        }
+        for each in parser.calls
     ]
     return {"normal_text": rest.strip() if calls else text, "calls": calls}
 

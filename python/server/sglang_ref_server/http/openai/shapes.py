@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from sglang_scheduler.text import Tokenizer
-from sglang_scheduler.types import ToolCall
 
 from ...engine.events import Token
 from ..errors import flat
@@ -35,14 +34,13 @@ def usage(
     }
 
 
-def call_texts(call: ToolCall) -> tuple[str, str, str]:
-    """Return a call's id, name and arguments.
+def escaped(text: str) -> str:
+    """A model's JSON may spell half of a surrogate pair. UTF-8 has none, so it stays an escape."""
+    return text.encode(errors="backslashreplace").decode()
 
-    The model's JSON may spell half of a surrogate pair. UTF-8 has none, so it stays an escape.
-    """
-    texts = (call.id, call.name, json.dumps(call.arguments, ensure_ascii=False))
-    call_id, name, arguments = (each.encode(errors="backslashreplace").decode() for each in texts)
-    return call_id, name, arguments
+
+def arguments_text(arguments: object) -> str:
+    return escaped(json.dumps(arguments, ensure_ascii=False))
 
 
 def chat_logprobs(tokenizer: Tokenizer, tokens: Sequence[Token]) -> dict[str, Any]:
