@@ -205,7 +205,9 @@ def test_images_agree(tmp_path):
         ids = server.grpc.tokenize("<image>What?")
         for prompt in ("<image>What?", ids):
             same(server, lambda client, prompt=prompt: essence(client.generate(prompt, **options)))
-        same(server, lambda c: essence(c.chat([{"role": "user", "content": parts}], **GREEDY)))
+        template = "{% for p in messages[0].content %}{{ p.text or '<image>' }}{% endfor %}"
+        chat = GREEDY | {"chat_template": template, "prompt_logprobs": True}
+        same(server, lambda c: essence(c.chat([{"role": "user", "content": parts}], **chat)))
 
 
 @pytest.mark.interop
