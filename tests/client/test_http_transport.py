@@ -348,7 +348,7 @@ def test_an_abort_names_each_samples_call(client, web):
     assert [body["rid"] for body in web.bodies("/abort_request")] == ["job", "job-1", "job-2"]
 
 
-@pytest.mark.interop
+@pytest.mark.thorough
 def test_no_pool_limits_the_open_streams(client, web):
     count = 120  # httpx's own pool stops at 100.
     everyone = threading.Barrier(count)
@@ -369,7 +369,7 @@ def test_a_client_serves_one_loop_after_another_and_leaves_nothing_open(web, rec
     assert not [each for each in recwarn if "127.0.0.1" in str(each.message)]
 
 
-@pytest.mark.interop
+@pytest.mark.thorough
 def test_a_forked_process_has_its_own_connections(web):
     web.routes["/generate"] = stall
     code = f"""

@@ -117,7 +117,7 @@ def test_reports_agree(server, admin):
         next(server.http.kv_events())
 
 
-@pytest.mark.interop
+@pytest.mark.thorough
 def test_an_adapter_is_loaded_used_and_unloaded(server):
     client = server.http
     write_adapter(server.deployment.tokenizer_folder, server.folder / "a")
@@ -155,7 +155,7 @@ def test_the_cache_is_flushed_only_when_idle(server, admin):
         same(server, lambda client: client.flush_cache())
 
 
-@pytest.mark.interop
+@pytest.mark.thorough
 def test_diff_finds_the_two_ports_alike(server):
     arguments = ["diff", server.http_url, server.address, "--max-new-tokens", "4"]
     result = CliRunner().invoke(main, arguments, catch_exceptions=False)
@@ -188,7 +188,7 @@ def test_tls_with_a_client_certificate_and_a_key(tmp_path):
         assert code_with(tls=untrusting, api_key="k") is StatusCode.UNAVAILABLE
 
 
-@pytest.mark.interop
+@pytest.mark.thorough
 def test_embeddings_agree():
     with both_ports(is_embedding=True) as server:
         vectors = same(server, lambda client: client.embed(["ab", [1, 2]], dimensions=8))
@@ -197,7 +197,7 @@ def test_embeddings_agree():
     assert str(vectors[0][0])[:6] in json.dumps(json.loads(printed))
 
 
-@pytest.mark.interop
+@pytest.mark.thorough
 def test_images_agree(tmp_path):
     options = GREEDY | {"images": [png(picture(0))], "logprobs": True}
     parts = [{"type": "image", "image": png(picture(1))}, {"type": "text", "text": "What?"}]
