@@ -1,4 +1,4 @@
-"""Follows each request from arrival to its last update, without threads, clocks or tensors."""
+"""Follows each request from arrival to its last update. No thread, clock or tensor decides it."""
 
 import logging
 from collections.abc import Callable, Sequence

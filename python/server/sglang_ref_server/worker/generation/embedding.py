@@ -43,9 +43,9 @@ def prepare_embed(deployment: Deployment, params: EmbedParams) -> PendingRequest
     if params.texts:
         _check_texts(params)
         pending = pending.add_step(partial(_tokenize_pair, params, deployment))
-    elif isinstance(text := params.prompt, str):
-        check_text(field("prompt"), text, deployment)
-        pending = pending.add_step(partial(_tokenize, params, text, deployment))
+    elif isinstance(params.prompt, str):
+        check_text(field("prompt"), params.prompt, deployment)
+        pending = pending.add_step(partial(_tokenize, params, params.prompt, deployment))
     else:
         pending = pending.map(partial(_with_token_ids, params, params.prompt, deployment))
     if params.images is not None:
