@@ -10,6 +10,14 @@ from ...front_end.cached_tokens import cached_tokens_details
 from ...worker.generation.framing import Reply, sample_id
 from ...worker.worker import Worker
 
+# SGLang times these only for a request that generates.
+_PHASES = frozenset(
+    (
+        *("storage_prefetch_wait", "storage_staging_wait", "before_queue", "other_queue"),
+        *("forward_entry_time", "prefill_finished_time", "prefill_latency", "after_prefill"),
+    )
+)
+
 
 def meta_info(reply: Reply, worker: Worker, received_at: float) -> dict[str, Any]:
     """Return plain values. `received_at` is the request's arrival by `time.monotonic`."""
@@ -30,7 +38,8 @@ def meta_info(reply: Reply, worker: Worker, received_at: float) -> dict[str, Any
 
 
 def pooled_meta_info(update: Update, worker: Worker, received_at: float) -> dict[str, Any]:
-    meta = _common(update, worker, received_at, ())
+    common = _common(update, worker, received_at, ())
+    meta = {name: value for name, value in common.items() if name not in _PHASES}
     meta["finish_reason"] = {"type": "length", "length": 0, "ignored_stop": None}
     return meta | {"response_sent_to_client_ts": time.time()}
 

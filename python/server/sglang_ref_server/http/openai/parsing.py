@@ -66,8 +66,8 @@ def _calls(deployment: Deployment, body: Fields, text: str) -> dict[str, Any]:
 
 
 def _reasoning(deployment: Deployment, body: Fields, text: str) -> dict[str, Any]:
+    thinking = body.need("reasoning_parser", str) in _BEGIN_THINKING
     known = combine(None, _entry(deployment, body, "reasoning_parser", "reasoning_parser"))
-    thinking = body.values["reasoning_parser"] in _BEGIN_THINKING
     rest, thought = _read(ChatParser({}, known, thinking=thinking, keeps_spaces=True), text)
     answer: dict[str, Any] = {"reasoning_text": thought, "text": rest}
     if body.get("return_blocks", bool, False):
