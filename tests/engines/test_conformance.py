@@ -1,8 +1,10 @@
 """`diff` and `check` find an engine and its stand-in alike."""
 
+import contextlib
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from sglang_scheduler._conformance.known_failures import shipped_lists
 from sglang_scheduler.cli import main
 from tests.engines.answers import PROMPT
-from tests.engines.services import SERVICES
+from tests.engines.services import HTTP, SERVICES
 from tests.support.checkpoints import edit_json
 from tests.support.servers import serve
 
@@ -35,10 +37,13 @@ def small_llama(smollm, tmp_path_factory):
     return str(folder)
 
 
+@contextlib.contextmanager
 def stand_in_for(engine, model):
     context = 1024 if engine.name.startswith("vllm") else 2048
-    flags = {"protocol": engine.protocol, "exact_quirks": True, "context_length": context}
-    return serve(model, dtype="float32", threads=1, **flags)
+    flags = {"exact_quirks": True, "context_length": context}
+    flags |= {"http_port": 0} if engine.protocol == "sglang-http" else {"protocol": engine.protocol}
+    with serve(model, dtype="float32", threads=1, **flags) as server:
+        yield SimpleNamespace(address=server.http_url or server.address)
 
 
 def succeed(*arguments):
@@ -55,18 +60,29 @@ def test_diff_finds_the_same_tokens_and_logprobs(engine, smollm):
     assert [prompt["verdict"] for prompt in report["prompts"]] == ["same"] * len(PROMPTS)
 
 
-def assert_known_failures(server, name, smollm):
+def check(server, smollm, *flags):
     options = f"--tokenizer={smollm}", "--tolerance=0.001", "--flush-cache", "--timeout-s=300"
-    report = succeed("check", f"--target={server.address}", *options, f"--known-failures={name}")
+    return succeed("check", f"--target={server.address}", *options, *flags)
+
+
+def assert_known_failures(server, name, smollm, *flags):
+    report = check(server, smollm, f"--known-failures={name}", *flags)
     listed = re.findall(r"(?m)^[\w/-]+", shipped_lists()[name].decode())
     assert set(re.findall(r"(?m)^known +([\w/-]+)", report)) == set(listed)
 
 
-@pytest.mark.services(*(name for name in SERVICES if name != "sglang-0.5.3"))
+@pytest.mark.services(*(name for name in SERVICES if name not in ("sglang-0.5.3", HTTP)))
 def test_check_fails_exactly_the_known_failures_on_both(engine, service, smollm):
     assert_known_failures(engine, service.name, smollm)
     with stand_in_for(engine, smollm) as stand_in:
         assert_known_failures(stand_in, service.name, smollm)
+
+
+@pytest.mark.services(HTTP)
+def test_over_http_only_the_engine_fails_them(engine, service, smollm):
+    assert_known_failures(engine, service.name, smollm, f"--api-key={service.admin_key}")
+    with stand_in_for(engine, smollm) as stand_in:
+        assert " 0 failed" in check(stand_in, smollm)
 
 
 @pytest.mark.services("sglang-0.5.3")

@@ -7,7 +7,8 @@ import grpc
 import pytest
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
-from tests.support import recorded_engines, recorder, recording
+from tests.support import http_recording, recorded_engines, recorder, recording
+from tests.support.http_setups import SETUPS
 from tests.support.recorded_differences import differences, fields_of
 from tests.support.recorded_engines import ENGINES, table
 from tests.support.recording import Call
@@ -134,3 +135,24 @@ def test_a_refresh_rewrites_only_the_cases_that_changed(tmp_path, monkeypatch):
     assert refresh([later, changed], [later, stream]) == [info, stream]
     assert refresh([later, changed], [later, changed]) == [info, changed]
     assert refresh([later]) == [info]
+
+
+def test_an_http_refresh_keeps_what_only_rounding_has_changed(tmp_path):
+    path = tmp_path / "http.jsonl"
+    first = [{"name": name, "status": 200, "body": -0.5} for name in ("same", "changed", "gone")]
+    second = [first[0] | {"body": -0.5001}, first[1] | {"body": -0.6}]
+
+    http_recording.refresh(path, first)
+    http_recording.refresh(path, second)
+
+    assert http_recording.read(path) == [first[0], second[1]]
+    path.write_text(path.read_text().replace('"version":1', '"version":2'))
+    with pytest.raises(ValueError, match="has version 2, not 1"):
+        http_recording.read(path)
+
+
+@pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
+def test_an_http_recording_holds_nothing_of_its_machine_or_run(setup):
+    assert http_recording.read(setup.path)
+    assert not MACHINE_PATH.findall(setup.path.read_bytes())
+    assert not re.findall(r"[0-9a-f]{24}|\d{10}", setup.path.read_text())

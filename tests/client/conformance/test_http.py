@@ -24,7 +24,7 @@ DONE = "data: [DONE]\n\n"
 STREAMED = "stream/ends-with-one-complete"
 
 
-@pytest.mark.interop
+@pytest.mark.thorough
 def test_our_server_passes_all_that_the_protocol_has(checkpoint):
     with serve("sim", http_port=0, context_length=512) as server:
         # Each recipe's folder has the tokenizer of sim, which HTTP has no way to send.
@@ -34,7 +34,7 @@ def test_our_server_passes_all_that_the_protocol_has(checkpoint):
     assert marked(result, "skip") == NOT_IN_HTTP | EMBED
 
 
-@pytest.mark.interop
+@pytest.mark.thorough
 def test_an_embedding_model_passes():
     with serve(http_port=0, is_embedding=True) as server:
         result = check(server.http_url, "--only=embed")
