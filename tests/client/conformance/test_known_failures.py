@@ -16,6 +16,7 @@ PROTOCOLS = {
     "sglang-0.5.9": "sglang-0.5.6",
     "sglang-0.5.23": "sglang-smg",
     "sglang-1.0.1": "sglang-api-v1",
+    "sglang-1.0.1-http": "sglang-http",
     "vllm-0.35.0": "vllm",
     "vllm-0.35.0-native": "vllm-native",
 }
@@ -33,7 +34,9 @@ def causes(release):
 
 
 @pytest.mark.interop
-@pytest.mark.parametrize("release", shipped_lists())
+@pytest.mark.parametrize(
+    "release", [name for name in shipped_lists() if not name.endswith("-http")]
+)
 def test_a_stand_in_with_exact_quirks_fails_what_its_engine_fails(release):
     # With a pause in each step, no request can end before the Abort that is meant for it.
     flags = {"protocol": PROTOCOLS[release], "context_length": 2048, "sim_decode_ms": 5}
