@@ -40,8 +40,9 @@ def small_llama(smollm, tmp_path_factory):
 @contextlib.contextmanager
 def stand_in_for(engine, model):
     context = 1024 if engine.name.startswith("vllm") else 2048
-    flags = {"exact_quirks": True, "context_length": context}
-    flags |= {"http_port": 0} if engine.protocol == "sglang-http" else {"protocol": engine.protocol}
+    flags = {"protocol": engine.protocol, "exact_quirks": True, "context_length": context}
+    if engine.protocol == "sglang-http":  # It is a second port, beside the same release's gRPC.
+        flags |= {"protocol": "sglang-api-v1", "http_port": 0}
     with serve(model, dtype="float32", threads=1, **flags) as server:
         yield SimpleNamespace(address=server.http_url or server.address)
 
