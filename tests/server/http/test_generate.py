@@ -216,8 +216,23 @@ def test_only_requests_with_the_same_salt_and_key_share_the_cache(sim):
     assert metas[-1]["cached_tokens_details"]["device"] == 32
 
 
-@pytest.mark.parametrize("has_begun", [False, True])
-def test_an_abort_is_a_reply_with_the_output_so_far(sim, has_begun):
+@pytest.mark.parametrize(("after", "texts"), [(2, ["ab", ""]), (5, ["abcd", "a"])])
+def test_an_abort_in_a_stall_gives_the_tokens_before_it(sim, after, texts):
+    sim.admin.script(Rule(text="abcdef", stall_after_tokens=after))
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(generate, sim, PROMPT, {"n": 2}, rid="r", return_logprob=True)
+        sim.admin.journal.wait_for(1, "stalled")
+        post(sim, "/abort_request", {"rid": "r"})
+    metas = [each["meta_info"] for each in call.result()]
+    assert [each["text"] for each in call.result()] == texts
+    assert [len(each["output_token_logprobs"]) for each in metas] == list(map(len, texts))
+    assert metas[-1]["finish_reason"]["type"] == "abort"
+
+
+@pytest.mark.parametrize(("has_begun", "has_rule"), [(False, False), (True, False), (True, True)])
+def test_an_abort_is_a_reply_with_the_output_so_far(sim, has_begun, has_rule):
+    if has_rule:
+        sim.admin.script(Rule(text="a" * 9999))
     engine, steps = sim.worker.engine, sim.worker.engine.load.steps
     post(sim, "/slow_down", {"forward_sleep_time": 0.01})
     if not has_begun:

@@ -100,6 +100,11 @@ class ScriptedCall:
         return rechunk
 
     async def _around_faults(self, update: Update) -> AsyncGenerator[Update, None]:
+        if update.finish is not None and not update.request.stream_interval:
+            self._open[update.index] = self._as_aborted(update)
+            if self._is_aborted and update.finish.reason == "abort":  # The other samples follow.
+                yield self._counted(self._open[update.index])
+                return
         if self._is_aborted:
             raise _Aborted
         is_last, is_spent = update.finish is not None and len(self._open) == 1, False
@@ -112,6 +117,14 @@ class ScriptedCall:
             await action()
         if not is_spent:
             yield self._counted(update)
+
+    def _as_aborted(self, whole: Update) -> Update:
+        """An unstreamed sample that is aborted keeps its tokens, as far as the next fault."""
+        count = max(self._faults[0][0] - self._sent, 0) if self._faults else len(whole.tokens)
+        if count >= len(whole.tokens):
+            return replace(whole, finish=Finish("abort"))
+        versions = tuple(each for each in whole.versions if each.start < count)
+        return replace(split(whole, count)[0], finish=Finish("abort"), versions=versions)
 
     def _counted(self, update: Update) -> Update:
         self._sent += len(update.tokens)
