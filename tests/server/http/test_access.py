@@ -10,12 +10,14 @@ import pytest
 from sglang_ref_server.config import PROTOCOLS, ServerConfig, StartupError
 from sglang_ref_server.front_end.access import Access, read_access
 from sglang_ref_server.front_end.ports import Ports
+from sglang_ref_server.http.errors import Refusal
 from sglang_ref_server.http.gate import Gate
 from sglang_ref_server.http.route import Route
 from sglang_ref_server.rpc import registry
 from sglang_ref_server.testing import Server
+from sglang_scheduler import SchedulerClient, ServerError
 from tests.support.http import get, post, request
-from tests.support.servers import serve
+from tests.support.servers import eventually, serve
 
 # A route of each audience: anyone, callers, operators and admins.
 CALLS = [
@@ -82,6 +84,23 @@ def test_the_admin_key_guards_the_same_operations_over_grpc(protocol):
         for path, name in paths.items()
         if name.startswith(computes + reports) and ".admin." not in path and "Corpora" not in path
     }
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("protocol", [*PROTOCOLS, "http"])
+def test_a_caller_without_the_admin_key_frees_its_work_by_leaving(protocol):
+    flags = {} if protocol == "http" else {"protocol": protocol}
+    with (
+        serve("sim", http_port=0, enable_admin=True, admin_api_key="b", **flags) as server,
+        SchedulerClient(server.http_url if protocol == "http" else server.address) as client,
+    ):
+        post(server, "/slow_down", {"forward_sleep_time": 0.05}, key="b").ok()
+        with client.stream([5, 6], max_new_tokens=9999, ignore_eos=True, n=2):
+            eventually(lambda: server.worker.engine.load.running)
+            with pytest.raises(ServerError) as caught:
+                client.abort("other")
+            assert caught.value.code.name == "UNAUTHENTICATED"
+        eventually(lambda: not server.worker.engine.open_requests)
 
 
 @pytest.mark.thorough
@@ -152,10 +171,26 @@ def test_local_programs_and_the_address_bar_are_served(sim):
         assert get(sim, "/health", headers=headers).status == 200
 
 
-def test_a_server_for_other_machines_takes_any_name():
-    route = Route("/health", None, ("GET",))
-    gate = Gate([route], Access(None, None, None), has_admin=False, local_name=None)
-    assert gate.admit("GET", "/health", {"Host": "a.test"}) == (route, {})
+@pytest.mark.parametrize("host", ["127.0.0.2", "localhost"])
+def test_every_loopback_address_is_guarded(host):
+    with serve("sim", http_port=0, host=host) as server:
+        assert get(server, "/health").status == 200
+        assert get(server, "/health", headers={"Host": "a.test"}).status == 403
+
+
+@pytest.mark.parametrize("loopback", ["127.0.0.1", "::1", "::ffff:127.0.0.1"])
+def test_a_server_for_other_machines_refuses_only_pages_that_come_by_loopback(loopback):
+    route, keys = Route("/health", None, ("GET",)), Access(None, None, None)
+    gate = Gate([route], keys, has_admin=False, host="0.0.0.0", is_local=False)
+    assert gate.admit("GET", "/health", {"Host": "a.test"}, loopback) == (route, {})
+    for page in (
+        {"Host": "0.0.0.0:1", "Origin": "http://a.test"},
+        {"Host": "a.test", "Origin": "http://a.test"},
+        {"Host": "localhost", "Sec-Fetch-Site": "cross-site"},
+    ):
+        assert gate.admit("GET", "/health", page, "192.0.2.1") == (route, {})
+        with pytest.raises(Refusal, match="403"):
+            gate.admit("GET", "/health", page, loopback)
 
 
 def test_a_port_that_is_busy_or_wanted_twice_is_named():

@@ -11,9 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sglang_ref_server.http import fields
 from sglang_ref_server.http.bodies import Gauge
 from sglang_ref_server.http.errors import Malformed
-from sglang_ref_server.http.fields import typed
+from sglang_ref_server.http.fields import typed, typed_list
 from sglang_ref_server.worker import limits
 from tests.support.http import get, post, request
 from tests.support.servers import serve
@@ -196,3 +197,26 @@ def test_values_are_converted_as_by_pydantic(kind):
                 typed("field", value, kind)
         else:
             assert repr(typed("field", value, kind)) == repr(expected)
+
+
+def test_a_long_list_is_not_converted_item_by_item(monkeypatch):
+    assert typed_list("f", [1] * 4095 + [2.0], int)[-1] == 2
+    calls = []
+    monkeypatch.setattr(fields, "typed", lambda *given, **_: calls.append(given) or given[1])
+    assert set(map(type, typed_list("f", [0] * 4096 + [0.5], float))) == {float}
+    for last, kind, problem in (
+        ([2.0, "2"], int, "f[4096]: must be a whole number, got a number"),
+        ([True], float, "f[4096]: must be a number, got true or false"),
+        ([10**400], float, "f: has too large a number"),
+    ):
+        with pytest.raises(Malformed) as caught:
+            typed_list("f", [1] * 4096 + last, kind)
+        assert caught.value.message == problem
+    assert len(calls) == 4  # These are for the lists themselves.
+
+
+def test_a_reply_of_many_pieces_arrives_whole(sim):
+    reply = post(sim, "/detokenize", {"tokens": [[97] * 1000] * 300})
+    assert reply.ok() == {"text": ["a" * 1000] * 300}
+    assert reply.headers["Content-Length"] == str(len(reply.data))
+    assert "Transfer-Encoding" not in reply.headers

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import io
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from aiohttp import HttpVersion11, web
@@ -65,7 +65,8 @@ async def serve(gate: Gate, request: web.BaseRequest) -> web.StreamResponse:
     shape: ErrorShape = nested
     try:
         _check_head(request)
-        route, path_values = gate.admit(request.method, request.path, request.headers)
+        called = request.get_extra_info("sockname", ("127.0.0.1",))[0]  # A closed one has none.
+        route, path_values = gate.admit(request.method, request.path, request.headers, called)
         shape = route.error_shape
         answer = await route.handler(Caller(request, path_values, await _read(request)))
         return await _stream(request, answer) if isinstance(answer, Events) else _whole(answer)
@@ -140,7 +141,17 @@ def _whole(answer: Answer) -> web.Response:
         assert isinstance(answer, Json)
         body, kind = _bytes(answer.value), "application/json"
     headers = {"Content-Type": kind, "X-Content-Type-Options": "nosniff"}
-    return web.Response(body=body, status=answer.status, headers=headers)
+    if len(body) <= _PIECE_BYTES:
+        return web.Response(body=body, status=answer.status, headers=headers)
+    headers["Content-Length"] = str(len(body))
+    return web.Response(body=_pieces(body), status=answer.status, headers=headers)
+
+
+async def _pieces(body: bytes) -> AsyncIterator[bytes]:
+    """A single write would copy the whole reply, and encrypt it, while every other call waits."""
+    for start in range(0, len(body), _PIECE_BYTES):
+        yield body[start : start + _PIECE_BYTES]
+        await asyncio.sleep(0)
 
 
 async def _stream(request: web.BaseRequest, answer: Events) -> web.StreamResponse:

@@ -26,7 +26,7 @@ _TRUTHS = {
     **dict.fromkeys((1, "1", "t", "y", "yes", "on", "true"), True),
 }
 _WORD_CHARS = 40  # No longer string is read as a number.
-_LAX_ITEMS = 4096  # Reading a longer list's strings as numbers would hold the event loop.
+_LAX_ITEMS = 4096  # Converting a longer list's items one by one would hold the event loop.
 
 
 def typed(field: str, value: Any, kind: type[T], *, strict: bool = False) -> T:
@@ -60,13 +60,18 @@ def _lax(value: Any, kind: type) -> Any:
 
 def typed_list(field: str, value: Any, kind: type[T], *, strict: bool = False) -> list[T]:
     items = typed(field, value, list)
-    if set(map(type, items)) <= {kind}:  # A prompt may have a million ids.
+    if not (others := set(map(type, items)) - {kind}):  # A prompt may have a million ids.
         return items
-    strict = strict or len(items) > _LAX_ITEMS
-    return [
-        item if type(item) is kind else typed(f"{field}[{place}]", item, kind, strict=strict)
-        for place, item in enumerate(items)
-    ]
+    if len(items) <= _LAX_ITEMS:
+        return [typed(f"{field}[{at}]", item, kind, strict=strict) for at, item in enumerate(items)]
+    if kind is float and not (others := others - {int}):
+        try:
+            return cast(list[T], list(map(float, items)))
+        except OverflowError:
+            raise invalid(field, "has too large a number", Malformed) from None
+    at = min(map(list(map(type, items)).index, others))
+    problem = f"must be {_NAMES[kind]}, got {_NAMES[type(items[at])]}"
+    raise invalid(f"{field}[{at}]", problem, Malformed)
 
 
 class Fields:

@@ -14,10 +14,11 @@ class Gate:
     """A fixed table of routes, and the rules of access. Its methods raise `Refusal`."""
 
     def __init__(
-        self, routes: Iterable[Route], access: Access, *, has_admin: bool, local_name: str | None
+        self, routes: Iterable[Route], access: Access, *, has_admin: bool, host: str, is_local: bool
     ) -> None:
-        """`local_name` is the server's `--host` if only this machine can reach it."""
-        self._access, self._has_admin, self._local_name = access, has_admin, local_name
+        """`host` is the server's `--host`. With `is_local`, only this machine reaches it."""
+        self._access, self._has_admin = access, has_admin
+        self._host, self._is_local = host, is_local
         self._routes: dict[str, dict[str, Route]] = {}
         for route in routes:
             by_method = self._routes.setdefault(route.path, {})
@@ -26,11 +27,13 @@ class Gate:
         self._patterns = [path for path in self._routes if path.endswith("}")]
 
     def admit(
-        self, method: str, path: str, headers: Mapping[str, str]
+        self, method: str, path: str, headers: Mapping[str, str], called_address: str
     ) -> tuple[Route, dict[str, str]]:
         """Return the route and the values in its path. `headers` must ignore a name's case."""
-        if self._local_name is not None:
-            _refuse_web_pages(headers, self._local_name)
+        # Loopback leads to a server on 0.0.0.0 too. Other programs may call that one by any name.
+        is_browser = "Origin" in headers or "Sec-Fetch-Site" in headers
+        if self._is_local or (is_browser and called_address.removeprefix("::ffff:") in LOOPBACK):
+            _refuse_web_pages(headers, self._host)
         by_method, path_values = self._find(path)
         route = by_method.get(method) or next(iter(by_method.values()), None)
         audience = route.audience if route else Audience.CALLERS
@@ -64,7 +67,7 @@ def _refuse_web_pages(headers: Mapping[str, str], own_name: str) -> None:
     name, colon, port = host.rpartition(":")
     name = name if colon and port.isdigit() else host
     if name != own_name.lower() and name not in LOOPBACK:
-        raise _forbidden(f"Host: {quote(host)} is not a loopback address, as this server's is")
+        raise _forbidden(f"Host: {quote(host)} is not a loopback address, but the call came to one")
     origin = headers.get("Origin")
     if origin is not None and origin.partition("://")[2].lower() != host:
         raise _forbidden(f"Origin: a web page at {quote(origin)} may not call a loopback server")

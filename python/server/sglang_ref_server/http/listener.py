@@ -33,8 +33,10 @@ class HttpListener:
 
     async def start(self, routes: Iterable[Route]) -> None:
         config, tls = self._config, self._access.tls
-        local_name = config.host if self._socket.getsockname()[0] in LOOPBACK else None
-        gate = Gate(routes, self._access, has_admin=config.enable_admin, local_name=local_name)
+        is_local = self._socket.getsockname()[0] in LOOPBACK
+        gate = Gate(
+            routes, self._access, has_admin=config.enable_admin, host=config.host, is_local=is_local
+        )
 
         async def handle(request: web.BaseRequest) -> web.StreamResponse:
             assert isinstance(request.protocol, _Connection)

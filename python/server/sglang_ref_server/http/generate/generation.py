@@ -31,7 +31,7 @@ async def generate(served: Served, call: Call) -> Answer:
     received_at, body = time.monotonic(), call.body()
     is_streamed = body.values.get("stream") is True
     try:
-        generation, streams = _start(served, call, body)
+        generation, streams = await _start(served, call, body)
     except CallError as error:
         return await _refuse(served, call, body, error)
     frames = _frames(served, generation, streams, received_at, is_streamed=is_streamed)
@@ -50,9 +50,9 @@ async def generate(served: Served, call: Call) -> Answer:
     return Json(encode(ordered if generation.is_list else ordered[0]))
 
 
-def _start(served: Served, call: Call, body: Fields) -> tuple[Generation, list[Replies]]:
+async def _start(served: Served, call: Call, body: Fields) -> tuple[Generation, list[Replies]]:
     prompts = batch.split(body, requests.PER_PROMPT)
-    generation = requests.decode_strictly(body, prompts, served)
+    generation = await requests.decode_strictly(body, prompts, served)
 
     def stream(place: int, params: GenerateParams) -> Replies:
         info = batch.prompt_info("Generate", prompts, place, call)

@@ -1,5 +1,6 @@
 """The body of /generate as the worker's parameters for each prompt."""
 
+import asyncio
 import itertools
 from dataclasses import dataclass, replace
 
@@ -61,16 +62,16 @@ class Generation:
     repeats_prompt: bool
 
 
-def decode_strictly(body: Fields, batch: Batch, served: Served) -> Generation:
+async def decode_strictly(body: Fields, batch: Batch, served: Served) -> Generation:
     strict = batch._replace(prompts=[each.strictly() for each in batch.prompts])
     try:
-        return decode(body.strictly(), strict, served)
+        return await decode(body.strictly(), strict, served)
     except Malformed as error:
-        decode(body, batch, served)  # What even a lax reader refuses stays `Malformed`.
+        await decode(body, batch, served)  # What even a lax reader refuses stays `Malformed`.
         raise OutsideSchema(error.kind, error.message) from None
 
 
-def decode(body: Fields, batch: Batch, served: Served) -> Generation:
+async def decode(body: Fields, batch: Batch, served: Served) -> Generation:
     refuse_unserved(body, _REFUSED)
     for name in _RANKS:
         checks.rank(name, body.get(name, int, 0))
@@ -79,7 +80,11 @@ def decode(body: Fields, batch: Batch, served: Served) -> Generation:
     logprobs = LogprobFormat.of(body)
     if logprobs.with_text:
         need_decoder("return_text_in_logprobs", served.worker.deployment)
-    prompts = [_params(body, prompt, served) for prompt in batch.prompts]
+    prompts = []
+    for prompt in batch.prompts:
+        prompts.append(_params(body, prompt, served))
+        if batch.is_list:
+            await asyncio.sleep(0)  # Other calls get a turn between two prompts.
     if len({each.n for each in prompts}) > 1:
         raise invalid("sampling_params.n", "must be the same for all prompts")
     samples = checks.integer("sampling_params.n", prompts[0].n if prompts else 1, 1, limits.SAMPLES)

@@ -89,7 +89,7 @@ async def generation_of(
             **own,
         }
     )
-    generation = requests.decode(native, batch.split(native, requests.PER_PROMPT), served)
+    generation = await requests.decode(native, batch.split(native, requests.PER_PROMPT), served)
     renamed = {
         "sampling_seed": body.get("seed", int, None),
         "min_new_tokens": body.get("min_tokens", int, 0),
