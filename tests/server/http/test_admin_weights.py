@@ -1,7 +1,9 @@
 """The admin routes that replace and read a real model's tensors."""
 
 import hashlib
+import math
 import socket
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -11,6 +13,8 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
+from sglang_ref_server.backend import RawTensor
+from sglang_ref_server.http.admin import inspection
 from sglang_ref_server.worker import limits
 from sglang_scheduler import SchedulerClient
 from tests.support.foreign import write_adapter
@@ -171,3 +175,8 @@ def test_a_number_beyond_any_float_is_refused_by_name(model, huge):
     ]:
         reply = post(model, path, body | {name: huge})
         assert reply.status == 400 and reply.message.startswith((name, "body")), reply.text
+
+
+def test_a_weight_that_has_diverged_is_still_json():
+    values = RawTensor(struct.pack("<3f", 1, math.nan, math.inf), (1, 3), "float32")
+    assert inspection._as_json(values) == b"[[1.0,null,null]]"

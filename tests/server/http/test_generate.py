@@ -8,7 +8,7 @@ import pytest
 
 from sglang_ref_server.testing import Rule
 from sglang_ref_server.worker import limits
-from sglang_scheduler import SchedulerClient
+from sglang_scheduler import AdminClient, SchedulerClient
 from tests.support.http import events, opened, post
 from tests.support.servers import eventually, serve
 
@@ -409,3 +409,17 @@ def test_a_bulky_reply_is_written_beside_the_event_loop_with_the_same_values(sim
     short, long = (generate(sim, [7] * count, **fields)["meta_info"] for count in (5, 300))
     assert len(long["input_top_logprobs"]) == 300
     assert long["input_top_logprobs"][:5] == short["input_top_logprobs"]
+
+
+@pytest.mark.thorough
+def test_an_embedding_that_is_aborted_in_a_stall_has_no_vector():
+    with (
+        serve("sim", http_port=0, enable_admin=True, is_embedding=True) as server,
+        AdminClient(server.address) as admin,
+        ThreadPoolExecutor() as pool,
+    ):
+        admin.script(Rule(stall_after_tokens=1))
+        call = pool.submit(post, server, "/encode", {"text": "a"})
+        admin.journal.wait_for(1, "stalled")
+        admin.abort_all()
+        assert call.result().status == 499

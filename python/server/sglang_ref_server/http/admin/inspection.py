@@ -1,7 +1,6 @@
 """The routes with which a trainer checks that its weights arrived."""
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,8 +10,9 @@ from ...cancellation import stop_if_cancelled
 from ...front_end.weights import as_infeasible, check_selector
 from ...worker import checks, executors, limits
 from ...worker.errors import invalid, quote
+from ..encoding import encode
 from ..fields import Fields
-from ..route import Answer, Call, Route, Served, Text
+from ..route import Answer, Call, Json, Route, Served
 from .conventions import GET_OR_POST, admin_route, failed, optional_body, selector, succeeded
 
 _ACTIONS = ("checksum", "raw_checksum", "snapshot", "reset_tensors", "compare")
@@ -36,22 +36,21 @@ async def _read(served: Served, call: Call) -> Answer:
     body, worker = call.body(), served.worker
     name, rows = body.need("name", str), body.get("truncate_size", int, 100)
     values = await worker.weights.read_rows(name, rows, "truncate_size")
-    text = await executors.run(worker.deployment.executors.weights, partial(_as_json, values))
-    return Text(text, content_type="application/json")
+    return Json(await executors.run(worker.deployment.executors.weights, partial(_as_json, values)))
 
 
-def _as_json(values: RawTensor) -> str:
+def _as_json(values: RawTensor) -> bytes:
     """Write a row at a time, since the encoder keeps other threads waiting."""
     if not values.data:
-        return "[]"
+        return b"[]"
     floats = memoryview(values.data).cast("f", list(values.shape))
     if floats.ndim < 2:
-        return json.dumps(floats.tolist())
+        return encode(floats.tolist())
     rows = []
     for place in range(len(floats)):
         stop_if_cancelled()
-        rows.append(json.dumps(floats[place : place + 1].tolist()[0]))
-    return f"[{','.join(rows)}]"
+        rows.append(encode(floats[place : place + 1].tolist()[0]))
+    return b"[%b]" % b",".join(rows)
 
 
 class _Checker:

@@ -100,7 +100,7 @@ class ScriptedCall:
         return rechunk
 
     async def _around_faults(self, update: Update) -> AsyncGenerator[Update, None]:
-        if update.finish is not None and not update.request.stream_interval:
+        if update.finish and update.request.generates and not update.request.stream_interval:
             self._open[update.index] = self._as_aborted(update)
             if self._is_aborted and update.finish.reason == "abort":  # The other samples follow.
                 yield self._counted(self._open[update.index])
@@ -124,7 +124,8 @@ class ScriptedCall:
         if count >= len(whole.tokens):
             return replace(whole, finish=Finish("abort"))
         versions = tuple(each for each in whole.versions if each.start < count)
-        return replace(split(whole, count)[0], finish=Finish("abort"), versions=versions)
+        head = replace(whole, tokens=whole.tokens[:count], vectors=())  # They cover every token.
+        return replace(head, finish=Finish("abort"), versions=versions)
 
     def _counted(self, update: Update) -> Update:
         self._sent += len(update.tokens)
