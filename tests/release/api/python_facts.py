@@ -15,7 +15,7 @@ from sglang_ref_server import pytest_plugin, testing
 NOT_LIBRARY = ("cli", "proto")
 # Only the library builds these, so their constructors are free to change.
 HANDED_OUT = ("AsyncJournal", "AsyncStream", "Journal", "Stream", "Worker")
-HANDED_OUT |= {"Sessions", "AsyncSessions", "Session", "AsyncSession"}
+HANDED_OUT += ("Sessions", "AsyncSessions", "Session", "AsyncSession")
 PROTOCOLS = "aenter aexit aiter anext bool call contains enter exit getitem iter len next"
 SPECIAL_METHODS = {f"__{name}__" for name in PROTOCOLS.split()}
 
