@@ -20,6 +20,8 @@ _LONG_CHAT = [
     {"role": "tool", "tool_call_id": "c", "content": "b"},
 ]
 _FORMAT = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "integer"}}}
+_TURN = {"id": "s", "rid": None, "offset": 0}
+_TURN |= dict.fromkeys(("replace", "drop_previous_output", "share_history"), False)
 _TENSORS = {"names": ["lm_head.weight"], "dtypes": ["float32"], "shapes": [[2, 2]]}
 _GROUP = {"master_address": "127.0.0.1", "master_port": 1, "rank_offset": 1, "world_size": 2}
 
@@ -30,7 +32,7 @@ SEEDS = {
         {"input_ids": [5, 6], "sampling_params": _SAMPLING | {"n": 2}, **_LOGPROBS},
         {"text": ["a", "b"], "sampling_params": [_SAMPLING] * 2, "rid": ["x", "y"], **_LOGPROBS},
         {"input_ids": [[5], [6, 7]], "sampling_params": _SAMPLING | {"logit_bias": {"5": 1}}},
-        {"text": "ab", "sampling_params": _SAMPLING, "session_params": {"id": "s"}},
+        {"text": "ab", "sampling_params": _SAMPLING, "session_params": _TURN},
     ],
     "/v1/chat/completions": [
         {"messages": _CHAT, "max_tokens": 4, "stream": True, "stream_options": {}},
@@ -52,7 +54,7 @@ SEEDS = {
     ),
     **dict.fromkeys(("/detokenize", "/v1/detokenize"), ({"tokens": [5]}, {"tokens": [[5], []]})),
     "/abort_request": [{"rid": "x"}],
-    "/open_session": [{"capacity_of_str_len": 100, "session_id": "s"}],
+    "/open_session": [{"capacity_of_str_len": 100}],
     "/close_session": [{"session_id": "other"}],
     "/add_external_corpus": [{"corpus_id": "c", "documents": ["abab"]}],
     "/remove_external_corpus": [{"corpus_id": "c"}],

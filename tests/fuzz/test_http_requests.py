@@ -32,6 +32,7 @@ SERVERS = [
 ]
 QUERIES = st.dictionaries(st.sampled_from(["include", "dp_rank", "format", "timeout"]), TEXT)
 COMPUTING = ("/generate", "/v1/chat/completions", "/v1/completions")
+ALIASES = ("/classify", "/v1/tokenize", "/v1/detokenize")
 
 
 class Target:
@@ -49,13 +50,15 @@ class Target:
         """The fields that the body has, and those that the route is seen to ask it for."""
         found, begin = set(places_in(self.seed)), Fields.__init__
 
-        def watch(fields, values, *args, **options):
+        def watch(fields, values, within="", **options):
             class Watched(dict):
                 def get(self, name, default=None):
                     found.add(steps_of(fields.path(name)))
                     return super().get(name, default)
 
-            begin(fields, Watched(values), *args, **options)
+            # OpenAI's routes make up a body for /generate, whose fields no caller can set.
+            is_given = within or values.keys() <= {*self.seed, "rid"}
+            begin(fields, Watched(values) if is_given else values, within, **options)
 
         with tidied(self.server), mock.patch.object(Fields, "__init__", watch):
             request(self.server, self.method, self.path, self.seed)
@@ -80,7 +83,7 @@ def server(request, tmp_path, monkeypatch):
 
 @contextlib.contextmanager
 def tidied(server):
-    post(server, "/open_session", SEEDS["/open_session"][0])
+    post(server, "/open_session", SEEDS["/open_session"][0] | {"session_id": "s"})
     try:
         yield
         post(server, "/close_session", {"session_id": "s"})
@@ -125,14 +128,15 @@ def test_any_route(server, caplog, data):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("server", [SIM], ids=["sim"], indirect=True)
 def test_each_field_with_each_edge_value(server):
     faults, seen = [], set()
     for each in server.targets:
         own = set(places_in(each.seed))
-        for place in each.places:
-            if place in own or (each.path, place) not in seen:
+        for place in () if each.path in ALIASES else each.places:
+            # `put` changes nothing if the seed lacks the object that would hold the field.
+            is_reachable = len(place) == 1 or place[:-1] in own
+            if place in own or (is_reachable and (each.path, place) not in seen):
                 seen.add((each.path, place))
                 with tidied(server):
                     faults += faults_at(server, each, place)
