@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,7 +23,7 @@ from sglang_scheduler import (
     ServerError,
     UnsupportedError,
 )
-from sglang_scheduler._io.http import transfer
+from sglang_scheduler._io.http import pool, transfer
 from sglang_scheduler._io.http.events import EventSplitter
 from tests.support.fake_http import FakeHttp, frame
 from tests.support.fake_scheduler import WAIT_S
@@ -293,6 +294,20 @@ def test_a_connection_is_used_again(client, web):
     client.health(), client.generate(PROMPT), client.stream(PROMPT).result()
     used = [each for each in web.received if each.path in ("/health", "/generate")]
     assert used[1].port == used[2].port
+
+
+def test_a_connection_that_sat_idle_on_a_blocked_loop_is_not_used(web, monkeypatch):
+    async def ask_twice():
+        async with AsyncSchedulerClient(web.url) as client:
+            await client.health()
+            await asyncio.sleep(0)  # The pool's task begins to wait.
+            time.sleep(0.06)
+            await client.health()
+
+    monkeypatch.setattr(pool, "_IDLE_S", 0.05)
+    asyncio.run(ask_twice())
+    first, second = web.received
+    assert first.port != second.port
 
 
 def test_leaving_a_stream_closes_its_connection(web):

@@ -34,7 +34,11 @@ class Connection:
 
     def __init__(self, tls: ssl.SSLContext, proxy: str | None) -> None:
         self._transport = httpx2.AsyncHTTPTransport(
-            verify=tls, proxy=proxy, socket_options=_SOCKET_OPTIONS
+            verify=tls,
+            proxy=proxy,
+            socket_options=_SOCKET_OPTIONS,
+            # The pool's task cannot close it in time while the caller's own work blocks the loop.
+            limits=httpx2.Limits(keepalive_expiry=_IDLE_S),
         )
         self._socket: socket.socket | None = None
         self._pid = os.getpid()
