@@ -5,7 +5,9 @@ import contextlib
 import http.server
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 from grpc import StatusCode
@@ -169,3 +171,37 @@ def test_a_wrong_key_shows_before_the_trainer_joins(old_sglang, connect):
     with pytest.raises(ServerError) as raised:
         admin.init_weights_group("127.0.0.1", 1, join=pytest.fail, group_name="g")
     assert raised.value.code is StatusCode.UNAUTHENTICATED
+
+
+@pytest.mark.parametrize("protocol", ["sglang", "sglang-api-v1", "vllm-native"])
+def test_a_server_without_the_flag_is_unsupported_on_every_protocol(protocol):
+    with serve("sim", protocol=protocol, http_port=0) as server:
+        for target in (server.address, server.http_url):
+            with (
+                AdminClient(target) as admin,
+                pytest.raises(UnsupportedError, match="enable-admin"),
+            ):
+                admin.pause("abort")
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments"),
+    [("abort_all", ()), ("resume", ()), ("set_weight_version", ("v",))],
+)
+def test_our_own_service_gets_the_call_and_no_probe(connect, call, arguments):
+    """GetState waits for the engine's step, which would hold up the call."""
+    paths = []
+
+    class Recorder(grpc.GenericRpcHandler):
+        def service(self, details):
+            paths.append(details.method)
+            return grpc.unary_unary_rpc_method_handler(lambda *_: b"")
+
+    server = grpc.server(ThreadPoolExecutor(1), [Recorder()])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        getattr(connect(f"127.0.0.1:{port}"), call)(*arguments)
+    finally:
+        server.stop(0)
+    assert [path.rpartition("/")[2] for path in paths] == [call.title().replace("_", "")]

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from sglang_scheduler._calls.server_profile import ServerProfile
 from sglang_scheduler._calls.steps import Routine
@@ -15,9 +15,12 @@ from sglang_scheduler._input.training import Group
 from sglang_scheduler._wire import training
 from sglang_scheduler._wire.control import Control
 from sglang_scheduler._wire.registry import CONTROLS
-from sglang_scheduler._wire.rpc import Exchange
+from sglang_scheduler._wire.rpc import Exchange, Rpc
 from sglang_scheduler.errors import SchedulerError, UnsupportedError
 from sglang_scheduler.training import PauseMode, Tensors
+
+_T = TypeVar("_T")
+_OWN = training.OwnControl()
 
 
 class Controller:
@@ -33,42 +36,47 @@ class Controller:
 
     def pause(self, mode: PauseMode) -> Routine[None]:
         checks.check_mode(mode)
-        yield (yield from self._control()).pause(mode)
+        yield from self._call(lambda control: control.pause(mode))
 
     def resume(self) -> Routine[None]:
-        yield (yield from self._control()).resume()
+        yield from self._call(lambda control: control.resume())
 
     def abort_all(self) -> Routine[None]:
-        yield (yield from self._control()).abort_all()
+        yield from self._call(lambda control: control.abort_all())
 
     def set_version(self, version: str) -> Routine[str]:
         version = check_text("version", version)
-        served: str = yield (yield from self._control()).set_version(version)
-        return served
+        return (yield from self._call(lambda control: control.set_version(version)))
 
     def release_memory(self, weights: bool, kv_cache: bool) -> Routine[None]:
         checks.check_parts(weights, kv_cache)
-        yield (yield from self._control()).release_memory(weights, kv_cache)
+        yield from self._call(lambda control: control.release_memory(weights, kv_cache))
 
     def resume_memory(self, weights: bool, kv_cache: bool) -> Routine[None]:
         checks.check_parts(weights, kv_cache)
-        yield (yield from self._control()).resume_memory(weights, kv_cache)
+        yield from self._call(lambda control: control.resume_memory(weights, kv_cache))
 
     def update_from_folder(self, path: str | os.PathLike[str], given: str | None) -> Routine[str]:
         folder, version = checks.folder(path), checks.version(given)
-        control = yield from self._control()
-        version = version or (yield from self._default_version(control))
-        served: str = yield control.update_from_folder(folder, version)
-        return served
+
+        def update(control: Control) -> Routine[str]:
+            name = version or (yield from self._default_version(control))
+            served: str = yield control.update_from_folder(folder, name)
+            return served
+
+        return (yield from self._steer(update))
 
     def init_group(self, given: Group, join: Callable[[], object] | None) -> Routine[None]:
         group = checks.group(given)
-        control = yield from self._control()
-        rpc = control.init_group(group)
-        if join is not None:
-            # Nothing can interrupt `join`, so first see that there is a server to meet.
-            yield control.probe()
-        yield Exchange(rpc, meanwhile=[] if join is None else [join])
+
+        def init(control: Control) -> Routine[None]:
+            rpc = control.init_group(group)
+            if join is not None:
+                # Nothing can interrupt `join`, so first see that there is a server to meet.
+                yield control.probe()
+            yield Exchange(rpc, meanwhile=[] if join is None else [join])
+
+        yield from self._steer(init)
 
     def update_from_group(
         self,
@@ -80,15 +88,20 @@ class Controller:
         listed: list[Named] = yield partial(list, named(tensors))
         group_name, version = checks.group_name(group_name), checks.version(given)
         checks.check_broadcast(listed)
-        control = yield from self._control()
-        version = version or (yield from self._default_version(control))
         jobs = [] if broadcast is None else [partial(_send, broadcast, each) for each in listed]
-        update = Exchange(control.update_from_group(listed, group_name, version), meanwhile=jobs)
-        return (yield from _bracketed(control, update))
+
+        def update(control: Control) -> Routine[str]:
+            name = version or (yield from self._default_version(control))
+            rpc = control.update_from_group(listed, group_name, name)
+            return (yield from _bracketed(control, Exchange(rpc, meanwhile=jobs)))
+
+        if jobs:  # A broadcast would begin before a refusal came, and cannot be taken back.
+            return (yield from update(self._found or (yield from self._find())))
+        return (yield from self._steer(update))
 
     def destroy_group(self, group_name: str) -> Routine[None]:
         group_name = checks.group_name(group_name)
-        yield (yield from self._control()).destroy_group(group_name)
+        yield from self._call(lambda control: control.destroy_group(group_name))
 
     def _default_version(self, control: Control) -> Routine[str]:
         """An engine's reply does not name the version that it kept, so ask for that first."""
@@ -96,15 +109,35 @@ class Controller:
             return ""
         return (yield from self._profile.ask(lambda codec: codec.model_info())).weight_version
 
-    def _control(self) -> Routine[Control]:
-        if self._found is None:
-            try:
-                yield training.state()
-                self._found = training.OwnControl()
-            except UnsupportedError:  # For an HTTP target, nothing was even sent.
-                if (make := CONTROLS.get((yield from self._profile.protocol()))) is None:
-                    return training.OwnControl()  # Its refusal will name the call.
-                self._found = make()
+    def _call(self, describe: Callable[[Control], Rpc[_T]]) -> Routine[_T]:
+        def call(control: Control) -> Routine[_T]:
+            answer: _T = yield describe(control)
+            return answer
+
+        return self._steer(call)
+
+    def _steer(self, act: Callable[[Control], Routine[_T]]) -> Routine[_T]:
+        """Look for another service only once ours has refused, since a probe may have to wait."""
+        if self._found is not None:
+            return (yield from act(self._found))
+        try:
+            answer = yield from act(_OWN)
+        except UnsupportedError:  # For an HTTP target, nothing was even sent.
+            if (control := (yield from self._find())) is _OWN:
+                raise
+        else:
+            self._found = _OWN
+            return answer
+        return (yield from act(control))
+
+    def _find(self) -> Routine[Control]:
+        try:
+            yield _OWN.probe()
+            self._found = _OWN
+        except UnsupportedError:
+            if (make := CONTROLS.get((yield from self._profile.protocol()))) is None:
+                return _OWN  # Its refusal names the call.
+            self._found = make()
         return self._found
 
 

@@ -68,7 +68,8 @@ class Control(abc.ABC):
 
 def naming_absence(rpc: Rpc[_T], protocol: str) -> Rpc[_T]:
     def on_error(error: ServerError) -> NoReturn:
-        if not status.means_no_such_rpc(error):
+        # Our server refuses with the status that each protocol has for it, and names the flag.
+        if not (status.means_no_such_rpc(error) or error.message.endswith("--enable-admin")):
             raise error
         raise UnsupportedError(
             f"this server (protocol {protocol}) lacks {rpc.path.rpartition('/')[2]}. "
