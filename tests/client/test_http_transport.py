@@ -96,6 +96,7 @@ def loaded():
     return [name for name in ("httpx2", "anyio", "h11", *ours) if name in sys.modules]
 sglang_scheduler.SchedulerClient("{web.address}", protocol="sglang-api-v1").close()
 assert not loaded(), loaded()
+assert "sglang_scheduler._wire.control" not in sys.modules  # Only AdminClient needs it.
 assert sglang_scheduler.SchedulerClient("{web.url}").health() and len(loaded()) == 5
 """
     subprocess.run([sys.executable, "-c", code], check=True)

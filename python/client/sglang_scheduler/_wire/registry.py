@@ -3,10 +3,12 @@
 A codec is imported only when a server needs it, because its stubs take a while to load.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from sglang_scheduler._wire.codec import Codec
-from sglang_scheduler._wire.control import Control
 from sglang_scheduler._wire.dialects import (
     RC0,
     SGLANG_HTTP,
@@ -19,6 +21,9 @@ from sglang_scheduler._wire.dialects import (
     VLLM_SERVICE,
     Dialect,
 )
+
+if TYPE_CHECKING:
+    from sglang_scheduler._wire.control import Control
 
 
 def codec_for(dialect: Dialect) -> Codec:
