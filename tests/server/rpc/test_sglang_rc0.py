@@ -55,7 +55,7 @@ def test_the_fields_with_numbers_of_their_own_are_read(rc0, greedy):
 )
 def test_a_field_that_the_engine_never_reads_is_ignored_and_logged(rc0, greedy, caplog, fields):
     assert ids(rc0.generate(**fields)) == greedy
-    assert f"{next(iter(fields))}, as the engine" in caplog.text
+    assert f"{next(iter(fields))}, as the real engine" in caplog.text
 
 
 def test_a_bad_value_is_an_error_message_and_a_long_prompt_an_abort(rc0):
