@@ -19,6 +19,10 @@ func (t *Tokenizer) Decode(ids []uint32, skipSpecialTokens bool) string {
 	return strings.TrimPrefix(text.String()+decoder.Flush(), t.padding)
 }
 
+// TokenBytes returns the bytes that a token adds in the middle of a text, with the space that begins
+// a word. They may be only part of a character. An id that the tokenizer lacks has none.
+func (t *Tokenizer) TokenBytes(id uint32) []byte { return []byte(t.spelled[id]) }
+
 // A Decoder decodes one continuation, a token at a time. All that it returns is valid UTF-8. It is
 // not safe for concurrent use.
 type Decoder struct {

@@ -134,3 +134,12 @@ func TestAnArchiveCarriesNamedTemplates(t *testing.T) {
 		t.Errorf("got the templates %q", got)
 	}
 }
+
+func TestTokenBytesMayBePartOfACharacter(t *testing.T) {
+	loaded := load(t, folder(t, "", ""))
+	for id, want := range map[uint32]string{0xC3: "\xc3", 0xA9: "\xa9", testserver.EOS: "</s>", 9999: ""} {
+		if got := loaded.TokenBytes(id); string(got) != want {
+			t.Errorf("token %d is %q, want %q", id, got, want)
+		}
+	}
+}
