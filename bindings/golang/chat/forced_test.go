@@ -12,6 +12,8 @@ import (
 
 	"example.com/sglang-scheduler/bindings/golang/chat/internal/jsonvalue"
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	"example.com/sglang-scheduler/bindings/golang/internal/dialect"
+	"example.com/sglang-scheduler/bindings/golang/internal/serving"
 	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/text"
@@ -79,6 +81,10 @@ func TestGoldenForcedCalls(t *testing.T) {
 			settings := replySettings{toolParser: c.Options.ToolParser, reasoningParser: c.Options.ReasoningParser, toolChoice: c.Options.ToolChoice}
 			call, err := client.prepare(conversation, scheduler.Request{RequireReasoning: c.Options.RequireReasoning}, settings)
 			if err != nil {
+				t.Fatal(err)
+			}
+			protocol, args := client.text.Server()
+			if err := call.fit(serving.Server{Dialect: dialect.Named(string(protocol)), Args: args}, &call.request); err != nil {
 				t.Fatal(err)
 			}
 			sent := &jsonvalue.Object{}

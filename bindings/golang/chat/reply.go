@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"example.com/sglang-scheduler/bindings/golang/chat/internal/replies"
+	"example.com/sglang-scheduler/bindings/golang/internal/serving"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/text"
 	"example.com/sglang-scheduler/bindings/golang/tokenizer"
@@ -56,7 +57,7 @@ func (c *Client) StreamReply(ctx context.Context, conversation Conversation, req
 			yield(Event{}, err)
 			return
 		}
-		for raw, err := range c.text.Keeping(call.reading.Markers...).Stream(ctx, "", call.request) {
+		for raw, err := range c.text.Keeping(call.reading.Markers...).Stream(serving.WithFit(ctx, call.fit), "", call.request) {
 			if err != nil {
 				yield(Event{}, err)
 				return
@@ -90,13 +91,18 @@ func (c *Client) prepare(conversation Conversation, request scheduler.Request, s
 		c.formats.warnOfUnknownCalls()
 	}
 	reading := choice.After(prompt, conversation.prefill(), tools, forced != nil)
-	if forced != nil {
-		c.force(&request, forced, choice, reading, settings.reasoningParser != "")
-	} else if reading.OpensThinking && hasConstraint(request) {
-		// The server need only know of an open thought if it is to delay a constraint.
-		request.RequireReasoning = true
+	call := &replyCall{tokenizer: c.Tokenizer(), request: request, reading: reading, parsers: map[int]*replies.Parser{}}
+	call.fit = func(server serving.Server, sent *scheduler.Request) error {
+		if forced != nil {
+			force(server, sent, forced, choice, reading, settings.reasoningParser != "")
+		} else if reading.OpensThinking && hasConstraint(*sent) {
+			// The server need only know of an open thought if it is to delay a constraint.
+			sent.RequireReasoning = true
+		}
+		call.request.RequireReasoning = sent.RequireReasoning
+		return nil
 	}
-	return &replyCall{c.Tokenizer(), request, reading, map[int]*replies.Parser{}}, nil
+	return call, nil
 }
 
 // A replyCall turns one stream's raw events into parsed ones. It belongs to the goroutine that reads
@@ -106,6 +112,8 @@ type replyCall struct {
 	request   scheduler.Request
 	reading   replies.Reading
 	parsers   map[int]*replies.Parser
+	// fit completes the request once the worker is known.
+	fit serving.Fit
 }
 
 func (c *replyCall) feed(raw text.Event) Event {

@@ -7,7 +7,7 @@ import (
 
 	"example.com/sglang-scheduler/bindings/golang/chat/internal/forcing"
 	"example.com/sglang-scheduler/bindings/golang/chat/internal/replies"
-	"example.com/sglang-scheduler/bindings/golang/internal/dialect"
+	"example.com/sglang-scheduler/bindings/golang/internal/serving"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
@@ -48,10 +48,10 @@ func (c ToolChoice) forcedCalls(tools []json.RawMessage, request scheduler.Reque
 	return &calls, nil
 }
 
-// force sets the request's constraint. isInvited says that the caller expects reasoning.
-func (c *Client) force(request *scheduler.Request, calls *forcing.Calls, choice replies.Choice, reading replies.Reading, isInvited bool) {
-	protocol, serverArgs := c.text.Server()
-	if server := dialect.Named(string(protocol)); server.TakesTagFormats(serverArgs) {
+// force sets the request's constraint in the form that server takes. isInvited says that the caller
+// expects reasoning.
+func force(server serving.Server, request *scheduler.Request, calls *forcing.Calls, choice replies.Choice, reading replies.Reading, isInvited bool) {
+	if server.TakesTagFormats(server.Args) {
 		request.StructuralTag, request.RequireReasoning = calls.StructuralTag(choice.Spelling(), forcing.Thinking{
 			Markers: choice.Thoughts(), Opened: reading.OpenThought(), IsInvited: isInvited,
 			IsDelayed: request.RequireReasoning, MayBeDelayed: server.MayDelayConstraint,

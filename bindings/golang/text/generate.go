@@ -10,6 +10,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"example.com/sglang-scheduler/bindings/golang/internal/serving"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
@@ -47,13 +48,15 @@ func (c *Client) run(ctx context.Context, prompt string, request scheduler.Reque
 	if err := c.prepare(prompt, &request); err != nil {
 		return err
 	}
-	sent := request
-	if c.matchesStops(&request) {
-		sent.Stop = nil
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
 	call := &call{client: c, request: &request, samples: map[int]*sample{}}
+	fit := call.fit(ctx)
+	var sent scheduler.Request
+	// A pool fits the request again for each worker that it tries, and one of them may take it.
+	if err := fit(c.server, &sent); err != nil && c.Scheduler() != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancel(serving.WithFit(ctx, fit))
+	defer cancel()
 	scoresPrompt := request.PromptLogprobs || request.PromptLogprobsFrom > 0
 	// Package scheduler hands over prompt logprobs only when a call ends. So if a stop string ends the
 	// last sample on this side, its event waits here until the cancelled call has wound down.
@@ -81,7 +84,7 @@ func (c *Client) run(ctx context.Context, prompt string, request scheduler.Reque
 		return nil
 	}
 	if waiting.Result.PromptLogprobs == nil {
-		return c.unsupported("PromptLogprobs", "it had sent nothing for it when a stop string ended the call")
+		return unsupported(call.server, "PromptLogprobs", "it had sent nothing for it when a stop string ended the call")
 	}
 	emit(waiting)
 	return nil
@@ -98,13 +101,8 @@ func resultSoFar(event scheduler.Event, err error) *scheduler.Result {
 	return event.Result
 }
 
-func (c *Client) unsupported(option, reason string) error {
-	return &scheduler.UnsupportedError{Option: option, Protocol: scheduler.Protocol(c.dialect.Name), Reason: reason}
-}
-
-// matchesStops reports whether the request's stop strings are left to this side.
-func (c *Client) matchesStops(request *scheduler.Request) bool {
-	return !c.dialect.MatchesStops(len(request.Stop), c.serverArgs)
+func unsupported(server serving.Server, option, reason string) error {
+	return &scheduler.UnsupportedError{Option: option, Protocol: scheduler.Protocol(server.Name), Reason: reason}
 }
 
 // prepare tokenizes the prompt into request, and checks what package scheduler will not get to see.
@@ -121,10 +119,6 @@ func (c *Client) prepare(prompt string, request *scheduler.Request) (err error) 
 	}
 	if i := slices.IndexFunc(request.Stop, func(s string) bool { return s == "" || !utf8.ValidString(s) }); i >= 0 {
 		return fmt.Errorf("%w: Stop[%d] is empty or not UTF-8", scheduler.ErrInvalidRequest, i)
-	}
-	// Where the protocol has no hidden states at all, package scheduler names that as the reason.
-	if c.matchesStops(request) && request.HiddenStates && !slices.Contains(c.dialect.Lacks, "HiddenStates") {
-		return c.unsupported("Stop", "it cannot match these strings, and a match in the client cancels the call before HiddenStates arrive")
 	}
 	if request.RequestID == "" { // A cancelled call has no result to learn it from.
 		var random [16]byte
@@ -155,6 +149,10 @@ type call struct {
 	client  *Client
 	request *scheduler.Request
 	samples map[int]*sample
+	// server is the worker that the call goes to, and matchesStops says that it leaves the stop strings
+	// to this side.
+	server       serving.Server
+	matchesStops bool
 	// ended counts the samples that have ended, and tokens the tokens that were passed on.
 	ended, tokens int
 	// anyCut is true once this side has ended a sample that the server may still be generating.
@@ -168,6 +166,26 @@ type sample struct {
 	stops *ownStops
 	// completion is nil until the sample has ended.
 	completion *Completion
+}
+
+// fit returns the function that makes the request for a worker, after any Fit that ctx carries.
+func (c *call) fit(ctx context.Context) serving.Fit {
+	return func(server serving.Server, sent *scheduler.Request) error {
+		*sent = *c.request
+		if err := serving.Apply(ctx, server, sent); err != nil {
+			return err
+		}
+		c.server, c.matchesStops = server, !server.MatchesStops(len(sent.Stop), server.Args)
+		if !c.matchesStops {
+			return nil
+		}
+		// Where the protocol has no hidden states at all, package scheduler names that as the reason.
+		if sent.HiddenStates && !slices.Contains(server.Lacks, "HiddenStates") {
+			return unsupported(server, "Stop", "it cannot match these strings, and a match in the client cancels the call before HiddenStates arrive")
+		}
+		sent.Stop = nil
+		return nil
+	}
 }
 
 // feed returns false for what follows a stop string that the server knows nothing of.
@@ -207,7 +225,7 @@ func (c *call) sample(index int) *sample {
 	if c.samples[index] == nil {
 		t := c.client.tokenizer
 		c.samples[index] = &sample{text: newSampleText(t, c.request, c.client.keepSpecials, c.client.markers)}
-		if c.client.matchesStops(c.request) {
+		if c.matchesStops {
 			c.samples[index].stops = &ownStops{raw: t.NewDecoderAfter(c.request.InputIDs, false), matcher: stopMatcher{stops: c.request.Stop}}
 		}
 	}

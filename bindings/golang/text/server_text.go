@@ -13,9 +13,16 @@ import (
 // findTokenizer fetches the worker's tokenizer. A worker that takes text sends none, so there it loads
 // the one that the worker names, or else leaves c without.
 func (c *Client) findTokenizer(ctx context.Context) (err error) {
-	if !c.dialect.TakesText {
-		c.tokenizer, err = tokenizer.FetchFrom(ctx, c.tokens)
-		return err
+	// In a pool, another worker than the one that was asked first may send a tokenizer, or take text.
+	if isPool := c.Scheduler() == nil; isPool || !c.server.TakesText {
+		archive, err := c.tokens.TokenizerArchive(ctx)
+		if err == nil {
+			c.tokenizer, err = tokenizer.LoadArchive(archive)
+			return err
+		}
+		if !isPool || !errors.Is(err, errors.ErrUnsupported) {
+			return fmt.Errorf("cannot fetch the worker's tokenizer: %w", err)
+		}
 	}
 	info, err := c.tokens.ModelInfo(ctx)
 	if err != nil && !errors.Is(err, errors.ErrUnsupported) {
@@ -25,7 +32,7 @@ func (c *Client) findTokenizer(ctx context.Context) (err error) {
 	if folder, found := modelconfig.Folder(info.TokenizerPath); found {
 		c.tokenizer, err = tokenizer.Load(folder)
 	}
-	if c.keepSpecials || c.serverArgs["skip_tokenizer_init"] == true {
+	if c.keepSpecials || c.server.Args["skip_tokenizer_init"] == true {
 		return err
 	}
 	return nil
@@ -35,9 +42,9 @@ func (c *Client) findTokenizer(ctx context.Context) (err error) {
 func (c *Client) runOnServer(ctx context.Context, prompt string, request scheduler.Request, emit func(Event) bool) error {
 	switch {
 	case len(request.InputIDs) > 0:
-		return c.unsupported("InputIDs", "it sends no tokenizer to decode them with; WithTokenizer supplies a local one")
+		return unsupported(c.server, "InputIDs", "it sends no tokenizer to decode them with; WithTokenizer supplies a local one")
 	case len(c.markers) > 0:
-		return c.unsupported("Keeping", "it sends no tokenizer to find them with; WithTokenizer supplies a local one")
+		return unsupported(c.server, "Keeping", "it sends no tokenizer to find them with; WithTokenizer supplies a local one")
 	case prompt == "":
 		return fmt.Errorf("%w: the prompt is empty", scheduler.ErrInvalidRequest)
 	}

@@ -39,6 +39,12 @@ func FetchFrom(ctx context.Context, client *scheduler.Client) (*Tokenizer, error
 	return found.load("the server's archive", err)
 }
 
+// LoadArchive loads the bytes that [scheduler.Client.TokenizerArchive] returns.
+func LoadArchive(archive []byte) (*Tokenizer, error) {
+	found, err := readArchive(archive)
+	return found.load("the server's archive", err)
+}
+
 // readArchive can trust the declared sizes: package zip fails a member that outgrows its own.
 func readArchive(archive []byte) (files, error) {
 	if len(archive) > maxArchiveBytes {

@@ -1,0 +1,36 @@
+package text
+
+import (
+	"context"
+	"iter"
+
+	"example.com/sglang-scheduler/bindings/golang/scheduler"
+)
+
+// A Backend is what a [Client] sends token ids to: one worker as a [*scheduler.Client], or several as
+// a *pool.Pool. Each method means what that of [scheduler.Client] does.
+//
+// A Backend of your own may wrap either, for example to count calls. It must pass on the context
+// that it is given, or one derived from it.
+type Backend interface {
+	Stream(ctx context.Context, request scheduler.Request) iter.Seq2[scheduler.Event, error]
+	Embed(ctx context.Context, request scheduler.EmbedRequest) ([]float32, error)
+	Score(ctx context.Context, prompt scheduler.Request, continuation []uint32) (scheduler.Score, error)
+	Abort(ctx context.Context, requestID string) (bool, error)
+	Health(ctx context.Context) (scheduler.Health, error)
+	Loads(ctx context.Context, include ...string) ([]scheduler.Load, error)
+	Protocol(ctx context.Context) (scheduler.Protocol, error)
+	ModelInfo(ctx context.Context) (scheduler.ModelInfo, error)
+	ServerInfo(ctx context.Context) (scheduler.ServerInfo, error)
+	TokenizerArchive(ctx context.Context) ([]byte, error)
+}
+
+// Backend returns what the client sends its calls to.
+func (c *Client) Backend() Backend { return c.tokens }
+
+// Scheduler returns the token client that shares this client's connection, with a method for every
+// RPC. It is nil if the backend is anything else, such as a pool.
+func (c *Client) Scheduler() *scheduler.Client {
+	client, _ := c.tokens.(*scheduler.Client)
+	return client
+}
