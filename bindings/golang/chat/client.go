@@ -56,6 +56,16 @@ func newClient(inner *text.Client, compile func(*tokenizer.Tokenizer) (*Template
 // Tokenizer returns the tokenizer in use.
 func (c *Client) Tokenizer() *tokenizer.Tokenizer { return c.text.Tokenizer() }
 
+// Text returns the text client on the same connection, for plain prompts and scores.
+func (c *Client) Text() *text.Client { return c.text }
+
+// Backend returns what the client sends its calls to, which has Health, Loads and Abort.
+func (c *Client) Backend() text.Backend { return c.text.Backend() }
+
+// Scheduler returns the token client that shares this client's connection, with a method for every
+// RPC. It is nil if the backend is anything else, such as a pool.
+func (c *Client) Scheduler() *scheduler.Client { return c.text.Scheduler() }
+
 // Close closes the text client.
 func (c *Client) Close() error { return c.text.Close() }
 

@@ -83,7 +83,7 @@ func detect(ctx context.Context, conn grpc.ClientConnInterface) (Protocol, error
 	case protocol != "":
 		return protocol, nil
 	case notReached(err):
-		return "", callError(err)
+		return "", callError(ctx, err)
 	}
 	return probe(ctx, conn)
 }
@@ -182,7 +182,7 @@ func probe(ctx context.Context, conn grpc.ClientConnInterface) (Protocol, error)
 		}
 		err := conn.Invoke(ctx, "/"+service+"/"+method, &emptypb.Empty{}, reply, callOptions()...)
 		if code := status.Code(err); notReached(err) || code == codes.Unauthenticated || code == codes.PermissionDenied {
-			failure = callError(err)
+			failure = callError(ctx, err)
 		}
 		return status.Code(err)
 	}

@@ -6,14 +6,27 @@ import (
 	"fmt"
 	"regexp"
 	"strconv"
+	"strings"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 )
 
+// A context whose deadline has passed gets this long to notice.
+const timerLag = 100 * time.Millisecond
+
 // ErrInvalidRequest is wrapped by the error for a request that no server could accept. Nothing was
-// sent.
-var ErrInvalidRequest = errors.New("scheduler: invalid request")
+// sent. [status.Code] returns InvalidArgument for it.
+var ErrInvalidRequest error = invalidRequest{}
+
+type invalidRequest struct{}
+
+func (invalidRequest) Error() string { return "scheduler: invalid request" }
+
+func (e invalidRequest) GRPCStatus() *status.Status {
+	return status.New(codes.InvalidArgument, e.Error())
+}
 
 // A ServerError means that a call failed: the server refused it, broke, or was not reached in time.
 // [status.Code] returns its Code, even if the server reported the failure inside the stream.
@@ -25,9 +38,20 @@ type ServerError struct {
 
 	// original is nil unless the failure came as a status, which may hold details.
 	original *status.Status
+	// cause is nil unless the call's context ended, and was given a cause for that.
+	cause error
 }
 
-func (e *ServerError) Error() string { return fmt.Sprintf("scheduler: %s: %s", e.Code, e.Message) }
+// Error gives the code and the message, and then any cause that the context was given.
+func (e *ServerError) Error() string {
+	if e.cause != nil && !strings.Contains(e.Message, e.cause.Error()) {
+		return fmt.Sprintf("scheduler: %s: %s: %v", e.Code, e.Message, e.cause)
+	}
+	return fmt.Sprintf("scheduler: %s: %s", e.Code, e.Message)
+}
+
+// Unwrap returns the [context.Cause] of a call that its context ended, if the context was given one.
+func (e *ServerError) Unwrap() error { return e.cause }
 
 // GRPCStatus is what package status looks for.
 func (e *ServerError) GRPCStatus() *status.Status {
@@ -51,6 +75,7 @@ type ContextLengthError struct {
 	Limit int
 }
 
+// Unwrap returns the [ServerError].
 func (e *ContextLengthError) Unwrap() error { return &e.ServerError }
 
 // A ProtocolError means that the server's answer breaks the protocol's rules.
@@ -58,6 +83,7 @@ type ProtocolError struct {
 	Message string
 }
 
+// Error says which rule was broken.
 func (e *ProtocolError) Error() string { return "scheduler: " + e.Message }
 
 // An IncompleteStreamError is the [ProtocolError] for a stream that ended with a sample unfinished.
@@ -67,6 +93,7 @@ type IncompleteStreamError struct {
 	Partial *Result
 }
 
+// Unwrap returns the [ProtocolError].
 func (e *IncompleteStreamError) Unwrap() error { return &e.ProtocolError }
 
 // An UnsupportedError means that this server cannot honour an option, or lacks an RPC. It matches
@@ -80,6 +107,7 @@ type UnsupportedError struct {
 	cause error
 }
 
+// Error names the protocol, the option and the reason.
 func (e *UnsupportedError) Error() string {
 	return fmt.Sprintf("scheduler: this %s server cannot honour %s: %s", e.Protocol, e.Option, e.Reason)
 }
@@ -87,6 +115,7 @@ func (e *UnsupportedError) Error() string {
 // Is makes it match [errors.ErrUnsupported].
 func (e *UnsupportedError) Is(target error) bool { return target == errors.ErrUnsupported }
 
+// Unwrap returns the [ServerError] for an RPC that the server lacks, and nil for an option.
 func (e *UnsupportedError) Unwrap() error { return e.cause }
 
 // Only its text tells a long prompt from other refusals. The first wording is sglang-ref-server's,
@@ -121,12 +150,30 @@ func classify(failure ServerError) error {
 }
 
 // callError converts an error from gRPC, unless that has been done.
-func callError(err error) error {
+func callError(ctx context.Context, err error) error {
 	if errors.As(err, new(*ServerError)) {
 		return err
 	}
 	original := status.Convert(err)
-	return classify(ServerError{Code: original.Code(), Message: original.Message(), original: original})
+	return classify(ServerError{Code: original.Code(), Message: original.Message(), original: original, cause: causeOf(ctx, original.Code())})
+}
+
+// causeOf returns the cause that ctx was given, if its end explains a failure with this code.
+func causeOf(ctx context.Context, code codes.Code) error {
+	if code != codes.Canceled && code != codes.DeadlineExceeded {
+		return nil
+	}
+	// The server can report the deadline just before the context's own timer fires.
+	if deadline, ok := ctx.Deadline(); ok && !time.Now().Before(deadline) {
+		select {
+		case <-ctx.Done():
+		case <-time.After(timerLag):
+		}
+	}
+	if cause := context.Cause(ctx); cause != ctx.Err() {
+		return cause
+	}
+	return nil
 }
 
 func protocolErrorf(format string, args ...any) error {

@@ -44,14 +44,18 @@ func (c *Client) WaitUntilReady(ctx context.Context) error {
 		case code == codes.Unavailable:
 			problem = status.Convert(err).Message()
 		case code == codes.DeadlineExceeded || code == codes.Canceled:
-			return &ServerError{Code: code, Message: "the server is not ready: " + problem}
+			return notReady(ctx, code, problem)
 		default:
 			return err
 		}
 		if err := sleep(ctx, readyPollInterval); err != nil {
-			return &ServerError{Code: status.Code(err), Message: "the server is not ready: " + problem}
+			return notReady(ctx, status.Code(err), problem)
 		}
 	}
+}
+
+func notReady(ctx context.Context, code codes.Code, problem string) error {
+	return &ServerError{Code: code, Message: "the server is not ready: " + problem, cause: causeOf(ctx, code)}
 }
 
 // ModelInfo describes the served model. SGLang's own servers send placeholders, which are left out:

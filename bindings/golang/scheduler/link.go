@@ -87,7 +87,7 @@ func serverStream[R any](ctx context.Context, l *link, method string, request an
 				}
 				return
 			case heard:
-				err = callError(err)
+				err = callError(ctx, err)
 			default:
 				err = l.afterFailure(ctx, method, request, err, retries)
 			}
@@ -118,7 +118,7 @@ func open(
 func (l *link) afterFailure(ctx context.Context, method string, request any, failure error, retries int) error {
 	switch status.Code(failure) {
 	case codes.Unimplemented:
-		return l.missingRPC(method, failure)
+		return l.missingRPC(ctx, method, failure)
 	case codes.Internal: // gRPC also gives this code to a request that it could not encode.
 		if err := validateText(request); err != nil {
 			return err
@@ -128,12 +128,12 @@ func (l *link) afterFailure(ctx context.Context, method string, request any, fai
 }
 
 // missingRPC wraps failure, so that the error keeps the code UNIMPLEMENTED.
-func (l *link) missingRPC(method string, failure error) error {
+func (l *link) missingRPC(ctx context.Context, method string, failure error) error {
 	reason := "it answers UNIMPLEMENTED: " + status.Convert(failure).Message()
 	if l.isGuess {
 		reason += " (" + whatWasTried + ")"
 	}
-	return &UnsupportedError{Option: path.Base(method), Protocol: l.protocol(), Reason: reason, cause: callError(failure)}
+	return &UnsupportedError{Option: path.Base(method), Protocol: l.protocol(), Reason: reason, cause: callError(ctx, failure)}
 }
 
 // absentRPC is like missingRPC, for a call that is refused without being sent.
@@ -148,13 +148,13 @@ func isMissing(err error) bool { return status.Code(err) == codes.Unimplemented 
 // pauseBeforeRetry waits and returns nil if failure deserves another try, or else returns it.
 func pauseBeforeRetry(ctx context.Context, failure error, retries, maxRetries int) error {
 	if status.Code(failure) != codes.Unavailable || retries >= maxRetries {
-		return callError(failure)
+		return callError(ctx, failure)
 	}
 	pause := min(firstPause<<min(retries, 8), longestPause)
 	pause = pause*3/4 + rand.N(pause/2)
 	// UNAVAILABLE says more than the missed deadline that would replace it.
 	if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) < 2*pause {
-		return callError(failure)
+		return callError(ctx, failure)
 	}
 	return sleep(ctx, pause)
 }
@@ -169,5 +169,5 @@ func sleep(ctx context.Context, duration time.Duration) error {
 }
 
 func contextError(ctx context.Context) error {
-	return callError(status.FromContextError(ctx.Err()).Err())
+	return callError(ctx, status.FromContextError(ctx.Err()).Err())
 }

@@ -29,7 +29,7 @@ const (
 )
 
 var fileNames = []string{
-	specFile, configFile, specialTokensFile, addedTokensFile, templateFile, templateJSONFile, sentenceFile,
+	specFile, configFile, specialTokensFile, addedTokensFile, templateFile, templateJSONFile, sentenceFile, promptsFile,
 }
 
 // templateName returns the name of the template in a file of templateFolder.
@@ -46,6 +46,7 @@ type files map[string][]byte
 type settings struct {
 	named, templates map[string]string
 	responseTemplate string
+	inputs           inputSettings
 }
 
 // Load reads a model's folder, or a tokenizer.json and the configuration beside it.
@@ -110,6 +111,7 @@ func (f files) build() (*Tokenizer, error) {
 	if err != nil {
 		return nil, err
 	}
+	t.inputs = f.inputSettings()
 	t.named, t.templates = side.names(), f.templates(&side)
 	if side.config[responseTemplateKey] != nil {
 		t.responseTemplate = string(verbatim[responseTemplateKey])
