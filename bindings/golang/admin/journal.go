@@ -11,13 +11,16 @@ type Outcome string
 
 // A call is Running or Stalled until it ends in one of the others.
 const (
-	Running  Outcome = "running"
-	Stalled  Outcome = "stalled"
+	Running Outcome = "running"
+	Stalled Outcome = "stalled"
+	// Finished means that every sample reached its end.
 	Finished Outcome = "finished"
-	Aborted  Outcome = "aborted"
+	// Aborted means that an abort ended the call, such as one from the Abort RPC.
+	Aborted Outcome = "aborted"
 	// Cancelled means that the caller gave the call up.
 	Cancelled Outcome = "cancelled"
-	Deadline  Outcome = "deadline"
+	// Deadline means that the caller's deadline passed first.
+	Deadline Outcome = "deadline"
 	// Fault means that a rule ended the call or broke its indexes.
 	Fault Outcome = "fault"
 	// Error means that the call was refused, or failed by itself.
@@ -26,11 +29,13 @@ const (
 
 // A Call is a Generate or Embed call that arrived.
 type Call struct {
-	// Number is its place in the order of arrival, from 1.
+	// Number is the call's place in the order of arrival, from 1.
 	Number int
 	// RPC is "Generate" or "Embed".
-	RPC       string
+	RPC string
+	// RequestID is the id that the caller gave the request.
 	RequestID string
+	// PromptIDs is the prompt as token ids.
 	PromptIDs []uint32
 	// Prompt is the text of the prompt's ids, special tokens included.
 	Prompt string
@@ -39,7 +44,8 @@ type Call struct {
 	Request json.RawMessage
 	// Metadata holds the text headers, apart from authorization.
 	Metadata map[string]string
-	Outcome  Outcome
+	// Outcome says whether the call is still under way, or how it ended.
+	Outcome Outcome
 	// Message is the text of the status or error, if there was one.
 	Message string
 	// Rule is the place in the script of the rule that took it, from 0, or -1 if none did.

@@ -19,11 +19,15 @@ import (
 // "After k tokens" counts the tokens of all samples, and 0 is before any message. If the output is
 // shorter or is not streamed, it means before the complete.
 type Rule struct {
-	// These five fields are conditions on the call. The prompt's text includes its special tokens.
-	RequestID       string
-	Prompt          string
-	PromptPrefix    string
-	PromptContains  string
+	// RequestID matches only the call with this request id.
+	RequestID string
+	// Prompt matches a call whose whole prompt is this text, special tokens included.
+	Prompt string
+	// PromptPrefix matches a call whose prompt's text starts with this.
+	PromptPrefix string
+	// PromptContains matches a call whose prompt's text holds this anywhere.
+	PromptContains string
+	// PromptIDsPrefix matches a call whose prompt starts with these token ids.
 	PromptIDsPrefix []uint32
 	// Nth takes only the nth call, counted from 1, that meets the conditions above.
 	Nth int
@@ -54,7 +58,8 @@ type Rule struct {
 	Status codes.Code
 	// Error sends an error message with this HTTP code, and then ends the call with OK.
 	Error int
-	// CutAfterTokens ends the call with OK, but without the completes that are due.
+	// CutAfterTokens ends the call with OK after this many tokens, but without the last message of each
+	// sample, so the client finds the stream incomplete.
 	CutAfterTokens *int
 	// DropAfterTokens closes the TCP connection, with every call that it carries.
 	DropAfterTokens *int
@@ -64,9 +69,10 @@ type Rule struct {
 	// FailAfterTokens is how many tokens are sent before Status or Error.
 	FailAfterTokens int
 
-	// RepeatIndex sends this sample's complete twice.
+	// RepeatIndex sends the last message of the sample with this index twice, which breaks the protocol.
 	RepeatIndex *int
-	// UnknownIndex first sends a copy of the first message under this index.
+	// UnknownIndex first sends a copy of the first message under this sample index, to play a server that
+	// answers for a sample that nobody asked for.
 	UnknownIndex *int
 
 	// Unhealthy fails health checks from the rule's first call on, or at once if it has no
@@ -77,7 +83,9 @@ type Rule struct {
 // An Output is what one sample says: exactly Tokens if there are any, or else Text and then EOS.
 // A rule's outputs are all of one kind.
 type Output struct {
-	Text   string
+	// Text is what the sample says before its end-of-sequence token, unless Tokens is set.
+	Text string
+	// Tokens are the sample's exact token ids, with nothing added.
 	Tokens []uint32
 }
 

@@ -14,6 +14,7 @@ import (
 
 // A Conversation is what a chat template turns into a prompt.
 type Conversation struct {
+	// Messages holds the turns so far, oldest first.
 	Messages []Message `json:"messages"`
 	// Tools are OpenAI-shaped definitions, as JSON because the order of their keys shows in the prompt.
 	Tools []json.RawMessage `json:"tools,omitempty"`

@@ -13,12 +13,19 @@ import (
 
 // A Message is one turn, in OpenAI's shape.
 type Message struct {
-	Role             string     `json:"role"`
-	Content          string     `json:"content"`
-	ReasoningContent string     `json:"reasoning_content,omitempty"`
-	Name             string     `json:"name,omitempty"`
-	ToolCallID       string     `json:"tool_call_id,omitempty"`
-	ToolCalls        []ToolCall `json:"tool_calls,omitempty"`
+	// Role says who speaks: usually "system", "user", "assistant" or "tool".
+	Role string `json:"role"`
+	// Content is the message's text. For images, use Parts.
+	Content string `json:"content"`
+	// ReasoningContent is what the assistant thought in this turn. Many templates leave it out of earlier
+	// turns.
+	ReasoningContent string `json:"reasoning_content,omitempty"`
+	// Name names the speaker or the tool, for templates that show it.
+	Name string `json:"name,omitempty"`
+	// ToolCallID is, in a "tool" message, the ID of the [ToolCall] that it answers.
+	ToolCallID string `json:"tool_call_id,omitempty"`
+	// ToolCalls holds the calls that the assistant made in this turn.
+	ToolCalls []ToolCall `json:"tool_calls,omitempty"`
 	// Parts stands in for Content in a message of text and images, and is "content" in JSON. Empty
 	// but not nil, it is a "content" of null.
 	Parts []Part `json:"-"`
@@ -26,22 +33,27 @@ type Message struct {
 
 // A Part is a piece of text, or an image.
 type Part struct {
-	Text  string
+	// Text is the part's text, if it is not an image.
+	Text string
+	// Image is nil in a part of text.
 	Image *scheduler.Image
 }
 
-// A ToolCall is a call that the assistant made earlier.
+// A ToolCall is the assistant's request to run a tool, in a reply or in an earlier [Message].
 type ToolCall struct {
+	// ID ties the call to the "tool" message that answers it, through [Message.ToolCallID].
 	ID string `json:"id,omitempty"`
 	// Type is "function" by default.
-	Type     string       `json:"type"`
+	Type string `json:"type"`
+	// Function says which tool to run, and with what.
 	Function FunctionCall `json:"function"`
 }
 
 // A FunctionCall names a tool and its arguments.
 type FunctionCall struct {
+	// Name is the tool's name, as its definition in [Conversation.Tools] gives it.
 	Name string `json:"name"`
-	// Arguments is JSON text. The template sees its value.
+	// Arguments is JSON text, such as {"city":"Oslo"}. The chat template gets the parsed value.
 	Arguments string `json:"arguments"`
 }
 

@@ -27,12 +27,14 @@ func WithToolParser(name string) ReplyOption {
 	return func(s *replySettings) { s.toolParser = name }
 }
 
-// WithReasoningParser does the same for the model's reasoning.
+// WithReasoningParser names the format of the model's reasoning, as SGLang's --reasoning-parser does.
+// By default it comes from the checkpoint's response_template, or else from the chat template.
 func WithReasoningParser(name string) ReplyOption {
 	return func(s *replySettings) { s.reasoningParser = name }
 }
 
-// Reply is [Client.Generate] with each sample split into its text, its reasoning and its tool calls.
+// Reply returns the assistant's next turn, with each sample split into its text, its reasoning and its
+// tool calls. The request holds the sampling options, and no prompt.
 func (c *Client) Reply(ctx context.Context, conversation Conversation, request scheduler.Request, options ...ReplyOption) (*Result, error) {
 	var result *Result
 	for event, err := range c.StreamReply(ctx, conversation, request, options...) {
@@ -44,8 +46,8 @@ func (c *Client) Reply(ctx context.Context, conversation Conversation, request s
 	return result, nil
 }
 
-// StreamReply is [Client.Stream] with each sample split as it grows. What an event holds is never
-// taken back, and does not depend on how the reply was cut into tokens.
+// StreamReply yields the assistant's next turn as it is made, split as [Client.Reply] splits it. What
+// an event holds is never taken back, and does not depend on how the reply was cut into tokens.
 func (c *Client) StreamReply(ctx context.Context, conversation Conversation, request scheduler.Request, options ...ReplyOption) iter.Seq2[Event, error] {
 	var settings replySettings
 	for _, option := range options {

@@ -13,7 +13,8 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
-// ErrCutShort means that a reply ended before its JSON did, as at the token limit.
+// ErrCutShort is the error of [ReplyAs] for a reply that ended before its JSON did, as at the token
+// limit.
 var ErrCutShort = errors.New("chat: the reply ended before its JSON did")
 
 // These types decode from less than the library's schemas for them allow.

@@ -33,7 +33,8 @@ type ProfileOptions struct {
 	// StartStep is the engine step at which to begin, and NumSteps how many to record.
 	StartStep, NumSteps int
 	// Activities are words such as "CPU" and "GPU".
-	Activities              []string
+	Activities []string
+	// WithStack records each operation's call stack, and RecordShapes the shapes of its tensors.
 	WithStack, RecordShapes *bool
 	// ByStage gives prefill and decode separate traces.
 	ByStage bool

@@ -7,11 +7,13 @@ import (
 	"slices"
 )
 
-// An EmbedRequest is one input to pool. It needs either InputIDs or Pair.
+// An EmbedRequest is one input for an embedding model or a classifier. It needs either InputIDs or
+// Pair.
 type EmbedRequest struct {
 	// InputIDs is the input, special tokens included. A pair of texts is one sequence.
 	InputIDs []uint32
-	// Segments gives each token's segment, for models that take a pair. The default is all 0.
+	// Segments says for each token which text of a pair it belongs to, as BERT's token type ids do. The
+	// default is all 0.
 	Segments []int32
 	// Pair is a query and a document for a cross-encoder, which the server tokenizes. SGLang's own
 	// servers refuse it.

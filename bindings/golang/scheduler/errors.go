@@ -31,7 +31,9 @@ func (e invalidRequest) GRPCStatus() *status.Status {
 // A ServerError means that a call failed: the server refused it, broke, or was not reached in time.
 // [status.Code] returns its Code, even if the server reported the failure inside the stream.
 type ServerError struct {
-	Code    codes.Code
+	// Code is the gRPC status code, such as Unavailable for a server that was not reached.
+	Code codes.Code
+	// Message is the server's or the transport's explanation.
 	Message string
 	// Partial holds what had arrived, if a Generate call failed after its first message.
 	Partial *Result
@@ -42,7 +44,7 @@ type ServerError struct {
 	cause error
 }
 
-// Error gives the code and the message, and then any cause that the context was given.
+// Error returns the code and the message as one text.
 func (e *ServerError) Error() string {
 	if e.cause != nil && !strings.Contains(e.Message, e.cause.Error()) {
 		return fmt.Sprintf("scheduler: %s: %s: %v", e.Code, e.Message, e.cause)
@@ -53,7 +55,8 @@ func (e *ServerError) Error() string {
 // Unwrap returns the [context.Cause] of a call that its context ended, if the context was given one.
 func (e *ServerError) Unwrap() error { return e.cause }
 
-// GRPCStatus is what package status looks for.
+// GRPCStatus returns the error as a gRPC status, which lets [status.Code] and [status.FromError] read
+// it.
 func (e *ServerError) GRPCStatus() *status.Status {
 	if e.original != nil {
 		return e.original
@@ -70,20 +73,22 @@ func (e *ServerError) Is(target error) bool {
 // A ContextLengthError is the [ServerError] for a prompt that is too long.
 type ContextLengthError struct {
 	ServerError
+	// PromptTokens is the length of the prompt that was refused.
 	PromptTokens int
 	// Limit is the length of the longest prompt that the server accepts.
 	Limit int
 }
 
-// Unwrap returns the [ServerError].
+// Unwrap returns the embedded [ServerError], so that [errors.As] finds that too.
 func (e *ContextLengthError) Unwrap() error { return &e.ServerError }
 
 // A ProtocolError means that the server's answer breaks the protocol's rules.
 type ProtocolError struct {
+	// Message says what was wrong with the answer.
 	Message string
 }
 
-// Error says which rule was broken.
+// Error says which rule the answer broke.
 func (e *ProtocolError) Error() string { return "scheduler: " + e.Message }
 
 // An IncompleteStreamError is the [ProtocolError] for a stream that ended with a sample unfinished.
@@ -93,21 +98,23 @@ type IncompleteStreamError struct {
 	Partial *Result
 }
 
-// Unwrap returns the [ProtocolError].
+// Unwrap returns the embedded [ProtocolError], so that [errors.As] finds that too.
 func (e *IncompleteStreamError) Unwrap() error { return &e.ProtocolError }
 
 // An UnsupportedError means that this server cannot honour an option, or lacks an RPC. It matches
 // [errors.ErrUnsupported], and wraps the [ServerError] if the server answered UNIMPLEMENTED.
 type UnsupportedError struct {
 	// Option is the name of the RPC, or of the field in [Request] or [EmbedRequest].
-	Option   string
+	Option string
+	// Protocol is the protocol that the server speaks.
 	Protocol Protocol
-	Reason   string
+	// Reason says why the server cannot honour it.
+	Reason string
 
 	cause error
 }
 
-// Error names the protocol, the option and the reason.
+// Error names the option or RPC, and says why the server cannot honour it.
 func (e *UnsupportedError) Error() string {
 	return fmt.Sprintf("scheduler: this %s server cannot honour %s: %s", e.Protocol, e.Option, e.Reason)
 }
@@ -115,7 +122,7 @@ func (e *UnsupportedError) Error() string {
 // Is makes it match [errors.ErrUnsupported].
 func (e *UnsupportedError) Is(target error) bool { return target == errors.ErrUnsupported }
 
-// Unwrap returns the [ServerError] for an RPC that the server lacks, and nil for an option.
+// Unwrap returns the [ServerError] if the server itself refused, and otherwise nil.
 func (e *UnsupportedError) Unwrap() error { return e.cause }
 
 // Only its text tells a long prompt from other refusals. The first wording is sglang-ref-server's,

@@ -11,9 +11,11 @@ import (
 
 const readyPollInterval = 100 * time.Millisecond
 
-// Health is a server's verdict on itself.
+// Health is a server's answer to a health check.
 type Health struct {
+	// Healthy reports whether the engine can serve requests.
 	Healthy bool
+	// Message is the server's explanation, if it gave one.
 	Message string
 }
 
@@ -61,31 +63,42 @@ func notReady(ctx context.Context, code codes.Code, problem string) error {
 // ModelInfo describes the served model. SGLang's own servers send placeholders, which are left out:
 // there VocabSize, MaxContextLength, SupportsVision and EOSTokenIDs are zero, and the other ids -1.
 type ModelInfo struct {
-	ModelPath       string
-	TokenizerPath   string
+	// ModelPath is the folder or the Hugging Face name that the server loaded the model from.
+	ModelPath string
+	// TokenizerPath is the folder or the Hugging Face name of the tokenizer.
+	TokenizerPath string
+	// ServedModelName is the name under which the server offers the model.
 	ServedModelName string
-	ModelType       string
-	Architectures   []string
-	WeightVersion   string
-	IsGeneration    bool
-	SupportsVision  bool
-	VocabSize       int
+	// ModelType is the model_type of the model's config.json, such as "llama".
+	ModelType string
+	// Architectures holds the class names in config.json, such as "LlamaForCausalLM".
+	Architectures []string
+	// WeightVersion is the label of the weights in use, which an update of the weights may change.
+	WeightVersion string
+	// IsGeneration is true for a model that generates, and false for one that embeds or classifies.
+	IsGeneration bool
+	// SupportsVision reports whether the model takes images.
+	SupportsVision bool
+	// VocabSize is the number of token ids, so every valid id is below it.
+	VocabSize int
 	// MaxContextLength limits prompt and output together. MaxReqInputLen is the longest prompt that
 	// the server accepts.
 	MaxContextLength int
 	MaxReqInputLen   int
-	// The token ids are signed, as a server may say -1 for a token that the model lacks.
+	// EOSTokenIDs end a sequence, BOSTokenID begins one and PadTokenID pads one. They are signed, as a
+	// server may say -1 for a token that the model lacks.
 	EOSTokenIDs []int32
 	BOSTokenID  int32
 	PadTokenID  int32
-	NumLabels   int
+	// NumLabels is the number of a classifier's classes.
+	NumLabels int
 	// Labels holds a classifier's labels, by class.
 	Labels map[int]string
 	// DefaultSampling holds the model's own generation defaults. The client does not apply them.
 	DefaultSampling map[string]any
 }
 
-// ModelInfo calls GetModelInfo.
+// ModelInfo asks the worker which model it serves, and for that model's limits and special tokens.
 func (c *Client) ModelInfo(ctx context.Context) (ModelInfo, error) {
 	l, err := c.link(ctx)
 	if err != nil {
@@ -119,18 +132,24 @@ type ServerInfo struct {
 	ServerArgs    map[string]any
 	SchedulerInfo map[string]any
 	// Extensions lists what the server offers beyond the protocol.
-	Extensions     []string
+	Extensions []string
+	// ActiveRequests counts the requests that have arrived and not ended.
 	ActiveRequests int
-	IsPaused       bool
-	// LastOutput is when the engine last produced any. It is zero if the server does not say.
-	LastOutput        time.Time
-	Uptime            time.Duration
-	Version           string
-	ServerType        string
+	// IsPaused reports whether generation is paused, as for an update of the weights.
+	IsPaused bool
+	// LastOutput is when the engine last produced output. It is zero if the server does not say.
+	LastOutput time.Time
+	// Uptime is how long the server has been running.
+	Uptime time.Duration
+	// Version is the version of the engine's software.
+	Version string
+	// ServerType is the server's own word for its kind, such as "grpc".
+	ServerType string
+	// MaxTotalNumTokens is how many tokens the KV cache has room for.
 	MaxTotalNumTokens int
 }
 
-// ServerInfo calls GetServerInfo.
+// ServerInfo asks the worker for the settings that it was started with, and for its present state.
 func (c *Client) ServerInfo(ctx context.Context) (ServerInfo, error) {
 	l, err := c.link(ctx)
 	if err != nil {

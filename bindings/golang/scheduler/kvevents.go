@@ -10,9 +10,12 @@ import (
 type KVBatch struct {
 	// Sequence rises by 1 per batch of a rank. A gap means lost events.
 	Sequence uint64
-	Rank     int
-	Time     time.Time
-	Events   []KVEvent
+	// Rank is the data-parallel rank whose cache changed.
+	Rank int
+	// Time is when the server made the batch, by its own clock.
+	Time time.Time
+	// Events holds the changes, oldest first.
+	Events []KVEvent
 	// IsSnapshot marks a batch that stands in for history that the server no longer has.
 	IsSnapshot bool
 }
@@ -20,17 +23,24 @@ type KVBatch struct {
 // A KVEvent is a [BlockStored], a [BlockRemoved] or a [CacheCleared].
 type KVEvent interface{ isKVEvent() }
 
-// BlockStored says that a run of tokens entered the cache.
+// BlockStored says that a block, which is a run of tokens, entered the worker's prefix cache.
 type BlockStored struct {
+	// Hash names the block in later events.
 	Hash int64
-	// ParentHash is nil at the start of a sequence.
-	ParentHash          *int64
-	TokenIDs            []uint32
+	// ParentHash is the Hash of the block before this one. It is nil at the start of a sequence.
+	ParentHash *int64
+	// TokenIDs holds the block's own tokens, without its parent's.
+	TokenIDs []uint32
+	// LoRAName and CacheSalt are those of the request that stored the block, if it had any. Only a request
+	// with the same ones can reuse it.
 	LoRAName, CacheSalt string
 }
 
 // BlockRemoved says that a block was evicted.
-type BlockRemoved struct{ Hash int64 }
+type BlockRemoved struct {
+	// Hash is the [BlockStored.Hash] of the evicted block.
+	Hash int64
+}
 
 // CacheCleared says that every block is gone.
 type CacheCleared struct{}

@@ -5,24 +5,30 @@ import (
 	"slices"
 )
 
-// A Load describes one data-parallel rank.
+// A Load says how busy one data-parallel rank is. A worker without data parallelism has one rank.
 type Load struct {
-	Rank               int
-	RunningRequests    int
-	WaitingRequests    int
+	// Rank is the rank's number, from 0.
+	Rank int
+	// RunningRequests counts the requests that are being computed now.
+	RunningRequests int
+	// WaitingRequests counts the requests in the queue.
+	WaitingRequests int
+	// MaxRunningRequests is how many requests may run at once.
 	MaxRunningRequests int
-	// UsedTokens counts what requests hold of a KV pool of MaxTotalTokens.
+	// UsedTokens counts the tokens that requests hold in the KV cache, which has room for MaxTotalTokens.
 	UsedTokens     int
 	MaxTotalTokens int
 	// WaitingUncachedTokens counts the prompt tokens of queued requests that are still to be computed.
 	WaitingUncachedTokens int
 	// TokenUsage, CacheHitRate and Utilization are fractions.
-	TokenUsage      float64
-	CacheHitRate    float64
-	Utilization     float64
+	TokenUsage   float64
+	CacheHitRate float64
+	Utilization  float64
+	// TokensPerSecond is the recent rate of generation, over all requests.
 	TokensPerSecond float64
-	// A section holds its fields under the schema's names, with numbers as float64. It is nil if
-	// the server left it out.
+	// Memory, Speculative, LoRA, Disaggregation and Queues are the optional sections of the report. Each
+	// holds its fields under the schema's names, with numbers as float64, or is nil if the server left it
+	// out.
 	Memory, Speculative, LoRA, Disaggregation, Queues map[string]any
 }
 

@@ -9,7 +9,7 @@ import (
 type Protocol string
 
 const (
-	// SGLang is this project's superset of the two revisions below it.
+	// SGLang is the protocol of sglang-ref-server, a superset of [SGLangSMG] and [SGLang056].
 	SGLang Protocol = "sglang"
 	// SGLangSMG is SGLang behind smg-grpc-servicer, which serves sglang from 0.5.10 on.
 	SGLangSMG Protocol = "sglang-smg"

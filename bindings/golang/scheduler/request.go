@@ -102,9 +102,11 @@ type Request struct {
 	// HiddenStates fills [Completion.HiddenStates].
 	HiddenStates bool
 
-	// Priority lets a request run before those with a lower one. It is checked like Seed, unless 0.
+	// Priority lets a request run before those with a lower one. If it is not 0 and the server cannot
+	// honour it, the call fails with an [UnsupportedError].
 	Priority int
-	// CacheSalt shares cached prefixes only with requests of the same salt. It is checked like Seed.
+	// CacheSalt shares cached prefixes only with requests of the same salt. If the server cannot honour
+	// it, the call fails with an [UnsupportedError].
 	CacheSalt string
 
 	// StreamInterval is the number of tokens per streamed message. By default the server chooses.
@@ -118,6 +120,7 @@ type Request struct {
 
 // An Image is either a file's bytes or a URL.
 type Image struct {
+	// Data holds the bytes of an image file, such as a PNG or a JPEG.
 	Data []byte
 	// URL is a data URL, or an http(s) one if the server's operator allows those.
 	URL string

@@ -2,20 +2,23 @@ package scheduler
 
 // A Result is everything that a request produced.
 type Result struct {
+	// RequestID is the request's id on the server: the caller's own, or a random one.
 	RequestID string
 	// Completions holds one entry per sample, in index order.
 	Completions []Completion
 	// PromptLogprobs holds one entry per prompt token from [Request.PromptLogprobsFrom] on, or none
 	// if they were not asked for.
 	PromptLogprobs []PromptLogprob
-	Usage          Usage
+	// Usage counts the tokens of the prompt and of all samples.
+	Usage Usage
 	// WeightVersions holds the versions of the weights that made it, in order, or none if the server
 	// did not say.
 	WeightVersions []string
 }
 
-// A Completion is one whole sample.
+// A Completion is one whole sample, which is one of the [Request.N] continuations of a prompt.
 type Completion struct {
+	// Index says which of the request's samples this is, from 0.
 	Index int
 	// TokenIDs holds every generated token, including the one that stopped the sample.
 	TokenIDs []uint32
@@ -41,14 +44,15 @@ type Completion struct {
 	HiddenStates [][]float32
 }
 
-// An Event is what one sample gained. A sample's events add up to its [Completion].
+// An Event is the next piece of one sample in a stream. A sample's events add up to its [Completion].
 //
 // Events may be kept, but share memory with the [Result]: copy before changing one.
 type Event struct {
+	// Index says which of the request's samples this belongs to, from 0.
 	Index int
 	// TokenIDs holds the new tokens only. It can be empty in a sample's last event.
 	TokenIDs []uint32
-	// Text is what [Completion.Text] gained. It may lag behind TokenIDs.
+	// Text is the new part of [Completion.Text]. It may lag behind TokenIDs.
 	Text string
 	// Logprobs holds one entry per new token, or none if they were not asked for.
 	Logprobs []TokenLogprob
@@ -62,14 +66,19 @@ type Event struct {
 
 // Usage holds a request's token counts. The prompt counts once, however many samples share it.
 type Usage struct {
-	PromptTokens     int
-	CachedTokens     int
+	// PromptTokens is the length of the prompt.
+	PromptTokens int
+	// CachedTokens counts the prompt's tokens that came from the prefix cache and were not computed again.
+	CachedTokens int
+	// CompletionTokens counts the generated tokens of all samples.
 	CompletionTokens int
 }
 
 // A TokenLogprob is a generated token and its natural-log probability, which may be -Inf.
 type TokenLogprob struct {
+	// TokenID is the token at this position.
 	TokenID uint32
+	// Logprob is the natural log of its probability.
 	Logprob float64
 	// Top holds the [Request.TopLogprobs] likeliest tokens at this position, best first.
 	Top []Candidate
@@ -79,6 +88,7 @@ type TokenLogprob struct {
 
 // A PromptLogprob is a prompt token and its natural-log probability given the tokens before it.
 type PromptLogprob struct {
+	// TokenID is the prompt's token at this position.
 	TokenID uint32
 	// Logprob is nil for the first token: nothing precedes it.
 	Logprob *float64
@@ -88,6 +98,8 @@ type PromptLogprob struct {
 
 // A Candidate is a token that could stand at some position, and its logprob there.
 type Candidate struct {
+	// TokenID is the token's id in the model's vocabulary.
 	TokenID uint32
+	// Logprob is the natural log of the token's probability.
 	Logprob float64
 }
