@@ -3,6 +3,7 @@ module example.com/sglang-scheduler/bindings/golang
 go 1.25.0
 
 require (
+	github.com/clipperhouse/uax29/v2 v2.7.0
 	github.com/dlclark/regexp2/v2 v2.13.3
 	go.uber.org/goleak v1.3.0
 	golang.org/x/text v0.34.0

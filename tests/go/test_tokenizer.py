@@ -121,6 +121,8 @@ def saved(source, folder):
 
 def assert_same(drive, path, texts):
     theirs = Tokenizer.from_file(path)
+    theirs.no_padding()
+    theirs.no_truncation()
     cases = [{"text": text, "special": i % 2 == 0} for i, text in enumerate(texts)]
     for case, ours in zip(cases, drive(path, cases), strict=True):
         ids = theirs.encode(case["text"], add_special_tokens=case["special"]).ids

@@ -5,15 +5,13 @@ import (
 	"cmp"
 	"container/heap"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"strings"
 )
 
-// bpe is the byte-pair model, which turns a word into token ids. It never changes once it is
-// loaded.
+// bpe is the byte-pair model. It joins neighbours in the order of its merges.
 type bpe struct {
-	vocab  map[string]uint32
+	vocab  vocabulary
 	merges map[[2]uint32]merge
 	// If unknown is nil, whatever the vocabulary lacks is dropped.
 	unknown                             *uint32
@@ -25,54 +23,33 @@ type merge struct {
 	id   uint32
 }
 
-type modelSpec struct {
-	Type string
-	// The shapes of Vocab and Merges depend on Type.
-	Vocab, Merges json.RawMessage
-	Dropout       float64
-	UnkToken      *string `json:"unk_token"`
-	Prefix        string  `json:"continuing_subword_prefix"`
-	Suffix        string  `json:"end_of_word_suffix"`
-	FuseUnk       bool    `json:"fuse_unk"`
-	ByteFallback  bool    `json:"byte_fallback"`
-	IgnoreMerges  bool    `json:"ignore_merges"`
-}
-
-func newBPE(spec *modelSpec) (*bpe, error) {
-	switch {
-	case spec.Vocab == nil:
-		return nil, errors.New("it has no vocabulary")
-	case spec.Type != "BPE" && (spec.Type != "" || spec.Merges == nil): // Old files name no type.
-		return nil, unsupported("model", cmp.Or(spec.Type, "without merges"))
-	case spec.Dropout != 0 || spec.Prefix != "" || spec.Suffix != "":
-		return nil, unsupported("model", "BPE with dropout, a subword prefix or a word suffix")
+func newBPE(spec *modelSpec) (model, vocabulary, error) {
+	if spec.Dropout != 0 || spec.Prefix != "" || spec.Suffix != "" {
+		return nil, nil, unsupported("model", "BPE with dropout, a subword prefix or a word suffix")
 	}
-	model := &bpe{fuseUnknown: spec.FuseUnk, fallback: spec.ByteFallback, ignoreMerges: spec.IgnoreMerges}
-	if err := json.Unmarshal(spec.Vocab, &model.vocab); err != nil {
-		return nil, fmt.Errorf("its vocabulary is invalid: %w", err)
+	vocab, unknown, err := spec.readVocabulary()
+	if err != nil {
+		return nil, nil, err
 	}
-	if spec.UnkToken != nil {
-		id, ok := model.vocab[*spec.UnkToken]
-		if !ok {
-			return nil, fmt.Errorf("its unk_token %q is not in the vocabulary", *spec.UnkToken)
-		}
-		model.unknown = &id
+	m := &bpe{
+		vocab: vocab, unknown: unknown,
+		fuseUnknown: spec.FuseUnk, fallback: spec.ByteFallback, ignoreMerges: spec.IgnoreMerges,
 	}
 	pairs, err := parseMerges(spec.Merges)
 	if err != nil {
-		return nil, fmt.Errorf("its merges are invalid: %w", err)
+		return nil, nil, fmt.Errorf("its merges are invalid: %w", err)
 	}
-	model.merges = make(map[[2]uint32]merge, len(pairs))
+	m.merges = make(map[[2]uint32]merge, len(pairs))
 	for rank, pair := range pairs {
-		left, hasLeft := model.vocab[pair[0]]
-		right, hasRight := model.vocab[pair[1]]
-		id, hasBoth := model.vocab[pair[0]+pair[1]]
+		left, hasLeft := vocab[pair[0]]
+		right, hasRight := vocab[pair[1]]
+		id, hasBoth := vocab[pair[0]+pair[1]]
 		if !hasLeft || !hasRight || !hasBoth {
-			return nil, fmt.Errorf("its merge %q needs a token that is not in the vocabulary", pair)
+			return nil, nil, fmt.Errorf("its merge %q needs a token that is not in the vocabulary", pair)
 		}
-		model.merges[[2]uint32{left, right}] = merge{rank, id}
+		m.merges[[2]uint32{left, right}] = merge{rank, id}
 	}
-	return model, nil
+	return m, vocab, nil
 }
 
 // parseMerges takes both "a b" and ["a", "b"].
@@ -99,10 +76,10 @@ type symbol struct {
 const gone = -1
 
 // appendWord merges from a heap, because without a pre-tokenizer a word is the whole text.
-func (m *bpe) appendWord(ids []uint32, word string) []uint32 {
+func (m *bpe) appendWord(ids []uint32, word string) ([]uint32, error) {
 	if m.ignoreMerges {
 		if id, ok := m.vocab[word]; ok {
-			return append(ids, id)
+			return append(ids, id), nil
 		}
 	}
 	symbols := m.symbols(word)
@@ -140,7 +117,7 @@ func (m *bpe) appendWord(ids []uint32, word string) []uint32 {
 	for at := 0; at < len(symbols); at = symbols[at].next {
 		ids = append(ids, symbols[at].id)
 	}
-	return ids
+	return ids, nil
 }
 
 func (m *bpe) symbols(word string) []symbol {
@@ -165,15 +142,11 @@ func (m *bpe) symbols(word string) []symbol {
 	return symbols
 }
 
-func (m *bpe) fallbackIDs(r rune) (ids []uint32) {
-	for _, b := range []byte(string(r)) {
-		id, ok := m.vocab[fmt.Sprintf("<0x%02X>", b)]
-		if !ok || !m.fallback {
-			return nil
-		}
-		ids = append(ids, id)
+func (m *bpe) fallbackIDs(r rune) []uint32 {
+	if !m.fallback {
+		return nil
 	}
-	return ids
+	return m.vocab.byteIDs(string(r))
 }
 
 type candidate struct{ rank, at int }

@@ -100,27 +100,24 @@ type spelling struct {
 	byteOf          map[rune]byte
 	fallback, fused bool
 	padding         string
+	// A token gets wordStart before it, unless it has subwordPrefix to lose.
+	wordStart, subwordPrefix string
 }
 
-func (t *Tokenizer) spellTokens(decoder *component, added []*addedToken) error {
-	if decoder == nil {
-		return unsupported("decoder", "null")
+// glued is what WordPiece's cleanup joins to the word before.
+var glued = []string{".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re"}
+
+func newSpelling(decoder *component) (*spelling, error) {
+	if decoder == nil { // The tokenizers library then joins tokens with spaces.
+		return &spelling{padding: " ", wordStart: " "}, nil
 	}
-	var s spelling
+	s := &spelling{}
 	for _, step := range decoder.steps() {
 		if err := s.add(step); err != nil {
-			return err
+			return nil, err
 		}
 	}
-	t.padding, t.spelled = s.padding, make(map[uint32]string, len(t.model.vocab))
-	for token, id := range t.model.vocab {
-		t.spelled[id] = s.spell(token)
-	}
-	s.byteOf = nil // Added tokens are stored as plain text.
-	for _, token := range added {
-		t.spelled[token.ID] = s.spell(t.pattern(token))
-	}
-	return nil
+	return s, nil
 }
 
 func (s *spelling) add(c *component) error {
@@ -143,6 +140,13 @@ func (s *spelling) add(c *component) error {
 		if c.prepends() {
 			s.padding = " "
 		}
+	case c.Type == "WordPiece":
+		s.padding, s.wordStart, s.subwordPrefix = " ", " ", c.Prefix
+		if c.Cleanup {
+			for _, tail := range glued {
+				s.replacements = append(s.replacements, [2]string{" " + tail, tail})
+			}
+		}
 	default:
 		return unsupported("decoder", c.Type)
 	}
@@ -150,6 +154,11 @@ func (s *spelling) add(c *component) error {
 }
 
 func (s *spelling) spell(token string) string {
+	if rest, ok := strings.CutPrefix(token, s.subwordPrefix); ok && s.subwordPrefix != "" {
+		token = rest
+	} else {
+		token = s.wordStart + token
+	}
 	for _, pair := range s.replacements {
 		token = strings.ReplaceAll(token, pair[0], pair[1])
 	}

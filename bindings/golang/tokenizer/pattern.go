@@ -9,6 +9,8 @@ import (
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/dlclark/regexp2/v2"
 )
 
 // Patterns in tokenizer.json are written for Oniguruma, and regexp2 reads much of that syntax in
@@ -67,9 +69,18 @@ func translatePattern(pattern string) (string, error) {
 	return flags + translated, t.err
 }
 
+// compile takes a pattern that is written for regexp2.
+func compile(pattern string) (*regexp2.Regexp, error) {
+	compiled, err := regexp2.Compile(pattern)
+	if err != nil {
+		return nil, fmt.Errorf("pattern is not supported (%v): %w", err, errors.ErrUnsupported)
+	}
+	return compiled, nil
+}
+
 func (t *translator) refuse() {
 	if t.err == nil {
-		t.err = fmt.Errorf("its Split pattern is not supported at %.20q: %w", t.rest, errors.ErrUnsupported)
+		t.err = fmt.Errorf("pattern is not supported at %.20q: %w", t.rest, errors.ErrUnsupported)
 	}
 	t.rest = ""
 }

@@ -2,7 +2,6 @@ package tokenizer
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"strings"
 
@@ -20,9 +19,13 @@ func newPreTokenizer(c *component) (preTokenizer, error) {
 	case "Split":
 		pattern, err := translatePattern(c.Pattern.Regex)
 		if err != nil {
-			return nil, err
+			return nil, fmt.Errorf("its Split %w", err)
 		}
 		return newSplit(cmp.Or(pattern, regexp2.Escape(c.Pattern.String)), c.Behavior, c.Invert)
+	case "BertPreTokenizer":
+		return bertWords, nil
+	case "WhitespaceSplit":
+		return func(text string, _ bool) ([]string, error) { return strings.Fields(text), nil }, nil
 	case "Digits":
 		if c.IndividualDigits {
 			return newSplit(`\p{N}`, "Isolated", false)
@@ -100,9 +103,9 @@ func newSplit(pattern, behavior string, invert bool) (preTokenizer, error) {
 	if !ok {
 		return nil, unsupported("Split behavior", behavior)
 	}
-	delimiter, err := regexp2.Compile(pattern)
+	delimiter, err := compile(pattern)
 	if err != nil {
-		return nil, fmt.Errorf("its Split pattern is not supported (%v): %w", err, errors.ErrUnsupported)
+		return nil, fmt.Errorf("its Split %w", err)
 	}
 	return func(text string, _ bool) ([]string, error) {
 		matches, err := delimiter.FindAllStringIndex(text, -1)

@@ -46,6 +46,18 @@ func (s *sideFiles) adjustSteps(spec *spec) {
 	if step := spec.PreTokenizer; ok && !isPlain && step != nil && step.Type == "ByteLevel" {
 		step.AddPrefixSpace = &adds
 	}
+	if step := spec.Normalizer; !isPlain && step != nil && step.Type == "BertNormalizer" {
+		for key, flag := range map[string]**bool{
+			"do_lower_case": &step.Lowercase, "strip_accents": &step.StripAccents,
+			"tokenize_chinese_chars": &step.HandleChineseChars,
+		} {
+			if value, ok := s.config[key].(bool); ok {
+				*flag = &value
+			} else if _, isNull := s.config[key]; isNull {
+				*flag = nil
+			}
+		}
+	}
 	if s.sentence["do_lower_case"] == true {
 		steps := []*component{{Type: "Lowercase"}, spec.Normalizer}
 		spec.Normalizer = &component{Type: "Sequence", Normalizers: steps}

@@ -1,12 +1,10 @@
 package tokenizer
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
-
-	"golang.org/x/text/unicode/norm"
 )
 
 // spec is tokenizer.json. Its padding and truncation are ignored on purpose.
@@ -34,7 +32,19 @@ type component struct {
 	IndividualDigits                        bool   `json:"individual_digits"`
 	PrependScheme                           string `json:"prepend_scheme"`
 
-	Single        []struct{ SpecialToken, Sequence *struct{ ID string } }
+	Lowercase          *bool
+	CleanText          *bool  `json:"clean_text"`
+	HandleChineseChars *bool  `json:"handle_chinese_chars"`
+	StripAccents       *bool  `json:"strip_accents"`
+	StripLeft          bool   `json:"strip_left"`
+	StripRight         bool   `json:"strip_right"`
+	Charsmap           string `json:"precompiled_charsmap"`
+
+	Prefix  string
+	Cleanup bool
+
+	Cls, Sep      [2]json.RawMessage
+	Single, Pair  []templatePiece
 	SpecialTokens map[string]struct{ IDs []uint32 } `json:"special_tokens"`
 }
 
@@ -64,7 +74,7 @@ func unsupported(kind, name string) error {
 func (s *spec) build(side *sideFiles) (t *Tokenizer, err error) {
 	side.adjustSteps(s)
 	t = &Tokenizer{specialIDs: map[uint32]bool{}, addedIDs: map[string]uint32{}}
-	if t.model, err = newBPE(&s.Model); err != nil {
+	if t.model, t.vocab, err = s.Model.build(); err != nil {
 		return nil, err
 	}
 	if t.normalizers, err = buildSteps(s.Normalizer, newNormalizer); err != nil {
@@ -73,22 +83,37 @@ func (s *spec) build(side *sideFiles) (t *Tokenizer, err error) {
 	if t.preTokenizers, err = buildSteps(s.PreTokenizer, newPreTokenizer); err != nil {
 		return nil, err
 	}
-	for _, step := range s.PostProcessor.steps() {
-		if err := t.addPostProcessor(step); err != nil {
-			return nil, err
-		}
+	if err := t.setPostProcessors(s.PostProcessor.steps()); err != nil {
+		return nil, err
 	}
 	if slices.Contains(s.AddedTokens, nil) {
 		return nil, errors.New("an added token is null")
 	}
-	added, err := side.addedTokens(s.AddedTokens, t.model.vocab)
+	added, err := side.addedTokens(s.AddedTokens, t.vocab)
 	if err != nil {
 		return nil, err
 	}
-	for _, token := range added {
-		t.addToken(token, side.config["split_special_tokens"] == true)
+	spelling, err := newSpelling(s.Decoder)
+	if err != nil {
+		return nil, err
 	}
-	return t, t.spellTokens(s.Decoder, added)
+	t.padding, t.spelled = spelling.padding, make(map[uint32]string, len(t.vocab))
+	for token, id := range t.vocab {
+		t.spelled[id] = spelling.spell(token)
+	}
+	spelling.byteOf = nil // Added tokens are stored as plain text.
+	for _, token := range added {
+		// This is the text that the token matches, and decodes from.
+		pattern := token.Content
+		if token.Normalized {
+			if pattern, err = t.normalize(pattern); err != nil {
+				return nil, err
+			}
+		}
+		t.addToken(token, pattern, side.config["split_special_tokens"] == true)
+		t.spelled[token.ID] = spelling.spell(pattern)
+	}
+	return t, nil
 }
 
 func buildSteps[T any](c *component, build func(*component) (T, error)) (built []T, err error) {
@@ -102,71 +127,17 @@ func buildSteps[T any](c *component, build func(*component) (T, error)) (built [
 	return built, nil
 }
 
-func (t *Tokenizer) addToken(token *addedToken, splitsSpecial bool) {
+func (t *Tokenizer) addToken(token *addedToken, pattern string, splitsSpecial bool) {
 	t.addedIDs[token.Content] = token.ID
 	switch {
 	case token.Special && splitsSpecial: // Its text is encoded as ordinary characters.
 	case token.Normalized:
-		t.normalizedAdded.add(t.pattern(token), token)
+		t.normalizedAdded.add(pattern, token)
 	default:
-		t.rawAdded.add(token.Content, token)
+		t.rawAdded.add(pattern, token)
 	}
 	if token.Special {
 		t.specials.add(token.Content, token)
 		t.specialIDs[token.ID] = true
 	}
-}
-
-// pattern is the text that an added token matches, and decodes from.
-func (t *Tokenizer) pattern(token *addedToken) string {
-	if token.Normalized {
-		return t.normalize(token.Content)
-	}
-	return token.Content
-}
-
-type normalizer func(string) string
-
-func newNormalizer(c *component) (normalizer, error) {
-	forms := map[string]norm.Form{"NFC": norm.NFC, "NFD": norm.NFD, "NFKC": norm.NFKC, "NFKD": norm.NFKD}
-	if form, ok := forms[c.Type]; ok {
-		return form.String, nil
-	}
-	switch {
-	case c.Type == "Lowercase": // İ is the one letter whose lower case has two characters.
-		return func(text string) string { return strings.ToLower(strings.ReplaceAll(text, "İ", "i\u0307")) }, nil
-	case c.Type == "Prepend":
-		return func(text string) string { return c.Prepend + text }, nil
-	case c.Type == "Replace" && c.Pattern.String != "":
-		return strings.NewReplacer(c.Pattern.String, c.Content).Replace, nil
-	case c.Type == "Replace":
-		return nil, unsupported("normalizer", "Replace by regex")
-	}
-	return nil, unsupported("normalizer", c.Type)
-}
-
-func (t *Tokenizer) addPostProcessor(c *component) error {
-	if c.Type == "ByteLevel" {
-		return nil // It only moves offsets.
-	}
-	if c.Type != "TemplateProcessing" {
-		return unsupported("post-processor", c.Type)
-	}
-	sides := [][]uint32{nil}
-	for _, piece := range c.Single {
-		if piece.SpecialToken == nil {
-			sides = append(sides, nil)
-			continue
-		}
-		token, ok := c.SpecialTokens[piece.SpecialToken.ID]
-		if !ok {
-			return fmt.Errorf("its post-processor does not define %q", piece.SpecialToken.ID)
-		}
-		sides[len(sides)-1] = append(sides[len(sides)-1], token.IDs...)
-	}
-	if len(sides) != 2 {
-		return unsupported("post-processor", "TemplateProcessing without exactly one sequence")
-	}
-	t.prefix, t.suffix = append(sides[0], t.prefix...), append(t.suffix, sides[1]...)
-	return nil
 }

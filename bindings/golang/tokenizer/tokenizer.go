@@ -1,8 +1,8 @@
 // Package tokenizer reads Hugging Face's tokenizer.json in pure Go.
 //
-// It covers byte-level and byte-fallback BPE, as GPT-2, SmolLM2, Qwen and Llama use them. A file with
-// a component that it does not know fails to load, with an error that matches
-// [errors.ErrUnsupported].
+// It covers byte-level and byte-fallback BPE, as GPT-2, SmolLM2, Qwen and Llama use them, WordPiece
+// as BERT and MiniLM use it, and Unigram as XLM-RoBERTa and T5 use it. A file with a component that it
+// does not know fails to load, with an error that matches [errors.ErrUnsupported].
 package tokenizer
 
 import (
@@ -24,9 +24,13 @@ type Tokenizer struct {
 	specials                  addedTokens
 	normalizers               []normalizer
 	preTokenizers             []preTokenizer
-	model                     *bpe
+	model                     model
+	vocab                     vocabulary
 	// The post-processor puts prefix and suffix around a text.
 	prefix, suffix []uint32
+	// pair is how it joins two texts, unless pairErr says why we cannot.
+	pair    layout
+	pairErr error
 
 	// spelled holds the bytes that each token adds in the middle of a text.
 	spelled map[uint32]string
@@ -48,26 +52,39 @@ func (t *Tokenizer) Encode(text string, addSpecialTokens bool) ([]uint32, error)
 		ids = append(ids, t.prefix...)
 	}
 	for i, raw := range t.rawAdded.split(text) {
+		var err error
 		if raw.token != nil {
 			ids = append(ids, raw.token.ID)
-			continue
-		}
-		for j, part := range t.normalizedAdded.split(t.normalize(raw.text)) {
-			if part.token != nil {
-				ids = append(ids, part.token.ID)
-				continue
-			}
-			words, err := t.words(strings.ReplaceAll(part.text, escapeMark, ""), i == 0 && j == 0)
-			if err != nil {
-				return nil, fmt.Errorf("tokenizer: %w", err)
-			}
-			for _, word := range words {
-				ids = t.model.appendWord(ids, word)
-			}
+		} else if ids, err = t.appendText(ids, raw.text, i == 0); err != nil {
+			return nil, fmt.Errorf("tokenizer: %w", err)
 		}
 	}
 	if addSpecialTokens {
 		ids = append(ids, t.suffix...)
+	}
+	return ids, nil
+}
+
+// appendText encodes what lies between the added tokens that are matched before normalizing.
+func (t *Tokenizer) appendText(ids []uint32, text string, startsText bool) ([]uint32, error) {
+	text, err := t.normalize(text)
+	if err != nil {
+		return nil, err
+	}
+	for i, part := range t.normalizedAdded.split(text) {
+		if part.token != nil {
+			ids = append(ids, part.token.ID)
+			continue
+		}
+		words, err := t.words(strings.ReplaceAll(part.text, escapeMark, ""), startsText && i == 0)
+		if err != nil {
+			return nil, err
+		}
+		for _, word := range words {
+			if ids, err = t.model.appendWord(ids, word); err != nil {
+				return nil, err
+			}
+		}
 	}
 	return ids, nil
 }
@@ -95,7 +112,7 @@ func (t *Tokenizer) Escape(text string) string {
 // TokenID returns the id of one token, as tokenizer.json spells it.
 func (t *Tokenizer) TokenID(token string) (id uint32, ok bool) {
 	if id, ok = t.addedIDs[token]; !ok {
-		id, ok = t.model.vocab[token]
+		id, ok = t.vocab[token]
 	}
 	return id, ok
 }
@@ -115,13 +132,6 @@ func (t *Tokenizer) ChatTemplates() map[string]string { return maps.Clone(t.temp
 // ResponseTemplate returns the JSON in which the configuration says how to read a chat's reply, or "".
 func (t *Tokenizer) ResponseTemplate() string { return t.responseTemplate }
 
-func (t *Tokenizer) normalize(text string) string {
-	for _, step := range t.normalizers {
-		text = step(text)
-	}
-	return text
-}
-
 func (t *Tokenizer) words(text string, startsText bool) ([]string, error) {
 	words := []string{text}
 	for _, step := range t.preTokenizers {
@@ -134,9 +144,16 @@ func (t *Tokenizer) words(text string, startsText bool) ([]string, error) {
 			if err != nil {
 				return nil, err
 			}
+			startsText = startsText && (i > 0 || keepsStart(word, pieces))
 			finer = append(finer, pieces...)
 		}
 		words = finer
 	}
 	return words, nil
+}
+
+// keepsStart reports whether a step left the beginning of text in its first word. Those steps that
+// respell a text never drop any of it.
+func keepsStart(text string, words []string) bool {
+	return len(words) > 0 && (strings.HasPrefix(text, words[0]) || len(strings.Join(words, "")) >= len(text))
 }

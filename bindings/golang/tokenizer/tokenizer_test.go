@@ -49,12 +49,12 @@ func TestAFileBringsTheConfigurationBesideIt(t *testing.T) {
 
 func TestAnUnknownComponentIsNamed(t *testing.T) {
 	for _, c := range [][3]string{
-		{`"normalizer": null`, `"normalizer": {"type": "Precompiled"}`, `normalizer "Precompiled"`},
+		{`"normalizer": null`, `"normalizer": {"type": "Nmt"}`, `normalizer "Nmt"`},
 		{`"pre_tokenizer": null`, `"pre_tokenizer": {"type": "Whitespace"}`, `pre-tokenizer "Whitespace"`},
 		{`"pre_tokenizer": null`, `"pre_tokenizer": {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": "("}}`, "Split pattern"},
-		{`"post_processor": null`, `"post_processor": {"type": "BertProcessing"}`, `post-processor "BertProcessing"`},
+		{`"post_processor": null`, `"post_processor": {"type": "Other"}`, `post-processor "Other"`},
 		{`"ByteFallback"`, `"CTC"`, `decoder "CTC"`},
-		{`"BPE"`, `"Unigram"`, `model "Unigram"`},
+		{`"BPE"`, `"WordLevel"`, `model "WordLevel"`},
 		{`"BPE"`, `"BPE", "dropout": 0.1`, "dropout"},
 	} {
 		_, err := tokenizer.Load(folder(t, c[0], c[1]))

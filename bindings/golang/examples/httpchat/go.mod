@@ -10,6 +10,7 @@ require (
 )
 
 require (
+	github.com/clipperhouse/uax29/v2 v2.7.0 // indirect
 	github.com/dlclark/regexp2/v2 v2.13.3 // indirect
 	github.com/google/jsonschema-go v0.4.4 // indirect
 	golang.org/x/net v0.51.0 // indirect

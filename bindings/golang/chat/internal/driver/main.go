@@ -18,7 +18,10 @@ type testCase struct {
 	Text            *string
 	IDs             []uint32
 	Special, Escape bool
-	Chat            *chat.Conversation
+	// With Second, the two texts are a pair.
+	Second    *string
+	MaxTokens int
+	Chat      *chat.Conversation
 	// Template stands in for the tokenizer's own.
 	Template string
 	// With a Target, that worker answers the chat greedily, in three tokens.
@@ -27,6 +30,7 @@ type testCase struct {
 
 type answer struct {
 	IDs      []uint32                 `json:"ids"`
+	Segments []uint32                 `json:"segments,omitempty"`
 	Text     string                   `json:"text"`
 	Logprobs []scheduler.TokenLogprob `json:"logprobs,omitempty"`
 	Error    string                   `json:"error,omitempty"`
@@ -61,6 +65,10 @@ func (c testCase) run(t *tokenizer.Tokenizer) (a answer, err error) {
 		if err == nil {
 			a.Text, err = template.Render(*c.Chat)
 		}
+		return a, err
+	}
+	if c.Second != nil {
+		a.IDs, a.Segments, err = t.EncodePair(*c.Text, *c.Second, c.MaxTokens)
 		return a, err
 	}
 	if a.IDs = c.IDs; c.Text != nil {
