@@ -34,7 +34,7 @@ func Worker(target string, options []grpc.DialOption) (*grpc.ClientConn, error) 
 	if isLocal(address) {
 		options = append([]grpc.DialOption{grpc.WithNoProxy()}, options...)
 	}
-	return grpc.NewClient(address, append([]grpc.DialOption{
+	conn, err := grpc.NewClient(address, append([]grpc.DialOption{
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingInterval, Timeout: pingTimeout}),
 		// By default gRPC waits a second or more to reconnect, and until then a retry fails at once.
@@ -43,6 +43,19 @@ func Worker(target string, options []grpc.DialOption) (*grpc.ClientConn, error) 
 			MinConnectTimeout: connectTimeout,
 		}),
 	}, options...)...)
+	for _, option := range options {
+		if capture, ok := option.(*Capture); ok {
+			capture.Conn = conn
+		}
+	}
+	return conn, err
+}
+
+// A Capture is a dial option that changes nothing, and receives the connection that [Worker] makes.
+// With it, package pool watches the connection of a client that package scheduler dialled.
+type Capture struct {
+	grpc.EmptyDialOption
+	Conn *grpc.ClientConn
 }
 
 // isLocal reports whether a target names this machine in a way that no other machine could use.
