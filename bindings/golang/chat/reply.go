@@ -80,6 +80,9 @@ func (c *Client) prepare(conversation Conversation, request scheduler.Request, s
 	if err != nil {
 		return nil, err
 	}
+	if len(conversation.Tools) > 0 && hasConstraint(request) {
+		return nil, fmt.Errorf("%w: a constraint cannot be combined with tools, since it would rule out their calls; ToolChoiceNone leaves them out", scheduler.ErrInvalidRequest)
+	}
 	request, prompt, err := c.encode(conversation, request, forced == nil)
 	if err != nil {
 		return nil, err

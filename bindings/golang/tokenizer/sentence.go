@@ -33,6 +33,15 @@ func (t *Tokenizer) EncodeInput(text string) ([]uint32, error) {
 	return t.Encode(t.inputs.prompt+text, true)
 }
 
+// EncodeInputPair is [Tokenizer.EncodeInput] for a query and a document that a cross-encoder is to
+// score. It also returns each token's segment.
+func (t *Tokenizer) EncodeInputPair(query, document string) (ids, segmentIDs []uint32, err error) {
+	if t.inputs.err != nil {
+		return nil, nil, t.inputs.err
+	}
+	return t.EncodePair(t.inputs.prompt+query, document, 0)
+}
+
 func (f files) inputSettings() inputSettings {
 	var model, config map[string]any
 	if err := cmp.Or(f.parse(promptsFile, &model), f.parse(sentenceFile, &config)); err != nil {
