@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"log"
+	"math"
 
 	"example.com/sglang-scheduler/bindings/golang/chat"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
@@ -99,4 +100,15 @@ func ExampleReplyAs() {
 	}
 	fmt.Println(paint.Colour)
 	// Output: red
+}
+
+func ExampleClient_OpenAILogprobs() {
+	// These stand for the Logprobs of an event or a completion. They are the two tokens of "é".
+	logprobs := []scheduler.TokenLogprob{{TokenID: 0xC3, Logprob: -0.5}, {TokenID: 0xA9, Logprob: math.Inf(-1)}}
+	asJSON, err := json.Marshal(client.OpenAILogprobs(logprobs))
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(string(asJSON))
+	// Output: {"content":[{"token":"�","logprob":-0.5,"bytes":[195],"top_logprobs":[]},{"token":"�","logprob":-9999,"bytes":[169],"top_logprobs":[]}]}
 }

@@ -25,6 +25,27 @@ type Worker struct {
 	OnGenerate Handler
 	// If OnServerInfo is nil, GetServerInfo is UNIMPLEMENTED.
 	OnServerInfo func() (*sglangpb.GetServerInfoResponse, error)
+	// If OnEmbed is nil, Embed is UNIMPLEMENTED.
+	OnEmbed func(context.Context, *sglangpb.EmbedRequest) ([]float32, error)
+	// If Model is nil, GetModelInfo is UNIMPLEMENTED.
+	Model *sglangpb.GetModelInfoResponse
+}
+
+// Embed calls OnEmbed.
+func (w Worker) Embed(ctx context.Context, request *sglangpb.EmbedRequest) (*sglangpb.EmbedResponse, error) {
+	if w.OnEmbed == nil {
+		return w.UnimplementedSglangSchedulerServer.Embed(ctx, request)
+	}
+	vector, err := w.OnEmbed(ctx, request)
+	return &sglangpb.EmbedResponse{Embedding: vector}, err
+}
+
+// GetModelInfo returns Model.
+func (w Worker) GetModelInfo(ctx context.Context, request *sglangpb.GetModelInfoRequest) (*sglangpb.GetModelInfoResponse, error) {
+	if w.Model == nil {
+		return w.UnimplementedSglangSchedulerServer.GetModelInfo(ctx, request)
+	}
+	return w.Model, nil
 }
 
 // Generate calls OnGenerate.
