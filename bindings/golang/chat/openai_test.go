@@ -3,6 +3,7 @@ package chat_test
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"testing"
 
 	"example.com/sglang-scheduler/bindings/golang/chat"
@@ -48,5 +49,28 @@ func TestTheTokenClientIsTheTextClientsOwn(t *testing.T) {
 	}
 	if _, err := tokens.Generate(ctx, scheduler.Request{InputIDs: []uint32{1}}); err != nil {
 		t.Error(err)
+	}
+}
+
+func TestOpenAIsUnionsAreRead(t *testing.T) {
+	for given, want := range map[string]string{
+		`{"choice": "none", "stop": "a"}`:                                                 "{none [a]}",
+		`{"choice": null, "stop": null}`:                                                  "{ []}",
+		`{"choice": {"type": "function", "function": {"name": "f"}}, "stop": ["a", "b"]}`: "{f [a b]}",
+		`{"choice": {"type": "function", "function": {"name": "none"}}}`:                  "refused",
+		`{"choice": {"type": "custom"}}`:                                                  "refused",
+		`{"stop": [1]}`:                                                                   "refused",
+	} {
+		var body struct {
+			Choice chat.ToolChoice
+			Stop   chat.Strings
+		}
+		got := "refused"
+		if json.Unmarshal([]byte(given), &body) == nil {
+			got = fmt.Sprint(body)
+		}
+		if got != want {
+			t.Errorf("%s gave %s, want %s", given, got, want)
+		}
 	}
 }

@@ -14,10 +14,15 @@ const statusCallerLeft = 499
 
 // An OpenAIUsage is a [Usage] that encoding/json writes as the "usage" of OpenAI's API.
 type OpenAIUsage struct {
-	PromptTokens        int `json:"prompt_tokens"`
-	CompletionTokens    int `json:"completion_tokens"`
-	TotalTokens         int `json:"total_tokens"`
+	// PromptTokens counts the prompt once, however many samples share it.
+	PromptTokens int `json:"prompt_tokens"`
+	// CompletionTokens counts the tokens of all samples.
+	CompletionTokens int `json:"completion_tokens"`
+	// TotalTokens is the sum of those two.
+	TotalTokens int `json:"total_tokens"`
+	// PromptTokensDetails says how much of the prompt was not computed again.
 	PromptTokensDetails struct {
+		// CachedTokens counts the prompt's tokens that came from the prefix cache.
 		CachedTokens int `json:"cached_tokens"`
 	} `json:"prompt_tokens_details"`
 }

@@ -19,7 +19,9 @@ type OpenAILogprobs struct {
 
 // An OpenAILogprob is a generated token, and the likeliest tokens at its position, best first.
 type OpenAILogprob struct {
+	// OpenAIToken is the token that was chosen.
 	OpenAIToken
+	// TopLogprobs is empty, and not nil, if none were asked for.
 	TopLogprobs []OpenAIToken `json:"top_logprobs"`
 }
 
