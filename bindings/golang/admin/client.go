@@ -1,6 +1,6 @@
 // Package admin controls a running sglang-ref-server that was started with --enable-admin: it
-// scripts replies and faults, and reads the journal of calls. For tests, package schedulertest
-// starts such a server and wraps this client.
+// pauses the worker, changes its weights, scripts replies and faults, and reads the journal of calls.
+// For tests, package schedulertest starts such a server and wraps this client.
 package admin
 
 import (

@@ -61,8 +61,8 @@ func TestTheFakeRefusesByNameWhatNeedsAModel(t *testing.T) {
 			t.Errorf("%s gave %v", field, err)
 		}
 	}
-	if _, err := client.Embed(t.Context(), scheduler.EmbedRequest{InputIDs: ids("hi")}); !errors.Is(err, errors.ErrUnsupported) {
-		t.Errorf("Embed gave %v", err)
+	if _, err := client.Embed(t.Context(), scheduler.EmbedRequest{Pair: &[2]string{"a", "b"}}); err == nil {
+		t.Error("the fake scored a pair")
 	}
 }
 

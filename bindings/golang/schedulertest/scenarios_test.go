@@ -103,7 +103,7 @@ func TestScenarios(t *testing.T) {
 				t.Run(name, func(t *testing.T) {
 					ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
 					defer cancel()
-					server := schedulertest.Attach(t, shared.Address, "")
+					server := shared.For(t)
 					server.Reset()
 					scenarios[name](ctx, t, server)
 				})

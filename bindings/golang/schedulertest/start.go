@@ -1,147 +1,145 @@
 package schedulertest
 
 import (
-	"bufio"
-	"bytes"
 	"cmp"
 	"fmt"
-	"io"
+	"net"
 	"os"
-	"os/exec"
 	"slices"
+	"strconv"
 	"strings"
-	"syscall"
 	"testing"
-	"time"
 )
 
-const (
-	commandVariable = "SGLANG_REF_SERVER"
-	keyVariable     = "SGLANG_API_KEY"
-	// A real model may have to be read from a slow disk.
-	startTimeout = 5 * time.Minute
-	stopTimeout  = 5 * time.Second
-)
+// Another program may take a port between our choice of it and the server's start.
+const portAttempts = 3
 
-// Start runs sglang-ref-server, from $SGLANG_REF_SERVER or else PATH, and returns once it is ready.
-// It serves the model sim unless flags say otherwise, as in
+// keyVariables carry the keys, which on a command line would show in ps and in a failed test's log.
+var keyVariables = map[string]string{"--api-key": "SGLANG_API_KEY", "--admin-api-key": "SGLANG_ADMIN_API_KEY"}
+
+// portFlags gives the flag for each port that a ready line may name.
+var portFlags = map[string]string{
+	"http_port": "--http-port", "metrics_port": "--metrics-port", "bootstrap_port": "--disaggregation-bootstrap-port",
+}
+
+// Start runs sglang-ref-server on a free loopback port, and returns once it is ready. It serves the
+// model sim unless flags say otherwise, as in
 //
 //	Start(t, "--model-path", "tiny", "--protocol", "vllm")
 //
-// With --api-key, the server's Admin and Client send that key. $SGLANG_API_KEY is not passed on, and
-// the TLS flags are refused. If the test fails, the server's log is added to the test's.
+// The server is $SGLANG_REF_SERVER, which is a path or a command line, or else it is found on PATH.
+// If it is not there, uv installs it from $SGLANG_REF_SERVER_FROM, which is a folder or a git URL.
+//
+// With --api-key and --admin-api-key, the server's Client and Admin send those keys; keys in the
+// environment are not passed on. If the test fails, the server's log is added to the test's.
 func Start(t testing.TB, flags ...string) *Server {
 	t.Helper()
-	if slices.ContainsFunc(flags, func(flag string) bool { return strings.HasPrefix(flag, "--tls-") }) {
-		t.Fatalf("schedulertest: Start takes no TLS flags, since its own clients speak plaintext")
-	}
-	flags, apiKey := cutAPIKey(flags)
-	path, err := exec.LookPath(cmp.Or(os.Getenv(commandVariable), "sglang-ref-server"))
-	if err != nil {
-		t.Fatalf(`schedulertest: %v. Run pip install ".[sim]" in a checkout of sglang-scheduler, `+
-			"and put sglang-ref-server on PATH or its path in $%s", err, commandVariable)
-	}
-	// The last of a repeated flag wins, so the model is a default and the rest is not.
-	arguments := slices.Concat([]string{"--model-path", "sim"}, flags,
-		[]string{"--host", "127.0.0.1", "--port", "0", "--enable-admin", "--stop-on-stdin-close"})
-	server, err := launch(path, arguments, apiKey)
-	if err != nil {
-		t.Fatalf("schedulertest: %v", err)
-	}
+	return StartWith(t, Options{Flags: flags})
+}
+
+// StartWith is [Start] with options, which TLS needs.
+func StartWith(t testing.TB, options Options) *Server {
+	t.Helper()
+	s := &starter{}
 	t.Cleanup(func() {
 		t.Helper()
-		if log := server.stop(); t.Failed() {
-			t.Logf("the log of %s:\n%s", server.command, log)
+		for _, p := range s.launched {
+			if t.Failed() {
+				t.Logf("the log of %s:\n%s", p.command, p.log.String())
+			}
 		}
 	})
-	address, err := server.awaitReady()
+	return begin(t, options, s.prepare)
+}
+
+// A starter launches the real server, each time with the same command.
+type starter struct {
+	fixture              *fixture
+	command, environment []string
+	launched             []*process
+}
+
+func (s *starter) prepare(f *fixture) (launcher, error) {
+	given := f.flags
+	program, err := findServer(cmp.Or(given.value("--model-path"), "sim"), f.options.StartTimeout)
 	if err != nil {
-		t.Fatalf("schedulertest: %v", err)
-	}
-	return attach(t, address, apiKey)
-}
-
-// cutAPIKey keeps the key out of the command line, which a failed test prints.
-func cutAPIKey(flags []string) (rest []string, apiKey string) {
-	for i := 0; i < len(flags); i++ {
-		if key, ok := strings.CutPrefix(flags[i], "--api-key="); ok {
-			apiKey = key
-		} else if flags[i] == "--api-key" && i+1 < len(flags) {
-			i++
-			apiKey = flags[i]
-		} else {
-			rest = append(rest, flags[i])
-		}
-	}
-	return rest, apiKey
-}
-
-// A process is a running sglang-ref-server. Other goroutines write its log, so the test may read
-// that only once exited is closed.
-type process struct {
-	command *exec.Cmd
-	// stdin is kept open, since the server stops when it closes.
-	stdin     io.Closer
-	log       bytes.Buffer
-	firstLine chan string
-	exited    chan struct{}
-}
-
-func launch(path string, arguments []string, apiKey string) (*process, error) {
-	p := &process{command: exec.Command(path, arguments...), firstLine: make(chan string, 1), exited: make(chan struct{})}
-	p.command.Env = slices.DeleteFunc(os.Environ(), func(pair string) bool { return strings.HasPrefix(pair, keyVariable+"=") })
-	if apiKey != "" {
-		p.command.Env = append(p.command.Env, keyVariable+"="+apiKey)
-	}
-	output, stdout := io.Pipe()
-	p.command.Stdout, p.command.Stderr = stdout, &p.log
-	p.command.WaitDelay = time.Second // A wrapper script's child may keep the pipes open.
-	var err error
-	if p.stdin, err = p.command.StdinPipe(); err != nil {
 		return nil, err
 	}
-	if err := p.command.Start(); err != nil {
-		return nil, err
+	s.fixture, s.environment = f, os.Environ()
+	for name, variable := range keyVariables {
+		s.environment = slices.DeleteFunc(s.environment, func(pair string) bool { return strings.HasPrefix(pair, variable+"=") })
+		var key string
+		if key, given = given.cut(name); key != "" {
+			s.environment = append(s.environment, variable+"="+key)
+		}
 	}
-	go func() {
-		line, _ := bufio.NewReader(output).ReadString('\n')
-		p.firstLine <- line
-		io.Copy(io.Discard, output)
-	}()
-	go func() {
-		p.command.Wait()
-		stdout.Close()
-		close(p.exited)
-	}()
-	return p, nil
+	// The last of a repeated flag wins, so what comes before the caller's flags is a default.
+	defaults := []string{"--model-path", "sim"}
+	if given.hasSwitch("--enable-metrics") {
+		defaults = append(defaults, portFlags["metrics_port"], "0")
+	}
+	if given.value("--disaggregation-mode") == "prefill" {
+		defaults = append(defaults, portFlags["bootstrap_port"], "0")
+	}
+	s.command = slices.Concat(program, defaults, given, []string{"--host", loopback, "--enable-admin", "--stop-on-stdin-close"})
+	return s.launch, nil
 }
 
-func (p *process) awaitReady() (string, error) {
-	select {
-	case line := <-p.firstLine:
-		if line == "" {
-			return "", fmt.Errorf("the server ended before it was ready: %v", p.command.ProcessState)
+func (s *starter) launch(before []readyLine) (run, []readyLine, error) {
+	for attempt := 1; ; attempt++ {
+		ports, err := s.ports(before)
+		if err != nil {
+			return nil, nil, err
 		}
-		rest, ok := strings.CutPrefix(strings.TrimSpace(line), "ready grpc://")
-		if !ok {
-			return "", fmt.Errorf("the server printed %q in place of its ready line", line)
+		p, err := startProcess(slices.Concat(s.command, ports), s.environment, s.fixture.workers)
+		if err != nil {
+			return nil, nil, err
 		}
-		address, _, _ := strings.Cut(rest, " ")
-		return address, nil
-	case <-time.After(startTimeout):
-		return "", fmt.Errorf("the server was not ready after %v", startTimeout)
+		s.launched = append(s.launched, p)
+		ready, err := p.awaitReady(s.fixture.options.StartTimeout)
+		if err == nil {
+			return p, ready, nil
+		}
+		p.Kill()
+		if attempt == portAttempts || !strings.Contains(p.log.String(), "cannot listen") {
+			return nil, nil, err
+		}
 	}
 }
 
-// stop returns the log, which is safe to read only once the process has ended.
-func (p *process) stop() string {
-	p.stdin.Close()
-	p.command.Process.Signal(syscall.SIGTERM)
-	select {
-	case <-p.exited:
-	case <-time.After(stopTimeout):
-		p.command.Process.Kill()
-		<-p.exited
+// ports returns the flags that say where to listen.
+func (s *starter) ports(before []readyLine) ([]string, error) {
+	switch {
+	case before != nil:
+		_, port, err := net.SplitHostPort(before[0].address)
+		ports := []string{"--port", port}
+		for fact, name := range portFlags {
+			// Several workers' other ports are not consecutive, so no flag could name them.
+			if port, ok := before[0].facts[fact]; ok && len(before) == 1 {
+				ports = append(ports, name, port)
+			}
+		}
+		return ports, err
+	case s.fixture.workers == 1:
+		return []string{"--port", "0"}, nil
 	}
-	return p.log.String()
+	// A restart can ask for several workers' ports only if they are consecutive.
+	for range 100 {
+		if first, ok := tryConsecutivePorts(s.fixture.workers); ok {
+			return []string{"--port", strconv.Itoa(first)}, nil
+		}
+	}
+	return nil, fmt.Errorf("--workers: found no %d consecutive ports that are free", s.fixture.workers)
+}
+
+func tryConsecutivePorts(count int) (first int, ok bool) {
+	for i := range count {
+		listener, err := net.Listen("tcp", net.JoinHostPort(loopback, strconv.Itoa(first+i)))
+		if err != nil {
+			return 0, false
+		}
+		defer listener.Close()
+		first = cmp.Or(first, listener.Addr().(*net.TCPAddr).Port)
+	}
+	return first, true
 }

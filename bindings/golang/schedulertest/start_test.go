@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"example.com/sglang-scheduler/bindings/golang/schedulertest"
 )
@@ -32,10 +33,15 @@ func (r *recorder) Fatalf(format string, args ...any) {
 
 func expectFailedStart(t *testing.T, flags []string, wants ...string) {
 	t.Helper()
+	expectFailure(t, func(t testing.TB) { schedulertest.Start(t, flags...) }, wants...)
+}
+
+func expectFailure(t *testing.T, test func(testing.TB), wants ...string) {
+	t.Helper()
 	r, done := &recorder{TB: t}, make(chan struct{})
 	go func() {
 		defer close(done)
-		schedulertest.Start(r, flags...)
+		test(r)
 	}()
 	<-done
 	for _, cleanup := range slices.Backward(r.cleanups) {
@@ -58,6 +64,7 @@ func standIn(t *testing.T, script string) {
 
 func TestAMissingCommandSaysHowToInstallIt(t *testing.T) {
 	t.Setenv("SGLANG_REF_SERVER", "")
+	t.Setenv("SGLANG_REF_SERVER_FROM", "")
 	t.Setenv("PATH", t.TempDir())
 	expectFailedStart(t, nil, `pip install ".[sim]"`, "$SGLANG_REF_SERVER")
 }
@@ -69,11 +76,12 @@ func TestAServerThatExitsShowsItsLog(t *testing.T) {
 
 func TestAnotherProgramIsNotTakenForTheServer(t *testing.T) {
 	standIn(t, "echo hello; exec cat")
-	expectFailedStart(t, nil, `printed "hello\n"`)
+	options := schedulertest.Options{StartTimeout: 100 * time.Millisecond}
+	expectFailure(t, func(t testing.TB) { schedulertest.StartWith(t, options) }, "not ready within StartTimeout")
 }
 
-func TestTLSFlagsAreRefused(t *testing.T) {
-	expectFailedStart(t, []string{"--tls-cert", "cert.pem"}, "no TLS flags")
+func TestTLSNeedsASettingForTheClients(t *testing.T) {
+	expectFailedStart(t, []string{"--tls-cert", "cert.pem"}, "needs Options.ClientTLS")
 }
 
 func TestTheKeyGoesByTheEnvironmentOnlyIfAFlagGivesIt(t *testing.T) {

@@ -58,9 +58,8 @@ func (a adminService) ReadJournal(ctx context.Context, least *adminpb.ReadJourna
 func (a adminService) Reset(context.Context, *adminpb.ResetRequest) (*adminpb.ResetResponse, error) {
 	a.w.mu.Lock()
 	defer a.w.mu.Unlock()
-	for _, open := range a.w.journal.open {
-		open.abort()
-	}
+	a.w.journal.abortAll()
+	a.w.resume()
 	a.w.script, a.w.journal = script{}, journal{changed: a.w.journal.changed}
 	return &adminpb.ResetResponse{}, nil
 }

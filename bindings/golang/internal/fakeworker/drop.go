@@ -3,35 +3,35 @@ package fakeworker
 import (
 	"bytes"
 	"net"
-	"strings"
 
-	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
+	"google.golang.org/grpc/credentials"
 )
 
 // gRPC queues messages and has no flush, so closing the socket from a handler would lose the last
 // chunks. The handler queues this marker behind them, and the connection ends when it gets there.
 const dropMarker = "drop-7c1e94b0d2a35f68"
 
-// dropMessage holds the marker three times, so that one copy stays whole wherever frames and writes
-// are cut.
-func dropMessage() *sglangpb.GenerateResponse {
-	return &sglangpb.GenerateResponse{RequestId: strings.Repeat(dropMarker, 3) + "."}
+// dropText holds the marker three times, so that one copy stays whole wherever frames and writes are
+// cut.
+const dropText = dropMarker + dropMarker + dropMarker + "."
+
+// droppingCredentials make each connection a droppingConn, which must see bytes before TLS does.
+type droppingCredentials struct {
+	credentials.TransportCredentials
 }
 
-// A droppingListener makes each connection a droppingConn.
-type droppingListener struct{ net.Listener }
-
-func (l droppingListener) Accept() (net.Conn, error) {
-	conn, err := l.Listener.Accept()
+func (c droppingCredentials) ServerHandshake(socket net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	conn, info, err := c.TransportCredentials.ServerHandshake(socket)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return &droppingConn{Conn: conn}, nil
+	return &droppingConn{Conn: conn, socket: socket.(*net.TCPConn)}, info, nil
 }
 
 // A droppingConn ends its output when dropMarker is written to it, and swallows whatever follows.
 type droppingConn struct {
 	net.Conn
+	socket *net.TCPConn
 	// dropped needs no lock, since gRPC writes from one goroutine at a time.
 	dropped bool
 }
@@ -46,5 +46,5 @@ func (c *droppingConn) Write(data []byte) (int, error) {
 	}
 	c.dropped = true
 	// A full close could reset the connection, and take unread chunks with it.
-	return len(data), c.Conn.(*net.TCPConn).CloseWrite()
+	return len(data), c.socket.CloseWrite()
 }

@@ -30,13 +30,17 @@ type journal struct {
 }
 
 // A journaledCall is a call's entry, with the means to abort or release it from another goroutine.
-// The worker's lock guards entry and release.
+// The worker's lock guards its fields.
 type journaledCall struct {
 	entry   *adminpb.Call
 	aborted context.Context
 	abort   context.CancelFunc
 	// release is nil unless the call is stalled.
 	release chan struct{}
+	// mayStall is true until a stall that the rule asks for is over.
+	mayStall bool
+	// promptTokens is known even if the prompt was too large to keep.
+	promptTokens int
 }
 
 type request interface {
@@ -67,12 +71,12 @@ func describe(ctx context.Context, rpc string, r request) *adminpb.Call {
 }
 
 func (j *journal) add(entry *adminpb.Call) *journaledCall {
+	c := &journaledCall{entry: entry, promptTokens: len(entry.PromptIds)}
 	if entry.RequestJson == "" {
 		entry.PromptIds, entry.Prompt = nil, ""
 	}
 	j.arrived++
 	entry.Number = uint64(j.arrived)
-	c := &journaledCall{entry: entry}
 	c.aborted, c.abort = context.WithCancel(context.Background())
 	j.open = append(j.open, c)
 	j.latest = append(j.latest[max(0, len(j.latest)+1-maxCalls):], c)
@@ -93,6 +97,12 @@ func (j *journal) find(requestID string) *journaledCall {
 		}
 	}
 	return nil
+}
+
+func (j *journal) abortAll() {
+	for _, c := range j.open {
+		c.abort()
+	}
 }
 
 func (j *journal) stall(c *journaledCall) <-chan struct{} {

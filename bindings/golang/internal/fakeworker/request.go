@@ -17,17 +17,28 @@ const (
 	maxSamples = 1024
 )
 
-// checkRequest refuses what the real server would.
-func checkRequest(r *sglangpb.GenerateRequest) error {
-	ids, s := r.GetTokenized().GetInputIds(), r.GetSamplingParams()
-	switch {
-	case r.RequestId == "":
+// checkInput refuses what the real server would, of the fields that Generate and Embed share.
+func checkInput(r request, longest int) error {
+	switch ids := r.GetTokenized().GetInputIds(); {
+	case r.GetRequestId() == "":
 		return fmt.Errorf("request_id must not be empty")
 	case len(ids) == 0:
 		return fmt.Errorf("tokenized.input_ids must not be empty")
-	case len(ids) >= contextLength:
-		return fmt.Errorf("tokenized.input_ids: the prompt has %d tokens, but the limit is %d", len(ids), contextLength-1)
-	case slices.Contains(s.GetStop(), ""):
+	case len(ids) > longest:
+		return fmt.Errorf("tokenized.input_ids: the prompt has %d tokens, but the limit is %d", len(ids), longest)
+	case slices.Max(ids) >= vocabSize:
+		return fmt.Errorf("tokenized.input_ids must be from 0 to %d, got %d", vocabSize-1, slices.Max(ids))
+	}
+	return nil
+}
+
+// checkRequest refuses what the real server would.
+func checkRequest(r *sglangpb.GenerateRequest) error {
+	ids, s := r.GetTokenized().GetInputIds(), r.GetSamplingParams()
+	if err := checkInput(r, contextLength-1); err != nil {
+		return err
+	}
+	if slices.Contains(s.GetStop(), "") {
 		return fmt.Errorf("stop must not hold an empty string")
 	}
 	type bound struct {
@@ -35,7 +46,6 @@ func checkRequest(r *sglangpb.GenerateRequest) error {
 		value, low, high float64
 	}
 	bounds := []bound{
-		{"tokenized.input_ids", highest(ids), 0, vocabSize - 1},
 		{"n", float64(s.GetN()), 0, maxSamples},
 		{"temperature", float64(s.GetTemperature()), 0, math.MaxFloat32},
 		{"top_p", float64(s.GetTopP()), 0, 1},
@@ -85,7 +95,7 @@ func checkSupported(r *sglangpb.GenerateRequest, dictated bool) error {
 		{"input_embeds", len(r.InputEmbeds) > 0},
 		{"lora_id", r.LoraId != ""},
 		{"data_parallel_rank", r.GetDataParallelRank() != 0},
-		{"require_reasoning", r.RequireReasoning},
+		{"require_reasoning", !dictated && r.RequireReasoning},
 		{"logit_bias", !dictated && len(s.GetLogitBias()) > 0},
 		{"regex", !dictated && s.GetRegex() != ""},
 		{"json_schema", !dictated && s.GetJsonSchema() != ""},

@@ -14,6 +14,7 @@ import (
 
 const (
 	defaultMessage = "a scripted fault"
+	maxRules       = 10_000
 	maxDelayS      = 86_400
 )
 
@@ -31,6 +32,9 @@ type countedRule struct {
 }
 
 func newScript(rules []*adminpb.Rule) (s script, err error) {
+	if len(rules) > maxRules {
+		return s, fmt.Errorf("rules: a script may have at most %d rules", maxRules)
+	}
 	for i, rule := range rules {
 		if err := checkRule(rule); err != nil {
 			return s, fmt.Errorf("rules[%d]: %w", i, err)
@@ -61,7 +65,8 @@ func (s *script) take(call *adminpb.Call) (winner *adminpb.Rule, place *uint32) 
 }
 
 func matches(r *adminpb.Rule, call *adminpb.Call) bool {
-	return (r.RequestId == nil || *r.RequestId == call.RequestId) &&
+	return (call.Rpc == "Generate" || len(r.Outputs) == 0) &&
+		(r.RequestId == nil || *r.RequestId == call.RequestId) &&
 		(r.Prompt == nil || *r.Prompt == call.Prompt) &&
 		strings.HasPrefix(call.Prompt, r.GetPromptPrefix()) &&
 		strings.Contains(call.Prompt, r.GetPromptContains()) &&

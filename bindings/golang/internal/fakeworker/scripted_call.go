@@ -1,31 +1,21 @@
 package fakeworker
 
 import (
-	"cmp"
 	"slices"
 	"strconv"
-	"time"
 
-	rpccode "google.golang.org/genproto/googleapis/rpc/code"
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"example.com/sglang-scheduler/bindings/golang/gen/admin"
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
-// A scriptedCall sends one call's samples as its rule says. It belongs to the goroutine of that
-// call's handler, and takes the worker's lock to touch the journal.
+// A scriptedCall sends one Generate call's samples as its rule says.
 type scriptedCall struct {
-	w         *worker
-	request   *sglangpb.GenerateRequest
-	stream    sglangpb.SglangScheduler_GenerateServer
-	journaled *journaledCall
-	// rule is empty if no rule took the call.
-	rule *adminpb.Rule
+	openCall
+	request *sglangpb.GenerateRequest
+	stream  sglangpb.SglangScheduler_GenerateServer
 
 	samples []*sample
 	// open counts the samples whose complete is still due.
@@ -53,21 +43,19 @@ func (c *scriptedCall) run() ending {
 		c.samples = append(c.samples, newSample(c.request, index, c.rule.Outputs))
 	}
 	c.open, c.turns, c.stallAt = len(c.samples), c.rule.Interleave, c.rule.StallAfterTokens
-	if c.rule.DropAfterTokens != nil {
-		grpc.SetSendCompressor(c.stream.Context(), encoding.Identity) // The connection must see the marker.
-	}
 	c.sleep(c.rule.DelayS)
 	for c.open > 0 {
 		switch failAt := failsAfter(c.rule); {
 		case c.isAbandoned():
-			return abandoned(c.stream.Context())
+			return abandoned(c.ctx)
 		case c.journaled.aborted.Err() != nil:
 			c.abort()
 		case c.isDue(c.stallAt) && (failAt == nil || *c.stallAt <= *failAt):
+			c.stallAt = nil
 			c.stall()
 		case c.isDue(failAt):
 			return c.fail()
-		default:
+		case !c.awaitResume():
 			c.step()
 		}
 	}
@@ -77,7 +65,7 @@ func (c *scriptedCall) run() ending {
 // isAbandoned reports whether the caller has gone. It is false after a wrong index, so that the
 // journal shows the fault and not the caller's reaction to it.
 func (c *scriptedCall) isAbandoned() bool {
-	return !c.broken && (c.gone || c.stream.Context().Err() != nil)
+	return !c.broken && (c.gone || c.ctx.Err() != nil)
 }
 
 // isDue reports whether so many tokens have been sent, or the next message would end the call.
@@ -189,32 +177,6 @@ func (c *scriptedCall) send(response *sglangpb.GenerateResponse) {
 	c.gone = c.gone || c.stream.Send(response) != nil
 }
 
-func (c *scriptedCall) sleep(seconds float64) {
-	if seconds == 0 {
-		return
-	}
-	select {
-	case <-time.After(time.Duration(seconds * float64(time.Second))):
-	case <-c.journaled.aborted.Done():
-	case <-c.stream.Context().Done():
-	}
-}
-
-func (c *scriptedCall) stall() {
-	c.stallAt = nil
-	c.w.mu.Lock()
-	released := c.w.journal.stall(c.journaled)
-	c.w.mu.Unlock()
-	select {
-	case <-released:
-	case <-c.journaled.aborted.Done():
-	case <-c.stream.Context().Done():
-	}
-	c.w.mu.Lock()
-	defer c.w.mu.Unlock()
-	c.journaled.resume()
-}
-
 func (c *scriptedCall) abort() {
 	for _, s := range c.samples {
 		if !s.complete {
@@ -225,26 +187,20 @@ func (c *scriptedCall) abort() {
 }
 
 func (c *scriptedCall) fail() ending {
-	message := *cmp.Or(c.rule.Message, proto.String(defaultMessage))
-	switch {
-	case c.rule.Status != nil:
-		return ending{"fault", message, status.Error(codes.Code(rpccode.Code_value[*c.rule.Status]), message)}
-	case c.rule.Error != nil:
+	end := c.fault()
+	if c.rule.Error != nil {
 		c.send(&sglangpb.GenerateResponse{Response: &sglangpb.GenerateResponse_Error{Error: &sglangpb.GenerateError{
-			Message: message, HttpStatusCode: strconv.Itoa(int(*c.rule.Error)),
+			Message: end.message, HttpStatusCode: strconv.Itoa(int(*c.rule.Error)),
 		}}})
-		return ending{outcome: "fault", message: message}
-	case c.rule.DropAfterTokens != nil:
-		return ending{outcome: "fault", err: errDrop}
 	}
-	return ending{outcome: "fault"}
+	return end
 }
 
 // drop returns once the client has closed its end too.
 func (c *scriptedCall) drop() error {
-	if err := c.stream.Send(dropMessage()); err != nil {
+	if err := c.stream.Send(&sglangpb.GenerateResponse{RequestId: dropText}); err != nil {
 		return err
 	}
-	<-c.stream.Context().Done()
+	<-c.ctx.Done()
 	return status.Error(codes.Unavailable, defaultMessage)
 }

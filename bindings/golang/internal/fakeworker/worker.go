@@ -4,17 +4,12 @@ package fakeworker
 
 import (
 	"context"
-	"net"
 	"strings"
 	"sync"
 
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/health/grpc_health_v1"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/structpb"
 
-	"example.com/sglang-scheduler/bindings/golang/gen/admin"
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
@@ -30,26 +25,15 @@ const (
 type worker struct {
 	sglangpb.UnimplementedSglangSchedulerServer
 
-	// mu guards the script, the journal and the journal's calls.
+	config Config
+
+	// mu guards what follows, and the journal's calls.
 	mu      sync.Mutex
 	script  script
 	journal journal
-}
-
-// Serve starts a worker on a free loopback port. Stopping it waits for its calls to end.
-func Serve() (address string, stop func(), err error) {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		return "", nil, err
-	}
-	w := &worker{journal: journal{changed: make(chan struct{})}}
-	server := grpc.NewServer(grpc.WaitForHandlers(true), grpc.MaxRecvMsgSize(maxMessageBytes))
-	sglangpb.RegisterSglangSchedulerServer(server, w)
-	adminpb.RegisterAdminServer(server, adminService{w: w})
-	grpc_health_v1.RegisterHealthServer(server, health{w: w})
-	sglangpb.RegisterReflection(server)
-	go server.Serve(droppingListener{listener})
-	return listener.Addr().String(), server.Stop, nil
+	// resumed is nil unless the worker is paused, and is closed when that ends.
+	resumed    chan struct{}
+	isStopping bool
 }
 
 func (w *worker) HealthCheck(context.Context, *sglangpb.HealthCheckRequest) (*sglangpb.HealthCheckResponse, error) {
@@ -62,7 +46,7 @@ func (w *worker) HealthCheck(context.Context, *sglangpb.HealthCheckRequest) (*sg
 func (w *worker) isHealthy() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return !w.script.unhealthy
+	return !w.script.unhealthy && !w.isStopping
 }
 
 func (w *worker) Abort(_ context.Context, request *sglangpb.AbortRequest) (*sglangpb.AbortResponse, error) {
@@ -78,7 +62,7 @@ func (w *worker) Abort(_ context.Context, request *sglangpb.AbortRequest) (*sgla
 
 func (w *worker) GetModelInfo(context.Context, *sglangpb.GetModelInfoRequest) (*sglangpb.GetModelInfoResponse, error) {
 	return &sglangpb.GetModelInfoResponse{
-		ModelPath: modelName, TokenizerPath: modelName, ServedModelName: modelName, IsGeneration: true,
+		ModelPath: modelName, TokenizerPath: modelName, ServedModelName: w.config.ServedModelName, IsGeneration: !w.config.IsEmbedding,
 		VocabSize: vocabSize, MaxContextLength: contextLength, MaxReqInputLen: contextLength - 1,
 		EosTokenIds: []int32{eosID}, BosTokenId: bosID, PadTokenId: padID,
 	}, nil
@@ -91,15 +75,6 @@ func (w *worker) GetServerInfo(context.Context, *sglangpb.GetServerInfoRequest) 
 	}
 	info, err := structpb.NewStruct(map[string]any{"extensions": names})
 	return &sglangpb.GetServerInfoResponse{SchedulerInfo: info}, err
-}
-
-func (w *worker) Embed(ctx context.Context, request *sglangpb.EmbedRequest) (*sglangpb.EmbedResponse, error) {
-	entry := describe(ctx, "Embed", request)
-	err := status.Error(codes.Unimplemented, "Embed"+needsModel)
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.journal.end(w.journal.add(entry), "error", status.Convert(err).Message())
-	return nil, err
 }
 
 // health is grpc.health.v1, which gateways and orchestrators ask.

@@ -15,7 +15,7 @@ __all__ = ["Language", "load", "vocab_size"]
 
 _CONTEXT_LENGTH = 32_768
 _POOL_TOKENS = 1 << 18
-_ONLY_FOR_REAL_MODELS = {"dtype": ("auto",), "ops": ("auto",), "threads": (None,)}
+_ONLY_FOR_REAL_MODELS = {"dtype": ("auto",), "ops": ("auto",)}
 
 
 def vocab_size(folder: Path, tokenizer: Tokenizer) -> int:
