@@ -3,7 +3,8 @@ module example.com/sglang-scheduler/bindings/golang/chat
 go 1.26.0
 
 require (
-	example.com/sglang-scheduler/bindings/golang v0.0.0
+	// This version is below that of every commit, so the one that a user asks for wins.
+	example.com/sglang-scheduler/bindings/golang v0.0.0-00010101000000-000000000000
 	github.com/google/jsonschema-go v0.4.4
 	go.uber.org/goleak v1.3.0
 	golang.org/x/text v0.34.0
