@@ -19,7 +19,7 @@ export TORCH
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo cluster test test-python test-interop test-full test-gpu lint test-go test-stubs FORCE
-.PHONY: engine test-engines fuzz soak bench-scaling api-snapshot
+.PHONY: engine test-engines fuzz soak bench-scaling api-snapshot set-module
 .PHONY: bench bench-client bench-cluster bench-sim bench-startup bench-training bench-gpu
 
 setup: .venv/.installed
@@ -97,6 +97,10 @@ fuzz-%: setup
 
 api-snapshot: setup
 	$(BIN)/python -m tests.release.api.snapshot $(ARGS)
+
+# Moves a fork's Go modules to MODULE/bindings/golang. Make hands MODULE over in the environment.
+set-module:
+	@$(PYTHON) scripts/set_module.py
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -14,6 +14,7 @@ from tests.support import user_project
 from tests.support.hub import SMOLLM
 from tests.support.installing import (
     CLIENT_TESTS,
+    GO_MODULE,
     KERNELS,
     ROOT,
     UV,
@@ -33,7 +34,6 @@ with SchedulerClient(sys.argv[1]) as client:
     result = client.generate("The capital of France is", **options)
 print([(c.index, c.text.split()[0], len(c.logprobs[0].top)) for c in result.completions])
 """
-GO_MODULE = "example.com/sglang-scheduler/bindings/golang"
 GO_IMPORTS = ["context", "errors", "slices", "testing"] + [
     f"{GO_MODULE}/{package}" for package in ("admin", "scheduler", "schedulertest", "text")
 ]

@@ -4,9 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.paths import ROOT
+from tests.support.paths import GO, ROOT
 
 UV = Path(sys.executable).with_name("uv")
+# Read, since `make set-module` changes it in a fork.
+GO_MODULE = (GO / "go.mod").read_text().split()[1]
 KERNELS = "sglang_ref_server/model/ops/native/_kernels.abi3.so"
 # The client's tests, without the folders whose tests start the reference server.
 CLIENT_TESTS = (
