@@ -15,7 +15,8 @@ from tests.support.oracle import TOLERANCE, largest_error
 from tests.support.servers import serve
 
 QUERY = "Where is the cat?"
-LONG = "cat " * 700
+# The server cuts the first to max_seq_length, and has no positions for the second.
+LONG, TOO_LONG = "cat " * 300, "cat " * 700
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,9 @@ def check_scores(in_go, server):
 
 def test_scores_agree(in_go, tiny):
     check_scores(in_go, tiny)
-    assert "continuation is empty" in in_go(tiny, {"call": "score", "prompt": "a", "texts": [""]})[0]
+    assert (
+        "continuation is empty" in in_go(tiny, {"call": "score", "prompt": "a", "texts": [""]})[0]
+    )
 
 
 @pytest.mark.interop
@@ -69,17 +72,19 @@ def test_embeddings_agree(in_go, tmp_path):
     prompt = {"prompts": {"query": "Q: "}, "default_prompt_name": "query"}
     edit_json(folder / "config_sentence_transformers.json", prompt)
     with serve(str(folder)) as server, SchedulerClient(server.address) as client:
-        whole, cut, long, refusal = in_go(
+        whole, cut, long, too_long, refusal = in_go(
             server,
             {"call": "embed", "texts": TEXTS},
             {"call": "embed", "texts": TEXTS, "dimensions": 64},
             {"call": "embed", "texts": [LONG]},
+            {"call": "embed", "texts": ["a", TOO_LONG]},
             {"call": "classify", "texts": TEXTS},
         )
         assert largest_error(whole["Vectors"], client.embed(TEXTS)) < TOLERANCE
         assert largest_error(cut["Vectors"], client.embed(TEXTS, dimensions=64)) < TOLERANCE
         assert whole["PromptTokens"] == sum(len(client.tokenize("Q: " + text)) for text in TEXTS)
         assert largest_error(long["Vectors"], client.embed([LONG])) < TOLERANCE
+        assert "input 1" in too_long and "the limit is 512" in too_long
         assert "needs a classifier" in refusal
 
 
