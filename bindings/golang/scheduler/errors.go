@@ -18,7 +18,7 @@ const timerLag = 100 * time.Millisecond
 
 // ErrInvalidRequest is wrapped by the error for a request that no server could accept. Nothing was
 // sent. [status.Code] returns InvalidArgument for it.
-var ErrInvalidRequest error = invalidRequest{}
+var ErrInvalidRequest = error(invalidRequest{})
 
 type invalidRequest struct{}
 
