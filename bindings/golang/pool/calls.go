@@ -26,6 +26,8 @@ func (p *Pool) Stream(ctx context.Context, request scheduler.Request) iter.Seq2[
 				switch {
 				case err != nil:
 					return err
+				case !c.committed && isEmptyAbort(event.Completion) && p.isShuttingDown(ctx, c, on):
+					return errShutDown
 				case !c.commit():
 					return errSlow
 				case !yield(event, nil):
@@ -46,9 +48,14 @@ func (p *Pool) Stream(ctx context.Context, request scheduler.Request) iter.Seq2[
 func (p *Pool) Generate(ctx context.Context, request scheduler.Request) (result *scheduler.Result, err error) {
 	if p.firstTokenTimeout == 0 {
 		c := p.newCall(request.RequestID, request.InputIDs, request.Text)
-		return unary(ctx, p, c, func(client *scheduler.Client, ctx context.Context) (*scheduler.Result, error) {
-			return client.Generate(ctx, request)
+		err = p.run(ctx, c, func(ctx context.Context, on *connection) (err error) {
+			result, err = on.client.Generate(ctx, request)
+			if err == nil && isEmptyAbort(&result.Completions[0]) && !slices.ContainsFunc(result.Completions, hasTokens) && p.isShuttingDown(ctx, c, on) {
+				result, err = nil, errShutDown
+			}
+			return err
 		})
+		return result, err
 	}
 	for event, err := range p.Stream(ctx, request) {
 		if err != nil {

@@ -23,7 +23,8 @@ var (
 	// ErrClosed is the error of a call on a closed pool. Its gRPC code is CANCELLED.
 	ErrClosed = status.Error(codes.Canceled, "pool: the pool is closed")
 
-	errSlow = errors.New("it sent no token within the first-token timeout")
+	errShutDown = status.Error(codes.Unavailable, "it aborted the request as it shut down")
+	errSlow     = errors.New("it sent no token within the first-token timeout")
 )
 
 // isBusyOrGone reports whether a worker is full, draining or dead. A server that stops cancels its calls.
@@ -45,7 +46,13 @@ func hasPartial(err error) bool {
 	}
 	cut := new(scheduler.IncompleteStreamError)
 	return errors.As(err, &cut) && cut.Partial != nil &&
-		slices.ContainsFunc(cut.Partial.Completions, func(sample scheduler.Completion) bool { return len(sample.TokenIDs) > 0 })
+		slices.ContainsFunc(cut.Partial.Completions, hasTokens)
+}
+
+func hasTokens(sample scheduler.Completion) bool { return len(sample.TokenIDs) > 0 }
+
+func isEmptyAbort(sample *scheduler.Completion) bool {
+	return sample != nil && sample.FinishReason == "abort" && !hasTokens(*sample)
 }
 
 // A failure is why one worker did not serve a call.

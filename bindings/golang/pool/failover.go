@@ -3,6 +3,7 @@ package pool
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -84,7 +85,7 @@ func (p *Pool) run(ctx context.Context, c *call, send try) error {
 			return ErrClosed
 		case c.committed || hasPartial(err) || ctx.Err() != nil && err != errSlow:
 			return err
-		case isWorkersFault(err):
+		case isWorkersFault(err) || status.Code(err) == codes.Aborted && p.isShuttingDown(ctx, c, on):
 			p.avoid(on)
 		case !errors.Is(err, errors.ErrUnsupported):
 			return err
@@ -109,7 +110,11 @@ func (p *Pool) next(ctx context.Context, c *call) (*connection, error) {
 // reserve returns neither a connection nor an error if no worker is left.
 func (p *Pool) reserve(ctx context.Context, c *call) (*connection, error) {
 	if err := ctx.Err(); err != nil {
-		return nil, &scheduler.ServerError{Code: status.FromContextError(err).Code(), Message: context.Cause(ctx).Error()}
+		err = &scheduler.ServerError{Code: status.FromContextError(err).Code(), Message: err.Error()}
+		if cause := context.Cause(ctx); cause != ctx.Err() {
+			err = fmt.Errorf("%w: %w", err, cause)
+		}
+		return nil, err
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -176,6 +181,20 @@ func (p *Pool) tryOn(ctx context.Context, c *call, on *connection, send try) err
 		return errSlow
 	}
 	return err
+}
+
+// isShuttingDown reports whether that is why a worker aborted c. A server that is out of time to drain
+// aborts the requests that still wait, and only its health tells that from an abort that someone asked for.
+func (p *Pool) isShuttingDown(ctx context.Context, c *call, on *connection) bool {
+	p.mu.Lock()
+	wasAsked := c.aborted
+	p.mu.Unlock()
+	if wasAsked {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, recheckWait)
+	defer cancel()
+	return on.checkHealth(ctx) != nil && ctx.Err() == nil
 }
 
 // avoid ranks a worker last for a while. Whether it is down is left to a check, since some workers say

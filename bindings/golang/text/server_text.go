@@ -32,7 +32,7 @@ func (c *Client) findTokenizer(ctx context.Context) (err error) {
 	if folder, found := modelconfig.Folder(info.TokenizerPath); found {
 		c.tokenizer, err = tokenizer.Load(folder)
 	}
-	if c.keepSpecials || c.server.Args["skip_tokenizer_init"] == true {
+	if !c.server.TakesText || c.keepSpecials || c.server.Args["skip_tokenizer_init"] == true {
 		return err
 	}
 	return nil
