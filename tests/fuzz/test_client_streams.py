@@ -22,6 +22,8 @@ from tests.support.fake_http import FakeHttp
 from tests.support.fake_scheduler import WAIT_S, zipped
 from tests.support.vocabularies import BYTE_FALLBACK
 
+pytestmark = pytest.mark.thorough
+
 TOKENIZER = {
     "tokenizer.json": json.dumps(BYTE_FALLBACK),
     "chat_template.jinja": "{{ tools }}{{ messages[0].content }}",

@@ -18,6 +18,8 @@ from sglang_scheduler.proto.admin import admin_pb2, admin_pb2_grpc
 from tests.fuzz.messages import CONTEXT, VOCAB_SIZE, requests
 from tests.support.servers import eventually, serve
 
+pytestmark = pytest.mark.thorough
+
 # The schema, and what a streamed complete holds.
 PROTOCOLS = {
     "sglang": ("sglang.sglang_scheduler_pb2", "whole"),

@@ -9,6 +9,8 @@ from tests.client.conformance.proxy import ROOMY, at, each, proxy, put, replies
 from tests.client.conformance.running import CHECKS, NATIVE_ONLY, check, marked, run_one
 from tests.client.conformance.tamperings import TAMPERINGS
 
+pytestmark = pytest.mark.thorough
+
 
 def test_every_check_has_a_tampering():
     assert list(TAMPERINGS) == [name for name in CHECKS if name not in NATIVE_ONLY]

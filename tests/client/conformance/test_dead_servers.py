@@ -12,6 +12,8 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from tests.client.conformance.proxy import Refusal, proxy
 from tests.client.conformance.running import CHECKS, target_at
 
+pytestmark = pytest.mark.thorough
+
 SETTINGS = {"flush_cache": True, "risky": True, "settle_s": 0.05}
 
 

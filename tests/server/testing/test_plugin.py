@@ -9,6 +9,8 @@ import trustme
 from sglang_scheduler import Call, Rule
 from tests.support import user_project
 
+pytestmark = pytest.mark.thorough
+
 UNTIDY_TESTS = """
 import pytest
 from sglang_ref_server.testing import Rule

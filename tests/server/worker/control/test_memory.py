@@ -20,6 +20,8 @@ from tests.support.servers import eventually, spawn
 from tests.support.training import PROMPT, as_bytes, fresh_answer, pb, trained, worker
 from tests.support.upstream import completes, refusal
 
+pytestmark = pytest.mark.thorough
+
 WEIGHTS, KV = pb.MemoryRequest(weights=True), pb.MemoryRequest(kv_cache=True)
 BOTH = pb.MemoryRequest(weights=True, kv_cache=True)
 
