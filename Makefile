@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo cluster test test-python test-interop test-full test-gpu lint test-go test-stubs FORCE
 .PHONY: engine test-engines fuzz soak bench-scaling api-snapshot set-module
-.PHONY: bench bench-client bench-cluster bench-sim bench-startup bench-training bench-gpu
+.PHONY: bench bench-client bench-cluster bench-pool bench-sim bench-startup bench-training bench-gpu
 
 setup: .venv/.installed
 
@@ -122,6 +122,9 @@ bench-client: setup
 
 bench-cluster: setup
 	$(BIN)/python -m benchmarks.cluster $(ARGS)
+
+bench-pool:
+	cd bindings/golang && go test -run '^$$' -bench . $(ARGS) ./pool
 
 bench-sim: setup
 	$(BIN)/python -m benchmarks.sim $(ARGS)
