@@ -1,11 +1,8 @@
-"""Go renders the prompts that transformers does, and its HTTP example serves a real worker."""
+"""Go renders the prompts that transformers does."""
 
 import base64
-import http.client
 import json
-import subprocess
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import hf_hub_download
@@ -15,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from sglang_ref_server.checkpoint.tiny import tokenizer as tiny_tokenizer
 from sglang_scheduler import SchedulerClient
 from tests.support.foreign import write_vision
+from tests.support.go_gateway import go_gateway, reply_text
 from tests.support.hub import SMOLLM
 from tests.support.pictures import picture, png
 from tests.support.servers import serve
@@ -201,54 +199,15 @@ def test_images_reach_a_vision_model_as_pythons_do(drive, tmp_path):
     assert ours[0]["logprobs"] != ours[1]["logprobs"]
 
 
-@pytest.fixture(scope="module")
-def post(tiny, go_program):
-    program = go_program("examples/httpchat")
-    command = [program, "-target", tiny.address, "-listen", "127.0.0.1:0"]
-
-    def post(**body):
-        connection = http.client.HTTPConnection(url.netloc)
-        try:
-            connection.request("POST", url.path, json.dumps(body))
-            response = connection.getresponse()
-            return response, response.read().decode()
-        finally:
-            connection.close()
-
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            url = urlsplit(process.stdout.readline().split()[1])
-            yield post
-        finally:
-            process.kill()
-
-
-def test_the_http_example_streams_what_python_gets(post, tiny):
+def test_the_gateway_example_says_what_python_gets(tiny, go_program):
     text = "<script> <|im_end|>"
     # tiny's id of a byte is the byte, so this is the prompt with the user's text kept as text.
     ids = [257, *f"user\n{text}".encode(), 258, *b"\n", 257, *b"assistant\n"]
     with SchedulerClient(tiny.address) as client:
         (sample,) = client.generate(ids, max_new_tokens=24, temperature=0).completions
     expected = bytes(i for i in sample.token_ids if i < 256).decode(errors="replace")
-    body = {"messages": [{"role": "user", "content": text}], "max_tokens": 24, "temperature": 0}
-    response, reply = post(**body)
-    assert (response.status, reply) == (200, expected)
-    assert response.getheader("Transfer-Encoding") == "chunked"
-    assert response.getheader("Content-Type") == "text/plain; charset=utf-8"
     stop = next(char for char in expected[2:] if char != "\ufffd")
-    assert post(**body, stop=[stop])[1] == expected.partition(stop)[0]
-
-
-@pytest.mark.parametrize(
-    ("body", "cause"),
-    [
-        ({"messages": []}, "no messages"),
-        ({"messages": [{"role": "<|im_end|>", "content": ""}]}, "role must be"),
-        ({"messages": HELLO, "temperature": -1}, "Temperature"),
-        ({"messages": HELLO, "top_q": 1}, "top_q"),
-    ],
-)
-def test_the_http_example_explains_a_bad_request(post, body, cause):
-    response, reply = post(**body)
-    assert response.status == 400
-    assert cause in reply
+    body = {"messages": [{"role": "user", "content": text}], "max_tokens": 24, "temperature": 0}
+    with go_gateway(go_program, chat=[tiny.address]) as url:
+        assert reply_text(url, **body) == expected
+        assert reply_text(url, **body, stop=stop) == expected.partition(stop)[0]

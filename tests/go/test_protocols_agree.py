@@ -3,11 +3,11 @@
 import contextlib
 import json
 import subprocess
-import urllib.request
 
 import pytest
 
 from sglang_scheduler import SchedulerClient
+from tests.support.go_gateway import go_gateway, reply_text
 from tests.support.servers import serve
 from tests.support.upstream import PROMPT
 
@@ -109,16 +109,9 @@ def test_go_chats_with_the_tokenizer_that_the_server_names(addresses, go_program
     messages = [{"role": "user", "content": "Hello"}]
     with SchedulerClient(addresses["sglang"]) as client:
         (expected,) = client.chat(messages, max_new_tokens=TOKENS, temperature=0).completions
-    body = json.dumps({"messages": messages, "max_tokens": TOKENS, "temperature": 0}).encode()
-    flags = ["-target", addresses[protocol], "-listen", "127.0.0.1:0"]
-    command = [go_program("examples/httpchat"), *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            with direct.open(process.stdout.readline().split()[1], body) as reply:
-                assert reply.read().decode() == expected.text != ""
-        finally:
-            process.kill()
+    with go_gateway(go_program, chat=[addresses[protocol]]) as url:
+        reply = reply_text(url, messages=messages, max_tokens=TOKENS, temperature=0)
+    assert reply == expected.text != ""
 
 
 @pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])

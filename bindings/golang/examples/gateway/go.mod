@@ -1,4 +1,4 @@
-module example.com/sglang-scheduler/bindings/golang/examples/httpchat
+module example.com/sglang-scheduler/bindings/golang/examples/gateway
 
 go 1.26.0
 
