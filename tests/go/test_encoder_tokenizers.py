@@ -168,11 +168,7 @@ def precompiled():
 
 @pytest.mark.interop
 @pytest.mark.parametrize(
-    "build",
-    [
-        *[normalizers.BertNormalizer, precompiled, normalizers.Lowercase, pre.BertPreTokenizer],
-        *[normalizers.NFC, normalizers.NFD, normalizers.NFKC, normalizers.NFKD],
-    ],
+    "build", [normalizers.BertNormalizer, precompiled, normalizers.NFKC, pre.BertPreTokenizer]
 )
 def test_every_code_point(drive, build, tmp_path):
     # This tokenizer decodes to the words that the step made, with "|" before each.

@@ -140,7 +140,7 @@ func (s *spelling) add(c *component) error {
 		if c.prepends() {
 			s.padding = " "
 		}
-	case c.Type == "WordPiece":
+	case c.Type == "WordPiece" && c.Prefix != "":
 		s.padding, s.wordStart, s.subwordPrefix = " ", " ", c.Prefix
 		if c.Cleanup {
 			for _, tail := range glued {

@@ -33,18 +33,30 @@ func FuzzTokenizer(f *testing.F) {
 	if _, smallErr := from(f, smallFile); err != nil || smallErr != nil {
 		f.Fatal(err, smallErr)
 	}
-	for _, text := range []string{"", "ab  ab 12\n", "Δ🙂</s><pad> <s>", "a\xff\xf0\x9f"} {
-		f.Add(smallFile, text)
+	for _, text := range []string{"", "ab  ab 12\n", "Δ🙂</s><pad> <s>", "a\xff\xf0\x9f", "Cafés A\u0301?"} {
+		for _, file := range []string{smallFile, wordPieceFile(f), unigramFile(smallCharsmap()), string(smallCharsmap())} {
+			f.Add(file, text)
+		}
 	}
 	f.Fuzz(func(t *testing.T, file, text string) {
 		checkLossless(t, lossless, text)
-		if loaded, err := from(t, file); err == nil {
-			ids, _ := loaded.Encode(text, true)
-			if decoded := loaded.Decode(ids, false); !utf8.ValidString(decoded) {
-				t.Fatalf("%v decodes to %q", ids, decoded)
+		// The bytes also serve as a charsmap, which is hard to mutate through base64.
+		for _, file := range []string{file, unigramFile([]byte(file))} {
+			if loaded, err := from(t, file); err == nil {
+				checkEncodes(t, loaded, text)
 			}
 		}
 	})
+}
+
+func checkEncodes(t *testing.T, loaded *tokenizer.Tokenizer, text string) {
+	ids, _ := loaded.Encode(text, true)
+	if decoded := loaded.Decode(ids, false); !utf8.ValidString(decoded) {
+		t.Fatalf("%v decodes to %q", ids, decoded)
+	}
+	if ids, segmentIDs, _ := loaded.EncodePair(text, "ab", 8); len(ids) > 8 || len(ids) != len(segmentIDs) {
+		t.Fatalf("a pair is %v, in the segments %v", ids, segmentIDs)
+	}
 }
 
 // checkLossless takes a tokenizer whose token i is byte i.
