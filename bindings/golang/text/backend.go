@@ -13,15 +13,25 @@ import (
 // A Backend of your own may wrap either, for example to count calls. It must pass on the context
 // that it is given, or one derived from it.
 type Backend interface {
+	// Stream yields a request's tokens as they are made.
 	Stream(ctx context.Context, request scheduler.Request) iter.Seq2[scheduler.Event, error]
+	// Embed returns one input's vector, or a classifier's raw scores.
 	Embed(ctx context.Context, request scheduler.EmbedRequest) ([]float32, error)
+	// Score rates a continuation after a prompt.
 	Score(ctx context.Context, prompt scheduler.Request, continuation []uint32) (scheduler.Score, error)
+	// Abort ends the request with this id, and reports whether it was known.
 	Abort(ctx context.Context, requestID string) (bool, error)
+	// Health asks whether the backend can serve.
 	Health(ctx context.Context) (scheduler.Health, error)
+	// Loads says how busy the backend is.
 	Loads(ctx context.Context, include ...string) ([]scheduler.Load, error)
+	// Protocol names the protocol of a worker.
 	Protocol(ctx context.Context) (scheduler.Protocol, error)
+	// ModelInfo describes the served model.
 	ModelInfo(ctx context.Context) (scheduler.ModelInfo, error)
+	// ServerInfo returns a worker's settings and state.
 	ServerInfo(ctx context.Context) (scheduler.ServerInfo, error)
+	// TokenizerArchive returns the tokenizer's files as a ZIP archive.
 	TokenizerArchive(ctx context.Context) ([]byte, error)
 }
 
