@@ -1,22 +1,44 @@
-"""Go's table of rule scenarios holds on the real server, as it does on the Go fake."""
+"""Go's packages schedulertest and admin against the real server, which the Go fake must equal."""
 
-import os
-import subprocess
+import shutil
 import sys
 from pathlib import Path
 
-from tests.support.paths import GO
+import pytest
+
+from sglang_ref_server.testing import Server
+from tests.support.go_tests import run_real_server_tests
+
+COMMAND = {"SGLANG_REF_SERVER": str(Path(sys.executable).with_name("sglang-ref-server"))}
 
 
 def test_the_fake_and_the_real_server_agree():
-    command = Path(sys.executable).with_name("sglang-ref-server")
-    process = subprocess.run(
-        ["go", "test", "-tags=realserver", "-count=1", "-timeout=3m", "-v", "./schedulertest"],
-        cwd=GO,
-        env={**os.environ, "SGLANG_REF_SERVER": str(command)},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert process.returncode == 0, process.stdout
-    assert "--- PASS: TestScenarios/real/" in process.stdout
+    output = run_real_server_tests("schedulertest", "-skip=^TestFixture", variables=COMMAND)
+    assert "--- PASS: TestScenarios/real/" in output
+
+
+@pytest.mark.thorough
+def test_the_fake_and_the_real_server_start_and_end_alike():
+    output = run_real_server_tests("schedulertest", "-run=^TestFixture", variables=COMMAND)
+    assert "--- PASS: TestFixtureIsKilledRestartedAndStopped/real" in output
+
+
+def test_admin_pauses_and_names_the_weights():
+    output = run_real_server_tests("admin", "-run=^TestState", variables=COMMAND)
+    assert "--- PASS: TestStateShowsPausesAndVersions" in output
+
+
+@pytest.mark.thorough
+def test_admin_updates_from_a_folder_as_python_does(checkpoint, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    old = checkpoint("llama")
+    new = shutil.copytree(old, tmp_path / "next")
+    for file in new.glob("*.safetensors"):
+        save_file({name: 2 * each for name, each in load_file(file).items()}, file)
+    with Server(old, allowed_path=new, threads=1) as server:
+        assert server.admin.update_weights_from_folder(new) == "1"
+        checksum = server.admin.weights_checksum()
+    given = {"OLD_CHECKPOINT": str(old), "NEXT_CHECKPOINT": str(new), "NEXT_CHECKSUM": checksum}
+    output = run_real_server_tests("admin", "-run=^TestAFolder", variables=COMMAND | given)
+    assert "--- PASS: TestAFolderReplacesTheWeights" in output

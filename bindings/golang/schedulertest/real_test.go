@@ -16,7 +16,7 @@ import (
 )
 
 func init() {
-	workers["real"] = func(t testing.TB) *schedulertest.Server { return schedulertest.Start(t) }
+	workers["real"] = schedulertest.StartWith
 }
 
 func TestStartPassesFlagsAndStopsItsServer(t *testing.T) {

@@ -40,6 +40,7 @@ var scenarios = map[string]scenario{
 	"stop tokens apply":           plays(rule{Text: "abcd"}, "0=ab/stop(b) OK", admin.Finished, unstreamed, sampling(&params{StopTokenIds: ids("b")})),
 	"ignore_eos does not prolong": plays(rule{Text: "ab"}, "0=ab$/stop OK", admin.Finished, unstreamed, sampling(&params{IgnoreEos: true, StopTokenIds: ids("a")})),
 	"a constraint does not apply": plays(rule{Text: "ab"}, "0=ab$/stop($) OK", admin.Finished, unstreamed, sampling(&params{Constraint: &sglangpb.SamplingParams_Regex{Regex: "x+"}})),
+	"reasoning may be required":   plays(rule{Text: "ab"}, "0=ab$/stop($) OK", admin.Finished, unstreamed, func(r *sglangpb.GenerateRequest) { r.RequireReasoning = true }),
 	"a minimum does not prolong":  plays(rule{Text: "abc"}, "0=a/stop(a) OK", admin.Finished, unstreamed, sampling(&params{MinNewTokens: 3, StopTokenIds: ids("a")})),
 	"EOS outranks the limit":      plays(rule{Text: "a"}, "0=a$/stop($) OK", admin.Finished, limit(2), unstreamed),
 	"a bad request is refused":    plays(rule{Text: "ab"}, "InvalidArgument", admin.Error, sampling(&params{TopP: 2})),
@@ -88,6 +89,8 @@ var scenarios = map[string]scenario{
 	"a chunk delay is aborted": chunkDelayIsAborted,
 	"a drop takes other calls": dropTakesOtherCalls,
 	"reset":                    resetEmptiesEverything,
+	"loads":                    loadsCountOpenCalls,
+	"pause":                    pauseHoldsCalls,
 	"health":                   healthFollowsTheScript,
 	"the journal":              journalHoldsTheRequest,
 	"bad rules":                badRulesChangeNothing,
@@ -98,7 +101,7 @@ var scenarios = map[string]scenario{
 func TestScenarios(t *testing.T) {
 	for worker, start := range workers {
 		t.Run(worker, func(t *testing.T) {
-			shared := start(t)
+			shared := start(t, schedulertest.Options{})
 			for _, name := range slices.Sorted(maps.Keys(scenarios)) {
 				t.Run(name, func(t *testing.T) {
 					ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/fstest"
 	"time"
 
 	"example.com/sglang-scheduler/bindings/golang/schedulertest"
@@ -89,4 +90,41 @@ func TestTheKeyGoesByTheEnvironmentOnlyIfAFlagGivesIt(t *testing.T) {
 	standIn(t, `echo "key=[$SGLANG_API_KEY] next=$3" >&2`)
 	expectFailedStart(t, nil, "key=[]")
 	expectFailedStart(t, []string{"--api-key", "given"}, "key=[given] next=--host")
+}
+
+func TestTheVariableIsAPathOrACommand(t *testing.T) {
+	path := writeFile(t, "my server", []byte("#!/bin/sh\nprintf '[%s]' \"$@\" >&2"))
+	for line, want := range map[string]string{
+		path: "[--model-path][sim]",
+		`'` + path + `'  --from "a[b] @ c" x'"'y ''`: `[--from][a[b] @ c][x"y][][--model-path]`,
+		path + " --from": "neither a program's path nor a command",
+		`sh "open`:       `leaves a " open`,
+	} {
+		t.Setenv("SGLANG_REF_SERVER", line)
+		expectFailedStart(t, nil, want)
+	}
+}
+
+func TestUVIsGivenALocationAndNeverOnlyAName(t *testing.T) {
+	t.Setenv("SGLANG_REF_SERVER", "")
+	t.Setenv("PATH", filepath.Dir(writeFile(t, "uv", []byte("#!/bin/sh\nprintf '<%s>' \"$@\" >&2; exit 1"))))
+	folder := filepath.Join(t.TempDir(), "a #1")
+	if err := os.CopyFS(folder, fstest.MapFS{"pyproject.toml": {}}); err != nil {
+		t.Fatal(err)
+	}
+	for source, want := range map[string]string{
+		folder:                          "<sglang-scheduler[sim] @ file://" + filepath.Dir(folder) + "/a%20%231>",
+		"https://git.invalid/a.git@v1":  "<sglang-scheduler[sim] @ git+https://git.invalid/a.git@v1>",
+		"git+file:///a":                 "<sglang-scheduler[sim] @ git+file:///a>",
+		"git@git.invalid:team/repo.git": "<sglang-scheduler[sim] @ git+ssh://git@git.invalid/team/repo.git>",
+		"sglang-scheduler":              "never a package's name",
+		"sglang-scheduler[sim]==0.1.0":  "never a package's name",
+	} {
+		t.Setenv("SGLANG_REF_SERVER_FROM", source)
+		expectFailedStart(t, nil, want)
+	}
+	t.Setenv("SGLANG_REF_SERVER_FROM", folder)
+	expectFailedStart(t, []string{"--model-path=tiny"}, "<sglang-scheduler[server] @ file://")
+	t.Setenv("PATH", folder)
+	expectFailedStart(t, nil, "it needs uv on PATH")
 }

@@ -209,3 +209,47 @@ func textWorks(ctx context.Context, t *testing.T, server *schedulertest.Server) 
 		t.Errorf("the protocol is %s", got)
 	}
 }
+
+func loadsCountOpenCalls(ctx context.Context, t *testing.T, server *schedulertest.Server) {
+	client := server.Client()
+	open := func() int {
+		load := must(client.Loads(ctx))[0]
+		return load.RunningRequests + load.WaitingRequests
+	}
+	idle := open()
+	server.Script(rule{Delay: time.Hour})
+	begin(ctx, t, server)
+	server.WaitFor(admin.Counts{Arrived: 1})
+	if busy := open(); idle != 0 || busy != 1 {
+		t.Errorf("the load went from %d to %d", idle, busy)
+	}
+	if _, err := client.Loads(ctx, "odd"); status.Code(err) != codes.InvalidArgument {
+		t.Errorf("an unknown section gave %v", err)
+	}
+}
+
+func pauseHoldsCalls(ctx context.Context, t *testing.T, server *schedulertest.Server) {
+	check := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	if err := server.Admin.Pause(ctx, "later"); status.Code(err) != codes.InvalidArgument {
+		t.Errorf("an unknown mode gave %v", err)
+	}
+	open := stalledCall(ctx, t, server)
+	check(server.Admin.Pause(ctx, admin.Abort))
+	open.expect(t, "0=a/abort OK")
+
+	server.Script(rule{Tokens: ids("a")})
+	held := begin(ctx, t, server)
+	server.WaitFor(admin.Counts{Arrived: 2})
+	check(server.Admin.AbortAll(ctx))
+	held.expect(t, "0=/abort OK")
+
+	held = begin(ctx, t, server)
+	server.WaitFor(admin.Counts{Arrived: 3})
+	check(server.Admin.Resume(ctx))
+	held.expect(t, "0:a 0=a/stop OK")
+}

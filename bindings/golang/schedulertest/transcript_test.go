@@ -18,7 +18,7 @@ import (
 const eos = 258
 
 // workers holds the fake, and the real server too under the build tag realserver.
-var workers = map[string]func(testing.TB) *schedulertest.Server{"fake": schedulertest.Fake}
+var workers = map[string]func(testing.TB, schedulertest.Options) *schedulertest.Server{"fake": schedulertest.FakeWith}
 
 // A change adjusts the default request: "hi", streamed, with the id "r" and room for 20 tokens.
 type change func(*sglangpb.GenerateRequest)

@@ -82,10 +82,14 @@ func hasCondition(r *adminpb.Rule) bool {
 func checkRule(r *adminpb.Rule) error {
 	isDelay := func(seconds float64) bool { return seconds >= 0 && seconds <= maxDelayS }
 	switch {
-	case r.Nth != nil && *r.Nth == 0, r.Times != nil && *r.Times == 0:
-		return errors.New("nth and times must be at least 1")
-	case !isDelay(r.DelayS), !isDelay(r.ChunkDelayS):
-		return fmt.Errorf("delay_s and chunk_delay_s must be from 0 to %d, got %v and %v", maxDelayS, r.DelayS, r.ChunkDelayS)
+	case r.Nth != nil && *r.Nth == 0:
+		return errors.New("nth must be at least 1")
+	case r.Times != nil && *r.Times == 0:
+		return errors.New("times must be at least 1")
+	case !isDelay(r.DelayS):
+		return fmt.Errorf("delay_s must be from 0 to %d, got %v", maxDelayS, r.DelayS)
+	case !isDelay(r.ChunkDelayS):
+		return fmt.Errorf("chunk_delay_s must be from 0 to %d, got %v", maxDelayS, r.ChunkDelayS)
 	case r.Status != nil && rpccode.Code_value[*r.Status] == 0:
 		return fmt.Errorf("status must name a gRPC failure, such as UNAVAILABLE, got %q", *r.Status)
 	case r.Error != nil && (*r.Error < 400 || *r.Error > 599):

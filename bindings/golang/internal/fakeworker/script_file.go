@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"unicode/utf8"
 
@@ -165,6 +166,12 @@ func parseRules(list node) (rules []*adminpb.Rule, _ *mistake) {
 			}
 		}
 		if err := checkRule(rule); err != nil {
+			// Point at the first key that the error names.
+			for word := range strings.FieldsSeq(strings.ReplaceAll(err.Error(), ",", "")) {
+				if i := slices.IndexFunc(members, func(member node) bool { return member.key == word }); i >= 0 {
+					return nil, members[i].mistake("%w", err)
+				}
+			}
 			return nil, entry.mistake("%w", err)
 		}
 		rules = append(rules, rule)
