@@ -21,7 +21,7 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
-    """Variables for a PATH with uv and no server, and for a stranger's later release of our name."""
+    """Variables for a PATH with uv and no server, and a stranger's later release of our name."""
     folder = tmp_path_factory.mktemp("machine")
     (folder / "uv").symlink_to(UV)
     with zipfile.ZipFile(folder / "sglang_scheduler-99-py3-none-any.whl", "w") as wheel:

@@ -58,6 +58,34 @@ func TestLeavingAStreamCancelsItsCall(t *testing.T) {
 	}
 }
 
+func TestComesBackAfterACrash(t *testing.T) {
+	server := schedulertest.Fake(t)
+	server.Kill()
+	if _, err := ask(t.Context(), server.Address, "hi"); err == nil {
+		t.Fatal("a dead worker answered")
+	}
+	server.Restart()
+	server.Script(admin.Rule{Text: "back"})
+	if answer, err := ask(t.Context(), server.Address, "hi"); answer != "back" {
+		t.Errorf("got %q, %v", answer, err)
+	}
+}
+
+func TestSharesAServer(t *testing.T) {
+	shared := schedulertest.FakeWith(t, schedulertest.Options{Flags: []string{"--workers", "2"}})
+	for _, reply := range []string{"yes", "no"} {
+		t.Run(reply, func(t *testing.T) {
+			server := shared.For(t)
+			server.Reset()
+			second := server.Workers()[1]
+			second.Script(admin.Rule{Text: reply})
+			if answer, err := ask(t.Context(), second.Address, "hi"); answer != reply {
+				t.Errorf("got %q, %v", answer, err)
+			}
+		})
+	}
+}
+
 func TestTheManualsCodeIsFromThisFile(t *testing.T) {
 	manual, source := must(os.ReadFile("../../../docs/guides/go-testing.md")), must(os.ReadFile("manual_test.go"))
 	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(string(manual), -1)
