@@ -88,7 +88,8 @@ func (c *Client) Reset(ctx context.Context) error {
 // Journal returns the latest calls, in order of arrival.
 func (c *Client) Journal(ctx context.Context) (Journal, error) { return c.WaitFor(ctx, Counts{}) }
 
-// WaitFor returns the journal once it has reached all of least, or fails when ctx ends.
+// WaitFor returns the journal once each of its counts is at least that in least, or fails when ctx
+// ends.
 func (c *Client) WaitFor(ctx context.Context, least Counts) (Journal, error) {
 	var e encoder
 	request := &adminpb.ReadJournalRequest{

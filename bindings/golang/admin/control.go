@@ -10,11 +10,13 @@ import (
 type PauseMode string
 
 const (
-	// Abort ends them with the finish reason "abort".
+	// Abort ends the open requests with the finish reason "abort".
 	Abort PauseMode = "abort"
-	// Retract drops their KV, which is computed again under the weights that are served on resuming.
+	// Retract sends the open requests back to the queue and drops their KV cache. After [Client.Resume] it
+	// is computed again, with the weights that are served by then.
 	Retract PauseMode = "retract"
-	// InPlace keeps their KV, even if the weights change.
+	// InPlace holds the open requests where they are. They keep their KV cache, even if the weights
+	// change.
 	InPlace PauseMode = "in_place"
 )
 
@@ -25,7 +27,7 @@ func (c *Client) Pause(ctx context.Context, mode PauseMode) error {
 	return explain(err)
 }
 
-// Resume goes on after [Client.Pause]. It does nothing to a worker that is not paused.
+// Resume lets a worker compute again after [Client.Pause]. It does nothing to one that is not paused.
 func (c *Client) Resume(ctx context.Context) error {
 	_, err := c.stub.Resume(ctx, &adminpb.ResumeRequest{})
 	return explain(err)
@@ -59,7 +61,7 @@ func (c *Client) WeightsChecksum(ctx context.Context) (string, error) {
 	return reply.GetSha256(), explain(err)
 }
 
-// A State describes a worker between two steps.
+// A State is a worker's queues, memory and weights, read between two steps of its model.
 type State struct {
 	// Running counts the samples that are being computed.
 	Running int

@@ -19,8 +19,8 @@ const (
 	maxTopLogprobs = 20
 )
 
-// An OpenAIRequest is the body of a call to OpenAI's /v1/chat/completions, as the arguments of
-// [Client.StreamReply] and what a service needs to know besides.
+// An OpenAIRequest is a parsed call to OpenAI's /v1/chat/completions. It holds the arguments for
+// [Client.StreamReply], and how the caller wants the reply sent.
 type OpenAIRequest struct {
 	// Model is the name that the caller asked for, which the service should check.
 	Model string
@@ -28,7 +28,7 @@ type OpenAIRequest struct {
 	Conversation Conversation
 	// Options holds the sampling settings. As at OpenAI, the default length is [scheduler.UntilContextFull].
 	Options scheduler.Request
-	// ToolChoice is for [WithToolChoice].
+	// ToolChoice says whether the model must call a tool. Pass it to [WithToolChoice].
 	ToolChoice ToolChoice
 	// Stream says that the caller wants the reply in chunks.
 	Stream bool

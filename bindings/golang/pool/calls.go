@@ -86,7 +86,7 @@ func (p *Pool) Protocol(ctx context.Context) (scheduler.Protocol, error) {
 	return unary(ctx, p, &call{kind: question}, (*scheduler.Client).Protocol)
 }
 
-// ModelInfo describes the model, in the words of the first worker that answers.
+// ModelInfo describes the served model, as reported by the first worker that answers.
 func (p *Pool) ModelInfo(ctx context.Context) (scheduler.ModelInfo, error) {
 	return unary(ctx, p, &call{kind: question}, (*scheduler.Client).ModelInfo)
 }
@@ -101,8 +101,9 @@ func (p *Pool) TokenizerArchive(ctx context.Context) ([]byte, error) {
 	return unary(ctx, p, &call{kind: question}, (*scheduler.Client).TokenizerArchive)
 }
 
-// Loads returns the ranks of every ready worker, in the order of [Pool.Workers]. A worker that does not
-// answer is left out, and it is an error only if none does.
+// Loads returns how busy every ready worker is, with an entry for each of its data-parallel ranks, in
+// the order of [Pool.Workers]. A worker that does not answer is left out, and it is an error only if
+// none does.
 func (p *Pool) Loads(ctx context.Context, include ...string) ([]scheduler.Load, error) {
 	loads, err := askAll(p, p.readyConnections(), func(client *scheduler.Client) ([]scheduler.Load, error) {
 		return client.Loads(ctx, include...)

@@ -44,9 +44,10 @@ func WithClientOptions(options ...scheduler.Option) Option {
 	return func(s *settings) { s.clientOptions = append(s.clientOptions, options...) }
 }
 
-// WithPrefixAffinity sends prompts that share their first so many tokens to the same worker, whose
-// cache then holds them. Choose more tokens than all your prompts have in common. A worker with far
-// more calls than another is passed over. The default, 0, always picks the least loaded worker.
+// WithPrefixAffinity sends prompts to the same worker if they begin alike for this many tokens, so
+// that its prefix cache serves them. Choose more tokens than all your prompts have in common, such as
+// a system prompt, or they all prefer one worker. A worker with far more calls than another is passed
+// over. The default, 0, always picks the least loaded worker.
 func WithPrefixAffinity(tokens int) Option { return func(s *settings) { s.prefixTokens = tokens } }
 
 // WithFirstTokenTimeout cancels a call whose worker has sent nothing after this long, and tries

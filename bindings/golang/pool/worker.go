@@ -30,7 +30,7 @@ const (
 type State string
 
 const (
-	// Ready means that the worker passed its last check. No other state is given calls.
+	// Ready means that the worker passed its last health check. Only a ready worker is given calls.
 	Ready State = "ready"
 	// Down means that the worker cannot be reached, or calls itself unhealthy.
 	Down State = "down"

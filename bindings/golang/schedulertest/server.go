@@ -48,7 +48,8 @@ func (s *Server) Workers() []*Server {
 	return workers
 }
 
-// Facts returns the pairs of this worker's ready line, such as "model" and "metrics_port".
+// Facts returns the key=value pairs of the line that this worker printed when it was ready, such as
+// "model" and "metrics_port".
 func (s *Server) Facts() map[string]string { return maps.Clone(s.fixture.readyLine(s.index).facts) }
 
 // HTTPURL returns where the worker serves SGLang's HTTP API. It needs the flag --http-port.
@@ -118,8 +119,8 @@ func (s *Server) Journal() admin.Journal {
 	return journal
 }
 
-// WaitFor returns the journal once it has reached all of least. After 30 s it fails the test, and
-// shows what did arrive.
+// WaitFor returns the journal once each of its counts is at least that in least. After 30 s it fails
+// the test, and shows what did arrive.
 func (s *Server) WaitFor(least admin.Counts) admin.Journal {
 	s.t.Helper()
 	ctx, cancel := bounded()
