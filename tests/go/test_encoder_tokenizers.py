@@ -12,7 +12,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processo
 from tokenizers import pre_tokenizers as pre
 
 from sglang_scheduler import text as client_text
-from tests.go.test_tokenizer import assert_same, strings
+from tests.go.tokenizing import assert_same, strings
 from tests.support.hub import MINILM, RERANKER
 
 XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
