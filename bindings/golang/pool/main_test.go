@@ -21,6 +21,11 @@ var _ text.Backend = (*pool.Pool)(nil)
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
+// Detecting the protocol is slow under the race detector, so most tests name it.
+var knownProtocol = scheduler.WithProtocol(scheduler.SGLang)
+
+var usualArchive = testserver.TokenizerArchive(testserver.TokenizerFiles())
+
 var short = scheduler.Request{InputIDs: []uint32{1, 2}, MaxNewTokens: scheduler.Ptr(3)}
 
 // A mock is a worker that can be killed, and started again on its port.
@@ -30,7 +35,7 @@ type mock struct {
 	server    *grpc.Server
 	model     string
 	vocabSize int32
-	files     map[string]string
+	archive   []*sglangpb.GetTokenizerChunk
 
 	calls, aborts atomic.Int64
 	unhealthy     atomic.Bool
@@ -38,7 +43,7 @@ type mock struct {
 
 // newMock starts a worker that answers with handler, after each change has been applied to it.
 func newMock(t testing.TB, handler testserver.Handler, changes ...func(*mock)) *mock {
-	m := &mock{address: "127.0.0.1:0", model: "m", vocabSize: 300, files: testserver.TokenizerFiles()}
+	m := &mock{address: "127.0.0.1:0", model: "m", vocabSize: 300, archive: usualArchive}
 	m.OnServerInfo = testserver.Extensions()
 	m.OnGenerate = func(request *sglangpb.GenerateRequest, stream testserver.Stream) error {
 		m.calls.Add(1)
@@ -59,7 +64,7 @@ func (m *mock) start() {
 	sglangpb.RegisterReflection(m.server)
 	go m.server.Serve(listener)
 	// A server that is killed before it serves would still hold its port for a moment.
-	client := must(scheduler.Dial(m.address))
+	client := must(scheduler.Dial(m.address, knownProtocol))
 	defer client.Close()
 	must(client.Health(context.Background()))
 }
@@ -75,7 +80,7 @@ func (m *mock) GetModelInfo(context.Context, *sglangpb.GetModelInfoRequest) (*sg
 }
 
 func (m *mock) GetTokenizer(_ *sglangpb.GetTokenizerRequest, stream sglangpb.SglangScheduler_GetTokenizerServer) error {
-	for _, piece := range testserver.TokenizerArchive(m.files) {
+	for _, piece := range m.archive {
 		if err := stream.Send(piece); err != nil {
 			return err
 		}
@@ -112,7 +117,7 @@ func failing(err error) testserver.Handler {
 
 // dial returns a pool in which every mock that is up is ready.
 func dial(t testing.TB, mocks []*mock, options ...pool.Option) *pool.Pool {
-	p := must(pool.Dial(t.Context(), nil, options...))
+	p := must(pool.Dial(t.Context(), nil, append(options, pool.WithClientOptions(knownProtocol))...))
 	t.Cleanup(func() { p.Close() })
 	for _, m := range mocks {
 		if err := p.Add(t.Context(), m.address); err != nil {

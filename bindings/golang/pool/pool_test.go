@@ -84,7 +84,7 @@ func TestModelsAreNotMixed(t *testing.T) {
 	for want, change := range map[string]func(*mock){
 		"serves \"other\"":       func(m *mock) { m.model = "other" },
 		"vocabulary of 400":      func(m *mock) { m.vocabSize = 400 },
-		"another tokenizer.json": func(m *mock) { m.files["tokenizer.json"] += " " },
+		"another tokenizer.json": func(m *mock) { m.archive = testserver.TokenizerArchive(map[string]string{"tokenizer.json": "{}"}) },
 	} {
 		usual, odd := newMock(t, testserver.Count), newMock(t, testserver.Count, change)
 		if _, err := pool.Dial(t.Context(), []string{usual.address, odd.address}); !errors.Is(err, pool.ErrDifferentModel) {
