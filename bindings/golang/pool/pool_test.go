@@ -92,7 +92,7 @@ func TestModelsAreNotMixed(t *testing.T) {
 		}
 		p := dial(t, []*mock{usual})
 		if err := p.Add(t.Context(), odd.address); !errors.Is(err, pool.ErrDifferentModel) || !strings.Contains(err.Error(), want) || len(p.Workers()) != 1 {
-			t.Errorf("Add: got %v", err)
+			t.Fatalf("Add: got %v and %+v", err, p.Workers())
 		}
 		waitForState(t, dial(t, []*mock{usual, odd}, pool.WithoutModelCheck()), 1, pool.Ready)
 

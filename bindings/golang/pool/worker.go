@@ -191,6 +191,8 @@ func (p *Pool) connect(ctx context.Context, w *worker) (*connection, error) {
 		client.Close()
 		return nil, err
 	}
+	// gRPC lets calls through just before it reports Ready, and keep would take that gap for a loss.
+	c.grpc.WaitForStateChange(ctx, connectivity.Connecting)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	w.current, w.protocol = c, scheduler.Protocol(c.server.Name)
