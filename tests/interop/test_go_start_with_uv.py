@@ -31,6 +31,8 @@ def machine(tmp_path_factory):
         wheel.writestr("sglang_scheduler-99.dist-info/RECORD", "")
     others = (p for p in os.get_exec_path() if not Path(p, "sglang-ref-server").exists())
     return {
+        # This skips the optional kernels, which are slow to compile and of no use to sim.
+        "CFLAGS": "--no-such-option",
         "PATH": os.pathsep.join([str(folder), *others]),
         "PYTHONPATH": "",
         "SGLANG_REF_SERVER": "",

@@ -208,11 +208,6 @@ func TestFixtureEmbeds(t *testing.T) {
 			t.Errorf("Generate gave %v", err)
 		}
 
-		server.Script(rule{CutAfterTokens: at(0)})
-		if _, err := embed("a"); err == nil || !strings.Contains(err.Error(), "holds no vector") {
-			t.Errorf("a cut gave %v", err)
-		}
-
 		for _, fault := range []struct {
 			rule
 			then    func()
@@ -222,6 +217,7 @@ func TestFixtureEmbeds(t *testing.T) {
 			{rule{Status: codes.ResourceExhausted}, nil, codes.ResourceExhausted, admin.Fault},
 			{rule{Status: codes.DataLoss, FailAfterTokens: 3}, nil, codes.DataLoss, admin.Fault},
 			{rule{Error: 503}, nil, codes.Internal, admin.Fault},
+			{rule{CutAfterTokens: at(0)}, nil, codes.Aborted, admin.Fault},
 			{rule{DropAfterTokens: at(0)}, nil, codes.Unavailable, admin.Fault},
 			{rule{StallAfterTokens: at(0)}, func() { server.ReleaseStalls() }, codes.OK, admin.Finished},
 			{rule{StallAfterTokens: at(0)}, func() { abort(t.Context(), t, server) }, codes.Aborted, admin.Aborted},

@@ -17,6 +17,8 @@ import (
 // The model sim has vectors of the same size.
 const embeddingSize = 32
 
+var errAborted = status.Error(codes.Aborted, "the request was aborted")
+
 func (w *worker) Embed(ctx context.Context, request *sglangpb.EmbedRequest) (*sglangpb.EmbedResponse, error) {
 	c := &openCall{w: w, ctx: ctx}
 	if err := c.admit(describe(ctx, "Embed", request), func() error { return checkEmbed(request) }); err != nil {
@@ -33,7 +35,9 @@ func (w *worker) Embed(ctx context.Context, request *sglangpb.EmbedRequest) (*sg
 	case ctx.Err() != nil:
 		end = abandoned(ctx)
 	case c.journaled.aborted.Err() != nil:
-		end = ending{outcome: "aborted", err: status.Error(codes.Aborted, "the request was aborted")}
+		end = ending{outcome: "aborted", err: errAborted}
+	case c.rule.CutAfterTokens != nil: // A call with one reply cannot end with OK and no reply.
+		end = ending{outcome: "fault", err: errAborted}
 	case failsAfter(c.rule) != nil:
 		end = c.fault()
 		if c.rule.Error != nil {
