@@ -56,7 +56,8 @@ func (a *addedTokens) longestPrefix(text string) (token *addedToken, length int)
 
 func (a *addedTokens) split(text string) []segment {
 	var segments []segment
-	done := 0
+	// A token may itself be white space, so neither strip reads a run of that twice.
+	done, spaceEnd := 0, 0
 	for at := 0; at < len(text); {
 		token, length := a.longestPrefix(text[at:])
 		start, end := at, at+length
@@ -64,11 +65,12 @@ func (a *addedTokens) split(text string) []segment {
 		if token == nil || token.SingleWord && touchesWord(text[:start], text[end:]) {
 			continue
 		}
-		if token.LStrip {
-			start = len(strings.TrimRightFunc(text[:start], unicode.IsSpace))
+		if token.LStrip && done < start {
+			start = done + len(strings.TrimRightFunc(text[done:start], unicode.IsSpace))
 		}
 		if token.RStrip {
-			end = len(text) - len(strings.TrimLeftFunc(text[end:], unicode.IsSpace))
+			spaceEnd = len(text) - len(strings.TrimLeftFunc(text[max(end, spaceEnd):], unicode.IsSpace))
+			end = spaceEnd
 		}
 		if done < start {
 			segments = append(segments, segment{text: text[done:start]})

@@ -24,7 +24,7 @@ type merge struct {
 }
 
 func newBPE(spec *modelSpec) (model, vocabulary, error) {
-	if spec.Dropout != 0 || spec.Prefix != "" || spec.Suffix != "" {
+	if spec.Dropout != 0 || spec.Prefix != nil && *spec.Prefix != "" || spec.Suffix != "" {
 		return nil, nil, unsupported("model", "BPE with dropout, a subword prefix or a word suffix")
 	}
 	vocab, unknown, err := spec.readVocabulary()

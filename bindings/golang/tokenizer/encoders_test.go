@@ -90,19 +90,44 @@ func TestBrokenEncodersAreExplained(t *testing.T) {
 		changed(8, 2):                 "node 321 of its trie",
 		changed(len(charsmap)-1, 255): "not UTF-8",
 
-		strings.Replace(unigram, `map": "`, `map": "!`, 1):           "base64",
-		strings.Replace(unigram, `"unk_id": 0`, `"unk_id": 7`, 1):    "unk_id 7",
-		strings.Replace(unigram, `["a", -2]`, `["a"]`, 1):            "entry 2",
-		strings.Replace(unigram, `["a", -2]`, `["a", "-2"]`, 1):      "entry 2",
-		strings.Replace(unigram, `"id": "B"`, `"id": "C"`, 1):        "no special token, A or B",
-		strings.Replace(bert, `"unk_token": "[UNK]",`, ``, 1):        "needs unk_token",
-		strings.Replace(bert, `["[CLS]", 1]`, `["[CLS]"]`, 1):        "needs cls and sep",
-		strings.Replace(bert, `"prefix": "##"`, `"prefix": ""`, 1):   `decoder "WordPiece"`,
-		strings.Replace(bert, `"max_input_chars_per_word"`, `""`, 1): `model "WordLevel"`,
+		strings.Replace(unigram, `map": "`, `map": "!`, 1):                   "base64",
+		strings.Replace(unigram, `"unk_id": 0`, `"unk_id": 7`, 1):            "unk_id 7",
+		strings.Replace(unigram, `["a", -2]`, `["a"]`, 1):                    "entry 2",
+		strings.Replace(unigram, `["a", -2]`, `["a", "-2"]`, 1):              "entry 2",
+		strings.Replace(unigram, `"id": "A"`, `"id": "C"`, 1):                "no special token, A or B",
+		strings.Replace(unigram, `"replacement"`, `""`, 1):                   "Metaspace without a replacement",
+		strings.Replace(unigram, `"▁"}]`, `"▁", "prepend_scheme": "x"}]`, 1): `prepend_scheme "x"`,
+		strings.Replace(bert, `continuing_subword_prefix`, ``, 1):            "continuing_subword_prefix",
+		strings.Replace(bert, `["[CLS]", 1]`, `["[CLS]", null]`, 1):          "needs cls and sep",
+		strings.Replace(bert, `"unk_token": "[UNK]",`, ``, 1):                "needs unk_token",
+		strings.Replace(bert, `["[CLS]", 1]`, `["[CLS]"]`, 1):                "needs cls and sep",
+		strings.Replace(bert, `"prefix": "##"`, `"prefix": ""`, 1):           `decoder "WordPiece"`,
+		strings.Replace(bert, `"max_input_chars_per_word"`, `""`, 1):         `model "WordLevel"`,
 	} {
 		if _, err := tokenizer.Load(saved(t, file)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %s", err, want)
 		}
+	}
+}
+
+func TestABrokenPairTemplateFailsOnlyPairs(t *testing.T) {
+	file := strings.Replace(unigramFile(smallCharsmap()), `"Sequence": {"id": "B"`, `"SpecialToken": {"id": "</s>"`, 1)
+	unigram := load(t, saved(t, file))
+	if ids, err := unigram.Encode("a", true); !slices.Equal(ids, []uint32{5}) {
+		t.Errorf("one text: got %v and %v", ids, err)
+	}
+	if _, _, err := unigram.EncodePair("a", "b", 0); err == nil || !strings.Contains(err.Error(), `does not define "</s>"`) {
+		t.Errorf("a pair: got %v", err)
+	}
+}
+
+// To read the whole run again for each token would outlast go test's limit.
+func TestALongRunOfTokensThatStripWhiteSpace(t *testing.T) {
+	const count = 500_000
+	stripping := load(t, saved(t, strings.Replace(smallFile, `"<s>", "special": true`, `"\n", "rstrip": true`, 1)))
+	ids, err := stripping.Encode(" "+strings.Repeat("\n", count)+" ", false)
+	if !slices.Equal(ids, slices.Repeat([]uint32{9}, count)) {
+		t.Errorf("got %d ids and %v", len(ids), err)
 	}
 }
 

@@ -24,7 +24,7 @@ type modelSpec struct {
 	Dropout       float64
 	UnkToken      *string `json:"unk_token"`
 	UnkID         *uint32 `json:"unk_id"`
-	Prefix        string  `json:"continuing_subword_prefix"`
+	Prefix        *string `json:"continuing_subword_prefix"`
 	Suffix        string  `json:"end_of_word_suffix"`
 	MaxWordLength *uint32 `json:"max_input_chars_per_word"`
 	FuseUnk       bool    `json:"fuse_unk"`

@@ -81,7 +81,7 @@ func (t *Tokenizer) setPostProcessors(steps []*component) error {
 	steps = slices.DeleteFunc(steps, func(c *component) bool { return c.Type == "ByteLevel" })
 	t.pair = plainPair
 	for _, c := range steps {
-		single, pair, err := c.layouts()
+		single, err := c.singleLayout()
 		if err != nil {
 			return err
 		}
@@ -91,44 +91,49 @@ func (t *Tokenizer) setPostProcessors(steps []*component) error {
 		at := slices.IndexFunc(single, func(s slot) bool { return s.text != "" })
 		before, _ := single[:at].fill(nil, nil)
 		after, _ := single[at:].fill(nil, nil)
-		t.prefix, t.suffix, t.pair = append(before, t.prefix...), append(t.suffix, after...), pair
+		t.prefix, t.suffix = append(before, t.prefix...), append(t.suffix, after...)
+		t.pair, t.pairErr = c.pairLayout(single)
 	}
 	// Such a file still serves for single texts.
 	if len(steps) > 1 {
 		t.pairErr = unsupported("post-processor", "Sequence of several templates")
-	} else if texts := t.pair.texts(); texts != "AB" && texts != "BA" {
+	} else if texts := t.pair.texts(); t.pairErr == nil && texts != "AB" && texts != "BA" {
 		t.pairErr = unsupported("post-processor", "TemplateProcessing without each text of a pair once")
 	}
 	return nil
 }
 
-func (c *component) layouts() (single, pair layout, err error) {
+func (c *component) singleLayout() (layout, error) {
 	switch c.Type {
 	case "TemplateProcessing":
-		if single, err = c.layout(c.Single); err == nil {
-			pair, err = c.layout(c.Pair)
-		}
-		return single, pair, err
+		return c.layout(c.Single)
 	case "BertProcessing", "RobertaProcessing":
-		cls, clsErr := readSpecial(c.Cls)
-		sep, sepErr := readSpecial(c.Sep)
-		if clsErr != nil || sepErr != nil {
-			return nil, nil, errors.New("its post-processor needs cls and sep, each a token and an id")
+		cls, sep := readSpecial(c.Cls), readSpecial(c.Sep)
+		if cls == nil || sep == nil {
+			return nil, errors.New("its post-processor needs cls and sep, each a token and an id")
 		}
-		single = layout{{ids: cls}, {text: "A"}, {ids: sep}}
-		second := layout{{text: "B", segment: 1}, {ids: sep, segment: 1}}
-		if c.Type == "RobertaProcessing" {
-			second = layout{{ids: sep}, {text: "B"}, {ids: sep}}
-		}
-		return single, slices.Concat(single, second), nil
+		return layout{{ids: cls}, {text: "A"}, {ids: sep}}, nil
 	}
-	return nil, nil, unsupported("post-processor", c.Type)
+	return nil, unsupported("post-processor", c.Type)
 }
 
-// readSpecial returns the id in a pair such as ["[CLS]", 101].
-func readSpecial(entry [2]json.RawMessage) ([]uint32, error) {
-	ids := make([]uint32, 1)
-	return ids, json.Unmarshal(entry[1], &ids[0])
+func (c *component) pairLayout(single layout) (layout, error) {
+	switch sep := readSpecial(c.Sep); c.Type {
+	case "BertProcessing":
+		return slices.Concat(single, layout{{text: "B", segment: 1}, {ids: sep, segment: 1}}), nil
+	case "RobertaProcessing":
+		return slices.Concat(single, layout{{ids: sep}, {text: "B"}, {ids: sep}}), nil
+	}
+	return c.layout(c.Pair)
+}
+
+// readSpecial returns the id in a pair such as ["[CLS]", 101], or nil if it has none.
+func readSpecial(entry [2]json.RawMessage) []uint32 {
+	var id *uint32
+	if err := json.Unmarshal(entry[1], &id); err != nil || id == nil {
+		return nil
+	}
+	return []uint32{*id}
 }
 
 // A templatePiece has one of its two fields.

@@ -3,6 +3,7 @@ package tokenizer
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/dlclark/regexp2/v2"
@@ -76,6 +77,12 @@ func byteAlphabet() (alphabet [256]rune) {
 }
 
 func newMetaspace(c *component) (_ preTokenizer, err error) {
+	if c.Replacement == "" {
+		return nil, unsupported("pre-tokenizer", "Metaspace without a replacement")
+	}
+	if !slices.Contains([]string{"", "always", "first", "never"}, c.PrependScheme) {
+		return nil, unsupported("prepend_scheme", c.PrependScheme)
+	}
 	split := preTokenizer(whole)
 	if orTrue(c.Split) {
 		split, err = newSplit(regexp2.Escape(c.Replacement), "MergedWithNext", false)

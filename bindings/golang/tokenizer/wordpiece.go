@@ -18,11 +18,11 @@ func newWordPiece(spec *modelSpec) (model, vocabulary, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	if unknown == nil || spec.MaxWordLength == nil {
-		return nil, nil, errors.New("its WordPiece model needs unk_token and max_input_chars_per_word")
+	if unknown == nil || spec.Prefix == nil || spec.MaxWordLength == nil {
+		return nil, nil, errors.New("its WordPiece model needs unk_token, continuing_subword_prefix and max_input_chars_per_word")
 	}
 	return &wordPiece{
-		first: vocab.piecesAfter(""), continuing: vocab.piecesAfter(spec.Prefix),
+		first: vocab.piecesAfter(""), continuing: vocab.piecesAfter(*spec.Prefix),
 		unknown: *unknown, maxWordLength: int64(*spec.MaxWordLength),
 	}, vocab, nil
 }
