@@ -4,8 +4,10 @@ package chat_test
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"errors"
+	"iter"
 	"slices"
 	"testing"
 
@@ -22,6 +24,13 @@ func succeed(t *testing.T, err error) {
 	if err != nil {
 		t.Fatal(err)
 	}
+}
+
+// A forgetful backend does not pass on its context.
+type forgetful struct{ text.Backend }
+
+func (f forgetful) Stream(_ context.Context, request scheduler.Request) iter.Seq2[scheduler.Event, error] {
+	return f.Backend.Stream(context.Background(), request)
 }
 
 // The clients are made on the first worker alone, so nothing that they learn then suits the others.
@@ -91,6 +100,34 @@ func TestAPoolOfMixedProtocols(t *testing.T) {
 			takesTags := protocols[i] != scheduler.SGLang053RC2 && protocols[i] != scheduler.SGLang056
 			if calls := server.Journal(); len(calls) != 1 || bytes.Contains(calls[0].Request, []byte("const_string")) != takesTags {
 				t.Errorf("%s got %d calls: %+v", protocols[i], len(calls), calls)
+			}
+		}
+	})
+
+	t.Run("a backend that drops the context", func(t *testing.T) {
+		conversation := chat.Conversation{
+			Messages: []chat.Message{{Role: "user", Content: "Ping."}},
+			Tools:    []json.RawMessage{[]byte(`{"type": "function", "function": {"name": "ping"}}`)},
+		}
+		for _, backend := range []text.Backend{workers, servers[1].Client()} {
+			texts, err := text.NewClientOn(ctx, forgetful{backend}, text.WithTokenizer(texts.Tokenizer()))
+			succeed(t, err)
+			chats, err := chat.NewClient(texts)
+			succeed(t, err)
+			script(admin.Rule{Text: "one two three"})
+			for range servers {
+				result, err := texts.Generate(ctx, "Count.", scheduler.Request{Stop: []string{"two", "a", "b", "c", "d"}})
+				if err != nil || result.Completions[0].Text != "one " {
+					t.Errorf("got %+v and %v", result, err)
+				}
+			}
+			script()
+			for range servers {
+				// An old worker may refuse the first worker's form of the constraint, but never ignores it.
+				result, err := chats.Reply(ctx, conversation, scheduler.Request{MaxNewTokens: scheduler.Ptr(1000)}, chat.WithToolChoice("ping"))
+				if err == nil && len(result.Completions[0].ToolCalls) != 1 {
+					t.Errorf("got %+v", result.Completions[0])
+				}
 			}
 		}
 	})

@@ -99,6 +99,8 @@ func (c *Client) prepare(conversation Conversation, request scheduler.Request, s
 	call := &replyCall{tokenizer: c.Tokenizer(), request: request, reading: reading, parsers: map[int]*replies.Parser{}}
 	call.fit = func(server serving.Server, sent *scheduler.Request) error {
 		if forced != nil {
+			// This undoes the form for another worker. A forced call has no other constraint.
+			sent.StructuralTag, sent.JSONSchema, sent.RequireReasoning = "", "", request.RequireReasoning
 			force(server, sent, forced, choice, reading, settings.reasoningParser != "")
 		} else if reading.OpensThinking && hasConstraint(*sent) {
 			// The server need only know of an open thought if it is to delay a constraint.

@@ -10,8 +10,10 @@ import (
 // A Backend is what a [Client] sends token ids to: one worker as a [*scheduler.Client], or several as
 // a *pool.Pool. Each method means what that of [scheduler.Client] does.
 //
-// A Backend of your own may wrap either, for example to count calls. It must pass on the context
-// that it is given, or one derived from it.
+// A Backend of your own may wrap either, for example to count calls or to cap MaxNewTokens. Over a pool
+// of mixed protocols it should pass on the context, RequestID and InputIDs that it is given. Otherwise
+// a request keeps the form that suits the worker of [Client.Server], which another may refuse. It must
+// not send one request to two pools at once.
 type Backend interface {
 	// Stream yields a request's tokens as they are made.
 	Stream(ctx context.Context, request scheduler.Request) iter.Seq2[scheduler.Event, error]

@@ -49,8 +49,7 @@ func (c *Client) run(ctx context.Context, prompt string, request scheduler.Reque
 		return err
 	}
 	call := &call{client: c, request: &request, samples: map[int]*sample{}}
-	fit := call.fit(ctx)
-	var sent scheduler.Request
+	fit, sent := call.fit(ctx), request
 	// A pool fits the request again for each worker that it tries, and one of them may take it.
 	if err := fit(c.server, &sent); err != nil && c.Scheduler() != nil {
 		return err
@@ -149,7 +148,7 @@ type call struct {
 	client  *Client
 	request *scheduler.Request
 	samples map[int]*sample
-	// server is the worker that the call goes to, and matchesStops says that it leaves the stop strings
+	// server is the worker that the call goes to, and matchesStops says that the stop strings are left
 	// to this side.
 	server       serving.Server
 	matchesStops bool
@@ -168,22 +167,31 @@ type sample struct {
 	completion *Completion
 }
 
-// fit returns the function that makes the request for a worker, after any Fit that ctx carries.
+// fit returns the function that suits the request to a worker, after any Fit that ctx carries. A backend
+// of the user's own may have changed the request, or may send others under the same context, so it
+// touches only this call's request, and only what depends on the worker.
 func (c *call) fit(ctx context.Context) serving.Fit {
 	return func(server serving.Server, sent *scheduler.Request) error {
-		*sent = *c.request
+		if sent.RequestID != c.request.RequestID || !slices.Equal(sent.InputIDs, c.request.InputIDs) {
+			return nil
+		}
 		if err := serving.Apply(ctx, server, sent); err != nil {
 			return err
 		}
-		c.server, c.matchesStops = server, !server.MatchesStops(len(sent.Stop), server.Args)
-		if !c.matchesStops {
+		c.server = server
+		// This side knows only the caller's stop strings. Once it has taken them on it keeps them, since
+		// the backend may still hold a request without them.
+		if !slices.Equal(sent.Stop, c.request.Stop) || !c.matchesStops && server.MatchesStops(len(sent.Stop), server.Args) {
 			return nil
 		}
-		// Where the protocol has no hidden states at all, package scheduler names that as the reason.
-		if sent.HiddenStates && !slices.Contains(server.Lacks, "HiddenStates") {
+		if sent.HiddenStates {
+			// Where the protocol has no hidden states at all, package scheduler names that as the reason.
+			if slices.Contains(server.Lacks, "HiddenStates") {
+				return nil
+			}
 			return unsupported(server, "Stop", "it cannot match these strings, and a match in the client cancels the call before HiddenStates arrive")
 		}
-		sent.Stop = nil
+		c.matchesStops, sent.Stop = true, nil
 		return nil
 	}
 }

@@ -29,6 +29,9 @@ func (c *Client) findTokenizer(ctx context.Context) (err error) {
 		return err
 	}
 	err = fmt.Errorf("the worker's tokenizer, %q, is not on this machine", info.TokenizerPath)
+	if info.TokenizerPath == "" {
+		err = errors.New("the worker neither sends a tokenizer nor names one")
+	}
 	if folder, found := modelconfig.Folder(info.TokenizerPath); found {
 		c.tokenizer, err = tokenizer.Load(folder)
 	}

@@ -20,7 +20,8 @@ type Server struct {
 }
 
 // A Fit changes a copy of the request to suit server. It runs before each try, on the caller's
-// goroutine, so its last run is for the worker that answers.
+// goroutine, so its last run is for the worker that answers. The request may have been fitted to
+// another worker before.
 type Fit func(server Server, request *scheduler.Request) error
 
 type fitKey struct{}
