@@ -31,11 +31,15 @@ type Ranked struct {
 }
 
 // Classify returns a classifier's verdict on each text, in order. It encodes and sends them as
-// [Client.Embed] does. A model without labels gives a [scheduler.UnsupportedError].
+// [Client.Embed] does. A model without labels gives a [scheduler.UnsupportedError], and a score of NaN
+// a [scheduler.ProtocolError].
 func (c *Client) Classify(ctx context.Context, texts []string) ([]Classification, error) {
 	info, err := c.classifier(ctx, "Classify")
 	if err != nil {
 		return nil, err
+	}
+	if info.NumLabels == 0 {
+		return nil, unsupported(c.server, "Classify", "that needs a classifier, and it reports no labels for "+info.ModelPath)
 	}
 	scores, err := c.Embed(ctx, texts)
 	if err != nil {
@@ -43,9 +47,23 @@ func (c *Client) Classify(ctx context.Context, texts []string) ([]Classification
 	}
 	verdicts := make([]Classification, len(texts))
 	for i, row := range scores.Vectors {
+		if err := checkScores(row); err != nil {
+			return nil, fmt.Errorf("text: input %d: %w", i, err)
+		}
 		verdicts[i] = classification(row, info.Labels)
 	}
 	return verdicts, nil
+}
+
+// checkScores refuses what has no order and no softmax, as when a model overflows in half precision.
+func checkScores(scores []float32) error {
+	if len(scores) == 0 {
+		return &scheduler.ProtocolError{Message: "the model gave no score"}
+	}
+	if best := float64(slices.Max(scores)); math.IsNaN(best) || math.IsInf(best, 0) {
+		return &scheduler.ProtocolError{Message: fmt.Sprint("the model gave a score of ", best)}
+	}
+	return nil
 }
 
 func classification(scores []float32, labels map[int]string) Classification {
@@ -80,8 +98,11 @@ func (c *Client) Rerank(ctx context.Context, query string, documents []string) (
 	if err != nil {
 		return nil, err
 	}
-	if info.NumLabels != 1 {
-		return nil, unsupported(c.server, "Rerank", fmt.Sprintf("that needs one score, but the model gives %d", info.NumLabels))
+	notOneScore := func(count int) error {
+		return unsupported(c.server, "Rerank", fmt.Sprintf("that needs one score, but the model gives %d", count))
+	}
+	if info.NumLabels > 1 {
+		return nil, notOneScore(info.NumLabels)
 	}
 	ranked, err := batch(ctx, "document", len(documents), func(ctx context.Context, i int) (Ranked, error) {
 		ids, segments, err := c.tokenizer.EncodeInputPair(query, documents[i])
@@ -95,8 +116,14 @@ func (c *Client) Rerank(ctx context.Context, query string, documents []string) (
 			}
 		}
 		scores, err := c.tokens.Embed(ctx, request)
+		if err == nil {
+			err = checkScores(scores)
+		}
 		if err != nil {
 			return Ranked{}, err
+		}
+		if len(scores) != 1 { // Some servers report no labels, so only the answer shows this.
+			return Ranked{}, notOneScore(len(scores))
 		}
 		return Ranked{Index: i, Document: documents[i], Score: scores[0]}, nil
 	})
@@ -104,14 +131,14 @@ func (c *Client) Rerank(ctx context.Context, query string, documents []string) (
 	return ranked, err
 }
 
-// classifier describes the model, or refuses method if its output is not a score for each label.
+// classifier describes the model, or refuses method if the model generates.
 func (c *Client) classifier(ctx context.Context, method string) (scheduler.ModelInfo, error) {
 	info, err := c.tokens.ModelInfo(ctx)
 	if err != nil {
 		return info, err
 	}
-	if info.IsGeneration || info.NumLabels == 0 {
-		return info, unsupported(c.server, method, "that needs a classifier, and it reports no labels for "+info.ModelPath)
+	if info.IsGeneration {
+		return info, unsupported(c.server, method, "that needs a classifier, and "+info.ModelPath+" generates")
 	}
 	return info, c.needTokenizer(method)
 }

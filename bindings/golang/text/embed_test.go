@@ -16,6 +16,7 @@ import (
 
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
+	"example.com/sglang-scheduler/bindings/golang/pool"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/text"
 )
@@ -138,5 +139,50 @@ func TestTheWrongKindOfModelIsRefused(t *testing.T) {
 	}
 	if _, err := dialEncoder(t, 2, countTokens, nil).Rerank(t.Context(), "q", []string{"a"}); !errors.Is(err, errors.ErrUnsupported) {
 		t.Error("Rerank with two labels:", err)
+	}
+}
+
+func TestAScoreThatIsNoNumberIsAnError(t *testing.T) {
+	for _, score := range []float64{math.NaN(), math.Inf(1)} {
+		client := dialEncoder(t, 1, func(context.Context, *sglangpb.EmbedRequest) ([]float32, error) {
+			return []float32{float32(score)}, nil
+		}, nil)
+		_, classified := client.Classify(t.Context(), []string{"a"})
+		_, ranked := client.Rerank(t.Context(), "q", []string{"a"})
+		if !errors.As(classified, new(*scheduler.ProtocolError)) || !errors.As(ranked, new(*scheduler.ProtocolError)) {
+			t.Errorf("%v gave %v and %v", score, classified, ranked)
+		}
+	}
+}
+
+func TestRerankGoesByTheAnswerWhereNoLabelsAreReported(t *testing.T) {
+	if ranked, err := dialEncoder(t, 0, countTokens, nil).Rerank(t.Context(), "q", []string{"a"}); err != nil || ranked[0].Score != 2 {
+		t.Error(ranked, err)
+	}
+	vectors := dialEncoder(t, 0, func(context.Context, *sglangpb.EmbedRequest) ([]float32, error) { return []float32{1, 2}, nil }, nil)
+	if _, err := vectors.Rerank(t.Context(), "q", []string{"a"}); !errors.Is(err, errors.ErrUnsupported) {
+		t.Error(err)
+	}
+}
+
+func TestAClassifierInAPoolFailsOver(t *testing.T) {
+	full := func(context.Context, *sglangpb.EmbedRequest) ([]float32, error) {
+		return nil, status.Error(codes.ResourceExhausted, "full")
+	}
+	targets := []string{testserver.Serve(t, encoderServer(1, full, nil)), testserver.Serve(t, encoderServer(1, countTokens, nil))}
+	workers, err := pool.Dial(t.Context(), targets, pool.WithClientOptions(scheduler.WithProtocol(scheduler.SGLang)))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer workers.Close()
+	client, err := text.NewClientOn(t.Context(), workers)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if ranked, err := client.Rerank(t.Context(), "q", []string{"a", "bb"}); err != nil || ranked[0].Document != "bb" {
+		t.Error(ranked, err)
+	}
+	if verdicts, err := client.Classify(t.Context(), []string{"a", "bb"}); err != nil || verdicts[1].Scores[0] != 2 {
+		t.Error(verdicts, err)
 	}
 }
