@@ -39,14 +39,15 @@ func isWorkersFault(err error) bool {
 	return err == errSlow || isBusyOrGone(err) || errors.As(err, new(*scheduler.IncompleteStreamError))
 }
 
-// hasPartial reports whether some of the answer had arrived before err.
+// hasPartial reports whether a token had arrived before err. A worker may send a message without one.
 func hasPartial(err error) bool {
+	var partial *scheduler.Result
 	if failure := new(scheduler.ServerError); errors.As(err, &failure) {
-		return failure.Partial != nil
+		partial = failure.Partial
+	} else if cut := new(scheduler.IncompleteStreamError); errors.As(err, &cut) {
+		partial = cut.Partial
 	}
-	cut := new(scheduler.IncompleteStreamError)
-	return errors.As(err, &cut) && cut.Partial != nil &&
-		slices.ContainsFunc(cut.Partial.Completions, hasTokens)
+	return partial != nil && slices.ContainsFunc(partial.Completions, hasTokens)
 }
 
 func hasTokens(sample scheduler.Completion) bool { return len(sample.TokenIDs) > 0 }

@@ -28,6 +28,10 @@ func TestOnlyAWorkersFaultBeforeTheFirstTokenFailsOver(t *testing.T) {
 		testserver.Send(stream, testserver.Chunk(0, 7))
 		return status.Error(codes.Unavailable, "no")
 	}
+	tokenless := func(_ *sglangpb.GenerateRequest, stream testserver.Stream) error {
+		testserver.Send(stream, testserver.Chunk(0))
+		return status.Error(codes.Unavailable, "no")
+	}
 	for name, c := range map[string]struct {
 		first testserver.Handler
 		want  codes.Code
@@ -37,6 +41,7 @@ func TestOnlyAWorkersFaultBeforeTheFirstTokenFailsOver(t *testing.T) {
 		"closing":        {refusing(codes.Canceled), codes.OK},
 		"no such RPC":    {refusing(codes.Unimplemented), codes.OK},
 		"empty stream":   {testserver.Respond(), codes.OK},
+		"no token yet":   {tokenless, codes.OK},
 		"bad request":    {refusing(codes.InvalidArgument), codes.InvalidArgument},
 		"internal error": {refusing(codes.Internal), codes.Internal},
 		"aborted":        {refusing(codes.Aborted), codes.Aborted},

@@ -98,6 +98,9 @@ func (p *Pool) Add(ctx context.Context, target string) error {
 		<-w.gone
 		return found.Err
 	}
+	if p.ctx.Err() != nil {
+		return ErrClosed
+	}
 	return nil
 }
 
