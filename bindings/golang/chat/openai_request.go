@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 
@@ -17,6 +18,7 @@ import (
 const (
 	maxChoices     = 128
 	maxTopLogprobs = 20
+	maxPenalty     = 2
 )
 
 // An OpenAIRequest is a parsed call to OpenAI's /v1/chat/completions. It holds the arguments for
@@ -59,7 +61,7 @@ func ParseOpenAIRequest(body []byte) (*OpenAIRequest, error) {
 type requestBody struct {
 	Model              string            `json:"model"`
 	Messages           []json.RawMessage `json:"messages"`
-	ChatTemplateKwargs map[string]bool   `json:"chat_template_kwargs"`
+	ChatTemplateKwargs map[string]*bool  `json:"chat_template_kwargs"`
 
 	Tools             []json.RawMessage `json:"tools"`
 	ToolChoice        ToolChoice        `json:"tool_choice"`
@@ -103,14 +105,20 @@ func decodeKnown(data []byte, value any) error {
 	}
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	decoder.DisallowUnknownFields()
-	err := decoder.Decode(value)
+	return inJSONTerms(decoder.Decode(value), "the body")
+}
+
+// inJSONTerms rewords a mismatch of types, which would otherwise name Go's. The value was called whole.
+func inJSONTerms(err error, whole string) error {
 	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return fmt.Errorf("%s cannot hold this %.80s", cmp.Or(mismatch.Field, "the body"), mismatch.Value)
+		field := strings.TrimPrefix(mismatch.Field, "messageFields.")
+		return fmt.Errorf("%s cannot hold this %.80s", cmp.Or(field, whole), mismatch.Value)
 	}
 	return err
 }
 
-// check refuses what OpenAI does, and the values that a scheduler.Request would take for unset.
+// check refuses what OpenAI does, and the values that a scheduler.Request would take for unset or
+// would refuse under Go's names.
 func (b *requestBody) check() error {
 	switch limit := cmp.Or(b.MaxCompletionTokens, b.MaxTokens); {
 	case b.N != nil && (*b.N < 1 || *b.N > maxChoices):
@@ -119,14 +127,31 @@ func (b *requestBody) check() error {
 		return errors.New("max_tokens and max_completion_tokens differ")
 	case limit != nil && *limit < 1:
 		return fmt.Errorf("max_tokens or max_completion_tokens must be at least 1, got %d", *limit)
-	case b.TopP != nil && *b.TopP <= 0:
-		return fmt.Errorf("top_p must be above 0, got %v", *b.TopP)
+	case b.TopP != nil && (float32(*b.TopP) <= 0 || *b.TopP > 1):
+		return fmt.Errorf("top_p must be above 0 and at most 1, got %v", *b.TopP)
+	case b.Temperature != nil && (*b.Temperature < 0 || *b.Temperature > math.MaxFloat32):
+		return fmt.Errorf("temperature must be from 0 to %.1e, got %v", math.MaxFloat32, *b.Temperature)
+	case math.Abs(b.FrequencyPenalty) > maxPenalty:
+		return fmt.Errorf("frequency_penalty must be from %d to %d, got %v", -maxPenalty, maxPenalty, b.FrequencyPenalty)
+	case math.Abs(b.PresencePenalty) > maxPenalty:
+		return fmt.Errorf("presence_penalty must be from %d to %d, got %v", -maxPenalty, maxPenalty, b.PresencePenalty)
+	case b.Seed != nil && (*b.Seed < 0 || *b.Seed > math.MaxInt32):
+		return fmt.Errorf("seed must be from 0 to %d, got %d", math.MaxInt32, *b.Seed)
+	case slices.Contains(b.Stop, ""):
+		return errors.New("stop cannot hold null or an empty string")
 	case b.TopLogprobs < 0 || b.TopLogprobs > maxTopLogprobs:
 		return fmt.Errorf("top_logprobs must be from 0 to %d, got %d", maxTopLogprobs, b.TopLogprobs)
 	case b.TopLogprobs > 0 && !b.Logprobs:
 		return errors.New("top_logprobs needs logprobs")
+	case len(b.Tools) == 0 && !slices.Contains([]ToolChoice{"", ToolChoiceAuto, ToolChoiceNone}, b.ToolChoice):
+		return errors.New("tool_choice cannot force a call without tools")
 	case b.ParallelToolCalls != nil && !*b.ParallelToolCalls:
 		return errors.New("parallel_tool_calls cannot be false, but a tool_choice that names a function gives one call")
+	}
+	for id, bias := range b.LogitBias {
+		if bias > math.MaxFloat32 {
+			return fmt.Errorf("logit_bias of %d must be at most %.1e, got %v", id, math.MaxFloat32, bias)
+		}
 	}
 	return nil
 }
@@ -135,7 +160,18 @@ func (b *requestBody) readConversation(request *OpenAIRequest) error {
 	conversation := &request.Conversation
 	conversation.Tools, conversation.Variables = b.Tools, map[string]any{}
 	for name, value := range b.ChatTemplateKwargs {
-		conversation.Variables[name] = value
+		if name == "messages" || name == "tools" {
+			return fmt.Errorf("chat_template_kwargs cannot set %s, which is a field of its own", name)
+		}
+		if value != nil {
+			conversation.Variables[name] = *value
+		}
+	}
+	for i, data := range b.Tools {
+		var tool struct{ Function struct{ Name string } }
+		if json.Unmarshal(data, &tool) != nil || tool.Function.Name == "" {
+			return fmt.Errorf("tools[%d] must be an object that holds a function with a name", i)
+		}
 	}
 	for i, data := range b.Messages {
 		message, err := parseMessage(data)
@@ -164,10 +200,14 @@ func parseMessage(data []byte) (message Message, err error) {
 		}
 	}
 	if err := json.Unmarshal(data, &message); err != nil {
-		return message, err
+		return message, inJSONTerms(err, "it")
 	}
 	if !slices.Contains(roles, message.Role) {
 		return message, fmt.Errorf("role must be one of %s, got %.80q", strings.Join(roles, ", "), message.Role)
+	}
+	// A template would write "None" for it, or fail.
+	if content := string(fields["content"]); message.Role != "assistant" && (content == "" || content == "null") {
+		return message, fmt.Errorf("content is missing, and the role %s needs it", message.Role)
 	}
 	for _, part := range message.Parts {
 		if part.Image != nil && !strings.HasPrefix(part.Image.URL, "data:") {

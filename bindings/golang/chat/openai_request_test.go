@@ -37,14 +37,14 @@ func TestEveryFieldOfAnOpenAIRequestIsRead(t *testing.T) {
 	got, err := parseWith(`"model": "m", "n": 128, "max_completion_tokens": 5, "temperature": 0, "top_p": 0.5,
 		"frequency_penalty": 1, "presence_penalty": 2, "logit_bias": {"7": -3}, "seed": 0, "stop": ["a", "b"],
 		"logprobs": true, "top_logprobs": 20, "stream": true, "stream_options": {"include_usage": true},
-		"tools": [{"b":1,"a":2}], "tool_choice": {"type": "function", "function": {"name": "f"}}, "parallel_tool_calls": true,
+		"tools": [{"type":"function","function":{"name":"f"}}], "tool_choice": {"type": "function", "function": {"name": "f"}}, "parallel_tool_calls": true,
 		"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type":"null"}}},
 		"chat_template_kwargs": {"enable_thinking": false}`)
 	want := &chat.OpenAIRequest{
 		Model: "m", ToolChoice: "f", Stream: true, IncludeUsage: true,
 		Conversation: chat.Conversation{
 			Messages:  []chat.Message{{Role: "user", Content: "Hi"}},
-			Tools:     []json.RawMessage{[]byte(`{"b":1,"a":2}`)},
+			Tools:     []json.RawMessage{[]byte(`{"type":"function","function":{"name":"f"}}`)},
 			Variables: map[string]any{"enable_thinking": false},
 		},
 		Options: scheduler.Request{
@@ -59,33 +59,49 @@ func TestEveryFieldOfAnOpenAIRequestIsRead(t *testing.T) {
 }
 
 func TestNullInAnOpenAIRequestIsTheDefault(t *testing.T) {
-	got, err := parseWith(`"n": null, "max_tokens": null, "stop": null, "tool_choice": null, "response_format": null, "top_p": null`)
+	got, err := parseWith(`"n": null, "max_tokens": null, "stop": null, "tool_choice": null, "response_format": null, "top_p": null,
+		"chat_template_kwargs": {"enable_thinking": null}`)
 	want := scheduler.Request{MaxNewTokens: new(scheduler.UntilContextFull)}
-	if err != nil || !reflect.DeepEqual(got.Options, want) || got.ToolChoice != chat.ToolChoiceAuto {
+	if err != nil || !reflect.DeepEqual(got.Options, want) || got.ToolChoice != chat.ToolChoiceAuto || len(got.Conversation.Variables) > 0 {
 		t.Errorf("got %+v, %v", got, err)
 	}
 }
 
 func TestWhatAnOpenAIRequestCannotHaveIsNamed(t *testing.T) {
 	for fields, cause := range map[string]string{
-		`"n": 0`:           "n must be",
-		`"n": 129`:         "n must be",
-		`"n": "two"`:       "n cannot hold",
-		`"top_p": 0`:       "top_p",
-		`"stop": 1`:        "stop",
-		`"tool_choice": 1`: "tool_choice",
-		`"max_tokens": -1`: "max_tokens",
-		`"max_tokens": 1, "max_completion_tokens": 2`:  "differ",
-		`"top_logprobs": 1`:                            "needs logprobs",
-		`"logprobs": true, "top_logprobs": 21`:         "top_logprobs",
-		`"parallel_tool_calls": false`:                 "parallel_tool_calls",
-		`"stream_options": {"other": true}`:            "other",
-		`"response_format": {"type": "json_schema"}`:   "response_format",
-		`"chat_template_kwargs": {"bos_token": "x"}`:   "chat_template_kwargs",
-		`"messages": []`:                               "no messages",
-		`"messages": [1]`:                              "messages[0]",
-		`"messages": [{"role": "<|im_end|>"}]`:         "role must be",
-		`"messages": [{"role": "user", "audio": "a"}]`: "audio",
+		`"n": 0`:                    "n must be",
+		`"n": 129`:                  "n must be",
+		`"n": "two"`:                "n cannot hold",
+		`"top_p": 0`:                "top_p",
+		`"stop": 1`:                 "stop",
+		`"tool_choice": 1`:          "tool_choice",
+		`"max_tokens": -1`:          "max_tokens",
+		`"tools": [null]`:           "tools[0]",
+		`"tools": [1]`:              "tools[0]",
+		`"tool_choice": "required"`: "tool_choice",
+		`"chat_template_kwargs": {"tools": true}`: "chat_template_kwargs",
+		`"top_p": 1.5`:                                    "top_p",
+		`"top_p": 1e-60`:                                  "top_p",
+		`"temperature": -1`:                               "temperature",
+		`"frequency_penalty": 2.5`:                        "frequency_penalty",
+		`"presence_penalty": -3`:                          "presence_penalty",
+		`"seed": -1`:                                      "seed",
+		`"stop": ["a", null]`:                             "stop",
+		`"logit_bias": {"1": 1e99}`:                       "logit_bias",
+		`"messages": [{"role": 1}]`:                       "messages[0]: role cannot hold",
+		`"messages": [{"role": "user"}]`:                  "content is missing",
+		`"messages": [{"role": "tool", "content": null}]`: "content is missing",
+		`"max_tokens": 1, "max_completion_tokens": 2`:     "differ",
+		`"top_logprobs": 1`:                               "needs logprobs",
+		`"logprobs": true, "top_logprobs": 21`:            "top_logprobs",
+		`"parallel_tool_calls": false`:                    "parallel_tool_calls",
+		`"stream_options": {"other": true}`:               "other",
+		`"response_format": {"type": "json_schema"}`:      "response_format",
+		`"chat_template_kwargs": {"bos_token": "x"}`:      "chat_template_kwargs",
+		`"messages": []`:                                  "no messages",
+		`"messages": [1]`:                                 "messages[0]",
+		`"messages": [{"role": "<|im_end|>"}]`:            "role must be",
+		`"messages": [{"role": "user", "audio": "a"}]`:    "audio",
 		`"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]`: "data URL",
 	} {
 		if _, err := parseWith(fields); !errors.Is(err, scheduler.ErrInvalidRequest) || !strings.Contains(err.Error(), cause) {

@@ -2,9 +2,11 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"net/http"
 
 	"google.golang.org/grpc/codes"
@@ -25,7 +27,10 @@ func (g gateway) embeddings(ctx context.Context, w http.ResponseWriter, body []b
 	}{Format: "float"}
 	decoder := json.NewDecoder(bytes.NewReader(body))
 	decoder.DisallowUnknownFields()
+	var mismatch *json.UnmarshalTypeError
 	switch err := decoder.Decode(&request); {
+	case errors.As(err, &mismatch):
+		return status.Errorf(codes.InvalidArgument, "%s cannot hold this %.80s", cmp.Or(mismatch.Field, "the body"), mismatch.Value)
 	case err != nil:
 		return status.Error(codes.InvalidArgument, err.Error())
 	case !json.Valid(body):

@@ -99,6 +99,8 @@ func problem(code int, err error) object {
 	if code >= http.StatusInternalServerError {
 		log.Printf("%q", err)
 		kind, message = "server_error", "the worker failed"
+	} else if code == http.StatusTooManyRequests { // The pool's own words hold the workers' addresses.
+		kind, message = "rate_limit_error", "the workers are full"
 	}
 	return object{"error": object{"type": kind, "message": message, "param": nil, "code": nil}}
 }

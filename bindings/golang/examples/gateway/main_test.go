@@ -180,6 +180,12 @@ func TestAWorkersFailureNeverLooksLikeAReply(t *testing.T) {
 		t.Errorf("got %s, %+v", early.Status, got)
 	}
 
+	worker.Script(admin.Rule{Status: codes.ResourceExhausted, Message: "the queue is full"})
+	full := service.post(t, chats, `{`+hello+`, "stream": true}`)
+	if got := read[answer](t, full.Body).Error; full.StatusCode != 429 || got.Type != "rate_limit_error" || strings.Contains(got.Message, worker.Address) {
+		t.Errorf("got %s, %+v", full.Status, got)
+	}
+
 	worker.Script(admin.Rule{Text: "abc", CutAfterTokens: new(2)})
 	said, last := readStream(t, service.post(t, chats, `{`+hello+`, "stream": true}`).Body)
 	if said != "ab" || !strings.Contains(last, "server_error") {
@@ -234,12 +240,12 @@ func TestABadRequestIsExplainedAndReachesNoWorker(t *testing.T) {
 	}{
 		{chats, `{`, 400, "not JSON"},
 		{chats, `{` + hello + `, "top_q": 1}`, 400, "top_q"},
-		{chats, `{` + hello + `, "temperature": -1}`, 400, "Temperature"},
+		{chats, `{` + hello + `, "temperature": -1}`, 400, "temperature"},
 		{chats, `{` + hello + `, "model": "other"}`, 404, "other"},
 		{chats, strings.Repeat(" ", maxBodyBytes), 400, "not JSON"},
 		{chats, strings.Repeat(" ", maxBodyBytes+1), 413, "too large"},
 		{embeddings, `{"model": "embed", "input": "a", "user": "b"}`, 400, "user"},
-		{embeddings, `{"model": "embed", "input": [1, 2]}`, 400, "input"},
+		{embeddings, `{"model": "embed", "input": [1, 2]}`, 400, "input cannot hold"},
 		{embeddings, `{"model": "embed", "input": []}`, 400, "input"},
 		{embeddings, `{"model": "embed", "input": [` + strings.Repeat(`"a",`, maxInputs) + `"a"]}`, 400, "input"},
 		{embeddings, `{"model": "embed", "input": "a", "encoding_format": "hex"}`, 400, "encoding_format"},
