@@ -117,6 +117,9 @@ func install(source, extra string, timeout time.Duration) (string, error) {
 		"python", "-I", "-X", "utf8", "-c", "import sysconfig; print(sysconfig.get_path('scripts'))")
 	var said bytes.Buffer
 	uv.Stderr, uv.WaitDelay = &said, time.Second
+	// uv starts git and builds, which must end with it.
+	giveOwnGroup(uv)
+	uv.Cancel = func() error { killGroup(uv); return nil }
 	scripts, err := uv.Output()
 	switch {
 	case errors.Is(err, exec.ErrNotFound):

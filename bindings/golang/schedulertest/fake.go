@@ -16,8 +16,9 @@ import (
 )
 
 // Fake starts a worker in this process. It speaks the protocol "sglang" with the byte tokenizer of
-// the models tiny and sim, and recites the alphabet unless a rule says otherwise. It embeds too:
-// equal inputs get equal vectors, of 32 values and length 1. What needs a model, it refuses by name.
+// the models tiny and sim, and recites the alphabet unless a rule says otherwise. It embeds too, for
+// which the real server needs --is-embedding: equal inputs get equal vectors, of 32 values and length
+// 1. What needs a model, it refuses by name.
 func Fake(t testing.TB) *Server {
 	t.Helper()
 	return FakeWith(t, Options{})

@@ -8,7 +8,7 @@ import (
 )
 
 // giveOwnGroup lets killGroup reach a server behind a wrapper such as uvx, which cannot pass on
-// SIGKILL.
-func giveOwnGroup(command *exec.Cmd) { command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} }
+// SIGKILL. The group is a session too, so that a prompt for a password fails and does not hang.
+func giveOwnGroup(command *exec.Cmd) { command.SysProcAttr = &syscall.SysProcAttr{Setsid: true} }
 
 func killGroup(command *exec.Cmd) { syscall.Kill(-command.Process.Pid, syscall.SIGKILL) }

@@ -40,6 +40,11 @@ func Start(t testing.TB, flags ...string) *Server {
 // StartWith is [Start] with options, which TLS needs.
 func StartWith(t testing.TB, options Options) *Server {
 	t.Helper()
+	for _, name := range []string{"--host", "--port"} {
+		if flags(options.Flags).value(name) != "" {
+			t.Logf("schedulertest: %s has no effect, since the server takes a free loopback port", name)
+		}
+	}
 	s := &starter{}
 	t.Cleanup(func() {
 		t.Helper()

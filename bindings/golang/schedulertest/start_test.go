@@ -2,11 +2,14 @@ package schedulertest_test
 
 import (
 	"fmt"
+	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"testing/fstest"
 	"time"
@@ -68,6 +71,38 @@ func TestAMissingCommandSaysHowToInstallIt(t *testing.T) {
 	t.Setenv("SGLANG_REF_SERVER_FROM", "")
 	t.Setenv("PATH", t.TempDir())
 	expectFailedStart(t, nil, `pip install ".[sim]"`, "$SGLANG_REF_SERVER")
+}
+
+func TestAnInstallThatIsTooSlowLeavesNoProcess(t *testing.T) {
+	folder := t.TempDir()
+	pipe := filepath.Join(folder, "pipe")
+	if err := exec.Command("mkfifo", pipe).Run(); err != nil {
+		t.Fatal(err)
+	}
+	// The child stands for git. It holds the pipe, and says so if it outlives uv.
+	uv := fmt.Sprintf("#!/bin/sh\n(/bin/sleep 20; echo left behind) >%q &\nwait", pipe)
+	if err := os.WriteFile(filepath.Join(folder, "uv"), []byte(uv), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	output, err := os.OpenFile(pipe, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer output.Close()
+	t.Setenv("SGLANG_REF_SERVER", "")
+	t.Setenv("SGLANG_REF_SERVER_FROM", "file://"+folder)
+	t.Setenv("PATH", folder)
+	expectFailure(t, func(t testing.TB) {
+		schedulertest.StartWith(t, schedulertest.Options{StartTimeout: 200 * time.Millisecond})
+	}, "uv had not installed the server within StartTimeout")
+	if said, _ := io.ReadAll(output); len(said) > 0 {
+		t.Errorf("uv's child was %s", said)
+	}
+}
+
+func TestAFlagThatStartOverridesIsLogged(t *testing.T) {
+	standIn(t, "exit 3")
+	expectFailedStart(t, []string{"--port=1", "--host", "localhost"}, "--port has no effect", "--host has no effect")
 }
 
 func TestAServerThatExitsShowsItsLog(t *testing.T) {
