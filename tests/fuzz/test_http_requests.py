@@ -22,6 +22,8 @@ from tests.fuzz.messages import TEXT
 from tests.support.http import post, request
 from tests.support.servers import eventually, serve
 
+pytestmark = pytest.mark.thorough
+
 SIM = {"model_path": "sim", "speculative_algorithm": "NGRAM"}
 SERVERS = [
     pytest.param(SIM, id="sim"),

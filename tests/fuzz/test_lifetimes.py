@@ -6,12 +6,15 @@ import contextlib
 import itertools
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_ref_server.worker.errors import CallError, ErrorKind
 from sglang_ref_server.worker.generation.params import Grammar
 from tests.support.workers import bare_worker, outcomes, start, until
+
+pytestmark = pytest.mark.thorough
 
 RUNNING, QUEUED = 4, 16
 FLAGS = {"max_running_requests": RUNNING, "max_queued_requests": QUEUED, "page_size": 4}

@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +14,8 @@ from sglang_scheduler.text._replies.pattern import Pattern
 from sglang_scheduler.text._replies.scanner import UNDECIDED, Scanner
 from tests.fuzz.messages import JSON
 from tests.support.replies import cuts_of, read, reading_of
+
+pytestmark = pytest.mark.thorough
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden" / "replies.json").read_bytes())
 CASES = [*GOLDEN["rules"], *GOLDEN["families"]]

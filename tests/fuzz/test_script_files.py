@@ -20,6 +20,8 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2_grpc as rpc
 from tests.fuzz.messages import CONTEXT, JSON, TOKEN, WORD, requests
 from tests.support.servers import eventually, serve
 
+pytestmark = pytest.mark.thorough
+
 FEW = st.integers(0, 4)
 TOKENS = st.lists(TOKEN, min_size=1, max_size=6)
 

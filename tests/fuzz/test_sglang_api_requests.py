@@ -14,6 +14,8 @@ from tests.fuzz.messages import CONTEXT, GRAMMAR, TOKEN, VALID, VOCAB_SIZE, WORD
 from tests.support.servers import eventually
 from tests.support.sglang_api import batch, many, pb, request, served
 
+pytestmark = pytest.mark.thorough
+
 IDS = st.lists(TOKEN, min_size=1, max_size=20)
 CONSTRAINTS = {name: VALID[name] for name in ("regex", "json_schema", "structural_tag")} | {
     "ebnf": GRAMMAR,

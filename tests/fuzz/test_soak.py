@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.slow
 def test_a_short_soak_is_clean():

@@ -13,6 +13,8 @@ from tests.fuzz.messages import CONTEXT, TOKEN, VALID, VOCAB_SIZE, WORD, spoil
 from tests.support.servers import eventually
 from tests.support.vllm_native import ids_of, pb, request, served
 
+pytestmark = pytest.mark.thorough
+
 SHARED = """temperature top_k min_p frequency_penalty presence_penalty repetition_penalty seed
     max_new_tokens min_new_tokens stop_token_ids ignore_eos skip_special_tokens"""
 SWITCHES = "output_logprobs prompt_logprobs prompt_token_ids include_stop_strings"

@@ -9,6 +9,8 @@ import pytest
 from sglang_ref_server.testing import Server
 from tests.support.go_tests import run_real_server_tests
 
+pytestmark = pytest.mark.thorough
+
 COMMAND = {"SGLANG_REF_SERVER": str(Path(sys.executable).with_name("sglang-ref-server"))}
 
 
@@ -17,7 +19,6 @@ def test_the_fake_and_the_real_server_agree():
     assert "--- PASS: TestScenarios/real/" in output
 
 
-@pytest.mark.thorough
 def test_the_fake_and_the_real_server_start_and_end_alike():
     output = run_real_server_tests("schedulertest", "-run=^TestFixture", variables=COMMAND)
     assert "--- PASS: TestFixtureIsKilledRestartedAndStopped/real" in output
@@ -28,7 +29,6 @@ def test_admin_pauses_and_names_the_weights():
     assert "--- PASS: TestStateShowsPausesAndVersions" in output
 
 
-@pytest.mark.thorough
 def test_admin_updates_from_a_folder_as_python_does(checkpoint, tmp_path):
     from safetensors.torch import load_file, save_file
 

@@ -14,6 +14,8 @@ from sglang_ref_server.cli import main
 from tests.support.servers import COMMAND, eventually, spawn
 from tests.support.upstream import completes, connect, pb, refusal, request
 
+pytestmark = pytest.mark.thorough
+
 
 def failure(*flags):
     result = CliRunner().invoke(main, ["--port", "0", "--model-path", *map(str, flags)])

@@ -15,6 +15,8 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from tests.support.fake_scheduler import FakeScheduler, sample
 from tests.support.servers import eventually, serve, spawn
 
+pytestmark = pytest.mark.thorough
+
 MESSAGES = [{"role": "user", "content": "Hi"}]
 ITEMS = [
     {"id": "slow", "prompt": "Grüße\u2028", "max_new_tokens": 40, "ignore_eos": True},

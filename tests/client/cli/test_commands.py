@@ -163,6 +163,7 @@ def test_the_command_loads_nothing_heavy():
     assert {"torch", "numpy", "transformers", "lm_eval"}.isdisjoint(loaded)
 
 
+@pytest.mark.thorough
 def test_the_manuals_commands_run(tiny, tmp_path):
     page = (DOCS / "guides" / "cli.md").read_text()
     script = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL))

@@ -18,6 +18,8 @@ from tests.support.fake_scheduler import FakeScheduler, complete, pb, row
 from tests.support.paths import DOCS
 from tests.support.servers import serve
 
+pytestmark = pytest.mark.thorough
+
 A, B, C = b"abc"
 HOSTILE = '</dd></style><script>alert(1)</script><img src=x onerror="x">&amp;\x1b[2J\u202e'
 

@@ -21,6 +21,8 @@ from sglang_scheduler._wire.dialects import DIALECTS
 from tests.client.conformance.running import CHECKS
 from tests.client.conformance.unrelated_protocol import UnrelatedAdapter, serve_unrelated
 
+pytestmark = pytest.mark.thorough
+
 CHECKER = Path(checks.__file__).parents[1]
 NEUTRAL_MODULES = {"calls", "load", "replies", "requests", "samples", "target", "verdicts"}
 

@@ -6,6 +6,8 @@ from tests.client.conformance.running import CHECKS, EVERYTHING, NATIVE_ONLY, ch
 from tests.support.hub import SMOLLM
 from tests.support.servers import serve
 
+pytestmark = pytest.mark.thorough
+
 PINGS = "transport/keepalive-pings-are-allowed"
 EMBED = {name for name in CHECKS if name.startswith("embed/")}
 
@@ -101,12 +103,10 @@ def skipped(server, *arguments):
 
 
 @pytest.mark.parametrize("protocol", NATIVE_SKIPS)
-@pytest.mark.thorough
 def test_a_native_service_passes_all_that_it_has(protocol, native):
     assert skipped(native[protocol], *EVERYTHING) == NATIVE_SKIPS[protocol]
 
 
-@pytest.mark.thorough
 def test_frames_may_be_deltas_if_the_server_says_so():
     with serve("sim", protocol="sglang-api-v1", incremental_streaming_output=True) as server:
         topics = (f"--only={topic}" for topic in ("stream", "scoring", "text", "batch"))
@@ -123,7 +123,6 @@ def test_an_embedding_model_passes(embedder):
 
 
 @pytest.mark.parametrize("protocol", QUIRKS)
-@pytest.mark.thorough
 def test_a_stand_in_fails_exactly_its_engines_quirks(protocol):
     with serve("sim", protocol=protocol, context_length=2048) as server:
         result = check(server.address, *EVERYTHING)

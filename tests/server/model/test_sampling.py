@@ -24,6 +24,7 @@ def test_frequencies_match_the_distribution_and_not_a_near_miss(server, oracle, 
     sampling.check_frequencies(server, oracle, name)
 
 
+@pytest.mark.thorough
 def test_top_p_is_measured_before_top_k_renormalises(server, oracle):
     logits = oracle.logits(PROMPT)[-1]
     best = sampling.distribution(logits, top_k=6)

@@ -15,6 +15,8 @@ from tests.support.answers import ask, ask_together, request
 from tests.support.checkpoints import VOCAB_SIZE, random_prompts
 from tests.support.hub import SMOLLM
 
+pytestmark = pytest.mark.thorough
+
 SAMPLING = [
     {},
     {"temperature": 1.0},

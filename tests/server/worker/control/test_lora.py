@@ -13,6 +13,8 @@ from tests.support.servers import engine_held, eventually, serve, spawn
 from tests.support.upstream import completes, connect, pb, refusal
 from tests.support.upstream import request as upstream_request
 
+pytestmark = pytest.mark.thorough
+
 (PROMPT,) = random_prompts(40)
 PARTIAL = {
     "target_modules": ["q_proj", "v_proj", "up_proj"],

@@ -35,6 +35,8 @@ from tests.support.training import (
 )
 from tests.support.upstream import completes, refusal
 
+pytestmark = pytest.mark.thorough
+
 KEY, NORM = "model.layers.1.self_attn.k_proj.weight", "model.norm.weight"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

@@ -13,6 +13,8 @@ from tests.support.workers import in_event_loop
 
 from .asking import LONG, OTHER, ask, ask_after_flush, with_disk
 
+pytestmark = pytest.mark.thorough
+
 SMALL = {"max_total_tokens": 128, "skip_tokenizer_init": True, "threads": 1}
 
 

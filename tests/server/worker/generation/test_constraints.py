@@ -73,6 +73,7 @@ def texts(stub, **fields):
 
 @pytest.mark.shows("regex", "json_schema", "ebnf_grammar", "structural_tag")
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.thorough
 def test_two_hundred_samples_all_validate(stub, kind):
     field, grammar, is_valid = KINDS[kind]
     fields = {field: grammar, "n": 50, "logit_bias": TAG_BIAS if "tags" in kind else {}}
