@@ -52,6 +52,9 @@ class Span:
     decodes: bool = False  # If set, the span starts at the newest token of an output.
     # If set, the runner returns the KV of every position of the sequence but the span's last.
     exports_kv: bool = False
+    # A recurrent model's state after `start` tokens is in this slot, and the runner leaves the
+    # state after `end` tokens there. A span that starts at 0 ignores what the slot holds.
+    state_slot: int | None = None
 
     @property
     def end(self) -> int:
@@ -73,6 +76,8 @@ class StepPlan:
     spans: list[Span]
     page_copies: list[tuple[int, int]]  # Each (source, target) page is copied before the spans run.
     kv_imports: list[KvImport] = field(default_factory=list)  # They are written after the copies.
+    # Each (source, target) state slot is copied, in this order, before the spans run.
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
 
 
 class Outcome(NamedTuple):
@@ -82,6 +87,23 @@ class Outcome(NamedTuple):
     # These are hidden states, or a pooling model's one vector.
     vectors: "array[float] | None" = None
     kv: bytes = b""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CacheAbilities:
+    """What the engine may do with the tokens that a runner has computed.
+
+    The defaults are those of KV, which has an entry for each token and is never overwritten.
+    """
+
+    resumes_at_pages: bool = True  # Pages alone let a sequence go on from any page's end.
+    forks: bool = True  # Several samples can go on from one prompt.
+    rolls_back: bool = True  # A rejected draft can be forgotten.
+    repeats_steps: bool = True  # A step that failed can be run again.
+
+
+# Recurrent state sums up all earlier tokens and changes in place, so only a copy goes back in time.
+RECURRENT = CacheAbilities(resumes_at_pages=False, rolls_back=False, repeats_steps=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -97,6 +119,10 @@ class Capacity:
     weight_bytes: int = 0
     graph_bytes: int = 0
     token_bytes: int = 0  # One token's KV takes this many bytes.
+    abilities: CacheAbilities = CacheAbilities()
+    # A recurrent model has this many slots for samples' states and their snapshots together.
+    state_slots: int = 0
+    state_bytes: int = 0  # One slot takes this many bytes.
 
     @property
     def tokens(self) -> int:

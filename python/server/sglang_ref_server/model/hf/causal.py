@@ -4,7 +4,6 @@ Spans with equally many tokens run as one left-padded batch, as in transformers'
 each architecture's masks and position schemes apply unchanged.
 """
 
-import inspect
 import random
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,9 +15,10 @@ from transformers import DynamicCache
 
 from ...config import StartupError
 from ...engine.runner import Span
-from ..inserts import apply_inserts
 from ..lora import Targets, adapter_runs
 from ..transfer import upload
+from .decoder import Decoder
+from .inputs import decoder_inputs
 from .loading import explained
 from .lora_hooks import LoraHooks
 
@@ -36,22 +36,18 @@ class CausalModel:
     """
 
     def __init__(self, model: Any) -> None:
-        self._model, self._decoder = model, model.get_decoder()
+        self._model, self._decoder = model, Decoder(model)
         self._device = model.device
-        self._hooks = LoraHooks(model, self._decoder)
+        self._hooks = LoraHooks(model, self._decoder.layers)
         self.lora_targets: Targets = self._hooks.targets
-        embedding = model.get_input_embeddings()
-        self.vocab_size, self.hidden_size = embedding.weight.shape
+        self.vocab_size = self._decoder.vocab_size
         self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-        arguments = inspect.signature(self._decoder.forward).parameters
-        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
         # Each layer has its keys and its values, indexed by slot.
         self._pools: list[tuple[Tensor, ...]] = []
         self._page_count, self._page_size = 0, 1
         with explained(f"run {type(model).__name__} on a KV cache"), torch.inference_mode():
-            cache, one = DynamicCache(), self._ids([[0]])
-            output = self._decoder(input_ids=one, use_cache=True, **{self._cache_argument: cache})
-            self._output_type = type(output)
+            cache = DynamicCache()
+            self._decoder.run(cache, {"input_ids": self._ids([[0]])})
             self._examples = [(each.keys[0, :, 0], each.values[0, :, 0]) for each in _layers(cache)]
             self._self_test()
         self.token_bytes = sum(half.nbytes for layer in self._examples for half in layer)
@@ -91,15 +87,7 @@ class CausalModel:
         return torch.cat([hidden[index] for index in range(len(spans))])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Run the model's own head on a stub decoder, since heads scale or cap in many ways."""
-        output = self._output_type(last_hidden_state=hidden[None])
-        self._decoder.forward = lambda *_, **__: output
-        try:
-            ids = torch.zeros(1, len(hidden), dtype=torch.int64, device=self._device)
-            logits: Tensor = self._model(input_ids=ids, use_cache=False).logits[0]
-        finally:
-            del self._decoder.forward
-        return logits.float()
+        return self._decoder.logits(hidden)
 
     def _run(self, spans: Sequence[Span]) -> Tensor:
         count, past, size = len(spans[0].token_ids), max(s.start for s in spans), self._page_size
@@ -107,9 +95,8 @@ class CausalModel:
         table = self._ids([[*span.page_ids, *[0] * (width - len(span.page_ids))] for span in spans])
         starts = self._ids([[span.start] for span in spans])
         places = starts + torch.arange(-past, count, device=self._device)
-        seen = places >= 0
-        places = places.clamp(min=0)
-        slots = table.gather(1, places // size) * size + places % size
+        seen, known = places >= 0, places.clamp(min=0)
+        slots = table.gather(1, known // size) * size + known % size
 
         cache = DynamicCache()
         for index, layer in enumerate(self._pools if past else ()):
@@ -117,19 +104,8 @@ class CausalModel:
             padding = ~seen[:, :past, None, None]
             keys, values = (pool[slots[:, :past]].masked_fill_(padding, 0) for pool in layer)
             cache.update(keys.transpose(1, 2), values.transpose(1, 2), index)
-        ids = self._ids([span.token_ids for span in spans])
-        inputs = {"input_ids": ids}
-        if any(span.conditioning.inserts for span in spans):
-            vectors = self._model.get_input_embeddings()(ids)
-            apply_inserts(vectors.view(-1, self.hidden_size), spans)
-            inputs = {"inputs_embeds": vectors}
         with self._hooks.applying(adapter_runs(spans)):
-            hidden: Tensor = self._decoder(
-                attention_mask=seen.long(),
-                position_ids=places[:, past:],
-                use_cache=True,
-                **inputs | {self._cache_argument: cache},
-            )[0]
+            hidden = self._decoder.run(cache, decoder_inputs(self._decoder, spans, places))
         for (keys, values), computed in zip(self._pools, _layers(cache), strict=True):
             keys[slots[:, past:]] = computed.keys[:, :, past:].transpose(1, 2)
             values[slots[:, past:]] = computed.values[:, :, past:].transpose(1, 2)

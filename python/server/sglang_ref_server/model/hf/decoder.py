@@ -1,0 +1,37 @@
+"""The two halves of a transformers causal model: the layers, and the head that makes logits."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Decoder:
+    """Calls a model's layers and its head apart, so that logits are made only where wanted."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.layers = model, model.get_decoder()
+        self.device: torch.device = model.device
+        self.vocab_size, self.hidden_size = model.get_input_embeddings().weight.shape
+        arguments = inspect.signature(self.layers.forward).parameters
+        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
+        self._output_type: Any = None
+
+    def run(self, cache: Any, inputs: dict[str, Any]) -> Tensor:
+        """Extend the cache, and return the final hidden states, [spans, tokens, hidden]."""
+        output = self.layers(use_cache=True, **inputs | {self._cache_argument: cache})
+        self._output_type = type(output)
+        hidden: Tensor = output[0]
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Run the model's own head on stub layers, since heads scale or cap in many ways."""
+        output = self._output_type(last_hidden_state=hidden[None])
+        self.layers.forward = lambda *_, **__: output
+        try:
+            ids = torch.zeros(1, len(hidden), dtype=torch.int64, device=self.device)
+            logits: Tensor = self.model(input_ids=ids, use_cache=False).logits[0]
+        finally:
+            del self.layers.forward
+        return logits.float()

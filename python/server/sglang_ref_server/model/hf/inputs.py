@@ -1,0 +1,28 @@
+"""What a transformers model's layers are given for a group of spans."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine.runner import Span
+from ..inserts import apply_inserts
+from ..transfer import upload
+from .decoder import Decoder
+
+
+def decoder_inputs(decoder: Decoder, spans: Sequence[Span], places: Tensor) -> dict[str, Any]:
+    """Return the tokens, their positions and the mask.
+
+    `places` has a row for each span, with the place in its sequence of each cached and new token.
+    Padding is on the left, and its places are negative.
+    """
+    ids = upload([span.token_ids for span in spans], torch.int64, decoder.device)
+    inputs = {"input_ids": ids}
+    if any(span.conditioning.inserts for span in spans):
+        vectors = decoder.model.get_input_embeddings()(ids)
+        apply_inserts(vectors.view(-1, decoder.hidden_size), spans)
+        inputs = {"inputs_embeds": vectors}
+    positions = places[:, -ids.shape[1] :]
+    return inputs | {"attention_mask": (places >= 0).long(), "position_ids": positions}
