@@ -169,7 +169,7 @@ ROWS = {
         DOWNLOADS + "the_time_limit_covers_every_part_of_a_download",
     ),
     "Decoding and preprocessing": (
-        [SERVER + "child:CPU_SECONDS", SERVER + "model.hf.images:_CHILD_BYTES"],
+        [SERVER + "child:CPU_SECONDS", SERVER + "model.hf.images.encoder:_CHILD_BYTES"],
         CHILD,
     ),
     "Image downloads": (

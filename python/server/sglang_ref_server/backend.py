@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 from .config import ServerConfig, StartupError
-from .engine.conditioning import Adapter
+from .engine.conditioning import Adapter, Grid
 from .engine.runner import Runner
 
 Ids = tuple[int, ...]
@@ -47,6 +47,13 @@ class HeavyImageError(Exception):
     """An image file needs more time or memory than its `Effort` allows."""
 
 
+@dataclass(frozen=True, slots=True)
+class EncodedTile:
+    values: "array[float]"  # Each token has a row, as in an `Insert`.
+    tokens: int
+    grid: Grid | None  # A tile with a grid is a whole image, and needs an `Insert` of its own.
+
+
 class ImageEncoder(Protocol):
     """Turns images into tiles, and tiles into vectors. Any thread may call it.
 
@@ -67,10 +74,12 @@ class ImageEncoder(Protocol):
         Raises HeavyImageError if the file needs a greater effort.
         """
 
-    def split(self, pixel_values: RawTensor, tensors: Mapping[str, RawTensor]) -> Sequence[Any]:
-        """Return the tiles of images that the caller has preprocessed."""
+    def split(
+        self, pixel_values: RawTensor, tensors: Mapping[str, RawTensor], places: int
+    ) -> Sequence[Any]:
+        """Return the tiles of images that the caller has preprocessed, for this many tokens."""
 
-    def encode(self, tile: Any) -> "array[float]":
+    def encode(self, tile: Any) -> EncodedTile:
         """Return a tile's vectors. Raises NoMemoryError while the weights are released."""
 
 

@@ -20,19 +20,39 @@ class Adapter(Protocol):
         """A hash of the adapter's weights."""
 
 
+class Grid(NamedTuple):
+    """How an image's tokens lie in it. They come row by row."""
+
+    rows: int
+    columns: int
+
+
 @dataclass(frozen=True, slots=True)
 class Insert:
     """Vectors that replace the embeddings of consecutive prompt tokens."""
 
     start: int
     end: int
-    values: "array[float]"  # The shape is [end - start, hidden size].
+    # Each token has a row: its embedding, and then whatever else the model's layers take for it.
+    values: "array[float]"
     digest: str
     is_image: bool
+    grid: Grid | None = None  # This is set if the model places an image's tokens in two dimensions.
 
     @classmethod
-    def of(cls, start: int, end: int, values: "array[float]", *, is_image: bool) -> "Insert":
-        return cls(start, end, values, hashlib.sha256(values).hexdigest(), is_image)
+    def of(
+        cls,
+        start: int,
+        end: int,
+        values: "array[float]",
+        *,
+        is_image: bool,
+        grid: Grid | None = None,
+    ) -> "Insert":
+        digest = hashlib.sha256(values).hexdigest()
+        if grid:  # Equal vectors in another grid get other positions.
+            digest += f":{grid.rows}x{grid.columns}"
+        return cls(start, end, values, digest, is_image, grid)
 
 
 class PageKey(NamedTuple):

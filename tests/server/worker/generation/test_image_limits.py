@@ -212,7 +212,7 @@ def test_a_shortage_of_memory_is_reported_as_such(llava, monkeypatch, target, er
     [("patch_size", None), ("num_additional_image_tokens", 0), ("do_center_crop", False)],
 )
 def test_a_processor_that_does_not_suit_its_model_is_blamed_by_key(llava, monkeypatch, key, value):
-    processor = llava.encoder._processor
+    processor = llava.encoder.family.processor
     monkeypatch.setattr(
         processor if hasattr(processor, key) else processor.image_processor, key, value
     )

@@ -118,7 +118,7 @@ def _load(
     store = ModuleWeightStore(model, load_again, causal)
     capabilities = dataclasses.replace(capabilities, weights=HotSwapper(store, device, weight_type))
     if task == "vision":
-        from .images import ImageEncoder
+        from .images.encoder import ImageEncoder
 
         encoder = ImageEncoder(model, folder, store.guarded)
         store.on_change = encoder.clear_cache

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ...engine.runner import Span
-from ..inserts import apply_inserts
+from ..inserts import apply_inserts, has_inserts
 from ..transfer import upload
 from .decoder import Decoder
+from .images.families import FAMILIES
 
 
 def decoder_inputs(decoder: Decoder, spans: Sequence[Span], places: Tensor) -> dict[str, Any]:
@@ -20,9 +21,11 @@ def decoder_inputs(decoder: Decoder, spans: Sequence[Span], places: Tensor) -> d
     """
     ids = upload([span.token_ids for span in spans], torch.int64, decoder.device)
     inputs = {"input_ids": ids}
-    if any(span.conditioning.inserts for span in spans):
+    if has_inserts(spans):
         vectors = decoder.model.get_input_embeddings()(ids)
         apply_inserts(vectors.view(-1, decoder.hidden_size), spans)
         inputs = {"inputs_embeds": vectors}
     positions = places[:, -ids.shape[1] :]
-    return inputs | {"attention_mask": (places >= 0).long(), "position_ids": positions}
+    inputs |= {"attention_mask": (places >= 0).long(), "position_ids": positions}
+    family = FAMILIES.get(decoder.model.config.model_type)
+    return family.adapt_inputs(decoder.model, inputs, spans, places) if family else inputs

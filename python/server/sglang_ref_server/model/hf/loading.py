@@ -17,6 +17,7 @@ from ...checkpoint.files import CONFIG, GENERATION_CONFIG, read_json
 from ...config import StartupError
 from ..safetensors_files import check_readable
 from .folders import in_plain_utf8, scratch_folder
+from .images.families import FAMILIES
 
 Task = Literal["generate", "vision", "classify", "encode"]
 
@@ -26,7 +27,6 @@ _CLASSES: dict[Task, str] = {
     "classify": "AutoModelForSequenceClassification",
     "encode": "AutoModel",
 }
-_VISION_TYPES = ("llava", "idefics3", "smolvlm")
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 _STATE_KEYS = re.compile(r"mamba|ssm_|rwkv|state_size|lru_width|conv_kernel|conv_L_cache|xlstm")
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
@@ -76,7 +76,7 @@ def _task(config: Any, class_name: str | None) -> Task | None:
     is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if config.is_encoder_decoder:
         return None
-    if kind in _VISION_TYPES:
+    if kind in FAMILIES:
         return "vision"
     if causal and (class_name == causal or (class_name is None and not is_encoder)):
         return "generate"
@@ -148,9 +148,10 @@ def load_tokenizer(folder: Path) -> Any:
         return transformers.AutoTokenizer.from_pretrained(in_plain_utf8(folder), **_LOCAL)
 
 
-def load_processor(folder: Path) -> Any:
+def load_processor(folder: Path, class_name: str, **options: Any) -> Any:
     with explained(f"load the image processor in {folder}"):
-        return transformers.AutoProcessor.from_pretrained(in_plain_utf8(folder), **_LOCAL)  # type: ignore[no-untyped-call]
+        loader = getattr(transformers, class_name)
+        return loader.from_pretrained(in_plain_utf8(folder), **options, **_LOCAL)
 
 
 def convert_tokenizer(folder: Path) -> Path:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...backend import (
     Effort,
+    EncodedTile,
     HeavyImageError,
     Ids,
     ImageEncoder,
@@ -87,7 +88,8 @@ class _Encoding:
     encoder: ImageEncoder
     deployment: Deployment
     longest_prompt: int
-    values: "array[float]" = field(default_factory=lambda: array("f"))
+    tiles: list[EncodedTile] = field(default_factory=list)
+    rows: int = 0
 
     async def add_files(self, prompt: Ids, marker: int) -> Ids:
         """Return the prompt with each marker replaced by its image's tokens."""
@@ -119,28 +121,39 @@ class _Encoding:
         self, pixel_values: RawTensor, tensors: dict[str, RawTensor], places: int
     ) -> None:
         with self._blaming(""):
-            split = partial(self.encoder.split, pixel_values, tensors)
+            split = partial(self.encoder.split, pixel_values, tensors, places)
             tiles = await executors.run(self.deployment.executors.images["light"], split)
         for number, tile in enumerate(tiles, 1):
             with self._blaming("an image"):
                 await self._add_tiles([tile])
-            if self._rows > places and number < len(tiles):
+            if self.rows > places and number < len(tiles):
                 raise self._misfit(places, " or more")
 
     def inserts(self, places: Sequence[int]) -> tuple[Insert, ...]:
-        """Make one insert for each run of neighbouring places. This hashes, so it is slow."""
-        if self._rows != len(places):
+        """Make an insert for each grid, or each run of neighbouring places. Hashing is slow."""
+        if self.rows != len(places):
             raise self._misfit(len(places))
-        inserts, width = [], self.deployment.capabilities.hidden_size
-        for _, members in itertools.groupby(range(len(places)), lambda row: places[row] - row):
-            rows = list(members)
-            values = self.values[rows[0] * width : (rows[-1] + 1) * width]
-            inserts.append(Insert.of(places[rows[0]], places[rows[-1]] + 1, values, is_image=True))
+        if not all(tile.grid for tile in self.tiles):
+            return tuple(self._runs(places))
+        inserts, row = [], 0
+        for index, tile in enumerate(self.tiles):
+            start, end = places[row], places[row + tile.tokens - 1] + 1
+            if end - start != tile.tokens:
+                problem = f"image {index} fills {tile.tokens} tokens, which must stand together"
+                raise invalid(self.given.field, f"{problem} in the prompt")
+            inserts.append(Insert.of(start, end, tile.values, is_image=True, grid=tile.grid))
+            row += tile.tokens
         return tuple(inserts)
 
-    @property
-    def _rows(self) -> int:
-        return len(self.values) // self.deployment.capabilities.hidden_size
+    def _runs(self, places: Sequence[int]) -> Iterator[Insert]:
+        values = array("f")
+        for tile in self.tiles:
+            values += tile.values
+        width = len(values) // len(places)
+        for _, members in itertools.groupby(range(len(places)), lambda row: places[row] - row):
+            rows = list(members)
+            run = values[rows[0] * width : (rows[-1] + 1) * width]
+            yield Insert.of(places[rows[0]], places[rows[-1]] + 1, run, is_image=True)
 
     def _remote_url(self, index: int) -> str | None:
         url = self.given.urls[index] if self.given.urls else ""
@@ -191,7 +204,8 @@ class _Encoding:
     async def _add_tiles(self, tiles: Sequence[Any]) -> None:
         pool = self.deployment.executors.vision
         for tile in tiles:
-            self.values += await executors.run(pool, partial(self.encoder.encode, tile))
+            self.tiles.append(await executors.run(pool, partial(self.encoder.encode, tile)))
+            self.rows += self.tiles[-1].tokens
 
     def _check_room(self, spare: int) -> None:
         if spare < 0:
@@ -199,7 +213,7 @@ class _Encoding:
             raise invalid(self.given.field, f"with its images the prompt has over {limit} tokens")
 
     def _misfit(self, places: int, more: str = "") -> CallError:
-        problem = f"the prompt has {places} image tokens, but the images fill {self._rows}{more}"
+        problem = f"the prompt has {places} image tokens, but the images fill {self.rows}{more}"
         return invalid(self.given.field, problem)
 
     @contextlib.contextmanager

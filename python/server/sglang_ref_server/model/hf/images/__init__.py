@@ -1,0 +1,1 @@
+"""Images for transformers models: one encoder, and a class for each family."""
