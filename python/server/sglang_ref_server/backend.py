@@ -208,6 +208,7 @@ class Capabilities:
     weights: Weights | None = None
     profiler: Profiler | None = None
     images: ImageEncoder | None = None
+    why_no_images: str = ""  # This is set if the model has a vision tower that is not served.
     # This turns two texts into their token ids and segments.
     tokenize_pair: Callable[[str, str], tuple[Ids, Ids]] | None = None
 

@@ -118,10 +118,22 @@ def _load(
     store = ModuleWeightStore(model, load_again, causal)
     capabilities = dataclasses.replace(capabilities, weights=HotSwapper(store, device, weight_type))
     if task == "vision":
-        from .images.encoder import ImageEncoder
-
-        encoder = ImageEncoder(model, folder, store.guarded)
-        store.on_change = encoder.clear_cache
-        capabilities = dataclasses.replace(capabilities, images=encoder)
+        capabilities = _with_images(capabilities, model, folder, store)
     facts = devices.describe(device, weight_type or model.dtype, "transformers")
     return LoadedModel(runner, capabilities, context_length, facts, devices.hardware(device))
+
+
+def _with_images(
+    capabilities: Capabilities, model: Any, folder: Path, store: ModuleWeightStore
+) -> Capabilities:
+    """Add the image encoder, or else the reason why the model serves only text."""
+    from .images.encoder import ImageEncoder
+
+    try:
+        with loading.explained("prepare the model for images"):
+            encoder = ImageEncoder(model, folder, store.guarded)
+    except StartupError as error:
+        _log.warning("only text is served: %s", error)
+        return dataclasses.replace(capabilities, why_no_images=str(error))
+    store.on_change = encoder.clear_cache
+    return dataclasses.replace(capabilities, images=encoder)

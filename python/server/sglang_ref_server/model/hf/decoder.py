@@ -12,6 +12,8 @@ class Decoder:
 
     def __init__(self, model: Any) -> None:
         self.model, self.layers = model, model.get_decoder()
+        if hasattr(self.layers, "lm_head"):  # A wrapper may hold a whole causal model.
+            self.layers = self.layers.model
         self.device: torch.device = model.device
         self.vocab_size, self.hidden_size = model.get_input_embeddings().weight.shape
         arguments = inspect.signature(self.layers.forward).parameters

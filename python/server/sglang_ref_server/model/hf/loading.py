@@ -76,7 +76,8 @@ def _task(config: Any, class_name: str | None) -> Task | None:
     is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if config.is_encoder_decoder:
         return None
-    if kind in FAMILIES:
+    wrapper = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
+    if (wrapper and class_name in (wrapper, None)) or (kind in FAMILIES and not causal):
         return "vision"
     if causal and (class_name == causal or (class_name is None and not is_encoder)):
         return "generate"

@@ -43,7 +43,9 @@ def image_step(
 ) -> Step:
     """Check at once what can be checked, and return the slow rest."""
     if (encoder := deployment.capabilities.images) is None:
-        raise invalid(given.field, "the loaded model has no image input")
+        reason = deployment.capabilities.why_no_images
+        problem = f"only text is served: {reason}" if reason else ""
+        raise invalid(given.field, problem or "the loaded model has no image input")
     checks.count(given.field, len(given.files) + len(given.urls), limits.IMAGES)
     for data in given.files:
         checks.count(given.field, len(data), limits.IMAGE_BYTES, "bytes in one image")

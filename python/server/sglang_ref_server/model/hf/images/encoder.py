@@ -13,6 +13,7 @@ from torch import Tensor
 from ....backend import Effort, EncodedTile, HeavyImageError, Ids, InputError, RawTensor
 from ....cancellation import stop_if_cancelled
 from ....child import Child
+from ....config import StartupError
 from ...device import shortage_as_memory_error
 from ...transfer import as_tensor, to_floats
 from .. import image_files
@@ -32,10 +33,10 @@ class ImageEncoder:
     """
 
     def __init__(self, model: Any, folder: Path, guarded: Callable[[Any], Any]) -> None:
+        if (kind := model.config.model_type) not in FAMILIES:
+            raise StartupError(f"the images of model_type {kind!r} are not supported")
         self._model = model
-        self.family = FAMILIES[model.config.model_type](
-            model.config, partial(load_processor, folder)
-        )
+        self.family = FAMILIES[kind](model.config, partial(load_processor, folder))
         self.token_id = self.family.token_id
         self._cache: OrderedDict[bytes, EncodedTile] = OrderedDict()
         self._cached_values = 0
