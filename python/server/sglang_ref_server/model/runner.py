@@ -1,7 +1,7 @@
 """Runs the engine's step plans on a causal torch model."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..config import ServerConfig, StartupError
 from ..engine.events import Fault
 from ..engine.request import Sampling
-from ..engine.runner import Capacity, Outcome, Pick, Span, StepPlan
+from ..engine.runner import RECURRENT, CacheAbilities, Capacity, Outcome, Pick, Span, StepPlan
 from . import device as devices
 from .ops import Ops
 from .sampler import sample
@@ -22,6 +22,7 @@ _LOGITS_PER_PASS = {"cpu": 1 << 22, "cuda": 1 << 26}
 _CHEAP_STEP_TOKENS = {"cpu": 12, "cuda": 128}
 _GREEDY = Sampling(temperature=0)
 _MAX_POOL_TOKENS = 2**31 - 1  # Slots are int32.
+_SLOTS_PER_REQUEST = 3  # By default, there is room for a running sample's state and two snapshots.
 
 
 class Model(Protocol):
@@ -40,6 +41,13 @@ class Model(Protocol):
         """Store the spans' KV, and return their final hidden states, [tokens, hidden]."""
 
     def logits(self, hidden: Tensor) -> Tensor: ...
+
+
+@runtime_checkable
+class RecurrentModel(Protocol):
+    """What a `Model` with recurrent state has besides."""
+
+    def copy_states(self, copies: Sequence[tuple[int, int]]) -> None: ...
 
 
 class TorchRunner:
@@ -62,6 +70,9 @@ class TorchRunner:
         outcomes: dict[int, Outcome] = {}
         with devices.selected(self._ops.device):
             self._model.copy_pages(plan.page_copies)
+            if plan.state_copies:
+                assert isinstance(self._model, RecurrentModel)
+                self._model.copy_states(plan.state_copies)
             for each in plan.kv_imports:
                 rows = torch.frombuffer(bytearray(each.data), dtype=self._ops.dtype)
                 rows = send(rows.view(len(each.positions), -1), self._ops.device)
@@ -133,13 +144,20 @@ def size_pool(
     context_length: int,
     token_bytes: int,
     weight_bytes: int,
+    state_bytes: int = 0,
 ) -> Capacity:
+    """Divide the free memory between state slots and pages. Either may cost nothing."""
+    budget, free = devices.pool_budget_bytes(device), devices.free_bytes(device)
+    state_budget = budget // 2 if token_bytes else budget
+    state_slots = _state_slots(config, state_bytes, state_budget, free) if state_bytes else 0
+    budget -= min(state_slots * state_bytes, state_budget)
+    free -= state_slots * state_bytes
     tokens, page_size = config.max_total_tokens, config.page_size
     if tokens is None:
         most_usable = config.max_running_requests * (context_length + page_size)
-        affordable = devices.pool_budget_bytes(device) // token_bytes
+        affordable = min(budget, free) // token_bytes if token_bytes else most_usable
         tokens = min(most_usable, affordable, _MAX_POOL_TOKENS - page_size)
-    elif tokens * token_bytes > (free := devices.free_bytes(device)):
+    elif tokens * token_bytes > free:
         raise StartupError(
             f"--max-total-tokens is {tokens}, but free memory holds {free // token_bytes}"
         )
@@ -155,4 +173,20 @@ def size_pool(
         cheap_step_tokens=_CHEAP_STEP_TOKENS[device.type],
         weight_bytes=weight_bytes,
         token_bytes=token_bytes,
+        abilities=RECURRENT if state_bytes else CacheAbilities(),
+        state_slots=state_slots,
+        state_bytes=state_bytes,
     )
+
+
+def _state_slots(config: ServerConfig, state_bytes: int, budget: int, free: int) -> int:
+    wanted: int | None = getattr(config, "max_mamba_cache_size", None)
+    if wanted is None:
+        if state_bytes > budget:
+            raise StartupError(f"free memory has no room for a state of {state_bytes} bytes")
+        return min(_SLOTS_PER_REQUEST * config.max_running_requests, budget // state_bytes)
+    if wanted * state_bytes > free:
+        raise StartupError(
+            f"--max-mamba-cache-size is {wanted}, but free memory holds {free // state_bytes}"
+        )
+    return wanted

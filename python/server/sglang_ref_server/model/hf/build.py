@@ -69,10 +69,15 @@ def _load(
     if task in ("generate", "vision"):
         causal, ops = CausalModel(model), TorchOps(device, model.dtype)
         capacity = size_pool(
-            config, device, context_length, causal.token_bytes, causal.weight_bytes
+            config,
+            device,
+            context_length,
+            causal.token_bytes,
+            causal.weight_bytes,
+            causal.state_bytes,
         )
         with loading.explained("make room for the KV pool"):
-            causal.allocate(capacity.page_count, capacity.page_size)
+            causal.allocate(capacity)
         runner = TorchRunner(causal, ops, capacity, pools=config.is_embedding)
         capabilities = dataclasses.replace(
             capabilities,

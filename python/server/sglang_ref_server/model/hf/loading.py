@@ -1,7 +1,6 @@
 """Loads a checkpoint with transformers' own classes: never its code, and never a pickle."""
 
 import contextlib
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,8 +26,6 @@ _CLASSES: dict[Task, str] = {
     "classify": "AutoModelForSequenceClassification",
     "encode": "AutoModel",
 }
-_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
-_STATE_KEYS = re.compile(r"mamba|ssm_|rwkv|state_size|lru_width|conv_kernel|conv_L_cache|xlstm")
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 
 transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
@@ -55,19 +52,10 @@ def read_config(folder: Path) -> tuple[Any, Task]:
         raise StartupError(f"unsupported architecture: config.json has {name}{advice}")
     with explained("read config.json"):
         config = transformers.AutoConfig.from_pretrained(in_plain_utf8(folder), **_LOCAL)
-    if _keeps_state(config.get_text_config()):
-        raise StartupError(f"{kind} is a state-space or hybrid model; only attention is served")
     task = _task(config, str(classes[0]) if classes else None)
     if task is None:
         raise StartupError(f"unsupported architecture: config.json has {name}")
     return config, task
-
-
-def _keeps_state(config: Any) -> bool:
-    values = config.to_dict()
-    if kinds := values.get("layer_types") or values.get("layers_block_type"):
-        return any(kind not in _ATTENTION_LAYERS for kind in kinds)
-    return any(map(_STATE_KEYS.search, [config.model_type, *values]))
 
 
 def _task(config: Any, class_name: str | None) -> Task | None:
