@@ -1,7 +1,8 @@
 """A runner without a model, for driving the scheduler step by step.
 
 Its "KV" for a position is a hash of the tokens so far, read back through the page table. A page
-that is stale, shared by mistake or not copied therefore changes the tokens that come out.
+that is stale, shared by mistake or not copied therefore changes the tokens that come out. With
+state slots, so does a slot that does not hold the hash of exactly the tokens before a span.
 """
 
 from array import array
@@ -23,8 +24,10 @@ def token_after(states, pick):
 
 
 class PaperRunner:
-    def __init__(self, page_count, page_size):
-        self.capacity = Capacity(page_count=page_count, page_size=page_size, token_bytes=8)
+    def __init__(self, page_count, page_size, **capacity):
+        capacity = {"token_bytes": 8} | capacity
+        self.capacity = Capacity(page_count=page_count, page_size=page_size, **capacity)
+        self.slots = [None] * self.capacity.state_slots
         self.pages = [[None] * page_size for _ in range(page_count)]
         self.computed_tokens = 0
 
@@ -32,6 +35,8 @@ class PaperRunner:
         size = self.capacity.page_size
         for source, target in plan.page_copies:
             self.pages[target] = list(self.pages[source])
+        for source, target in plan.state_copies:
+            self.slots[target] = self.slots[source]
         for page_ids, positions, data in plan.kv_imports:
             for position, state in zip(positions, data.cast("q"), strict=True):
                 self.pages[page_ids[position // size]][position % size] = state
@@ -39,14 +44,31 @@ class PaperRunner:
         for span in plan.spans:
             salt = len(span.conditioning.cache_salt)
             states = [self.pages[span.page_ids[p // size]][p % size] for p in range(span.start)]
+            if self.slots and span.start:
+                states[-1] ^= states[-1] != self.slots[span.state_slot]
             for position, token_id in enumerate(span.token_ids, span.start):
                 states.append(hash((states[-1] if states else 0, token_id, salt)))
                 self.pages[span.page_ids[position // size]][position % size] = states[-1]
+            if self.slots:
+                self.slots[span.state_slot] = states[-1]
             self.computed_tokens += len(span.token_ids)
             tokens = [token_after(states[: pick.position + 1], pick) for pick in span.picks]
             vectors = array("f", [state % 1000 for state in states[span.vectors_from :]])
             results.append(Outcome(tokens, None if span.vectors_from is None else vectors))
         return results
+
+    def spoil(self, plan):
+        """Leave rubbish wherever the step would have written, as one that fails midway may."""
+        size = self.capacity.page_size
+        for _, target in plan.page_copies:
+            self.pages[target] = [0] * size
+        for _, target in plan.state_copies:
+            self.slots[target] = 0
+        for span in plan.spans:
+            for position in range(span.start, span.end):
+                self.pages[span.page_ids[position // size]][position % size] = 0
+            if self.slots:
+                self.slots[span.state_slot] = 0
 
     def read_pages(self, page_ids):
         return array(
@@ -57,8 +79,8 @@ class PaperRunner:
 class Bench:
     """A scheduler, its runner, and every event so far."""
 
-    def __init__(self, page_count=64, page_size=4, **limits):
-        self.runner = PaperRunner(page_count, page_size)
+    def __init__(self, page_count=64, page_size=4, capacity=None, **limits):
+        self.runner = PaperRunner(page_count, page_size, **capacity or {})
         defaults = {
             "max_length": page_count * page_size,
             "max_running": 16,

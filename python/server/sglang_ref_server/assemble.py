@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import logging
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,6 +18,7 @@ from .checkpoint.source import OutdatedCache, Source
 from .config import SIM, ServerConfig, StartupError
 from .engine.load import Limits
 from .engine.loop import Engine
+from .engine.runner import Capacity
 from .engine.scheduler import Scheduler
 from .grammar.compiler import Compiler
 from .kv_origin import kv_origin
@@ -25,6 +27,8 @@ from .worker.deployment import Deployment
 from .worker.executors import Executors
 from .worker.generation.processors import import_processors
 from .worker.tokenizing import TextEncoder
+
+_log = logging.getLogger(__name__)
 
 _Prepared = tuple[Path, Callable[[], LoadedModel]]  # This is a model's folder and its loader.
 
@@ -56,6 +60,7 @@ class Assembler:
         model, tokenizer = self._load(), self._tokenizer
         if config.is_disaggregated and not model.capabilities.generates:
             raise StartupError("--disaggregation-mode needs a model that generates")
+        _refuse_what_the_cache_cannot(config, model.runner.capacity)
         metadata = read_metadata(self._folder, tokenizer, model.capabilities.vocab_size)
         if tokenizer and not self._grammars:
             self._grammars = Compiler(tokenizer, metadata.vocab_size, metadata.eos_token_ids)
@@ -156,6 +161,20 @@ def _refuse_unlisted_adapter(folder: Path, config: ServerConfig) -> None:
             f"{folder} has an adapter_config.json beside its weights; merge or move the adapter, "
             "or serve it under a name with --lora-paths"
         )
+
+
+def _refuse_what_the_cache_cannot(config: ServerConfig, capacity: Capacity) -> None:
+    can, subject = capacity.abilities, "cannot work with a model that has recurrent state"
+    if config.speculative_algorithm and not can.rolls_back:
+        raise StartupError(f"--speculative-algorithm {subject}, which cannot forget a wrong draft")
+    for flag, is_set in (
+        ("--disaggregation-mode", config.is_disaggregated),
+        ("--hicache-storage-backend", config.hicache_storage_backend),
+    ):
+        if is_set and not can.resumes_at_pages:
+            raise StartupError(f"{flag} {subject}, which pages do not hold")
+    if config.max_mamba_cache_size and not capacity.state_slots:
+        _log.warning("ignoring --max-mamba-cache-size, since the model keeps no recurrent state")
 
 
 def _named_path(entry: str) -> tuple[str, str]:

@@ -117,6 +117,11 @@ class _Command(click.Command):
     "Size of the KV pool in tokens, rounded down to pages.  [default: from free memory]",
     type=click.IntRange(2, 2**31 - 1),
 )
+@_option(
+    "--max-mamba-cache-size",
+    "A recurrent model's states, for samples and cached prefixes.  [default: from free memory]",
+    type=_POSITIVE,
+)
 @_option("--max-running-requests", "Most samples computed in one step.", type=_POSITIVE)
 @_option(
     "--max-queued-requests",
@@ -221,6 +226,7 @@ class _Command(click.Command):
 )
 @_option("--sim-prefill-ms", "sim's time for each prompt token that it computes.", type=_MS)
 @_option("--sim-decode-ms", "sim's time for each step that decodes.", type=_MS)
+@_option("--sim-recurrent", "sim keeps recurrent state, as a hybrid model does.", is_flag=True)
 @_option("--script", "Rules that force outputs and faults, as JSON.", metavar="FILE")
 @_option("--enable-admin", "Serve the admin service, and the HTTP admin routes.", is_flag=True)
 @_option(

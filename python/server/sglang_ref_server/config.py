@@ -48,6 +48,7 @@ class ServerConfig:
     served_model_name: str | None = None
     context_length: int | None = None
     max_total_tokens: int | None = None
+    max_mamba_cache_size: int | None = None
     max_running_requests: int = 256
     max_queued_requests: int = 4096
     chunked_prefill_size: int = 512
@@ -78,6 +79,7 @@ class ServerConfig:
     disaggregation_timeout: float = 30.0
     sim_prefill_ms: float = 0.0
     sim_decode_ms: float = 0.0
+    sim_recurrent: bool = False
     script: str | None = None
     enable_admin: bool = False
     stop_on_stdin_close: bool = False

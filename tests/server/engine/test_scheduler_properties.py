@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import random
 from dataclasses import replace
@@ -9,7 +10,7 @@ from sglang_ref_server.engine.conditioning import Conditioning
 from sglang_ref_server.engine.events import Cause, Failure, Fault
 from sglang_ref_server.engine.load import Suspension
 from sglang_ref_server.engine.request import Logprobs, PromptKv, Request, Sampling, Stopping
-from sglang_ref_server.engine.runner import Outcome
+from sglang_ref_server.engine.runner import RECURRENT, CacheAbilities, Outcome
 from tests.support.paper_model import VOCAB, Bench
 
 
@@ -69,7 +70,19 @@ class PaperDisk:
         return PromptKv(data, None, self._kv.epoch, start=first * size) if data else None
 
 
-def storm(seed, has_disk=False):
+def limited_cache(rng):
+    """Mostly recurrent state in a few slots, and otherwise KV that lacks any of the abilities."""
+    if rng.random() < 0.25:
+        names = [field.name for field in dataclasses.fields(CacheAbilities)]
+        return {"abilities": CacheAbilities(**{name: rng.random() < 0.5 for name in names})}
+    return {
+        "abilities": replace(RECURRENT, forks=rng.random() < 0.8),
+        "state_slots": rng.choice([1, 2, 3, 5, 8, 40]),
+        "token_bytes": rng.choice([0, 8]),
+    }
+
+
+def storm(seed, has_disk=False, is_limited=False):
     """All that can befall a scheduler, at random, on a pool that fits few requests."""
     rng = random.Random(seed)
     page_size, page_count = rng.choice([1, 2, 4, 5]), rng.randint(4, 12)
@@ -77,6 +90,7 @@ def storm(seed, has_disk=False):
     bench = Bench(
         page_count,
         page_size,
+        limited_cache(rng) if is_limited else None,
         max_length=max_length,
         max_running=rng.randint(1, 8),
         max_queued=rng.choice([2, 1000]),
@@ -108,6 +122,10 @@ def storm(seed, has_disk=False):
             bench.scheduler.apply(
                 plan, [rng.choice([each, failed]) for each in bench.runner.run(plan)]
             )
+        elif chance < 0.50 and is_limited and bench.scheduler.can_step:
+            plan = bench.scheduler.plan()
+            bench.runner.spoil(plan)
+            bench.scheduler.recompute(plan)
         elif bench.scheduler.can_step:
             bench.step()
         if disk:
@@ -123,9 +141,9 @@ def hidden_states(updates, index):
     return [x for each in updates if each.index == index for run in each.vectors for x in run]
 
 
-@pytest.mark.parametrize("seed", range(220))
+@pytest.mark.parametrize("seed", range(320))
 def test_every_sample_ends_once_with_its_solo_output_and_no_page_leaks(seed):
-    bench, sent, max_length = storm(seed, has_disk=seed >= 150)
+    bench, sent, max_length = storm(seed, has_disk=150 <= seed < 220, is_limited=seed >= 220)
     load = bench.scheduler.load()
     assert (load.running, load.waiting, load.used_tokens, load.waiting_tokens) == (0, 0, 0, 0)
     for request, fields in sent.items():
@@ -156,6 +174,14 @@ def test_the_storms_do_preempt_reuse_prefixes_and_accept_drafts():
     assert sum(load.preemptions > 0 for load in loads) >= 20
     assert sum(load.cached_tokens > 0 for load in loads) >= 20
     assert sum(0 < load.accepted_tokens < load.drafted_tokens for load in loads) >= 5
+
+
+def test_the_storms_with_recurrent_state_do_preempt_and_resume_from_snapshots():
+    benches = [storm(seed, is_limited=True)[0] for seed in range(220, 260)]
+    loads = [bench.scheduler.load() for bench in benches if bench.runner.slots]
+    assert sum(load.preemptions > 0 for load in loads) >= 10
+    assert sum(load.cached_tokens > 0 for load in loads) >= 10
+    assert not any(load.drafted_tokens for load in loads)
 
 
 def test_the_storms_with_a_disk_do_read_from_it():

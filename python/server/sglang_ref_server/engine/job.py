@@ -161,8 +161,8 @@ class Sample:
         owed = owed if owed is not None and owed < end else None
         tokens, decodes = self.tokens(start, end), job.forked and start == len(self) - 1
         exports = request.exports_kv and not job.forked and end == len(self)
-        pages = self.table.page_ids
-        return Span(tokens, start, pages, picks, request.conditioning, owed, decodes, exports)
+        pages, slot = self.table.page_ids, self.table.state_slot
+        return Span(tokens, start, pages, picks, request.conditioning, owed, decodes, exports, slot)
 
     def add_vectors(self, vectors: "array[float]", end: int) -> None:
         self._vectors.append(vectors)

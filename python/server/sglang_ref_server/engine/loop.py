@@ -49,6 +49,7 @@ class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self._scheduler = scheduler
         self._runner = runner
+        self._repeats_steps = runner.capacity.abilities.repeats_steps
         self.read_pages = runner.read_pages  # Only the engine's thread may call it.
         self._probe = DeviceProbe(runner, scheduler.limits.max_length)
         # On Python 3.10, SimpleQueue's `get` can take a deadline just passed for no deadline.
@@ -168,10 +169,13 @@ class Engine:
         failed: list[Span] = []
         outcomes = self._run(plan, failed)
         self._probe.after_step(failed)
-        self._scheduler.apply(plan, outcomes)
+        if failed[1:] and not self._repeats_steps:  # Whose fault it was is not known yet.
+            self._scheduler.recompute(plan)
+        else:
+            self._scheduler.apply(plan, outcomes)
 
     def _run(self, plan: StepPlan, failed: list[Span]) -> list[Outcome]:
-        """After a failure each span runs alone, so that only those that caused it fail."""
+        """After a failure each span runs alone, if it may, so that only the culprits fail."""
         try:
             return self._runner.run(plan)
         except Exception as error:
@@ -182,7 +186,7 @@ class Engine:
         imports = {each.page_ids[-1]: [each] for each in plan.kv_imports}  # They can be repeated.
         outcomes = []
         for span in plan.spans:
-            if plan.spans[1:] and in_doubt.isdisjoint(span.page_ids):
+            if self._repeats_steps and plan.spans[1:] and in_doubt.isdisjoint(span.page_ids):
                 own = imports.get(span.page_ids[-1], [])
                 outcomes += self._run(StepPlan([span], [], own), failed)
             else:

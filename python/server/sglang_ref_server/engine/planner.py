@@ -2,15 +2,17 @@
 
 import bisect
 import itertools
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Sequence
 
-from .cache.pages import KvPages
+from .cache.pages import PageTable
+from .cache.recurrent import RecurrentPages, pages_for
 from .corpus import Corpus
 from .job import Job, Sample
+from .kv_imports import find_import, take_import
 from .load import Limits
 from .prefill_budget import PrefillBudget
-from .runner import Capacity, KvImport, StepPlan
+from .runner import Capacity, StepPlan
 from .waiting import WaitingLine
 
 
@@ -23,10 +25,11 @@ class Planner:
 
     def __init__(self, capacity: Capacity, limits: Limits) -> None:
         self.limits = limits
-        self._whole_prompts, self._token_bytes = capacity.whole_prompts, capacity.token_bytes
+        self._whole_prompts, self._can = capacity.whole_prompts, capacity.abilities
+        self._token_bytes = capacity.token_bytes if self._can.resumes_at_pages else 0
         self._drafting_step_tokens = max(capacity.cheap_step_tokens, limits.draft_tokens + 1)
-        caches = limits.cache_prefixes and not capacity.whole_prompts
-        self.kv = KvPages(capacity.page_count, capacity.page_size, cache_prefixes=caches)
+        self.kv = pages_for(capacity, cache_prefixes=limits.cache_prefixes)
+        self.recurrent = self.kv if isinstance(self.kv, RecurrentPages) else None
         self.waiting = WaitingLine()
         self.corpora: Sequence[Corpus] = ()
         # Active samples have pages, and are ordered by priority and then oldest first. Forks and
@@ -39,6 +42,8 @@ class Planner:
         self._parked_with_pages: OrderedDict[Sample, None] = OrderedDict()
         self.parked_samples = 0
         self.planned: list[Sample] = []  # Span i of the last plan belongs to sample i.
+        # These samples shared a step that failed, each with a span that ended at this position.
+        self._suspects: deque[tuple[Sample, int]] = deque()
         self.prompt_tokens = self.cached_tokens = self.preemptions = 0
         self._short_of_pages = False
         self.admits = True  # If unset, the waiting samples stay where they are.
@@ -66,13 +71,23 @@ class Planner:
         """Start the job's other samples on the prompt's pages, and return all of its samples."""
         samples = first.job.all_samples()
         if siblings := samples[1:]:
-            tables = self.kv.fork(first.table, len(siblings))
+            if self._can.forks:
+                tables = self.kv.fork(first.table, len(siblings))
+            else:
+                tables = [self._cached_table(first) for _ in siblings]
             for sibling, table in zip(siblings, tables, strict=True):
                 sibling.follow(first, table)
             self._reach += len(siblings)
             place = self._active.index(first) + 1
             self._active[place:place] = siblings
         return samples
+
+    def recompute_apart(self, failed: StepPlan) -> None:
+        """Forget what a failed step may have changed, and have its samples catch up one by one."""
+        for sample, span in zip(self.planned, failed.spans, strict=True):
+            self.kv.release(sample.table)
+            sample.table = self._cached_table(sample)
+            self._suspects.append((sample, span.end))
 
     def retire_finished(self) -> list[Sample]:
         """Release the pages of the samples that have finished, and return those samples."""
@@ -111,10 +126,13 @@ class Planner:
         """Within a priority, running samples come first, then as many waiting ones as fit."""
         plan = StepPlan([], [])
         self.planned, self._reach = [], self.limits.max_running
-        self._add_spans(plan, throttles=True)
+        if self._suspects:
+            self._add_suspect(plan)
+        if not plan.spans:
+            self._add_spans(plan, throttles=True)
         if not plan.spans:
             self._add_spans(plan, throttles=False)
-        if self.limits.draft_tokens:
+        if self.limits.draft_tokens and self._can.rolls_back:
             self._add_drafts(plan)
         return plan
 
@@ -127,23 +145,50 @@ class Planner:
         for place in range(self.limits.max_running):
             if admitting and budget.left and self._is_next(place):
                 admitting = self._admit(place, pages_under_way)
-            if place == len(self._active) or not self._make_room(self._active[place], plan):
+            if place == len(self._active):
                 break
-            sample, found = self._active[place], None
-            if not sample.job.forked:
-                found = self._importable(sample)
-            elif throttles and sample.is_throttled:
+            sample = self._active[place]
+            if throttles and sample.job.forked and sample.is_throttled:
                 continue
-            start, end = found.positions.stop if found else sample.table.computed, len(sample)
-            count = end - start
-            if count > 1:  # Decoding is never made to wait for prefill's budget.
-                count = budget.take_whole(count) if self._whole_prompts else budget.take(count)
-                pages_under_way.add(self.kv.next_page(sample.table, sample.page_key, end))
-            if count:
-                if found:  # Only with a span does a failure of the import fail the sample.
-                    self._import_kv(sample, found, plan)
-                plan.spans.append(sample.span(start, start + count))
-                self.planned.append(sample)
+            if self.recurrent and not self._find_slot(sample):
+                continue
+            if not self._make_room(sample, plan):
+                break
+            self._add_span(sample, plan, budget, pages_under_way)
+
+    def _add_span(
+        self, sample: Sample, plan: StepPlan, budget: PrefillBudget, pages_under_way: set[Hashable]
+    ) -> None:
+        table, recurrent = sample.table, self.recurrent
+        found = None if sample.job.forked else find_import(sample, self.kv.epoch, self._token_bytes)
+        start, end = found.positions.stop if found else table.computed, len(sample)
+        count = end - start
+        if count > 1:  # Decoding is never made to wait for prefill's budget.
+            count = budget.take_whole(count) if self._whole_prompts else budget.take(count)
+            if recurrent:
+                count = budget.shorten(count, recurrent.cut(table, count, end))
+            pages_under_way.add(self.kv.next_page(table, sample.page_key, end))
+        if not count:
+            return
+        if found:  # Only with a span does a failure of the import fail the sample.
+            plan.kv_imports.append(found)
+            self.cached_tokens += take_import(sample, found)
+        if recurrent:
+            table.state_slot = recurrent.slots.writable(table.state_slot, plan.state_copies)
+        plan.spans.append(sample.span(start, start + count))
+        self.planned.append(sample)
+
+    def _add_suspect(self, plan: StepPlan) -> None:
+        """Plan a step for one sample alone, until it has passed the span that failed."""
+        while self._suspects and not plan.spans:
+            sample, end = self._suspects[0]
+            is_due = sample.table.computed < end and sample in self._active
+            if is_due and self._find_slot(sample) and self._make_room(sample, plan):
+                budget = PrefillBudget(self.limits.prefill_tokens_per_step, lambda _: False)
+                self._add_span(sample, plan, budget, set())
+                self._reach = len(self._active)
+            else:
+                self._suspects.popleft()
 
     def _short_prompts_wait(self, most_tokens: int) -> bool:
         """Every waiting sample counts as short, since looking at each would cost too much."""
@@ -165,6 +210,11 @@ class Planner:
         for sample in job.samples.values():
             self._parked_with_pages.pop(sample, None)
         return True
+
+    def _cached_table(self, sample: Sample) -> PageTable:
+        table = PageTable()
+        self.kv.attach_prefix(table, sample.page_key, sample.reusable_tokens)
+        return table
 
     def _release(self, job: Job, samples: Sequence[Sample]) -> None:
         if tables := [sample.table for sample in samples if sample.table.page_ids]:
@@ -193,7 +243,7 @@ class Planner:
         if wanted is not None and wanted in pages_under_way:
             kv.release(sample.table)
             return False
-        while not kv.reserve(sample.table, len(sample), []):
+        while not (self._has_slot(sample) and kv.reserve(sample.table, len(sample), [])):
             if self._free_parked_pages():
                 continue
             if place == len(self._active):
@@ -211,30 +261,23 @@ class Planner:
         self._active.insert(place, sample)
         return True
 
-    def _importable(self, sample: Sample) -> KvImport | None:
-        """Find the KV that came with the request and continues what the sample has."""
-        imported, table, size = sample.job.request.imported_kv, sample.table, self._token_bytes
-        if imported is None or not imported.weights_epoch == table.epoch == self.kv.epoch:
-            return None
-        if imported.cached_tokens is not None:
-            sample.job.cached_tokens = imported.cached_tokens
-        start, first = table.computed, imported.start
-        end = min(sample.reusable_tokens, first + len(imported.data) // size)
-        if not first <= start < end:
-            return None
-        data = memoryview(imported.data)[(start - first) * size : (end - first) * size]
-        return KvImport(table.page_ids, range(start, end), data)
+    def _has_slot(self, sample: Sample) -> bool:
+        return not self.recurrent or self.recurrent.slots.can_write(sample.table.state_slot)
 
-    def _import_kv(self, sample: Sample, found: KvImport, plan: StepPlan) -> None:
-        job, positions = sample.job, found.positions
-        plan.kv_imports.append(found)
-        sample.table.computed = positions.stop
-        is_stored = job.request.imported_kv and job.request.imported_kv.cached_tokens is None
-        if is_stored and not job.stored_tokens:  # After a preemption, no position counts again.
-            counted = job.cached_tokens or 0
-            job.stored_tokens = max(positions.stop - max(positions.start, counted), 0)
-            job.cached_tokens = counted + job.stored_tokens
-            self.cached_tokens += job.stored_tokens
+    def _find_slot(self, sample: Sample) -> bool:
+        """Free a state slot for the sample, or return False if it must sit this step out.
+
+        Only the first sample preempts its equals. So forks that outnumber the slots take turns,
+        and keep their share of the prompt's state meanwhile.
+        """
+        while not self._has_slot(sample):
+            if self._free_parked_pages():
+                continue
+            self._short_of_pages = True
+            if sample is not self._active[0] and sample.priority <= self._active[-1].priority:
+                return False
+            self._preempt_last()
+        return True
 
     def _make_room(self, sample: Sample, plan: StepPlan) -> bool:
         """Preempt from the back until this sample has its pages, or was itself preempted."""

@@ -29,6 +29,11 @@ class PrefillBudget:
         self.left -= granted
         return granted
 
+    def shorten(self, granted: int, used: int) -> int:
+        """Leave to other prompts what a span does not use of its grant."""
+        self.left += granted - used
+        return used
+
     def take_whole(self, wanted: int) -> int:
         """Grant all the tokens even past the budget, for a runner that cannot split a prompt."""
         self.left = max(self.left - wanted, 0)

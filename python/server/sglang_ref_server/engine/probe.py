@@ -21,14 +21,15 @@ class BrokenDeviceError(Exception):
 class DeviceProbe:
     """Runs a trivial step, with nothing of any caller's in it, after a step has failed.
 
-    It belongs to the engine's thread. The trivial step writes to the last page of a span that
-    failed, which nobody shares, and which stays unused until the next step is planned.
+    It belongs to the engine's thread. The trivial step writes to the last page and the state slot
+    of a span that failed, which nobody shares, and which stay unused until the next plan.
     """
 
     def __init__(self, runner: Runner, max_length: int) -> None:
         self._runner = runner
         self._tokens = [0] * min(_MOST_TOKENS, runner.capacity.page_size, max_length)
         self._page_id = self._failures = 0
+        self._state_slot: int | None = None
         self._due_at = 0.0
 
     @property
@@ -38,7 +39,7 @@ class DeviceProbe:
 
     def after_step(self, failed: Sequence[Span]) -> None:
         if failed:
-            self._page_id = failed[0].page_ids[-1]
+            self._page_id, self._state_slot = failed[0].page_ids[-1], failed[0].state_slot
             self.repeat()
         else:
             self._failures = 0
@@ -46,8 +47,9 @@ class DeviceProbe:
     def repeat(self) -> None:
         """Raises `BrokenDeviceError` after a few failures in a row."""
         pick = Pick(position=len(self._tokens) - 1, sampling=Sampling(temperature=0), logprobs=None)
+        span = Span(self._tokens, 0, [self._page_id], [pick], state_slot=self._state_slot)
         try:
-            self._runner.run(StepPlan([Span(self._tokens, 0, [self._page_id], [pick])], []))
+            self._runner.run(StepPlan([span], []))
         except Exception as error:
             if not is_shortage(error) and _has_room():
                 self._failures += 1

@@ -212,6 +212,10 @@ class Scheduler:
             self._fail(job, fault)
         self._retire_finished()
 
+    def recompute(self, plan: StepPlan) -> None:
+        """Take the place of `apply` for a step that failed and cannot be run again."""
+        self._planner.recompute_apart(plan)
+
     def _advance(self, sample: Sample, span: Span, outcome: Outcome) -> Fault | None:
         job = sample.job
         if job.weight_version != self._version:
@@ -223,6 +227,8 @@ class Scheduler:
         self._computed += len(span.token_ids)
         accepted = self._verify(sample, span, tokens)
         self.kv.publish(sample.table, sample.page_key)
+        if recurrent := self._planner.recurrent:
+            recurrent.snapshot(sample.table, is_output=span.end > len(job.request.prompt))
         if outcome.vectors is not None:
             sample.add_vectors(outcome.vectors, span.end)
         drawing = [sample]

@@ -1,5 +1,6 @@
 """`--model-path sim`: a runner without torch, under the real scheduler."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from sglang_scheduler.text import Tokenizer
@@ -7,7 +8,7 @@ from sglang_scheduler.text import Tokenizer
 from ..backend import Capabilities, LoadedModel
 from ..checkpoint.files import read_json
 from ..config import ServerConfig, StartupError
-from ..engine.runner import Capacity
+from ..engine.runner import RECURRENT, Capacity
 from .language import HIDDEN_SIZE, Language
 from .runner import STATE_BYTES, SimRunner
 
@@ -15,6 +16,7 @@ __all__ = ["Language", "load", "vocab_size"]
 
 _CONTEXT_LENGTH = 32_768
 _POOL_TOKENS = 1 << 18
+_STATE_SLOTS = 1 << 12
 _ONLY_FOR_REAL_MODELS = {"dtype": ("auto",), "ops": ("auto",)}
 
 
@@ -35,6 +37,11 @@ def load(config: ServerConfig, language: Language) -> LoadedModel:
     capacity = Capacity(
         page_count=tokens // config.page_size, page_size=config.page_size, token_bytes=STATE_BYTES
     )
+    if config.sim_recurrent:
+        slots = config.max_mamba_cache_size or _STATE_SLOTS
+        capacity = replace(
+            capacity, abilities=RECURRENT, state_slots=slots, state_bytes=STATE_BYTES
+        )
     capabilities = Capabilities(
         generates=not config.is_embedding, vocab_size=language.vocab_size, hidden_size=HIDDEN_SIZE
     )

@@ -1,6 +1,7 @@
 """Runs step plans on sim. A position's "KV" is the hash of the tokens up to it.
 
 It is read back through the page table, so a stale or wrongly shared page changes the output.
+With --sim-recurrent the latest hash is read from the state slot instead, and changes in place.
 """
 
 import struct
@@ -29,11 +30,14 @@ class SimRunner:
         self.capacity, self._language, self._config = capacity, language, config
         blank = bytes(STATE_BYTES * capacity.page_size)
         self._pages: defaultdict[int, array[int]] = defaultdict(lambda: array("Q", blank))
+        self._slots: dict[int, int] = {}
 
     def run(self, plan: StepPlan) -> list[Outcome]:
         began, pages, size = time.perf_counter(), self._pages, self.capacity.page_size
         for source, target in plan.page_copies:
             pages[target] = pages[source][:]
+        for source, target in plan.state_copies:
+            self._slots[target] = self._slots[source]
         for page_ids, positions, data in plan.kv_imports:
             for position, (state,) in zip(positions, struct.iter_unpack("<Q", data), strict=True):
                 pages[page_ids[position // size]][position % size] = state
@@ -56,10 +60,14 @@ class SimRunner:
         pages, page_ids, size = self._pages, span.page_ids, self.capacity.page_size
         page, slot = divmod(span.start - 1, size)
         state, states = pages[page_ids[page]][slot] if span.start else 0, []
+        if span.start and span.state_slot is not None:
+            state = self._slots[span.state_slot]
         inputs = _with_inserts(span) if span.conditioning.inserts else span.token_ids
         for position, token_id in enumerate(inputs, span.start):
             pages[page_ids[position // size]][position % size] = state = next_state(state, token_id)
             states.append(state)
+        if span.state_slot is not None:
+            self._slots[span.state_slot] = state
         return states
 
     def _sample(self, spans: Sequence[Span], states: Sequence[list[int]]) -> list[Token | Fault]:

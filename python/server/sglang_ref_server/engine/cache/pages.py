@@ -20,6 +20,10 @@ class PageTable:
     published: int = 0  # This many leading pages are in the prefix tree.
     node: Node | None = None  # This is the node of the last published page.
     epoch: int | None = None  # The table was started under the weights of this epoch.
+    # The rest is for `RecurrentPages`.
+    state_slot: int | None = None
+    stops: tuple[int, ...] = ()  # A snapshot is wanted at the last page's end up to each of these.
+    passing: int | None = None  # The output's latest snapshot is at this page.
 
 
 class KvPages:
@@ -163,8 +167,10 @@ class KvPages:
     def _next_key(self, table: PageTable, keys: KeyReader, limit: int) -> PageKey | None:
         start = table.published * self.page_size
         end = start + self.page_size
-        is_cached = self._cache_prefixes and table.epoch == self.epoch
-        return keys(start, end) if is_cached and end <= limit else None
+        return keys(start, end) if end <= limit and self._may_publish(table) else None
+
+    def _may_publish(self, table: PageTable) -> bool:
+        return self._cache_prefixes and table.epoch == self.epoch
 
     def _allocate(self) -> int:
         if self._free:
@@ -173,9 +179,13 @@ class KvPages:
             page_id = self._untouched
             self._untouched += 1
         else:
-            page_id, _ = self._evictable.popitem(last=False)
-            self.tree.remove_leaf(page_id)
+            page_id = self._evict()
         self._users[page_id] = 1
+        return page_id
+
+    def _evict(self) -> int:
+        page_id, _ = self._evictable.popitem(last=False)
+        self.tree.remove_leaf(page_id)
         return page_id
 
     def _acquire(self, page_id: int) -> None:

@@ -146,6 +146,8 @@ class DiskTier:
             problem = "cannot work with --disaggregation-mode decode; give it to the prefill worker"
         elif deployment.capacity.whole_prompts:
             problem = "needs a model that keeps KV"
+        elif not deployment.capacity.abilities.resumes_at_pages:
+            problem = "cannot work with a model that has recurrent state, which pages do not hold"
         if problem:
             raise CallError(ErrorKind.WRONG_STATE, f"the cache on disk {problem}")
 
