@@ -22,7 +22,7 @@ _LOGITS_PER_PASS = {"cpu": 1 << 22, "cuda": 1 << 26}
 _CHEAP_STEP_TOKENS = {"cpu": 12, "cuda": 128}
 _GREEDY = Sampling(temperature=0)
 _MAX_POOL_TOKENS = 2**31 - 1  # Slots are int32.
-_SLOTS_PER_REQUEST = 3  # By default, there is room for a running sample's state and two snapshots.
+_SLOTS_PER_REQUEST = 4  # The engine has no use for more state slots, snapshots included.
 
 
 class Model(Protocol):
@@ -180,7 +180,7 @@ def size_pool(
 
 
 def _state_slots(config: ServerConfig, state_bytes: int, budget: int, free: int) -> int:
-    wanted: int | None = getattr(config, "max_mamba_cache_size", None)
+    wanted = config.max_mamba_cache_size
     if wanted is None:
         if state_bytes > budget:
             raise StartupError(f"free memory has no room for a state of {state_bytes} bytes")

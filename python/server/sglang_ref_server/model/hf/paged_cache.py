@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 from ...engine.runner import Span
 from ..transfer import upload
-from .cache_layout import Part
+from .cache_layout import COMPRESSED, Part
 from .pools import Pools
 
 
@@ -73,7 +73,7 @@ class PagedCache(DynamicCache):
 
         transformers pads these entries on the right, and makes an unfinished group's anew.
         """
-        part = Part(layer_idx, "compressed_states", name)
+        part = Part(layer_idx, COMPRESSED, name)
         pool = self._pools.tokens[part]
         if self._past:
             ends = torch.arange(0, self._past, group_size, device=pool.device) + group_size

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ...config import StartupError
 from ...engine.runner import Span
+from ..device import shortage_as_memory_error
 from .cache_layout import CacheLayout
 from .decoder import Decoder
 from .passes import Batching
@@ -41,21 +43,19 @@ def choose_batching(
     decoder: Decoder, layout: CacheLayout, forward: Forward, fastest: Batching
 ) -> Batching:
     """Return the fastest way to run the model that gives the right answer, or refuse the model."""
-    probe, name = _Probe(decoder, layout, forward), type(decoder.model).__name__
-    distances: dict[Batching, float] = {}
-    failure: Exception | None = None
-    for way in _ways(fastest):
-        try:
-            distances[way] = probe.distance(way)
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # transformers raises every kind.
-            failure = error
-        if distances.get(way, math.inf) <= _EXACT:
-            break
-    if failure and not distances:
-        raise failure
-    best, tolerance = min(distances.values()), _TOLERANCE[decoder.model.dtype]
+    name, tolerance = type(decoder.model).__name__, _TOLERANCE[decoder.model.dtype]
+    distances = _distances(_Probe(decoder, layout, forward), fastest)
+    if min(distances.values()) > tolerance and layout.has_indexer:
+        # Which of two tied tokens an indexer picks depends on the length of the pass. Either is
+        # right, and without padding the pick is that of transformers' `generate`.
+        with _StableTopK():
+            unpadded = dataclasses.replace(fastest, pads_below=0)
+            distances = _distances(_Probe(decoder, layout, forward), unpadded)
+        if min(distances.values()) <= tolerance:
+            _log.warning("%s's indexer has ties, so answers depend on how a prompt is cut", name)
+    best = min(distances.values())
+    if best == math.inf:
+        raise StartupError(f"{name} gives logits that are not finite")
     if best > tolerance:
         raise StartupError(
             f"{name} answers differently from a cache than in a single pass: "
@@ -70,10 +70,39 @@ def choose_batching(
     return way
 
 
-def _ways(fastest: Batching) -> list[Batching]:
+def _distances(probe: "_Probe", fastest: Batching) -> dict[Batching, float]:
+    """Try ever slower ways, until one is exact."""
     unpadded = dataclasses.replace(fastest, pads_below=0)
     ways = [fastest, unpadded, dataclasses.replace(unpadded, most_spans=1)]
-    return ways + [dataclasses.replace(way, token_by_token=True) for way in ways]
+    ways += [dataclasses.replace(way, token_by_token=True) for way in ways]
+    distances: dict[Batching, float] = {}
+    failures: list[Exception] = []
+    for way in dict.fromkeys(ways):
+        try:
+            with shortage_as_memory_error():
+                distances[way] = probe.distance(way)
+        except MemoryError:
+            raise
+        except Exception as error:  # transformers raises every kind.
+            failures.append(error)
+        if distances.get(way, math.inf) <= _EXACT:
+            break
+    if not distances:
+        raise failures[-1]
+    return distances
+
+
+class _StableTopK(TorchFunctionMode):
+    """Makes `topk` on this thread give a tie to the earlier entry."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_topk = func in (torch.topk, Tensor.topk)
+        return (_stable_topk if is_topk else func)(*args, **kwargs or {})
+
+
+def _stable_topk(scores: Tensor, k: int, dim: int = -1, largest: bool = True, **_: Any) -> Any:
+    ranked = scores.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([each.narrow(dim, 0, k) for each in ranked])
 
 
 class _Probe:
@@ -127,4 +156,4 @@ class _Probe:
 def _first_length(config: Any) -> int:
     lengths = (getattr(config, name, None) for name in _LENGTH_SETTINGS)
     passable = (each + 1 for each in lengths if isinstance(each, int) and each <= _LONGEST)
-    return max(_SHORTEST, *passable, 0)
+    return max([_SHORTEST, *passable])
