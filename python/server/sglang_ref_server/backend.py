@@ -159,6 +159,10 @@ class Weights(Protocol):
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
 
+    @property
+    def disk_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """The other names and shapes that may be given or read, such as a single expert's."""
+
     def stage(self, tensors: dict[str, RawTensor]) -> StagedWeights:
         """Check and take over tensors with the model's names and shapes, for a later swap."""
 

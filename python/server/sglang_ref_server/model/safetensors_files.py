@@ -29,6 +29,16 @@ def check_readable(folder: Path) -> None:
             pass
 
 
+def stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    """Read the name and shape of each tensor from the headers of the files that there are."""
+    shapes = {}
+    for path in filter(Path.exists, weight_files(folder)):
+        with opened(path) as file:
+            names = file.keys()
+            shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    return shapes
+
+
 def _reason(path: Path, error: Exception) -> str:
     try:
         with path.open("rb") as file:

@@ -120,7 +120,7 @@ def _load(
     def load_again(other: Path) -> Any:
         return loading.load_model(other, settings, task, torch.device("cpu"), weight_type)
 
-    store = ModuleWeightStore(model, load_again, causal)
+    store = ModuleWeightStore(model, folder, load_again, causal)
     capabilities = dataclasses.replace(capabilities, weights=HotSwapper(store, device, weight_type))
     if task == "vision":
         capabilities = _with_images(capabilities, model, folder, store)

@@ -1,6 +1,6 @@
 """Our own forward pass with its KV pool, on the fastest path that its ops have."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from ...engine.runner import Capacity, Span
 from .. import device as devices
 from ..ops import KvCache, KvShape, Ops
-from ..updates.hot_swap import WeightSource
+from ..updates.hot_swap import WeightSource, same_values
 from . import cuda_graphs, self_test
 from .architecture import EMBEDDING, HEAD, Architecture
 from .checkpoint import CheckpointReader
@@ -33,6 +33,7 @@ class LlamaModel:
         self._kv_cache: KvCache | None = None
         shapes = architecture.tensor_shapes()
         self.shapes = {HEAD: shapes[EMBEDDING], **shapes}
+        self.disk_shapes: dict[str, tuple[int, ...]] = {}  # Our names are those on disk.
         self.vocab_size = architecture.vocab_size
         values = 2 * architecture.layers * architecture.kv_heads * architecture.head_dim
         self.token_bytes = values * ops.dtype.itemsize
@@ -92,11 +93,14 @@ class LlamaModel:
     def read_weight(self, name: str) -> Tensor:
         return self._transformer.read(name)
 
-    def settle_ties(self, tensors: dict[str, Tensor]) -> Collection[str]:
+    def read_updated(self, names: Iterable[str], update: Mapping[str, Tensor]) -> Iterable[Tensor]:
+        return (update[name] if name in update else self.read_weight(name) for name in names)
+
+    def settle_names(self, tensors: dict[str, Tensor]) -> Collection[str]:
         """Tie as a checkpoint does: either name will do, and two different tensors both count."""
         names = set(self.names())
         if self._architecture.tied_embeddings and HEAD in tensors:
-            if EMBEDDING in tensors and _equal(tensors[EMBEDDING], tensors[HEAD]):
+            if EMBEDDING in tensors and same_values(tensors[EMBEDDING], tensors[HEAD]):
                 del tensors[HEAD]
                 names.discard(HEAD)
             elif EMBEDDING not in tensors and HEAD not in names:
@@ -146,8 +150,3 @@ class LlamaModel:
     def _reserved(self) -> int:
         device = self._ops.device
         return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    common = torch.promote_types(first.dtype, second.dtype)
-    return torch.equal(first.to(common), second.to(common))

@@ -6,7 +6,7 @@ import hashlib
 import mmap
 import tempfile
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Protocol
 
@@ -45,12 +45,16 @@ class WeightSource(Protocol):
 class WeightStore(Protocol):
     """A model's weights and KV pool, whether it runs on `llama` or on transformers.
 
-    Any thread may use `shapes` and `load_folder`. The rest is for the engine's thread.
+    Any thread may use the shapes and `load_folder`. The rest is for the engine's thread.
     """
 
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:
-        """The shape of every tensor that an update may name."""
+        """The shape of every tensor, by its name in memory."""
+
+    @property
+    def disk_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """The other names and shapes that checkpoints give to these tensors, or to their parts."""
 
     def load_folder(self, folder: Path) -> dict[str, Tensor]:
         """Read another checkpoint's tensors under this model's names, and change nothing."""
@@ -60,8 +64,11 @@ class WeightStore(Protocol):
 
     def read_weight(self, name: str) -> Tensor: ...
 
-    def settle_ties(self, tensors: dict[str, Tensor]) -> Collection[str]:
-        """Leave one name for each tied tensor of an update, and return what `names` will become.
+    def read_updated(self, names: Iterable[str], update: Mapping[str, Tensor]) -> Iterable[Tensor]:
+        """Yield these stored tensors as a settled update would leave them."""
+
+    def settle_names(self, tensors: dict[str, Tensor]) -> Collection[str]:
+        """Leave each value of an update under one name, and return what `names` will become.
 
         This is the last chance to refuse the update with InputError.
         """
@@ -101,7 +108,7 @@ class HotSwapper:
         self._folder_type = cast_to  # A folder is cast as it would be when the server starts.
         self._cast_to = cast_to if device.type == "cuda" else None
         self._spill: _Spill | None = None
-        self.shapes = store.shapes
+        self.shapes, self.disk_shapes = store.shapes, store.disk_shapes
 
     def stage(self, tensors: dict[str, RawTensor]) -> StagedWeights:
         with _reporting_shortage():
@@ -124,7 +131,7 @@ class HotSwapper:
         assert isinstance(staged, Staged)
         _return_memory()  # The buffers that the tensors arrived in would add to the peak.
         with self._taking_memory():
-            names = self._store.settle_ties(staged)
+            names = self._store.settle_names(staged)
             checksum = self._checksum(names, staged) if with_checksum else ""
             pending = [self._store.prepare_weights(staged, names)]
 
@@ -144,7 +151,8 @@ class HotSwapper:
             return as_raw(self._store.read_weight(name)[:rows].to(torch.float32, copy=True))
 
     def digests(self, names: Collection[str], *, as_stored: bool) -> dict[str, str]:
-        digests = {name: hashlib.sha256() for name in self._store.names() if name in names}
+        known = {*self._store.names(), *self.disk_shapes}
+        digests = {name: hashlib.sha256() for name in sorted(known.intersection(names))}
         with self._taking_memory():
             for name, digest in digests.items():
                 weight = self._store.read_weight(name)
@@ -193,12 +201,10 @@ class HotSwapper:
         return staged
 
     def _checksum(self, names: Collection[str], replaced: Mapping[str, Tensor]) -> str:
-        digest = hashlib.sha256()
-        for name in sorted(names):
+        digest, names = hashlib.sha256(), sorted(names)
+        for name, tensor in zip(names, self._store.read_updated(names, replaced), strict=True):
             digest.update(name.encode())
-            _hash_values(
-                digest, replaced[name] if name in replaced else self._store.read_weight(name)
-            )
+            _hash_values(digest, tensor)
         return digest.hexdigest()
 
     @contextlib.contextmanager
@@ -261,6 +267,11 @@ class _Spill:
         tensor = torch.empty(shape, dtype=dtype)
         self.file.readinto(as_raw(tensor).data)  # type: ignore[attr-defined]
         return tensor
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    common = torch.promote_types(first.dtype, second.dtype)
+    return torch.equal(first.to(common), second.to(common))
 
 
 def _hash_values(

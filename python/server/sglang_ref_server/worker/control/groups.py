@@ -75,7 +75,7 @@ class Groups:
             self.leave(name)
 
     async def receive(
-        self, name: str, specs: Sequence[TensorSpec], shapes: Shapes, is_flat: bool, turn: Turn
+        self, name: str, specs: Sequence[TensorSpec], weights: Weights, is_flat: bool, turn: Turn
     ) -> dict[str, RawTensor]:
         """Wrong names and shapes are received and then refused, or the trainer would hang.
 
@@ -86,7 +86,7 @@ class Groups:
         turn.callback(tensors.clear)
         try:
             with backend_errors("tensors"):
-                wanted, size = _checked_specs(specs, shapes)
+                wanted, size = _checked_specs(specs, weights.shapes)
                 await executors.run_apart(partial(group.expect, wanted.values(), is_flat))
                 await turn.take()
                 require_room(size)
@@ -98,7 +98,7 @@ class Groups:
             executors.start_apart(group.close)
             raise
         self._groups[name] = group
-        check = fitting(shapes)
+        check = fitting(weights)
         with backend_errors("tensors"):
             for key, raw in tensors.items():
                 check(key, raw.shape, len(raw.data))

@@ -3,10 +3,10 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import TypeVar
 
-from ...backend import InputError, RawTensor
+from ...backend import InputError, RawTensor, Weights
 from ...cancellation import stop_if_cancelled
 from ...checkpoint.safetensors_stream import Admit, Reader
 from .. import downloads, executors, limits
@@ -19,14 +19,19 @@ T = TypeVar("T")
 Upload = AsyncIterator[bytes | T]
 
 
-def fitting(shapes: Mapping[str, tuple[int, ...]]) -> Admit:
+def fitting(weights: Weights) -> Admit:
     def admit(name: str, shape: tuple[int, ...], _: int) -> None:
-        if name not in shapes:
+        if not (known := shapes_of(weights, name)):
             raise InputError(f"the model has no weight {name!r:.200}")
-        if shape != shapes[name]:
-            raise InputError(f"{name} has shape {shape}, but the model's is {shapes[name]}")
+        if shape not in known:
+            raise InputError(f"{name} has shape {shape}, but the model's is {known[0]}")
 
     return admit
+
+
+def shapes_of(weights: Weights, name: str) -> list[tuple[int, ...]]:
+    """List the shapes that go with a name. A tensor that is transposed on disk has two."""
+    return [shapes[name] for shapes in (weights.shapes, weights.disk_shapes) if name in shapes]
 
 
 def within_adapter_limits() -> Admit:

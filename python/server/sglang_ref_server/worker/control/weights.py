@@ -47,7 +47,7 @@ class WeightUpdater:
         weights = self._weights
 
         async def update(turn: Turn) -> str:
-            tensors, version = await uploads.receive(upload, uploads.fitting(weights.shapes), turn)
+            tensors, version = await uploads.receive(upload, uploads.fitting(weights), turn)
             return await self._update(turn, "data", partial(weights.stage, tensors), version)
 
         return await self._staging.run(update)
@@ -79,14 +79,14 @@ class WeightUpdater:
         if not (urls and all(re.match("(?i)https?://", url) for url in urls)):
             raise invalid("urls", "must be one or more http or https URLs")
         checks.version("version", version)
-        download = partial(uploads.download, urls, uploads.fitting(weights.shapes))
+        download = partial(uploads.download, urls, uploads.fitting(weights))
         return await self._from_transfer("urls", download, version)
 
     async def from_group(
         self, group_name: str, specs: Sequence[TensorSpec], version: str, *, is_flat: bool = False
     ) -> str:
         """With `is_flat`, one broadcast has the bytes of all the tensors."""
-        receive = partial(self._groups.receive, group_name, specs, self._weights.shapes, is_flat)
+        receive = partial(self._groups.receive, group_name, specs, self._weights, is_flat)
         return await self._from_transfer("tensors", receive, version)
 
     async def set_to_zero(self, names: Collection[str]) -> None:
@@ -142,9 +142,9 @@ class WeightUpdater:
         return list(self._weights.shapes)
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        if name not in self._weights.shapes:
+        if not (shapes := uploads.shapes_of(self._weights, name)):
             raise invalid("name", f"the model has no weight {quote(name)}")
-        return self._weights.shapes[name]
+        return shapes[0]
 
     @property
     def _weights(self) -> Weights:
