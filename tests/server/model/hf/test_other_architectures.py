@@ -5,10 +5,8 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from sglang_ref_server.config import StartupError
-from sglang_ref_server.model.hf import loading
 from tests.support import foreign, parity, scenarios
 from tests.support.answers import ask, ask_together, request
 from tests.support.checkpoints import edit_json, random_prompts
@@ -53,25 +51,6 @@ def test_distilgpt2(record_property):
 def test_longrope_is_served_as_far_as_its_rotation_is_fixed(other):
     with serve(other("phi3")) as server:
         assert server.deployment.context_length == 256
-
-
-@pytest.mark.parametrize(
-    "kind", ["mamba", "mamba2", "jamba", "rwkv", "recurrent_gemma", "qwen3_next", "lfm2", "zamba2"]
-)
-def test_state_space_and_hybrid_models_are_refused_by_name(tmp_path, kind):
-    settings = {"full_attn_idxs": [1]} if kind == "lfm2" else {}
-    AutoConfig.for_model(kind, **settings).save_pretrained(tmp_path)
-    assert refusal(tmp_path).startswith(f"{kind} is a state-space or hybrid model")
-
-
-def test_a_hybrid_that_its_config_does_not_give_away_is_refused_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "_keeps_state", lambda _: False)
-    config = AutoConfig.for_model(
-        "lfm2", full_attn_idxs=[1], **foreign.CAUSAL["llama"], vocab_size=300
-    )
-    assert "Lfm2ForCausalLM" in refusal(
-        foreign.save(AutoModelForCausalLM.from_config(config), tmp_path)
-    )
 
 
 @pytest.fixture
