@@ -46,7 +46,13 @@ class PaperRunner:
             states = [self.pages[span.page_ids[p // size]][p % size] for p in range(span.start)]
             if self.slots and span.start:
                 states[-1] ^= states[-1] != self.slots[span.state_slot]
-            for position, token_id in enumerate(span.token_ids, span.start):
+            inputs = list(span.token_ids)
+            for insert in span.conditioning.inserts_within(span.start, span.end):
+                if insert.is_whole:  # Each of its tokens sees all of it.
+                    assert span.start <= insert.start < insert.end <= span.end, "an image was cut"
+                    for position in range(insert.start, insert.end):
+                        inputs[position - span.start] = hash(tuple(insert.values))
+            for position, token_id in enumerate(inputs, span.start):
                 states.append(hash((states[-1] if states else 0, token_id, salt)))
                 self.pages[span.page_ids[position // size]][position % size] = states[-1]
             if self.slots:

@@ -1,12 +1,13 @@
 import dataclasses
 import itertools
 import random
+from array import array
 from dataclasses import replace
 
 import pytest
 
 from sglang_ref_server.engine.cache.backlog import Backlog
-from sglang_ref_server.engine.conditioning import Conditioning
+from sglang_ref_server.engine.conditioning import Conditioning, Insert
 from sglang_ref_server.engine.events import Cause, Failure, Fault
 from sglang_ref_server.engine.load import Suspension
 from sglang_ref_server.engine.request import Logprobs, PromptKv, Request, Sampling, Stopping
@@ -34,6 +35,16 @@ def random_fields(rng, stems, max_length):
         "score_prompt_from": rng.choice([None, None, rng.randint(1, len(prompt))]),
         "stream_interval": rng.choice([None, 1, 3]),
     }
+
+
+def with_images(fields, rng):
+    """Add whole inserts, at few places and with few contents, so that prompts still share some."""
+    inserts, places = [], [(1, 4), (4, 6), (7, 14), (15, 16), (18, 23)]
+    for start, end in places:
+        if end <= len(fields["prompt"]) and rng.random() < 0.9:
+            values = array("f", [0] * (end - start - 1) + [rng.random() < 0.1])
+            inserts.append(Insert.of(start, end, values, is_image=True, is_whole=True))
+    return fields | {"conditioning": replace(fields["conditioning"], inserts=tuple(inserts))}
 
 
 class PaperDisk:
@@ -82,7 +93,7 @@ def limited_cache(rng):
     }
 
 
-def storm(seed, has_disk=False, is_limited=False):
+def storm(seed, has_disk=False, is_limited=False, has_images=False):
     """All that can befall a scheduler, at random, on a pool that fits few requests."""
     rng = random.Random(seed)
     page_size, page_count = rng.choice([1, 2, 4, 5]), rng.randint(4, 12)
@@ -105,6 +116,7 @@ def storm(seed, has_disk=False, is_limited=False):
         chance = rng.random()
         if chance < 0.25:
             fields = random_fields(rng, stems, max_length)
+            fields = with_images(fields, rng) if has_images else fields
             sent[bench.add(**fields, imported_kv=disk and disk.load(fields))] = fields
         elif chance < 0.30 and sent:
             bench.scheduler.abort(rng.choice(list(sent)[-6:]))
@@ -143,7 +155,7 @@ def hidden_states(updates, index):
 
 @pytest.mark.parametrize("seed", range(320))
 def test_every_sample_ends_once_with_its_solo_output_and_no_page_leaks(seed):
-    bench, sent, max_length = storm(seed, has_disk=150 <= seed < 220, is_limited=seed >= 220)
+    bench, sent, max_length = storm(seed, 150 <= seed < 220, seed >= 220, has_images=seed % 3 == 0)
     load = bench.scheduler.load()
     assert (load.running, load.waiting, load.used_tokens, load.waiting_tokens) == (0, 0, 0, 0)
     for request, fields in sent.items():

@@ -38,6 +38,7 @@ class Insert:
     digest: str
     is_image: bool
     grid: Grid | None = None  # This is set if the model places an image's tokens in two dimensions.
+    is_whole: bool = False  # Its tokens see each other both ways, so one span must have them all.
 
     @classmethod
     def of(
@@ -48,11 +49,12 @@ class Insert:
         *,
         is_image: bool,
         grid: Grid | None = None,
+        is_whole: bool = False,
     ) -> "Insert":
         digest = hashlib.sha256(values).hexdigest()
         if grid:  # Equal vectors in another grid get other positions.
             digest += f":{grid.rows}x{grid.columns}"
-        return cls(start, end, values, digest, is_image, grid)
+        return cls(start, end, values, digest, is_image, grid, is_whole)
 
 
 class PageKey(NamedTuple):
@@ -61,7 +63,8 @@ class PageKey(NamedTuple):
     tokens: tuple[int, ...]
     adapter: tuple[str, str] | None  # These are the adapter's name and digest.
     salt: str
-    # Each insert has its digest, and its start relative to the page.
+    # Each insert has its digest, and its start relative to the page. The digest is of all of it, so
+    # it covers what the page's tokens saw of a whole insert's later ones.
     inserts: tuple[tuple[str, int], ...]
 
     def digest(self, parent_digest: bytes) -> bytes:
@@ -88,6 +91,22 @@ class Conditioning:
 
     def inserts_within(self, start: int, end: int) -> Iterator[Insert]:
         return (insert for insert in self.inserts if insert.start < end and start < insert.end)
+
+    def last_cut(self, index: int, step: int = 1) -> int:
+        """Return the last multiple of `step`, up to this index, that splits no whole insert."""
+        index -= index % step
+        while whole := self._split_by(index):
+            index = whole.start - whole.start % step
+        return index
+
+    def chunk_end(self, start: int, end: int) -> int:
+        """Move a chunk's end out of a whole insert: back, unless that would leave no token."""
+        if not (whole := self._split_by(end)):
+            return end
+        return whole.start if whole.start > start else whole.end
+
+    def _split_by(self, index: int) -> Insert | None:
+        return next((each for each in self.inserts_within(index, index) if each.is_whole), None)
 
     def page_key(self, start: int, tokens: tuple[int, ...]) -> PageKey:
         adapter = None if self.adapter is None else (self.adapter.name, self.adapter.digest)

@@ -9,7 +9,7 @@ from functools import cached_property
 from sglang_scheduler.text import Tokenizer
 
 from . import draws
-from .cache.pages import PageTable
+from .cache.pages import KvPages, PageTable
 from .conditioning import PageKey
 from .constraint_state import ConstraintState
 from .corpus import Corpus
@@ -148,6 +148,15 @@ class Sample:
             return 0
         reusable = len(self) - 1 if self.job.forked else self.job.next_unscored - 1
         return reusable if self._vectors_from is None else min(reusable, self._vectors_from)
+
+    def prefix_limit(self, kv: KvPages) -> int:
+        """How many tokens to ask the prefix cache for, so that they end in no whole insert."""
+        limit, conditioning = self.reusable_tokens, self._request.conditioning
+        if not any(insert.is_whole for insert in conditioning.inserts):
+            return limit
+        cached = kv.cached_length(self.page_key, limit)
+        cut = conditioning.last_cut(cached, kv.page_size)
+        return limit if cut == cached else cut
 
     @property
     def is_throttled(self) -> bool:

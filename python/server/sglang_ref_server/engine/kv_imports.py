@@ -13,6 +13,7 @@ def find_import(sample: Sample, epoch: int, token_bytes: int) -> KvImport | None
         sample.job.cached_tokens = imported.cached_tokens
     start, first = table.computed, imported.start
     end = min(sample.reusable_tokens, first + len(imported.data) // token_bytes)
+    end = sample.job.request.conditioning.last_cut(end)
     if not first <= start < end:
         return None
     data = memoryview(imported.data)[(start - first) * token_bytes : (end - first) * token_bytes]

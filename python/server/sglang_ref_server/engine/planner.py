@@ -166,7 +166,10 @@ class Planner:
         if count > 1:  # Decoding is never made to wait for prefill's budget.
             count = budget.take_whole(count) if self._whole_prompts else budget.take(count)
             if recurrent:
-                count = budget.shorten(count, recurrent.cut(table, count, end))
+                count = budget.settle(count, recurrent.cut(table, count, end))
+            if count:
+                conditioning = sample.job.request.conditioning
+                count = budget.settle(count, conditioning.chunk_end(start, start + count) - start)
             pages_under_way.add(self.kv.next_page(table, sample.page_key, end))
         if not count:
             return
@@ -213,7 +216,7 @@ class Planner:
 
     def _cached_table(self, sample: Sample) -> PageTable:
         table = PageTable()
-        self.kv.attach_prefix(table, sample.page_key, sample.reusable_tokens)
+        self.kv.attach_prefix(table, sample.page_key, sample.prefix_limit(self.kv))
         return table
 
     def _release(self, job: Job, samples: Sequence[Sample]) -> None:
@@ -237,7 +240,7 @@ class Planner:
     def _admit(self, place: int, pages_under_way: set[Hashable]) -> bool:
         """Make the first waiting sample active at this place, or return False if it must wait."""
         sample, kv = self.waiting.first, self.kv
-        kv.attach_prefix(sample.table, sample.page_key, sample.reusable_tokens)
+        kv.attach_prefix(sample.table, sample.page_key, sample.prefix_limit(kv))
         wanted = kv.next_page(sample.table, sample.page_key, sample.reusable_tokens)
         # Another sample is computing that page. Waiting for it computes a shared prefix once.
         if wanted is not None and wanted in pages_under_way:

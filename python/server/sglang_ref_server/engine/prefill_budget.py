@@ -29,9 +29,9 @@ class PrefillBudget:
         self.left -= granted
         return granted
 
-    def shorten(self, granted: int, used: int) -> int:
-        """Leave to other prompts what a span does not use of its grant."""
-        self.left += granted - used
+    def settle(self, granted: int, used: int) -> int:
+        """Count what a span really uses, since it cannot always end where its grant does."""
+        self.left = max(self.left + granted - used, 0)
         return used
 
     def take_whole(self, wanted: int) -> int:
