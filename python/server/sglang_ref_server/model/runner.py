@@ -183,7 +183,10 @@ def _state_slots(config: ServerConfig, state_bytes: int, budget: int, free: int)
     wanted = config.max_mamba_cache_size
     if wanted is None:
         if state_bytes > budget:
-            raise StartupError(f"free memory has no room for a state of {state_bytes} bytes")
+            raise StartupError(
+                f"the pool has no room for one sample's recurrent state of {state_bytes} bytes; "
+                "see --max-mamba-cache-size"
+            )
         return min(_SLOTS_PER_REQUEST * config.max_running_requests, budget // state_bytes)
     if wanted * state_bytes > free:
         raise StartupError(

@@ -11,8 +11,9 @@ from transformers import DynamicCache, cache_utils
 from ...config import StartupError
 from .decoder import Decoder
 
-COMPRESSED = "compressed_states"  # Sparse attention keeps its indexer's keys in this attribute.
-_GROWING = ("keys", "values", COMPRESSED)  # These attributes of a layer grow with tokens.
+# Sparse attention keeps its indexer's keys in the first, or in transformers 5.17 in the second.
+COMPRESSED, INDEXER_KEYS = "compressed_states", "indexer_keys"
+_GROWING = ("keys", "values", COMPRESSED, INDEXER_KEYS)  # These attributes of a layer hold tokens.
 _COUNTER = "cumulative_length"  # A layer's counts of tokens have names that begin so.
 
 
@@ -59,7 +60,9 @@ class CacheLayout:
                 self.per_sample[part] = tensor.new_empty(tensor.shape[1:])
         self.token_bytes = sum(example.nbytes for example in self.per_token.values())
         self.state_bytes = sum(example.nbytes for example in self.per_sample.values())
-        self.has_indexer = any(part.attribute == COMPRESSED for part in self.per_token)
+        self.has_indexer = any(
+            part.attribute in (COMPRESSED, INDEXER_KEYS) for part in self.per_token
+        )
         if not self.token_bytes + self.state_bytes:
             raise StartupError(f"{type(decoder.model).__name__} does not use transformers' cache")
 

@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 from ...engine.runner import Span
 from ..transfer import upload
-from .cache_layout import COMPRESSED, Part
+from .cache_layout import COMPRESSED, INDEXER_KEYS, Part
 from .pools import Pools
 
 
@@ -49,14 +49,11 @@ class PagedCache(DynamicCache):
         if layer.is_sliding:
             layer.cumulative_length += self._count
             seen = min(seen, layer.sliding_window - 1)
-        slots = self._slots[:, self._past - seen :]
+        keys = self._extend(Part(layer_idx, "keys"), key_states, seen)
+        return keys, self._extend(Part(layer_idx, "values"), value_states, seen)
 
-        def extend(attribute: str, new: Tensor) -> Tensor:
-            pool = self._pools.tokens[Part(layer_idx, attribute)]
-            pool[self._new_slots] = new.movedim(-2, 1)
-            return _gather(pool, slots).movedim(1, -2) if seen else new
-
-        return extend("keys", key_states), extend("values", value_states)
+    def update_indexer(self, indexer_key_states: Tensor, layer_idx: int) -> Tensor:
+        return self._extend(Part(layer_idx, INDEXER_KEYS), indexer_key_states, self._past)
 
     def update_compressed_states(
         self,
@@ -91,6 +88,12 @@ class PagedCache(DynamicCache):
         for part, pool in self._pools.states.items():
             for slot, state in zip(self._state_slots, part.read(self.layers), strict=True):
                 pool[slot] = state  # torch skips this where a lone span's state changed in place.
+
+    def _extend(self, part: Part, new: Tensor, seen: int) -> Tensor:
+        """Store the new tokens' entries, and return them after the last `seen` cached ones."""
+        pool = self._pools.tokens[part]
+        pool[self._new_slots] = new.movedim(-2, 1)
+        return _gather(pool, self._slots[:, self._past - seen :]).movedim(1, -2) if seen else new
 
     def _resume(self) -> None:
         keys = self._stand_in(self._past)
