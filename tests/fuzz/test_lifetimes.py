@@ -99,8 +99,10 @@ class Callers:
                     assert error.kind in (ErrorKind.EXHAUSTED, ErrorKind.UNAVAILABLE), error
 
 
-async def play(actions):
-    async with bare_worker(**FLAGS) as worker:
+async def play(actions, slots):
+    async with bare_worker(
+        **FLAGS, sim_recurrent=bool(slots), max_mamba_cache_size=slots
+    ) as worker:
         expected, callers = outcomes(await start(worker, "first")), Callers(worker)
         for name, argument in actions:
             await getattr(callers, name)(argument)
@@ -109,6 +111,7 @@ async def play(actions):
         await until(lambda: not worker.load().preparing)
         report = await worker.settled_load()
         assert (report.open_requests, report.waiting, report.engine.used_tokens) == (0, 0, 0)
+        await worker.engine.call(lambda scheduler: scheduler.check_pages())
         callers.failing_steps = 0
         assert await worker.unhealthy_reason() is None
         assert outcomes(await start(worker, "last")) == expected
@@ -117,6 +120,6 @@ async def play(actions):
 
 
 @settings(max_examples=20)
-@given(st.lists(ACTIONS, min_size=3, max_size=20))
-def test_every_call_ends_and_leaves_nothing_behind(actions):
-    asyncio.run(asyncio.wait_for(play(actions), 60))
+@given(st.lists(ACTIONS, min_size=3, max_size=20), st.sampled_from([None, None, 2, 6]))
+def test_every_call_ends_and_leaves_nothing_behind(actions, slots):
+    asyncio.run(asyncio.wait_for(play(actions, slots), 60))

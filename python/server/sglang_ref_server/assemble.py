@@ -16,6 +16,7 @@ from .checkpoint import files, tiny
 from .checkpoint.metadata import read_metadata, warn_of_generation_settings
 from .checkpoint.source import OutdatedCache, Source
 from .config import SIM, ServerConfig, StartupError
+from .engine.cache.slots import slots_for_samples
 from .engine.load import Limits
 from .engine.loop import Engine
 from .engine.runner import Capacity
@@ -211,10 +212,12 @@ def _first_adapters(config: ServerConfig, capabilities: Capabilities) -> Adapter
 
 def _limits(deployment: Deployment) -> Limits:
     config = deployment.config
-    chunk = config.chunked_prefill_size
+    chunk, running = config.chunked_prefill_size, config.max_running_requests
+    if slots := deployment.capacity.state_slots:
+        running = min(running, slots_for_samples(slots))
     return Limits(
         max_length=deployment.max_length,
-        max_running=config.max_running_requests,
+        max_running=running,
         max_queued=config.max_queued_requests,
         prefill_tokens_per_step=chunk if chunk > 0 else deployment.capacity.tokens,
         cache_prefixes=not config.disable_radix_cache,

@@ -128,6 +128,10 @@ class Capacity:
     def tokens(self) -> int:
         return self.page_count * self.page_size
 
+    @property
+    def pool_bytes(self) -> int:
+        return self.tokens * self.token_bytes + self.state_slots * self.state_bytes
+
 
 class Runner(Protocol):
     """Computes steps, and owns the memory behind the page ids. The engine's thread calls it."""

@@ -90,7 +90,7 @@ def load_sections(
     if "memory" in wanted:
         sections["memory"] = {
             "weight_gb": capacity.weight_bytes / GIGABYTE,
-            "kv_cache_gb": capacity.tokens * capacity.token_bytes / GIGABYTE,
+            "kv_cache_gb": capacity.pool_bytes / GIGABYTE,
             "graph_gb": capacity.graph_bytes / GIGABYTE,
             "token_capacity": capacity.tokens,
         }

@@ -7,6 +7,10 @@ from collections.abc import Iterable
 _SNAPSHOT_SHARE = 4
 
 
+def slots_for_samples(count: int) -> int:
+    return count - count // _SNAPSHOT_SHARE
+
+
 class StateSlots:
     """Hands out state slots, which are shared until somebody writes, on the engine's thread.
 
@@ -16,7 +20,7 @@ class StateSlots:
     """
 
     def __init__(self, count: int) -> None:
-        self._count, self._most_used = count, count - count // _SNAPSHOT_SHARE
+        self._count, self._most_used = count, slots_for_samples(count)
         self._users: dict[int, int] = {}
         self._slot_by_page: dict[int, int] = {}
         self._page_by_slot: dict[int, int] = {}
