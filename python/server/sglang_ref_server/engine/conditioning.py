@@ -1,12 +1,17 @@
 """What a sequence's KV depends on beside its token ids. It keeps cache entries apart."""
 
 import hashlib
+import itertools
 import json
 import struct
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple, Protocol
+
+_START, _END = attrgetter("start"), attrgetter("end")
 
 
 class Adapter(Protocol):
@@ -79,18 +84,34 @@ class Conditioning:
     """The inputs of one request, other than its tokens, that change what the model computes."""
 
     adapter: Adapter | None = None
-    inserts: tuple[Insert, ...] = ()
+    inserts: tuple[Insert, ...] = ()  # They are in order, and do not overlap.
     # Segments say which text of a pair each token is from. Page keys leave them out, because only
     # encoders read them, and those keep no KV.
     segments: tuple[int, ...] = ()
     cache_salt: str = ""
+    # Entry i is the number of positions that the first i inserts save.
+    _saved: tuple[int, ...] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        saved = (
+            each.end - each.start - max(each.grid) if each.grid else 0 for each in self.inserts
+        )
+        object.__setattr__(self, "_saved", tuple(itertools.accumulate(saved, initial=0)))
 
     @property
     def image_tokens(self) -> int:
         return sum(insert.end - insert.start for insert in self.inserts if insert.is_image)
 
     def inserts_within(self, start: int, end: int) -> Iterator[Insert]:
-        return (insert for insert in self.inserts if insert.start < end and start < insert.end)
+        first = bisect_right(self.inserts, start, key=_END)
+        return iter(self.inserts[first : bisect_left(self.inserts, end, key=_START)])
+
+    def position(self, index: int) -> int:
+        """Return the position of a token of text, or of an image's first token.
+
+        An image with a grid takes only as many positions as its longer side has tokens.
+        """
+        return index - self._saved[bisect_right(self.inserts, index, key=_END)]
 
     def last_cut(self, index: int, step: int = 1) -> int:
         """Return the last multiple of `step`, up to this index, that splits no whole insert."""
