@@ -94,11 +94,22 @@ class _Encoding:
     rows: int = 0
 
     async def add_files(self, prompt: Ids, marker: int) -> Ids:
-        """Return the prompt with each marker replaced by its image's tokens."""
+        """Return the prompt with each image's tokens, where it has a marker or has them already."""
         count = len(self.given.files) + len(self.given.urls)
-        if (markers := prompt.count(marker)) != count:
-            problem = f"the prompt has the image token {marker} {markers} times"
+        if (markers := prompt.count(marker)) == count:
+            return await self._expand(prompt, marker, count)
+        # Trainers send the ids that their own processor has expanded.
+        pairs = zip(prompt, (None, *prompt), strict=False)
+        short = tuple(token for token, before in pairs if not token == before == marker)
+        problem = f"the prompt has the image token {marker} {markers} times"
+        if short.count(marker) != count:
             raise invalid(self.given.field, f"there are {count} images, but {problem}")
+        if await self._expand(short, marker, count) != prompt:
+            sizes = f"there are {count} images, which fill {self.rows} tokens"
+            raise invalid(self.given.field, f"{sizes}, but {problem}, in runs that do not match")
+        return prompt
+
+    async def _expand(self, prompt: Ids, marker: int, count: int) -> Ids:
         # These are the tokens that are left if each image takes its least.
         least = self.encoder.least_tokens(None)
         spare = self.longest_prompt - (len(prompt) - count) - count * least
