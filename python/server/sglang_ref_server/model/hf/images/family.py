@@ -37,7 +37,8 @@ class Family(ABC):
     count_keys: ClassVar[str] = "image_seq_len"
 
     def __init__(self, config: Any, load: Load) -> None:
-        self.config, self.processor = config, self.load_processor(load)
+        self.config = config
+        self.processor = self.load_processor(load)
         self.token_id: int = config.image_token_id
 
     def load_processor(self, load: Load) -> Any:
