@@ -5,43 +5,16 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-import gguf
-
 from benchmarks import llama_build
+from benchmarks.gguf_writer import write_gguf
 from benchmarks.workloads import Workload
 
 
 def write_model(model: Any) -> Path:
     """Write a transformers Llama as GGUF. It has no tokenizer, since prompts are random ids."""
-    path, config = llama_build.FOLDER / "model-f16.gguf", model.config
+    path = llama_build.FOLDER / "model-f16.gguf"
     path.parent.mkdir(parents=True, exist_ok=True)
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    writer.add_tokenizer_model("no_vocab")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_rope_dimension_count(config.head_dim)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        weight = parameter.detach()
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            # llama.cpp rotates neighbouring dimensions, not the two halves of a head.
-            halves = weight.view(-1, 2, config.head_dim // 2, config.hidden_size)
-            weight = halves.transpose(1, 2).reshape(weight.shape)
-        weight = weight.half() if weight.dim() == 2 else weight
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+    return write_gguf(path, model.config.to_dict(), dict(model.named_parameters()))
 
 
 def tokens_per_s(program: Path, model: Path, workload: Workload, threads: int) -> float:

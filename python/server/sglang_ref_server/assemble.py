@@ -139,8 +139,7 @@ def _expand(name: str) -> str:
 def _load_tokenizer(source: Source) -> tuple[Tokenizer, Path, str]:
     """Return the tokenizer, its folder, and the name under which a caller can load the same."""
     source.fetch_tokenizer()
-    # A hub name alone would lead a caller to the main branch.
-    folder, is_named = source.folder, not source.is_local and source.revision is None
+    folder, is_named = source.folder, source.loads_by_name
     if not (folder / "tokenizer.json").exists():
         if importlib.util.find_spec("torch") is None:
             raise StartupError(f"{source.subject} has no tokenizer.json")

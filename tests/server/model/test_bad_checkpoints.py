@@ -46,7 +46,7 @@ def edit_tensors(path, edits):
         ({"architectures": ["LlamaForTokenClassification"]}, "unsupported architecture"),
         ({"architectures": "two\nlines"}, "unsupported architecture"),
         ({"model_type": ABSENT}, "model_type None"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with AWQ"),
         ({"hidden_size": ABSENT}, "hidden_size must be an integer"),
         ({"hidden_size": "48"}, "got '48'"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers must be an integer from 1 to"),

@@ -6,6 +6,7 @@ listing of the commit's files tells. A commit never changes, so the hub is asked
 
 import contextlib
 import glob
+import io
 import json
 import logging
 import os
@@ -13,12 +14,14 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
+from typing import IO, Any
 
 _log = logging.getLogger(__name__)
 
 # Newer releases of the hub's library keep listings in the first folder, and we use the second.
 _THEIR_LISTINGS, _OUR_LISTINGS = "trees", "sglang-scheduler"
 _LISTING_TIMEOUT_S = 10
+_READ_BYTES = 1 << 20
 
 
 class Snapshot:
@@ -37,6 +40,24 @@ class Snapshot:
         if has_moved := old.name != self.folder.name:
             vars(self).pop("_listing", None)
         return has_moved
+
+    def names(self) -> set[str]:
+        """List the commit's files. If the hub cannot tell, list those that the cache has."""
+        return set(self._listing) or {
+            path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*")
+        }
+
+    def open(self, name: str) -> IO[bytes]:
+        """Open a file. If the cache lacks it, only the parts that are read are fetched."""
+        if os.path.exists(self.folder / name):
+            return open(self.folder / name, "rb")
+        from huggingface_hub import HfFileSystem
+
+        try:
+            path = f"{self._name}@{self.folder.name}/{name}"
+            return io.BufferedReader(_RemoteFile(HfFileSystem().open(path, "rb")), _READ_BYTES)
+        except Exception as error:
+            raise OSError(_cause(error)) from error
 
     def _newest(self) -> Path:
         return _download(self._name, self._first, self._revision)
@@ -76,6 +97,28 @@ class Snapshot:
             ours.parent.mkdir(exist_ok=True)
             ours.write_text(json.dumps({"files": names}))
         return set(names)
+
+
+class _RemoteFile(io.RawIOBase):
+    """A file on the hub whose failures are OSErrors, whichever HTTP library lies below."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return int(self._file.seek(offset, whence))
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return int(self._file.readinto(buffer))
+        except Exception as error:
+            raise OSError(_cause(error)) from error
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:

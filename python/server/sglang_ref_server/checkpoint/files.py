@@ -1,7 +1,10 @@
 """The files of a Hugging Face folder, and reading those that hold JSON."""
 
+import atexit
 import json
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +28,16 @@ TOKENIZER_FILES = (
     "*.jinja",
 )
 WEIGHTS = "model.safetensors"
+# In the folder that stands in for a GGUF model, this is a link to the model's first file.
+GGUF_LINK = "gguf-weights"
 _INDEX_SUFFIX = ".index.json"
+
+
+def scratch_folder() -> Path:
+    """Make a folder that lasts until the server exits."""
+    folder = Path(tempfile.mkdtemp(prefix="sglang-ref-server-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:

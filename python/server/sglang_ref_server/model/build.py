@@ -10,6 +10,7 @@ import torch
 
 from ..backend import Capabilities, LoadedModel, choose_context
 from ..checkpoint.files import read_json
+from ..checkpoint.quantisation import MODELOPT_CONFIG, read_quantisation
 from ..config import ServerConfig, StartupError
 from . import device as devices
 from .llama.architecture import Architecture, parse_architecture
@@ -29,9 +30,8 @@ def select_loader(
 ) -> Loader:
     """Choose a loader from config.json, or refuse the model before any weights are fetched."""
     values = read_json(config_folder / "config.json")
-    sections = (values, values.get("text_config"))
-    if any(isinstance(each, dict) and each.get("quantization_config") for each in sections):
-        raise StartupError("config.json: quantization_config is set; quantised models are refused")
+    fetch(MODELOPT_CONFIG)
+    read_quantisation(config_folder)  # This refuses the formats that are not served.
     reason = "the model declares its own pooling"
     if not (config.is_embedding and fetch("modules.json")):
         try:

@@ -7,7 +7,6 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from ..checkpoint.files import weight_files
 from ..config import StartupError
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -20,23 +19,6 @@ def opened(path: Path) -> Iterator[Any]:
             yield file
     except (SafetensorError, OSError) as error:
         raise StartupError(f"cannot read {path}: {_reason(path, error)}") from None
-
-
-def check_readable(folder: Path) -> None:
-    """Open each weight file. safetensors then checks its header against its length."""
-    for path in weight_files(folder):
-        with opened(path):
-            pass
-
-
-def stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
-    """Read the name and shape of each tensor from the headers of the files that there are."""
-    shapes = {}
-    for path in filter(Path.exists, weight_files(folder)):
-        with opened(path) as file:
-            names = file.keys()
-            shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in names}
-    return shapes
 
 
 def _reason(path: Path, error: Exception) -> str:

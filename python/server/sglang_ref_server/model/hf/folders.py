@@ -1,18 +1,11 @@
 """Temporary folders for transformers. They last until the server exits."""
 
-import atexit
 import json
-import shutil
-import tempfile
 from pathlib import Path
 
+from ...checkpoint.files import scratch_folder
+
 _ADAPTER = "adapter_config.json"
-
-
-def scratch_folder() -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="sglang-ref-server-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
 
 
 def in_plain_utf8(folder: Path) -> Path:

@@ -12,11 +12,11 @@ from transformers.models.auto import modeling_auto
 
 from sglang_scheduler.text._sentence_settings import MODEL_CONFIG, TRANSFORMER_CONFIGS
 
-from ...checkpoint.files import CONFIG, GENERATION_CONFIG, read_json
+from ...checkpoint.files import CONFIG, GENERATION_CONFIG, read_json, scratch_folder
 from ...config import StartupError
-from ..safetensors_files import check_readable
-from .folders import in_plain_utf8, scratch_folder
+from .folders import in_plain_utf8
 from .images.families import FAMILIES
+from .weights import from_checkpoint
 
 Task = Literal["generate", "vision", "classify", "encode"]
 
@@ -105,15 +105,12 @@ def max_positions(config: Any) -> int:
 def load_model(
     folder: Path, config: Any, task: Task, device: torch.device, weight_type: torch.dtype | None
 ) -> Any:
-    check_readable(folder)  # This names a damaged file more clearly than transformers would.
-    loader = getattr(transformers, _CLASSES[task])
-    settings = {"config": config, "dtype": weight_type or torch.float32, "use_safetensors": True}
-
     def load(attention: str) -> Any:
         # The attention is always stated, or config.json could name a kernel for transformers to
         # download.
         options = {"attn_implementation": attention, "output_loading_info": True}
-        return loader.from_pretrained(in_plain_utf8(folder), **settings, **options, **_LOCAL)
+        loader = from_checkpoint(getattr(transformers, _CLASSES[task]), folder, config)
+        return loader(dtype=weight_type or torch.float32, **options, **_LOCAL)
 
     for part in (config, config.get_text_config()):
         part._experts_implementation = None  # This setting too could name a kernel to download.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...backend import InputError, NoMemoryError
-from ..safetensors_files import stored_shapes
+from ..stored import index_tensors
 from ..updates.hot_swap import WeightSource, same_values
 from .causal import CausalModel
 from .weight_names import Place, is_skipped, places_on_disk
@@ -44,7 +44,7 @@ class ModuleWeightStore:
             name: Place((first_names.setdefault(id(tensor), name),), self.shapes[name])
             for name, tensor in self._parameters.items()
         }
-        checkpoint = stored_shapes(folder)
+        checkpoint = {name: each.shape for name, each in index_tensors(folder).items()}
         self._on_disk = places_on_disk(model, self._in_memory, checkpoint)
         self.disk_shapes = {name: place.shape for name, place in self._on_disk.items()}
         self._skipped = {

@@ -10,6 +10,7 @@ from typing import TypeVar
 from ...backend import InputError, RawTensor, StagedWeights, Weights
 from ...cancellation import stop_if_cancelled
 from ...checkpoint.files import weight_entry_names, weight_files
+from ...checkpoint.quantisation import MODELOPT_CONFIG, refuse_gguf
 from ...checkpoint.safetensors_stream import blank
 from ...config import StartupError
 from ...engine.load import Suspension
@@ -57,8 +58,9 @@ class WeightUpdater:
         checks.count("path", len(path), limits.PATH_CHARS, "characters")
 
         def stage() -> StagedWeights:
-            folder = confine(path, allowed, ["config.json"])
+            folder = confine(path, allowed, ["config.json", MODELOPT_CONFIG])
             try:
+                refuse_gguf(folder)
                 confine(path, allowed, weight_entry_names(folder))
                 confine(path, allowed, [file.name for file in weight_files(folder)])
             except StartupError as error:

@@ -1,0 +1,54 @@
+"""A GGUF file's tensors, one at a time: as floats, or still packed in their blocks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ...checkpoint.gguf.header import dequantise
+from ...checkpoint.gguf.model import GgufModel
+from ...checkpoint.gguf.tensors import Placed
+from .plain import FLOAT_TYPES, Stored
+
+
+@dataclass(frozen=True)
+class GgufStored(Stored):
+    ggml_type: str
+    # This gives a matrix as [rows, bytes of a row], with its rows in the order that `read` has.
+    read_blocks: Callable[[], torch.Tensor]
+
+
+def index_gguf(path: Path) -> dict[str, Stored]:
+    model = GgufModel(str(path))
+    tensors: dict[str, Stored] = {}
+    for name, placed in model.tensors.items():
+        kind = placed.info.ggml_type
+        dtype = kind if kind in FLOAT_TYPES and not placed.is_one_more else "F32"
+        read, read_blocks = partial(_read, model, placed), partial(_read_blocks, model, placed)
+        tensors[name] = GgufStored(placed.info.shape, dtype, read, kind, read_blocks)
+    return tensors
+
+
+def _read_blocks(model: GgufModel, placed: Placed) -> torch.Tensor:
+    blocks = torch.from_numpy(model.read_bytes(placed.info))
+    return _in_order(blocks, placed) if blocks.dim() == 2 else blocks
+
+
+def _read(model: GgufModel, placed: Placed) -> torch.Tensor:
+    blocks, kind = _read_blocks(model, placed), placed.info.ggml_type
+    if kind in FLOAT_TYPES:
+        values = blocks.view(FLOAT_TYPES[kind])
+    else:
+        values = torch.from_numpy(dequantise(blocks.numpy(), kind))
+    if values.dim() == 1:  # A bias has its rows within a block.
+        values = _in_order(values, placed)
+    return values.float() - 1 if placed.is_one_more else values
+
+
+def _in_order(rows: torch.Tensor, placed: Placed) -> torch.Tensor:
+    """llama.cpp rotates neighbouring rows of a head, where we pair its first and second halves."""
+    if not placed.interleaved_heads:
+        return rows
+    return rows.unflatten(0, (placed.interleaved_heads, -1, 2)).transpose(1, 2).flatten(0, 2)

@@ -1,0 +1,16 @@
+"""GGUF files of checkpoints that the tests have."""
+
+import json
+
+from safetensors.torch import load_file
+
+from benchmarks.gguf_writer import write_gguf
+
+
+def to_gguf(folder, path, ggml_type="Q8_0", tensors=None, **options):
+    """`tensors` adds to the folder's, and takes away those that it sets to None."""
+    config = json.loads((folder / "config.json").read_bytes())
+    weights = load_file(folder / "model.safetensors") | (tensors or {})
+    weights = {name: weight for name, weight in weights.items() if weight is not None}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return write_gguf(path, config, weights, ggml_type, folder, **options)
