@@ -112,6 +112,10 @@ ROWS = {
         GENERATE + "a_reply_past_its_limit_is_an_error",
     ),
     "Hidden states": (["HIDDEN_VALUES"], REQUEST_EDGE),
+    "Routed experts": (
+        ["EXPERT_IDS"],
+        "tests/server/experts/test_on_sim.py::test_the_limit_on_routed_experts",
+    ),
     "One sample's complete": (
         ["MESSAGE_BYTES"],
         REQUEST + "whatever_is_accepted_fits_one_message",

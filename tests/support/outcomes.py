@@ -41,6 +41,7 @@ def describe_result(result, with_text=False):
             "next_token_logprobs": list(each.next_token_logprobs.items()),
             "reasoning_tokens": each.reasoning_tokens or None,
             "hidden_states": each.hidden_states,
+            "routed_experts": each.routed_experts,
         }
         for each in result.completions
     ]

@@ -35,6 +35,7 @@ func (r *Request) usedOptions() optionSet {
 		"LoRAID":                             r.LoRAID != "",
 		"LogitProcessor":                     r.LogitProcessor != "",
 		"HiddenStates":                       r.HiddenStates,
+		"RoutedExperts":                      r.wantsExperts(),
 		"RepetitionPenalty":                  cmp.Or(r.RepetitionPenalty, 1) != 1,
 		"TokenIDsLogprob":                    len(r.TokenIDsLogprob) > 0,
 		"RequireReasoning":                   r.RequireReasoning,

@@ -78,7 +78,9 @@ type finish struct {
 	nextTokenLogprobs []Candidate
 	reasoningTokens   int
 	hiddenStates      [][]float32
-	weightVersions    []string
+	// routedExperts is nil if the server sent none, and empty if no position has any.
+	routedExperts  [][]int32
+	weightVersions []string
 }
 
 // generateWith returns the call for a protocol that answers request with a stream of R. The decode

@@ -150,6 +150,7 @@ func sglangCustomParams(r *Request) (*structpb.Struct, error) {
 		{"Seed", dialect.SamplingSeed, r.Seed != nil, valueOr(r.Seed, 0)},
 		{"Priority", dialect.Priority, r.Priority != 0, r.Priority},
 		{"CacheSalt", dialect.CacheSalt, r.CacheSalt != "", r.CacheSalt},
+		{"RoutedExpertsFrom", dialect.ExpertsFrom, r.wantsExperts(), r.RoutedExpertsFrom},
 	} {
 		if !each.isSet {
 			continue

@@ -2,6 +2,8 @@ package scheduler
 
 import (
 	"cmp"
+	"encoding/binary"
+	"slices"
 
 	"google.golang.org/grpc/codes"
 
@@ -66,6 +68,9 @@ func decodeSGLangComplete(complete *sglangpb.GenerateComplete) (update, error) {
 	for _, state := range complete.GetAllHiddenStates() {
 		end.hiddenStates = append(end.hiddenStates, state.GetValues())
 	}
+	if end.routedExperts, err = decodeRoutedExperts(complete.GetRoutedExperts()); err != nil {
+		return update{}, err
+	}
 	if matched, ok := complete.GetMatchedStop().(*sglangpb.GenerateComplete_MatchedTokenId); ok {
 		end.matchedTokenID = Ptr(matched.MatchedTokenId)
 	}
@@ -74,6 +79,25 @@ func decodeSGLangComplete(complete *sglangpb.GenerateComplete) (update, error) {
 	}
 	decoded.finish = end
 	return decoded, err
+}
+
+func decodeRoutedExperts(experts *sglangpb.RoutedExperts) ([][]int32, error) {
+	if experts == nil {
+		return nil, nil
+	}
+	const idBytes = 4
+	data, rows := experts.GetIds(), [][]int32{}
+	if len(data) == 0 {
+		return rows, nil
+	}
+	ids, width := make([]int32, len(data)/idBytes), uint64(experts.GetLayers())*uint64(experts.GetTopK())
+	if width == 0 || len(data)%idBytes != 0 || uint64(len(ids))%width != 0 {
+		return nil, protocolErrorf("the routed experts have %d bytes, which make no whole rows", len(data))
+	}
+	for i := range ids {
+		ids[i] = int32(binary.LittleEndian.Uint32(data[i*idBytes:]))
+	}
+	return slices.AppendSeq(rows, slices.Chunk(ids, int(width))), nil
 }
 
 // codeOf maps an in-band error's HTTP status as newer servers do before they send a gRPC status.

@@ -203,12 +203,15 @@ func (d *demux) finish(sample *Completion, end *finish) error {
 		return d.link.ignored("PromptLogprobs")
 	case d.request.HiddenStates && end.hiddenStates == nil:
 		return d.link.ignored("HiddenStates")
+	case d.request.wantsExperts() && end.routedExperts == nil:
+		return d.link.ignored("RoutedExperts")
 	}
 	if scoresNext {
 		sample.NextTokenLogprobs = end.nextTokenLogprobs
 	}
 	sample.ReasoningTokens = end.reasoningTokens
 	sample.HiddenStates = end.hiddenStates
+	sample.RoutedExperts = end.routedExperts
 	sample.FinishReason = end.reason
 	sample.MatchedTokenID = end.matchedTokenID
 	sample.MatchedStop = end.matchedStop

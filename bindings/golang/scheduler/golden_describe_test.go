@@ -73,6 +73,7 @@ func describeCompletion(sample scheduler.Completion) any {
 	described := object{
 		"token_ids": sample.TokenIDs, "text": sample.Text, "finish_reason": sample.FinishReason, "matched_stop": sample.MatchedStop,
 		"next_token_logprobs": describeRow(sample.NextTokenLogprobs), "hidden_states": sample.HiddenStates,
+		"routed_experts": sample.RoutedExperts,
 		"logprobs": each(sample.Logprobs, func(token scheduler.TokenLogprob) any {
 			return object{
 				"token_id": token.TokenID, "logprob": describeLogprob(token.Logprob),

@@ -101,6 +101,10 @@ type Request struct {
 	PromptLogprobsFrom int
 	// HiddenStates fills [Completion.HiddenStates].
 	HiddenStates bool
+	// RoutedExperts fills [Completion.RoutedExperts].
+	RoutedExperts bool
+	// RoutedExpertsFrom returns them from this position of the prompt on, and -1 from its last.
+	RoutedExpertsFrom int
 
 	// Priority lets a request run before those with a lower one. If it is not 0 and the server cannot
 	// honour it, the call fails with an [UnsupportedError].
@@ -151,3 +155,5 @@ func valueOr[T any](pointer *T, fallback T) T {
 	}
 	return *pointer
 }
+
+func (r *Request) wantsExperts() bool { return r.RoutedExperts || r.RoutedExpertsFrom != 0 }

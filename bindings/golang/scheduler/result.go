@@ -42,6 +42,9 @@ type Completion struct {
 	// HiddenStates holds, if asked for, the last layer's vector for each position that the model
 	// ran: the prompt, and every generated token but the last.
 	HiddenStates [][]float32
+	// RoutedExperts holds, if asked for, a row for each such position, with each layer's top_k
+	// experts in turn. A layer without experts has zeros.
+	RoutedExperts [][]int32
 }
 
 // An Event is the next piece of one sample in a stream. A sample's events add up to its [Completion].

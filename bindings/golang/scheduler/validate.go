@@ -57,6 +57,7 @@ func (r *generation) validate() error {
 		inRange("TopLogprobs", r.TopLogprobs, 0, math.MaxInt32),
 		inRange("StreamInterval", r.StreamInterval, 0, math.MaxInt32),
 		inRange("PromptLogprobsFrom", r.PromptLogprobsFrom, 0, lastPosition),
+		inRange("RoutedExpertsFrom", r.RoutedExpertsFrom, -1, math.MaxInt32),
 		inRange("Priority", r.Priority, math.MinInt32, math.MaxInt32),
 		r.validateConstraint(),
 		r.validateEmbeds(),

@@ -184,12 +184,12 @@ func (c *call) fit(ctx context.Context) serving.Fit {
 		if !slices.Equal(sent.Stop, c.request.Stop) || !c.matchesStops && server.MatchesStops(len(sent.Stop), server.Args) {
 			return nil
 		}
-		if sent.HiddenStates {
-			// Where the protocol has no hidden states at all, package scheduler names that as the reason.
-			if slices.Contains(server.Lacks, "HiddenStates") {
+		if option := sentOnlyAtTheEnd(sent); option != "" {
+			// Where the protocol lacks the option altogether, package scheduler names that as the reason.
+			if slices.Contains(server.Lacks, option) {
 				return nil
 			}
-			return unsupported(server, "Stop", "it cannot match these strings, and a match in the client cancels the call before HiddenStates arrive")
+			return unsupported(server, "Stop", "it cannot match these strings, and a match in the client cancels the call before "+option+" arrive")
 		}
 		c.matchesStops, sent.Stop = true, nil
 		return nil
@@ -238,4 +238,15 @@ func (c *call) sample(index int) *sample {
 		}
 	}
 	return c.samples[index]
+}
+
+// sentOnlyAtTheEnd names an option of r whose results come only in a sample's last message, if any.
+func sentOnlyAtTheEnd(r *scheduler.Request) string {
+	switch {
+	case r.HiddenStates:
+		return "HiddenStates"
+	case r.RoutedExperts || r.RoutedExpertsFrom != 0:
+		return "RoutedExperts"
+	}
+	return ""
 }

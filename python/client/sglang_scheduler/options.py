@@ -75,6 +75,10 @@ class GenerateOptions(TypedDict, total=False):
     """Bytes, URLs or `Path`s: one for each image token. Raises `UnsupportedError` likewise."""
     hidden_states: bool
     """Fill `Completion.hidden_states`. Default False."""
+    routed_experts: bool
+    """Fill `Completion.routed_experts`. Default False."""
+    routed_experts_from: int | None
+    """Return them from this position of the prompt on. -1 is its last. Implies the above."""
     input_embeds: Sequence[Sequence[float]] | None
     """A vector for each prompt token, in place of its embedding, or one row that joins them."""
     logit_processor: str | None

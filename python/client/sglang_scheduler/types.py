@@ -90,6 +90,8 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)
     hidden_states: list[list[float]] = field(default_factory=list)
     """A vector for each position that the model ran, if asked for."""
+    routed_experts: list[list[int]] = field(default_factory=list)
+    """A row for each such position, if asked for. It has each layer's `top_k` experts in turn."""
     _parse: Any = field(default=None, repr=False, compare=False)
 
     @property

@@ -58,7 +58,7 @@ class Assembler:
 
     def build(self, config: ServerConfig) -> tuple[Engine, Deployment, Adapters]:
         """Load the model, and return what a worker needs. The engine is not started yet."""
-        model, tokenizer = self._load(), self._tokenizer
+        model, tokenizer = _with_experts(self._load(), config), self._tokenizer
         if config.is_disaggregated and not model.capabilities.generates:
             raise StartupError("--disaggregation-mode needs a model that generates")
         _refuse_what_the_cache_cannot(config, model.runner.capacity)
@@ -77,7 +77,7 @@ class Assembler:
             backend=model.facts,
             tokenizer=tokenizer,
             encode_text=self._encode_text,
-            kv_layout=_kv_layout(model_config, model.facts) if config.is_disaggregated else "",
+            kv_layout=_kv_layout(model_config, model) if config.is_disaggregated else "",
             kv_origin=kv_origin(model, model_config) if self._allowed_paths else b"",
             grammars=self._grammars,
             processors=self._processors,
@@ -124,6 +124,22 @@ class Assembler:
             if config.tokenizer_path or not config.skip_tokenizer_init:
                 raise
         return folder, lambda: profiled(load(folder, self._tokenizer_folder or folder))
+
+
+def _with_experts(model: LoadedModel, config: ServerConfig) -> LoadedModel:
+    if not config.experts_flag:
+        return model
+    if model.router is None or not model.capabilities.generates:
+        raise StartupError(f"{config.experts_flag} needs a mixture of experts that generates")
+    from .experts.runner import with_experts
+
+    if not config.expert_distribution_recorder_mode:
+        return with_experts(model, model.router, config, None)
+    if importlib.util.find_spec("torch") is None:
+        raise StartupError("--expert-distribution-recorder-mode needs torch, to write its dumps")
+    from .model.expert_dump import save
+
+    return with_experts(model, model.router, config, save)
 
 
 def _expand(name: str) -> str:
@@ -182,8 +198,11 @@ def _named_path(entry: str) -> tuple[str, str]:
     return (name, path) if equals and not os.path.isdir(entry) else (entry, entry)
 
 
-def _kv_layout(settings: Mapping[str, object], backend: Mapping[str, str]) -> str:
+def _kv_layout(settings: Mapping[str, object], model: LoadedModel) -> str:
+    backend = model.facts
     layout = (backend["dtype"], backend["device"] == "cpu", backend["ops"] == "transformers")
+    if model.capabilities.routing:  # The experts travel with the KV.
+        settings = {**settings, "routing": model.capabilities.routing}
     return hashlib.sha256(repr((layout, settings)).encode()).hexdigest()
 
 

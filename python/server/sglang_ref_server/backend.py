@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from .config import ServerConfig, StartupError
 from .engine.conditioning import Adapter, Grid
-from .engine.runner import Runner
+from .engine.runner import Runner, Span
 
 Ids = tuple[int, ...]
 # An image may get a moment of a thread, about a second of one, or a child process.
@@ -192,6 +192,37 @@ class Weights(Protocol):
     def restore_kv(self) -> None: ...
 
 
+class Routing(NamedTuple):
+    """The sizes of a mixture of experts. `layers` counts those without experts too."""
+
+    layers: int
+    top_k: int
+    experts: int
+    sparse_layers: tuple[int, ...]  # These layers have experts.
+
+
+class Router(Protocol):
+    """Tells which experts a runner's model chooses, on the engine's thread.
+
+    While there is a `listener`, it gets each computed token once, in a span or a piece of one, with
+    a numpy array of integers, [tokens, sparse layers, top_k].
+    """
+
+    routing: Routing
+    listener: Callable[[Span, Any], None] | None
+
+
+class ExpertRecord(Protocol):
+    """Counts each expert's tokens, step by step. Call it on the engine's thread."""
+
+    def start(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+    def take(self) -> Callable[[Path], None]:
+        """Empty the record, and return a function with which any thread writes it to a file."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Capabilities:
     """What a loaded model can do. None means that it lacks the feature.
@@ -211,6 +242,8 @@ class Capabilities:
     )
     weights: Weights | None = None
     profiler: Profiler | None = None
+    routing: Routing | None = None  # If set, requests may ask for their routed experts.
+    expert_record: ExpertRecord | None = None
     images: ImageEncoder | None = None
     why_no_images: str = ""  # This is set if the model has a vision tower that is not served.
     # This turns two texts into their token ids and segments.
@@ -224,6 +257,7 @@ class LoadedModel:
     context_length: int
     facts: Mapping[str, str]  # They name the device, the weights' type and the ops.
     hardware: str = ""  # This is the kind of device, as far as that decides the rounding.
+    router: Router | None = None  # A back end looks for it only for `config.experts_flag`.
 
 
 def choose_context(config: ServerConfig, positions: int) -> int:

@@ -172,6 +172,25 @@ class _Command(click.Command):
     type=click.IntRange(1, 32),
 )
 @_option("--is-embedding", "Serve a causal model's last hidden state through Embed.", is_flag=True)
+@_option(
+    "--enable-return-routed-experts", "Let requests ask for each token's experts.", is_flag=True
+)
+@_option(
+    "--expert-distribution-recorder-mode",
+    "Let admins record how many tokens each expert gets.",
+    type=click.Choice(["stat"]),
+)
+@_option(
+    "--expert-distribution-recorder-buffer-size",
+    "That record keeps this many of the latest steps; -1 keeps all.",
+    type=click.IntRange(-1, 2**20),
+)
+@_option(
+    "--expert-distribution-recorder-dir",
+    "Where it is dumped.  [default: a new temporary folder]",
+    metavar="DIR",
+    envvar="SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR",
+)
 @_option("--lora-paths", "PEFT folders to load and pin.", multiple=True, metavar="[NAME=]DIR...")
 @_option("--max-loaded-loras", "Most adapters that are loaded at once.", type=_POSITIVE)
 @_option(
@@ -249,6 +268,9 @@ def main(**flags: Any) -> None:
     config = ServerConfig(**flags)
     if config.chunked_prefill_size == 0:
         raise click.BadParameter("must be positive, or -1", param_hint="'--chunked-prefill-size'")
+    if config.expert_distribution_recorder_buffer_size == 0:
+        hint = "'--expert-distribution-recorder-buffer-size'"
+        raise click.BadParameter("must be positive, or -1", param_hint=hint)
     if not config.reasoning_end:
         raise click.BadParameter("must not be empty", param_hint="'--reasoning-end'")
     if config.metrics_port != _DEFAULTS.metrics_port and not config.enable_metrics:

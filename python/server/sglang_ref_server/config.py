@@ -63,6 +63,10 @@ class ServerConfig:
     speculative_ngram_external_corpus_max_tokens: int = 10_000_000
     speculative_ngram_external_sam_budget: int | None = None
     is_embedding: bool = False
+    enable_return_routed_experts: bool = False
+    expert_distribution_recorder_mode: str | None = None
+    expert_distribution_recorder_buffer_size: int = 1000
+    expert_distribution_recorder_dir: str | None = None
     lora_paths: tuple[str, ...] = ()
     max_loaded_loras: int = 16
     allowed_path: tuple[str, ...] = ()
@@ -91,3 +95,10 @@ class ServerConfig:
     @property
     def is_disaggregated(self) -> bool:
         return self.disaggregation_mode != "null"
+
+    @property
+    def experts_flag(self) -> str:
+        """A flag that is set and needs the routers' choices, or "" if there is none."""
+        if self.enable_return_routed_experts:
+            return "--enable-return-routed-experts"
+        return "--expert-distribution-recorder-mode" * bool(self.expert_distribution_recorder_mode)

@@ -2423,6 +2423,126 @@ func (x *State) GetWeightVersion() string {
 	return ""
 }
 
+// The calls about the record of experts take nothing.
+type ExpertRecordRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExpertRecordRequest) Reset() {
+	*x = ExpertRecordRequest{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[40]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExpertRecordRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExpertRecordRequest) ProtoMessage() {}
+
+func (x *ExpertRecordRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[40]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExpertRecordRequest.ProtoReflect.Descriptor instead.
+func (*ExpertRecordRequest) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{40}
+}
+
+// The record has started, or stopped.
+type ExpertRecordResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExpertRecordResponse) Reset() {
+	*x = ExpertRecordResponse{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[41]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExpertRecordResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExpertRecordResponse) ProtoMessage() {}
+
+func (x *ExpertRecordResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[41]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExpertRecordResponse.ProtoReflect.Descriptor instead.
+func (*ExpertRecordResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{41}
+}
+
+// The record is written.
+type DumpExpertRecordResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The file on the server.
+	Path          string `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DumpExpertRecordResponse) Reset() {
+	*x = DumpExpertRecordResponse{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[42]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DumpExpertRecordResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DumpExpertRecordResponse) ProtoMessage() {}
+
+func (x *DumpExpertRecordResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[42]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DumpExpertRecordResponse.ProtoReflect.Descriptor instead.
+func (*DumpExpertRecordResponse) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{42}
+}
+
+func (x *DumpExpertRecordResponse) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
 var File_sglang_scheduler_proto_admin_admin_proto protoreflect.FileDescriptor
 
 const file_sglang_scheduler_proto_admin_admin_proto_rawDesc = "" +
@@ -2608,7 +2728,11 @@ const file_sglang_scheduler_proto_admin_admin_proto_rawDesc = "" +
 	"\tis_paused\x18\v \x01(\bR\bisPaused\x12)\n" +
 	"\x10weights_released\x18\f \x01(\bR\x0fweightsReleased\x12*\n" +
 	"\x11kv_cache_released\x18\r \x01(\bR\x0fkvCacheReleased\x12%\n" +
-	"\x0eweight_version\x18\x0e \x01(\tR\rweightVersion2\xd7\x17\n" +
+	"\x0eweight_version\x18\x0e \x01(\tR\rweightVersion\"\x15\n" +
+	"\x13ExpertRecordRequest\"\x16\n" +
+	"\x14ExpertRecordResponse\".\n" +
+	"\x18DumpExpertRecordResponse\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path2\x9e\x1b\n" +
 	"\x05Admin\x12\x86\x01\n" +
 	"\tSetScript\x12;.schedsdk.admin.sglang_ref_server.admin.v1.SetScriptRequest\x1a<.schedsdk.admin.sglang_ref_server.admin.v1.SetScriptResponse\x12\x92\x01\n" +
 	"\rReleaseStalls\x12?.schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsRequest\x1a@.schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsResponse\x12\x8c\x01\n" +
@@ -2630,7 +2754,10 @@ const file_sglang_scheduler_proto_admin_admin_proto_rawDesc = "" +
 	"\rReleaseMemory\x128.schedsdk.admin.sglang_ref_server.admin.v1.MemoryRequest\x1a9.schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse\x12\x83\x01\n" +
 	"\fResumeMemory\x128.schedsdk.admin.sglang_ref_server.admin.v1.MemoryRequest\x1a9.schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse\x12x\n" +
 	"\bGetState\x12:.schedsdk.admin.sglang_ref_server.admin.v1.GetStateRequest\x1a0.schedsdk.admin.sglang_ref_server.admin.v1.State\x12q\n" +
-	"\bSetState\x123.schedsdk.admin.sglang_ref_server.admin.v1.Settings\x1a0.schedsdk.admin.sglang_ref_server.admin.v1.Stateb\x06proto3"
+	"\bSetState\x123.schedsdk.admin.sglang_ref_server.admin.v1.Settings\x1a0.schedsdk.admin.sglang_ref_server.admin.v1.State\x12\x94\x01\n" +
+	"\x11StartExpertRecord\x12>.schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest\x1a?.schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordResponse\x12\x93\x01\n" +
+	"\x10StopExpertRecord\x12>.schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest\x1a?.schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordResponse\x12\x97\x01\n" +
+	"\x10DumpExpertRecord\x12>.schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest\x1aC.schedsdk.admin.sglang_ref_server.admin.v1.DumpExpertRecordResponseb\x06proto3"
 
 var (
 	file_sglang_scheduler_proto_admin_admin_proto_rawDescOnce sync.Once
@@ -2644,7 +2771,7 @@ func file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP() []byte {
 	return file_sglang_scheduler_proto_admin_admin_proto_rawDescData
 }
 
-var file_sglang_scheduler_proto_admin_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 41)
+var file_sglang_scheduler_proto_admin_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
 var file_sglang_scheduler_proto_admin_admin_proto_goTypes = []any{
 	(*Rule)(nil),                           // 0: schedsdk.admin.sglang_ref_server.admin.v1.Rule
 	(*Output)(nil),                         // 1: schedsdk.admin.sglang_ref_server.admin.v1.Output
@@ -2686,14 +2813,17 @@ var file_sglang_scheduler_proto_admin_admin_proto_goTypes = []any{
 	(*GetStateRequest)(nil),                // 37: schedsdk.admin.sglang_ref_server.admin.v1.GetStateRequest
 	(*Settings)(nil),                       // 38: schedsdk.admin.sglang_ref_server.admin.v1.Settings
 	(*State)(nil),                          // 39: schedsdk.admin.sglang_ref_server.admin.v1.State
-	nil,                                    // 40: schedsdk.admin.sglang_ref_server.admin.v1.Call.MetadataEntry
+	(*ExpertRecordRequest)(nil),            // 40: schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest
+	(*ExpertRecordResponse)(nil),           // 41: schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordResponse
+	(*DumpExpertRecordResponse)(nil),       // 42: schedsdk.admin.sglang_ref_server.admin.v1.DumpExpertRecordResponse
+	nil,                                    // 43: schedsdk.admin.sglang_ref_server.admin.v1.Call.MetadataEntry
 }
 var file_sglang_scheduler_proto_admin_admin_proto_depIdxs = []int32{
 	1,  // 0: schedsdk.admin.sglang_ref_server.admin.v1.Rule.outputs:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Output
 	2,  // 1: schedsdk.admin.sglang_ref_server.admin.v1.Output.tokens:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.TokenIds
 	0,  // 2: schedsdk.admin.sglang_ref_server.admin.v1.SetScriptRequest.rules:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Rule
 	9,  // 3: schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse.calls:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Call
-	40, // 4: schedsdk.admin.sglang_ref_server.admin.v1.Call.metadata:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Call.MetadataEntry
+	43, // 4: schedsdk.admin.sglang_ref_server.admin.v1.Call.metadata:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Call.MetadataEntry
 	16, // 5: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromGroupRequest.tensors:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.TensorSpec
 	16, // 6: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightResponse.spec:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.TensorSpec
 	38, // 7: schedsdk.admin.sglang_ref_server.admin.v1.State.settings:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Settings
@@ -2718,29 +2848,35 @@ var file_sglang_scheduler_proto_admin_admin_proto_depIdxs = []int32{
 	35, // 26: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ResumeMemory:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryRequest
 	37, // 27: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetState:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetStateRequest
 	38, // 28: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetState:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.Settings
-	4,  // 29: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetScript:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.SetScriptResponse
-	6,  // 30: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseStalls:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsResponse
-	8,  // 31: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReadJournal:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse
-	11, // 32: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Reset:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResetResponse
-	17, // 33: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeights:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
-	17, // 34: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromFolder:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
-	17, // 35: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromUrls:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
-	17, // 36: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
-	19, // 37: schedsdk.admin.sglang_ref_server.admin.v1.Admin.InitWeightsGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupResponse
-	21, // 38: schedsdk.admin.sglang_ref_server.admin.v1.Admin.DestroyWeightsGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupResponse
-	23, // 39: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeight:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightResponse
-	25, // 40: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeightsChecksum:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumResponse
-	17, // 41: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetWeightVersion:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
-	28, // 42: schedsdk.admin.sglang_ref_server.admin.v1.Admin.LoadAdapter:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterResponse
-	30, // 43: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Pause:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.PauseResponse
-	32, // 44: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Resume:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResumeResponse
-	34, // 45: schedsdk.admin.sglang_ref_server.admin.v1.Admin.AbortAll:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.AbortAllResponse
-	36, // 46: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseMemory:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse
-	36, // 47: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ResumeMemory:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse
-	39, // 48: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetState:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.State
-	39, // 49: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetState:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.State
-	29, // [29:50] is the sub-list for method output_type
-	8,  // [8:29] is the sub-list for method input_type
+	40, // 29: schedsdk.admin.sglang_ref_server.admin.v1.Admin.StartExpertRecord:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest
+	40, // 30: schedsdk.admin.sglang_ref_server.admin.v1.Admin.StopExpertRecord:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest
+	40, // 31: schedsdk.admin.sglang_ref_server.admin.v1.Admin.DumpExpertRecord:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest
+	4,  // 32: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetScript:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.SetScriptResponse
+	6,  // 33: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseStalls:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsResponse
+	8,  // 34: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReadJournal:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse
+	11, // 35: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Reset:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResetResponse
+	17, // 36: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeights:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	17, // 37: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromFolder:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	17, // 38: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromUrls:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	17, // 39: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	19, // 40: schedsdk.admin.sglang_ref_server.admin.v1.Admin.InitWeightsGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupResponse
+	21, // 41: schedsdk.admin.sglang_ref_server.admin.v1.Admin.DestroyWeightsGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupResponse
+	23, // 42: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeight:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightResponse
+	25, // 43: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeightsChecksum:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumResponse
+	17, // 44: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetWeightVersion:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	28, // 45: schedsdk.admin.sglang_ref_server.admin.v1.Admin.LoadAdapter:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterResponse
+	30, // 46: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Pause:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.PauseResponse
+	32, // 47: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Resume:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResumeResponse
+	34, // 48: schedsdk.admin.sglang_ref_server.admin.v1.Admin.AbortAll:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.AbortAllResponse
+	36, // 49: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseMemory:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse
+	36, // 50: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ResumeMemory:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse
+	39, // 51: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetState:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.State
+	39, // 52: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetState:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.State
+	41, // 53: schedsdk.admin.sglang_ref_server.admin.v1.Admin.StartExpertRecord:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordResponse
+	41, // 54: schedsdk.admin.sglang_ref_server.admin.v1.Admin.StopExpertRecord:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordResponse
+	42, // 55: schedsdk.admin.sglang_ref_server.admin.v1.Admin.DumpExpertRecord:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.DumpExpertRecordResponse
+	32, // [32:56] is the sub-list for method output_type
+	8,  // [8:32] is the sub-list for method input_type
 	8,  // [8:8] is the sub-list for extension type_name
 	8,  // [8:8] is the sub-list for extension extendee
 	0,  // [0:8] is the sub-list for field type_name
@@ -2764,7 +2900,7 @@ func file_sglang_scheduler_proto_admin_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sglang_scheduler_proto_admin_admin_proto_rawDesc), len(file_sglang_scheduler_proto_admin_admin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   41,
+			NumMessages:   44,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -46,6 +46,9 @@ const (
 	Admin_ResumeMemory_FullMethodName            = "/sglang_ref_server.admin.v1.Admin/ResumeMemory"
 	Admin_GetState_FullMethodName                = "/sglang_ref_server.admin.v1.Admin/GetState"
 	Admin_SetState_FullMethodName                = "/sglang_ref_server.admin.v1.Admin/SetState"
+	Admin_StartExpertRecord_FullMethodName       = "/sglang_ref_server.admin.v1.Admin/StartExpertRecord"
+	Admin_StopExpertRecord_FullMethodName        = "/sglang_ref_server.admin.v1.Admin/StopExpertRecord"
+	Admin_DumpExpertRecord_FullMethodName        = "/sglang_ref_server.admin.v1.Admin/DumpExpertRecord"
 )
 
 // AdminClient is the client API for Admin service.
@@ -104,6 +107,14 @@ type AdminClient interface {
 	GetState(ctx context.Context, in *GetStateRequest, opts ...grpc.CallOption) (*State, error)
 	// Changes the settings that are set, and reports the state after.
 	SetState(ctx context.Context, in *Settings, opts ...grpc.CallOption) (*State, error)
+	// Without --expert-distribution-recorder-mode, these three are FAILED_PRECONDITION.
+	//
+	// Empties the record of how many tokens each expert gets, and adds each later step to it.
+	StartExpertRecord(ctx context.Context, in *ExpertRecordRequest, opts ...grpc.CallOption) (*ExpertRecordResponse, error)
+	// Adds no more steps to the record.
+	StopExpertRecord(ctx context.Context, in *ExpertRecordRequest, opts ...grpc.CallOption) (*ExpertRecordResponse, error)
+	// Writes the record to a file on the server, and empties it.
+	DumpExpertRecord(ctx context.Context, in *ExpertRecordRequest, opts ...grpc.CallOption) (*DumpExpertRecordResponse, error)
 }
 
 type adminClient struct {
@@ -339,6 +350,36 @@ func (c *adminClient) SetState(ctx context.Context, in *Settings, opts ...grpc.C
 	return out, nil
 }
 
+func (c *adminClient) StartExpertRecord(ctx context.Context, in *ExpertRecordRequest, opts ...grpc.CallOption) (*ExpertRecordResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ExpertRecordResponse)
+	err := c.cc.Invoke(ctx, Admin_StartExpertRecord_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) StopExpertRecord(ctx context.Context, in *ExpertRecordRequest, opts ...grpc.CallOption) (*ExpertRecordResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ExpertRecordResponse)
+	err := c.cc.Invoke(ctx, Admin_StopExpertRecord_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminClient) DumpExpertRecord(ctx context.Context, in *ExpertRecordRequest, opts ...grpc.CallOption) (*DumpExpertRecordResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DumpExpertRecordResponse)
+	err := c.cc.Invoke(ctx, Admin_DumpExpertRecord_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // AdminServer is the server API for Admin service.
 // All implementations must embed UnimplementedAdminServer
 // for forward compatibility.
@@ -395,6 +436,14 @@ type AdminServer interface {
 	GetState(context.Context, *GetStateRequest) (*State, error)
 	// Changes the settings that are set, and reports the state after.
 	SetState(context.Context, *Settings) (*State, error)
+	// Without --expert-distribution-recorder-mode, these three are FAILED_PRECONDITION.
+	//
+	// Empties the record of how many tokens each expert gets, and adds each later step to it.
+	StartExpertRecord(context.Context, *ExpertRecordRequest) (*ExpertRecordResponse, error)
+	// Adds no more steps to the record.
+	StopExpertRecord(context.Context, *ExpertRecordRequest) (*ExpertRecordResponse, error)
+	// Writes the record to a file on the server, and empties it.
+	DumpExpertRecord(context.Context, *ExpertRecordRequest) (*DumpExpertRecordResponse, error)
 	mustEmbedUnimplementedAdminServer()
 }
 
@@ -467,6 +516,15 @@ func (UnimplementedAdminServer) GetState(context.Context, *GetStateRequest) (*St
 }
 func (UnimplementedAdminServer) SetState(context.Context, *Settings) (*State, error) {
 	return nil, status.Error(codes.Unimplemented, "method SetState not implemented")
+}
+func (UnimplementedAdminServer) StartExpertRecord(context.Context, *ExpertRecordRequest) (*ExpertRecordResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method StartExpertRecord not implemented")
+}
+func (UnimplementedAdminServer) StopExpertRecord(context.Context, *ExpertRecordRequest) (*ExpertRecordResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method StopExpertRecord not implemented")
+}
+func (UnimplementedAdminServer) DumpExpertRecord(context.Context, *ExpertRecordRequest) (*DumpExpertRecordResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DumpExpertRecord not implemented")
 }
 func (UnimplementedAdminServer) mustEmbedUnimplementedAdminServer() {}
 func (UnimplementedAdminServer) testEmbeddedByValue()               {}
@@ -838,6 +896,60 @@ func _Admin_SetState_Handler(srv interface{}, ctx context.Context, dec func(inte
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Admin_StartExpertRecord_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ExpertRecordRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).StartExpertRecord(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_StartExpertRecord_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).StartExpertRecord(ctx, req.(*ExpertRecordRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_StopExpertRecord_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ExpertRecordRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).StopExpertRecord(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_StopExpertRecord_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).StopExpertRecord(ctx, req.(*ExpertRecordRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Admin_DumpExpertRecord_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ExpertRecordRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServer).DumpExpertRecord(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Admin_DumpExpertRecord_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServer).DumpExpertRecord(ctx, req.(*ExpertRecordRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Admin_ServiceDesc is the grpc.ServiceDesc for Admin service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -916,6 +1028,18 @@ var Admin_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "SetState",
 			Handler:    _Admin_SetState_Handler,
+		},
+		{
+			MethodName: "StartExpertRecord",
+			Handler:    _Admin_StartExpertRecord_Handler,
+		},
+		{
+			MethodName: "StopExpertRecord",
+			Handler:    _Admin_StopExpertRecord_Handler,
+		},
+		{
+			MethodName: "DumpExpertRecord",
+			Handler:    _Admin_DumpExpertRecord_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

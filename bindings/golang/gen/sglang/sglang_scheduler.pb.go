@@ -100,8 +100,9 @@ type SamplingParams struct {
 	// Extensions, and arguments for a custom logit processor. `sampling_seed`, an integer from 0 to
 	// 2^31 - 1, makes each sample repeatable while keeping it different from its siblings. A request
 	// with a higher integer `priority` (default 0) runs first and may preempt. Only requests with the
-	// same `cache_salt` string share cached prefixes. Send a key only if GetServerInfo lists it.
-	// Unset means none.
+	// same `cache_salt` string share cached prefixes. `routed_experts_start_len`, a position from 0 to
+	// P, or -1 for P - 1, asks for the routed experts from there on. Send a key only if GetServerInfo
+	// lists it. Unset means none.
 	CustomParams  *structpb.Struct `protobuf:"bytes,23,opt,name=custom_params,json=customParams,proto3" json:"custom_params,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1212,8 +1213,11 @@ type GenerateComplete struct {
 	SpecAcceptedTokens uint32 `protobuf:"varint,13,opt,name=spec_accepted_tokens,json=specAcceptedTokens,proto3" json:"spec_accepted_tokens,omitempty"`
 	// Tokens that were drafted. 0 without speculative decoding.
 	SpecDraftTokens uint32 `protobuf:"varint,14,opt,name=spec_draft_tokens,json=specDraftTokens,proto3" json:"spec_draft_tokens,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// The experts of each position, if the extension `routed_experts_start_len` asked for them.
+	// Upstream has no such field, so its number is far from theirs.
+	RoutedExperts *RoutedExperts `protobuf:"bytes,1000,opt,name=routed_experts,json=routedExperts,proto3" json:"routed_experts,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GenerateComplete) Reset() {
@@ -1355,6 +1359,13 @@ func (x *GenerateComplete) GetSpecDraftTokens() uint32 {
 	return 0
 }
 
+func (x *GenerateComplete) GetRoutedExperts() *RoutedExperts {
+	if x != nil {
+		return x.RoutedExperts
+	}
+	return nil
+}
+
 type isGenerateComplete_MatchedStop interface {
 	isGenerateComplete_MatchedStop()
 }
@@ -1373,6 +1384,70 @@ func (*GenerateComplete_MatchedTokenId) isGenerateComplete_MatchedStop() {}
 
 func (*GenerateComplete_MatchedStopStr) isGenerateComplete_MatchedStop() {}
 
+// The experts that a model's routers chose, from the asked position up to the last token but one.
+type RoutedExperts struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Little-endian int32, row-major [positions, layers, top_k]. A layer without experts has zeros.
+	Ids []byte `protobuf:"bytes,1,opt,name=ids,proto3" json:"ids,omitempty"`
+	// The model's layers, with or without experts.
+	Layers uint32 `protobuf:"varint,2,opt,name=layers,proto3" json:"layers,omitempty"`
+	// The experts that a layer chooses for each token.
+	TopK          uint32 `protobuf:"varint,3,opt,name=top_k,json=topK,proto3" json:"top_k,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RoutedExperts) Reset() {
+	*x = RoutedExperts{}
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RoutedExperts) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RoutedExperts) ProtoMessage() {}
+
+func (x *RoutedExperts) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RoutedExperts.ProtoReflect.Descriptor instead.
+func (*RoutedExperts) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *RoutedExperts) GetIds() []byte {
+	if x != nil {
+		return x.Ids
+	}
+	return nil
+}
+
+func (x *RoutedExperts) GetLayers() uint32 {
+	if x != nil {
+		return x.Layers
+	}
+	return 0
+}
+
+func (x *RoutedExperts) GetTopK() uint32 {
+	if x != nil {
+		return x.TopK
+	}
+	return 0
+}
+
 // A Generate failure that is reported inside the stream.
 type GenerateError struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1388,7 +1463,7 @@ type GenerateError struct {
 
 func (x *GenerateError) Reset() {
 	*x = GenerateError{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[10]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1400,7 +1475,7 @@ func (x *GenerateError) String() string {
 func (*GenerateError) ProtoMessage() {}
 
 func (x *GenerateError) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[10]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1413,7 +1488,7 @@ func (x *GenerateError) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GenerateError.ProtoReflect.Descriptor instead.
 func (*GenerateError) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{10}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GenerateError) GetMessage() string {
@@ -1457,7 +1532,7 @@ type OutputLogProbs struct {
 
 func (x *OutputLogProbs) Reset() {
 	*x = OutputLogProbs{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[11]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1469,7 +1544,7 @@ func (x *OutputLogProbs) String() string {
 func (*OutputLogProbs) ProtoMessage() {}
 
 func (x *OutputLogProbs) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[11]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1482,7 +1557,7 @@ func (x *OutputLogProbs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OutputLogProbs.ProtoReflect.Descriptor instead.
 func (*OutputLogProbs) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{11}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *OutputLogProbs) GetTokenLogprobs() []float32 {
@@ -1530,7 +1605,7 @@ type InputLogProbs struct {
 
 func (x *InputLogProbs) Reset() {
 	*x = InputLogProbs{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[12]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1542,7 +1617,7 @@ func (x *InputLogProbs) String() string {
 func (*InputLogProbs) ProtoMessage() {}
 
 func (x *InputLogProbs) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[12]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1555,7 +1630,7 @@ func (x *InputLogProbs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InputLogProbs.ProtoReflect.Descriptor instead.
 func (*InputLogProbs) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{12}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *InputLogProbs) GetTokenLogprobs() []*InputTokenLogProb {
@@ -1590,7 +1665,7 @@ type InputTokenLogProb struct {
 
 func (x *InputTokenLogProb) Reset() {
 	*x = InputTokenLogProb{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[13]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1602,7 +1677,7 @@ func (x *InputTokenLogProb) String() string {
 func (*InputTokenLogProb) ProtoMessage() {}
 
 func (x *InputTokenLogProb) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[13]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1615,7 +1690,7 @@ func (x *InputTokenLogProb) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InputTokenLogProb.ProtoReflect.Descriptor instead.
 func (*InputTokenLogProb) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{13}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *InputTokenLogProb) GetValue() float32 {
@@ -1638,7 +1713,7 @@ type TopLogProbs struct {
 
 func (x *TopLogProbs) Reset() {
 	*x = TopLogProbs{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[14]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1650,7 +1725,7 @@ func (x *TopLogProbs) String() string {
 func (*TopLogProbs) ProtoMessage() {}
 
 func (x *TopLogProbs) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[14]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1663,7 +1738,7 @@ func (x *TopLogProbs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TopLogProbs.ProtoReflect.Descriptor instead.
 func (*TopLogProbs) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{14}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *TopLogProbs) GetValues() []float32 {
@@ -1695,7 +1770,7 @@ type HiddenStates struct {
 
 func (x *HiddenStates) Reset() {
 	*x = HiddenStates{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[15]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1707,7 +1782,7 @@ func (x *HiddenStates) String() string {
 func (*HiddenStates) ProtoMessage() {}
 
 func (x *HiddenStates) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[15]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1720,7 +1795,7 @@ func (x *HiddenStates) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HiddenStates.ProtoReflect.Descriptor instead.
 func (*HiddenStates) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{15}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *HiddenStates) GetValues() []float32 {
@@ -1772,7 +1847,7 @@ type EmbedRequest struct {
 
 func (x *EmbedRequest) Reset() {
 	*x = EmbedRequest{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[16]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1784,7 +1859,7 @@ func (x *EmbedRequest) String() string {
 func (*EmbedRequest) ProtoMessage() {}
 
 func (x *EmbedRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[16]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1797,7 +1872,7 @@ func (x *EmbedRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EmbedRequest.ProtoReflect.Descriptor instead.
 func (*EmbedRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{16}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *EmbedRequest) GetRequestId() string {
@@ -1889,7 +1964,7 @@ type EmbedResponse struct {
 
 func (x *EmbedResponse) Reset() {
 	*x = EmbedResponse{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[17]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1901,7 +1976,7 @@ func (x *EmbedResponse) String() string {
 func (*EmbedResponse) ProtoMessage() {}
 
 func (x *EmbedResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[17]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1914,7 +1989,7 @@ func (x *EmbedResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EmbedResponse.ProtoReflect.Descriptor instead.
 func (*EmbedResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{17}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *EmbedResponse) GetRequestId() string {
@@ -2007,7 +2082,7 @@ type EmbedComplete struct {
 
 func (x *EmbedComplete) Reset() {
 	*x = EmbedComplete{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[18]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2019,7 +2094,7 @@ func (x *EmbedComplete) String() string {
 func (*EmbedComplete) ProtoMessage() {}
 
 func (x *EmbedComplete) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[18]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2032,7 +2107,7 @@ func (x *EmbedComplete) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EmbedComplete.ProtoReflect.Descriptor instead.
 func (*EmbedComplete) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{18}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *EmbedComplete) GetEmbedding() []float32 {
@@ -2083,7 +2158,7 @@ type Embedding struct {
 
 func (x *Embedding) Reset() {
 	*x = Embedding{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[19]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2095,7 +2170,7 @@ func (x *Embedding) String() string {
 func (*Embedding) ProtoMessage() {}
 
 func (x *Embedding) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[19]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2108,7 +2183,7 @@ func (x *Embedding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Embedding.ProtoReflect.Descriptor instead.
 func (*Embedding) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{19}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Embedding) GetValues() []float32 {
@@ -2140,7 +2215,7 @@ type EmbedError struct {
 
 func (x *EmbedError) Reset() {
 	*x = EmbedError{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[20]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2152,7 +2227,7 @@ func (x *EmbedError) String() string {
 func (*EmbedError) ProtoMessage() {}
 
 func (x *EmbedError) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[20]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2165,7 +2240,7 @@ func (x *EmbedError) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EmbedError.ProtoReflect.Descriptor instead.
 func (*EmbedError) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{20}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *EmbedError) GetMessage() string {
@@ -2198,7 +2273,7 @@ type HealthCheckRequest struct {
 
 func (x *HealthCheckRequest) Reset() {
 	*x = HealthCheckRequest{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[21]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2210,7 +2285,7 @@ func (x *HealthCheckRequest) String() string {
 func (*HealthCheckRequest) ProtoMessage() {}
 
 func (x *HealthCheckRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[21]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2223,7 +2298,7 @@ func (x *HealthCheckRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HealthCheckRequest.ProtoReflect.Descriptor instead.
 func (*HealthCheckRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{21}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{22}
 }
 
 // The engine's health. The call's status is OK whatever the answer.
@@ -2239,7 +2314,7 @@ type HealthCheckResponse struct {
 
 func (x *HealthCheckResponse) Reset() {
 	*x = HealthCheckResponse{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[22]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2251,7 +2326,7 @@ func (x *HealthCheckResponse) String() string {
 func (*HealthCheckResponse) ProtoMessage() {}
 
 func (x *HealthCheckResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[22]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2264,7 +2339,7 @@ func (x *HealthCheckResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HealthCheckResponse.ProtoReflect.Descriptor instead.
 func (*HealthCheckResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{22}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *HealthCheckResponse) GetHealthy() bool {
@@ -2295,7 +2370,7 @@ type AbortRequest struct {
 
 func (x *AbortRequest) Reset() {
 	*x = AbortRequest{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[23]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2307,7 +2382,7 @@ func (x *AbortRequest) String() string {
 func (*AbortRequest) ProtoMessage() {}
 
 func (x *AbortRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[23]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2320,7 +2395,7 @@ func (x *AbortRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AbortRequest.ProtoReflect.Descriptor instead.
 func (*AbortRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{23}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *AbortRequest) GetRequestId() string {
@@ -2350,7 +2425,7 @@ type AbortResponse struct {
 
 func (x *AbortResponse) Reset() {
 	*x = AbortResponse{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[24]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2362,7 +2437,7 @@ func (x *AbortResponse) String() string {
 func (*AbortResponse) ProtoMessage() {}
 
 func (x *AbortResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[24]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2375,7 +2450,7 @@ func (x *AbortResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AbortResponse.ProtoReflect.Descriptor instead.
 func (*AbortResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{24}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *AbortResponse) GetSuccess() bool {
@@ -2401,7 +2476,7 @@ type GetModelInfoRequest struct {
 
 func (x *GetModelInfoRequest) Reset() {
 	*x = GetModelInfoRequest{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[25]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2413,7 +2488,7 @@ func (x *GetModelInfoRequest) String() string {
 func (*GetModelInfoRequest) ProtoMessage() {}
 
 func (x *GetModelInfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[25]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2426,7 +2501,7 @@ func (x *GetModelInfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelInfoRequest.ProtoReflect.Descriptor instead.
 func (*GetModelInfoRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{25}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{26}
 }
 
 // Facts about the model. Upstream's Python servers put placeholders in max_context_length,
@@ -2480,7 +2555,7 @@ type GetModelInfoResponse struct {
 
 func (x *GetModelInfoResponse) Reset() {
 	*x = GetModelInfoResponse{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[26]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2492,7 +2567,7 @@ func (x *GetModelInfoResponse) String() string {
 func (*GetModelInfoResponse) ProtoMessage() {}
 
 func (x *GetModelInfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[26]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2505,7 +2580,7 @@ func (x *GetModelInfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelInfoResponse.ProtoReflect.Descriptor instead.
 func (*GetModelInfoResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{26}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *GetModelInfoResponse) GetModelPath() string {
@@ -2643,7 +2718,7 @@ type GetServerInfoRequest struct {
 
 func (x *GetServerInfoRequest) Reset() {
 	*x = GetServerInfoRequest{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[27]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2655,7 +2730,7 @@ func (x *GetServerInfoRequest) String() string {
 func (*GetServerInfoRequest) ProtoMessage() {}
 
 func (x *GetServerInfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[27]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2668,7 +2743,7 @@ func (x *GetServerInfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetServerInfoRequest.ProtoReflect.Descriptor instead.
 func (*GetServerInfoRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{27}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{28}
 }
 
 // The server's settings and state.
@@ -2702,7 +2777,7 @@ type GetServerInfoResponse struct {
 
 func (x *GetServerInfoResponse) Reset() {
 	*x = GetServerInfoResponse{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[28]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2714,7 +2789,7 @@ func (x *GetServerInfoResponse) String() string {
 func (*GetServerInfoResponse) ProtoMessage() {}
 
 func (x *GetServerInfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[28]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2727,7 +2802,7 @@ func (x *GetServerInfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetServerInfoResponse.ProtoReflect.Descriptor instead.
 func (*GetServerInfoResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{28}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *GetServerInfoResponse) GetServerArgs() *structpb.Struct {
@@ -2814,7 +2889,7 @@ type GetLoadsRequest struct {
 
 func (x *GetLoadsRequest) Reset() {
 	*x = GetLoadsRequest{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[29]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2826,7 +2901,7 @@ func (x *GetLoadsRequest) String() string {
 func (*GetLoadsRequest) ProtoMessage() {}
 
 func (x *GetLoadsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[29]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2839,7 +2914,7 @@ func (x *GetLoadsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLoadsRequest.ProtoReflect.Descriptor instead.
 func (*GetLoadsRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{29}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *GetLoadsRequest) GetDpRank() int32 {
@@ -2875,7 +2950,7 @@ type GetLoadsResponse struct {
 
 func (x *GetLoadsResponse) Reset() {
 	*x = GetLoadsResponse{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[30]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2887,7 +2962,7 @@ func (x *GetLoadsResponse) String() string {
 func (*GetLoadsResponse) ProtoMessage() {}
 
 func (x *GetLoadsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[30]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2900,7 +2975,7 @@ func (x *GetLoadsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLoadsResponse.ProtoReflect.Descriptor instead.
 func (*GetLoadsResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{30}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *GetLoadsResponse) GetTimestamp() string {
@@ -2981,7 +3056,7 @@ type SchedulerLoad struct {
 
 func (x *SchedulerLoad) Reset() {
 	*x = SchedulerLoad{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[31]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2993,7 +3068,7 @@ func (x *SchedulerLoad) String() string {
 func (*SchedulerLoad) ProtoMessage() {}
 
 func (x *SchedulerLoad) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[31]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3006,7 +3081,7 @@ func (x *SchedulerLoad) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SchedulerLoad.ProtoReflect.Descriptor instead.
 func (*SchedulerLoad) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{31}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *SchedulerLoad) GetDpRank() int32 {
@@ -3145,7 +3220,7 @@ type MemoryMetrics struct {
 
 func (x *MemoryMetrics) Reset() {
 	*x = MemoryMetrics{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[32]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3157,7 +3232,7 @@ func (x *MemoryMetrics) String() string {
 func (*MemoryMetrics) ProtoMessage() {}
 
 func (x *MemoryMetrics) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[32]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3170,7 +3245,7 @@ func (x *MemoryMetrics) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemoryMetrics.ProtoReflect.Descriptor instead.
 func (*MemoryMetrics) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{32}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *MemoryMetrics) GetWeightGb() float64 {
@@ -3214,7 +3289,7 @@ type SpeculativeMetrics struct {
 
 func (x *SpeculativeMetrics) Reset() {
 	*x = SpeculativeMetrics{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[33]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3226,7 +3301,7 @@ func (x *SpeculativeMetrics) String() string {
 func (*SpeculativeMetrics) ProtoMessage() {}
 
 func (x *SpeculativeMetrics) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[33]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3239,7 +3314,7 @@ func (x *SpeculativeMetrics) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SpeculativeMetrics.ProtoReflect.Descriptor instead.
 func (*SpeculativeMetrics) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{33}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *SpeculativeMetrics) GetAcceptLength() float64 {
@@ -3271,7 +3346,7 @@ type LoRAMetrics struct {
 
 func (x *LoRAMetrics) Reset() {
 	*x = LoRAMetrics{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[34]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3283,7 +3358,7 @@ func (x *LoRAMetrics) String() string {
 func (*LoRAMetrics) ProtoMessage() {}
 
 func (x *LoRAMetrics) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[34]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3296,7 +3371,7 @@ func (x *LoRAMetrics) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoRAMetrics.ProtoReflect.Descriptor instead.
 func (*LoRAMetrics) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{34}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *LoRAMetrics) GetSlotsUsed() int32 {
@@ -3345,7 +3420,7 @@ type DisaggregationMetrics struct {
 
 func (x *DisaggregationMetrics) Reset() {
 	*x = DisaggregationMetrics{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[35]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3357,7 +3432,7 @@ func (x *DisaggregationMetrics) String() string {
 func (*DisaggregationMetrics) ProtoMessage() {}
 
 func (x *DisaggregationMetrics) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[35]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3370,7 +3445,7 @@ func (x *DisaggregationMetrics) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DisaggregationMetrics.ProtoReflect.Descriptor instead.
 func (*DisaggregationMetrics) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{35}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *DisaggregationMetrics) GetMode() string {
@@ -3446,7 +3521,7 @@ type QueueMetrics struct {
 
 func (x *QueueMetrics) Reset() {
 	*x = QueueMetrics{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[36]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3458,7 +3533,7 @@ func (x *QueueMetrics) String() string {
 func (*QueueMetrics) ProtoMessage() {}
 
 func (x *QueueMetrics) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[36]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3471,7 +3546,7 @@ func (x *QueueMetrics) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueueMetrics.ProtoReflect.Descriptor instead.
 func (*QueueMetrics) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{36}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *QueueMetrics) GetWaiting() int32 {
@@ -3523,7 +3598,7 @@ type AggregateMetrics struct {
 
 func (x *AggregateMetrics) Reset() {
 	*x = AggregateMetrics{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[37]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3535,7 +3610,7 @@ func (x *AggregateMetrics) String() string {
 func (*AggregateMetrics) ProtoMessage() {}
 
 func (x *AggregateMetrics) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[37]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3548,7 +3623,7 @@ func (x *AggregateMetrics) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AggregateMetrics.ProtoReflect.Descriptor instead.
 func (*AggregateMetrics) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{37}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *AggregateMetrics) GetTotalRunningReqs() int32 {
@@ -3610,7 +3685,7 @@ type LoadLoRAAdapterRequest struct {
 
 func (x *LoadLoRAAdapterRequest) Reset() {
 	*x = LoadLoRAAdapterRequest{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[38]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3622,7 +3697,7 @@ func (x *LoadLoRAAdapterRequest) String() string {
 func (*LoadLoRAAdapterRequest) ProtoMessage() {}
 
 func (x *LoadLoRAAdapterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[38]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3635,7 +3710,7 @@ func (x *LoadLoRAAdapterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadLoRAAdapterRequest.ProtoReflect.Descriptor instead.
 func (*LoadLoRAAdapterRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{38}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *LoadLoRAAdapterRequest) GetLoraName() string {
@@ -3681,7 +3756,7 @@ type LoadLoRAAdapterResponse struct {
 
 func (x *LoadLoRAAdapterResponse) Reset() {
 	*x = LoadLoRAAdapterResponse{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[39]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3693,7 +3768,7 @@ func (x *LoadLoRAAdapterResponse) String() string {
 func (*LoadLoRAAdapterResponse) ProtoMessage() {}
 
 func (x *LoadLoRAAdapterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[39]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3706,7 +3781,7 @@ func (x *LoadLoRAAdapterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadLoRAAdapterResponse.ProtoReflect.Descriptor instead.
 func (*LoadLoRAAdapterResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{39}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *LoadLoRAAdapterResponse) GetSuccess() bool {
@@ -3743,7 +3818,7 @@ type UnloadLoRAAdapterRequest struct {
 
 func (x *UnloadLoRAAdapterRequest) Reset() {
 	*x = UnloadLoRAAdapterRequest{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[40]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3755,7 +3830,7 @@ func (x *UnloadLoRAAdapterRequest) String() string {
 func (*UnloadLoRAAdapterRequest) ProtoMessage() {}
 
 func (x *UnloadLoRAAdapterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[40]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3768,7 +3843,7 @@ func (x *UnloadLoRAAdapterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnloadLoRAAdapterRequest.ProtoReflect.Descriptor instead.
 func (*UnloadLoRAAdapterRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{40}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *UnloadLoRAAdapterRequest) GetLoraName() string {
@@ -3800,7 +3875,7 @@ type UnloadLoRAAdapterResponse struct {
 
 func (x *UnloadLoRAAdapterResponse) Reset() {
 	*x = UnloadLoRAAdapterResponse{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[41]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3812,7 +3887,7 @@ func (x *UnloadLoRAAdapterResponse) String() string {
 func (*UnloadLoRAAdapterResponse) ProtoMessage() {}
 
 func (x *UnloadLoRAAdapterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[41]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3825,7 +3900,7 @@ func (x *UnloadLoRAAdapterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnloadLoRAAdapterResponse.ProtoReflect.Descriptor instead.
 func (*UnloadLoRAAdapterResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{41}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *UnloadLoRAAdapterResponse) GetSuccess() bool {
@@ -3858,7 +3933,7 @@ type ListLoadedLoRAAdaptersRequest struct {
 
 func (x *ListLoadedLoRAAdaptersRequest) Reset() {
 	*x = ListLoadedLoRAAdaptersRequest{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[42]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3870,7 +3945,7 @@ func (x *ListLoadedLoRAAdaptersRequest) String() string {
 func (*ListLoadedLoRAAdaptersRequest) ProtoMessage() {}
 
 func (x *ListLoadedLoRAAdaptersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[42]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3883,7 +3958,7 @@ func (x *ListLoadedLoRAAdaptersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListLoadedLoRAAdaptersRequest.ProtoReflect.Descriptor instead.
 func (*ListLoadedLoRAAdaptersRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{42}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{43}
 }
 
 // The adapters that Generate can use.
@@ -3897,7 +3972,7 @@ type ListLoadedLoRAAdaptersResponse struct {
 
 func (x *ListLoadedLoRAAdaptersResponse) Reset() {
 	*x = ListLoadedLoRAAdaptersResponse{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[43]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3909,7 +3984,7 @@ func (x *ListLoadedLoRAAdaptersResponse) String() string {
 func (*ListLoadedLoRAAdaptersResponse) ProtoMessage() {}
 
 func (x *ListLoadedLoRAAdaptersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[43]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3922,7 +3997,7 @@ func (x *ListLoadedLoRAAdaptersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListLoadedLoRAAdaptersResponse.ProtoReflect.Descriptor instead.
 func (*ListLoadedLoRAAdaptersResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{43}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *ListLoadedLoRAAdaptersResponse) GetLoadedAdapters() []*LoadedLoRAAdapter {
@@ -3949,7 +4024,7 @@ type LoadedLoRAAdapter struct {
 
 func (x *LoadedLoRAAdapter) Reset() {
 	*x = LoadedLoRAAdapter{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[44]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3961,7 +4036,7 @@ func (x *LoadedLoRAAdapter) String() string {
 func (*LoadedLoRAAdapter) ProtoMessage() {}
 
 func (x *LoadedLoRAAdapter) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[44]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3974,7 +4049,7 @@ func (x *LoadedLoRAAdapter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadedLoRAAdapter.ProtoReflect.Descriptor instead.
 func (*LoadedLoRAAdapter) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{44}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *LoadedLoRAAdapter) GetLoraId() string {
@@ -4024,7 +4099,7 @@ type UpdateWeightsRequest struct {
 
 func (x *UpdateWeightsRequest) Reset() {
 	*x = UpdateWeightsRequest{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[45]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4036,7 +4111,7 @@ func (x *UpdateWeightsRequest) String() string {
 func (*UpdateWeightsRequest) ProtoMessage() {}
 
 func (x *UpdateWeightsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[45]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4049,7 +4124,7 @@ func (x *UpdateWeightsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateWeightsRequest.ProtoReflect.Descriptor instead.
 func (*UpdateWeightsRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{45}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *UpdateWeightsRequest) GetSource() isUpdateWeightsRequest_Source {
@@ -4131,7 +4206,7 @@ type UpdateWeightsResponse struct {
 
 func (x *UpdateWeightsResponse) Reset() {
 	*x = UpdateWeightsResponse{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[46]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4143,7 +4218,7 @@ func (x *UpdateWeightsResponse) String() string {
 func (*UpdateWeightsResponse) ProtoMessage() {}
 
 func (x *UpdateWeightsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[46]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4156,7 +4231,7 @@ func (x *UpdateWeightsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateWeightsResponse.ProtoReflect.Descriptor instead.
 func (*UpdateWeightsResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{46}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *UpdateWeightsResponse) GetSuccess() bool {
@@ -4184,7 +4259,7 @@ type GetInternalStateRequest struct {
 
 func (x *GetInternalStateRequest) Reset() {
 	*x = GetInternalStateRequest{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[47]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4196,7 +4271,7 @@ func (x *GetInternalStateRequest) String() string {
 func (*GetInternalStateRequest) ProtoMessage() {}
 
 func (x *GetInternalStateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[47]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4209,7 +4284,7 @@ func (x *GetInternalStateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetInternalStateRequest.ProtoReflect.Descriptor instead.
 func (*GetInternalStateRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{47}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *GetInternalStateRequest) GetStateKeys() []string {
@@ -4230,7 +4305,7 @@ type GetInternalStateResponse struct {
 
 func (x *GetInternalStateResponse) Reset() {
 	*x = GetInternalStateResponse{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[48]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4242,7 +4317,7 @@ func (x *GetInternalStateResponse) String() string {
 func (*GetInternalStateResponse) ProtoMessage() {}
 
 func (x *GetInternalStateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[48]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4255,7 +4330,7 @@ func (x *GetInternalStateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetInternalStateResponse.ProtoReflect.Descriptor instead.
 func (*GetInternalStateResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{48}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *GetInternalStateResponse) GetState() *structpb.Struct {
@@ -4276,7 +4351,7 @@ type SetInternalStateRequest struct {
 
 func (x *SetInternalStateRequest) Reset() {
 	*x = SetInternalStateRequest{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[49]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4288,7 +4363,7 @@ func (x *SetInternalStateRequest) String() string {
 func (*SetInternalStateRequest) ProtoMessage() {}
 
 func (x *SetInternalStateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[49]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4301,7 +4376,7 @@ func (x *SetInternalStateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetInternalStateRequest.ProtoReflect.Descriptor instead.
 func (*SetInternalStateRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{49}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *SetInternalStateRequest) GetState() *structpb.Struct {
@@ -4324,7 +4399,7 @@ type SetInternalStateResponse struct {
 
 func (x *SetInternalStateResponse) Reset() {
 	*x = SetInternalStateResponse{}
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[50]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4336,7 +4411,7 @@ func (x *SetInternalStateResponse) String() string {
 func (*SetInternalStateResponse) ProtoMessage() {}
 
 func (x *SetInternalStateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[50]
+	mi := &file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4349,7 +4424,7 @@ func (x *SetInternalStateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetInternalStateResponse.ProtoReflect.Descriptor instead.
 func (*SetInternalStateResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{50}
+	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *SetInternalStateResponse) GetSuccess() bool {
@@ -4487,7 +4562,7 @@ const file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDesc = "" +
 	"\rhidden_states\x18\x06 \x03(\x02R\fhiddenStates\x12[\n" +
 	"\x0einput_logprobs\x18\a \x01(\v24.schedsdk.sglang.sglang.grpc.scheduler.InputLogProbsR\rinputLogprobs\x12\x14\n" +
 	"\x05index\x18\b \x01(\rR\x05index\x12)\n" +
-	"\x10reasoning_tokens\x18\t \x01(\rR\x0freasoningTokens\"\xf2\x05\n" +
+	"\x10reasoning_tokens\x18\t \x01(\rR\x0freasoningTokens\"\xd0\x06\n" +
 	"\x10GenerateComplete\x12\x1d\n" +
 	"\n" +
 	"output_ids\x18\x01 \x03(\rR\toutputIds\x12#\n" +
@@ -4504,8 +4579,13 @@ const file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDesc = "" +
 	"\x05index\x18\v \x01(\rR\x05index\x12)\n" +
 	"\x10reasoning_tokens\x18\f \x01(\rR\x0freasoningTokens\x120\n" +
 	"\x14spec_accepted_tokens\x18\r \x01(\rR\x12specAcceptedTokens\x12*\n" +
-	"\x11spec_draft_tokens\x18\x0e \x01(\rR\x0fspecDraftTokensB\x0e\n" +
-	"\fmatched_stop\"m\n" +
+	"\x11spec_draft_tokens\x18\x0e \x01(\rR\x0fspecDraftTokens\x12\\\n" +
+	"\x0erouted_experts\x18\xe8\a \x01(\v24.schedsdk.sglang.sglang.grpc.scheduler.RoutedExpertsR\rroutedExpertsB\x0e\n" +
+	"\fmatched_stop\"N\n" +
+	"\rRoutedExperts\x12\x10\n" +
+	"\x03ids\x18\x01 \x01(\fR\x03ids\x12\x16\n" +
+	"\x06layers\x18\x02 \x01(\rR\x06layers\x12\x13\n" +
+	"\x05top_k\x18\x03 \x01(\rR\x04topK\"m\n" +
 	"\rGenerateError\x12\x18\n" +
 	"\amessage\x18\x01 \x01(\tR\amessage\x12(\n" +
 	"\x10http_status_code\x18\x02 \x01(\tR\x0ehttpStatusCode\x12\x18\n" +
@@ -4769,7 +4849,7 @@ func file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescGZIP() []b
 	return file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDescData
 }
 
-var file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes = make([]protoimpl.MessageInfo, 53)
+var file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes = make([]protoimpl.MessageInfo, 54)
 var file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_goTypes = []any{
 	(*SamplingParams)(nil),                 // 0: schedsdk.sglang.sglang.grpc.scheduler.SamplingParams
 	(*DisaggregatedParams)(nil),            // 1: schedsdk.sglang.sglang.grpc.scheduler.DisaggregatedParams
@@ -4781,139 +4861,141 @@ var file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_goTypes = []any{
 	(*GenerateResponse)(nil),               // 7: schedsdk.sglang.sglang.grpc.scheduler.GenerateResponse
 	(*GenerateStreamChunk)(nil),            // 8: schedsdk.sglang.sglang.grpc.scheduler.GenerateStreamChunk
 	(*GenerateComplete)(nil),               // 9: schedsdk.sglang.sglang.grpc.scheduler.GenerateComplete
-	(*GenerateError)(nil),                  // 10: schedsdk.sglang.sglang.grpc.scheduler.GenerateError
-	(*OutputLogProbs)(nil),                 // 11: schedsdk.sglang.sglang.grpc.scheduler.OutputLogProbs
-	(*InputLogProbs)(nil),                  // 12: schedsdk.sglang.sglang.grpc.scheduler.InputLogProbs
-	(*InputTokenLogProb)(nil),              // 13: schedsdk.sglang.sglang.grpc.scheduler.InputTokenLogProb
-	(*TopLogProbs)(nil),                    // 14: schedsdk.sglang.sglang.grpc.scheduler.TopLogProbs
-	(*HiddenStates)(nil),                   // 15: schedsdk.sglang.sglang.grpc.scheduler.HiddenStates
-	(*EmbedRequest)(nil),                   // 16: schedsdk.sglang.sglang.grpc.scheduler.EmbedRequest
-	(*EmbedResponse)(nil),                  // 17: schedsdk.sglang.sglang.grpc.scheduler.EmbedResponse
-	(*EmbedComplete)(nil),                  // 18: schedsdk.sglang.sglang.grpc.scheduler.EmbedComplete
-	(*Embedding)(nil),                      // 19: schedsdk.sglang.sglang.grpc.scheduler.Embedding
-	(*EmbedError)(nil),                     // 20: schedsdk.sglang.sglang.grpc.scheduler.EmbedError
-	(*HealthCheckRequest)(nil),             // 21: schedsdk.sglang.sglang.grpc.scheduler.HealthCheckRequest
-	(*HealthCheckResponse)(nil),            // 22: schedsdk.sglang.sglang.grpc.scheduler.HealthCheckResponse
-	(*AbortRequest)(nil),                   // 23: schedsdk.sglang.sglang.grpc.scheduler.AbortRequest
-	(*AbortResponse)(nil),                  // 24: schedsdk.sglang.sglang.grpc.scheduler.AbortResponse
-	(*GetModelInfoRequest)(nil),            // 25: schedsdk.sglang.sglang.grpc.scheduler.GetModelInfoRequest
-	(*GetModelInfoResponse)(nil),           // 26: schedsdk.sglang.sglang.grpc.scheduler.GetModelInfoResponse
-	(*GetServerInfoRequest)(nil),           // 27: schedsdk.sglang.sglang.grpc.scheduler.GetServerInfoRequest
-	(*GetServerInfoResponse)(nil),          // 28: schedsdk.sglang.sglang.grpc.scheduler.GetServerInfoResponse
-	(*GetLoadsRequest)(nil),                // 29: schedsdk.sglang.sglang.grpc.scheduler.GetLoadsRequest
-	(*GetLoadsResponse)(nil),               // 30: schedsdk.sglang.sglang.grpc.scheduler.GetLoadsResponse
-	(*SchedulerLoad)(nil),                  // 31: schedsdk.sglang.sglang.grpc.scheduler.SchedulerLoad
-	(*MemoryMetrics)(nil),                  // 32: schedsdk.sglang.sglang.grpc.scheduler.MemoryMetrics
-	(*SpeculativeMetrics)(nil),             // 33: schedsdk.sglang.sglang.grpc.scheduler.SpeculativeMetrics
-	(*LoRAMetrics)(nil),                    // 34: schedsdk.sglang.sglang.grpc.scheduler.LoRAMetrics
-	(*DisaggregationMetrics)(nil),          // 35: schedsdk.sglang.sglang.grpc.scheduler.DisaggregationMetrics
-	(*QueueMetrics)(nil),                   // 36: schedsdk.sglang.sglang.grpc.scheduler.QueueMetrics
-	(*AggregateMetrics)(nil),               // 37: schedsdk.sglang.sglang.grpc.scheduler.AggregateMetrics
-	(*LoadLoRAAdapterRequest)(nil),         // 38: schedsdk.sglang.sglang.grpc.scheduler.LoadLoRAAdapterRequest
-	(*LoadLoRAAdapterResponse)(nil),        // 39: schedsdk.sglang.sglang.grpc.scheduler.LoadLoRAAdapterResponse
-	(*UnloadLoRAAdapterRequest)(nil),       // 40: schedsdk.sglang.sglang.grpc.scheduler.UnloadLoRAAdapterRequest
-	(*UnloadLoRAAdapterResponse)(nil),      // 41: schedsdk.sglang.sglang.grpc.scheduler.UnloadLoRAAdapterResponse
-	(*ListLoadedLoRAAdaptersRequest)(nil),  // 42: schedsdk.sglang.sglang.grpc.scheduler.ListLoadedLoRAAdaptersRequest
-	(*ListLoadedLoRAAdaptersResponse)(nil), // 43: schedsdk.sglang.sglang.grpc.scheduler.ListLoadedLoRAAdaptersResponse
-	(*LoadedLoRAAdapter)(nil),              // 44: schedsdk.sglang.sglang.grpc.scheduler.LoadedLoRAAdapter
-	(*UpdateWeightsRequest)(nil),           // 45: schedsdk.sglang.sglang.grpc.scheduler.UpdateWeightsRequest
-	(*UpdateWeightsResponse)(nil),          // 46: schedsdk.sglang.sglang.grpc.scheduler.UpdateWeightsResponse
-	(*GetInternalStateRequest)(nil),        // 47: schedsdk.sglang.sglang.grpc.scheduler.GetInternalStateRequest
-	(*GetInternalStateResponse)(nil),       // 48: schedsdk.sglang.sglang.grpc.scheduler.GetInternalStateResponse
-	(*SetInternalStateRequest)(nil),        // 49: schedsdk.sglang.sglang.grpc.scheduler.SetInternalStateRequest
-	(*SetInternalStateResponse)(nil),       // 50: schedsdk.sglang.sglang.grpc.scheduler.SetInternalStateResponse
-	nil,                                    // 51: schedsdk.sglang.sglang.grpc.scheduler.SamplingParams.LogitBiasEntry
-	nil,                                    // 52: schedsdk.sglang.sglang.grpc.scheduler.MultimodalInputs.ModelSpecificTensorsEntry
-	(*structpb.Struct)(nil),                // 53: google.protobuf.Struct
-	(*timestamppb.Timestamp)(nil),          // 54: google.protobuf.Timestamp
-	(*FlushCacheRequest)(nil),              // 55: schedsdk.sglang.smg.grpc.common.FlushCacheRequest
-	(*StartProfileRequest)(nil),            // 56: schedsdk.sglang.smg.grpc.common.StartProfileRequest
-	(*StopProfileRequest)(nil),             // 57: schedsdk.sglang.smg.grpc.common.StopProfileRequest
-	(*GetTokenizerRequest)(nil),            // 58: schedsdk.sglang.smg.grpc.common.GetTokenizerRequest
-	(*SubscribeKvEventsRequest)(nil),       // 59: schedsdk.sglang.smg.grpc.common.SubscribeKvEventsRequest
-	(*FlushCacheResponse)(nil),             // 60: schedsdk.sglang.smg.grpc.common.FlushCacheResponse
-	(*ProfileResponse)(nil),                // 61: schedsdk.sglang.smg.grpc.common.ProfileResponse
-	(*GetTokenizerChunk)(nil),              // 62: schedsdk.sglang.smg.grpc.common.GetTokenizerChunk
-	(*KvEventBatch)(nil),                   // 63: schedsdk.sglang.smg.grpc.common.KvEventBatch
+	(*RoutedExperts)(nil),                  // 10: schedsdk.sglang.sglang.grpc.scheduler.RoutedExperts
+	(*GenerateError)(nil),                  // 11: schedsdk.sglang.sglang.grpc.scheduler.GenerateError
+	(*OutputLogProbs)(nil),                 // 12: schedsdk.sglang.sglang.grpc.scheduler.OutputLogProbs
+	(*InputLogProbs)(nil),                  // 13: schedsdk.sglang.sglang.grpc.scheduler.InputLogProbs
+	(*InputTokenLogProb)(nil),              // 14: schedsdk.sglang.sglang.grpc.scheduler.InputTokenLogProb
+	(*TopLogProbs)(nil),                    // 15: schedsdk.sglang.sglang.grpc.scheduler.TopLogProbs
+	(*HiddenStates)(nil),                   // 16: schedsdk.sglang.sglang.grpc.scheduler.HiddenStates
+	(*EmbedRequest)(nil),                   // 17: schedsdk.sglang.sglang.grpc.scheduler.EmbedRequest
+	(*EmbedResponse)(nil),                  // 18: schedsdk.sglang.sglang.grpc.scheduler.EmbedResponse
+	(*EmbedComplete)(nil),                  // 19: schedsdk.sglang.sglang.grpc.scheduler.EmbedComplete
+	(*Embedding)(nil),                      // 20: schedsdk.sglang.sglang.grpc.scheduler.Embedding
+	(*EmbedError)(nil),                     // 21: schedsdk.sglang.sglang.grpc.scheduler.EmbedError
+	(*HealthCheckRequest)(nil),             // 22: schedsdk.sglang.sglang.grpc.scheduler.HealthCheckRequest
+	(*HealthCheckResponse)(nil),            // 23: schedsdk.sglang.sglang.grpc.scheduler.HealthCheckResponse
+	(*AbortRequest)(nil),                   // 24: schedsdk.sglang.sglang.grpc.scheduler.AbortRequest
+	(*AbortResponse)(nil),                  // 25: schedsdk.sglang.sglang.grpc.scheduler.AbortResponse
+	(*GetModelInfoRequest)(nil),            // 26: schedsdk.sglang.sglang.grpc.scheduler.GetModelInfoRequest
+	(*GetModelInfoResponse)(nil),           // 27: schedsdk.sglang.sglang.grpc.scheduler.GetModelInfoResponse
+	(*GetServerInfoRequest)(nil),           // 28: schedsdk.sglang.sglang.grpc.scheduler.GetServerInfoRequest
+	(*GetServerInfoResponse)(nil),          // 29: schedsdk.sglang.sglang.grpc.scheduler.GetServerInfoResponse
+	(*GetLoadsRequest)(nil),                // 30: schedsdk.sglang.sglang.grpc.scheduler.GetLoadsRequest
+	(*GetLoadsResponse)(nil),               // 31: schedsdk.sglang.sglang.grpc.scheduler.GetLoadsResponse
+	(*SchedulerLoad)(nil),                  // 32: schedsdk.sglang.sglang.grpc.scheduler.SchedulerLoad
+	(*MemoryMetrics)(nil),                  // 33: schedsdk.sglang.sglang.grpc.scheduler.MemoryMetrics
+	(*SpeculativeMetrics)(nil),             // 34: schedsdk.sglang.sglang.grpc.scheduler.SpeculativeMetrics
+	(*LoRAMetrics)(nil),                    // 35: schedsdk.sglang.sglang.grpc.scheduler.LoRAMetrics
+	(*DisaggregationMetrics)(nil),          // 36: schedsdk.sglang.sglang.grpc.scheduler.DisaggregationMetrics
+	(*QueueMetrics)(nil),                   // 37: schedsdk.sglang.sglang.grpc.scheduler.QueueMetrics
+	(*AggregateMetrics)(nil),               // 38: schedsdk.sglang.sglang.grpc.scheduler.AggregateMetrics
+	(*LoadLoRAAdapterRequest)(nil),         // 39: schedsdk.sglang.sglang.grpc.scheduler.LoadLoRAAdapterRequest
+	(*LoadLoRAAdapterResponse)(nil),        // 40: schedsdk.sglang.sglang.grpc.scheduler.LoadLoRAAdapterResponse
+	(*UnloadLoRAAdapterRequest)(nil),       // 41: schedsdk.sglang.sglang.grpc.scheduler.UnloadLoRAAdapterRequest
+	(*UnloadLoRAAdapterResponse)(nil),      // 42: schedsdk.sglang.sglang.grpc.scheduler.UnloadLoRAAdapterResponse
+	(*ListLoadedLoRAAdaptersRequest)(nil),  // 43: schedsdk.sglang.sglang.grpc.scheduler.ListLoadedLoRAAdaptersRequest
+	(*ListLoadedLoRAAdaptersResponse)(nil), // 44: schedsdk.sglang.sglang.grpc.scheduler.ListLoadedLoRAAdaptersResponse
+	(*LoadedLoRAAdapter)(nil),              // 45: schedsdk.sglang.sglang.grpc.scheduler.LoadedLoRAAdapter
+	(*UpdateWeightsRequest)(nil),           // 46: schedsdk.sglang.sglang.grpc.scheduler.UpdateWeightsRequest
+	(*UpdateWeightsResponse)(nil),          // 47: schedsdk.sglang.sglang.grpc.scheduler.UpdateWeightsResponse
+	(*GetInternalStateRequest)(nil),        // 48: schedsdk.sglang.sglang.grpc.scheduler.GetInternalStateRequest
+	(*GetInternalStateResponse)(nil),       // 49: schedsdk.sglang.sglang.grpc.scheduler.GetInternalStateResponse
+	(*SetInternalStateRequest)(nil),        // 50: schedsdk.sglang.sglang.grpc.scheduler.SetInternalStateRequest
+	(*SetInternalStateResponse)(nil),       // 51: schedsdk.sglang.sglang.grpc.scheduler.SetInternalStateResponse
+	nil,                                    // 52: schedsdk.sglang.sglang.grpc.scheduler.SamplingParams.LogitBiasEntry
+	nil,                                    // 53: schedsdk.sglang.sglang.grpc.scheduler.MultimodalInputs.ModelSpecificTensorsEntry
+	(*structpb.Struct)(nil),                // 54: google.protobuf.Struct
+	(*timestamppb.Timestamp)(nil),          // 55: google.protobuf.Timestamp
+	(*FlushCacheRequest)(nil),              // 56: schedsdk.sglang.smg.grpc.common.FlushCacheRequest
+	(*StartProfileRequest)(nil),            // 57: schedsdk.sglang.smg.grpc.common.StartProfileRequest
+	(*StopProfileRequest)(nil),             // 58: schedsdk.sglang.smg.grpc.common.StopProfileRequest
+	(*GetTokenizerRequest)(nil),            // 59: schedsdk.sglang.smg.grpc.common.GetTokenizerRequest
+	(*SubscribeKvEventsRequest)(nil),       // 60: schedsdk.sglang.smg.grpc.common.SubscribeKvEventsRequest
+	(*FlushCacheResponse)(nil),             // 61: schedsdk.sglang.smg.grpc.common.FlushCacheResponse
+	(*ProfileResponse)(nil),                // 62: schedsdk.sglang.smg.grpc.common.ProfileResponse
+	(*GetTokenizerChunk)(nil),              // 63: schedsdk.sglang.smg.grpc.common.GetTokenizerChunk
+	(*KvEventBatch)(nil),                   // 64: schedsdk.sglang.smg.grpc.common.KvEventBatch
 }
 var file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_depIdxs = []int32{
-	51, // 0: schedsdk.sglang.sglang.grpc.scheduler.SamplingParams.logit_bias:type_name -> schedsdk.sglang.sglang.grpc.scheduler.SamplingParams.LogitBiasEntry
-	53, // 1: schedsdk.sglang.sglang.grpc.scheduler.SamplingParams.custom_params:type_name -> google.protobuf.Struct
+	52, // 0: schedsdk.sglang.sglang.grpc.scheduler.SamplingParams.logit_bias:type_name -> schedsdk.sglang.sglang.grpc.scheduler.SamplingParams.LogitBiasEntry
+	54, // 1: schedsdk.sglang.sglang.grpc.scheduler.SamplingParams.custom_params:type_name -> google.protobuf.Struct
 	3,  // 2: schedsdk.sglang.sglang.grpc.scheduler.GenerateRequest.tokenized:type_name -> schedsdk.sglang.sglang.grpc.scheduler.TokenizedInput
 	6,  // 3: schedsdk.sglang.sglang.grpc.scheduler.GenerateRequest.mm_inputs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.MultimodalInputs
 	0,  // 4: schedsdk.sglang.sglang.grpc.scheduler.GenerateRequest.sampling_params:type_name -> schedsdk.sglang.sglang.grpc.scheduler.SamplingParams
 	1,  // 5: schedsdk.sglang.sglang.grpc.scheduler.GenerateRequest.disaggregated_params:type_name -> schedsdk.sglang.sglang.grpc.scheduler.DisaggregatedParams
-	54, // 6: schedsdk.sglang.sglang.grpc.scheduler.GenerateRequest.timestamp:type_name -> google.protobuf.Timestamp
+	55, // 6: schedsdk.sglang.sglang.grpc.scheduler.GenerateRequest.timestamp:type_name -> google.protobuf.Timestamp
 	4,  // 7: schedsdk.sglang.sglang.grpc.scheduler.MultimodalInputs.pixel_values:type_name -> schedsdk.sglang.sglang.grpc.scheduler.TensorData
-	52, // 8: schedsdk.sglang.sglang.grpc.scheduler.MultimodalInputs.model_specific_tensors:type_name -> schedsdk.sglang.sglang.grpc.scheduler.MultimodalInputs.ModelSpecificTensorsEntry
+	53, // 8: schedsdk.sglang.sglang.grpc.scheduler.MultimodalInputs.model_specific_tensors:type_name -> schedsdk.sglang.sglang.grpc.scheduler.MultimodalInputs.ModelSpecificTensorsEntry
 	5,  // 9: schedsdk.sglang.sglang.grpc.scheduler.MultimodalInputs.mm_placeholders:type_name -> schedsdk.sglang.sglang.grpc.scheduler.PlaceholderRange
 	8,  // 10: schedsdk.sglang.sglang.grpc.scheduler.GenerateResponse.chunk:type_name -> schedsdk.sglang.sglang.grpc.scheduler.GenerateStreamChunk
 	9,  // 11: schedsdk.sglang.sglang.grpc.scheduler.GenerateResponse.complete:type_name -> schedsdk.sglang.sglang.grpc.scheduler.GenerateComplete
-	10, // 12: schedsdk.sglang.sglang.grpc.scheduler.GenerateResponse.error:type_name -> schedsdk.sglang.sglang.grpc.scheduler.GenerateError
-	11, // 13: schedsdk.sglang.sglang.grpc.scheduler.GenerateStreamChunk.output_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.OutputLogProbs
-	12, // 14: schedsdk.sglang.sglang.grpc.scheduler.GenerateStreamChunk.input_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.InputLogProbs
-	11, // 15: schedsdk.sglang.sglang.grpc.scheduler.GenerateComplete.output_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.OutputLogProbs
-	15, // 16: schedsdk.sglang.sglang.grpc.scheduler.GenerateComplete.all_hidden_states:type_name -> schedsdk.sglang.sglang.grpc.scheduler.HiddenStates
-	12, // 17: schedsdk.sglang.sglang.grpc.scheduler.GenerateComplete.input_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.InputLogProbs
-	14, // 18: schedsdk.sglang.sglang.grpc.scheduler.OutputLogProbs.top_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.TopLogProbs
-	14, // 19: schedsdk.sglang.sglang.grpc.scheduler.OutputLogProbs.token_ids_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.TopLogProbs
-	13, // 20: schedsdk.sglang.sglang.grpc.scheduler.InputLogProbs.token_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.InputTokenLogProb
-	14, // 21: schedsdk.sglang.sglang.grpc.scheduler.InputLogProbs.top_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.TopLogProbs
-	3,  // 22: schedsdk.sglang.sglang.grpc.scheduler.EmbedRequest.tokenized:type_name -> schedsdk.sglang.sglang.grpc.scheduler.TokenizedInput
-	6,  // 23: schedsdk.sglang.sglang.grpc.scheduler.EmbedRequest.mm_inputs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.MultimodalInputs
-	0,  // 24: schedsdk.sglang.sglang.grpc.scheduler.EmbedRequest.sampling_params:type_name -> schedsdk.sglang.sglang.grpc.scheduler.SamplingParams
-	18, // 25: schedsdk.sglang.sglang.grpc.scheduler.EmbedResponse.complete:type_name -> schedsdk.sglang.sglang.grpc.scheduler.EmbedComplete
-	20, // 26: schedsdk.sglang.sglang.grpc.scheduler.EmbedResponse.error:type_name -> schedsdk.sglang.sglang.grpc.scheduler.EmbedError
-	19, // 27: schedsdk.sglang.sglang.grpc.scheduler.EmbedComplete.batch_embeddings:type_name -> schedsdk.sglang.sglang.grpc.scheduler.Embedding
-	53, // 28: schedsdk.sglang.sglang.grpc.scheduler.GetServerInfoResponse.server_args:type_name -> google.protobuf.Struct
-	53, // 29: schedsdk.sglang.sglang.grpc.scheduler.GetServerInfoResponse.scheduler_info:type_name -> google.protobuf.Struct
-	54, // 30: schedsdk.sglang.sglang.grpc.scheduler.GetServerInfoResponse.start_time:type_name -> google.protobuf.Timestamp
-	31, // 31: schedsdk.sglang.sglang.grpc.scheduler.GetLoadsResponse.loads:type_name -> schedsdk.sglang.sglang.grpc.scheduler.SchedulerLoad
-	37, // 32: schedsdk.sglang.sglang.grpc.scheduler.GetLoadsResponse.aggregate:type_name -> schedsdk.sglang.sglang.grpc.scheduler.AggregateMetrics
-	32, // 33: schedsdk.sglang.sglang.grpc.scheduler.SchedulerLoad.memory:type_name -> schedsdk.sglang.sglang.grpc.scheduler.MemoryMetrics
-	33, // 34: schedsdk.sglang.sglang.grpc.scheduler.SchedulerLoad.speculative:type_name -> schedsdk.sglang.sglang.grpc.scheduler.SpeculativeMetrics
-	34, // 35: schedsdk.sglang.sglang.grpc.scheduler.SchedulerLoad.lora:type_name -> schedsdk.sglang.sglang.grpc.scheduler.LoRAMetrics
-	35, // 36: schedsdk.sglang.sglang.grpc.scheduler.SchedulerLoad.disaggregation:type_name -> schedsdk.sglang.sglang.grpc.scheduler.DisaggregationMetrics
-	36, // 37: schedsdk.sglang.sglang.grpc.scheduler.SchedulerLoad.queues:type_name -> schedsdk.sglang.sglang.grpc.scheduler.QueueMetrics
-	44, // 38: schedsdk.sglang.sglang.grpc.scheduler.ListLoadedLoRAAdaptersResponse.loaded_adapters:type_name -> schedsdk.sglang.sglang.grpc.scheduler.LoadedLoRAAdapter
-	53, // 39: schedsdk.sglang.sglang.grpc.scheduler.GetInternalStateResponse.state:type_name -> google.protobuf.Struct
-	53, // 40: schedsdk.sglang.sglang.grpc.scheduler.SetInternalStateRequest.state:type_name -> google.protobuf.Struct
-	4,  // 41: schedsdk.sglang.sglang.grpc.scheduler.MultimodalInputs.ModelSpecificTensorsEntry.value:type_name -> schedsdk.sglang.sglang.grpc.scheduler.TensorData
-	2,  // 42: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.Generate:input_type -> schedsdk.sglang.sglang.grpc.scheduler.GenerateRequest
-	16, // 43: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.Embed:input_type -> schedsdk.sglang.sglang.grpc.scheduler.EmbedRequest
-	21, // 44: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.HealthCheck:input_type -> schedsdk.sglang.sglang.grpc.scheduler.HealthCheckRequest
-	23, // 45: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.Abort:input_type -> schedsdk.sglang.sglang.grpc.scheduler.AbortRequest
-	25, // 46: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetModelInfo:input_type -> schedsdk.sglang.sglang.grpc.scheduler.GetModelInfoRequest
-	27, // 47: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetServerInfo:input_type -> schedsdk.sglang.sglang.grpc.scheduler.GetServerInfoRequest
-	29, // 48: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetLoads:input_type -> schedsdk.sglang.sglang.grpc.scheduler.GetLoadsRequest
-	55, // 49: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.FlushCache:input_type -> schedsdk.sglang.smg.grpc.common.FlushCacheRequest
-	56, // 50: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.StartProfile:input_type -> schedsdk.sglang.smg.grpc.common.StartProfileRequest
-	57, // 51: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.StopProfile:input_type -> schedsdk.sglang.smg.grpc.common.StopProfileRequest
-	58, // 52: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetTokenizer:input_type -> schedsdk.sglang.smg.grpc.common.GetTokenizerRequest
-	59, // 53: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.SubscribeKvEvents:input_type -> schedsdk.sglang.smg.grpc.common.SubscribeKvEventsRequest
-	38, // 54: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.LoadLoRAAdapter:input_type -> schedsdk.sglang.sglang.grpc.scheduler.LoadLoRAAdapterRequest
-	40, // 55: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.UnloadLoRAAdapter:input_type -> schedsdk.sglang.sglang.grpc.scheduler.UnloadLoRAAdapterRequest
-	42, // 56: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.ListLoadedLoRAAdapters:input_type -> schedsdk.sglang.sglang.grpc.scheduler.ListLoadedLoRAAdaptersRequest
-	7,  // 57: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.Generate:output_type -> schedsdk.sglang.sglang.grpc.scheduler.GenerateResponse
-	17, // 58: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.Embed:output_type -> schedsdk.sglang.sglang.grpc.scheduler.EmbedResponse
-	22, // 59: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.HealthCheck:output_type -> schedsdk.sglang.sglang.grpc.scheduler.HealthCheckResponse
-	24, // 60: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.Abort:output_type -> schedsdk.sglang.sglang.grpc.scheduler.AbortResponse
-	26, // 61: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetModelInfo:output_type -> schedsdk.sglang.sglang.grpc.scheduler.GetModelInfoResponse
-	28, // 62: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetServerInfo:output_type -> schedsdk.sglang.sglang.grpc.scheduler.GetServerInfoResponse
-	30, // 63: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetLoads:output_type -> schedsdk.sglang.sglang.grpc.scheduler.GetLoadsResponse
-	60, // 64: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.FlushCache:output_type -> schedsdk.sglang.smg.grpc.common.FlushCacheResponse
-	61, // 65: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.StartProfile:output_type -> schedsdk.sglang.smg.grpc.common.ProfileResponse
-	61, // 66: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.StopProfile:output_type -> schedsdk.sglang.smg.grpc.common.ProfileResponse
-	62, // 67: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetTokenizer:output_type -> schedsdk.sglang.smg.grpc.common.GetTokenizerChunk
-	63, // 68: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.SubscribeKvEvents:output_type -> schedsdk.sglang.smg.grpc.common.KvEventBatch
-	39, // 69: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.LoadLoRAAdapter:output_type -> schedsdk.sglang.sglang.grpc.scheduler.LoadLoRAAdapterResponse
-	41, // 70: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.UnloadLoRAAdapter:output_type -> schedsdk.sglang.sglang.grpc.scheduler.UnloadLoRAAdapterResponse
-	43, // 71: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.ListLoadedLoRAAdapters:output_type -> schedsdk.sglang.sglang.grpc.scheduler.ListLoadedLoRAAdaptersResponse
-	57, // [57:72] is the sub-list for method output_type
-	42, // [42:57] is the sub-list for method input_type
-	42, // [42:42] is the sub-list for extension type_name
-	42, // [42:42] is the sub-list for extension extendee
-	0,  // [0:42] is the sub-list for field type_name
+	11, // 12: schedsdk.sglang.sglang.grpc.scheduler.GenerateResponse.error:type_name -> schedsdk.sglang.sglang.grpc.scheduler.GenerateError
+	12, // 13: schedsdk.sglang.sglang.grpc.scheduler.GenerateStreamChunk.output_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.OutputLogProbs
+	13, // 14: schedsdk.sglang.sglang.grpc.scheduler.GenerateStreamChunk.input_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.InputLogProbs
+	12, // 15: schedsdk.sglang.sglang.grpc.scheduler.GenerateComplete.output_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.OutputLogProbs
+	16, // 16: schedsdk.sglang.sglang.grpc.scheduler.GenerateComplete.all_hidden_states:type_name -> schedsdk.sglang.sglang.grpc.scheduler.HiddenStates
+	13, // 17: schedsdk.sglang.sglang.grpc.scheduler.GenerateComplete.input_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.InputLogProbs
+	10, // 18: schedsdk.sglang.sglang.grpc.scheduler.GenerateComplete.routed_experts:type_name -> schedsdk.sglang.sglang.grpc.scheduler.RoutedExperts
+	15, // 19: schedsdk.sglang.sglang.grpc.scheduler.OutputLogProbs.top_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.TopLogProbs
+	15, // 20: schedsdk.sglang.sglang.grpc.scheduler.OutputLogProbs.token_ids_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.TopLogProbs
+	14, // 21: schedsdk.sglang.sglang.grpc.scheduler.InputLogProbs.token_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.InputTokenLogProb
+	15, // 22: schedsdk.sglang.sglang.grpc.scheduler.InputLogProbs.top_logprobs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.TopLogProbs
+	3,  // 23: schedsdk.sglang.sglang.grpc.scheduler.EmbedRequest.tokenized:type_name -> schedsdk.sglang.sglang.grpc.scheduler.TokenizedInput
+	6,  // 24: schedsdk.sglang.sglang.grpc.scheduler.EmbedRequest.mm_inputs:type_name -> schedsdk.sglang.sglang.grpc.scheduler.MultimodalInputs
+	0,  // 25: schedsdk.sglang.sglang.grpc.scheduler.EmbedRequest.sampling_params:type_name -> schedsdk.sglang.sglang.grpc.scheduler.SamplingParams
+	19, // 26: schedsdk.sglang.sglang.grpc.scheduler.EmbedResponse.complete:type_name -> schedsdk.sglang.sglang.grpc.scheduler.EmbedComplete
+	21, // 27: schedsdk.sglang.sglang.grpc.scheduler.EmbedResponse.error:type_name -> schedsdk.sglang.sglang.grpc.scheduler.EmbedError
+	20, // 28: schedsdk.sglang.sglang.grpc.scheduler.EmbedComplete.batch_embeddings:type_name -> schedsdk.sglang.sglang.grpc.scheduler.Embedding
+	54, // 29: schedsdk.sglang.sglang.grpc.scheduler.GetServerInfoResponse.server_args:type_name -> google.protobuf.Struct
+	54, // 30: schedsdk.sglang.sglang.grpc.scheduler.GetServerInfoResponse.scheduler_info:type_name -> google.protobuf.Struct
+	55, // 31: schedsdk.sglang.sglang.grpc.scheduler.GetServerInfoResponse.start_time:type_name -> google.protobuf.Timestamp
+	32, // 32: schedsdk.sglang.sglang.grpc.scheduler.GetLoadsResponse.loads:type_name -> schedsdk.sglang.sglang.grpc.scheduler.SchedulerLoad
+	38, // 33: schedsdk.sglang.sglang.grpc.scheduler.GetLoadsResponse.aggregate:type_name -> schedsdk.sglang.sglang.grpc.scheduler.AggregateMetrics
+	33, // 34: schedsdk.sglang.sglang.grpc.scheduler.SchedulerLoad.memory:type_name -> schedsdk.sglang.sglang.grpc.scheduler.MemoryMetrics
+	34, // 35: schedsdk.sglang.sglang.grpc.scheduler.SchedulerLoad.speculative:type_name -> schedsdk.sglang.sglang.grpc.scheduler.SpeculativeMetrics
+	35, // 36: schedsdk.sglang.sglang.grpc.scheduler.SchedulerLoad.lora:type_name -> schedsdk.sglang.sglang.grpc.scheduler.LoRAMetrics
+	36, // 37: schedsdk.sglang.sglang.grpc.scheduler.SchedulerLoad.disaggregation:type_name -> schedsdk.sglang.sglang.grpc.scheduler.DisaggregationMetrics
+	37, // 38: schedsdk.sglang.sglang.grpc.scheduler.SchedulerLoad.queues:type_name -> schedsdk.sglang.sglang.grpc.scheduler.QueueMetrics
+	45, // 39: schedsdk.sglang.sglang.grpc.scheduler.ListLoadedLoRAAdaptersResponse.loaded_adapters:type_name -> schedsdk.sglang.sglang.grpc.scheduler.LoadedLoRAAdapter
+	54, // 40: schedsdk.sglang.sglang.grpc.scheduler.GetInternalStateResponse.state:type_name -> google.protobuf.Struct
+	54, // 41: schedsdk.sglang.sglang.grpc.scheduler.SetInternalStateRequest.state:type_name -> google.protobuf.Struct
+	4,  // 42: schedsdk.sglang.sglang.grpc.scheduler.MultimodalInputs.ModelSpecificTensorsEntry.value:type_name -> schedsdk.sglang.sglang.grpc.scheduler.TensorData
+	2,  // 43: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.Generate:input_type -> schedsdk.sglang.sglang.grpc.scheduler.GenerateRequest
+	17, // 44: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.Embed:input_type -> schedsdk.sglang.sglang.grpc.scheduler.EmbedRequest
+	22, // 45: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.HealthCheck:input_type -> schedsdk.sglang.sglang.grpc.scheduler.HealthCheckRequest
+	24, // 46: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.Abort:input_type -> schedsdk.sglang.sglang.grpc.scheduler.AbortRequest
+	26, // 47: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetModelInfo:input_type -> schedsdk.sglang.sglang.grpc.scheduler.GetModelInfoRequest
+	28, // 48: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetServerInfo:input_type -> schedsdk.sglang.sglang.grpc.scheduler.GetServerInfoRequest
+	30, // 49: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetLoads:input_type -> schedsdk.sglang.sglang.grpc.scheduler.GetLoadsRequest
+	56, // 50: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.FlushCache:input_type -> schedsdk.sglang.smg.grpc.common.FlushCacheRequest
+	57, // 51: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.StartProfile:input_type -> schedsdk.sglang.smg.grpc.common.StartProfileRequest
+	58, // 52: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.StopProfile:input_type -> schedsdk.sglang.smg.grpc.common.StopProfileRequest
+	59, // 53: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetTokenizer:input_type -> schedsdk.sglang.smg.grpc.common.GetTokenizerRequest
+	60, // 54: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.SubscribeKvEvents:input_type -> schedsdk.sglang.smg.grpc.common.SubscribeKvEventsRequest
+	39, // 55: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.LoadLoRAAdapter:input_type -> schedsdk.sglang.sglang.grpc.scheduler.LoadLoRAAdapterRequest
+	41, // 56: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.UnloadLoRAAdapter:input_type -> schedsdk.sglang.sglang.grpc.scheduler.UnloadLoRAAdapterRequest
+	43, // 57: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.ListLoadedLoRAAdapters:input_type -> schedsdk.sglang.sglang.grpc.scheduler.ListLoadedLoRAAdaptersRequest
+	7,  // 58: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.Generate:output_type -> schedsdk.sglang.sglang.grpc.scheduler.GenerateResponse
+	18, // 59: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.Embed:output_type -> schedsdk.sglang.sglang.grpc.scheduler.EmbedResponse
+	23, // 60: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.HealthCheck:output_type -> schedsdk.sglang.sglang.grpc.scheduler.HealthCheckResponse
+	25, // 61: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.Abort:output_type -> schedsdk.sglang.sglang.grpc.scheduler.AbortResponse
+	27, // 62: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetModelInfo:output_type -> schedsdk.sglang.sglang.grpc.scheduler.GetModelInfoResponse
+	29, // 63: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetServerInfo:output_type -> schedsdk.sglang.sglang.grpc.scheduler.GetServerInfoResponse
+	31, // 64: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetLoads:output_type -> schedsdk.sglang.sglang.grpc.scheduler.GetLoadsResponse
+	61, // 65: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.FlushCache:output_type -> schedsdk.sglang.smg.grpc.common.FlushCacheResponse
+	62, // 66: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.StartProfile:output_type -> schedsdk.sglang.smg.grpc.common.ProfileResponse
+	62, // 67: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.StopProfile:output_type -> schedsdk.sglang.smg.grpc.common.ProfileResponse
+	63, // 68: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.GetTokenizer:output_type -> schedsdk.sglang.smg.grpc.common.GetTokenizerChunk
+	64, // 69: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.SubscribeKvEvents:output_type -> schedsdk.sglang.smg.grpc.common.KvEventBatch
+	40, // 70: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.LoadLoRAAdapter:output_type -> schedsdk.sglang.sglang.grpc.scheduler.LoadLoRAAdapterResponse
+	42, // 71: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.UnloadLoRAAdapter:output_type -> schedsdk.sglang.sglang.grpc.scheduler.UnloadLoRAAdapterResponse
+	44, // 72: schedsdk.sglang.sglang.grpc.scheduler.SglangScheduler.ListLoadedLoRAAdapters:output_type -> schedsdk.sglang.sglang.grpc.scheduler.ListLoadedLoRAAdaptersResponse
+	58, // [58:73] is the sub-list for method output_type
+	43, // [43:58] is the sub-list for method input_type
+	43, // [43:43] is the sub-list for extension type_name
+	43, // [43:43] is the sub-list for extension extendee
+	0,  // [0:43] is the sub-list for field type_name
 }
 
 func init() { file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_init() }
@@ -4939,14 +5021,14 @@ func file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_init() {
 		(*GenerateComplete_MatchedTokenId)(nil),
 		(*GenerateComplete_MatchedStopStr)(nil),
 	}
-	file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[13].OneofWrappers = []any{}
-	file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[17].OneofWrappers = []any{
+	file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[14].OneofWrappers = []any{}
+	file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[18].OneofWrappers = []any{
 		(*EmbedResponse_Complete)(nil),
 		(*EmbedResponse_Error)(nil),
 	}
-	file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[29].OneofWrappers = []any{}
-	file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[31].OneofWrappers = []any{}
-	file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[45].OneofWrappers = []any{
+	file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[30].OneofWrappers = []any{}
+	file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[32].OneofWrappers = []any{}
+	file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_msgTypes[46].OneofWrappers = []any{
 		(*UpdateWeightsRequest_DiskPath)(nil),
 		(*UpdateWeightsRequest_TensorData)(nil),
 		(*UpdateWeightsRequest_RemoteUrl)(nil),
@@ -4957,7 +5039,7 @@ func file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDesc), len(file_sglang_scheduler_proto_sglang_sglang_scheduler_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   53,
+			NumMessages:   54,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -124,18 +124,19 @@ const (
 	VLLMControlService   = "vllm.Control"
 )
 
-// These are the names of the extensions. The first three are also keys of SGLang's custom_params.
+// These are the names of the extensions. The first four are also keys of SGLang's custom_params.
 const (
 	SamplingSeed = "sampling_seed"
 	Priority     = "priority"
 	CacheSalt    = "cache_salt"
+	ExpertsFrom  = "routed_experts_start_len"
 	ImageData    = "image_data"
 	MediaRefs    = "media_refs"
 )
 
 var (
 	lackedBySMG = []string{
-		"Seed", "Priority", "CacheSalt", "Images", "InputEmbeds", "LogitProcessor", "HiddenStates", "Pair",
+		"Seed", "Priority", "CacheSalt", "Images", "InputEmbeds", "LogitProcessor", "HiddenStates", "RoutedExperts", "Pair",
 		"Extra.DataParallelRank", "Extra.LogMetrics", "Extra.Timestamp", "Extra.MmInputs without PixelValues", "after",
 	}
 	lackedBeforeSMG = slices.Concat(lackedBySMG, []string{
@@ -148,13 +149,13 @@ var (
 		"Stop", "LogitBias", "StreamInterval",
 	})
 	lackedByVLLM = []string{
-		"Priority", "CacheSalt", "InputEmbeds", "LogitProcessor", "HiddenStates", "LoRAID", "TokenIDsLogprob",
+		"Priority", "CacheSalt", "InputEmbeds", "LogitProcessor", "HiddenStates", "RoutedExperts", "LoRAID", "TokenIDsLogprob",
 		"RequireReasoning", "StreamInterval", "CustomParams", "Pair", "Segments", "EmbedRequest.Images",
 		"Extra.DisaggregatedParams", "Extra.LogMetrics", "Extra.Timestamp",
 		"ProfileOptions", "include", "after",
 	}
 	lackedByNative = []string{
-		"Priority", "InputEmbeds", "LogitProcessor", "HiddenStates", "LoRA.Name",
+		"Priority", "InputEmbeds", "LogitProcessor", "HiddenStates", "RoutedExperts", "LoRA.Name",
 		"Extra.MmInputs", "Extra.DisaggregatedParams", "Extra.DataParallelRank", "Extra.LogMetrics", "Extra.Timestamp",
 	}
 	lackedByAPIV1      = slices.Concat(lackedByNative, []string{"Images"})
@@ -169,7 +170,10 @@ var (
 var all = []*Dialect{
 	{
 		Name: "sglang", Service: SGLangService, GreedyUpTo: math.MaxInt,
-		Extensions: []Extension{{"Seed", SamplingSeed}, {"Priority", Priority}, {"CacheSalt", CacheSalt}, {"Images", ImageData}},
+		Extensions: []Extension{
+			{"Seed", SamplingSeed}, {"Priority", Priority}, {"CacheSalt", CacheSalt}, {"Images", ImageData},
+			{"RoutedExperts", ExpertsFrom},
+		},
 	},
 	{
 		Name: "sglang-smg", Service: SGLangService, Lacks: lackedBySMG,

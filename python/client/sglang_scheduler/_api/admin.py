@@ -243,6 +243,18 @@ class AdminClient:
         """Take released memory again."""
         self._io.run(self._controller.resume_memory(weights, kv_cache), timeout_s)
 
+    def start_expert_record(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+        """Begin a new record of how many tokens each expert gets in each step."""
+        self._io.run(self._controller.start_expert_record(), timeout_s)
+
+    def stop_expert_record(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+        """Add no more steps to that record."""
+        self._io.run(self._controller.stop_expert_record(), timeout_s)
+
+    def dump_expert_record(self, *, timeout_s: float | None = None) -> str | None:
+        """Move the record to a file on the server. Return its path, which HTTP does not tell."""
+        return self._io.run(self._controller.dump_expert_record(), timeout_s)
+
     def state(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> State:
         """Return the queues, pages and settings, as they are between two steps."""
         return self._io.call(training.state(), timeout_s)

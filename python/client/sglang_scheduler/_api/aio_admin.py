@@ -225,6 +225,18 @@ class AsyncAdminClient:
         """Take released memory again."""
         await self._io.run(self._controller.resume_memory(weights, kv_cache), timeout_s)
 
+    async def start_expert_record(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+        """Begin a new record of how many tokens each expert gets in each step."""
+        await self._io.run(self._controller.start_expert_record(), timeout_s)
+
+    async def stop_expert_record(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
+        """Add no more steps to that record."""
+        await self._io.run(self._controller.stop_expert_record(), timeout_s)
+
+    async def dump_expert_record(self, *, timeout_s: float | None = None) -> str | None:
+        """Move the record to a file on the server. Return its path, which HTTP does not tell."""
+        return await self._io.run(self._controller.dump_expert_record(), timeout_s)
+
     async def state(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> State:
         """Return the queues, pages and settings, as they are between two steps."""
         return await self._io.call(training.state(), timeout_s)

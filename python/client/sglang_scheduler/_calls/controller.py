@@ -44,6 +44,15 @@ class Controller:
     def abort_all(self) -> Routine[None]:
         yield from self._call(lambda control: control.abort_all())
 
+    def start_expert_record(self) -> Routine[None]:
+        yield from self._call(lambda control: control.start_expert_record())
+
+    def stop_expert_record(self) -> Routine[None]:
+        yield from self._call(lambda control: control.stop_expert_record())
+
+    def dump_expert_record(self) -> Routine[str | None]:
+        return (yield from self._call(lambda control: control.dump_expert_record()))
+
     def set_version(self, version: str) -> Routine[str]:
         version = check_text("version", version)
         return (yield from self._call(lambda control: control.set_version(version)))

@@ -87,9 +87,9 @@ class ServerProfile:
         )
         sent, needs_client_stops = request, self._needs_client_stops(codec, request)
         if needs_client_stops:
-            # The server sends hidden states, and keeps a turn, only at its own end.
-            if request.hidden_states or request.turn:
-                other = "a session" if request.turn else "hidden_states"
+            # The server sends these, and keeps a turn, only at its own end.
+            other = next(filter(request.uses, ("hidden_states", "routed_experts")), None)
+            if other := "a session" if request.turn else other:
                 raise UnsupportedError(
                     f"this server (protocol {codec.dialect.name}) cannot match stop strings, "
                     f"so stop cannot be combined with {other}"

@@ -67,6 +67,8 @@ class Request:
     cache_salt: str | None = None
     images: tuple[bytes | str, ...] = ()
     hidden_states: bool = False
+    routed_experts: bool = False
+    routed_experts_from: int = 0
     input_embeds: list[list[float]] | None = None
     logit_processor: str | None = None
     require_reasoning: bool = False
@@ -109,8 +111,9 @@ def parse_request(prompt: object, options: Mapping[str, object], *, stream: bool
         raise ValueError(f"{' and '.join(constraints)} cannot be combined")
     if "json_schema" in fields:
         fields["parse"] = getattr(options["json_schema"], "model_validate_json", json.loads)
-    if "prompt_logprobs_from" in fields and not fields.setdefault("prompt_logprobs", True):
-        raise ValueError("prompt_logprobs=False contradicts prompt_logprobs_from")
+    for name in ("prompt_logprobs", "routed_experts"):
+        if f"{name}_from" in fields and not fields.setdefault(name, True):
+            raise ValueError(f"{name}=False contradicts {name}_from")
     implying = [name for name in _IMPLY_LOGPROBS if fields.get(name)]
     if not fields.setdefault("logprobs", bool(implying)) and implying:
         raise ValueError(f"logprobs=False contradicts {implying[0]}")
@@ -208,6 +211,8 @@ _CHECKS: Mapping[str, _checks.Check] = {
     "cache_salt": _checks.check_text,
     "images": _checks.images,
     "hidden_states": _checks.flag,
+    "routed_experts": _checks.flag,
+    "routed_experts_from": _checks.integer(-1),
     "input_embeds": _checks.vectors,
     "logit_processor": _checks.check_text,
     "require_reasoning": _checks.flag,
@@ -237,5 +242,5 @@ _NONE_IS_DEFAULT = frozenset(
     {"logit_bias", "seed", "stop", "stop_token_ids", "token_ids_logprob", "decode"}
     | {"stream_interval", "custom_params", "request_id", "timeout_s", *_CONSTRAINTS}
     | {"prompt_logprobs_from", "lora_id", "priority", "cache_salt", "images", "input_embeds"}
-    | {"logit_processor", "request_fields", "metadata"}
+    | {"logit_processor", "request_fields", "metadata", "routed_experts_from"}
 )

@@ -58,6 +58,7 @@ class _Sample:
             reasoning_tokens=finish.reasoning_tokens if finish else 0,
             tool_calls=self.parser.calls if self.parser else [],
             hidden_states=finish.hidden_states if finish else [],
+            routed_experts=finish.routed_experts if finish else [],
             _parse=request.parse,
         )
 

@@ -16,6 +16,7 @@ class Finish:
     reasoning_tokens: int = 0
     hidden_states: list[list[float]] = field(default_factory=list)
     weight_versions: Sequence[str] = ()
+    routed_experts: list[list[int]] = field(default_factory=list)
 
 
 @dataclass(slots=True)  # Freezing it would triple the cost of making one, once for each message.

@@ -62,6 +62,15 @@ class Control(abc.ABC):
     def destroy_group(self, group_name: str) -> Rpc[None]:
         raise self.lacks("destroy_weights_group")
 
+    def start_expert_record(self) -> Rpc[None]:
+        raise self.lacks("start_expert_record")
+
+    def stop_expert_record(self) -> Rpc[None]:
+        raise self.lacks("stop_expert_record")
+
+    def dump_expert_record(self) -> Rpc[str | None]:
+        raise self.lacks("dump_expert_record")
+
     def lacks(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"this server (protocol {self.protocol}) cannot take {what}")
 

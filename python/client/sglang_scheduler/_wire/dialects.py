@@ -110,7 +110,8 @@ SUPERSET = Dialect(
     has_every_rpc=True,
     resumes_kv_events=True,
 )
-_OURS_ALONE = ("priority", "cache_salt", "hidden_states", "input_embeds", "logit_processor")
+_INNER_WORKINGS = ("hidden_states", "routed_experts", "input_embeds", "logit_processor")
+_OURS_ALONE = ("priority", "cache_salt", *_INNER_WORKINGS)
 SMG = Dialect(
     name="sglang-smg",
     service=SGLANG_SERVICE,
@@ -185,7 +186,7 @@ VLLM = Dialect(
     overstates_longest_prompt=True,
 )
 # Both engines ignore a priority unless a flag is set, which neither service reports.
-_NOT_NATIVE = ("priority", "hidden_states", "input_embeds", "logit_processor")
+_NOT_NATIVE = ("priority", *_INNER_WORKINGS)
 SGLANG_NATIVE = Dialect(
     name="sglang-api-v1",
     service=SGLANG_NATIVE_SERVICE,

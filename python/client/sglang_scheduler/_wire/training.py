@@ -40,6 +40,18 @@ class OwnControl(Control):
     def resume(self) -> Rpc[None]:
         return _command("Resume", pb.ResumeRequest(), pb.ResumeResponse)
 
+    def start_expert_record(self) -> Rpc[None]:
+        request = pb.ExpertRecordRequest()
+        return admin_rpc("StartExpertRecord", request, pb.ExpertRecordResponse, lambda _: None)
+
+    def stop_expert_record(self) -> Rpc[None]:
+        request = pb.ExpertRecordRequest()
+        return admin_rpc("StopExpertRecord", request, pb.ExpertRecordResponse, lambda _: None)
+
+    def dump_expert_record(self) -> Rpc[str | None]:
+        request, reply = pb.ExpertRecordRequest(), pb.DumpExpertRecordResponse
+        return admin_rpc("DumpExpertRecord", request, reply, lambda dumped: dumped.path)
+
     def abort_all(self) -> Rpc[None]:
         return _command("AbortAll", pb.AbortAllRequest(), pb.AbortAllResponse)
 

@@ -29,6 +29,8 @@ class Finish:
     matched: int | str | None = None
     # A request for no tokens can still ask about the next position.
     lookahead: Token | None = None
+    # These runs hold the routed experts of each asked position but the last token's, as int32.
+    experts: tuple[memoryview, ...] = ()
 
 
 class VersionStart(NamedTuple):

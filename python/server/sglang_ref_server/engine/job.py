@@ -4,6 +4,7 @@ import time
 from array import array
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from sglang_scheduler.text import Tokenizer
@@ -16,6 +17,7 @@ from .corpus import Corpus
 from .drafts import Drafter
 from .events import Cause, Fault, Finish, Timing, Token, Update, VersionStart
 from .request import Logprobs, Request, Sampling
+from .routed_experts import ExpertRows
 from .runner import Pick, Span
 from .stops import StopRules
 
@@ -117,6 +119,8 @@ class Sample:
         self._vectors_from = 0 if request.hidden_states else None
         if not request.generates:
             self._vectors_from = len(request.prompt) - 1
+        first = request.experts_from
+        self.experts = None if first is None else ExpertRows(first, first)
         self._draw_key = (request.seed, index)
         if request.consecutive_seeds:
             self._draw_key = ((request.seed + index) % 2**64, 0)
@@ -171,7 +175,9 @@ class Sample:
         tokens, decodes = self.tokens(start, end), job.forked and start == len(self) - 1
         exports = request.exports_kv and not job.forked and end == len(self)
         pages, slot = self.table.page_ids, self.table.state_slot
-        return Span(tokens, start, pages, picks, request.conditioning, owed, decodes, exports, slot)
+        span = Span(tokens, start, pages, picks, request.conditioning, owed, decodes, exports, slot)
+        span.experts_from = self.experts.wanted_before(end) if self.experts else None
+        return span
 
     def add_vectors(self, vectors: "array[float]", end: int) -> None:
         self._vectors.append(vectors)
@@ -181,6 +187,7 @@ class Sample:
         """Continue from the prompt that the sibling `first` has computed."""
         self.table = table
         self._vectors, self._vectors_from = list(first._vectors), first._vectors_from
+        self.experts = first.experts and first.experts.fork()
 
     def next_pick(self, after: Sequence[int] = ()) -> Pick:
         """Describe how to choose the next token, or the one that follows the drafted `after`."""
@@ -252,6 +259,8 @@ class Sample:
             if interval is None or produced < self._report_at or self._stops.holds_update:
                 return None
             self._report_at = produced + interval - (produced - 1) % interval
+        elif self.experts:
+            self.finish = replace(self.finish, experts=self.experts.up_to(len(self) - 1))
         job = self.job
         tokens, self._unreported = tuple(self._unreported), []
         scores = job.final_scores if job.forked and not self._reported else ()

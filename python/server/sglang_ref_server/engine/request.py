@@ -124,6 +124,7 @@ class Request:
     # The output opens with a thinking block that this text closes. The constraint starts after it.
     reasoning_end: str | None = None
     hidden_states: bool = False
+    experts_from: int | None = None  # Each sample reports its routed experts from this position.
     sampling: Sampling = Sampling()
     stopping: Stopping = Stopping()
     logprobs: Logprobs | None = None

@@ -55,6 +55,8 @@ class Span:
     # A recurrent model's state after `start` tokens is in this slot, and the runner leaves the
     # state after `end` tokens there. A span that starts at 0 ignores what the slot holds.
     state_slot: int | None = None
+    # The runner returns the routed experts from this position on, which may lie before `start`.
+    experts_from: int | None = None
 
     @property
     def end(self) -> int:
@@ -87,6 +89,7 @@ class Outcome(NamedTuple):
     # These are hidden states, or a pooling model's one vector.
     vectors: "array[float] | None" = None
     kv: bytes = b""
+    experts: bytes = b""  # There is a row of equal size for each position that was asked for.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

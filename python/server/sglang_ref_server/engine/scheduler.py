@@ -231,6 +231,8 @@ class Scheduler:
             recurrent.snapshot(sample.table, is_output=span.end > len(job.request.prompt))
         if outcome.vectors is not None:
             sample.add_vectors(outcome.vectors, span.end)
+        if sample.experts and outcome.experts:
+            sample.experts.add(outcome.experts, span.end, sample.table.computed)
         drawing = [sample]
         if job.forked:
             tokens = tokens[accepted:]

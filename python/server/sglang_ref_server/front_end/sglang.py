@@ -35,6 +35,8 @@ FIELD_NAMES: Mapping[str, str] = {
     "prompt_top_logprobs": "top_logprobs_num",
     "logprob_start": "logprob_start_len",
     "hidden_states": "return_hidden_states",
+    "routed_experts": "return_routed_experts",
+    "experts_from": "routed_experts_start_len",
 }
 SEMANTICS = replace(
     SGLANG,

@@ -10,8 +10,7 @@ _PATHS = frozenset(
         # These control parts that this server does not have.
         *("/checkpoint/prepare", "/checkpoint/restore", "/checkpoint/status"),
         *("/configure_logging", "/set_trace_level", "/set_internal_state", "/freeze_gc"),
-        *("/start_expert_distribution_record", "/stop_expert_distribution_record"),
-        *("/dump_expert_distribution_record", "/scale_elastic_ep", "/is_scaling_elastic_ep"),
+        *("/scale_elastic_ep", "/is_scaling_elastic_ep"),
         *("/init_weights_send_group_for_remote_instance", "/send_weights_to_remote_instance"),
         *("/get_remote_instance_transfer_engine_info", "/remote_instance_transfer_engine_info"),
         *("/unified-cache/external-linker", "/get_hicache_l3_cache_layout"),

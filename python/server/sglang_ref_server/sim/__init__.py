@@ -9,6 +9,7 @@ from ..backend import Capabilities, LoadedModel
 from ..checkpoint.files import read_json
 from ..config import ServerConfig, StartupError
 from ..engine.runner import RECURRENT, Capacity
+from .experts import RoutedSim
 from .language import HIDDEN_SIZE, Language
 from .runner import STATE_BYTES, SimRunner
 
@@ -46,4 +47,6 @@ def load(config: ServerConfig, language: Language) -> LoadedModel:
         generates=not config.is_embedding, vocab_size=language.vocab_size, hidden_size=HIDDEN_SIZE
     )
     facts = {"device": "cpu", "dtype": "float32", "ops": "sim"}
-    return LoadedModel(SimRunner(language, capacity, config), capabilities, context_length, facts)
+    runner = SimRunner(language, capacity, config)
+    router = RoutedSim(runner) if config.experts_flag else None
+    return LoadedModel(router or runner, capabilities, context_length, facts, router=router)

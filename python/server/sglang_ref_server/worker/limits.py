@@ -37,6 +37,7 @@ STOP_STRING_CHARS = 1024
 BANNED_TOKENS = 4096  # This bounds all of a request's banned sequences together.
 SEED = 2**31 - 1
 HIDDEN_VALUES = 60_000_000  # With more, a complete would not fit one message.
+EXPERT_IDS = 2**28  # The routed experts of one request take 1 GiB at most.
 GRAMMAR_CHARS = 1_000_000
 CUSTOM_PARAMS_BYTES = 4 << 20
 CUSTOM_PARAMS_DEPTH = 24  # protobuf itself gives up at about 32.

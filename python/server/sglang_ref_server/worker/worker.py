@@ -18,6 +18,7 @@ from .calls import OpenCalls
 from .context import CallContext, CallInfo
 from .control.adapter_loader import AdapterLoader
 from .control.corpora import Corpora
+from .control.expert_recording import ExpertRecording
 from .control.pausing import Pausing
 from .control.profiling import Profiling
 from .control.settings import LiveSettings
@@ -78,6 +79,7 @@ class Worker:
         self.pausing = Pausing(engine, deployment, self.abort_all)
         self.settings = LiveSettings(engine)
         self.profiling = Profiling(engine, deployment)
+        self.expert_recording = ExpertRecording(engine, deployment)
         self.sessions = Sessions(deployment)
         self.corpora = Corpora(engine, deployment)
 

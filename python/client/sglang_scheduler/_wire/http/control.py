@@ -14,6 +14,15 @@ _T = TypeVar("_T")
 class HttpControl(SglangControl):
     protocol = dialects.SGLANG_HTTP.name
 
+    def start_expert_record(self) -> Rpc[None]:
+        return self._call("start_expert_distribution_record", {}, None)
+
+    def stop_expert_record(self) -> Rpc[None]:
+        return self._call("stop_expert_distribution_record", {}, None)
+
+    def dump_expert_record(self) -> Rpc[str | None]:
+        return self._call("dump_expert_distribution_record", {}, None)
+
     def _call(self, route: str, fields: dict[str, Any], answer: _T) -> Rpc[_T]:
         """Every failure has a status of its own, so the reply's body says nothing more."""
         rpc = calls.plain("POST", f"/{route}", calls.encode(fields), lambda _: answer)

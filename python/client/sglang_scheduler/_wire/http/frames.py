@@ -1,5 +1,6 @@
 """Reading the reply to /generate, which is one frame or a stream of them."""
 
+import base64
 import math
 from typing import Any
 
@@ -14,6 +15,7 @@ from sglang_scheduler._wire.native.sglang_frames import (
     only_finish,
     read_error,
 )
+from sglang_scheduler._wire.routed_experts import ID_BYTES, rows_of
 from sglang_scheduler.types import PromptLogprob, TokenLogprob
 
 GENERATE = "/generate"
@@ -73,8 +75,20 @@ class JsonReader(FrameReader):
             next_token_logprobs=next_token,
             reasoning_tokens=field(meta, "reasoning_tokens", 0),
             hidden_states=states,
+            routed_experts=self._routed_experts(meta, kind) if request.routed_experts else [],
             weight_versions=versions or list(filter(None, [field(meta, "weight_version", "")])),
         )
+
+    def _routed_experts(self, meta: _Object, kind: str) -> list[list[int]]:
+        """The reply does not tell a row's width, but it follows from the number of positions."""
+        data = base64.b64decode(field(meta, "routed_experts", ""), validate=True)
+        prompt, start = field(meta, "prompt_tokens", 0), self._request.routed_experts_from
+        rows = prompt + field(meta, "completion_tokens", 0) - 1
+        rows -= prompt - 1 if start == -1 else start
+        if not data and rows > 0 and kind != "abort":
+            raise self._ignored("routed_experts")
+        width, rest = divmod(len(data), rows * ID_BYTES) if rows > 0 else (0, 0)
+        return rows_of(data, 0 if rest else width)
 
     def _output_logprobs(self, ids: list[int], meta: _Object) -> list[TokenLogprob]:
         def newest(key: str, option: str) -> Any:

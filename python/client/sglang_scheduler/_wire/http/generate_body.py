@@ -31,6 +31,8 @@ def generate_body(request: Request, prompt: Prompt, *, reads_text: bool) -> dict
         "priority": request.priority,
         "cache_salt": request.cache_salt,
         "return_hidden_states": request.hidden_states,
+        "return_routed_experts": request.routed_experts,
+        "routed_experts_start_len": request.routed_experts_from,
         "custom_logit_processor": request.logit_processor,
         "require_reasoning": request.require_reasoning,
         "session_params": request.turn and sglang_engine.session_params(request.turn),

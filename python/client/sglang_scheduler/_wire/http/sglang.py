@@ -39,10 +39,12 @@ class HttpCodec(Codec):
             raise self.lacks("input_embeds after a text prompt: give an id for each vector")
         if request.n > 1 and "bootstrap_room" in (request.request_fields or ()):
             raise self.lacks("n above 1 with a bootstrap_room: each sample is a call of its own")
+        if request.routed_experts and "bootstrap_room" in (request.request_fields or ()):
+            raise self.lacks("routed_experts with a bootstrap_room: a half's rows have no shape")
 
     def options_in_doubt(self, request: Request) -> Iterator[str]:
         yield from sglang_engine.options_that_depend_on_flags(request)
-        yield from filter(request.uses, ("priority", "images"))
+        yield from filter(request.uses, ("priority", "images", "routed_experts"))
 
     def traits(self, server: info.ServerInfo) -> ServerTraits:
         args = server.server_args
@@ -51,6 +53,8 @@ class HttpCodec(Codec):
             lacks["priority"] = "it was started without --enable-priority-scheduling"
         if not args.get("has_image_understanding", True):
             lacks["images"] = "its model reads none, and would pass over them"
+        if not args.get("enable_return_routed_experts", True):
+            lacks["routed_experts"] = "it was started without --enable-return-routed-experts"
         has_tokenizer = not args.get("skip_tokenizer_init")
         return ServerTraits(
             matches_stops=has_tokenizer,

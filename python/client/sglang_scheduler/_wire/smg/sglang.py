@@ -29,6 +29,7 @@ from sglang_scheduler.types import Prompt
 
 # The protocol has no field for these options, so they travel under these keys of custom_params.
 _CUSTOM = {"seed": "sampling_seed", "priority": "priority", "cache_salt": "cache_salt"}
+_EXPERTS_KEY = "routed_experts_start_len"  # Its presence asks for the routed experts.
 _CONSTRAINTS = {name: name for name in ("regex", "json_schema", "structural_tag")}
 _CONSTRAINTS["ebnf"] = "ebnf_grammar"
 _ENDLESS = 2**30  # The server lowers a token limit to what fits.
@@ -75,6 +76,7 @@ class SglangCodec(SmgCodec):
 
     def extensions_for(self, request: Request) -> dict[str, str]:
         needed = {name: key for name, key in _CUSTOM.items() if request.uses(name)}
+        needed |= {"routed_experts": _EXPERTS_KEY} if request.routed_experts else {}
         return needed | ({"images": "image_data"} if request.images else {})
 
     def _generate_request(self, request: Request, prompt_ids: Sequence[int]) -> Message:
@@ -187,6 +189,9 @@ def sampling_params(stubs: Any, request: Request) -> Any:
             raise ValueError(f"{name} contradicts custom_params[{key!r}]")
         if request.uses(name):
             custom.setdefault(key, given)
+    start = request.routed_experts_from
+    if request.routed_experts and custom.setdefault(_EXPERTS_KEY, start) != start:
+        raise ValueError(f"routed_experts_from contradicts custom_params[{_EXPERTS_KEY!r}]")
     for key, value in custom.items():
         try:
             params.custom_params[key] = value

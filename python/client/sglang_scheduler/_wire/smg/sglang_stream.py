@@ -2,6 +2,7 @@
 
 from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler._wire import status
+from sglang_scheduler._wire.routed_experts import rows_of
 from sglang_scheduler._wire.rpc import parse
 from sglang_scheduler._wire.smg.reader import Reader, row_of
 from sglang_scheduler.errors import ProtocolError
@@ -50,6 +51,10 @@ class SglangReader(Reader):
                 next_token = row_of(self._last(1, rows, "token_ids_logprob")[0])
             if request.hidden_states and not complete.all_hidden_states:
                 raise self._ignored("hidden_states")
+            if request.routed_experts and not complete.HasField("routed_experts"):
+                raise self._ignored("routed_experts")
         states = [each.values[:] for each in complete.all_hidden_states]
         reason, reasoning = complete.finish_reason, complete.reasoning_tokens
-        return Finish(reason, self._matched_stop(complete), next_token, reasoning, states)
+        sent, matched = complete.routed_experts, self._matched_stop(complete)
+        experts = rows_of(sent.ids, sent.layers * sent.top_k) if request.routed_experts else []
+        return Finish(reason, matched, next_token, reasoning, states, routed_experts=experts)

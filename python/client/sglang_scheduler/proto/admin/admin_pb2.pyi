@@ -1062,3 +1062,45 @@ class State(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["cached_pages", b"cached_pages", "is_paused", b"is_paused", "kv_cache_released", b"kv_cache_released", "page_size", b"page_size", "preparing", b"preparing", "retracted", b"retracted", "running", b"running", "settings", b"settings", "steps", b"steps", "total_pages", b"total_pages", "used_pages", b"used_pages", "waiting", b"waiting", "weight_version", b"weight_version", "weights_released", b"weights_released"]) -> None: ...
 
 Global___State: typing_extensions.TypeAlias = State
+
+@typing.final
+class ExpertRecordRequest(google.protobuf.message.Message):
+    """The calls about the record of experts take nothing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ExpertRecordRequest: typing_extensions.TypeAlias = ExpertRecordRequest
+
+@typing.final
+class ExpertRecordResponse(google.protobuf.message.Message):
+    """The record has started, or stopped."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ExpertRecordResponse: typing_extensions.TypeAlias = ExpertRecordResponse
+
+@typing.final
+class DumpExpertRecordResponse(google.protobuf.message.Message):
+    """The record is written."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    """The file on the server."""
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["path", b"path"]) -> None: ...
+
+Global___DumpExpertRecordResponse: typing_extensions.TypeAlias = DumpExpertRecordResponse

@@ -145,6 +145,21 @@ class AdminStub(object):
                 request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.Settings.SerializeToString,
                 response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.State.FromString,
                 _registered_method=True)
+        self.StartExpertRecord = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/StartExpertRecord',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordResponse.FromString,
+                _registered_method=True)
+        self.StopExpertRecord = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/StopExpertRecord',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordResponse.FromString,
+                _registered_method=True)
+        self.DumpExpertRecord = channel.unary_unary(
+                '/sglang_ref_server.admin.v1.Admin/DumpExpertRecord',
+                request_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordRequest.SerializeToString,
+                response_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.DumpExpertRecordResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -306,6 +321,29 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StartExpertRecord(self, request, context):
+        """Without --expert-distribution-recorder-mode, these three are FAILED_PRECONDITION.
+
+        Empties the record of how many tokens each expert gets, and adds each later step to it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StopExpertRecord(self, request, context):
+        """Adds no more steps to the record.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DumpExpertRecord(self, request, context):
+        """Writes the record to a file on the server, and empties it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -413,6 +451,21 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.SetState,
                     request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.Settings.FromString,
                     response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.State.SerializeToString,
+            ),
+            'StartExpertRecord': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartExpertRecord,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordResponse.SerializeToString,
+            ),
+            'StopExpertRecord': grpc.unary_unary_rpc_method_handler(
+                    servicer.StopExpertRecord,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordResponse.SerializeToString,
+            ),
+            'DumpExpertRecord': grpc.unary_unary_rpc_method_handler(
+                    servicer.DumpExpertRecord,
+                    request_deserializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordRequest.FromString,
+                    response_serializer=sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.DumpExpertRecordResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -983,6 +1036,87 @@ class Admin(object):
             '/sglang_ref_server.admin.v1.Admin/SetState',
             sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.Settings.SerializeToString,
             sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.State.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartExpertRecord(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/StartExpertRecord',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StopExpertRecord(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/StopExpertRecord',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DumpExpertRecord(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sglang_ref_server.admin.v1.Admin/DumpExpertRecord',
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.ExpertRecordRequest.SerializeToString,
+            sglang__scheduler_dot_proto_dot_admin_dot_admin__pb2.DumpExpertRecordResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -366,7 +366,55 @@ _AdminSetStateType = typing_extensions.TypeVar(
     ],
 )
 
-class AdminStub(typing.Generic[_AdminSetScriptType, _AdminReleaseStallsType, _AdminReadJournalType, _AdminResetType, _AdminUpdateWeightsType, _AdminUpdateWeightsFromFolderType, _AdminUpdateWeightsFromUrlsType, _AdminUpdateWeightsFromGroupType, _AdminInitWeightsGroupType, _AdminDestroyWeightsGroupType, _AdminGetWeightType, _AdminGetWeightsChecksumType, _AdminSetWeightVersionType, _AdminLoadAdapterType, _AdminPauseType, _AdminResumeType, _AdminAbortAllType, _AdminReleaseMemoryType, _AdminResumeMemoryType, _AdminGetStateType, _AdminSetStateType]):
+_AdminStartExpertRecordType = typing_extensions.TypeVar(
+    '_AdminStartExpertRecordType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse,
+    ],
+)
+
+_AdminStopExpertRecordType = typing_extensions.TypeVar(
+    '_AdminStopExpertRecordType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse,
+    ],
+)
+
+_AdminDumpExpertRecordType = typing_extensions.TypeVar(
+    '_AdminDumpExpertRecordType',
+    grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        sglang_scheduler.proto.admin.admin_pb2.DumpExpertRecordResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        sglang_scheduler.proto.admin.admin_pb2.DumpExpertRecordResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        sglang_scheduler.proto.admin.admin_pb2.DumpExpertRecordResponse,
+    ],
+)
+
+class AdminStub(typing.Generic[_AdminSetScriptType, _AdminReleaseStallsType, _AdminReadJournalType, _AdminResetType, _AdminUpdateWeightsType, _AdminUpdateWeightsFromFolderType, _AdminUpdateWeightsFromUrlsType, _AdminUpdateWeightsFromGroupType, _AdminInitWeightsGroupType, _AdminDestroyWeightsGroupType, _AdminGetWeightType, _AdminGetWeightsChecksumType, _AdminSetWeightVersionType, _AdminLoadAdapterType, _AdminPauseType, _AdminResumeType, _AdminAbortAllType, _AdminReleaseMemoryType, _AdminResumeMemoryType, _AdminGetStateType, _AdminSetStateType, _AdminStartExpertRecordType, _AdminStopExpertRecordType, _AdminDumpExpertRecordType]):
     """One worker's controls. Bad input is INVALID_ARGUMENT, names the field and changes nothing."""
 
     @typing.overload
@@ -454,6 +502,18 @@ class AdminStub(typing.Generic[_AdminSetScriptType, _AdminReleaseStallsType, _Ad
         grpc.UnaryUnaryMultiCallable[
             sglang_scheduler.proto.admin.admin_pb2.Settings,
             sglang_scheduler.proto.admin.admin_pb2.State,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+            sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+            sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+            sglang_scheduler.proto.admin.admin_pb2.DumpExpertRecordResponse,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -543,6 +603,18 @@ class AdminStub(typing.Generic[_AdminSetScriptType, _AdminReleaseStallsType, _Ad
             sglang_scheduler.proto.admin.admin_pb2.Settings,
             sglang_scheduler.proto.admin.admin_pb2.State,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+            sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+            sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+            sglang_scheduler.proto.admin.admin_pb2.DumpExpertRecordResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     SetScript: _AdminSetScriptType
@@ -618,6 +690,18 @@ class AdminStub(typing.Generic[_AdminSetScriptType, _AdminReleaseStallsType, _Ad
 
     SetState: _AdminSetStateType
     """Changes the settings that are set, and reports the state after."""
+
+    StartExpertRecord: _AdminStartExpertRecordType
+    """Without --expert-distribution-recorder-mode, these three are FAILED_PRECONDITION.
+
+    Empties the record of how many tokens each expert gets, and adds each later step to it.
+    """
+
+    StopExpertRecord: _AdminStopExpertRecordType
+    """Adds no more steps to the record."""
+
+    DumpExpertRecord: _AdminDumpExpertRecordType
+    """Writes the record to a file on the server, and empties it."""
 
 AdminAsyncStub: typing_extensions.TypeAlias = AdminStub[
     grpc.aio.UnaryUnaryMultiCallable[
@@ -703,6 +787,18 @@ AdminAsyncStub: typing_extensions.TypeAlias = AdminStub[
     grpc.aio.UnaryUnaryMultiCallable[
         sglang_scheduler.proto.admin.admin_pb2.Settings,
         sglang_scheduler.proto.admin.admin_pb2.State,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        sglang_scheduler.proto.admin.admin_pb2.DumpExpertRecordResponse,
     ],
 ]
 
@@ -887,5 +983,32 @@ class AdminServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.State, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.State]]:
         """Changes the settings that are set, and reports the state after."""
+
+    @abc.abstractmethod
+    def StartExpertRecord(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse]]:
+        """Without --expert-distribution-recorder-mode, these three are FAILED_PRECONDITION.
+
+        Empties the record of how many tokens each expert gets, and adds each later step to it.
+        """
+
+    @abc.abstractmethod
+    def StopExpertRecord(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.ExpertRecordResponse]]:
+        """Adds no more steps to the record."""
+
+    @abc.abstractmethod
+    def DumpExpertRecord(
+        self,
+        request: sglang_scheduler.proto.admin.admin_pb2.ExpertRecordRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sglang_scheduler.proto.admin.admin_pb2.DumpExpertRecordResponse, collections.abc.Awaitable[sglang_scheduler.proto.admin.admin_pb2.DumpExpertRecordResponse]]:
+        """Writes the record to a file on the server, and empties it."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -155,8 +155,9 @@ class SamplingParams(google.protobuf.message.Message):
         """Extensions, and arguments for a custom logit processor. `sampling_seed`, an integer from 0 to
         2^31 - 1, makes each sample repeatable while keeping it different from its siblings. A request
         with a higher integer `priority` (default 0) runs first and may preempt. Only requests with the
-        same `cache_salt` string share cached prefixes. Send a key only if GetServerInfo lists it.
-        Unset means none.
+        same `cache_salt` string share cached prefixes. `routed_experts_start_len`, a position from 0 to
+        P, or -1 for P - 1, asks for the routed experts from there on. Send a key only if GetServerInfo
+        lists it. Unset means none.
         """
 
     def __init__(
@@ -655,6 +656,7 @@ class GenerateComplete(google.protobuf.message.Message):
     REASONING_TOKENS_FIELD_NUMBER: builtins.int
     SPEC_ACCEPTED_TOKENS_FIELD_NUMBER: builtins.int
     SPEC_DRAFT_TOKENS_FIELD_NUMBER: builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: builtins.int
     finish_reason: builtins.str
     """"stop" (a stop token or string, or the end of the constraint), "length" (the token limit or a
     full context) or "abort". Expect other values too.
@@ -699,6 +701,12 @@ class GenerateComplete(google.protobuf.message.Message):
         repeat them here after a chunk.
         """
 
+    @property
+    def routed_experts(self) -> Global___RoutedExperts:
+        """The experts of each position, if the extension `routed_experts_start_len` asked for them.
+        Upstream has no such field, so its number is far from theirs.
+        """
+
     def __init__(
         self,
         *,
@@ -716,12 +724,39 @@ class GenerateComplete(google.protobuf.message.Message):
         reasoning_tokens: builtins.int = ...,
         spec_accepted_tokens: builtins.int = ...,
         spec_draft_tokens: builtins.int = ...,
+        routed_experts: Global___RoutedExperts | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["input_logprobs", b"input_logprobs", "matched_stop", b"matched_stop", "matched_stop_str", b"matched_stop_str", "matched_token_id", b"matched_token_id", "output_logprobs", b"output_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["all_hidden_states", b"all_hidden_states", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "finish_reason", b"finish_reason", "index", b"index", "input_logprobs", b"input_logprobs", "matched_stop", b"matched_stop", "matched_stop_str", b"matched_stop_str", "matched_token_id", b"matched_token_id", "output_ids", b"output_ids", "output_logprobs", b"output_logprobs", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "spec_accepted_tokens", b"spec_accepted_tokens", "spec_draft_tokens", b"spec_draft_tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["input_logprobs", b"input_logprobs", "matched_stop", b"matched_stop", "matched_stop_str", b"matched_stop_str", "matched_token_id", b"matched_token_id", "output_logprobs", b"output_logprobs", "routed_experts", b"routed_experts"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["all_hidden_states", b"all_hidden_states", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "finish_reason", b"finish_reason", "index", b"index", "input_logprobs", b"input_logprobs", "matched_stop", b"matched_stop", "matched_stop_str", b"matched_stop_str", "matched_token_id", b"matched_token_id", "output_ids", b"output_ids", "output_logprobs", b"output_logprobs", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "routed_experts", b"routed_experts", "spec_accepted_tokens", b"spec_accepted_tokens", "spec_draft_tokens", b"spec_draft_tokens"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["matched_stop", b"matched_stop"]) -> typing.Literal["matched_token_id", "matched_stop_str"] | None: ...
 
 Global___GenerateComplete: typing_extensions.TypeAlias = GenerateComplete
+
+@typing.final
+class RoutedExperts(google.protobuf.message.Message):
+    """The experts that a model's routers chose, from the asked position up to the last token but one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    LAYERS_FIELD_NUMBER: builtins.int
+    TOP_K_FIELD_NUMBER: builtins.int
+    ids: builtins.bytes
+    """Little-endian int32, row-major [positions, layers, top_k]. A layer without experts has zeros."""
+    layers: builtins.int
+    """The model's layers, with or without experts."""
+    top_k: builtins.int
+    """The experts that a layer chooses for each token."""
+    def __init__(
+        self,
+        *,
+        ids: builtins.bytes = ...,
+        layers: builtins.int = ...,
+        top_k: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids", "layers", b"layers", "top_k", b"top_k"]) -> None: ...
+
+Global___RoutedExperts: typing_extensions.TypeAlias = RoutedExperts
 
 @typing.final
 class GenerateError(google.protobuf.message.Message):

@@ -1,10 +1,11 @@
 """The routes that change a worker, which only `--enable-admin` serves."""
 
 from ..route import Route, Served
-from . import control, inspection, weights
+from . import control, experts, inspection, weights
 
 __all__ = ["routes"]
 
 
 def routes(served: Served) -> list[Route]:
-    return [*control.routes(served), *weights.routes(served), *inspection.routes(served)]
+    modules = (control, weights, inspection, experts)
+    return [route for module in modules for route in module.routes(served)]

@@ -9,7 +9,7 @@ from ...worker.generation.framing import Reply
 from ...worker.worker import Worker
 from ..encoding import Encoded, GrowingList, encode
 from .logprobs import LogprobWriter
-from .meta_info import meta_info
+from .meta_info import meta_info, routed_experts
 from .requests import Generation
 
 
@@ -46,7 +46,7 @@ class FrameWriter:
         if self._states is not None:
             meta["hidden_states"] = self._states.encoded()
         frame: dict[str, Any] = {"text": self._text, "output_ids": self._ids.encoded()}
-        frame["meta_info"] = meta
+        frame["meta_info"] = meta | routed_experts(reply)
         if self._deployment.config.skip_tokenizer_init:
             del frame["text"]
         if self._prompt_ids is not None:

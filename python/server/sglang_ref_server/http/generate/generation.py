@@ -114,7 +114,10 @@ async def off_loop_if_heavy(deployment: Deployment, reply: Reply, write: Callabl
 def _numbers(reply: Reply) -> int:
     update, wanted = reply.update, reply.update.request.logprobs
     width = 1 + wanted.top + len(wanted.token_ids) if wanted else 1
-    return (len(reply.tokens) + len(update.prompt_scores)) * width + sum(map(len, update.vectors))
+    numbers = (len(reply.tokens) + len(update.prompt_scores)) * width
+    # Base64 writes about 32 bytes in the time that one number takes as text.
+    numbers += sum(map(len, update.finish.experts)) // 32 if update.finish else 0
+    return numbers + sum(map(len, update.vectors))
 
 
 async def _events(frames: AsyncGenerator[tuple[int, bytes], None]) -> AsyncGenerator[Any, None]:

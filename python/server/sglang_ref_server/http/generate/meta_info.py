@@ -1,5 +1,6 @@
 """A reply's `meta_info`, apart from its logprobs and hidden states."""
 
+import base64
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -35,6 +36,14 @@ def meta_info(reply: Reply, worker: Worker, received_at: float) -> dict[str, Any
         meta["weight_versions"] = [{"version": v, "start": s, "end": e} for v, s, e in spans]
         meta |= _speculation(update, len(reply.output))
     return meta
+
+
+def routed_experts(reply: Reply) -> dict[str, str]:
+    """Return the key that a sample's last reply has, if it was asked for. This may be slow."""
+    finish = reply.update.finish if reply.output is not None else None
+    if finish is None or reply.update.request.experts_from is None:
+        return {}
+    return {"routed_experts": base64.b64encode(b"".join(finish.experts)).decode()}
 
 
 def pooled_meta_info(update: Update, worker: Worker, received_at: float) -> dict[str, Any]:

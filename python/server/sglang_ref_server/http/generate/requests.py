@@ -32,13 +32,13 @@ _SHARED = (
     *("rid", "stream", "priority", "require_reasoning", "return_prompt_token_ids", *_RANKS),
     *("return_text_in_logprobs", "token_ids_logprob_rows", "return_flat_raw_top_logprobs"),
     *("return_flat_raw_output_top_logprobs", "return_flat_raw_top_logprobs_b64"),
-    "session_params",
+    *("session_params", "return_routed_experts", "routed_experts_start_len"),
 )
 _REFUSED = (
     *("video_data", "audio_data", "video_config", "images_config", "mm_processor_kwargs"),
     *("max_dynamic_patch", "min_dynamic_patch", "image_max_dynamic_patch", "mm_content_hashes"),
     *("return_sampling_mask", "sampling_logprobs_mode", "return_flat_raw_sampling_mask"),
-    *("return_flat_raw_sampling_mask_b64", "return_routed_experts", "return_indexer_topk"),
+    *("return_flat_raw_sampling_mask_b64", "return_indexer_topk"),
     *("return_entropy", "return_bytes", "watermark", "max_thinking_tokens", "encoder_handoff"),
     *("positional_embed_overrides", "decision_layout", "bidir_prefix_len", "lora_id"),
     *("multi_item_delimiter_indices", "token_indices_to_pool"),
@@ -114,6 +114,7 @@ def _params(body: Fields, prompt: Fields, served: Served) -> GenerateParams:
     logprobs = prompt.get("return_logprob", bool, False)
     top, start = prompt.get("top_logprobs_num", int, 0), prompt.get("logprob_start_len", int, -1)
     salt, key = prompt.get("cache_salt", str, ""), prompt.get("extra_key", str, "")
+    experts_from = body.get("routed_experts_start_len", int, 0)
     params = GenerateParams(
         field_names={**sglang.FIELD_NAMES, "prompt": field},
         semantics=sglang.semantics(config),
@@ -133,6 +134,7 @@ def _params(body: Fields, prompt: Fields, served: Served) -> GenerateParams:
         token_ids_logprob=prompt.list_of("token_ids_logprob", int),
         prompt_token_ids_logprob=True,
         hidden_states=prompt.get("return_hidden_states", bool, False),
+        experts_from=experts_from if body.get("return_routed_experts", bool, False) else None,
         adapter=prompt.get("lora_path", str, ""),
         cache_salt=sglang.cache_salt(salt, key),
         transfer=_transfer(prompt, served),

@@ -54,6 +54,7 @@ async def chat(served: Served, call: Call) -> Answer:
             chunk_object="chat.completion.chunk",
             shows_input_ids=_is_asked(call, "input"),
             shows_output_ids=_is_asked(call, "output"),
+            shows_experts=not body.get("return_meta_info", bool, False),
         )
         exchange = Exchange(served, body, plan)
     return await exchange.answer(call)

@@ -16,7 +16,7 @@ from ...worker.generation.framing import Reply, StreamFormat
 from ..encoding import Encoded, encode
 from ..fields import Fields
 from ..generate.generation import off_loop_if_heavy
-from ..generate.meta_info import meta_info
+from ..generate.meta_info import meta_info, routed_experts
 from ..generate.requests import Generation
 from ..route import Answer, Call, Events, Json, Served
 from .requests import model_of
@@ -62,6 +62,7 @@ class Plan:
     trims_last_usage: bool = False  # The last chunk of a stream leaves out its nulls.
     shows_input_ids: bool = False  # These two go into `sglext`.
     shows_output_ids: bool = False
+    shows_experts: bool = True  # Otherwise each choice's `meta_info` has its own.
 
 
 class _Counts(NamedTuple):
@@ -86,6 +87,7 @@ class Exchange:
         self._created = int(time.time())
         self._counts: dict[int, _Counts] = {}  # These are the finished samples'.
         self._first_meta: dict[str, Any] = {}
+        self._experts: dict[str, str] = {}
         self._input_ids: Sequence[int] = ()
         self._output_ids: dict[int, list[int]] = {}
 
@@ -99,7 +101,7 @@ class Exchange:
                 written = await off_loop_if_heavy(self._worker.deployment, reply, write)
                 choices[index], size = Encoded(written), size + len(written)
                 checks.count("body", size, limits.BODY_REPLY_BYTES, "bytes in its reply")
-                self._record(index, choice, reply)
+                await self._record(index, choice, reply)
         if len(choices) < len(self._plan.infos) * self._plan.generation.samples:
             raise CallError(ErrorKind.INTERNAL, "a rule cut the reply short")
         value = self._envelope(self._plan.reply_object, 0, [choices[i] for i in sorted(choices)])
@@ -115,7 +117,7 @@ class Exchange:
                 for chunk in await off_loop_if_heavy(self._worker.deployment, reply, write):
                     yield chunk
                 if reply.output is not None:
-                    self._record(index, choice, reply)
+                    await self._record(index, choice, reply)
         if extension := self._extension():
             yield encode(self._envelope(kind, 0, []) | {"usage": None} | extension)
         if self._ends_with_usage:
@@ -158,11 +160,18 @@ class Exchange:
             chunks.append(encode(chunk))
         return chunks
 
-    def _record(self, index: int, choice: Choice, reply: Reply) -> None:
+    async def _record(self, index: int, choice: Choice, reply: Reply) -> None:
         self._counts[index] = _counts(choice, reply)
         if index == 0:
             self._first_meta = meta_info(reply, self._worker, 0)
             self._input_ids = reply.update.request.prompt
+        if (
+            index == 0
+            and self._plan.shows_experts
+            and reply.update.request.experts_from is not None
+        ):
+            write = partial(routed_experts, reply)
+            self._experts = await off_loop_if_heavy(self._worker.deployment, reply, write)
         if self._shows_drafts and reply.update.drafted_tokens:
             meta = meta_info(reply, self._worker, 0).items()
             self._drafts[index] = _NO_DRAFTS | {k: v for k, v in meta if k.startswith("spec_")}
@@ -201,7 +210,7 @@ class Exchange:
         return found
 
     def _extension(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        found: dict[str, Any] = {**self._experts}
         if self._shows_cache and (details := self._first_meta.get("cached_tokens_details")):
             found["cached_tokens_details"] = details
         if drafts := [each for _, each in sorted(self._drafts.items())]:

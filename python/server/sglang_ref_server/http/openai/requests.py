@@ -19,7 +19,7 @@ from .constraints import grammar_of
 _AT_TOP = (
     *("rid", "priority", "cache_salt", "extra_key", "custom_logit_processor", *sglang.BOOTSTRAP),
     *("routed_dp_rank", "disagg_prefill_dp_rank", "data_parallel_rank", "watermark"),
-    *("return_routed_experts", "images_config", "mm_processor_kwargs"),
+    *("return_routed_experts", "routed_experts_start_len", "images_config", "mm_processor_kwargs"),
 )
 _IN_SAMPLING = (
     *("n", "temperature", "top_p", "top_k", "min_p", "logit_bias", "custom_params"),

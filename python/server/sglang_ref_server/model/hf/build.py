@@ -125,7 +125,9 @@ def _load(
     if task == "vision":
         capabilities = _with_images(capabilities, model, folder, store)
     facts = devices.describe(device, weight_type or model.dtype, "transformers")
-    return LoadedModel(runner, capabilities, context_length, facts, devices.hardware(device))
+    router = causal.hook_router(config.experts_flag) if causal and config.experts_flag else None
+    hardware = devices.hardware(device)
+    return LoadedModel(runner, capabilities, context_length, facts, hardware, router)
 
 
 def _with_images(

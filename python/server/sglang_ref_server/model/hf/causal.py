@@ -4,6 +4,7 @@ Spans with equally many tokens run as one left-padded batch, as in transformers'
 each architecture's masks and position schemes apply unchanged.
 """
 
+import contextlib
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from .paged_cache import PagedCache
 from .passes import Batching, passes
 from .pools import Pools
 from .probe import choose_batching
+from .routers import RouterHooks
 
 # Spans that run together gather at most this much recurrent state, unless one alone has more.
 _GROUP_STATE_BYTES = 1 << 30
@@ -37,6 +39,7 @@ class CausalModel:
     def __init__(self, model: Any) -> None:
         self._decoder = Decoder(model)
         self._hooks = LoraHooks(model, self._decoder.layers)
+        self._router: RouterHooks | None = None
         self.lora_targets: Targets = self._hooks.targets
         self.vocab_size = self._decoder.vocab_size
         self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
@@ -46,6 +49,11 @@ class CausalModel:
             self.batching = choose_batching(self._decoder, layout, self._forward, fastest)
         self.token_bytes, self.state_bytes = layout.token_bytes, layout.state_bytes
         self._pools = Pools(layout, 0, 1, 0)
+
+    def hook_router(self, flag: str) -> RouterHooks:
+        with explained("read the model's routing"):
+            self._router = RouterHooks(self._decoder, flag)
+        return self._router
 
     def allocate(self, capacity: Capacity) -> None:
         self._pools = Pools(
@@ -85,7 +93,8 @@ class CausalModel:
 
     def _run(self, spans: Sequence[Span], pools: Pools) -> Tensor:
         cache = PagedCache(pools, spans, self._decoder.device)
-        with self._hooks.applying(adapter_runs(spans)):
+        routing = self._router.following(spans) if self._router else contextlib.nullcontext()
+        with self._hooks.applying(adapter_runs(spans)), routing:
             hidden = self._decoder.run(cache, decoder_inputs(self._decoder, spans, cache.places))
         cache.store_states()
         return hidden

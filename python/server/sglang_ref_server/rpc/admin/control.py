@@ -1,4 +1,4 @@
-"""The RPCs that pause the engine, release its memory, and read and change its settings."""
+"""The RPCs that pause the engine, release its memory, change its settings and record experts."""
 
 import dataclasses
 
@@ -41,6 +41,17 @@ class ControlRpcs:
         given = {field.name: value for field, value in message.ListFields()}
         await self._worker.settings.change(Settings(**given))
         return await self._state()
+
+    async def start_expert_record(self, _: pb.ExpertRecordRequest) -> pb.ExpertRecordResponse:
+        await self._worker.expert_recording.start()
+        return pb.ExpertRecordResponse()
+
+    async def stop_expert_record(self, _: pb.ExpertRecordRequest) -> pb.ExpertRecordResponse:
+        await self._worker.expert_recording.stop()
+        return pb.ExpertRecordResponse()
+
+    async def dump_expert_record(self, _: pb.ExpertRecordRequest) -> pb.DumpExpertRecordResponse:
+        return pb.DumpExpertRecordResponse(path=str(await self._worker.expert_recording.dump()))
 
     async def reset(self, _: pb.ResetRequest) -> pb.ResetResponse:
         await self._worker.reset()

@@ -34,5 +34,8 @@ def services(worker: Worker, _: Ports) -> list[Service]:
         "ResumeMemory": unary(pb.MemoryRequest, control.resume_memory),
         "GetState": unary(pb.GetStateRequest, control.get_state),
         "SetState": unary(pb.Settings, control.set_state),
+        "StartExpertRecord": unary(pb.ExpertRecordRequest, control.start_expert_record),
+        "StopExpertRecord": unary(pb.ExpertRecordRequest, control.stop_expert_record),
+        "DumpExpertRecord": unary(pb.ExpertRecordRequest, control.dump_expert_record),
     }
     return [Service("sglang_ref_server.admin.v1.Admin", methods, stubs)]

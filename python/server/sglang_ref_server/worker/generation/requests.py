@@ -17,7 +17,7 @@ from . import sampling
 from .bans import ban_processor
 from .constraints import constraint_step
 from .images import image_step
-from .params import GenerateParams
+from .params import Decode, GenerateParams
 from .pending import PendingRequest, Step
 from .prompts import check_prompt, check_text, need_decoder, tokenize
 from .result_size import check_result_size
@@ -156,7 +156,11 @@ class RequestBuilder:
 
     def _for_final_prompt(self, params: GenerateParams, request: Request) -> Request:
         """Settle what depends on the prompt's length, which the earlier steps change."""
-        request = replace(request, score_prompt_from=_score_prompt_from(params, request))
+        request = replace(
+            request,
+            score_prompt_from=_score_prompt_from(params, request),
+            experts_from=_experts_from(params, request, self._deployment),
+        )
         if margin := params.semantics.output_margin:
             most = max(request.token_limit(self._deployment.max_length - margin), 0)
             request = replace(request, stopping=replace(request.stopping, max_new_tokens=most))
@@ -182,3 +186,18 @@ def _score_prompt_from(params: GenerateParams, request: Request) -> int | None:
         raise invalid(params.field("logprob_start"), problem, Infeasible)
     # The token at the start itself is reported without a logprob.
     return start + 1 if 0 <= start < length else None
+
+
+def _experts_from(params: GenerateParams, request: Request, deployment: Deployment) -> int | None:
+    start, length = params.experts_from, len(request.prompt)
+    if start is None:
+        return None
+    if deployment.capabilities.routing is None:
+        problem = "needs a mixture of experts, served with --enable-return-routed-experts"
+        raise invalid(params.field("routed_experts"), problem)
+    if not -1 <= start <= length:
+        problem = f"must be from -1 to {length}, got {start}"
+        raise invalid(params.field("experts_from"), problem, Infeasible)
+    if isinstance(params.transfer, Decode):
+        return length  # As in SGLang, the prefill half returns the prompt's rows.
+    return length - 1 if start == -1 else start

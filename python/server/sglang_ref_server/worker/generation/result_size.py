@@ -6,7 +6,7 @@ from ..deployment import Deployment
 from ..errors import invalid
 from .params import GenerateParams
 
-_FLOAT_BYTES = 4
+_FLOAT_BYTES = _EXPERT_BYTES = 4
 # These are the most bytes of tags, lengths and counts that go with each part of a complete.
 _SCORE_FRAME, _ROW_FRAME, _STATE_FRAME = 3, 12, 24
 _COMPLETE_FRAME = 16 << 10  # It includes the request's id and the stop string.
@@ -21,6 +21,11 @@ def check_result_size(params: GenerateParams, request: Request, deployment: Depl
         if size > (limit := params.max_hidden_values or limits.HIDDEN_VALUES):
             problem = f"they could have {size} values, but the limit is {limit}"
             raise invalid(hidden_field, f"{problem}; lower max_new_tokens")
+    if row := _expert_ids(request, deployment):
+        size = (length - (request.experts_from or 0) + request.n * tokens) * row
+        if size > limits.EXPERT_IDS:
+            problem = f"they could have {size} ids, but the limit is {limits.EXPERT_IDS}"
+            raise invalid(params.field("routed_experts"), f"{problem}; lower max_new_tokens")
     wanted = request.logprobs
     scored = _scored_tokens(request) * (1 + request.prompt_top + len(request.prompt_token_ids))
     width = 1 + wanted.top + len(wanted.token_ids) if wanted else 0
@@ -37,6 +42,7 @@ def check_result_size(params: GenerateParams, request: Request, deployment: Depl
             raise invalid(logprobs_field, f"{problem}; ask for fewer, or lower the token limit")
     if (size := complete_bytes(request, deployment)) > limits.MESSAGE_BYTES:
         field = logprobs_field if scored + output else params.field("max_new_tokens")
+        field = params.field("routed_experts") if row else field
         problem = f"a complete could have {size} bytes, but the limit is {limits.MESSAGE_BYTES}"
         raise invalid(
             hidden_field if request.hidden_states else field,
@@ -60,7 +66,14 @@ def complete_bytes(request: Request, deployment: Deployment) -> int:
     if request.hidden_states:
         state = deployment.capabilities.hidden_size * _FLOAT_BYTES + _STATE_FRAME
         size += (len(request.prompt) + tokens) * state
-    return size
+    positions = len(request.prompt) - (request.experts_from or 0) + tokens
+    return size + positions * _expert_ids(request, deployment) * _EXPERT_BYTES
+
+
+def _expert_ids(request: Request, deployment: Deployment) -> int:
+    """Return how many ids of experts the request gets for each position."""
+    routing = deployment.capabilities.routing
+    return routing.layers * routing.top_k if routing and request.experts_from is not None else 0
 
 
 def _scored_tokens(request: Request) -> int:

@@ -8,6 +8,7 @@ from ....worker import checks, limits
 from ....worker.errors import invalid, quote
 
 KEYS = ("sampling_seed", "priority", "cache_salt")
+EXPERTS_KEY = "routed_experts_start_len"  # Only a server that keeps the experts offers it.
 
 _FIELD = "sampling_params.custom_params"
 
@@ -29,7 +30,7 @@ class CustomParams:
     def arguments(self, *, has_processor: bool) -> dict[str, Any]:
         """Return every key for a logit processor. Without one, only our own keys may be there."""
         if not has_processor:
-            if unknown := set(self._params.fields).difference(KEYS):
+            if unknown := set(self._params.fields).difference(KEYS, [EXPERTS_KEY]):
                 problem = f"{quote(min(unknown))} is not one of {', '.join(KEYS)}"
                 raise invalid(_FIELD, f"{problem}, and no custom_logit_processor is named")
             return {}

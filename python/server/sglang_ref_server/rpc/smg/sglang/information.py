@@ -15,7 +15,7 @@ from ....worker.errors import CallError, ErrorKind
 from ....worker.timeouts import within
 from ....worker.worker import Worker
 from ...service import Ports
-from .custom_params import KEYS
+from .custom_params import EXPERTS_KEY, KEYS
 from .dialects import Dialect
 
 _PLACEHOLDERS = {"vocab_size": 128256, "pad_token_id": 0, "bos_token_id": 1}
@@ -82,7 +82,8 @@ class InformationRpcs:
         )
         if self._dialect.has_extensions:
             sees = bool(deployment.capabilities.images)
-            reply.scheduler_info["extensions"] = [*KEYS, *["image_data"] * sees]
+            experts = [EXPERTS_KEY] if deployment.capabilities.routing else []
+            reply.scheduler_info["extensions"] = [*KEYS, *["image_data"] * sees, *experts]
         return reply
 
     async def loads(self, message: pb.GetLoadsRequest) -> pb.GetLoadsResponse:

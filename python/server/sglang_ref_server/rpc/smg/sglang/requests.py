@@ -6,7 +6,7 @@ from ....config import ServerConfig
 from ....worker import checks, limits
 from ....worker.errors import invalid
 from ....worker.generation.params import Decode, GenerateParams, Grammar, Prefill
-from .custom_params import CustomParams
+from .custom_params import EXPERTS_KEY, CustomParams
 from .dialects import Dialect
 from .images import decode_images
 
@@ -24,6 +24,7 @@ FIELD_NAMES = {name: f"{_PARAMS}.{name}" for name in _IN_PARAMS} | {
     "priority": f"{_PARAMS}.custom_params.priority",
     "logit_processor": "custom_logit_processor",
     "hidden_states": "return_hidden_states",
+    **dict.fromkeys(("routed_experts", "experts_from"), f"{_PARAMS}.custom_params.{EXPERTS_KEY}"),
     "logprobs": "top_logprobs_num, token_ids_logprob",
     "top_logprobs": "top_logprobs_num",
     "prompt_top_logprobs": "top_logprobs_num",
@@ -69,6 +70,7 @@ def decode_generate(
         logprob_start=message.logprob_start_len if logprobs else -1,
         prompt_top_logprobs=message.top_logprobs_num if logprobs else 0,
         hidden_states=message.return_hidden_states,
+        experts_from=custom.integer(EXPERTS_KEY, -1, 2**31 - 1),
         adapter=message.lora_id,
         cache_salt=custom.cache_salt(),
         input_embeds=message.input_embeds,

@@ -43,6 +43,11 @@ def encode(reply: Reply, deployment: Deployment, dialect: Dialect) -> pb.Generat
     states = (run[at : at + width] for run in reply.vectors for at in range(0, len(run), width))
     for position, state in enumerate(states):
         complete.all_hidden_states.add(values=state, layer=-1, position=position)
+    routing, finish = deployment.capabilities.routing, reply.update.finish
+    if routing and finish and request.experts_from is not None:
+        experts = complete.routed_experts
+        experts.layers, experts.top_k = routing.layers, routing.top_k
+        experts.ids = b"".join(finish.experts)
     return response
 
 
