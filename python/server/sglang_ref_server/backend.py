@@ -61,7 +61,19 @@ class ImageEncoder(Protocol):
     """
 
     @property
-    def token_id(self) -> int: ...
+    def token_id(self) -> int:
+        """The token at each place that takes one of an image's vectors."""
+
+    @property
+    def marker_id(self) -> int:
+        """The one token that stands for an image in a prompt that is not expanded."""
+
+    @property
+    def is_two_way(self) -> bool:
+        """Whether neighbouring image tokens see each other both ways."""
+
+    def join(self, pieces: Sequence[Ids]) -> Ids:
+        """Make one prompt of the tokens of texts and of the images between them."""
 
     def least_tokens(self, file: bytes | None) -> int:
         """Tell cheaply how many tokens this image, or any image, takes at least."""
@@ -245,6 +257,7 @@ class Capabilities:
     routing: Routing | None = None  # If set, requests may ask for their routed experts.
     expert_record: ExpertRecord | None = None
     images: ImageEncoder | None = None
+    takes_embeddings: bool = True  # Some models' layers need each token's id too.
     why_no_images: str = ""  # This is set if the model has a vision tower that is not served.
     # This turns two texts into their token ids and segments.
     tokenize_pair: Callable[[str, str], tuple[Ids, Ids]] | None = None

@@ -20,7 +20,7 @@ _PARTS = {"text_config": zoo.HEADS, "vision_config": _TOWER}
     ("kind", "processor", "reason"),
     [
         ("mistral3", None, "the images of model_type 'mistral3' are not supported"),
-        ("llama4", None, ""),
+        ("llama4", None, "processor"),
         ("llava", "{", "processor"),
     ],
 )

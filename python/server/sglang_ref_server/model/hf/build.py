@@ -21,6 +21,7 @@ from ..updates.hot_swap import HotSwapper
 from . import loading
 from .causal import CausalModel
 from .encoder import EncoderRunner, usable_positions
+from .inputs import embeds_per_layer
 from .pairs import PairTokenizer
 from .pooling import Transform, default_pooling, read_pooling, warn_of_unused_modules
 from .sentence_folder import Cut, Fetch, SentenceFolder
@@ -82,6 +83,7 @@ def _load(
         capabilities = dataclasses.replace(
             capabilities,
             generates=not config.is_embedding,
+            takes_embeddings=not embeds_per_layer(model),
             load_adapter=partial(load_adapter, causal.lora_targets),
             build_adapter=partial(build_adapter, causal.lora_targets),
         )

@@ -59,7 +59,8 @@ def image_step(
     async def step(request: Request) -> Request:
         longest = semantics.longest_prompt(deployment)
         encoding, prompt = _Encoding(given, encoder, deployment, longest), request.prompt
-        marker = encoder.token_id if given.token_id is None else given.token_id
+        usual = encoder.marker_id if pixel_values is None else encoder.token_id
+        marker = usual if given.token_id is None else given.token_id
         with backend_errors(given.field):
             if pixel_values is None:
                 prompt = await encoding.add_files(prompt, marker)
@@ -96,23 +97,37 @@ class _Encoding:
     async def add_files(self, prompt: Ids, marker: int) -> Ids:
         """Return the prompt with each image's tokens, where it has a marker or has them already."""
         count = len(self.given.files) + len(self.given.urls)
-        if (markers := prompt.count(marker)) == count:
-            return await self._expand(prompt, marker, count)
-        # Trainers send the ids that their own processor has expanded.
-        pairs = zip(prompt, (None, *prompt), strict=False)
-        short = tuple(token for token, before in pairs if not token == before == marker)
-        problem = f"the prompt has the image token {marker} {markers} times"
-        if short.count(marker) != count:
+        markers, filled = prompt.count(marker), prompt.count(token_id := self.encoder.token_id)
+        is_short = markers == count and (marker == token_id or not filled)
+        if not is_short and (markers == count or filled >= count * self.encoder.least_tokens(None)):
+            # Trainers send the ids that their own processor has expanded.
+            self._check_runs(prompt, await self._expansions(count, 0))
+            return prompt
+        if markers != count:
+            problem = f"the prompt has the image token {marker} {markers} times"
             raise invalid(self.given.field, f"there are {count} images, but {problem}")
-        if await self._expand(short, marker, count) != prompt:
-            sizes = f"there are {count} images, which fill {self.rows} tokens"
-            raise invalid(self.given.field, f"{sizes}, but {problem}, in runs that do not match")
-        return prompt
+        pieces, start = list[Ids](), 0
+        for expansion in await self._expansions(count, len(prompt) - count):
+            end = prompt.index(marker, start)
+            pieces += (prompt[start:end], expansion)
+            start = end + 1
+        join = partial(self.encoder.join, [*pieces, prompt[start:]])
+        return await executors.run(self.deployment.executors.images["light"], join)
 
-    async def _expand(self, prompt: Ids, marker: int, count: int) -> Ids:
+    def _check_runs(self, prompt: Ids, expansions: Sequence[Ids]) -> None:
+        """A run of image tokens may end only where one of an image's own runs does."""
+        token_id = self.encoder.token_id
+        found, own = _run_ends([prompt], token_id), _run_ends(expansions, token_id)
+        if found[-1:] != own[-1:] or not set(found).issubset(own):
+            sizes = f"there are {len(expansions)} images, which fill {self.rows} tokens"
+            problem = f"the prompt has the image token {token_id} {prompt.count(token_id)} times"
+            raise invalid(self.given.field, f"{sizes}, but {problem}, in runs that do not match")
+
+    async def _expansions(self, count: int, text_tokens: int) -> list[Ids]:
+        """Encode the files, and return the tokens that stand for each."""
         # These are the tokens that are left if each image takes its least.
         least = self.encoder.least_tokens(None)
-        spare = self.longest_prompt - (len(prompt) - count) - count * least
+        spare = self.longest_prompt - text_tokens - count * least
         reserved = []
         for index in range(count):
             self._check_room(spare)
@@ -126,9 +141,7 @@ class _Encoding:
             with self._blaming(f"image {index}"):
                 expansions.append(await self._add_file(index, spare + tokens))
             spare -= len(expansions[-1]) - tokens
-        pending = iter(expansions)
-        pieces = (next(pending) if token == marker else (token,) for token in prompt)
-        return tuple(itertools.chain.from_iterable(pieces))
+        return expansions
 
     async def add_tensors(
         self, pixel_values: RawTensor, tensors: dict[str, RawTensor], places: int
@@ -166,7 +179,8 @@ class _Encoding:
         for _, members in itertools.groupby(range(len(places)), lambda row: places[row] - row):
             rows = list(members)
             run = values[rows[0] * width : (rows[-1] + 1) * width]
-            yield Insert.of(places[rows[0]], places[rows[-1]] + 1, run, is_image=True)
+            start, end = places[rows[0]], places[rows[-1]] + 1
+            yield Insert.of(start, end, run, is_image=True, is_whole=self.encoder.is_two_way)
 
     def _remote_url(self, index: int) -> str | None:
         url = self.given.urls[index] if self.given.urls else ""
@@ -238,6 +252,12 @@ class _Encoding:
         except InputError as error:
             blamed = self.given.tensors_field if error.part == "tensors" else self.given.field
             raise invalid(blamed, f"{subject} {error}".lstrip()) from None
+
+
+def _run_ends(pieces: Sequence[Ids], token_id: int) -> list[int]:
+    """Count this token up to the end of each of its runs."""
+    runs = (run for ids in pieces for token, run in itertools.groupby(ids) if token == token_id)
+    return list(itertools.accumulate(len(list(run)) for run in runs))
 
 
 def _tensor(given: TensorInput) -> RawTensor:

@@ -136,6 +136,10 @@ class RequestBuilder:
         if not params.input_embeds:
             return Conditioning(adapter=adapter, cache_salt=salt)
         field, width = params.field("input_embeds"), self._deployment.capabilities.hidden_size
+        if not self._deployment.capabilities.takes_embeddings:
+            raise invalid(
+                field, "the model's layers each look up the tokens' ids, so it takes none"
+            )
         if (count := len(params.input_embeds)) != length * width:
             raise invalid(field, f"has {count} values, not {width} for each of {length} tokens")
         values = array("f", params.input_embeds)

@@ -37,7 +37,8 @@ class ImageEncoder:
             raise StartupError(f"the images of model_type {kind!r} are not supported")
         self._model = model
         self.family = FAMILIES[kind](model.config, partial(load_processor, folder))
-        self.token_id = self.family.token_id
+        self.token_id, self.marker_id = self.family.token_id, self.family.marker_id
+        self.is_two_way, self.join = self.family.is_two_way, self.family.join
         self._cache: OrderedDict[bytes, EncodedTile] = OrderedDict()
         self._cached_values = 0
         self._vectors: Callable[[bytes, Tile], EncodedTile] = guarded(self._cached)

@@ -1,12 +1,18 @@
 """The families whose images are served, by the model_type of config.json."""
 
 from .family import Family
+from .gemma3 import Gemma3
+from .gemma4 import Gemma4
 from .idefics3 import Idefics3
+from .llama4 import Llama4
 from .llava import Llava
 from .qwen import Qwen2Vl, Qwen3Vl
 
 FAMILIES: dict[str, type[Family]] = {
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
     "idefics3": Idefics3,
+    "llama4": Llama4,
     "llava": Llava,
     "qwen2_5_vl": Qwen2Vl,
     "qwen2_vl": Qwen2Vl,

@@ -1,5 +1,6 @@
 """What differs between families of vision models."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 
 from ....backend import Ids, InputError
+from ....config import StartupError
 from ....engine.conditioning import Grid
 from ....engine.runner import Span
 
@@ -40,6 +42,8 @@ class Family(ABC):
         self.config = config
         self.processor = self.load_processor(load)
         self.token_id: int = config.image_token_id
+        self.marker_id = self.token_id  # A chat template writes this token for an image.
+        self.is_two_way = False  # If set, an image's tokens see each other both ways.
 
     def load_processor(self, load: Load) -> Any:
         return load("AutoProcessor")
@@ -51,6 +55,10 @@ class Family(ABC):
             text=text, images=[image], add_special_tokens=False, return_tensors="pt"
         )
         return tuple(inputs["input_ids"][0].tolist()), inputs
+
+    def join(self, pieces: Sequence[Ids]) -> Ids:
+        """Make one prompt of the tokens of texts and of the images between them."""
+        return tuple(itertools.chain.from_iterable(pieces))
 
     @abstractmethod
     def least_tokens(self, size: tuple[int, int] | None) -> int:
@@ -70,6 +78,11 @@ class Family(ABC):
 
         A row starts with the token's embedding. Any further columns are for `adapt_inputs`.
         """
+
+    @staticmethod
+    def embedded_ids(config: Any, ids: Tensor) -> Tensor:
+        """Return the ids whose embeddings stand for these tokens."""
+        return ids
 
     @staticmethod
     def adapt_inputs(
@@ -113,3 +126,19 @@ class SquareTiles(Family):
     def features(self, model: Any, tile: Tile) -> Tensor:
         vectors: Tensor = model.get_image_features(pixel_values=tile.pixels[None]).pooler_output[0]
         return vectors
+
+
+def check_sum(name: str, counts: Tensor, total: int, unit: str = "squares") -> None:
+    """Refuse a tensor that only counts what pixel_values has, unless it counts rightly."""
+    if (stated := counts.long().sum().item()) != total:
+        raise InputError(f"{name} stands for {stated} {unit}, but {PIXELS} has {total}", "tensors")
+
+
+def find_token(tokenizer: Any, token: str, stated: int | None = None) -> int:
+    """Return a token's id, which must be the one that config.json states, if it states one."""
+    ids: list[int] = tokenizer.encode(token, add_special_tokens=False)
+    if len(ids) != 1:
+        raise StartupError(f"the tokenizer has no token {token}")
+    if stated not in (None, ids[0]):
+        raise StartupError(f"{token} is {ids[0]} in the tokenizer, but {stated} in config.json")
+    return ids[0]
