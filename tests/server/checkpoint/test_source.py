@@ -6,7 +6,7 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import huggingface_hub
 import pytest
@@ -17,6 +17,7 @@ from sglang_ref_server.config import ServerConfig, StartupError
 from sglang_scheduler.text import Tokenizer
 from tests.support import tokenizer_folders as folders
 from tests.support.checkpoints import edit_json
+from tests.support.gguf_files import tiny_gguf
 
 NAME = "some/model"
 OLD, NEW = "a" * 40, "b" * 40
@@ -27,7 +28,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
 
-    def do_HEAD(self):
+    def do_POST(self):
+        form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        self.wfile.write(self.do_HEAD(form["paths"]))
+
+    def do_HEAD(self, only=None):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         hub.asked.append(path)
         parts = path.partition(f"/{NAME}")[2].strip("/").split("/", 2)
@@ -36,9 +41,13 @@ class Handler(BaseHTTPRequestHandler):
         files = hub.commits.get(commit, {})
         if verb == "resolve":
             body = files.get(member)
-        elif verb == "tree":
+            if span := self.headers["Range"]:
+                first, last = map(int, span.removeprefix("bytes=").split("-"))
+                body = body[first : last + 1]
+        elif verb in ("tree", "paths-info"):
             entries = [
-                {"type": "file", "path": n, "size": len(files[n]), "oid": "0"} for n in files
+                {"type": "file", "path": n, "size": len(files[n]), "oid": "0"}
+                for n in only or files
             ]
             body = json.dumps(entries).encode()
         else:
@@ -161,3 +170,30 @@ def test_a_cached_commit_without_weights_gives_way_to_the_newest(hub, model):
     edit_json(model / "config.json", {"max_position_embeddings": 300})
     hub.publish(model, NEW)
     assert load().context_length == 300
+
+
+@pytest.mark.thorough
+def test_a_gguf_file_is_chosen_as_sglang_does_and_fetched_alone(hub, tmp_path):
+    tiny_gguf(tmp_path / "repo" / "tiny-Q8_0.gguf")
+    hub.publish(tmp_path / "repo")
+    deployment = load()
+    assert Tokenizer.load(deployment.tokenizer_path).encode("a") == [97]
+
+    tiny_gguf(tmp_path / "repo" / "big" / "tiny-F16.gguf", "F16", tensors_per_file=12)
+    tiny_gguf(tmp_path / "repo" / "tiny-Q4_0.gguf", "Q4_0")
+    hub.publish(tmp_path / "repo", NEW, "more")
+    with pytest.raises(StartupError, match=r"has 3 GGUF models; add /FILE.gguf or :TYPE"):
+        load(revision="more")
+    assert load(f"{NAME}:f16", revision="more").backend["dtype"] == "float16"
+    chosen = load(f"{NAME}/tiny-Q8_0.gguf", revision="more").capabilities.weights
+    assert chosen.checksum() == deployment.capabilities.weights.checksum()
+    assert not list((tmp_path / "cache").rglob("*Q4_0*"))
+
+
+@pytest.mark.thorough
+def test_a_gguf_model_is_refused_from_its_header_before_it_is_fetched(hub, tmp_path):
+    tiny_gguf(tmp_path / "repo" / "tiny.gguf", metadata={"llama.attention.clamp_kqv": 8.0})
+    hub.publish(tmp_path / "repo")
+    with pytest.raises(StartupError, match="clamp_kqv is a setting that is not served"):
+        load()
+    assert not list((tmp_path / "cache").rglob("*.gguf"))

@@ -54,8 +54,9 @@ class Snapshot:
         from huggingface_hub import HfFileSystem
 
         try:
-            path = f"{self._name}@{self.folder.name}/{name}"
-            return io.BufferedReader(_RemoteFile(HfFileSystem().open(path, "rb")), _READ_BYTES)
+            hub = HfFileSystem(skip_instance_cache=True)
+            file = hub.open(f"{self._name}@{self.folder.name}/{name}", "rb", block_size=_READ_BYTES)
+            return io.BufferedReader(_RemoteFile(file), _READ_BYTES)
         except Exception as error:
             raise OSError(_cause(error)) from error
 

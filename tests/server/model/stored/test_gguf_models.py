@@ -1,5 +1,6 @@
 """A GGUF file gives the answers of transformers, and of the checkpoint that it was made from."""
 
+import functools
 import subprocess
 import sys
 
@@ -113,7 +114,9 @@ def test_a_split_llama_loads_without_transformers(llama, tmp_path):
 
 @pytest.mark.interop
 @pytest.mark.parametrize("ggml_type", ["F16", "Q8_0"])
-def test_smollm2_equals_transformers_on_the_same_file(ggml_type, tmp_path):
+def test_smollm2_equals_transformers_on_the_same_file(ggml_type, tmp_path, monkeypatch):
+    # transformers would parse the vocabulary several times, which takes seconds each time.
+    monkeypatch.setattr(gguf, "GGUFReader", functools.cache(gguf.GGUFReader))
     original = hub_folder(SMOLLM)
     path = to_gguf(original, tmp_path / "smollm2.gguf", ggml_type)
     theirs = AutoTokenizer.from_pretrained(tmp_path, gguf_file=path.name)
@@ -121,7 +124,8 @@ def test_smollm2_equals_transformers_on_the_same_file(ggml_type, tmp_path):
     with serve(path, max_total_tokens=512) as server, SchedulerClient(server.address) as client:
         assert server.deployment.backend["ops"] != "transformers"
         check(server, read_by_transformers(path), [Prompt(theirs.encode(text))])
-        assert "Paris" in client.chat(CHAT, temperature=0, max_new_tokens=30).text
+        (reply,) = client.chat(CHAT, temperature=0, max_new_tokens=30).completions
+        assert reply.text == "The capital of France is Paris."
         named = server.deployment.tokenizer_path
         for ours in (client.tokenizer(), Tokenizer.load(named)):
             assert ours.render_chat(CHAT) == text
