@@ -73,6 +73,11 @@ def test_a_model_that_goes_on_rightly_only_by_single_tokens_is_run_so(caplog):
     assert "one token at a time" in caplog.text
 
 
+def test_the_first_mamba_is_right_though_it_takes_no_mask_for_the_past():
+    model = zoo.build("mamba", **zoo.IDS, hidden_size=32, num_hidden_layers=2)
+    assert error_of_a_batch(model, CausalModel(model)) < 1e-4
+
+
 def test_rounding_in_16_bits_does_not_hide_that():
     model = with_fault("mamba2", forgets_unless_decoding).to(torch.bfloat16)
     assert CausalModel(model).batching.token_by_token

@@ -29,10 +29,12 @@ class PagedCache(DynamicCache):
         self._table = upload(page_ids, torch.int64, device)
         self._starts = upload([[span.start] for span in spans], torch.int64, device)
         # This is each cached and new token's place in its sequence. Padding has negative places.
-        self.places = self._starts + torch.arange(-self._past, self._count, device=device)
+        # A model that has only state sees no cached token, and its mask must cover none.
+        first = -self._past if pools.tokens else 0
+        self.places = self._starts + torch.arange(first, self._count, device=device)
         # Padding repeats the first token. An unwritten slot could hold NaN, which no mask hides.
         self._slots = self._slots_at(self.places.clamp(min=0))
-        self._new_slots = self._slots[:, self._past :]
+        self._new_slots = self._slots[:, -self._count :]
         self.layers = pools.layout.layers(self._past)
         self._keys_after = self._stand_in(self._past + self._count)
         if self._past:

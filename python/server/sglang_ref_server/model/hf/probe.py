@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import random
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ _TOLERANCE = {torch.float32: 0.001, torch.float16: 0.05, torch.bfloat16: 0.25}
 # Rounding in 16 bits could hide a fault, so a way must also come this close to the best way.
 _NOISE_FACTOR = 3
 # Attention changes past the lengths that these settings give. The probe passes the short ones.
-_LENGTH_SETTINGS = ("sliding_window", "attention_chunk_size", "index_topk", "window_size")
+_LENGTH_SETTINGS = re.compile(r".*window(_size)?|(.*_)?chunk_size|index(er)?_(topk|budget)")
 _SHORTEST, _LONGEST = 11, 128
 _PAGE_SIZE = 4
 _ROWS = 3  # So many of each span's last tokens are compared.
@@ -154,6 +155,6 @@ class _Probe:
 
 
 def _first_length(config: Any) -> int:
-    lengths = (getattr(config, name, None) for name in _LENGTH_SETTINGS)
+    lengths = (value for name, value in vars(config).items() if _LENGTH_SETTINGS.fullmatch(name))
     passable = (each + 1 for each in lengths if isinstance(each, int) and each <= _LONGEST)
     return max([_SHORTEST, *passable])
