@@ -153,7 +153,10 @@ def hidden_states(updates, index):
     return [x for each in updates if each.index == index for run in each.vectors for x in run]
 
 
-@pytest.mark.parametrize("seed", range(320))
+MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.thorough) for seed in range(245, 400)]
+
+
+@pytest.mark.parametrize("seed", [*range(245), *MORE_SEEDS])
 def test_every_sample_ends_once_with_its_solo_output_and_no_page_leaks(seed):
     bench, sent, max_length = storm(seed, 150 <= seed < 220, seed >= 220, has_images=seed % 3 == 0)
     load = bench.scheduler.load()
@@ -188,6 +191,7 @@ def test_the_storms_do_preempt_reuse_prefixes_and_accept_drafts():
     assert sum(0 < load.accepted_tokens < load.drafted_tokens for load in loads) >= 5
 
 
+@pytest.mark.thorough
 def test_the_storms_with_recurrent_state_do_preempt_and_resume_from_snapshots():
     benches = [storm(seed, is_limited=True)[0] for seed in range(220, 260)]
     loads = [bench.scheduler.load() for bench in benches if bench.runner.slots]

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Hashable, Sequence
 
 from .cache.pages import PageTable
@@ -11,6 +11,7 @@ from .corpus import Corpus
 from .job import Job, Sample
 from .kv_imports import find_import, take_import
 from .load import Limits
+from .parking import ParkedJobs
 from .prefill_budget import PrefillBudget
 from .runner import Capacity, StepPlan
 from .waiting import WaitingLine
@@ -37,10 +38,7 @@ class Planner:
         # pages and wait their turn.
         self._active: list[Sample] = []
         self._reach = 0  # The last step can have ended only this many of the first active samples.
-        # A parked job's reader is behind. Its samples keep their pages until others need them.
-        self._parked: set[Job] = set()
-        self._parked_with_pages: OrderedDict[Sample, None] = OrderedDict()
-        self.parked_samples = 0
+        self.parked = ParkedJobs()
         self.planned: list[Sample] = []  # Span i of the last plan belongs to sample i.
         # These samples shared a step that failed, each with a span that ended at this position.
         self._suspects: deque[tuple[Sample, int]] = deque()
@@ -57,7 +55,7 @@ class Planner:
         # A burst that is about to run is not a queue.
         free = 0 if self._short_of_pages else max(self.limits.max_running - len(self._active), 0)
         unstarted = len(self.waiting) - self.waiting.retracted  # Each stands for a whole request.
-        return unstarted + len(self._parked) >= self.limits.max_queued + free
+        return unstarted + len(self.parked) >= self.limits.max_queued + free
 
     def add(self, sample: Sample) -> None:
         cached = self.kv.cached_length(sample.page_key, sample.reusable_tokens)
@@ -100,12 +98,10 @@ class Planner:
 
     def park(self, job: Job) -> None:
         self._withdraw(job)
-        self._parked.add(job)
-        self.parked_samples += len(job.samples)
-        self._parked_with_pages |= {s: None for s in job.samples.values() if s.table.page_ids}
+        self.parked.add(job)
 
     def unpark(self, job: Job) -> None:
-        if not self._leave_parking(job):
+        if not self.parked.remove(job):
             return
         for sample in job.samples.values():
             if sample.table.page_ids:
@@ -114,7 +110,7 @@ class Planner:
                 self.waiting.add(sample, 0, retracted=True)
 
     def check_pages(self) -> None:
-        self.kv.check([sample.table for sample in (*self._active, *self._parked_with_pages)])
+        self.kv.check([sample.table for sample in (*self._active, *self.parked.with_pages)])
 
     def retract_all(self) -> None:
         while self._free_parked_pages():
@@ -159,27 +155,36 @@ class Planner:
     def _add_span(
         self, sample: Sample, plan: StepPlan, budget: PrefillBudget, pages_under_way: set[Hashable]
     ) -> None:
-        table, recurrent = sample.table, self.recurrent
-        found = None if sample.job.forked else find_import(sample, self.kv.epoch, self._token_bytes)
-        start, end = found.positions.stop if found else table.computed, len(sample)
-        count = end - start
-        if count > 1:  # Decoding is never made to wait for prefill's budget.
-            count = budget.take_whole(count) if self._whole_prompts else budget.take(count)
-            if recurrent:
-                count = budget.settle(count, recurrent.cut(table, count, end))
-            if count:
-                conditioning = sample.job.request.conditioning
-                count = budget.settle(count, conditioning.chunk_end(start, start + count) - start)
-            pages_under_way.add(self.kv.next_page(table, sample.page_key, end))
-        if not count:
-            return
+        table, end = sample.table, len(sample)
+        if end - table.computed > 1 or not sample.job.forked:
+            end = self._plan_prefill(sample, plan, budget, pages_under_way)
+            if end == table.computed:
+                return
+        if self.recurrent:
+            table.state_slot = self.recurrent.slots.writable(table.state_slot, plan.state_copies)
+        plan.spans.append(sample.span(table.computed, end))
+        self.planned.append(sample)
+
+    def _plan_prefill(
+        self, sample: Sample, plan: StepPlan, budget: PrefillBudget, pages_under_way: set[Hashable]
+    ) -> int:
+        """Plan any import of KV, and return the position up to which the step computes."""
+        job, table, length = sample.job, sample.table, len(sample)
+        found = None if job.forked else find_import(sample, self.kv.epoch, self._token_bytes)
+        start = found.positions.stop if found else table.computed
+        count = length - start
+        if count > 1:  # A single token is never made to wait for the budget.
+            granted = budget.take_whole(count) if self._whole_prompts else budget.take(count)
+            pages_under_way.add(self.kv.next_page(table, sample.page_key, length))
+            if not granted:
+                return table.computed
+            count = self.recurrent.cut(table, granted, length) if self.recurrent else granted
+            end = job.request.conditioning.chunk_end(start, start + count)
+            count = budget.settle(granted, end - start)
         if found:  # Only with a span does a failure of the import fail the sample.
             plan.kv_imports.append(found)
             self.cached_tokens += take_import(sample, found)
-        if recurrent:
-            table.state_slot = recurrent.slots.writable(table.state_slot, plan.state_copies)
-        plan.spans.append(sample.span(start, start + count))
-        self.planned.append(sample)
+        return start + count
 
     def _add_suspect(self, plan: StepPlan) -> None:
         """Plan a step for one sample alone, until it has passed the span that failed."""
@@ -201,18 +206,9 @@ class Planner:
 
     def _withdraw(self, job: Job) -> None:
         """Take the job's samples from wherever they are. The active ones are searched last."""
-        if not self._leave_parking(job) and self.waiting.remove_job(job) < len(job.samples):
+        if not self.parked.remove(job) and self.waiting.remove_job(job) < len(job.samples):
             self._active = [sample for sample in self._active if sample.job is not job]
         self._short_of_pages = False
-
-    def _leave_parking(self, job: Job) -> bool:
-        if job not in self._parked:
-            return False
-        self._parked.remove(job)
-        self.parked_samples -= len(job.samples)
-        for sample in job.samples.values():
-            self._parked_with_pages.pop(sample, None)
-        return True
 
     def _cached_table(self, sample: Sample) -> PageTable:
         table = PageTable()
@@ -224,9 +220,9 @@ class Planner:
             self.kv.release_forks(tables, len(job.request.prompt))
 
     def _free_parked_pages(self) -> bool:
-        if not self._parked_with_pages:
+        if not self.parked.with_pages:
             return False
-        self.kv.release(self._parked_with_pages.popitem(last=False)[0].table)
+        self.kv.release(self.parked.with_pages.popitem(last=False)[0].table)
         return True
 
     def _is_next(self, place: int) -> bool:

@@ -160,6 +160,7 @@ class Scheduler:
     def load(self) -> Load:
         planner = self._planner
         running = min(len(planner.active), self.limits.max_running)
+        parked = planner.parked.sample_count
         return Load(
             limits=self.limits,
             suspensions=self._suspensions,
@@ -168,8 +169,8 @@ class Scheduler:
             weights_digest=self._digest,
             cached_pages=len(self.kv.tree),
             running=running,
-            waiting=len(planner.waiting) + len(planner.active) - running + planner.parked_samples,
-            parked=planner.parked_samples,
+            waiting=len(planner.waiting) + len(planner.active) - running + parked,
+            parked=parked,
             retracted=planner.waiting.retracted,
             waiting_tokens=planner.waiting.uncached_tokens,
             used_tokens=self.kv.used_pages * self.kv.page_size,
