@@ -16,12 +16,13 @@ MARKS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 PATCH = 4  # So a token covers 8 by 8 pixels.
 PROCESSOR = {"patch_size": PATCH, "merge_size": 2, "temporal_patch_size": 2}
 PROCESSOR |= {"size": {"shortest_edge": 64, "longest_edge": 1 << 20}}
+PROCESSOR |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 # With a small theta, even the slowest axis turns far enough for a wrong position to show.
 _ROPE = {"rope_type": "default", "rope_theta": 10.0, "mrope_section": [2, 3, 3]}
 _PARTIAL = _ROPE | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-_WINDOWS = {"depth": 2, "fullatt_block_indexes": [1], "window_size": 16}
+_WINDOWS = {"depth": 2, "fullatt_block_indexes": [1]}
 _LEARNT = {"num_position_embeddings": 16}
 _DEEPSTACK = _LEARNT | {"depth": 3, "deepstack_visual_indexes": [0, 1]}
 # Each model_type has the family that it starts from, and what it adds to the text and the tower.
@@ -44,7 +45,8 @@ def write(kind, folder, patch=PATCH):
     family, text, tower = KINDS[kind]
     settings = dict(zoo.FAMILIES[family])
     settings["text_config"] = settings["text_config"] | text
-    settings["vision_config"] = settings["vision_config"] | tower | {"patch_size": patch}
+    sizes = {"patch_size": patch} | ({"window_size": 4 * patch} if tower is _WINDOWS else {})
+    settings["vision_config"] = settings["vision_config"] | tower | sizes
     zoo.write(zoo.build(kind, **settings), folder)
     processor = PROCESSOR | {"patch_size": patch}
     named = {"image_processor_type": "Qwen2VLImageProcessorFast"}
