@@ -27,13 +27,14 @@ TOKENS = 3
 
 
 def chat_with(images):
+    """Each image leads its message, since smg would move it there."""
     first, second = (
         {"type": "image_url", "image_url": {"url": zoo_qwen.data_url(each)}} for each in images
     )
     return [
         {"role": "user", "content": [first, {"type": "text", "text": "What?"}]},
         {"role": "assistant", "content": "Noise."},
-        {"role": "user", "content": [{"type": "text", "text": "And"}, second]},
+        {"role": "user", "content": [second, {"type": "text", "text": "And?"}]},
     ]
 
 
@@ -74,7 +75,7 @@ def check(seer, ids, logprobs):
 def check_openai(seer, client):
     # smg drops a token that ends inside a character, so the choice is among letters.
     options = {"temperature": 0, "max_tokens": 1, "logprobs": True}
-    options["extra_body"] = {"regex": LETTERS}
+    options["extra_body"] = {"regex": LETTERS, "separate_reasoning": False}
     model = client.models.list().data[0].id
     reply = client.chat.completions.create(model=model, messages=seer.messages, **options)
     assert reply.usage.prompt_tokens == len(seer.prompt.ids)
