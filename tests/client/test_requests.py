@@ -49,6 +49,7 @@ def test_zero_differs_from_unset(sent):
 
 
 # Each option's value, and the part of the request that it sets.
+EXPERTS = "routed_experts_start_len"
 FURTHER = {
     "regex": ("a", {"sampling_params": {"regex": "a"}}),
     "json_schema": ({"type": "null"}, {"sampling_params": {"json_schema": '{"type": "null"}'}}),
@@ -59,6 +60,8 @@ FURTHER = {
     "lora_id": ("a", {"lora_id": "a"}),
     "logit_processor": ("p", {"custom_logit_processor": "p"}),
     "hidden_states": (True, {"return_hidden_states": True}),
+    "routed_experts": (True, {"sampling_params": {"custom_params": {EXPERTS: 0}}}),
+    "routed_experts_from": (2, {"sampling_params": {"custom_params": {EXPERTS: 2}}}),
     "require_reasoning": (True, {"require_reasoning": True}),
     "input_embeds": ([[1], [2], [3]], {"input_embeds": [1, 2, 3]}),
     "images": ([b"x"], {"mm_inputs": {"image_data": [b"x"]}}),
@@ -69,7 +72,7 @@ FURTHER = {
 
 @pytest.mark.parametrize("name", FURTHER)
 def test_a_further_option_sets_its_own_field_alone(server, sent, name):
-    server.offer("priority", "cache_salt", "image_data")
+    server.offer("priority", "cache_salt", "image_data", EXPERTS)
     value, part = FURTHER[name]
     expected = pb.GenerateRequest()
     expected.CopyFrom(sent([1, 2, 3], request_id="a"))

@@ -29,6 +29,12 @@ def test_admin_pauses_and_names_the_weights():
     assert "--- PASS: TestStateShowsPausesAndVersions" in output
 
 
+@pytest.mark.thorough
+def test_go_reads_routed_experts_and_dumps_their_record():
+    output = run_real_server_tests("admin", "-run=^TestRoutedExperts", variables=COMMAND)
+    assert "--- PASS: TestRoutedExpertsAndTheirRecord" in output
+
+
 def test_admin_updates_from_a_folder_as_python_does(checkpoint, tmp_path):
     from safetensors.torch import load_file, save_file
 

@@ -4,6 +4,7 @@ package admin_test
 
 import (
 	"os"
+	"path/filepath"
 	"slices"
 	"testing"
 
@@ -64,5 +65,26 @@ func TestAFolderReplacesTheWeights(t *testing.T) {
 	}
 	if after := must(control.WeightsChecksum(ctx)); after == before || after != os.Getenv("NEXT_CHECKSUM") {
 		t.Errorf("the checksum went from %s to %s", before, after)
+	}
+}
+
+func TestRoutedExpertsAndTheirRecord(t *testing.T) {
+	ctx, folder := t.Context(), t.TempDir()
+	server := schedulertest.Start(t, "--enable-return-routed-experts",
+		"--expert-distribution-recorder-mode", "stat", "--expert-distribution-recorder-dir", folder)
+	if err := server.Admin.StartExpertRecord(ctx); err != nil {
+		t.Fatal(err)
+	}
+	request := scheduler.Request{InputIDs: []uint32{5, 6, 7}, MaxNewTokens: scheduler.Ptr(1), RoutedExpertsFrom: 1}
+	rows := must(server.Client().Generate(ctx, request)).Completions[0].RoutedExperts
+	if want := [][]int32{{0, 0, 9, 10, 11, 12}, {0, 0, 11, 12, 13, 14}}; !slices.EqualFunc(rows, want, slices.Equal) {
+		t.Errorf("the experts are %v, want %v", rows, want)
+	}
+	if err := server.Admin.StopExpertRecord(ctx); err != nil {
+		t.Fatal(err)
+	}
+	path := must(server.Admin.DumpExpertRecord(ctx))
+	if _, err := os.Stat(path); err != nil || filepath.Dir(path) != folder {
+		t.Errorf("the dump is at %q: %v", path, err)
 	}
 }

@@ -50,6 +50,14 @@ RESTORED = {
     "Embedding.values = 1: repeated float",
     "Embedding.index = 2: int32",
 }
+# Only a request that uses the extension `routed_experts_start_len` gets this field.
+OWN = {
+    "GenerateComplete.routed_experts = 1000: RoutedExperts",
+    "RoutedExperts",
+    "RoutedExperts.ids = 1: bytes",
+    "RoutedExperts.layers = 2: uint32",
+    "RoutedExperts.top_k = 3: uint32",
+}
 
 
 def field_type(field: FieldDescriptorProto, message: DescriptorProto) -> str:
@@ -100,11 +108,12 @@ def served(schema: str) -> list[FileDescriptorProto]:
     return [file for file in described if not file.name.startswith("google/")]
 
 
-def test_the_schema_is_upstreams_plus_the_restored_fields():
+def test_the_schema_is_upstreams_plus_the_restored_fields_and_our_own():
     ours = facts(served("sglang"))
     upstream = facts(loaded(upstream_common.DESCRIPTOR, upstream_scheduler.DESCRIPTOR))
     assert upstream - ours == set()
-    assert {fact.replace(".sglang.grpc.scheduler.", "") for fact in ours - upstream} == RESTORED
+    added = {fact.replace(".sglang.grpc.scheduler.", "") for fact in ours - upstream}
+    assert added == RESTORED | OWN
 
 
 @pytest.mark.parametrize(
