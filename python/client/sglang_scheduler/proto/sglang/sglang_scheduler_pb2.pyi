@@ -5,8 +5,9 @@ The service between a gateway or client and one SGLang worker. It works on token
 text into ids and back is the caller's job.
 
 This schema is a superset: that of smg-grpc-proto 0.4.28, plus the in-band errors and nested
-Embed reply of sglang 0.5.6 that it dropped. Names, numbers and types are upstream's. The
-comments are ours, and give sglang-ref-server's behaviour wherever servers differ.
+Embed reply of sglang 0.5.6 that it dropped. Names, numbers and types are upstream's, apart
+from RoutedExperts. The comments are ours, and give sglang-ref-server's behaviour wherever
+servers differ.
 
 Terms: P is the prompt's length in tokens, a "sample" is one of a request's n outputs, and a
 logprob is a natural logarithm that may be -inf.
