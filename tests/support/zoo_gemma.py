@@ -35,8 +35,18 @@ _GEMMA4_IDS |= {"audio_token_id": 303, "video_token_id": 306, "vision_config": _
 _LARGE = {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0}
 _LARGE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _SMALL = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_NO_TOWER = {"patch_size": 2, "mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 80}
+_UNIFIED = {key: each for key, each in (_GEMMA4_TEXT | _LARGE).items() if "per_layer" not in key}
+# With a cap on its logits, Gemma 3 runs on eager attention, whose masks have another form.
+_CAPPED = zoo.FAMILIES["gemma3"]["text_config"] | {"attn_logit_softcapping": 50.0}
+_GEMMA3_PARTS = {"vision_config": _SIGLIP, "mm_tokens_per_image": 16}
 KINDS = {
-    "gemma3": ("gemma3", {"vision_config": _SIGLIP, "mm_tokens_per_image": 16}),
+    "gemma3": ("gemma3", _GEMMA3_PARTS),
+    "gemma3_capped": ("gemma3", _GEMMA3_PARTS | {"text_config": _CAPPED}),
+    "gemma4_unified": (
+        "gemma4",
+        _GEMMA4_IDS | {"text_config": _UNIFIED, "vision_config": _NO_TOWER},
+    ),
     "gemma4_large": ("gemma4", _GEMMA4_IDS | {"text_config": _GEMMA4_TEXT | _LARGE}),
     "gemma4_small": ("gemma4", _GEMMA4_IDS | {"text_config": _GEMMA4_TEXT | _SMALL}),
     "llama4": (
@@ -64,7 +74,9 @@ class Seer:
 
     def __init__(self, name, folder, template=None, words=()):
         self.kind, settings = KINDS[name]
-        self.folder = zoo.write(zoo.build(self.kind, **settings), folder)
+        self._is_unified = name == "gemma4_unified"
+        model = zoo.build(name if self._is_unified else self.kind, **settings)
+        self.folder = zoo.write(model, folder)
         self.marker = MARKERS[self.kind]
         self._write_processor(template, words)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -91,6 +103,10 @@ class Seer:
         made = dict(pictures(images, return_tensors="pt"))
         expand, marks = transformers.Gemma4Processor.replace_image_token, SimpleNamespace(**_GEMMA4)
         text = self._fill(text, [expand(marks, made, index) for index in range(len(images))])
+        if self._is_unified:
+            parts = zip(made["pixel_values"], made["image_position_ids"], strict=True)
+            merged = zip(*(_merge_patches(*each) for each in parts), strict=True)
+            made["pixel_values"], made["image_position_ids"] = map(torch.stack, merged)
         return text, {name: made[name] for name in ("pixel_values", "image_position_ids")}
 
     def _llama4(self, text, images):
@@ -120,7 +136,24 @@ class Seer:
         )
         files = {"tokenizer.json": words, "tokenizer_config.json": settings}
         files["preprocessor_config.json"] = PICTURES[self.kind]
+        if self._is_unified:
+            name = {"image_processor_type": "Gemma4UnifiedImageProcessor"}
+            files["processor_config.json"] = {
+                "image_processor": files.pop("preprocessor_config.json") | name
+            }
         if self.kind == "gemma3":
             files["processor_config.json"] = {"image_seq_length": 16}
         for name, values in files.items():
             (self.folder / name).write_text(json.dumps(values))
+
+
+def _merge_patches(patches, positions):
+    """Make one patch of each 3 by 3, as the processor of gemma4_unified does with torchvision."""
+    merged, places = torch.zeros(70, 6, 6, 3), torch.full((70, 2), -1)
+    columns = (int(positions[:, 0].max()) + 1) // 3
+    for patch, (x, y) in zip(patches, positions.tolist(), strict=True):
+        if x >= 0:
+            index = y // 3 * columns + x // 3
+            merged[index, y % 3 * 2 :, x % 3 * 2 :][:2, :2] = patch.view(2, 2, 3)
+            places[index] = torch.tensor([x // 3, y // 3])
+    return merged.flatten(1), places

@@ -19,6 +19,7 @@ from tests.support.zoo_gemma import IMAGE, KINDS, Seer
 pytestmark = pytest.mark.thorough
 
 TALL, WIDE, SMALL = picture(0, (50, 30)), picture(1, (20, 70)), picture(2, (9, 11))
+RELATIVES = ("gemma3_capped", "gemma4_unified")  # Only their masks and patches differ.
 TWO = "Compare\n{}{}\n\nboth of these, please."
 
 
@@ -65,7 +66,11 @@ def distance(seer, prompt, tensors):
     return (seer.reference.logprobs(prompt) - seer.reference.logprobs(other))[-1].abs().max()
 
 
-def test_images_match_transformers_however_they_are_computed(seer):
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in RELATIVES)) for x in KINDS]
+)
+def test_images_match_transformers_however_they_are_computed(seers, name):
+    seer = seers(name)
     prompts = [seer.prompt(TWO, TALL, WIDE), seer.prompt("Only text"), seer.prompt("{}?", SMALL)]
     check_every_way(seer.folder, prompts, seer.reference)
 
@@ -78,7 +83,7 @@ def test_the_reference_shows_another_image_and_causal_attention(seers):
         assert distance(seer, prompt, other.tensors) > 20 * TOLERANCE
         causal = {key: each for key, each in prompt.tensors.items() if "token_type" not in key}
         is_two_way = distance(seer, prompt, causal) > 20 * TOLERANCE
-        assert is_two_way == (name in ("gemma3", "gemma4_large"))
+        assert is_two_way == (name not in ("gemma4_small", "llama4"))
 
 
 def test_images_after_cached_prefixes_of_other_lengths_share_a_pass(seer):
@@ -105,7 +110,7 @@ def test_files_may_come_with_the_ids_that_a_processor_has_expanded(seer):
         check(seer, dataclasses.replace(prompt, sent=None))
 
 
-def test_a_file_that_is_decoded_in_a_child_process_gives_the_same(seers):
+def test_a_family_can_be_sent_to_the_process_that_decodes_large_files(seers):
     for seer in map(seers, ("gemma3", "gemma4_small", "llama4")):
         family = seer.server.deployment.capabilities.images.family
         ids, tensors = pickle.loads(pickle.dumps(family)).process(TALL)
@@ -119,6 +124,7 @@ def test_a_file_that_is_decoded_in_a_child_process_gives_the_same(seers):
     [
         ("gemma3", {"num_crops": [0, 0], "num_patches": [1, 1]}),
         ("gemma4_large", {"num_soft_tokens_per_image": [60, 60]}),
+        ("gemma4_unified", {"num_soft_tokens_per_image": [60, 60]}),
         ("llama4", {"aspect_ratios": [[2, 2], [1, 3]], "patches_per_image": [5, 4]}),
     ],
 )

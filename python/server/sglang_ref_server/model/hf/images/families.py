@@ -2,7 +2,7 @@
 
 from .family import Family
 from .gemma3 import Gemma3
-from .gemma4 import Gemma4
+from .gemma4 import Gemma4, Gemma4Unified
 from .idefics3 import Idefics3
 from .llama4 import Llama4
 from .llava import Llava
@@ -11,6 +11,7 @@ from .qwen import Qwen2Vl, Qwen3Vl
 FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,
     "gemma4": Gemma4,
+    "gemma4_unified": Gemma4Unified,
     "idefics3": Idefics3,
     "llama4": Llama4,
     "llava": Llava,

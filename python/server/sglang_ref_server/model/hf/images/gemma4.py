@@ -10,7 +10,7 @@ from ....backend import Ids, InputError
 from ....config import StartupError
 from ....engine.runner import Span
 from .family import Family, Load, Tile, check_sum
-from .two_way import SLIDING, with_two_way_masks
+from .two_way import FULL, SLIDING, with_two_way_masks
 
 _POSITIONS = ("image_position_ids", "pixel_position_ids")  # The second is vLLM's name.
 _COUNTS = "num_soft_tokens_per_image"
@@ -29,13 +29,18 @@ class Gemma4(Family):
             if (found := getattr(self.processor, key, None)) != (wanted := getattr(tower, key)):
                 raise StartupError(f"the processor's {key} is {found}, but the model's is {wanted}")
         self.is_two_way = config.text_config.use_bidirectional_attention == "vision"
-        self._kernel: int = tower.pooling_kernel_size
+        self._patch, self._kernel, self._longest = self.geometry(tower)
+
+    def geometry(self, tower: Any) -> tuple[int, int, int]:
+        """Return a patch's side in pixels, and a token's and the longest image's in patches."""
+        return tower.patch_size, tower.pooling_kernel_size, tower.position_embedding_size
 
     def load_processor(self, load: Load) -> Any:
         return load("Gemma4ImageProcessorPil")  # The whole processor needs torchvision, for video.
 
     def process(self, image: Any) -> tuple[Ids, Mapping[str, Tensor]]:
-        tensors = self.processor([image], return_tensors="pt")
+        sides = {"patch_size": self._patch, "pooling_kernel_size": self._kernel}
+        tensors = self.processor([image], **sides, return_tensors="pt")
         tokens = (self.token_id,) * int(tensors[_COUNTS][0])
         return (self.config.boi_token_id, *tokens, self.config.eoi_token_id), tensors
 
@@ -43,7 +48,7 @@ class Gemma4(Family):
         return 1
 
     def check(self, pixels: Tensor, tensors: Mapping[str, Tensor]) -> None:
-        width = 3 * self.config.vision_config.patch_size**2
+        width = 3 * self._patch**2
         if pixels.dim() < 2 or pixels.shape[-1] != width:
             shapes = f"[images, patches, {width}], got {list(pixels.shape)}"
             raise InputError(f"the shape must be {shapes}")
@@ -95,8 +100,20 @@ class Gemma4(Family):
 
     def _is_grid(self, positions: Tensor) -> bool:
         columns, rows = (last + 1 for last in positions[-1].tolist())
-        longest = self.config.vision_config.position_embedding_size
-        if any(side % self._kernel or not 0 < side <= longest for side in (columns, rows)):
+        if any(side % self._kernel or not 0 < side <= self._longest for side in (columns, rows)):
             return False
         places = torch.arange(len(positions))
         return torch.equal(positions, torch.stack([places % columns, places // columns], dim=1))
+
+
+class Gemma4Unified(Gemma4):
+    """It has no tower. Each token is made from one large patch, which is Gemma 4's square."""
+
+    def geometry(self, tower: Any) -> tuple[int, int, int]:
+        return tower.patch_size * tower.pooling_kernel_size, 1, tower.mm_posemb_size
+
+    @staticmethod
+    def adapt_inputs(
+        model: Any, inputs: dict[str, Any], spans: Sequence[Span], places: Tensor
+    ) -> dict[str, Any]:
+        return with_two_way_masks(model, inputs, spans, places, (FULL, SLIDING), past_window=True)

@@ -18,25 +18,30 @@ def with_two_way_masks(
     spans: Sequence[Span],
     places: Tensor,
     layer_types: Collection[str],
+    *,
+    past_window: bool = False,
 ) -> dict[str, Any]:
-    """Give each type of layer its mask, if the spans have whole inserts. Others stay causal."""
+    """Give each type of layer its mask, if the spans have whole inserts.
+
+    Only the given types attend both ways. A sliding window still hides an insert's earlier tokens,
+    unless `past_window` is set.
+    """
     whole = [each for each in overlaps(spans) if each[0].is_whole]
     if not whole:
         return inputs
-    own = places[:, -len(spans[0].token_ids) :]
-    # A token sees up to its own place, or to the last place of its insert.
-    reach = own.flatten().clone()
+    own = places[:, -len(spans[0].token_ids) :].contiguous()
+    starts, lasts = own.clone(), own.clone()  # These bound each token's insert, or the token.
     for insert, part, rows in whole:
         assert part == slice(0, insert.end - insert.start), "a pass has only part of an image"
-        reach[rows] = insert.end - 1
+        starts.view(-1)[rows], lasts.view(-1)[rows] = insert.start, insert.end - 1
     config, masks = model.config.get_text_config(), {}
     for layer_type in set(config.layer_types):
         keys, first = places, torch.zeros_like(own)
-        if layer_type == SLIDING:  # The window bounds only the past, and so does the cache.
+        if layer_type == SLIDING:  # The cache gives such a layer no keys from before its window.
             behind = config.sliding_window - 1
             keys, first = places[:, -(behind + own.shape[1]) :], (own - behind).clamp(min=0)
-        last = reach.view_as(own) if layer_type in layer_types else own
-        keys = keys[:, None, None]
+            first = first.minimum(starts) if past_window else first
+        keys, last = keys[:, None, None], lasts if layer_type in layer_types else own
         mask = (first[:, None, :, None] <= keys) & (keys <= last[:, None, :, None])
         if config._attn_implementation == "eager":  # That adds its mask to the scores.
             mask = (~mask).to(model.dtype) * torch.finfo(model.dtype).min
