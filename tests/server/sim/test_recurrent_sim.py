@@ -9,6 +9,7 @@ from sglang_ref_server.assemble import Assembler
 from sglang_ref_server.config import ServerConfig, StartupError
 from sglang_ref_server.worker.disk.settings import DiskSettings
 from sglang_ref_server.worker.errors import CallError
+from sglang_ref_server.worker.generation.params import TurnParams
 from sglang_scheduler import SchedulerClient
 from tests.support.servers import serve
 from tests.support.workers import bare_worker, generate, in_event_loop, outcomes, read, start
@@ -59,6 +60,16 @@ async def test_samples_go_on_after_a_pause(pause):
             await pausing.resume_memory(weights=False, kv_cache=True)
         await pausing.resume()
         assert outcomes([first, *await read(replies)]) == await with_kv(**SAMPLED)
+
+
+@in_event_loop
+async def test_a_sessions_next_turn_resumes_within_the_last_output():
+    async with bare_worker(sim_recurrent=True) as worker:
+        worker.sessions.open("s")
+        await start(worker, "a", PROMPT, max_new_tokens=50, turn=TurnParams(session_id="s"))
+        replies = await start(worker, "b", (7, 8), turn=TurnParams(session_id="s", parent_id="a"))
+    assert replies[-1].update.cached_tokens == 240
+    assert outcomes(replies) == await with_kv(prompt=replies[-1].update.request.prompt)
 
 
 def test_a_client_sees_cached_tokens_for_a_shared_prefix():
