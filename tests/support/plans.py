@@ -13,9 +13,8 @@ PICKS_PER_PASS = 4
 
 def load_model(folder, **flags):
     sizes = {"max_total_tokens": 128, "max_running_requests": 4, "context_length": 32}
-    return select_loader(folder, ServerConfig(model_path="", **sizes, **flags), lambda _: None)(
-        folder, folder
-    )
+    config = ServerConfig(model_path="", **sizes, **flags)
+    return select_loader(folder, config, lambda _: None).load(folder, folder)
 
 
 def _pick(position, sampling, logprobs=None, **fields):

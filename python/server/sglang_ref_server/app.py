@@ -54,14 +54,21 @@ class Server:
 @contextlib.asynccontextmanager
 async def serving(config: ServerConfig) -> AsyncIterator[list[Server]]:
     """Serve inside the block. Leaving it lets open requests finish first."""
-    configs = [_for_worker(config, number) for number in range(config.workers)]
-    _check_ports(configs)
+    if config.dry_run:
+        raise StartupError("--dry-run serves nothing, so only the command takes it")
+    configs = worker_configs(config)
     start = partial(_start, read_access(config), Assembler(config))
     closers = [contextlib.AsyncExitStack() for _ in configs]
     try:
         yield [await start(*pair) for pair in zip(configs, closers, strict=True)]
     finally:
         await asyncio.gather(*(closer.aclose() for closer in closers))
+
+
+def worker_configs(config: ServerConfig) -> list[ServerConfig]:
+    configs = [_for_worker(config, number) for number in range(config.workers)]
+    _check_ports(configs)
+    return configs
 
 
 def _check_ports(configs: Sequence[ServerConfig]) -> None:
@@ -82,7 +89,8 @@ def _check_ports(configs: Sequence[ServerConfig]) -> None:
             if port and flags.setdefault(port, flag) != flag:
                 why = ", since each of the --workers takes the next" * (len(configs) > 1)
                 raise StartupError(f"{flags[port]} and {flag} both need port {port}{why}")
-            if flag != "--metrics-port":  # Its own error names the flag, which has a default.
+            # The metrics' own error names the flag, which has a default.
+            if flag != "--metrics-port" and not config.dry_run:
                 check_port(config.host, port)
 
 

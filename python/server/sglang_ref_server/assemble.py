@@ -19,8 +19,8 @@ from .config import SIM, ServerConfig, StartupError
 from .engine.cache.slots import slots_for_samples
 from .engine.load import Limits
 from .engine.loop import Engine
-from .engine.runner import Capacity
 from .engine.scheduler import Scheduler
+from .forecast import Forecast, refuse_conflicts
 from .grammar.compiler import Compiler
 from .kv_origin import kv_origin
 from .worker.adapters import Adapters, Slot
@@ -31,13 +31,15 @@ from .worker.tokenizing import TextEncoder
 
 _log = logging.getLogger(__name__)
 
-_Prepared = tuple[Path, Callable[[], LoadedModel]]  # This is a model's folder and its loader.
+# This is a model's folder, its loader, and what it will be.
+_Prepared = tuple[Path, Callable[[], LoadedModel], Forecast]
 
 
 class Assembler:
     """Builds a process's engines at its start.
 
     It finds once what their workers share: files, the tokenizer, compiled grammars and threads.
+    In a dry run it fetches no weights, and only `forecast` is of use.
     """
 
     def __init__(self, config: ServerConfig) -> None:
@@ -50,18 +52,20 @@ class Assembler:
         self._grammars: Compiler | None = None
         prepare = self._prepare_sim if config.model_path == SIM else self._prepare_torch
         try:
-            self._folder, self._load = prepare(config)
+            self._folder, self._load, self.forecast = prepare(config)
         except OutdatedCache:
-            self._folder, self._load = prepare(config)
+            self._folder, self._load, self.forecast = prepare(config)
         tokenizer, folder = self._tokenizer, self._tokenizer_folder
         self._encode_text = TextEncoder(tokenizer, folder) if tokenizer and folder else None
 
     def build(self, config: ServerConfig) -> tuple[Engine, Deployment, Adapters]:
         """Load the model, and return what a worker needs. The engine is not started yet."""
         model, tokenizer = _with_experts(self._load(), config), self._tokenizer
-        if config.is_disaggregated and not model.capabilities.generates:
-            raise StartupError("--disaggregation-mode needs a model that generates")
-        _refuse_what_the_cache_cannot(config, model.runner.capacity)
+        refuse_conflicts(config, model.capabilities.generates, model.runner.capacity)
+        if config.max_mamba_cache_size and not model.runner.capacity.state_slots:
+            _log.warning(
+                "ignoring --max-mamba-cache-size, since the model keeps no recurrent state"
+            )
         metadata = read_metadata(self._folder, tokenizer, model.capabilities.vocab_size)
         if tokenizer and not self._grammars:
             self._grammars = Compiler(tokenizer, metadata.vocab_size, metadata.eos_token_ids)
@@ -100,7 +104,7 @@ class Assembler:
         self._tokenizer, self._tokenizer_folder = tokenizer, folder
         metadata = read_metadata(folder, tokenizer, sim.vocab_size(folder, tokenizer))
         language = sim.Language(tokenizer, metadata.vocab_size, metadata.eos_token_ids)
-        return folder, partial(sim.load, config, language)
+        return folder, partial(sim.load, config, language), sim.forecast(config)
 
     def _prepare_torch(self, config: ServerConfig) -> _Prepared:
         from .model.build import select_loader
@@ -109,8 +113,13 @@ class Assembler:
         source = Source("--model-path", _expand(config.model_path), config.revision)
         folder = source.folder
         source.fetch_config()
-        load = select_loader(folder, config, source.member)
-        source.fetch_weights()
+        loader = select_loader(folder, config, source.member)
+        load, forecast = loader.load, loader.forecast()
+        if config.dry_run:
+            source.find_weights()
+        else:
+            forecast.check(config, forecast.least_weight_bytes)
+            source.fetch_weights()
         if source.is_local:
             _refuse_unlisted_adapter(folder, config)
         if not config.is_embedding:
@@ -123,7 +132,7 @@ class Assembler:
         except StartupError:  # Even without using one, the server hands it out if it can.
             if config.tokenizer_path or not config.skip_tokenizer_init:
                 raise
-        return folder, lambda: profiled(load(folder, self._tokenizer_folder or folder))
+        return folder, lambda: profiled(load(folder, self._tokenizer_folder or folder)), forecast
 
 
 def _with_experts(model: LoadedModel, config: ServerConfig) -> LoadedModel:
@@ -177,20 +186,6 @@ def _refuse_unlisted_adapter(folder: Path, config: ServerConfig) -> None:
             f"{folder} has an adapter_config.json beside its weights; merge or move the adapter, "
             "or serve it under a name with --lora-paths"
         )
-
-
-def _refuse_what_the_cache_cannot(config: ServerConfig, capacity: Capacity) -> None:
-    can, subject = capacity.abilities, "cannot work with a model that has recurrent state"
-    if config.speculative_algorithm and not can.rolls_back:
-        raise StartupError(f"--speculative-algorithm {subject}, which cannot forget a wrong draft")
-    for flag, is_set in (
-        ("--disaggregation-mode", config.is_disaggregated),
-        ("--hicache-storage-backend", config.hicache_storage_backend),
-    ):
-        if is_set and not can.resumes_at_pages:
-            raise StartupError(f"{flag} {subject}, which pages do not hold")
-    if config.max_mamba_cache_size and not capacity.state_slots:
-        _log.warning("ignoring --max-mamba-cache-size, since the model keeps no recurrent state")
 
 
 def _named_path(entry: str) -> tuple[str, str]:

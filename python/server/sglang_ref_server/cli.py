@@ -54,6 +54,7 @@ class _Command(click.Command):
     help="A Hugging Face name, a checkpoint folder, 'tiny' (no download) or 'sim' (no torch).",
 )
 @_option("--revision", "Branch, tag or commit of a hub model.  [default: main]")
+@_option("--dry-run", "Only say whether the model will be served, and what it needs.", is_flag=True)
 @_option("--host", "Address to listen on.")
 @_option("--port", "Port to listen on; 0 picks a free one.", type=click.IntRange(0, 65535))
 @_option(
@@ -316,8 +317,13 @@ def main(**flags: Any) -> None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
     from .app import run
+    from .dry_run import report
 
     try:
-        run(config)
+        if config.dry_run:
+            for line in report(config):
+                click.echo(line)
+        else:
+            run(config)
     except StartupError as error:
         raise click.ClickException(" ".join(str(error).split())) from None

@@ -26,6 +26,7 @@ class ServerConfig:
 
     model_path: str
     revision: str | None = None
+    dry_run: bool = False
     host: str = "127.0.0.1"
     port: int = 30000
     http_port: int | None = None

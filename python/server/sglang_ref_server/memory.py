@@ -28,7 +28,7 @@ def require_room(size: int) -> None:
     Linux grants more memory than it has, and kills a process that goes on to use it. So work whose
     size a caller chooses asks here first.
     """
-    if size + _SPARE_BYTES <= _available_bytes():
+    if size + _SPARE_BYTES <= available_bytes():
         with contextlib.suppress(OSError):  # This finds the limits of the process itself.
             mmap.mmap(-1, size + _SPARE_BYTES, flags=mmap.MAP_PRIVATE).close()
             return
@@ -50,7 +50,7 @@ def return_to_system() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _available_bytes() -> float:
+def available_bytes() -> float:
     """Estimate generously, since a wrong refusal would turn away work that fits."""
     available, swap = math.inf, 0
     with contextlib.suppress(OSError, ValueError):

@@ -12,8 +12,10 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, hf_api
 
+from sglang_ref_server import memory
 from sglang_ref_server.assemble import Assembler
 from sglang_ref_server.config import ServerConfig, StartupError
+from sglang_ref_server.dry_run import report
 from sglang_scheduler.text import Tokenizer
 from tests.support import tokenizer_folders as folders
 from tests.support.checkpoints import edit_json
@@ -197,3 +199,35 @@ def test_a_gguf_model_is_refused_from_its_header_before_it_is_fetched(hub, tmp_p
     with pytest.raises(StartupError, match="clamp_kqv is a setting that is not served"):
         load()
     assert not list((tmp_path / "cache").rglob("*.gguf"))
+
+
+def fetched(hub):
+    return {path.rpartition("/")[2] for path in hub.asked if "/resolve/" in path}
+
+
+def dry_run():
+    return list(report(ServerConfig(model_path=NAME, device="cpu", dry_run=True)))
+
+
+def test_a_dry_run_asks_for_no_weights(hub, model):
+    hub.publish(model)
+    assert f"\n{NAME} will be served." in dry_run()
+    assert "tokenizer.json" in fetched(hub)
+    assert not any("safetensors" in name for name in fetched(hub))
+
+
+def test_a_dry_run_sees_that_there_are_only_pickles(hub, model):
+    hub.publish(model)
+    files = hub.commits[OLD]
+    hub.commits[OLD] = {name.replace("safetensors", "bin"): data for name, data in files.items()}
+    with pytest.raises(StartupError, match=r"has no model\.safetensors.*never pickles"):
+        dry_run()
+    assert not any(".bin" in name for name in fetched(hub))
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_download(hub, model, monkeypatch):
+    hub.publish(model)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 2048)
+    with pytest.raises(StartupError, match=r"does not fit: .* KiB, but cpu has 2\.0 KiB free; try"):
+        load()
+    assert not any("safetensors" in name for name in fetched(hub))

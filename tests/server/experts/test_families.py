@@ -96,7 +96,7 @@ def test_the_experts_are_those_that_transformers_chooses(kind, tmp_path):
     ("kind", "words"),
     [
         ("qwen3", "needs a mixture of experts"),
-        ("phi3", "Phi3ForCausalLM has no `experts`"),
+        ("phi3", "needs a mixture of experts"),
         ("jetmoe", "the routing of JetMoeForCausalLM cannot be read"),
     ],
 )

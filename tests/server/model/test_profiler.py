@@ -62,7 +62,7 @@ def no_room(*_):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(memory, "_available_bytes"), (traces.profile, "export_chrome_trace")]
+    ("owner", "name"), [(memory, "available_bytes"), (traces.profile, "export_chrome_trace")]
 )
 @in_event_loop
 async def test_a_shortage_ends_the_profile_and_no_request(folder, monkeypatch, owner, name):

@@ -106,6 +106,15 @@ class Source:
                 break
         self._require(lambda: weight_files(self.folder))
 
+    def find_weights(self) -> None:
+        """Refuse a model whose weights `fetch_weights` would not find, and fetch none of them."""
+        if self._snapshot is None:
+            self.fetch_weights()
+        elif not self._gguf:
+            self._fetch(TOKENIZER_FILES)
+            if self._snapshot.names().isdisjoint(entries := weight_entry_names(self.folder)):
+                self._require(lambda: [self.folder / entries[0]])
+
     def fetch_tokenizer(self) -> None:
         """Get a tokenizer.json, or an older kind of tokenizer to convert."""
         if self._gguf:

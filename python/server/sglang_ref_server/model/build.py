@@ -12,17 +12,16 @@ from ..backend import Capabilities, LoadedModel, choose_context
 from ..checkpoint.files import read_json
 from ..checkpoint.quantisation import MODELOPT_CONFIG, read_quantisation
 from ..config import ServerConfig, StartupError
+from ..forecast import Loader
 from . import device as devices
 from .llama.architecture import Architecture, parse_architecture
 from .llama.checkpoint import CheckpointReader
+from .llama.forecast import forecast
 from .llama.model import LlamaModel
 from .llama.settings import OtherArchitecture
 from .lora import build_adapter, load_adapter
 from .runner import TorchRunner, size_pool
 from .updates.hot_swap import HotSwapper
-
-# A loader takes the model's folder and the tokenizer's.
-Loader = Callable[[Path, Path], LoadedModel]
 
 
 def select_loader(
@@ -40,7 +39,8 @@ def select_loader(
             reason = str(error)
         else:
             context_length = choose_context(config, architecture.max_positions)
-            return partial(_load, architecture, config, context_length)
+            chosen = architecture, config, context_length
+            return Loader(partial(_load, *chosen), partial(forecast, *chosen, config_folder))
     _need_transformers(reason)
     from .hf import build
 

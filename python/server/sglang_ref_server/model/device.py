@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from .. import memory
 from ..config import ServerConfig, StartupError
 from ..memory import is_shortage, require_room
 from .cores import default_threads
@@ -47,36 +49,54 @@ def choose_weight_type(name: str, device: torch.device) -> torch.dtype | None:
 
 
 def choose_ops(config: ServerConfig, device: torch.device, weight_type: torch.dtype | None) -> Ops:
-    threads = config.threads or default_threads()
-    available = _cuda_ops(device, weight_type) if device.type == "cuda" else _cpu_ops(threads)
+    name, build = _select_ops(config, device, weight_type, logging.WARNING)
+    # The native kernels have their own threads, and torch's would only take cores from them.
+    torch.set_num_threads(1 if name.startswith("native") else config.threads or default_threads())
+    return build()
+
+
+def name_ops(config: ServerConfig, device: torch.device, weight_type: torch.dtype | None) -> str:
+    """Say which ops `choose_ops` will build."""
+    return _select_ops(config, device, weight_type, logging.DEBUG)[0]
+
+
+def _select_ops(
+    config: ServerConfig, device: torch.device, weight_type: torch.dtype | None, log_level: int
+) -> tuple[str, Callable[[], Ops]]:
+    if device.type == "cuda":
+        available = _cuda_ops(device, weight_type, log_level)
+    else:
+        available = _cpu_ops(config.threads or default_threads(), log_level)
     name = next(iter(available)) if config.ops == "auto" else config.ops
     if name not in available:
         raise StartupError(f"--ops is {name}, but on {device} there is only {', '.join(available)}")
-    # The native kernels have their own threads, and torch's would only take cores from them.
-    torch.set_num_threads(1 if name.startswith("native") else threads)
-    return available[name]()
+    return name, available[name]
 
 
-def _cpu_ops(threads: int) -> dict[str, Callable[[], Ops]]:
+def _cpu_ops(threads: int, log_level: int) -> dict[str, Callable[[], Ops]]:
     """Return a factory for each kind of ops that runs on this CPU, best first."""
     available: dict[str, Callable[[], Ops]] = {}
     try:
         from .ops import native
     except ImportError:
-        _log.warning("the C kernels were not built; reinstall with a C compiler to run faster")
+        _log.log(
+            log_level, "the C kernels were not built; reinstall with a C compiler to run faster"
+        )
     else:
         for instructions in native.instruction_sets():
             available[f"native-{instructions}"] = partial(native.NativeOps, instructions, threads)
     return available | {"torch": partial(TorchOps, torch.device("cpu"), torch.float32)}
 
 
-def _cuda_ops(device: torch.device, dtype: torch.dtype | None) -> dict[str, Callable[[], Ops]]:
+def _cuda_ops(
+    device: torch.device, dtype: torch.dtype | None, log_level: int
+) -> dict[str, Callable[[], Ops]]:
     assert dtype is not None
     available: dict[str, Callable[[], Ops]] = {}
     try:
         from .ops.cuda import TritonOps
     except Exception as error:  # A Triton that does not suit this torch fails in many ways.
-        _log.warning("the Triton kernels cannot be loaded, so CUDA runs slower: %r", error)
+        _log.log(log_level, "the Triton kernels cannot be loaded, so CUDA runs slower: %r", error)
     else:
         available["triton"] = partial(TritonOps, device, dtype)
     return available | {"torch": partial(TorchOps, device, dtype)}
@@ -129,5 +149,11 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
-def pool_budget_bytes(device: torch.device) -> int:
-    return int(free_bytes(device) * _POOL_SHARE[device.type])
+def most_free_bytes(device: torch.device) -> int | None:
+    """Return a bound that no model which fits exceeds, or None if the system does not tell."""
+    most = free_bytes(device) if device.type == "cuda" else memory.available_bytes()
+    return None if math.isinf(most) else max(int(most), 0)
+
+
+def pool_budget_bytes(device: torch.device, free: int) -> int:
+    return int(free * _POOL_SHARE[device.type])

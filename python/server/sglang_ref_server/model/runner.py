@@ -145,9 +145,11 @@ def size_pool(
     token_bytes: int,
     weight_bytes: int,
     state_bytes: int = 0,
+    free: int | None = None,
 ) -> Capacity:
     """Divide the free memory between state slots and pages. Either may cost nothing."""
-    budget, free = devices.pool_budget_bytes(device), devices.free_bytes(device)
+    free = devices.free_bytes(device) if free is None else free
+    budget = devices.pool_budget_bytes(device, free)
     state_budget = budget // 2 if token_bytes else budget
     state_slots = _state_slots(config, state_bytes, state_budget, free) if state_bytes else 0
     budget -= min(state_slots * state_bytes, state_budget)

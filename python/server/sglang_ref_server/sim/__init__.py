@@ -9,15 +9,17 @@ from ..backend import Capabilities, LoadedModel
 from ..checkpoint.files import read_json
 from ..config import ServerConfig, StartupError
 from ..engine.runner import RECURRENT, Capacity
+from ..forecast import Forecast
 from .experts import RoutedSim
 from .language import HIDDEN_SIZE, Language
 from .runner import STATE_BYTES, SimRunner
 
-__all__ = ["Language", "load", "vocab_size"]
+__all__ = ["Language", "forecast", "load", "vocab_size"]
 
 _CONTEXT_LENGTH = 32_768
 _POOL_TOKENS = 1 << 18
 _STATE_SLOTS = 1 << 12
+_FACTS = {"device": "cpu", "dtype": "float32", "ops": "sim"}
 _ONLY_FOR_REAL_MODELS = {"dtype": ("auto",), "ops": ("auto",)}
 
 
@@ -28,6 +30,31 @@ def vocab_size(folder: Path, tokenizer: Tokenizer) -> int:
 
 
 def load(config: ServerConfig, language: Language) -> LoadedModel:
+    context_length, capacity = _sizes(config)
+    capabilities = Capabilities(
+        generates=not config.is_embedding, vocab_size=language.vocab_size, hidden_size=HIDDEN_SIZE
+    )
+    runner = SimRunner(language, capacity, config)
+    router = RoutedSim(runner) if config.experts_flag else None
+    return LoadedModel(router or runner, capabilities, context_length, _FACTS, router=router)
+
+
+def forecast(config: ServerConfig) -> Forecast:
+    context_length, capacity = _sizes(config)
+    return Forecast(
+        path="the simulator",
+        facts=_FACTS,
+        context_length=context_length,
+        generates=not config.is_embedding,
+        takes_adapters=False,
+        has_experts=True,
+        token_bytes=capacity.token_bytes,
+        state_bytes=capacity.state_bytes,
+        size_pool=lambda _: capacity,
+    )
+
+
+def _sizes(config: ServerConfig) -> tuple[int, Capacity]:
     for name, allowed in (_ONLY_FOR_REAL_MODELS | {"device": ("auto", "cpu")}).items():
         if getattr(config, name) not in allowed:
             raise StartupError(f"--{name} has no meaning for sim")
@@ -43,10 +70,4 @@ def load(config: ServerConfig, language: Language) -> LoadedModel:
         capacity = replace(
             capacity, abilities=RECURRENT, state_slots=slots, state_bytes=STATE_BYTES
         )
-    capabilities = Capabilities(
-        generates=not config.is_embedding, vocab_size=language.vocab_size, hidden_size=HIDDEN_SIZE
-    )
-    facts = {"device": "cpu", "dtype": "float32", "ops": "sim"}
-    runner = SimRunner(language, capacity, config)
-    router = RoutedSim(runner) if config.experts_flag else None
-    return LoadedModel(router or runner, capabilities, context_length, facts, router=router)
+    return context_length, capacity

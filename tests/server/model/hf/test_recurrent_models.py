@@ -36,7 +36,8 @@ def test_pages_and_slots_share_the_pools_memory(sized, token_bytes, state_bytes)
     used = capacity.tokens * token_bytes + capacity.state_slots * state_bytes
     assert capacity.tokens
     assert 1 <= capacity.state_slots <= 64
-    assert used <= devices.pool_budget_bytes(torch.device("cpu"))
+    cpu = torch.device("cpu")
+    assert used <= devices.pool_budget_bytes(cpu, devices.free_bytes(cpu))
 
 
 def test_the_flag_sets_the_slots_as_far_as_memory_goes(sized):

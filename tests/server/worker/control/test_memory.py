@@ -159,7 +159,7 @@ def test_what_the_host_has_no_room_for_is_refused_before_it_arrives(tiny, tmp_pa
     settings = json.dumps({"peft_type": "LORA"})
     adapter = pb.LoadAdapterRequest(name="a", config_json=settings, data=data, is_last=True)
     with worker(allowed_path=(str(base),)) as own:
-        monkeypatch.setattr(memory, "_available_bytes", lambda: 0)
+        monkeypatch.setattr(memory, "available_bytes", lambda: 0)
         for call in (
             lambda: own.update(
                 {"model.norm.weight": torch.ones(own.server.deployment.capabilities.hidden_size)}

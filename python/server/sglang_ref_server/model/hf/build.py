@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from ...backend import Capabilities, LoadedModel, choose_context
 from ...config import ServerConfig, StartupError
 from ...engine.runner import Runner
+from ...forecast import Loader
 from .. import device as devices
 from ..cores import default_threads
 from ..lora import build_adapter, load_adapter
@@ -21,6 +21,7 @@ from ..updates.hot_swap import HotSwapper
 from . import loading
 from .causal import CausalModel
 from .encoder import EncoderRunner, usable_positions
+from .forecast import forecast
 from .inputs import embeds_per_layer
 from .pairs import PairTokenizer
 from .pooling import Transform, default_pooling, read_pooling, warn_of_unused_modules
@@ -30,9 +31,7 @@ from .weight_store import ModuleWeightStore, detach_from_checkpoint
 _log = logging.getLogger(__name__)
 
 
-def select_loader(
-    config_folder: Path, config: ServerConfig, fetch: Fetch
-) -> Callable[[Path, Path], LoadedModel]:
+def select_loader(config_folder: Path, config: ServerConfig, fetch: Fetch) -> Loader:
     settings, task = loading.read_config(config_folder)
     if config.ops not in ("auto", "torch"):
         raise StartupError(f"--ops is {config.ops}, but {settings.model_type} runs on transformers")
@@ -44,7 +43,8 @@ def select_loader(
         )
     if task == "generate" and config.is_embedding and (two_way_key or fetch("modules.json")):
         task = "encode"
-    return partial(_load, settings, task, config, fetch)
+    chosen = settings, task, config
+    return Loader(partial(_load, *chosen, fetch), partial(forecast, *chosen, config_folder))
 
 
 def _load(

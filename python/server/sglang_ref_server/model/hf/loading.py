@@ -1,6 +1,7 @@
 """Loads a checkpoint with transformers' own classes: never its code, and never a pickle."""
 
 import contextlib
+import copy
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -126,6 +127,18 @@ def load_model(
     if missing:
         raise StartupError(f"the checkpoint lacks {min(missing)}")
     model = model.float() if device.type == "cpu" else model.to(device)
+    return model.eval().requires_grad_(False)
+
+
+def build_blank(config: Any, task: Task, weight_type: torch.dtype) -> Any:
+    """Build the model on the meta device, where tensors have shapes and take no memory."""
+    config, loader = copy.deepcopy(config), getattr(transformers, _CLASSES[task])
+    for part in (config, config.get_text_config()):
+        part._experts_implementation = None  # This setting could name a kernel to download.
+    with explained("build the model"), torch.device("meta"):
+        model = loader.from_config(
+            config, dtype=weight_type, attn_implementation="eager", trust_remote_code=False
+        )
     return model.eval().requires_grad_(False)
 
 

@@ -29,7 +29,7 @@ class RouterHooks:
     def __init__(self, decoder: Decoder, flag: str) -> None:
         self.listener: Callable[[Span, Any], None] | None = None
         self._chosen: list[tuple[int, Tensor]] | None = None  # It has (layer, ids) during a pass.
-        name, found = type(decoder.model).__name__, list(_sparse_blocks(decoder.layers))
+        name, found = type(decoder.model).__name__, list(sparse_blocks(decoder.layers))
         if not found:
             raise StartupError(f"{flag} needs a mixture of experts, and {name} has no `experts`")
         for layer, _, block in found:
@@ -95,7 +95,7 @@ class RouterHooks:
         self._chosen.append((layer, ids.reshape(-1, ids.shape[-1]).clone()))
 
 
-def _sparse_blocks(decoder: nn.Module) -> Iterator[tuple[int, int, Any]]:
+def sparse_blocks(decoder: nn.Module) -> Iterator[tuple[int, int, Any]]:
     """Yield each module that has `experts`, after its layer's index and the number of layers."""
     for name, module in decoder.named_modules():
         parts = name.split(".")

@@ -55,7 +55,9 @@ class Place:
             return
         joined = torch.cat([owner.ravel() for owner in owners])
         joined[self.index()] = values.to(joined.dtype)
-        for owner, part in zip(owners, joined.split([o.numel() for o in owners]), strict=True):
+        for owner, part in zip(
+            owners, joined.split_with_sizes([o.numel() for o in owners]), strict=True
+        ):
             owner.copy_(part.view_as(owner))
 
 
@@ -112,7 +114,8 @@ def _converted(
     saver._weight_conversions = [converter]
     save = partial(_loading.revert_weight_conversion, saver)
     try:
-        reverse, groups = converter.reverse_transform(), defaultdict(dict)
+        reverse = converter.reverse_transform()
+        groups: dict[str, dict[str, Place]] = defaultdict(dict)
         for name, place in in_memory.items():
             first_name, pattern = reverse.rename_source_key(name)
             if pattern is not None:
@@ -142,7 +145,7 @@ def _traced(save: _Save, group: Mapping[str, Place], cut: int) -> Iterator[tuple
 def _index(save: _Save, group: Mapping[str, Place], name: str) -> Tensor:
     """Save the numbers 0, 1, 2 and so on, to see where each one goes."""
     sizes = [torch.Size(place.shape).numel() for place in group.values()]
-    parts = zip(group.items(), torch.arange(sum(sizes)).split(sizes), strict=True)
+    parts = zip(group.items(), torch.arange(sum(sizes)).split_with_sizes(sizes), strict=True)
     return save({key: part.view(place.shape) for (key, place), part in parts})[name]
 
 

@@ -48,6 +48,11 @@ class Architecture:
     def layers(self) -> int:
         return len(self.windows)
 
+    @property
+    def kv_values(self) -> int:
+        """The number of values that the KV pool keeps for each token."""
+        return 2 * self.layers * self.kv_heads * self.head_dim
+
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """List every tensor that a checkpoint must have, by its Hugging Face name."""
         hidden, mlp = self.hidden_size, self.mlp_size

@@ -35,8 +35,7 @@ class LlamaModel:
         self.shapes = {HEAD: shapes[EMBEDDING], **shapes}
         self.disk_shapes: dict[str, tuple[int, ...]] = {}  # Our names are those on disk.
         self.vocab_size = architecture.vocab_size
-        values = 2 * architecture.layers * architecture.kv_heads * architecture.head_dim
-        self.token_bytes = values * ops.dtype.itemsize
+        self.token_bytes = architecture.kv_values * ops.dtype.itemsize
 
     def allocate(self, capacity: Capacity, context_length: int, max_spans: int) -> int:
         """Make the KV pool and choose the forward path. Return the bytes that CUDA graphs take."""

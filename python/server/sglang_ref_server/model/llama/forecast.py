@@ -1,0 +1,63 @@
+"""Works out from config.json what a model on our own forward pass will take."""
+
+import math
+from pathlib import Path
+
+import torch
+
+from ...checkpoint.files import CONFIG, read_json
+from ...checkpoint.quantisation import read_quantisation
+from ...config import ServerConfig
+from ...forecast import Forecast
+from .. import device as devices
+from ..runner import size_pool
+from .architecture import EMBEDDING, HEAD, Architecture
+
+_HALF_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def forecast(
+    architecture: Architecture, config: ServerConfig, context_length: int, folder: Path
+) -> Forecast:
+    device = devices.choose_device(config.device)
+    weight_type = devices.choose_weight_type(config.dtype, device)
+    ops, is_cpu = devices.name_ops(config, device, weight_type), device.type == "cpu"
+    values, quantisation = read_json(folder / CONFIG), read_quantisation(folder)
+    stated = _HALF_TYPES.get(str(values.get("dtype") or values.get("torch_dtype")), torch.float32)
+    plain_type = weight_type or stated
+    layer_type = weight_type or (torch.float32 if quantisation else stated)
+    computed_size = 4 if is_cpu else layer_type.itemsize
+
+    counts = {name: math.prod(shape) for name, shape in architecture.tensor_shapes().items()}
+    in_layers = sum(count for name, count in counts.items() if name.endswith("_proj.weight"))
+    embedding, head = counts[EMBEDDING], counts.get(HEAD, 0)
+    in_vectors = sum(counts.values()) - in_layers - embedding - head
+    size = in_layers * layer_type.itemsize + (embedding + head) * plain_type.itemsize
+    if quantisation and quantisation.weight_bytes and not weight_type:
+        size = quantisation.weight_bytes
+    if is_cpu and ops == "torch":  # It looks tokens up in float32, and packs a tied head apart.
+        size += embedding * (4 - plain_type.itemsize * bool(head))
+    size += in_vectors * computed_size
+    # The largest matrix is there twice for a moment, as it is read and as it is packed.
+    largest = max(embedding, 2 * architecture.mlp_size * architecture.hidden_size)
+    largest *= 8 if is_cpu and ops == "torch" else layer_type.itemsize
+    # Whatever config.json says, the files may be 16-bit, and torch's ops may halve float32.
+    least_size = 2 if is_cpu and (not weight_type or ops == "torch") else layer_type.itemsize
+    token_bytes = architecture.kv_values * computed_size
+    return Forecast(
+        path="our own forward pass",
+        facts=devices.describe(device, layer_type, ops),
+        context_length=context_length,
+        generates=not config.is_embedding,
+        takes_adapters=True,
+        quantisation=quantisation.name if quantisation else "none",
+        weight_bytes=size,
+        least_weight_bytes=sum(counts.values()) * least_size,
+        peak_bytes=largest + size * is_cpu,
+        token_bytes=token_bytes,
+        free_bytes=devices.most_free_bytes(device),
+        advice="--dtype bfloat16, which halves them" if layer_type.itemsize > 2 else "",
+        size_pool=lambda free: size_pool(
+            config, device, context_length, token_bytes, size, free=free
+        ),
+    )
