@@ -172,6 +172,11 @@ ROWS = {
         IMAGES + "the_count_and_the_shape_of_images",
         DOWNLOADS + "the_time_limit_covers_every_part_of_a_download",
     ),
+    "Tokens of one preprocessed image": (
+        [SERVER + "model.hf.images.gemma4:MOST_TOKENS"],
+        "tests/server/model/hf/test_gemma_and_llama_images.py::test_"
+        "gemma_4_takes_no_larger_image_than_its_processor_can_make",
+    ),
     "Decoding and preprocessing": (
         [SERVER + "child:CPU_SECONDS", SERVER + "model.hf.images.encoder:_CHILD_BYTES"],
         CHILD,
