@@ -112,8 +112,8 @@ def _block(size: Any) -> tuple[int, int]:
     match size:
         case None:
             return _USUAL_BLOCK
-        case [int(rows), int(columns)] if 0 < rows < 2**31 and 0 < columns < 2**31:
-            return rows, columns
+        case [int() | float(), int() | float()] if all(0 < n < 2**31 and n % 1 == 0 for n in size):
+            return int(size[0]), int(size[1])
     raise StartupError(
         f"{CONFIG}: the block size in {_KEY} must be two positive integers, got {size!r:.80}"
     )

@@ -122,7 +122,7 @@ def one_weight(folder, settings, tensors):
         ({"quant_method": "fbgemm_fp8"}, (5, 5), (5, 1), lambda row, _: (row, 0)),
         (compressed(strategy="channel"), (5, 5), (5,), lambda row, _: row),
         (compressed(strategy="group", group_size=4), (2, 8), (2, 2), lambda r, c: (r, c // 4)),
-        (compressed(block_structure=[2, 3]), (4, 5), (2, 2), lambda r, c: (r // 2, c // 3)),
+        (compressed(block_structure=[2.0, 3]), (4, 5), (2, 2), lambda r, c: (r // 2, c // 3)),
     ],
 )
 def test_each_weight_is_multiplied_by_its_own_scale(settings, shape, grid, scale_at, tmp_path):
