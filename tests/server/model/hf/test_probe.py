@@ -111,6 +111,11 @@ def test_an_indexer_with_ties_picks_as_generate_does(caplog):
             assert (found - made.logits[step + 1][0]).abs().max() < 1e-4
 
 
+def test_the_probe_stays_within_a_short_models_positions():
+    model = zoo.build("gpt2", **zoo.IDS, n_embd=32, n_head=2, n_layer=1, n_positions=16)
+    assert CausalModel(model).token_bytes == 2 * 32 * 4
+
+
 def drifts_past_the_window(_, arguments):
     arguments["position_ids"] = arguments["position_ids"].clamp(max=100)
 

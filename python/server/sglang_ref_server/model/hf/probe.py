@@ -18,6 +18,7 @@ from ...engine.runner import Span
 from ..device import shortage_as_memory_error
 from .cache_layout import CacheLayout
 from .decoder import Decoder
+from .loading import max_positions
 from .passes import Batching
 from .pools import Pools
 
@@ -111,7 +112,7 @@ class _Probe:
 
     def __init__(self, decoder: Decoder, layout: CacheLayout, forward: Forward) -> None:
         self._decoder, self._layout, self._forward = decoder, layout, forward
-        first = _first_length(decoder.model.config.get_text_config())
+        first = _first_length(decoder.model.config)
         self._steps = ((first, 1, 1), *_STEPS)
         length = sum(max(counts) for counts in self._steps)
         draw, vocabulary = random.Random(0), range(min(decoder.vocab_size, 200))
@@ -155,6 +156,8 @@ class _Probe:
 
 
 def _first_length(config: Any) -> int:
-    lengths = (value for name, value in vars(config).items() if _LENGTH_SETTINGS.fullmatch(name))
+    room = max_positions(config) - sum(max(counts) for counts in _STEPS)
+    settings = vars(config.get_text_config())
+    lengths = (value for name, value in settings.items() if _LENGTH_SETTINGS.fullmatch(name))
     passable = (each + 1 for each in lengths if isinstance(each, int) and each <= _LONGEST)
-    return max([_SHORTEST, *passable])
+    return max(min(max([_SHORTEST, *passable]), room), 1)
