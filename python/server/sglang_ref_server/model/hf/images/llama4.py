@@ -42,7 +42,7 @@ class Llama4(SquareTiles):
     def least_tokens(self, size: tuple[int, int] | None) -> int:
         # The file may yet be turned upright, which changes the grid but not its area.
         rows, columns = self.processor.grid(*size) if size and all(size) else (1, 1)
-        return rows * columns * self._tile_tokens
+        return int(rows * columns * self._tile_tokens)
 
     def check(self, pixels: Tensor, tensors: Mapping[str, Tensor]) -> None:
         super().check(pixels, tensors)
