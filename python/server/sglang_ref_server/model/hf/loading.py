@@ -16,7 +16,6 @@ from sglang_scheduler.text._sentence_settings import MODEL_CONFIG, TRANSFORMER_C
 from ...checkpoint.files import CONFIG, GENERATION_CONFIG, read_json, scratch_folder
 from ...config import StartupError
 from .folders import in_plain_utf8
-from .images.families import FAMILIES
 from .weights import from_checkpoint
 
 Task = Literal["generate", "vision", "classify", "encode"]
@@ -65,13 +64,13 @@ def _task(config: Any, class_name: str | None) -> Task | None:
     is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if config.is_encoder_decoder:
         return None
+    if class_name and class_name.endswith("ForSequenceClassification"):
+        return "classify"
     wrapper = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
-    if (wrapper and class_name in (wrapper, None)) or (kind in FAMILIES and not causal):
+    if wrapper and (class_name in (wrapper, None) or not causal):
         return "vision"
     if causal and (class_name == causal or (class_name is None and not is_encoder)):
         return "generate"
-    if class_name and class_name.endswith("ForSequenceClassification"):
-        return "classify"
     is_bare = class_name is None or class_name.endswith(("Model", "ForMaskedLM", "ForPreTraining"))
     return "encode" if is_bare and (causal or is_encoder) else None
 
