@@ -75,11 +75,16 @@ def check(seer, ids, logprobs):
 def check_openai(seer, client):
     # smg drops a token that ends inside a character, so the choice is among letters.
     options = {"temperature": 0, "max_tokens": 1, "logprobs": True}
-    options["extra_body"] = {"regex": LETTERS, "separate_reasoning": False}
+    options["extra_body"] = {"regex": LETTERS, "chat_template_kwargs": {"enable_thinking": False}}
     model = client.models.list().data[0].id
     reply = client.chat.completions.create(model=model, messages=seer.messages, **options)
     assert reply.usage.prompt_tokens == len(seer.prompt.ids)
-    best = seer.reference.logprobs(seer.prompt)[-1, ord("a") : ord("z") + 1].log_softmax(0).max().item()
+    best = (
+        seer.reference.logprobs(seer.prompt)[-1, ord("a") : ord("z") + 1]
+        .log_softmax(0)
+        .max()
+        .item()
+    )
     assert reply.choices[0].logprobs.content[0].logprob == pytest.approx(best, abs=TOLERANCE)
 
 
