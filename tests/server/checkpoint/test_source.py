@@ -231,3 +231,11 @@ def test_a_model_that_cannot_fit_is_refused_before_its_download(hub, model, monk
     with pytest.raises(StartupError, match=r"does not fit: .* KiB, but cpu has 2\.0 KiB free; try"):
         load()
     assert not any("safetensors" in name for name in fetched(hub))
+
+
+@pytest.mark.thorough
+def test_a_dry_run_reads_only_the_header_of_a_gguf_file(hub, tmp_path):
+    tiny_gguf(tmp_path / "repo" / "tiny-Q8_0.gguf")
+    hub.publish(tmp_path / "repo")
+    assert any("GGUF Q8_0" in line for line in dry_run())
+    assert not list((tmp_path / "cache").rglob("*.gguf"))
