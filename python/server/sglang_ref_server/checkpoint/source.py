@@ -19,7 +19,6 @@ from .files import (
     weight_files,
 )
 from .gguf import choice
-from .gguf.model import GgufModel
 
 _OLDER_TOKENIZERS = ("vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
 # SGLang and vLLM name a repository's GGUF file as OWNER/REPO/FILE.gguf or OWNER/REPO:TYPE.
@@ -67,8 +66,10 @@ class Source:
                 raise self._failed(error) from None
             folder = self._snapshot.folder
         self.folder = self._origin = folder.resolve()
-        self._gguf: GgufModel | None = None
+        self._gguf = None
         if file := self._find_gguf(flag, wanted):
+            from .gguf.model import GgufModel  # This imports numpy, which a start may not need.
+
             self.folder = scratch_folder()
             (self.folder / GGUF_LINK).symlink_to(self._origin / file)
             self._gguf = (
