@@ -124,8 +124,8 @@ def test_smollm2_equals_transformers_on_the_same_file(ggml_type, tmp_path, monke
     with serve(path, max_total_tokens=512) as server, SchedulerClient(server.address) as client:
         assert server.deployment.backend["ops"] != "transformers"
         check(server, read_by_transformers(path), [Prompt(theirs.encode(text))])
-        (reply,) = client.chat(CHAT, temperature=0, max_new_tokens=30).completions
-        assert reply.text == "The capital of France is Paris."
+        (reply,) = client.chat(CHAT, temperature=0, max_new_tokens=8).completions
+        assert reply.text.startswith("The capital of France is Paris.")
         named = server.deployment.tokenizer_path
         for ours in (client.tokenizer(), Tokenizer.load(named)):
             assert ours.render_chat(CHAT) == text

@@ -34,9 +34,9 @@ def tokenizer_files(metadata: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     for id_, token in enumerate(tokens[:used]):
         vocab.setdefault(token, id_)
     named = {
-        f"{role}_token": tokens[id_]
+        f"{role}_token": tokens[found]
         for role, key in _ROLES.items()
-        if (id_ := _token_id(keys, key, len(tokens))) is not None
+        if (found := _token_id(keys, key, len(tokens))) is not None
     }
     if keys.get("model", str) == "gpt2":
         parts = _byte_level(keys, vocab, kinds)

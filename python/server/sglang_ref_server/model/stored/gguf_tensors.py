@@ -51,4 +51,5 @@ def _in_order(rows: torch.Tensor, placed: Placed) -> torch.Tensor:
     """llama.cpp rotates neighbouring rows of a head, where we pair its first and second halves."""
     if not placed.interleaved_heads:
         return rows
-    return rows.unflatten(0, (placed.interleaved_heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+    pairs = rows.view(placed.interleaved_heads, -1, 2, *rows.shape[1:])
+    return pairs.transpose(1, 2).reshape(rows.shape)
