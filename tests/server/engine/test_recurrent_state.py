@@ -4,10 +4,10 @@ import queue
 
 import pytest
 
-from sglang_ref_server.engine.events import Cause, Failure, Update
+from sglang_ref_server.engine.events import Cause, Failure, Fault, Update
 from sglang_ref_server.engine.loop import Engine
 from sglang_ref_server.engine.request import Request, Sampling, Stopping
-from sglang_ref_server.engine.runner import RECURRENT, CacheAbilities
+from sglang_ref_server.engine.runner import RECURRENT, CacheAbilities, Outcome
 from tests.support.paper_model import Bench
 
 PREFIX = [token % 7 for token in range(200)]
@@ -46,6 +46,11 @@ def test_a_shared_prefix_is_reused_in_part_at_once_and_whole_after_a_branch(tail
     assert [cached(bench, PREFIX + [token] * tail) for token in (8, 9, 10)] == [0, second, 192]
 
 
+def test_a_short_shared_prefix_is_reused_after_a_branch():
+    bench = recurrent()
+    assert [cached(bench, PREFIX[:100] + [token] * 30) for token in (8, 9, 10)] == [0, 0, 96]
+
+
 @pytest.mark.parametrize(
     ("length", "limits", "ends"),
     [
@@ -68,6 +73,26 @@ def test_prompts_that_arrive_together_compute_their_prefix_at_most_twice():
     requests = [bench.add(PREFIX + [token] * 30) for token in range(8, 14)]
     bench.finish()
     assert [bench.of(each)[0].cached_tokens for each in requests] == [0, 128, 192, 192, 192, 192]
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("page_size", [1, 16, 48, 64])
+@pytest.mark.parametrize("chunk", [50, 512])
+def test_a_second_prompt_reuses_about_half_of_a_shared_prefix_or_more(together, page_size, chunk):
+    for tails in (([], []), ([], [9] * 30), ([8] * 30, []), ([8] * 300, [9])):
+        bench = recurrent(page_count=1024, page_size=page_size, prefill_tokens_per_step=chunk)
+        bench.add(PREFIX + tails[0])
+        if not together:
+            bench.finish()
+        second = bench.add(PREFIX + tails[1])
+        bench.finish()
+        assert bench.of(second)[0].cached_tokens >= 128 - 128 % page_size, tails
+
+
+@pytest.mark.parametrize("fields", [{"score_prompt_from": 1}, {"hidden_states": True}], ids=str)
+def test_a_prompt_that_can_reuse_nothing_still_leaves_snapshots(fields):
+    bench = recurrent()
+    assert [cached(bench, PREFIX, **each) for each in (fields, fields, {})] == [0, 0, 192]
 
 
 def test_continuations_that_are_scored_share_their_context():
@@ -198,3 +223,28 @@ def test_samples_that_fail_only_together_all_finish():
     prompts = [[token] * 9 for token in range(3)]
     ends = run_on_engine(recurrent(page_size=4), lambda plan: len(plan.spans) > 1, prompts)
     assert [[list(end.tokens)] for end in ends] == [solo(prompt, 12) for prompt in prompts]
+
+
+class Throttle:
+    allowed, must_end, ended, is_throttled = None, False, False, True
+
+    def copy(self):
+        return self
+
+    def advance(self, _):
+        return None
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+def test_a_failed_step_spoils_nothing_of_forks_that_sat_it_out(has_state):
+    bench = recurrent() if has_state else Bench()
+    forks = bench.add(PREFIX[:6], n=3, sampling=RANDOM, constraint=Throttle())
+    bench.add([1])
+    bench.step()
+    plan = bench.scheduler.plan()
+    assert len(plan.spans) == 1
+    bench.runner.spoil(plan)
+    bench.scheduler.apply(plan, [Outcome([Fault(Cause.INTERNAL, "on purpose")])])
+    bench.finish()
+    outputs = [bench.output(forks, index) for index in range(3)]
+    assert outputs == solo(PREFIX[:6], n=3, sampling=RANDOM)

@@ -6,6 +6,7 @@ import pytest
 
 from sglang_ref_server.engine.conditioning import Conditioning, Insert
 from sglang_ref_server.engine.request import PromptKv
+from sglang_ref_server.engine.runner import RECURRENT
 from tests.support.paper_model import Bench
 
 PROMPT = [position % 7 for position in range(26)]
@@ -59,3 +60,13 @@ def test_imported_kv_is_used_only_up_to_an_image_that_it_cuts():
     bench = Bench()
     imported = PromptKv(bytes(8 * 12), None, bench.scheduler.kv.epoch)
     assert spans(bench, PROMPT, images((6, 20)), imported_kv=imported) == [(6, 26)]
+
+
+@pytest.mark.parametrize("place", [(5, 22), (14, 26), (9, 25), (2, 13)])
+def test_recurrent_state_is_snapshotted_where_a_repeat_resumes_with_kv(place):
+    def start_of_a_repeat(bench):
+        spans(bench, PROMPT, images(place))
+        return spans(bench, PROMPT, images(place))[0][0]
+
+    recurrent = Bench(capacity={"abilities": RECURRENT, "state_slots": 8})
+    assert start_of_a_repeat(recurrent) == start_of_a_repeat(Bench()) > 0

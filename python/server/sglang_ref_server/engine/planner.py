@@ -178,8 +178,10 @@ class Planner:
             pages_under_way.add(self.kv.next_page(table, sample.page_key, length))
             if not granted:
                 return table.computed
-            count = self.recurrent.cut(table, granted, length) if self.recurrent else granted
-            end = job.request.conditioning.chunk_end(start, start + count)
+            count, conditioning = granted, job.request.conditioning
+            if self.recurrent:
+                count = self.recurrent.cut(table, granted, length, conditioning)
+            end = conditioning.chunk_end(start, start + count)
             count = budget.settle(granted, end - start)
         if found:  # Only with a span does a failure of the import fail the sample.
             plan.kv_imports.append(found)

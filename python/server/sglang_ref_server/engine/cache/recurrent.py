@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..conditioning import Conditioning
 from ..runner import Capacity
 from .pages import KeyReader, KvPages, PageTable
 from .radix import Node
@@ -40,7 +41,7 @@ class RecurrentPages(KvPages):
             self._passing.discard(table.node.page_id)
             table.state_slot = slot
 
-    def cut(self, table: PageTable, count: int, length: int) -> int:
+    def cut(self, table: PageTable, count: int, length: int, conditioning: Conditioning) -> int:
         """Shorten a span of `count` tokens, so that it ends where a snapshot is wanted.
 
         A runner leaves only the state at a span's end, so each snapshot may cost a step.
@@ -49,11 +50,12 @@ class RecurrentPages(KvPages):
             return count
         start, size = table.computed, self.page_size
         milestone = _FIRST_MILESTONE
-        while milestone - milestone % size <= start:
+        while conditioning.last_cut(milestone, size) <= start:
             milestone *= 2
         # A repeat of the prompt computes its last token again, for the logits.
         last = min(start + count, length - 1)
-        ends = (stop - stop % size for stop in (*table.stops, milestone, last) if stop <= last)
+        stops = (stop for stop in (*table.stops, milestone, last) if stop <= last)
+        ends = (conditioning.last_cut(stop, size) for stop in stops)
         return min((end - start for end in ends if end > start), default=count)
 
     def snapshot(self, table: PageTable, *, is_output: bool) -> None:
