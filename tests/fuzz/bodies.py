@@ -10,6 +10,7 @@ from tests.fuzz.messages import JSON, TEXT, TOKEN, VALID, WILD_BY_NAME, integers
 
 _SAMPLING = {"max_new_tokens": 4, "temperature": 0.5}
 _LOGPROBS = {"return_logprob": True, "top_logprobs_num": 2, "logprob_start_len": 0}
+_EXPERTS = {"return_routed_experts": True, "routed_experts_start_len": 1}
 _FUNCTION = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"enum": [1]}}}}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _CALLS = [{"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}]
@@ -33,15 +34,18 @@ SEEDS = {
         {"text": ["a", "b"], "sampling_params": [_SAMPLING] * 2, "rid": ["x", "y"], **_LOGPROBS},
         {"input_ids": [[5], [6, 7]], "sampling_params": _SAMPLING | {"logit_bias": {"5": 1}}},
         {"text": "ab", "sampling_params": _SAMPLING, "session_params": _TURN},
+        {"input_ids": [[5], [6, 7]], "sampling_params": _SAMPLING | {"n": 2}, **_EXPERTS},
     ],
     "/v1/chat/completions": [
         {"messages": _CHAT, "max_tokens": 4, "stream": True, "stream_options": {}},
         {"messages": _CHAT, "max_tokens": 4, "logprobs": True, "response_format": _FORMAT},
         {"messages": _LONG_CHAT, "max_tokens": 4, "tools": _TOOLS, "tool_choice": "required"},
+        {"messages": _CHAT, "max_tokens": 4, "return_meta_info": True, **_EXPERTS},
     ],
     "/v1/completions": [
         {"prompt": "ab", "max_tokens": 4, "stream": True},
         {"prompt": [[5], [6, 7]], "max_tokens": 4, "logprobs": 2, "echo": True},
+        {"prompt": [5, 6], "max_tokens": 4, "stream": True, **_EXPERTS},
     ],
     **dict.fromkeys(("/encode", "/classify"), ({"text": "ab"}, {"input_ids": [[5], [6, 7]]})),
     "/v1/embeddings": [{"input": "ab"}, {"input": [[5], [6, 7]]}],

@@ -56,7 +56,8 @@ VALID = {
 
 _KEYS = """type properties items enum const $ref anyOf allOf required minimum maxLength pattern
     format minItems structures triggers begin end schema content elements tags value json_schema
-    sampling_seed priority cache_salt remote_host remote_port do_remote_prefill"""
+    sampling_seed priority cache_salt routed_experts_start_len remote_host remote_port
+    do_remote_prefill"""
 _NAMES = """object array string integer number # #/a structural_tag sequence or tag const_string
     triggered_tags any_text regex float32 bfloat16 int64 uint8 image pixel_values 0 7 07 -1 ٣"""
 FLOAT = st.floats(width=32) | st.sampled_from(

@@ -24,7 +24,7 @@ from tests.support.servers import eventually, serve
 
 pytestmark = pytest.mark.thorough
 
-SIM = {"model_path": "sim", "speculative_algorithm": "NGRAM"}
+SIM = {"model_path": "sim", "speculative_algorithm": "NGRAM", "enable_return_routed_experts": True}
 SERVERS = [
     pytest.param(SIM, id="sim"),
     pytest.param(

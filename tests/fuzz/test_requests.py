@@ -52,6 +52,7 @@ def target(model, protocol, rpc):
     flags = {"context_length": context, "max_total_tokens": 128, "page_size": 4}
     flags |= {"threads": 1} if model == "tiny" else {}
     flags |= {"protocol": protocol, "enable_admin": True, "is_embedding": rpc == "Embed"}
+    flags |= {"enable_return_routed_experts": model == "sim" and rpc == "Generate"}
     with serve(model, **flags) as server, grpc.insecure_channel(server.address) as channel:
         admin = admin_pb2_grpc.AdminStub(channel)
         # On the wire, a unary reply is a stream of one.

@@ -290,6 +290,7 @@ def main(**flags: Any) -> None:
         if flags[name.replace("-", "_")] and config.http_port is None:
             raise click.BadParameter("needs --http-port", param_hint=f"'--{name}'")
     is_sim = config.model_path == SIM
+    source_of = click.get_current_context().get_parameter_source
     for name, value in flags.items():
         flag = f"'--{name.replace('_', '-')}'"
         if isinstance(value, float) and math.isnan(value):  # NaN passes click's range checks.
@@ -297,6 +298,10 @@ def main(**flags: Any) -> None:
         is_set = value != getattr(_DEFAULTS, name)
         if name.startswith("speculative_ngram_") and is_set and not config.speculative_algorithm:
             raise click.BadParameter("needs --speculative-algorithm NGRAM", param_hint=flag)
+        # A variable in the environment may be meant for another server.
+        is_typed = is_set and source_of(name) is not click.core.ParameterSource.ENVIRONMENT
+        if name.startswith("expert_") and is_typed and not config.expert_distribution_recorder_mode:
+            raise click.BadParameter("needs --expert-distribution-recorder-mode", param_hint=flag)
         if name.startswith("sim_") and value and not is_sim:
             raise click.BadParameter("needs --model-path sim", param_hint=flag)
     needed = ["numpy"] if is_sim else ["torch", "safetensors", "numpy"]

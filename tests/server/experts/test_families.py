@@ -1,5 +1,6 @@
 """Routed experts beside the choices of transformers' own routers."""
 
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ from sglang_ref_server.config import StartupError
 from sglang_scheduler import AdminClient, SchedulerClient
 from tests.support import zoo
 from tests.support.servers import serve
+from tests.support.workers import bare_worker, in_event_loop, start
 from tests.support.zoo_checks import Reference, text_prompts
 
 pytestmark = pytest.mark.thorough
@@ -45,15 +47,15 @@ def choices(model, tokens):
     return found
 
 
-def check(model, prompt, completion):
-    tokens, wanted = (prompt + completion.token_ids)[:-1], None
+def check(model, prompt, output, rows):
+    tokens, wanted = (prompt + output)[:-1], None
     for layer, ids in choices(model, tokens).items():
         if wanted is None:
             layers = model.config.get_text_config().num_hidden_layers
             wanted = torch.zeros(len(tokens), layers, ids.shape[1], dtype=torch.int64)
         wanted[:, layer] = ids
     assert len(wanted.unique(dim=0)) > 3
-    found = torch.tensor(completion.routed_experts).view(wanted.shape)
+    found = torch.tensor(rows).view(wanted.shape)
     assert torch.equal(found.sort().values, wanted.sort().values)
 
 
@@ -85,11 +87,27 @@ def test_the_experts_are_those_that_transformers_chooses(kind, tmp_path):
             results += pool.map(ask, prompts)
     for prompt, result in results:
         for completion in result.completions:
-            check(model, prompt, completion)
+            check(model, prompt, completion.token_ids, completion.routed_experts)
     tokens = prompts[0] + results[0][1].completions[0].token_ids[:-1]
     for layer, ids in choices(model, tokens).items():
         counts[layer] -= ids.flatten().bincount(minlength=counts.shape[1])
     assert not counts.any()
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "qwen3_next"])
+@in_event_loop
+async def test_preemption_changes_no_row(kind):
+    folder = zoo.folder(kind)
+    model, prompts = Reference(folder).model, [each.ids for each in text_prompts(9, 6, 11)]
+    flags = {"threads": 1, "page_size": 4, "chunked_prefill_size": 16, "max_total_tokens": 64}
+    async with bare_worker(str(folder), enable_return_routed_experts=True, **flags) as worker:
+        options = {"experts_from": 0, "max_new_tokens": 24}
+        tasks = [start(worker, f"r{at}", each, **options) for at, each in enumerate(prompts)]
+        ends = [(await task)[-1] for task in tasks]
+    assert any(end.update.preemptions for end in ends)
+    for prompt, end in zip(prompts, ends, strict=True):
+        rows = array("i", b"".join(end.update.finish.experts))
+        check(model, prompt, [token.token_id for token in end.output], rows)
 
 
 @pytest.mark.parametrize(

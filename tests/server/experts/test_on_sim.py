@@ -5,7 +5,9 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from click.testing import CliRunner
 
+from sglang_ref_server.cli import main
 from sglang_ref_server.config import StartupError
 from sglang_ref_server.worker import limits
 from sglang_scheduler import AdminClient, SchedulerClient, ServerError, UnsupportedError
@@ -129,6 +131,16 @@ async def test_the_limit_on_routed_experts():
         assert error.message.startswith("routed_experts: they could have")
 
 
+@in_event_loop
+async def test_rows_that_could_outgrow_a_message_are_refused_at_once(monkeypatch):
+    monkeypatch.setattr(limits, "MESSAGE_BYTES", 32 << 10)
+    async with bare_worker("sim", **ON) as worker:
+        options = {"prompt": [1] * 1000, "max_new_tokens": 1}
+        error = await failure(read(generate(worker, experts_from=0, **options)))
+        assert error.message.startswith("routed_experts: a complete could have")
+        assert await read(generate(worker, experts_from=500, **options))
+
+
 def test_each_half_of_a_pair_returns_its_own_rows():
     first = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 0}
     with (
@@ -189,6 +201,31 @@ def test_a_dump_has_each_steps_counts(tmp_path, door, size, steps):
     assert torch.equal(dump.pop("logical_count"), counts)
     assert dump == {"rank": 0, "average_utilization_rate_over_window": None}
     assert not torch.load(second, weights_only=True)["logical_count"].any()
+
+
+@pytest.mark.thorough
+def test_a_reset_stops_and_empties_the_record(tmp_path):
+    import torch
+
+    flags = {"mode": "stat", "dir": str(tmp_path)}
+    flags = {f"expert_distribution_recorder_{name}": value for name, value in flags.items()}
+    with (
+        serve("sim", enable_admin=True, **flags) as server,
+        SchedulerClient(server.address) as client,
+        AdminClient(server.address) as admin,
+    ):
+        admin.start_expert_record()
+        client.generate(PROMPT, **SAMPLING)
+        admin.reset()
+        client.generate(PROMPT, **SAMPLING)
+        assert not torch.load(admin.dump_expert_record(), weights_only=True)["logical_count"].any()
+
+
+@pytest.mark.parametrize("name", ["dir", "buffer-size"])
+def test_the_recorders_flags_need_its_mode(name):
+    flag = f"--expert-distribution-recorder-{name}"
+    result = CliRunner().invoke(main, ["--model-path", "sim", "--dry-run", flag, "5"])
+    assert f"'{flag}': needs --expert-distribution-recorder-mode" in result.output
 
 
 def test_without_its_flag_each_feature_is_refused_by_name():

@@ -173,6 +173,7 @@ class Worker:
             await self.pausing.resume_memory(weights=True, kv_cache=True)
             await self.pausing.resume()
         await self.settings.reset()
+        await self.expert_recording.reset()
         await self.disk.follow_flags()
 
     async def drain(self, timeout_s: float) -> None:

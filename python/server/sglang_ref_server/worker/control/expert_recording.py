@@ -29,6 +29,12 @@ class ExpertRecording:
         record = self._record()
         await self._engine.call(lambda _: record.stop())
 
+    async def reset(self) -> None:
+        """Leave the record empty and stopped, if there is one."""
+        if record := self._deployment.capabilities.expert_record:
+            await self._engine.call(lambda _: record.stop())
+            await self._engine.call(lambda _: record.take())
+
     async def dump(self) -> Path:
         record = self._record()
         try:
