@@ -57,6 +57,7 @@ class Span:
     state_slot: int | None = None
     # The runner returns the routed experts from this position on, which may lie before `start`.
     experts_from: int | None = None
+    prompt_length: int | None = None  # The tokens from here on are output.
 
     @property
     def end(self) -> int:
@@ -117,7 +118,7 @@ class Capacity:
     page_size: int
     # Up to this many tokens, a step costs little more than with one, so a wrong draft is cheap.
     cheap_step_tokens: int = 1
-    # If set, the runner keeps no KV, so a span must be a whole sequence.
+    # If set, the runner cannot go on from a part of a prompt, so prompts are not cut or cached.
     whole_prompts: bool = False
     weight_bytes: int = 0
     graph_bytes: int = 0

@@ -9,6 +9,10 @@ from sglang_ref_server.config import StartupError
 from sglang_ref_server.engine.runner import Capacity, Span
 from sglang_ref_server.model.hf.causal import CausalModel
 from tests.support import zoo
+from tests.support.answers import ask_together, request
+from tests.support.oracle import largest_error
+from tests.support.servers import serve
+from tests.support.zoo_checks import text_prompts
 
 pytestmark = pytest.mark.thorough
 
@@ -96,19 +100,24 @@ def test_a_temperature_that_counts_padding_past_the_probes_length_is_right():
     assert error_of_a_batch(model, CausalModel(model)) < 1e-4
 
 
-def test_an_indexer_with_ties_picks_as_generate_does(caplog):
+def test_an_indexer_with_ties_answers_as_generate_does_however_it_is_run(tmp_path, caplog):
     model = zoo.build("deepseek_v32", index_n_heads=2)
-    causal = CausalModel(model)
+    long, other = (prompt.ids for prompt in text_prompts(41, 23))
+    prompts = [long, other, long[:36]]
+    options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+    expected = []
+    for ids in prompts:
+        made = model.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False, **options)
+        expected.append(torch.cat(made.logits).log_softmax(1).max(1))
+    flags = {"page_size": 2, "chunked_prefill_size": 7, "max_total_tokens": 116}
+    with serve(zoo.write(model, tmp_path), threads=1, **flags) as server:
+        for n in (1, 3):
+            answers = ask_together(server, [request(ids, 12, n=n) for ids in prompts])
+            for index, answer in enumerate(answers):
+                assert answer.ids == expected[index // n].indices.tolist()
+                assert largest_error(answer.logprobs, expected[index // n].values) < 1e-4
+        assert server.worker.engine.load.preemptions
     assert "indexer has ties" in caplog.text
-    causal.allocate(Capacity(page_count=2, page_size=64))
-    ids, options = list(range(40)), {"output_logits": True, "return_dict_in_generate": True}
-    made = model.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False, **options)
-    with torch.inference_mode():
-        causal.forward([Span(ids, 0, [0], []), Span(ids[:20], 0, [1], [])])
-        for step, token in enumerate(made.sequences[0, 40:-1].tolist()):
-            spans = [Span([token], 40 + step, [0], []), Span([token], 20 + step, [1], [])]
-            found = causal.logits(causal.forward(spans))[0]
-            assert (found - made.logits[step + 1][0]).abs().max() < 1e-4
 
 
 def test_the_probe_stays_within_a_short_models_positions():

@@ -77,6 +77,7 @@ def _load(
             causal.weight_bytes,
             causal.state_bytes,
         )
+        capacity = dataclasses.replace(capacity, whole_prompts=causal.batching.as_generate)
         with loading.explained("make room for the KV pool"):
             causal.allocate(capacity)
         runner = TorchRunner(causal, ops, capacity, pools=config.is_embedding)

@@ -18,22 +18,29 @@ class Batching:
     most_spans: int
     pads_below: int  # Only spans that end before this place share a pass with longer ones.
     token_by_token: bool = False  # If set, a pass adds one token to a cache that is not empty.
+    # If set, the passes are those of transformers' `generate`: all of a prompt, then single tokens.
+    as_generate: bool = False
 
 
 def passes(spans: Sequence[Span], batching: Batching) -> Iterator[dict[int, Span]]:
     """Yield each pass, as pieces of spans by the span's index. A span's pieces come in order."""
-    pieces = [_pieces(span) if batching.token_by_token else [span] for span in spans]
+    pieces = [_pieces(span, batching) for span in spans]
     for turn in range(max(map(len, pieces))):
         due = {index: each[turn] for index, each in enumerate(pieces) if turn < len(each)}
         yield from _groups(due, batching)
 
 
-def _pieces(span: Span) -> list[Span]:
-    if span.start == 0:
+def _pieces(span: Span, batching: Batching) -> list[Span]:
+    together = len(span.token_ids)  # So many tokens lead in one piece, and the rest follow singly.
+    if batching.token_by_token and span.start:
+        together = 1
+    elif batching.as_generate and span.prompt_length is not None:
+        together = max(span.prompt_length - span.start, 1)
+    if together >= len(span.token_ids):
         return [span]
-    return [
+    return [dataclasses.replace(span, token_ids=span.token_ids[:together])] + [
         dataclasses.replace(span, token_ids=[token_id], start=start)
-        for start, token_id in enumerate(span.token_ids, span.start)
+        for start, token_id in enumerate(span.token_ids[together:], span.start + together)
     ]
 
 

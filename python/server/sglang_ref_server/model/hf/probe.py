@@ -48,13 +48,11 @@ def choose_batching(
     name, tolerance = type(decoder.model).__name__, _TOLERANCE[decoder.model.dtype]
     distances = _distances(_Probe(decoder, layout, forward), fastest)
     if min(distances.values()) > tolerance and layout.has_indexer:
-        # Which of two tied tokens an indexer picks depends on the length of the pass. Either is
-        # right, and without padding the pick is that of transformers' `generate`.
+        # Which of two tied tokens an indexer picks depends on the length of the pass. If that is
+        # all that differs, the passes of transformers' `generate` give its answer every time.
         with _StableTopK():
-            unpadded = dataclasses.replace(fastest, pads_below=0)
+            unpadded = dataclasses.replace(fastest, pads_below=0, as_generate=True)
             distances = _distances(_Probe(decoder, layout, forward), unpadded)
-        if min(distances.values()) <= tolerance:
-            _log.warning("%s's indexer has ties, so answers depend on how a prompt is cut", name)
     best = min(distances.values())
     if best == math.inf:
         raise StartupError(f"{name} gives logits that are not finite")
@@ -65,6 +63,8 @@ def choose_batching(
         )
     limit = min(max(_EXACT, _NOISE_FACTOR * best), tolerance)
     way = next(way for way, distance in distances.items() if distance <= limit)
+    if way.as_generate:
+        _log.warning("%s's indexer has ties, so prompts are neither chunked nor cached", name)
     if way.token_by_token:
         _log.warning("%s goes on from a cache one token at a time, which is slow", name)
     if way.pads_below < fastest.pads_below:

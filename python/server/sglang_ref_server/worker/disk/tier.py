@@ -145,7 +145,7 @@ class DiskTier:
             # Its pages would be named by its own kernels, although a peer's computed the prompts.
             problem = "cannot work with --disaggregation-mode decode; give it to the prefill worker"
         elif deployment.capacity.whole_prompts:
-            problem = "needs a model that keeps KV"
+            problem = "needs a model that keeps KV of prompts for reuse"
         elif not deployment.capacity.abilities.resumes_at_pages:
             problem = "cannot work with a model that has recurrent state, which pages do not hold"
         if problem:
