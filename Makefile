@@ -19,7 +19,7 @@ export TORCH
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo cluster test test-python test-interop test-full test-gpu lint test-go test-stubs FORCE
-.PHONY: engine test-engines fuzz soak bench-scaling api-snapshot set-module
+.PHONY: engine test-engines fuzz soak survey bench-scaling api-snapshot set-module
 .PHONY: bench bench-client bench-cluster bench-pool bench-sim bench-startup bench-training bench-gpu
 
 setup: .venv/.installed
@@ -101,6 +101,10 @@ api-snapshot: setup
 # Moves a fork's Go modules to MODULE/bindings/golang. Make hands MODULE over in the environment.
 set-module:
 	@$(PYTHON) scripts/set_module.py
+
+# Writes docs/reference/families.md, unless ARGS names some model types.
+survey: setup
+	$(BIN)/python -m tests.survey $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -51,7 +51,7 @@ FAMILIES = {
     | {"num_experts": 4, "shared_expert_intermediate_size": 32},
     "qwen3_5": _MARKS | {"text_config": HEADS | _LINEAR, "vision_config": _TOWER},
     "gemma3": {
-        "text_config": HEADS | _WINDOWS,
+        "text_config": HEADS | _WINDOWS | {"query_pre_attn_scalar": 16},
         "vision_config": _SIGLIP,
         "mm_tokens_per_image": 4,
         "image_token_index": 300,
