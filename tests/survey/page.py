@@ -13,9 +13,9 @@ _HEAD = """\
 # Model families
 
 `make survey` writes this page. It builds a tiny random model of each causal architecture in
-transformers {version}, serves it, and compares the answers with transformers' single pass: in a batch,
-in chunks and from a warm cache, with the same greedy tokens and logprobs within 1e-3. Each name is the
-`model_type` of a `config.json`. [Models](../guides/models.md) says how they are served.
+transformers {version}, serves it, and compares the answers with transformers' single pass. They
+must have the same greedy tokens, and logprobs within 1e-3, in a batch, in chunks and from a warm
+cache. Each name is the `model_type` of a `config.json`. [Models](../guides/models.md) has more.
 
 | Listed | Shrunk | Served | Refused | Wrong |
 |---|---|---|---|---|
