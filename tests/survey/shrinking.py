@@ -29,15 +29,15 @@ _SIZES = {
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_ff|dff|dim_ff|d_inner|mlp_dim": 96,
     r"feed_forward_size|prompt_mid_dim": 96,
     r"mamba_(n|num)_heads": 8,
-    r"index(er)?_(n|num)_heads": 16,  # With few, scores tie at zero and the choice is arbitrary.
-    r"linear_num_key_heads|n_mamba_heads|n_groups?|o_groups": 2,
+    r"index(er)?_n_heads": 16,  # With few, scores tie at zero and the choice is arbitrary.
+    r"linear_num_key_heads|n_mamba_heads|n_groups?|o_groups|index_num_heads|attn_layer_period": 2,
     r".*attention_heads|(linear_)?num_(value_)?heads|n_heads?": 4,
     r"qk_(rope|nope)_head_dim|rotary_dim|hidden_size_per_layer_input": 8,
     r"(?!attention_).*head_dim|(mamba_)?d_head|dim_head|d_kv|kv_channels|attention_head_size": 16,
     r".*rank|(ssm_)?state_size|mamba_d_state|router_hidden_size|query_pre_attn_scalar": 16,
     r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": 8,
     r"num_experts_per_tok|moe_(k|topk|top_k)|top_k_experts|num_kv_shared_layers": 2,
-    r"topk_group|n_shared_experts|depth|first_k_dense_replace": 1,
+    r"topk_group|n_shared_experts|depth|first_k_dense_replace|attn_layer_offset": 1,
     r"sliding_window(_size)?|(attention_|keep_)?window_size|local_attention|.*chunk_size": 16,
     r"index_topk|indexer_budget|index_num_local_tokens": 16,
     r"index_block_size|index_topk_blocks|index_compression": 4,
@@ -54,16 +54,16 @@ _SWITCHES = {"is_decoder": True, "causal": True, "clip_qkv": 8.0}
 class Attempt:
     """The choices on which families disagree."""
 
-    shallow: bool  # Some lay out their layers by rules that need the full depth.
+    rounds: int  # Each kind of layer comes so often. Some need it twice, or their full depth.
     kv_heads: int
     heads: int  # Some tie their heads to a width of twice the hidden size.
     keeps_head_size: bool  # Some split a head into rotary sections of fixed sizes.
 
 
 _ATTEMPTS = [
-    Attempt(shallow, kv_heads, heads, keeps)
-    for keeps, heads, shallow, kv_heads in itertools.product(
-        (False, True), (4, 8), (True, False), (2, 4)
+    Attempt(rounds, kv_heads, heads, keeps)
+    for keeps, heads, rounds, kv_heads in itertools.product(
+        (False, True), (4, 8), (1, 2, 1000), (2, 4)
     )
 ]
 
@@ -106,7 +106,7 @@ def _settings(default, attempt):
     values = {name: vars(default).get(default.attribute_map.get(name, name)) for name in fields}
     old_depth = next((v for name, v in values.items() if _DEPTH.fullmatch(name) and v), 0)
     layouts = {name: v for name, v in values.items() if isinstance(v, list) and len(v) == old_depth}
-    depth = _least_depth(layouts) if attempt.shallow else old_depth
+    depth = min(_least_depth(layouts) * attempt.rounds, old_depth)
     settings = {}
     for name, value in values.items():
         if isinstance(value, PreTrainedConfig):
