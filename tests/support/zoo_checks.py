@@ -75,6 +75,7 @@ def check_every_way(folder, prompts=None, reference=None, **flags):
     Returns the largest error in a logprob.
     """
     prompts, reference = prompts or text_prompts(), reference or Reference(folder)
+    flags = {"threads": 1} | flags  # On so small a model, more would only wait for each other.
     errors = []
 
     def check(way, server, asked=prompts, n=1, **fields):

@@ -25,7 +25,7 @@ def test_alone_batched_forked_chunked_warm_and_preempted(kind, record_property):
 def test_a_second_request_with_the_same_200_tokens_reports_cached_tokens(kind):
     shared, *endings = text_prompts(200, 9, 14)
     first, second = (Prompt(shared.ids + ending.ids) for ending in endings)
-    with serve(zoo.folder(kind)) as server:
+    with serve(zoo.folder(kind), threads=1) as server:
         answers = [ask(server, prompt.ids, 4) for prompt in (first, second)]
     assert answers[0].cached_tokens == 0 and 128 <= answers[1].cached_tokens <= 200
     Reference(zoo.folder(kind)).check(second, answers[1])
@@ -34,7 +34,7 @@ def test_a_second_request_with_the_same_200_tokens_reports_cached_tokens(kind):
 @hybrids
 def test_a_hybrid_scores_a_prompt_from_any_position(kind):
     reference, (prompt,) = Reference(zoo.folder(kind)), text_prompts(150)
-    with serve(zoo.folder(kind)) as server:
+    with serve(zoo.folder(kind), threads=1) as server:
         for start in (0, 140, 77):  # All but the first find the prompt in the cache.
             (answer,) = ask_together(server, [request(prompt.ids, 0, logprob_start_len=start)])
             assert len(answer.prompt_logprobs) == 149 - start
@@ -53,7 +53,7 @@ def error_of(complete, prompt, reference, first=0):
 def test_a_hybrid_goes_on_after_a_pause_and_after_a_weight_update(kind, tmp_path):
     new = zoo.write(zoo.build(kind, seed=1), tmp_path)
     before, after, (prompt,) = Reference(zoo.folder(kind)), Reference(new), text_prompts(40)
-    with worker(zoo.folder(kind)) as own:
+    with worker(zoo.folder(kind), threads=1) as own:
         for mode in ("in_place", "retract"):
             (call,) = own.midway([prompt.ids], mode, max_new_tokens=40)
             assert not call.done()

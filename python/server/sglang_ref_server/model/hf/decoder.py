@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_CACHE_NAMES = ("cache", "cache_params")  # Most of transformers' older models say past_key_values.
+
 
 class Decoder:
     """Calls a model's layers and its head apart, so that logits are made only where wanted."""
@@ -17,7 +19,7 @@ class Decoder:
         self.device: torch.device = model.device
         self.vocab_size, self.hidden_size = model.get_input_embeddings().weight.shape
         arguments = inspect.signature(self.layers.forward).parameters
-        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
+        self._cache_argument = next(filter(arguments.__contains__, _CACHE_NAMES), "past_key_values")
         self._output_type: Any = None
 
     def run(self, cache: Any, inputs: dict[str, Any]) -> Tensor:
