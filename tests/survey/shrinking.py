@@ -39,13 +39,15 @@ _SIZES = {
     r"num_experts_per_tok|moe_(k|topk|top_k)|top_k_experts|num_kv_shared_layers": 2,
     r"topk_group|n_shared_experts|depth|first_k_dense_replace|attn_layer_offset": 1,
     r"sliding_window(_size)?|(attention_|keep_)?window_size|local_attention|.*chunk_size": 16,
+    r"indexer_kv_heads": 1,
     r"index_topk|indexer_budget|index_num_local_tokens": 16,
-    r"index_block_size|index_topk_blocks|index_compression": 4,
+    r"index_block_size|index_topk_blocks|index_compression|indexer_compress_ratio": 4,
     r"ngram_vocab_size_base|encoder_hash_byte_group_vocab": 512,
 }
 # A family's defaults leave these unset, though its models need them.
 _NEEDED = re.compile(
     r"head_dim|num_key_value_heads|n_(routed|shared)_experts|num_experts_per_tok|topk_group|n_group"
+    r"|indexer_.*"
 )
 _SWITCHES = {"is_decoder": True, "causal": True, "clip_qkv": 8.0}
 
