@@ -49,7 +49,7 @@ _NEEDED = re.compile(
     r"head_dim|num_key_value_heads|n_(routed|shared)_experts|num_experts_per_tok|topk_group|n_group"
     r"|indexer_.*"
 )
-_SWITCHES = {"is_decoder": True, "causal": True, "clip_qkv": 8.0}
+_SWITCHES = {"is_decoder": True, "causal": True, "clip_qkv": 8.0, "default_language": "en_XX"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +121,8 @@ def _settings(default, attempt):
             settings[name] = mixed
         elif re.search(r"token_(id|index)$", name) and value is not None:
             settings[name] = zoo.IDS.get(name, 300 + len(settings) % 20)
+        elif name == "num_experts_per_tok" and value == 1:
+            settings[name] = 1
         elif size := _size(name, attempt):
             if name in layouts:
                 settings[name] = [size] * depth
