@@ -23,7 +23,7 @@ _KV_HEADS = re.compile(r"(swa_)?num_(key_value|kv)_heads|kv_n_heads")
 # the survey's prompts go past them.
 _SIZES = {
     r"(decoder_|unpadded_)?vocab_size(_per_layer_input)?": zoo.VOCAB_SIZE,
-    r"(attention_|backbone_|out_)?hidden_size|d_model|n_embd|emb_dim|embedding_dim|lru_width": 64,
+    r"(backbone_|out_)?hidden_size|d_model|n_embd|emb_dim|embedding_dim|lru_width": 64,
     r"word_embed_proj_dim|ple_embed_dim|(input_|output_)?embedding_size|.*_embed_dim": 64,
     r"mamba_d_ssm|hidden_size_global": 128,
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_ff|dff|dim_ff|d_inner|mlp_dim": 96,

@@ -14,6 +14,8 @@ class Decoder:
 
     def __init__(self, model: Any) -> None:
         self.model, self.layers = model, model.get_decoder()
+        if isinstance(self.layers, torch.nn.Linear):  # Some call their head the decoder.
+            self.layers = model.base_model
         if hasattr(self.layers, "lm_head"):  # A wrapper may hold a whole causal model.
             self.layers = self.layers.model
         self.device: torch.device = model.device
