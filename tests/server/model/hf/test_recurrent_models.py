@@ -1,13 +1,18 @@
 """What hybrid and state-space models add to a server: slots of state beside the pages."""
 
+import contextlib
+
+import peft
 import pytest
 import torch
 
 from sglang_ref_server.config import ServerConfig, StartupError
 from sglang_ref_server.model import device as devices
 from sglang_ref_server.model.runner import size_pool
-from tests.support import zoo
-from tests.support.answers import ask
+from sglang_scheduler import SchedulerClient
+from tests.support import foreign, zoo
+from tests.support.answers import ask, ask_together
+from tests.support.http import post
 from tests.support.servers import serve
 from tests.support.training import PROMPT, pb, worker
 from tests.support.upstream import completes
@@ -75,3 +80,48 @@ def test_new_weights_leave_no_old_state():
         own.update(trained.state_dict())
         answer = ask(own.server, PROMPT, 6)
     Reference(None, trained).check(Prompt(PROMPT), answer)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_next", "mamba2"])
+def test_an_adapter_has_states_and_snapshots_of_its_own(kind, tmp_path):
+    folder, (prompt,) = zoo.folder(kind), text_prompts(40)
+    targets = ["in_proj", "in_proj_qkvz", "in_proj_ba", "q_proj"]
+    foreign.write_adapter(folder, tmp_path, target_modules=targets)
+    adapted = peft.PeftModel.from_pretrained(Reference(folder).model, tmp_path)
+    references = [Reference(None, adapted), Reference(folder)]
+    with serve(folder, threads=1, lora_paths=(f"a={tmp_path}",)) as server:
+        for cached in (0, 32):
+            answers = ask_together(server, [prompt.request(4, lora_id="a"), prompt.request(4)])
+            assert answers[0].logprobs != pytest.approx(answers[1].logprobs, abs=0.01)
+            for reference, answer in zip(references, answers, strict=True):
+                assert answer.cached_tokens == cached
+                reference.check(prompt, answer)
+
+
+def test_a_sessions_next_turn_resumes_within_the_last_output():
+    first, second = (prompt.ids for prompt in text_prompts(20, 5))
+    with serve(zoo.folder("qwen3_next"), threads=1, http_port=0) as server:
+        name = post(server, "/open_session", {"capacity_of_str_len": 0}).ok()
+        options = {"temperature": 0, "max_new_tokens": 15, "ignore_eos": True}
+
+        def turn(ids, rid, parent):
+            body = {"input_ids": ids, "rid": rid, "session_params": {"id": name, "rid": parent}}
+            return post(server, "/generate", body | {"sampling_params": options}).ok()
+
+        history = first + turn(first, "a", None)["output_ids"] + second
+        found = turn(second, "b", "a")
+    assert found["meta_info"]["cached_tokens"] == 32
+    rows = Reference(zoo.folder("qwen3_next")).logprobs(Prompt(history), found["output_ids"])
+    assert rows[len(history) - 1 : -1].argmax(1).tolist() == found["output_ids"]
+
+
+def test_kv_events_list_pages_that_have_no_snapshot_too():
+    (prompt,) = text_prompts(50)
+    with (
+        serve(zoo.folder("mamba2"), threads=1) as server,
+        SchedulerClient(server.address) as client,
+    ):
+        ask(server, prompt.ids, 1)
+        with contextlib.closing(client.kv_events(timeout_s=60)) as batches:
+            stored = next(batches).events
+    assert [id_ for event in stored for id_ in event.token_ids] == prompt.ids[:48]
