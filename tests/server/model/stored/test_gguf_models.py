@@ -1,10 +1,12 @@
 """A GGUF file gives the answers of transformers, and of the checkpoint that it was made from."""
 
 import functools
+import itertools
 import subprocess
 import sys
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -89,6 +91,29 @@ def test_the_weights_are_those_that_transformers_reads(llama, ggml_type, tmp_pat
         assert torch.equal(torch.from_numpy(unpacked), expected[name]), name
 
 
+@pytest.mark.thorough
+def test_a_mix_of_all_k_iq_and_tq_types_is_read_as_transformers_reads_it(tmp_path, monkeypatch):
+    """The library cannot quantise to most of these, so the blocks are random bytes."""
+    kinds = [each for each in gguf.GGMLQuantizationType if each.name.startswith(("IQ", "TQ"))]
+    kinds += [gguf.GGMLQuantizationType[f"Q{bits}_K"] for bits in range(2, 7)]
+    turns, rng, add = itertools.cycle(kinds), np.random.default_rng(0), gguf.GGUFWriter.add_tensor
+
+    def add_blocks(writer, name, values, raw_dtype):
+        if values.ndim == 2:
+            shape = gguf.quant_shape_to_byte_shape(values.shape, raw_dtype := next(turns))
+            values = rng.integers(0, 0x70, shape, np.uint8)  # Larger bytes could spell a NaN.
+        add(writer, name, values, raw_dtype=raw_dtype)
+
+    monkeypatch.setattr(gguf.GGUFWriter, "add_tensor", add_blocks)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 3}
+    source = zoo.write(zoo.build("llama", **zoo.HEADS | sizes), tmp_path / "source")
+    path = to_gguf(source, tmp_path / "model.gguf", "F32")
+    tensors = index_tensors(opened(path))
+    assert {each.ggml_type for each in tensors.values()} == {"F32", *(each.name for each in kinds)}
+    for name, expected in read_by_transformers(path).named_parameters():
+        assert torch.equal(tensors[name].read(), expected), name
+
+
 def opened(path):
     source = Source("--model-path", str(path))
     source.fetch_config()
@@ -112,8 +137,10 @@ def test_a_split_llama_loads_without_transformers(llama, tmp_path):
         assert checksum.strip() == server.deployment.capabilities.weights.checksum()
 
 
-@pytest.mark.interop
-@pytest.mark.parametrize("ggml_type", ["F16", "Q8_0"])
+@pytest.mark.parametrize(
+    "ggml_type",
+    [pytest.param("F16", marks=pytest.mark.slow), pytest.param("Q8_0", marks=pytest.mark.interop)],
+)
 def test_smollm2_equals_transformers_on_the_same_file(ggml_type, tmp_path, monkeypatch):
     # transformers would parse the vocabulary several times, which takes seconds each time.
     monkeypatch.setattr(gguf, "GGUFReader", functools.cache(gguf.GGUFReader))
