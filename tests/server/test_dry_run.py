@@ -18,8 +18,10 @@ from sglang_ref_server.checkpoint.tiny import tokenizer
 from sglang_ref_server.cli import main
 from sglang_ref_server.config import ServerConfig, StartupError
 from sglang_ref_server.dry_run import report
+from sglang_ref_server.model import device as devices
 from tests.support import zoo
 from tests.support.checkpoints import edit_json
+from tests.support.gguf_files import tiny_gguf
 
 thorough = pytest.mark.thorough
 UNLIKE = ("deepseek_v32", "gemma3", "mamba2", "nemotron_h")  # Their caches differ the most.
@@ -102,6 +104,63 @@ def test_each_worker_has_weights_of_its_own(monkeypatch):
         rows(configured("tiny", workers=3))
 
 
+def test_a_quantised_model_is_judged_by_its_unpacked_size(tmp_path, monkeypatch):
+    config = configured(tiny_gguf(tmp_path / "tiny.gguf"))
+    assert_foreseen(config, tolerance=0.1)
+    size = Assembler(config).forecast.weight_bytes
+    monkeypatch.setattr(memory, "available_bytes", lambda: size * 3 // 4)
+    for attempt in (rows, start):
+        with pytest.raises(StartupError, match=r"does not fit.*--dtype bfloat16"):
+            attempt(config)
+
+
+@pytest.mark.parametrize(("spare", "for_pools"), [(4096, 1 << 30), (1 << 40, 4096)])
+def test_a_pool_is_judged_by_the_figure_that_the_load_uses(spare, for_pools, monkeypatch):
+    """A nearly full container still grants a pool, and swap holds weights but no pool."""
+    config = configured("tiny", max_total_tokens=4096)
+    size = Assembler(config).forecast.weight_bytes
+    monkeypatch.setattr(devices, "most_free_bytes", lambda _: size + spare)
+    monkeypatch.setattr(devices, "free_bytes", lambda *_: for_pools)
+    for attempt in (rows, start):
+        if for_pools > spare:
+            assert attempt(config)
+        else:
+            with pytest.raises(StartupError, match="free memory holds"):
+                attempt(config)
+
+
+def test_on_a_gpu_one_workers_pool_may_leave_no_room_for_the_next():
+    config = configured("tiny", workers=2, max_total_tokens=4096)
+    forecast = Assembler(config).forecast
+    size = forecast.weight_bytes
+    forecast = replace(forecast, free_bytes=2 * size)
+    assert forecast.check(config, size).tokens == 4096
+    with pytest.raises(StartupError, match="worker 2 does not fit"):
+        replace(forecast, facts={"device": "cuda"}).check(config, size)
+
+
+@pytest.mark.parametrize("limited", ["", "system.slice", "system.slice/a.service"])
+@pytest.mark.parametrize(
+    ("controller", "file", "key"),
+    [("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")],
+)
+def test_the_limit_of_each_enclosing_cgroup_counts(
+    controller, file, key, limited, tmp_path, monkeypatch
+):
+    files = {
+        "meminfo": "MemAvailable: 900 kB\nSwapFree: 0 kB\n",
+        "self/cgroup": f"5:cpu:/other\n4:{controller}:/system.slice/a.service\n",
+        f"./{controller}/{limited}/{file}": "5000\n",
+        f"./{controller}/{limited}/memory.stat": f"file 3000\n{key} 1000\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(memory, "_PROC", tmp_path)
+    monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
+    assert memory.available_bytes() == 4000
+
+
 @thorough
 def test_the_start_does_not_trust_the_type_in_config_json(checkpoint, tmp_path, monkeypatch):
     folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "model")
@@ -138,6 +197,7 @@ def test_deepseek_v3_at_full_size(tmp_path, monkeypatch):
     with pytest.raises(StartupError, match=r"its weights take 2\.4 TiB"):
         start(config)
     monkeypatch.setattr(memory, "available_bytes", lambda: 1 << 43)
+    monkeypatch.setattr(devices, "free_bytes", lambda *_: 1 << 40)
     assert rows(config).items() >= {"quantisation": "FP8", "recurrent": "no"}.items()
 
 

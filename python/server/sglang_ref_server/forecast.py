@@ -28,22 +28,37 @@ class Forecast:
     state_bytes: int = 0
     free_bytes: int | None = None  # This errs on the high side, and None means unknown.
     advice: str = ""  # This says how the weights could take less.
-    # This sizes the cache from the bytes that are free. It returns None if it cannot.
-    size_pool: Callable[[int | None], Capacity | None] = lambda _: None
+    # This sizes the cache as if so many more bytes were in use. It returns None if it cannot.
+    size_pool: Callable[[int], Capacity | None] = lambda _: None
 
     def check(self, config: ServerConfig, weight_bytes: int) -> Capacity | None:
         """Refuse a model that would not start with such weights, or else size its cache."""
-        left, needed = self.free_bytes, weight_bytes * config.workers
-        if left is not None and (left := left - needed) < 0:
+        if self.free_bytes is not None and weight_bytes * config.workers > self.free_bytes:
             raise StartupError(self._shortage(config.workers, weight_bytes))
         if config.lora_paths and not self.takes_adapters:
             entry = config.lora_paths[0]
             raise StartupError(f"--lora-paths {entry!r}: only real causal models take adapters")
         if config.experts_flag and not (self.has_experts and self.generates):
             raise StartupError(f"{config.experts_flag} needs a mixture of experts that generates")
-        capacity = self.size_pool(left)
+        # A start measures again after the load, so for now it assumes the best.
+        capacity = self._first_pool(config, weight_bytes) if config.dry_run else self.size_pool(0)
         refuse_conflicts(config, self.generates, capacity)
         return capacity
+
+    def _first_pool(self, config: ServerConfig, weight_bytes: int) -> Capacity | None:
+        """Size the workers' caches in turn, as the start does. The first one is the largest."""
+        pools, taken = [], 0
+        for number in range(config.workers):
+            taken += weight_bytes
+            if self.free_bytes is not None and taken > self.free_bytes:
+                raise StartupError(
+                    f"worker {number + 1} does not fit beside the caches of those before it; "
+                    "see --max-total-tokens"
+                )
+            pools.append(pool := self.size_pool(taken))
+            if pool and self.facts["device"] != "cpu":  # The host gives pages only as they fill.
+                taken += pool.tokens * pool.token_bytes + pool.state_slots * pool.state_bytes
+        return pools[0]
 
     def _shortage(self, workers: int, weight_bytes: int) -> str:
         assert self.free_bytes is not None

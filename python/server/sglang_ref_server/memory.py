@@ -10,11 +10,10 @@ from pathlib import Path
 
 # gRPC, OpenMP and FBGEMM end the process if an allocation fails, so this much is left for them.
 _SPARE_BYTES = 32 << 20
-# Each version of cgroups has a file with the limit, and one with the bytes that cannot be evicted.
-_CGROUPS = (
-    ("memory.max", "memory.stat", "anon"),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-)
+_PROC, _CGROUP_ROOT = Path("/proc"), Path("/sys/fs/cgroup")
+# Each version of cgroups has its controller, its limit's file, and its key for unevictable bytes.
+_CGROUPS = (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss"))
+_NO_LIMIT = 1 << 62  # The first version writes a number above this for a group without one.
 # Most of the libraries under torch have no exception class for a shortage.
 _SHORTAGE = re.compile(
     r"(?i)(can't|cannot|could not) allocate memory|out of memory|bad_alloc|alloc_failed"
@@ -54,14 +53,24 @@ def available_bytes() -> float:
     """Estimate generously, since a wrong refusal would turn away work that fits."""
     available, swap = math.inf, 0
     with contextlib.suppress(OSError, ValueError):
-        text = Path("/proc/meminfo").read_text()
+        text = (_PROC / "meminfo").read_text()
         available, swap = _figure(text, "MemAvailable") << 10, _figure(text, "SwapFree") << 10
-    for limit_file, usage_file, key in _CGROUPS:
-        with contextlib.suppress(OSError, ValueError):  # Without a limit the file says "max".
-            limit = int(Path("/sys/fs/cgroup", limit_file).read_text())
-            used = _figure(Path("/sys/fs/cgroup", usage_file).read_text(), key)
-            available = min(available, limit - used)
+    for controller, limit_file, key in _CGROUPS:
+        for group in _own_groups(controller):
+            with contextlib.suppress(OSError, ValueError):  # Without a limit the file says "max".
+                if (limit := int((group / limit_file).read_text())) < _NO_LIMIT:
+                    used = _figure((group / "memory.stat").read_text(), key)
+                    available = min(available, limit - used)
     return available + swap
+
+
+def _own_groups(controller: str) -> list[Path]:
+    """List the process's cgroup and those above it. In a container only the top may exist."""
+    own = Path()
+    with contextlib.suppress(OSError, ValueError):
+        if found := re.search(rf"(?m)^\d+:{controller}:/(.*)", (_PROC / "self/cgroup").read_text()):
+            own = Path(found[1])
+    return [_CGROUP_ROOT / controller / each for each in (own, *own.parents)]
 
 
 def _figure(text: str, key: str) -> int:

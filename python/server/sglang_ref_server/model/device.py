@@ -132,20 +132,21 @@ def require_room_to_compute(size: int) -> None:
     require_room(size + (torch.get_num_threads() - 1) * _STACK_BYTES)
 
 
-def free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device, taken: int = 0) -> int:
+    """Return the memory that pools are sized from, as it will be once `taken` more is in use."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
+        return max(torch.cuda.mem_get_info(device)[0] - taken, 0)
     # This guess stands where /proc is absent.
     free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
     with contextlib.suppress(OSError):
         if found := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
-            free = int(found[1]) * 1024
+            free = max(int(found[1]) * 1024 - taken, 0)
     for names in _CGROUP_FILES:
         with contextlib.suppress(OSError, ValueError):  # Without a limit the file says "max".
             limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
             # `used` counts file cache, which the kernel gives back when asked.
-            free = min(free, max(limit - used, limit // 4))
+            free = min(free, max(limit - used - taken, limit // 4))
     return free
 
 

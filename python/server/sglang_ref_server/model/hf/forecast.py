@@ -45,10 +45,11 @@ def forecast(settings: Any, task: loading.Task, config: ServerConfig, folder: Pa
         _layout(model) if is_causal and (config.dry_run or size > _WORTH_A_PASS_BYTES) else None
     )
 
-    def size_cache(free: int | None) -> Capacity | None:
+    def size_cache(taken: int) -> Capacity | None:
         if layout is None:
             return None
         token_bytes, state_bytes = layout.token_bytes, layout.state_bytes
+        free = devices.free_bytes(device, taken)
         return size_pool(config, device, context_length, token_bytes, size, state_bytes, free)
 
     if is_cpu:

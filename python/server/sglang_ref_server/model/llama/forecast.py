@@ -34,7 +34,7 @@ def forecast(
     in_vectors = sum(counts.values()) - in_layers - embedding - head
     size = in_layers * layer_type.itemsize + (embedding + head) * plain_type.itemsize
     if quantisation and quantisation.weight_bytes and not weight_type:
-        size = quantisation.weight_bytes
+        size = quantisation.weight_bytes - in_vectors * 4
     if is_cpu and ops == "torch":  # It looks tokens up in float32, and packs a tied head apart.
         size += embedding * (4 - plain_type.itemsize * bool(head))
     size += in_vectors * computed_size
@@ -43,6 +43,8 @@ def forecast(
     largest *= 8 if is_cpu and ops == "torch" else layer_type.itemsize
     # Whatever config.json says, the files may be 16-bit, and torch's ops may halve float32.
     least_size = 2 if is_cpu and (not weight_type or ops == "torch") else layer_type.itemsize
+    # What a quantised checkpoint unpacks to does not depend on the type that it states.
+    is_known = quantisation and not (is_cpu and ops == "torch")
     token_bytes = architecture.kv_values * computed_size
     return Forecast(
         path="our own forward pass",
@@ -52,12 +54,17 @@ def forecast(
         takes_adapters=True,
         quantisation=quantisation.name if quantisation else "none",
         weight_bytes=size,
-        least_weight_bytes=sum(counts.values()) * least_size,
+        least_weight_bytes=size if is_known else sum(counts.values()) * least_size,
         peak_bytes=largest + size * is_cpu,
         token_bytes=token_bytes,
         free_bytes=devices.most_free_bytes(device),
         advice="--dtype bfloat16, which halves them" if layer_type.itemsize > 2 else "",
-        size_pool=lambda free: size_pool(
-            config, device, context_length, token_bytes, size, free=free
+        size_pool=lambda taken: size_pool(
+            config,
+            device,
+            context_length,
+            token_bytes,
+            size,
+            free=devices.free_bytes(device, taken),
         ),
     )
