@@ -82,7 +82,7 @@ def _load(
         hidden_size=architecture.hidden_size,
         load_adapter=partial(load_adapter, architecture.lora_targets()),
         build_adapter=partial(build_adapter, architecture.lora_targets()),
-        weights=HotSwapper(model, device, weight_type),
+        weights=HotSwapper(model, device, weight_type, bool(read_quantisation(folder))),
     )
     runner = TorchRunner(model, ops, capacity, pools=config.is_embedding)
     facts = devices.describe(device, weight_type or checkpoint.stored_type, ops.name)

@@ -13,6 +13,7 @@ from sglang_ref_server.model.transfer import as_raw, as_tensor
 from sglang_ref_server.model.updates.hot_swap import HotSwapper
 from sglang_ref_server.worker.control.uploads import fitting
 from tests.support import zoo
+from tests.support.servers import serve
 
 pytestmark = pytest.mark.thorough
 
@@ -143,3 +144,10 @@ def test_two_names_that_disagree_are_refused_and_change_nothing(second, tmp_path
     with pytest.raises(InputError, match="has no weight"):
         own.update({EXPERT.replace(".2.", ".4."): own.files[EXPERT]})
     assert own.weights.checksum() == before
+
+
+def test_a_folder_with_wider_experts_is_refused_by_the_tensors_name(tmp_path):
+    folder = zoo.write(zoo.build("qwen3_moe", moe_intermediate_size=40), tmp_path)
+    refusal = pytest.raises(InputError, match=r"mlp\.experts\..* has shape \(.*40.*the model's")
+    with serve(zoo.folder("qwen3_moe"), threads=1) as server, refusal:
+        server.deployment.capabilities.weights.stage_folder(folder)

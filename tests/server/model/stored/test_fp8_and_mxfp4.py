@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 from sglang_ref_server.backend import InputError
 from sglang_ref_server.config import StartupError
 from sglang_ref_server.model.stored import index_tensors
+from sglang_ref_server.model.transfer import as_raw
 from tests.support import zoo
 from tests.support.answers import ask_together
 from tests.support.checkpoints import edit_json
@@ -89,6 +90,9 @@ def test_weights_and_answers_are_those_of_transformers(kind, settings, convert, 
         for name, expected in model.named_parameters():
             assert torch.equal(held(weights, name), expected), name
         quantised = weights.checksum()
+        name, weight = next(model.named_parameters())
+        with pytest.raises(InputError, match=f"{name} is FP8"):
+            weights.stage({name: as_raw(weight.detach().to(torch.float8_e4m3fn))})
 
         for source, is_same in ((zoo.folder(kind), False), (folder, True)):
             weights.prepare_swap(weights.stage_folder(source), with_checksum=False).commit()

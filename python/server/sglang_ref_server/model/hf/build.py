@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...backend import Capabilities, LoadedModel, choose_context
+from ...checkpoint.quantisation import read_quantisation
 from ...config import ServerConfig, StartupError
 from ...engine.runner import Runner
 from ...forecast import Loader
@@ -124,7 +125,8 @@ def _load(
         return loading.load_model(other, settings, task, torch.device("cpu"), weight_type)
 
     store = ModuleWeightStore(model, folder, load_again, causal)
-    capabilities = dataclasses.replace(capabilities, weights=HotSwapper(store, device, weight_type))
+    weights = HotSwapper(store, device, weight_type, bool(read_quantisation(folder)))
+    capabilities = dataclasses.replace(capabilities, weights=weights)
     if task == "vision":
         capabilities = _with_images(capabilities, model, folder, store)
     facts = devices.describe(device, weight_type or model.dtype, "transformers")

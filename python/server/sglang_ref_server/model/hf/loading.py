@@ -109,6 +109,7 @@ def load_model(
         # The attention is always stated, or config.json could name a kernel for transformers to
         # download.
         options = {"attn_implementation": attention, "output_loading_info": True}
+        options["ignore_mismatched_sizes"] = True  # Its own refusal would name no tensor.
         loader = from_checkpoint(getattr(transformers, _CLASSES[task]), folder, config)
         return loader(dtype=weight_type or torch.float32, **options, **_LOCAL)
 
@@ -125,6 +126,9 @@ def load_model(
     missing = [name for name in report["missing_keys"] if not name.startswith("pooler.")]
     if missing:
         raise StartupError(f"the checkpoint lacks {min(missing)}")
+    if mismatched := report["mismatched_keys"]:
+        name, found, wanted = min(mismatched)
+        raise StartupError(f"{name} has shape {tuple(found)}, but the model's is {tuple(wanted)}")
     model = model.float() if device.type == "cpu" else model.to(device)
     return model.eval().requires_grad_(False)
 

@@ -102,9 +102,13 @@ class HotSwapper:
     """
 
     def __init__(
-        self, store: WeightStore, device: torch.device, cast_to: torch.dtype | None
+        self,
+        store: WeightStore,
+        device: torch.device,
+        cast_to: torch.dtype | None,
+        is_quantised: bool = False,
     ) -> None:
-        self._store, self._device = store, device
+        self._store, self._device, self._is_quantised = store, device, is_quantised
         self._folder_type = cast_to  # A folder is cast as it would be when the server starts.
         self._cast_to = cast_to if device.type == "cuda" else None
         self._spill: _Spill | None = None
@@ -218,6 +222,8 @@ class HotSwapper:
             raise
 
     def _checked(self, name: str, tensor: Tensor) -> Tensor:
+        if self._is_quantised and tensor.element_size() == 1:  # Its scales would be left out.
+            raise InputError(f"{name} is FP8, but a quantised model takes unquantised tensors")
         if self._cast_to or tensor.dtype not in _KEPT_TYPES:
             # Arithmetic is float32 at most, and float32 holds every 8-bit type.
             tensor = tensor.to(self._cast_to or torch.float32)
