@@ -72,7 +72,7 @@ class CacheLayout:
 
 
 def _plain_layer() -> Any:
-    return cache_utils.DynamicLayer()
+    return cache_utils.DynamicLayer()  # type: ignore[no-untyped-call]
 
 
 def _empty_cache(config: Any) -> Any:

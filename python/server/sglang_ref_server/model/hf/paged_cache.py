@@ -116,4 +116,4 @@ class PagedCache(DynamicCache):
 
 
 def _gather(pool: Tensor, slots: Tensor) -> Tensor:
-    return pool.index_select(0, slots.flatten()).unflatten(0, slots.shape)
+    return torch.unflatten(pool.index_select(0, slots.flatten()), 0, slots.shape)

@@ -103,8 +103,8 @@ class _StableTopK(TorchFunctionMode):
 
 
 def _stable_topk(scores: Tensor, k: int, dim: int = -1, largest: bool = True, **_: Any) -> Any:
-    ranked = scores.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([each.narrow(dim, 0, k) for each in ranked])
+    values, indices = scores.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
 
 class _Probe:
