@@ -70,3 +70,9 @@ def test_recurrent_state_is_snapshotted_where_a_repeat_resumes_with_kv(place):
 
     recurrent = Bench(capacity={"abilities": RECURRENT, "state_slots": 8})
     assert start_of_a_repeat(recurrent) == start_of_a_repeat(Bench()) > 0
+
+
+def test_equal_vectors_that_saw_only_backwards_do_not_serve_an_image():
+    bench = Bench()
+    spans(bench, PROMPT, images((4, 20), is_whole=False))
+    assert spans(bench, PROMPT, images((4, 20))) == [(4, 26)]

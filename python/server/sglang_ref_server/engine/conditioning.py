@@ -59,6 +59,8 @@ class Insert:
         digest = hashlib.sha256(values).hexdigest()
         if grid:  # Equal vectors in another grid get other positions.
             digest += f":{grid.rows}x{grid.columns}"
+        if is_whole:  # Equal vectors that see only backwards get other KV.
+            digest += ":whole"
         return cls(start, end, values, digest, is_image, grid, is_whole)
 
 

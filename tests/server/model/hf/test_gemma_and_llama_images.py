@@ -186,3 +186,14 @@ def test_gemma_4_reads_a_stray_mark_as_padding_and_refuses_what_it_cannot_serve(
             check(seer, prompt, mm_inputs={f"{kind}_data": [b"x"]})
     with pytest.raises(grpc.RpcError, match="input_embeds: the model's layers each look up"):
         check(seer, Prompt([1]), input_embeds=[0.5] * 64)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4_large"])
+def test_images_that_see_both_ways_may_not_run_together(seers, name):
+    # They would make one span, whose mask grows with the square of their number.
+    seer = seers(name)
+    prompt = seer.prompt("{}{}", TALL, WIDE)
+    joined = dataclasses.replace(prompt, ids=[IMAGE] * prompt.ids.count(IMAGE), sent=None)
+    for each in (joined, preprocessed(joined)):
+        with pytest.raises(grpc.RpcError, match=r"mm_inputs\.\w+: .* another token between"):
+            check(seer, each)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 
+import grpc
 import pytest
 import torch
 from PIL import Image
@@ -14,13 +15,13 @@ from sglang_ref_server.config import StartupError
 from sglang_ref_server.model.hf import image_files
 from sglang_ref_server.model.hf.images.qwen import Qwen2Vl
 from sglang_ref_server.model.hf.loading import load_processor
-from tests.support import vllm, zoo_qwen
+from tests.support import vllm, vllm_native, zoo_qwen
 from tests.support.answers import ask_together
 from tests.support.http import post
 from tests.support.oracle import TOLERANCE
 from tests.support.pictures import picture, png
 from tests.support.servers import serve
-from tests.support.upstream import connect, refusal, request
+from tests.support.upstream import completes, connect, refusal, request
 from tests.support.zoo_checks import Prompt, Reference, check_every_way
 from tests.support.zoo_qwen import IMAGE, image, preprocessed, prompt, tensor_data
 
@@ -137,6 +138,38 @@ def test_the_vllm_service_takes_grids_too(seer):
         found = vllm.generate(stub, TWO.ids, mm_inputs=inputs, logprobs=0)
     answer = zoo_qwen.answer(found.output_ids, found.output_logprobs.token_logprobs)
     seer.reference.check(TWO, answer)
+
+
+def test_vllms_own_service_takes_files(seer):
+    files = TWO.fields["mm_inputs"]["image_data"]
+    media = [{"modality": "MODALITY_IMAGE", "raw_bytes": file} for file in files]
+    with vllm_native.served(seer.folder) as worker:
+        found = worker.generate(TWO.sent, media=media, output_logprobs=True).outputs
+    seer.reference.check(TWO, zoo_qwen.answer(found.token_ids, found.logprobs))
+
+
+def test_both_halves_of_a_disaggregated_call_need_the_same_grids(seer):
+    prefill = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 0}
+    with (
+        serve(seer.folder, **prefill) as first,
+        serve(seer.folder, disaggregation_mode="decode") as second,
+        connect(first.address) as prefiller,
+        connect(second.address) as decoder,
+    ):
+
+        def start(room, *halves):
+            where = {"bootstrap_host": "127.0.0.1", "bootstrap_port": first.bootstrap_port}
+            fields = {"disaggregated_params": where | {"bootstrap_room": room}}
+            fields |= {"return_logprob": True, "max_new_tokens": 4}
+            pairs = zip((prefiller, decoder), halves, strict=True)
+            return [stub.Generate(request(x.sent, **x.fields | fields)) for stub, x in pairs]
+
+        _, (found,) = map(completes, start(1, TWO, TWO))
+        answer = zoo_qwen.answer(found.output_ids, found.output_logprobs.token_logprobs)
+        seer.reference.check(TWO, answer)
+        calls = start(2, prompt(image(0, 2, 4), b"?"), prompt(image(0, 1, 8), b"?"))
+        with pytest.raises(grpc.RpcError, match="differ in their prompts"):
+            list(calls[1])
 
 
 def refused(server, ids, **mm_inputs):

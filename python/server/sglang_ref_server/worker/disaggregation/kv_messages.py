@@ -34,5 +34,6 @@ def model_digest(deployment: Deployment, load: Load) -> str:
 def prompt_digest(request: Request) -> str:
     """Leave out the images' vectors, which differ by rounding from one machine to the next."""
     key = request.conditioning.page_key(0, request.prompt)
-    places = tuple(("", start) for _, start in key.inserts)
+    inserts = request.conditioning.inserts  # A grid decides the positions of the output too.
+    places = tuple((str(tuple(each.grid)) if each.grid else "", each.start) for each in inserts)
     return hashlib.sha256(key._replace(inserts=places).digest(b"")).hexdigest()

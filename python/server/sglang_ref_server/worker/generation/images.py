@@ -175,9 +175,14 @@ class _Encoding:
         values = array("f")
         for tile in self.tiles:
             values += tile.values
-        width = len(values) // len(places)
+        width, largest = len(values) // len(places), max(tile.tokens for tile in self.tiles)
         for _, members in itertools.groupby(range(len(places)), lambda row: places[row] - row):
             rows = list(members)
+            # Such a run takes one step, with a mask that grows with the square of its length.
+            if self.encoder.is_two_way and len(rows) > largest:
+                problem = f"{len(rows)} image tokens stand together, but no image fills over"
+                advice = "put another token between two images"
+                raise invalid(self.given.field, f"{problem} {largest}: {advice}")
             run = values[rows[0] * width : (rows[-1] + 1) * width]
             start, end = places[rows[0]], places[rows[-1]] + 1
             yield Insert.of(start, end, run, is_image=True, is_whole=self.encoder.is_two_way)

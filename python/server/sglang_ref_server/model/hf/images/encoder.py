@@ -38,6 +38,8 @@ class ImageEncoder:
         self._model = model
         self.family = FAMILIES[kind](model.config, partial(load_processor, folder))
         self.token_id, self.marker_id = self.family.token_id, self.family.marker_id
+        if (last := max(self.token_id, self.marker_id)) >= len(model.get_input_embeddings().weight):
+            raise StartupError(f"config.json: the image token {last} is outside the vocabulary")
         self.is_two_way, self.join = self.family.is_two_way, self.family.join
         self._cache: OrderedDict[bytes, EncodedTile] = OrderedDict()
         self._cached_values = 0
