@@ -39,7 +39,8 @@ _NO_TOWER = {"patch_size": 2, "mm_embed_dim": 32, "output_proj_dims": 32, "mm_po
 _UNIFIED = {key: each for key, each in (_GEMMA4_TEXT | _LARGE).items() if "per_layer" not in key}
 # With a cap on its logits, Gemma 3 runs on eager attention, whose masks have another form.
 _CAPPED = zoo.FAMILIES["gemma3"]["text_config"] | {"attn_logit_softcapping": 50.0}
-_GEMMA3_PARTS = {"vision_config": _SIGLIP, "mm_tokens_per_image": 16}
+# With a tied head, this tiny Gemma 3 says the same few tokens after any image.
+_GEMMA3_PARTS = {"vision_config": _SIGLIP, "mm_tokens_per_image": 16, "tie_word_embeddings": False}
 KINDS = {
     "gemma3": ("gemma3", _GEMMA3_PARTS),
     "gemma3_capped": ("gemma3", _GEMMA3_PARTS | {"text_config": _CAPPED}),

@@ -38,7 +38,7 @@ _SIZES = {
     r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": 8,
     r"num_experts_per_tok|moe_(k|topk|top_k)|top_k_experts|num_kv_shared_layers": 2,
     r"topk_group|n_shared_experts|depth|first_k_dense_replace|attn_layer_offset": 1,
-    r"sliding_window(_size)?|(attention_|keep_)?window_size|local_attention|.*chunk_size": 16,
+    r"sliding_window(_size)?|(attention_)?window_size|local_attention|.*chunk_size": 16,
     r"indexer_kv_heads": 1,
     r"index_topk|indexer_budget|index_num_local_tokens": 16,
     r"index_block_size|index_topk_blocks|index_compression|indexer_compress_ratio": 4,

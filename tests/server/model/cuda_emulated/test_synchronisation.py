@@ -60,6 +60,7 @@ def meta_runner(checkpoint):
         patch.setattr(self_test, "checked", lambda ops, make_fast, *_: make_fast())
         patch.setitem(runner._LOGITS_PER_PASS, "meta", plans.PICKS_PER_PASS * VOCAB_SIZE)
         patch.setitem(runner._CHEAP_STEP_TOKENS, "meta", 1)
+        patch.setitem(devices._POOL_SHARE, "meta", devices._POOL_SHARE["cuda"])
         with Waits():
             loaded = plans.load_model(checkpoint("qwen3-biases-window"), dtype="bfloat16")
         yield loaded.runner

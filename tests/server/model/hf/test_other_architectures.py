@@ -5,8 +5,10 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import DogeConfig
 
 from sglang_ref_server.config import StartupError
+from sglang_ref_server.model.hf import loading
 from tests.support import foreign, parity, scenarios
 from tests.support.answers import ask, ask_together, request
 from tests.support.checkpoints import edit_json, random_prompts
@@ -51,6 +53,11 @@ def test_distilgpt2(record_property):
 def test_longrope_is_served_as_far_as_its_rotation_is_fixed(other):
     with serve(other("phi3")) as server:
         assert server.deployment.context_length == 256
+
+
+def test_doge_is_served_as_far_as_it_keeps_every_token():
+    config = DogeConfig(max_position_embeddings=4096, keep_window_size=1024)
+    assert loading.max_positions(config) == 1024
 
 
 @pytest.fixture

@@ -99,7 +99,8 @@ def max_positions(config: Any) -> int:
     # Past its original length, longrope would rotate a whole batch differently.
     if rope.get("rope_type") == "longrope":
         positions = rope.get("original_max_position_embeddings", positions)
-    return int(positions)
+    # Past this window Doge drops tokens by scores that tie, and a pass's length decides a tie.
+    return int(min(positions, getattr(text, "keep_window_size", positions)))
 
 
 def load_model(
