@@ -95,7 +95,13 @@ DELIBERATE = (
 )
 
 _PICKLED = "We only refuse it, and SGLang would open or unpickle what the request names."
+_NO_EXPERTS = (
+    "The recorded models have no experts, and without a recorder SGLang's scheduler raises."
+)
 NOT_RECORDED = {
+    "/start_expert_distribution_record": _NO_EXPERTS,
+    "/stop_expert_distribution_record": _NO_EXPERTS,
+    "/dump_expert_distribution_record": _NO_EXPERTS,
     "/release_memory_occupation": "It calls CUDA, which ends SGLang on a CPU.",
     "/resume_memory_occupation": "It needs a release first.",
     "/update_weights_from_ipc": _PICKLED,
