@@ -101,7 +101,7 @@ async def test_preemption_changes_no_row(kind):
     model, prompts = Reference(folder).model, [each.ids for each in text_prompts(9, 6, 11)]
     flags = {"threads": 1, "page_size": 4, "chunked_prefill_size": 16, "max_total_tokens": 64}
     async with bare_worker(str(folder), enable_return_routed_experts=True, **flags) as worker:
-        options = {"experts_from": 0, "max_new_tokens": 24}
+        options = {"routed_experts": True, "max_new_tokens": 24}
         tasks = [start(worker, f"r{at}", each, **options) for at, each in enumerate(prompts)]
         ends = [(await task)[-1] for task in tasks]
     assert any(end.update.preemptions for end in ends)

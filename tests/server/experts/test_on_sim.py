@@ -91,7 +91,7 @@ def test_openai_has_the_first_choices_in_sglext_or_each_in_its_meta_info(sim):
 async def test_preemption_forks_and_rejected_drafts_change_no_row():
     flags = {"max_total_tokens": 96, "speculative_algorithm": "NGRAM", "chunked_prefill_size": 7}
     async with bare_worker("sim", **ON, **flags) as worker:
-        options = {"experts_from": 0, "n": 3, "temperature": 1, "max_new_tokens": 30}
+        options = {"routed_experts": True, "n": 3, "temperature": 1, "max_new_tokens": 30}
         options |= {"seed": 1, "logit_bias": dict.fromkeys((7, 8, 9), 50)}
         tasks = [start(worker, f"r{at}", PROMPT[at:], **options) for at in range(3)]
         ends = [end for at in range(3) for end in checked(await tasks[at], PROMPT[at:])]
@@ -105,14 +105,16 @@ async def test_a_copied_page_brings_its_rows_into_the_cache():
         replies = await read(generate(worker, prompt=PROMPT, n=3, temperature=1, max_new_tokens=9))
         for output in [reply.output for reply in replies if reply.output]:
             longer = PROMPT + [token.token_id for token in output]
-            (end,) = checked(await read(generate(worker, prompt=longer, experts_from=0)), longer)
+            (end,) = checked(
+                await read(generate(worker, prompt=longer, routed_experts=True)), longer
+            )
             assert end.cached_tokens == 28
 
 
 @in_event_loop
 async def test_a_sample_that_is_aborted_without_its_pages_keeps_its_rows():
     async with bare_worker("sim", **ON) as worker:
-        task = start(worker, prompt=PROMPT, experts_from=0, max_new_tokens=None)
+        task = start(worker, prompt=PROMPT, routed_experts=True, max_new_tokens=None)
         await until(lambda: worker.engine.load.generated_tokens > 2)
         await worker.pausing.pause("retract")
         worker.abort_all()
@@ -123,7 +125,7 @@ async def test_a_sample_that_is_aborted_without_its_pages_keeps_its_rows():
 async def test_the_limit_on_routed_experts():
     async with bare_worker("sim", context_length=2**16, **ON) as worker:
         tokens, length = divmod(limits.EXPERT_IDS // 6, 1000)
-        options = {"experts_from": 0, "n": 1000, "max_new_tokens": tokens}
+        options = {"routed_experts": True, "n": 1000, "max_new_tokens": tokens}
         replies = generate(worker, prompt=[1] * length, **options)
         assert (await anext(replies)).tokens
         await replies.aclose()
@@ -136,9 +138,9 @@ async def test_rows_that_could_outgrow_a_message_are_refused_at_once(monkeypatch
     monkeypatch.setattr(limits, "MESSAGE_BYTES", 32 << 10)
     async with bare_worker("sim", **ON) as worker:
         options = {"prompt": [1] * 1000, "max_new_tokens": 1}
-        error = await failure(read(generate(worker, experts_from=0, **options)))
+        error = await failure(read(generate(worker, routed_experts=True, **options)))
         assert error.message.startswith("routed_experts: a complete could have")
-        assert await read(generate(worker, experts_from=500, **options))
+        assert await read(generate(worker, routed_experts=True, experts_from=500, **options))
 
 
 def test_each_half_of_a_pair_returns_its_own_rows():

@@ -114,7 +114,6 @@ def _params(body: Fields, prompt: Fields, served: Served) -> GenerateParams:
     logprobs = prompt.get("return_logprob", bool, False)
     top, start = prompt.get("top_logprobs_num", int, 0), prompt.get("logprob_start_len", int, -1)
     salt, key = prompt.get("cache_salt", str, ""), prompt.get("extra_key", str, "")
-    experts_from = body.get("routed_experts_start_len", int, 0)
     params = GenerateParams(
         field_names={**sglang.FIELD_NAMES, "prompt": field},
         semantics=sglang.semantics(config),
@@ -134,7 +133,8 @@ def _params(body: Fields, prompt: Fields, served: Served) -> GenerateParams:
         token_ids_logprob=prompt.list_of("token_ids_logprob", int),
         prompt_token_ids_logprob=True,
         hidden_states=prompt.get("return_hidden_states", bool, False),
-        experts_from=experts_from if body.get("return_routed_experts", bool, False) else None,
+        routed_experts=body.get("return_routed_experts", bool, False),
+        experts_from=body.get("routed_experts_start_len", int, 0),
         adapter=prompt.get("lora_path", str, ""),
         cache_salt=sglang.cache_salt(salt, key),
         transfer=_transfer(prompt, served),

@@ -238,8 +238,8 @@ class GenerateParams(_Params):
     streams_deltas: bool = False  # No reply of a stream repeats an earlier one's tokens.
     hidden_states: bool = False
     max_hidden_values: int | None = None  # A front end sets this if its numbers are bulky.
-    # The routed experts are returned from this position on. -1 is the prompt's last.
-    experts_from: int | None = None
+    routed_experts: bool = False
+    experts_from: int = 0  # They are returned from this position on. -1 is the prompt's last.
 
     adapter: str = ""
     cache_salt: str = ""

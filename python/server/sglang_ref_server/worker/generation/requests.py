@@ -194,7 +194,7 @@ def _score_prompt_from(params: GenerateParams, request: Request) -> int | None:
 
 def _experts_from(params: GenerateParams, request: Request, deployment: Deployment) -> int | None:
     start, length = params.experts_from, len(request.prompt)
-    if start is None:
+    if not params.routed_experts:
         return None
     if deployment.capabilities.routing is None:
         problem = "needs a mixture of experts, served with --enable-return-routed-experts"

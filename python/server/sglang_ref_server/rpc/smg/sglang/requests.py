@@ -37,6 +37,7 @@ def decode_generate(
 ) -> GenerateParams:
     params, logprobs = message.sampling_params, message.return_logprob
     custom = CustomParams(params.custom_params)
+    experts_from = custom.integer(EXPERTS_KEY, -1, 2**31 - 1)
     return GenerateParams(
         field_names=FIELD_NAMES,
         semantics=dialect.semantics,
@@ -70,7 +71,8 @@ def decode_generate(
         logprob_start=message.logprob_start_len if logprobs else -1,
         prompt_top_logprobs=message.top_logprobs_num if logprobs else 0,
         hidden_states=message.return_hidden_states,
-        experts_from=custom.integer(EXPERTS_KEY, -1, 2**31 - 1),
+        routed_experts=experts_from is not None,
+        experts_from=experts_from or 0,
         adapter=message.lora_id,
         cache_salt=custom.cache_salt(),
         input_embeds=message.input_embeds,
