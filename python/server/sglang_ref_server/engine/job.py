@@ -177,7 +177,7 @@ class Sample:
         pages, slot = self.table.page_ids, self.table.state_slot
         span = Span(tokens, start, pages, picks, request.conditioning, owed, decodes, exports, slot)
         span.experts_from = self.experts.wanted_before(end) if self.experts else None
-        span.prompt_length = len(request.prompt)
+        span.prompt_length, span.pages_edition = len(request.prompt), self.table.edition
         return span
 
     def add_vectors(self, vectors: "array[float]", end: int) -> None:

@@ -58,6 +58,9 @@ class Span:
     # The runner returns the routed experts from this position on, which may lie before `start`.
     experts_from: int | None = None
     prompt_length: int | None = None  # The tokens from here on are output.
+    # Spans with the same edition have the same `page_ids`, but for pages added at the end. So a
+    # runner may keep its copy of them. None promises nothing.
+    pages_edition: object = None
 
     @property
     def end(self) -> int:
@@ -81,6 +84,8 @@ class StepPlan:
     kv_imports: list[KvImport] = field(default_factory=list)  # They are written after the copies.
     # Each (source, target) state slot is copied, in this order, before the spans run.
     state_copies: list[tuple[int, int]] = field(default_factory=list)
+    # An asynchronous runner calls this when the step is under way, just before it waits for it.
+    meanwhile: Callable[[], None] = field(default=lambda: None, compare=False)
 
 
 class Outcome(NamedTuple):
@@ -120,6 +125,8 @@ class Capacity:
     cheap_step_tokens: int = 1
     # If set, the runner cannot go on from a part of a prompt, so prompts are not cut or cached.
     whole_prompts: bool = False
+    # If set, a device computes the step while the engine's thread is free. See StepPlan.meanwhile.
+    is_asynchronous: bool = False
     weight_bytes: int = 0
     graph_bytes: int = 0
     token_bytes: int = 0  # One token's KV takes this many bytes.

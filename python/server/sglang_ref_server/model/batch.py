@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..engine.runner import Span
+from .page_tables import PageTables
 from .transfer import send
 
 
@@ -23,27 +25,43 @@ class Batch:
     slots: Tensor  # [tokens]: where each token's KV goes, page_id * page_size + offset.
     first_rows: Tensor  # [spans + 1]: span i is rows first_rows[i] to first_rows[i + 1].
     lengths: Tensor  # [spans]: tokens in the sequence up to the span's end.
-    page_table: Tensor  # [spans, most pages], padded with page 0.
+    page_table: Tensor  # [spans, most pages], padded with pages that no span reads.
 
 
 def build_batch(
-    spans: Sequence[Span], page_size: int, device: torch.device, table_width: int | None = None
+    spans: Sequence[Span],
+    page_size: int,
+    device: torch.device,
+    table_width: int | None = None,
+    tables: PageTables | None = None,
 ) -> Batch:
+    """With `tables`, the page table is theirs, brought up to date, and is no part of `buffer`."""
     token_ids: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
     first_rows = [0]
-    table_width = table_width or max(len(span.page_ids) for span in spans)
-    page_table = np.zeros((len(spans), table_width), np.int32)
-    for row, span in enumerate(spans):
-        places, page_ids = range(span.start, span.end), span.page_ids
-        token_ids += span.token_ids
-        positions += places
-        slots += [page_ids[place // page_size] * page_size + place % page_size for place in places]
+    lengths: list[int] = []
+    for span in spans:
+        place, page_ids = span.start, span.page_ids
+        for token_id in span.token_ids:
+            token_ids.append(token_id)
+            positions.append(place)
+            slots.append(page_ids[place // page_size] * page_size + place % page_size)
+            place += 1
         first_rows.append(len(token_ids))
-        page_table[row, : len(page_ids)] = page_ids
-    lists = (token_ids, positions, slots, first_rows, [span.end for span in spans])
-    parts = [*(np.array(values, np.int32) for values in lists), page_table.ravel()]
+        lengths.append(place)
+    parts = [
+        np.array(each, np.int32) for each in (token_ids, positions, slots, first_rows, lengths)
+    ]
+    parts.append(np.empty(0, np.int32) if tables else _page_table(spans, table_width).ravel())
     buffer = send(torch.from_numpy(np.concatenate(parts)), device)
     *vectors, table = buffer.split_with_sizes([len(part) for part in parts])
-    return Batch(spans, page_size, buffer, *vectors, table.view(page_table.shape))  # type: ignore[call-arg]
+    table = tables.update(spans) if tables else table.view(len(spans), -1)
+    return Batch(spans, page_size, buffer, *vectors, table)  # type: ignore[call-arg]
+
+
+def _page_table(spans: Sequence[Span], width: int | None) -> NDArray[np.int32]:
+    table = np.zeros((len(spans), width or max(len(span.page_ids) for span in spans)), np.int32)
+    for row, span in enumerate(spans):
+        table[row, : len(span.page_ids)] = span.page_ids
+    return table

@@ -24,6 +24,8 @@ class PageTable:
     state_slot: int | None = None
     stops: tuple[int, ...] = ()  # A snapshot is wanted at the last page's end up to each of these.
     passing: int | None = None  # The output's latest snapshot is at this page.
+    # This is replaced whenever `page_ids` changes other than by growing. See Span.pages_edition.
+    edition: object = field(default_factory=object)
 
 
 class KvPages:
@@ -69,6 +71,11 @@ class KvPages:
         key = self._next_key(table, keys, limit)
         return (table.node, key) if key else None
 
+    def has_room(self, table: PageTable) -> bool:
+        """Whether the table can take one more token as it is, with no call to `reserve`."""
+        writing = table.computed // self.page_size
+        return writing < len(table.page_ids) and self._users[table.page_ids[writing]] == 1
+
     def reserve(self, table: PageTable, length: int, copies: list[tuple[int, int]]) -> bool:
         """Make the table writable up to `length` tokens, or change nothing and return False."""
         page_ids = table.page_ids
@@ -81,6 +88,7 @@ class KvPages:
             source, page_ids[writing] = page_ids[writing], self._allocate()
             copies.append((source, page_ids[writing]))
             self._release(source)
+            table.edition = object()
         page_ids.extend(self._allocate() for _ in range(missing))
         return True
 
@@ -94,6 +102,7 @@ class KvPages:
                 self._acquire(node.page_id)
                 self._release(own)
                 table.page_ids[table.published] = node.page_id
+                table.edition = object()
             table.node = node
             table.published += 1
 
@@ -112,12 +121,13 @@ class KvPages:
         """Give back the pages that hold no computed token."""
         while (len(table.page_ids) - 1) * self.page_size >= table.computed:
             self._release(table.page_ids.pop())
+            table.edition = object()
 
     def release(self, table: PageTable) -> None:
         while table.page_ids:
             self._release(table.page_ids.pop())
         table.computed = table.published = 0
-        table.node = None
+        table.node, table.edition = None, object()
 
     def release_forks(self, tables: Sequence[PageTable], shared_tokens: int) -> None:
         """Release tables that may share their first tokens' pages, and visit those pages once."""

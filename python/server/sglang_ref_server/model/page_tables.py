@@ -1,0 +1,46 @@
+"""The page table of a batch, kept on the device from one step to the next."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..engine.runner import Span
+from .transfer import select_rows, upload
+
+
+class PageTables:
+    """Keeps row i of `table` equal to the pages of span i, and sends the device only the changes.
+
+    So a step costs the host no more for a long context. Columns past a span's pages keep older
+    pages. The table's address never changes, and only the engine's thread touches it.
+    """
+
+    def __init__(self, table: Tensor) -> None:
+        self.table = table  # [most spans, most pages], int32 and contiguous.
+        self._held: dict[object, tuple[int, int]] = {}  # Each edition has its row and page count.
+
+    def update(self, spans: Sequence[Span]) -> Tensor:
+        """Return the spans' rows of the table."""
+        table, width = self.table, self.table.shape[1]
+        before, self._held = self._held, {}  # If this fails midway, no row counts as known.
+        held, sources = {}, []
+        places: list[int] = []
+        page_ids: list[int] = []
+        for row, span in enumerate(spans):
+            source, known = before.get(span.pages_edition) or (row, 0)
+            count = min(len(span.page_ids), width)
+            if known < count:
+                places += range(row * width + known, row * width + count)
+                page_ids += span.page_ids[known:count]
+            held[span.pages_edition] = row, count
+            sources.append(source)
+        if sources != list(range(len(spans))):  # Samples have joined or left.
+            used = table[:, : max(len(span.page_ids) for span in spans)]
+            used[: len(spans)] = select_rows(used, sources)
+        if places:
+            changes = upload([places, page_ids], torch.int64, table.device)
+            table.view(-1).index_copy_(0, changes[0], changes[1].int())
+        held.pop(None, None)
+        self._held = held
+        return table[: len(spans)]
