@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from .rope import Rope, parse_rope
 from .settings import OtherArchitecture, Settings
@@ -43,6 +43,8 @@ class Architecture:
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    activation: Literal["silu", "gelu"] = "silu"
+    post_norms: bool = False  # If set, the results of attention and of the MLP are normed too.
 
     @property
     def layers(self) -> int:
@@ -52,6 +54,31 @@ class Architecture:
     def kv_values(self) -> int:
         """The number of values that the KV pool keeps for each token."""
         return 2 * self.layers * self.kv_heads * self.head_dim
+
+    def norms(self, layer: int) -> dict[str, str]:
+        """Name a layer's norm weights, each under what it norms: mostly a product's input.
+
+        Those under "output" and "down" norm the results of these products.
+        """
+        modules = {"qkv": "input_layernorm", "gate_up": "post_attention_layernorm"}
+        if self.post_norms:
+            modules["output"] = "post_attention_layernorm"
+            modules["gate_up"] = "pre_feedforward_layernorm"
+            modules["down"] = "post_feedforward_layernorm"
+        if self.qk_norm:
+            modules |= {"queries": "self_attn.q_norm", "keys": "self_attn.k_norm"}
+        return {key: f"model.layers.{layer}.{module}.weight" for key, module in modules.items()}
+
+    def products(self, layer: int) -> dict[str, list[str]]:
+        """Name a layer's projections. One matrix product serves those that share their input."""
+        modules = {
+            "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+            "output": ["self_attn.o_proj"],
+            "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+            "down": ["mlp.down_proj"],
+        }
+        prefix = f"model.layers.{layer}."
+        return {key: [prefix + member for member in members] for key, members in modules.items()}
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """List every tensor that a checkpoint must have, by its Hugging Face name."""

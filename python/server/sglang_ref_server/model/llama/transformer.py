@@ -1,7 +1,6 @@
 """The forward pass of Llama, Mistral, Qwen2 and Qwen3."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 import torch
@@ -15,27 +14,10 @@ from ..lora import Pairs, adapter_runs
 from ..ops import Embedding, KvCache, Linear, Ops
 from ..updates.hot_swap import WeightSource
 from .architecture import EMBEDDING, HEAD, Architecture
+from .layer import AdapterProducts, Layer, LayerPass
 
-# One matrix product serves the projections that share their input.
-_PRODUCTS = {
-    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "output": ("self_attn.o_proj",),
-    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-    "down": ("mlp.down_proj",),
-}
-# The key is a layer's index and a product.
-_AdapterProducts = dict[tuple[int, str], tuple[Linear, Linear]]
-_NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 _FINAL_NORM = "model.norm.weight"
 _Part = TypeVar("_Part", bound=Linear | Embedding)
-
-
-@dataclass(frozen=True, slots=True)
-class Layer:
-    prefix: str
-    window: int | None
-    norms: dict[str, Tensor] = field(default_factory=dict)
-    products: dict[str, Linear] = field(default_factory=dict)
 
 
 class Transformer:
@@ -48,12 +30,19 @@ class Transformer:
     def __init__(self, architecture: Architecture, weights: WeightSource, ops: Ops) -> None:
         self._architecture, self._ops = architecture, ops
         self._shapes = architecture.tensor_shapes()
+        # For each matrix, these are its layer, its product and all that product's matrices.
+        self._homes = {
+            f"{member}.weight": (index, product, [f"{each}.weight" for each in members])
+            for index in range(architecture.layers)
+            for product, members in architecture.products(index).items()
+            for member in members
+        }
         self.drop()
         self.prepare(weights, is_tied=HEAD not in weights)()
 
     def drop(self) -> None:
         windows = enumerate(self._architecture.windows)
-        self._layers = [Layer(f"model.layers.{index}", window) for index, window in windows]
+        self._layers = [Layer(index, window) for index, window in windows]
         self.types: dict[str, torch.dtype] = {}  # Each stored weight arrived in this type.
         # Norms and biases are small, so they are also kept as they arrived.
         self._vectors: dict[str, Tensor] = {}
@@ -97,14 +86,13 @@ class Transformer:
             types.pop(HEAD, None)
             head = embedding.as_linear()
         norm = ops.vector(take(_FINAL_NORM))
-        layers = [Layer(old.prefix, old.window) for old in self._layers]
+        layers = [Layer(old.index, old.window) for old in self._layers]
         for old, layer in zip(self._layers, layers, strict=True):
-            for kind in _NORMS:
-                if (name := f"{layer.prefix}.{kind}.weight") in self._shapes:
-                    layer.norms[kind] = ops.vector(take(name))
-            for product, members in _PRODUCTS.items():
-                matrices = [f"{layer.prefix}.{member}.weight" for member in members]
-                biases = [f"{layer.prefix}.{member}.bias" for member in members]
+            for key, name in self._architecture.norms(layer.index).items():
+                layer.norms[key] = ops.vector(take(name))
+            for product, members in self._architecture.products(layer.index).items():
+                matrices = [f"{member}.weight" for member in members]
+                biases = [f"{member}.bias" for member in members]
                 biases = [name for name in biases if name in self._shapes]
                 present = old.products.get(product)
                 layer.products[product] = renewed(present, ops.linear, matrices, biases)
@@ -127,52 +115,35 @@ class Transformer:
             assert table is not None
             rows = table.matrix()
         else:
-            _, _, index, member = name.removesuffix(".weight").split(".", 3)
-            layer = self._layers[int(index)]
-            product, members = next(pair for pair in _PRODUCTS.items() if member in pair[1])
-            sizes = [self._shapes[f"{layer.prefix}.{each}.weight"][0] for each in members]
-            rows = layer.products[product].matrix().split_with_sizes(sizes)[members.index(member)]
+            index, product, members = self._homes[name]
+            sizes = [self._shapes[each][0] for each in members]
+            whole = self._layers[index].products[product].matrix()
+            rows = whole.split_with_sizes(sizes)[members.index(name)]
         return rows.to("cpu", self.types[name], copy=True)
 
     def forward(self, batch: Batch, cache: KvCache, rope_table: Tensor) -> Tensor:
         """Store the batch's KV and return its final hidden states, [tokens, hidden]."""
         ops, eps = self._ops, self._architecture.norm_eps
-        adapters = self.prepare_adapters(batch.spans)
-
-        def project(index: int, name: str, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-            out = self._layers[index].products[name](x, add_to)
-            for rows, products in adapters:
-                if pair := products.get((index, name)):
-                    pair[1](pair[0](x[rows]), add_to=out[rows])
-            return out
-
+        parts = LayerPass(self._architecture, ops, self.prepare_adapters(batch.spans))
         assert self._embedding is not None
         attention = cache.attention(batch, rope_table)
         hidden = self._embedding.lookup(batch.token_ids)
         apply_inserts(hidden, batch.spans)
-        for index, layer in enumerate(self._layers):
-            attention_norm, mlp_norm, *qk = layer.norms.values()
-            qkv = project(index, "qkv", ops.rms_norm(hidden, attention_norm, eps))
-            queries = attention.rotate_and_store(index, qkv, (qk[0], qk[1]) if qk else None, eps)
-            hidden = project(
-                index, "output", attention.attend(index, queries, layer.window), hidden
-            )
-            gate_up = project(index, "gate_up", ops.rms_norm(hidden, mlp_norm, eps))
-            hidden = project(index, "down", ops.silu_gate(gate_up), hidden)
+        for layer in self._layers:
+            hidden = parts.mlp(layer, parts.attend(layer, hidden, attention))
         return ops.rms_norm(hidden, self._norm, eps)
 
-    def prepare_adapters(self, spans: Sequence[Span]) -> list[tuple[slice, _AdapterProducts]]:
+    def prepare_adapters(self, spans: Sequence[Span]) -> list[tuple[slice, AdapterProducts]]:
         return [(rows, each.prepared(self._load_adapter)) for rows, each in adapter_runs(spans)]
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self._head is not None
         return self._head(hidden).float()
 
-    def _load_adapter(self, pairs: Pairs) -> _AdapterProducts:
+    def _load_adapter(self, pairs: Pairs) -> AdapterProducts:
         targets, products = self._architecture.lora_targets(), {}
         for index in range(len(self._layers)):
-            for product, members in _PRODUCTS.items():
-                names = [f"model.layers.{index}.{member}" for member in members]
+            for product, names in self._architecture.products(index).items():
                 if downs := [pairs[name][0] for name in names if name in pairs]:
                     ups = [
                         pairs[n][1] if n in pairs else torch.empty(targets[n][0], 0) for n in names

@@ -91,6 +91,15 @@ class Ops(Protocol):
     def silu_gate(self, gate_up: Tensor) -> Tensor:
         """Return `silu(first half) * second half` of each row."""
 
+    def gelu_gate(self, gate_up: Tensor) -> Tensor:
+        """Do as `silu_gate`, with the approximation of GELU by tanh."""
+
+    def add_rms_norm(self, x: Tensor, weight: Tensor, eps: float, add_to: Tensor) -> Tensor:
+        """Add the norm of `x` to `add_to` in place, and return the sum. It may overwrite `x`."""
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """Multiply `x` in place, by the factor as rounded to the type of `x`, and return it."""
+
     def log_softmax(self, logits: Tensor, temperatures: Sequence[float]) -> Tensor:
         """Return the log-softmax of each float32 row divided by its temperature."""
 

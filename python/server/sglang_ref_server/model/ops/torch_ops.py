@@ -73,6 +73,16 @@ class TorchOps:
         gate, up = gate_up.chunk(2, dim=1)
         return F.silu(gate).mul_(up)
 
+    def gelu_gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return F.gelu(gate, approximate="tanh").mul_(up)
+
+    def add_rms_norm(self, x: Tensor, weight: Tensor, eps: float, add_to: Tensor) -> Tensor:
+        return add_to.add_(self.rms_norm(x, weight, eps))
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x.mul_(torch.tensor(factor, dtype=x.dtype).item())
+
     def log_softmax(self, logits: Tensor, temperatures: Sequence[float]) -> Tensor:
         return torch_sampling.log_softmax(logits, temperatures)
 

@@ -115,6 +115,24 @@ class NativeOps:
         _kernels.silu_gate(self._machine.handle, address(gate_up), out.data_ptr(), rows, both // 2)
         return out
 
+    def gelu_gate(self, gate_up: Tensor) -> Tensor:
+        rows, both = gate_up.shape
+        out = self._machine.floats(rows, both // 2)
+        _kernels.gelu_gate(self._machine.handle, address(gate_up), out.data_ptr(), rows, both // 2)
+        return out
+
+    def add_rms_norm(self, x: Tensor, weight: Tensor, eps: float, add_to: Tensor) -> Tensor:
+        rows, width = x.shape
+        assert weight.shape == (width,) and add_to.shape == x.shape
+        arrays = map(address, (x, weight, add_to))
+        _kernels.add_rms_norm(self._machine.handle, *arrays, rows, width, eps)
+        return add_to
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        rows, width = x.shape
+        _kernels.scale(self._machine.handle, address(x), rows, width, factor)
+        return x
+
     def log_softmax(self, logits: Tensor, temperatures: Sequence[float]) -> Tensor:
         rows, width = logits.shape
         assert len(temperatures) == rows

@@ -1,23 +1,37 @@
-/* silu(gate) * up. */
+/* silu(gate) * up, and the same with GELU. */
 #pragma once
 
 #include "rows.h"
 #include "vector.h"
 
-static void gate_row(const void *argument, size_t row) {
-    const Gate *op = argument;
+/* The sigmoid is computed from e^-|of|, which cannot overflow. */
+INLINE vec times_sigmoid(vec value, vec of) {
+    vec small = exp_of_negative(choose(of < 0, of, -of));
+    return choose(of < 0, value * small, value) / (1 + small);
+}
+
+INLINE vec silu(vec x) { return times_sigmoid(x, x); }
+
+/* This is the approximation with tanh, since (1 + tanh(y)) / 2 is the sigmoid of 2y. */
+INLINE vec gelu(vec x) { return times_sigmoid(x, 1.5957691216f * (x + 0.044715f * x * x * x)); }
+
+INLINE void gate_row(const Gate *op, size_t row, bool is_gelu) {
     size_t width = op->width;
     const float *gates = op->gate_up + row * 2 * width, *ups = gates + width;
     float *out = op->out + row * width;
     for (size_t at = 0; at < width; at += LANES) {
         vec gate = load_some(gates + at, width - at, 0), up = load_some(ups + at, width - at, 0);
-        /* The sigmoid is computed from e^-|gate|, which cannot overflow. */
-        vec small = exp_of_negative(choose(gate < 0, gate, -gate));
-        vec silu = choose(gate < 0, gate * small, gate) / (1 + small);
-        store_some(out + at, silu * up, width - at);
+        store_some(out + at, (is_gelu ? gelu(gate) : silu(gate)) * up, width - at);
     }
 }
 
+static void silu_row(const void *op, size_t row) { gate_row(op, row, false); }
+static void gelu_row(const void *op, size_t row) { gate_row(op, row, true); }
+
 static bool silu_gate(Pool *pool, const Gate *op) {
-    return for_each_row(pool, gate_row, op, op->rows, 2 * op->width);
+    return for_each_row(pool, silu_row, op, op->rows, 2 * op->width);
+}
+
+static bool gelu_gate(Pool *pool, const Gate *op) {
+    return for_each_row(pool, gelu_row, op, op->rows, 2 * op->width);
 }

@@ -57,6 +57,20 @@ typedef struct {
 } Norm;
 
 typedef struct {
+    float *x; /* The op overwrites this input. */
+    const float *weight;
+    float *sums;
+    size_t rows, width;
+    float eps;
+} AddNorm;
+
+typedef struct {
+    float *x;
+    size_t rows, width;
+    float factor;
+} Scale;
+
+typedef struct {
     const float *gate_up;
     float *out;
     size_t rows, width; /* These are the sizes of `out`. `gate_up` is twice as wide. */
@@ -119,6 +133,9 @@ typedef struct {
     bool (*linear)(Pool *, const Linear *);
     bool (*rms_norm)(Pool *, const Norm *);
     bool (*silu_gate)(Pool *, const Gate *);
+    bool (*gelu_gate)(Pool *, const Gate *);
+    bool (*add_rms_norm)(Pool *, const AddNorm *);
+    bool (*scale)(Pool *, const Scale *);
     bool (*rotate_and_store)(Pool *, const Rotary *);
     bool (*attend)(Pool *, const Attention *);
     bool (*log_softmax)(Pool *, const LogSoftmax *);

@@ -134,6 +134,9 @@ BINDING(lookup, Lookup, "(ninn)nnn", MATRIX, &op.ids, &op.out, &op.rows)
 BINDING(linear, Linear, "(ninn)nnnnp", MATRIX, &op.bias, &op.x, &op.out, &op.rows, &op.accumulate)
 BINDING(rms_norm, Norm, "nnnnnf", &op.x, &op.weight, &op.out, &op.rows, &op.width, &op.eps)
 BINDING(silu_gate, Gate, "nnnn", &op.gate_up, &op.out, &op.rows, &op.width)
+BINDING(gelu_gate, Gate, "nnnn", &op.gate_up, &op.out, &op.rows, &op.width)
+BINDING(add_rms_norm, AddNorm, "nnnnnf", &op.x, &op.weight, &op.sums, &op.rows, &op.width, &op.eps)
+BINDING(scale, Scale, "nnnf", &op.x, &op.rows, &op.width, &op.factor)
 BINDING(rotate_and_store, Rotary, "(nnnn)nn(nn)(nnnn)f", CACHE, &op.qkv, &op.queries,
         &op.query_norm, &op.key_norm, &op.rope_table, &op.positions, &op.slots, &op.rows, &op.eps)
 BINDING(attend, Attention, "(nnnn)nn(nnnnnn)n", CACHE, &op.queries, &op.out, &op.first_rows,
@@ -150,6 +153,7 @@ static PyMethodDef methods[] = {
     METHOD(lookup),           METHOD(linear),      METHOD(rms_norm),
     METHOD(silu_gate),        METHOD(attend),      METHOD(rotate_and_store),
     METHOD(log_softmax),      METHOD(draw),        METHOD(top),
+    METHOD(gelu_gate),        METHOD(scale),       METHOD(add_rms_norm),
     METHOD(record),           METHOD(replay),      {NULL},
 };
 

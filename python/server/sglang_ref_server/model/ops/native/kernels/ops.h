@@ -23,6 +23,7 @@ USE_TARGET(TARGET)
 #include "log_softmax.h"
 #include "matrix.h"
 #include "norm.h"
+#include "residual.h"
 #include "rotary.h"
 #include "top.h"
 
@@ -38,6 +39,9 @@ const Kernels KERNELS = {
     .linear = linear,
     .rms_norm = rms_norm,
     .silu_gate = silu_gate,
+    .gelu_gate = gelu_gate,
+    .add_rms_norm = add_rms_norm,
+    .scale = scale_rows,
     .rotate_and_store = rotate_and_store,
     .attend = attend,
     .log_softmax = log_softmax,
