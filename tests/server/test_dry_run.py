@@ -129,16 +129,6 @@ def test_a_pool_is_judged_by_the_figure_that_the_load_uses(spare, for_pools, mon
                 attempt(config)
 
 
-def test_on_a_gpu_one_workers_pool_may_leave_no_room_for_the_next():
-    config = configured("tiny", workers=2, max_total_tokens=4096)
-    forecast = Assembler(config).forecast
-    size = forecast.weight_bytes
-    forecast = replace(forecast, free_bytes=2 * size)
-    assert forecast.check(config, size).tokens == 4096
-    with pytest.raises(StartupError, match="worker 2 does not fit"):
-        replace(forecast, facts={"device": "cuda"}).check(config, size)
-
-
 @pytest.mark.parametrize("limited", ["", "system.slice", "system.slice/a.service"])
 @pytest.mark.parametrize(
     ("controller", "file", "key"),

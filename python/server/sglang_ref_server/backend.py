@@ -132,6 +132,7 @@ class GroupOptions:
     rank: int
     world_size: int
     timeout_s: float
+    backend: str  # This is "gloo", or "nccl" if the model is on a GPU.
 
 
 class Receiver(Protocol):

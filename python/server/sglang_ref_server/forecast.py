@@ -41,24 +41,9 @@ class Forecast:
         if config.experts_flag and not (self.has_experts and self.generates):
             raise StartupError(f"{config.experts_flag} needs a mixture of experts that generates")
         # A start measures again after the load, so for now it assumes the best.
-        capacity = self._first_pool(config, weight_bytes) if config.dry_run else self.size_pool(0)
+        capacity = self.size_pool(weight_bytes if config.dry_run else 0)
         refuse_conflicts(config, self.generates, capacity)
         return capacity
-
-    def _first_pool(self, config: ServerConfig, weight_bytes: int) -> Capacity | None:
-        """Size the workers' caches in turn, as the start does. The first one is the largest."""
-        pools, taken = [], 0
-        for number in range(config.workers):
-            taken += weight_bytes
-            if self.free_bytes is not None and taken > self.free_bytes:
-                raise StartupError(
-                    f"worker {number + 1} does not fit beside the caches of those before it; "
-                    "see --max-total-tokens"
-                )
-            pools.append(pool := self.size_pool(taken))
-            if pool and self.facts["device"] != "cpu":  # The host gives pages only as they fill.
-                taken += pool.tokens * pool.token_bytes + pool.state_slots * pool.state_bytes
-        return pools[0]
 
     def _shortage(self, workers: int, weight_bytes: int) -> str:
         assert self.free_bytes is not None

@@ -1246,7 +1246,7 @@ func (x *UpdateWeightsResponse) GetVersion() string {
 	return ""
 }
 
-// A group whose rank 0 is the trainer. It runs on gloo for a CPU and on NCCL for CUDA.
+// A group whose rank 0 is the trainer.
 type InitWeightsGroupRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Rank 0's host. One beyond loopback needs --allow-remote-weights.
@@ -1262,7 +1262,7 @@ type InitWeightsGroupRequest struct {
 	GroupName string `protobuf:"bytes,5,opt,name=group_name,json=groupName,proto3" json:"group_name,omitempty"`
 	// Seconds to wait for the others, and later for each broadcast; up to 3,600. 0 means 60.
 	TimeoutS float64 `protobuf:"fixed64,6,opt,name=timeout_s,json=timeoutS,proto3" json:"timeout_s,omitempty"`
-	// "gloo" on a CPU and "nccl" on CUDA. The other is refused, and empty takes the one that fits.
+	// "gloo", or "nccl" if the server is on CUDA. Empty means "nccl" there, and "gloo" on a CPU.
 	Backend       string `protobuf:"bytes,7,opt,name=backend,proto3" json:"backend,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

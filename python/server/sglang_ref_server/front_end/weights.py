@@ -47,8 +47,8 @@ class WeightCalls:
         with as_infeasible():
             return _updated(await self._weights.from_folder(model_path, version))
 
-    async def join_group(self, params: GroupParams, backend: str) -> str:
-        self._weights.check_backend(backend)
+    async def join_group(self, params: GroupParams) -> str:
+        self._weights.check_backend(params.backend)
         with as_infeasible():
             await self._weights.join_group(params)
         return "joined the group"

@@ -12,6 +12,7 @@ from ..backend import Capabilities, LoadedModel, choose_context
 from ..checkpoint.files import read_json
 from ..checkpoint.quantisation import MODELOPT_CONFIG, read_quantisation
 from ..config import ServerConfig, StartupError
+from ..engine.runner import Capacity
 from ..forecast import Loader
 from . import device as devices
 from .llama.architecture import Architecture, parse_architecture
@@ -20,7 +21,7 @@ from .llama.forecast import forecast
 from .llama.model import LlamaModel
 from .llama.settings import OtherArchitecture
 from .lora import build_adapter, load_adapter
-from .runner import TorchRunner, size_pool
+from .runner import TorchRunner, pool_sizer
 from .updates.hot_swap import HotSwapper
 
 
@@ -40,7 +41,8 @@ def select_loader(
         else:
             context_length = choose_context(config, architecture.max_positions)
             chosen = architecture, config, context_length
-            return Loader(partial(_load, *chosen), partial(forecast, *chosen, config_folder))
+            load = partial(_load, *chosen, pool_sizer(config))
+            return Loader(load, partial(forecast, *chosen, config_folder))
     _need_transformers(reason)
     from .hf import build
 
@@ -63,15 +65,20 @@ def _need_transformers(reason: str) -> None:
 
 
 def _load(
-    architecture: Architecture, config: ServerConfig, context_length: int, folder: Path, _: Path
+    architecture: Architecture,
+    config: ServerConfig,
+    context_length: int,
+    size_pool: Callable[..., Capacity],
+    folder: Path,
+    _: Path,
 ) -> LoadedModel:
     device = devices.choose_device(config.device)
-    weight_type = devices.choose_weight_type(config.dtype, device)
+    weight_type = devices.choose_weight_type(config.dtype, device, folder)
     checkpoint = CheckpointReader(folder, architecture, weight_type)
     ops = devices.choose_ops(config, device, weight_type)
     try:
         model = LlamaModel(architecture, checkpoint, ops)
-        capacity = size_pool(config, device, context_length, model.token_bytes, ops.weight_bytes)
+        capacity = size_pool(device, context_length, model.token_bytes, ops.weight_bytes)
         graph_bytes = model.allocate(capacity, context_length, config.max_running_requests)
     except torch.OutOfMemoryError:
         raise StartupError(f"the model and its KV pool do not fit on {device}") from None

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from .. import memory
+from ..checkpoint.half_type import half_type
 from ..config import ServerConfig, StartupError
 from ..memory import is_shortage, require_room
 from .cores import default_threads
@@ -37,14 +38,21 @@ def choose_device(name: str) -> torch.device:
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise StartupError(f"--device is {name}, but torch sees {count} CUDA devices")
+    if device.type == "cuda":
+        avoid_cudnn_attention()
     return device
 
 
-def choose_weight_type(name: str, device: torch.device) -> torch.dtype | None:
+def avoid_cudnn_attention() -> None:
+    """cuDNN plans anew for each shape, and each decode step has another number of keys."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def choose_weight_type(name: str, device: torch.device, folder: Path) -> torch.dtype | None:
     """Resolve --dtype. None means that each tensor keeps the type that the checkpoint has."""
-    if name == "auto":
-        return torch.bfloat16 if device.type == "cuda" else None
-    dtype: torch.dtype = getattr(torch, name)
+    if name == "auto" and device.type != "cuda":
+        return None
+    dtype: torch.dtype = getattr(torch, half_type(folder) if name == "auto" else name)
     return dtype
 
 
@@ -154,6 +162,13 @@ def most_free_bytes(device: torch.device) -> int | None:
     """Return a bound that no model which fits exceeds, or None if the system does not tell."""
     most = free_bytes(device) if device.type == "cuda" else memory.available_bytes()
     return None if math.isinf(most) else max(int(most), 0)
+
+
+def worker_share(device: torch.device, free: int, workers: int, weight_bytes: int) -> int:
+    """Divide what is free beside the first worker's weights, once the others' have their room."""
+    if device.type == "cpu":  # The host gives a pool its pages only as they fill.
+        return free
+    return max(free - (workers - 1) * weight_bytes, 0) // workers
 
 
 def pool_budget_bytes(device: torch.device, free: int) -> int:

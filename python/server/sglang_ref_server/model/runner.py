@@ -1,6 +1,7 @@
 """Runs the engine's step plans on a causal torch model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -138,6 +139,11 @@ def _adapter(span: Span) -> str:
     return span.conditioning.adapter.digest if span.conditioning.adapter else ""
 
 
+def pool_sizer(config: ServerConfig) -> Callable[..., Capacity]:
+    """Return a `size_pool` that measures for the first worker, and gives the others the same."""
+    return cache(partial(size_pool, config))
+
+
 def size_pool(
     config: ServerConfig,
     device: torch.device,
@@ -147,8 +153,9 @@ def size_pool(
     state_bytes: int = 0,
     free: int | None = None,
 ) -> Capacity:
-    """Divide the free memory between state slots and pages. Either may cost nothing."""
+    """Divide a worker's free memory between state slots and pages. Either may cost nothing."""
     free = devices.free_bytes(device) if free is None else free
+    free = devices.worker_share(device, free, config.workers, weight_bytes)
     budget = devices.pool_budget_bytes(device, free)
     state_budget = budget // 2 if token_bytes else budget
     state_slots = _state_slots(config, state_bytes, state_budget, free) if state_bytes else 0

@@ -596,7 +596,7 @@ Global___UpdateWeightsResponse: typing_extensions.TypeAlias = UpdateWeightsRespo
 
 @typing.final
 class InitWeightsGroupRequest(google.protobuf.message.Message):
-    """A group whose rank 0 is the trainer. It runs on gloo for a CPU and on NCCL for CUDA."""
+    """A group whose rank 0 is the trainer."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -622,7 +622,7 @@ class InitWeightsGroupRequest(google.protobuf.message.Message):
     timeout_s: builtins.float
     """Seconds to wait for the others, and later for each broadcast; up to 3,600. 0 means 60."""
     backend: builtins.str
-    """"gloo" on a CPU and "nccl" on CUDA. The other is refused, and empty takes the one that fits."""
+    """"gloo", or "nccl" if the server is on CUDA. Empty means "nccl" there, and "gloo" on a CPU."""
     def __init__(
         self,
         *,

@@ -49,8 +49,9 @@ class _Handlers:
             master_port=body.need("master_port", int),
             rank=body.need("rank_offset", int),
             world_size=body.need("world_size", int),
+            backend=body.get("backend", str, ""),
         )
-        return succeeded(await self._calls.join_group(params, body.get("backend", str, "")))
+        return succeeded(await self._calls.join_group(params))
 
     async def leave_group(self, call: Call) -> Answer:
         return succeeded(await self._calls.leave_group(_group_name(call.body())))

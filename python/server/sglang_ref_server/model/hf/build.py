@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,13 @@ import torch
 from ...backend import Capabilities, LoadedModel, choose_context
 from ...checkpoint.quantisation import read_quantisation
 from ...config import ServerConfig, StartupError
-from ...engine.runner import Runner
+from ...engine.runner import Capacity, Runner
 from ...forecast import Loader
 from .. import device as devices
 from ..cores import default_threads
 from ..lora import build_adapter, load_adapter
 from ..ops.torch_ops import TorchOps
-from ..runner import TorchRunner, size_pool
+from ..runner import TorchRunner, pool_sizer
 from ..updates.hot_swap import HotSwapper
 from . import loading
 from .causal import CausalModel
@@ -45,20 +46,22 @@ def select_loader(config_folder: Path, config: ServerConfig, fetch: Fetch) -> Lo
     if task == "generate" and config.is_embedding and (two_way_key or fetch("modules.json")):
         task = "encode"
     chosen = settings, task, config
-    return Loader(partial(_load, *chosen, fetch), partial(forecast, *chosen, config_folder))
+    load = partial(_load, *chosen, pool_sizer(config), fetch)
+    return Loader(load, partial(forecast, *chosen, config_folder))
 
 
 def _load(
     settings: Any,
     task: loading.Task,
     config: ServerConfig,
+    size_pool: Callable[..., Capacity],
     fetch: Fetch,
     folder: Path,
     tokenizer_folder: Path,
 ) -> LoadedModel:
     device = devices.choose_device(config.device)
     torch.set_num_threads(config.threads or default_threads())
-    weight_type = devices.choose_weight_type(config.dtype, device)
+    weight_type = devices.choose_weight_type(config.dtype, device, folder)
     model = loading.load_model(folder, settings, task, device, weight_type)
     detach_from_checkpoint(model)
     context_length = choose_context(
@@ -71,7 +74,6 @@ def _load(
     if task in ("generate", "vision"):
         causal, ops = CausalModel(model), TorchOps(device, model.dtype)
         capacity = size_pool(
-            config,
             device,
             context_length,
             causal.token_bytes,

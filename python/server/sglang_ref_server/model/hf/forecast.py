@@ -28,7 +28,7 @@ _WORTH_A_PASS_BYTES = 1 << 30
 
 def forecast(settings: Any, task: loading.Task, config: ServerConfig, folder: Path) -> Forecast:
     device = devices.choose_device(config.device)
-    weight_type = devices.choose_weight_type(config.dtype, device) or torch.float32
+    weight_type = devices.choose_weight_type(config.dtype, device, folder) or torch.float32
     is_cpu, is_causal = device.type == "cpu", task in ("generate", "vision")
     model = loading.build_blank(settings, task, torch.float32 if is_cpu else weight_type)
     context_length = choose_context(

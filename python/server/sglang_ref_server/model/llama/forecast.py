@@ -20,7 +20,7 @@ def forecast(
     architecture: Architecture, config: ServerConfig, context_length: int, folder: Path
 ) -> Forecast:
     device = devices.choose_device(config.device)
-    weight_type = devices.choose_weight_type(config.dtype, device)
+    weight_type = devices.choose_weight_type(config.dtype, device, folder)
     ops, is_cpu = devices.name_ops(config, device, weight_type), device.type == "cpu"
     values, quantisation = read_json(folder / CONFIG), read_quantisation(folder)
     stated = _HALF_TYPES.get(str(values.get("dtype") or values.get("torch_dtype")), torch.float32)

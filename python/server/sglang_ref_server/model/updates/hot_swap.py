@@ -129,7 +129,8 @@ class HotSwapper:
 
     def join(self, options: GroupOptions) -> Receiver:
         with _reporting_shortage():
-            return Group(options, str(self._device))
+            # With gloo the tensors land in host memory, so the rank takes nothing of the GPU.
+            return Group(options, str(self._device) if options.backend == "nccl" else "cpu")
 
     def prepare_swap(self, staged: StagedWeights, *, with_checksum: bool) -> Swap:
         assert isinstance(staged, Staged)

@@ -68,6 +68,8 @@ def _join(options: GroupOptions, device: torch.device) -> Any:
         store = _dist.PrefixStore(prefix, store)
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
+        # By default NCCL's `wait` returns at once, and a timeout ends the process with no report.
+        os.environ.update(TORCH_NCCL_BLOCKING_WAIT="1", TORCH_NCCL_ASYNC_ERROR_HANDLING="0")
         return _dist.ProcessGroupNCCL(store, *ranks, timeout)
     settings = _dist.ProcessGroupGloo._Options()
     settings._timeout, settings._devices = timeout, [_gloo_device(options.host)]

@@ -54,6 +54,7 @@ class WeightRpcs:
             master_port=message.master_port,
             rank=message.rank,
             world_size=message.world_size,
+            backend=message.backend,
             timeout_s=message.timeout_s,
         )
         await self._weights.join_group(params)

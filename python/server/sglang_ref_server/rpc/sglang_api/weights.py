@@ -43,10 +43,9 @@ class WeightRpcs:
             master_port=message.master_port,
             rank=message.rank_offset,
             world_size=message.world_size,
+            backend=message.backend,
         )
-        return pb.WeightGroupResponse(
-            **await _outcome(self._calls.join_group(params, message.backend))
-        )
+        return pb.WeightGroupResponse(**await _outcome(self._calls.join_group(params)))
 
     async def leave_group(
         self, message: pb.DestroyWeightsUpdateGroupRequest

@@ -29,6 +29,7 @@ class GroupParams:
     master_port: int
     rank: int
     world_size: int
+    backend: str  # If it is empty, the device decides.
     timeout_s: float = 0.0  # With 0, the default applies.
 
 
@@ -44,10 +45,15 @@ class Groups:
     A group serves one call at a time, and is closed if a broadcast fails or its caller leaves.
     """
 
-    def __init__(self, config: ServerConfig) -> None:
+    def __init__(self, config: ServerConfig, device: str) -> None:
         self._config = config
+        self._backends = ("nccl", "gloo") if device.startswith("cuda") else ("gloo",)
         # A group is None while it is being joined or is in use.
         self._groups: dict[str, Receiver | None] = {}
+
+    def choose_backend(self, wanted: str) -> str:
+        """NCCL refuses two ranks on one GPU, so a trainer that shares ours needs gloo."""
+        return checks.one_of("backend", wanted or self._backends[0], self._backends)
 
     async def join(self, weights: Weights, params: GroupParams) -> None:
         options, name = self._options(params), params.group_name
@@ -118,6 +124,7 @@ class Groups:
             rank=checks.integer("rank", params.rank, 1, world_size - 1),
             world_size=world_size,
             timeout_s=timeout_s or _DEFAULT_TIMEOUT_S,
+            backend=self.choose_backend(params.backend),
         )
 
     def _find(self, name: str) -> Receiver:

@@ -38,7 +38,7 @@ class WeightUpdater:
 
     def __init__(self, engine: EngineClient, deployment: Deployment, staging: Staging) -> None:
         self._engine, self._deployment, self._staging = engine, deployment, staging
-        self._groups = Groups(deployment.config)
+        self._groups = Groups(deployment.config, deployment.backend["device"])
         self._counted_versions = map(str, itertools.count(1))
         # Some protocols bracket a trainer's broadcasts. Each still takes effect at once.
         self.is_series_open = False
@@ -103,9 +103,7 @@ class WeightUpdater:
             await self._from_transfer("tensors", zeros, self._engine.load.weight_version)
 
     def check_backend(self, backend: str) -> None:
-        """The device decides a group's backend, so a caller may only name that one, or none."""
-        ours = "nccl" if self._deployment.backend["device"].startswith("cuda") else "gloo"
-        checks.one_of("backend", backend or ours, (ours,))
+        self._groups.choose_backend(backend)
 
     async def join_group(self, params: GroupParams) -> None:
         await self._engine.unless_stopping(partial(self._groups.join, self._weights, params))
