@@ -51,6 +51,7 @@ def linear(ops, chance):
         compare.norm_and_gate,
         compare.log_softmax_and_top,
         compare.rotary_store_page_copies_and_attention,
+        compare.attention_over_shared_pages,
     ],
 )
 @settings(max_examples=8)

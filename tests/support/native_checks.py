@@ -88,3 +88,43 @@ def rotary_store_page_copies_and_attention(ops, chance):
         for cache in caches:
             cache.copy_pages(list(zip(tables[0], moved, strict=True)))
         free[:0], tables[0] = tables[0], moved
+
+
+def attention_over_shared_pages(ops, chance):
+    """Sequences fork from each other's pages, and one batch continues them all."""
+    kv_heads, group = chance.choice([1, 2]), chance.choice([1, 3, 4, 7])
+    head_dim, page_size = chance.choice([2, 20, 64]), chance.choice([1, 3, 8, 16, 16, 48])
+    window = chance.choice([None, None, 5, 40, 100])
+    spans, pages = [], 0
+    for _ in range(chance.choice([2, 5, 14])):
+        parent = chance.choice(spans) if spans and chance.random() < 0.9 else Span([], 0, [], [])
+        inherited = chance.choice([parent.end, chance.randint(0, parent.end)]) // page_size
+        end = inherited * page_size + chance.choice([1, 2, *SIZES])
+        table = [*parent.page_ids[:inherited], *range(pages, pages + end // page_size + 1)]
+        pages = table[-1] + 1
+        count = min(chance.choice([1, 1, 1, 2, 13]), end)
+        spans.append(Span([0] * count, end - count, table, []))
+    chance.shuffle(spans)
+    shape = KvShape(
+        layers=1,
+        heads=kv_heads * group,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        page_count=pages,
+        page_size=page_size,
+    )
+    ours, theirs = (each.kv_cache(shape) for each in (ops, REFERENCE))
+    rope = Rope(torch.rand(head_dim // 2)).table(max(span.end for span in spans))
+    stored = torch.randn(pages * page_size, 2 * kv_heads * head_dim)
+    qkvs = [torch.randn(len(s.token_ids), (group + 2) * kv_heads * head_dim) for s in spans]
+
+    def attend(cache, spans, qkvs):
+        attention = cache.attention(build_batch(spans, page_size, CPU), rope)
+        queries = attention.rotate_and_store(0, torch.cat(qkvs), None, 1e-6)
+        cache.write(torch.arange(len(stored)), stored)
+        return attention.attend(0, queries, window)
+
+    together = attend(ours, spans, qkvs)
+    assert_close(together, attend(theirs, spans, qkvs), **CLOSE)
+    alone = [attend(ours, [span], [qkv]) for span, qkv in zip(spans, qkvs, strict=True)]
+    assert torch.equal(together, torch.cat(alone))

@@ -53,3 +53,7 @@ def test_log_softmax_and_top(ops, chance):
 
 def test_rotary_store_page_copies_and_attention(ops, chance):
     native_checks.rotary_store_page_copies_and_attention(ops, chance)
+
+
+def test_attention_over_shared_pages_has_the_bits_of_each_span_alone(ops, chance):
+    native_checks.attention_over_shared_pages(ops, chance)

@@ -1,36 +1,54 @@
-/* Causal attention over pages. A tile is a few (token, head) pairs that share one KV head.
+/* Causal attention over pages. A band's rows go through the keys, and then through the values, a
+ * chunk of positions at a time, so each chunk comes from memory once for all of them.
  *
- * A score is a chain over the head's dimensions, and an output a chain over positions. Position p
- * always falls in lane p % LANES, and a position that a row may not see weighs exactly 0. So a row
- * comes out the same in any tile, and prefill, decoding and a warm cache agree.
+ * A score is a chain over the head's dimensions, and an output a chain over positions, which runs
+ * on from the shared prefix into the span's own pages. Position p always falls in lane p % LANES,
+ * and a position that a row may not see weighs exactly 0. So a row comes out the same in any band,
+ * and prefill, decoding and a warm cache agree.
  */
 #pragma once
 
+#include "attention_plan.h"
 #include "cache.h"
 #include "tile.h"
 
-typedef struct {
-    size_t span, first_pair, rows;
-} TilePlace;
+#define MOST_BAND_ROWS (4 * TILE_ROWS)
+#define CHUNK_BLOCKS 2
+#define CHUNK_SLOTS (CHUNK_BLOCKS * BLOCK_SLOTS)
 
 typedef struct {
     Attention op;
-    TilePlace *places;
-    size_t tiles;
+    Band *bands;
+    size_t band_count;
     float *scratch;
     size_t floats_per_thread;
-    size_t room; /* Each part of the scratch memory has room for this many positions. */
 } AttentionJob;
 
 typedef struct {
-    size_t head_dim;
-    size_t start, end; /* The rows see only these positions. `start` is rounded down to a block. */
-    float *queries, *scores; /* Both have the operand layout of tile.h. */
-    /* The blocks begin at `start`. The last one repeats, for loads that run ahead. */
-    const float **blocks;
-} Tile;
+    vec largest, total; /* These are of its scores, and of its weights. */
+    size_t first, last; /* The row sees these positions and those between. */
+    size_t offset;      /* This is its place in the op's queries and output. */
+} Row;
 
-#define SPARE_BLOCKS 4
+/* One thread's state while it computes a band for one KV head. */
+typedef struct {
+    const Attention *op;
+    size_t kv_head, head_dim, start;
+    /* Queries and scores are [depth / BLOCK_SLOTS, row, BLOCK_SLOTS]. Scores begin at `start`. */
+    float *queries, *scores;
+    size_t block_floats;
+    float *sums; /* [head_dim / TILE_COLUMNS, MOST_BAND_ROWS, TILE_COLUMNS] */
+    Cache copy; /* Where a page is not whole blocks, each chunk is first copied here. */
+    Row *rows;
+} Work;
+
+typedef enum { KEYS, VALUES } Half;
+
+/* The keys or the values of the positions from `start` to `end`, and those to fetch meanwhile. */
+typedef struct {
+    size_t start, end;
+    const float *blocks[CHUNK_BLOCKS], *ahead[CHUNK_BLOCKS];
+} Chunk;
 
 INLINE size_t slot_of(const Attention *op, size_t span, uint32_t position) {
     uint32_t size = op->page_size;
@@ -38,166 +56,246 @@ INLINE size_t slot_of(const Attention *op, size_t span, uint32_t position) {
     return page * size + position % size;
 }
 
-/* Where a page is not whole blocks, the tile works on a copy of its keys and values in `spare`. */
-static void find_blocks(Tile *tile, const Attention *op, size_t span, size_t kv_head,
-                        float *spare) {
-    Cache copy = {spare, 1, 1, tile->head_dim};
-    size_t count = 0;
-    for (size_t position = tile->start; position < tile->end; position += BLOCK_SLOTS) {
-        tile->blocks[count++] = op->page_size % BLOCK_SLOTS
-                                    ? block_of(&copy, position - tile->start, 0)
-                                    : block_of(&op->cache, slot_of(op, span, position), kv_head);
-    }
-    for (size_t extra = 0; extra < SPARE_BLOCKS; extra++)
-        tile->blocks[count + extra] = tile->blocks[count - 1];
-    if (op->page_size % BLOCK_SLOTS == 0) return;
-    for (size_t position = tile->start; position < tile->end; position++) {
-        size_t from = slot_of(op, span, position), to = position - tile->start;
-        const float *key = key_of(&op->cache, from, kv_head);
-        for (size_t at = 0; at < tile->head_dim * BLOCK_SLOTS; at += BLOCK_SLOTS)
-            key_of(&copy, to, 0)[at] = key[at];
-        memcpy(value_of(&copy, to, 0), value_of(&op->cache, from, kv_head),
-               tile->head_dim * sizeof(float));
+INLINE const float *half_of(const Cache *cache, size_t slot, size_t kv_head, Half half) {
+    return block_of(cache, slot, kv_head) + half * BLOCK_SLOTS * cache->head_dim;
+}
+
+/* Past the part's end, its last block stands in. */
+INLINE void find_blocks(const Work *work, const Part *part, size_t start, Half half,
+                        const float **blocks) {
+    for (size_t index = 0; index < CHUNK_BLOCKS; index++) {
+        size_t position = least(start + index * BLOCK_SLOTS, part->end - 1);
+        size_t slot = slot_of(work->op, part->span, position);
+        blocks[index] = half_of(&work->op->cache, slot, work->kv_head, half);
     }
 }
 
-/* `offset` counts positions from the tile's start. Keys past its end are arbitrary. */
-INLINE const float *keys_at(const Tile *tile, size_t offset) {
-    return tile->blocks[offset / BLOCK_SLOTS] + offset % BLOCK_SLOTS;
+static void copy_chunk(const Work *work, size_t span, Half half, Chunk *chunk) {
+    const Cache *cache = &work->op->cache, *copy = &work->copy;
+    for (size_t to = 0; to < chunk->end - chunk->start; to++) {
+        size_t from = slot_of(work->op, span, chunk->start + to);
+        const float *key = key_of(cache, from, work->kv_head);
+        for (size_t at = 0; half == KEYS && at < work->head_dim * BLOCK_SLOTS; at += BLOCK_SLOTS)
+            key_of(copy, to, 0)[at] = key[at];
+        if (half == VALUES)
+            memcpy(value_of(copy, to, 0), value_of(cache, from, work->kv_head),
+                   work->head_dim * sizeof(float));
+    }
+    for (size_t index = 0; index < CHUNK_BLOCKS; index++)
+        chunk->blocks[index] = half_of(copy, index * BLOCK_SLOTS, 0, half);
 }
 
-INLINE const float *values_at(const Tile *tile, size_t offset) {
-    const float *block = tile->blocks[offset / BLOCK_SLOTS];
-    return block + (BLOCK_SLOTS + offset % BLOCK_SLOTS) * tile->head_dim;
+INLINE Chunk chunk_of(const Work *work, const Part *part, size_t start, Half half) {
+    Chunk chunk = {start, least(start + CHUNK_SLOTS, part->end)};
+    if (work->op->page_size % BLOCK_SLOTS) copy_chunk(work, part->span, half, &chunk);
+    else find_blocks(work, part, start, half, chunk.blocks);
+    find_blocks(work, part, chunk.end < part->end ? chunk.end : part->start,
+                chunk.end < part->end ? half : VALUES, chunk.ahead);
+    return chunk;
 }
 
-INLINE void score(int rows, const Tile *tile) {
-    float *scores = tile->scores;
-    for (size_t offset = 0; offset < tile->end - tile->start; offset += TILE_COLUMNS) {
-        const float *low = keys_at(tile, offset), *high = keys_at(tile, offset + LANES);
-        const float *next_low = keys_at(tile, offset + TILE_COLUMNS);
-        const float *next_high = keys_at(tile, offset + TILE_COLUMNS + LANES);
+INLINE float *scores_at(const Work *work, size_t row, size_t position) {
+    size_t block = (position - work->start) / BLOCK_SLOTS;
+    return work->scores + block * work->block_floats + row * BLOCK_SLOTS + position % BLOCK_SLOTS;
+}
+
+/* The right operand of a product. A step takes a vector at `low` and one at `high`. */
+typedef struct {
+    const float *low, *high, *ahead_low, *ahead_high;
+    size_t stride;
+} Lines;
+
+/* Takes `depth` steps, but no further than the end of the left operand's block. */
+INLINE void add_block(int rows, Pair *sums, const float *left, Lines *lines, size_t depth) {
+    for (const float *end = left + least(depth, BLOCK_SLOTS); left < end; left++) {
+        FETCH_TO_LEVEL_1(lines->ahead_low);
+        if (sizeof(vec) == CACHE_LINE) FETCH_TO_LEVEL_1(lines->ahead_high);
+        Pair right = {load(lines->low), load(lines->high)};
+        UNROLL for (int row = 0; row < rows; row++) {
+            vec factor = splat(left[row * BLOCK_SLOTS]);
+            sums[row].low = multiply_add(factor, right.low, sums[row].low);
+            sums[row].high = multiply_add(factor, right.high, sums[row].high);
+        }
+        lines->low += lines->stride, lines->high += lines->stride;
+        lines->ahead_low += BLOCK_SLOTS, lines->ahead_high += BLOCK_SLOTS;
+    }
+}
+
+/* Keys past the chunk's end are arbitrary, and so are their scores. */
+INLINE void score(int rows, const Work *work, size_t first_row, const Chunk *chunk) {
+    for (size_t slot = 0; slot < chunk->end - chunk->start; slot += TILE_COLUMNS) {
+        size_t block = slot / BLOCK_SLOTS, high_block = (slot + LANES) / BLOCK_SLOTS;
+        const float *low = chunk->blocks[block] + slot % BLOCK_SLOTS;
+        const float *high = chunk->blocks[high_block] + (slot + LANES) % BLOCK_SLOTS;
+        const float *queries = work->queries + first_row * BLOCK_SLOTS;
         Pair sums[TILE_ROWS];
         clear_tile(sums, rows);
-        const float *operand = tile->queries;
-        size_t at = 0;
-        for (size_t done = 0; done < tile->head_dim; done += LANES, operand += OPERAND_BLOCK) {
-            const float *end = operand + least(LANES, tile->head_dim - done);
-            for (const float *left = operand; left < end; left++, at += BLOCK_SLOTS) {
-                FETCH_TO_LEVEL_1(next_low + at);
-                if (sizeof(vec) == CACHE_LINE) FETCH_TO_LEVEL_1(next_high + at);
-                add_to_tile(sums, rows, left, (Pair){load(low + at), load(high + at)});
-            }
+        Lines keys = {low, high, chunk->ahead[block], chunk->ahead[high_block], BLOCK_SLOTS};
+        for (size_t done = 0; done < work->head_dim; done += BLOCK_SLOTS) {
+            add_block(rows, sums, queries, &keys, work->head_dim - done);
+            queries += work->block_floats;
         }
+        float *low_scores = scores_at(work, first_row, chunk->start + slot);
+        float *high_scores = scores_at(work, first_row, chunk->start + slot + LANES);
         UNROLL for (int row = 0; row < rows; row++) {
-            store(scores + row * LANES, sums[row].low);
-            store(scores + OPERAND_BLOCK + row * LANES, sums[row].high);
+            store(low_scores + row * BLOCK_SLOTS, sums[row].low);
+            store(high_scores + row * BLOCK_SLOTS, sums[row].high);
         }
-        scores += 2 * OPERAND_BLOCK;
     }
 }
 
-/* Turns one row's scores into weights, and returns their sum. The row sees the positions from
- * `first` to `last`. */
-static float weigh(const Tile *tile, size_t row, size_t first, size_t last) {
-    float *scores = tile->scores + row * LANES;
-    size_t vectors = ceil_div(tile->end - tile->start, LANES);
-    vec largest = splat(-INFINITY), total = {0};
-    for (size_t index = 0, position = tile->start; index < vectors; index++, position += LANES) {
-        float *own = scores + index * OPERAND_BLOCK;
-        if (position < first || position + LANES - 1 > last) {
-            mask positions = lane_numbers() + (int32_t)position;
-            mask seen = (positions >= (int32_t)first) & (positions <= (int32_t)last);
+/* Hides the positions that a row may not see, and notes its largest score. */
+INLINE void mask_scores(Row *row, float *scores, size_t block_floats, const Chunk *chunk) {
+    bool sees_all = row->first <= chunk->start && chunk->start + CHUNK_SLOTS <= row->last + 1 &&
+                    chunk->start + CHUNK_SLOTS == chunk->end;
+    vec largest = row->largest;
+    UNROLL for (size_t slot = 0; slot < CHUNK_SLOTS; slot += LANES) {
+        float *own = scores + slot / BLOCK_SLOTS * block_floats + slot % BLOCK_SLOTS;
+        if (!sees_all) {
+            if (chunk->start + slot >= chunk->end) break;
+            mask positions = lane_numbers() + (int32_t)(chunk->start + slot);
+            mask seen = (positions >= (int32_t)row->first) & (positions <= (int32_t)row->last);
             store(own, choose(seen, load(own), splat(-INFINITY)));
         }
         largest = larger(load(own), largest);
     }
-    float peak = largest_lane(largest), scale = 1 / sqrtf(tile->head_dim);
-    for (size_t index = 0; index < vectors; index++) {
-        float *own = scores + index * OPERAND_BLOCK;
-        vec weights = exp_of_negative((load(own) - peak) * scale);
-        store(own, weights);
-        total += weights;
-    }
-    return sum_of_lanes(total);
+    row->largest = largest;
 }
 
-INLINE void mix(int rows, const Tile *tile, size_t first_dimension, Pair *result) {
-    size_t length = tile->end - tile->start;
-    const float *operand = tile->scores;
-    Pair sums[TILE_ROWS];
-    clear_tile(sums, rows);
-    for (size_t offset = 0; offset < length; offset += LANES, operand += OPERAND_BLOCK) {
-        const float *values = values_at(tile, offset), *next = values_at(tile, offset + 2 * LANES);
-        const float *end = operand + least(LANES, length - offset);
-        size_t at = first_dimension;
-        for (const float *left = operand; left < end; left++, at += tile->head_dim) {
-            FETCH_TO_LEVEL_1(next + at);
-            if (sizeof(vec) == CACHE_LINE) FETCH_TO_LEVEL_1(next + at + LANES);
-            add_to_tile(sums, rows, left, (Pair){load(values + at), load(values + at + LANES)});
+/* Turns the scores of some rows into weights, and adds them to the rows' totals. */
+static void weigh(Work *work, const Part *part, const Chunk *chunk) {
+    float scale = 1 / sqrtf(work->head_dim);
+    for (size_t position = chunk->start; position < chunk->end; position += LANES) {
+        float *scores = scores_at(work, part->first_row, position);
+        Row *row = work->rows + part->first_row;
+        for (const Row *end = row + part->rows; row < end; row++, scores += BLOCK_SLOTS) {
+            vec weights = exp_of_negative((load(scores) - row->largest) * scale);
+            store(scores, weights);
+            row->total += weights;
         }
     }
-    UNROLL for (int row = 0; row < rows; row++) result[row] = sums[row];
 }
 
-INLINE size_t first_seen(const Attention *op, size_t position) {
-    return op->window && position >= op->window ? position + 1 - op->window : 0;
-}
-
-static void attend_tile(const void *argument, size_t item, size_t thread) {
-    const AttentionJob *job = argument;
-    const Attention *op = &job->op;
-    TilePlace place = job->places[item % job->tiles];
-    size_t head_dim = op->cache.head_dim, group = op->cache.heads / op->cache.kv_heads;
-    size_t kv_head = item / job->tiles;
-    Tile tile = {head_dim, .queries = job->scratch + thread * job->floats_per_thread};
-    tile.scores = tile.queries + operand_floats(head_dim);
-    tile.blocks = (const float **)(tile.scores + operand_floats(job->room));
-
-    size_t positions[TILE_ROWS], offsets[TILE_ROWS];
-    for (size_t row = 0; row < place.rows; row++) {
-        size_t pair = place.first_pair + row, token = op->first_rows[place.span] + pair / group;
-        positions[row] = op->lengths[place.span] - (op->first_rows[place.span + 1] - token);
-        offsets[row] = (token * op->cache.heads + kv_head * group + pair % group) * head_dim;
-        set_operand_row(tile.queries, row, op->queries + offsets[row], head_dim);
-        if (row == 0) tile.start = first_seen(op, positions[row]) / BLOCK_SLOTS * BLOCK_SLOTS;
-        tile.end = positions[row] + 1;
+INLINE void mix(int rows, const Work *work, size_t first_row, const Chunk *chunk) {
+    size_t head_dim = work->head_dim, length = chunk->end - chunk->start;
+    for (size_t dimension = 0; dimension < head_dim; dimension += TILE_COLUMNS) {
+        Pair *kept = (Pair *)(work->sums + dimension * MOST_BAND_ROWS) + first_row, sums[TILE_ROWS];
+        UNROLL for (int row = 0; row < rows; row++) sums[row] = kept[row];
+        const float *weights = scores_at(work, first_row, chunk->start);
+        for (size_t block = 0; block * BLOCK_SLOTS < length; block++) {
+            const float *values = chunk->blocks[block] + dimension;
+            const float *ahead = chunk->ahead[block] + dimension * BLOCK_SLOTS;
+            Lines lines = {values, values + LANES, ahead, ahead + LANES * BLOCK_SLOTS, head_dim};
+            add_block(rows, sums, weights, &lines, length - block * BLOCK_SLOTS);
+            weights += work->block_floats;
+        }
+        UNROLL for (int row = 0; row < rows; row++) kept[row] = sums[row];
     }
-    find_blocks(&tile, op, place.span, kv_head, (float *)tile.blocks + job->room);
+}
 
-    float totals[TILE_ROWS];
-    WITH_CONSTANT_ROWS(place.rows, score, &tile)
-    for (size_t row = 0; row < place.rows; row++)
-        totals[row] = weigh(&tile, row, first_seen(op, positions[row]), positions[row]);
-    for (size_t at = 0; at < head_dim; at += TILE_COLUMNS) {
-        Pair sums[TILE_ROWS];
-        WITH_CONSTANT_ROWS(place.rows, mix, &tile, at, sums)
-        for (size_t row = 0; row < place.rows; row++) {
-            Pair mean = {sums[row].low / totals[row], sums[row].high / totals[row]};
-            store_pair(op->out + offsets[row] + at, mean, head_dim - at);
+/* Takes some rows through a range of positions. Here `part` counts rows from the band's first. */
+static void read_part(Work *work, const Part *part, Half half) {
+    size_t end_row = part->first_row + part->rows;
+    size_t tile_rows = ceil_div(part->rows, ceil_div(part->rows, TILE_ROWS));
+    for (size_t start = part->start; start < part->end; start += CHUNK_SLOTS) {
+        Chunk chunk = chunk_of(work, part, start, half);
+        if (half == VALUES) weigh(work, part, &chunk);
+        for (size_t row = part->first_row; row < end_row; row += tile_rows) {
+            size_t rows = least(tile_rows, end_row - row);
+            if (half == KEYS) WITH_CONSTANT_ROWS(rows, score, work, row, &chunk)
+            else WITH_CONSTANT_ROWS(rows, mix, work, row, &chunk)
+        }
+        for (size_t row = part->first_row; half == KEYS && row < end_row; row++)
+            mask_scores(&work->rows[row], scores_at(work, row, start), work->block_floats, &chunk);
+    }
+}
+
+/* All rows read the shared prefix together, and then each part reads what is its own. */
+static void read_band(Work *work, const Band *band, Half half) {
+    read_part(work, &(Part){band->parts->span, 0, band->rows, band->start, band->shared}, half);
+    for (size_t index = 0, row = 0; index < band->part_count; row += band->parts[index++].rows) {
+        Part own = band->parts[index];
+        own.first_row = row, own.start = most(own.start, band->shared);
+        read_part(work, &own, half);
+    }
+}
+
+static void load_rows(Work *work, const Band *band) {
+    const Attention *op = work->op;
+    size_t group = heads_per_kv_head(op), head_dim = work->head_dim, row = 0;
+    for (const Part *part = band->parts; part < band->parts + band->part_count; part++) {
+        for (size_t own = part->first_row; own < part->first_row + part->rows; own++, row++) {
+            size_t token = op->first_rows[part->span] + own / group;
+            size_t head = token * op->cache.heads + work->kv_head * group + own % group;
+            size_t position = position_of(op, part->span, own);
+            work->rows[row] =
+                (Row){splat(-INFINITY), {0}, first_seen(op, position), position, head * head_dim};
+            for (size_t at = 0; at < head_dim; at += LANES) {
+                float *block = work->queries + at / BLOCK_SLOTS * work->block_floats;
+                store(block + row * BLOCK_SLOTS + at % BLOCK_SLOTS,
+                      load_some(op->queries + head * head_dim + at, head_dim - at, 0));
+            }
+        }
+    }
+    for (size_t at = 0; at < head_dim; at += TILE_COLUMNS)
+        memset(work->sums + at * MOST_BAND_ROWS, 0, band->rows * sizeof(Pair));
+}
+
+/* The queries, the sums and the copy of a chunk each fit in this many floats. */
+INLINE size_t buffer_floats(size_t head_dim) {
+    return round_up(head_dim, CHUNK_SLOTS) * most(MOST_BAND_ROWS, 2 * CHUNK_SLOTS);
+}
+
+static void attend_band(const void *argument, size_t item, size_t thread) {
+    const AttentionJob *job = argument;
+    const Band *band = &job->bands[item % job->band_count];
+    size_t head_dim = job->op.cache.head_dim, floats = buffer_floats(head_dim);
+    float *scratch = job->scratch + thread * job->floats_per_thread;
+    Row rows[MOST_BAND_ROWS];
+    Work work = {
+        .op = &job->op,
+        .kv_head = item / job->band_count,
+        .head_dim = head_dim,
+        .start = band->start,
+        .block_floats = band->rows * BLOCK_SLOTS,
+        .copy = {scratch, 1, 1, head_dim},
+        .queries = scratch + floats,
+        .sums = scratch + 2 * floats,
+        .scores = scratch + 3 * floats,
+        .rows = rows,
+    };
+    load_rows(&work, band);
+    read_band(&work, band, KEYS);
+    for (size_t row = 0; row < band->rows; row++)
+        rows[row].largest = splat(largest_lane(rows[row].largest));
+    read_band(&work, band, VALUES);
+    for (size_t row = 0; row < band->rows; row++) {
+        float total = sum_of_lanes(rows[row].total);
+        for (size_t at = 0; at < head_dim; at += TILE_COLUMNS) {
+            Pair sums = ((Pair *)(work.sums + at * MOST_BAND_ROWS))[row];
+            Pair mean = {sums.low / total, sums.high / total};
+            store_pair(job->op.out + rows[row].offset + at, mean, head_dim - at);
         }
     }
 }
 
 static bool attend(Pool *pool, const Attention *op) {
-    size_t head_dim = op->cache.head_dim, group = op->cache.heads / op->cache.kv_heads;
-    size_t longest = 0, most_tiles = op->spans + op->first_rows[op->spans] * group / TILE_ROWS;
+    size_t threads = pool_threads(pool), longest = 0;
     for (size_t span = 0; span < op->spans; span++) longest = most(longest, op->lengths[span]);
+    /* Bands are smaller where full ones would leave a thread with fewer than two. */
+    size_t all_rows = op->first_rows[op->spans] * op->cache.heads;
+    size_t band_rows = least(round_up(ceil_div(all_rows, 2 * threads), TILE_ROWS), MOST_BAND_ROWS);
 
-    AttentionJob job = {*op, .room = round_up(longest, TILE_COLUMNS) + SPARE_BLOCKS * BLOCK_SLOTS};
-    size_t copied = op->page_size % BLOCK_SLOTS ? 2 * head_dim : 0;
-    /* A thread's scratch memory has the queries, the scores, the block list, and the copy of KV. */
-    job.floats_per_thread =
-        round_up(operand_floats(head_dim) + job.room * (TILE_ROWS + 1 + copied), CACHE_LINE);
-    size_t floats = pool_threads(pool) * job.floats_per_thread;
-    job.scratch = pool_scratch(pool, floats * sizeof(float) + most_tiles * sizeof(TilePlace));
+    AttentionJob job = {*op};
+    size_t score_floats = band_rows * (round_up(longest, BLOCK_SLOTS) + BLOCK_SLOTS);
+    job.floats_per_thread = 3 * buffer_floats(op->cache.head_dim) + score_floats;
+    size_t floats = threads * job.floats_per_thread, parts = most_parts(op, band_rows);
+    size_t plan_bytes = parts * (sizeof(Band) + sizeof(Part)) + op->spans * sizeof(SpanPages);
+    job.scratch = pool_scratch(pool, floats * sizeof(float) + plan_bytes);
     if (!job.scratch) return false;
-    job.places = (TilePlace *)(job.scratch + floats);
-    for (size_t span = 0; span < op->spans; span++) {
-        size_t pairs = (op->first_rows[span + 1] - op->first_rows[span]) * group;
-        for (size_t first = 0; first < pairs; first += TILE_ROWS)
-            job.places[job.tiles++] = (TilePlace){span, first, least(TILE_ROWS, pairs - first)};
-    }
-    pool_run(pool, attend_tile, &job, job.tiles * op->cache.kv_heads);
+    job.bands = (Band *)(job.scratch + floats);
+    Part *list = (Part *)(job.bands + parts);
+    job.band_count = plan_bands(op, band_rows, (SpanPages *)(list + parts), list, job.bands);
+    pool_run(pool, attend_band, &job, job.band_count * op->cache.kv_heads);
     return true;
 }

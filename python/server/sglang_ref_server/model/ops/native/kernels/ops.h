@@ -1,6 +1,7 @@
 /* Every op, for the instruction set that the including file has described. */
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "kernels.h"
