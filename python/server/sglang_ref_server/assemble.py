@@ -92,7 +92,8 @@ class Assembler:
         weights = model.capabilities.weights
         digest = weights.checksum() if weights and config.is_disaggregated else ""
         scheduler = Scheduler(deployment.capacity, _limits(deployment), tokenizer, digest)
-        return Engine(scheduler, model.runner), deployment, adapters
+        engine = Engine(scheduler, model.runner, overlaps=not config.disable_overlap_schedule)
+        return engine, deployment, adapters
 
     def _prepare_sim(self, config: ServerConfig) -> _Prepared:
         from . import sim

@@ -137,6 +137,11 @@ class _Command(click.Command):
 @_option("--page-size", "Tokens per KV page; prefixes are cached in whole pages.", type=_POSITIVE)
 @_option("--disable-radix-cache", "Never reuse a prefix between requests.", is_flag=True)
 @_option(
+    "--disable-overlap-schedule",
+    "Do not plan or send anything while a device computes a step.",
+    is_flag=True,
+)
+@_option(
     "--hicache-storage-backend",
     "Keep the prefix cache's pages on disk too, within --allowed-path.",
     type=click.Choice(["file"]),

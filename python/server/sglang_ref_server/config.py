@@ -55,6 +55,7 @@ class ServerConfig:
     chunked_prefill_size: int = 512
     page_size: int = 16
     disable_radix_cache: bool = False
+    disable_overlap_schedule: bool = False
     hicache_storage_backend: str | None = None
     hicache_storage_backend_extra_config: str | None = None
     hicache_write_policy: str = "write_through"

@@ -48,7 +48,7 @@ class Timing(NamedTuple):
     prefilled_at: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Freezing it would double what a token costs the engine.
 class Update:
     """One sample's tokens since its last update. The one with `finish` is its last."""
 

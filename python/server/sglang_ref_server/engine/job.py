@@ -2,20 +2,19 @@
 
 import time
 from array import array
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from sglang_scheduler.text import Tokenizer
 
-from . import draws
 from .cache.pages import KvPages, PageTable
 from .conditioning import PageKey
 from .constraint_state import ConstraintState
 from .corpus import Corpus
 from .drafts import Drafter
 from .events import Cause, Fault, Finish, Timing, Token, Update, VersionStart
+from .picker import Picker
 from .request import Logprobs, Request, Sampling
 from .routed_experts import ExpertRows
 from .runner import Pick, Span
@@ -98,8 +97,7 @@ class Sample:
     """One sequence of tokens: the prompt, then this sample's output.
 
     It describes its next span to the runner, takes the tokens that come back, and decides when an
-    update is due. Its draws depend only on the seed, its index and the position, so batching and
-    preemption do not change them. It lives on the engine's thread.
+    update is due. It lives on the engine's thread.
     """
 
     def __init__(self, job: Job, index: int, tokenizer: Tokenizer | None) -> None:
@@ -121,14 +119,13 @@ class Sample:
             self._vectors_from = len(request.prompt) - 1
         first = request.experts_from
         self.experts = None if first is None else ExpertRows(first, first)
-        self._draw_key = (request.seed, index)
-        if request.consecutive_seeds:
-            self._draw_key = ((request.seed + index) % 2**64, 0)
-        self._forced_output = (
-            request.forced_outputs and request.forced_outputs[index % len(request.forced_outputs)]
-        )
+        self._picker = Picker(request, index, self.output, self._constraint_state)
+        self._follows_text = request.constraint is not None or request.reasoning_end is not None
+        # A plain sample's decode span owes the caller nothing but a token, and nothing in it but
+        # its input depends on the token before.
+        self._is_plain = not (request.constraint or request.hidden_states or self.experts)
+        self._ahead: Span | None = None
         self._drafter = Drafter()
-        self._counts: Counter[int] | None = Counter() if request.sampling.penalises else None
         self._unreported: list[Token] = []
         self._versions: tuple[VersionStart, ...] = ()
         self._report_at = 1
@@ -163,6 +160,12 @@ class Sample:
         return limit if cut == cached else cut
 
     @property
+    def is_steady(self) -> bool:
+        """Whether the sample is plain, and only its newest token of output is left to compute."""
+        uncomputed = len(self._request.prompt) + len(self.output) - self.table.computed
+        return uncomputed == 1 and self._is_plain and self.job.forked
+
+    @property
     def is_throttled(self) -> bool:
         return self._request.constraint is not None and self._constraint_state.is_throttled
 
@@ -180,6 +183,29 @@ class Sample:
         span.prompt_length, span.pages_edition = len(request.prompt), self.table.edition
         return span
 
+    def plan_ahead(self) -> None:
+        """Make the decode span of the token that the step under way is drawing, if it can be."""
+        produced = len(self.output) + 1
+        is_last = produced >= self.job.token_limit or produced == len(self._picker.forced_output)
+        if self._is_plain and not is_last:
+            self._ahead = self._blank_span(produced)
+
+    def decode_span(self) -> Span:
+        """Return the span of a steady sample's newest token."""
+        span, table = self._ahead, self.table
+        if span is None or span.start != table.computed:
+            span = self._blank_span(len(self.output))
+        self._ahead = None
+        span.token_ids = (self.output[-1],)
+        span.page_ids, span.pages_edition = table.page_ids, table.edition
+        return span
+
+    def _blank_span(self, produced: int) -> Span:
+        pick, request = self._pick(produced), self._request
+        span = Span((), pick.position, (), [pick], request.conditioning)
+        span.decodes, span.prompt_length = True, len(request.prompt)
+        return span
+
     def add_vectors(self, vectors: "array[float]", end: int) -> None:
         self._vectors.append(vectors)
         self._vectors_from = end
@@ -192,33 +218,17 @@ class Sample:
 
     def next_pick(self, after: Sequence[int] = ()) -> Pick:
         """Describe how to choose the next token, or the one that follows the drafted `after`."""
-        request = self._request
-        sampling, stopping = request.sampling, request.stopping
-        produced = len(self.output) + len(after)
-        counts, processor = self._counts, request.processor
-        if after and counts is not None:
-            counts = counts.copy()
-            counts.update(after)
-        too_short = produced < stopping.min_new_tokens and not self._constraint_state.must_end
-        banned: Collection[int] = stopping.banned_before_min if too_short else ()
-        if stopping.banned_before_constraint and self._constraint_state.is_waiting:
-            banned = banned or stopping.banned_before_constraint
-        return Pick(
-            position=len(request.prompt) + produced - 1,
-            sampling=sampling,
-            logprobs=request.logprobs,
-            given=self._forced_output[produced] if self._forced_output else None,
-            uniform=draws.uniform(*self._draw_key, produced) if sampling.temperature else 0.0,
-            counts=counts,
-            prompt_counts=None if counts is None else self.job.penalised_prompt,
-            banned=banned,
-            process=processor and (lambda logits: processor(logits, tuple(self.output))),
-            allowed=self._constraint_state.allowed,
-        )
+        return self._pick(len(self.output) + len(after), after)
+
+    def _pick(self, produced: int, draft: Sequence[int] = ()) -> Pick:
+        pick = self._picker.pick(produced, draft)
+        if pick.counts is not None:
+            pick.prompt_counts = self.job.penalised_prompt
+        return pick
 
     def draft(self, limit: int, corpora: Sequence[Corpus]) -> tuple[int, ...]:
-        request = self._request
-        if request.constraint or request.processor or request.hidden_states or self._forced_output:
+        request, forced = self._request, self._picker.forced_output
+        if request.constraint or request.processor or request.hidden_states or forced:
             return ()  # These features need every token settled before the next.
         room = self.job.token_limit - len(self.output) - 1
         return self._drafter.draft(self.tokens, len(self), min(limit, room), corpora)
@@ -242,14 +252,16 @@ class Sample:
         if self.job.token_limit == 0:
             self.finish = Finish("length", lookahead=token)
             return None
-        token_id = token.token_id
+        token_id, picker, state = token.token_id, self._picker, self._constraint_state
         self.output.append(token_id)
         self._unreported.append(token)
-        if self._counts is not None:
-            self._counts[token_id] += 1
-        problem = self._constraint_state.advance(token_id)
-        self.finish = self._stops.check(token_id, ends_constraint=self._constraint_state.ended)
-        if self.finish is None and len(self.output) == len(self._forced_output):
+        if picker.counts is not None:
+            picker.counts[token_id] += 1
+        problem = state.advance(token_id) if self._follows_text else None
+        self.finish = self._stops.check(
+            token_id, ends_constraint=self._follows_text and state.ended
+        )
+        if self.finish is None and len(self.output) == len(picker.forced_output):
             self.finish = Finish("stop")
         return Fault(Cause.NO_VALID_TOKEN, problem) if problem and not self.finish else None
 

@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
@@ -44,11 +44,15 @@ class Engine:
 
     Any thread may send a command, and commands run in order between two steps. Every future that
     `call` returns is completed, also when the engine stops first. Events go out once a step.
+
+    With `overlaps` and an asynchronous runner, a decode step is begun first. The last step's events
+    go out, and the next step is planned ahead, while the device computes.
     """
 
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, *, overlaps: bool = True) -> None:
         self._scheduler = scheduler
         self._runner = runner
+        self._overlaps = overlaps and runner.capacity.is_asynchronous
         self._repeats_steps = runner.capacity.abilities.repeats_steps
         self.read_pages = runner.read_pages  # Only the engine's thread may call it.
         self._probe = DeviceProbe(runner, scheduler.limits.max_length)
@@ -109,7 +113,7 @@ class Engine:
     def _serve(self, deliver: Deliver, crashed: Callable[[], object]) -> None:
         try:
             while self._run_commands(deliver):
-                self._step()
+                self._step(deliver)
         except BaseException:
             _log.exception(CRASHED)
             crashed()
@@ -128,7 +132,9 @@ class Engine:
             else:
                 timeout_s = 0
             if self._inbox.empty():
-                self._publish(deliver)
+                self._note_load()
+                if not (self._overlaps and scheduler.can_step and timeout_s == 0):
+                    self._send_events(deliver)
             try:
                 command = self._inbox.get(timeout=timeout_s)
             except queue.Empty:
@@ -160,19 +166,41 @@ class Engine:
             if future is not None:
                 future.set_result(result)
 
-    def _step(self) -> None:
+    def _step(self, deliver: Deliver) -> None:
         if not self._scheduler.can_step:
             self._probe.repeat()
             return
         plan = self._scheduler.plan()
         self.load = self._scheduler.load()
         failed: list[Span] = []
-        outcomes = self._run(plan, failed)
+        with self._overlapped(plan, deliver) if self._overlaps else contextlib.nullcontext():
+            outcomes = self._run(plan, failed)
         self._probe.after_step(failed)
         if failed[1:] and not self._repeats_steps:  # Whose fault it was is not known yet.
             self._scheduler.recompute(plan)
         else:
             self._scheduler.apply(plan, outcomes)
+
+    @contextlib.contextmanager
+    def _overlapped(self, plan: StepPlan, deliver: Deliver) -> Iterator[None]:
+        """Give the plan the work to be done while it runs, and see that the events do go out."""
+        # A prompt or a logit processor may keep the runner busy for long before it waits.
+        if not all(span.decodes and not span.picks[0].process for span in plan.spans):
+            self._send_events(deliver)
+        errors: list[Exception] = []
+
+        def meanwhile() -> None:
+            try:
+                self._scheduler.plan_ahead()  # This comes first, as the reader will want the GIL.
+                self._send_events(deliver)
+            except Exception as error:  # It must not pass for a failure of the step.
+                errors.append(error)
+
+        plan.meanwhile = meanwhile
+        yield
+        if errors:
+            raise errors[0]
+        self._send_events(deliver)  # The runner may have failed before it came to wait.
 
     def _run(self, plan: StepPlan, failed: list[Span]) -> list[Outcome]:
         """After a failure each span runs alone, if it may, so that only the culprits fail."""
@@ -194,7 +222,7 @@ class Engine:
                 failed.append(span)
         return outcomes
 
-    def _publish(self, deliver: Deliver) -> None:
+    def _note_load(self) -> None:
         # The load goes first: whoever sees a request end must not find it still counted.
         self.load = self._scheduler.load()
         if self.sampled_load is not None:
@@ -208,6 +236,8 @@ class Engine:
             self.tokens_per_s = (generated - before) / (now - then)
         if self._scheduler.can_step:
             self._recent.append((now, generated))
+
+    def _send_events(self, deliver: Deliver) -> None:
         events, changes = self._scheduler.take_events(), self._scheduler.take_cache_changes()
         if events or changes:
             deliver(events, changes)

@@ -137,13 +137,19 @@ class Planner:
         self._short_of_pages = False
         budget = PrefillBudget(self.limits.prefill_tokens_per_step, self._short_prompts_wait)
         pages_under_way: set[Hashable] = set()
-        admitting = self.admits
+        admitting = self.admits and bool(self.waiting)
         for place in range(self.limits.max_running):
             if admitting and budget.left and self._is_next(place):
                 admitting = self._admit(place, pages_under_way)
             if place == len(self._active):
                 break
             sample = self._active[place]
+            if sample.is_steady and not self.recurrent:
+                if not (self.kv.has_room(sample.table) or self._make_room(sample, plan)):
+                    break
+                plan.spans.append(sample.decode_span())
+                self.planned.append(sample)
+                continue
             if throttles and sample.job.forked and sample.is_throttled:
                 continue
             if self.recurrent and not self._find_slot(sample):

@@ -10,7 +10,7 @@ from .events import Fault, Token
 from .request import Logprobs, Sampling
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Pick:
     """One token to read from the logits at `position`: drawn, or given and only scored."""
 

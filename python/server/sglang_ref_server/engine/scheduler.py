@@ -31,9 +31,9 @@ _log = logging.getLogger(__name__)
 class Scheduler:
     """Turns requests into step plans, and a runner's outcomes into events.
 
-    A step is `plan`, then the runner, then `apply`, and no other method may change anything in
-    between. Every request ends once: with a last update for each sample, or with a `Failure`,
-    unless it is cancelled. Only the engine's thread touches the scheduler.
+    A step is `plan`, then the runner, then `apply`, and only `plan_ahead` and the methods that take
+    events may come in between. Every request ends once: with a last update for each sample, or with
+    a `Failure`, unless it is cancelled. Only the engine's thread touches the scheduler.
     """
 
     def __init__(
@@ -199,6 +199,15 @@ class Scheduler:
                     pick.sampling = replace(pick.sampling, temperature=0.0)
         return plan
 
+    def plan_ahead(self) -> None:
+        """While the runner computes a plan, do the part of the next that needs no outcome.
+
+        This changes nothing that can be seen. `plan` leaves aside what no longer fits.
+        """
+        if not self._planner.recurrent:
+            for sample in self._planner.planned:
+                sample.plan_ahead()
+
     def apply(self, plan: StepPlan, outcomes: list[Outcome]) -> None:
         faults: dict[Job, Fault] = {}
         for sample, span, outcome in zip(self._planner.planned, plan.spans, outcomes, strict=True):
@@ -222,6 +231,10 @@ class Scheduler:
         if job.weight_version != self._version:
             job.weight_version = self._version
             self._events.append(UsedVersion(job.request, self._version))
+        is_single = span.decodes and len(span.token_ids) == 1 and span.state_slot is None
+        owes_more = outcome.vectors is not None or outcome.experts
+        if is_single and not owes_more and isinstance(only := outcome.tokens[0], Token):
+            return self._advance_by_one(sample, only)
         tokens = [token for token in outcome.tokens if isinstance(token, Token)]
         if len(tokens) < len(outcome.tokens):
             return next(fault for fault in outcome.tokens if isinstance(fault, Fault))
@@ -252,6 +265,20 @@ class Scheduler:
                     return fault
                 self._generated += job.token_limit > 0
             self._report(owner)
+        return None
+
+    def _advance_by_one(self, sample: Sample, token: Token) -> Fault | None:
+        """Take the outcome of a decode span that has nothing but its token, as most have."""
+        table = sample.table
+        table.computed += 1
+        self._computed += 1
+        if not table.computed % self.kv.page_size:
+            self.kv.publish(table, sample.page_key)
+        if fault := sample.append(token):
+            return fault
+        self._generated += 1
+        if update := sample.due_update():
+            self._events.append(update)
         return None
 
     def _verify(self, sample: Sample, span: Span, tokens: list[Token]) -> int:

@@ -1,0 +1,53 @@
+"""Says how each token of a sample's output is to be chosen."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from . import draws
+from .constraint_state import ConstraintState
+from .request import Request
+from .runner import Pick
+
+
+class Picker:
+    """Makes the picks of one sample, on the engine's thread.
+
+    A draw depends only on the seed, the sample's index and the position, so batching and
+    preemption do not change it. A pick shares `counts` and the output with the sample. So without a
+    constraint, it may be made before the tokens that precede it are known.
+    """
+
+    def __init__(
+        self, request: Request, index: int, output: Sequence[int], constraint: ConstraintState
+    ) -> None:
+        self._request, self._constraint = request, constraint
+        self._seed, self._index = request.seed, index
+        if request.consecutive_seeds:
+            self._seed, self._index = (request.seed + index) % 2**64, 0
+        forced, processor = request.forced_outputs, request.processor
+        self.forced_output = forced[index % len(forced)] if forced else ()
+        self.counts: Counter[int] | None = Counter() if request.sampling.penalises else None
+        self._process = processor and (lambda logits: processor(logits, tuple(output)))
+
+    def pick(self, produced: int, draft: Sequence[int] = ()) -> Pick:
+        """Describe the token that follows `produced` tokens of output, which end in `draft`."""
+        request = self._request
+        sampling, position = request.sampling, len(request.prompt) + produced - 1
+        pick = Pick(position, sampling, request.logprobs)
+        if sampling.temperature:
+            pick.uniform = draws.uniform(self._seed, self._index, produced)
+        if self.forced_output:
+            pick.given = self.forced_output[produced]
+        if self.counts is not None:
+            pick.counts = self.counts + Counter(draft) if draft else self.counts
+        if request.constraint or produced < request.stopping.min_new_tokens:
+            pick.banned, pick.allowed = self._banned(produced), self._constraint.allowed
+        pick.process = self._process
+        return pick
+
+    def _banned(self, produced: int) -> Collection[int]:
+        stopping = self._request.stopping
+        too_short = produced < stopping.min_new_tokens and not self._constraint.must_end
+        if too_short and stopping.banned_before_min:
+            return stopping.banned_before_min
+        return stopping.banned_before_constraint if self._constraint.is_waiting else ()
