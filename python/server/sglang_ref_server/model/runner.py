@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..config import ServerConfig, StartupError
-from ..engine.events import Fault
+from ..engine.events import Fault, Token
 from ..engine.request import Sampling
 from ..engine.runner import RECURRENT, CacheAbilities, Capacity, Outcome, Pick, Span, StepPlan
 from . import device as devices
@@ -65,10 +65,10 @@ class TorchRunner:
     @torch.inference_mode()
     @devices.shortage_as_memory_error()
     def run(self, plan: StepPlan) -> list[Outcome]:
-        # Sorting puts the rows of each adapter together.
-        order = sorted(range(len(plan.spans)), key=lambda index: _adapter(plan.spans[index]))
-        spans = [plan.spans[index] for index in order]
-        outcomes: dict[int, Outcome] = {}
+        spans, order = plan.spans, None
+        if any(span.conditioning.adapter for span in spans):  # Each adapter's rows go together.
+            order = sorted(range(len(spans)), key=lambda index: _adapter(plan.spans[index]))
+            spans = [spans[index] for index in order]
         with devices.selected(self._ops.device):
             self._model.copy_pages(plan.page_copies)
             if plan.state_copies:
@@ -79,30 +79,35 @@ class TorchRunner:
                 rows = send(rows.view(len(each.positions), -1), self._ops.device)
                 self._model.write_kv(self._slots(each.page_ids, each.positions), rows)
             hidden = self._model.forward(spans)
-            tokens = iter(sample(self._ops, self._logit_passes(hidden, spans)))
-            end = 0
-            for index, span in zip(order, spans, strict=True):
-                end += len(span.token_ids)
-                vectors = None
-                if span.vectors_from is not None:
-                    rows = hidden[end - (span.end - span.vectors_from) : end].float()
-                    vectors = to_floats(F.normalize(rows) if self._pools else rows)
-                span_tokens = [next(tokens) for _ in _picks(span)]
-                is_wanted = span.picks or isinstance(span_tokens[0], Fault)
-                outcomes[index] = Outcome(
-                    span_tokens if is_wanted else (), vectors, self._export(span)
-                )
-        return [outcomes[index] for index in range(len(spans))]
+            tokens = sample(self._ops, self._logit_passes(hidden, spans), plan.meanwhile)
+            outcomes = self._outcomes(spans, hidden, tokens)
+        if order is None:
+            return outcomes
+        by_index = dict(zip(order, outcomes, strict=True))
+        return [by_index[index] for index in range(len(spans))]
 
     @torch.inference_mode()
     def read_pages(self, page_ids: Sequence[int]) -> bytes:
         with devices.selected(self._ops.device):
             return self._read(page_ids, len(page_ids) * self.capacity.page_size)
 
-    def _export(self, span: Span) -> bytes:
-        if not span.exports_kv or span.end == 1:
-            return b""
-        return self._read(span.page_ids, span.end - 1)
+    def _outcomes(
+        self, spans: Sequence[Span], hidden: Tensor, tokens: Sequence[Token | Fault]
+    ) -> list[Outcome]:
+        outcomes, row_end, pick_end = [], 0, 0
+        for span in spans:
+            row_end += len(span.token_ids)
+            first, pick_end = pick_end, pick_end + (len(span.picks) or 1)
+            own, vectors = tokens[first:pick_end], None
+            if span.vectors_from is not None:
+                rows = hidden[row_end - (span.end - span.vectors_from) : row_end].float()
+                vectors = to_floats(F.normalize(rows) if self._pools else rows)
+            is_wanted = span.picks or isinstance(own[0], Fault)
+            kv = (
+                self._read(span.page_ids, span.end - 1) if span.exports_kv and span.end > 1 else b""
+            )
+            outcomes.append(Outcome(own if is_wanted else (), vectors, kv))
+        return outcomes
 
     def _read(self, page_ids: Sequence[int], tokens: int) -> bytes:
         rows = self._model.read_kv(self._slots(page_ids, range(tokens)))
@@ -120,8 +125,9 @@ class TorchRunner:
         picks: list[Pick] = []
         first_row = 0
         for span in spans:
-            rows += [first_row + pick.position - span.start for pick in _picks(span)]
-            picks += _picks(span)
+            for pick in span.picks or [_check(span)]:
+                rows.append(first_row + pick.position - span.start)
+                picks.append(pick)
             first_row += len(span.token_ids)
         every_row = list(range(first_row))  # A decode step reads every row, and needs no copy.
         for start in range(0, len(picks), self._picks_per_pass):
@@ -130,9 +136,9 @@ class TorchRunner:
             yield self._model.logits(chosen), picks[part]
 
 
-def _picks(span: Span) -> Sequence[Pick]:
-    """Give every span a pick. Otherwise a NaN could pass unseen into the prefix cache."""
-    return span.picks or [Pick(position=span.end - 1, sampling=_GREEDY, logprobs=None)]
+def _check(span: Span) -> Pick:
+    """A span without picks gets this one. Otherwise a NaN could pass into the prefix cache."""
+    return Pick(position=span.end - 1, sampling=_GREEDY, logprobs=None)
 
 
 def _adapter(span: Span) -> str:
@@ -180,6 +186,7 @@ def size_pool(
         page_count=page_count,
         page_size=page_size,
         cheap_step_tokens=_CHEAP_STEP_TOKENS[device.type],
+        is_asynchronous=device.type == "cuda",
         weight_bytes=weight_bytes,
         token_bytes=token_bytes,
         abilities=RECURRENT if state_bytes else CacheAbilities(),

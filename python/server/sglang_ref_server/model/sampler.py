@@ -7,13 +7,15 @@ are read at that point, unless raw ones are wanted; top_k, top_p and min_p affec
 import logging
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..engine.events import NO_TOKEN_LEFT, Cause, Fault, Token, processor_fault
+from ..engine.request import Logprobs
 from ..engine.runner import Pick
 from .ops import Ops
 from .transfer import download, send, upload
@@ -22,26 +24,40 @@ _log = logging.getLogger(__name__)
 _Rows = tuple[Tensor, Tensor]  # The pair is the indices of some rows, and those rows' values.
 
 
-def sample(ops: Ops, passes: Iterable[tuple[Tensor, Sequence[Pick]]]) -> list[Token | Fault]:
+def sample(
+    ops: Ops,
+    passes: Iterable[tuple[Tensor, Sequence[Pick]]],
+    meanwhile: Callable[[], None] = lambda: None,
+) -> list[Token | Fault]:
     """Choose one token for each row of each pass's float32 logits, which are overwritten.
 
-    The device is waited for once, after every pass is queued.
+    The device is waited for once, after every pass is queued and `meanwhile` has run.
     """
     tables, layouts = [], []
     for logits, picks in passes:
-        top = max(pick.logprobs.top if pick.logprobs else 0 for pick in picks)
-        raw = _raw_logprobs(ops, logits, picks)
-        faults = [
-            _alter(logits[row], p) if p.alters_logits else None for row, p in enumerate(picks)
-        ]
-        tables.append(_tabulate(ops, logits, picks, top, raw))
+        wanted = [pick.logprobs for pick in picks if pick.logprobs]
+        top = max((each.top for each in wanted), default=0)
+        raw = _raw_logprobs(ops, logits, picks) if wanted else None
+        faults = {row: _alter(logits[row], p) for row, p in enumerate(picks) if p.alters_logits}
+        tables.append(_tabulate(ops, logits, picks, wanted, top, raw))
         layouts.append((picks, faults, top))
         del logits, raw  # This frees their memory before the next pass needs its own.
+    meanwhile()
     tokens: list[Token | Fault] = []
-    for (picks, faults, top), (all_ids, all_values) in zip(layouts, download(tables), strict=True):
-        rows = zip(picks, faults, all_ids.long().tolist(), all_values.tolist(), strict=True)
-        tokens += [fault or _token(pick, ids, values, top) for pick, fault, ids, values in rows]
+    for layout, table in zip(layouts, download(tables), strict=True):
+        tokens += _read(table.numpy(), *layout)
     return tokens
+
+
+def _read(
+    table: NDArray[np.float64], picks: Sequence[Pick], faults: Mapping[int, Fault | None], top: int
+) -> Sequence[Token | Fault]:
+    ids, values = table[0].astype(np.int64), table[1]
+    is_plain = not any(faults.values()) and not any(pick.logprobs for pick in picks)
+    if is_plain and np.isfinite(values).all():
+        return list(map(Token, ids[:, 0].tolist()))
+    rows = enumerate(zip(picks, ids.tolist(), values.tolist(), strict=True))
+    return [faults.get(row) or _token(*each, top) for row, each in rows]
 
 
 def _raw_logprobs(ops: Ops, logits: Tensor, picks: Sequence[Pick]) -> _Rows | None:
@@ -56,7 +72,12 @@ def _raw_logprobs(ops: Ops, logits: Tensor, picks: Sequence[Pick]) -> _Rows | No
 
 
 def _tabulate(
-    ops: Ops, logits: Tensor, picks: Sequence[Pick], top: int, raw: _Rows | None
+    ops: Ops,
+    logits: Tensor,
+    picks: Sequence[Pick],
+    wanted: Sequence[Logprobs],
+    top: int,
+    raw: _Rows | None,
 ) -> Tensor:
     """Gather all that the picks report into one tensor, [ids then values, picks, columns].
 
@@ -64,7 +85,7 @@ def _tabulate(
     pick wants its rank, a last column has that in place of an id.
     """
     scores = logits
-    if any(pick.logprobs or pick.sampling.temperature for pick in picks):
+    if wanted or any(pick.sampling.temperature for pick in picks):
         scores = ops.log_softmax(logits, [pick.sampling.temperature or 1.0 for pick in picks])
     chosen = _choose(ops, logits, scores, picks)
     if raw is not None:
@@ -73,16 +94,16 @@ def _tabulate(
         could_choose = scores[rows, chosen[rows]].isfinite()[:, None]
         scores[rows] = torch.where(could_choose, values, scores[rows])
 
-    requested = [pick.logprobs.token_ids if pick.logprobs else () for pick in picks]
     columns = [chosen[:, None]]
     if top:
         columns.append(ops.top(scores, top))
-    if width := max(map(len, requested)):
+    if width := max((len(each.token_ids) for each in wanted), default=0):
+        requested = [pick.logprobs.token_ids if pick.logprobs else () for pick in picks]
         padded = [ids + (0,) * (width - len(ids)) for ids in requested]
         columns.append(upload(padded, torch.int64, logits.device))
     ids = torch.cat(columns, dim=1)
     values = scores.gather(1, ids)
-    if any(pick.logprobs and pick.logprobs.ranks for pick in picks):
+    if any(each.ranks for each in wanted):
         own = values[:, :1]
         ranks = (scores >= own).sum(1, keepdim=True)
         ids, values = torch.cat([ids, ranks], dim=1), torch.cat([values, own], dim=1)
