@@ -63,7 +63,10 @@ def _sizes(config: ServerConfig) -> tuple[int, Capacity]:
     if tokens < config.page_size:
         raise StartupError(f"--max-total-tokens is less than one page of {config.page_size}")
     capacity = Capacity(
-        page_count=tokens // config.page_size, page_size=config.page_size, token_bytes=STATE_BYTES
+        page_count=tokens // config.page_size,
+        page_size=config.page_size,
+        token_bytes=STATE_BYTES,
+        is_asynchronous=config.sim_decode_ms > 0,
     )
     if config.sim_recurrent:
         slots = config.max_mamba_cache_size or _STATE_SLOTS

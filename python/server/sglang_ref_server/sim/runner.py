@@ -48,6 +48,7 @@ class SimRunner:
             vectors = None if span.vectors_from is None else self._vectors(span, span_states)
             kv = self._export(span) if span.exports_kv else b""
             outcomes.append(Outcome(tokens[start:end], vectors, kv))
+        plan.meanwhile()
         # Even a sleep of zero is useful, because it lets the event loop take the GIL.
         time.sleep(max(began + self._seconds(plan.spans) - time.perf_counter(), 0))
         return outcomes
