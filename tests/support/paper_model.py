@@ -30,6 +30,7 @@ class PaperRunner:
         self.slots = [None] * self.capacity.state_slots
         self.pages = [[None] * page_size for _ in range(page_count)]
         self.computed_tokens = 0
+        self._editions = {}
 
     def run(self, plan):
         size = self.capacity.page_size
@@ -42,6 +43,10 @@ class PaperRunner:
                 self.pages[page_ids[position // size]][position % size] = state
         results = []
         for span in plan.spans:
+            if span.pages_edition is not None:
+                known = self._editions.get(span.pages_edition, [])
+                assert span.page_ids[: len(known)] == known, "pages changed within an edition"
+                self._editions[span.pages_edition] = list(span.page_ids)
             salt = len(span.conditioning.cache_salt)
             states = [self.pages[span.page_ids[p // size]][p % size] for p in range(span.start)]
             if self.slots and span.start:
@@ -61,6 +66,8 @@ class PaperRunner:
             tokens = [token_after(states[: pick.position + 1], pick) for pick in span.picks]
             vectors = array("f", [state % 1000 for state in states[span.vectors_from :]])
             results.append(Outcome(tokens, None if span.vectors_from is None else vectors))
+        if self.capacity.is_asynchronous:
+            plan.meanwhile()
         return results
 
     def spoil(self, plan):

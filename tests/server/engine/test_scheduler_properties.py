@@ -93,12 +93,12 @@ def limited_cache(rng):
     }
 
 
-def storm(seed, has_disk=False, is_limited=False, has_images=False):
+def storm(seed, has_disk=False, is_limited=False, has_images=False, make_bench=Bench):
     """All that can befall a scheduler, at random, on a pool that fits few requests."""
     rng = random.Random(seed)
     page_size, page_count = rng.choice([1, 2, 4, 5]), rng.randint(4, 12)
     max_length = rng.randint(4, page_count * page_size)
-    bench = Bench(
+    bench = make_bench(
         page_count,
         page_size,
         limited_cache(rng) if is_limited else None,

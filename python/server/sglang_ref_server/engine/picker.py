@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from . import draws
 from .constraint_state import ConstraintState
+from .draws import Draws
 from .request import Request
 from .runner import Pick
 
@@ -21,9 +21,12 @@ class Picker:
         self, request: Request, index: int, output: Sequence[int], constraint: ConstraintState
     ) -> None:
         self._request, self._constraint = request, constraint
-        self._seed, self._index = request.seed, index
-        if request.consecutive_seeds:
-            self._seed, self._index = (request.seed + index) % 2**64, 0
+        key = (
+            ((request.seed + index) % 2**64, 0)
+            if request.consecutive_seeds
+            else (request.seed, index)
+        )
+        self._draws = Draws(*key) if request.sampling.temperature else None
         forced, processor = request.forced_outputs, request.processor
         self.forced_output = forced[index % len(forced)] if forced else ()
         self.counts: Counter[int] | None = Counter() if request.sampling.penalises else None
@@ -32,10 +35,9 @@ class Picker:
     def pick(self, produced: int, draft: Sequence[int] = ()) -> Pick:
         """Describe the token that follows `produced` tokens of output, which end in `draft`."""
         request = self._request
-        sampling, position = request.sampling, len(request.prompt) + produced - 1
-        pick = Pick(position, sampling, request.logprobs)
-        if sampling.temperature:
-            pick.uniform = draws.uniform(self._seed, self._index, produced)
+        pick = Pick(len(request.prompt) + produced - 1, request.sampling, request.logprobs)
+        if self._draws:
+            pick.uniform = self._draws.uniform(produced)
         if self.forced_output:
             pick.given = self.forced_output[produced]
         if self.counts is not None:

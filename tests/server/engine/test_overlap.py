@@ -1,0 +1,156 @@
+"""Overlap changes when the engine does its work, and nothing that a caller or a runner sees."""
+
+import queue
+import random
+import threading
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from sglang_ref_server.engine.events import Failure, Update
+from sglang_ref_server.engine.loop import Engine
+from sglang_ref_server.engine.request import Request, Sampling, Stopping
+from tests.server.engine.test_scheduler_properties import storm
+from tests.support.counting import lines_run
+from tests.support.paper_model import Bench
+
+WAIT_S = 60
+
+
+class LastToken:
+    """A constraint whose mask tells which token it took last."""
+
+    allowed, must_end, ended, is_throttled = b"start", False, False, False
+
+    def copy(self):
+        return LastToken()
+
+    def advance(self, token_id):
+        self.allowed = bytes([token_id])
+
+
+class Recorded(Bench):
+    """Gives requests features that look back at the output, and notes all that a step shows."""
+
+    def __init__(self, plans_ahead, *pool, **limits):
+        super().__init__(*pool, **limits)
+        self.steps, self._rng, scheduler = [], random.Random(0), self.scheduler
+
+        def plan(plan=scheduler.plan):
+            result = plan()
+            if plans_ahead:
+                scheduler.plan_ahead()
+            spans = [described(span) for span in result.spans]
+            copies = result.page_copies, result.state_copies
+            self.steps.append((spans, copies, scheduler.load(), scheduler.take_cache_changes()))
+            return result
+
+        scheduler.plan = plan
+
+    def add(self, prompt, **fields):
+        sampling, stopping = fields["sampling"], fields["stopping"]
+        features = [
+            {},
+            {"sampling": replace(sampling, repetition_penalty=2, penalises_prompt=True)},
+            {"sampling": replace(sampling, greedy_in_batch=True)},
+            {"stopping": replace(stopping, min_new_tokens=3, banned_before_min=frozenset([1]))},
+            {"forced_outputs": ((1, 2, 3, 4), (5,))},
+            {"processor": lambda _, output: output},
+            {"constraint": LastToken()},
+        ]
+        return super().add(prompt, **fields | self._rng.choice(features))
+
+
+def described(span):
+    picks = [
+        replace(pick, counts=dict(pick.penalised()), process=pick.process and pick.process(None))
+        for pick in span.picks
+    ]
+    return repr(replace(span, picks=picks, pages_edition=None))
+
+
+def told(bench, sent):
+    untimed = lambda event: replace(event, timing=None) if isinstance(event, Update) else event  # noqa: E731
+    return [[replace(untimed(event), request=None) for event in bench.of(one)] for one in sent]
+
+
+MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.thorough) for seed in range(24, 300)]
+
+
+@pytest.mark.parametrize("seed", [*range(24), *MORE_SEEDS])
+def test_planning_ahead_changes_no_plan_event_or_count(seed):
+    def run(plans_ahead):
+        kinds = seed % 4 == 1, seed % 4 == 2, seed % 3 == 0
+        bench, sent, _ = storm(seed, *kinds, make_bench=partial(Recorded, plans_ahead))
+        return bench.steps, told(bench, sent), bench.scheduler.load()
+
+    assert run(True) == run(False)
+
+
+def test_planning_ahead_takes_work_out_of_the_next_plan():
+    def lines(plans_ahead):
+        bench = Bench()
+        bench.add([1], new_tokens=9, n=16)
+        bench.step()
+        plan = bench.scheduler.plan()
+        if plans_ahead:
+            bench.scheduler.plan_ahead()
+        bench.scheduler.apply(plan, bench.runner.run(plan))
+        return lines_run(bench.scheduler.plan)
+
+    assert lines(True) < 0.7 * lines(False)
+
+
+class Traced:
+    """An engine with one request for three tokens, and the order of its steps and deliveries."""
+
+    def __init__(self, overlaps=True, failing_step=None, failing_token=None, **fields):
+        bench = Bench(capacity={"is_asynchronous": True})
+        self.trace, self.crashed, ended = [], threading.Event(), queue.Queue()
+
+        def run(plan, run=bench.runner.run):
+            self.trace.append("begin")
+            if self.trace.count("begin") == failing_step:
+                raise MemoryError
+            outcomes = run(plan)
+            self.trace.append("end")
+            return outcomes
+
+        def deliver(events, _):
+            for event in events:
+                if isinstance(event, Update) and self.trace.count("token") + 1 == failing_token:
+                    raise RuntimeError("the event loop is closed")
+                if isinstance(event, Update | Failure):
+                    self.trace.append("token" if isinstance(event, Update) else "failure")
+                    if isinstance(event, Failure) or event.finish:
+                        ended.put(None)
+
+        bench.runner.run = run
+        engine = Engine(bench.scheduler, bench.runner, overlaps=overlaps)
+        fields |= {"stopping": Stopping(max_new_tokens=3), "sampling": Sampling(temperature=0)}
+        request = Request(request_id="", prompt=(1, 2), stream_interval=1, **fields)
+        engine.post(lambda scheduler: scheduler.add(request))
+        engine.start(deliver, lambda: (self.crashed.set(), ended.put(None)))
+        ended.get(timeout=WAIT_S)
+        engine.stop()
+
+
+def test_a_token_goes_out_while_the_next_step_runs_and_the_last_one_at_once():
+    assert " ".join(Traced().trace) == "begin end begin token end begin token end token"
+
+
+@pytest.mark.parametrize("why", [{"overlaps": False}, {"processor": lambda logits, _: logits}])
+def test_without_overlap_or_before_a_logit_processor_a_token_goes_out_first(why):
+    assert Traced(**why).trace == ["begin", "end", "token"] * 3
+
+
+def test_a_step_that_fails_loses_no_token_of_the_step_before():
+    trace = Traced(failing_step=2).trace
+    assert [each for each in trace if each not in ("begin", "end")] == ["token", "failure"]
+
+
+def test_a_failed_delivery_crashes_the_engine_and_is_no_fault_of_the_step():
+    traced = Traced(failing_token=1)
+    assert traced.crashed.is_set()
+    assert traced.trace == ["begin", "end"] * 2
