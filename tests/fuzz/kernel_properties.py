@@ -49,6 +49,7 @@ def linear(ops, chance):
         linear,
         draws_stay_within_top_k,
         compare.norm_and_gate,
+        compare.fused_products,
         compare.log_softmax_and_top,
         compare.rotary_store_page_copies_and_attention,
         compare.attention_over_shared_pages,

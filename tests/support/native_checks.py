@@ -7,6 +7,7 @@ from sglang_ref_server.engine.runner import Span
 from sglang_ref_server.model.batch import build_batch
 from sglang_ref_server.model.llama.rope import Rope
 from sglang_ref_server.model.ops import KvShape
+from sglang_ref_server.model.ops.interface import RmsNorm, run_prelude
 from sglang_ref_server.model.ops.torch_ops import TorchOps
 
 CPU = torch.device("cpu")
@@ -35,6 +36,18 @@ def norm_and_gate(ops, chance):
     x, weight = torch.randn(rows, 2 * width) * chance.choice([1e-3, 1, 60]), torch.randn(2 * width)
     assert_close(ops.rms_norm(x, weight, 1e-5), REFERENCE.rms_norm(x, weight, 1e-5), **CLOSE)
     assert_close(ops.silu_gate(x), REFERENCE.silu_gate(x), **CLOSE)
+
+
+def fused_products(ops, chance):
+    rows, inputs, outputs = chance.choices(SIZES, k=3)
+    weight = torch.randn(outputs, inputs) / inputs**0.5
+    ours, theirs = (each.linear([weight]) for each in (ops, REFERENCE))
+    for before in (RmsNorm(torch.randn(inputs), 1e-5), "silu", "gelu"):
+        x = torch.randn(rows, inputs if isinstance(before, RmsNorm) else 2 * inputs)
+        sums = torch.randn(rows, outputs)
+        fused = ops.project(before, ours, x, sums.clone())
+        assert_close(fused, REFERENCE.project(before, theirs, x, sums.clone()), **CLOSE)
+        assert torch.equal(fused, ours(run_prelude(ops, before, x), sums))
 
 
 def log_softmax_and_top(ops, chance):

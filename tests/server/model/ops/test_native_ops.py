@@ -47,6 +47,10 @@ def test_norm_and_gate(ops, chance):
     native_checks.norm_and_gate(ops, chance)
 
 
+def test_a_fused_norm_or_gate_has_the_bits_of_the_separate_op(ops, chance):
+    native_checks.fused_products(ops, chance)
+
+
 def test_log_softmax_and_top(ops, chance):
     native_checks.log_softmax_and_top(ops, chance)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ..ops import Linear, Ops
-from ..ops.interface import Attention
+from ..ops.interface import Attention, Prelude, RmsNorm, run_prelude
 from .architecture import Architecture
 
 # The key is a layer's index and a product.
@@ -33,25 +33,38 @@ class LayerPass:
 
     def attend(self, layer: Layer, hidden: Tensor, attention: Attention) -> Tensor:
         norms, eps = layer.norms, self.architecture.norm_eps
-        qkv = self._project(layer, "qkv", self.ops.rms_norm(hidden, norms["qkv"], eps))
+        qkv = self._project(layer, "qkv", RmsNorm(norms["qkv"], eps), hidden)
         qk_norms = (norms["queries"], norms["keys"]) if "queries" in norms else None
         queries = attention.rotate_and_store(layer.index, qkv, qk_norms, eps)
         mixed = attention.attend(layer.index, queries, layer.window)
-        return self._add(layer, "output", mixed, hidden)
+        return self._add(layer, "output", None, mixed, hidden)
 
     def mlp(self, layer: Layer, hidden: Tensor) -> Tensor:
-        x = self.ops.rms_norm(hidden, layer.norms["gate_up"], self.architecture.norm_eps)
-        gate = self.ops.gelu_gate if self.architecture.activation == "gelu" else self.ops.silu_gate
-        return self._add(layer, "down", gate(self._project(layer, "gate_up", x)), hidden)
+        norm = RmsNorm(layer.norms["gate_up"], self.architecture.norm_eps)
+        gate_up = self._project(layer, "gate_up", norm, hidden)
+        return self._add(layer, "down", self.architecture.activation, gate_up, hidden)
 
-    def _add(self, layer: Layer, name: str, x: Tensor, hidden: Tensor) -> Tensor:
+    def _add(
+        self, layer: Layer, name: str, before: Prelude | None, x: Tensor, hidden: Tensor
+    ) -> Tensor:
         """Add a part's last product to `hidden`, through a norm if the layer has one there."""
         if name not in layer.norms:
-            return self._project(layer, name, x, hidden)
-        out = self._project(layer, name, x)
+            return self._project(layer, name, before, x, hidden)
+        out = self._project(layer, name, before, x)
         return self.ops.add_rms_norm(out, layer.norms[name], self.architecture.norm_eps, hidden)
 
-    def _project(self, layer: Layer, name: str, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def _project(
+        self,
+        layer: Layer,
+        name: str,
+        before: Prelude | None,
+        x: Tensor,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        if before is not None:
+            if not self.adapters:
+                return self.ops.project(before, layer.products[name], x, add_to)
+            x = run_prelude(self.ops, before, x)  # The adapters read it too.
         out = layer.products[name](x, add_to)
         for rows, products in self.adapters:
             if pair := products.get((layer.index, name)):

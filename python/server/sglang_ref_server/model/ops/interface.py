@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +19,15 @@ class KvShape:
     head_dim: int
     page_count: int
     page_size: int
+
+
+class RmsNorm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
+# This is an op whose result only a product reads: a norm, or the gate with this activation.
+Prelude = RmsNorm | Literal["silu", "gelu"]
 
 
 class Linear(Protocol):
@@ -88,6 +97,11 @@ class Ops(Protocol):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
+    def project(
+        self, before: Prelude, layer: Linear, x: Tensor, add_to: Tensor | None = None
+    ) -> Tensor:
+        """Return the bits of `layer(run_prelude(self, before, x), add_to)`, in one op if it can."""
+
     def silu_gate(self, gate_up: Tensor) -> Tensor:
         """Return `silu(first half) * second half` of each row."""
 
@@ -110,3 +124,9 @@ class Ops(Protocol):
 
     def top(self, values: Tensor, count: int) -> Tensor:
         """Return the columns of each row's largest values, best first. Lower columns win ties."""
+
+
+def run_prelude(ops: Ops, prelude: Prelude, x: Tensor) -> Tensor:
+    if isinstance(prelude, RmsNorm):
+        return ops.rms_norm(x, prelude.weight, prelude.eps)
+    return ops.gelu_gate(x) if prelude == "gelu" else ops.silu_gate(x)

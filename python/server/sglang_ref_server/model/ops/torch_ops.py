@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...engine.request import Sampling
 from . import torch_sampling
-from .interface import Embedding, KvCache, KvShape, Linear
+from .interface import Embedding, KvCache, KvShape, Linear, Prelude, run_prelude
 from .torch_attention import TorchKvCache, rms_norm
 from .torch_linear import TorchLinear, fastest_linear
 
@@ -68,6 +68,11 @@ class TorchOps:
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rms_norm(x, weight, eps)
+
+    def project(
+        self, before: Prelude, layer: Linear, x: Tensor, add_to: Tensor | None = None
+    ) -> Tensor:
+        return layer(run_prelude(self, before, x), add_to)
 
     def silu_gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ....engine.request import Sampling
-from ..interface import Embedding, KvCache, KvShape, Linear
+from ..interface import Embedding, KvCache, KvShape, Linear, Prelude, RmsNorm
 from . import _kernels
 from .attention import NativeKvCache
 from .machine import Machine
@@ -15,6 +15,8 @@ from .memory import Arena, address
 
 # The order is that of WeightType in kernels.h.
 _WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+# These are the kinds of Prelude in kernels.h.
+_RMS_NORM, _GATES = 1, {"silu": 2, "gelu": 3}
 
 
 def instruction_sets() -> list[str]:
@@ -35,8 +37,17 @@ class PackedMatrix:
         self._matrix = (panels.data_ptr(), _WEIGHT_TYPES.index(weight.dtype), *weight.shape)
         _kernels.pack(machine.handle, self._matrix, address(weight, weight.dtype))
 
-    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, add_to: Tensor | None = None, before: Prelude | None = None
+    ) -> Tensor:
         rows, inputs = x.shape
+        prelude = (0, 0.0, 0)
+        if isinstance(before, RmsNorm):
+            assert before.weight.shape == (inputs,)
+            prelude = (_RMS_NORM, before.eps, address(before.weight))
+        elif before is not None:
+            assert inputs % 2 == 0
+            prelude, inputs = (_GATES[before], 0.0, 0), inputs // 2
         accumulate = add_to is not None
         out = self._machine.floats(rows, self._outputs) if add_to is None else add_to
         assert inputs == self._inputs and out.shape == (rows, self._outputs)
@@ -48,6 +59,7 @@ class PackedMatrix:
             address(out),
             rows,
             accumulate,
+            prelude,
         )
         return out
 
@@ -108,6 +120,12 @@ class NativeOps:
             self._machine.handle, address(x), address(weight), out.data_ptr(), rows, width, eps
         )
         return out
+
+    def project(
+        self, before: Prelude, layer: Linear, x: Tensor, add_to: Tensor | None = None
+    ) -> Tensor:
+        assert isinstance(layer, PackedMatrix)
+        return layer(x, add_to, before)
 
     def silu_gate(self, gate_up: Tensor) -> Tensor:
         rows, both = gate_up.shape

@@ -15,14 +15,16 @@ INLINE vec silu(vec x) { return times_sigmoid(x, x); }
 /* This is the approximation with tanh, since (1 + tanh(y)) / 2 is the sigmoid of 2y. */
 INLINE vec gelu(vec x) { return times_sigmoid(x, 1.5957691216f * (x + 0.044715f * x * x * x)); }
 
+INLINE vec gated(const float *gate_up, bool is_gelu, size_t at, size_t width) {
+    vec gate = load_some(gate_up + at, width - at, 0);
+    return (is_gelu ? gelu(gate) : silu(gate)) * load_some(gate_up + width + at, width - at, 0);
+}
+
 INLINE void gate_row(const Gate *op, size_t row, bool is_gelu) {
     size_t width = op->width;
-    const float *gates = op->gate_up + row * 2 * width, *ups = gates + width;
-    float *out = op->out + row * width;
-    for (size_t at = 0; at < width; at += LANES) {
-        vec gate = load_some(gates + at, width - at, 0), up = load_some(ups + at, width - at, 0);
-        store_some(out + at, (is_gelu ? gelu(gate) : silu(gate)) * up, width - at);
-    }
+    const float *gate_up = op->gate_up + row * 2 * width;
+    for (size_t at = 0; at < width; at += LANES)
+        store_some(op->out + row * width + at, gated(gate_up, is_gelu, at, width), width - at);
 }
 
 static void silu_row(const void *op, size_t row) { gate_row(op, row, false); }

@@ -40,6 +40,13 @@ typedef struct {
     size_t rows;
 } Lookup;
 
+/* What a product first does to its rows. Before a gate they are twice as wide as its inputs. */
+typedef struct {
+    enum { NOTHING, RMS_NORM, SILU_GATE, GELU_GATE } kind;
+    float eps;
+    const float *weight;
+} Prelude;
+
 typedef struct {
     Matrix matrix;
     const float *bias; /* The bias may be NULL. */
@@ -47,6 +54,7 @@ typedef struct {
     float *out;
     size_t rows;
     int accumulate; /* If set, the op adds to `out` instead of replacing it. */
+    Prelude before;
 } Linear;
 
 typedef struct {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matrix.h"
+#include "operand.h"
 
 /* The tiles that pass over a panel together should stay in the level 2 cache. */
 #define BAND_BYTES (384 << 10)
@@ -120,9 +121,8 @@ static void multiply_panel(const void *argument, size_t item, size_t thread) {
 static void gather_tile(const void *argument, size_t tile) {
     const LinearJob *job = argument;
     size_t first = first_row_of(job, tile), end = first_row_of(job, tile + 1);
-    size_t inputs = job->op.matrix.inputs;
     for (size_t row = first; row < end; row++)
-        set_operand_row(operand_of(job, tile), row - first, job->op.x + row * inputs, inputs);
+        gather_row(&job->op, row, operand_of(job, tile) + (row - first) * LANES);
 }
 
 static bool linear(Pool *pool, const Linear *op) {
@@ -136,7 +136,7 @@ static bool linear(Pool *pool, const Linear *op) {
         .panels = ceil_div(op->matrix.outputs, TILE_COLUMNS),
     };
     if (!job.operands) return false;
-    for_each_row(pool, gather_tile, &job, tiles, floats);
+    for_each_row(pool, gather_tile, &job, tiles, floats * gathering_cost(op));
     pool_run(pool, multiply_panel, &job, job.bands * job.panels);
     return true;
 }

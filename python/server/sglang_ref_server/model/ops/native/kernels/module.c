@@ -131,7 +131,8 @@ _Static_assert(sizeof(void *) == sizeof(Py_ssize_t), "addresses must fit Py_ssiz
 
 BINDING(pack, Pack, "(ninn)n", MATRIX, &op.source)
 BINDING(lookup, Lookup, "(ninn)nnn", MATRIX, &op.ids, &op.out, &op.rows)
-BINDING(linear, Linear, "(ninn)nnnnp", MATRIX, &op.bias, &op.x, &op.out, &op.rows, &op.accumulate)
+BINDING(linear, Linear, "(ninn)nnnnp(ifn)", MATRIX, &op.bias, &op.x, &op.out, &op.rows,
+        &op.accumulate, &op.before.kind, &op.before.eps, &op.before.weight)
 BINDING(rms_norm, Norm, "nnnnnf", &op.x, &op.weight, &op.out, &op.rows, &op.width, &op.eps)
 BINDING(silu_gate, Gate, "nnnn", &op.gate_up, &op.out, &op.rows, &op.width)
 BINDING(gelu_gate, Gate, "nnnn", &op.gate_up, &op.out, &op.rows, &op.width)

@@ -4,19 +4,24 @@
 #include "rows.h"
 #include "vector.h"
 
-/* `out` may be `x`. */
-static void normalise(const float *x, const float *weight, float *out, size_t width, float eps) {
+INLINE float inverse_rms(const float *x, size_t width, float eps) {
     vec squares = {0};
     for (size_t at = 0; at < width; at += LANES) {
         vec value = load_some(x + at, width - at, 0);
         squares = multiply_add(value, value, squares);
     }
-    float scale = 1 / sqrtf(sum_of_lanes(squares) / width + eps);
-    for (size_t at = 0; at < width; at += LANES) {
-        size_t left = width - at;
-        vec scaled = load_some(x + at, left, 0) * scale;
-        store_some(out + at, scaled * load_some(weight + at, left, 0), left);
-    }
+    return 1 / sqrtf(sum_of_lanes(squares) / width + eps);
+}
+
+INLINE vec normalised(const float *x, const float *weight, float scale, size_t at, size_t width) {
+    return load_some(x + at, width - at, 0) * scale * load_some(weight + at, width - at, 0);
+}
+
+/* `out` may be `x`. */
+static void normalise(const float *x, const float *weight, float *out, size_t width, float eps) {
+    float scale = inverse_rms(x, width, eps);
+    for (size_t at = 0; at < width; at += LANES)
+        store_some(out + at, normalised(x, weight, scale, at, width), width - at);
 }
 
 static void normalise_row(const void *argument, size_t row) {
