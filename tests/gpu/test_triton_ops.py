@@ -37,6 +37,15 @@ def test_attention_matches_torch_on_long_contexts(checks, dtype, spans):
     checks.check_attention("cuda", dtype, checks.Case(32, 8, 128, 16, spans))
 
 
+@pytest.mark.parametrize("vocab", [2, 129, 9000, 128256])
+def test_a_draw_inverts_the_kept_tokens_cumulative_distribution(checks, vocab):
+    checks.check_draws("cuda", vocab)
+
+
+def test_a_draw_is_exact_at_the_edges(checks):
+    checks.check_draw_edges("cuda")
+
+
 @pytest.mark.parametrize("name", ["prefill", "decode"])
 def test_offsets_pass_32_bits(checks, name):
     checks.check_large_offsets("cuda", name)

@@ -1,10 +1,12 @@
 """SGLang's sampler, written out token by token, and checks of a server against it."""
 
+import itertools
 import math
 from collections import Counter
 
 import torch
 
+from sglang_ref_server.engine.request import Sampling
 from tests.support.answers import ask, ask_together, request
 from tests.support.oracle import TOLERANCE, largest_error
 from tests.support.parity import TIE
@@ -124,3 +126,27 @@ def check_adjustment(server, oracle, name, temperature):
     if options.keys() & {"frequency_penalty", "presence_penalty"}:
         assert len(set(answer.ids[:-1])) < 47, "with no repeat, the two penalties look alike"
     check_adjusted(oracle, answer, options)
+
+
+def check_draws(ops, chance, vocab, spread=1):
+    """The draw op gives the first kept token, the last, and one between them."""
+    rows = []
+    for _ in range(12):
+        digits = chance.choice([0, 3])  # Whole numbers put many ties at the cut.
+        logits = torch.tensor([round(chance.gauss(0, spread), digits) for _ in range(vocab)])
+        options = {
+            "top_k": chance.choice([1, 128, 129, 3000, vocab, vocab]),
+            "top_p": chance.choice([0.31, 0.93, 1.0]),
+            "min_p": chance.choice([0.0, 0.0, 0.02]),
+        }
+        kept = dict(sorted(distribution(logits.double(), **options).items()))
+        ends = dict(zip(kept, itertools.accumulate(kept.values()), strict=True))
+        token = chance.choice(list(kept))
+        rows += [
+            (logits, Sampling(**options), 0.0, min(kept)),
+            (logits, Sampling(**options), ends[token] - kept[token] / 2, token),
+            (logits, Sampling(**options), math.nextafter(1, 0), max(kept)),
+        ]
+    logits, sampling, uniforms, expected = zip(*rows, strict=True)
+    logprobs = ops.log_softmax(torch.stack(logits).to(ops.device), [1.0] * len(rows))
+    assert tuple(ops.draw(logprobs, sampling, uniforms).tolist()) == expected

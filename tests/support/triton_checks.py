@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
+from sglang_ref_server.engine.request import Sampling
 from sglang_ref_server.engine.runner import Span
 from sglang_ref_server.model.batch import build_batch
 from sglang_ref_server.model.ops import KvShape
 from sglang_ref_server.model.ops.cuda import TritonOps
 from sglang_ref_server.model.ops.torch_ops import TorchOps
+from tests.support import sampling
 
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 EPS = 0.01  # Large enough to matter.
@@ -31,6 +33,7 @@ CASES = {
     "prefill": Case(6, 2, 20, 7, ((0, 29), (70, 3), (5, 1)), qk_norm=True),
     "prefill-narrow-window": Case(1, 1, 6, 1, ((0, 70), (90, 5)), window=3),
     "prefill-wide-window": Case(7, 1, 80, 16, ((130, 11), (0, 2)), window=67),
+    "mixed": Case(4, 2, 16, 5, ((150, 1), (0, 9), (0, 1), (20, 2), (70, 1)), window=100),
     "decode": Case(6, 2, 20, 7, ((0, 1), (64, 1), (300, 1))),
     "decode-window": Case(3, 3, 34, 3, ((2, 1), (200, 1)), window=75, qk_norm=True),
     "decode-large-group": Case(17, 1, 128, 256, ((257, 1),)),
@@ -129,6 +132,35 @@ def check_attention(device, dtype, case, first_page=0):
     expected = exact.attend(layer, wide(queries), case.window)
     assert expected.isfinite().all()
     pair.agree(ours.attend(layer, queries, case.window), expected)
+
+
+def check_draws(device, vocab):
+    # In a large and flat vocabulary, a token's share would be near float32's rounding.
+    spread = 1 if vocab < 10000 else 4
+    sampling.check_draws(Pair(device, "float32").ours, random.Random(vocab), vocab, spread)
+
+
+def check_draw_edges(device):
+    """Ties that span blocks, sums that meet a limit exactly, bans, and rows with no token."""
+    ops, last = Pair(device, "float32").ours, math.nextafter(1, 0)
+    ids = [1, 4095, 4096, 8999]
+    row = torch.full((9001,), -math.inf, device=ops.device)
+    row[ids] = 0  # Only exp(0) is exact on every device, and a draw needs no sum of 1.
+    cases = [
+        (Sampling(), 0.0, 1),
+        (Sampling(), math.nextafter(0.5, 0), 4095),
+        (Sampling(), 0.5, 4096),
+        (Sampling(), last, 8999),
+        (Sampling(top_k=1), last, 1),
+        (Sampling(top_k=3), last, 4096),
+        (Sampling(top_k=7), last, 8999),
+        (Sampling(top_p=1e-9), last, 1),
+        (Sampling(min_p=1.0), last, 8999),
+    ]
+    options, uniforms, expected = zip(*cases, strict=True)
+    assert tuple(ops.draw(row.expand(len(cases), -1), options, uniforms).tolist()) == expected
+    spoilt = torch.full_like(row, math.nan).expand(len(cases), -1)
+    assert all(0 <= token < len(row) for token in ops.draw(spoilt, options, uniforms).tolist())
 
 
 def check_large_offsets(device, name):

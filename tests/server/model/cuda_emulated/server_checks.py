@@ -31,7 +31,12 @@ def _first_replay_only(work):
 
 def _spoil(module, name, factor):
     kernel = getattr(module, name)
-    return mock.patch.object(module, name, lambda *a, **k: kernel(*a, **k) * factor)
+
+    def spoilt(queries, pool, out, *others):
+        kernel(queries, pool, out, *others)
+        out *= factor
+
+    return mock.patch.object(module, name, spoilt)
 
 
 FAULTS = {
@@ -40,6 +45,7 @@ FAULTS = {
     "the capture raises": lambda: cuda_path(_refuse),
     "prefill errs": lambda: _spoil(attention, "prefill", 1.1),
     "decode gives NaN": lambda: _spoil(attention, "decode", math.nan),
+    "the draw errs": lambda: mock.patch.object(ops, "draw", lambda rows, *_: rows.argmin(dim=1)),
     "a replay errs": lambda: cuda_path(_first_replay_only),
 }
 

@@ -7,6 +7,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from sglang_ref_server.engine.request import Sampling
 from sglang_ref_server.engine.runner import Span
 from sglang_ref_server.model.batch import build_batch
 from sglang_ref_server.model.ops import KvShape
@@ -14,9 +15,11 @@ from sglang_ref_server.model.ops.cuda import TritonOps
 
 pytestmark = pytest.mark.interop
 KERNELS = {"_rms_norm", "_silu_gate", "_rotate_and_store", "_prefill", "_decode", "_merge_splits"}
+KERNELS |= {"_draw"}
 SHARED_BYTES = 99 * 1024  # The least that a GPU from sm_80 on gives a program.
 # Heads, KV heads, head_dim, page size, whether queries and keys are normed.
 SHAPES = {"8B": (32, 8, 128, 16, False), "odd": (7, 1, 20, 3, True), "wide": (8, 4, 256, 1, True)}
+VOCABULARIES = {"8B": 128256, "odd": 259, "wide": 50257}
 
 
 @pytest.fixture(params=[80, 90], ids="sm_{}".format)
@@ -57,6 +60,8 @@ def launch_everything(dtype, shape, counts, window=None):
         qkv = empty(sum(step), (heads + 2 * kv_heads) * head_dim)
         mixed = attention.attend(0, attention.rotate_and_store(0, qkv, norms, 1e-6), window)
         ops.silu_gate(ops.rms_norm(mixed, empty(heads * head_dim), 1e-6))
+    rows = len(counts)
+    ops.draw(torch.zeros(rows, VOCABULARIES[shape]), [Sampling()] * rows, [0.0] * rows)
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ def test_kernels_and_graphs_answer_as_transformers(interpreted, checkpoint):
         ("a kernel raises", "raised RuntimeError (no such instruction)"),
         ("the capture raises", "raised RuntimeError"),
         ("prefill errs", "differs from the torch ops by 0."),
+        ("the draw errs", "draws other tokens"),
         pytest.param("decode gives NaN", "by nan", marks=pytest.mark.slow),
         pytest.param("a replay errs", "differs from the torch ops", marks=pytest.mark.slow),
     ],
@@ -55,7 +56,7 @@ def test_a_spoilt_device_stops_the_start():
 
     ops = TritonOps(torch.device("cpu"), torch.float32)
     with pytest.raises(StartupError, match=r"illegal memory access.*try --ops torch"):
-        self_test.checked(ops, spoilt, spoilt, [[]])
+        self_test.checked(ops, spoilt, spoilt, [[]], 5)
 
 
 @pytest.mark.parametrize("page_count", [1, 2, 7, 1000])

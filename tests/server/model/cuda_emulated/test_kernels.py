@@ -35,6 +35,17 @@ def test_offsets_pass_32_bits(interpreted, name):
     interpreted(checks.check_large_offsets, "cpu", name)
 
 
+@pytest.mark.interop
+@pytest.mark.parametrize("vocab", [2, 129, 9000])
+def test_a_draw_inverts_the_kept_tokens_cumulative_distribution(interpreted, vocab):
+    interpreted(checks.check_draws, "cpu", vocab)
+
+
+@pytest.mark.interop
+def test_a_draw_is_exact_at_the_edges(interpreted):
+    interpreted(checks.check_draw_edges, "cpu")
+
+
 @pytest.mark.parametrize("kv_heads", [4, 8, 32])
 def test_one_stream_has_a_program_for_every_processor(kv_heads):
     assert kv_heads * count_splits(1, kv_heads, processors=132) >= 132

@@ -66,7 +66,8 @@ class LlamaModel:
         before = self._reserved()
         eager = self._eager()
         with torch.inference_mode(), devices.selected(ops.device):
-            self._forward = self_test.checked(ops, partial(with_graphs, eager), eager, steps)
+            make_fast = partial(with_graphs, eager)
+            self._forward = self_test.checked(ops, make_fast, eager, steps, self.vocab_size)
         if self._forward is eager:
             return 0
         self._speed_up = with_graphs

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from ...config import StartupError
+from ...engine.request import Sampling
 from ...engine.runner import Capacity, Span
+from ..ops import Ops
+from ..transfer import send
 from .forward import Forward
 
 _log = logging.getLogger(__name__)
@@ -24,6 +27,7 @@ _STEPS = ((70, 21, 1), (3, 1, 2), (1, 1, 1), (0, 1, 1), (1, 0, 0))
 # The tolerance bounds the error of the worst token's hidden state, relative to its length. It is
 # wide because rounding adds up over the layers, while a wrong kernel errs by about 1.
 _TOLERANCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.25}
+_DRAWS = (Sampling(), Sampling(top_k=20), Sampling(top_p=0.7), Sampling(min_p=0.1))
 
 
 @runtime_checkable
@@ -51,23 +55,26 @@ def build_steps(capacity: Capacity, max_length: int, vocab_size: int) -> Steps:
 
 
 def checked(
-    ops: OptionalKernels, make_fast: Callable[[], Forward], plain: Forward, steps: Steps
+    ops: Ops, make_fast: Callable[[], Forward], plain: Forward, steps: Steps, vocab_size: int
 ) -> Forward:
     """Return the fast path if it agrees with the torch ops, or `plain` with the kernels off."""
+    assert isinstance(ops, OptionalKernels)
     fault = None
     try:
         # The fast path runs first, so that it cannot read KV that the torch ops stored.
         fast = make_fast()
-        found = _run(fast, steps)
+        found, found_tokens = _run(fast, steps), _draw(ops, vocab_size)
     except Exception as error:
         _log.debug("the fast path raised", exc_info=True)
         fault = f"raised {_one_line(error)}"
     ops.use_kernels(False)
     try:
-        expected = _run(plain, steps)
+        expected, expected_tokens = _run(plain, steps), _draw(ops, vocab_size)
     except RuntimeError as error:  # A bad memory access spoils the device for the whole process.
         after = f" after the fast path {fault}; try --ops torch" if fault else ""
         raise StartupError(f"the torch ops raised {_one_line(error)}{after}") from None
+    if fault is None and found_tokens != expected_tokens:
+        fault = "draws other tokens than the torch ops in the self-test"
     if fault is None:
         distance = _distance(found, expected)
         if distance <= _TOLERANCE[expected.dtype]:  # NaN fails this comparison too.
@@ -81,6 +88,13 @@ def checked(
 
 def _run(forward: Forward, steps: Steps) -> Tensor:
     return torch.cat([forward(spans).to("cpu", copy=True) for spans in steps])
+
+
+def _draw(ops: Ops, vocab_size: int) -> list[int]:
+    # A few tokens have most of the mass, so no rounding moves a cut. Whole numbers make ties.
+    noise = torch.randn(len(_DRAWS), vocab_size, generator=torch.Generator().manual_seed(0))
+    logprobs = send((5 * noise).round().log_softmax(dim=1), ops.device)
+    return ops.draw(logprobs, _DRAWS, [0.789] * len(_DRAWS)).tolist()
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:

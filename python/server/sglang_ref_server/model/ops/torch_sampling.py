@@ -47,13 +47,18 @@ def top(values: Tensor, count: int) -> Tensor:
     return keys.topk(count, dim=1).indices
 
 
+def cut_limits(options: Sampling, vocab: int) -> tuple[float, float, float]:
+    """Return top_k, top_p and min_p, with numbers that drop nothing for those that are not set."""
+    # A top_p of 1 keeps everything, even where rounding takes the sum past 1.
+    return options.top_k or vocab, options.top_p if options.top_p < 1 else 2.0, options.min_p
+
+
 def _truncate(probabilities: Tensor, sampling: Sequence[Sampling]) -> Tensor:
     """Zero what top_k, top_p and min_p drop, each measured on the whole distribution."""
     vocab = probabilities.shape[1]
-    # A top_p of 1 keeps everything, even where rounding takes the sum past 1.
-    limits = [(s.top_k or vocab, s.top_p if s.top_p < 1 else 2.0, s.min_p) for s in sampling]
+    limits = [cut_limits(options, vocab) for options in sampling]
     top_k, top_p, min_p = upload(limits, torch.float64, probabilities.device).T[:, :, None]
-    # On a GPU a sort is cheap, and asking whether to widen would stall it.
+    # Asking whether to widen would stall a GPU. The Triton ops draw without sorting.
     candidates = min(_FIRST_CANDIDATES, vocab) if probabilities.is_cpu else vocab
     while True:
         best = probabilities.topk(candidates, dim=1).values

@@ -1,6 +1,4 @@
-"""Chooses the Triton attention kernel for a batch."""
-
-from functools import partial
+"""Shares a batch's spans between the two Triton attention kernels."""
 
 import torch
 from torch import Tensor
@@ -13,7 +11,11 @@ from .rotate_and_store import rotate_and_store
 
 
 class TritonAttention:
-    """One batch's attention. It picks the kernel and plans its grid once, for all layers."""
+    """One batch's attention. It plans the kernels' grids once, for all layers.
+
+    Spans of one token go to the split kernel even beside prompts, or a long context would keep one
+    program busy while the rest of the GPU waits for it.
+    """
 
     def __init__(self, cache: TorchKvCache, batch: Batch, rope_table: Tensor) -> None:
         shape, pool = cache.shape, cache.pool
@@ -22,11 +24,11 @@ class TritonAttention:
         spans = len(batch.spans)
         # Graphs capture the first branch, so it may use the batch's shape but not its spans.
         if batch.token_ids.shape[0] == spans:
-            splits = count_splits(spans, shape.kv_heads, _processors(pool.device))
-            self._attend = partial(decode, batch=batch, splits=splits)
+            self._tiles, self._decodes = None, True
         else:
-            tiles = list_tiles(batch, pool[0], shape.heads // shape.kv_heads)
-            self._attend = partial(prefill, batch=batch, tiles=tiles)
+            self._tiles = list_tiles(batch, pool[0], shape.heads // shape.kv_heads)
+            self._decodes = any(len(span.token_ids) == 1 for span in batch.spans)
+        self._splits = count_splits(spans, shape.kv_heads, _processors(pool.device))
 
     def rotate_and_store(
         self, layer: int, qkv: Tensor, qk_norms: tuple[Tensor, Tensor] | None, eps: float
@@ -35,7 +37,13 @@ class TritonAttention:
         return rotate_and_store(qkv, pool, self._batch, self._rope_table, qk_norms, eps)
 
     def attend(self, layer: int, queries: Tensor, window: int | None) -> Tensor:
-        return self._attend(queries.contiguous(), self._pool[layer], window=window).flatten(1)
+        queries, pool = queries.contiguous(), self._pool[layer]
+        out = torch.empty_like(queries)
+        if self._tiles is not None:
+            prefill(queries, pool, out, self._batch, self._tiles, window)
+        if self._decodes:
+            decode(queries, pool, out, self._batch, self._splits, window)
+        return out.flatten(1)
 
 
 def _processors(device: torch.device) -> int:

@@ -1,7 +1,8 @@
 """Attention for spans of one token, split over the context so that a few streams fill the GPU.
 
 The grid depends only on the number of spans. Each program works out its share from the lengths on
-the device, so one captured launch serves contexts of any length.
+the device, so one captured launch serves contexts of any length. Programs of longer spans do
+nothing.
 """
 
 import torch
@@ -22,8 +23,11 @@ def count_splits(spans: int, kv_heads: int, processors: int) -> int:
     return min(max(wanted, _MIN_SPLITS), MAX_SPLITS)
 
 
-def decode(queries: Tensor, pool: Tensor, batch: Batch, splits: int, window: int | None) -> Tensor:
-    spans, heads, head_dim = queries.shape
+def decode(
+    queries: Tensor, pool: Tensor, out: Tensor, batch: Batch, splits: int, window: int | None
+) -> None:
+    """Fill the rows of `out` that belong to spans of one token."""
+    spans, (_, heads, head_dim) = batch.lengths.shape[0], queries.shape
     kv_heads = pool.shape[1] // 2
     parts = queries.new_empty(spans, heads, splits, head_dim, dtype=torch.float32)
     log_totals = parts.new_empty(spans, heads, splits)
@@ -32,6 +36,7 @@ def decode(queries: Tensor, pool: Tensor, batch: Batch, splits: int, window: int
         pool,
         parts,
         log_totals,
+        batch.first_rows,
         batch.lengths,
         batch.page_table,
         batch.page_table.stride(0),
@@ -39,15 +44,18 @@ def decode(queries: Tensor, pool: Tensor, batch: Batch, splits: int, window: int
         BLOCK_ROWS=max(triton.next_power_of_2(heads // kv_heads), MIN_TILE),
         **walk_arguments(queries, pool, batch.page_size, window),
     )
-    return merge_splits(parts, log_totals, queries.dtype)
+    merge_splits(parts, log_totals, batch.first_rows, out)
 
 
-@triton.jit(do_not_specialize=["lengths", "page_table", "table_stride", "splits", "window"])
+@triton.jit(
+    do_not_specialize=["first_rows", "lengths", "page_table", "table_stride", "splits", "window"]
+)
 def _decode(
     queries: tl.tensor,
     pool: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
+    first_rows: tl.tensor,
     lengths: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
@@ -69,9 +77,10 @@ def _decode(
     first = oldest + split * share
 
     rows = tl.arange(0, BLOCK_ROWS)
-    heads = (span * KV_HEADS + kv_head) * GROUP + rows
-    results = heads * splits + split
-    if first < length:
+    token = tl.load(first_rows + span)
+    heads = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows
+    results = ((span * KV_HEADS + kv_head) * GROUP + rows) * splits + split
+    if (first < length) & (tl.load(first_rows + span + 1) == token + 1):
         dims = tl.arange(0, BLOCK_DIM)[None, :]
         inside = (rows < GROUP)[:, None] & (dims < HEAD_DIM)
         mixed, log_total = walk_pages(

@@ -1,4 +1,4 @@
-"""The torch ops, with Triton kernels in place of all but the matrix products and sampling."""
+"""The torch ops, with Triton kernels in place of the row ops, attention and the draw."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
+from ....engine.request import Sampling
 from ...batch import Batch
 from ..interface import Attention, KvCache, KvShape, Linear
 from ..torch_attention import TorchKvCache
 from ..torch_ops import TorchOps
 from .attention import TritonAttention
+from .draw import draw
 from .rms_norm import rms_norm
 from .silu_gate import silu_gate
 
@@ -39,6 +41,11 @@ class TritonOps(TorchOps):
 
     def silu_gate(self, gate_up: Tensor) -> Tensor:
         return silu_gate(gate_up) if self.uses_kernels else super().silu_gate(gate_up)
+
+    def draw(
+        self, logprobs: Tensor, sampling: Sequence[Sampling], uniforms: Sequence[float]
+    ) -> Tensor:
+        return (draw if self.uses_kernels else super().draw)(logprobs, sampling, uniforms)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Attention for spans of any length.
+"""Attention for spans of more than one token.
 
 A span has a row for each token and each query head of a group. A program takes one tile of those
 rows for one KV head, so the heads of a group share every key and value that it loads.
@@ -20,6 +20,7 @@ def list_tiles(batch: Batch, pool: Tensor, group: int) -> Tensor:
     tiles = [
         (index, row)
         for index, span in enumerate(batch.spans)
+        if len(span.token_ids) > 1
         # Late rows see the most keys, so they start first.
         for row in reversed(range(0, len(span.token_ids) * group, step))
     ]
@@ -27,9 +28,9 @@ def list_tiles(batch: Batch, pool: Tensor, group: int) -> Tensor:
 
 
 def prefill(
-    queries: Tensor, pool: Tensor, batch: Batch, tiles: Tensor, window: int | None
-) -> Tensor:
-    out = torch.empty_like(queries)
+    queries: Tensor, pool: Tensor, out: Tensor, batch: Batch, tiles: Tensor, window: int | None
+) -> None:
+    """Fill the rows of `out` that the tiles cover."""
     _prefill[(tiles.shape[0], pool.shape[1] // 2)](
         queries,
         pool,
@@ -42,7 +43,6 @@ def prefill(
         BLOCK_ROWS=tile_rows(pool),
         **walk_arguments(queries, pool, batch.page_size, window),
     )
-    return out
 
 
 @triton.jit(do_not_specialize=["first_rows", "lengths", "page_table", "table_stride", "window"])
