@@ -226,7 +226,7 @@ def _first_adapters(config: ServerConfig, capabilities: Capabilities) -> Adapter
 
 def _limits(deployment: Deployment) -> Limits:
     config = deployment.config
-    chunk, running = config.chunked_prefill_size, config.max_running_requests
+    chunk, running = deployment.chunked_prefill_size, config.max_running_requests
     if slots := deployment.capacity.state_slots:
         running = min(running, slots_for_samples(slots))
     return Limits(

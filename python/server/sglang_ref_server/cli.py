@@ -131,7 +131,8 @@ class _Command(click.Command):
 )
 @_option(
     "--chunked-prefill-size",
-    "Most prompt tokens computed in one step; -1 means no limit.",
+    "Most prompt tokens computed in one step; -1 means no limit.  "
+    "[default: 512, and more on a GPU, by its memory]",
     type=click.IntRange(min=-1),
 )
 @_option("--page-size", "Tokens per KV page; prefixes are cached in whole pages.", type=_POSITIVE)

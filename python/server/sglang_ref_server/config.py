@@ -52,7 +52,7 @@ class ServerConfig:
     max_mamba_cache_size: int | None = None
     max_running_requests: int = 256
     max_queued_requests: int = 4096
-    chunked_prefill_size: int = 512
+    chunked_prefill_size: int | None = None
     page_size: int = 16
     disable_radix_cache: bool = False
     disable_overlap_schedule: bool = False

@@ -123,12 +123,16 @@ class Capacity:
     page_size: int
     # Up to this many tokens, a step costs little more than with one, so a wrong draft is cheap.
     cheap_step_tokens: int = 1
+    prefill_tokens: int = (
+        512  # A step computes this many prompt tokens, unless a flag says otherwise.
+    )
     # If set, the runner cannot go on from a part of a prompt, so prompts are not cut or cached.
     whole_prompts: bool = False
     # If set, a device computes the step while the engine's thread is free. See StepPlan.meanwhile.
     is_asynchronous: bool = False
     weight_bytes: int = 0
     graph_bytes: int = 0
+    spare_bytes: int = 0  # The pool leaves this much for a step's activations.
     token_bytes: int = 0  # One token's KV takes this many bytes.
     abilities: CacheAbilities = CacheAbilities()
     # A recurrent model has this many slots for samples' states and their snapshots together.

@@ -72,6 +72,7 @@ def server_args(worker: Worker, ports: Ports) -> dict[str, Any]:
         "weight_version": worker.engine.load.weight_version,
         "context_length": deployment.context_length,
         "max_total_tokens": deployment.capacity.tokens,
+        "chunked_prefill_size": deployment.chunked_prefill_size,
         "disaggregation_bootstrap_port": ports.bootstrap,
         "tp_size": 1,
         "dp_size": 1,

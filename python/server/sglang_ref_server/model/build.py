@@ -21,6 +21,7 @@ from .llama.forecast import forecast
 from .llama.model import LlamaModel
 from .llama.settings import OtherArchitecture
 from .lora import build_adapter, load_adapter
+from .prefill_chunk import with_long_chunks
 from .runner import TorchRunner, pool_sizer
 from .updates.hot_swap import HotSwapper
 
@@ -83,6 +84,10 @@ def _load(
     except torch.OutOfMemoryError:
         raise StartupError(f"the model and its KV pool do not fit on {device}") from None
     capacity = dataclasses.replace(capacity, graph_bytes=graph_bytes)
+    # The torch ops keep short chunks, since their attention takes memory for chunk times context.
+    if device.type == "cuda" and ops.name == "triton":
+        total = torch.cuda.get_device_properties(device).total_memory
+        capacity = with_long_chunks(capacity, total)
     capabilities = Capabilities(
         generates=not config.is_embedding,
         vocab_size=architecture.vocab_size,

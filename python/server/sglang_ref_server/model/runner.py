@@ -188,6 +188,7 @@ def size_pool(
         cheap_step_tokens=_CHEAP_STEP_TOKENS[device.type],
         is_asynchronous=device.type == "cuda",
         weight_bytes=weight_bytes,
+        spare_bytes=free - page_count * page_size * token_bytes,
         token_bytes=token_bytes,
         abilities=RECURRENT if state_bytes else CacheAbilities(),
         state_slots=state_slots,

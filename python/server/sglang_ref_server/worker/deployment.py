@@ -44,6 +44,10 @@ class Deployment:
     started_at: float = field(default_factory=time.time)
 
     @property
+    def chunked_prefill_size(self) -> int:
+        return self.config.chunked_prefill_size or self.capacity.prefill_tokens
+
+    @property
     def served_model_name(self) -> str:
         return self.config.served_model_name or self.config.model_path
 
