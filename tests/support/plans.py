@@ -13,7 +13,7 @@ PICKS_PER_PASS = 4
 
 def load_model(folder, **flags):
     sizes = {"max_total_tokens": 128, "max_running_requests": 4, "context_length": 32}
-    config = ServerConfig(model_path="", **sizes, **flags)
+    config = ServerConfig(model_path="", **sizes | flags)
     return select_loader(folder, config, lambda _: None).load(folder, folder)
 
 

@@ -145,7 +145,7 @@ def check_draw_edges(device):
     ops, last = Pair(device, "float32").ours, math.nextafter(1, 0)
     ids = [1, 4095, 4096, 8999]
     row = torch.full((9001,), -math.inf, device=ops.device)
-    row[ids] = 0  # Only exp(0) is exact on every device, and a draw needs no sum of 1.
+    row[ids] = math.log(0.25)
     cases = [
         (Sampling(), 0.0, 1),
         (Sampling(), math.nextafter(0.5, 0), 4095),

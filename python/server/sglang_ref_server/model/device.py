@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,9 @@ _log = logging.getLogger(__name__)
 # The CPU's share is small because the server lives beside the programs that it tests.
 _POOL_SHARE = {"cpu": 0.25, "cuda": 0.8}
 _STACK_BYTES = 8 << 20
+# torch allows one CUDA capture at a time in a process. A call that waits for the whole device, as
+# `synchronize` and `empty_cache` do, spoils another thread's capture, so it takes this lock too.
+CAPTURE_LOCK = threading.RLock()
 _CGROUP_FILES = (
     ("memory.max", "memory.current"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
@@ -140,10 +144,15 @@ def require_room_to_compute(size: int) -> None:
     require_room(size + (torch.get_num_threads() - 1) * _STACK_BYTES)
 
 
+def empty_cuda_cache() -> None:
+    with CAPTURE_LOCK:
+        torch.cuda.empty_cache()
+
+
 def free_bytes(device: torch.device, taken: int = 0) -> int:
     """Return the memory that pools are sized from, as it will be once `taken` more is in use."""
     if device.type == "cuda":
-        torch.cuda.empty_cache()
+        empty_cuda_cache()
         return max(torch.cuda.mem_get_info(device)[0] - taken, 0)
     # This guess stands where /proc is absent.
     free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2

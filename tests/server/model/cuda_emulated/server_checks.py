@@ -64,3 +64,8 @@ def answer(folder, prompts, tokens, fault=None):
         answers = ask_together(server, requests)
         messages = [record.getMessage() for record in warnings.buffer]
         return server.deployment.backend["ops"], messages, answers
+
+
+def on_cuda_path(check, folder):
+    with cuda_path():
+        check(folder, "cpu")

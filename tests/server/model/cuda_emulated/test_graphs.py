@@ -2,12 +2,15 @@
 
 import dataclasses
 import random
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 from sglang_ref_server.engine.runner import Span
-from sglang_ref_server.model.llama.cuda_graphs import DecodeGraphs
+from sglang_ref_server.model.device import CAPTURE_LOCK
+from sglang_ref_server.model.llama.cuda_graphs import CudaCapture, DecodeGraphs
 from sglang_ref_server.model.llama.forward import EagerForward
 from tests.server.model.cuda_emulated.stand_ins import capture_on_cpu
 
@@ -18,7 +21,7 @@ class Echo:
     """A model that returns what kernels would read: a row for each token of a decode step."""
 
     def __init__(self):
-        self.batches, self.results = [], {}
+        self.batches, self.results, self.heads = [], {}, 0
 
     def forward(self, batch, *_):
         self.batches.append(batch)
@@ -29,10 +32,14 @@ class Echo:
         self.results[len(rows)] = rows
         return rows
 
+    def logits(self, hidden, out=None):
+        self.heads += 1
+        return -hidden[:, :1].float() if out is None else out.copy_(-hidden[:, :1])
+
 
 def graphs_of(model, max_spans):
     eager = EagerForward(model, None, torch.empty(POSITIONS, 2), PAGE_SIZE)
-    return DecodeGraphs(eager, capture_on_cpu, SPARE_PAGE, max_spans)
+    return DecodeGraphs(eager, capture_on_cpu, SPARE_PAGE, max_spans, vocab_size=1)
 
 
 def decode_spans(chance, count):
@@ -56,6 +63,30 @@ def test_a_replay_sees_its_own_step_and_pads_with_the_spare_page():
         padding = model.results[bucket][count:, :5].tolist()
         assert padding == [[0, 0, SPARE_PAGE * PAGE_SIZE, 1, SPARE_PAGE]] * (bucket - count)
     assert len(model.batches) == captures
+
+
+def test_a_replay_has_the_logits_of_its_own_rows_and_of_no_others():
+    model = Echo()
+    forward = graphs_of(model, 4)
+    captured, spans = model.heads, decode_spans(random.Random(0), 3)
+    expected = [[-span.token_ids[0]] for span in spans]
+    hidden = forward(spans)
+    logits = forward.logits(hidden)
+    assert (logits.tolist(), model.heads) == (expected, captured)
+    logits.zero_()
+    assert forward.logits(hidden).tolist() == expected
+    assert forward.logits(forward(spans)[1:]).tolist() == expected[1:]
+
+
+def test_two_engines_never_capture_at_once(monkeypatch):
+    for name in ("Stream", "CUDAGraph", "current_stream", "graph_pool_handle", "stream", "graph"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    is_free = []
+    with ThreadPoolExecutor(1) as other:
+        CudaCapture(None)(
+            lambda: is_free.append(other.submit(CAPTURE_LOCK.acquire, False).result())
+        )
+    assert is_free == [False, False]
 
 
 def test_capturing_writes_only_to_the_spare_page():

@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import dataclasses
 import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +12,9 @@ from torch import Tensor
 
 from ...engine.runner import Span
 from ..batch import Batch, build_batch
+from ..device import CAPTURE_LOCK
 from ..inserts import has_inserts
+from ..page_tables import PageTables
 from .forward import EagerForward
 
 Work = Callable[[], Tensor]
@@ -35,7 +36,7 @@ class CudaCapture:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         # This outer block also restores the stream after a failed capture.
-        with torch.cuda.stream(self._stream), _collector_paused():
+        with CAPTURE_LOCK, torch.cuda.stream(self._stream), _collector_paused():
             # Kernels compile and cuBLAS allocates on first use, and no graph may include that.
             work()
             # "thread_local" leaves other engines in this process free to use the GPU meanwhile.
@@ -64,38 +65,59 @@ def _collector_paused() -> Iterator[None]:
 class DecodeGraphs:
     """A `Forward` that pads a plain decode step to a bucket's size and launches its graph.
 
-    Other steps go to `eager`. The result is valid until the next call. Padding rows store their
-    keys and values in `spare_page`, which no request may own.
+    Other steps go to `eager`. A graph ends with the output head, and its results are valid until
+    the next call. Padding rows store their keys and values in `spare_page`, which no request may
+    own.
     """
 
     def __init__(
-        self, eager: EagerForward, capture: Capture, spare_page: int, max_spans: int
+        self,
+        eager: EagerForward,
+        capture: Capture,
+        spare_page: int,
+        max_spans: int,
+        vocab_size: int,
     ) -> None:
         self._eager = eager
         self._device, self._page_size = eager.rope_table.device, eager.page_size
-        self._padding = Span([0], 0, [spare_page], [])
+        self._padding = Span([0], 0, [spare_page], [], pages_edition=object())
         self._sizes = _BUCKETS[: bisect.bisect_left(_BUCKETS, max_spans) + 1]
         shape = (self._sizes[-1], math.ceil(len(eager.rope_table) / eager.page_size))
         table = torch.full(shape, spare_page, dtype=torch.int32, device=self._device)
+        self._tables = PageTables(table)
+        # All graphs write their logits here. Each keeping its own would take five times as much.
+        self._logits = table.new_empty(self._sizes[-1], vocab_size, dtype=torch.float32)
+        self._replayed: Tensor | None = None  # These hidden states have their logits there.
         self._graphs: dict[int, tuple[Batch, Work]] = {}
         for size in reversed(self._sizes):  # The smaller ones fit in the largest one's memory.
-            static = dataclasses.replace(self._padded([], size), page_table=table[:size])
-            self._graphs[size] = static, capture(partial(eager.run_batch, static))
+            static = self._padded([], size)
+            work = partial(_with_head, eager, static, self._logits[:size])
+            self._graphs[size] = static, capture(work)
 
     def __call__(self, spans: Sequence[Span]) -> Tensor:
+        self._replayed = None
         is_plain = all(len(s.token_ids) == 1 and not s.conditioning.adapter for s in spans)
         if len(spans) > self._sizes[-1] or not is_plain or has_inserts(spans):
             return self._eager(spans)
         size = self._sizes[bisect.bisect_left(self._sizes, len(spans))]
         static, replay = self._graphs[size]
-        batch = self._padded(spans, size)
-        vectors = batch.buffer.numel() - batch.page_table.numel()
-        static.buffer[:vectors].copy_(batch.buffer[:vectors])
-        # Columns further right keep old pages, but lie past every span's length.
-        columns = min(batch.page_table.shape[1], static.page_table.shape[1])
-        static.page_table[:, :columns].copy_(batch.page_table[:, :columns])
-        return replay()[: len(spans)]
+        static.buffer.copy_(self._padded(spans, size).buffer)
+        self._replayed = replay()[: len(spans)]
+        return self._replayed
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Return the logits of these hidden states, which the graph has if they are its result."""
+        if hidden is not self._replayed:
+            return self._eager.model.logits(hidden)
+        self._replayed = None  # The sampler overwrites them.
+        return self._logits[: len(hidden)]
 
     def _padded(self, spans: Sequence[Span], size: int) -> Batch:
         padded = [*spans, *[self._padding] * (size - len(spans))]
-        return build_batch(padded, self._page_size, self._device)
+        return build_batch(padded, self._page_size, self._device, tables=self._tables)
+
+
+def _with_head(eager: EagerForward, batch: Batch, logits: Tensor) -> Tensor:
+    hidden = eager.run_batch(batch)
+    eager.model.logits(hidden, out=logits)
+    return hidden

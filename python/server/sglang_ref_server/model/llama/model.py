@@ -1,5 +1,6 @@
 """Our own forward pass with its KV pool, on the fastest path that its ops have."""
 
+import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -18,18 +19,21 @@ from .cpu_graphs import Capturer, CpuGraphs
 from .forward import EagerForward, Forward
 from .transformer import Transformer
 
+_log = logging.getLogger(__name__)
+
 
 class LlamaModel:
     """A Llama-family model as the runner's `Model` and as the `WeightStore` for updates.
 
     Once `allocate` has run, it belongs to the engine's thread. Graphs contain the addresses of the
-    weights and the KV pool, so a change to either drops them, and the next step captures again.
+    weights and the KV pool, so they are captured again as soon as either has moved. An update on
+    CUDA writes over the old weights, and keeps the graphs.
     """
 
     def __init__(self, architecture: Architecture, checkpoint: CheckpointReader, ops: Ops) -> None:
         self._architecture, self._ops = architecture, ops
         self._transformer = Transformer(architecture, checkpoint, ops)
-        self._forward: Forward | None = None  # The next step builds it if it is None.
+        self._forward: Forward | None = None  # It is None while weights or KV are released.
         self._kv_cache: KvCache | None = None
         shapes = architecture.tensor_shapes()
         self.shapes = {HEAD: shapes[EMBEDDING], **shapes}
@@ -60,7 +64,9 @@ class LlamaModel:
 
         def with_graphs(eager: EagerForward) -> Forward:
             capture = cuda_graphs.CudaCapture(ops.device)
-            return cuda_graphs.DecodeGraphs(eager, capture, capacity.page_count, max_spans)
+            return cuda_graphs.DecodeGraphs(
+                eager, capture, capacity.page_count, max_spans, self.vocab_size
+            )
 
         steps = self_test.build_steps(capacity, positions, self.vocab_size)
         before = self._reserved()
@@ -76,6 +82,7 @@ class LlamaModel:
     def allocate_kv(self) -> None:
         self._forward = None
         self._kv_cache = self._ops.kv_cache(self._kv_shape)
+        self._renew_forward()
 
     def free_kv(self) -> None:
         self._forward = self._kv_cache = None
@@ -111,8 +118,9 @@ class LlamaModel:
         install = self._transformer.prepare(source, is_tied=HEAD not in names)
 
         def replace() -> None:
-            self._forward = None  # Graphs contain the addresses of the old weights.
-            install()
+            stays_in_place = install()
+            if not (stays_in_place and isinstance(self._forward, cuda_graphs.DecodeGraphs)):
+                self._renew_forward()
 
         return replace
 
@@ -132,16 +140,30 @@ class LlamaModel:
     def forward(self, spans: Sequence[Span]) -> Tensor:
         # Adapters load first, or a captured graph would repeat their loading.
         self._transformer.prepare_adapters(spans)
-        self._forward = self._forward or self._speed_up(self._eager())
+        assert self._forward is not None
         return self._forward(spans)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if isinstance(self._forward, cuda_graphs.DecodeGraphs):
+            return self._forward.logits(hidden)
         return self._transformer.logits(hidden)
 
     @property
     def _cache(self) -> KvCache:
         assert self._kv_cache is not None
         return self._kv_cache
+
+    def _renew_forward(self) -> None:
+        """Capture now, on the time of the call that moved the memory, and not on a request's."""
+        self._forward = None  # This frees the old graphs first.
+        if self._kv_cache is None or not self.names():
+            return
+        self._forward = self._eager()
+        try:
+            self._forward = self._speed_up(self._forward)
+        except Exception as error:
+            _log.debug("the capture raised", exc_info=True)
+            _log.warning("cannot capture graphs again, so decoding is slower: %r", error)
 
     def _eager(self) -> EagerForward:
         page_size = self._kv_shape.page_size

@@ -1,6 +1,7 @@
 """The forward pass of Llama, Mistral, Qwen2 and Qwen3."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -48,15 +49,18 @@ class Transformer:
         self._vectors: dict[str, Tensor] = {}
         self._embedding: Embedding | None = None
         self._head: Linear | None = None
+        self._norm: Tensor | None = None
 
-    def prepare(self, weights: WeightSource, *, is_tied: bool) -> Callable[[], None]:
+    def prepare(self, weights: WeightSource, *, is_tied: bool) -> Callable[[], bool]:
         """Return a function that puts in use the weights that `weights` has, and keeps the others.
 
         Nothing changes before it runs, and it needs no memory. A product is either built beside the
-        old one, while its source is dropped, or later written over the old one.
+        old one, while its source is dropped, or later written over the old one. The function says
+        whether every weight has kept its address.
         """
         ops, types, vectors = self._ops, dict(self.types), dict(self._vectors)
-        writes: list[Callable[[], None]] = []
+        writes: list[Callable[[], object]] = []
+        stays_in_place = is_tied == (HEAD not in types)
 
         def take(name: str) -> Tensor:
             stop_if_cancelled()
@@ -69,12 +73,21 @@ class Transformer:
             return tensor
 
         def renewed(old: _Part | None, build: Callable[..., _Part], *names: list[str]) -> _Part:
+            nonlocal stays_in_place
             if old is not None and not any(name in weights for each in names for name in each):
                 return old
             tensors = [list(map(take, each)) for each in names]
             if old is None or (write := ops.overwriter(old, *tensors)) is None:
+                stays_in_place = False
                 return build(*tensors)
             writes.append(write)
+            return old
+
+        def renewed_norm(old: Tensor | None, name: str) -> Tensor:
+            new = ops.vector(take(name))
+            if old is None:
+                return new
+            writes.append(partial(old.copy_, new))
             return old
 
         has_embedding = EMBEDDING in weights  # A source may forget what has been read.
@@ -85,11 +98,11 @@ class Transformer:
         elif has_embedding:
             types.pop(HEAD, None)
             head = embedding.as_linear()
-        norm = ops.vector(take(_FINAL_NORM))
+        norm = renewed_norm(self._norm, _FINAL_NORM)
         layers = [Layer(old.index, old.window) for old in self._layers]
         for old, layer in zip(self._layers, layers, strict=True):
             for key, name in self._architecture.norms(layer.index).items():
-                layer.norms[key] = ops.vector(take(name))
+                layer.norms[key] = renewed_norm(old.norms.get(key), name)
             for product, members in self._architecture.products(layer.index).items():
                 matrices = [f"{member}.weight" for member in members]
                 biases = [f"{member}.bias" for member in members]
@@ -97,11 +110,12 @@ class Transformer:
                 present = old.products.get(product)
                 layer.products[product] = renewed(present, ops.linear, matrices, biases)
 
-        def install() -> None:
+        def install() -> bool:
             for write in writes:
                 write()
             self.types, self._vectors, self._layers = types, vectors, layers
             self._embedding, self._head, self._norm = embedding, head, norm
+            return stays_in_place
 
         return install
 
@@ -125,7 +139,7 @@ class Transformer:
         """Store the batch's KV and return its final hidden states, [tokens, hidden]."""
         ops, eps = self._ops, self._architecture.norm_eps
         parts = LayerPass(self._architecture, ops, self.prepare_adapters(batch.spans))
-        assert self._embedding is not None
+        assert self._embedding is not None and self._norm is not None
         attention = cache.attention(batch, rope_table)
         hidden = self._embedding.lookup(batch.token_ids)
         apply_inserts(hidden, batch.spans)
@@ -136,9 +150,10 @@ class Transformer:
     def prepare_adapters(self, spans: Sequence[Span]) -> list[tuple[slice, AdapterProducts]]:
         return [(rows, each.prepared(self._load_adapter)) for rows, each in adapter_runs(spans)]
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         assert self._head is not None
-        return self._head(hidden).float()
+        logits = self._head(hidden)
+        return logits.float() if out is None else out.copy_(logits)
 
     def _load_adapter(self, pairs: Pairs) -> AdapterProducts:
         targets, products = self._architecture.lora_targets(), {}

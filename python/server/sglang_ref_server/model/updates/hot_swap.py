@@ -299,5 +299,5 @@ def _private_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _return_memory() -> None:
     gc.collect(1)
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        torch.cuda.empty_cache()
+        devices.empty_cuda_cache()
     return_to_system()

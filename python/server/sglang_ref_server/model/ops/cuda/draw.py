@@ -22,12 +22,12 @@ _WARPS = 16
 def draw(logprobs: Tensor, sampling: Sequence[Sampling], uniforms: Sequence[float]) -> Tensor:
     rows, vocab = logprobs.shape
     probabilities = logprobs.exp().contiguous()  # Triton's own exp is an approximation.
-    options = [(*cut_limits(s, vocab), u) for s, u in zip(sampling, uniforms, strict=True)]
+    settings = [(*cut_limits(s, vocab), u) for s, u in zip(sampling, uniforms, strict=True)]
     out = logprobs.new_empty(rows, dtype=torch.int64)
     _draw[(rows,)](
         probabilities.view(torch.int32),
         probabilities.amax(dim=1).view(torch.int32),
-        upload(options, torch.float64, logprobs.device),
+        upload(settings, torch.float64, logprobs.device),
         out,
         VOCAB=vocab,
         BLOCK=min(triton.next_power_of_2(vocab), _BLOCK),
@@ -40,14 +40,14 @@ def draw(logprobs: Tensor, sampling: Sequence[Sampling], uniforms: Sequence[floa
 def _draw(
     probabilities: tl.tensor,
     peaks: tl.tensor,
-    options: tl.tensor,
+    settings: tl.tensor,
     out: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     row, peak = probabilities + index * VOCAB, tl.load(peaks + index)
-    own = options + 4 * index
+    own = settings + 4 * index
     top_k, top_p, min_p = tl.load(own), tl.load(own + 1), tl.load(own + 2)
     floor = min_p * _value(peak)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from ....engine.request import Sampling
 from ...batch import Batch
 from ..interface import Attention, KvCache, KvShape, Linear
 from ..torch_attention import TorchKvCache
+from ..torch_linear import TorchLinear
 from ..torch_ops import TorchOps
 from .attention import TritonAttention
 from .draw import draw
@@ -26,12 +28,17 @@ class TritonOps(TorchOps):
     name = "triton"
     uses_kernels = True
 
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.repacks = False  # Weights are then laid out as on a GPU under the interpreter too.
+
     def use_kernels(self, enabled: bool) -> None:
         self.uses_kernels = enabled
         self.name = TritonOps.name if enabled else TorchOps.name
 
     def linear(self, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Linear:
-        return super().linear(weights, biases) if biases else _UnbiasedLinear(self._load(weights))
+        weight = self._load(weights)
+        return TorchLinear(weight, self._load(biases)) if biases else _UnbiasedLinear(weight)
 
     def kv_cache(self, shape: KvShape) -> KvCache:
         return _KvCache(shape, self)
