@@ -15,10 +15,12 @@ from ..config import ServerConfig, StartupError
 from ..engine.runner import Capacity
 from ..forecast import Loader
 from . import device as devices
-from .llama.architecture import Architecture, parse_architecture
+from .llama.architecture import Architecture
 from .llama.checkpoint import CheckpointReader
+from .llama.families import parse_architecture
 from .llama.forecast import forecast
 from .llama.model import LlamaModel
+from .llama.names import TransformersNames
 from .llama.settings import OtherArchitecture
 from .lora import build_adapter, load_adapter
 from .prefill_chunk import with_long_chunks
@@ -88,14 +90,16 @@ def _load(
     if device.type == "cuda" and ops.name == "triton":
         total = torch.cuda.get_device_properties(device).total_memory
         capacity = with_long_chunks(capacity, total)
+    store = TransformersNames(model, architecture)
     capabilities = Capabilities(
         generates=not config.is_embedding,
         vocab_size=architecture.vocab_size,
         hidden_size=architecture.hidden_size,
         load_adapter=partial(load_adapter, architecture.lora_targets()),
         build_adapter=partial(build_adapter, architecture.lora_targets()),
-        weights=HotSwapper(model, device, weight_type, bool(read_quantisation(folder))),
+        weights=HotSwapper(store, device, weight_type, bool(read_quantisation(folder))),
     )
     runner = TorchRunner(model, ops, capacity, pools=config.is_embedding)
     facts = devices.describe(device, weight_type or checkpoint.stored_type, ops.name)
-    return LoadedModel(runner, capabilities, context_length, facts, devices.hardware(device))
+    hardware = devices.hardware(device)
+    return LoadedModel(runner, capabilities, context_length, facts, hardware, model.router)

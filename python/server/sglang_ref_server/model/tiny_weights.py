@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from .llama.architecture import parse_architecture
+from .llama.families import parse_architecture
 
 # Each weight is a signed byte times a power of two, so it is exact in every float type.
 # The usual small initialisation would make greedy output repeat one token. Large queries

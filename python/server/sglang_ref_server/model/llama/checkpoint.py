@@ -10,6 +10,7 @@ import torch
 from ...config import StartupError
 from ..stored import FLOAT_TYPES, Stored, index_tensors
 from .architecture import EMBEDDING, HEAD, Architecture
+from .names import under_our_names
 
 _log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class CheckpointReader:
         self._types: Counter[torch.dtype] = Counter()
         shapes = architecture.tensor_shapes()
         allowed = {HEAD: shapes[EMBEDDING], **shapes}
-        found = index_tensors(folder)
+        found = under_our_names(index_tensors(folder), architecture)
         self._tensors = {name: found[name] for name in sorted(found.keys() & allowed.keys())}
         for name, tensor in self._tensors.items():
             _check(name, tensor, allowed[name])

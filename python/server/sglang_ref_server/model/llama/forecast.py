@@ -30,9 +30,11 @@ def forecast(
 
     counts = {name: math.prod(shape) for name, shape in architecture.tensor_shapes().items()}
     in_layers = sum(count for name, count in counts.items() if name.endswith("_proj.weight"))
+    in_routers = sum(count for name, count in counts.items() if name.endswith(".gate.weight"))
     embedding, head = counts[EMBEDDING], counts.get(HEAD, 0)
-    in_vectors = sum(counts.values()) - in_layers - embedding - head
-    size = in_layers * layer_type.itemsize + (embedding + head) * plain_type.itemsize
+    in_plain = embedding + head + in_routers
+    in_vectors = sum(counts.values()) - in_layers - in_plain
+    size = in_layers * layer_type.itemsize + in_plain * plain_type.itemsize
     if quantisation and quantisation.weight_bytes and not weight_type:
         size = quantisation.weight_bytes - in_vectors * 4
     if is_cpu and ops == "torch":  # It looks tokens up in float32, and packs a tied head apart.
@@ -52,6 +54,7 @@ def forecast(
         context_length=context_length,
         generates=not config.is_embedding,
         takes_adapters=True,
+        has_experts=architecture.mixture is not None,
         quantisation=quantisation.name if quantisation else "none",
         weight_bytes=size,
         least_weight_bytes=size if is_known else sum(counts.values()) * least_size,

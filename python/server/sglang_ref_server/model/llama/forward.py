@@ -19,9 +19,11 @@ class EagerForward:
     cache: KvCache
     rope_table: Tensor  # The table has a row for each position that a sequence can reach.
     page_size: int
+    local_rope_table: Tensor | None = None
 
-    def __call__(self, spans: Sequence[Span]) -> Tensor:
-        return self.run_batch(build_batch(spans, self.page_size, self.rope_table.device))
+    def __call__(self, spans: Sequence[Span], chosen: list[Tensor] | None = None) -> Tensor:
+        return self.run_batch(build_batch(spans, self.page_size, self.rope_table.device), chosen)
 
-    def run_batch(self, batch: Batch) -> Tensor:
-        return self.model.forward(batch, self.cache, self.rope_table)
+    def run_batch(self, batch: Batch, chosen: list[Tensor] | None = None) -> Tensor:
+        tables = self.rope_table, self.local_rope_table
+        return self.model.forward(batch, self.cache, tables, [] if chosen is None else chosen)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ..ops import Linear, Ops
-from ..ops.interface import Attention, Prelude, RmsNorm, run_prelude
+from ..ops import Attention, Experts, Linear, Ops
+from ..ops.interface import Prelude, RmsNorm, run_prelude
 from .architecture import Architecture
 
 # The key is a layer's index and a product.
@@ -21,6 +21,7 @@ class Layer:
     window: int | None
     norms: dict[str, Tensor] = field(default_factory=dict)
     products: dict[str, Linear] = field(default_factory=dict)
+    experts: Experts | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,7 @@ class LayerPass:
     architecture: Architecture
     ops: Ops
     adapters: Sequence[tuple[slice, AdapterProducts]]
+    chosen: list[Tensor]  # Each layer with experts appends their ids, [tokens, top_k].
 
     def attend(self, layer: Layer, hidden: Tensor, attention: Attention) -> Tensor:
         norms, eps = layer.norms, self.architecture.norm_eps
@@ -40,9 +42,19 @@ class LayerPass:
         return self._add(layer, "output", None, mixed, hidden)
 
     def mlp(self, layer: Layer, hidden: Tensor) -> Tensor:
+        if layer.experts is not None:
+            return self._mix(layer, layer.experts, hidden)
         norm = RmsNorm(layer.norms["gate_up"], self.architecture.norm_eps)
         gate_up = self._project(layer, "gate_up", norm, hidden)
         return self._add(layer, "down", self.architecture.activation, gate_up, hidden)
+
+    def _mix(self, layer: Layer, experts: Experts, hidden: Tensor) -> Tensor:
+        mixture = self.architecture.mixture
+        assert mixture is not None
+        x = self.ops.rms_norm(hidden, layer.norms["gate_up"], self.architecture.norm_eps)
+        logits = layer.products["router"](x)
+        self.chosen.append(experts(x, logits, mixture.top_k, mixture.renormalises, hidden))
+        return hidden
 
     def _add(
         self, layer: Layer, name: str, before: Prelude | None, x: Tensor, hidden: Tensor

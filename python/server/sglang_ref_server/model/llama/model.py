@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ...backend import Routing
 from ...engine.runner import Capacity, Span
 from .. import device as devices
 from ..ops import KvCache, KvShape, Ops
@@ -17,6 +18,7 @@ from .architecture import EMBEDDING, HEAD, Architecture
 from .checkpoint import CheckpointReader
 from .cpu_graphs import Capturer, CpuGraphs
 from .forward import EagerForward, Forward
+from .router import ChoiceReporter
 from .transformer import Transformer
 
 _log = logging.getLogger(__name__)
@@ -40,6 +42,10 @@ class LlamaModel:
         self.disk_shapes: dict[str, tuple[int, ...]] = {}  # Our names are those on disk.
         self.vocab_size = architecture.vocab_size
         self.token_bytes = architecture.kv_values * ops.dtype.itemsize
+        self.router: ChoiceReporter | None = None
+        if mixture := architecture.mixture:
+            routing = Routing(architecture.layers, mixture.top_k, mixture.experts, mixture.layers)
+            self.router = ChoiceReporter(routing)
 
     def allocate(self, capacity: Capacity, context_length: int, max_spans: int) -> int:
         """Make the KV pool and choose the forward path. Return the bytes that CUDA graphs take."""
@@ -55,6 +61,8 @@ class LlamaModel:
         )
         positions = min(context_length, capacity.tokens)
         self._rope_table = architecture.rope.table(positions).to(ops.device)
+        local = architecture.local_rope
+        self._local_rope_table = local.table(positions).to(ops.device) if local else None
         self._speed_up: Callable[[EagerForward], Forward] = lambda eager: eager
         if isinstance(ops, Capturer):
             self._speed_up = partial(CpuGraphs, capturer=ops)
@@ -63,6 +71,8 @@ class LlamaModel:
             return 0
 
         def with_graphs(eager: EagerForward) -> Forward:
+            if architecture.mixture:  # The host has to learn which rows go to each expert.
+                return eager
             capture = cuda_graphs.CudaCapture(ops.device)
             return cuda_graphs.DecodeGraphs(
                 eager, capture, capacity.page_count, max_spans, self.vocab_size
@@ -93,6 +103,10 @@ class LlamaModel:
         if HEAD in self.names():  # A tied checkpoint must also replace a separate head.
             tensors.setdefault(HEAD, tensors[EMBEDDING])
         return tensors
+
+    @property
+    def types(self) -> Mapping[str, torch.dtype]:
+        return self._transformer.types
 
     def names(self) -> Collection[str]:
         return self._transformer.types.keys()
@@ -138,6 +152,11 @@ class LlamaModel:
         self._cache.write(slots, rows)
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
+        if self.router and self.router.listener:  # A graph does not keep the choices.
+            chosen: list[Tensor] = []
+            hidden = self._eager()(spans, chosen)
+            self.router.report(spans, chosen)
+            return hidden
         # Adapters load first, or a captured graph would repeat their loading.
         self._transformer.prepare_adapters(spans)
         assert self._forward is not None
@@ -166,8 +185,8 @@ class LlamaModel:
             _log.warning("cannot capture graphs again, so decoding is slower: %r", error)
 
     def _eager(self) -> EagerForward:
-        page_size = self._kv_shape.page_size
-        return EagerForward(self._transformer, self._cache, self._rope_table, page_size)
+        page_size, local = self._kv_shape.page_size, self._local_rope_table
+        return EagerForward(self._transformer, self._cache, self._rope_table, page_size, local)
 
     def _reserved(self) -> int:
         device = self._ops.device

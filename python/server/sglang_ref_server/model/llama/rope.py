@@ -27,6 +27,10 @@ def parse_rope(config: Settings, head_dim: int, max_positions: int) -> Rope:
     for kind in ("full_attention", "sliding_attention"):
         if rope.get(kind) is not None:
             raise rope.error(kind, "differs between layers", OtherArchitecture)
+    return _from_section(config, rope, head_dim, max_positions)
+
+
+def _from_section(config: Settings, rope: Settings, head_dim: int, max_positions: int) -> Rope:
     for section in (config, rope):
         if section.number("partial_rotary_factor", 1.0) != 1:
             raise section.error("partial_rotary_factor", "is not 1", OtherArchitecture)
@@ -50,7 +54,25 @@ def parse_rope(config: Settings, head_dim: int, max_positions: int) -> Rope:
             return _yarn(rope, base, theta, trained, rope.number("factor", max_positions / trained))
         case "longrope":
             raise rope.error(key, "depends on the length", OtherArchitecture)
+        case "proportional":
+            raise rope.error(key, "may rotate only a part of a head", OtherArchitecture)
     raise rope.error(key, "must be default, linear, dynamic, llama3, yarn or longrope")
+
+
+def parse_gemma_rope(
+    config: Settings, head_dim: int, max_positions: int, *, is_local: bool = False
+) -> Rope:
+    """Gemma 3 has settings for each kind of layer, and older files have them at the top."""
+    if config.number("partial_rotary_factor", 1.0) != 1:
+        raise config.error("partial_rotary_factor", "is not 1", OtherArchitecture)
+    kind = "sliding_attention" if is_local else "full_attention"
+    key, theta = ("rope_local_base_freq", 1e4) if is_local else ("rope_theta", 1e6)
+    stated = config.section("rope_parameters").section(kind).values or {"rope_type": "default"}
+    scaling = {} if is_local else config.section("rope_scaling").values
+    values = {"rope_theta": config.number(key, theta), **stated, **scaling}
+    return _from_section(
+        Settings({}), Settings(values, f"rope_parameters.{kind}."), head_dim, max_positions
+    )
 
 
 def _llama3(rope: Settings, base: Tensor, trained: int) -> Rope:

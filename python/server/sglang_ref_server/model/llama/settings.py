@@ -17,11 +17,11 @@ class Settings:
     """One object of a config.json. A null counts as absent, as it does in transformers."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self._values = values
+        self.values = values
         self._prefix = prefix
 
     def get(self, key: str, default: Any = None) -> Any:
-        value = self._values.get(key)
+        value = self.values.get(key)
         return default if value is None else value
 
     def count(
@@ -52,5 +52,5 @@ class Settings:
         return Settings(value, f"{self._prefix}{key}.")
 
     def error(self, key: str, problem: str, kind: type[StartupError] = StartupError) -> Exception:
-        found = repr(self._values[key])[:80] if key in self._values else "nothing"
+        found = repr(self.values[key])[:80] if key in self.values else "nothing"
         return kind(f"config.json: {self._prefix}{key} {problem}, got {found}")

@@ -1,4 +1,4 @@
-"""The forward pass of Llama, Mistral, Qwen2 and Qwen3."""
+"""The forward pass of Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE and Gemma 3."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,12 +12,11 @@ from ...engine.runner import Span
 from ..batch import Batch
 from ..inserts import apply_inserts
 from ..lora import Pairs, adapter_runs
-from ..ops import Embedding, KvCache, Linear, Ops
+from ..ops import Embedding, Expert, KvCache, Linear, Ops
 from ..updates.hot_swap import WeightSource
-from .architecture import EMBEDDING, HEAD, Architecture
+from .architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
 from .layer import AdapterProducts, Layer, LayerPass
 
-_FINAL_NORM = "model.norm.weight"
 _Part = TypeVar("_Part", bound=Linear | Embedding)
 
 
@@ -83,8 +82,8 @@ class Transformer:
             writes.append(write)
             return old
 
-        def renewed_norm(old: Tensor | None, name: str) -> Tensor:
-            new = ops.vector(take(name))
+        def renewed_norm(old: Tensor | None, name: str, scale: float = 1.0) -> Tensor:
+            new = ops.vector((take(name).float() + self._architecture.norm_offset) * scale)
             if old is None:
                 return new
             writes.append(partial(old.copy_, new))
@@ -98,17 +97,23 @@ class Transformer:
         elif has_embedding:
             types.pop(HEAD, None)
             head = embedding.as_linear()
-        norm = renewed_norm(self._norm, _FINAL_NORM)
+        norm = renewed_norm(self._norm, FINAL_NORM)
         layers = [Layer(old.index, old.window) for old in self._layers]
         for old, layer in zip(self._layers, layers, strict=True):
             for key, name in self._architecture.norms(layer.index).items():
-                layer.norms[key] = renewed_norm(old.norms.get(key), name)
+                # RoPE is linear, so the norm before it can scale the queries.
+                scale = self._architecture.query_scale if key == "queries" else 1.0
+                layer.norms[key] = renewed_norm(old.norms.get(key), name, scale)
             for product, members in self._architecture.products(layer.index).items():
                 matrices = [f"{member}.weight" for member in members]
                 biases = [f"{member}.bias" for member in members]
                 biases = [name for name in biases if name in self._shapes]
                 present = old.products.get(product)
                 layer.products[product] = renewed(present, ops.linear, matrices, biases)
+            if count := self._architecture.expert_count(layer.index):
+                made = layer.products
+                experts = [Expert(made[f"gate_up.{at}"], made[f"down.{at}"]) for at in range(count)]
+                layer.experts = ops.experts(experts)
 
         def install() -> bool:
             for write in writes:
@@ -135,16 +140,30 @@ class Transformer:
             rows = whole.split_with_sizes(sizes)[members.index(name)]
         return rows.to("cpu", self.types[name], copy=True)
 
-    def forward(self, batch: Batch, cache: KvCache, rope_table: Tensor) -> Tensor:
-        """Store the batch's KV and return its final hidden states, [tokens, hidden]."""
-        ops, eps = self._ops, self._architecture.norm_eps
-        parts = LayerPass(self._architecture, ops, self.prepare_adapters(batch.spans))
+    def forward(
+        self,
+        batch: Batch,
+        cache: KvCache,
+        rope_tables: tuple[Tensor, Tensor | None],
+        chosen: list[Tensor],
+    ) -> Tensor:
+        """Store the batch's KV and return its final hidden states, [tokens, hidden].
+
+        The tables are those of `rope` and `local_rope`. `chosen` gets each sparse layer's choices.
+        """
+        architecture, ops, eps = self._architecture, self._ops, self._architecture.norm_eps
+        parts = LayerPass(architecture, ops, self.prepare_adapters(batch.spans), chosen)
+        table, local_table = rope_tables
+        attention = cache.attention(batch, table)
+        local = attention if local_table is None else cache.attention(batch, local_table)
         assert self._embedding is not None and self._norm is not None
-        attention = cache.attention(batch, rope_table)
         hidden = self._embedding.lookup(batch.token_ids)
+        if architecture.embedding_scale != 1:
+            hidden = ops.scale(hidden, architecture.embedding_scale)
         apply_inserts(hidden, batch.spans)
         for layer in self._layers:
-            hidden = parts.mlp(layer, parts.attend(layer, hidden, attention))
+            hidden = parts.attend(layer, hidden, local if layer.window else attention)
+            hidden = parts.mlp(layer, hidden)
         return ops.rms_norm(hidden, self._norm, eps)
 
     def prepare_adapters(self, spans: Sequence[Span]) -> list[tuple[slice, AdapterProducts]]:

@@ -1,5 +1,5 @@
 """The few operations that the model is written in. A device needs one implementation of them."""
 
-from .interface import Attention, Embedding, KvCache, KvShape, Linear, Ops
+from .interface import Attention, Embedding, Expert, Experts, KvCache, KvShape, Linear, Ops
 
-__all__ = ["Attention", "Embedding", "KvCache", "KvShape", "Linear", "Ops"]
+__all__ = ["Attention", "Embedding", "Expert", "Experts", "KvCache", "KvShape", "Linear", "Ops"]

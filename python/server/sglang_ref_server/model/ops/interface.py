@@ -47,6 +47,23 @@ class Embedding(Protocol):
         """Return the output head of a model that ties it to this table."""
 
 
+class Expert(NamedTuple):
+    """An MLP without biases, whose gate is `silu_gate`."""
+
+    gate_up: Linear
+    down: Linear
+
+
+class Experts(Protocol):
+    def __call__(
+        self, x: Tensor, logits: Tensor, top_k: int, renormalises: bool, add_to: Tensor
+    ) -> Tensor:
+        """Add each row's best experts to `add_to`, and return their ids, [rows, top_k], best first.
+
+        Each counts by the softmax of `logits`, which with `renormalises` is over the chosen only.
+        """
+
+
 class Attention(Protocol):
     """One batch's view of the cache."""
 
@@ -84,6 +101,9 @@ class Ops(Protocol):
         """Make one layer that joins the outputs of these [outputs, inputs] matrices, in order."""
 
     def embedding(self, weight: Tensor) -> Embedding: ...
+
+    def experts(self, experts: Sequence[Expert]) -> Experts:
+        """Make one layer's mixture from products that `linear` made."""
 
     def overwriter(
         self, layer: Linear | Embedding, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()

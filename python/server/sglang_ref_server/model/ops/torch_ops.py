@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ...engine.request import Sampling
 from . import torch_sampling
-from .interface import Embedding, KvCache, KvShape, Linear, Prelude, run_prelude
+from .interface import Embedding, Expert, Experts, KvCache, KvShape, Linear, Prelude, run_prelude
 from .torch_attention import TorchKvCache, rms_norm
+from .torch_experts import TorchExperts
 from .torch_linear import TorchLinear, fastest_linear
 
 
@@ -50,6 +51,9 @@ class TorchOps:
 
     def embedding(self, weight: Tensor) -> Embedding:
         return TorchEmbedding(self, self._load([weight]))
+
+    def experts(self, experts: Sequence[Expert]) -> Experts:
+        return TorchExperts(experts, self.silu_gate)
 
     def overwriter(
         self, layer: Linear | Embedding, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ....engine.request import Sampling
-from ..interface import Embedding, KvCache, KvShape, Linear, Prelude, RmsNorm
+from ..interface import Embedding, Expert, Experts, KvCache, KvShape, Linear, Prelude, RmsNorm
 from . import _kernels
 from .attention import NativeKvCache
+from .experts import NativeExperts
 from .machine import Machine
 from .memory import Arena, address
 
@@ -74,6 +75,11 @@ class PackedMatrix:
     def matrix(self) -> Tensor:
         return self.lookup(torch.arange(self._outputs, dtype=torch.int32))
 
+    def fields(self) -> tuple[int, ...]:
+        """Return the kernels' Matrix, for an op that takes no bias."""
+        assert self._bias is None
+        return self._matrix
+
     def as_linear(self) -> Linear:
         return self
 
@@ -103,6 +109,13 @@ class NativeOps:
 
     def embedding(self, weight: Tensor) -> Embedding:
         return self._pack(weight, None)
+
+    def experts(self, experts: Sequence[Expert]) -> Experts:
+        matrices = []
+        for gate_up, down in experts:
+            assert isinstance(gate_up, PackedMatrix) and isinstance(down, PackedMatrix)
+            matrices.append((gate_up.fields(), down.fields()))
+        return NativeExperts(self._machine, experts, matrices)
 
     def overwriter(
         self, layer: Linear | Embedding, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()

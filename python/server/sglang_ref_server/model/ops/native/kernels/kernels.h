@@ -85,6 +85,21 @@ typedef struct {
 } Gate;
 
 typedef struct {
+    Matrix gate_up, down;
+} Expert;
+
+typedef struct {
+    const Expert *experts;
+    const float *x, *logits;
+    float *sums;
+    int64_t *chosen; /* The op writes [rows, top_k] here, and uses as many floats of `shares`. */
+    float *shares;
+    float *work; /* For each row, it has room for an expert's input and three times its size. */
+    size_t rows, count, top_k;
+    int renormalises;
+} Mixture;
+
+typedef struct {
     float *blocks; /* These are one layer's blocks, and a spare one for loads that overshoot. */
     size_t heads, kv_heads, head_dim;
 } Cache;
@@ -144,6 +159,7 @@ typedef struct {
     bool (*gelu_gate)(Pool *, const Gate *);
     bool (*add_rms_norm)(Pool *, const AddNorm *);
     bool (*scale)(Pool *, const Scale *);
+    bool (*mix_experts)(Pool *, const Mixture *);
     bool (*rotate_and_store)(Pool *, const Rotary *);
     bool (*attend)(Pool *, const Attention *);
     bool (*log_softmax)(Pool *, const LogSoftmax *);

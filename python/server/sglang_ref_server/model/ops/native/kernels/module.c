@@ -135,6 +135,8 @@ BINDING(linear, Linear, "(ninn)nnnnp(ifn)", MATRIX, &op.bias, &op.x, &op.out, &o
         &op.accumulate, &op.before.kind, &op.before.eps, &op.before.weight)
 BINDING(rms_norm, Norm, "nnnnnf", &op.x, &op.weight, &op.out, &op.rows, &op.width, &op.eps)
 BINDING(silu_gate, Gate, "nnnn", &op.gate_up, &op.out, &op.rows, &op.width)
+BINDING(mix_experts, Mixture, "nnnnnnnnnnp", &op.experts, &op.x, &op.logits, &op.sums, &op.chosen,
+        &op.shares, &op.work, &op.rows, &op.count, &op.top_k, &op.renormalises)
 BINDING(gelu_gate, Gate, "nnnn", &op.gate_up, &op.out, &op.rows, &op.width)
 BINDING(add_rms_norm, AddNorm, "nnnnnf", &op.x, &op.weight, &op.sums, &op.rows, &op.width, &op.eps)
 BINDING(scale, Scale, "nnnf", &op.x, &op.rows, &op.width, &op.factor)
@@ -147,6 +149,15 @@ BINDING(log_softmax, LogSoftmax, "nnnnn", &op.logits, &op.temperatures, &op.out,
 BINDING(draw, Draw, "nnnnn", &op.logprobs, &op.options, &op.out, &op.rows, &op.width)
 BINDING(top, Top, "nnnnn", &op.values, &op.out, &op.rows, &op.width, &op.count)
 
+static PyObject *describe_expert(PyObject *module, PyObject *arguments) {
+    Expert expert;
+    Matrix *a = &expert.gate_up, *b = &expert.down;
+    if (!PyArg_ParseTuple(arguments, "(ninn)(ninn)", &a->panels, &a->type, &a->outputs, &a->inputs,
+                          &b->panels, &b->type, &b->outputs, &b->inputs))
+        return NULL;
+    return PyBytes_FromStringAndSize((const char *)&expert, sizeof expert);
+}
+
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
@@ -155,6 +166,7 @@ static PyMethodDef methods[] = {
     METHOD(silu_gate),        METHOD(attend),      METHOD(rotate_and_store),
     METHOD(log_softmax),      METHOD(draw),        METHOD(top),
     METHOD(gelu_gate),        METHOD(scale),       METHOD(add_rms_norm),
+    METHOD(describe_expert),  METHOD(mix_experts),
     METHOD(record),           METHOD(replay),      {NULL},
 };
 

@@ -19,6 +19,7 @@ USE_TARGET(TARGET)
 
 #include "attention.h"
 #include "draw.h"
+#include "experts.h"
 #include "gate.h"
 #include "linear.h"
 #include "log_softmax.h"
@@ -43,6 +44,7 @@ const Kernels KERNELS = {
     .gelu_gate = gelu_gate,
     .add_rms_norm = add_rms_norm,
     .scale = scale_rows,
+    .mix_experts = mix_experts,
     .rotate_and_store = rotate_and_store,
     .attend = attend,
     .log_softmax = log_softmax,
