@@ -50,6 +50,8 @@ def linear(ops, chance):
         draws_stay_within_top_k,
         compare.norm_and_gate,
         compare.fused_products,
+        compare.gelu_scale_and_added_norm,
+        compare.mixture_of_experts,
         compare.log_softmax_and_top,
         compare.rotary_store_page_copies_and_attention,
         compare.attention_over_shared_pages,

@@ -67,7 +67,7 @@ def test_tiny_is_foreseen(flags):
 
 @thorough
 @pytest.mark.parametrize("ops", ["auto", "torch"])
-@pytest.mark.parametrize("recipe", ["llama", "llama-tied-bf16", "qwen3"])
+@pytest.mark.parametrize("recipe", ["llama", "llama-tied-bf16", "qwen3", "gemma3", "qwen3-moe"])
 def test_our_own_families_are_foreseen(checkpoint, recipe, ops):
     assert_foreseen(configured(checkpoint(recipe), ops=ops), tolerance=0.2)
 
@@ -76,7 +76,7 @@ def test_our_own_families_are_foreseen(checkpoint, recipe, ops):
     "kind",
     [
         pytest.param(kind, marks=thorough if kind in UNLIKE else pytest.mark.slow)
-        for kind in sorted(zoo.FAMILIES.keys() - {"qwen3"})
+        for kind in sorted(zoo.FAMILIES.keys() - {"qwen3", "qwen3_moe"})
     ],
 )
 def test_the_zoo_is_foreseen_to_the_byte(kind):

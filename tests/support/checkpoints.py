@@ -55,6 +55,20 @@ _SCALINGS = {
 _SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
 _SLIDING_FIRST = ["sliding_attention", "full_attention"]
 _WIDER = {"sliding_window": WINDOW + 1}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+_GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": WINDOW}
+_GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
+# The published checkpoints have these keys, from before transformers 5.
+_GEMMA_OLD = {
+    **dict.fromkeys(("rope_parameters", "layer_types", "_sliding_window_pattern"), ABSENT),
+    "sliding_window_pattern": 2,
+    "rope_theta": 500.0,
+    "rope_local_base_freq": 50.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
 
 
 def _rope_recipes():
@@ -111,6 +125,35 @@ RECIPES = {
         {"head_dim": 16, "attention_bias": True, **_SLIDING, "layer_types": _SLIDING_FIRST},
         without=_WIDER,
     ),
+    "qwen3-moe": Recipe("qwen3_moe", _EXPERTS, without={"norm_topk_prob": True}),
+    "qwen3-moe-some-dense": Recipe(
+        "qwen3_moe",
+        {**_EXPERTS, **_SLIDING, "norm_topk_prob": True, "attention_bias": True, "head_dim": 16}
+        | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+        without={"norm_topk_prob": False},
+        dtype=torch.bfloat16,
+    ),
+    "gemma3": Recipe(
+        "gemma3_text",
+        {**_GEMMA, "layer_types": _SLIDING_FIRST, "rope_parameters": _GEMMA_ROPE}
+        | {"attention_bias": True, "tie_word_embeddings": True},
+        without={"query_pre_attn_scalar": 16},
+        dtype=torch.bfloat16,
+    ),
+    "gemma3-old": Recipe(
+        "gemma3_text", _GEMMA, _GEMMA_OLD, without={"rope_local_base_freq": 500.0}
+    ),
+    "gemma3-defaults": Recipe(
+        "gemma3_text",
+        {
+            "head_dim": 256,
+            "num_key_value_heads": 1,
+            "num_hidden_layers": 6,
+            "sliding_window": WINDOW,
+        },
+        dict.fromkeys(("head_dim", "query_pre_attn_scalar", *_GEMMA_OLD), ABSENT),
+        without=_WIDER,
+    ),
     **dict(_rope_recipes()),
 }
 
@@ -146,7 +189,7 @@ def scaled(key, noise):
     if key.endswith("bias"):
         return 0.5 * noise
     gain = 1.5 if key.split(".")[-2] in ("q_proj", "k_proj", "embed_tokens", "lm_head") else 1
-    return gain * noise / noise.shape[1] ** 0.5
+    return gain * noise / noise.shape[-1] ** 0.5
 
 
 def hub_folder(name):

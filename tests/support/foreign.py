@@ -19,11 +19,14 @@ _SLIDING = {"head_dim": 16, "sliding_window": WINDOW}
 CAUSAL = {
     "gpt2": _SMALL,
     "gemma2": _GROUPED | _SLIDING | _CAPS,
-    "gemma3_text": _GROUPED | _SLIDING | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3_text": _GROUPED
+    | _SLIDING
+    | _CAPS
+    | {"layer_types": ["sliding_attention", "full_attention"]},
     "phi": _WIDE,
     "phi3": _GROUPED | {"original_max_position_embeddings": 256, "rope_parameters": _LONG},
     "mixtral": _GROUPED | {"num_local_experts": 4},
-    "qwen3_moe": _GROUPED | _EXPERTS | {"num_experts": 4},
+    "qwen2_moe": _GROUPED | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 24},
     "gpt_oss": _GROUPED | _SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "deepseek_v3": _WIDE | _LATENT | {"num_key_value_heads": 4, "v_head_dim": 12},
     "bloom": _SMALL,

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from sglang_ref_server.engine.runner import Span
 from sglang_ref_server.model.batch import build_batch
 from sglang_ref_server.model.llama.rope import Rope
-from sglang_ref_server.model.ops import KvShape
+from sglang_ref_server.model.ops import Expert, KvShape
 from sglang_ref_server.model.ops.interface import RmsNorm, run_prelude
 from sglang_ref_server.model.ops.torch_ops import TorchOps
 
@@ -48,6 +48,45 @@ def fused_products(ops, chance):
         fused = ops.project(before, ours, x, sums.clone())
         assert_close(fused, REFERENCE.project(before, theirs, x, sums.clone()), **CLOSE)
         assert torch.equal(fused, ours(run_prelude(ops, before, x), sums))
+
+
+def gelu_scale_and_added_norm(ops, chance):
+    rows, width = chance.choice(SIZES), chance.choice(SIZES)
+    x, weight = torch.randn(rows, 2 * width) * chance.choice([1e-3, 1, 60]), torch.randn(2 * width)
+    # In float32, torch's 1 + tanh loses the small values that a large `up` would bring back.
+    assert_close(ops.gelu_gate(x), REFERENCE.gelu_gate(x.double()).float(), **CLOSE)
+    assert torch.equal(ops.scale(x.clone(), 48**0.5), REFERENCE.scale(x.clone(), 48**0.5))
+    hidden = torch.randn_like(x)
+    sums = [each.add_rms_norm(x.clone(), weight, 1e-5, hidden.clone()) for each in (ops, REFERENCE)]
+    assert_close(*sums, **CLOSE)
+
+
+def mixture_of_experts(ops, chance):
+    rows, width, size = chance.choices(SIZES, k=3)
+    count = chance.choice([1, 3, 17])
+    options = chance.randint(1, min(count, 8)), chance.random() < 0.5
+
+    def matrix(outputs, inputs):
+        dtype = chance.choice([torch.float32, torch.float16, torch.bfloat16])
+        return (torch.randn(outputs, inputs) / (4 * inputs) ** 0.5).to(dtype)
+
+    pairs = [(matrix(2 * size, width), matrix(width, size)) for _ in range(count)]
+    ours, theirs = (
+        each.experts([Expert(each.linear([first]), each.linear([last])) for first, last in pairs])
+        for each in (ops, REFERENCE)
+    )
+    x, hidden = torch.randn(2, rows, width)
+    logits = (torch.randn(rows, count) * 3).round(decimals=chance.choice([0, 4]))  # Some tie.
+    found, expected, alone = (hidden.clone() for _ in range(3))
+    assert torch.equal(ours(x, logits, *options, found), theirs(x, logits, *options, expected))
+    assert_close(found, expected, **CLOSE)
+    for row in range(rows):
+        ours(x[row, None], logits[row, None], *options, alone[row, None])
+    assert torch.equal(found, alone)
+
+    logits[0] = torch.nan  # A broken row shows, and harms no other.
+    assert ours(x, logits, *options, hidden).max() < count
+    assert hidden[0].isnan().all() and torch.equal(hidden[1:], found[1:])
 
 
 def log_softmax_and_top(ops, chance):

@@ -17,8 +17,15 @@ from tests.support.parity import TIE
 
 
 @pytest.mark.interop
-def test_kernels_and_graphs_answer_as_transformers(interpreted, checkpoint):
-    folder = checkpoint("qwen3-biases-window")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3-biases-window",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("gemma3", "qwen3-moe")),
+    ],
+)
+def test_kernels_and_graphs_answer_as_transformers(interpreted, checkpoint, name):
+    folder = checkpoint(name)
     # They end one by one, so decoding passes through three buckets.
     prompts, tokens = random_prompts(7, 1, 4), (4, 3, 2)
     ops, warnings, answers = interpreted(server_checks.answer, folder, prompts, tokens)

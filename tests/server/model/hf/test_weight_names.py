@@ -147,7 +147,7 @@ def test_two_names_that_disagree_are_refused_and_change_nothing(second, tmp_path
 
 
 def test_a_folder_with_wider_experts_is_refused_by_the_tensors_name(tmp_path):
-    folder = zoo.write(zoo.build("qwen3_moe", moe_intermediate_size=40), tmp_path)
+    folder = zoo.write(zoo.build("glm4_moe", moe_intermediate_size=40), tmp_path)
     refusal = pytest.raises(InputError, match=r"mlp\.experts\..* has shape \(.*40.*the model's")
-    with serve(zoo.folder("qwen3_moe"), threads=1) as server, refusal:
+    with serve(zoo.folder("glm4_moe"), threads=1) as server, refusal:
         server.deployment.capabilities.weights.stage_folder(folder)

@@ -67,7 +67,7 @@ def test_dtype_defaults_to_the_files_own(serve, checkpoint, name, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen2", "qwen3", "gemma3"])
 def test_half_precision_arithmetic_errs_no_more_than_twice_transformers(
     checkpoint, name, dtype, monkeypatch, record_property
 ):

@@ -47,7 +47,9 @@ def bits(answers):
 
 
 @pytest.mark.parametrize("instructions", native.instruction_sets())
-@pytest.mark.parametrize("name", ["llama-tied-bf16", "llama-one-kv-head", "qwen3-biases-window"])
+@pytest.mark.parametrize(
+    "name", ["llama-tied-bf16", "llama-one-kv-head", "qwen3-biases-window", "gemma3", "qwen3-moe"]
+)
 def test_any_batch_chunk_page_thread_count_cache_preemption_or_draft(
     checkpoint, name, instructions
 ):

@@ -51,6 +51,15 @@ def test_a_fused_norm_or_gate_has_the_bits_of_the_separate_op(ops, chance):
     native_checks.fused_products(ops, chance)
 
 
+def test_gelu_scale_and_added_norm(ops, chance):
+    native_checks.gelu_scale_and_added_norm(ops, chance)
+
+
+@pytest.mark.thorough
+def test_mixture_of_experts(ops, chance):
+    native_checks.mixture_of_experts(ops, chance)
+
+
 def test_log_softmax_and_top(ops, chance):
     native_checks.log_softmax_and_top(ops, chance)
 

@@ -36,11 +36,11 @@ FAMILIES = {
     "qwen2": ({"rope_parameters": YARN | {"rope_theta": 1e6}}, True),
     "qwen3": ({"head_dim": 32, "tie_word_embeddings": True}, True),
     "mixtral": ({"num_local_experts": 4}, False),
-    "qwen3_moe": ({"norm_topk_prob": True}, False),
+    "qwen3_moe": ({"norm_topk_prob": True}, True),
     "gemma3_text": (
         {"num_hidden_layers": 7, "sliding_window": 8, "query_pre_attn_scalar": 16}
         | {"rope_parameters": GEMMA_ROPE},
-        False,
+        True,
     ),
 }
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]

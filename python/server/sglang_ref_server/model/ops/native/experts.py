@@ -37,7 +37,7 @@ class NativeExperts:
         assert x.shape == add_to.shape == (rows, self._width)
         assert logits.shape == (rows, self._count) and 0 < top_k <= self._count
         chosen, shares = floats(rows, 2 * top_k), floats(rows, top_k)  # An id takes two floats.
-        work = floats(rows, self._width + 3 * self._inner)
+        work = floats(rows, self._width + 2 * self._inner)
         arrays = map(address, (x, logits, add_to, chosen, shares, work))
         sizes = (rows, self._count, top_k)
         _kernels.mix_experts(

@@ -5,7 +5,6 @@
  */
 #pragma once
 
-#include "gate.h"
 #include "linear.h"
 #include "residual.h"
 #include "top.h"
@@ -25,21 +24,23 @@ static void route_row(const void *argument, size_t row) {
 
 static bool add_expert(Pool *pool, const Mixture *op, int64_t id) {
     const Expert *expert = op->experts + id;
-    size_t width = expert->down.outputs, inner = expert->down.inputs;
+    size_t width = expert->down.outputs;
     size_t choices = op->rows * op->top_k, rows = 0;
-    float *x = op->work, *gate_up = x + op->rows * width, *gated = gate_up + op->rows * 2 * inner;
+    float *x = op->work, *gate_up = x + op->rows * width;
     for (size_t at = 0; at < choices; at++)
         if (op->chosen[at] == id)
             memcpy(x + rows++ * width, op->x + at / op->top_k * width, width * sizeof(float));
     if (!rows) return true;
 
     Linear first = {.matrix = expert->gate_up, .x = x, .out = gate_up, .rows = rows};
-    Gate gate = {.gate_up = gate_up, .out = gated, .rows = rows, .width = inner};
-    Linear second = {.matrix = expert->down, .x = gated, .out = x, .rows = rows};
-    if (!linear(pool, &first) || !silu_gate(pool, &gate) || !linear(pool, &second)) return false;
-    for (size_t at = 0, row = 0; at < choices; at++)
-        if (op->chosen[at] == id)
-            add_multiple(op->sums + at / op->top_k * width, x + row++ * width, op->shares[at], width);
+    Linear second = {.matrix = expert->down, .x = gate_up, .out = x, .rows = rows};
+    second.before.kind = SILU_GATE;
+    if (!linear(pool, &first) || !linear(pool, &second)) return false;
+    for (size_t at = 0; at < choices; at++) {
+        if (op->chosen[at] != id) continue;
+        add_multiple(op->sums + at / op->top_k * width, x, op->shares[at], width);
+        x += width;
+    }
     return true;
 }
 

@@ -94,7 +94,7 @@ typedef struct {
     float *sums;
     int64_t *chosen; /* The op writes [rows, top_k] here, and uses as many floats of `shares`. */
     float *shares;
-    float *work; /* For each row, it has room for an expert's input and three times its size. */
+    float *work; /* For each row, it has room for the inputs and the outputs of `gate_up`. */
     size_t rows, count, top_k;
     int renormalises;
 } Mixture;
