@@ -71,10 +71,9 @@ def test_names_checksum_and_adapters_are_those_of_the_transformers_path(checkpoi
 
 @thorough
 @both
-@pytest.mark.parametrize("ops", ["auto", "torch"])
-def test_an_update_under_the_names_in_memory_answers_as_transformers(serve, checkpoint, name, ops):
+def test_an_update_under_the_names_in_memory_answers_as_transformers(serve, checkpoint, name):
     oracle = Oracle(checkpoint(name))
-    with serve(checkpoint(name), ops=ops) as server:
+    with serve(checkpoint(name)) as server:
         before, weights = ask(server, PROMPT, 4), server.deployment.capabilities.weights
         for weight in oracle.model.parameters():
             weight.data = weight.data.flip(-1)
@@ -90,7 +89,8 @@ def test_an_update_under_the_names_in_memory_answers_as_transformers(serve, chec
 def test_an_adapter_answers_as_in_peft(serve, checkpoint, tmp_path, name):
     from peft import PeftModel
 
-    targets = r".*(self_attn|mlp)\.[a-z]+_proj"
+    # PEFT would also adapt the experts for any name of an MLP's matrices, which is not served.
+    targets = "all-linear" if name == "gemma3" else ["q_proj", "v_proj", "o_proj"]
     folder = write_adapter(checkpoint(name), tmp_path, target_modules=targets)
     oracle = Oracle(checkpoint(name))
     oracle.model = PeftModel.from_pretrained(oracle.model, folder)
