@@ -79,10 +79,12 @@ def streaming(
 
 def streaming_with_caller(
     request_type: type[M],
-    handler: Callable[[M, Caller], AsyncGenerator[Message, None]],
+    handler: Callable[[M, Caller], AsyncGenerator[Message | list[bytes], None]],
     *,
     headers_first: bool = False,
 ) -> Method:
+    """The handler yields a message, or several that it has serialised."""
+
     # This is no generator, because gRPC would leave a cancelled one for the collector to close.
     async def serve(port: int, data: bytes, context: Context) -> None:
         caller = Caller(context, port, data)
@@ -91,7 +93,8 @@ def streaming_with_caller(
                 await context.send_initial_metadata(())
             async with contextlib.aclosing(handler(_parse(request_type, data), caller)) as replies:
                 async for reply in replies:
-                    await context.write(_serialise(reply))
+                    for each in reply if isinstance(reply, list) else [reply.SerializeToString()]:
+                        await context.write(_within_limit(each))
             context.set_trailing_metadata(caller.trailers())
         except grpc.aio.InternalError:
             return  # The caller left during a write.
@@ -113,7 +116,10 @@ def _parse(request_type: type[M], data: bytes) -> M:
 
 
 def _serialise(reply: Message) -> bytes:
-    data = reply.SerializeToString()
+    return _within_limit(reply.SerializeToString())
+
+
+def _within_limit(data: bytes) -> bytes:
     if len(data) > limits.MESSAGE_BYTES:
         problem = f"a reply has {len(data)} bytes, but the limit is {limits.MESSAGE_BYTES}"
         raise CallError(ErrorKind.OUT_OF_RANGE, problem)

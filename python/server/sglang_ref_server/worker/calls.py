@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ..engine.events import Started, Update
+from ..engine.events import Started
 from ..engine.request import Request
+from .backlog import Backlog
 from .context import CallContext
 from .errors import invalid, quote
 from .telemetry.request_log import RequestLog
@@ -20,13 +21,11 @@ class Submission:
 
     request: Request
     log: RequestLog
+    backlog: Backlog
     unfinished: int
     on_started: Callable[[Started], None] | None
-    events: asyncio.Queue[Update | Exception] = field(default_factory=asyncio.Queue)
     # The engine does not know of the request while this task runs.
     preparing: asyncio.Task[None] | None = None
-    unread_tokens: int = 0
-    is_parked: bool = False
 
 
 class Wait(Protocol):
@@ -43,6 +42,7 @@ class OpenCall:
     context: CallContext
     samples: int
     submission: Submission | None = None
+    backlog: Backlog | None = None  # It outlasts the submission, until it has been read.
     waits: list[Wait] = field(default_factory=list)
     muted_until: asyncio.Event | None = None  # With this, the caller gets no more replies.
 

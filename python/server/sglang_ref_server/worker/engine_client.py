@@ -13,7 +13,7 @@ from ..engine.load import Load, Suspension
 from ..engine.loop import CRASHED, Engine, EngineStoppedError, FatalError
 from ..engine.request import Request
 from ..engine.scheduler import Scheduler
-from . import limits
+from .backlog import Backlog
 from .calls import OpenCall, OpenCalls, Submission
 from .drain import Drain
 from .errors import CallError, ErrorKind, NoValidToken
@@ -42,8 +42,7 @@ _KINDS = {
 class EngineClient:
     """Starts the engine, sends it requests and commands, and routes its events to their calls.
 
-    It belongs to the event loop, and is the only bridge to the engine's thread. The engine never
-    waits for a slow reader: a request with too many unread tokens is parked instead.
+    It belongs to the event loop, and is the only bridge to the engine's thread.
     """
 
     def __init__(self, core: Engine, calls: OpenCalls, drain: Drain) -> None:
@@ -80,24 +79,19 @@ class EngineClient:
         """Yield updates until every sample has ended. Closing it early aborts the request."""
         submission = self._admit(call, pending)
         end_delay = self._drain.delay()  # A drain waits until the replies are read.
-        goes_on = False
+        backlog, goes_on = submission.backlog, False
         try:
-            while submission.unfinished or not submission.events.empty():
-                if isinstance(event := await submission.events.get(), Exception):
-                    try:
-                        raise event
-                    finally:
-                        del event  # A cycle through the traceback would keep the request.
-                submission.unread_tokens -= len(event.tokens)
-                if submission.is_parked and submission.unread_tokens <= limits.UNREAD_TOKENS // 2:
-                    self._park(submission, False)
-                goes_on = pending.outlives_caller
-                yield event
+            while (update := backlog.take()) or backlog.is_open:
+                if update is None:
+                    await backlog.arrival()
+                else:
+                    goes_on = pending.outlives_caller
+                    yield update
         finally:
             end_delay()
             if submission.unfinished:
                 if goes_on:
-                    self._park(submission, False)
+                    self._park(submission.request, False)
                 else:
                     self.core.post(lambda scheduler: scheduler.cancel(submission.request))
                 self._close(call, submission, "cancelled")
@@ -197,7 +191,9 @@ class EngineClient:
             problem = f"{most_preparing} requests wait for a grammar, images or KV"
             raise CallError(ErrorKind.EXHAUSTED, f"the queue is full: {problem}")
         request, log = pending.request, RequestLog(self.observer, log_timings=pending.log_timings)
-        submission = call.submission = Submission(request, log, request.n, pending.on_started)
+        backlog = call.backlog = Backlog(self._park)
+        submission = Submission(request, log, backlog, request.n, pending.on_started)
+        call.submission = submission
         self._by_request[request] = call
         self.open_requests += 1
         self._idle.clear()
@@ -218,8 +214,7 @@ class EngineClient:
         except Exception as error:
             submission.preparing = None
             if submission.unfinished:  # Cleaning up after a cancellation may fail too.
-                submission.events.put_nowait(error)
-                self._close(call, submission, "refused")
+                self._close(call, submission, "refused", error)
         else:
             if self._by_request.pop(submission.request, None) is None:
                 return  # The call ended, and its step finished in spite of the cancellation.
@@ -246,14 +241,12 @@ class EngineClient:
             if call is None or (submission := call.submission) is None:
                 continue  # The request's caller has left.
             if isinstance(event, Update):
-                submission.events.put_nowait(event)
+                submission.backlog.add(event)
                 submission.log.updated(event)
-                submission.unfinished -= event.finish is not None
-                submission.unread_tokens += len(event.tokens)
-                if not submission.unfinished:
-                    self._close(call, submission)
-                elif submission.unread_tokens > limits.UNREAD_TOKENS and not submission.is_parked:
-                    self._park(submission, True)
+                if event.finish is not None:
+                    submission.unfinished -= 1
+                    if not submission.unfinished:
+                        self._close(call, submission)
             elif isinstance(event, Started):
                 submission.log.started(event.request)
                 if submission.on_started:
@@ -262,20 +255,26 @@ class EngineClient:
                 call.context.weight_versions.append(event.version)
             else:
                 error_type = NoValidToken if event.cause is Cause.NO_VALID_TOKEN else CallError
-                submission.events.put_nowait(error_type(_KINDS[event.cause], event.message))
-                self._close(call, submission, "failed")
+                error = error_type(_KINDS[event.cause], event.message)
+                self._close(call, submission, "failed", error)
 
-    def _park(self, submission: Submission, is_parked: bool) -> None:
-        submission.is_parked = is_parked
-        self.core.post(lambda scheduler: scheduler.park(submission.request, is_parked))
+    def _park(self, request: Request, is_parked: bool) -> None:
+        self.core.post(lambda scheduler: scheduler.park(request, is_parked))
 
-    def _close(self, call: OpenCall, submission: Submission, outcome: str | None = None) -> None:
+    def _close(
+        self,
+        call: OpenCall,
+        submission: Submission,
+        outcome: str | None = None,
+        error: Exception | None = None,
+    ) -> None:
         if submission.preparing is not None:
             submission.preparing.cancel()
             # A cancelled task keeps its frames. With this link they would form a cycle, which
             # would keep the request's grammar or images until the next full collection.
             submission.preparing = None
         submission.unfinished = 0
+        submission.backlog.close(error)
         del self._by_request[submission.request]
         submission.log.ended(submission.request, outcome)
         self._calls.end_submission(call)

@@ -88,7 +88,7 @@ class Worker:
         """Setting this event makes the worker refuse new requests. A crash sets it too."""
         return self._drain.begun
 
-    def generate(
+    async def generate(
         self,
         context: CallContext,
         info: CallInfo,
@@ -99,7 +99,25 @@ class Worker:
 
         `translate` runs after the call is journaled, so that a refusal of its own is journaled too.
         """
-        return self._replies(context, info, translate, self._prepare, stream_format)
+        bursts = self.generate_bursts(context, info, translate, stream_format)
+        async with contextlib.aclosing(bursts):
+            async for burst in bursts:
+                for reply in burst:
+                    yield reply
+
+    def generate_bursts(
+        self,
+        context: CallContext,
+        info: CallInfo,
+        translate: Callable[[], GenerateParams],
+        stream_format: StreamFormat,
+    ) -> AsyncGenerator[list[Reply], None]:
+        """Yield the replies of `generate` in lists. A complete is always alone in its list.
+
+        A caller that has fallen behind gets several chunks at once. Encoding them in a row costs
+        far less than doing so between writes, which leave the processor's caches cold.
+        """
+        return self._bursts(context, info, translate, self._prepare, stream_format)
 
     async def generate_aside(self, context: CallContext, params: GenerateParams) -> list[Update]:
         """Run a request that a front end makes up. No rule applies to it, nor is it journaled."""
@@ -112,9 +130,9 @@ class Worker:
         self, context: CallContext, info: CallInfo, translate: Callable[[], EmbedParams]
     ) -> Embedding:
         prepare = partial(prepare_embed, self.deployment)
-        replies = self._replies(context, info, translate, prepare, StreamFormat())
-        async with contextlib.aclosing(replies):
-            updates = [reply.update async for reply in replies]
+        bursts = self._bursts(context, info, translate, prepare, StreamFormat())
+        async with contextlib.aclosing(bursts):
+            updates = [reply.update async for burst in bursts for reply in burst]
         if not (updates and updates[0].vectors):
             raise CallError(ErrorKind.ABORTED, "the request was aborted")
         return Embedding.of(updates[0])
@@ -201,14 +219,14 @@ class Worker:
         pending = self._requests.prepare(params, turn.join).add_step(turn.enter)
         return replace(pending, watch=turn.watch)
 
-    async def _replies(
+    async def _bursts(
         self,
         context: CallContext,
         info: CallInfo,
         translate: Callable[[], Params],
         prepare: Callable[[Params], PendingRequest],
         stream_format: StreamFormat,
-    ) -> AsyncGenerator[Reply, None]:
+    ) -> AsyncGenerator[list[Reply], None]:
         with self.scripting.intercept(context, info) as interception:
             await self.scripting.announce_health()
             pending = prepare(params := translate())
@@ -218,10 +236,15 @@ class Worker:
                 updates = interception.run(call, pending, partial(self.disaggregation.run, call))
                 updates = pending.watch(call, updates) if pending.watch else updates
                 updates = self._aborts.watch(call, updates, params.semantics)
+                is_watched = pending.watch or params.semantics.loses_calls
                 async with contextlib.aclosing(updates):
                     async for update in updates:
-                        for reply in interception.frame(update, framer):
-                            yield reply
+                        # A watcher, or a wait such as a rule, has to see each update in its turn.
+                        if is_watched or call.waits or update.finish or not call.backlog:
+                            for reply in interception.frame(update, framer):
+                                yield [reply]
+                        else:
+                            yield interception.chunks([update, *call.backlog.take_light()], framer)
 
     def _framer(self, stream_format: StreamFormat, text_format: TextFormat | None) -> Framer:
         if text_format is None:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ...engine.events import Token, Update
@@ -59,45 +59,50 @@ class Framer:
         is_streamed = update.request.stream_interval is not None
         return self._streamed(update) if is_streamed else self._unstreamed(update)
 
-    def _unstreamed(self, update: Update) -> Iterator[Reply]:
-        self._early[update.index] = update
-        while due := self._early.pop(self._next_index, None):
-            self._next_index += 1
-            index = due.index if self._format.numbers_unstreamed else 0
-            tokens, text = due.tokens, self._text(due)[-1]
-            yield Reply(due, index, tokens, len(tokens), True, due.vectors, tokens, text)
-
-    def _streamed(self, update: Update) -> Iterator[Reply]:
+    def chunk(self, update: Update) -> Reply:
+        """Return the only reply to an update that does not end its sample."""
         form, index, tokens = self._format, update.index, update.tokens
-        is_first = index not in self._outputs
-        output = self._outputs.setdefault(index, [])
+        if is_first := index not in self._outputs:
+            self._outputs[index] = []
+        output = self._outputs[index]
         output += tokens
         if update.vectors:
             self._vectors.setdefault(index, []).extend(update.vectors)
         shown = index if form.numbers_streamed else 0
         count = len(output) if form.counts_so_far else len(tokens)
-        texts = self._text(update)
-        if (
-            update.finish is None
-            or ((tokens or texts[-1]) and form.ending != "withheld")
-            or form.always_chunks_last
-        ):
-            yield Reply(update, shown, tokens, count, is_first, update.vectors, None, texts[-1])
-            is_first = is_first and form.ending == "repeated"
-        if update.finish is not None:
-            del self._outputs[index]
-            is_whole, vectors = form.ending == "whole", self._vectors.pop(index, ())
-            carried, text = (output, "".join(texts)) if is_whole else (tokens, texts[-1])
-            yield Reply(update, shown, carried, count, is_first, vectors, output, text)
+        text = self._text(update) if self._transcribe else ""
+        return Reply(update, shown, tokens, count, is_first, update.vectors, None, text)
 
-    def _text(self, update: Update) -> Sequence[str]:
-        """Return the sample's text so far, in pieces of which the last is this update's."""
+    def _unstreamed(self, update: Update) -> Iterator[Reply]:
+        self._early[update.index] = update
+        while due := self._early.pop(self._next_index, None):
+            self._next_index += 1
+            index = due.index if self._format.numbers_unstreamed else 0
+            tokens, text = due.tokens, self._text(due)
+            self._texts.pop(due.index, None)
+            yield Reply(due, index, tokens, len(tokens), True, due.vectors, tokens, text)
+
+    def _streamed(self, update: Update) -> Iterator[Reply]:
+        chunk, form, index = self.chunk(update), self._format, update.index
+        if update.finish is None:
+            yield chunk
+            return
+        output, vectors = self._outputs.pop(index), self._vectors.pop(index, ())
+        pieces = self._texts.pop(index)[1] if self._transcribe else ()
+        complete = replace(chunk, vectors=vectors, output=output)
+        if form.ending == "whole":
+            complete.tokens, complete.text = output, "".join(pieces)
+        if ((chunk.tokens or chunk.text) and form.ending != "withheld") or form.always_chunks_last:
+            yield chunk
+            complete.has_prompt_scores &= form.ending == "repeated"
+        yield complete
+
+    def _text(self, update: Update) -> str:
+        """Return what the update adds to its sample's text."""
         if self._transcribe is None:
-            return ("",)
+            return ""
         if update.index not in self._texts:
             self._texts[update.index] = self._transcribe(update.request), []
         transcript, pieces = self._texts[update.index]
         pieces.append(transcript.add(update))
-        if update.finish is not None:
-            del self._texts[update.index]
-        return pieces
+        return pieces[-1]

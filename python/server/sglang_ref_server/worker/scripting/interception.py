@@ -26,6 +26,10 @@ class Interception:
     def frame(self, update: Update, framer: Framer) -> Iterator[Reply]:
         return framer.replies(update)
 
+    def chunks(self, updates: list[Update], framer: Framer) -> list[Reply]:
+        """Frame updates that end no sample, of a call that follows no rule."""
+        return [framer.chunk(update) for update in updates]
+
 
 class JournaledCall(Interception):
     """Keeps one call's journal entry, and makes the call follow its rule if it has one.
@@ -62,6 +66,11 @@ class JournaledCall(Interception):
         self._entry.output_tokens += len(update.tokens)
         for reply in framer.replies(update):
             yield from self._with_wrong_indexes(reply)
+
+    def chunks(self, updates: list[Update], framer: Framer) -> list[Reply]:
+        for update in updates:
+            self._entry.output_tokens += len(update.tokens)
+        return super().chunks(updates, framer)
 
     def record_cut(self) -> None:
         self._journal.end(self._entry, "fault")

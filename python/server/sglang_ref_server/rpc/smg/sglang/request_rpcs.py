@@ -14,10 +14,12 @@ from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from ....engine.events import Update
 from ....worker import limits
 from ....worker.errors import CallError, ErrorKind, Infeasible, as_call_error, quote
+from ....worker.generation.framing import Reply
 from ....worker.generation.params import EmbedParams, GenerateParams
 from ....worker.worker import Worker
 from ...caller import Caller
 from ..shared.call_info import call_info
+from ..shared.serialiser import Serialiser
 from . import failures, unchecked
 from .dialects import Dialect
 from .embed import decode_embed, encode_embed
@@ -35,7 +37,9 @@ class RequestRpcs:
     def __init__(self, worker: Worker, dialect: Dialect, translator: Translator) -> None:
         self._worker, self._dialect, self._translator = worker, dialect, translator
 
-    async def generate(self, message: Any, caller: Caller) -> AsyncGenerator[Message, None]:
+    async def generate(
+        self, message: Any, caller: Caller
+    ) -> AsyncGenerator[Message | list[bytes], None]:
         dialect, translator, deployment = self._dialect, self._translator, self._worker.deployment
         reply_type = translator.rpcs["Generate"][1]
         unfinished = set(range(min(max(message.sampling_params.n, 1), limits.SAMPLES)))
@@ -50,19 +54,22 @@ class RequestRpcs:
                 params = unchecked.as_engine_takes(params, dialect, self._worker)
             return params
 
+        def respond(reply: Reply) -> Message:
+            if reply.output is not None:
+                unfinished.discard(reply.update.index)
+                if dialect.abort_is_error and _is_lone_abort(reply.update):
+                    aborted = failures.as_abort_error(message.request_id)
+                    return translator.narrow(aborted, reply_type)
+            return translator.narrow(encode(reply, deployment, dialect), reply_type)
+
         caller.gets_versions = dialect.has_additions
         info = call_info("Generate", message, caller)
-        replies = self._worker.generate(caller, info, translate, dialect.stream)
+        bursts = self._worker.generate_bursts(caller, info, translate, dialect.stream)
+        serialise = Serialiser(respond).serialise
         try:
-            async with contextlib.aclosing(replies):
-                async for reply in replies:
-                    if reply.output is not None:
-                        unfinished.discard(reply.update.index)
-                        if dialect.abort_is_error and _is_lone_abort(reply.update):
-                            aborted = failures.as_abort_error(message.request_id)
-                            yield translator.narrow(aborted, reply_type)
-                            continue
-                    yield translator.narrow(encode(reply, deployment, dialect), reply_type)
+            async with contextlib.aclosing(bursts):
+                async for burst in bursts:
+                    yield [serialise(reply) for reply in burst]
         except Exception as error:
             if not failures.is_in_band(failure := as_call_error(error), dialect):
                 raise failures.as_status(failure, dialect) from None

@@ -15,6 +15,7 @@ from ....front_end.ignored import IgnoredFields
 from ....front_end.version import version
 from ....worker import limits
 from ....worker.errors import CallError, ErrorKind, invalid
+from ....worker.generation.framing import Reply
 from ....worker.generation.params import Decode, GenerateParams, Prefill
 from ....worker.worker import Worker
 from ...caller import Caller
@@ -23,6 +24,7 @@ from ...vllm_fields.transfer import TransferCodec
 from ..shared import profiling
 from ..shared.call_info import call_info
 from ..shared.kv_events import KvEvents, Labels
+from ..shared.serialiser import Serialiser
 from ..shared.tokenizer_archive import TokenizerArchive
 from .dialects import DEFAULT, EXACT, Dialect
 from .disaggregation import read_params, write_params
@@ -80,7 +82,7 @@ class _Rpcs:
 
     async def generate(
         self, message: pb.GenerateRequest, caller: Caller
-    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+    ) -> AsyncGenerator[list[bytes], None]:
         transfer: Prefill | Decode | None = None
 
         def translate() -> GenerateParams:
@@ -88,16 +90,19 @@ class _Rpcs:
             transfer = self._transfers.decode(*read_params(message))
             return decode_generate(message, transfer, self._dialect.semantics, self._ignored)
 
+        def respond(reply: Reply) -> pb.GenerateResponse:
+            response = encode(reply, self._deployment.metadata, message.sampling_params)
+            complete = response.complete
+            if isinstance(transfer, Prefill) and complete.finish_reason in ("stop", "length"):
+                write_params(complete, self._transfers.directions(transfer))
+            return response
+
         caller.gets_versions = self._dialect.has_additions
-        info, metadata = call_info("Generate", message, caller), self._deployment.metadata
-        replies = self._worker.generate(caller, info, translate, self._dialect.stream)
-        async with contextlib.aclosing(replies):
-            async for reply in replies:
-                response = encode(reply, metadata, message.sampling_params)
-                complete = response.complete
-                if isinstance(transfer, Prefill) and complete.finish_reason in ("stop", "length"):
-                    write_params(complete, self._transfers.directions(transfer))
-                yield response
+        info, serialise = call_info("Generate", message, caller), Serialiser(respond).serialise
+        bursts = self._worker.generate_bursts(caller, info, translate, self._dialect.stream)
+        async with contextlib.aclosing(bursts):
+            async for burst in bursts:
+                yield [serialise(reply) for reply in burst]
 
     async def embed(self, message: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
         caller.gets_versions = self._dialect.has_additions
