@@ -15,7 +15,7 @@ import numpy as np
 
 from ..config import ServerConfig
 from ..engine.events import Fault, Token
-from ..engine.runner import Capacity, Outcome, Span, StepPlan
+from ..engine.runner import Capacity, Outcome, Pick, Span, StepPlan
 from .language import HIDDEN_SIZE, Language, next_state
 from .sampler import sample
 
@@ -41,8 +41,10 @@ class SimRunner:
         for page_ids, positions, data in plan.kv_imports:
             for position, (state,) in zip(positions, struct.iter_unpack("<Q", data), strict=True):
                 pages[page_ids[position // size]][position % size] = state
-        states = [self._compute(span) for span in plan.spans]
-        tokens, outcomes, end = self._sample(plan.spans, states), [], 0
+        read: list[int] = []
+        states = [self._compute(span, read) for span in plan.spans]
+        tokens = self._sample(read, [pick for span in plan.spans for pick in span.picks])
+        outcomes, end = [], 0
         for span, span_states in zip(plan.spans, states, strict=True):
             start, end = end, end + len(span.picks)
             vectors = None if span.vectors_from is None else self._vectors(span, span_states)
@@ -57,28 +59,28 @@ class SimRunner:
         states = [state for page_id in page_ids for state in self._pages[page_id]]
         return struct.pack(f"<{len(states)}Q", *states)
 
-    def _compute(self, span: Span) -> list[int]:
+    def _compute(self, span: Span, read: list[int]) -> list[int]:
+        """Return the state after each token, and add those that the span's picks read to `read`."""
         pages, page_ids, size = self._pages, span.page_ids, self.capacity.page_size
-        page, slot = divmod(span.start - 1, size)
-        state, states = pages[page_ids[page]][slot] if span.start else 0, []
-        if span.start and span.state_slot is not None:
+        position = start = span.start
+        if not start:
+            state = 0
+        elif span.state_slot is None:
+            state = pages[page_ids[(start - 1) // size]][(start - 1) % size]
+        else:
             state = self._slots[span.state_slot]
-        inputs = _with_inserts(span) if span.conditioning.inserts else span.token_ids
-        for position, token_id in enumerate(inputs, span.start):
+        states = []
+        for token_id in _with_inserts(span) if span.conditioning.inserts else span.token_ids:
             pages[page_ids[position // size]][position % size] = state = next_state(state, token_id)
             states.append(state)
+            position += 1
         if span.state_slot is not None:
             self._slots[span.state_slot] = state
+        for pick in span.picks:
+            read.append(states[pick.position - start])
         return states
 
-    def _sample(self, spans: Sequence[Span], states: Sequence[list[int]]) -> list[Token | Fault]:
-        picks = [pick for span in spans for pick in span.picks]
-        pairs = zip(spans, states, strict=True)
-        read = [
-            span_states[pick.position - span.start]
-            for span, span_states in pairs
-            for pick in span.picks
-        ]
+    def _sample(self, read: list[int], picks: list[Pick]) -> list[Token | Fault]:
         rows, tokens = max(_LOGITS_PER_PASS // self._language.vocab_size, 1), []
         for at in range(0, len(picks), rows):
             tokens += sample(self._language.logits(read[at : at + rows]), picks[at : at + rows])
@@ -95,8 +97,9 @@ class SimRunner:
         return self.read_pages(span.page_ids)[: (span.end - 1) * STATE_BYTES]
 
     def _seconds(self, spans: Sequence[Span]) -> float:
-        prompt_tokens = sum(len(span.token_ids) for span in spans if not span.decodes)
-        decoding_ms = self._config.sim_decode_ms * any(span.decodes for span in spans)
+        prompts = [len(span.token_ids) for span in spans if not span.decodes]
+        prompt_tokens = sum(prompts)
+        decoding_ms = self._config.sim_decode_ms * (len(prompts) < len(spans))
         return (prompt_tokens * self._config.sim_prefill_ms + decoding_ms) / 1000
 
 

@@ -1,5 +1,6 @@
 """`model/sampler` in numpy. The tests check that both give the same tokens and logprobs."""
 
+import functools
 import logging
 from array import array
 from collections.abc import Sequence
@@ -7,52 +8,62 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..engine.events import NO_TOKEN_LEFT, Cause, Fault, Token, processor_fault
-from ..engine.request import Sampling
+from ..engine.request import Logprobs, Sampling
 from ..engine.runner import Pick
+from .drawing import Ids, draw
 from .language import Floats
 
 _log = logging.getLogger(__name__)
 _LARGEST = float(np.finfo(np.float32).max)
+_bare_token = functools.lru_cache(1 << 12)(Token)  # Finding a token is quicker than making it.
 
 
 @np.errstate(all="ignore")
 def sample(logits: Floats, picks: Sequence[Pick]) -> list[Token | Fault]:
     """Choose one token for each row of logits. The logits are overwritten."""
-    raw = {
-        row: _log_softmax(_masked(logits[row].copy(), pick.allowed))
-        for row, pick in enumerate(picks)
-        if pick.logprobs and pick.logprobs.raw
-    }
-    faults = {
-        row: _alter(logits[row], pick) for row, pick in enumerate(picks) if pick.alters_logits
-    }
-    temperatures = np.array([pick.sampling.temperature or 1 for pick in picks], np.float32)
-    logprobs = _log_softmax(logits, temperatures[:, None])
-    chosen = logits.argmax(axis=1)
-    if drawn := [row for row, pick in enumerate(picks) if pick.sampling.temperature]:
-        chosen[drawn] = _draw(np.exp(logprobs[drawn]), [picks[row] for row in drawn])
+    raw: dict[int, Floats] = {}
+    faults: dict[int, Fault] = {}
+    for row, pick in enumerate(picks):
+        if pick.logprobs and pick.logprobs.raw:
+            raw[row] = _log_softmax(_masked(logits[row].copy(), pick.allowed))
+        if pick.alters_logits and (fault := _alter(logits[row], pick)):
+            faults[row] = fault
+    temperatures = [pick.sampling.temperature for pick in picks]
+    divisors = np.array([each or 1 for each in temperatures], np.float32)
+    logprobs = _log_softmax(logits, divisors[:, None])
+    if all(temperatures):
+        chosen = _draw(np.exp(logprobs), picks)
+    else:
+        chosen = logits.argmax(axis=1)
+        if drawn := [row for row, each in enumerate(temperatures) if each]:
+            chosen[drawn] = _draw(np.exp(logprobs[drawn]), [picks[row] for row in drawn])
 
-    tokens: list[Token | Fault] = []
-    could_choose = np.isfinite(logprobs[np.arange(len(picks)), chosen]).tolist()
-    for row, (pick, token_id) in enumerate(zip(picks, chosen.tolist(), strict=True)):
-        token_id = token_id if pick.given is None else pick.given
-        if (fault := faults.get(row)) or not could_choose[row]:
-            tokens.append(fault or Fault(Cause.NO_VALID_TOKEN, NO_TOKEN_LEFT))
-        elif pick.logprobs is None:
-            tokens.append(Token(token_id))
-        else:
-            values = raw.get(row, logprobs[row])
-            top, requested = _best(values, pick.logprobs.top), list(pick.logprobs.token_ids)
-            rows = array("i", top), array("f", values[top]), array("f", values[requested])
-            rank = int((values >= values[token_id]).sum()) if pick.logprobs.ranks else 0
-            tokens.append(Token(token_id, float(values[token_id]), *rows, rank))
+    tokens: list[Token | Fault] = list(map(_bare_token, chosen.tolist()))
+    for row, pick in enumerate(picks):
+        if pick.logprobs or pick.given is not None:
+            token_id = int(chosen[row]) if pick.given is None else pick.given
+            tokens[row] = _scored(token_id, raw.get(row, logprobs[row]), pick.logprobs)
+    for row in np.flatnonzero(~np.isfinite(logprobs[np.arange(len(picks)), chosen])).tolist():
+        tokens[row] = Fault(Cause.NO_VALID_TOKEN, NO_TOKEN_LEFT)
+    for row, fault in faults.items():
+        tokens[row] = fault
     return tokens
 
 
+def _scored(token_id: int, logprobs: Floats, wanted: Logprobs | None) -> Token:
+    if wanted is None:
+        return Token(token_id)
+    top, requested = _best(logprobs, wanted.top), list(wanted.token_ids)
+    rows = array("i", top), array("f", logprobs[top]), array("f", logprobs[requested])
+    rank = int((logprobs >= logprobs[token_id]).sum()) if wanted.ranks else 0
+    return Token(token_id, float(logprobs[token_id]), *rows, rank)
+
+
 def _log_softmax(logits: Floats, temperatures: Floats | float = 1.0) -> Floats:
-    shifted = (logits - logits.max(axis=-1, keepdims=True)) / temperatures
-    result: Floats = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    return result
+    shifted: Floats = logits - logits.max(axis=-1, keepdims=True)
+    shifted /= temperatures
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
 
 
 def _best(values: Floats, count: int) -> list[int]:
@@ -106,14 +117,11 @@ def _penalise(logits: Floats, pick: Pick) -> None:
     logits[seen] = np.where(np.isinf(before), before, values)
 
 
-def _draw(probabilities: Floats, picks: Sequence[Pick]) -> list[int]:
+def _draw(probabilities: Floats, picks: Sequence[Pick]) -> Ids:
     for row, pick in enumerate(picks):
         if pick.sampling.truncates:
             _truncate(probabilities[row], pick.sampling)
-    cumulative = probabilities.cumsum(axis=1, dtype=np.float64)
-    targets = np.array([pick.uniform for pick in picks])[:, None] * cumulative[:, -1:]
-    chosen: list[int] = (cumulative > targets).argmax(axis=1).tolist()
-    return chosen
+    return draw(probabilities, np.array([pick.uniform for pick in picks]))
 
 
 def _truncate(probabilities: Floats, sampling: Sampling) -> None:
