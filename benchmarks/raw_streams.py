@@ -2,7 +2,7 @@
 
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 DATA, HEADERS, RST_STREAM, SETTINGS, PING, GOAWAY, WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
 END_STREAM = ACK = 1
@@ -32,8 +32,13 @@ def _opening(address: str, path: str, payloads: Sequence[bytes]) -> bytes:
     return b"".join(frames)
 
 
-def receive(address: str, path: str, payloads: Sequence[bytes]) -> list[bytearray]:
-    """Makes a call for each payload, all at once, and returns the bytes of their replies."""
+def receive(
+    address: str, path: str, payloads: Sequence[bytes], on_data: Callable[[int], None] | None = None
+) -> list[bytearray]:
+    """Make a call for each payload, all at once, and return the bytes of their replies.
+
+    `on_data` is given a call's index whenever a frame of its replies arrives.
+    """
     host, _, port = address.rpartition(":")
     replies, ended = [bytearray() for _ in payloads], set[int]()
     with socket.create_connection((host, int(port))) as sock, sock.makefile("rb", 1 << 20) as wire:
@@ -45,6 +50,8 @@ def receive(address: str, path: str, payloads: Sequence[bytes]) -> list[bytearra
             body = wire.read(int.from_bytes(head[:3], "big"))
             if kind == DATA:
                 replies[stream // 2] += body
+                if on_data:
+                    on_data(stream // 2)
             elif kind == RST_STREAM or (kind == HEADERS and flags & END_STREAM):
                 ended.add(stream)
             elif kind in (SETTINGS, PING) and not flags & ACK:

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import re
+import statistics
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -81,6 +82,19 @@ def growth() -> None:
         more = work(model, name, 10 * usual) / work(model, name, usual)
         row = "".join(f"{value:9.1f}" for value in (*times, times[1] / times[0], more))
         print(f"{f'{model} {name} {usual}':22}{row}{peaks[0]:10.1f}{peaks[1]:9.1f}", flush=True)
+
+
+def more_streams(rounds: int = 5) -> None:
+    usual = USUAL["streams"]
+    print(
+        f"\nTime for {10 * usual} streams over that for {usual}: median (range) of {rounds} pairs"
+    )
+    for model, flags in FLAGS.items():
+        with Server(model, **flags) as server:
+            run(server, usual)
+            ratios = [run(server, 10 * usual) / run(server, usual) for _ in range(rounds)]
+        spread = f"({min(ratios):.1f} to {max(ratios):.1f})"
+        print(f"{model:22}{statistics.median(ratios):9.1f}  {spread}  target: 11 or less")
 
 
 @contextlib.contextmanager
@@ -203,8 +217,8 @@ def isolation() -> None:
 
 
 def main() -> None:
-    parts = {"growth": growth, "refusals": refusals, "isolation": isolation}
-    parts |= {"abandoned": overload.abandoned, "burst": overload.burst}
+    parts = {"growth": growth, "streams": more_streams, "refusals": refusals}
+    parts |= {"isolation": isolation, "abandoned": overload.abandoned, "burst": overload.burst}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

@@ -14,6 +14,10 @@ from sglang_ref_server.testing import Rule, Server
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 STREAMS = 256
+DECODE_MS = 20
+RATIO = "sim: share of the bare server's rate"
+STEP = f"sim: ms a step, with --sim-decode-ms {DECODE_MS}"
+TARGETS = {RATIO: "0.55 or more", STEP: "under 22", "sim: seconds to ready": "under 0.7"}
 GENERATE = "/sglang.grpc.scheduler.SglangScheduler/Generate"
 # This server does the least that Python can: it parses nothing, and repeats one message.
 BARE_SERVER = """
@@ -86,16 +90,31 @@ def load(address: str, round_: int, tokens: int) -> tuple[float, float]:
 
 
 def start_and_stream(round_: int, tokens: int) -> dict[str, float]:
-    figures = {}
+    figures, rates = {}, []
     for name in ("sim", "bare grpc.aio"):
         started = time.perf_counter()
         with Server() if name == "sim" else bare(tokens) as server:
             figures[f"{name}: seconds to ready"] = time.perf_counter() - started
             figures[f"{name}: MB resident when ready"] = resident_mb(server.pid)
             rate, busy = load(server.address, round_, tokens)
+            rates.append(rate)
             figures[f"{name}: tokens/s to {STREAMS} streams"] = rate
             figures[f"{name}: cores that the load client took"] = busy
-    return figures
+    return figures | {RATIO: rates[0] / rates[1]}
+
+
+def step_time(steps: int = 60, margin: int = 20) -> dict[str, float]:
+    """Average the gaps between one stream's tokens, away from the streams' starts and ends."""
+    arrivals: list[float] = []
+
+    def note(stream: int) -> None:
+        if stream == STREAMS // 2:
+            arrivals.append(time.perf_counter())
+
+    payloads = [request(f"{stream:07}", steps + 2 * margin) for stream in range(STREAMS)]
+    with Server(sim_decode_ms=DECODE_MS) as server:
+        raw_streams.receive(server.address, GENERATE, payloads, note)
+    return {STEP: 1000 * (arrivals[margin + steps] - arrivals[margin]) / steps}
 
 
 def fixture_cost(tests: int = 50) -> dict[str, float]:
@@ -136,17 +155,21 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=200, help="of each stream")
     parser.add_argument("--workers", type=int, default=200)
+    parser.add_argument("--only", choices=["streams"], help="leave out the fixture and the workers")
     options = parser.parse_args()
     Server().close()  # A first start fills the file caches.
-    rounds = [
-        start_and_stream(round_, options.tokens) | fixture_cost() | many_workers(options.workers)
-        for round_ in range(options.rounds)
-    ]
+    rounds = []
+    for round_ in range(options.rounds):
+        figures = start_and_stream(round_, options.tokens) | step_time()
+        if not options.only:
+            figures |= fixture_cost() | many_workers(options.workers)
+        rounds.append(figures)
     print(f"Median (range) of {options.rounds}")
     for name in rounds[0]:
         values = [round_[name] for round_ in rounds]
         low, middle, high = min(values), statistics.median(values), max(values)
-        print(f"{name:52}{middle:10,.2f}  ({low:,.2f} to {high:,.2f})")
+        target = f"  target: {TARGETS[name]}" if name in TARGETS else ""
+        print(f"{name:52}{middle:10,.2f}  ({low:,.2f} to {high:,.2f}){target}")
 
 
 if __name__ == "__main__":

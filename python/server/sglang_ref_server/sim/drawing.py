@@ -16,7 +16,7 @@ _ROUNDING = 2.0**-50
 
 
 def draw(probabilities: Floats, uniforms: Uniforms) -> Ids:
-    """Return what `draw_in_order` does, but sum whole blocks first, since numpy's cumsum is slow."""
+    """Return what `draw_in_order` does, but sum whole blocks first, as numpy's cumsum is slow."""
     if probabilities.size <= _FEW_VALUES:
         return draw_in_order(probabilities, uniforms)
     count, width = probabilities.shape

@@ -55,7 +55,8 @@ class Language:
 
     def logits(self, states: Sequence[int]) -> Floats:
         values = np.array(states, np.uint64)
-        logits: Floats = self._stretches[values >> np.uint64(48), : self.vocab_size] + self._prior
+        logits: Floats = self._stretches[values >> np.uint64(48), : self.vocab_size]
+        logits += self._prior
         for token, every in self._closers:
             logits[(values >> np.uint64(24)) % np.uint64(every) == every - 1, token] += self._lead
         return logits

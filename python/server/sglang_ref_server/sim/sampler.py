@@ -30,13 +30,12 @@ def sample(logits: Floats, picks: Sequence[Pick]) -> list[Token | Fault]:
             faults[row] = fault
     temperatures = [pick.sampling.temperature for pick in picks]
     divisors = np.array([each or 1 for each in temperatures], np.float32)
+    chosen = logits.argmax(axis=1)
     logprobs = _log_softmax(logits, divisors[:, None])
     if all(temperatures):
         chosen = _draw(np.exp(logprobs), picks)
-    else:
-        chosen = logits.argmax(axis=1)
-        if drawn := [row for row, each in enumerate(temperatures) if each]:
-            chosen[drawn] = _draw(np.exp(logprobs[drawn]), [picks[row] for row in drawn])
+    elif drawn := [row for row, each in enumerate(temperatures) if each]:
+        chosen[drawn] = _draw(np.exp(logprobs[drawn]), [picks[row] for row in drawn])
 
     tokens: list[Token | Fault] = list(map(_bare_token, chosen.tolist()))
     for row, pick in enumerate(picks):
@@ -60,10 +59,11 @@ def _scored(token_id: int, logprobs: Floats, wanted: Logprobs | None) -> Token:
 
 
 def _log_softmax(logits: Floats, temperatures: Floats | float = 1.0) -> Floats:
-    shifted: Floats = logits - logits.max(axis=-1, keepdims=True)
-    shifted /= temperatures
-    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    return shifted
+    """Work in place, since fresh memory for a batch costs more than the arithmetic."""
+    logits -= logits.max(axis=-1, keepdims=True)
+    logits /= temperatures
+    logits -= np.log(np.exp(logits).sum(axis=-1, keepdims=True))
+    return logits
 
 
 def _best(values: Floats, count: int) -> list[int]:
