@@ -6,24 +6,14 @@ from dataclasses import replace
 
 from sglang_scheduler.text import Tokenizer
 
+from .applier import Applier
 from .corpus import Corpus
-from .events import (
-    CacheChange,
-    Cause,
-    Event,
-    Failure,
-    Fault,
-    Finish,
-    Started,
-    Token,
-    Update,
-    UsedVersion,
-)
-from .job import Job, Sample
+from .events import CacheChange, Cause, Event, Failure, Fault, Finish, Update
+from .job import Job
 from .load import Limits, Load, Suspension
 from .planner import Planner
 from .request import Request
-from .runner import Capacity, Outcome, Span, StepPlan
+from .runner import Capacity, Outcome, StepPlan
 
 _log = logging.getLogger(__name__)
 
@@ -48,11 +38,11 @@ class Scheduler:
         self._planner = Planner(capacity, limits)
         self.kv = self._planner.kv
         self._suspensions: frozenset[Suspension] = frozenset()
-        self._version, self._digest = "default", weights_digest
+        self._digest = weights_digest
         self._jobs: dict[Request, Job] = {}
         self._events: list[Event] = []
-        self._steps = self._computed = self._generated = 0
-        self._verifications = self._drafted = self._accepted = 0
+        self._applier = Applier(self._planner, self._events)
+        self._steps = 0
 
     @property
     def idle(self) -> bool:
@@ -86,11 +76,11 @@ class Scheduler:
 
     def name_weights(self, version: str) -> None:
         """Change the version's name alone. The weights are the same, so cached KV stays valid."""
-        self._version = version
+        self._applier.version = version
 
     def replace_weights(self, version: str, digest: str) -> None:
         """Note that the weights have changed, so that no KV from the old ones is shared again."""
-        self._version, self._digest = version, digest
+        self._applier.version, self._digest = version, digest
         self.kv.begin_epoch()
 
     def add(self, request: Request) -> None:
@@ -115,7 +105,7 @@ class Scheduler:
             return False
         for sample in job.all_samples():
             sample.finish = Finish("abort")
-            self._report(sample)
+            self._applier.report(sample)
         self._drop(job)
         return True
 
@@ -148,7 +138,8 @@ class Scheduler:
         return may_flush
 
     def take_events(self) -> list[Event]:
-        events, self._events = self._events, []
+        events = self._events.copy()
+        self._events.clear()
         return events
 
     def take_cache_changes(self) -> list[CacheChange]:
@@ -158,13 +149,13 @@ class Scheduler:
         return self.kv.tree.block_hashes()
 
     def load(self) -> Load:
-        planner = self._planner
+        planner, applier = self._planner, self._applier
         running = min(len(planner.active), self.limits.max_running)
         parked = planner.parked.sample_count
         return Load(
             limits=self.limits,
             suspensions=self._suspensions,
-            weight_version=self._version,
+            weight_version=applier.version,
             weights_epoch=self.kv.epoch,
             weights_digest=self._digest,
             cached_pages=len(self.kv.tree),
@@ -177,12 +168,12 @@ class Scheduler:
             steps=self._steps,
             prompt_tokens=planner.prompt_tokens,
             cached_tokens=planner.cached_tokens,
-            computed_tokens=self._computed,
-            generated_tokens=self._generated,
+            computed_tokens=applier.computed,
+            generated_tokens=applier.generated,
             preemptions=planner.preemptions,
-            verifications=self._verifications,
-            drafted_tokens=self._drafted,
-            accepted_tokens=self._accepted,
+            verifications=applier.verifications,
+            drafted_tokens=applier.drafted,
+            accepted_tokens=applier.accepted,
         )
 
     def check_pages(self) -> None:
@@ -212,7 +203,7 @@ class Scheduler:
         faults: dict[Job, Fault] = {}
         for sample, span, outcome in zip(self._planner.planned, plan.spans, outcomes, strict=True):
             try:
-                fault = self._advance(sample, span, outcome)
+                fault = self._applier.apply(sample, span, outcome)
             except Exception as error:  # A sample's decoder and its constraint run here.
                 _log.exception("a request could not take its token")
                 fault = _fault(error, "taking a token")
@@ -225,86 +216,6 @@ class Scheduler:
     def recompute(self, plan: StepPlan) -> None:
         """Take the place of `apply` for a step that failed and cannot be run again."""
         self._planner.recompute_apart(plan)
-
-    def _advance(self, sample: Sample, span: Span, outcome: Outcome) -> Fault | None:
-        job = sample.job
-        if job.weight_version != self._version:
-            job.weight_version = self._version
-            self._events.append(UsedVersion(job.request, self._version))
-        is_single = span.decodes and len(span.token_ids) == 1 and span.state_slot is None
-        owes_more = outcome.vectors is not None or outcome.experts
-        if is_single and not owes_more and isinstance(only := outcome.tokens[0], Token):
-            return self._advance_by_one(sample, only)
-        tokens = [token for token in outcome.tokens if isinstance(token, Token)]
-        if len(tokens) < len(outcome.tokens):
-            return next(fault for fault in outcome.tokens if isinstance(fault, Fault))
-        self._computed += len(span.token_ids)
-        accepted = self._verify(sample, span, tokens)
-        self.kv.publish(sample.table, sample.page_key)
-        if recurrent := self._planner.recurrent:
-            recurrent.snapshot(sample.table, is_output=span.end > len(job.request.prompt))
-        if outcome.vectors is not None:
-            sample.add_vectors(outcome.vectors, span.end)
-        if sample.experts and outcome.experts:
-            sample.experts.add(outcome.experts, span.end, sample.table.computed)
-        drawing = [sample]
-        if job.forked:
-            tokens = tokens[accepted:]
-        else:
-            scored = sum(pick.position < len(job.request.prompt) - 1 for pick in span.picks)
-            job.prompt_scores += tokens[:scored]
-            tokens = tokens[scored:]
-            if span.end == len(sample):
-                drawing = self._fork(sample, outcome.kv)
-        if job.forked and not job.request.generates:
-            sample.finish = Finish("stop")
-            self._report(sample)
-        for owner, token in zip(drawing, tokens, strict=False):
-            if owner.finish is None:  # An accepted draft may have ended it.
-                if fault := owner.append(token):
-                    return fault
-                self._generated += job.token_limit > 0
-            self._report(owner)
-        return None
-
-    def _advance_by_one(self, sample: Sample, token: Token) -> Fault | None:
-        """Take the outcome of a decode span that has nothing but its token, as most have."""
-        table = sample.table
-        table.computed += 1
-        self._computed += 1
-        if not table.computed % self.kv.page_size:
-            self.kv.publish(table, sample.page_key)
-        if fault := sample.append(token):
-            return fault
-        self._generated += 1
-        if update := sample.due_update():
-            self._events.append(update)
-        return None
-
-    def _verify(self, sample: Sample, span: Span, tokens: list[Token]) -> int:
-        """Keep the KV of the span up to its first wrong draft token, and count the right ones."""
-        draft = span.token_ids[len(sample) - span.start :]
-        accepted = sample.verify(draft, tokens) if draft else 0
-        self._verifications += bool(draft)
-        self._drafted += len(draft)
-        self._accepted += accepted
-        self._generated += accepted
-        sample.table.computed = span.end - len(draft) + accepted
-        if draft:
-            self.kv.trim(sample.table)
-        return accepted
-
-    def _fork(self, first: Sample, kv: bytes) -> list[Sample]:
-        samples = self._planner.fork(first)
-        first.job.forked = True
-        first.job.note_prefill()
-        cached_tokens, epoch = first.job.cached_tokens or 0, first.table.epoch or 0
-        self._events.append(Started(first.job.request, cached_tokens, kv, epoch))
-        return samples
-
-    def _report(self, sample: Sample) -> None:
-        if update := sample.due_update():
-            self._events.append(update)
 
     def _retire_finished(self) -> None:
         for sample in self._planner.retire_finished():
