@@ -26,6 +26,8 @@ class Batch:
     first_rows: Tensor  # [spans + 1]: span i is rows first_rows[i] to first_rows[i + 1].
     lengths: Tensor  # [spans]: tokens in the sequence up to the span's end.
     page_table: Tensor  # [spans, most pages], padded with pages that no span reads.
+    # If set, only these rows need their final hidden states. A graph serves any rows, so has none.
+    read_rows: Sequence[int] | None = None
 
 
 def build_batch(
@@ -58,6 +60,18 @@ def build_batch(
     *vectors, table = buffer.split_with_sizes([len(part) for part in parts])
     table = tables.update(spans) if tables else table.view(len(spans), -1)
     return Batch(spans, page_size, buffer, *vectors, table)  # type: ignore[call-arg]
+
+
+def rows_to_read(spans: Sequence[Span]) -> list[int] | None:
+    """List the rows of picks and vectors, and each span's last. None stands for every row."""
+    rows: list[int] = []
+    end = 0
+    for span in spans:
+        end += len(span.token_ids)
+        first = span.end - 1 if span.vectors_from is None else min(span.vectors_from, span.end - 1)
+        positions = {*range(first, span.end), *(pick.position for pick in span.picks)}
+        rows += [end - span.end + position for position in sorted(positions)]
+    return rows if len(rows) < end else None
 
 
 def _page_table(spans: Sequence[Span], width: int | None) -> NDArray[np.int32]:

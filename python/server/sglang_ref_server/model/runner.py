@@ -39,7 +39,10 @@ class Model(Protocol):
     def write_kv(self, slots: Tensor, rows: Tensor) -> None: ...
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
-        """Store the spans' KV, and return their final hidden states, [tokens, hidden]."""
+        """Store the spans' KV, and return their final hidden states, [tokens, hidden].
+
+        Only the rows that `rows_to_read` lists need be right.
+        """
 
     def logits(self, hidden: Tensor) -> Tensor: ...
 

@@ -75,6 +75,33 @@ def test_any_batch_chunk_page_thread_count_cache_preemption_or_draft(
     assert loads[0].preemptions and loads[1].preemptions
 
 
+@pytest.mark.parametrize("name", ["llama-tied-bf16", "qwen3-biases-window"])
+def test_shared_prefixes_under_graphs_and_prompt_rows_that_nothing_reads(checkpoint, name):
+    chance = random.Random(name)
+    stems = [chance.choices(range(VOCAB_SIZE), k=80) for _ in range(3)]
+    # The rounds have steps of one shape, so later ones replay graphs with other spans sharing.
+    rounds = [
+        [
+            request(
+                [*chance.choice(stems)[: chance.choice([40, 70, 80])], token],
+                6,
+                top_logprobs_num=2,
+                logprob_start_len=chance.choice([-1, -1, 35]),
+            )
+            for token in range(6)
+        ]
+        for _ in range(3)
+    ]
+    # A chunk this short always runs as a graph, which computes every row.
+    with servers.serve(
+        checkpoint(name), disable_radix_cache=True, chunked_prefill_size=8
+    ) as server:
+        alone = [[ask_together(server, [one])[0] for one in each] for each in rounds]
+    with servers.serve(checkpoint(name)) as server:
+        assert [bits(ask_together(server, each)) for each in rounds] == alone
+        assert server.worker.engine.load.cached_tokens
+
+
 @pytest.mark.parametrize(
     "model", ["tiny", pytest.param(SMOLLM, marks=pytest.mark.slow, id="smollm")]
 )

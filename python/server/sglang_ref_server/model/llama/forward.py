@@ -1,12 +1,12 @@
 """Computes a step's hidden states op by op. `cpu_graphs` and `cuda_graphs` wrap this."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from ...engine.runner import Span
-from ..batch import Batch, build_batch
+from ..batch import Batch, build_batch, rows_to_read
 from ..ops import KvCache
 from .transformer import Transformer
 
@@ -22,7 +22,8 @@ class EagerForward:
     local_rope_table: Tensor | None = None
 
     def __call__(self, spans: Sequence[Span], chosen: list[Tensor] | None = None) -> Tensor:
-        return self.run_batch(build_batch(spans, self.page_size, self.rope_table.device), chosen)
+        batch = build_batch(spans, self.page_size, self.rope_table.device)
+        return self.run_batch(replace(batch, read_rows=rows_to_read(spans)), chosen)
 
     def run_batch(self, batch: Batch, chosen: list[Tensor] | None = None) -> Tensor:
         tables = self.rope_table, self.local_rope_table

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from ..ops import Attention, Experts, Linear, Ops
 from ..ops.interface import Prelude, RmsNorm, run_prelude
+from ..transfer import upload
 from .architecture import Architecture
 
 # The key is a layer's index and a product.
@@ -47,6 +49,14 @@ class LayerPass:
         norm = RmsNorm(layer.norms["gate_up"], self.architecture.norm_eps)
         gate_up = self._project(layer, "gate_up", norm, hidden)
         return self._add(layer, "down", self.architecture.activation, gate_up, hidden)
+
+    def mlp_of(self, layer: Layer, hidden: Tensor, rows: Sequence[int]) -> Tensor:
+        """Like `mlp`, but the other rows may be left as they are."""
+        # Adapters name ranges of the batch's rows, and every row's experts may be reported.
+        if self.adapters or layer.experts is not None:
+            return self.mlp(layer, hidden)
+        index = upload(rows, torch.int64, hidden.device)
+        return hidden.index_copy_(0, index, self.mlp(layer, hidden.index_select(0, index)))
 
     def _mix(self, layer: Layer, experts: Experts, hidden: Tensor) -> Tensor:
         mixture = self.architecture.mixture

@@ -163,7 +163,8 @@ class Transformer:
         apply_inserts(hidden, batch.spans)
         for layer in self._layers:
             hidden = parts.attend(layer, hidden, local if layer.window else attention)
-            hidden = parts.mlp(layer, hidden)
+            rows = batch.read_rows if layer is self._layers[-1] else None
+            hidden = parts.mlp(layer, hidden) if rows is None else parts.mlp_of(layer, hidden, rows)
         return ops.rms_norm(hidden, self._norm, eps)
 
     def prepare_adapters(self, spans: Sequence[Span]) -> list[tuple[slice, AdapterProducts]]:
