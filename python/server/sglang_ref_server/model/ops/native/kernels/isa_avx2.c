@@ -8,6 +8,8 @@
 #define FUSED_MULTIPLY_ADD(a, b, c) _mm256_fmadd_ps(a, b, c)
 #define LARGER(a, b) _mm256_max_ps(a, b)
 #define LOAD_FLOAT16(from) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from)))
+#define LOAD_INT8(from) \
+    _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(from))))
 #define ANY(mask) _mm256_movemask_ps((__m256)(mask))
 
 #include <immintrin.h>

@@ -19,7 +19,7 @@
  * keys are [head_dim, slots] and its values [slots, head_dim], so both load as whole vectors. */
 #define BLOCK_SLOTS 16
 
-typedef enum { FLOAT32, FLOAT16, BFLOAT16 } WeightType;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, Q8_0 } WeightType;
 
 /* A matrix is stored as panels of a few outputs: [panel, input, output in the panel]. */
 typedef struct {

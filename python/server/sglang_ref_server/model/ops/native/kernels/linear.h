@@ -15,10 +15,18 @@
  * each page, so taking lines from several pages in turn keeps more of them in flight. */
 #define FEW_ROWS (TILE_ROWS / 2 + 1)
 #define STREAMS 4
+/* Fewer rows still have too few sums to hide a multiply-add's latency, so they take several panels
+ * at once. The panels lie far apart, and the CPU's own prefetcher follows each as a stream. */
+#define FLAT_PANELS 3
+#define FLAT_ROWS (TILE_ROWS / FLAT_PANELS)
+/* From so many tiles on, it pays to widen a Q8_0 panel once for all of them. The other types widen
+ * so cheaply that it never does. */
+#define TILES_TO_WIDEN 4
 
 typedef struct {
     Linear op;
     float *operands;
+    float *widened; /* Each thread has room here for one panel in float32. */
     size_t tiles, bands, panels;
 } LinearJob;
 
@@ -59,28 +67,29 @@ INLINE uintptr_t across_pages(uintptr_t address) {
 }
 
 /* The loop takes two inputs at a time, since a line of weights may be only half a cache line. */
-INLINE void multiply_tile(int rows, int type, const float *operand, const char *line, size_t inputs,
-                          Prefetch ahead, Pair *result) {
+INLINE void multiply_tile(int rows, int type, const float *operand, const char *weights,
+                          size_t inputs, Prefetch ahead, Pair *result) {
+    if (rows <= FLAT_ROWS) __builtin_unreachable();
+    Reader reader = {weights};
     Pair sums[TILE_ROWS];
     clear_tile(sums, rows);
-    for (size_t block = 0; block < inputs / LANES; block++, operand += OPERAND_BLOCK) {
+    for (size_t input = 0; input + LANES <= inputs; input += LANES, operand += OPERAND_BLOCK) {
+        read_scales(&reader, type, input);
         NO_UNROLL for (size_t lane = 0; lane < LANES; lane += 2) {
             for (size_t byte = 0; byte < 2 * line_bytes(type); byte += CACHE_LINE) {
                 uintptr_t far = ahead.address + byte;
                 FETCH_TO_LEVEL_2(rows <= FEW_ROWS ? across_pages(far) : far);
-                FETCH_TO_LEVEL_1(line + NEAR_BYTES + byte);
+                FETCH_TO_LEVEL_1(reader.line + NEAR_BYTES + byte);
             }
             for (size_t byte = 0; rows > FEW_ROWS && byte < 2 * sizeof(vec); byte += CACHE_LINE)
                 FETCH_TO_LEVEL_1((const char *)(operand + 2 * OPERAND_BLOCK + lane * LANES) + byte);
-            add_to_tile(sums, rows, operand + lane, load_line(line, type));
-            settle_tile(sums, rows);
-            add_to_tile(sums, rows, operand + lane + 1, load_line(line + line_bytes(type), type));
-            line += 2 * line_bytes(type);
+            add_to_tile(sums, rows, operand + lane, read_line(&reader, type));
+            add_to_tile(sums, rows, operand + lane + 1, read_line(&reader, type));
             ahead.address += 2 * ahead.step;
         }
     }
-    for (size_t lane = 0; lane < inputs % LANES; lane++, line += line_bytes(type))
-        add_to_tile(sums, rows, operand + lane, load_line(line, type));
+    for (size_t lane = 0; lane < inputs % LANES; lane++)
+        add_to_tile(sums, rows, operand + lane, read_line(&reader, type));
     UNROLL for (int row = 0; row < rows; row++) result[row] = sums[row];
 }
 
@@ -90,13 +99,19 @@ static void multiply_panel(const void *argument, size_t item, size_t thread) {
     size_t band = item / job->panels, panel = item % job->panels, inputs = matrix->inputs;
     size_t first = band * job->tiles / job->bands, end = (band + 1) * job->tiles / job->bands;
     const char *weights = panel_start(matrix, panel);
+    int type = matrix->type;
 
     /* Several tiles share the fetching of the next panel, which this thread most likely gets. */
-    size_t line = line_bytes(matrix->type);
-    Prefetch ahead = {(uintptr_t)weights, ceil_div(line, end - first)};
-    if (end - first > 1) ahead.address += inputs * line;
+    size_t bytes = panel_bytes(matrix);
+    Prefetch ahead = {(uintptr_t)weights, ceil_div(bytes, inputs * (end - first))};
+    if (end - first > 1) ahead.address += bytes;
     else ahead.address += (job->op.rows <= FEW_ROWS ? STREAMS : 1) * PAGE_BYTES;
 
+    if (type == Q8_0 && end - first >= TILES_TO_WIDEN) {
+        float *widened = job->widened + thread * inputs * TILE_COLUMNS;
+        widen_panel(weights, inputs, widened);
+        weights = (const char *)widened, type = FLOAT32;
+    }
     for (size_t tile = first; tile < end; tile++, ahead.address += inputs * ahead.step) {
         size_t first_row = first_row_of(job, tile), rows = first_row_of(job, tile + 1) - first_row;
         const float *operand = operand_of(job, tile);
@@ -108,14 +123,45 @@ static void multiply_panel(const void *argument, size_t item, size_t thread) {
         }
 #define MULTIPLY(type) \
     WITH_CONSTANT_ROWS(rows, multiply_tile, type, operand, weights, inputs, ahead, sums)
-        switch (matrix->type) {
-            case FLOAT32: MULTIPLY(FLOAT32) break;
-            case FLOAT16: MULTIPLY(FLOAT16) break;
-            case BFLOAT16: MULTIPLY(BFLOAT16) break;
-        }
+        WITH_CONSTANT_TYPE(type, MULTIPLY)
 #undef MULTIPLY
         write_sums(&job->op, sums, first_row, rows, panel);
     }
+}
+
+INLINE void multiply_flat_tile(int rows, int type, const float *operand, const char **weights,
+                               size_t inputs, Pair result[][FLAT_ROWS]) {
+    if (rows > FLAT_ROWS) __builtin_unreachable();
+    Reader readers[FLAT_PANELS];
+    Pair sums[FLAT_PANELS][FLAT_ROWS];
+#define EACH_PANEL UNROLL for (int each = 0; each < FLAT_PANELS; each++)
+    EACH_PANEL readers[each] = (Reader){weights[each]}, clear_tile(sums[each], rows);
+    for (size_t input = 0; input + LANES <= inputs; input += LANES, operand += OPERAND_BLOCK) {
+        EACH_PANEL read_scales(&readers[each], type, input);
+        UNROLL for (size_t lane = 0; lane < LANES; lane++)
+            EACH_PANEL add_to_tile(sums[each], rows, operand + lane, read_line(&readers[each], type));
+    }
+    NO_UNROLL for (size_t lane = 0; lane < inputs % LANES; lane++)
+        EACH_PANEL add_to_tile(sums[each], rows, operand + lane, read_line(&readers[each], type));
+    EACH_PANEL UNROLL for (int row = 0; row < rows; row++) result[each][row] = sums[each][row];
+#undef EACH_PANEL
+}
+
+/* If the panels do not divide evenly, the last one stands in for those that are missing. */
+static void multiply_flat(const void *argument, size_t item, size_t thread) {
+    const LinearJob *job = argument;
+    const Matrix *matrix = &job->op.matrix;
+    size_t rows = job->op.rows, apart = ceil_div(job->panels, FLAT_PANELS);
+    const char *weights[FLAT_PANELS];
+    Pair sums[FLAT_PANELS][FLAT_ROWS];
+    for (size_t each = 0; each < FLAT_PANELS; each++)
+        weights[each] = panel_start(matrix, least(item + each * apart, job->panels - 1));
+#define MULTIPLY(type) \
+    WITH_CONSTANT_ROWS(rows, multiply_flat_tile, type, job->operands, weights, matrix->inputs, sums)
+    WITH_CONSTANT_TYPE(matrix->type, MULTIPLY)
+#undef MULTIPLY
+    for (size_t each = 0, panel = item; panel < job->panels; each++, panel += apart)
+        write_sums(&job->op, sums[each], 0, rows, panel);
 }
 
 static void gather_tile(const void *argument, size_t tile) {
@@ -128,15 +174,19 @@ static void gather_tile(const void *argument, size_t tile) {
 static bool linear(Pool *pool, const Linear *op) {
     size_t tiles = ceil_div(op->rows, TILE_ROWS), floats = operand_floats(op->matrix.inputs);
     size_t tiles_per_band = most(BAND_BYTES / (floats * sizeof(float)), LEAST_TILES_PER_BAND);
+    size_t widened = op->matrix.type == Q8_0 ? op->matrix.inputs * TILE_COLUMNS : 0;
+    size_t scratch_floats = tiles * floats + pool_threads(pool) * widened;
     LinearJob job = {
         .op = *op,
-        .operands = pool_scratch(pool, tiles * floats * sizeof(float)),
+        .operands = pool_scratch(pool, scratch_floats * sizeof(float)),
         .tiles = tiles,
         .bands = ceil_div(tiles, tiles_per_band),
         .panels = ceil_div(op->matrix.outputs, TILE_COLUMNS),
     };
     if (!job.operands) return false;
+    job.widened = job.operands + tiles * floats;
     for_each_row(pool, gather_tile, &job, tiles, floats * gathering_cost(op));
-    pool_run(pool, multiply_panel, &job, job.bands * job.panels);
+    if (op->rows > FLAT_ROWS) pool_run(pool, multiply_panel, &job, job.bands * job.panels);
+    else if (op->rows) pool_run(pool, multiply_flat, &job, ceil_div(job.panels, FLAT_PANELS));
     return true;
 }

@@ -28,11 +28,21 @@ INLINE void clear_tile(Pair *sums, int rows) {
     UNROLL for (int row = 0; row < rows; row++) sums[row] = (Pair){{0}, {0}};
 }
 
+/* Adds a * b to a sum in its own register. Left alone, GCC moves sums about and interleaves steps
+ * until it runs out of registers, which costs a full tile a quarter of its speed. */
+INLINE void add_product(vec *sum, vec a, vec b) {
+#ifdef TARGET
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(*sum) : "v"(a), "v"(b));
+#else
+    *sum = multiply_add(a, b, *sum);
+#endif
+}
+
 INLINE void add_to_tile(Pair *sums, int rows, const float *operand, Pair right) {
     UNROLL for (int row = 0; row < rows; row++) {
         vec left = splat(operand[row * LANES]);
-        sums[row].low = multiply_add(left, right.low, sums[row].low);
-        sums[row].high = multiply_add(left, right.high, sums[row].high);
+        add_product(&sums[row].low, left, right.low);
+        add_product(&sums[row].high, left, right.high);
     }
 }
 

@@ -78,6 +78,14 @@ INLINE vec load_float16(const uint16_t *from) {
 #endif
 }
 
+INLINE vec load_int8(const int8_t *from) {
+#ifdef LOAD_INT8
+    return LOAD_INT8(from);
+#else
+    return __builtin_convertvector((mask){from[0], from[1], from[2], from[3]}, vec);
+#endif
+}
+
 INLINE float sum_of_lanes(vec value) {
     float lanes[LANES];
     store(lanes, value);
