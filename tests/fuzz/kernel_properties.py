@@ -47,6 +47,7 @@ def linear(ops, chance):
     "check",
     [
         linear,
+        compare.packed_linear_and_lookup,
         draws_stay_within_top_k,
         compare.norm_and_gate,
         compare.fused_products,

@@ -104,8 +104,19 @@ def test_each_worker_has_weights_of_its_own(monkeypatch):
         rows(configured("tiny", workers=3))
 
 
-def test_a_quantised_model_is_judged_by_its_unpacked_size(tmp_path, monkeypatch):
+def test_a_q8_0_model_is_judged_by_its_packed_size(tmp_path, monkeypatch):
     config = configured(tiny_gguf(tmp_path / "tiny.gguf"))
+    assert_foreseen(config, tolerance=0.1)
+    size = Assembler(config).forecast.weight_bytes
+    assert size < Assembler(replace(config, dtype="float32")).forecast.weight_bytes / 3
+    monkeypatch.setattr(memory, "available_bytes", lambda: size * 3 // 4)
+    with pytest.raises(StartupError, match="does not fit") as refusal:
+        start(config)
+    assert "--dtype" not in str(refusal.value)
+
+
+def test_a_quantised_model_is_judged_by_its_unpacked_size(tmp_path, monkeypatch):
+    config = configured(tiny_gguf(tmp_path / "tiny.gguf", "Q4_0"))
     assert_foreseen(config, tolerance=0.1)
     size = Assembler(config).forecast.weight_bytes
     monkeypatch.setattr(memory, "available_bytes", lambda: size * 3 // 4)

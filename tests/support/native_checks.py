@@ -1,12 +1,13 @@
 """Each native op against its torch op, on the shapes that `chance` draws from SIZES."""
 
+import gguf
 import torch
 from torch.testing import assert_close
 
 from sglang_ref_server.engine.runner import Span
 from sglang_ref_server.model.batch import build_batch
 from sglang_ref_server.model.llama.rope import Rope
-from sglang_ref_server.model.ops import Expert, KvShape
+from sglang_ref_server.model.ops import Expert, KvShape, q8
 from sglang_ref_server.model.ops.interface import RmsNorm, run_prelude
 from sglang_ref_server.model.ops.torch_ops import TorchOps
 
@@ -25,10 +26,39 @@ def linear_and_lookup(ops, chance, dtype):
     x, residual = torch.randn(rows, inputs), torch.randn(rows, sum(outputs))
     assert_close(ours(x), theirs(x), **CLOSE)
     assert_close(ours(x, residual.clone()), theirs(x, residual.clone()), **CLOSE)
-    assert torch.equal(ours(x), torch.cat([ours(row[None]) for row in x]))
+    for size in (1, 2, 5):
+        assert torch.equal(ours(x), torch.cat([ours(part) for part in x.split(size)]))
 
     ids = torch.randint(outputs[0], (rows,), dtype=torch.int32)
     assert torch.equal(ops.embedding(weights[0]).lookup(ids), weights[0][ids].float())
+
+
+def packed_linear_and_lookup(ops, chance):
+    """Any bytes will do as Q8_0. The gguf library says what they mean."""
+
+    def packed(outputs):
+        scales = (torch.randn(outputs, count, 1) * chance.choice([1e-6, 1e-2, 1e3])).half()
+        values = torch.randint(256, (outputs, count, 32), dtype=torch.uint8)
+        return torch.cat([scales.view(torch.uint8), values], dim=2)
+
+    rows, count = chance.choice(SIZES), chance.choice([1, 2, 3, 18, 67])
+    parts = [packed(size) for size in chance.choices(SIZES, k=chance.randint(1, 3))]
+    blocks = torch.cat(parts)
+    floats = gguf.dequantize(blocks.flatten(1).numpy(), gguf.GGMLQuantizationType.Q8_0)
+    floats = torch.from_numpy(floats)
+    biases = [torch.randn(len(floats))] if chance.random() < 0.5 else []
+    ours, plain = ops.linear(parts, biases), ops.linear([floats], biases)
+    x, residual = torch.randn(rows, 32 * count), torch.randn(rows, len(floats))
+    assert torch.equal(ours(x, residual.clone()), plain(x, residual.clone()))
+    for size in (rows, 1, 2, 5):
+        assert torch.equal(torch.cat([ours(part) for part in x.split(size)]), plain(x))
+    assert torch.equal(ours.matrix(), floats) and torch.equal(q8.as_floats(blocks), floats)
+    assert torch.equal(ours.blocks(), blocks) and plain.blocks() is None
+    mixed = ops.linear([blocks, floats.bfloat16()])
+    assert torch.equal(mixed.matrix(), torch.cat([floats, floats.bfloat16()]))
+
+    ids = torch.randint(len(floats), (rows,), dtype=torch.int32)
+    assert torch.equal(ops.embedding(blocks).lookup(ids), floats[ids])
 
 
 def norm_and_gate(ops, chance):

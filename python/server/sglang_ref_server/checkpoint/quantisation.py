@@ -26,6 +26,7 @@ class Quantisation:
     blocks: tuple[tuple[int, int], ...] = ()
     # A GGUF header tells how much its tensors take on the CPU once they are dequantised.
     weight_bytes: int | None = None
+    q8_values: int = 0  # So many of those values are Q8_0, which the native ops keep packed.
 
 
 def read_quantisation(folder: Path) -> Quantisation | None:
@@ -62,9 +63,10 @@ def _parse(settings: Any) -> Quantisation:
         case "mxfp4":
             return Quantisation("mxfp4", "MXFP4")
         case "gguf":
-            size = settings.get("weight_bytes")
+            size, packed = settings.get("weight_bytes"), settings.get("q8_0_values")
             name = f"GGUF {settings.get('type', '')}".strip()
-            return Quantisation("gguf", name, weight_bytes=size if type(size) is int else None)
+            size, packed = size if type(size) is int else None, packed if type(packed) is int else 0
+            return Quantisation("gguf", name, weight_bytes=size, q8_values=packed)
         case "compressed-tensors":
             return _compressed_tensors(settings)
         case "modelopt" | "" if settings.get("quant_algo"):

@@ -43,6 +43,10 @@ def test_linear_and_lookup(ops, chance, dtype):
     native_checks.linear_and_lookup(ops, chance, dtype)
 
 
+def test_packed_q8_weights_give_the_bits_of_their_float32_copy(ops, chance):
+    native_checks.packed_linear_and_lookup(ops, chance)
+
+
 def test_norm_and_gate(ops, chance):
     native_checks.norm_and_gate(ops, chance)
 

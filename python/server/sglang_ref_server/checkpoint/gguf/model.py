@@ -50,6 +50,7 @@ class GgufModel:
             "quant_method": "gguf",
             "type": values.most_common(1)[0][0],
             "weight_bytes": sum(n * (2 if t in FLOAT_TYPES[1:] else 4) for t, n in values.items()),
+            "q8_0_values": values["Q8_0"],
         }
         with _reading(self.files[0]):
             generation = generation_settings(self._header.metadata)

@@ -88,6 +88,9 @@ class ModuleWeightStore:
         values = place.read(self._parameters)
         return values.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
+    def read_as_held(self, name: str) -> Tensor:
+        return self.read_weight(name)
+
     def read_updated(self, names: Iterable[str], update: Mapping[str, Tensor]) -> Iterable[Tensor]:
         parts = self._by_owner(update)
         for name in names:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ...config import StartupError
+from ..ops import q8
 from ..stored import FLOAT_TYPES, Stored, index_tensors
 from .architecture import EMBEDDING, HEAD, Architecture
 from .names import under_our_names
@@ -51,7 +52,11 @@ class CheckpointReader:
         return name in self._tensors
 
     def read(self, name: str) -> torch.Tensor:
-        tensor = self._tensors[name].read()
+        """A Q8_0 matrix stays packed, as `ops.q8` describes, unless it is to be cast."""
+        stored = self._tensors[name]
+        if stored.read_q8 and not self._cast_to:
+            return stored.read_q8()
+        tensor = stored.read()
         return tensor.to(self._cast_to or tensor.dtype)
 
     def _tie(self) -> None:
@@ -60,7 +65,7 @@ class CheckpointReader:
             return
         if EMBEDDING not in self._tensors:
             self._tensors[EMBEDDING] = self._tensors.pop(HEAD)
-        elif torch.equal(self.read(EMBEDDING), self.read(HEAD)):
+        elif torch.equal(*(q8.as_floats(self.read(name)) for name in (EMBEDDING, HEAD))):
             del self._tensors[HEAD]
 
 

@@ -10,6 +10,7 @@ from ...checkpoint.quantisation import read_quantisation
 from ...config import ServerConfig
 from ...forecast import Forecast
 from .. import device as devices
+from ..ops import q8
 from ..runner import size_pool
 from .architecture import EMBEDDING, HEAD, Architecture
 
@@ -35,14 +36,19 @@ def forecast(
     in_plain = embedding + head + in_routers
     in_vectors = sum(counts.values()) - in_layers - in_plain
     size = in_layers * layer_type.itemsize + in_plain * plain_type.itemsize
+    packed = 0
     if quantisation and quantisation.weight_bytes and not weight_type:
-        size = quantisation.weight_bytes - in_vectors * 4
+        packed = quantisation.q8_values if ops.startswith("native") else 0
+        size = quantisation.weight_bytes - (in_vectors + packed) * 4 + _q8_bytes(packed)
     if is_cpu and ops == "torch":  # It looks tokens up in float32, and packs a tied head apart.
         size += embedding * (4 - plain_type.itemsize * bool(head))
     size += in_vectors * computed_size
     # The largest matrix is there twice for a moment, as it is read and as it is packed.
     largest = max(embedding, 2 * architecture.mlp_size * architecture.hidden_size)
-    largest *= 8 if is_cpu and ops == "torch" else layer_type.itemsize
+    if packed >= in_layers + embedding + head:
+        largest = _q8_bytes(largest)
+    else:
+        largest *= 8 if is_cpu and ops == "torch" else layer_type.itemsize
     # Whatever config.json says, the files may be 16-bit, and torch's ops may halve float32.
     least_size = 2 if is_cpu and (not weight_type or ops == "torch") else layer_type.itemsize
     # What a quantised checkpoint unpacks to does not depend on the type that it states.
@@ -61,7 +67,9 @@ def forecast(
         peak_bytes=largest + size * is_cpu,
         token_bytes=token_bytes,
         free_bytes=devices.most_free_bytes(device),
-        advice="--dtype bfloat16, which halves them" if layer_type.itemsize > 2 else "",
+        advice="--dtype bfloat16, which halves them"
+        if layer_type.itemsize > 2 and not packed
+        else "",
         size_pool=lambda taken: size_pool(
             config,
             device,
@@ -71,3 +79,7 @@ def forecast(
             free=devices.free_bytes(device, taken),
         ),
     )
+
+
+def _q8_bytes(values: int) -> int:
+    return values // q8.BLOCK_INPUTS * q8.BLOCK_BYTES

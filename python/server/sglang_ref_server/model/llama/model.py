@@ -114,6 +114,9 @@ class LlamaModel:
     def read_weight(self, name: str) -> Tensor:
         return self._transformer.read(name)
 
+    def read_as_held(self, name: str) -> Tensor:
+        return self._transformer.read_as_held(name)
+
     def read_updated(self, names: Iterable[str], update: Mapping[str, Tensor]) -> Iterable[Tensor]:
         return (update[name] if name in update else self.read_weight(name) for name in names)
 

@@ -12,7 +12,7 @@ from ...engine.runner import Span
 from ..batch import Batch
 from ..inserts import apply_inserts
 from ..lora import Pairs, adapter_runs
-from ..ops import Embedding, Expert, KvCache, Linear, Ops
+from ..ops import Embedding, Expert, KvCache, Linear, Ops, q8
 from ..updates.hot_swap import WeightSource
 from .architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
 from .layer import AdapterProducts, Layer, LayerPass
@@ -64,9 +64,9 @@ class Transformer:
         def take(name: str) -> Tensor:
             stop_if_cancelled()
             if name not in weights:
-                return self.read(name)
-            tensor = weights.read(name)
-            types[name] = tensor.dtype
+                return self.read_as_held(name)
+            tensor = weights.read(name) if ops.keeps_q8 else q8.as_floats(weights.read(name))
+            types[name] = torch.float32 if q8.is_packed(tensor) else tensor.dtype
             if tensor.dim() == 1:
                 vectors[name] = tensor.clone()
             return tensor
@@ -126,19 +126,25 @@ class Transformer:
 
     def read(self, name: str) -> Tensor:
         """Return a copy of one weight, on the CPU and in the type that it arrived in."""
+        return q8.as_floats(self.read_as_held(name))
+
+    def read_as_held(self, name: str) -> Tensor:
+        """Do as `read` does, but leave a packed matrix packed."""
         if name in self._vectors:
             return self._vectors[name].clone()
         if name in (EMBEDDING, HEAD):
             name = name if name in self.types else EMBEDDING
-            table = self._head if name == HEAD else self._embedding
-            assert table is not None
-            rows = table.matrix()
+            part, members = self._head if name == HEAD else self._embedding, [name]
         else:
             index, product, members = self._homes[name]
+            part = self._layers[index].products[product]
+        assert part is not None
+        blocks = part.blocks() if isinstance(part, q8.Packer) else None
+        whole, dtype = (part.matrix(), self.types[name]) if blocks is None else (blocks, None)
+        if len(members) > 1:
             sizes = [self._shapes[each][0] for each in members]
-            whole = self._layers[index].products[product].matrix()
-            rows = whole.split_with_sizes(sizes)[members.index(name)]
-        return rows.to("cpu", self.types[name], copy=True)
+            whole = whole.split_with_sizes(sizes)[members.index(name)]
+        return whole.to("cpu", dtype, copy=True)
 
     def forward(
         self,

@@ -93,6 +93,7 @@ class Ops(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype  # Activations and the KV cache have this type.
+    keeps_q8: bool  # If set, `linear` and `embedding` also take the packed matrices of `q8`.
     weight_bytes: int  # Everything loaded so far takes this many bytes.
 
     def vector(self, weight: Tensor) -> Tensor: ...

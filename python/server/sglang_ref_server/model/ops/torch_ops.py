@@ -34,6 +34,7 @@ class TorchOps:
     """The reference `Ops`. Its only state is the count of weight bytes that it has loaded."""
 
     name = "torch"
+    keeps_q8 = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

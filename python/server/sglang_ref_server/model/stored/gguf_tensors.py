@@ -10,6 +10,7 @@ import torch
 from ...checkpoint.gguf.header import dequantise
 from ...checkpoint.gguf.model import GgufModel
 from ...checkpoint.gguf.tensors import Placed
+from ..ops import q8
 from .plain import FLOAT_TYPES, Stored
 
 
@@ -27,13 +28,19 @@ def index_gguf(path: Path) -> dict[str, Stored]:
         kind = placed.info.ggml_type
         dtype = kind if kind in FLOAT_TYPES and not placed.is_one_more else "F32"
         read, read_blocks = partial(_read, model, placed), partial(_read_blocks, model, placed)
-        tensors[name] = GgufStored(placed.info.shape, dtype, read, kind, read_blocks)
+        shape = placed.info.shape
+        read_q8 = partial(_read_q8, model, placed) if kind == "Q8_0" and len(shape) == 2 else None
+        tensors[name] = GgufStored(shape, dtype, read, kind, read_blocks, read_q8=read_q8)
     return tensors
 
 
 def _read_blocks(model: GgufModel, placed: Placed) -> torch.Tensor:
     blocks = torch.from_numpy(model.read_bytes(placed.info))
     return _in_order(blocks, placed) if blocks.dim() == 2 else blocks
+
+
+def _read_q8(model: GgufModel, placed: Placed) -> torch.Tensor:
+    return _read_blocks(model, placed).view(placed.info.shape[0], -1, q8.BLOCK_BYTES)
 
 
 def _read(model: GgufModel, placed: Placed) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The tensors of safetensors files, just as they are stored."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +22,8 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str  # This is safetensors' name for it.
     read: Callable[[], torch.Tensor]
+    # A Q8_0 matrix can also be read packed, in the form that `ops.q8` describes.
+    read_q8: Callable[[], torch.Tensor] | None = field(default=None, kw_only=True)
 
 
 def index_safetensors(folder: Path) -> dict[str, Stored]:

@@ -64,6 +64,9 @@ class WeightStore(Protocol):
 
     def read_weight(self, name: str) -> Tensor: ...
 
+    def read_as_held(self, name: str) -> Tensor:
+        """Return a weight for `prepare_weights` to take back. A packed one stays packed."""
+
     def read_updated(self, names: Iterable[str], update: Mapping[str, Tensor]) -> Iterable[Tensor]:
         """Yield these stored tensors as a settled update would leave them."""
 
@@ -259,7 +262,7 @@ class _Spill:
         self.names = list(store.names())
         for name in self.names:
             stop_if_cancelled()
-            tensor = store.read_weight(name)
+            tensor = store.read_as_held(name)
             self._places[name] = self.file.tell(), tensor.shape, tensor.dtype
             self.file.write(as_raw(tensor).data)
         self.file.flush()

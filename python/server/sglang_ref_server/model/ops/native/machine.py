@@ -19,6 +19,7 @@ class Machine:
 
     def __init__(self, instructions: str, threads: int) -> None:
         self.handle = _kernels.new_machine(instructions, threads)
+        self.panel_outputs = _kernels.instruction_sets()[instructions]
         # Every graph writes to the same few blocks, which therefore stay in the CPU's caches.
         self._blocks: dict[int, list[Tensor]] = {}
         # During a capture, this maps a block's address to the tensor that uses it.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ....engine.request import Sampling
+from .. import q8
 from ..interface import Embedding, Expert, Experts, KvCache, KvShape, Linear, Prelude, RmsNorm
 from . import _kernels
 from .attention import NativeKvCache
@@ -14,8 +15,8 @@ from .experts import NativeExperts
 from .machine import Machine
 from .memory import Arena, address
 
-# The order is that of WeightType in kernels.h.
-_WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+# The order is that of WeightType in kernels.h. Bytes are the blocks of Q8_0.
+_WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
 # These are the kinds of Prelude in kernels.h.
 _RMS_NORM, _GATES = 1, {"silu": 2, "gelu": 3}
 
@@ -32,10 +33,11 @@ class PackedMatrix:
         self, machine: Machine, weight: Tensor, bias: Tensor | None, panels: Tensor
     ) -> None:
         self._machine, self._bias, self._panels = machine, bias, panels
-        self._outputs, self._inputs = weight.shape
+        self._outputs, self._inputs = shape = q8.matrix_shape(weight)
+        self._is_q8 = q8.is_packed(weight)
         assert bias is None or bias.shape == (self._outputs,)
         self._bias_address = 0 if bias is None else address(bias)
-        self._matrix = (panels.data_ptr(), _WEIGHT_TYPES.index(weight.dtype), *weight.shape)
+        self._matrix = (panels.data_ptr(), _WEIGHT_TYPES.index(weight.dtype), *shape)
         _kernels.pack(machine.handle, self._matrix, address(weight, weight.dtype))
 
     def __call__(
@@ -80,6 +82,16 @@ class PackedMatrix:
         assert self._bias is None
         return self._matrix
 
+    def blocks(self) -> Tensor | None:
+        if not self._is_q8:
+            return None
+        columns, count = self._machine.panel_outputs, self._inputs // q8.BLOCK_INPUTS
+        lines = self._panels.view(-1, count, q8.BLOCK_BYTES, columns)
+        scales = lines[:, :, : q8.SCALE_BYTES].view(-1, count, columns, q8.SCALE_BYTES)
+        values = lines[:, :, q8.SCALE_BYTES :].transpose(2, 3)
+        by_output = torch.cat([scales.transpose(1, 2), values.transpose(1, 2)], dim=3)
+        return by_output.flatten(0, 1)[: self._outputs]
+
     def as_linear(self) -> Linear:
         return self
 
@@ -89,13 +101,13 @@ class NativeOps:
 
     device = torch.device("cpu")
     dtype = torch.float32
+    keeps_q8 = True
 
     def __init__(self, instructions: str, threads: int) -> None:
         self.name = f"native-{instructions}"
         self.weight_bytes = 0
         self._machine = Machine(instructions, threads)
         self.capture = self._machine.capture
-        self._panel_outputs = _kernels.instruction_sets()[instructions]
         self._arena = Arena()
 
     def vector(self, weight: Tensor) -> Tensor:
@@ -104,6 +116,8 @@ class NativeOps:
         return vector
 
     def linear(self, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Linear:
+        if not all(map(q8.is_packed, weights)):  # A matrix has one type.
+            weights = [q8.as_floats(each) for each in weights]
         weight = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
         return self._pack(weight, self.vector(torch.cat(list(biases))) if biases else None)
 
@@ -200,8 +214,8 @@ class NativeOps:
         return out
 
     def _pack(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
-        outputs, inputs = weight.shape
-        padded = math.ceil(outputs / self._panel_outputs) * self._panel_outputs
-        panels = self._arena.take(padded * inputs * weight.itemsize)
+        columns = self._machine.panel_outputs
+        padded = math.ceil(len(weight) / columns) * columns
+        panels = self._arena.take(padded * math.prod(weight.shape[1:]) * weight.itemsize)
         self.weight_bytes += panels.nbytes
         return PackedMatrix(self._machine, weight.contiguous(), bias, panels)

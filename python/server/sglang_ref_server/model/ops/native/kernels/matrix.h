@@ -39,14 +39,20 @@ INLINE size_t place_in_line(int type, size_t column) {
     return type == BFLOAT16 ? column % LANES * 2 + column / LANES : column;
 }
 
+static const union {
+    uint32_t lanes[16];
+    bits vector;
+} TOP_HALVES = {{[0 ... 15] = 0xFFFF0000}};
+
 INLINE Pair load_line(const char *line, int type) {
     if (type == FLOAT32) return (Pair){load(line), load(line + sizeof(vec))};
     if (type == FLOAT16) {
         const uint16_t *halves = (const uint16_t *)line;
         return (Pair){load_float16(halves), load_float16(halves + LANES)};
     }
-    bits words = (bits)load(line);
-    return (Pair){(vec)(words << 16), (vec)(words & 0xFFFF0000)};
+    /* The mask is loaded each time, since a full AVX2 tile has no register to spare for it. */
+    bits words = (bits)load(line), top_halves = *(const volatile bits *)&TOP_HALVES.vector;
+    return (Pair){(vec)(words << 16), (vec)(words & top_halves)};
 }
 
 /* A Reader widens a panel's lines to float32, in order. */

@@ -46,14 +46,6 @@ INLINE void add_to_tile(Pair *sums, int rows, const float *operand, Pair right) 
     }
 }
 
-/* Ends a step here. GCC would interleave two steps, and run out of registers. */
-INLINE void settle_tile(Pair *sums, int rows) {
-#ifdef TARGET
-    UNROLL for (int row = 0; row < rows; row++)
-        __asm__ volatile("" : "+v"(sums[row].low), "+v"(sums[row].high));
-#endif
-}
-
 INLINE void store_pair(float *to, Pair pair, size_t left) {
     store_some(to, pair.low, left);
     if (left > LANES) store_some(to + LANES, pair.high, left - LANES);
