@@ -11,7 +11,8 @@ from typing import Any
 from benchmarks.workloads import Timing, Workload
 from sglang_ref_server.model.ops import native
 
-_FLOAT_BYTES, _WEIGHT_BYTES = 4, 2
+_FLOAT_BYTES = 4
+_WEIGHT_BYTES = {"F16": 2, "Q8_0": 34 / 32}
 
 
 def measure(ops: str, threads: int) -> tuple[float, float]:
@@ -22,12 +23,12 @@ def measure(ops: str, threads: int) -> tuple[float, float]:
     return bandwidth, peak
 
 
-def tokens_per_s(ops: str, threads: int, model: Any, workload: Workload) -> float:
+def tokens_per_s(ops: str, threads: int, model: Any, weights: str, workload: Workload) -> float:
     bandwidth, peak = measure(ops, threads)
     config, requests = model.config, workload.requests
     head = config.vocab_size * config.hidden_size
     body = sum(parameter.numel() for parameter in model.model.layers.parameters())
-    weight_bytes = (head + body) * _WEIGHT_BYTES
+    weight_bytes = (head + body) * _WEIGHT_BYTES[weights]
     per_head = 2 * config.num_hidden_layers * config.head_dim
 
     def step_s(tokens: int, pairs: float, cached: int) -> float:

@@ -1,4 +1,4 @@
-"""A workload on llama.cpp with f16 weights."""
+"""A workload on llama.cpp with f16 or Q8_0 weights."""
 
 import json
 import subprocess
@@ -10,11 +10,15 @@ from benchmarks.gguf_writer import write_gguf
 from benchmarks.workloads import Workload
 
 
-def write_model(model: Any) -> Path:
+def model_path(ggml_type: str) -> Path:
+    return llama_build.FOLDER / f"model-{ggml_type.lower()}.gguf"
+
+
+def write_model(model: Any, ggml_type: str) -> Path:
     """Write a transformers Llama as GGUF. It has no tokenizer, since prompts are random ids."""
-    path = llama_build.FOLDER / "model-f16.gguf"
+    path = model_path(ggml_type)
     path.parent.mkdir(parents=True, exist_ok=True)
-    return write_gguf(path, model.config.to_dict(), dict(model.named_parameters()))
+    return write_gguf(path, model.config.to_dict(), dict(model.named_parameters()), ggml_type)
 
 
 def tokens_per_s(program: Path, model: Path, workload: Workload, threads: int) -> float:
