@@ -6,16 +6,23 @@ import pytest
 import torch
 
 from sglang_scheduler.proto.admin import admin_pb2 as pb
-from tests.support.gguf_files import tiny_gguf
+from tests.support import zoo
+from tests.support.gguf_files import to_gguf
 from tests.support.training import worker
 
 pytestmark = pytest.mark.thorough
 KEYS, EMBEDDING = "model.layers.0.self_attn.k_proj.weight", "model.embed_tokens.weight"
+SETTINGS = {
+    "gemma3_text": {"query_pre_attn_scalar": 16},
+    "qwen3_moe": {"moe_intermediate_size": 64},
+}
 
 
-@pytest.fixture(scope="module")
-def file(tmp_path_factory):
-    return tiny_gguf(tmp_path_factory.mktemp("q8") / "tiny.gguf")
+@pytest.fixture(scope="module", params=["llama", "gemma3_text", "qwen3_moe"])
+def file(request, tmp_path_factory):
+    folder, sizes = tmp_path_factory.mktemp("q8"), SETTINGS.get(request.param, {})
+    model = zoo.build(request.param, **zoo.HEADS | sizes)
+    return to_gguf(zoo.write(model, folder / "source"), folder / "model.gguf")
 
 
 @pytest.fixture
@@ -51,7 +58,8 @@ def release_and_resume(each):
 def test_every_matrix_stays_packed_also_through_a_release(pair):
     packed, plain = pair
     shapes = weights(packed).shapes
-    matrices = {name for name in weights(packed)._store.names() if len(shapes[name]) == 2}
+    matrices = {name for name in weights(packed)._store.names() if len(shapes[name]) > 1}
+    matrices = {name for name in matrices if not name.endswith(".gate.weight")}  # It is float32.
     sizes = [each.server.deployment.capacity.weight_bytes for each in pair]
     assert sizes[0] < 0.3 * sizes[1] and not packed_names(plain)
     assert_same(*pair)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...backend import InputError
 from ...config import StartupError
+from ..ops import q8
 from ..stored import Stored
 from ..updates.hot_swap import WeightSource, WeightStore, same_values
 from .architecture import Architecture
@@ -29,7 +30,8 @@ class Fused(NamedTuple):
     parts: list[str]
 
     def split(self, whole: Tensor) -> dict[str, Tensor]:
-        matrices = whole.reshape(len(self.parts), -1, self.shape[2]).unbind()
+        row_shape = whole.shape[1:] if q8.is_packed(whole) else self.shape[2:]
+        matrices = whole.reshape(len(self.parts), -1, *row_shape).unbind()
         return dict(zip(self.parts, matrices, strict=True))
 
     def join(self, matrices: Iterable[Tensor]) -> Tensor:
@@ -105,6 +107,14 @@ class TransformersNames:
             return fused.join(map(self._store.read_weight, fused.parts))
         return self._store.read_weight(name)
 
+    def read_as_held(self, name: str) -> Tensor:
+        if (fused := self._fused.get(name)) is None:
+            return self._store.read_as_held(name)
+        parts = list(map(self._store.read_as_held, fused.parts))
+        if all(map(q8.is_packed, parts)):
+            return torch.cat(parts)
+        return fused.join(map(q8.as_floats, parts))
+
     def read_updated(self, names: Iterable[str], update: Mapping[str, Tensor]) -> Iterable[Tensor]:
         for name in names:
             if fused := self._fused.get(name):
@@ -168,4 +178,5 @@ class _Parts:
             return self._source.read(name)
         if name not in self._waiting:
             self._waiting |= self._fused[owner].split(self._source.read(owner))
-        return self._waiting.pop(name).to(self._types[name])
+        part = self._waiting.pop(name)
+        return part if q8.is_packed(part) else part.to(self._types[name])
