@@ -6,6 +6,7 @@ import errno
 import math
 import mmap
 import re
+import resource
 from pathlib import Path
 
 # gRPC, OpenMP and FBGEMM end the process if an allocation fails, so this much is left for them.
@@ -27,11 +28,23 @@ def require_room(size: int) -> None:
     Linux grants more memory than it has, and kills a process that goes on to use it. So work whose
     size a caller chooses asks here first.
     """
-    if size + _SPARE_BYTES <= available_bytes():
-        with contextlib.suppress(OSError):  # This finds the limits of the process itself.
-            mmap.mmap(-1, size + _SPARE_BYTES, flags=mmap.MAP_PRIVATE).close()
+    if size + _SPARE_BYTES <= min(available_bytes(), _left_under_own_limits()):
+        # A system that does not overcommit refuses this. It leaves the spare bytes alone, since
+        # other threads go on allocating meanwhile.
+        with contextlib.suppress(OSError):
+            mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE).close()
             return
     raise MemoryError(f"the server needs {size + _SPARE_BYTES} more bytes of memory")
+
+
+def _left_under_own_limits() -> float:
+    left = math.inf
+    for kind, key in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            with contextlib.suppress(OSError, ValueError):
+                used = _figure((_PROC / "self/status").read_text(), key) << 10
+                left = min(left, limit - used)
+    return left
 
 
 def is_shortage(error: BaseException) -> bool:

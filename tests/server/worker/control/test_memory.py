@@ -3,6 +3,7 @@ import itertools
 import json
 import resource
 from pathlib import Path
+from unittest import mock
 
 import grpc
 import pytest
@@ -173,6 +174,23 @@ def test_what_the_host_has_no_room_for_is_refused_before_it_arrives(tiny, tmp_pa
                 call()
             assert caught.value.code() is StatusCode.RESOURCE_EXHAUSTED
         assert own.state().weight_version == "default"
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"), [(resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize")]
+)
+def test_asking_for_room_never_takes_the_margin_itself(kind, key, tmp_path, monkeypatch):
+    """gRPC's threads allocate at any moment, and end the process if they cannot."""
+    (tmp_path / "self").mkdir()
+    (tmp_path / "self/status").write_text(f"{key}:\t  {100 << 10} kB\n")
+    limits, mapped = {kind: 200 << 20}, mock.Mock()
+    monkeypatch.setattr(memory, "_PROC", tmp_path)
+    monkeypatch.setattr(memory, "mmap", mapped)
+    monkeypatch.setattr(resource, "getrlimit", lambda of: [limits.get(of, resource.RLIM_INFINITY)])
+    memory.require_room(68 << 20)
+    with pytest.raises(MemoryError):
+        memory.require_room((68 << 20) + 1)
+    assert [call.args[1] for call in mapped.mmap.call_args_list] == [68 << 20]
 
 
 @pytest.mark.slow
