@@ -53,9 +53,9 @@ test-full:
 test-engines: setup
 	ENGINES="$(ENGINES)" $(BIN)/pytest tests/engines $(ARGS)
 
-# Installs nothing and needs no network.
+# Installs nothing and needs no network. It fails without a GPU, where the other tiers skip.
 test-gpu:
-	PYTHONPATH=python/client:python/server $(PYTHON) -m pytest tests/gpu
+	TEST_DEVICE=cuda PYTHONPATH=python/client:python/server $(PYTHON) -m pytest tests/gpu $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

@@ -63,8 +63,11 @@ def _flush(address: str) -> None:
             raise SystemExit("the server is busy")
 
 
-def time_workload(address: str, workload: Workload, vocab_size: int) -> Timing:
+def time_workload(
+    address: str, workload: Workload, vocab_size: int, sampling: GenerateOptions | None = None
+) -> Timing:
     options: GenerateOptions = {**GREEDY, "max_new_tokens": workload.new_tokens}
+    options.update(sampling or {})
     traces = run(address, [Call(prompt, options) for prompt in workload.prompts(vocab_size)])
     if any(len(trace.token_ids) != workload.new_tokens for trace in traces):
         raise SystemExit("a request ended early")

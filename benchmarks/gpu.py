@@ -1,4 +1,4 @@
-"""Workloads A to D on a GPU, through gRPC and on transformers, with random weights.
+"""Workloads on a GPU, with random weights: A to D beside transformers, and E to G without it.
 
 Needs no network. Each checkpoint is written to a temporary folder (16 GB for the 8B shape), and the
 GPU holds the model twice.
@@ -19,11 +19,26 @@ import torch
 import transformers
 
 from benchmarks import driver, servers, transformers_peer
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Timing, Workload
 from sglang_ref_server.checkpoint.tiny import tokenizer
+from sglang_ref_server.model.device import restrain_cudnn
+from sglang_scheduler import GenerateOptions
 
 BANDWIDTH_TARGET = 0.7
 RATIO_TARGET = 5
+STREAMS_TARGET = 25_000  # This is for E on the 1B shape, in tokens a second.
+_MANY = Workload(title="256 streams", requests=256, own_tokens=32, new_tokens=128, counts="output")
+ALL_WORKLOADS = WORKLOADS | {
+    "E": _MANY,
+    "F": replace(WORKLOADS["A"], title="one sampled"),
+    "G": replace(_MANY, title="256 sampled"),
+}
+_SAMPLING: dict[str, GenerateOptions] = {
+    "F": {"temperature": 0.8, "top_k": 50, "top_p": 0.95},
+    "G": {"temperature": 0.8, "top_p": 0.95},
+}
+# A workload starts no round after this long, so a slow run still ends within ten minutes.
+_WORKLOAD_SECONDS = 25
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -39,15 +54,16 @@ SHAPES = {
     "tiny": (300, 32, 64, 2, 4, 2, False),
 }
 _CONTEXT_TOKENS = 2048
-_POOL_TOKENS = 16384  # This fits any workload, and leaves the rest of the GPU to transformers.
+_POOL_TOKENS = 49152  # This fits any workload, and leaves the rest of the GPU to transformers.
 _BANDWIDTH_BYTES = {"cuda": 1 << 31, "cpu": 1 << 22}  # 2 GiB dwarfs a GPU's caches.
 _BANDWIDTH_PASSES = 10
+_Engine = Callable[[Workload], Timing]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1B", "8B"])
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=ALL_WORKLOADS, default=[*ALL_WORKLOADS])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", default="cuda", help="cuda or cuda:N")
     parser.add_argument("--ops", default="auto", help="the server's --ops")
@@ -55,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
     if options.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
-    workloads = {name: WORKLOADS[name] for name in options.workloads}
+    workloads = {name: ALL_WORKLOADS[name] for name in options.workloads}
     if options.tiny:
         options.device, options.shapes = "cpu", ["tiny"]
         workloads = {name: _shortened(workload) for name, workload in workloads.items()}
@@ -63,7 +79,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("torch sees no CUDA device; --tiny tries the script out on the CPU")
 
     device = torch.device(options.device)
-    on_gpu = device.type == "cuda"
+    if on_gpu := device.type == "cuda":
+        restrain_cudnn()  # transformers gets the server's settings.
     hardware = torch.cuda.get_device_name(device) if on_gpu else "CPU (these are not GPU figures)"
     print(f"{hardware}, torch {torch.__version__}, transformers {transformers.__version__}")
     bandwidth = measure_bandwidth(device)
@@ -90,27 +107,43 @@ def compare(
         flags = ("--device", device, "--ops", ops, "--max-total-tokens", _POOL_TOKENS)
         with servers.server(folder, *flags) as server:
             print(f"\n{shape}: {server.ready_line}")
-            print(f"{'median tokens/s':<18}{'server':>10}{'transformers':>14}{'ratio':>8}")
-            engines = (
-                partial(driver.time_workload, server.address, vocab_size=model.config.vocab_size),
-                partial(transformers_peer.time_workload, model),
-            )
+            refuse_fallback(server.ready_line, device, ops)
+            print(f"{'tokens/s':<18}{'rounds':>6}{'server':>10}{'transformers':>14}{'ratio':>8}")
+            ours = partial(driver.time_workload, server.address, vocab_size=model.config.vocab_size)
             speeds, ratios = {}, {}
             for name, workload in workloads.items():
-                # The first round warms both engines up.
-                _, *pairs = (
-                    [workload.tokens_per_s(engine(workload)) for engine in engines]
-                    for _ in range(rounds + 1)
-                )
-                speeds[name], peer = map(statistics.median, zip(*pairs, strict=True))
-                ratios[name] = statistics.median(ours / theirs for ours, theirs in pairs)
-                title = f"{name} {workload.title}"
-                print(f"{title:<18}{speeds[name]:>10.0f}{peer:>14.0f}{ratios[name]:>8.2f}")
+                engines: list[_Engine] = [partial(ours, sampling=_SAMPLING.get(name))]
+                if name in WORKLOADS:
+                    engines.append(partial(transformers_peer.time_workload, model))
+                runs = _measure(workload, engines, rounds)
+                speeds[name], *peers = map(statistics.median, zip(*runs, strict=True))
+                row = f"{name} {workload.title:<16}{len(runs):>6}{speeds[name]:>10.0f}"
+                if peers:
+                    ratios[name] = statistics.median(first / second for first, second in runs)
+                    row += f"{peers[0]:>14.0f}{ratios[name]:>8.2f}"
+                print(row, flush=True)
     if "A" in speeds:
         share = speeds["A"] * bytes_per_token(model, workloads["A"]) / bandwidth
         print(f"A: {share:.0%} of memory bandwidth (target {BANDWIDTH_TARGET:.0%})")
     if "B" in ratios:
         print(f"B: {ratios['B']:.2f} times transformers (target {RATIO_TARGET})")
+    if "E" in speeds:
+        print(f"E: {speeds['E']:,.0f} tokens a second (target {STREAMS_TARGET:,} on the 1B shape)")
+
+
+def refuse_fallback(ready_line: str, device: torch.device, ops: str) -> None:
+    wanted = "triton" if ops == "auto" and device.type == "cuda" else ops
+    if wanted != "auto" and f"ops={wanted}" not in ready_line.split():
+        raise SystemExit(f"the server fell back from the {wanted} ops; its log above says why")
+
+
+def _measure(workload: Workload, engines: Sequence[_Engine], rounds: int) -> list[list[float]]:
+    """Return each engine's tokens a second in each round, but for a first that warms them up."""
+    runs: list[list[float]] = []
+    deadline = time.monotonic() + _WORKLOAD_SECONDS
+    while len(runs) < 2 or (len(runs) <= rounds and time.monotonic() < deadline):
+        runs.append([workload.tokens_per_s(engine(workload)) for engine in engines])
+    return runs[1:]
 
 
 def random_model(shape: str, device: torch.device) -> Any:

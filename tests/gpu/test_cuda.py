@@ -24,10 +24,12 @@ def oracle(server):
     return Oracle(server.deployment.tokenizer_folder)
 
 
-def test_the_defaults_are_cuda_and_bfloat16(serve):
-    with serve("tiny", device="auto", max_total_tokens=None, context_length=256) as server:
+@pytest.mark.parametrize(("name", "dtype"), [("llama", "float16"), ("qwen3", "bfloat16")])
+def test_the_defaults_are_cuda_and_sglangs_type(serve, checkpoint, device, name, dtype):
+    asked = {"cuda": "auto", "cpu": "cpu"}[device]
+    with serve(checkpoint(name), device=asked, max_total_tokens=None) as server:
         backend = server.deployment.backend
-        assert (backend["device"], backend["dtype"]) == ("cuda", "bfloat16")
+        assert (backend["device"], backend["dtype"]) == (device, dtype)
         assert len(ask(server, sampling.PROMPT, 8).ids) == 8
 
 
@@ -44,9 +46,9 @@ def test_float32_holds_however_the_engine_runs(serve, checkpoint, scenario):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen2", "qwen3"])
 def test_half_precision_errs_no_more_than_twice_transformers(
-    serve, checkpoint, name, dtype, record_property
+    serve, checkpoint, device, name, dtype, record_property
 ):
-    record_property("ratio", parity.check_half_precision(serve, checkpoint(name), "cuda", dtype))
+    record_property("ratio", parity.check_half_precision(serve, checkpoint(name), device, dtype))
 
 
 def test_long_output_is_the_same_alone_in_a_batch_and_rescored(serve, checkpoint, record_property):

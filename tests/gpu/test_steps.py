@@ -14,7 +14,7 @@ from tests.support.oracle import Oracle
 from tests.support.parity import TIE
 from tests.support.servers import serve
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real_gpu")]
 RECIPE = "qwen3-biases-window"
 
 

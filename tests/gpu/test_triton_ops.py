@@ -9,7 +9,7 @@ every_type = pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"]
 
 
 @pytest.fixture(scope="module")
-def checks():
+def checks(real_gpu):
     """Imported late: a machine with no GPU may have no Triton either."""
     return importlib.import_module("tests.support.triton_checks")
 

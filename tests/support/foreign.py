@@ -97,3 +97,13 @@ def write_adapter(base, folder, seed=0, **settings):
     config = peft.LoraConfig(init_lora_weights=False, **settings)
     peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(folder)
     return folder
+
+
+def trained(folder, target, seed=1, dtype=torch.float32):
+    """Saves the folder's model with every weight moved, and returns its state."""
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    for weight in model.parameters():
+        weight += 0.05 * torch.randn_like(weight)
+    model.to(dtype).save_pretrained(target)
+    return model.state_dict()

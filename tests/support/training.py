@@ -4,13 +4,12 @@ import contextlib
 from types import SimpleNamespace
 
 import grpc
-import torch
 from safetensors.torch import save
-from transformers import AutoModelForCausalLM
 
 from sglang_scheduler.proto.admin import admin_pb2 as pb
 from sglang_scheduler.proto.admin import admin_pb2_grpc
 
+from .foreign import trained as trained
 from .servers import eventually, serve
 from .upstream import completes, request, rpc
 
@@ -26,16 +25,6 @@ def pieces(data, version="", size=50_001):
 
 def as_bytes(tensors):
     return save({name: tensor.contiguous().clone() for name, tensor in tensors.items()})
-
-
-def trained(folder, target, seed=1, dtype=torch.float32):
-    """Saves the folder's model with every weight moved, and returns its state."""
-    torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-    for weight in model.parameters():
-        weight += 0.05 * torch.randn_like(weight)
-    model.to(dtype).save_pretrained(target)
-    return model.state_dict()
 
 
 @contextlib.contextmanager

@@ -28,6 +28,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (gpu.free, 80 * GB))
     monkeypatch.setattr(devices, "name_ops", lambda *_: "torch")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     yield gpu
     torch.backends.cuda.enable_cudnn_sdp(True)
 
@@ -73,11 +74,12 @@ def test_a_dry_run_names_that_type_on_both_paths_and_for_gguf(gpu, checkpoint, t
     assert forecast(other).facts["dtype"] == "bfloat16"
 
 
-def test_attention_stays_off_cudnn(gpu):
+def test_cudnn_does_no_attention_and_rounds_no_float32(gpu):
     devices.choose_device("cpu")
     assert torch.backends.cuda.cudnn_sdp_enabled()
     devices.choose_device("cuda")
     assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert not torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.parametrize("workers", [1, 2, 4])

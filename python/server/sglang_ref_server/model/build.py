@@ -60,9 +60,9 @@ def convert_tokenizer(folder: Path) -> Path:
 
 
 def _need_transformers(reason: str) -> None:
-    if missing := [name for name in ("transformers", "PIL") if not importlib.util.find_spec(name)]:
+    if not importlib.util.find_spec("transformers"):
         raise StartupError(
-            f"{reason}, so the server needs {', '.join(missing)}. In the project's folder, run: "
+            f"{reason}, so the server needs transformers. In the project's folder, run: "
             'pip install ".[server]"'
         )
 

@@ -43,13 +43,15 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise StartupError(f"--device is {name}, but torch sees {count} CUDA devices")
     if device.type == "cuda":
-        avoid_cudnn_attention()
+        restrain_cudnn()
     return device
 
 
-def avoid_cudnn_attention() -> None:
-    """cuDNN plans anew for each shape, and each decode step has another number of keys."""
+def restrain_cudnn() -> None:
+    # Its attention plans anew for each shape, and each decode step has another number of keys.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    # By default its convolutions round float32 to 10 bits.
+    torch.backends.cudnn.allow_tf32 = False
 
 
 def choose_weight_type(name: str, device: torch.device, folder: Path) -> torch.dtype | None:

@@ -141,10 +141,10 @@ def _with_images(
     capabilities: Capabilities, model: Any, folder: Path, store: ModuleWeightStore
 ) -> Capabilities:
     """Add the image encoder, or else the reason why the model serves only text."""
-    from .images.encoder import ImageEncoder
-
     try:
         with loading.explained("prepare the model for images"):
+            from .images.encoder import ImageEncoder  # Only this needs Pillow.
+
             encoder = ImageEncoder(model, folder, store.guarded)
     except StartupError as error:
         _log.warning("only text is served: %s", error)
