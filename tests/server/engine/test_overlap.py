@@ -105,12 +105,14 @@ def test_planning_ahead_takes_work_out_of_the_next_plan():
 class Traced:
     """An engine with one request for three tokens, and the order of its steps and deliveries."""
 
-    def __init__(self, overlaps=True, failing_step=None, failing_token=None, **fields):
-        bench = Bench(capacity={"is_asynchronous": True})
+    def __init__(self, overlaps=True, failing_step=None, failing_token=None, delay_s=0, **fields):
+        bench = Bench(capacity={"is_asynchronous": True}, step_delay_s=delay_s)
+        self.ahead = []
         self.trace, self.crashed, ended = [], threading.Event(), queue.Queue()
 
         def run(plan, run=bench.runner.run):
             self.trace.append("begin")
+            self.ahead.append(plan.is_ahead)
             if self.trace.count("begin") == failing_step:
                 raise MemoryError
             outcomes = run(plan)
@@ -137,12 +139,19 @@ class Traced:
 
 
 def test_a_token_goes_out_while_the_next_step_runs_and_the_last_one_at_once():
-    assert " ".join(Traced().trace) == "begin end begin token end begin token end token"
+    traced = Traced()
+    assert " ".join(traced.trace) == "begin end begin token end begin token end token"
+    assert traced.ahead == [False, True, True]
 
 
-@pytest.mark.parametrize("why", [{"overlaps": False}, {"processor": lambda logits, _: logits}])
-def test_without_overlap_or_before_a_logit_processor_a_token_goes_out_first(why):
-    assert Traced(**why).trace == ["begin", "end", "token"] * 3
+@pytest.mark.parametrize(
+    "why",
+    [{"overlaps": False}, {"delay_s": 0.001}, {"processor": print}, {"constraint": LastToken()}],
+)
+def test_before_a_step_that_is_not_overlapped_the_last_token_goes_out(why):
+    traced = Traced(**why)
+    assert traced.trace == ["begin", "end", "token"] * 3
+    assert not any(traced.ahead)
 
 
 def test_a_step_that_fails_loses_no_token_of_the_step_before():

@@ -53,6 +53,7 @@ class Engine:
         self._scheduler = scheduler
         self._runner = runner
         self._overlaps = overlaps and runner.capacity.is_asynchronous
+        self._has_planned_ahead = False  # It was in the last step, and no wait has come since.
         self._repeats_steps = runner.capacity.abilities.repeats_steps
         self.read_pages = runner.read_pages  # Only the engine's thread may call it.
         self._probe = DeviceProbe(runner, scheduler.limits.max_length)
@@ -131,9 +132,11 @@ class Engine:
                 timeout_s = max(ready_since + delay_s - time.monotonic(), 0)
             else:
                 timeout_s = 0
+            goes_on = scheduler.can_step and not scheduler.limits.step_delay_s
+            self._has_planned_ahead &= goes_on
             if self._inbox.empty():
                 self._note_load()
-                if not (self._overlaps and scheduler.can_step and timeout_s == 0):
+                if not (self._overlaps and goes_on):
                     self._send_events(deliver)
             try:
                 command = self._inbox.get(timeout=timeout_s)
@@ -184,14 +187,16 @@ class Engine:
     @contextlib.contextmanager
     def _overlapped(self, plan: StepPlan, deliver: Deliver) -> Iterator[None]:
         """Give the plan the work to be done while it runs, and see that the events do go out."""
-        # A prompt or a logit processor may keep the runner busy for long before it waits.
-        if not all(span.decodes and not span.picks[0].process for span in plan.spans):
+        only_decodes = all(map(_decodes_freely, plan.spans))
+        plan.is_ahead, self._has_planned_ahead = self._has_planned_ahead and only_decodes, False
+        if not only_decodes:  # The runner may be busy for long before it waits.
             self._send_events(deliver)
         errors: list[Exception] = []
 
         def meanwhile() -> None:
             try:
                 self._scheduler.plan_ahead()  # This comes first, as the reader will want the GIL.
+                self._has_planned_ahead = True
                 self._send_events(deliver)
             except Exception as error:  # It must not pass for a failure of the step.
                 errors.append(error)
@@ -241,6 +246,10 @@ class Engine:
         events, changes = self._scheduler.take_events(), self._scheduler.take_cache_changes()
         if events or changes:
             deliver(events, changes)
+
+
+def _decodes_freely(span: Span) -> bool:
+    return span.decodes and span.picks[0].process is None and span.picks[0].allowed is None
 
 
 def _fault(error: Exception) -> Fault:

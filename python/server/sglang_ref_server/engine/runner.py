@@ -86,6 +86,8 @@ class StepPlan:
     state_copies: list[tuple[int, int]] = field(default_factory=list)
     # An asynchronous runner calls this when the step is under way, just before it waits for it.
     meanwhile: Callable[[], None] = field(default=lambda: None, compare=False)
+    # If set, the step was planned while the last one ran, and needed only that one's tokens.
+    is_ahead: bool = False
 
 
 class Outcome(NamedTuple):

@@ -31,6 +31,7 @@ class SimRunner:
         blank = bytes(STATE_BYTES * capacity.page_size)
         self._pages: defaultdict[int, array[int]] = defaultdict(lambda: array("Q", blank))
         self._slots: dict[int, int] = {}
+        self._ends_at = 0.0  # The last step's time was up at this `time.perf_counter`.
 
     def run(self, plan: StepPlan) -> list[Outcome]:
         began, pages, size = time.perf_counter(), self._pages, self.capacity.page_size
@@ -51,8 +52,7 @@ class SimRunner:
             kv = self._export(span) if span.exports_kv else b""
             outcomes.append(Outcome(tokens[start:end], vectors, kv))
         plan.meanwhile()
-        # Even a sleep of zero is useful, because it lets the event loop take the GIL.
-        time.sleep(max(began + self._seconds(plan.spans) - time.perf_counter(), 0))
+        self._wait_out(plan, began)
         return outcomes
 
     def read_pages(self, page_ids: Sequence[int]) -> bytes:
@@ -95,6 +95,15 @@ class SimRunner:
 
     def _export(self, span: Span) -> bytes:
         return self.read_pages(span.page_ids)[: (span.end - 1) * STATE_BYTES]
+
+    def _wait_out(self, plan: StepPlan, began: float) -> None:
+        seconds = self._seconds(plan.spans)
+        if plan.is_ahead:
+            # A device begins a queued step when the last one ends, and only one step is queued.
+            began = max(self._ends_at, began - seconds)
+        self._ends_at = began + seconds
+        # Even a sleep of zero is useful, because it lets the event loop take the GIL.
+        time.sleep(max(self._ends_at - time.perf_counter(), 0))
 
     def _seconds(self, spans: Sequence[Span]) -> float:
         prompts = [len(span.token_ids) for span in spans if not span.decodes]
