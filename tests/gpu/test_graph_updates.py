@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import graph_checks
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real_gpu")]
 
 
 @pytest.mark.parametrize("name", ["qwen3-biases-window", "qwen2"])
