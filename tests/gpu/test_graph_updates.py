@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import graph_checks
+from tests.support import graph_checks, plans
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real_gpu")]
 
@@ -18,3 +18,8 @@ def test_graphs_follow_a_head_that_is_no_longer_tied(checkpoint):
 
 def test_a_failed_capture_leaves_the_model_running_without_graphs(checkpoint):
     graph_checks.check_failed_capture(checkpoint("qwen2"), "cuda")
+
+
+def test_the_default_prefill_chunk_is_longer_than_on_the_cpu(checkpoint):
+    model = plans.load_model(checkpoint("qwen3"), device="cuda")
+    assert model.runner.capacity.prefill_tokens >= 2048

@@ -9,6 +9,7 @@ from sglang_ref_server.engine.request import Logprobs
 from sglang_ref_server.engine.runner import Pick, Span, StepPlan
 from sglang_ref_server.model.llama import cuda_graphs
 from sglang_ref_server.model.llama.architecture import EMBEDDING, HEAD
+from sglang_ref_server.model.llama.transformer import Transformer
 from sglang_ref_server.model.transfer import as_raw, as_tensor
 from tests.support import plans
 
@@ -22,6 +23,10 @@ def check_update_and_release(folder, device):
         updated = _decode(model)
         assert (updated - first).abs().max() > 0.01
         assert not captures.called
+        with mock.patch.object(
+            Transformer, "logits", side_effect=AssertionError("no graph's head")
+        ):
+            torch.testing.assert_close(_run(model, [9], 1), updated)
 
         weights.release_weights()
         weights.release_kv()
@@ -72,12 +77,12 @@ def _update(weights):
 
 def _decode(model):
     """Return a decode step's logprobs, which must be those of a prompt, where no graph runs."""
-    pick = Pick(position=1, sampling=plans.GREEDY, logprobs=Logprobs(token_ids=tuple(range(20))))
-
-    def run(token_ids, start):
-        (outcome,) = model.runner.run(StepPlan([Span(token_ids, start, [0], [pick])], []))
-        return torch.tensor(outcome.tokens[0].requested_logprobs)
-
-    prompted, decoded = run([5, 9], 0), run([9], 1)
+    prompted, decoded = _run(model, [5, 9], 0), _run(model, [9], 1)
     torch.testing.assert_close(decoded, prompted, atol=1e-4, rtol=0)
     return decoded
+
+
+def _run(model, token_ids, start):
+    pick = Pick(position=1, sampling=plans.GREEDY, logprobs=Logprobs(token_ids=tuple(range(20))))
+    (outcome,) = model.runner.run(StepPlan([Span(token_ids, start, [0], [pick])], []))
+    return torch.tensor(outcome.tokens[0].requested_logprobs)

@@ -57,6 +57,7 @@ def test_server_info_holds_the_settings_and_the_extensions(smollm):
     assert info.max_total_num_tokens == info.scheduler_info["max_total_num_tokens"] == 320
     assert f"{info.server_args['host']}:{info.server_args['port']:.0f}" == server.address
     assert (info.server_args["page_size"], info.server_args["context_length"]) == (16, 512)
+    assert info.server_args["chunked_prefill_size"] == 512  # The flag was not given.
     assert (info.server_type, info.active_requests, info.is_paused) == ("grpc", 0, False)
     assert info.start_time.ToSeconds() <= before <= info.last_receive_timestamp
     assert info.uptime_seconds > 0
