@@ -37,9 +37,13 @@ def test_attention_matches_torch_on_long_contexts(checks, dtype, spans):
     checks.check_attention("cuda", dtype, checks.Case(32, 8, 128, 16, spans))
 
 
-@pytest.mark.parametrize("vocab", [2, 129, 9000, 128256])
+@pytest.mark.parametrize("vocab", [2, 129, 9000])
 def test_a_draw_inverts_the_kept_tokens_cumulative_distribution(checks, vocab):
     checks.check_draws("cuda", vocab)
+
+
+def test_a_draw_matches_torch_on_a_real_vocabulary(checks):
+    checks.check_draws_against_torch("cuda")
 
 
 def test_a_draw_is_exact_at_the_edges(checks):

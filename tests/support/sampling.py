@@ -128,12 +128,12 @@ def check_adjustment(server, oracle, name, temperature):
     check_adjusted(oracle, answer, options)
 
 
-def check_draws(ops, chance, vocab, spread=1):
+def check_draws(ops, chance, vocab):
     """The draw op gives the first kept token, the last, and one between them."""
     rows = []
     for _ in range(12):
         digits = chance.choice([0, 3])  # Whole numbers put many ties at the cut.
-        logits = torch.tensor([round(chance.gauss(0, spread), digits) for _ in range(vocab)])
+        logits = torch.tensor([round(chance.gauss(0, 1), digits) for _ in range(vocab)])
         options = {
             "top_k": chance.choice([1, 128, 129, 3000, vocab, vocab]),
             "top_p": chance.choice([0.31, 0.93, 1.0]),

@@ -135,9 +135,15 @@ def check_attention(device, dtype, case, first_page=0):
 
 
 def check_draws(device, vocab):
-    # In a large and flat vocabulary, a token's share would be near float32's rounding.
-    spread = 1 if vocab < 10000 else 4
-    sampling.check_draws(Pair(device, "float32").ours, random.Random(vocab), vocab, spread)
+    sampling.check_draws(Pair(device, "float32").ours, random.Random(vocab), vocab)
+
+
+def check_draws_against_torch(device):
+    """A real vocabulary, whose logits tie as a half type's do."""
+    pair = Pair(device, "float32")
+    logprobs = (3 * pair.noise(3, 128256)).bfloat16().float().log_softmax(dim=1)
+    arguments = logprobs, [Sampling(top_p=0.9), Sampling(top_k=50), Sampling()], [0.3, 0.9, 0.6]
+    assert pair.ours.draw(*arguments).tolist() == pair.exact.draw(*arguments).tolist()
 
 
 def check_draw_edges(device):

@@ -42,6 +42,11 @@ def test_a_draw_inverts_the_kept_tokens_cumulative_distribution(interpreted, voc
 
 
 @pytest.mark.interop
+def test_a_draw_matches_torch_on_a_real_vocabulary(interpreted):
+    interpreted(checks.check_draws_against_torch, "cpu")
+
+
+@pytest.mark.interop
 def test_a_draw_is_exact_at_the_edges(interpreted):
     interpreted(checks.check_draw_edges, "cpu")
 
