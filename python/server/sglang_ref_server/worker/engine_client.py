@@ -1,7 +1,6 @@
 """The engine as the event loop sees it."""
 
 import asyncio
-import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from functools import partial
@@ -18,6 +17,7 @@ from .calls import OpenCall, OpenCalls, Submission
 from .drain import Drain
 from .errors import CallError, ErrorKind, NoValidToken
 from .generation.pending import PendingRequest
+from .pacing import Pacer
 from .telemetry.cache_feed import CacheFeed
 from .telemetry.request_log import Observer, RequestLog
 from .timeouts import is_set_within, within
@@ -27,8 +27,6 @@ T = TypeVar("T")
 SHUTTING_DOWN = "the server is shutting down"
 
 _HEALTH_TIMEOUT_S = 20.0  # SGLang waits as long.
-# An engine whose steps take no time would otherwise starve the event loop of the interpreter.
-_STEPS_AHEAD = 2
 _RELEASED = {"kv_cache": Suspension.KV_RELEASED, "weights": Suspension.WEIGHTS_RELEASED}
 _KINDS = {
     Cause.QUEUE_FULL: ErrorKind.EXHAUSTED,
@@ -45,7 +43,7 @@ class EngineClient:
     It belongs to the event loop, and is the only bridge to the engine's thread.
     """
 
-    def __init__(self, core: Engine, calls: OpenCalls, drain: Drain) -> None:
+    def __init__(self, core: Engine, calls: OpenCalls, drain: Drain, pacer: Pacer) -> None:
         self.core = core
         self.cache_feed = CacheFeed()
         self.observer: Observer | None = None
@@ -53,16 +51,15 @@ class EngineClient:
         self.crashed = False
         self.last_output_at = 0.0
         self.open_requests = 0
-        self._calls, self._drain = calls, drain
+        self._calls, self._drain, self._pacer = calls, drain, pacer
         self._by_request: dict[Request, OpenCall] = {}  # Ids may repeat, so events need this.
         self._preparing: set[asyncio.Task[None]] = set()
         self._idle = asyncio.Event()
         self._idle.set()
-        loop, deliveries = asyncio.get_running_loop(), threading.Semaphore(_STEPS_AHEAD)
+        loop = asyncio.get_running_loop()
 
         def deliver(events: Sequence[Event], changes: Sequence[CacheChange]) -> None:
-            deliveries.acquire()
-            loop.call_soon_threadsafe(deliveries.release)
+            pacer.wait_for_loop(len(events), core.load.running)
             loop.call_soon_threadsafe(self._dispatch, events, changes)
 
         core.start(deliver, crashed=lambda: loop.call_soon_threadsafe(self._on_crash))
@@ -197,6 +194,7 @@ class EngineClient:
         self._by_request[request] = call
         self.open_requests += 1
         self._idle.clear()
+        self._pacer.note_arrival()
         if pending.prepare is None:
             self.core.post(lambda scheduler: scheduler.add(request))
         else:

@@ -37,6 +37,7 @@ from .generation.params import SGLANG, EmbedParams, GenerateParams, Semantics
 from .generation.pending import PendingRequest
 from .generation.requests import RequestBuilder
 from .generation.transcript import TextFormat, Transcript
+from .pacing import Pacer
 from .scripting.interceptor import Interceptor
 from .sessions.sessions import Sessions
 from .sessions.turn_call import TurnCall
@@ -65,7 +66,8 @@ class Worker:
         self.deployment, self.adapters = deployment, adapters
         self._calls, self._drain = OpenCalls(), Drain()
         self._requests = RequestBuilder(deployment, adapters)
-        self.engine = engine = EngineClient(core, self._calls, self._drain)
+        pacer = Pacer(takes_turns=deployment.capacity.holds_interpreter)
+        self.engine = engine = EngineClient(core, self._calls, self._drain, pacer)
         self._aborts = Aborts(self._calls, engine)
         self.cache_feed = engine.cache_feed
         self.scripting = Interceptor(deployment, self._calls, has_in_band_errors)
