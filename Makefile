@@ -116,6 +116,7 @@ bench: setup
 	$(INSTALL) --group bench
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.transformers_path
 
 # Installs nothing and needs no network.
 bench-gpu:

@@ -180,7 +180,7 @@ def test_the_start_does_not_trust_the_type_in_config_json(checkpoint, tmp_path, 
         ({"enable_return_routed_experts": True}, "needs a mixture of experts"),
         ({"context_length": 513}, "the model has 512 positions"),
         ({"max_total_tokens": 2**31 - 1}, "free memory holds"),
-        ({"ops": "native-portable"}, "runs on transformers"),
+        ({"ops": "triton"}, "runs on transformers"),
     ],
 )
 def test_flags_that_the_start_refuses_are_refused_alike(flags, reason):

@@ -23,6 +23,7 @@ class Forecast:
     quantisation: str = "none"
     weight_bytes: int = 0  # This holds if the files have the type that config.json states.
     least_weight_bytes: int = 0  # This holds whatever the files have.
+    loading_bytes: int = 0  # The weights take this much before they are packed, if that is more.
     peak_bytes: int = 0  # The host has this much in use while the model loads.
     token_bytes: int | None = None  # None means that only a load can tell.
     state_bytes: int = 0
@@ -33,6 +34,8 @@ class Forecast:
 
     def check(self, config: ServerConfig, weight_bytes: int) -> Capacity | None:
         """Refuse a model that would not start with such weights, or else size its cache."""
+        if self.free_bytes is not None and self.loading_bytes > self.free_bytes:
+            raise StartupError(self._shortage(1, self.loading_bytes, " while they load"))
         if self.free_bytes is not None and weight_bytes * config.workers > self.free_bytes:
             raise StartupError(self._shortage(config.workers, weight_bytes))
         if config.lora_paths and not self.takes_adapters:
@@ -45,9 +48,9 @@ class Forecast:
         refuse_conflicts(config, self.generates, capacity)
         return capacity
 
-    def _shortage(self, workers: int, weight_bytes: int) -> str:
+    def _shortage(self, workers: int, weight_bytes: int, when: str = "") -> str:
         assert self.free_bytes is not None
-        needed = in_units(weight_bytes * workers) + f" for {workers} workers" * (workers > 1)
+        needed = in_units(weight_bytes * workers) + f" for {workers} workers" * (workers > 1) + when
         fitting = self.free_bytes // weight_bytes
         remedies = (f"--workers {fitting}" if fitting else "", self.advice, "a smaller model")
         return (

@@ -76,8 +76,8 @@ def test_a_checkpoints_own_code_is_never_run(gpt2):
     assert not (gpt2 / "ran").exists()
 
 
-def test_pickles_missing_tensors_and_native_ops_are_refused(gpt2):
-    assert "runs on transformers" in refusal(gpt2, ops="native-portable")
+def test_pickles_missing_tensors_and_triton_ops_are_refused(gpt2):
+    assert "runs on transformers" in refusal(gpt2, ops="triton")
     tensors = {name: t.clone() for name, t in load_file(gpt2 / "model.safetensors").items()}
     torch.save(tensors, gpt2 / "pytorch_model.bin")
     del tensors["transformer.ln_f.bias"]

@@ -23,10 +23,12 @@ from ..updates.hot_swap import HotSwapper
 from . import loading
 from .causal import CausalModel
 from .encoder import EncoderRunner, usable_positions
-from .forecast import forecast
+from .forecast import forecast, uses_kernels
 from .inputs import embeds_per_layer
+from .native.substitution import substitute
 from .pairs import PairTokenizer
 from .pooling import Transform, default_pooling, read_pooling, warn_of_unused_modules
+from .probe import single_pass_check
 from .sentence_folder import Cut, Fetch, SentenceFolder
 from .weight_store import ModuleWeightStore, detach_from_checkpoint
 
@@ -35,7 +37,7 @@ _log = logging.getLogger(__name__)
 
 def select_loader(config_folder: Path, config: ServerConfig, fetch: Fetch) -> Loader:
     settings, task = loading.read_config(config_folder)
-    if config.ops not in ("auto", "torch"):
+    if config.ops == "triton":
         raise StartupError(f"--ops is {config.ops}, but {settings.model_type} runs on transformers")
     two_way_key = loading.two_way_key(config_folder) if task in ("generate", "vision") else None
     if two_way_key and not (task == "generate" and config.is_embedding):
@@ -60,8 +62,9 @@ def _load(
     tokenizer_folder: Path,
 ) -> LoadedModel:
     device = devices.choose_device(config.device)
-    torch.set_num_threads(config.threads or default_threads())
     weight_type = devices.choose_weight_type(config.dtype, device, folder)
+    kernels: Any = devices.choose_ops(config, device, weight_type) if uses_kernels(config) else None
+    torch.set_num_threads(config.threads or default_threads())  # torch computes all the rest.
     model = loading.load_model(folder, settings, task, device, weight_type)
     detach_from_checkpoint(model)
     context_length = choose_context(
@@ -72,7 +75,7 @@ def _load(
     runner: Runner
     causal: CausalModel | None = None
     if task in ("generate", "vision"):
-        causal, ops = CausalModel(model), TorchOps(device, model.dtype)
+        causal, ops = CausalModel(model, kernels), kernels or TorchOps(device, model.dtype)
         capacity = size_pool(
             device,
             context_length,
@@ -113,6 +116,10 @@ def _load(
         elif task == "encode":
             pool = default_pooling(is_encoder=loading.is_bidirectional(settings))
         tokens = config.max_total_tokens or min(config.max_running_requests * context_length, 2**30)
+        if kernels:
+            with loading.explained(f"run {type(model).__name__}"):
+                check = single_pass_check(model, context_length)
+            substitute(model, model.base_model, kernels, check)
         runner = EncoderRunner(model, pool, cut, tokens)
         labels = [str(name) for _, name in sorted(settings.id2label.items()) if pool is None]
         capabilities = dataclasses.replace(

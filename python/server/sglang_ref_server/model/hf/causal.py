@@ -7,7 +7,7 @@ each architecture's masks and position schemes apply unchanged.
 import contextlib
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,11 +19,15 @@ from .decoder import Decoder
 from .inputs import decoder_inputs
 from .loading import explained
 from .lora_hooks import LoraHooks
+from .native.substitution import substitute, weight_bytes
 from .paged_cache import PagedCache
 from .passes import Batching, passes
 from .pools import Pools
 from .probe import choose_batching
 from .routers import RouterHooks
+
+if TYPE_CHECKING:
+    from ..ops.native import NativeOps
 
 # Spans that run together gather at most this much recurrent state, unless one alone has more.
 _GROUP_STATE_BYTES = 1 << 30
@@ -33,20 +37,23 @@ class CausalModel:
     """A transformers model as the runner's `Model`, on the engine's thread.
 
     What the model keeps for each token is in pages, and its recurrent state is in slots. The
-    constructor refuses a model for which that changes the answer.
+    constructor refuses a model for which that changes the answer. Given `kernels`, it hands the
+    model's matrices to them.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, kernels: "NativeOps | None" = None) -> None:
         self._decoder = Decoder(model)
         self._hooks = LoraHooks(model, self._decoder.layers)
         self._router: RouterHooks | None = None
         self.lora_targets: Targets = self._hooks.targets
         self.vocab_size = self._decoder.vocab_size
-        self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         with explained(f"run {type(model).__name__} on a cache"), torch.inference_mode():
             layout = CacheLayout(self._decoder)
             fastest = _fastest_batching(model.config.get_text_config(), layout)
-            self.batching = choose_batching(self._decoder, layout, self._forward, fastest)
+            self.batching, check = choose_batching(self._decoder, layout, self._forward, fastest)
+        if kernels:
+            substitute(model, self._decoder.layers, kernels, check)
+        self.weight_bytes = weight_bytes(model)
         self.token_bytes, self.state_bytes = layout.token_bytes, layout.state_bytes
         self._pools = Pools(layout, 0, 1, 0)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...engine.runner import Capacity, Outcome, Span, StepPlan
 from ..device import shortage_as_memory_error
 from ..transfer import to_floats, upload
+from .native.substitution import weight_bytes
 from .pooling import Transform
 from .sentence_folder import Cut
 
@@ -37,7 +38,7 @@ class EncoderRunner:
             page_count=-(-tokens // _PAGE_SIZE),
             page_size=_PAGE_SIZE,
             whole_prompts=True,
-            weight_bytes=sum(parameter.nbytes for parameter in model.parameters()),
+            weight_bytes=weight_bytes(model),
         )
 
     def read_pages(self, page_ids: Sequence[int]) -> bytes:

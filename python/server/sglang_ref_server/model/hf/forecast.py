@@ -18,12 +18,21 @@ from .cache_layout import CacheLayout
 from .decoder import Decoder
 from .encoder import usable_positions
 from .images.families import FAMILIES
+from .native.substitution import matrices
 from .routers import sparse_blocks
 
 _log = logging.getLogger(__name__)
 
 # A smaller model loads soon enough that the start need not measure its cache beforehand.
 _WORTH_A_PASS_BYTES = 1 << 30
+
+
+def uses_kernels(config: ServerConfig) -> bool:
+    """Whether the model's matrices go to the C kernels. It refuses ops that the device lacks."""
+    device = devices.choose_device(config.device)
+    if device.type != "cpu" and config.ops in ("auto", "torch"):
+        return False
+    return devices.name_ops(config, device, torch.float32).startswith("native")
 
 
 def forecast(settings: Any, task: loading.Task, config: ServerConfig, folder: Path) -> Forecast:
@@ -35,14 +44,22 @@ def forecast(settings: Any, task: loading.Task, config: ServerConfig, folder: Pa
         config, usable_positions(model, loading.max_positions(settings))
     )
     parameters = list(model.parameters())
-    size = sum(parameter.nbytes for parameter in parameters)
+    size = least_size = loading_size = sum(parameter.nbytes for parameter in parameters)
     # Each tensor is copied once it is loaded. Dequantised experts all wait to be fused.
     extra = max(parameter.nbytes for parameter in parameters)
     if quantisation := read_quantisation(folder):
         extra += sum(parameter.nbytes for parameter in parameters if parameter.dim() > 2)
 
+    if uses_kernels(config):
+        least_size -= _packed_values(model, is_causal) * 2
+        stated = None if quantisation else settings.dtype
+        if (weight_type if config.dtype != "auto" else stated) in (torch.float16, torch.bfloat16):
+            size = least_size
+
     layout = (
-        _layout(model) if is_causal and (config.dry_run or size > _WORTH_A_PASS_BYTES) else None
+        _layout(model)
+        if is_causal and (config.dry_run or loading_size > _WORTH_A_PASS_BYTES)
+        else None
     )
 
     def size_cache(taken: int) -> Capacity | None:
@@ -66,14 +83,21 @@ def forecast(settings: Any, task: loading.Task, config: ServerConfig, folder: Pa
         images=_images(settings.model_type) if task == "vision" else "no",
         quantisation=quantisation.name if quantisation else "none",
         weight_bytes=size,
-        least_weight_bytes=size,
-        peak_bytes=size + extra,
+        least_weight_bytes=least_size,
+        loading_bytes=loading_size if loading_size > least_size else 0,
+        peak_bytes=loading_size + extra,
         token_bytes=layout.token_bytes if layout else None if is_causal else 0,
         state_bytes=layout.state_bytes if layout else 0,
         free_bytes=devices.most_free_bytes(device),
         advice=advice,
         size_pool=size_cache,
     )
+
+
+def _packed_values(model: Any, is_causal: bool) -> int:
+    layers = Decoder(model).layers if is_causal else model.base_model
+    weights = {getattr(module, name) for module, name, _ in matrices(model, layers)}
+    return sum(map(torch.numel, weights))
 
 
 def _layout(model: Any) -> CacheLayout | None:

@@ -37,8 +37,9 @@ class LoraHooks:
             yield
 
     def _to_device(self, pairs: dict[str, tuple[Tensor, Tensor]]) -> dict[str, list[Tensor]]:
+        weights = {name: self._layers[name].weight for name in pairs}
         return {
-            name: [half.to(self._layers[name].weight) for half in pair]
+            name: [half.to(weights[name].device, weights[name].dtype) for half in pair]
             for name, pair in pairs.items()
         }
 

@@ -1,5 +1,6 @@
 """The start-up probe: a model must answer from our cache as it does in a single pass."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -7,6 +8,7 @@ import math
 import random
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,16 +45,19 @@ _FORK_STEP = 1  # Before this step, the third sequence starts again as a copy of
 
 def choose_batching(
     decoder: Decoder, layout: CacheLayout, forward: Forward, fastest: Batching
-) -> Batching:
-    """Return the fastest way to run the model that gives the right answer, or refuse the model."""
+) -> tuple[Batching, Callable[[], bool]]:
+    """Return the fastest way to run the model that gives the right answer, or refuse the model.
+
+    The function that comes with it tells whether the model still gives its present answer.
+    """
     name, tolerance = type(decoder.model).__name__, _TOLERANCE[decoder.model.dtype]
-    distances = _distances(_Probe(decoder, layout, forward), fastest)
+    distances = _distances(probe := _Probe(decoder, layout, forward), fastest)
     if min(distances.values()) > tolerance and layout.has_indexer:
         # Which of two tied tokens an indexer picks depends on the length of the pass. If that is
         # all that differs, the passes of transformers' `generate` give its answer every time.
         with _StableTopK():
             unpadded = dataclasses.replace(fastest, pads_below=0, as_generate=True)
-            distances = _distances(_Probe(decoder, layout, forward), unpadded)
+            distances = _distances(probe := _Probe(decoder, layout, forward), unpadded)
     best = min(distances.values())
     if best == math.inf:
         raise StartupError(f"{name} gives logits that are not finite")
@@ -69,7 +74,22 @@ def choose_batching(
         _log.warning("%s goes on from a cache one token at a time, which is slow", name)
     if way.pads_below < fastest.pads_below:
         _log.warning("%s cannot be padded, so fewer requests share a pass", name)
-    return way
+
+    def is_unchanged() -> bool:
+        with _StableTopK() if way.as_generate else contextlib.nullcontext():
+            return probe.distance(way) <= min(max(limit, _NOISE_FACTOR * distances[way]), tolerance)
+
+    return way, is_unchanged
+
+
+def single_pass_check(model: Any, context_length: int) -> Callable[[], bool]:
+    """Return a function that tells whether an encoder still gives its present answer."""
+    vocabulary = range(min(len(model.get_input_embeddings().weight), 200))
+    ids = torch.tensor([random.Random(0).choices(vocabulary, k=min(_SHORTEST, context_length))])
+    run = partial(model, input_ids=ids, attention_mask=torch.ones_like(ids))
+    with torch.inference_mode():
+        wanted = run()[0]
+    return lambda: bool((run()[0] - wanted).norm() <= _EXACT * wanted.norm())
 
 
 def _distances(probe: "_Probe", fastest: Batching) -> dict[Batching, float]:

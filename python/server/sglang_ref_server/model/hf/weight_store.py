@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from ...backend import InputError, NoMemoryError
+from ..ops import Embedding
 from ..stored import index_tensors
 from ..updates.hot_swap import WeightSource, same_values
 from .causal import CausalModel
+from .native.packed import PackedWeight
 from .weight_names import Place, is_skipped, places_on_disk
 
 _log = logging.getLogger(__name__)
@@ -23,10 +25,11 @@ _log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 _Types = dict[Place, torch.dtype]
+_Repacked = tuple[list[Embedding], _Types]
 
 
 class ModuleWeightStore:
-    """The `WeightStore` of a transformers model. It overwrites parameters in place.
+    """The `WeightStore` of a transformers model. It overwrites plain parameters in place.
 
     A tensor may have its name in memory or one on disk, where it is often a part of a parameter.
     Changes come from the engine's thread. A lock keeps them apart from `guarded` work on other
@@ -38,6 +41,7 @@ class ModuleWeightStore:
     ) -> None:
         self._load, self._causal = load, causal
         self._parameters = _floats(model)
+        self._packed = {n: t for n, t in self._parameters.items() if isinstance(t, PackedWeight)}
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._parameters.items()}
         first_names: dict[int, str] = {}
         self._in_memory = {  # Tied names all map to the first of them.
@@ -140,11 +144,29 @@ class ModuleWeightStore:
 
     def prepare_weights(self, source: WeightSource, names: Collection[str]) -> Callable[[], None]:
         given = [name for name in self.shapes | self.disk_shapes if name in source]
-        return partial(self._overwrite, source, given)
+        plain: list[str] = []
+        packed: dict[str, list[str]] = defaultdict(list)
+        for name in given:
+            owner = (self._in_memory.get(name) or self._on_disk[name]).owners[0]
+            (packed[owner] if owner in self._packed else plain).append(name)
+        repacked = {owner: self._repack(owner, source, parts) for owner, parts in packed.items()}
+        return partial(self._overwrite, source, plain, repacked)
 
-    def _overwrite(self, source: WeightSource, names: Collection[str]) -> None:
-        arrived: dict[str, dict[Place, torch.dtype]] = defaultdict(dict)
+    def _repack(self, owner: str, source: WeightSource, names: Collection[str]) -> _Repacked:
+        """A packed weight's type depends on its values, so it cannot be overwritten in place."""
+        parts = [(self._place(name, tensor := source.read(name)), tensor) for name in names]
+        whole = self._patched([owner], parts)[owner] if parts[0][0].cut else parts[0][1]
+        return self._packed[owner].pack(whole), {place: tensor.dtype for place, tensor in parts}
+
+    def _overwrite(
+        self, source: WeightSource, names: Collection[str], repacked: Mapping[str, _Repacked]
+    ) -> None:
+        arrived: dict[str, _Types] = defaultdict(dict)
         with self._in_use:
+            for owner, (matrices, types) in repacked.items():
+                self._packed[owner].matrices = matrices
+                if not self._is_dropped:
+                    arrived[owner] = types
             for name in names:
                 place = self._place(name, tensor := source.read(name))
                 parameter = self._parameters[place.owners[0]]
@@ -193,7 +215,10 @@ class ModuleWeightStore:
         with self._in_use:
             self._is_dropped = True
             for tensor in self._parameters.values():
-                tensor.untyped_storage().resize_(0)
+                if isinstance(tensor, PackedWeight):
+                    tensor.matrices = []
+                else:
+                    tensor.untyped_storage().resize_(0)
 
     def allocate_kv(self) -> None:
         if self._causal is not None:

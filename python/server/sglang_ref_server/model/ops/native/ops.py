@@ -178,6 +178,19 @@ class NativeOps:
         _kernels.scale(self._machine.handle, address(x), rows, width, factor)
         return x
 
+    def delta_rule(self, states: Tensor, *inputs: Tensor) -> Tensor:
+        """Run gated linear attention, and update `states`. kernels.h describes the inputs."""
+        queries, keys, values, decays, betas = inputs
+        samples, tokens, key_heads, key_dim = keys.shape
+        heads, value_dim = values.shape[2:]
+        assert queries.shape == keys.shape and heads % key_heads == 0
+        assert values.shape[:3] == decays.shape == betas.shape == (samples, tokens, heads)
+        assert states.shape == (samples, heads, key_dim, value_dim)
+        out = self._machine.floats(*values.shape)
+        sizes = samples, tokens, key_heads, heads, key_dim, value_dim
+        _kernels.delta_rule(self._machine.handle, *map(address, (states, *inputs, out)), *sizes)
+        return out
+
     def log_softmax(self, logits: Tensor, temperatures: Sequence[float]) -> Tensor:
         rows, width = logits.shape
         assert len(temperatures) == rows

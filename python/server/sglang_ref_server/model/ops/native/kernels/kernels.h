@@ -125,6 +125,15 @@ typedef struct {
 } Attention;
 
 typedef struct {
+    float *states; /* The op updates these: [sample, head, key_dim, value_dim]. */
+    const float *queries, *keys; /* [sample, token, key head, key_dim] */
+    const float *values;         /* [sample, token, head, value_dim], as is `out` */
+    const float *decays, *betas; /* [sample, token, head] */
+    float *out;
+    size_t samples, tokens, key_heads, heads, key_dim, value_dim;
+} DeltaRule;
+
+typedef struct {
     const float *logits, *temperatures;
     float *out;
     size_t rows, width;
@@ -162,6 +171,7 @@ typedef struct {
     bool (*mix_experts)(Pool *, const Mixture *);
     bool (*rotate_and_store)(Pool *, const Rotary *);
     bool (*attend)(Pool *, const Attention *);
+    bool (*delta_rule)(Pool *, const DeltaRule *);
     bool (*log_softmax)(Pool *, const LogSoftmax *);
     bool (*draw)(Pool *, const Draw *);
     bool (*top)(Pool *, const Top *);

@@ -144,6 +144,9 @@ BINDING(rotate_and_store, Rotary, "(nnnn)nn(nn)(nnnn)f", CACHE, &op.qkv, &op.que
         &op.query_norm, &op.key_norm, &op.rope_table, &op.positions, &op.slots, &op.rows, &op.eps)
 BINDING(attend, Attention, "(nnnn)nn(nnnnnn)n", CACHE, &op.queries, &op.out, &op.first_rows,
         &op.lengths, &op.page_table, &op.spans, &op.table_width, &op.page_size, &op.window)
+BINDING(delta_rule, DeltaRule, "nnnnnnnnnnnnn", &op.states, &op.queries, &op.keys, &op.values,
+        &op.decays, &op.betas, &op.out, &op.samples, &op.tokens, &op.key_heads, &op.heads,
+        &op.key_dim, &op.value_dim)
 BINDING(log_softmax, LogSoftmax, "nnnnn", &op.logits, &op.temperatures, &op.out, &op.rows,
         &op.width)
 BINDING(draw, Draw, "nnnnn", &op.logprobs, &op.options, &op.out, &op.rows, &op.width)
@@ -166,7 +169,7 @@ static PyMethodDef methods[] = {
     METHOD(silu_gate),        METHOD(attend),      METHOD(rotate_and_store),
     METHOD(log_softmax),      METHOD(draw),        METHOD(top),
     METHOD(gelu_gate),        METHOD(scale),       METHOD(add_rms_norm),
-    METHOD(describe_expert),  METHOD(mix_experts),
+    METHOD(describe_expert),  METHOD(mix_experts), METHOD(delta_rule),
     METHOD(record),           METHOD(replay),      {NULL},
 };
 

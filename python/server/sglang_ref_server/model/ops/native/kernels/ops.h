@@ -18,6 +18,7 @@ USE_TARGET(TARGET)
 #endif
 
 #include "attention.h"
+#include "delta_rule.h"
 #include "draw.h"
 #include "experts.h"
 #include "gate.h"
@@ -47,6 +48,7 @@ const Kernels KERNELS = {
     .mix_experts = mix_experts,
     .rotate_and_store = rotate_and_store,
     .attend = attend,
+    .delta_rule = delta_rule,
     .log_softmax = log_softmax,
     .draw = draw,
     .top = top,

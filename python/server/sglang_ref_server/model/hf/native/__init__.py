@@ -1,0 +1,1 @@
+"""Puts the C kernels under a transformers model on a CPU."""

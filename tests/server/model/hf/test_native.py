@@ -1,0 +1,135 @@
+"""Models on transformers compute on the C kernels, and answer as they do on torch."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
+
+from sglang_ref_server.model.hf.causal import CausalModel
+from sglang_ref_server.model.hf.native import experts
+from sglang_ref_server.model.hf.native.packed import PackedWeight
+from sglang_ref_server.model.hf.weight_store import ModuleWeightStore, detach_from_checkpoint
+from sglang_ref_server.model.ops import native
+from sglang_ref_server.model.transfer import as_raw, as_tensor
+from sglang_ref_server.model.updates.hot_swap import HotSwapper
+from tests.support import zoo
+from tests.support.answers import ask
+from tests.support.oracle import Oracle
+from tests.support.servers import serve
+
+pytestmark = pytest.mark.thorough
+
+GPT2 = zoo.IDS | {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 64}
+IDS = torch.arange(5, 25)[None]
+
+
+@pytest.fixture(scope="module")
+def ops():
+    return native.NativeOps(native.instruction_sets()[0], 2)
+
+
+def packed_names(model):
+    return {name for name, each in model.state_dict(keep_vars=True).items() if is_packed(each)}
+
+
+def is_packed(weight):
+    return isinstance(weight, PackedWeight)
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("gpt2", ["lm_head.weight", "transformer.wte.weight", "transformer.h.0.mlp.c_fc.weight"]),
+        ("qwen3_next", ["model.layers.0.mlp.experts.down_proj"]),
+        ("gpt_oss", ["model.layers.0.mlp.experts.gate_up_proj"]),
+        ("llama4_text", ["model.layers.0.feed_forward.experts.gate_up_proj"]),
+    ],
+)
+def test_layers_experts_and_heads_are_packed(kind, names, ops):
+    model = zoo.build(kind, **GPT2 if kind == "gpt2" else {})
+    expected = model(IDS).logits
+    CausalModel(model, ops)
+    assert packed_names(model) >= set(names)
+    torch.testing.assert_close(model(IDS).logits, expected, atol=1e-4, rtol=0)
+    assert not any(each.was_unpacked for each in filter(is_packed, model.parameters()))
+
+
+def test_an_image_tower_stays_on_torch(ops):
+    CausalModel(model := zoo.build("qwen3_5"), ops)
+    assert packed_names(model) and not any("visual" in name for name in packed_names(model))
+
+
+def test_a_weight_that_model_code_reads_stays_on_torch(ops):
+    model = zoo.build("gpt2", **GPT2)
+    layer = model.transformer.h[1].mlp.c_proj
+    layer.forward = lambda x: torch.einsum("bti,io->bto", x, layer.weight) + layer.bias
+    expected = model(IDS).logits
+    CausalModel(model, ops)
+    assert not is_packed(layer.weight) and is_packed(model.transformer.h[0].mlp.c_proj.weight)
+    torch.testing.assert_close(model(IDS).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("fault", [lambda _, x, *__: x * 0, None], ids=["differs", "raises"])
+def test_a_wrong_substitution_is_undone(fault, ops, monkeypatch, caplog):
+    monkeypatch.setattr(experts, "forward", lambda *arguments: fault(*arguments))
+    model = zoo.build("qwen3_next")
+    expected = model(IDS).logits
+    CausalModel(model, ops)
+    assert not packed_names(model) and "so torch runs it" in caplog.text
+    assert torch.equal(model(IDS).logits, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_keep_their_files_16_bits_unless_torch_is_asked_for(dtype, tmp_path):
+    folder, sizes = zoo.write(zoo.build("gpt2", **GPT2).to(dtype), tmp_path), {}
+    for name in ("native-portable", "torch"):
+        with serve(folder, ops=name, threads=1) as server:
+            assert server.deployment.backend["ops"] == "transformers"
+            sizes[name] = server.deployment.capacity.weight_bytes
+            Oracle(folder).check(ask(server, [3, 4, 5], 4))
+    assert 0.5 < sizes["native-portable"] / sizes["torch"] < 0.6
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3_next", "gpt_oss"])
+def test_packed_weights_are_updated_read_and_released(kind, ops, tmp_path):
+    """16-bit weights are replaced by wider ones, in buckets that split the layers' experts."""
+    old, new = (zoo.build(kind, seed, **GPT2 if kind == "gpt2" else {}) for seed in (0, 1))
+    old.bfloat16().save_pretrained(tmp_path / "old")
+    new.save_pretrained(tmp_path / "new")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "old", dtype=torch.float32)
+    detach_from_checkpoint(model.requires_grad_(False))
+    store = ModuleWeightStore(model, tmp_path / "old", None, CausalModel(model, ops))
+    weights = HotSwapper(store, torch.device("cpu"), None)
+    files = load_file(tmp_path / "new" / "model.safetensors")
+    for start in range(3):
+        staged = weights.stage({n: as_raw(files[n].clone()) for n in sorted(files)[start::3]})
+        swap = weights.prepare_swap(staged, with_checksum=True)
+        swap.commit()
+        assert swap.checksum == weights.checksum()
+    weights.release_weights()
+    assert packed_names(model)
+    assert not any(each.matrices for each in filter(is_packed, model.parameters()))
+    weights.restore_weights()
+    for name, tensor in files.items():
+        assert torch.equal(as_tensor(weights.read(name)), tensor), name
+    torch.testing.assert_close(model(IDS).logits, new(IDS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("instructions", native.instruction_sets())
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(128, 128), (13, 75)])
+def test_the_delta_rule_is_that_of_transformers(instructions, key_dim, value_dim):
+    torch.manual_seed(0)
+    (query, key), value = torch.randn(2, 3, 9, 2, key_dim), torch.randn(3, 9, 4, value_dim)
+    g, beta, state = (
+        -torch.rand(3, 9, 4),
+        torch.rand(3, 9, 4),
+        torch.randn(3, 4, key_dim, value_dim),
+    )
+    shared = (each.repeat_interleave(2, dim=2) for each in (query, key))
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    expected = torch_recurrent_gated_delta_rule(
+        *shared, value, g=g, beta=beta, initial_state=state.clone(), **options
+    )
+    out = native.NativeOps(instructions, 2).delta_rule(state, query, key, value, g.exp(), beta)
+    torch.testing.assert_close((out, state), expected)
