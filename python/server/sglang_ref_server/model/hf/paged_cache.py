@@ -17,7 +17,7 @@ class PagedCache(DynamicCache):
     """The cache of spans with equally many tokens, of which all or none start at 0.
 
     The spans are padded on the left. Each layer stores its new KV and gathers what it attends to
-    when its turn comes, so the past is copied once, and for one layer at a time.
+    when its turn comes, so the past is copied at most once, and for one layer at a time.
     """
 
     def __init__(self, pools: Pools, spans: Sequence[Span], device: torch.device) -> None:
@@ -35,6 +35,7 @@ class PagedCache(DynamicCache):
         # Padding repeats the first token. An unwritten slot could hold NaN, which no mask hides.
         self._slots = self._slots_at(self.places.clamp(min=0))
         self._new_slots = self._slots[:, -self._count :]
+        self._first_slot = _first_of_one_run(spans, pools.page_size)
         self.layers = pools.layout.layers(self._past)
         self._keys_after = self._stand_in(self._past + self._count)
         if self._past:
@@ -94,6 +95,11 @@ class PagedCache(DynamicCache):
     def _extend(self, part: Part, new: Tensor, seen: int) -> Tensor:
         """Store the new tokens' entries, and return them after the last `seen` cached ones."""
         pool = self._pools.tokens[part]
+        if seen and self._first_slot is not None:
+            rows = pool.narrow(0, self._first_slot + self._past - seen, seen + self._count)
+            entries = rows[None].movedim(1, -2)
+            entries[..., seen:, :] = new
+            return entries
         pool[self._new_slots] = new.movedim(-2, 1)
         return _gather(pool, self._slots[:, self._past - seen :]).movedim(1, -2) if seen else new
 
@@ -113,6 +119,14 @@ class PagedCache(DynamicCache):
     def _slots_at(self, places: Tensor) -> Tensor:
         size = self._pools.page_size
         return self._table.gather(1, places // size) * size + places % size
+
+
+def _first_of_one_run(spans: Sequence[Span], page_size: int) -> int | None:
+    """Return the first slot of a lone span whose pages are adjacent, and so need no gathering."""
+    pages = list(spans[0].page_ids[: -(-spans[0].end // page_size)])
+    if len(spans) == 1 and pages and pages == list(range(pages[0], pages[0] + len(pages))):
+        return pages[0] * page_size
+    return None
 
 
 def _gather(pool: Tensor, slots: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ...backend import InputError, NoMemoryError
-from ..ops import Embedding
 from ..stored import index_tensors
 from ..updates.hot_swap import WeightSource, same_values
 from .causal import CausalModel
@@ -25,7 +24,7 @@ _log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 _Types = dict[Place, torch.dtype]
-_Repacked = tuple[list[Embedding], _Types]
+_Repacked = tuple[list[Any], _Types]
 
 
 class ModuleWeightStore:

@@ -1,14 +1,15 @@
 """A tensor that stands in a model for a weight which the kernels hold."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...ops import Embedding, Ops
+if TYPE_CHECKING:  # An install without a compiler lacks the kernels.
+    from ...ops.native.ops import NativeOps, PackedMatrix
 
 
 class PackedWeight(Tensor):
@@ -18,17 +19,17 @@ class PackedWeight(Tensor):
     the weight is right but slow, and `was_unpacked` tells of it. It is for the engine's thread.
     """
 
-    _ops: Ops
+    _ops: "NativeOps"
     _is_transposed: bool  # If set, each matrix is [inputs, outputs].
-    matrices: list[Embedding]
+    matrices: list["PackedMatrix"]
     was_unpacked: bool
 
     @staticmethod
-    def __new__(cls, values: Tensor, ops: Ops, is_transposed: bool) -> "PackedWeight":
+    def __new__(cls, values: Tensor, ops: "NativeOps", is_transposed: bool) -> "PackedWeight":
         self: PackedWeight = Tensor._make_wrapper_subclass(cls, values.shape, dtype=torch.float32)
         return self
 
-    def __init__(self, values: Tensor, ops: Ops, is_transposed: bool) -> None:
+    def __init__(self, values: Tensor, ops: "NativeOps", is_transposed: bool) -> None:
         self._ops, self._is_transposed, self.was_unpacked = ops, is_transposed, False
         self._layout = values.ndim, is_transposed  # Even `ndim` would go through the hook below.
         self.matrices, self.loaded_bytes = [], 0
@@ -36,7 +37,7 @@ class PackedWeight(Tensor):
             self.matrices.append(ops.embedding(matrix))
             self.loaded_bytes += matrix.nbytes
 
-    def pack(self, values: Tensor) -> list[Embedding]:
+    def pack(self, values: Tensor) -> list["PackedMatrix"]:
         """Return what `matrices` would be for these values, and change nothing."""
         return [self._ops.embedding(matrix) for matrix in self._narrowed_matrices(values)]
 
@@ -46,10 +47,7 @@ class PackedWeight(Tensor):
 
     def multiply(self, x: Tensor, bias: Tensor | None = None, index: int = 0) -> Tensor:
         """Apply one of the matrices to the last dimension of `x`."""
-        out = self.matrices[index].as_linear()(x.reshape(-1, x.shape[-1]).contiguous())
-        if bias is not None:
-            out += bias
-        return out.view(*x.shape[:-1], out.shape[1])
+        return self.matrices[index].apply(x.contiguous(), bias)
 
     def unpack(self, values: range | None = None) -> Tensor:
         """Return a plain copy. Given a range of its values, only those are sure to be set."""
@@ -105,7 +103,7 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
 
 
 def _addmm(input: Tensor, mat1: Tensor, mat2: Any, **others: Any) -> Any:
-    fits = not others and _fits(mat1, mat2, is_transposed=True)
+    fits = not others and input.ndim == 1 and _fits(mat1, mat2, is_transposed=True)
     return mat2.multiply(mat1, input) if fits else None
 
 

@@ -66,6 +66,16 @@ class PackedMatrix:
         )
         return out
 
+    def apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """Multiply the last dimension of `x`, and add a bias that the caller keeps."""
+        *others, inputs = x.shape
+        assert inputs == self._inputs and (bias is None or bias.shape == (self._outputs,))
+        out = self._machine.floats(*others, self._outputs)
+        arrays = 0 if bias is None else address(bias), address(x), out.data_ptr()
+        rows, no_prelude = math.prod(others), (0, 0.0, 0)
+        _kernels.linear(self._machine.handle, self._matrix, *arrays, rows, False, no_prelude)
+        return out
+
     def lookup(self, token_ids: Tensor) -> Tensor:
         ids = token_ids.tolist()
         assert min(ids) >= 0 and max(ids) < self._outputs
@@ -121,7 +131,7 @@ class NativeOps:
         weight = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
         return self._pack(weight, self.vector(torch.cat(list(biases))) if biases else None)
 
-    def embedding(self, weight: Tensor) -> Embedding:
+    def embedding(self, weight: Tensor) -> PackedMatrix:
         return self._pack(weight, None)
 
     def experts(self, experts: Sequence[Expert]) -> Experts:
