@@ -1,7 +1,8 @@
 """Says how each token of a sample's output is to be chosen."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from .constraint_state import ConstraintState
 from .draws import Draws
@@ -30,7 +31,9 @@ class Picker:
         forced, processor = request.forced_outputs, request.processor
         self.forced_output = forced[index % len(forced)] if forced else ()
         self.counts: Counter[int] | None = Counter() if request.sampling.penalises else None
-        self._process = processor and (lambda logits: processor(logits, tuple(output)))
+        self._process: Callable[[Any], Any] | None = None
+        if processor:
+            self._process = lambda logits: processor(logits, tuple(output))
 
     def pick(self, produced: int, draft: Sequence[int] = ()) -> Pick:
         """Describe the token that follows `produced` tokens of output, which end in `draft`."""
