@@ -11,9 +11,9 @@ import pytest
 from sglang_ref_server.engine.events import Failure, Update
 from sglang_ref_server.engine.loop import Engine
 from sglang_ref_server.engine.request import Request, Sampling, Stopping
-from tests.server.engine.test_scheduler_properties import storm
 from tests.support.counting import lines_run
 from tests.support.paper_model import Bench
+from tests.support.storms import storm
 
 WAIT_S = 60
 

@@ -59,7 +59,7 @@ def build_batch(
     buffer = send(torch.from_numpy(np.concatenate(parts)), device)
     *vectors, table = buffer.split_with_sizes([len(part) for part in parts])
     table = tables.update(spans) if tables else table.view(len(spans), -1)
-    return Batch(spans, page_size, buffer, *vectors, table)  # type: ignore[call-arg]
+    return Batch(spans, page_size, buffer, *vectors, table)  # type: ignore[call-arg, arg-type]
 
 
 def rows_to_read(spans: Sequence[Span]) -> list[int] | None:
