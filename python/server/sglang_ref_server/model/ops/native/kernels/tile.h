@@ -4,7 +4,11 @@
 #include "vector.h"
 
 #define TILE_COLUMNS (2 * LANES)
+#ifdef __SANITIZE_ADDRESS__
+#define UNROLL /* Unrolled loops take many times as long to build with the sanitizer's checks. */
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #define FETCH_TO_LEVEL_1(address) __builtin_prefetch((const void *)(address), 0, 3)
 #define FETCH_TO_LEVEL_2(address) __builtin_prefetch((const void *)(address), 0, 2)
