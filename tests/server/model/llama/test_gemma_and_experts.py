@@ -17,11 +17,12 @@ from sglang_ref_server.model.llama.families import parse_architecture
 from sglang_ref_server.model.llama.settings import OtherArchitecture
 from sglang_ref_server.model.transfer import as_raw, as_tensor
 from sglang_ref_server.model.updates.hot_swap import HotSwapper
+from sglang_scheduler import SchedulerClient
 from tests.support import parity
 from tests.support.answers import ask
 from tests.support.checkpoints import random_prompts
 from tests.support.foreign import write_adapter
-from tests.support.oracle import Oracle
+from tests.support.oracle import Oracle, largest_error
 
 thorough = pytest.mark.thorough
 both = pytest.mark.parametrize("name", ["gemma3", "qwen3-moe-some-dense"])
@@ -98,6 +99,18 @@ def test_an_adapter_answers_as_in_peft(serve, checkpoint, tmp_path, name):
         plain, adapted = (ask(server, PROMPT, 6, lora_id=each) for each in ("", "a"))
     assert adapted.logprobs != plain.logprobs
     oracle.check(adapted, parity.TIE)
+
+
+@thorough
+@both
+def test_an_embedding_is_the_last_hidden_state(serve, checkpoint, name):
+    hidden = Oracle(checkpoint(name)).model.model(torch.tensor([PROMPT])).last_hidden_state
+    with (
+        serve(checkpoint(name), is_embedding=True) as server,
+        SchedulerClient(server.address) as client,
+    ):
+        found = client.embed([PROMPT])
+    assert largest_error(found, torch.nn.functional.normalize(hidden[:, -1])) < 1e-4
 
 
 @thorough
