@@ -8,7 +8,7 @@ from tests.support.servers import serve
 from tests.support.upstream import completes, connect, pb, request
 
 GENERATE = "/sglang.grpc.scheduler.SglangScheduler/Generate"
-STREAMS, SAMPLES, TOKENS = 3, 6, 130  # A count above 127 takes a second byte.
+STREAMS, SAMPLES, TOKENS = 8, 2, 130  # A count above 127 takes a second byte.
 
 
 @pytest.fixture(scope="module")
@@ -42,11 +42,13 @@ def test_each_token_has_a_chunk_with_protobufs_own_bytes(server):
 
 
 def test_a_crowd_leaves_room_for_other_calls_and_for_its_own_abort(server):
-    crowd = request(max_new_tokens=30_000, ignore_eos=True, n=64, stream=True, stream_interval=500)
+    fields = {"ignore_eos": True, "stream": True, "stream_interval": 500}
+    crowd = [request(max_new_tokens=30_000, **fields) for _ in range(2 * STREAMS)]
     with connect(server.address) as stub:
-        call = stub.Generate(crowd)
-        next(call)
+        calls = [stub.Generate(each) for each in crowd]
+        assert all(map(next, calls))
         (other,) = completes(stub.Generate(request(max_new_tokens=3, ignore_eos=True)))
         assert len(other.output_ids) == 3
-        assert stub.Abort(pb.AbortRequest(request_id=crowd.request_id)).success
-        assert [each.finish_reason for each in completes(list(call))] == ["abort"] * 64
+        for message, call in zip(crowd, calls, strict=True):
+            assert stub.Abort(pb.AbortRequest(request_id=message.request_id)).success
+            assert [each.finish_reason for each in completes(list(call))] == ["abort"]

@@ -62,9 +62,9 @@ class Backlog:
                 self._error = None  # A cycle through the traceback would keep the request.
         return None
 
-    def take_light(self) -> list[Update]:
-        """Take the next few updates, as far as they end no sample and cost little to encode."""
-        updates, taken, tokens = self._updates, [], 0
+    def take_burst(self, first: Update) -> list[Update]:
+        """Add the next few updates to one just taken, while they are cheap and end no sample."""
+        updates, taken, tokens = self._updates, [first], 0
         while updates and tokens < _BURST_TOKENS:
             update = updates[0]
             if update.finish or update.vectors or update.request.logprobs:

@@ -59,7 +59,7 @@ class EngineClient:
         loop = asyncio.get_running_loop()
 
         def deliver(events: Sequence[Event], changes: Sequence[CacheChange]) -> None:
-            pacer.wait_for_loop(core.load.running)
+            pacer.wait_for_loop(min(self.open_requests, core.load.running))
             loop.call_soon_threadsafe(self._dispatch, events, changes)
 
         core.start(deliver, crashed=lambda: loop.call_soon_threadsafe(self._on_crash))

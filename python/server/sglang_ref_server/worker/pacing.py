@@ -5,7 +5,7 @@ import threading
 import time
 
 _STEPS_AHEAD = 2
-_CROWD = 8  # The threads take turns once this many samples run.
+_CROWD = 8  # The threads take turns once this many requests run.
 _ENGINE_TURN_S = 0.03
 _LOOP_TURN_S, _LOOP_TURN_WITH_ARRIVALS_S = 0.02, 0.2
 # The loop's turn ends early once it has worked for less than this share of such a stretch.

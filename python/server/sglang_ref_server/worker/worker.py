@@ -246,7 +246,8 @@ class Worker:
                             for reply in interception.frame(update, framer):
                                 yield [reply]
                         else:
-                            yield interception.chunks([update, *call.backlog.take_light()], framer)
+                            burst = call.backlog.take_burst(update)
+                            yield interception.chunks(burst, framer)
 
     def _framer(self, stream_format: StreamFormat, text_format: TextFormat | None) -> Framer:
         if text_format is None:
