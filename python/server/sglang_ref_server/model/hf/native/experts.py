@@ -33,5 +33,5 @@ def _project(experts: Any, name: str, rows: Tensor, ids: Tensor) -> Tensor:
     weight = getattr(experts, name)
     chosen, counts = (each.tolist() for each in torch.unique_consecutive(ids, return_counts=True))
     parts = zip(chosen, rows.split_with_sizes(counts), strict=True)
-    out = torch.cat([weight.multiply(part, index=expert) for expert, part in parts])
+    out = torch.cat([weight.project(part, index=expert) for expert, part in parts])
     return out.add_(getattr(experts, f"{name}_bias")[ids]) if experts.has_bias else out

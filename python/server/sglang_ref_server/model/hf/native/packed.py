@@ -45,7 +45,7 @@ class PackedWeight(Tensor):
         for matrix in map(_narrowed, values.reshape(-1, *values.shape[-2:])):
             yield matrix.T if self._is_transposed else matrix
 
-    def multiply(self, x: Tensor, bias: Tensor | None = None, index: int = 0) -> Tensor:
+    def project(self, x: Tensor, bias: Tensor | None = None, index: int = 0) -> Tensor:
         """Apply one of the matrices to the last dimension of `x`."""
         return self.matrices[index].apply(x.contiguous(), bias)
 
@@ -69,7 +69,9 @@ class PackedWeight(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise RuntimeError(f"{func} would change only a copy of a packed weight")
         args, kwargs = tree_map_only(cls, cls.unpack, (args, kwargs or {}))
@@ -99,18 +101,18 @@ def _fits(x: Tensor, weight: Tensor, *, is_transposed: bool, ndim: int = 2) -> b
 
 
 def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
-    return weight.multiply(input, bias) if _fits(input, weight, is_transposed=False) else None
+    return weight.project(input, bias) if _fits(input, weight, is_transposed=False) else None
 
 
 def _addmm(input: Tensor, mat1: Tensor, mat2: Any, **others: Any) -> Any:
     fits = not others and input.ndim == 1 and _fits(mat1, mat2, is_transposed=True)
-    return mat2.multiply(mat1, input) if fits else None
+    return mat2.project(mat1, input) if fits else None
 
 
 def _bmm(input: Tensor, mat2: Any, **others: Any) -> Any:
     if others or not _fits(input, mat2, is_transposed=True, ndim=3):
         return None
-    return torch.stack([mat2.multiply(rows, index=index) for index, rows in enumerate(input)])
+    return torch.stack([mat2.project(rows, index=index) for index, rows in enumerate(input)])
 
 
 def _embedding(input: Tensor, weight: Any, max_norm: float | None = None, **_: Any) -> Any:

@@ -79,7 +79,7 @@ def weight_bytes(model: Any) -> int:
     return sum(getattr(each, "loaded_bytes", each.nbytes) for each in model.parameters())
 
 
-def _replace_forward(module: nn.Module, ops: "NativeOps") -> bool:
+def _replace_forward(module: Any, ops: "NativeOps") -> bool:
     if experts.is_fused(module):
         module.forward = partial(experts.forward, module)
     elif type(module) is NewGELUActivation:  # It spells the same formula out in eight ops.
