@@ -83,7 +83,7 @@ def _replace_forward(module: Any, ops: "NativeOps") -> bool:
     if experts.is_fused(module):
         module.forward = partial(experts.forward, module)
     elif type(module) is NewGELUActivation:  # It spells the same formula out in eight ops.
-        module.forward = partial(F.gelu, approximate="tanh")
+        module.forward = partial(F.gelu, approximate="tanh")  # type: ignore[method-assign]
     elif forward := forward_on_kernels(module, ops):
         module.forward = forward
     return "forward" in vars(module)
