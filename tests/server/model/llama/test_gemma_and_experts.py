@@ -1,6 +1,7 @@
 """What Gemma 3 and Qwen3-MoE can do on transformers, they can do on our own forward pass."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,9 @@ from sglang_ref_server.model.hf.decoder import Decoder
 from sglang_ref_server.model.hf.lora_hooks import LoraHooks
 from sglang_ref_server.model.hf.weight_store import ModuleWeightStore
 from sglang_ref_server.model.llama.families import parse_architecture
+from sglang_ref_server.model.llama.names import under_our_names
 from sglang_ref_server.model.llama.settings import OtherArchitecture
+from sglang_ref_server.model.stored import Stored
 from sglang_ref_server.model.transfer import as_raw, as_tensor
 from sglang_ref_server.model.updates.hot_swap import HotSwapper
 from sglang_scheduler import SchedulerClient
@@ -154,6 +157,23 @@ def test_a_checkpoint_may_have_fused_experts_and_no_prefix(checkpoint, own_check
     save_file(tensors | {name: tensors[name][1:]}, folder / "model.safetensors")
     with pytest.raises(StartupError, match="gate_up_proj has shape"):
         opened(folder)
+
+
+def test_fused_experts_are_read_once_for_all_their_matrices():
+    """Each read of an FP8 checkpoint's tensor dequantises all of it into new memory."""
+    sizes = {
+        "num_hidden_layers": 2,
+        "num_experts": 8,
+        "hidden_size": 64,
+        "moe_intermediate_size": 3,
+    }
+    architecture = parse_architecture({"model_type": "qwen3_moe", **sizes})
+    whole = torch.randn(8, 6, 64)
+    read = mock.Mock(side_effect=whole.clone)
+    parts = under_our_names({FUSED: Stored(whole.shape, "F32", read)}, architecture)
+    matrices = [part.read() for part in parts.values()]
+    assert torch.equal(torch.cat(matrices), whole.flatten(0, 1)) and read.call_count == 1
+    assert torch.equal(parts[EXPERT].read(), whole[2, 3:])
 
 
 @pytest.mark.parametrize(

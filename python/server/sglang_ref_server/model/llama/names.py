@@ -34,6 +34,12 @@ class Fused(NamedTuple):
         matrices = whole.reshape(len(self.parts), -1, *row_shape).unbind()
         return dict(zip(self.parts, matrices, strict=True))
 
+    def take(self, part: str, read: Callable[[], Tensor], waiting: dict[str, Tensor]) -> Tensor:
+        """Return one matrix. The others wait, since reading the whole may dequantise it."""
+        if part not in waiting:
+            waiting |= self.split(read())
+        return waiting.pop(part)
+
     def join(self, matrices: Iterable[Tensor]) -> Tensor:
         listed = list(matrices)
         common = reduce(torch.promote_types, (matrix.dtype for matrix in listed))
@@ -66,14 +72,11 @@ def under_our_names(found: Mapping[str, Stored], architecture: Architecture) -> 
                 raise StartupError(
                     f"{name} has shape {whole.shape}, but config.json implies {shape}"
                 )
+            waiting: dict[str, Tensor] = {}
             for part in parts:
-                read = partial(_read_part, whole, fused[name], part)
+                read = partial(fused[name].take, part, whole.read, waiting)
                 tensors[part] = Stored(shapes[part], whole.dtype, read)
     return tensors
-
-
-def _read_part(whole: Stored, fused: Fused, part: str) -> Tensor:
-    return fused.split(whole.read())[part]
 
 
 class _Store(WeightStore, Protocol):
@@ -176,7 +179,5 @@ class _Parts:
     def read(self, name: str) -> Tensor:
         if (owner := self._owners.get(name)) is None:
             return self._source.read(name)
-        if name not in self._waiting:
-            self._waiting |= self._fused[owner].split(self._source.read(owner))
-        part = self._waiting.pop(name)
+        part = self._fused[owner].take(name, partial(self._source.read, owner), self._waiting)
         return part if q8.is_packed(part) else part.to(self._types[name])
