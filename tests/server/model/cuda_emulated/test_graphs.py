@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from sglang_ref_server.engine.runner import Span
+from sglang_ref_server.model import page_tables
 from sglang_ref_server.model.device import CAPTURE_LOCK
 from sglang_ref_server.model.llama.cuda_graphs import CudaCapture, DecodeGraphs
 from sglang_ref_server.model.llama.forward import EagerForward
@@ -63,6 +64,15 @@ def test_a_replay_sees_its_own_step_and_pads_with_the_spare_page():
         padding = model.results[bucket][count:, :5].tolist()
         assert padding == [[0, 0, SPARE_PAGE * PAGE_SIZE, 1, SPARE_PAGE]] * (bucket - count)
     assert len(model.batches) == captures
+
+
+def test_a_padded_batch_that_stays_the_same_leaves_the_page_table_alone(monkeypatch):
+    forward, spans = graphs_of(Echo(), 8), decode_spans(random.Random(0), 5)
+    spans = [dataclasses.replace(span, pages_edition=object()) for span in spans]
+    first = forward(spans).clone()
+    for name in ("select_rows", "upload"):
+        monkeypatch.delattr(page_tables, name)
+    assert torch.equal(forward(spans), first)
 
 
 def test_a_replay_has_the_logits_of_its_own_rows_and_of_no_others():

@@ -80,8 +80,11 @@ class DecodeGraphs:
     ) -> None:
         self._eager = eager
         self._device, self._page_size = eager.rope_table.device, eager.page_size
-        self._padding = Span([0], 0, [spare_page], [], pages_edition=object())
         self._sizes = _BUCKETS[: bisect.bisect_left(_BUCKETS, max_spans) + 1]
+        # Each row has its own edition, or the page table would copy one row to the rest each step.
+        self._padding = [
+            Span([0], 0, [spare_page], [], pages_edition=object()) for _ in range(self._sizes[-1])
+        ]
         shape = (self._sizes[-1], math.ceil(len(eager.rope_table) / eager.page_size))
         table = torch.full(shape, spare_page, dtype=torch.int32, device=self._device)
         self._tables = PageTables(table)
@@ -113,7 +116,7 @@ class DecodeGraphs:
         return self._logits[: len(hidden)]
 
     def _padded(self, spans: Sequence[Span], size: int) -> Batch:
-        padded = [*spans, *[self._padding] * (size - len(spans))]
+        padded = [*spans, *self._padding[len(spans) : size]]
         return build_batch(padded, self._page_size, self._device, tables=self._tables)
 
 
