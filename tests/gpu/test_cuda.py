@@ -44,7 +44,7 @@ def test_float32_holds_however_the_engine_runs(serve, checkpoint, scenario):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen2", "qwen3", "gemma3"])
 def test_half_precision_errs_no_more_than_twice_transformers(
     serve, checkpoint, device, name, dtype, record_property
 ):

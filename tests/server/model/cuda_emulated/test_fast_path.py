@@ -1,5 +1,6 @@
 """Choosing the fast path, checking it at start, and serving with it or without it."""
 
+import math
 import sys
 
 import pytest
@@ -9,8 +10,11 @@ from sglang_ref_server.config import ServerConfig, StartupError
 from sglang_ref_server.engine.runner import Capacity
 from sglang_ref_server.model import device as devices
 from sglang_ref_server.model.llama import self_test
+from sglang_ref_server.model.llama.forward import EagerForward
 from sglang_ref_server.model.ops.cuda import TritonOps
+from sglang_ref_server.model.ops.torch_ops import TorchOps
 from tests.server.model.cuda_emulated import server_checks
+from tests.support import plans
 from tests.support.checkpoints import random_prompts
 from tests.support.oracle import Oracle
 from tests.support.parity import TIE
@@ -55,6 +59,39 @@ def test_a_faulty_fast_path_gives_way_to_the_torch_ops(interpreted, checkpoint, 
     assert ops == "torch"
     assert warning in logged
     Oracle(folder).check(answer, TIE)
+
+
+class Switched(TorchOps):
+    is_on = True
+
+    def use_kernels(self, enabled):
+        self.is_on = enabled
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rows", "factor", "passes"),
+    [
+        pytest.param({92, 1}, slice(-2, None), -1, True, id="a few tokens"),
+        pytest.param({92}, slice(40), -1, False, id="many of a prompt"),
+        pytest.param({3, 2, 1}, slice(None), -1, False, id="the decode steps"),
+        pytest.param({1}, slice(None), math.nan, False, id="one NaN"),
+    ],
+)
+def test_a_few_tokens_of_a_mixture_may_go_to_other_experts(
+    checkpoint, monkeypatch, sizes, rows, factor, passes
+):
+    ops, run = Switched(torch.device("cpu"), torch.float16), EagerForward.__call__
+
+    def erring(forward, spans):
+        hidden = run(forward, spans)
+        if ops.is_on and len(hidden) in sizes:
+            hidden[rows] *= factor
+        return hidden
+
+    monkeypatch.setattr(EagerForward, "__call__", erring)
+    monkeypatch.setattr(devices, "choose_ops", lambda *_: ops)
+    plans.load_model(checkpoint("qwen3-moe"), device="cpu", context_length=128)
+    assert ops.is_on == passes
 
 
 def test_a_spoilt_device_stops_the_start():

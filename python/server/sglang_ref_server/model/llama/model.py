@@ -83,7 +83,9 @@ class LlamaModel:
         eager = self._eager()
         with torch.inference_mode(), devices.selected(ops.device):
             make_fast = partial(with_graphs, eager)
-            self._forward = self_test.checked(ops, make_fast, eager, steps, self.vocab_size)
+            self._forward = self_test.checked(
+                ops, make_fast, eager, steps, self.vocab_size, has_experts=self.router is not None
+            )
         if self._forward is eager:
             return 0
         self._speed_up = with_graphs

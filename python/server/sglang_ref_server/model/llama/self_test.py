@@ -27,6 +27,9 @@ _STEPS = ((70, 21, 1), (3, 1, 2), (1, 1, 1), (0, 1, 1), (1, 0, 0))
 # The tolerance bounds the error of the worst token's hidden state, relative to its length. It is
 # wide because rounding adds up over the layers, while a wrong kernel errs by about 1.
 _TOLERANCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.25}
+# Rounding sends a few tokens to other experts, and those err as much. So in a mixture of experts
+# only this share of each attention kernel's tokens must be within the tolerance.
+_MIXTURE_SHARE = 0.75
 _DRAWS = (Sampling(), Sampling(top_k=20), Sampling(top_p=0.7), Sampling(min_p=0.1))
 
 
@@ -55,7 +58,13 @@ def build_steps(capacity: Capacity, max_length: int, vocab_size: int) -> Steps:
 
 
 def checked(
-    ops: Ops, make_fast: Callable[[], Forward], plain: Forward, steps: Steps, vocab_size: int
+    ops: Ops,
+    make_fast: Callable[[], Forward],
+    plain: Forward,
+    steps: Steps,
+    vocab_size: int,
+    *,
+    has_experts: bool = False,
 ) -> Forward:
     """Return the fast path if it agrees with the torch ops, or `plain` with the kernels off."""
     assert isinstance(ops, OptionalKernels)
@@ -76,7 +85,7 @@ def checked(
     if fault is None and found_tokens != expected_tokens:
         fault = "draws other tokens than the torch ops in the self-test"
     if fault is None:
-        distance = _distance(found, expected)
+        distance = _distance(found, expected, steps, _MIXTURE_SHARE if has_experts else 1.0)
         if distance <= _TOLERANCE[expected.dtype]:  # NaN fails this comparison too.
             _log.debug("the fast path is within %.2g of the torch ops", distance)
             ops.use_kernels(True)
@@ -97,10 +106,15 @@ def _draw(ops: Ops, vocab_size: int) -> list[int]:
     return ops.draw(logprobs, _DRAWS, [0.789] * len(_DRAWS)).tolist()
 
 
-def _distance(found: Tensor, expected: Tensor) -> float:
+def _distance(found: Tensor, expected: Tensor, steps: Steps, share: float) -> float:
+    """Return the error that bounds this share of the lone tokens, and of the others."""
     lengths = torch.linalg.vector_norm(expected.double(), dim=1).clamp(min=1e-30)
     errors = torch.linalg.vector_norm(found.double() - expected.double(), dim=1)
-    return float((errors / lengths).max())
+    counts = torch.tensor([len(span.token_ids) for spans in steps for span in spans])
+    is_lone = (counts == 1).repeat_interleave(counts)
+    groups = [(errors / lengths)[rows] for rows in (is_lone, ~is_lone) if rows.any()]
+    bounds = [each.quantile(share, interpolation="lower") for each in groups]
+    return float(torch.stack(bounds).max())  # One NaN makes its group's quantile NaN.
 
 
 def _one_line(error: Exception) -> str:
