@@ -163,3 +163,31 @@ def test_a_failed_delivery_crashes_the_engine_and_is_no_fault_of_the_step():
     traced = Traced(failing_token=1)
     assert traced.crashed.is_set()
     assert traced.trace == ["begin", "end"] * 2
+
+
+def test_the_events_of_a_command_with_an_answer_go_out_before_the_next_step():
+    """Whoever has heard that a request was aborted may use its id again at once."""
+    bench = Bench(capacity={"is_asynchronous": True})
+    aborted, other = (
+        Request(request_id=name, prompt=(1, 2), stopping=Stopping(max_new_tokens=4))
+        for name in ("aborted", "other")
+    )
+    engine, trace, ended = Engine(bench.scheduler, bench.runner), [], threading.Event()
+
+    def run(plan, run=bench.runner.run):
+        trace.append("step")
+        if len(trace) == 2:
+            engine.call(lambda scheduler: scheduler.abort(aborted))
+        return run(plan)
+
+    def deliver(events, _):
+        trace.extend(each.finish.reason for each in events if isinstance(each, Update))
+        if "length" in trace:
+            ended.set()
+
+    bench.runner.run = run
+    engine.post(lambda scheduler: (scheduler.add(aborted), scheduler.add(other)))
+    engine.start(deliver, ended.set)
+    ended.wait(WAIT_S)
+    engine.stop()
+    assert trace == ["step", "step", "abort", "step", "step", "length"]

@@ -122,7 +122,7 @@ class Engine:
 
     def _run_commands(self, deliver: Deliver) -> bool:
         """Run commands until a step or a probe is due. Return False if the engine is to stop."""
-        scheduler, ready_since = self._scheduler, None
+        scheduler, ready_since, has_answered = self._scheduler, None, False
         while True:
             if not scheduler.can_step:
                 ready_since = None
@@ -136,7 +136,8 @@ class Engine:
             self._has_planned_ahead &= goes_on
             if self._inbox.empty():
                 self._note_load()
-                if not (self._overlaps and goes_on):
+                # Whoever has an answer acts on it, and may use an aborted request's id again.
+                if has_answered or not (self._overlaps and goes_on):
                     self._send_events(deliver)
             try:
                 command = self._inbox.get(timeout=timeout_s)
@@ -145,6 +146,7 @@ class Engine:
             if command is None:
                 return False
             self._execute(command)
+            has_answered |= command.future is not None
             del command  # An idle engine would keep its result, which may be a large tensor.
 
     def _execute(self, command: _Command) -> None:
