@@ -66,7 +66,9 @@ class Worker:
         self.deployment, self.adapters = deployment, adapters
         self._calls, self._drain = OpenCalls(), Drain()
         self._requests = RequestBuilder(deployment, adapters)
-        pacer = Pacer(takes_turns=deployment.capacity.holds_interpreter)
+        # Workers share the event loop, which would get no turn between those of their engines.
+        is_alone = deployment.config.workers == 1
+        pacer = Pacer(takes_turns=deployment.capacity.holds_interpreter and is_alone)
         self.engine = engine = EngineClient(core, self._calls, self._drain, pacer)
         self._aborts = Aborts(self._calls, engine)
         self.cache_feed = engine.cache_feed
