@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -13,6 +14,8 @@ from ...config import StartupError
 from ..safetensors_files import opened
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# Reading so many bytes takes longer than parsing one entry of a header.
+_BYTES_PER_ENTRY = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -31,17 +34,30 @@ def index_safetensors(folder: Path) -> dict[str, Stored]:
     paths: dict[str, Path] = {}
     for path in weight_files(folder):
         with opened(path) as file:
-            for name in sorted(file.keys()):
+            names = sorted(file.keys())
+            reader = _Reader(path, len(names))
+            for name in names:
                 if paths.setdefault(name, path) != path and not name.endswith(".inv_freq"):
                     raise StartupError(f"{name} is in both {paths[name]} and {path}")
                 part = file.get_slice(name)
-                read = partial(_read, path, name)
+                read = partial(reader.read, name)
                 tensors[name] = Stored(tuple(part.get_shape()), part.get_dtype(), read)
     return tensors
 
 
-def _read(path: Path, name: str) -> torch.Tensor:
-    # Each read opens the file anew, so its pages leave our memory when the tensor is dropped.
-    with safe_open(path, "pt") as file:
+class _Reader:
+    """Reads one file's tensors, and opens the file anew after a few bytes.
+
+    Pages leave our memory only once their opening and its tensors are dropped. But each opening
+    parses the header, which lists thousands of tensors for a mixture of experts.
+    """
+
+    def __init__(self, path: Path, tensor_count: int) -> None:
+        self._path, self._bytes_per_opening = path, tensor_count * _BYTES_PER_ENTRY
+        self._opening: tuple[Any, int] | None = None  # It has the file, and the bytes left to read.
+
+    def read(self, name: str) -> torch.Tensor:
+        file, left = self._opening or (safe_open(self._path, "pt"), self._bytes_per_opening)
         tensor: torch.Tensor = file.get_tensor(name)
-    return tensor
+        self._opening = (file, left - tensor.nbytes) if tensor.nbytes < left else None
+        return tensor
