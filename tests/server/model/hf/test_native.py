@@ -6,6 +6,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
 
+from sglang_ref_server.config import ServerConfig
+from sglang_ref_server.kv_origin import kv_origin
+from sglang_ref_server.model.hf.build import select_loader
 from sglang_ref_server.model.hf.causal import CausalModel
 from sglang_ref_server.model.hf.native import experts
 from sglang_ref_server.model.hf.native.packed import PackedWeight
@@ -60,10 +63,15 @@ def test_an_image_tower_stays_on_torch(ops):
     assert packed_names(model) and not any("visual" in name for name in packed_names(model))
 
 
-def test_a_weight_that_model_code_reads_stays_on_torch(ops):
+@pytest.mark.parametrize(
+    "product",
+    [lambda x, w: torch.einsum("bti,io->bto", x, w), lambda x, w: x @ w.view(w.shape)],
+    ids=["whole", "view"],
+)
+def test_a_weight_that_model_code_reads_stays_on_torch(product, ops):
     model = zoo.build("gpt2", **GPT2)
     layer = model.transformer.h[1].mlp.c_proj
-    layer.forward = lambda x: torch.einsum("bti,io->bto", x, layer.weight) + layer.bias
+    layer.forward = lambda x: product(x, layer.weight) + layer.bias
     expected = model(IDS).logits
     CausalModel(model, ops)
     assert not is_packed(layer.weight) and is_packed(model.transformer.h[0].mlp.c_proj.weight)
@@ -89,6 +97,40 @@ def test_weights_keep_their_files_16_bits_unless_torch_is_asked_for(dtype, tmp_p
             sizes[name] = server.deployment.capacity.weight_bytes
             Oracle(folder).check(ask(server, [3, 4, 5], 4))
     assert 0.5 < sizes["native-portable"] / sizes["torch"] < 0.6
+
+
+def test_experts_that_state_no_layout_are_never_packed(ops, monkeypatch):
+    """Their code reads one expert at a time, and each read would unpack them all."""
+    monkeypatch.setattr(experts, "is_fused", lambda _: False)
+    monkeypatch.setattr(PackedWeight, "unpack", None)
+    CausalModel(model := zoo.build("qwen3_next"), ops)
+    assert packed_names(model) and not any(".experts." in name for name in packed_names(model))
+
+
+def test_the_kernels_sample_from_a_head_that_cuts_its_logits(ops):
+    model = zoo.build("gpt2", **GPT2)
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits[..., :300])
+    logits = CausalModel(model, ops).logits(torch.randn(3, 32))
+    assert torch.equal(ops.top(logits, 1)[:, 0], logits.argmax(1))
+
+
+def test_kv_on_disk_is_not_shared_between_ops(tmp_path):
+    folder, origins = zoo.write(zoo.build("gpt2", **GPT2), tmp_path), set()
+    names = ["torch", *(f"native-{each}" for each in native.instruction_sets())]
+    for name in names:
+        config = ServerConfig(model_path=str(folder), device="cpu", ops=name, threads=1)
+        loader = select_loader(folder, config, lambda _: None)
+        origins.add(kv_origin(loader.load(folder, folder), {}))
+    assert len(origins) == len(names)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32", "float16"])
+def test_the_size_of_16_bit_weights_is_foreseen(dtype, tmp_path):
+    folder = zoo.write(zoo.build("gpt2", **GPT2).bfloat16(), tmp_path)
+    config = ServerConfig(model_path=str(folder), device="cpu", dtype=dtype, threads=1)
+    loader = select_loader(folder, config, lambda _: None)
+    foreseen = loader.forecast().weight_bytes
+    assert foreseen == loader.load(folder, folder).runner.capacity.weight_bytes
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen3_next", "gpt_oss"])

@@ -140,7 +140,7 @@ def _load(
         capabilities = _with_images(capabilities, model, folder, store)
     facts = devices.describe(device, weight_type or model.dtype, "transformers")
     router = causal.hook_router(config.experts_flag) if causal and config.experts_flag else None
-    hardware = devices.hardware(device)
+    hardware = devices.hardware(device) + (f", {kernels.name}" if kernels else "")
     return LoadedModel(runner, capabilities, context_length, facts, hardware, router)
 
 

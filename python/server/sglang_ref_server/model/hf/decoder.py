@@ -40,4 +40,4 @@ class Decoder:
             logits: Tensor = self.model(input_ids=ids, use_cache=False).logits[0]
         finally:
             del self.layers.forward
-        return logits.float()
+        return logits.float().contiguous()  # A head may cut its padding off, and leave gaps.

@@ -53,7 +53,7 @@ def forecast(settings: Any, task: loading.Task, config: ServerConfig, folder: Pa
     if uses_kernels(config):
         least_size -= _packed_values(model, is_causal) * 2
         stated = None if quantisation else settings.dtype
-        if (weight_type if config.dtype != "auto" else stated) in (torch.float16, torch.bfloat16):
+        if {weight_type, stated} & {torch.float16, torch.bfloat16}:  # Widening adds no bits.
             size = least_size
 
     layout = (

@@ -11,6 +11,11 @@ def is_fused(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed"))
 
 
+def is_batched(module: nn.Module) -> bool:
+    """Whether its own code runs all experts in one product. Picking one out would unpack all."""
+    return "bmm" in type(module).forward.__code__.co_names
+
+
 def forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:

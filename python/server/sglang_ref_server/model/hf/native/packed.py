@@ -26,7 +26,9 @@ class PackedWeight(Tensor):
 
     @staticmethod
     def __new__(cls, values: Tensor, ops: "NativeOps", is_transposed: bool) -> "PackedWeight":
-        self: PackedWeight = Tensor._make_wrapper_subclass(cls, values.shape, dtype=torch.float32)
+        # Otherwise torch would tie a view's version to this tensor's, which fails for a copy.
+        with torch.inference_mode():
+            self: PackedWeight = cls._make_wrapper_subclass(cls, values.shape, dtype=torch.float32)
         return self
 
     def __init__(self, values: Tensor, ops: "NativeOps", is_transposed: bool) -> None:

@@ -69,7 +69,7 @@ def matrices(model: Any, layers: nn.Module) -> Iterator[tuple[nn.Module, str, bo
         ):
             if module.weight.ndim == 2 and module.weight.numel():
                 yield module, "weight", isinstance(module, Conv1D)
-        elif module is not None and (experts.is_fused(module) or path.endswith("experts")):
+        elif experts.is_fused(module) or (path.endswith("experts") and experts.is_batched(module)):
             for name, weight in module.named_parameters(recurse=False):
                 if weight.ndim == 3 and weight.numel():
                     yield module, name, getattr(module, "is_transposed", True)
