@@ -18,16 +18,16 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real_gpu")]
 RECIPE = "qwen3-biases-window"
 
 
-@pytest.mark.parametrize("device", ["cuda", "cuda:1"])
-def test_decode_steps_replay_graphs_and_answer_as_transformers(checkpoint, device):
-    if device == "cuda:1" and torch.cuda.device_count() < 2:
+@pytest.mark.parametrize("gpu", ["cuda", "cuda:1"])
+def test_decode_steps_replay_graphs_and_answer_as_transformers(checkpoint, gpu):
+    if gpu == "cuda:1" and torch.cuda.device_count() < 2:
         pytest.skip("torch sees only one CUDA device")
     # One request ends in each step, so every batch size from 19 down is padded and replayed.
     prompts = random_prompts(*range(1, 20))
     requests = [request(prompt, 2 + index) for index, prompt in enumerate(prompts)]
     graph = torch.cuda.CUDAGraph
     with (
-        serve(checkpoint(RECIPE), device=device, dtype="float32", max_total_tokens=4096) as server,
+        serve(checkpoint(RECIPE), device=gpu, dtype="float32", max_total_tokens=4096) as server,
         mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay,
     ):
         assert server.deployment.backend["ops"] == "triton"

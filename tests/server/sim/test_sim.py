@@ -141,12 +141,12 @@ def test_vectors_and_input_embeds(stub):
 
 def test_latency_follows_the_work(monkeypatch):
     slept = []
-    clock = type("Clock", (), {"sleep": slept.append, "perf_counter": lambda: 0})
+    clock = type("Clock", (), {"sleep": slept.append, "perf_counter": lambda: sum(slept)})
     monkeypatch.setattr(runner, "time", clock)
     with serve("sim", sim_prefill_ms=2, sim_decode_ms=5) as server, connect(server.address) as stub:
         for _ in range(2):
             answer(stub, [1] * 20, max_new_tokens=2, ignore_eos=True)
-    assert slept == [0.04, 0.005, 0.008, 0.005]
+    assert slept == pytest.approx([0.04, 0.005, 0.008, 0.005])
 
 
 @pytest.mark.interop

@@ -57,7 +57,7 @@ def meta_runner(checkpoint):
     with pytest.MonkeyPatch.context() as patch, cuda_path(capture=lambda work: work):
         patch.setattr(triton.JITFunction, "run", lambda *_, **__: None)
         patch.setattr(devices, "choose_device", lambda _: META)
-        patch.setattr(self_test, "checked", lambda ops, make_fast, *_: make_fast())
+        patch.setattr(self_test, "checked", lambda ops, make_fast, *_, **__: make_fast())
         patch.setitem(runner._LOGITS_PER_PASS, "meta", plans.PICKS_PER_PASS * VOCAB_SIZE)
         patch.setitem(runner._CHEAP_STEP_TOKENS, "meta", 1)
         patch.setitem(devices._POOL_SHARE, "meta", devices._POOL_SHARE["cuda"])
