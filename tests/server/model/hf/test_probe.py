@@ -151,3 +151,19 @@ def test_a_model_that_keeps_state_outside_the_cache_is_refused():
     model = zoo.build("recurrent_gemma", **zoo.HEADS, lru_width=64)
     with pytest.raises(StartupError, match="RecurrentGemmaForCausalLM"):
         CausalModel(model)
+
+
+def test_a_model_that_changes_the_keys_that_it_is_given_is_refused():
+    def doubles_values_in_place(cache, _):
+        update = cache.update
+
+        def spoiling(*arguments, **options):
+            keys, values = update(*arguments, **options)
+            right = values.clone()
+            values *= 2  # A lone span's adjacent pages are handed over without a copy.
+            return keys, right
+
+        cache.update = spoiling
+
+    with pytest.raises(StartupError, match="answers differently from a cache"):
+        CausalModel(with_fault("qwen3", doubles_values_in_place))

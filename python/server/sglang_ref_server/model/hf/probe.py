@@ -39,7 +39,7 @@ _SHORTEST, _LONGEST = 11, 128
 _PAGE_SIZE = 4
 _ROWS = 3  # So many of each span's last tokens are compared.
 # After their first pieces, three sequences gain so many tokens in each step.
-_STEPS = ((3, 3, 0), (1, 1, 1), (1, 1, 1), (5, 2, 2), (0, 0, 1))
+_STEPS = ((3, 3, 0), (1, 1, 1), (1, 1, 1), (5, 2, 2), (0, 0, 1), (0, 0, 1))
 _FORK_STEP = 1  # Before this step, the third sequence starts again as a copy of the first.
 
 
@@ -140,7 +140,9 @@ class _Probe:
         self._shared = sum(counts[0] for counts in self._steps[: _FORK_STEP + 1])
         self._ids[2][: self._shared] = self._ids[0][: self._shared]
         self._expected = [self._single_pass(ids) for ids in self._ids]
-        self._pages = [range(row, 3 * math.ceil(length / _PAGE_SIZE), 3) for row in range(3)]
+        # The third sequence ends alone on adjacent pages, which the model gets without a copy.
+        pages = math.ceil(length / _PAGE_SIZE)
+        self._pages = [range(0, 2 * pages, 2), range(1, 2 * pages, 2), range(2 * pages, 3 * pages)]
 
     def distance(self, way: Batching) -> float:
         pools = Pools(self._layout, sum(map(len, self._pages)), _PAGE_SIZE, 3)
