@@ -76,16 +76,19 @@ def held(weights, name):
     [
         ("qwen3", FP8, to_blocks, FineGrainedFP8Config(dequantize=True)),
         ("qwen3_moe", FP8, to_blocks, FineGrainedFP8Config(dequantize=True)),
+        ("glm4_moe", FP8, to_blocks, FineGrainedFP8Config(dequantize=True)),
         ("gpt_oss", MXFP4, to_mxfp4, Mxfp4Config(dequantize=True)),
     ],
-    ids=["fp8-own-pass", "fp8-experts", "mxfp4"],
+    ids=["fp8-own-pass", "fp8-own-experts", "fp8-experts", "mxfp4"],
 )
 def test_weights_and_answers_are_those_of_transformers(kind, settings, convert, theirs, tmp_path):
     folder = rewrite(zoo.folder(kind), tmp_path / "model", settings, convert)
     model = dequantised_by_transformers(folder, theirs)
     with serve(folder) as server:
         check(server, model)
-        assert (server.deployment.backend["ops"] == "transformers") == (kind != "qwen3")
+        assert (server.deployment.backend["ops"] == "transformers") == (
+            kind in ("glm4_moe", "gpt_oss")
+        )
         weights = server.deployment.capabilities.weights
         for name, expected in model.named_parameters():
             assert torch.equal(held(weights, name), expected), name
