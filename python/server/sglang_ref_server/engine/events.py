@@ -71,6 +71,19 @@ class Update:
 
 
 @dataclass(frozen=True, slots=True)
+class Decoded:
+    """Each of these samples has gained one token without logprobs, and goes on.
+
+    An entry stands for an `Update` with that token alone. It has no prompt scores or vectors, and
+    all else is as in the sample's last `Update`, of which there has been one with tokens.
+    """
+
+    requests: Sequence[Request]
+    indexes: Sequence[int]
+    token_ids: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
 class Started:
     """The prompt is computed, whether or not the caller hears of the first token yet."""
 
@@ -122,7 +135,7 @@ class Failure:
     message: str
 
 
-Event = Update | Started | UsedVersion | Failure
+Event = Update | Decoded | Started | UsedVersion | Failure
 
 
 @dataclass(frozen=True, slots=True)
