@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ..engine.events import Started
+from ..engine.events import Started, Update
 from ..engine.request import Request
 from .backlog import Backlog
 from .context import CallContext
@@ -26,6 +26,7 @@ class Submission:
     on_started: Callable[[Started], None] | None
     # The engine does not know of the request while this task runs.
     preparing: asyncio.Task[None] | None = None
+    latest: dict[int, Update] = field(default_factory=dict)  # Each sample's, by its index.
 
 
 class Wait(Protocol):

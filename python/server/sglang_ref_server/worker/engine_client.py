@@ -3,11 +3,23 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from ..cancellation import Cancellation
-from ..engine.events import CacheChange, Cause, Event, Failure, Finish, Started, Update, UsedVersion
+from ..engine.events import (
+    CacheChange,
+    Cause,
+    Decoded,
+    Event,
+    Failure,
+    Finish,
+    Started,
+    Token,
+    Update,
+    UsedVersion,
+)
 from ..engine.load import Load, Suspension
 from ..engine.loop import CRASHED, Engine, EngineStoppedError, FatalError
 from ..engine.request import Request
@@ -235,10 +247,14 @@ class EngineClient:
                 self.on_cache_change()
         find = self._by_request.get
         for event in events:
+            if isinstance(event, Decoded):
+                self._dispatch_tokens(event)
+                continue
             call = find(event.request)
             if call is None or (submission := call.submission) is None:
                 continue  # The request's caller has left.
             if isinstance(event, Update):
+                submission.latest[event.index] = event
                 submission.backlog.add(event)
                 submission.log.updated(event)
                 if event.finish is not None:
@@ -255,6 +271,16 @@ class EngineClient:
                 error_type = NoValidToken if event.cause is Cause.NO_VALID_TOKEN else CallError
                 error = error_type(_KINDS[event.cause], event.message)
                 self._close(call, submission, "failed", error)
+
+    def _dispatch_tokens(self, step: Decoded) -> None:
+        for request, index, token_id in zip(
+            step.requests, step.indexes, step.token_ids, strict=True
+        ):
+            if (call := self._by_request.get(request)) and (submission := call.submission):
+                last = submission.latest[index]
+                update = replace(last, tokens=(Token(token_id),), prompt_scores=(), vectors=())
+                submission.backlog.add(update)
+                submission.log.updated(update)
 
     def _park(self, request: Request, is_parked: bool) -> None:
         self.core.post(lambda scheduler: scheduler.park(request, is_parked))
