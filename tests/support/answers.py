@@ -7,7 +7,7 @@ import grpc
 
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2_grpc as rpc
-from tests.support.servers import engine_held, eventually
+from tests.support.servers import engine_held, eventually, have_reached_engine
 
 _TIMEOUT_S = 280  # Ends a hung call even without pytest-timeout.
 
@@ -47,9 +47,8 @@ def ask_together(server, requests):
         with engine_held(server):
             for each in requests:  # One at a time, so that their order is fixed too.
                 calls.append(stub.Generate(each, timeout=_TIMEOUT_S))
-                eventually(
-                    lambda: server.worker.engine.open_requests == len(calls) or calls[-1].done()
-                )
+                if len(requests) > 1:
+                    eventually(lambda: have_reached_engine(server, len(calls)) or calls[-1].done())
         return [
             _answer(each, response.complete)
             for each, call in zip(requests, calls, strict=True)

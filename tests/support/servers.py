@@ -89,6 +89,13 @@ def engine_held(server):
     return _held(server.worker.engine.core.call)
 
 
+def have_reached_engine(server, count):
+    """Whether so many requests are open, and none still waits for its images or its grammar."""
+    engine = server.worker.engine
+    with server.loop_held():  # Otherwise a request may be counted, and not yet handed over.
+        return engine.open_requests == count and not engine.preparing_requests
+
+
 @contextlib.contextmanager
 def _held(run_on_thread):
     held, release = threading.Event(), threading.Event()

@@ -14,7 +14,7 @@ from tests.support import foreign
 from tests.support.checkpoints import random_prompts
 from tests.support.hub import MINILM, RERANKER, SENTIMENT, TEXTS
 from tests.support.oracle import TOLERANCE, largest_error
-from tests.support.servers import engine_held, eventually, serve
+from tests.support.servers import engine_held, eventually, have_reached_engine, serve
 from tests.support.upstream import connect, pb, refusal, request
 
 
@@ -26,7 +26,7 @@ def embed_together(server, inputs):
     with connect(server.address) as stub:
         with engine_held(server):
             calls = [stub.Embed.future(message(ids, str(i))) for i, ids in enumerate(inputs)]
-            eventually(lambda: server.worker.engine.open_requests == len(inputs))
+            eventually(lambda: have_reached_engine(server, len(inputs)))
         return [list(call.result().embedding) for call in calls]
 
 
