@@ -6,10 +6,11 @@ state slots, so does a slot that does not hold the hash of exactly the tokens be
 """
 
 from array import array
+from dataclasses import replace
 
-from sglang_ref_server.engine.events import Started, Token, UsedVersion
+from sglang_ref_server.engine.events import Decoded, Failure, Token, Update
 from sglang_ref_server.engine.load import Limits
-from sglang_ref_server.engine.request import Request, Stopping
+from sglang_ref_server.engine.request import Logprobs, Request, Stopping
 from sglang_ref_server.engine.runner import Capacity, Outcome
 from sglang_ref_server.engine.scheduler import Scheduler
 
@@ -20,7 +21,8 @@ def token_after(states, pick):
     draw = hash((*states, pick.uniform))
     # Often a cycle, so that some drafts are right.
     token_id = draw % VOCAB if draw % 11 < 5 else len(states) % 2
-    return Token(token_id if pick.given is None else pick.given, -(draw % 1000) / 100)
+    logprob = None if pick.logprobs is None else -(draw % 1000) / 100
+    return Token(token_id if pick.given is None else pick.given, logprob)
 
 
 class PaperRunner:
@@ -101,10 +103,11 @@ class Bench:
             "prefill_tokens_per_step": 1000,
         }
         self.scheduler = Scheduler(self.runner.capacity, Limits(**defaults | limits), None)
-        self.events = []
+        self.events, self.quiet_tokens, self._last_updates = [], 0, {}
 
     def add(self, prompt, new_tokens=4, **fields):
         defaults = {"request_id": "", "seed": 0, "stopping": Stopping(max_new_tokens=new_tokens)}
+        defaults["logprobs"] = Logprobs()  # They show a wrong page more surely than the tokens do.
         request = Request(prompt=tuple(prompt), **defaults | fields)
         self.scheduler.add(request)
         return request
@@ -121,9 +124,19 @@ class Bench:
             self.step()
 
     def of(self, request):
-        self.events += [
-            e for e in self.scheduler.take_events() if not isinstance(e, Started | UsedVersion)
-        ]
+        """List a request's updates and its failure. `Decoded` gives the updates it stands for."""
+        for event in self.scheduler.take_events():
+            if isinstance(event, Decoded):
+                self.quiet_tokens += len(event.token_ids)
+                rows = zip(event.requests, event.indexes, event.token_ids, strict=True)
+                for owner, index, token_id in rows:
+                    last, tokens = self._last_updates[owner, index], (Token(token_id),)
+                    assert last.tokens
+                    self.events.append(replace(last, tokens=tokens, prompt_scores=(), vectors=()))
+            elif isinstance(event, Update | Failure):
+                self.events.append(event)
+            if isinstance(event, Update):
+                self._last_updates[event.request, event.index] = event
         return [event for event in self.events if event.request is request]
 
     def output(self, request, index=0):

@@ -19,16 +19,17 @@ def random_fields(rng, stems, max_length):
     prompt = rng.choice(stems)[: rng.randint(1, max_length - 1)]
     if rng.random() < 0.5:
         prompt[rng.randrange(len(prompt))] = rng.randrange(VOCAB)
+    seed = rng.randrange(3)
     return {
         "prompt": prompt,
-        "seed": rng.randrange(3),
+        "seed": seed,
         "n": rng.choice([1, 1, 2, 5]),
         "sampling": Sampling(temperature=rng.choice([0.0, 1.0])),
         "stopping": Stopping(
             max_new_tokens=rng.choice([None, 0, 1, 3, 12]),
             token_ids=frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 1]))),
         ),
-        "logprobs": Logprobs(),
+        "logprobs": None if seed else Logprobs(),
         "priority": rng.choice([0, 0, 0, -1, 2]),
         "conditioning": Conditioning(cache_salt=rng.choice(["", "", "", "salt"])),
         "hidden_states": rng.random() < 0.15,
@@ -128,7 +129,7 @@ def storm(seed, has_disk=False, is_limited=False, has_images=False, make_bench=B
             bench.scheduler.suspend(Suspension.PAUSED, retract=True)
             bench.scheduler.resume(Suspension.PAUSED)
         elif chance < 0.44:
-            bench.scheduler.replace_weights("the same", "")
+            bench.scheduler.replace_weights(f"version {len(sent) % 2}", "")
         elif chance < 0.45 and bench.scheduler.can_step:
             plan, failed = bench.scheduler.plan(), Outcome([Fault(Cause.INTERNAL, "on purpose")])
             bench.scheduler.apply(

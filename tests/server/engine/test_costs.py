@@ -110,7 +110,7 @@ def test_text_before_the_minimum_length_is_searched_once():
 
     decoder = SimpleNamespace(push=lambda _: Text("a"))
     stopping = Stopping(strings=("ab", "b" * 200), min_new_tokens=500, strings_before_min=False)
-    rules = StopRules(stopping, 1000, SimpleNamespace(decoder=lambda **_: decoder))
+    rules = StopRules(stopping, SimpleNamespace(decoder=lambda **_: decoder))
     assert not any(rules.check(0, ends_constraint=False) for _ in range(500))
     assert 0 < Text.searched <= 2 * 500
 

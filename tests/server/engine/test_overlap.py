@@ -1,4 +1,4 @@
-"""Overlap changes when the engine does its work, and nothing that a caller or a runner sees."""
+"""Overlap and the batch change how the engine works, and nothing that others can see."""
 
 import queue
 import random
@@ -8,7 +8,9 @@ from functools import partial
 
 import pytest
 
-from sglang_ref_server.engine.events import Failure, Update
+from sglang_ref_server.engine.events import Decoded, Failure, Update
+from sglang_ref_server.engine.job import Sample
+from sglang_ref_server.engine.load import Suspension
 from sglang_ref_server.engine.loop import Engine
 from sglang_ref_server.engine.request import Request, Sampling, Stopping
 from tests.support.counting import lines_run
@@ -42,6 +44,11 @@ class Recorded(Bench):
             if plans_ahead:
                 scheduler.plan_ahead()
             spans = [described(span) for span in result.spans]
+            for sample, span in zip(scheduler._planner.step.steady, result.spans, strict=False):
+                alone = sample.span(len(sample) - 1, len(sample))
+                if sample.request.sampling.greedy_in_batch:  # This depends on the other samples.
+                    alone.picks[0].sampling = span.picks[0].sampling
+                assert alone == span
             copies = result.page_copies, result.state_copies
             self.steps.append((spans, copies, scheduler.load(), scheduler.take_cache_changes()))
             return result
@@ -72,27 +79,48 @@ def described(span):
 
 def told(bench, sent):
     untimed = lambda event: replace(event, timing=None) if isinstance(event, Update) else event  # noqa: E731
-    return [[replace(untimed(event), request=None) for event in bench.of(one)] for one in sent]
+    in_order = (sorted(bench.of(one), key=lambda each: getattr(each, "index", 99)) for one in sent)
+    return [[replace(untimed(event), request=None) for event in events] for events in in_order]
 
 
 MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.thorough) for seed in range(24, 300)]
 
 
 @pytest.mark.parametrize("seed", [*range(24), *MORE_SEEDS])
-def test_planning_ahead_changes_no_plan_event_or_count(seed):
+def test_planning_ahead_and_quiet_tokens_change_no_plan_event_or_count(seed, monkeypatch):
     def run(plans_ahead):
         kinds = seed % 4 == 1, seed % 4 == 2, seed % 3 == 0
         bench, sent, _ = storm(seed, *kinds, make_bench=partial(Recorded, plans_ahead))
         return bench.steps, told(bench, sent), bench.scheduler.load()
 
-    assert run(True) == run(False)
+    quick = run(True)
+    monkeypatch.setattr(Sample, "next_notable_position", lambda _: 0)
+    assert quick == run(False)
+
+
+def test_a_steps_plain_tokens_are_one_event_until_a_sample_has_more_to_tell():
+    bench = Bench()
+    bench.add([1], new_tokens=9, n=3, stream_interval=1, logprobs=None)
+
+    def step():
+        bench.step()
+        return [type(event).__name__ for event in bench.scheduler.take_events()]
+
+    step()
+    assert step() == ["Decoded"]
+    bench.scheduler.name_weights("new")
+    assert (step(), step()) == (["UsedVersion", *["Update"] * 3], ["Decoded"])
+    bench.scheduler.suspend(Suspension.PAUSED, retract=True)
+    bench.scheduler.resume(Suspension.PAUSED)
+    assert step() == ["Update"] * 3  # Each has been preempted once more.
 
 
 def test_planning_ahead_takes_work_out_of_the_next_plan():
     def lines(plans_ahead):
         bench = Bench()
-        bench.add([1], new_tokens=9, n=16)
-        bench.step()
+        bench.add([1], new_tokens=20, n=16, logprobs=None)
+        for _ in range(15):  # The next step but one needs a new block of draws.
+            bench.step()
         plan = bench.scheduler.plan()
         if plans_ahead:
             bench.scheduler.plan_ahead()
@@ -121,12 +149,13 @@ class Traced:
 
         def deliver(events, _):
             for event in events:
-                if isinstance(event, Update) and self.trace.count("token") + 1 == failing_token:
+                is_token = isinstance(event, Update | Decoded)
+                if is_token and self.trace.count("token") + 1 == failing_token:
                     raise RuntimeError("the event loop is closed")
-                if isinstance(event, Update | Failure):
-                    self.trace.append("token" if isinstance(event, Update) else "failure")
-                    if isinstance(event, Failure) or event.finish:
-                        ended.put(None)
+                if is_token or isinstance(event, Failure):
+                    self.trace.append("token" if is_token else "failure")
+                if isinstance(event, Failure) or (isinstance(event, Update) and event.finish):
+                    ended.put(None)
 
         bench.runner.run = run
         engine = Engine(bench.scheduler, bench.runner, overlaps=overlaps)

@@ -6,7 +6,7 @@ import pytest
 
 from sglang_ref_server.engine.events import Cause, Failure, Fault, Update
 from sglang_ref_server.engine.loop import Engine
-from sglang_ref_server.engine.request import Request, Sampling, Stopping
+from sglang_ref_server.engine.request import Logprobs, Request, Sampling, Stopping
 from sglang_ref_server.engine.runner import RECURRENT, CacheAbilities, Outcome
 from tests.support.paper_model import Bench
 
@@ -191,8 +191,8 @@ def run_on_engine(bench, fails, prompts):
         return run(plan)
 
     bench.runner.run = run_or_spoil
-    stopping = Stopping(max_new_tokens=12)
-    requests = [Request(request_id="", prompt=tuple(each), stopping=stopping) for each in prompts]
+    fields = {"request_id": "", "stopping": Stopping(max_new_tokens=12), "logprobs": Logprobs()}
+    requests = [Request(prompt=tuple(each), **fields) for each in prompts]
     for request in requests:
         bench.scheduler.add(request)
     engine, ends = Engine(bench.scheduler, bench.runner), {}

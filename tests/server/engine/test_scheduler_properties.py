@@ -41,7 +41,11 @@ def test_every_sample_ends_once_with_its_solo_output_and_no_page_leaks(seed):
 
 
 def test_the_storms_do_preempt_reuse_prefixes_and_accept_drafts():
-    loads = [storm(seed)[0].scheduler.load() for seed in range(60)]
+    benches = [storm(seed)[0] for seed in range(60)]
+    loads = [bench.scheduler.load() for bench in benches]
+    for bench in benches:
+        bench.of(None)
+    assert sum(bench.quiet_tokens > 0 for bench in benches) >= 20
     assert sum(load.preemptions > 0 for load in loads) >= 20
     assert sum(load.cached_tokens > 0 for load in loads) >= 20
     assert sum(0 < load.accepted_tokens < load.drafted_tokens for load in loads) >= 5

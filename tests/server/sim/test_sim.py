@@ -12,7 +12,7 @@ from sglang_ref_server import app
 from sglang_ref_server.config import ServerConfig, StartupError
 from sglang_ref_server.engine.events import Fault
 from sglang_ref_server.engine.request import Logprobs, Sampling
-from sglang_ref_server.engine.runner import Pick
+from sglang_ref_server.engine.runner import DecodeBatch, Pick
 from sglang_ref_server.model import sampler as torch_sampler
 from sglang_ref_server.model.ops.torch_ops import TorchOps
 from sglang_ref_server.sim import runner, sampler
@@ -70,7 +70,8 @@ def test_its_sampler_agrees_with_the_torch_one():
     logits = np.random.default_rng(0).normal(0, 3, (len(picks), VOCAB)).astype(np.float32)
     ops = TorchOps(torch.device("cpu"), torch.float32)
     expected = torch_sampler.sample(ops, [(torch.tensor(logits), picks)])
-    for ours, theirs in zip(sampler.sample(logits, picks), expected, strict=True):
+    chosen = sampler.choose(logits, sampler.Choices.of(picks, DecodeBatch()))
+    for ours, theirs in zip(chosen, expected, strict=True):
         if isinstance(theirs, Fault):
             assert ours == theirs
         else:

@@ -3,18 +3,29 @@
 import hashlib
 import struct
 
-_MANTISSA_BITS = 53
+_SPARE_BITS, _UNIT = 11, 2.0**-53  # A float has room for 53 of a hash's 64 bits.
+_BLOCK = 16  # This many numbers are made at once, which costs less for each.
+_POSITION, _HASHES = struct.Struct("<Q"), struct.Struct(f"<{_BLOCK}Q")
 
 
-class Draws:
-    """The random numbers of one sample. Each is a hash of the seed, the sample and a position."""
+class Draws(dict[int, float]):
+    """The number in [0, 1) for each position of one sample's output.
+
+    It is a hash of the seed, the sample and the position. Only the latest few are kept.
+    """
+
+    __slots__ = ("_start",)
 
     def __init__(self, seed: int, sample: int) -> None:
         self._start = hashlib.blake2b(struct.pack("<QQ", seed, sample), digest_size=8)
 
-    def uniform(self, position: int) -> float:
-        """Return the number in [0, 1) that belongs to one output position."""
-        hasher = self._start.copy()
-        hasher.update(position.to_bytes(8, "little"))
-        bits = int.from_bytes(hasher.digest(), "little") >> (64 - _MANTISSA_BITS)
-        return bits / (1 << _MANTISSA_BITS)
+    def __missing__(self, first: int) -> float:
+        positions, start, digests = range(first, first + _BLOCK), self._start, []
+        for position in map(_POSITION.pack, positions):
+            hasher = start.copy()
+            hasher.update(position)
+            digests.append(hasher.digest())
+        numbers = [(bits >> _SPARE_BITS) * _UNIT for bits in _HASHES.unpack(b"".join(digests))]
+        self.clear()
+        self.update(zip(positions, numbers, strict=True))
+        return numbers[0]

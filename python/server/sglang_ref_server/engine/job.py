@@ -75,6 +75,10 @@ class Job:
         is_seen = sampling.penalises_prompt and sampling.repetition_penalty != 1
         return dict.fromkeys(self.request.prompt, 0) if is_seen else None
 
+    @cached_property
+    def greedy_sampling(self) -> Sampling:
+        return replace(self.request.sampling, temperature=0.0)
+
     @property
     def next_unscored(self) -> int:
         return self._score_from + len(self.prompt_scores)
@@ -109,8 +113,8 @@ class Sample:
         self.output: list[int] = []
         self.finish: Finish | None = None
         self.preemptions = 0
-        self._request = request
-        self._stops = StopRules(request.stopping, job.token_limit, tokenizer, request.prompt)
+        self.request = request
+        self._stops = StopRules(request.stopping, tokenizer, request.prompt)
         self._constraint_state = ConstraintState(request, tokenizer)
         self._vectors: list[array[float]] = []
         # The caller still needs the vectors from this position on.
@@ -121,38 +125,43 @@ class Sample:
         self.experts = None if first is None else ExpertRows(first, first)
         self._picker = Picker(request, index, self.output, self._constraint_state)
         self._follows_text = request.constraint is not None or request.reasoning_end is not None
-        # A plain sample's decode span owes the caller nothing but a token, and nothing in it but
-        # its input depends on the token before.
+        self.draws, self.needs_pick = self._picker.draws, not self._picker.is_bare
+        # A plain sample's decode step needs no mask, and owes the caller nothing but a token.
         self._is_plain = not (request.constraint or request.hidden_states or self.experts)
-        self._ahead: Span | None = None
+        # A token before this position is quiet, unless it is in `stop_ids`: it ends nothing, and
+        # needs neither `append` nor an update. Whoever changes what an update says sets it to 0.
+        self.quiet_until = 0
+        self.stop_ids = request.stopping.token_ids
+        # If set, quiet tokens go out in `Decoded`. Otherwise they wait in `unreported`.
+        self.streams_ids = request.stream_interval == 1 and request.logprobs is None
         self._drafter = Drafter()
-        self._unreported: list[Token] = []
+        self.unreported: list[Token] = []
         self._versions: tuple[VersionStart, ...] = ()
         self._report_at = 1
         self._reported = False
 
     def __len__(self) -> int:
-        return len(self._request.prompt) + len(self.output)
+        return len(self.request.prompt) + len(self.output)
 
     def tokens(self, start: int, end: int) -> tuple[int, ...]:
-        prompt = self._request.prompt
+        prompt = self.request.prompt
         skip = len(prompt)
         return (*prompt[start:end], *self.output[max(start - skip, 0) : max(end - skip, 0)])
 
     def page_key(self, start: int, end: int) -> PageKey:
-        return self._request.conditioning.page_key(start, self.tokens(start, end))
+        return self.request.conditioning.page_key(start, self.tokens(start, end))
 
     @property
     def reusable_tokens(self) -> int:
         """How many tokens may come from the prefix cache, which has no logits or hidden states."""
-        if not self._request.reads_cache and self._request.imported_kv is None:
+        if not self.request.reads_cache and self.request.imported_kv is None:
             return 0
         reusable = len(self) - 1 if self.job.forked else self.job.next_unscored - 1
         return reusable if self._vectors_from is None else min(reusable, self._vectors_from)
 
     def prefix_limit(self, kv: KvPages) -> int:
         """How many tokens to ask the prefix cache for, so that they end in no whole insert."""
-        limit, conditioning = self.reusable_tokens, self._request.conditioning
+        limit, conditioning = self.reusable_tokens, self.request.conditioning
         if not any(insert.is_whole for insert in conditioning.inserts):
             return limit
         cached = kv.cached_length(self.page_key, limit)
@@ -162,15 +171,15 @@ class Sample:
     @property
     def is_steady(self) -> bool:
         """Whether the sample is plain, and only its newest token of output is left to compute."""
-        uncomputed = len(self._request.prompt) + len(self.output) - self.table.computed
+        uncomputed = len(self.request.prompt) + len(self.output) - self.table.computed
         return uncomputed == 1 and self._is_plain and self.job.forked
 
     @property
     def is_throttled(self) -> bool:
-        return self._request.constraint is not None and self._constraint_state.is_throttled
+        return self.request.constraint is not None and self._constraint_state.is_throttled
 
     def span(self, start: int, end: int) -> Span:
-        job, request, owed = self.job, self._request, self._vectors_from
+        job, request, owed = self.job, self.request, self._vectors_from
         picks = [] if job.forked else job.score_picks(end)
         if end == len(self) and request.generates:
             picks += [each.next_pick() for each in ([self] if job.forked else job.all_samples())]
@@ -181,29 +190,6 @@ class Sample:
         span = Span(tokens, start, pages, picks, request.conditioning, owed, decodes, exports, slot)
         span.experts_from = self.experts.wanted_before(end) if self.experts else None
         span.prompt_length, span.pages_edition = len(request.prompt), self.table.edition
-        return span
-
-    def plan_ahead(self) -> None:
-        """Make the decode span of the token that the step under way is drawing, if it can be."""
-        produced = len(self.output) + 1
-        is_last = produced >= self.job.token_limit or produced == len(self._picker.forced_output)
-        if self._is_plain and not is_last:
-            self._ahead = self._blank_span(produced)
-
-    def decode_span(self) -> Span:
-        """Return the span of a steady sample's newest token."""
-        span, table = self._ahead, self.table
-        if span is None or span.start != table.computed:
-            span = self._blank_span(len(self.output))
-        self._ahead = None
-        span.token_ids = (self.output[-1],)
-        span.page_ids, span.pages_edition = table.page_ids, table.edition
-        return span
-
-    def _blank_span(self, produced: int) -> Span:
-        pick, request = self._pick(produced), self._request
-        span = Span((), pick.position, (), [pick], request.conditioning)
-        span.decodes, span.prompt_length = True, len(request.prompt)
         return span
 
     def add_vectors(self, vectors: "array[float]", end: int) -> None:
@@ -218,16 +204,13 @@ class Sample:
 
     def next_pick(self, after: Sequence[int] = ()) -> Pick:
         """Describe how to choose the next token, or the one that follows the drafted `after`."""
-        return self._pick(len(self.output) + len(after), after)
-
-    def _pick(self, produced: int, draft: Sequence[int] = ()) -> Pick:
-        pick = self._picker.pick(produced, draft)
+        pick = self._picker.pick(len(self.output) + len(after), after)
         if pick.counts is not None:
             pick.prompt_counts = self.job.penalised_prompt
         return pick
 
     def draft(self, limit: int, corpora: Sequence[Corpus]) -> tuple[int, ...]:
-        request, forced = self._request, self._picker.forced_output
+        request, forced = self.request, self._picker.forced_output
         if request.constraint or request.processor or request.hidden_states or forced:
             return ()  # These features need every token settled before the next.
         room = self.job.token_limit - len(self.output) - 1
@@ -254,20 +237,32 @@ class Sample:
             return None
         token_id, picker, state = token.token_id, self._picker, self._constraint_state
         self.output.append(token_id)
-        self._unreported.append(token)
+        self.unreported.append(token)
         if picker.counts is not None:
             picker.counts[token_id] += 1
         problem = state.advance(token_id) if self._follows_text else None
         self.finish = self._stops.check(
             token_id, ends_constraint=self._follows_text and state.ended
         )
-        if self.finish is None and len(self.output) == len(picker.forced_output):
+        if self.finish is None and len(self.output) == self.job.token_limit:
+            self.finish = Finish("length")
+        elif self.finish is None and len(self.output) == len(picker.forced_output):
             self.finish = Finish("stop")
         return Fault(Cause.NO_VALID_TOKEN, problem) if problem and not self.finish else None
 
+    def next_notable_position(self) -> int:
+        """Return the position of the next token that is not quiet, stop tokens aside."""
+        request, picker = self.request, self._picker
+        if self._follows_text or request.stopping.strings or picker.counts is not None:
+            return 0
+        count = min(self.job.token_limit, len(picker.forced_output) or self.job.token_limit)
+        if request.stream_interval is not None and not self.streams_ids:
+            count = min(count, self._report_at)
+        return len(request.prompt) + count - 1
+
     def due_update(self) -> Update | None:
         """Take the update that the caller should get now, if one is due."""
-        interval, produced = self._request.stream_interval, len(self.output)
+        interval, produced = self.request.stream_interval, len(self.output)
         if self.finish is None:
             if interval is None or produced < self._report_at or self._stops.holds_update:
                 return None
@@ -275,12 +270,12 @@ class Sample:
         elif self.experts:
             self.finish = replace(self.finish, experts=self.experts.up_to(len(self) - 1))
         job = self.job
-        tokens, self._unreported = tuple(self._unreported), []
+        tokens, self.unreported = tuple(self.unreported), []
         scores = job.final_scores if job.forked and not self._reported else ()
         self._reported = True
         vectors, self._vectors = tuple(self._vectors), []
         return Update(
-            self._request,
+            self.request,
             self.index,
             self.finish,
             tokens,

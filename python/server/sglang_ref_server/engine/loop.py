@@ -189,7 +189,7 @@ class Engine:
     @contextlib.contextmanager
     def _overlapped(self, plan: StepPlan, deliver: Deliver) -> Iterator[None]:
         """Give the plan the work to be done while it runs, and see that the events do go out."""
-        only_decodes = all(map(_decodes_freely, plan.spans))
+        only_decodes = _only_decodes_freely(plan)
         plan.is_ahead, self._has_planned_ahead = self._has_planned_ahead and only_decodes, False
         if not only_decodes:  # The runner may be busy for long before it waits.
             self._send_events(deliver)
@@ -250,8 +250,11 @@ class Engine:
             deliver(events, changes)
 
 
-def _decodes_freely(span: Span) -> bool:
-    return span.decodes and span.picks[0].process is None and span.picks[0].allowed is None
+def _only_decodes_freely(plan: StepPlan) -> bool:
+    if not all(span.decodes for span in plan.others):
+        return False
+    picks = (*plan.batch.picks.values(), *(span.picks[0] for span in plan.others))
+    return all(pick.process is None and pick.allowed is None for pick in picks)
 
 
 def _fault(error: Exception) -> Fault:

@@ -14,8 +14,7 @@ class Picker:
     """Makes the picks of one sample, on the engine's thread.
 
     A draw depends only on the seed, the sample's index and the position, so batching and
-    preemption do not change it. A pick shares `counts` and the output with the sample. So without a
-    constraint, it may be made before the tokens that precede it are known.
+    preemption do not change it. A pick shares `counts` and the output with the sample.
     """
 
     def __init__(
@@ -27,20 +26,25 @@ class Picker:
             if request.consecutive_seeds
             else (request.seed, index)
         )
-        self._draws = Draws(*key) if request.sampling.temperature else None
+        self.draws = Draws(*key) if request.sampling.temperature else None
         forced, processor = request.forced_outputs, request.processor
         self.forced_output = forced[index % len(forced)] if forced else ()
         self.counts: Counter[int] | None = Counter() if request.sampling.penalises else None
         self._process: Callable[[Any], Any] | None = None
         if processor:
             self._process = lambda logits: processor(logits, tuple(output))
+        sampling = request.sampling
+        alters = sampling.penalises or sampling.logit_bias or request.stopping.min_new_tokens
+        narrows = sampling.truncates or sampling.greedy_in_batch or request.constraint or forced
+        # If set, the temperature and a draw say all that a pick would.
+        self.is_bare = not (alters or narrows or processor or request.logprobs)
 
     def pick(self, produced: int, draft: Sequence[int] = ()) -> Pick:
         """Describe the token that follows `produced` tokens of output, which end in `draft`."""
         request = self._request
         pick = Pick(len(request.prompt) + produced - 1, request.sampling, request.logprobs)
-        if self._draws:
-            pick.uniform = self._draws.uniform(produced)
+        if self.draws is not None:
+            pick.uniform = self.draws[produced]
         if self.forced_output:
             pick.given = self.forced_output[produced]
         if self.counts is not None:

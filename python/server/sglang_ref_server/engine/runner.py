@@ -3,11 +3,13 @@
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
+from .cache.pages import PageTable
 from .conditioning import PLAIN, Conditioning
 from .events import Fault, Token
-from .request import Logprobs, Sampling
+from .request import Logprobs, Request, Sampling
 
 
 @dataclass(slots=True)
@@ -67,6 +69,37 @@ class Span:
         return self.start + len(self.token_ids)
 
 
+class DecodeBatch(NamedTuple):
+    """The samples that compute their newest token and draw the next, in columns with a row each."""
+
+    requests: Sequence[Request] = ()
+    tables: Sequence[PageTable] = ()
+    token_ids: Sequence[int] = ()
+    positions: Sequence[int] = ()
+    uniforms: Sequence[float] = ()
+    # A row that has no pick here needs only its uniform and its request's temperature.
+    picks: Mapping[int, Pick] = {}
+
+    def spans(self) -> list[Span]:
+        spans = []
+        for row, (request, table, token_id, position, uniform) in enumerate(
+            zip(
+                self.requests,
+                self.tables,
+                self.token_ids,
+                self.positions,
+                self.uniforms,
+                strict=True,
+            )
+        ):
+            pick = self.picks.get(row) or Pick(position, request.sampling, None, None, uniform)
+            span = Span((token_id,), position, table.page_ids, [pick], request.conditioning)
+            span.decodes, span.state_slot = True, table.state_slot
+            span.prompt_length, span.pages_edition = len(request.prompt), table.edition
+            spans.append(span)
+        return spans
+
+
 class KvImport(NamedTuple):
     """KV from another engine or from the disk, to be written into a sample's pages."""
 
@@ -75,11 +108,11 @@ class KvImport(NamedTuple):
     data: memoryview  # It has Capacity.token_bytes for each position, in order.
 
 
-@dataclass(slots=True)
+@dataclass
 class StepPlan:
-    """Everything that the runner does in one step."""
+    """Everything that the runner does in one step. It reads `batch` and `others`, or `spans`."""
 
-    spans: list[Span]
+    others: list[Span]  # These are the spans of the samples that are not in `batch`.
     page_copies: list[tuple[int, int]]  # Each (source, target) page is copied before the spans run.
     kv_imports: list[KvImport] = field(default_factory=list)  # They are written after the copies.
     # Each (source, target) state slot is copied, in this order, before the spans run.
@@ -88,6 +121,12 @@ class StepPlan:
     meanwhile: Callable[[], None] = field(default=lambda: None, compare=False)
     # If set, the step was planned while the last one ran, and needed only that one's tokens.
     is_ahead: bool = False
+    batch: DecodeBatch = field(default_factory=DecodeBatch)
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        """A span for each row of the batch, and then the others."""
+        return self.batch.spans() + self.others
 
 
 class Outcome(NamedTuple):
@@ -158,7 +197,7 @@ class Runner(Protocol):
     def capacity(self) -> Capacity: ...
 
     def run(self, plan: StepPlan) -> list[Outcome]:
-        """Return an outcome for each span. Raises MemoryError if the device is short of memory."""
+        """Return an outcome for each of `plan.spans`. A device short of memory is a MemoryError."""
 
     def read_pages(self, page_ids: Sequence[int]) -> bytes:
         """Return the KV of whole pages, in the layout that a `KvImport` has."""

@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from sglang_scheduler.text import Tokenizer
 
-from .applier import Applier
+from .applier import Applier, fault_of
 from .corpus import Corpus
 from .events import CacheChange, Cause, Event, Failure, Fault, Finish, Update
 from .job import Job
@@ -77,10 +76,14 @@ class Scheduler:
     def name_weights(self, version: str) -> None:
         """Change the version's name alone. The weights are the same, so cached KV stays valid."""
         self._applier.version = version
+        for job in self._jobs.values():
+            for sample in job.samples.values():
+                sample.quiet_until = 0
 
     def replace_weights(self, version: str, digest: str) -> None:
         """Note that the weights have changed, so that no KV from the old ones is shared again."""
-        self._applier.version, self._digest = version, digest
+        self.name_weights(version)
+        self._digest = digest
         self.kv.begin_epoch()
 
     def add(self, request: Request) -> None:
@@ -93,7 +96,7 @@ class Scheduler:
             self._planner.add(job.samples[0])  # If this raises, the planner is unchanged.
         except Exception as error:
             _log.exception("a request could not be added")
-            self._events.append(Failure(request, *_fault(error, "adding the request")))
+            self._events.append(Failure(request, *fault_of(error, "adding the request")))
         else:
             self._jobs[request] = job
             if request.reports_arrival:
@@ -184,38 +187,24 @@ class Scheduler:
         plan = self._planner.plan()
         if self.kv.tree.watcher:
             self.kv.tree.watcher.before_step()
-        if all(sample.job.request.sampling.greedy_in_batch for sample in self._planner.planned):
-            for pick in (pick for span in plan.spans for pick in span.picks):
-                if pick.sampling.greedy_in_batch and pick.sampling.temperature:
-                    pick.sampling = replace(pick.sampling, temperature=0.0)
         return plan
 
     def plan_ahead(self) -> None:
-        """While the runner computes a plan, do the part of the next that needs no outcome.
-
-        This changes nothing that can be seen. `plan` leaves aside what no longer fits.
-        """
-        if not self._planner.recurrent:
-            for sample in self._planner.planned:
-                sample.plan_ahead()
+        """While the runner computes a plan, make the next one's draws, which need no outcome."""
+        for sample in self._planner.step.samples:
+            if sample.draws is not None and sample.job.forked:
+                sample.draws[len(sample.output) + 1]
 
     def apply(self, plan: StepPlan, outcomes: list[Outcome]) -> None:
-        faults: dict[Job, Fault] = {}
-        for sample, span, outcome in zip(self._planner.planned, plan.spans, outcomes, strict=True):
-            try:
-                fault = self._applier.apply(sample, span, outcome)
-            except Exception as error:  # A sample's decoder and its constraint run here.
-                _log.exception("a request could not take its token")
-                fault = _fault(error, "taking a token")
-            if fault:
-                faults[sample.job] = fault
-        for job, fault in faults.items():
+        assert plan is self._planner.step.plan
+        for job, fault in self._applier.apply(self._planner.step, outcomes).items():
             self._fail(job, fault)
         self._retire_finished()
 
     def recompute(self, plan: StepPlan) -> None:
         """Take the place of `apply` for a step that failed and cannot be run again."""
-        self._planner.recompute_apart(plan)
+        assert plan is self._planner.step.plan
+        self._planner.recompute_apart()
 
     def _retire_finished(self) -> None:
         for sample in self._planner.retire_finished():
@@ -231,9 +220,3 @@ class Scheduler:
         self._planner.remove(job)
         job.samples.clear()
         del self._jobs[job.request]
-
-
-def _fault(error: Exception, doing: str) -> Fault:
-    if isinstance(error, MemoryError):
-        return Fault(Cause.NO_MEMORY, f"the server ran out of memory while {doing}")
-    return Fault(Cause.INTERNAL, f"{doing} failed with {type(error).__name__}")

@@ -9,23 +9,17 @@ from .request import Stopping
 
 
 class StopRules:
-    """Follows one sample's output token by token, on the engine's thread, and says when it ends.
+    """Finds the stop string or stop token in one sample's output, on the engine's thread.
 
-    If several rules apply at once, a stop string outranks a stop token, which outranks the length
-    limit.
+    If both apply at once, the string outranks the token.
     """
 
     def __init__(
-        self,
-        stopping: Stopping,
-        token_limit: int,
-        tokenizer: Tokenizer | None,
-        prompt: Sequence[int] = (),
+        self, stopping: Stopping, tokenizer: Tokenizer | None, prompt: Sequence[int] = ()
     ) -> None:
         self._stopping, self._token_ids = stopping, stopping.token_ids
         self._too_early = 0 if stopping.strings_before_min else stopping.min_new_tokens
         self._early_text = self._recent_text = ""
-        self._tokens_left = token_limit
         self._strings: StopMatcher | None = None
         if stopping.strings:
             assert tokenizer is not None, "the worker refuses stop strings without a tokenizer"
@@ -41,7 +35,6 @@ class StopRules:
         return strings is not None and strings.holding and self._stopping.holds_partial_match
 
     def check(self, token_id: int, *, ends_constraint: bool) -> Finish | None:
-        self._tokens_left -= 1
         is_stop_token = ends_constraint or token_id in self._token_ids
         if self._strings is not None and (
             self._stopping.strings_see_stop_token or not is_stop_token
@@ -49,9 +42,7 @@ class StopRules:
             matched = self._match(self._strings, self._matchable(self._decoder.push(token_id)))
             if matched is not None:
                 return Finish("stop", matched)
-        if is_stop_token:
-            return Finish("stop", token_id)
-        return Finish("length") if self._tokens_left == 0 else None
+        return Finish("stop", token_id) if is_stop_token else None
 
     def _match(self, matcher: StopMatcher, text: str) -> str | None:
         matcher.feed(text)

@@ -15,9 +15,9 @@ import numpy as np
 
 from ..config import ServerConfig
 from ..engine.events import Fault, Token
-from ..engine.runner import Capacity, Outcome, Pick, Span, StepPlan
+from ..engine.runner import Capacity, DecodeBatch, Outcome, Span, StepPlan
 from .language import HIDDEN_SIZE, Language, next_state
-from .sampler import sample
+from .sampler import Choices, choose
 
 STATE_BYTES = 8
 _LOGITS_PER_PASS = 1 << 19
@@ -42,11 +42,12 @@ class SimRunner:
         for page_ids, positions, data in plan.kv_imports:
             for position, (state,) in zip(positions, struct.iter_unpack("<Q", data), strict=True):
                 pages[page_ids[position // size]][position % size] = state
-        read: list[int] = []
-        states = [self._compute(span, read) for span in plan.spans]
-        tokens = self._sample(read, [pick for span in plan.spans for pick in span.picks])
-        outcomes, end = [], 0
-        for span, span_states in zip(plan.spans, states, strict=True):
+        read = self._decode(plan.batch)
+        states = [self._compute(span, read) for span in plan.others]
+        picks = [pick for span in plan.others for pick in span.picks]
+        tokens, end = self._sample(read, Choices.of(picks, plan.batch)), len(plan.batch.tables)
+        outcomes = [Outcome((token,)) for token in tokens[:end]]
+        for span, span_states in zip(plan.others, states, strict=True):
             start, end = end, end + len(span.picks)
             vectors = None if span.vectors_from is None else self._vectors(span, span_states)
             kv = self._export(span) if span.exports_kv else b""
@@ -58,6 +59,19 @@ class SimRunner:
     def read_pages(self, page_ids: Sequence[int]) -> bytes:
         states = [state for page_id in page_ids for state in self._pages[page_id]]
         return struct.pack(f"<{len(states)}Q", *states)
+
+    def _decode(self, batch: DecodeBatch) -> list[int]:
+        """Return the state after each row's token."""
+        pages, slots, size, states = self._pages, self._slots, self.capacity.page_size, []
+        for token_id, at, table in zip(batch.token_ids, batch.positions, batch.tables, strict=True):
+            page, offset, slot = pages[table.page_ids[at // size]], at % size, table.state_slot
+            if slot is None:
+                before = page if offset else pages[table.page_ids[at // size - 1]]
+                page[offset] = state = next_state(before[offset - 1], token_id)
+            else:
+                page[offset] = slots[slot] = state = next_state(slots[slot], token_id)
+            states.append(state)
+        return states
 
     def _compute(self, span: Span, read: list[int]) -> list[int]:
         """Return the state after each token, and add those that the span's picks read to `read`."""
@@ -80,10 +94,12 @@ class SimRunner:
             read.append(states[pick.position - start])
         return states
 
-    def _sample(self, read: list[int], picks: list[Pick]) -> list[Token | Fault]:
+    def _sample(self, read: list[int], choices: Choices) -> list[Token | Fault]:
         rows, tokens = max(_LOGITS_PER_PASS // self._language.vocab_size, 1), []
-        for at in range(0, len(picks), rows):
-            tokens += sample(self._language.logits(read[at : at + rows]), picks[at : at + rows])
+        for at in range(0, len(read), rows):
+            tokens += choose(
+                self._language.logits(read[at : at + rows]), choices.part(at, at + rows)
+            )
         return tokens
 
     def _vectors(self, span: Span, states: list[int]) -> "array[float]":
@@ -97,7 +113,7 @@ class SimRunner:
         return self.read_pages(span.page_ids)[: (span.end - 1) * STATE_BYTES]
 
     def _wait_out(self, plan: StepPlan, began: float) -> None:
-        seconds = self._seconds(plan.spans)
+        seconds = self._seconds(plan)
         if plan.is_ahead:
             # A device begins a queued step when the last one ends, and only one step is queued.
             began = max(self._ends_at, began - seconds)
@@ -105,10 +121,10 @@ class SimRunner:
         # Even a sleep of zero is useful, because it lets the event loop take the GIL.
         time.sleep(max(self._ends_at - time.perf_counter(), 0))
 
-    def _seconds(self, spans: Sequence[Span]) -> float:
-        prompts = [len(span.token_ids) for span in spans if not span.decodes]
-        prompt_tokens = sum(prompts)
-        decoding_ms = self._config.sim_decode_ms * (len(prompts) < len(spans))
+    def _seconds(self, plan: StepPlan) -> float:
+        prompts = [len(span.token_ids) for span in plan.others if not span.decodes]
+        prompt_tokens, spans = sum(prompts), len(plan.batch.tables) + len(plan.others)
+        decoding_ms = self._config.sim_decode_ms * (len(prompts) < spans)
         return (prompt_tokens * self._config.sim_prefill_ms + decoding_ms) / 1000
 
 

@@ -3,14 +3,15 @@
 import functools
 import logging
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ..engine.events import NO_TOKEN_LEFT, Cause, Fault, Token, processor_fault
 from ..engine.request import Logprobs, Sampling
-from ..engine.runner import Pick
-from .drawing import Ids, draw
+from ..engine.runner import DecodeBatch, Pick
+from .drawing import draw
 from .language import Floats
 
 _log = logging.getLogger(__name__)
@@ -18,31 +19,58 @@ _LARGEST = float(np.finfo(np.float32).max)
 _bare_token = functools.lru_cache(1 << 12)(Token)  # Finding a token is quicker than making it.
 
 
+class Choices(NamedTuple):
+    """How each row's token is chosen. A row without a pick needs only the two columns."""
+
+    temperatures: list[float]
+    uniforms: list[float]
+    picks: Mapping[int, Pick]
+
+    @classmethod
+    def of(cls, picks: Sequence[Pick], batch: DecodeBatch) -> "Choices":
+        """The batch's rows come first."""
+        by_row = {**batch.picks, **dict(enumerate(picks, len(batch.requests)))}
+        temperatures = [each.sampling.temperature for each in batch.requests] + [0.0] * len(picks)
+        for row, pick in by_row.items():
+            temperatures[row] = pick.sampling.temperature
+        return cls(temperatures, [*batch.uniforms, *(pick.uniform for pick in picks)], by_row)
+
+    def part(self, start: int, end: int) -> "Choices":
+        if end - start >= len(self.uniforms):
+            return self
+        picks = {row - start: self.picks[row] for row in range(start, end) if row in self.picks}
+        return Choices(self.temperatures[start:end], self.uniforms[start:end], picks)
+
+
 @np.errstate(all="ignore")
-def sample(logits: Floats, picks: Sequence[Pick]) -> list[Token | Fault]:
+def choose(logits: Floats, choices: Choices) -> list[Token | Fault]:
     """Choose one token for each row of logits. The logits are overwritten."""
+    temperatures, uniforms, picks = choices
     raw: dict[int, Floats] = {}
     faults: dict[int, Fault] = {}
-    for row, pick in enumerate(picks):
+    for row, pick in picks.items():
         if pick.logprobs and pick.logprobs.raw:
             raw[row] = _log_softmax(_masked(logits[row].copy(), pick.allowed))
         if pick.alters_logits and (fault := _alter(logits[row], pick)):
             faults[row] = fault
-    temperatures = [pick.sampling.temperature for pick in picks]
+    chosen = None if all(temperatures) else logits.argmax(axis=1)
     divisors = np.array([each or 1 for each in temperatures], np.float32)
-    chosen = logits.argmax(axis=1)
     logprobs = _log_softmax(logits, divisors[:, None])
-    if all(temperatures):
-        chosen = _draw(np.exp(logprobs), picks)
-    elif drawn := [row for row, each in enumerate(temperatures) if each]:
-        chosen[drawn] = _draw(np.exp(logprobs[drawn]), [picks[row] for row in drawn])
+    if any(temperatures):
+        probabilities = np.exp(logprobs)
+        for row, pick in picks.items():
+            if temperatures[row] and pick.sampling.truncates:
+                _truncate(probabilities[row], pick.sampling)
+        drawn = draw(probabilities, np.array(uniforms))
+        chosen = drawn if chosen is None else np.where(temperatures, drawn, chosen)
+    assert chosen is not None
 
     tokens: list[Token | Fault] = list(map(_bare_token, chosen.tolist()))
-    for row, pick in enumerate(picks):
+    for row, pick in picks.items():
         if pick.logprobs or pick.given is not None:
             token_id = int(chosen[row]) if pick.given is None else pick.given
             tokens[row] = _scored(token_id, raw.get(row, logprobs[row]), pick.logprobs)
-    for row in np.flatnonzero(~np.isfinite(logprobs[np.arange(len(picks)), chosen])).tolist():
+    for row in np.flatnonzero(~np.isfinite(logprobs[np.arange(len(chosen)), chosen])).tolist():
         tokens[row] = Fault(Cause.NO_VALID_TOKEN, NO_TOKEN_LEFT)
     for row, fault in faults.items():
         tokens[row] = fault
@@ -115,13 +143,6 @@ def _penalise(logits: Floats, pick: Pick) -> None:
     values = np.where(values < 0, values * repetition, values / repetition)
     values = (values - amounts if sampling.bias_first else values).clip(-_LARGEST, _LARGEST)
     logits[seen] = np.where(np.isinf(before), before, values)
-
-
-def _draw(probabilities: Floats, picks: Sequence[Pick]) -> Ids:
-    for row, pick in enumerate(picks):
-        if pick.sampling.truncates:
-            _truncate(probabilities[row], pick.sampling)
-    return draw(probabilities, np.array([pick.uniform for pick in picks]))
 
 
 def _truncate(probabilities: Floats, sampling: Sampling) -> None:

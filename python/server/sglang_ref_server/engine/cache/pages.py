@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..conditioning import PageKey
+from ..conditioning import Conditioning, PageKey
 from .radix import Node, RadixTree
 
 # It returns the key of the page from a start to an end position.
@@ -72,7 +72,7 @@ class KvPages:
         return (table.node, key) if key else None
 
     def has_room(self, table: PageTable) -> bool:
-        """Whether the table can take one more token as it is, with no call to `reserve`."""
+        """Whether the table can take one more token as it is, without `reserve` or `claim_slot`."""
         writing = table.computed // self.page_size
         return writing < len(table.page_ids) and self._users[table.page_ids[writing]] == 1
 
@@ -91,6 +91,20 @@ class KvPages:
             table.edition = object()
         page_ids.extend(self._allocate() for _ in range(missing))
         return True
+
+    def has_slot(self, table: PageTable) -> bool:
+        """Whether `claim_slot` would succeed. KV has no state beside its pages."""
+        return True
+
+    def claim_slot(self, table: PageTable, copies: list[tuple[int, int]]) -> None:
+        """Give the table a state slot that a step may write."""
+
+    def cut(self, table: PageTable, count: int, length: int, conditioning: Conditioning) -> int:
+        """Say how many of a prompt's next `count` tokens one span should have."""
+        return count
+
+    def snapshot(self, table: PageTable, *, is_output: bool) -> None:
+        """Cache what the published pages lack for a sequence to go on from them."""
 
     def publish(self, table: PageTable, keys: KeyReader) -> None:
         """Add the table's newly filled pages to the cache."""

@@ -41,6 +41,15 @@ class RecurrentPages(KvPages):
             self._passing.discard(table.node.page_id)
             table.state_slot = slot
 
+    def has_room(self, table: PageTable) -> bool:
+        return False  # A snapshot or a fork may share the table's slot.
+
+    def has_slot(self, table: PageTable) -> bool:
+        return self.slots.can_write(table.state_slot)
+
+    def claim_slot(self, table: PageTable, copies: list[tuple[int, int]]) -> None:
+        table.state_slot = self.slots.writable(table.state_slot, copies)
+
     def cut(self, table: PageTable, count: int, length: int, conditioning: Conditioning) -> int:
         """Shorten a span of `count` tokens, so that it ends where a snapshot is wanted.
 
