@@ -171,7 +171,6 @@ class Capacity:
     whole_prompts: bool = False
     # If set, a device computes the step while the engine's thread is free. See StepPlan.meanwhile.
     is_asynchronous: bool = False
-    holds_interpreter: bool = False  # If set, a step is Python's work and waits for nothing.
     weight_bytes: int = 0
     graph_bytes: int = 0
     spare_bytes: int = 0  # The pool leaves this much for a step's activations.

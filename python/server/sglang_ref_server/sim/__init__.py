@@ -66,7 +66,6 @@ def _sizes(config: ServerConfig) -> tuple[int, Capacity]:
         page_count=tokens // config.page_size,
         page_size=config.page_size,
         token_bytes=STATE_BYTES,
-        holds_interpreter=not (config.sim_decode_ms or config.sim_prefill_ms),
         is_asynchronous=config.sim_decode_ms > 0,
     )
     if config.sim_recurrent:

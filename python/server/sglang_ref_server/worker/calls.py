@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ..engine.events import Started, Update
+from ..engine.events import Started
 from ..engine.request import Request
 from .backlog import Backlog
 from .context import CallContext
@@ -26,7 +26,6 @@ class Submission:
     on_started: Callable[[Started], None] | None
     # The engine does not know of the request while this task runs.
     preparing: asyncio.Task[None] | None = None
-    latest: dict[int, Update] = field(default_factory=dict)  # Each sample's, by its index.
 
 
 class Wait(Protocol):
@@ -43,7 +42,7 @@ class OpenCall:
     context: CallContext
     samples: int
     submission: Submission | None = None
-    backlog: Backlog | None = None  # It outlasts the submission, until it has been read.
+    takes_streaks: bool = False  # Its updates may be `Streak`s.
     waits: list[Wait] = field(default_factory=list)
     muted_until: asyncio.Event | None = None  # With this, the caller gets no more replies.
 

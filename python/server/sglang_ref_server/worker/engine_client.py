@@ -3,8 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import TypeVar
 
 from ..cancellation import Cancellation
@@ -39,6 +38,7 @@ T = TypeVar("T")
 SHUTTING_DOWN = "the server is shutting down"
 
 _HEALTH_TIMEOUT_S = 20.0  # SGLang waits as long.
+_SHARED_TOKENS = 8192  # Outputs share the commonest tokens' objects, which spares the collector.
 _RELEASED = {"kv_cache": Suspension.KV_RELEASED, "weights": Suspension.WEIGHTS_RELEASED}
 _KINDS = {
     Cause.QUEUE_FULL: ErrorKind.EXHAUSTED,
@@ -55,7 +55,7 @@ class EngineClient:
     It belongs to the event loop, and is the only bridge to the engine's thread.
     """
 
-    def __init__(self, core: Engine, calls: OpenCalls, drain: Drain, pacer: Pacer) -> None:
+    def __init__(self, core: Engine, calls: OpenCalls, drain: Drain) -> None:
         self.core = core
         self.cache_feed = CacheFeed()
         self.observer: Observer | None = None
@@ -63,7 +63,8 @@ class EngineClient:
         self.crashed = False
         self.last_output_at = 0.0
         self.open_requests = 0
-        self._calls, self._drain, self._pacer = calls, drain, pacer
+        self._calls, self._drain, self._pacer = calls, drain, Pacer()
+        self._plain_token = lru_cache(_SHARED_TOKENS)(Token)
         self._by_request: dict[Request, OpenCall] = {}  # Ids may repeat, so events need this.
         self._preparing: set[asyncio.Task[None]] = set()
         self._idle = asyncio.Event()
@@ -71,8 +72,8 @@ class EngineClient:
         loop = asyncio.get_running_loop()
 
         def deliver(events: Sequence[Event], changes: Sequence[CacheChange]) -> None:
-            pacer.wait_for_loop(min(self.open_requests, core.load.running))
-            loop.call_soon_threadsafe(self._dispatch, events, changes)
+            self._pacer.wait_for_loop()
+            loop.call_soon_threadsafe(self._receive, events, changes)
 
         core.start(deliver, crashed=lambda: loop.call_soon_threadsafe(self._on_crash))
 
@@ -104,6 +105,7 @@ class EngineClient:
                 else:
                     self.core.post(lambda scheduler: scheduler.cancel(submission.request))
                 self._close(call, submission, "cancelled")
+            self._pacer.caught_up(backlog)
 
     async def abort(self, calls: Sequence[OpenCall]) -> bool:
         """Return whether a call had a request that was still being prepared or computed."""
@@ -200,13 +202,14 @@ class EngineClient:
             problem = f"{most_preparing} requests wait for a grammar, images or KV"
             raise CallError(ErrorKind.EXHAUSTED, f"the queue is full: {problem}")
         request, log = pending.request, RequestLog(self.observer, log_timings=pending.log_timings)
-        backlog = call.backlog = Backlog(self._park)
+        # A wait, such as a rule, has to see each update in its turn.
+        makes_streaks = call.takes_streaks and not call.waits
+        backlog = Backlog(self._park, self._pacer, makes_streaks=makes_streaks)
         submission = Submission(request, log, backlog, request.n, pending.on_started)
         call.submission = submission
         self._by_request[request] = call
         self.open_requests += 1
         self._idle.clear()
-        self._pacer.note_arrival()
         if pending.prepare is None:
             self.core.post(lambda scheduler: scheduler.add(request))
         else:
@@ -239,12 +242,18 @@ class EngineClient:
         self._dispatch([Update(request, index, Finish("abort")) for index in range(request.n)])
         return True
 
-    def _dispatch(self, events: Sequence[Event], changes: Sequence[CacheChange] = ()) -> None:
+    def _receive(self, events: Sequence[Event], changes: Sequence[CacheChange]) -> None:
+        try:
+            if changes:
+                self.cache_feed.publish(changes)
+                if self.on_cache_change:
+                    self.on_cache_change()
+            self._dispatch(events)
+        finally:
+            self._pacer.dispatched()
+
+    def _dispatch(self, events: Sequence[Event]) -> None:
         self.last_output_at = time.time()
-        if changes:
-            self.cache_feed.publish(changes)
-            if self.on_cache_change:
-                self.on_cache_change()
         find = self._by_request.get
         for event in events:
             if isinstance(event, Decoded):
@@ -254,7 +263,6 @@ class EngineClient:
             if call is None or (submission := call.submission) is None:
                 continue  # The request's caller has left.
             if isinstance(event, Update):
-                submission.latest[event.index] = event
                 submission.backlog.add(event)
                 submission.log.updated(event)
                 if event.finish is not None:
@@ -273,14 +281,12 @@ class EngineClient:
                 self._close(call, submission, "failed", error)
 
     def _dispatch_tokens(self, step: Decoded) -> None:
-        for request, index, token_id in zip(
-            step.requests, step.indexes, step.token_ids, strict=True
-        ):
-            if (call := self._by_request.get(request)) and (submission := call.submission):
-                last = submission.latest[index]
-                update = replace(last, tokens=(Token(token_id),), prompt_scores=(), vectors=())
-                submission.backlog.add(update)
-                submission.log.updated(update)
+        calls = map(self._by_request.get, step.requests)
+        tokens = map(self._plain_token, step.token_ids)
+        for call, index, token in zip(calls, step.indexes, tokens, strict=True):
+            if call is not None and (submission := call.submission) is not None:
+                submission.backlog.add_token(index, token)
+                submission.log.gained(index, 1)
 
     def _park(self, request: Request, is_parked: bool) -> None:
         self.core.post(lambda scheduler: scheduler.park(request, is_parked))

@@ -37,7 +37,6 @@ from .generation.params import SGLANG, EmbedParams, GenerateParams, Semantics
 from .generation.pending import PendingRequest
 from .generation.requests import RequestBuilder
 from .generation.transcript import TextFormat, Transcript
-from .pacing import Pacer
 from .scripting.interceptor import Interceptor
 from .sessions.sessions import Sessions
 from .sessions.turn_call import TurnCall
@@ -66,10 +65,7 @@ class Worker:
         self.deployment, self.adapters = deployment, adapters
         self._calls, self._drain = OpenCalls(), Drain()
         self._requests = RequestBuilder(deployment, adapters)
-        # Workers share the event loop, which would get no turn between those of their engines.
-        is_alone = deployment.config.workers == 1
-        pacer = Pacer(takes_turns=deployment.capacity.holds_interpreter and is_alone)
-        self.engine = engine = EngineClient(core, self._calls, self._drain, pacer)
+        self.engine = engine = EngineClient(core, self._calls, self._drain)
         self._aborts = Aborts(self._calls, engine)
         self.cache_feed = engine.cache_feed
         self.scripting = Interceptor(deployment, self._calls, has_in_band_errors)
@@ -92,36 +88,21 @@ class Worker:
         """Setting this event makes the worker refuse new requests. A crash sets it too."""
         return self._drain.begun
 
-    async def generate(
+    def generate(
         self,
         context: CallContext,
         info: CallInfo,
         translate: Callable[[], GenerateParams],
         stream_format: StreamFormat,
+        *,
+        takes_streaks: bool = False,
     ) -> AsyncGenerator[Reply, None]:
         """Yield a request's replies. Closing the generator early aborts the request.
 
         `translate` runs after the call is journaled, so that a refusal of its own is journaled too.
+        With `takes_streaks`, a reply may stand for several chunks: see `Reply.streak_counts`.
         """
-        bursts = self.generate_bursts(context, info, translate, stream_format)
-        async with contextlib.aclosing(bursts):
-            async for burst in bursts:
-                for reply in burst:
-                    yield reply
-
-    def generate_bursts(
-        self,
-        context: CallContext,
-        info: CallInfo,
-        translate: Callable[[], GenerateParams],
-        stream_format: StreamFormat,
-    ) -> AsyncGenerator[list[Reply], None]:
-        """Yield the replies of `generate` in lists. A complete is always alone in its list.
-
-        A caller that has fallen behind gets several chunks at once. Encoding them in a row costs
-        far less than doing so between writes, which leave the processor's caches cold.
-        """
-        return self._bursts(context, info, translate, self._prepare, stream_format)
+        return self._replies(context, info, translate, self._prepare, stream_format, takes_streaks)
 
     async def generate_aside(self, context: CallContext, params: GenerateParams) -> list[Update]:
         """Run a request that a front end makes up. No rule applies to it, nor is it journaled."""
@@ -134,9 +115,9 @@ class Worker:
         self, context: CallContext, info: CallInfo, translate: Callable[[], EmbedParams]
     ) -> Embedding:
         prepare = partial(prepare_embed, self.deployment)
-        bursts = self._bursts(context, info, translate, prepare, StreamFormat())
-        async with contextlib.aclosing(bursts):
-            updates = [reply.update async for burst in bursts for reply in burst]
+        replies = self._replies(context, info, translate, prepare, StreamFormat())
+        async with contextlib.aclosing(replies):
+            updates = [reply.update async for reply in replies]
         if not (updates and updates[0].vectors):
             raise CallError(ErrorKind.ABORTED, "the request was aborted")
         return Embedding.of(updates[0])
@@ -223,33 +204,31 @@ class Worker:
         pending = self._requests.prepare(params, turn.join).add_step(turn.enter)
         return replace(pending, watch=turn.watch)
 
-    async def _bursts(
+    async def _replies(
         self,
         context: CallContext,
         info: CallInfo,
         translate: Callable[[], Params],
         prepare: Callable[[Params], PendingRequest],
         stream_format: StreamFormat,
-    ) -> AsyncGenerator[list[Reply], None]:
+        takes_streaks: bool = False,
+    ) -> AsyncGenerator[Reply, None]:
         with self.scripting.intercept(context, info) as interception:
             await self.scripting.announce_health()
             pending = prepare(params := translate())
             framer = self._framer(stream_format, params.output_text)
             field, is_unique = params.field("request_id"), params.semantics.unique_ids
             with self._calls.open(field, pending.request, context, is_unique=is_unique) as call:
+                # A call that may be muted stops at once, and text is told apart by token.
+                is_plain = not (params.semantics.loses_calls or params.output_text)
+                call.takes_streaks = takes_streaks and is_plain
                 updates = interception.run(call, pending, partial(self.disaggregation.run, call))
                 updates = pending.watch(call, updates) if pending.watch else updates
                 updates = self._aborts.watch(call, updates, params.semantics)
-                is_watched = pending.watch or params.semantics.loses_calls
                 async with contextlib.aclosing(updates):
                     async for update in updates:
-                        # A watcher, or a wait such as a rule, has to see each update in its turn.
-                        if is_watched or call.waits or update.finish or not call.backlog:
-                            for reply in interception.frame(update, framer):
-                                yield [reply]
-                        else:
-                            burst = call.backlog.take_burst(update)
-                            yield interception.chunks(burst, framer)
+                        for reply in interception.frame(update, framer):
+                            yield reply
 
     def _framer(self, stream_format: StreamFormat, text_format: TextFormat | None) -> Framer:
         if text_format is None:

@@ -1,12 +1,13 @@
 """From a request's updates to the chunks and completes of its stream, whatever the wire."""
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ...engine.events import Token, Update
 from ...engine.request import Request
+from ..backlog import Streak
 from .transcript import Transcript
 
 
@@ -34,6 +35,8 @@ class Reply:
     vectors: "Sequence[array[float]]"
     output: Sequence[Token] | None = None  # Only a complete has the whole sample.
     text: str = ""  # This is what `tokens` add to the sample's text, if that was asked for.
+    # The reply to a `Streak` stands for one chunk a token, with these as `completion_tokens`.
+    streak_counts: Sequence[int] = ()
 
 
 def sample_id(request: Request, index: int) -> str:
@@ -55,12 +58,12 @@ class Framer:
         self._early: dict[int, Update] = {}
         self._next_index = 0
 
-    def replies(self, update: Update) -> Iterator[Reply]:
-        is_streamed = update.request.stream_interval is not None
-        return self._streamed(update) if is_streamed else self._unstreamed(update)
+    def replies(self, update: Update) -> Iterable[Reply]:
+        if update.request.stream_interval is None:
+            return self._unstreamed(update)
+        return (self._chunk(update),) if update.finish is None else self._ending(update)
 
-    def chunk(self, update: Update) -> Reply:
-        """Return the only reply to an update that does not end its sample."""
+    def _chunk(self, update: Update) -> Reply:
         form, index, tokens = self._format, update.index, update.tokens
         if is_first := index not in self._outputs:
             self._outputs[index] = []
@@ -71,7 +74,11 @@ class Framer:
         shown = index if form.numbers_streamed else 0
         count = len(output) if form.counts_so_far else len(tokens)
         text = self._text(update) if self._transcribe else ""
-        return Reply(update, shown, tokens, count, is_first, update.vectors, None, text)
+        chunk = Reply(update, shown, tokens, count, is_first, update.vectors, None, text)
+        if type(update) is Streak:
+            so_far = range(count - len(tokens) + 1, count + 1)
+            chunk.streak_counts = so_far if form.counts_so_far else (1,) * len(tokens)
+        return chunk
 
     def _unstreamed(self, update: Update) -> Iterator[Reply]:
         self._early[update.index] = update
@@ -82,11 +89,8 @@ class Framer:
             self._texts.pop(due.index, None)
             yield Reply(due, index, tokens, len(tokens), True, due.vectors, tokens, text)
 
-    def _streamed(self, update: Update) -> Iterator[Reply]:
-        chunk, form, index = self.chunk(update), self._format, update.index
-        if update.finish is None:
-            yield chunk
-            return
+    def _ending(self, update: Update) -> Iterator[Reply]:
+        chunk, form, index = self._chunk(update), self._format, update.index
         output, vectors = self._outputs.pop(index), self._vectors.pop(index, ())
         pieces = self._texts.pop(index)[1] if self._transcribe else ()
         complete = replace(chunk, vectors=vectors, output=output)

@@ -1,8 +1,9 @@
 """What the interceptor does to one call's updates and replies."""
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from ...engine.events import Update
 from ..calls import OpenCall
@@ -23,12 +24,8 @@ class Interception:
     ) -> AsyncGenerator[Update, None]:
         return run(pending)
 
-    def frame(self, update: Update, framer: Framer) -> Iterator[Reply]:
+    def frame(self, update: Update, framer: Framer) -> Iterable[Reply]:
         return framer.replies(update)
-
-    def chunks(self, updates: list[Update], framer: Framer) -> list[Reply]:
-        """Frame updates that end no sample, of a call that follows no rule."""
-        return [framer.chunk(update) for update in updates]
 
 
 class JournaledCall(Interception):
@@ -62,15 +59,12 @@ class JournaledCall(Interception):
         call.waits.append(self._scripted)
         return self._scripted.updates(pending, run)
 
-    def frame(self, update: Update, framer: Framer) -> Iterator[Reply]:
+    def frame(self, update: Update, framer: Framer) -> Iterable[Reply]:
         self._entry.output_tokens += len(update.tokens)
-        for reply in framer.replies(update):
-            yield from self._with_wrong_indexes(reply)
-
-    def chunks(self, updates: list[Update], framer: Framer) -> list[Reply]:
-        for update in updates:
-            self._entry.output_tokens += len(update.tokens)
-        return super().chunks(updates, framer)
+        replies = framer.replies(update)
+        if update.finish is None and self._scripted is None:
+            return replies
+        return chain.from_iterable(map(self._with_wrong_indexes, replies))
 
     def record_cut(self) -> None:
         self._journal.end(self._entry, "fault")

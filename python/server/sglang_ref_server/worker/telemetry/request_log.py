@@ -38,13 +38,16 @@ class RequestLog:
 
     def updated(self, update: Update) -> None:
         self._cached_tokens = update.cached_tokens
-        self._output_tokens += len(update.tokens)
         if update.finish is not None:
             self._reasons.add(update.finish.reason)
+        self.gained(update.index, len(update.tokens))
+
+    def gained(self, index: int, tokens: int) -> None:
+        self._output_tokens += tokens
         if self._observer and self._started_at is not None:
-            count = len(update.tokens) - (update.index not in self._latest)
-            since, now = self._latest.get(update.index, self._started_at), time.perf_counter()
-            self._latest[update.index] = now
+            count = tokens - (index not in self._latest)
+            since, now = self._latest.get(index, self._started_at), time.perf_counter()
+            self._latest[index] = now
             if count > 0:
                 self._observer.later_tokens(count, now - since)
 

@@ -64,12 +64,12 @@ class RequestRpcs:
 
         caller.gets_versions = dialect.has_additions
         info = call_info("Generate", message, caller)
-        bursts = self._worker.generate_bursts(caller, info, translate, dialect.stream)
+        replies = self._worker.generate(caller, info, translate, dialect.stream, takes_streaks=True)
         serialise = Serialiser(respond).serialise
         try:
-            async with contextlib.aclosing(bursts):
-                async for burst in bursts:
-                    yield [serialise(reply) for reply in burst]
+            async with contextlib.aclosing(replies):
+                async for reply in replies:
+                    yield serialise(reply)
         except Exception as error:
             if not failures.is_in_band(failure := as_call_error(error), dialect):
                 raise failures.as_status(failure, dialect) from None

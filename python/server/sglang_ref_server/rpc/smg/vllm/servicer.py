@@ -99,10 +99,12 @@ class _Rpcs:
 
         caller.gets_versions = self._dialect.has_additions
         info, serialise = call_info("Generate", message, caller), Serialiser(respond).serialise
-        bursts = self._worker.generate_bursts(caller, info, translate, self._dialect.stream)
-        async with contextlib.aclosing(bursts):
-            async for burst in bursts:
-                yield [serialise(reply) for reply in burst]
+        replies = self._worker.generate(
+            caller, info, translate, self._dialect.stream, takes_streaks=True
+        )
+        async with contextlib.aclosing(replies):
+            async for reply in replies:
+                yield serialise(reply)
 
     async def embed(self, message: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
         caller.gets_versions = self._dialect.has_additions
