@@ -184,10 +184,19 @@ def run(config: ServerConfig) -> None:
     ending = _Ending()
     atexit.register(ending.exit)  # It runs after the handlers that the server registers.
     # From Python 3.11, asyncio.run would put off Ctrl-C while the model loads.
-    with contextlib.closing(asyncio.new_event_loop()) as loop:
+    with contextlib.closing(_new_event_loop()) as loop:
         asyncio.set_event_loop(loop)
         loop.run_until_complete(_run(config, ending))
     ending.status = 0
+
+
+def _new_event_loop() -> asyncio.AbstractEventLoop:
+    """gRPC makes the loop go round once for each write, which uvloop does far more cheaply."""
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
 
 
 @dataclass(slots=True)

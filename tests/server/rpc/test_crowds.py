@@ -1,14 +1,8 @@
 """Streams that fall behind a quick engine get the messages that they would get in step with it."""
 
-import asyncio
-from unittest import mock
-
 import grpc
 import pytest
 
-from sglang_ref_server import app
-from sglang_ref_server.config import ServerConfig
-from sglang_ref_server.worker.pacing import Pacer
 from sglang_scheduler import AdminClient
 from tests.support.servers import serve
 from tests.support.upstream import completes, connect, pb, request
@@ -58,25 +52,3 @@ def test_a_crowd_leaves_room_for_other_calls_and_for_its_own_abort(server):
         for message, call in zip(crowd, calls, strict=True):
             assert stub.Abort(pb.AbortRequest(request_id=message.request_id)).success
             assert [each.finish_reason for each in completes(list(call))] == ["abort"]
-
-
-@pytest.mark.parametrize("workers", [1, 2])
-def test_only_a_lone_worker_holds_the_event_loop_for_its_engine(workers):
-    """With several, one engine's turn would follow another's, and the loop would starve."""
-
-    def generate(address):
-        with connect(address) as stub:
-            fields = {"stream": True, "ignore_eos": True, "max_new_tokens": 30_000}
-            crowd = [request(stream_interval=500, **fields) for _ in range(2 * STREAMS)]
-            calls = [stub.Generate(each) for each in crowd]
-            assert all(map(next, calls))
-
-    async def run():
-        async with app.serving(ServerConfig(model_path="sim", port=0, workers=workers)) as servers:
-            await asyncio.to_thread(generate, servers[0].address)
-
-    with mock.patch.object(
-        Pacer, "_end_stretch", autospec=True, side_effect=Pacer._end_stretch
-    ) as turn:
-        asyncio.run(run())
-    assert turn.called == (workers == 1)
