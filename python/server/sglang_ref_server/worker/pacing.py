@@ -5,9 +5,9 @@ import threading
 import time
 
 STEPS_AHEAD = 16
-_LONGEST_WAIT_S = 0.2
+_LONGEST_WAIT_S = 0.2  # It counts from the first unread step, so slow steps never wait.
 # The loop is idle if it has worked for less than this share of such a stretch.
-_BUSY_SHARE, _STRETCH_S = 0.1, 0.004
+_BUSY_SHARE, _STRETCH_S = 0.4, 0.004
 
 
 class Pacer:
@@ -26,8 +26,8 @@ class Pacer:
         self._steps = threading.Semaphore(STEPS_AHEAD)
         self._unread_steps = 0
         self._readers: set[object] = set()
-        self._is_watching = False
-        self._released_at = 0.0
+        self._waits_until = 0.0
+        self._watch: asyncio.TimerHandle | None = None
 
     def wait_for_loop(self) -> None:
         """The engine's thread calls this before it hands over a step's events."""
@@ -35,12 +35,13 @@ class Pacer:
 
     def dispatched(self) -> None:
         """A step's events have reached their backlogs."""
+        if not self._unread_steps:
+            self._waits_until = time.monotonic() + _LONGEST_WAIT_S
         self._unread_steps += 1
         if not self._readers:
             self.release()
-        elif not self._is_watching:
-            self._released_at = time.monotonic()
-            self._watch()
+        elif self._unread_steps == STEPS_AHEAD:
+            self._wait_if(is_busy=True)
 
     def woke(self, reader: object) -> None:
         self._readers.add(reader)
@@ -54,17 +55,17 @@ class Pacer:
         """Let the engine go on, whatever is unread."""
         if self._unread_steps:
             self._steps.release(self._unread_steps)
-            self._unread_steps, self._released_at = 0, time.monotonic()
+            self._unread_steps = 0
+        if self._watch is not None:
+            self._watch.cancel()
+            self._watch = None
 
-    def _watch(self) -> None:
-        self._is_watching = True
-        self._loop.call_later(_STRETCH_S, self._check, time.thread_time())
-
-    def _check(self, worked_s: float) -> None:
-        self._is_watching = False
-        is_busy = time.thread_time() - worked_s > _BUSY_SHARE * _STRETCH_S
-        if self._readers and is_busy and time.monotonic() < self._released_at + _LONGEST_WAIT_S:
-            self._watch()
+    def _wait_if(self, *, is_busy: bool) -> None:
+        if is_busy and time.monotonic() < self._waits_until:
+            self._watch = self._loop.call_later(_STRETCH_S, self._end_stretch, time.thread_time())
         else:
             self._readers.clear()
             self.release()
+
+    def _end_stretch(self, worked_s: float) -> None:
+        self._wait_if(is_busy=time.thread_time() - worked_s > _BUSY_SHARE * _STRETCH_S)

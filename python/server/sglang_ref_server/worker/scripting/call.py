@@ -10,6 +10,7 @@ from ...engine.events import Finish, Update
 from ...engine.request import Request
 from ..errors import CallError, ErrorKind, ScriptedError, ScriptedStatus
 from ..generation.pending import PendingRequest, Run
+from ..timeouts import Timer
 from .rechunk import Chunker, Interleaver, split
 from .rules import ActiveRule
 
@@ -152,8 +153,7 @@ class ScriptedCall:
     async def _pause(self, seconds: float | None) -> None:
         if not self._is_aborted:
             self._woken.clear()
-            loop = asyncio.get_running_loop()
-            timer = None if seconds is None else loop.call_later(seconds, self._woken.set)
+            timer = None if seconds is None else Timer(seconds, self._woken.set)
             try:
                 await self._woken.wait()
             finally:
