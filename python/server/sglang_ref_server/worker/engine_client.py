@@ -126,7 +126,7 @@ class EngineClient:
             if call.submission is not None and where(call.submission.request):
                 self._abort_preparing(call.submission)
         self.core.post(lambda scheduler: scheduler.abort_all(where))
-        self._pacer.release()
+        self._pacer.hurry()
 
     async def flush_cache(self, timeout_s: float, save: Callable[[], Awaitable[None]]) -> bool:
         deadline = time.monotonic() + timeout_s
@@ -155,7 +155,7 @@ class EngineClient:
         """
         cancellation = Cancellation()
         sent = self.core.call(lambda scheduler: cancellation.run(partial(command, scheduler)))
-        self._pacer.release()  # The engine runs no command while it waits for readers.
+        self._pacer.hurry()
         outcome = asyncio.wrap_future(sent)
         try:
             await asyncio.wait([outcome])

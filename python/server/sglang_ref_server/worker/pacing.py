@@ -39,7 +39,7 @@ class Pacer:
             self._waits_until = time.monotonic() + _LONGEST_WAIT_S
         self._unread_steps += 1
         if not self._readers:
-            self.release()
+            self._release()
         elif self._unread_steps == STEPS_AHEAD:
             self._wait_if(is_busy=True)
 
@@ -49,10 +49,13 @@ class Pacer:
     def caught_up(self, reader: object) -> None:
         self._readers.discard(reader)
         if not self._readers:
-            self.release()
+            self._release()
 
-    def release(self) -> None:
-        """Let the engine go on, whatever is unread."""
+    def hurry(self) -> None:
+        """Let the engine go on, whatever is unread, since it runs no command while it waits."""
+        self._loop.call_soon(self._release)  # This follows the steps that are on their way.
+
+    def _release(self) -> None:
         if self._unread_steps:
             self._steps.release(self._unread_steps)
             self._unread_steps = 0
@@ -65,7 +68,7 @@ class Pacer:
             self._watch = self._loop.call_later(_STRETCH_S, self._end_stretch, time.thread_time())
         else:
             self._readers.clear()
-            self.release()
+            self._release()
 
     def _end_stretch(self, worked_s: float) -> None:
         self._wait_if(is_busy=time.thread_time() - worked_s > _BUSY_SHARE * _STRETCH_S)
