@@ -26,7 +26,7 @@ from ..engine.scheduler import Scheduler
 from .backlog import Backlog
 from .calls import OpenCall, OpenCalls, Submission
 from .drain import Drain
-from .errors import CallError, ErrorKind, NoValidToken
+from .errors import CallError, ErrorKind, error_of
 from .generation.pending import PendingRequest
 from .pacing import Pacer
 from .telemetry.cache_feed import CacheFeed
@@ -40,13 +40,6 @@ SHUTTING_DOWN = "the server is shutting down"
 _HEALTH_TIMEOUT_S = 20.0  # SGLang waits as long.
 _SHARED_TOKENS = 8192  # Outputs share the commonest tokens' objects, which spares the collector.
 _RELEASED = {"kv_cache": Suspension.KV_RELEASED, "weights": Suspension.WEIGHTS_RELEASED}
-_KINDS = {
-    Cause.QUEUE_FULL: ErrorKind.EXHAUSTED,
-    Cause.NO_MEMORY: ErrorKind.EXHAUSTED,
-    Cause.UNAVAILABLE: ErrorKind.UNAVAILABLE,
-    Cause.NO_VALID_TOKEN: ErrorKind.WRONG_STATE,
-    Cause.INTERNAL: ErrorKind.INTERNAL,
-}
 
 
 class EngineClient:
@@ -278,9 +271,7 @@ class EngineClient:
             elif isinstance(event, UsedVersion):
                 call.context.weight_versions.append(event.version)
             else:
-                error_type = NoValidToken if event.cause is Cause.NO_VALID_TOKEN else CallError
-                error = error_type(_KINDS[event.cause], event.message)
-                self._close(call, submission, "failed", error)
+                self._close(call, submission, "failed", error_of(event))
 
     def _dispatch_tokens(self, step: Decoded) -> None:
         calls = map(self._by_request.get, step.requests)

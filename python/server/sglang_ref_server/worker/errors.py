@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator
 
 from ..backend import InputError, NoMemoryError, PeerError
+from ..engine.events import Cause, Failure
 from ..memory import is_shortage
 
 _log = logging.getLogger(__name__)
@@ -28,6 +29,15 @@ class ErrorKind(enum.Enum):
     UNSUPPORTED = enum.auto()
     INTERNAL = enum.auto()
     SCRIPTED = enum.auto()
+
+
+_KINDS = {
+    Cause.QUEUE_FULL: ErrorKind.EXHAUSTED,
+    Cause.NO_MEMORY: ErrorKind.EXHAUSTED,
+    Cause.UNAVAILABLE: ErrorKind.UNAVAILABLE,
+    Cause.NO_VALID_TOKEN: ErrorKind.WRONG_STATE,
+    Cause.INTERNAL: ErrorKind.INTERNAL,
+}
 
 
 class CallError(Exception):
@@ -112,3 +122,8 @@ def backend_errors(field: str) -> Iterator[None]:
 def _no_room(error: Exception) -> CallError:
     reason = str(error).partition("\n")[0] or "out of memory"
     return CallError(ErrorKind.EXHAUSTED, f"there is no room: {reason}")
+
+
+def error_of(failure: Failure) -> CallError:
+    error_type = NoValidToken if failure.cause is Cause.NO_VALID_TOKEN else CallError
+    return error_type(_KINDS[failure.cause], failure.message)
