@@ -13,7 +13,7 @@
 #include "tile.h"
 
 #define MOST_BAND_ROWS (4 * TILE_ROWS)
-#define CHUNK_BLOCKS 2
+#define CHUNK_BLOCKS 4
 #define CHUNK_SLOTS (CHUNK_BLOCKS * BLOCK_SLOTS)
 
 typedef struct {
@@ -44,10 +44,18 @@ typedef struct {
 
 typedef enum { KEYS, VALUES } Half;
 
+/* A walk over the keys or the values of a part, which counts rows from its band's first. */
+typedef struct {
+    Part part;
+    size_t kv_head;
+    Half half;
+} Pass;
+
 /* The keys or the values of the positions from `start` to `end`, and those to fetch meanwhile. */
 typedef struct {
     size_t start, end;
     const float *blocks[CHUNK_BLOCKS], *ahead[CHUNK_BLOCKS];
+    size_t unfetched; /* Each block of `ahead` has this many lines left to fetch. */
 } Chunk;
 
 INLINE size_t slot_of(const Attention *op, size_t span, uint32_t position) {
@@ -61,12 +69,11 @@ INLINE const float *half_of(const Cache *cache, size_t slot, size_t kv_head, Hal
 }
 
 /* Past the part's end, its last block stands in. */
-INLINE void find_blocks(const Work *work, const Part *part, size_t start, Half half,
-                        const float **blocks) {
+INLINE void find_blocks(const Attention *op, const Pass *pass, size_t start, const float **blocks) {
     for (size_t index = 0; index < CHUNK_BLOCKS; index++) {
-        size_t position = least(start + index * BLOCK_SLOTS, part->end - 1);
-        size_t slot = slot_of(work->op, part->span, position);
-        blocks[index] = half_of(&work->op->cache, slot, work->kv_head, half);
+        size_t position = least(start + index * BLOCK_SLOTS, pass->part.end - 1);
+        size_t slot = slot_of(op, pass->part.span, position);
+        blocks[index] = half_of(&op->cache, slot, pass->kv_head, pass->half);
     }
 }
 
@@ -85,13 +92,27 @@ static void copy_chunk(const Work *work, size_t span, Half half, Chunk *chunk) {
         chunk->blocks[index] = half_of(copy, index * BLOCK_SLOTS, 0, half);
 }
 
-INLINE Chunk chunk_of(const Work *work, const Part *part, size_t start, Half half) {
-    Chunk chunk = {start, least(start + CHUNK_SLOTS, part->end)};
-    if (work->op->page_size % BLOCK_SLOTS) copy_chunk(work, part->span, half, &chunk);
-    else find_blocks(work, part, start, half, chunk.blocks);
-    find_blocks(work, part, chunk.end < part->end ? chunk.end : part->start,
-                chunk.end < part->end ? half : VALUES, chunk.ahead);
+INLINE Chunk chunk_of(const Work *work, const Pass *pass, size_t start) {
+    const Attention *op = work->op;
+    Chunk chunk = {start, least(start + CHUNK_SLOTS, pass->part.end), .unfetched = work->head_dim};
+    if (op->page_size % BLOCK_SLOTS) copy_chunk(work, pass->part.span, pass->half, &chunk);
+    else find_blocks(op, pass, start, chunk.blocks);
+    if (chunk.end < pass->part.end) find_blocks(op, pass, chunk.end, chunk.ahead);
+    else find_blocks(op, pass + 1, pass[1].part.start, chunk.ahead);
     return chunk;
+}
+
+/* Fetches a few more lines of `ahead`: as many as one tile reads in a block of its left operand.
+ * The blocks take turns, since memory is faster in several streams than in one. */
+INLINE void fetch_ahead(Chunk *chunk) {
+    const size_t lines = TILE_COLUMNS / CHUNK_BLOCKS;
+    if (!chunk->unfetched) return;
+    UNROLL for (size_t line = 0; line < lines; line++)
+        UNROLL for (size_t index = 0; index < CHUNK_BLOCKS; index++)
+            FETCH_TO_LEVEL_1(chunk->ahead[index] + line * BLOCK_SLOTS);
+    for (size_t index = 0; index < CHUNK_BLOCKS; index++)
+        chunk->ahead[index] += lines * BLOCK_SLOTS;
+    chunk->unfetched -= least(lines, chunk->unfetched);
 }
 
 INLINE float *scores_at(const Work *work, size_t row, size_t position) {
@@ -101,28 +122,27 @@ INLINE float *scores_at(const Work *work, size_t row, size_t position) {
 
 /* The right operand of a product. A step takes a vector at `low` and one at `high`. */
 typedef struct {
-    const float *low, *high, *ahead_low, *ahead_high;
+    const float *low, *high;
     size_t stride;
 } Lines;
 
+INLINE void add_step(int rows, Pair *sums, const float *left, Lines *lines) {
+    Pair right = {load(lines->low), load(lines->high)};
+    UNROLL for (int row = 0; row < rows; row++)
+        add_to_tile(sums + row, 1, left + row * BLOCK_SLOTS, right);
+    lines->low += lines->stride, lines->high += lines->stride;
+}
+
 /* Takes `depth` steps, but no further than the end of the left operand's block. */
 INLINE void add_block(int rows, Pair *sums, const float *left, Lines *lines, size_t depth) {
-    for (const float *end = left + least(depth, BLOCK_SLOTS); left < end; left++) {
-        FETCH_TO_LEVEL_1(lines->ahead_low);
-        if (sizeof(vec) == CACHE_LINE) FETCH_TO_LEVEL_1(lines->ahead_high);
-        Pair right = {load(lines->low), load(lines->high)};
-        UNROLL for (int row = 0; row < rows; row++) {
-            vec factor = splat(left[row * BLOCK_SLOTS]);
-            sums[row].low = multiply_add(factor, right.low, sums[row].low);
-            sums[row].high = multiply_add(factor, right.high, sums[row].high);
-        }
-        lines->low += lines->stride, lines->high += lines->stride;
-        lines->ahead_low += BLOCK_SLOTS, lines->ahead_high += BLOCK_SLOTS;
-    }
+    if (depth >= BLOCK_SLOTS)
+        UNROLL for (size_t at = 0; at < BLOCK_SLOTS; at++) add_step(rows, sums, left + at, lines);
+    else
+        NO_UNROLL for (size_t at = 0; at < depth; at++) add_step(rows, sums, left + at, lines);
 }
 
 /* Keys past the chunk's end are arbitrary, and so are their scores. */
-INLINE void score(int rows, const Work *work, size_t first_row, const Chunk *chunk) {
+INLINE void score(int rows, const Work *work, size_t first_row, Chunk *chunk) {
     for (size_t slot = 0; slot < chunk->end - chunk->start; slot += TILE_COLUMNS) {
         size_t block = slot / BLOCK_SLOTS, high_block = (slot + LANES) / BLOCK_SLOTS;
         const float *low = chunk->blocks[block] + slot % BLOCK_SLOTS;
@@ -130,8 +150,9 @@ INLINE void score(int rows, const Work *work, size_t first_row, const Chunk *chu
         const float *queries = work->queries + first_row * BLOCK_SLOTS;
         Pair sums[TILE_ROWS];
         clear_tile(sums, rows);
-        Lines keys = {low, high, chunk->ahead[block], chunk->ahead[high_block], BLOCK_SLOTS};
+        Lines keys = {low, high, BLOCK_SLOTS};
         for (size_t done = 0; done < work->head_dim; done += BLOCK_SLOTS) {
+            fetch_ahead(chunk);
             add_block(rows, sums, queries, &keys, work->head_dim - done);
             queries += work->block_floats;
         }
@@ -176,7 +197,7 @@ static void weigh(Work *work, const Part *part, const Chunk *chunk) {
     }
 }
 
-INLINE void mix(int rows, const Work *work, size_t first_row, const Chunk *chunk) {
+INLINE void mix(int rows, const Work *work, size_t first_row, Chunk *chunk) {
     size_t head_dim = work->head_dim, length = chunk->end - chunk->start;
     for (size_t dimension = 0; dimension < head_dim; dimension += TILE_COLUMNS) {
         Pair *kept = (Pair *)(work->sums + dimension * MOST_BAND_ROWS) + first_row, sums[TILE_ROWS];
@@ -184,8 +205,8 @@ INLINE void mix(int rows, const Work *work, size_t first_row, const Chunk *chunk
         const float *weights = scores_at(work, first_row, chunk->start);
         for (size_t block = 0; block * BLOCK_SLOTS < length; block++) {
             const float *values = chunk->blocks[block] + dimension;
-            const float *ahead = chunk->ahead[block] + dimension * BLOCK_SLOTS;
-            Lines lines = {values, values + LANES, ahead, ahead + LANES * BLOCK_SLOTS, head_dim};
+            Lines lines = {values, values + LANES, head_dim};
+            fetch_ahead(chunk);
             add_block(rows, sums, weights, &lines, length - block * BLOCK_SLOTS);
             weights += work->block_floats;
         }
@@ -193,31 +214,38 @@ INLINE void mix(int rows, const Work *work, size_t first_row, const Chunk *chunk
     }
 }
 
-/* Takes some rows through a range of positions. Here `part` counts rows from the band's first. */
-static void read_part(Work *work, const Part *part, Half half) {
+/* Another pass must follow this one in memory, to be prefetched. */
+static void read_pass(Work *work, const Pass *pass) {
+    const Part *part = &pass->part;
+    Half half = pass->half;
     size_t end_row = part->first_row + part->rows;
     size_t tile_rows = ceil_div(part->rows, ceil_div(part->rows, TILE_ROWS));
     for (size_t start = part->start; start < part->end; start += CHUNK_SLOTS) {
-        Chunk chunk = chunk_of(work, part, start, half);
+        Chunk chunk = chunk_of(work, pass, start);
         if (half == VALUES) weigh(work, part, &chunk);
         for (size_t row = part->first_row; row < end_row; row += tile_rows) {
             size_t rows = least(tile_rows, end_row - row);
             if (half == KEYS) WITH_CONSTANT_ROWS(rows, score, work, row, &chunk)
             else WITH_CONSTANT_ROWS(rows, mix, work, row, &chunk)
         }
+        while (chunk.unfetched) fetch_ahead(&chunk);
         for (size_t row = part->first_row; half == KEYS && row < end_row; row++)
             mask_scores(&work->rows[row], scores_at(work, row, start), work->block_floats, &chunk);
     }
 }
 
 /* All rows read the shared prefix together, and then each part reads what is its own. */
-static void read_band(Work *work, const Band *band, Half half) {
-    read_part(work, &(Part){band->parts->span, 0, band->rows, band->start, band->shared}, half);
+static size_t list_passes(const Band *band, size_t kv_head, Half half, Pass *passes) {
+    size_t count = 0;
+    if (band->start < band->shared)
+        passes[count++] =
+            (Pass){{band->parts->span, 0, band->rows, band->start, band->shared}, kv_head, half};
     for (size_t index = 0, row = 0; index < band->part_count; row += band->parts[index++].rows) {
         Part own = band->parts[index];
         own.first_row = row, own.start = most(own.start, band->shared);
-        read_part(work, &own, half);
+        if (own.start < own.end) passes[count++] = (Pass){own, kv_head, half};
     }
+    return count;
 }
 
 static void load_rows(Work *work, const Band *band) {
@@ -264,11 +292,19 @@ static void attend_band(const void *argument, size_t item, size_t thread) {
         .scores = scratch + 3 * floats,
         .rows = rows,
     };
+    Pass passes[2 * (MOST_BAND_ROWS + 1) + 1];
+    size_t count = list_passes(band, work.kv_head, KEYS, passes);
+    list_passes(band, work.kv_head, VALUES, passes + count);
+    /* The last pass prefetches for the item that this thread most likely gets next. */
+    size_t next = least(item + 1, job->band_count * job->op.cache.kv_heads - 1);
+    const Band *next_band = &job->bands[next % job->band_count];
+    passes[2 * count] = (Pass){*next_band->parts, next / job->band_count, KEYS};
+
     load_rows(&work, band);
-    read_band(&work, band, KEYS);
+    for (size_t index = 0; index < count; index++) read_pass(&work, passes + index);
     for (size_t row = 0; row < band->rows; row++)
         rows[row].largest = splat(largest_lane(rows[row].largest));
-    read_band(&work, band, VALUES);
+    for (size_t index = count; index < 2 * count; index++) read_pass(&work, passes + index);
     for (size_t row = 0; row < band->rows; row++) {
         float total = sum_of_lanes(rows[row].total);
         for (size_t at = 0; at < head_dim; at += TILE_COLUMNS) {

@@ -8,14 +8,12 @@
 #define BAND_BYTES (384 << 10)
 #define LEAST_TILES_PER_BAND 4
 
-/* Weights are fetched twice: early from memory to level 2, and just in time to level 1. */
+/* Weights are fetched early from memory to level 2. Only where every load takes a whole cache line
+ * does it pay to fetch them again, just in time, to level 1. */
+#define FAR_INPUTS 4
 #define NEAR_BYTES 512
 #define PAGE_BYTES 4096
-/* With so few rows the op waits only on memory. The CPU's own prefetcher follows one stream in
- * each page, so taking lines from several pages in turn keeps more of them in flight. */
-#define FEW_ROWS (TILE_ROWS / 2 + 1)
-#define STREAMS 4
-/* Fewer rows still have too few sums to hide a multiply-add's latency, so they take several panels
+/* A few rows have too few sums to hide a multiply-add's latency, so they take several panels
  * at once. The panels lie far apart, and the CPU's own prefetcher follows each as a stream. */
 #define FLAT_PANELS 3
 #define FLAT_ROWS (TILE_ROWS / FLAT_PANELS)
@@ -51,22 +49,43 @@ INLINE Pair add_pair(Pair sums, const float *from, size_t left) {
     return sums;
 }
 
-static void write_sums(const Linear *op, const Pair *sums, size_t first_row, size_t rows,
-                       size_t panel) {
-    size_t column = panel * TILE_COLUMNS, left = op->matrix.outputs - column;
+INLINE void write_columns(Linear op, const Pair *sums, size_t first_row, size_t rows, size_t column,
+                          size_t count) {
     for (size_t row = 0; row < rows; row++) {
-        float *out = op->out + (first_row + row) * op->matrix.outputs + column;
-        Pair pair = op->bias ? add_pair(sums[row], op->bias + column, left) : sums[row];
-        store_pair(out, op->accumulate ? add_pair(pair, out, left) : pair, left);
+        float *out = op.out + (first_row + row) * op.matrix.outputs + column;
+        Pair pair = op.bias ? add_pair(sums[row], op.bias + column, count) : sums[row];
+        store_pair(out, op.accumulate ? add_pair(pair, out, count) : pair, count);
     }
 }
 
-INLINE uintptr_t across_pages(uintptr_t address) {
-    uintptr_t offset = address % (STREAMS * PAGE_BYTES), line = offset / CACHE_LINE;
-    return address - offset + line % STREAMS * PAGE_BYTES + line / STREAMS * CACHE_LINE;
+/* A whole panel gets a loop of its own, free of the tests for a short one. */
+static void write_sums(const Linear *op, const Pair *sums, size_t first_row, size_t rows,
+                       size_t panel) {
+    size_t column = panel * TILE_COLUMNS, left = op->matrix.outputs - column;
+    if (left >= TILE_COLUMNS) write_columns(*op, sums, first_row, rows, column, TILE_COLUMNS);
+    else write_columns(*op, sums, first_row, rows, column, left);
 }
 
-/* The loop takes two inputs at a time, since a line of weights may be only half a cache line. */
+/* Fetches a tile's share of the coming weights, for FAR_INPUTS inputs. Only a tile that has its
+ * panel to itself needs more than half as many bytes as it reads. */
+INLINE void fetch_far(int type, Prefetch *ahead) {
+    size_t half = FAR_INPUTS * line_bytes(type) / 2, share = FAR_INPUTS * ahead->step;
+    for (size_t byte = 0; byte < half; byte += CACHE_LINE) {
+        FETCH_TO_LEVEL_2(ahead->address + byte);
+        if (__builtin_expect(share > half, 0)) FETCH_TO_LEVEL_2(ahead->address + half + byte);
+    }
+    ahead->address += share;
+}
+
+INLINE void fetch_near(int type, const float *block, size_t lane, const char *line) {
+    if (sizeof(vec) < CACHE_LINE) return;
+    for (size_t byte = 0; byte < line_bytes(type); byte += CACHE_LINE)
+        FETCH_TO_LEVEL_1(line + NEAR_BYTES + byte);
+    FETCH_TO_LEVEL_1(block + 2 * OPERAND_BLOCK + lane * LANES);
+}
+
+/* Where two threads share a core, the count of instructions sets the speed, and not that of
+ * multiply-adds. So a block of the operand is unrolled, and has as few prefetches as will do. */
 INLINE void multiply_tile(int rows, int type, const float *operand, const char *weights,
                           size_t inputs, Prefetch ahead, Pair *result) {
     if (rows <= FLAT_ROWS) __builtin_unreachable();
@@ -75,20 +94,13 @@ INLINE void multiply_tile(int rows, int type, const float *operand, const char *
     clear_tile(sums, rows);
     for (size_t input = 0; input + LANES <= inputs; input += LANES, operand += OPERAND_BLOCK) {
         read_scales(&reader, type, input);
-        NO_UNROLL for (size_t lane = 0; lane < LANES; lane += 2) {
-            for (size_t byte = 0; byte < 2 * line_bytes(type); byte += CACHE_LINE) {
-                uintptr_t far = ahead.address + byte;
-                FETCH_TO_LEVEL_2(rows <= FEW_ROWS ? across_pages(far) : far);
-                FETCH_TO_LEVEL_1(reader.line + NEAR_BYTES + byte);
-            }
-            for (size_t byte = 0; rows > FEW_ROWS && byte < 2 * sizeof(vec); byte += CACHE_LINE)
-                FETCH_TO_LEVEL_1((const char *)(operand + 2 * OPERAND_BLOCK + lane * LANES) + byte);
+        UNROLL for (size_t lane = 0; lane < LANES; lane++) {
+            if (lane % FAR_INPUTS == 0) fetch_far(type, &ahead);
+            fetch_near(type, operand, lane, reader.line);
             add_to_tile(sums, rows, operand + lane, read_line(&reader, type));
-            add_to_tile(sums, rows, operand + lane + 1, read_line(&reader, type));
-            ahead.address += 2 * ahead.step;
         }
     }
-    for (size_t lane = 0; lane < inputs % LANES; lane++)
+    NO_UNROLL for (size_t lane = 0; lane < inputs % LANES; lane++)
         add_to_tile(sums, rows, operand + lane, read_line(&reader, type));
     UNROLL for (int row = 0; row < rows; row++) result[row] = sums[row];
 }
@@ -104,8 +116,7 @@ static void multiply_panel(const void *argument, size_t item, size_t thread) {
     /* Several tiles share the fetching of the next panel, which this thread most likely gets. */
     size_t bytes = panel_bytes(matrix);
     Prefetch ahead = {(uintptr_t)weights, ceil_div(bytes, inputs * (end - first))};
-    if (end - first > 1) ahead.address += bytes;
-    else ahead.address += (job->op.rows <= FEW_ROWS ? STREAMS : 1) * PAGE_BYTES;
+    ahead.address += end - first > 1 ? bytes : PAGE_BYTES;
 
     if (type == Q8_0 && end - first >= TILES_TO_WIDEN) {
         float *widened = job->widened + thread * inputs * TILE_COLUMNS;
@@ -167,8 +178,7 @@ static void multiply_flat(const void *argument, size_t item, size_t thread) {
 static void gather_tile(const void *argument, size_t tile) {
     const LinearJob *job = argument;
     size_t first = first_row_of(job, tile), end = first_row_of(job, tile + 1);
-    for (size_t row = first; row < end; row++)
-        gather_row(&job->op, row, operand_of(job, tile) + (row - first) * LANES);
+    gather_rows(&job->op, first, end - first, operand_of(job, tile));
 }
 
 static bool linear(Pool *pool, const Linear *op) {

@@ -44,15 +44,25 @@ static const union {
     bits vector;
 } TOP_HALVES = {{[0 ... 15] = 0xFFFF0000}};
 
+/* The mask stays in memory, since a full AVX2 tile has no register to spare for it. */
+INLINE vec top_halves(bits words) {
+#ifdef TARGET
+    vec halves;
+    __asm__("vandps %2, %1, %0" : "=v"(halves) : "v"(words), "m"(TOP_HALVES.vector));
+    return halves;
+#else
+    return (vec)(words & TOP_HALVES.vector);
+#endif
+}
+
 INLINE Pair load_line(const char *line, int type) {
     if (type == FLOAT32) return (Pair){load(line), load(line + sizeof(vec))};
     if (type == FLOAT16) {
         const uint16_t *halves = (const uint16_t *)line;
         return (Pair){load_float16(halves), load_float16(halves + LANES)};
     }
-    /* The mask is loaded each time, since a full AVX2 tile has no register to spare for it. */
-    bits words = (bits)load(line), top_halves = *(const volatile bits *)&TOP_HALVES.vector;
-    return (Pair){(vec)(words << 16), (vec)(words & top_halves)};
+    bits words = (bits)load(line);
+    return (Pair){(vec)(words << 16), top_halves(words)};
 }
 
 /* A Reader widens a panel's lines to float32, in order. */

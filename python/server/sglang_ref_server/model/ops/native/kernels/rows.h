@@ -2,7 +2,7 @@
 #pragma once
 
 /* Below this much work, handing it to another core costs more than it saves. */
-#define FLOATS_PER_ITEM 16384
+#define FLOATS_PER_ITEM 4096
 
 typedef void RowFunction(const void *op, size_t row);
 

@@ -23,11 +23,6 @@ typedef struct {
 
 INLINE size_t operand_floats(size_t depth) { return round_up(depth, LANES) * TILE_ROWS; }
 
-INLINE void set_operand_row(float *operand, size_t row, const float *values, size_t depth) {
-    for (size_t at = 0; at < depth; at += LANES)
-        store(operand + at * TILE_ROWS + row * LANES, load_some(values + at, depth - at, 0));
-}
-
 INLINE void clear_tile(Pair *sums, int rows) {
     UNROLL for (int row = 0; row < rows; row++) sums[row] = (Pair){{0}, {0}};
 }
