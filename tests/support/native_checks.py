@@ -10,6 +10,7 @@ from sglang_ref_server.model.llama.rope import Rope
 from sglang_ref_server.model.ops import Expert, KvShape, q8
 from sglang_ref_server.model.ops.interface import RmsNorm, run_prelude
 from sglang_ref_server.model.ops.torch_ops import TorchOps
+from sglang_ref_server.model.page_tables import PageTables
 
 CPU = torch.device("cpu")
 REFERENCE = TorchOps(CPU, torch.float32)
@@ -157,7 +158,7 @@ def rotary_store_page_copies_and_attention(ops, chance):
             if count := min(chance.choice([1, 1, 13, 100]), length - done[index]):
                 spans.append(Span([0] * count, done[index], tables[index], []))
                 done[index] += count
-        batch = build_batch(spans, page_size, CPU)
+        batch = build_batch(spans, page_size, PageTables(CPU))
         qkv = torch.randn(len(batch.token_ids), (shape.heads + 2 * kv_heads) * head_dim)
         results = []
         for cache in caches:
@@ -201,7 +202,7 @@ def attention_over_shared_pages(ops, chance):
     qkvs = [torch.randn(len(s.token_ids), (group + 2) * kv_heads * head_dim) for s in spans]
 
     def attend(cache, spans, qkvs):
-        attention = cache.attention(build_batch(spans, page_size, CPU), rope)
+        attention = cache.attention(build_batch(spans, page_size, PageTables(CPU)), rope)
         queries = attention.rotate_and_store(0, torch.cat(qkvs), None, 1e-6)
         cache.write(torch.arange(len(stored)), stored)
         return attention.attend(0, queries, window)

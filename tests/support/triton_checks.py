@@ -12,6 +12,7 @@ from sglang_ref_server.model.batch import build_batch
 from sglang_ref_server.model.ops import KvShape
 from sglang_ref_server.model.ops.cuda import TritonOps
 from sglang_ref_server.model.ops.torch_ops import TorchOps
+from sglang_ref_server.model.page_tables import PageTables
 from tests.support import sampling
 
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
@@ -110,7 +111,9 @@ def check_attention(device, dtype, case, first_page=0):
             for (cached, new), own in zip(case.spans, pages, strict=True)
         ]
         cache = ops.kv_cache(shape)
-        attention = cache.attention(build_batch(spans, case.page_size, pair.device), rope_table)
+        attention = cache.attention(
+            build_batch(spans, case.page_size, PageTables(pair.device)), rope_table
+        )
         return attention, cache.pool[:, skipped * case.page_size :]
 
     (ours, our_pool), (exact, exact_pool) = start(pair.ours, first_page), start(pair.exact, 0)

@@ -1,18 +1,22 @@
 import random
 
+import pytest
 import torch
 
 from sglang_ref_server.engine.runner import Span
 from sglang_ref_server.model import page_tables
 from sglang_ref_server.model.page_tables import PageTables
 
+CPU = torch.device("cpu")
+
 
 def span(page_ids, edition):
     return Span([0], 0, page_ids, [], pages_edition=edition)
 
 
-def test_rows_follow_spans_that_grow_change_join_and_leave():
-    rng, tables = random.Random(0), PageTables(torch.zeros((6, 8), dtype=torch.int32))
+@pytest.mark.parametrize("shape", [(6, 8), None])
+def test_rows_follow_spans_that_grow_change_join_and_leave(shape):
+    rng, tables = random.Random(0), PageTables(CPU, shape)
     spans = [span([1], object()) for _ in range(8)]
     for _ in range(300):
         place = rng.randrange(len(spans))
@@ -26,7 +30,7 @@ def test_rows_follow_spans_that_grow_change_join_and_leave():
 
 
 def test_only_new_pages_are_sent(monkeypatch):
-    tables = PageTables(torch.zeros((2, 1000), dtype=torch.int32))
+    tables = PageTables(CPU)
     spans = [span(list(range(900)), object()) for _ in range(2)]
     tables.update(spans)
     sent, upload = [], page_tables.upload

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..engine.runner import Span
@@ -15,7 +14,7 @@ from .transfer import send
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """The inputs of one forward pass. Its tensors are int32 views of `buffer`, in this order."""
+    """The inputs of one forward pass. Its vectors are int32 views of `buffer`, in this order."""
 
     spans: Sequence[Span]
     page_size: int
@@ -25,19 +24,13 @@ class Batch:
     slots: Tensor  # [tokens]: where each token's KV goes, page_id * page_size + offset.
     first_rows: Tensor  # [spans + 1]: span i is rows first_rows[i] to first_rows[i + 1].
     lengths: Tensor  # [spans]: tokens in the sequence up to the span's end.
-    page_table: Tensor  # [spans, most pages], padded with pages that no span reads.
+    page_table: Tensor  # Rows of a `PageTables`. They last until its next update.
     # If set, only these rows need their final hidden states. A graph serves any rows, so has none.
     read_rows: Sequence[int] | None = None
 
 
-def build_batch(
-    spans: Sequence[Span],
-    page_size: int,
-    device: torch.device,
-    table_width: int | None = None,
-    tables: PageTables | None = None,
-) -> Batch:
-    """With `tables`, the page table is theirs, brought up to date, and is no part of `buffer`."""
+def build_batch(spans: Sequence[Span], page_size: int, tables: PageTables) -> Batch:
+    """Bring `tables` up to date, and send the rest to their device in one copy."""
     token_ids: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
@@ -52,14 +45,11 @@ def build_batch(
             place += 1
         first_rows.append(len(token_ids))
         lengths.append(place)
-    parts = [
-        np.array(each, np.int32) for each in (token_ids, positions, slots, first_rows, lengths)
-    ]
-    parts.append(np.empty(0, np.int32) if tables else _page_table(spans, table_width).ravel())
-    buffer = send(torch.from_numpy(np.concatenate(parts)), device)
-    *vectors, table = buffer.split_with_sizes([len(part) for part in parts])
-    table = tables.update(spans) if tables else table.view(len(spans), -1)
-    return Batch(spans, page_size, buffer, *vectors, table)  # type: ignore[call-arg, arg-type]
+    parts = token_ids, positions, slots, first_rows, lengths
+    joined = np.concatenate([np.array(part, np.int32) for part in parts])
+    buffer = send(torch.from_numpy(joined), tables.table.device)
+    vectors = buffer.split_with_sizes([len(part) for part in parts])
+    return Batch(spans, page_size, buffer, *vectors, tables.update(spans))  # type: ignore[call-arg, arg-type]
 
 
 def rows_to_read(spans: Sequence[Span]) -> list[int] | None:
@@ -72,10 +62,3 @@ def rows_to_read(spans: Sequence[Span]) -> list[int] | None:
         positions = {*range(first, span.end), *(pick.position for pick in span.picks)}
         rows += [end - span.end + position for position in sorted(positions)]
     return rows if len(rows) < end else None
-
-
-def _page_table(spans: Sequence[Span], width: int | None) -> NDArray[np.int32]:
-    table = np.zeros((len(spans), width or max(len(span.page_ids) for span in spans)), np.int32)
-    for row, span in enumerate(spans):
-        table[row, : len(span.page_ids)] = span.page_ids
-    return table

@@ -13,15 +13,20 @@ class PageTables:
     """Keeps row i of `table` equal to the pages of span i, and sends the device only the changes.
 
     So a step costs the host no more for a long context. Columns past a span's pages keep older
-    pages. The table's address never changes, and only the engine's thread touches it.
+    pages. Only the engine's thread touches the table.
     """
 
-    def __init__(self, table: Tensor) -> None:
-        self.table = table  # [most spans, most pages], int32 and contiguous.
+    def __init__(self, device: torch.device, shape: tuple[int, int] | None = None) -> None:
+        """With a `shape`, [most spans, most pages], the table never moves. Otherwise it grows."""
+        self.table = torch.zeros(shape or (0, 0), dtype=torch.int32, device=device)
+        self._grows = shape is None
         self._held: dict[object, tuple[int, int]] = {}  # Each edition has its row and page count.
 
     def update(self, spans: Sequence[Span]) -> Tensor:
         """Return the spans' rows of the table."""
+        most_pages = max(len(span.page_ids) for span in spans)
+        if self._grows:
+            self._make_room(len(spans), most_pages)
         table, width = self.table, self.table.shape[1]
         before, self._held = self._held, {}  # If this fails midway, no row counts as known.
         held, sources = {}, []
@@ -36,7 +41,7 @@ class PageTables:
             held[span.pages_edition] = row, count
             sources.append(source)
         if sources != list(range(len(spans))):  # Samples have joined or left.
-            used = table[:, : max(len(span.page_ids) for span in spans)]
+            used = table[:, :most_pages]
             used[: len(spans)] = select_rows(used, sources)
         if places:
             changes = upload([places, page_ids], torch.int64, table.device)
@@ -44,3 +49,9 @@ class PageTables:
         held.pop(None, None)
         self._held = held
         return table[: len(spans)]
+
+    def _make_room(self, spans: int, pages: int) -> None:
+        rows, width = self.table.shape
+        if spans > rows or pages > width:
+            shape = max(rows, 1 << spans.bit_length()), max(width, 1 << pages.bit_length())
+            self.table, self._held = self.table.new_zeros(shape), {}

@@ -12,6 +12,7 @@ from sglang_ref_server.engine.runner import Span
 from sglang_ref_server.model.batch import build_batch
 from sglang_ref_server.model.ops import KvShape
 from sglang_ref_server.model.ops.cuda import TritonOps
+from sglang_ref_server.model.page_tables import PageTables
 
 pytestmark = pytest.mark.interop
 KERNELS = {"_rms_norm", "_silu_gate", "_rotate_and_store", "_prefill", "_decode", "_merge_splits"}
@@ -54,7 +55,7 @@ def launch_everything(dtype, shape, counts, window=None):
 
     for step in (counts, [1] * len(counts)):
         spans = [Span([0] * count, 0, [0] * count, []) for count in step]
-        batch = build_batch(spans, page_size, ops.device)
+        batch = build_batch(spans, page_size, PageTables(ops.device))
         attention = cache.attention(batch, torch.empty(1, head_dim))
         norms = (empty(head_dim), empty(head_dim)) if qk_norm else None
         qkv = empty(sum(step), (heads + 2 * kv_heads) * head_dim)

@@ -39,7 +39,8 @@ class Echo:
 
 
 def graphs_of(model, max_spans):
-    eager = EagerForward(model, None, torch.empty(POSITIONS, 2), PAGE_SIZE)
+    tables = page_tables.PageTables(torch.device("cpu"))
+    eager = EagerForward(model, None, torch.empty(POSITIONS, 2), PAGE_SIZE, tables)
     return DecodeGraphs(eager, capture_on_cpu, SPARE_PAGE, max_spans, vocab_size=1)
 
 

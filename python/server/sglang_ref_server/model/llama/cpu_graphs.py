@@ -40,16 +40,19 @@ class CpuGraphs:
     def __init__(self, eager: EagerForward, capturer: Capturer) -> None:
         self._eager, self._capturer = eager, capturer
         self._graphs: OrderedDict[Hashable, tuple[Tensor, Graph]] = OrderedDict()
+        self._table = eager.tables.table  # Every graph reads its pages here.
 
     def __call__(self, spans: Sequence[Span]) -> Tensor:
         eager, tokens = self._eager, sum(len(span.token_ids) for span in spans)
         if tokens > _MOST_TOKENS or has_inserts(spans):
             return eager(spans)
-        width = 1 << max(len(span.page_ids) for span in spans).bit_length()
-        batch = build_batch(spans, eager.page_size, eager.rope_table.device, width)
+        batch = build_batch(spans, eager.page_size, eager.tables)
+        if self._table is not eager.tables.table:  # It has grown, and so moved.
+            self._table = eager.tables.table
+            self._graphs.clear()
         # An adapter's serial is never reused, so no graph is launched on freed weights.
         runs = [(rows.start, rows.stop, adapter.serial) for rows, adapter in adapter_runs(spans)]
-        shape = (tokens, len(spans), width, *runs)
+        shape = (tokens, len(spans), *runs)
         if shape in self._graphs:
             self._graphs.move_to_end(shape)
             inputs, (hidden, launch) = self._graphs[shape]

@@ -79,17 +79,16 @@ class DecodeGraphs:
         vocab_size: int,
     ) -> None:
         self._eager = eager
-        self._device, self._page_size = eager.rope_table.device, eager.page_size
+        device, self._page_size = eager.rope_table.device, eager.page_size
         self._sizes = _BUCKETS[: bisect.bisect_left(_BUCKETS, max_spans) + 1]
         # Each row has its own edition, or the page table would copy one row to the rest each step.
         self._padding = [
             Span([0], 0, [spare_page], [], pages_edition=object()) for _ in range(self._sizes[-1])
         ]
         shape = (self._sizes[-1], math.ceil(len(eager.rope_table) / eager.page_size))
-        table = torch.full(shape, spare_page, dtype=torch.int32, device=self._device)
-        self._tables = PageTables(table)
+        self._tables = PageTables(device, shape)
         # All graphs write their logits here. Each keeping its own would take five times as much.
-        self._logits = table.new_empty(self._sizes[-1], vocab_size, dtype=torch.float32)
+        self._logits = torch.empty(self._sizes[-1], vocab_size, dtype=torch.float32, device=device)
         self._replayed: Tensor | None = None  # These hidden states have their logits there.
         self._graphs: dict[int, tuple[Batch, Work]] = {}
         for size in reversed(self._sizes):  # The smaller ones fit in the largest one's memory.
@@ -117,7 +116,7 @@ class DecodeGraphs:
 
     def _padded(self, spans: Sequence[Span], size: int) -> Batch:
         padded = [*spans, *self._padding[len(spans) : size]]
-        return build_batch(padded, self._page_size, self._device, tables=self._tables)
+        return build_batch(padded, self._page_size, self._tables)
 
 
 def _with_head(eager: EagerForward, batch: Batch, logits: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from ...backend import Routing
 from ...engine.runner import Capacity, Span
 from .. import device as devices
 from ..ops import KvCache, KvShape, Ops
+from ..page_tables import PageTables
 from ..updates.hot_swap import WeightSource, same_values
 from . import cuda_graphs, self_test
 from .architecture import EMBEDDING, HEAD, Architecture
@@ -37,6 +38,7 @@ class LlamaModel:
         self._transformer = Transformer(architecture, checkpoint, ops)
         self._forward: Forward | None = None  # It is None while weights or KV are released.
         self._kv_cache: KvCache | None = None
+        self._page_tables = PageTables(ops.device)
         shapes = architecture.tensor_shapes()
         self.shapes = {HEAD: shapes[EMBEDDING], **shapes}
         self.disk_shapes: dict[str, tuple[int, ...]] = {}  # Our names are those on disk.
@@ -190,8 +192,9 @@ class LlamaModel:
             _log.warning("cannot capture graphs again, so decoding is slower: %r", error)
 
     def _eager(self) -> EagerForward:
-        page_size, local = self._kv_shape.page_size, self._local_rope_table
-        return EagerForward(self._transformer, self._cache, self._rope_table, page_size, local)
+        page_size, tables = self._kv_shape.page_size, self._page_tables
+        rope, local = self._rope_table, self._local_rope_table
+        return EagerForward(self._transformer, self._cache, rope, page_size, tables, local)
 
     def _reserved(self) -> int:
         device = self._ops.device
