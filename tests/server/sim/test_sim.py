@@ -10,7 +10,7 @@ import torch
 
 from sglang_ref_server import app
 from sglang_ref_server.config import ServerConfig, StartupError
-from sglang_ref_server.engine.events import Fault
+from sglang_ref_server.engine.events import Fault, Token
 from sglang_ref_server.engine.request import Logprobs, Sampling
 from sglang_ref_server.engine.runner import DecodeBatch, Pick
 from sglang_ref_server.model import sampler as torch_sampler
@@ -70,7 +70,8 @@ def test_its_sampler_agrees_with_the_torch_one():
     logits = np.random.default_rng(0).normal(0, 3, (len(picks), VOCAB)).astype(np.float32)
     ops = TorchOps(torch.device("cpu"), torch.float32)
     expected = torch_sampler.sample(ops, [(torch.tensor(logits), picks)])
-    chosen = sampler.choose(logits, sampler.Choices.of(picks, DecodeBatch()))
+    token_ids, details = sampler.choose(logits, sampler.Choices.of(picks, DecodeBatch()))
+    chosen = [details.get(row) or Token(token_id) for row, token_id in enumerate(token_ids)]
     for ours, theirs in zip(chosen, expected, strict=True):
         if isinstance(theirs, Fault):
             assert ours == theirs

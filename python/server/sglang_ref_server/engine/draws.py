@@ -28,4 +28,4 @@ class Draws(dict[int, float]):
         numbers = [(bits >> _SPARE_BITS) * _UNIT for bits in _HASHES.unpack(b"".join(digests))]
         self.clear()
         self.update(zip(positions, numbers, strict=True))
-        return numbers[0]
+        return self[first]

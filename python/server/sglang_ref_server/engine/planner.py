@@ -36,7 +36,7 @@ class Planner:
         self._active: list[Sample] = []
         self._reach = 0  # The last step can have ended only this many of the first active samples.
         self.parked = ParkedJobs()
-        self.step = Step(self.kv, capacity)  # This is the step that was planned last.
+        self.step = Step(self.kv, capacity)  # This step is being planned or computed.
         # These samples shared a step that failed, each with a span that ended at this position.
         self._suspects: deque[tuple[Sample, int]] = deque()
         self.prompt_tokens = self.cached_tokens = self.preemptions = 0
@@ -77,9 +77,15 @@ class Planner:
             self._active[place:place] = siblings
         return samples
 
-    def recompute_apart(self) -> None:
-        """Forget what the last step may have changed, and have its samples catch up one by one."""
-        for sample, span in zip(self.step.samples, self.step.plan.spans, strict=True):
+    def end_step(self, plan: StepPlan) -> Step:
+        """Let go of the step that has run, which may hold large imports, and return it."""
+        step, self.step = self.step, Step(self.kv, self._capacity)
+        assert step.plan is plan
+        return step
+
+    def recompute_apart(self, failed: Step) -> None:
+        """Forget what a failed step may have changed, and have its samples catch up one by one."""
+        for sample, span in zip(failed.samples, failed.plan.spans, strict=True):
             self.kv.release(sample.table)
             sample.table = self._cached_table(sample)
             self._suspects.append((sample, span.end))
@@ -117,8 +123,8 @@ class Planner:
 
     def plan(self) -> StepPlan:
         """Within a priority, running samples come first, then as many waiting ones as fit."""
-        step = self.step = Step(self.kv, self._capacity)
-        self._reach = self.limits.max_running
+        step, self._reach = self.step, self.limits.max_running
+        assert step.is_empty, "the last step has not ended"
         if self._suspects:
             self._add_suspect()
         if step.is_empty:
@@ -132,7 +138,7 @@ class Planner:
 
     def _add_samples(self, *, throttles: bool) -> None:
         """Fill the step. With `throttles`, a sample with a slow grammar sits it out."""
-        step, active, has_room = self.step, self._active, self.kv.has_room
+        step, active = self.step, self._active
         self._short_of_pages = False
         budget = PrefillBudget(self.limits.prefill_tokens_per_step, self._short_prompts_wait)
         step.pages_under_way.clear()
@@ -143,7 +149,7 @@ class Planner:
             if place == len(active):
                 break
             sample = active[place]
-            if sample.is_steady and has_room(sample.table):
+            if sample.table.computed < sample.table.steady_until:
                 step.steady.append(sample)
             elif throttles and sample.job.forked and sample.is_throttled:
                 continue

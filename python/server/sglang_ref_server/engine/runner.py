@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
-from .cache.pages import PageTable
 from .conditioning import PLAIN, Conditioning
 from .events import Fault, Token
 from .request import Logprobs, Request, Sampling
@@ -69,11 +68,19 @@ class Span:
         return self.start + len(self.token_ids)
 
 
+class Table(Protocol):
+    """Where a sample's KV and state are. The fields mean what those of a `Span` do."""
+
+    page_ids: list[int]
+    state_slot: int | None
+    edition: object
+
+
 class DecodeBatch(NamedTuple):
     """The samples that compute their newest token and draw the next, in columns with a row each."""
 
     requests: Sequence[Request] = ()
-    tables: Sequence[PageTable] = ()
+    tables: Sequence[Table] = ()
     token_ids: Sequence[int] = ()
     positions: Sequence[int] = ()
     uniforms: Sequence[float] = ()

@@ -193,18 +193,16 @@ class Scheduler:
         """While the runner computes a plan, make the next one's draws, which need no outcome."""
         for sample in self._planner.step.samples:
             if sample.draws is not None and sample.job.forked:
-                sample.draws[len(sample.output) + 1]
+                sample.draws[len(sample.output) + 1]  # Reading a draw makes it.
 
     def apply(self, plan: StepPlan, outcomes: list[Outcome]) -> None:
-        assert plan is self._planner.step.plan
-        for job, fault in self._applier.apply(self._planner.step, outcomes).items():
+        for job, fault in self._applier.apply(self._planner.end_step(plan), outcomes).items():
             self._fail(job, fault)
         self._retire_finished()
 
     def recompute(self, plan: StepPlan) -> None:
         """Take the place of `apply` for a step that failed and cannot be run again."""
-        assert plan is self._planner.step.plan
-        self._planner.recompute_apart()
+        self._planner.recompute_apart(self._planner.end_step(plan))
 
     def _retire_finished(self) -> None:
         for sample in self._planner.retire_finished():

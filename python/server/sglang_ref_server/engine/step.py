@@ -42,6 +42,7 @@ class Step:
                 return
         self._kv.claim_slot(table, self.plan.state_copies)
         if sample.is_steady:
+            table.steady_until = self._kv.room_end(table)
             self.steady.append(sample)
         else:
             self._add_span(sample, end)

@@ -21,22 +21,22 @@ def draw(probabilities: Floats, uniforms: Uniforms) -> Ids:
         return draw_in_order(probabilities, uniforms)
     count, width = probabilities.shape
     rows, size = np.arange(count), math.isqrt(width)
-    starts = np.arange(0, width, size)
-    sums = np.add.reduceat(probabilities, starts, axis=1, dtype=np.float64)
+    sums = np.add.reduceat(probabilities, np.arange(0, width, size), axis=1, dtype=np.float64)
     ends = sums.cumsum(axis=1)
     targets, margins = uniforms * ends[:, -1], _ROUNDING * (width + 2) * ends[:, -1]
     blocks = (ends > targets[:, None]).argmax(axis=1)
-    targets -= ends[rows, blocks] - sums[rows, blocks]
+    targets -= (ends - sums)[rows, blocks]
 
-    ids = starts[blocks, None] + np.arange(size)
-    values = probabilities[rows[:, None], np.minimum(ids, width - 1)] * (ids < width)
-    excess = values.cumsum(axis=1, dtype=np.float64) - targets[:, None]
-    places = (excess > 0).argmax(axis=1)
-    chosen: Ids = ids[rows, places]
+    # A row's last block may reach into the next row. A token from there counts as unsure.
+    starts = blocks * size
+    values = probabilities.take((rows * width + starts)[:, None] + np.arange(size), mode="clip")
+    shares = values.cumsum(axis=1, dtype=np.float64)
+    places = (shares > targets[:, None]).argmax(axis=1)
+    chosen: Ids = starts + places
 
     # Only where a target lies this close to a token's edge could the order of the sums matter.
-    above = excess[rows, places]
-    unsure = ~((above > margins) & (values[rows, places] - above > margins))
+    above = shares[rows, places] - targets
+    unsure = ~(np.minimum(above, values[rows, places] - above) > margins) | (chosen >= width)
     if unsure.any():
         chosen[unsure] = draw_in_order(probabilities[unsure], uniforms[unsure])
     return chosen

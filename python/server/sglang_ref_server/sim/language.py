@@ -55,10 +55,12 @@ class Language:
 
     def logits(self, states: Sequence[int]) -> Floats:
         values = np.array(states, np.uint64)
-        logits: Floats = self._stretches[values >> np.uint64(48), : self.vocab_size]
+        logits: Floats = self._stretches[(values >> 48).view(np.int64), : self.vocab_size]
         logits += self._prior
+        values >>= 24
         for token, every in self._closers:
-            logits[(values >> np.uint64(24)) % np.uint64(every) == every - 1, token] += self._lead
+            column = logits[:, token]
+            np.add(column, self._lead, out=column, where=values % every == every - 1)
         return logits
 
     def hidden(self, states: Sequence[int]) -> Floats:

@@ -4,6 +4,7 @@ It is read back through the page table, so a stale or wrongly shared page change
 With --sim-recurrent the latest hash is read from the state slot instead, and changes in place.
 """
 
+import functools
 import struct
 import time
 import zlib
@@ -14,7 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..config import ServerConfig
-from ..engine.events import Fault, Token
+from ..engine.events import Token
 from ..engine.runner import Capacity, DecodeBatch, Outcome, Span, StepPlan
 from .language import HIDDEN_SIZE, Language, next_state
 from .sampler import Choices, choose
@@ -45,13 +46,13 @@ class SimRunner:
         read = self._decode(plan.batch)
         states = [self._compute(span, read) for span in plan.others]
         picks = [pick for span in plan.others for pick in span.picks]
-        tokens, end = self._sample(read, Choices.of(picks, plan.batch)), len(plan.batch.tables)
-        outcomes = [Outcome((token,)) for token in tokens[:end]]
+        singles, rows = self._sample(read, Choices.of(picks, plan.batch)), len(plan.batch.tables)
+        outcomes, end = singles[:rows], rows
         for span, span_states in zip(plan.others, states, strict=True):
             start, end = end, end + len(span.picks)
             vectors = None if span.vectors_from is None else self._vectors(span, span_states)
             kv = self._export(span) if span.exports_kv else b""
-            outcomes.append(Outcome(tokens[start:end], vectors, kv))
+            outcomes.append(Outcome([each.tokens[0] for each in singles[start:end]], vectors, kv))
         plan.meanwhile()
         self._wait_out(plan, began)
         return outcomes
@@ -94,13 +95,17 @@ class SimRunner:
             read.append(states[pick.position - start])
         return states
 
-    def _sample(self, read: list[int], choices: Choices) -> list[Token | Fault]:
-        rows, tokens = max(_LOGITS_PER_PASS // self._language.vocab_size, 1), []
+    def _sample(self, read: list[int], choices: Choices) -> list[Outcome]:
+        """Return an outcome with one token for each state."""
+        rows, outcomes = max(_LOGITS_PER_PASS // self._language.vocab_size, 1), list[Outcome]()
         for at in range(0, len(read), rows):
-            tokens += choose(
+            chosen = choose(
                 self._language.logits(read[at : at + rows]), choices.part(at, at + rows)
             )
-        return tokens
+            outcomes += map(_bare_outcome, chosen.token_ids)
+            for row, token in chosen.details.items():
+                outcomes[at + row] = Outcome((token,))
+        return outcomes
 
     def _vectors(self, span: Span, states: list[int]) -> "array[float]":
         assert span.vectors_from is not None
@@ -126,6 +131,11 @@ class SimRunner:
         prompt_tokens, spans = sum(prompts), len(plan.batch.tables) + len(plan.others)
         decoding_ms = self._config.sim_decode_ms * (len(prompts) < spans)
         return (prompt_tokens * self._config.sim_prefill_ms + decoding_ms) / 1000
+
+
+@functools.lru_cache(1 << 12)  # Finding an outcome is quicker than making it.
+def _bare_outcome(token_id: int) -> Outcome:
+    return Outcome((Token(token_id),))
 
 
 def _with_inserts(span: Span) -> list[int]:

@@ -1,6 +1,5 @@
 """`model/sampler` in numpy. The tests check that both give the same tokens and logprobs."""
 
-import functools
 import logging
 from array import array
 from collections.abc import Mapping, Sequence
@@ -11,12 +10,11 @@ import numpy as np
 from ..engine.events import NO_TOKEN_LEFT, Cause, Fault, Token, processor_fault
 from ..engine.request import Logprobs, Sampling
 from ..engine.runner import DecodeBatch, Pick
-from .drawing import draw
+from .drawing import Ids, draw
 from .language import Floats
 
 _log = logging.getLogger(__name__)
 _LARGEST = float(np.finfo(np.float32).max)
-_bare_token = functools.lru_cache(1 << 12)(Token)  # Finding a token is quicker than making it.
 
 
 class Choices(NamedTuple):
@@ -42,54 +40,59 @@ class Choices(NamedTuple):
         return Choices(self.temperatures[start:end], self.uniforms[start:end], picks)
 
 
+class Chosen(NamedTuple):
+    """A token id for each row. Rows with logprobs or a fault have that in its place."""
+
+    token_ids: list[int]
+    details: dict[int, Token | Fault]
+
+
 @np.errstate(all="ignore")
-def choose(logits: Floats, choices: Choices) -> list[Token | Fault]:
+def choose(logits: Floats, choices: Choices) -> Chosen:
     """Choose one token for each row of logits. The logits are overwritten."""
-    temperatures, uniforms, picks = choices
-    raw: dict[int, Floats] = {}
+    temperatures, picks = choices.temperatures, choices.picks
+    logprobs: dict[int, Floats] = {}
     faults: dict[int, Fault] = {}
     for row, pick in picks.items():
         if pick.logprobs and pick.logprobs.raw:
-            raw[row] = _log_softmax(_masked(logits[row].copy(), pick.allowed))
+            logprobs[row] = _log_softmax(_masked(logits[row].copy(), pick.allowed))
         if pick.alters_logits and (fault := _alter(logits[row], pick)):
             faults[row] = fault
     chosen = None if all(temperatures) else logits.argmax(axis=1)
-    divisors = np.array([each or 1 for each in temperatures], np.float32)
-    logprobs = _log_softmax(logits, divisors[:, None])
-    if any(temperatures):
-        probabilities = np.exp(logprobs)
-        for row, pick in picks.items():
-            if temperatures[row] and pick.sampling.truncates:
-                _truncate(probabilities[row], pick.sampling)
-        drawn = draw(probabilities, np.array(uniforms))
-        chosen = drawn if chosen is None else np.where(temperatures, drawn, chosen)
-    assert chosen is not None
-
-    tokens: list[Token | Fault] = list(map(_bare_token, chosen.tolist()))
+    _log_softmax(logits, temperatures)
     for row, pick in picks.items():
-        if pick.logprobs or pick.given is not None:
-            token_id = int(chosen[row]) if pick.given is None else pick.given
-            tokens[row] = _scored(token_id, raw.get(row, logprobs[row]), pick.logprobs)
-    for row in np.flatnonzero(~np.isfinite(logprobs[np.arange(len(chosen)), chosen])).tolist():
-        tokens[row] = Fault(Cause.NO_VALID_TOKEN, NO_TOKEN_LEFT)
-    for row, fault in faults.items():
-        tokens[row] = fault
-    return tokens
+        if pick.logprobs and row not in logprobs:
+            logprobs[row] = logits[row].copy()
+    for row in np.isnan(logits[:, 0]).nonzero()[0].tolist():  # One NaN spreads over its row.
+        faults.setdefault(row, Fault(Cause.NO_VALID_TOKEN, NO_TOKEN_LEFT))
+    if chosen is None or any(temperatures):
+        drawn = _draw(np.exp(logits, out=logits), choices)
+        chosen = drawn if chosen is None else np.where(temperatures, drawn, chosen)
+
+    token_ids: list[int] = chosen.tolist()
+    for row, pick in picks.items():
+        if pick.given is not None:
+            token_ids[row] = pick.given
+    scored = {
+        row: _scored(token_ids[row], logprobs[row], pick.logprobs)
+        for row, pick in picks.items()
+        if pick.logprobs
+    }
+    return Chosen(token_ids, {**scored, **faults})
 
 
-def _scored(token_id: int, logprobs: Floats, wanted: Logprobs | None) -> Token:
-    if wanted is None:
-        return Token(token_id)
+def _scored(token_id: int, logprobs: Floats, wanted: Logprobs) -> Token:
     top, requested = _best(logprobs, wanted.top), list(wanted.token_ids)
     rows = array("i", top), array("f", logprobs[top]), array("f", logprobs[requested])
     rank = int((logprobs >= logprobs[token_id]).sum()) if wanted.ranks else 0
     return Token(token_id, float(logprobs[token_id]), *rows, rank)
 
 
-def _log_softmax(logits: Floats, temperatures: Floats | float = 1.0) -> Floats:
+def _log_softmax(logits: Floats, temperatures: Sequence[float] = ()) -> Floats:
     """Work in place, since fresh memory for a batch costs more than the arithmetic."""
     logits -= logits.max(axis=-1, keepdims=True)
-    logits /= temperatures
+    if not {0, 1}.issuperset(temperatures):
+        logits /= np.array([each or 1 for each in temperatures], np.float32)[:, None]
     logits -= np.log(np.exp(logits).sum(axis=-1, keepdims=True))
     return logits
 
@@ -143,6 +146,13 @@ def _penalise(logits: Floats, pick: Pick) -> None:
     values = np.where(values < 0, values * repetition, values / repetition)
     values = (values - amounts if sampling.bias_first else values).clip(-_LARGEST, _LARGEST)
     logits[seen] = np.where(np.isinf(before), before, values)
+
+
+def _draw(probabilities: Floats, choices: Choices) -> Ids:
+    for row, pick in choices.picks.items():
+        if pick.sampling.temperature and pick.sampling.truncates:
+            _truncate(probabilities[row], pick.sampling)
+    return draw(probabilities, np.array(choices.uniforms))
 
 
 def _truncate(probabilities: Floats, sampling: Sampling) -> None:

@@ -20,6 +20,7 @@ class PageTable:
     published: int = 0  # This many leading pages are in the prefix tree.
     node: Node | None = None  # This is the node of the last published page.
     epoch: int | None = None  # The table was started under the weights of this epoch.
+    steady_until: int = 0  # Before this position, its sample is steady and has room for a token.
     # The rest is for `RecurrentPages`.
     state_slot: int | None = None
     stops: tuple[int, ...] = ()  # A snapshot is wanted at the last page's end up to each of these.
@@ -71,10 +72,9 @@ class KvPages:
         key = self._next_key(table, keys, limit)
         return (table.node, key) if key else None
 
-    def has_room(self, table: PageTable) -> bool:
-        """Whether the table can take one more token as it is, without `reserve` or `claim_slot`."""
-        writing = table.computed // self.page_size
-        return writing < len(table.page_ids) and self._users[table.page_ids[writing]] == 1
+    def room_end(self, table: PageTable) -> int:
+        """Say up to where a reserved table can grow with no more of `reserve` or `claim_slot`."""
+        return (table.computed // self.page_size + 1) * self.page_size
 
     def reserve(self, table: PageTable, length: int, copies: list[tuple[int, int]]) -> bool:
         """Make the table writable up to `length` tokens, or change nothing and return False."""
@@ -140,7 +140,7 @@ class KvPages:
     def release(self, table: PageTable) -> None:
         while table.page_ids:
             self._release(table.page_ids.pop())
-        table.computed = table.published = 0
+        table.computed = table.published = table.steady_until = 0
         table.node, table.edition = None, object()
 
     def release_forks(self, tables: Sequence[PageTable], shared_tokens: int) -> None:

@@ -41,8 +41,8 @@ class RecurrentPages(KvPages):
             self._passing.discard(table.node.page_id)
             table.state_slot = slot
 
-    def has_room(self, table: PageTable) -> bool:
-        return False  # A snapshot or a fork may share the table's slot.
+    def room_end(self, table: PageTable) -> int:
+        return 0  # A snapshot or a fork may share the table's slot.
 
     def has_slot(self, table: PageTable) -> bool:
         return self.slots.can_write(table.state_slot)
