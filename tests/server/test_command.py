@@ -105,3 +105,11 @@ def test_it_serves_without_transformers_health_and_reflection():
     command = without("transformers", "grpc_health", "grpc_reflection")
     with spawn("--model-path", "tiny", command=command) as server, connect(server.address) as stub:
         assert completes(stub.Generate(request(max_new_tokens=2)))
+
+
+@pytest.mark.parametrize("closed", ["<&-", "2>&-"])
+def test_it_ends_cleanly_when_started_without_a_standard_stream(closed):
+    command = ["sh", "-c", f'exec "$@" {closed}', "sh", *COMMAND]
+    with spawn("--model-path", "sim", command=command) as server:
+        server.terminate()
+        assert server.wait() == 0
