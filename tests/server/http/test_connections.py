@@ -4,10 +4,11 @@ import http.client
 import signal
 
 import pytest
+import uvloop
 
 from sglang_ref_server.testing import Server
 from sglang_ref_server.worker import limits
-from sglang_scheduler import AdminClient, Rule
+from sglang_scheduler import AdminClient, AsyncSchedulerClient, Rule
 from tests.support.http import events, get, opened, post, stream
 from tests.support.servers import eventually, serve, spawn
 
@@ -115,3 +116,14 @@ def test_each_worker_has_a_port_and_a_script_of_its_own():
     with Server(workers=2, http_port=0) as server:
         server.workers[1].script(Rule(status="UNAVAILABLE"))
         assert [post(each, "/generate", body()).status for each in server.workers] == [200, 503]
+
+
+def test_a_client_on_uvloop_hangs_up_when_it_leaves_a_stream(sim):
+    async def leave():
+        async with AsyncSchedulerClient(sim.http_url) as client:
+            async with client.stream(PROMPT, max_new_tokens=9, ignore_eos=True) as stream:
+                await anext(aiter(stream))
+
+    sim.admin.script(Rule(stall_after_tokens=1))
+    uvloop.run(leave())
+    assert [call.outcome for call in sim.admin.journal.wait_for(1)] == ["cancelled"]

@@ -50,8 +50,9 @@ class Connection:
     def hang_up(self) -> None:
         """Tell the server at once. Closing would not, while a forked process has the socket."""
         if self._socket is not None and self._pid == os.getpid():
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
+            # What uvloop gives in place of the socket cannot be shut down, but its copy can.
+            with contextlib.suppress(OSError), self._socket.dup() as copy:
+                copy.shutdown(socket.SHUT_RDWR)
 
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
