@@ -32,7 +32,9 @@ class Mirror:
     def follow(self, server, stream):
         server.worker.engine.core.call(lambda _: None).result()
         blocks = server.worker.engine.core.call(Scheduler.cached_blocks).result()
-        while self.applied < server.worker.cache_feed.next_number - 1:
+        with server.loop_held():  # The changes have then reached the feed.
+            published = server.worker.cache_feed.next_number - 1
+        while self.applied < published:
             self.apply(next(stream))
         assert set(self.parents) == blocks
 
