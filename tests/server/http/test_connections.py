@@ -120,9 +120,11 @@ def test_each_worker_has_a_port_and_a_script_of_its_own():
 
 def test_a_client_on_uvloop_hangs_up_when_it_leaves_a_stream(sim):
     async def leave():
-        async with AsyncSchedulerClient(sim.http_url) as client:
-            async with client.stream(PROMPT, max_new_tokens=9, ignore_eos=True) as stream:
-                await anext(aiter(stream))
+        async with (
+            AsyncSchedulerClient(sim.http_url) as client,
+            client.stream(PROMPT, max_new_tokens=9, ignore_eos=True) as stream,
+        ):
+            await anext(aiter(stream))
 
     sim.admin.script(Rule(stall_after_tokens=1))
     uvloop.run(leave())
