@@ -2,7 +2,7 @@
 
 #define NAME "avx2"
 #define KERNELS avx2_kernels
-#define TARGET "avx2,fma,f16c"
+#define TARGET "avx2,fma,f16c,prfchw" /* A CPU without prefetchw takes it as a no-op. */
 #define LANES 8
 #define TILE_ROWS 6 /* Two sums a row take 12 of the 16 registers. */
 #define FUSED_MULTIPLY_ADD(a, b, c) _mm256_fmadd_ps(a, b, c)

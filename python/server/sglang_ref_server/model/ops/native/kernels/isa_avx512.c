@@ -2,7 +2,7 @@
 
 #define NAME "avx512"
 #define KERNELS avx512_kernels
-#define TARGET "avx512f,avx512dq,avx512bw,avx512vl,avx2,fma"
+#define TARGET "avx512f,avx512dq,avx512bw,avx512vl,avx2,fma,prfchw"
 #define LANES 16
 #define TILE_ROWS 12 /* Two sums a row take 24 of the 32 registers. */
 #define FUSED_MULTIPLY_ADD(a, b, c) _mm512_fmadd_ps(a, b, c)
