@@ -1,16 +1,23 @@
 """Models on transformers compute on the C kernels, and answer as they do on torch."""
 
+import weakref
+
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
-from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
+from transformers.models.qwen3_next.modeling_qwen3_next import (
+    Qwen3NextRMSNorm,
+    torch_recurrent_gated_delta_rule,
+)
 
 from sglang_ref_server.config import ServerConfig
+from sglang_ref_server.engine.runner import Capacity, Span
 from sglang_ref_server.kv_origin import kv_origin
 from sglang_ref_server.model.hf.build import select_loader
 from sglang_ref_server.model.hf.causal import CausalModel
-from sglang_ref_server.model.hf.native import experts
+from sglang_ref_server.model.hf.native import experts, norms
 from sglang_ref_server.model.hf.native.packed import PackedWeight
 from sglang_ref_server.model.hf.weight_store import ModuleWeightStore, detach_from_checkpoint
 from sglang_ref_server.model.ops import native
@@ -175,3 +182,86 @@ def test_the_delta_rule_is_that_of_transformers(instructions, key_dim, value_dim
     )
     out = native.NativeOps(instructions, 2).delta_rule(state, query, key, value, g.exp(), beta)
     torch.testing.assert_close((out, state), expected)
+
+
+@pytest.mark.parametrize("instructions", native.instruction_sets())
+@pytest.mark.parametrize(("heads", "key_dim", "value_dim"), [(3, 64, 64), (9, 13, 75)])
+def test_one_tokens_attention_is_that_of_torch_in_any_batch(
+    instructions, heads, key_dim, value_dim
+):
+    torch.manual_seed(0)
+    query, seen = torch.randn(4, heads, 1, key_dim), torch.rand(4, 1, 1, 37) < 0.7
+    key, value = (torch.randn(4, 37, 3, dim).transpose(1, 2) for dim in (key_dim, value_dim))
+    seen[3] = False
+    attend = native.NativeOps(instructions, 2).attend_one
+    for mask in (None, seen):
+        expected = F.scaled_dot_product_attention(
+            query, key, value, mask, scale=0.3, enable_gqa=True
+        )
+        out = attend(query, key, value, mask, 0.3)
+        torch.testing.assert_close(out, expected.transpose(1, 2))
+    assert torch.equal(attend(query[:1], key[:1], value[:1], seen[:1], 0.3), out[:1])
+    key[0, 0, 5, 0] = torch.nan
+    assert attend(query, key, value, None, 0.3)[0, 0, 0].isnan().all()
+
+
+@pytest.mark.parametrize("instructions", native.instruction_sets())
+@pytest.mark.parametrize(("channels", "width", "has_bias"), [(64, 4, False), (21, 3, True)])
+def test_one_tokens_convolution_is_that_of_torch(instructions, channels, width, has_bias):
+    torch.manual_seed(0)
+    state, x = torch.randn(3, channels, width), torch.randn(3, channels, 1)
+    weight, bias = torch.randn(channels, 1, width), torch.randn(channels) if has_bias else None
+    shifted = torch.cat([state[..., 1:], x], -1)
+    out = native.NativeOps(instructions, 2).convolve(state, x, weight, bias)
+    torch.testing.assert_close(out, F.silu(F.conv1d(shifted, weight, bias, groups=channels)))
+    assert torch.equal(state, shifted)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3_next", "qwen3_5"])
+def test_a_decode_step_leaves_torch_no_attention_convolution_or_rms_norm(kind, ops, monkeypatch):
+    causal = CausalModel(zoo.build(kind, **GPT2 if kind == "gpt2" else {}), ops)
+    causal.allocate(Capacity(page_count=2, page_size=4, state_slots=1))
+    with torch.inference_mode():
+        expected = causal.forward([Span([3, 4, 5], 0, [1], [], state_slot=0)])[-1:]
+        causal.forward([Span([3, 4], 0, [0], [], state_slot=0)])
+        for owner, name in ((F, "scaled_dot_product_attention"), (F, "conv1d"), (torch, "rsqrt")):
+            monkeypatch.setattr(owner, name, None)
+        found = causal.forward([Span([5], 2, [0], [], state_slot=0)])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_a_norm_of_an_unknown_form_keeps_its_own_code(ops):
+    class Squaring(Qwen3NextRMSNorm):
+        def forward(self, x):
+            return self._norm(x) * (1 + self.weight**2)  # It agrees while the weight is 0.
+
+    assert norms.forward_on_kernels(Qwen3NextRMSNorm(8), ops)
+    assert not norms.forward_on_kernels(Squaring(8), ops)
+
+
+@pytest.mark.parametrize("add", [torch.Tensor.add, torch.Tensor.add_])
+def test_a_step_after_the_head_is_kept_though_it_changes_nothing_yet(add, ops):
+    model, bias, hidden = zoo.build("gpt2", **GPT2), torch.zeros(()), torch.randn(3, 32)
+
+    def add_bias(_, __, output):
+        output.logits = add(output.logits, bias)
+
+    model.register_forward_hook(add_bias)
+    causal = CausalModel(model, ops)
+    before = causal.logits(hidden)
+    bias += 1
+    assert torch.equal(causal.logits(hidden), before + 1)
+
+
+def test_a_matrix_may_be_freed_while_it_is_read_ahead(ops):
+    """So large a matrix has memory of its own, and a late read of that would end the process."""
+    x, small = torch.ones(1, 1024), ops.embedding(torch.ones(64, 1024))
+    weight = torch.ones(17_000, 1024)
+    for _ in range(3):
+        large = ops.embedding(weight)
+        ops.embedding(weight)  # The arena moves on to other memory.
+        for matrix in (small, large, small):
+            assert matrix.apply(x, None).eq(1024).all()
+        gone = weakref.ref(large)
+        del large
+        assert gone() is None

@@ -48,7 +48,7 @@ class CacheLayout:
         self._empty = [_copy(layer, 0) for layer in cache.layers]
         ids = torch.zeros(1, 2, dtype=torch.int64, device=decoder.device)
         with torch.inference_mode():
-            decoder.run(cache, {"input_ids": ids})
+            self.example_hidden = decoder.run(cache, {"input_ids": ids})[0]
         self._used: list[Any] = list(cache.layers)
         self._empty += [_plain_layer() for _ in self._used[len(self._empty) :]]
         self.per_token: dict[Part, Tensor] = {}

@@ -51,6 +51,7 @@ class CausalModel:
             layout = CacheLayout(self._decoder)
             fastest = _fastest_batching(model.config.get_text_config(), layout)
             self.batching, check = choose_batching(self._decoder, layout, self._forward, fastest)
+            self._decoder.find_plain_head(layout.example_hidden)
         if kernels:
             substitute(model, self._decoder.layers, kernels, check)
         self.weight_bytes = weight_bytes(model)

@@ -23,6 +23,7 @@ class Decoder:
         arguments = inspect.signature(self.layers.forward).parameters
         self._cache_argument = next(filter(arguments.__contains__, _CACHE_NAMES), "past_key_values")
         self._output_type: Any = None
+        self._plain_head: Any = None
 
     def run(self, cache: Any, inputs: dict[str, Any]) -> Tensor:
         """Extend the cache, and return the final hidden states, [spans, tokens, hidden]."""
@@ -32,6 +33,27 @@ class Decoder:
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = (self._plain_head or self._own_head)(hidden)
+        return logits.float().contiguous()  # A head may cut its padding off, and leave gaps.
+
+    def find_plain_head(self, hidden: Tensor) -> None:
+        """From now on call the output layer directly, if the model does nothing around it.
+
+        No values are compared, since a bias that changes nothing now may do so after an update.
+        """
+        if type(head := self.model.get_output_embeddings()) is not torch.nn.Linear:
+            return
+        seen: list[tuple[Tensor, list[object]]] = []  # A kept tensor's address is not used again.
+        hook = head.register_forward_hook(
+            lambda _, inputs, output: seen.append((output, [*map(_identity, (*inputs, output))]))
+        )
+        with hook, torch.inference_mode(False), torch.no_grad():  # Only there do versions count.
+            before = _identity(hidden := hidden.clone())
+            after = _identity(self._own_head(hidden))
+        if [identities for _, identities in seen] == [[before, after]]:
+            self._plain_head = head
+
+    def _own_head(self, hidden: Tensor) -> Tensor:
         """Run the model's own head on stub layers, since heads scale or cap in many ways."""
         output = self._output_type(last_hidden_state=hidden[None])
         self.layers.forward = lambda *_, **__: output
@@ -40,4 +62,9 @@ class Decoder:
             logits: Tensor = self.model(input_ids=ids, use_cache=False).logits[0]
         finally:
             del self.layers.forward
-        return logits.float().contiguous()  # A head may cut its padding off, and leave gaps.
+        return logits
+
+
+def _identity(tensor: Tensor) -> object:
+    """Two views of a batch of one have the same identity, unless it was changed in between."""
+    return tensor.data_ptr(), tensor.shape[-2:], tensor.stride()[-2:], tensor._version

@@ -1,6 +1,7 @@
 """A transformers cache for one pass, whose tensors live in our pools."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -24,17 +25,12 @@ class PagedCache(DynamicCache):
         super().__init__()
         self._pools, self._state_slots = pools, [span.state_slot for span in spans]
         self._past, self._count = max(span.start for span in spans), len(spans[0].token_ids)
-        width = max(len(span.page_ids) for span in spans)
-        page_ids = [[*span.page_ids, *[0] * (width - len(span.page_ids))] for span in spans]
-        self._table = upload(page_ids, torch.int64, device)
+        self._spans, self._device = spans, device
         self._starts = upload([[span.start] for span in spans], torch.int64, device)
         # This is each cached and new token's place in its sequence. Padding has negative places.
         # A model that has only state sees no cached token, and its mask must cover none.
         first = -self._past if pools.tokens else 0
         self.places = self._starts + torch.arange(first, self._count, device=device)
-        # Padding repeats the first token. An unwritten slot could hold NaN, which no mask hides.
-        self._slots = self._slots_at(self.places.clamp(min=0))
-        self._new_slots = self._slots[:, -self._count :]
         self._first_slot = _first_of_one_run(spans, pools.page_size)
         self.layers = pools.layout.layers(self._past)
         self._keys_after = self._stand_in(self._past + self._count)
@@ -94,12 +90,11 @@ class PagedCache(DynamicCache):
 
     def _extend(self, part: Part, new: Tensor, seen: int) -> Tensor:
         """Store the new tokens' entries, and return them after the last `seen` cached ones."""
-        pool = self._pools.tokens[part]
         if seen and self._first_slot is not None:
-            rows = pool.narrow(0, self._first_slot + self._past - seen, seen + self._count)
-            entries = rows[None].movedim(1, -2)
-            entries[..., seen:, :] = new
-            return entries
+            sequence, first_new = self._pools.sequences[part], self._first_slot + self._past
+            sequence.narrow(-2, first_new, self._count).copy_(new)
+            return sequence.narrow(-2, first_new - seen, seen + self._count)
+        pool = self._pools.tokens[part]
         pool[self._new_slots] = new.movedim(-2, 1)
         return _gather(pool, self._slots[:, self._past - seen :]).movedim(1, -2) if seen else new
 
@@ -114,7 +109,22 @@ class PagedCache(DynamicCache):
 
     def _stand_in(self, length: int) -> Tensor:
         """Return keys that have only a shape, from which a layer learns its length."""
-        return torch.empty(len(self._table), 1, length, 1, device="meta")
+        return torch.empty(len(self._spans), 1, length, 1, device="meta")
+
+    @cached_property
+    def _table(self) -> Tensor:
+        width = max(len(span.page_ids) for span in self._spans)
+        page_ids = [[*span.page_ids, *[0] * (width - len(span.page_ids))] for span in self._spans]
+        return upload(page_ids, torch.int64, self._device)
+
+    @cached_property
+    def _slots(self) -> Tensor:
+        # Padding repeats the first token. An unwritten slot could hold NaN, which no mask hides.
+        return self._slots_at(self.places.clamp(min=0))
+
+    @cached_property
+    def _new_slots(self) -> Tensor:
+        return self._slots[:, -self._count :]
 
     def _slots_at(self, places: Tensor) -> Tensor:
         size = self._pools.page_size

@@ -22,9 +22,11 @@ class Pools:
     def allocate(self) -> None:
         self.tokens = _rows(self.layout.per_token, self._token_slots)
         self.states = _rows(self.layout.per_sample, self._state_slots)
+        # These views show each pool as transformers' cache of one long sequence.
+        self.sequences = {part: pool[None].movedim(1, -2) for part, pool in self.tokens.items()}
 
     def free(self) -> None:
-        self.tokens, self.states = {}, {}
+        self.tokens, self.states, self.sequences = {}, {}, {}
 
     def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
         size = self.page_size

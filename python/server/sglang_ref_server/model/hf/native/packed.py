@@ -99,6 +99,14 @@ def _fits(x: Tensor, weight: Tensor, *, is_transposed: bool, ndim: int = 2) -> b
     )
 
 
+def layer_forward(layer: Any, is_transposed: bool, input: Tensor) -> Any:
+    """Run a linear layer without the way through torch, which costs more than a small product."""
+    weight = layer._parameters["weight"]
+    if _fits(input, weight, is_transposed=is_transposed):
+        return weight.project(input, layer._parameters["bias"])
+    return type(layer).forward(layer, input)
+
+
 # Each shortcut has the arguments of torch's function, and returns None if it does not apply.
 
 

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import import_utils
 
 from ....memory import return_to_system
 from ...device import shortage_as_memory_error
-from . import experts
-from .linear_attention import forward_on_kernels
-from .packed import PackedWeight
+from . import attention, experts, linear_attention, norms
+from .packed import PackedWeight, layer_forward
 
 if TYPE_CHECKING:
     from ...ops.native import NativeOps
@@ -34,6 +34,8 @@ def substitute(
     `is_unchanged` runs the model, and compares its answer with one from before. An image tower
     stays on torch, since it runs on other threads and the kernels serve one.
     """
+    if not torch.cuda.is_available():  # Each mask asks this, and gets a slow C++ exception.
+        import_utils.is_cuda_stream_capturing = lambda: False
     owners = _owners(model)
     packed: list[tuple[PackedWeight, _Owners]] = []
     for module, name, is_transposed in list(matrices(model, layers)):
@@ -41,7 +43,10 @@ def substitute(
             tied = owners[id(weight)]
             packed.append((stand_in := PackedWeight(weight.data, ops, is_transposed), tied))
             _assign(tied, stand_in)
-    replaced = {module for module in layers.modules() if _replace_forward(module, ops)}
+    modules = {*layers.modules(), model.get_output_embeddings()} - {None}
+    replaced = {module: _replacements(module, ops) for module in modules}
+    for module, attributes in replaced.items():
+        vars(module).update(attributes)
 
     if not (is_right := _passes(is_unchanged)):
         _log.warning(
@@ -55,8 +60,9 @@ def substitute(
         weight, tied = packed.pop()
         if any(module in back for module, _ in tied):
             _assign(tied, nn.Parameter(weight.unpack(), requires_grad=False))
-    for module in replaced & back:
-        del module.forward
+    for module in back & replaced.keys():
+        for name in replaced[module]:
+            delattr(module, name)
     return_to_system()
 
 
@@ -79,14 +85,25 @@ def weight_bytes(model: Any) -> int:
     return sum(getattr(each, "loaded_bytes", each.nbytes) for each in model.parameters())
 
 
-def _replace_forward(module: Any, ops: "NativeOps") -> bool:
+def _replacements(module: Any, ops: "NativeOps") -> dict[str, Any]:
+    """Return the attributes that put a module on the kernels, or spare it needless ops."""
+    kind = type(module)
+    if "forward" in vars(module):
+        return {}
+    if kind in (nn.Linear, Conv1D):
+        return {"forward": partial(layer_forward, module, kind is Conv1D)}
+    if kind is nn.Dropout and not module.training:
+        return {"forward": lambda input: input}
+    if kind is nn.LayerNorm:
+        return {"forward": partial(norms.layer_norm, module)}
+    if kind is NewGELUActivation:  # It spells the same formula out in eight ops.
+        return {"forward": partial(F.gelu, approximate="tanh")}
     if experts.is_fused(module):
-        module.forward = partial(experts.forward, module)
-    elif type(module) is NewGELUActivation:  # It spells the same formula out in eight ops.
-        module.forward = partial(F.gelu, approximate="tanh")  # type: ignore[method-assign]
-    elif forward := forward_on_kernels(module, ops):
-        module.forward = forward
-    return "forward" in vars(module)
+        return {"forward": partial(experts.forward, module)}
+    family = norms if "RMSNorm" in kind.__name__ else linear_attention
+    if forward := family.forward_on_kernels(module, ops):
+        return {"forward": forward}
+    return {attention.KERNELS: ops} if "Attention" in kind.__name__ else {}
 
 
 def _owners(model: Any) -> dict[int, _Owners]:

@@ -3,11 +3,18 @@
 import math
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _kernels
+
+
+class Turn:
+    """A matrix's place in the order of products."""
+
+    successor: Callable[[], Any] = staticmethod(lambda: None)  # It is a weak reference once known.
 
 
 class Machine:
@@ -20,6 +27,7 @@ class Machine:
     def __init__(self, instructions: str, threads: int) -> None:
         self.handle = _kernels.new_machine(instructions, threads)
         self.panel_outputs = _kernels.instruction_sets()[instructions]
+        self.last_turn = Turn()
         # Every graph writes to the same few blocks, which therefore stay in the CPU's caches.
         self._blocks: dict[int, list[Tensor]] = {}
         # During a capture, this maps a block's address to the tensor that uses it.

@@ -18,6 +18,13 @@ def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
     return tensor.data_ptr()
 
 
+def strided(tensor: Tensor) -> tuple[int, ...]:
+    """Return the fields of Strided in kernels.h."""
+    *strides, last = tensor.stride()
+    assert tensor.dtype is torch.float32 and last == 1
+    return tensor.data_ptr(), *strides
+
+
 def reserve(size: int, *, huge_pages: bool) -> Tensor:
     """Return zeroed bytes that take memory only once they are touched."""
     return _reserve(size, huge_pages)[1]

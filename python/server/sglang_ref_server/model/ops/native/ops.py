@@ -1,6 +1,7 @@
 """Hands tensors to the kernels. Every size that they rely on is checked here."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,8 +13,8 @@ from ..interface import Embedding, Expert, Experts, KvCache, KvShape, Linear, Pr
 from . import _kernels
 from .attention import NativeKvCache
 from .experts import NativeExperts
-from .machine import Machine
-from .memory import Arena, address
+from .machine import Machine, Turn
+from .memory import Arena, address, strided
 
 # The order is that of WeightType in kernels.h. Bytes are the blocks of Q8_0.
 _WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
@@ -39,6 +40,8 @@ class PackedMatrix:
         self._bias_address = 0 if bias is None else address(bias)
         self._matrix = (panels.data_ptr(), _WEIGHT_TYPES.index(weight.dtype), *shape)
         _kernels.pack(machine.handle, self._matrix, address(weight, weight.dtype))
+        self._turn, self._reference = Turn(), weakref.ref(self)
+        weakref.finalize(self, _kernels.stop_reading, machine.handle)
 
     def __call__(
         self, x: Tensor, add_to: Tensor | None = None, before: Prelude | None = None
@@ -67,13 +70,19 @@ class PackedMatrix:
         return out
 
     def apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """Multiply the last dimension of `x`, and add a bias that the caller keeps."""
+        """Multiply the last dimension of `x`, and add a bias that the caller keeps.
+
+        While the caller goes on in Python, idle threads read the matrix that came next last time.
+        """
         *others, inputs = x.shape
         assert inputs == self._inputs and (bias is None or bias.shape == (self._outputs,))
-        out = self._machine.floats(*others, self._outputs)
+        machine, rows, no_prelude = self._machine, math.prod(others), (0, 0.0, 0)
+        out = machine.floats(*others, self._outputs)
         arrays = 0 if bias is None else address(bias), address(x), out.data_ptr()
-        rows, no_prelude = math.prod(others), (0, 0.0, 0)
-        _kernels.linear(self._machine.handle, self._matrix, *arrays, rows, False, no_prelude)
+        _kernels.linear(machine.handle, self._matrix, *arrays, rows, False, no_prelude)
+        machine.last_turn.successor, machine.last_turn = self._reference, self._turn
+        if (successor := self._turn.successor()) is not None:
+            _kernels.expect(machine.handle, successor._matrix, rows)
         return out
 
     def lookup(self, token_ids: Tensor) -> Tensor:
@@ -150,9 +159,9 @@ class NativeOps:
         return NativeKvCache(self._machine, shape)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        rows, width = x.shape
+        *others, width = x.shape
         assert weight.shape == (width,)
-        out = self._machine.floats(rows, width)
+        rows, out = math.prod(others), self._machine.floats(*others, width)
         _kernels.rms_norm(
             self._machine.handle, address(x), address(weight), out.data_ptr(), rows, width, eps
         )
@@ -187,6 +196,37 @@ class NativeOps:
         rows, width = x.shape
         _kernels.scale(self._machine.handle, address(x), rows, width, factor)
         return x
+
+    def attend_one(
+        self, queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor | None, scale: float
+    ) -> Tensor:
+        """Attend from one token of each sample. The shapes are those of transformers' attention."""
+        samples, heads, count, key_dim = queries.shape
+        _, kv_heads, tokens, value_dim = values.shape
+        assert count == 1 and heads % kv_heads == 0 and values.size(0) == samples
+        assert keys.shape == (samples, kv_heads, tokens, key_dim)
+        assert seen is None or seen.shape == (samples, 1, 1, tokens)
+        out = self._machine.floats(samples, 1, heads, value_dim)
+        _kernels.attend_one(
+            self._machine.handle,
+            address(queries),
+            strided(keys),
+            strided(values),
+            0 if seen is None else address(seen, torch.bool),
+            out.data_ptr(),
+            *(samples, heads, kv_heads, tokens, key_dim, value_dim, scale),
+        )
+        return out
+
+    def convolve(self, states: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Shift one token into `states`, and return the SiLU of each channel's convolution."""
+        samples, channels, width = states.shape
+        assert x.shape == (samples, channels, 1) and weight.shape == (channels, 1, width)
+        assert bias is None or bias.shape == (channels,)
+        out = self._machine.floats(samples, channels, 1)
+        arrays = *map(address, (states, x, weight)), 0 if bias is None else address(bias)
+        _kernels.convolve(self._machine.handle, *arrays, out.data_ptr(), samples, channels, width)
+        return out
 
     def delta_rule(self, states: Tensor, *inputs: Tensor) -> Tensor:
         """Run gated linear attention, and update `states`. kernels.h describes the inputs."""

@@ -40,6 +40,12 @@ typedef struct {
     size_t rows;
 } Lookup;
 
+/* A product that is likely to come next. pool.h says how long its matrix must last. */
+typedef struct {
+    Matrix matrix;
+    size_t rows;
+} Expected;
+
 /* What a product first does to its rows. Before a gate they are twice as wide as its inputs. */
 typedef struct {
     enum { NOTHING, RMS_NORM, SILU_GATE, GELU_GATE } kind;
@@ -156,6 +162,30 @@ typedef struct {
     size_t rows, width, count;
 } Top;
 
+/* Rows of adjacent floats. So many floats lie between two samples, two heads and two tokens. */
+typedef struct {
+    const float *start;
+    size_t sample, head, token;
+} Strided;
+
+typedef struct {
+    const float *queries; /* [samples, heads, key_dim] */
+    Strided keys, values;
+    const bool *seen; /* [samples, tokens], or NULL if all are seen. */
+    float *out;       /* [samples, heads, value_dim] */
+    size_t samples, heads, kv_heads, tokens, key_dim, value_dim;
+    float scale;
+} AttendOne;
+
+typedef struct {
+    float *states;        /* [samples, channels, width] has each channel's last inputs. */
+    const float *x;       /* [samples, channels] */
+    const float *weights; /* [channels, width] */
+    const float *bias;    /* [channels], or NULL */
+    float *out;           /* [samples, channels] */
+    size_t samples, channels, width;
+} Convolution;
+
 /* An op returns false if memory runs out. */
 typedef struct {
     const char *name;
@@ -163,6 +193,7 @@ typedef struct {
     bool (*pack)(Pool *, const Pack *);
     bool (*lookup)(Pool *, const Lookup *);
     bool (*linear)(Pool *, const Linear *);
+    bool (*expect)(Pool *, const Expected *);
     bool (*rms_norm)(Pool *, const Norm *);
     bool (*silu_gate)(Pool *, const Gate *);
     bool (*gelu_gate)(Pool *, const Gate *);
@@ -171,6 +202,8 @@ typedef struct {
     bool (*mix_experts)(Pool *, const Mixture *);
     bool (*rotate_and_store)(Pool *, const Rotary *);
     bool (*attend)(Pool *, const Attention *);
+    bool (*attend_one)(Pool *, const AttendOne *);
+    bool (*convolve)(Pool *, const Convolution *);
     bool (*delta_rule)(Pool *, const DeltaRule *);
     bool (*log_softmax)(Pool *, const LogSoftmax *);
     bool (*draw)(Pool *, const Draw *);

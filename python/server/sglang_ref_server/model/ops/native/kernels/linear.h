@@ -200,3 +200,11 @@ static bool linear(Pool *pool, const Linear *op) {
     else if (op->rows) pool_run(pool, multiply_flat, &job, ceil_div(job.panels, FLAT_PANELS));
     return true;
 }
+
+/* Only a flat product waits on memory alone, and so gains from weights that were read ahead. */
+static bool expect(Pool *pool, const Expected *op) {
+    const Matrix *matrix = &op->matrix;
+    size_t bytes = ceil_div(matrix->outputs, TILE_COLUMNS) * panel_bytes(matrix) / FLAT_PANELS;
+    if (op->rows <= FLAT_ROWS) pool_read_ahead(pool, (Streams){matrix->panels, bytes, FLAT_PANELS});
+    return true;
+}

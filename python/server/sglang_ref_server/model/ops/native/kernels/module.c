@@ -16,7 +16,7 @@ typedef struct {
     PyObject *recording;
 } Machine;
 
-#define MOST_ARGUMENT_BYTES 112
+#define MOST_ARGUMENT_BYTES 144
 
 typedef struct {
     bool (*run)(const Machine *, const void *op);
@@ -85,6 +85,15 @@ static PyObject *record(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *stop_reading(PyObject *module, PyObject *arguments) {
+    PyObject *capsule;
+    if (!PyArg_ParseTuple(arguments, "O", &capsule)) return NULL;
+    Machine *machine = PyCapsule_GetPointer(capsule, NULL);
+    if (!machine) return NULL;
+    pool_stop_reading(machine->pool);
+    Py_RETURN_NONE;
+}
+
 static PyObject *run_calls(PyObject *capsule, const Call *calls, size_t count) {
     Machine *machine = PyCapsule_GetPointer(capsule, NULL);
     if (!machine) return NULL;
@@ -127,12 +136,14 @@ _Static_assert(sizeof(void *) == sizeof(Py_ssize_t), "addresses must fit Py_ssiz
     }
 
 #define MATRIX &op.matrix.panels, &op.matrix.type, &op.matrix.outputs, &op.matrix.inputs
+#define STRIDED(name) &op.name.start, &op.name.sample, &op.name.head, &op.name.token
 #define CACHE &op.cache.blocks, &op.cache.heads, &op.cache.kv_heads, &op.cache.head_dim
 
 BINDING(pack, Pack, "(ninn)n", MATRIX, &op.source)
 BINDING(lookup, Lookup, "(ninn)nnn", MATRIX, &op.ids, &op.out, &op.rows)
 BINDING(linear, Linear, "(ninn)nnnnp(ifn)", MATRIX, &op.bias, &op.x, &op.out, &op.rows,
         &op.accumulate, &op.before.kind, &op.before.eps, &op.before.weight)
+BINDING(expect, Expected, "(ninn)n", MATRIX, &op.rows)
 BINDING(rms_norm, Norm, "nnnnnf", &op.x, &op.weight, &op.out, &op.rows, &op.width, &op.eps)
 BINDING(silu_gate, Gate, "nnnn", &op.gate_up, &op.out, &op.rows, &op.width)
 BINDING(mix_experts, Mixture, "nnnnnnnnnnp", &op.experts, &op.x, &op.logits, &op.sums, &op.chosen,
@@ -144,6 +155,11 @@ BINDING(rotate_and_store, Rotary, "(nnnn)nn(nn)(nnnn)f", CACHE, &op.qkv, &op.que
         &op.query_norm, &op.key_norm, &op.rope_table, &op.positions, &op.slots, &op.rows, &op.eps)
 BINDING(attend, Attention, "(nnnn)nn(nnnnnn)n", CACHE, &op.queries, &op.out, &op.first_rows,
         &op.lengths, &op.page_table, &op.spans, &op.table_width, &op.page_size, &op.window)
+BINDING(attend_one, AttendOne, "n(nnnn)(nnnn)nnnnnnnnf", &op.queries, STRIDED(keys),
+        STRIDED(values), &op.seen, &op.out, &op.samples, &op.heads, &op.kv_heads, &op.tokens,
+        &op.key_dim, &op.value_dim, &op.scale)
+BINDING(convolve, Convolution, "nnnnnnnn", &op.states, &op.x, &op.weights, &op.bias, &op.out,
+        &op.samples, &op.channels, &op.width)
 BINDING(delta_rule, DeltaRule, "nnnnnnnnnnnnn", &op.states, &op.queries, &op.keys, &op.values,
         &op.decays, &op.betas, &op.out, &op.samples, &op.tokens, &op.key_heads, &op.heads,
         &op.key_dim, &op.value_dim)
@@ -170,7 +186,9 @@ static PyMethodDef methods[] = {
     METHOD(log_softmax),      METHOD(draw),        METHOD(top),
     METHOD(gelu_gate),        METHOD(scale),       METHOD(add_rms_norm),
     METHOD(describe_expert),  METHOD(mix_experts), METHOD(delta_rule),
-    METHOD(record),           METHOD(replay),      {NULL},
+    METHOD(record),           METHOD(replay),      METHOD(expect),
+    METHOD(stop_reading),     METHOD(attend_one),  METHOD(convolve),
+    {NULL},
 };
 
 PyMODINIT_FUNC PyInit__kernels(void) {

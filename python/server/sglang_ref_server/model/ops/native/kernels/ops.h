@@ -1,5 +1,6 @@
 /* Every op, for the instruction set that the including file has described. */
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,7 +18,9 @@ USE_TARGET(TARGET)
 USE_TARGET(TARGET)
 #endif
 
+#include "attend_one.h"
 #include "attention.h"
+#include "convolve.h"
 #include "delta_rule.h"
 #include "draw.h"
 #include "experts.h"
@@ -40,6 +43,7 @@ const Kernels KERNELS = {
     .pack = pack,
     .lookup = lookup,
     .linear = linear,
+    .expect = expect,
     .rms_norm = rms_norm,
     .silu_gate = silu_gate,
     .gelu_gate = gelu_gate,
@@ -48,6 +52,8 @@ const Kernels KERNELS = {
     .mix_experts = mix_experts,
     .rotate_and_store = rotate_and_store,
     .attend = attend,
+    .attend_one = attend_one,
+    .convolve = convolve,
     .delta_rule = delta_rule,
     .log_softmax = log_softmax,
     .draw = draw,

@@ -21,12 +21,17 @@
 #define AWAKE_NS 1000000
 /* A waiting thread looks this often before it offers its core to other programs. */
 #define LOOKS_PER_YIELD 64
+/* Reading further ahead would push the caller's own data out of the level 3 cache. */
+#define MOST_AHEAD_BYTES (8 << 20)
+/* A thread that reads ahead looks for a job after so much of each stream. */
+#define AHEAD_STEP_BYTES 4096
 
 typedef struct {
     /* The low half is the share's next item, and the high half is its end. */
     _Alignas(CACHE_LINE) _Atomic uint64_t share;
     _Alignas(CACHE_LINE) Pool *pool;
     pthread_t id;
+    size_t hint, bytes_read; /* It has read so much of each stream of this hint. */
 } Thread;
 
 struct Pool {
@@ -36,6 +41,12 @@ struct Pool {
     _Atomic bool closing;
     size_t thread_count;
     _Alignas(CACHE_LINE) _Atomic size_t unfinished;
+    _Alignas(CACHE_LINE) struct {
+        _Atomic size_t hint; /* Each has a number of its own. It is 0 while the rest is not valid. */
+        const char *_Atomic start;
+        _Atomic size_t bytes, count, readers;
+        size_t hints_given;
+    } ahead;
     _Alignas(CACHE_LINE) pthread_mutex_t lock;
     pthread_cond_t wake;
     void *scratch;
@@ -74,9 +85,32 @@ static void take_items(Pool *pool, size_t self) {
     if (done) pool->unfinished -= done;
 }
 
-static void wait_for_job(Pool *pool, size_t last_job) {
+/* Takes one step, if any is left. These are real loads, since a CPU drops most of so many
+ * prefetches. */
+static void read_ahead(Pool *pool, Thread *self) {
+    size_t hint = pool->ahead.hint, threads = pool->thread_count;
+    Streams streams = {pool->ahead.start, pool->ahead.bytes, pool->ahead.count};
+    if (!hint) return;
+    if (hint != self->hint) self->hint = hint, self->bytes_read = 0;
+    size_t share = streams.bytes / threads, at = self->bytes_read;
+    size_t end = least(at + AHEAD_STEP_BYTES, share);
+    if (at >= end || at * streams.count * threads >= MOST_AHEAD_BYTES) return;
+    pool->ahead.readers++;
+    if (pool->ahead.hint == hint) {
+        const volatile char *first = streams.start + share * (self - pool->threads);
+        for (; at < end; at += CACHE_LINE)
+            for (size_t each = 0; each < streams.count; each++)
+                (void)first[at + each * streams.bytes];
+    }
+    pool->ahead.readers--;
+    self->bytes_read = end;
+}
+
+static void wait_for_job(Thread *self, size_t last_job) {
+    Pool *pool = self->pool;
     int64_t bedtime = now_ns() + AWAKE_NS;
     for (size_t looks = 1; pool->jobs_started == last_job; looks++) {
+        read_ahead(pool, self);
         if (!relax(looks) || now_ns() < bedtime) continue;
         pthread_mutex_lock(&pool->lock);
         pool->sleepers++;
@@ -93,7 +127,7 @@ static void *serve(void *argument) {
         size_t job = pool->jobs_started;
         if (pool->closing) return NULL;
         take_items(pool, self - pool->threads);
-        wait_for_job(pool, job);
+        wait_for_job(self, job);
     }
 }
 
@@ -123,6 +157,19 @@ void pool_run(Pool *pool, Task *task, const void *job, size_t count) {
     announce(pool);
     take_items(pool, 0);
     for (size_t looks = 1; pool->unfinished; looks++) relax(looks);
+}
+
+void pool_read_ahead(Pool *pool, Streams streams) {
+    pool->ahead.hint = 0;
+    pool->ahead.start = streams.start;
+    pool->ahead.bytes = streams.bytes;
+    pool->ahead.count = streams.count;
+    pool->ahead.hint = ++pool->ahead.hints_given;
+}
+
+void pool_stop_reading(Pool *pool) {
+    pool->ahead.hint = 0;
+    for (size_t looks = 1; pool->ahead.readers; looks++) relax(looks);
 }
 
 Pool *pool_new(size_t threads) {

@@ -15,6 +15,17 @@ size_t pool_threads(const Pool *pool);
 /* Runs items 0 to count - 1, on the calling thread too, and returns once all are done. */
 void pool_run(Pool *pool, Task *task, const void *job, size_t count);
 
+/* A job that reads `count` streams side by side, each of `bytes`, which lie end to end. */
+typedef struct {
+    const char *start;
+    size_t bytes, count;
+} Streams;
+
+/* While they have no job, the other threads read their shares of this one into their caches. The
+ * memory must stay mapped until pool_stop_reading, which any thread may call. */
+void pool_read_ahead(Pool *pool, Streams streams);
+void pool_stop_reading(Pool *pool);
+
 /* Returns a buffer that starts on a cache line and lasts until the next call, or NULL if memory
  * runs out. */
 void *pool_scratch(Pool *pool, size_t bytes);
