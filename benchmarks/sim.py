@@ -21,7 +21,7 @@ TARGETS = {RATIO: "0.55 or more", STEP: "under 22", "sim: seconds to ready": "un
 GENERATE = "/sglang.grpc.scheduler.SglangScheduler/Generate"
 # This server does the least that Python can: it parses nothing, and repeats one message.
 BARE_SERVER = """
-import asyncio, sys, grpc
+import importlib, sys, grpc
 
 service, message, count = sys.argv[1], bytes.fromhex(sys.argv[2]), int(sys.argv[3])
 
@@ -37,8 +37,10 @@ async def main():
     print(port, flush=True)
     await server.wait_for_termination()
 
-asyncio.run(main())
+importlib.import_module(sys.argv[4]).run(main())
 """
+# The target is set against asyncio's own event loop. sim runs on uvloop, so that is timed too.
+PEERS = {"bare grpc.aio": "asyncio", "bare on uvloop": "uvloop"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,10 +52,10 @@ class Bare:
 
 
 @contextlib.contextmanager
-def bare(tokens: int) -> Iterator[Bare]:
+def bare(tokens: int, event_loop: str) -> Iterator[Bare]:
     chunk = pb.GenerateStreamChunk(token_ids=[97], prompt_tokens=8, completion_tokens=1)
     message = pb.GenerateResponse(request_id="000-000", chunk=chunk).SerializeToString()
-    arguments = [GENERATE.split("/")[1], message.hex(), str(tokens + 1)]
+    arguments = [GENERATE.split("/")[1], message.hex(), str(tokens + 1), event_loop]
     command = [sys.executable, "-c", BARE_SERVER, *arguments]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout is not None
@@ -91,16 +93,16 @@ def load(address: str, round_: int, tokens: int) -> tuple[float, float]:
 
 def start_and_stream(round_: int, tokens: int) -> dict[str, float]:
     figures, rates = {}, []
-    for name in ("sim", "bare grpc.aio"):
+    for name in ("sim", *PEERS):
         started = time.perf_counter()
-        with Server() if name == "sim" else bare(tokens) as server:
+        with Server() if name == "sim" else bare(tokens, PEERS[name]) as server:
             figures[f"{name}: seconds to ready"] = time.perf_counter() - started
             figures[f"{name}: MB resident when ready"] = resident_mb(server.pid)
             rate, busy = load(server.address, round_, tokens)
             rates.append(rate)
             figures[f"{name}: tokens/s to {STREAMS} streams"] = rate
             figures[f"{name}: cores that the load client took"] = busy
-    return figures | {RATIO: rates[0] / rates[1]}
+    return figures | {RATIO: rates[0] / rates[1], f"{RATIO} on uvloop": rates[0] / rates[2]}
 
 
 def step_time(steps: int = 60, margin: int = 20) -> dict[str, float]:
