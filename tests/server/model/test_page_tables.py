@@ -39,3 +39,12 @@ def test_only_new_pages_are_sent(monkeypatch):
     spans[1].page_ids.append(7)
     assert tables.update(spans[1:])[0].tolist()[:901] == spans[1].page_ids
     assert sent == [[[900], [7]]]
+
+
+def test_a_crowd_and_a_later_long_context_do_not_multiply_the_memory():
+    tables, pages = PageTables(CPU), list(range(1 << 15))
+    crowd = [span([row], object()) for row in range(256)]
+    for batch in (crowd, [span(pages, object())], crowd):
+        found = tables.update(batch)[:, : len(batch[0].page_ids)]
+        assert found.tolist() == [each.page_ids for each in batch]
+        assert tables.table.nbytes < 1 << 20

@@ -8,6 +8,9 @@ from torch import Tensor
 from ..engine.runner import Span
 from .transfer import select_rows, upload
 
+# Up to this size, a table that grows one way keeps its room in the other.
+_MOST_SPARE_ENTRIES = 1 << 22
+
 
 class PageTables:
     """Keeps row i of `table` equal to the pages of span i, and sends the device only the changes.
@@ -53,5 +56,7 @@ class PageTables:
     def _make_room(self, spans: int, pages: int) -> None:
         rows, width = self.table.shape
         if spans > rows or pages > width:
-            shape = max(rows, 1 << spans.bit_length()), max(width, 1 << pages.bit_length())
+            needed = 1 << spans.bit_length(), 1 << pages.bit_length()
+            rows, width = max(rows, needed[0]), max(width, needed[1])
+            shape = (rows, width) if rows * width <= _MOST_SPARE_ENTRIES else needed
             self.table, self._held = self.table.new_zeros(shape), {}
