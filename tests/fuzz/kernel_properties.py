@@ -56,6 +56,9 @@ def linear(ops, chance):
         compare.log_softmax_and_top,
         compare.rotary_store_page_copies_and_attention,
         compare.attention_over_shared_pages,
+        compare.one_tokens_attention,
+        compare.one_tokens_convolution,
+        compare.products_that_read_ahead,
     ],
 )
 @settings(max_examples=8)

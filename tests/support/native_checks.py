@@ -2,6 +2,7 @@
 
 import gguf
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 from sglang_ref_server.engine.runner import Span
@@ -211,3 +212,37 @@ def attention_over_shared_pages(ops, chance):
     assert_close(together, attend(theirs, spans, qkvs), **CLOSE)
     alone = [attend(ours, [span], [qkv]) for span, qkv in zip(spans, qkvs, strict=True)]
     assert torch.equal(together, torch.cat(alone))
+
+
+def one_tokens_attention(ops, chance):
+    samples, kv_heads, group = chance.choices([1, 2, 3], k=3)
+    tokens, key_dim, value_dim = chance.choices(SIZES, k=3)
+    queries, scale = torch.randn(samples, kv_heads * group, 1, key_dim), key_dim**-0.5
+    keys, values = (
+        torch.randn(samples, tokens, kv_heads, dim).transpose(1, 2) for dim in (key_dim, value_dim)
+    )
+    seen = chance.choice([None, torch.rand(samples, 1, 1, tokens) < 0.7])
+    expected = F.scaled_dot_product_attention(queries, keys, values, seen, enable_gqa=True)
+    found = ops.attend_one(queries, keys, values, seen, scale)
+    assert_close(found, expected.transpose(1, 2), **CLOSE)
+
+
+def one_tokens_convolution(ops, chance):
+    (samples, channels), width = chance.choices(SIZES, k=2), chance.randint(1, 5)
+    states, x = torch.randn(samples, channels, width), torch.randn(samples, channels, 1)
+    weight, bias = torch.randn(channels, 1, width), chance.choice([None, torch.randn(channels)])
+    shifted = torch.cat([states[..., 1:], x], -1)
+    expected = F.silu(F.conv1d(shifted, weight, bias, groups=channels))
+    assert_close(ops.convolve(states, x, weight, bias), expected, **CLOSE)
+    assert torch.equal(states, shifted)
+
+
+def products_that_read_ahead(ops, chance):
+    """Idle threads read the next matrix, also while it is being freed."""
+    weights = [torch.randn(chance.choices(SIZES, k=2)) / 16 for _ in range(3)]
+    matrices = [ops.embedding(weight) for weight in weights]
+    while matrices:
+        for matrix, weight in [*zip(matrices, weights, strict=False)] * 3:
+            x = torch.randn(1, weight.size(1))
+            assert_close(matrix.apply(x, None), x @ weight.T, **CLOSE)
+        del matrices[0], weights[0]
