@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import re
+import resource
 import signal
 import sys
 import threading
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 _DRAIN_TIMEOUT_S = 30.0
 _RETURN_MEMORY_EVERY_S = 2.0
+_OPEN_FILES = 65536
 _PORTS = ("port", "http_port", "metrics_port", "disaggregation_bootstrap_port")
 
 
@@ -181,6 +183,7 @@ def _serve_metrics(worker: Worker, closer: contextlib.AsyncExitStack) -> "Metric
 def run(config: ServerConfig) -> None:
     """Serve until SIGTERM or Ctrl-C. A second signal aborts the requests that are draining."""
     gc.disable()  # Loading makes no garbage worth the search.
+    _allow_more_open_files()
     ending = _Ending()
     atexit.register(ending.exit)  # It runs after the handlers that the server registers.
     # From Python 3.11, asyncio.run would put off Ctrl-C while the model loads.
@@ -188,6 +191,15 @@ def run(config: ServerConfig) -> None:
         asyncio.set_event_loop(loop)
         loop.run_until_complete(_run(config, ending))
     ending.status = 0
+
+
+def _allow_more_open_files() -> None:
+    """The usual soft limit is 1,024, and uvloop resets each connection beyond it without a word."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(OSError, ValueError):  # macOS may allow less than its hard limit.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _new_event_loop() -> asyncio.AbstractEventLoop:

@@ -1,5 +1,6 @@
 """Rules, the journal, and what becomes of a request when its caller or the server stops."""
 
+import contextlib
 import http.client
 import signal
 
@@ -10,7 +11,7 @@ from sglang_ref_server.testing import Server
 from sglang_ref_server.worker import limits
 from sglang_scheduler import AdminClient, AsyncSchedulerClient, Rule
 from tests.support.http import events, get, opened, post, stream
-from tests.support.servers import eventually, serve, spawn
+from tests.support.servers import COMMAND, eventually, serve, spawn
 
 PROMPT = [5, 6, 7]
 
@@ -129,3 +130,14 @@ def test_a_client_on_uvloop_hangs_up_when_it_leaves_a_stream(sim):
     sim.admin.script(Rule(stall_after_tokens=1))
     uvloop.run(leave())
     assert [call.outcome for call in sim.admin.journal.wait_for(1)] == ["cancelled"]
+
+
+@pytest.mark.thorough
+def test_a_low_soft_limit_on_open_files_turns_no_caller_away():
+    command = ["sh", "-c", 'ulimit -Sn 64; exec "$@"', "sh", *COMMAND]
+    with (
+        spawn("--model-path", "sim", "--http-port", 0, command=command) as server,
+        contextlib.ExitStack() as stack,
+    ):
+        crowd = [stack.enter_context(opened(server, "GET", "/model_info")) for _ in range(100)]
+        assert {each.getresponse().status for each in crowd} == {200}
