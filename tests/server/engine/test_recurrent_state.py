@@ -225,6 +225,15 @@ def test_samples_that_fail_only_together_all_finish():
     assert [[list(end.tokens)] for end in ends] == [solo(prompt, 12) for prompt in prompts]
 
 
+def test_a_higher_priority_catches_up_first_after_a_failed_step():
+    bench = recurrent()
+    bench.add([1] * 9)
+    bench.step()
+    bench.add([2] * 9, priority=1)
+    bench.scheduler.recompute(bench.scheduler.plan())
+    assert [span.token_ids for span in bench.step().spans] == [(2,) * 9]
+
+
 class Throttle:
     allowed, must_end, ended, is_throttled = None, False, False, True
 

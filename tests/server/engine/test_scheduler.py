@@ -1,4 +1,5 @@
-from sglang_ref_server.engine.events import Cause, Fault
+from sglang_ref_server.engine.events import Cause, Fault, Token
+from sglang_ref_server.engine.runner import Outcome
 from tests.support.paper_model import Bench
 
 PROMPT = [position % 7 for position in range(18)]
@@ -123,6 +124,14 @@ def test_rejected_drafts_give_their_pages_back():
         load = bench.scheduler.load()
         assert load.used_tokens in (0, load.prompt_tokens + load.generated_tokens - 1)
     assert load.drafted_tokens > load.accepted_tokens
+
+
+def test_a_higher_priority_drafts_first_though_it_is_not_steady():
+    bench = Bench(draft_tokens=3)
+    bench.add([1, 2, 3, 4] * 5, 10)
+    bench.add([1, 5, 6, 0] * 5, 10, priority=1, experts_from=0)
+    bench.scheduler.apply(bench.scheduler.plan(), [Outcome([Token(1)])] * 2)
+    assert {span.token_ids for span in bench.scheduler.plan().spans} == {(1,), (1, 5, 6)}
 
 
 def test_higher_priorities_overtake_and_equal_ones_keep_their_order():

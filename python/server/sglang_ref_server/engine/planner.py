@@ -85,7 +85,8 @@ class Planner:
 
     def recompute_apart(self, failed: Step) -> None:
         """Forget what a failed step may have changed, and have its samples catch up one by one."""
-        for sample, span in zip(failed.samples, failed.plan.spans, strict=True):
+        spans = zip(failed.samples, failed.plan.spans, strict=True)
+        for sample, span in sorted(spans, key=lambda pair: -pair[0].priority):
             self.kv.release(sample.table)
             sample.table = self._cached_table(sample)
             self._suspects.append((sample, span.end))

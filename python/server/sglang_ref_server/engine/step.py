@@ -55,7 +55,7 @@ class Step:
         if spare <= 0:
             return
         spans = dict(zip(self.others, plan.others, strict=True))
-        for sample in self.samples:
+        for sample in sorted(self.samples, key=lambda each: -each.priority):
             span, end = spans.get(sample), len(sample)
             if spare > 0 and sample.job.forked and (span is None or span.end == end):
                 draft = sample.draft(min(spare, limit), corpora)
