@@ -193,6 +193,14 @@ def test_asking_for_room_never_takes_the_margin_itself(kind, key, tmp_path, monk
     assert [call.args[1] for call in mapped.mmap.call_args_list] == [68 << 20]
 
 
+def test_a_slab_for_packed_weights_leaves_the_margin_alone(monkeypatch):
+    from sglang_ref_server.model.ops.native.memory import Arena
+
+    monkeypatch.setattr(memory, "_left_under_own_limits", lambda: 70 << 20)
+    with pytest.raises(MemoryError):
+        Arena().take(1 << 20)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ops", ["auto", "torch"])
 def test_every_admin_call_survives_a_real_limit_on_memory(tmp_path, ops):

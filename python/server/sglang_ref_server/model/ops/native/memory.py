@@ -8,6 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ....memory import require_room
+
 _HUGE_PAGE_BYTES = 2 << 20
 _SLAB_BYTES = 64 << 20
 _CACHE_LINE_BYTES = 64
@@ -52,7 +54,8 @@ class Arena:
 
     def take(self, size: int) -> Tensor:
         if size >= len(self._rest):
-            self._region, self._rest = _reserve(max(size + _CACHE_LINE_BYTES, _SLAB_BYTES), True)
+            require_room(slab := max(size + _CACHE_LINE_BYTES, _SLAB_BYTES))
+            self._region, self._rest = _reserve(slab, True)
         taken, start = self._rest[:size], int(self._rest.storage_offset())
         self._rest = self._rest[size + -size % _CACHE_LINE_BYTES :]
         first, end = start + -start % mmap.PAGESIZE, (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
