@@ -6,7 +6,7 @@ import pytest
 
 from sglang_ref_server.config import ServerConfig
 from sglang_ref_server.engine.runner import Capacity, Span, StepPlan
-from sglang_ref_server.sim import runner
+from sglang_ref_server.sim import runner, timing
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ from sglang_ref_server.sim import runner
 def test_a_step_planned_ahead_begins_when_the_last_ends(monkeypatch, is_ahead, gap_s, ends_s):
     clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(runner, "time", clock)
+    monkeypatch.setattr(timing, "time", clock)
     config = ServerConfig(model_path="sim", sim_decode_ms=20_000)
     language = SimpleNamespace(vocab_size=8)
     sim, ends = runner.SimRunner(language, Capacity(page_count=1, page_size=4), config), []

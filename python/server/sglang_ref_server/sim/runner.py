@@ -6,7 +6,6 @@ With --sim-recurrent the latest hash is read from the state slot instead, and ch
 
 import functools
 import struct
-import time
 import zlib
 from array import array
 from collections import defaultdict
@@ -19,6 +18,7 @@ from ..engine.events import Token
 from ..engine.runner import Capacity, DecodeBatch, Outcome, Span, StepPlan
 from .language import HIDDEN_SIZE, Language, next_state
 from .sampler import Choices, choose
+from .timing import StepTimer
 
 STATE_BYTES = 8
 _LOGITS_PER_PASS = 1 << 19
@@ -32,10 +32,11 @@ class SimRunner:
         blank = bytes(STATE_BYTES * capacity.page_size)
         self._pages: defaultdict[int, array[int]] = defaultdict(lambda: array("Q", blank))
         self._slots: dict[int, int] = {}
-        self._ends_at = 0.0  # The last step's time was up at this `time.perf_counter`.
+        self._timer = StepTimer(config)
 
     def run(self, plan: StepPlan) -> list[Outcome]:
-        began, pages, size = time.perf_counter(), self._pages, self.capacity.page_size
+        self._timer.begin()
+        pages, size = self._pages, self.capacity.page_size
         for source, target in plan.page_copies:
             pages[target] = pages[source][:]
         for source, target in plan.state_copies:
@@ -54,7 +55,7 @@ class SimRunner:
             kv = self._export(span) if span.exports_kv else b""
             outcomes.append(Outcome([each.tokens[0] for each in singles[start:end]], vectors, kv))
         plan.meanwhile()
-        self._wait_out(plan, began)
+        self._timer.wait_out(plan)
         return outcomes
 
     def read_pages(self, page_ids: Sequence[int]) -> bytes:
@@ -116,21 +117,6 @@ class SimRunner:
 
     def _export(self, span: Span) -> bytes:
         return self.read_pages(span.page_ids)[: (span.end - 1) * STATE_BYTES]
-
-    def _wait_out(self, plan: StepPlan, began: float) -> None:
-        seconds = self._seconds(plan)
-        if plan.is_ahead:
-            # A device begins a queued step when the last one ends, and only one step is queued.
-            began = max(self._ends_at, began - seconds)
-        self._ends_at = began + seconds
-        # Even a sleep of zero is useful, because it lets the event loop take the GIL.
-        time.sleep(max(self._ends_at - time.perf_counter(), 0))
-
-    def _seconds(self, plan: StepPlan) -> float:
-        prompts = [len(span.token_ids) for span in plan.others if not span.decodes]
-        prompt_tokens, spans = sum(prompts), len(plan.batch.tables) + len(plan.others)
-        decoding_ms = self._config.sim_decode_ms * (len(prompts) < spans)
-        return (prompt_tokens * self._config.sim_prefill_ms + decoding_ms) / 1000
 
 
 @functools.lru_cache(1 << 12)  # Finding an outcome is quicker than making it.
