@@ -1,0 +1,1 @@
+"""Recorded gRPC traffic: its file format, and the proxy that records it."""
