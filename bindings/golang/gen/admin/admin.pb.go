@@ -62,7 +62,8 @@ type Rule struct {
 	DelayS float64 `protobuf:"fixed64,11,opt,name=delay_s,json=delayS,proto3" json:"delay_s,omitempty"`
 	// Seconds to wait between chunks. 0 is none.
 	ChunkDelayS float64 `protobuf:"fixed64,12,opt,name=chunk_delay_s,json=chunkDelayS,proto3" json:"chunk_delay_s,omitempty"`
-	// Falls silent after so many tokens, until ReleaseStalls or an abort. Unset means never.
+	// Falls silent after so many tokens, until ReleaseStalls or an abort. Unset means never. The call
+	// is admitted like any other, and keeps its running place while it is silent.
 	StallAfterTokens *uint32 `protobuf:"varint,13,opt,name=stall_after_tokens,json=stallAfterTokens,proto3,oneof" json:"stall_after_tokens,omitempty"`
 	// Ends the call with the status of this name, such as "UNAVAILABLE". Not "OK".
 	Status *string `protobuf:"bytes,14,opt,name=status,proto3,oneof" json:"status,omitempty"`
@@ -84,7 +85,35 @@ type Rule struct {
 	// Health checks fail from the rule's first call on, or at once if it has no condition but
 	// `times`, until the script is replaced. Calls are still served. A rule that has nothing else
 	// takes no call.
-	Unhealthy     bool `protobuf:"varint,22,opt,name=unhealthy,proto3" json:"unhealthy,omitempty"`
+	Unhealthy bool `protobuf:"varint,22,opt,name=unhealthy,proto3" json:"unhealthy,omitempty"`
+	// Condition, counted with those before `nth`: some part of the prompt's text matches this
+	// pattern. It has RE2's syntax without \C, and at most 4,096 bytes.
+	PromptRegex *string `protobuf:"bytes,23,opt,name=prompt_regex,json=promptRegex,proto3,oneof" json:"prompt_regex,omitempty"`
+	// Condition: the call's draw is below this, which is from 0 to 1. The kth call, as `nth` counts
+	// them, draws the first 53 bits of the SHA-256 of "SEED:PLACE:K", over 2^53. The three numbers
+	// are in decimal, and PLACE is the rule's place in the script, from 0.
+	Probability *float64 `protobuf:"fixed64,24,opt,name=probability,proto3,oneof" json:"probability,omitempty"`
+	// Changes the draws. Any but 0 needs `probability`.
+	Seed uint32 `protobuf:"varint,25,opt,name=seed,proto3" json:"seed,omitempty"`
+	// Each sample begins with this thought, in the model's markup. If the prompt has opened a
+	// thought, the opener is left out. Outputs must be text, and no outputs stand for an empty text.
+	// The rule never takes an Embed call, and is refused if its markup would not be read back.
+	Reasoning *string `protobuf:"bytes,26,opt,name=reasoning,proto3,oneof" json:"reasoning,omitempty"`
+	// Each sample ends with these calls, in the model's markup. The rest is as for `reasoning`. A
+	// thought that the prompt has opened, or that the request requires, is closed first. Under a JSON
+	// Schema of type "array", which is how calls are forced, they are a JSON list instead.
+	ToolCalls []*ToolCall `protobuf:"bytes,27,rep,name=tool_calls,json=toolCalls,proto3" json:"tool_calls,omitempty"`
+	// The logprobs of the output's tokens, for a request that asks for them. Sample i takes entry i,
+	// and the list repeats. All other tokens share the rest of the probability evenly. Empty leaves
+	// them to the model. A rule with logprobs never takes an Embed call.
+	Logprobs []*Logprobs `protobuf:"bytes,28,rep,name=logprobs,proto3" json:"logprobs,omitempty"`
+	// The vector that an Embed call gets, as float32 and not normalized. It may have any length. A
+	// rule with one never takes a Generate call, and has no outputs, reasoning, calls or logprobs.
+	Embedding []float64 `protobuf:"fixed64,29,rep,packed,name=embedding,proto3" json:"embedding,omitempty"`
+	// Load reports and metrics show these figures, from the same time as `unhealthy` would, until
+	// another rule's take their place or the script is replaced. Admission and GetState go by the
+	// true ones. A rule that has nothing but this and `unhealthy` takes no call.
+	Load          *ReportedLoad `protobuf:"bytes,30,opt,name=load,proto3" json:"load,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -273,6 +302,246 @@ func (x *Rule) GetUnhealthy() bool {
 	return false
 }
 
+func (x *Rule) GetPromptRegex() string {
+	if x != nil && x.PromptRegex != nil {
+		return *x.PromptRegex
+	}
+	return ""
+}
+
+func (x *Rule) GetProbability() float64 {
+	if x != nil && x.Probability != nil {
+		return *x.Probability
+	}
+	return 0
+}
+
+func (x *Rule) GetSeed() uint32 {
+	if x != nil {
+		return x.Seed
+	}
+	return 0
+}
+
+func (x *Rule) GetReasoning() string {
+	if x != nil && x.Reasoning != nil {
+		return *x.Reasoning
+	}
+	return ""
+}
+
+func (x *Rule) GetToolCalls() []*ToolCall {
+	if x != nil {
+		return x.ToolCalls
+	}
+	return nil
+}
+
+func (x *Rule) GetLogprobs() []*Logprobs {
+	if x != nil {
+		return x.Logprobs
+	}
+	return nil
+}
+
+func (x *Rule) GetEmbedding() []float64 {
+	if x != nil {
+		return x.Embedding
+	}
+	return nil
+}
+
+func (x *Rule) GetLoad() *ReportedLoad {
+	if x != nil {
+		return x.Load
+	}
+	return nil
+}
+
+// A call of a tool.
+type ToolCall struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// From 1 to 128 ASCII letters, digits, "_", "-" and ".".
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// A JSON object. Empty means {}.
+	ArgumentsJson string `protobuf:"bytes,2,opt,name=arguments_json,json=argumentsJson,proto3" json:"arguments_json,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ToolCall) Reset() {
+	*x = ToolCall{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ToolCall) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ToolCall) ProtoMessage() {}
+
+func (x *ToolCall) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ToolCall.ProtoReflect.Descriptor instead.
+func (*ToolCall) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *ToolCall) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ToolCall) GetArgumentsJson() string {
+	if x != nil {
+		return x.ArgumentsJson
+	}
+	return ""
+}
+
+// One sample's logprobs.
+type Logprobs struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Token i takes entry i, and the list repeats. At least one, each from -10,000 to 0.
+	Values        []float64 `protobuf:"fixed64,1,rep,packed,name=values,proto3" json:"values,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Logprobs) Reset() {
+	*x = Logprobs{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Logprobs) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Logprobs) ProtoMessage() {}
+
+func (x *Logprobs) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Logprobs.ProtoReflect.Descriptor instead.
+func (*Logprobs) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Logprobs) GetValues() []float64 {
+	if x != nil {
+		return x.Values
+	}
+	return nil
+}
+
+// Figures that take the place of the true ones. At least one is set, and those that are unset stay
+// true. None is above 1,000,000,000.
+type ReportedLoad struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Requests that run.
+	Running *uint32 `protobuf:"varint,1,opt,name=running,proto3,oneof" json:"running,omitempty"`
+	// Requests that wait.
+	Waiting *uint32 `protobuf:"varint,2,opt,name=waiting,proto3,oneof" json:"waiting,omitempty"`
+	// The uncached prompt tokens of those that wait.
+	WaitingTokens *uint32 `protobuf:"varint,3,opt,name=waiting_tokens,json=waitingTokens,proto3,oneof" json:"waiting_tokens,omitempty"`
+	// The share of the KV pool in use, from 0 to 1. The tokens in use are this share, rounded down.
+	TokenUsage *float64 `protobuf:"fixed64,4,opt,name=token_usage,json=tokenUsage,proto3,oneof" json:"token_usage,omitempty"`
+	// Output tokens a second.
+	TokensPerS    *float64 `protobuf:"fixed64,5,opt,name=tokens_per_s,json=tokensPerS,proto3,oneof" json:"tokens_per_s,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReportedLoad) Reset() {
+	*x = ReportedLoad{}
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReportedLoad) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReportedLoad) ProtoMessage() {}
+
+func (x *ReportedLoad) ProtoReflect() protoreflect.Message {
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReportedLoad.ProtoReflect.Descriptor instead.
+func (*ReportedLoad) Descriptor() ([]byte, []int) {
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *ReportedLoad) GetRunning() uint32 {
+	if x != nil && x.Running != nil {
+		return *x.Running
+	}
+	return 0
+}
+
+func (x *ReportedLoad) GetWaiting() uint32 {
+	if x != nil && x.Waiting != nil {
+		return *x.Waiting
+	}
+	return 0
+}
+
+func (x *ReportedLoad) GetWaitingTokens() uint32 {
+	if x != nil && x.WaitingTokens != nil {
+		return *x.WaitingTokens
+	}
+	return 0
+}
+
+func (x *ReportedLoad) GetTokenUsage() float64 {
+	if x != nil && x.TokenUsage != nil {
+		return *x.TokenUsage
+	}
+	return 0
+}
+
+func (x *ReportedLoad) GetTokensPerS() float64 {
+	if x != nil && x.TokensPerS != nil {
+		return *x.TokensPerS
+	}
+	return 0
+}
+
 // One sample's output.
 type Output struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -289,7 +558,7 @@ type Output struct {
 
 func (x *Output) Reset() {
 	*x = Output{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[1]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -301,7 +570,7 @@ func (x *Output) String() string {
 func (*Output) ProtoMessage() {}
 
 func (x *Output) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[1]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -314,7 +583,7 @@ func (x *Output) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Output.ProtoReflect.Descriptor instead.
 func (*Output) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{1}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Output) GetContent() isOutput_Content {
@@ -371,7 +640,7 @@ type TokenIds struct {
 
 func (x *TokenIds) Reset() {
 	*x = TokenIds{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[2]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -383,7 +652,7 @@ func (x *TokenIds) String() string {
 func (*TokenIds) ProtoMessage() {}
 
 func (x *TokenIds) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[2]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -396,7 +665,7 @@ func (x *TokenIds) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenIds.ProtoReflect.Descriptor instead.
 func (*TokenIds) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{2}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *TokenIds) GetIds() []uint32 {
@@ -417,7 +686,7 @@ type SetScriptRequest struct {
 
 func (x *SetScriptRequest) Reset() {
 	*x = SetScriptRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[3]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -429,7 +698,7 @@ func (x *SetScriptRequest) String() string {
 func (*SetScriptRequest) ProtoMessage() {}
 
 func (x *SetScriptRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[3]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -442,7 +711,7 @@ func (x *SetScriptRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetScriptRequest.ProtoReflect.Descriptor instead.
 func (*SetScriptRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{3}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *SetScriptRequest) GetRules() []*Rule {
@@ -461,7 +730,7 @@ type SetScriptResponse struct {
 
 func (x *SetScriptResponse) Reset() {
 	*x = SetScriptResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[4]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -473,7 +742,7 @@ func (x *SetScriptResponse) String() string {
 func (*SetScriptResponse) ProtoMessage() {}
 
 func (x *SetScriptResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[4]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -486,7 +755,7 @@ func (x *SetScriptResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetScriptResponse.ProtoReflect.Descriptor instead.
 func (*SetScriptResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{4}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{7}
 }
 
 // Has no options.
@@ -498,7 +767,7 @@ type ReleaseStallsRequest struct {
 
 func (x *ReleaseStallsRequest) Reset() {
 	*x = ReleaseStallsRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[5]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -510,7 +779,7 @@ func (x *ReleaseStallsRequest) String() string {
 func (*ReleaseStallsRequest) ProtoMessage() {}
 
 func (x *ReleaseStallsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[5]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -523,7 +792,7 @@ func (x *ReleaseStallsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseStallsRequest.ProtoReflect.Descriptor instead.
 func (*ReleaseStallsRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{5}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{8}
 }
 
 // What was released.
@@ -537,7 +806,7 @@ type ReleaseStallsResponse struct {
 
 func (x *ReleaseStallsResponse) Reset() {
 	*x = ReleaseStallsResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[6]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -549,7 +818,7 @@ func (x *ReleaseStallsResponse) String() string {
 func (*ReleaseStallsResponse) ProtoMessage() {}
 
 func (x *ReleaseStallsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[6]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -562,7 +831,7 @@ func (x *ReleaseStallsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseStallsResponse.ProtoReflect.Descriptor instead.
 func (*ReleaseStallsResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{6}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ReleaseStallsResponse) GetReleased() uint32 {
@@ -587,7 +856,7 @@ type ReadJournalRequest struct {
 
 func (x *ReadJournalRequest) Reset() {
 	*x = ReadJournalRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[7]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -599,7 +868,7 @@ func (x *ReadJournalRequest) String() string {
 func (*ReadJournalRequest) ProtoMessage() {}
 
 func (x *ReadJournalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[7]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -612,7 +881,7 @@ func (x *ReadJournalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadJournalRequest.ProtoReflect.Descriptor instead.
 func (*ReadJournalRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{7}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ReadJournalRequest) GetArrived() uint32 {
@@ -647,7 +916,7 @@ type ReadJournalResponse struct {
 
 func (x *ReadJournalResponse) Reset() {
 	*x = ReadJournalResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[8]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -659,7 +928,7 @@ func (x *ReadJournalResponse) String() string {
 func (*ReadJournalResponse) ProtoMessage() {}
 
 func (x *ReadJournalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[8]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -672,7 +941,7 @@ func (x *ReadJournalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadJournalResponse.ProtoReflect.Descriptor instead.
 func (*ReadJournalResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{8}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ReadJournalResponse) GetCalls() []*Call {
@@ -716,7 +985,7 @@ type Call struct {
 
 func (x *Call) Reset() {
 	*x = Call{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[9]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -728,7 +997,7 @@ func (x *Call) String() string {
 func (*Call) ProtoMessage() {}
 
 func (x *Call) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[9]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -741,7 +1010,7 @@ func (x *Call) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Call.ProtoReflect.Descriptor instead.
 func (*Call) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{9}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Call) GetNumber() uint64 {
@@ -830,7 +1099,7 @@ type ResetRequest struct {
 
 func (x *ResetRequest) Reset() {
 	*x = ResetRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[10]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -842,7 +1111,7 @@ func (x *ResetRequest) String() string {
 func (*ResetRequest) ProtoMessage() {}
 
 func (x *ResetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[10]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -855,7 +1124,7 @@ func (x *ResetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResetRequest.ProtoReflect.Descriptor instead.
 func (*ResetRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{10}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{13}
 }
 
 // Says nothing.
@@ -867,7 +1136,7 @@ type ResetResponse struct {
 
 func (x *ResetResponse) Reset() {
 	*x = ResetResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[11]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -879,7 +1148,7 @@ func (x *ResetResponse) String() string {
 func (*ResetResponse) ProtoMessage() {}
 
 func (x *ResetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[11]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -892,7 +1161,7 @@ func (x *ResetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResetResponse.ProtoReflect.Descriptor instead.
 func (*ResetResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{11}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{14}
 }
 
 // A piece of an upload. Together the pieces hold one or more safetensors files, back to back.
@@ -911,7 +1180,7 @@ type UpdateWeightsRequest struct {
 
 func (x *UpdateWeightsRequest) Reset() {
 	*x = UpdateWeightsRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[12]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -923,7 +1192,7 @@ func (x *UpdateWeightsRequest) String() string {
 func (*UpdateWeightsRequest) ProtoMessage() {}
 
 func (x *UpdateWeightsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[12]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -936,7 +1205,7 @@ func (x *UpdateWeightsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateWeightsRequest.ProtoReflect.Descriptor instead.
 func (*UpdateWeightsRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{12}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *UpdateWeightsRequest) GetData() []byte {
@@ -973,7 +1242,7 @@ type UpdateWeightsFromFolderRequest struct {
 
 func (x *UpdateWeightsFromFolderRequest) Reset() {
 	*x = UpdateWeightsFromFolderRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[13]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -985,7 +1254,7 @@ func (x *UpdateWeightsFromFolderRequest) String() string {
 func (*UpdateWeightsFromFolderRequest) ProtoMessage() {}
 
 func (x *UpdateWeightsFromFolderRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[13]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -998,7 +1267,7 @@ func (x *UpdateWeightsFromFolderRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateWeightsFromFolderRequest.ProtoReflect.Descriptor instead.
 func (*UpdateWeightsFromFolderRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{13}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *UpdateWeightsFromFolderRequest) GetPath() string {
@@ -1028,7 +1297,7 @@ type UpdateWeightsFromUrlsRequest struct {
 
 func (x *UpdateWeightsFromUrlsRequest) Reset() {
 	*x = UpdateWeightsFromUrlsRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[14]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1040,7 +1309,7 @@ func (x *UpdateWeightsFromUrlsRequest) String() string {
 func (*UpdateWeightsFromUrlsRequest) ProtoMessage() {}
 
 func (x *UpdateWeightsFromUrlsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[14]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1053,7 +1322,7 @@ func (x *UpdateWeightsFromUrlsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateWeightsFromUrlsRequest.ProtoReflect.Descriptor instead.
 func (*UpdateWeightsFromUrlsRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{14}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *UpdateWeightsFromUrlsRequest) GetUrls() []string {
@@ -1086,7 +1355,7 @@ type UpdateWeightsFromGroupRequest struct {
 
 func (x *UpdateWeightsFromGroupRequest) Reset() {
 	*x = UpdateWeightsFromGroupRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[15]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1098,7 +1367,7 @@ func (x *UpdateWeightsFromGroupRequest) String() string {
 func (*UpdateWeightsFromGroupRequest) ProtoMessage() {}
 
 func (x *UpdateWeightsFromGroupRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[15]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1111,7 +1380,7 @@ func (x *UpdateWeightsFromGroupRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateWeightsFromGroupRequest.ProtoReflect.Descriptor instead.
 func (*UpdateWeightsFromGroupRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{15}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *UpdateWeightsFromGroupRequest) GetGroupName() string {
@@ -1150,7 +1419,7 @@ type TensorSpec struct {
 
 func (x *TensorSpec) Reset() {
 	*x = TensorSpec{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[16]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1162,7 +1431,7 @@ func (x *TensorSpec) String() string {
 func (*TensorSpec) ProtoMessage() {}
 
 func (x *TensorSpec) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[16]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1175,7 +1444,7 @@ func (x *TensorSpec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TensorSpec.ProtoReflect.Descriptor instead.
 func (*TensorSpec) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{16}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *TensorSpec) GetName() string {
@@ -1211,7 +1480,7 @@ type UpdateWeightsResponse struct {
 
 func (x *UpdateWeightsResponse) Reset() {
 	*x = UpdateWeightsResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[17]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1223,7 +1492,7 @@ func (x *UpdateWeightsResponse) String() string {
 func (*UpdateWeightsResponse) ProtoMessage() {}
 
 func (x *UpdateWeightsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[17]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1236,7 +1505,7 @@ func (x *UpdateWeightsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateWeightsResponse.ProtoReflect.Descriptor instead.
 func (*UpdateWeightsResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{17}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *UpdateWeightsResponse) GetVersion() string {
@@ -1270,7 +1539,7 @@ type InitWeightsGroupRequest struct {
 
 func (x *InitWeightsGroupRequest) Reset() {
 	*x = InitWeightsGroupRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[18]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1282,7 +1551,7 @@ func (x *InitWeightsGroupRequest) String() string {
 func (*InitWeightsGroupRequest) ProtoMessage() {}
 
 func (x *InitWeightsGroupRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[18]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1295,7 +1564,7 @@ func (x *InitWeightsGroupRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InitWeightsGroupRequest.ProtoReflect.Descriptor instead.
 func (*InitWeightsGroupRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{18}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *InitWeightsGroupRequest) GetMasterAddress() string {
@@ -1356,7 +1625,7 @@ type InitWeightsGroupResponse struct {
 
 func (x *InitWeightsGroupResponse) Reset() {
 	*x = InitWeightsGroupResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[19]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1368,7 +1637,7 @@ func (x *InitWeightsGroupResponse) String() string {
 func (*InitWeightsGroupResponse) ProtoMessage() {}
 
 func (x *InitWeightsGroupResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[19]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1381,7 +1650,7 @@ func (x *InitWeightsGroupResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InitWeightsGroupResponse.ProtoReflect.Descriptor instead.
 func (*InitWeightsGroupResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{19}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{22}
 }
 
 // The group to leave.
@@ -1395,7 +1664,7 @@ type DestroyWeightsGroupRequest struct {
 
 func (x *DestroyWeightsGroupRequest) Reset() {
 	*x = DestroyWeightsGroupRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[20]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1407,7 +1676,7 @@ func (x *DestroyWeightsGroupRequest) String() string {
 func (*DestroyWeightsGroupRequest) ProtoMessage() {}
 
 func (x *DestroyWeightsGroupRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[20]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1420,7 +1689,7 @@ func (x *DestroyWeightsGroupRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroyWeightsGroupRequest.ProtoReflect.Descriptor instead.
 func (*DestroyWeightsGroupRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{20}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *DestroyWeightsGroupRequest) GetGroupName() string {
@@ -1439,7 +1708,7 @@ type DestroyWeightsGroupResponse struct {
 
 func (x *DestroyWeightsGroupResponse) Reset() {
 	*x = DestroyWeightsGroupResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[21]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1451,7 +1720,7 @@ func (x *DestroyWeightsGroupResponse) String() string {
 func (*DestroyWeightsGroupResponse) ProtoMessage() {}
 
 func (x *DestroyWeightsGroupResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[21]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1464,7 +1733,7 @@ func (x *DestroyWeightsGroupResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroyWeightsGroupResponse.ProtoReflect.Descriptor instead.
 func (*DestroyWeightsGroupResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{21}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{24}
 }
 
 // The weight to read.
@@ -1478,7 +1747,7 @@ type GetWeightRequest struct {
 
 func (x *GetWeightRequest) Reset() {
 	*x = GetWeightRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[22]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1490,7 +1759,7 @@ func (x *GetWeightRequest) String() string {
 func (*GetWeightRequest) ProtoMessage() {}
 
 func (x *GetWeightRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[22]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1503,7 +1772,7 @@ func (x *GetWeightRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetWeightRequest.ProtoReflect.Descriptor instead.
 func (*GetWeightRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{22}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *GetWeightRequest) GetName() string {
@@ -1526,7 +1795,7 @@ type GetWeightResponse struct {
 
 func (x *GetWeightResponse) Reset() {
 	*x = GetWeightResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[23]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1538,7 +1807,7 @@ func (x *GetWeightResponse) String() string {
 func (*GetWeightResponse) ProtoMessage() {}
 
 func (x *GetWeightResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[23]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1551,7 +1820,7 @@ func (x *GetWeightResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetWeightResponse.ProtoReflect.Descriptor instead.
 func (*GetWeightResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{23}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *GetWeightResponse) GetSpec() *TensorSpec {
@@ -1577,7 +1846,7 @@ type GetWeightsChecksumRequest struct {
 
 func (x *GetWeightsChecksumRequest) Reset() {
 	*x = GetWeightsChecksumRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[24]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1589,7 +1858,7 @@ func (x *GetWeightsChecksumRequest) String() string {
 func (*GetWeightsChecksumRequest) ProtoMessage() {}
 
 func (x *GetWeightsChecksumRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[24]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1602,7 +1871,7 @@ func (x *GetWeightsChecksumRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetWeightsChecksumRequest.ProtoReflect.Descriptor instead.
 func (*GetWeightsChecksumRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{24}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{27}
 }
 
 // A digest that depends on the values, but not on the types that hold them.
@@ -1617,7 +1886,7 @@ type GetWeightsChecksumResponse struct {
 
 func (x *GetWeightsChecksumResponse) Reset() {
 	*x = GetWeightsChecksumResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[25]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1629,7 +1898,7 @@ func (x *GetWeightsChecksumResponse) String() string {
 func (*GetWeightsChecksumResponse) ProtoMessage() {}
 
 func (x *GetWeightsChecksumResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[25]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1642,7 +1911,7 @@ func (x *GetWeightsChecksumResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetWeightsChecksumResponse.ProtoReflect.Descriptor instead.
 func (*GetWeightsChecksumResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{25}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *GetWeightsChecksumResponse) GetSha256() string {
@@ -1663,7 +1932,7 @@ type SetWeightVersionRequest struct {
 
 func (x *SetWeightVersionRequest) Reset() {
 	*x = SetWeightVersionRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[26]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1675,7 +1944,7 @@ func (x *SetWeightVersionRequest) String() string {
 func (*SetWeightVersionRequest) ProtoMessage() {}
 
 func (x *SetWeightVersionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[26]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1688,7 +1957,7 @@ func (x *SetWeightVersionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetWeightVersionRequest.ProtoReflect.Descriptor instead.
 func (*SetWeightVersionRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{26}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *SetWeightVersionRequest) GetVersion() string {
@@ -1717,7 +1986,7 @@ type LoadAdapterRequest struct {
 
 func (x *LoadAdapterRequest) Reset() {
 	*x = LoadAdapterRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[27]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1729,7 +1998,7 @@ func (x *LoadAdapterRequest) String() string {
 func (*LoadAdapterRequest) ProtoMessage() {}
 
 func (x *LoadAdapterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[27]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1742,7 +2011,7 @@ func (x *LoadAdapterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadAdapterRequest.ProtoReflect.Descriptor instead.
 func (*LoadAdapterRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{27}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *LoadAdapterRequest) GetData() []byte {
@@ -1789,7 +2058,7 @@ type LoadAdapterResponse struct {
 
 func (x *LoadAdapterResponse) Reset() {
 	*x = LoadAdapterResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[28]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1801,7 +2070,7 @@ func (x *LoadAdapterResponse) String() string {
 func (*LoadAdapterResponse) ProtoMessage() {}
 
 func (x *LoadAdapterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[28]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1814,7 +2083,7 @@ func (x *LoadAdapterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadAdapterResponse.ProtoReflect.Descriptor instead.
 func (*LoadAdapterResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{28}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{31}
 }
 
 // How to pause.
@@ -1829,7 +2098,7 @@ type PauseRequest struct {
 
 func (x *PauseRequest) Reset() {
 	*x = PauseRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[29]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1841,7 +2110,7 @@ func (x *PauseRequest) String() string {
 func (*PauseRequest) ProtoMessage() {}
 
 func (x *PauseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[29]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1854,7 +2123,7 @@ func (x *PauseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseRequest.ProtoReflect.Descriptor instead.
 func (*PauseRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{29}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *PauseRequest) GetMode() string {
@@ -1873,7 +2142,7 @@ type PauseResponse struct {
 
 func (x *PauseResponse) Reset() {
 	*x = PauseResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[30]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1885,7 +2154,7 @@ func (x *PauseResponse) String() string {
 func (*PauseResponse) ProtoMessage() {}
 
 func (x *PauseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[30]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1898,7 +2167,7 @@ func (x *PauseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseResponse.ProtoReflect.Descriptor instead.
 func (*PauseResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{30}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{33}
 }
 
 // Has no options.
@@ -1910,7 +2179,7 @@ type ResumeRequest struct {
 
 func (x *ResumeRequest) Reset() {
 	*x = ResumeRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[31]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1922,7 +2191,7 @@ func (x *ResumeRequest) String() string {
 func (*ResumeRequest) ProtoMessage() {}
 
 func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[31]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1935,7 +2204,7 @@ func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeRequest.ProtoReflect.Descriptor instead.
 func (*ResumeRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{31}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{34}
 }
 
 // Says nothing.
@@ -1947,7 +2216,7 @@ type ResumeResponse struct {
 
 func (x *ResumeResponse) Reset() {
 	*x = ResumeResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[32]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1959,7 +2228,7 @@ func (x *ResumeResponse) String() string {
 func (*ResumeResponse) ProtoMessage() {}
 
 func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[32]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1972,7 +2241,7 @@ func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeResponse.ProtoReflect.Descriptor instead.
 func (*ResumeResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{32}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{35}
 }
 
 // Has no options.
@@ -1984,7 +2253,7 @@ type AbortAllRequest struct {
 
 func (x *AbortAllRequest) Reset() {
 	*x = AbortAllRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[33]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1996,7 +2265,7 @@ func (x *AbortAllRequest) String() string {
 func (*AbortAllRequest) ProtoMessage() {}
 
 func (x *AbortAllRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[33]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2009,7 +2278,7 @@ func (x *AbortAllRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AbortAllRequest.ProtoReflect.Descriptor instead.
 func (*AbortAllRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{33}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{36}
 }
 
 // Says nothing.
@@ -2021,7 +2290,7 @@ type AbortAllResponse struct {
 
 func (x *AbortAllResponse) Reset() {
 	*x = AbortAllResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[34]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2033,7 +2302,7 @@ func (x *AbortAllResponse) String() string {
 func (*AbortAllResponse) ProtoMessage() {}
 
 func (x *AbortAllResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[34]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2046,7 +2315,7 @@ func (x *AbortAllResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AbortAllResponse.ProtoReflect.Descriptor instead.
 func (*AbortAllResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{34}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{37}
 }
 
 // Which memory. At least one is set. One that is in the wanted state already is left alone.
@@ -2062,7 +2331,7 @@ type MemoryRequest struct {
 
 func (x *MemoryRequest) Reset() {
 	*x = MemoryRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[35]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2074,7 +2343,7 @@ func (x *MemoryRequest) String() string {
 func (*MemoryRequest) ProtoMessage() {}
 
 func (x *MemoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[35]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2087,7 +2356,7 @@ func (x *MemoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemoryRequest.ProtoReflect.Descriptor instead.
 func (*MemoryRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{35}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *MemoryRequest) GetWeights() bool {
@@ -2113,7 +2382,7 @@ type MemoryResponse struct {
 
 func (x *MemoryResponse) Reset() {
 	*x = MemoryResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[36]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2125,7 +2394,7 @@ func (x *MemoryResponse) String() string {
 func (*MemoryResponse) ProtoMessage() {}
 
 func (x *MemoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[36]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2138,7 +2407,7 @@ func (x *MemoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemoryResponse.ProtoReflect.Descriptor instead.
 func (*MemoryResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{36}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{39}
 }
 
 // Has no options.
@@ -2150,7 +2419,7 @@ type GetStateRequest struct {
 
 func (x *GetStateRequest) Reset() {
 	*x = GetStateRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[37]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2162,7 +2431,7 @@ func (x *GetStateRequest) String() string {
 func (*GetStateRequest) ProtoMessage() {}
 
 func (x *GetStateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[37]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2175,7 +2444,7 @@ func (x *GetStateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStateRequest.ProtoReflect.Descriptor instead.
 func (*GetStateRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{37}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{40}
 }
 
 // What can change at run time. In SetState, unset leaves a setting alone.
@@ -2197,7 +2466,7 @@ type Settings struct {
 
 func (x *Settings) Reset() {
 	*x = Settings{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[38]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2209,7 +2478,7 @@ func (x *Settings) String() string {
 func (*Settings) ProtoMessage() {}
 
 func (x *Settings) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[38]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2222,7 +2491,7 @@ func (x *Settings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Settings.ProtoReflect.Descriptor instead.
 func (*Settings) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{38}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *Settings) GetMaxRunningRequests() int32 {
@@ -2297,7 +2566,7 @@ type State struct {
 
 func (x *State) Reset() {
 	*x = State{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[39]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2309,7 +2578,7 @@ func (x *State) String() string {
 func (*State) ProtoMessage() {}
 
 func (x *State) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[39]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2322,7 +2591,7 @@ func (x *State) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use State.ProtoReflect.Descriptor instead.
 func (*State) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{39}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *State) GetSettings() *Settings {
@@ -2432,7 +2701,7 @@ type ExpertRecordRequest struct {
 
 func (x *ExpertRecordRequest) Reset() {
 	*x = ExpertRecordRequest{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[40]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2444,7 +2713,7 @@ func (x *ExpertRecordRequest) String() string {
 func (*ExpertRecordRequest) ProtoMessage() {}
 
 func (x *ExpertRecordRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[40]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2457,7 +2726,7 @@ func (x *ExpertRecordRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExpertRecordRequest.ProtoReflect.Descriptor instead.
 func (*ExpertRecordRequest) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{40}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{43}
 }
 
 // The record has started, or stopped.
@@ -2469,7 +2738,7 @@ type ExpertRecordResponse struct {
 
 func (x *ExpertRecordResponse) Reset() {
 	*x = ExpertRecordResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[41]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2481,7 +2750,7 @@ func (x *ExpertRecordResponse) String() string {
 func (*ExpertRecordResponse) ProtoMessage() {}
 
 func (x *ExpertRecordResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[41]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2494,7 +2763,7 @@ func (x *ExpertRecordResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExpertRecordResponse.ProtoReflect.Descriptor instead.
 func (*ExpertRecordResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{41}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{44}
 }
 
 // The record is written.
@@ -2508,7 +2777,7 @@ type DumpExpertRecordResponse struct {
 
 func (x *DumpExpertRecordResponse) Reset() {
 	*x = DumpExpertRecordResponse{}
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[42]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2520,7 +2789,7 @@ func (x *DumpExpertRecordResponse) String() string {
 func (*DumpExpertRecordResponse) ProtoMessage() {}
 
 func (x *DumpExpertRecordResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[42]
+	mi := &file_sglang_scheduler_proto_admin_admin_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2533,7 +2802,7 @@ func (x *DumpExpertRecordResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DumpExpertRecordResponse.ProtoReflect.Descriptor instead.
 func (*DumpExpertRecordResponse) Descriptor() ([]byte, []int) {
-	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{42}
+	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *DumpExpertRecordResponse) GetPath() string {
@@ -2547,7 +2816,7 @@ var File_sglang_scheduler_proto_admin_admin_proto protoreflect.FileDescriptor
 
 const file_sglang_scheduler_proto_admin_admin_proto_rawDesc = "" +
 	"\n" +
-	"(sglang_scheduler/proto/admin/admin.proto\x12)schedsdk.admin.sglang_ref_server.admin.v1\"\x9d\b\n" +
+	"(sglang_scheduler/proto/admin/admin.proto\x12)schedsdk.admin.sglang_ref_server.admin.v1\"\xe2\v\n" +
 	"\x04Rule\x12\"\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tH\x00R\trequestId\x88\x01\x01\x12\x1b\n" +
@@ -2575,7 +2844,16 @@ const file_sglang_scheduler_proto_admin_admin_proto_rawDesc = "" +
 	"\x11drop_after_tokens\x18\x13 \x01(\rH\vR\x0fdropAfterTokens\x88\x01\x01\x12&\n" +
 	"\frepeat_index\x18\x14 \x01(\rH\fR\vrepeatIndex\x88\x01\x01\x12(\n" +
 	"\runknown_index\x18\x15 \x01(\rH\rR\funknownIndex\x88\x01\x01\x12\x1c\n" +
-	"\tunhealthy\x18\x16 \x01(\bR\tunhealthyB\r\n" +
+	"\tunhealthy\x18\x16 \x01(\bR\tunhealthy\x12&\n" +
+	"\fprompt_regex\x18\x17 \x01(\tH\x0eR\vpromptRegex\x88\x01\x01\x12%\n" +
+	"\vprobability\x18\x18 \x01(\x01H\x0fR\vprobability\x88\x01\x01\x12\x12\n" +
+	"\x04seed\x18\x19 \x01(\rR\x04seed\x12!\n" +
+	"\treasoning\x18\x1a \x01(\tH\x10R\treasoning\x88\x01\x01\x12R\n" +
+	"\n" +
+	"tool_calls\x18\x1b \x03(\v23.schedsdk.admin.sglang_ref_server.admin.v1.ToolCallR\ttoolCalls\x12O\n" +
+	"\blogprobs\x18\x1c \x03(\v23.schedsdk.admin.sglang_ref_server.admin.v1.LogprobsR\blogprobs\x12\x1c\n" +
+	"\tembedding\x18\x1d \x03(\x01R\tembedding\x12K\n" +
+	"\x04load\x18\x1e \x01(\v27.schedsdk.admin.sglang_ref_server.admin.v1.ReportedLoadR\x04loadB\r\n" +
 	"\v_request_idB\t\n" +
 	"\a_promptB\x10\n" +
 	"\x0e_prompt_prefixB\x12\n" +
@@ -2590,7 +2868,31 @@ const file_sglang_scheduler_proto_admin_admin_proto_rawDesc = "" +
 	"\x11_cut_after_tokensB\x14\n" +
 	"\x12_drop_after_tokensB\x0f\n" +
 	"\r_repeat_indexB\x10\n" +
-	"\x0e_unknown_index\"x\n" +
+	"\x0e_unknown_indexB\x0f\n" +
+	"\r_prompt_regexB\x0e\n" +
+	"\f_probabilityB\f\n" +
+	"\n" +
+	"_reasoning\"E\n" +
+	"\bToolCall\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
+	"\x0earguments_json\x18\x02 \x01(\tR\rargumentsJson\"\"\n" +
+	"\bLogprobs\x12\x16\n" +
+	"\x06values\x18\x01 \x03(\x01R\x06values\"\x91\x02\n" +
+	"\fReportedLoad\x12\x1d\n" +
+	"\arunning\x18\x01 \x01(\rH\x00R\arunning\x88\x01\x01\x12\x1d\n" +
+	"\awaiting\x18\x02 \x01(\rH\x01R\awaiting\x88\x01\x01\x12*\n" +
+	"\x0ewaiting_tokens\x18\x03 \x01(\rH\x02R\rwaitingTokens\x88\x01\x01\x12$\n" +
+	"\vtoken_usage\x18\x04 \x01(\x01H\x03R\n" +
+	"tokenUsage\x88\x01\x01\x12%\n" +
+	"\ftokens_per_s\x18\x05 \x01(\x01H\x04R\n" +
+	"tokensPerS\x88\x01\x01B\n" +
+	"\n" +
+	"\b_runningB\n" +
+	"\n" +
+	"\b_waitingB\x11\n" +
+	"\x0f_waiting_tokensB\x0e\n" +
+	"\f_token_usageB\x0f\n" +
+	"\r_tokens_per_s\"x\n" +
 	"\x06Output\x12\x14\n" +
 	"\x04text\x18\x01 \x01(\tH\x00R\x04text\x12M\n" +
 	"\x06tokens\x18\x02 \x01(\v23.schedsdk.admin.sglang_ref_server.admin.v1.TokenIdsH\x00R\x06tokensB\t\n" +
@@ -2771,115 +3073,121 @@ func file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP() []byte {
 	return file_sglang_scheduler_proto_admin_admin_proto_rawDescData
 }
 
-var file_sglang_scheduler_proto_admin_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
+var file_sglang_scheduler_proto_admin_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 47)
 var file_sglang_scheduler_proto_admin_admin_proto_goTypes = []any{
 	(*Rule)(nil),                           // 0: schedsdk.admin.sglang_ref_server.admin.v1.Rule
-	(*Output)(nil),                         // 1: schedsdk.admin.sglang_ref_server.admin.v1.Output
-	(*TokenIds)(nil),                       // 2: schedsdk.admin.sglang_ref_server.admin.v1.TokenIds
-	(*SetScriptRequest)(nil),               // 3: schedsdk.admin.sglang_ref_server.admin.v1.SetScriptRequest
-	(*SetScriptResponse)(nil),              // 4: schedsdk.admin.sglang_ref_server.admin.v1.SetScriptResponse
-	(*ReleaseStallsRequest)(nil),           // 5: schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsRequest
-	(*ReleaseStallsResponse)(nil),          // 6: schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsResponse
-	(*ReadJournalRequest)(nil),             // 7: schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalRequest
-	(*ReadJournalResponse)(nil),            // 8: schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse
-	(*Call)(nil),                           // 9: schedsdk.admin.sglang_ref_server.admin.v1.Call
-	(*ResetRequest)(nil),                   // 10: schedsdk.admin.sglang_ref_server.admin.v1.ResetRequest
-	(*ResetResponse)(nil),                  // 11: schedsdk.admin.sglang_ref_server.admin.v1.ResetResponse
-	(*UpdateWeightsRequest)(nil),           // 12: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsRequest
-	(*UpdateWeightsFromFolderRequest)(nil), // 13: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromFolderRequest
-	(*UpdateWeightsFromUrlsRequest)(nil),   // 14: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromUrlsRequest
-	(*UpdateWeightsFromGroupRequest)(nil),  // 15: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromGroupRequest
-	(*TensorSpec)(nil),                     // 16: schedsdk.admin.sglang_ref_server.admin.v1.TensorSpec
-	(*UpdateWeightsResponse)(nil),          // 17: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
-	(*InitWeightsGroupRequest)(nil),        // 18: schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupRequest
-	(*InitWeightsGroupResponse)(nil),       // 19: schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupResponse
-	(*DestroyWeightsGroupRequest)(nil),     // 20: schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupRequest
-	(*DestroyWeightsGroupResponse)(nil),    // 21: schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupResponse
-	(*GetWeightRequest)(nil),               // 22: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightRequest
-	(*GetWeightResponse)(nil),              // 23: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightResponse
-	(*GetWeightsChecksumRequest)(nil),      // 24: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumRequest
-	(*GetWeightsChecksumResponse)(nil),     // 25: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumResponse
-	(*SetWeightVersionRequest)(nil),        // 26: schedsdk.admin.sglang_ref_server.admin.v1.SetWeightVersionRequest
-	(*LoadAdapterRequest)(nil),             // 27: schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterRequest
-	(*LoadAdapterResponse)(nil),            // 28: schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterResponse
-	(*PauseRequest)(nil),                   // 29: schedsdk.admin.sglang_ref_server.admin.v1.PauseRequest
-	(*PauseResponse)(nil),                  // 30: schedsdk.admin.sglang_ref_server.admin.v1.PauseResponse
-	(*ResumeRequest)(nil),                  // 31: schedsdk.admin.sglang_ref_server.admin.v1.ResumeRequest
-	(*ResumeResponse)(nil),                 // 32: schedsdk.admin.sglang_ref_server.admin.v1.ResumeResponse
-	(*AbortAllRequest)(nil),                // 33: schedsdk.admin.sglang_ref_server.admin.v1.AbortAllRequest
-	(*AbortAllResponse)(nil),               // 34: schedsdk.admin.sglang_ref_server.admin.v1.AbortAllResponse
-	(*MemoryRequest)(nil),                  // 35: schedsdk.admin.sglang_ref_server.admin.v1.MemoryRequest
-	(*MemoryResponse)(nil),                 // 36: schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse
-	(*GetStateRequest)(nil),                // 37: schedsdk.admin.sglang_ref_server.admin.v1.GetStateRequest
-	(*Settings)(nil),                       // 38: schedsdk.admin.sglang_ref_server.admin.v1.Settings
-	(*State)(nil),                          // 39: schedsdk.admin.sglang_ref_server.admin.v1.State
-	(*ExpertRecordRequest)(nil),            // 40: schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest
-	(*ExpertRecordResponse)(nil),           // 41: schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordResponse
-	(*DumpExpertRecordResponse)(nil),       // 42: schedsdk.admin.sglang_ref_server.admin.v1.DumpExpertRecordResponse
-	nil,                                    // 43: schedsdk.admin.sglang_ref_server.admin.v1.Call.MetadataEntry
+	(*ToolCall)(nil),                       // 1: schedsdk.admin.sglang_ref_server.admin.v1.ToolCall
+	(*Logprobs)(nil),                       // 2: schedsdk.admin.sglang_ref_server.admin.v1.Logprobs
+	(*ReportedLoad)(nil),                   // 3: schedsdk.admin.sglang_ref_server.admin.v1.ReportedLoad
+	(*Output)(nil),                         // 4: schedsdk.admin.sglang_ref_server.admin.v1.Output
+	(*TokenIds)(nil),                       // 5: schedsdk.admin.sglang_ref_server.admin.v1.TokenIds
+	(*SetScriptRequest)(nil),               // 6: schedsdk.admin.sglang_ref_server.admin.v1.SetScriptRequest
+	(*SetScriptResponse)(nil),              // 7: schedsdk.admin.sglang_ref_server.admin.v1.SetScriptResponse
+	(*ReleaseStallsRequest)(nil),           // 8: schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsRequest
+	(*ReleaseStallsResponse)(nil),          // 9: schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsResponse
+	(*ReadJournalRequest)(nil),             // 10: schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalRequest
+	(*ReadJournalResponse)(nil),            // 11: schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse
+	(*Call)(nil),                           // 12: schedsdk.admin.sglang_ref_server.admin.v1.Call
+	(*ResetRequest)(nil),                   // 13: schedsdk.admin.sglang_ref_server.admin.v1.ResetRequest
+	(*ResetResponse)(nil),                  // 14: schedsdk.admin.sglang_ref_server.admin.v1.ResetResponse
+	(*UpdateWeightsRequest)(nil),           // 15: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsRequest
+	(*UpdateWeightsFromFolderRequest)(nil), // 16: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromFolderRequest
+	(*UpdateWeightsFromUrlsRequest)(nil),   // 17: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromUrlsRequest
+	(*UpdateWeightsFromGroupRequest)(nil),  // 18: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromGroupRequest
+	(*TensorSpec)(nil),                     // 19: schedsdk.admin.sglang_ref_server.admin.v1.TensorSpec
+	(*UpdateWeightsResponse)(nil),          // 20: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	(*InitWeightsGroupRequest)(nil),        // 21: schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupRequest
+	(*InitWeightsGroupResponse)(nil),       // 22: schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupResponse
+	(*DestroyWeightsGroupRequest)(nil),     // 23: schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupRequest
+	(*DestroyWeightsGroupResponse)(nil),    // 24: schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupResponse
+	(*GetWeightRequest)(nil),               // 25: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightRequest
+	(*GetWeightResponse)(nil),              // 26: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightResponse
+	(*GetWeightsChecksumRequest)(nil),      // 27: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumRequest
+	(*GetWeightsChecksumResponse)(nil),     // 28: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumResponse
+	(*SetWeightVersionRequest)(nil),        // 29: schedsdk.admin.sglang_ref_server.admin.v1.SetWeightVersionRequest
+	(*LoadAdapterRequest)(nil),             // 30: schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterRequest
+	(*LoadAdapterResponse)(nil),            // 31: schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterResponse
+	(*PauseRequest)(nil),                   // 32: schedsdk.admin.sglang_ref_server.admin.v1.PauseRequest
+	(*PauseResponse)(nil),                  // 33: schedsdk.admin.sglang_ref_server.admin.v1.PauseResponse
+	(*ResumeRequest)(nil),                  // 34: schedsdk.admin.sglang_ref_server.admin.v1.ResumeRequest
+	(*ResumeResponse)(nil),                 // 35: schedsdk.admin.sglang_ref_server.admin.v1.ResumeResponse
+	(*AbortAllRequest)(nil),                // 36: schedsdk.admin.sglang_ref_server.admin.v1.AbortAllRequest
+	(*AbortAllResponse)(nil),               // 37: schedsdk.admin.sglang_ref_server.admin.v1.AbortAllResponse
+	(*MemoryRequest)(nil),                  // 38: schedsdk.admin.sglang_ref_server.admin.v1.MemoryRequest
+	(*MemoryResponse)(nil),                 // 39: schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse
+	(*GetStateRequest)(nil),                // 40: schedsdk.admin.sglang_ref_server.admin.v1.GetStateRequest
+	(*Settings)(nil),                       // 41: schedsdk.admin.sglang_ref_server.admin.v1.Settings
+	(*State)(nil),                          // 42: schedsdk.admin.sglang_ref_server.admin.v1.State
+	(*ExpertRecordRequest)(nil),            // 43: schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest
+	(*ExpertRecordResponse)(nil),           // 44: schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordResponse
+	(*DumpExpertRecordResponse)(nil),       // 45: schedsdk.admin.sglang_ref_server.admin.v1.DumpExpertRecordResponse
+	nil,                                    // 46: schedsdk.admin.sglang_ref_server.admin.v1.Call.MetadataEntry
 }
 var file_sglang_scheduler_proto_admin_admin_proto_depIdxs = []int32{
-	1,  // 0: schedsdk.admin.sglang_ref_server.admin.v1.Rule.outputs:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Output
-	2,  // 1: schedsdk.admin.sglang_ref_server.admin.v1.Output.tokens:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.TokenIds
-	0,  // 2: schedsdk.admin.sglang_ref_server.admin.v1.SetScriptRequest.rules:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Rule
-	9,  // 3: schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse.calls:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Call
-	43, // 4: schedsdk.admin.sglang_ref_server.admin.v1.Call.metadata:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Call.MetadataEntry
-	16, // 5: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromGroupRequest.tensors:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.TensorSpec
-	16, // 6: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightResponse.spec:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.TensorSpec
-	38, // 7: schedsdk.admin.sglang_ref_server.admin.v1.State.settings:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Settings
-	3,  // 8: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetScript:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.SetScriptRequest
-	5,  // 9: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseStalls:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsRequest
-	7,  // 10: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReadJournal:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalRequest
-	10, // 11: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Reset:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResetRequest
-	12, // 12: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeights:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsRequest
-	13, // 13: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromFolder:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromFolderRequest
-	14, // 14: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromUrls:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromUrlsRequest
-	15, // 15: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromGroup:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromGroupRequest
-	18, // 16: schedsdk.admin.sglang_ref_server.admin.v1.Admin.InitWeightsGroup:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupRequest
-	20, // 17: schedsdk.admin.sglang_ref_server.admin.v1.Admin.DestroyWeightsGroup:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupRequest
-	22, // 18: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeight:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightRequest
-	24, // 19: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeightsChecksum:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumRequest
-	26, // 20: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetWeightVersion:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.SetWeightVersionRequest
-	27, // 21: schedsdk.admin.sglang_ref_server.admin.v1.Admin.LoadAdapter:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterRequest
-	29, // 22: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Pause:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.PauseRequest
-	31, // 23: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Resume:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResumeRequest
-	33, // 24: schedsdk.admin.sglang_ref_server.admin.v1.Admin.AbortAll:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.AbortAllRequest
-	35, // 25: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseMemory:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryRequest
-	35, // 26: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ResumeMemory:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryRequest
-	37, // 27: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetState:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetStateRequest
-	38, // 28: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetState:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.Settings
-	40, // 29: schedsdk.admin.sglang_ref_server.admin.v1.Admin.StartExpertRecord:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest
-	40, // 30: schedsdk.admin.sglang_ref_server.admin.v1.Admin.StopExpertRecord:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest
-	40, // 31: schedsdk.admin.sglang_ref_server.admin.v1.Admin.DumpExpertRecord:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest
-	4,  // 32: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetScript:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.SetScriptResponse
-	6,  // 33: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseStalls:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsResponse
-	8,  // 34: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReadJournal:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse
-	11, // 35: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Reset:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResetResponse
-	17, // 36: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeights:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
-	17, // 37: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromFolder:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
-	17, // 38: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromUrls:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
-	17, // 39: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
-	19, // 40: schedsdk.admin.sglang_ref_server.admin.v1.Admin.InitWeightsGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupResponse
-	21, // 41: schedsdk.admin.sglang_ref_server.admin.v1.Admin.DestroyWeightsGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupResponse
-	23, // 42: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeight:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightResponse
-	25, // 43: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeightsChecksum:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumResponse
-	17, // 44: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetWeightVersion:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
-	28, // 45: schedsdk.admin.sglang_ref_server.admin.v1.Admin.LoadAdapter:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterResponse
-	30, // 46: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Pause:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.PauseResponse
-	32, // 47: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Resume:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResumeResponse
-	34, // 48: schedsdk.admin.sglang_ref_server.admin.v1.Admin.AbortAll:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.AbortAllResponse
-	36, // 49: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseMemory:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse
-	36, // 50: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ResumeMemory:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse
-	39, // 51: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetState:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.State
-	39, // 52: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetState:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.State
-	41, // 53: schedsdk.admin.sglang_ref_server.admin.v1.Admin.StartExpertRecord:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordResponse
-	41, // 54: schedsdk.admin.sglang_ref_server.admin.v1.Admin.StopExpertRecord:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordResponse
-	42, // 55: schedsdk.admin.sglang_ref_server.admin.v1.Admin.DumpExpertRecord:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.DumpExpertRecordResponse
-	32, // [32:56] is the sub-list for method output_type
-	8,  // [8:32] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	4,  // 0: schedsdk.admin.sglang_ref_server.admin.v1.Rule.outputs:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Output
+	1,  // 1: schedsdk.admin.sglang_ref_server.admin.v1.Rule.tool_calls:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.ToolCall
+	2,  // 2: schedsdk.admin.sglang_ref_server.admin.v1.Rule.logprobs:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Logprobs
+	3,  // 3: schedsdk.admin.sglang_ref_server.admin.v1.Rule.load:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.ReportedLoad
+	5,  // 4: schedsdk.admin.sglang_ref_server.admin.v1.Output.tokens:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.TokenIds
+	0,  // 5: schedsdk.admin.sglang_ref_server.admin.v1.SetScriptRequest.rules:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Rule
+	12, // 6: schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse.calls:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Call
+	46, // 7: schedsdk.admin.sglang_ref_server.admin.v1.Call.metadata:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Call.MetadataEntry
+	19, // 8: schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromGroupRequest.tensors:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.TensorSpec
+	19, // 9: schedsdk.admin.sglang_ref_server.admin.v1.GetWeightResponse.spec:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.TensorSpec
+	41, // 10: schedsdk.admin.sglang_ref_server.admin.v1.State.settings:type_name -> schedsdk.admin.sglang_ref_server.admin.v1.Settings
+	6,  // 11: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetScript:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.SetScriptRequest
+	8,  // 12: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseStalls:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsRequest
+	10, // 13: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReadJournal:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalRequest
+	13, // 14: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Reset:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResetRequest
+	15, // 15: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeights:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsRequest
+	16, // 16: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromFolder:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromFolderRequest
+	17, // 17: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromUrls:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromUrlsRequest
+	18, // 18: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromGroup:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsFromGroupRequest
+	21, // 19: schedsdk.admin.sglang_ref_server.admin.v1.Admin.InitWeightsGroup:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupRequest
+	23, // 20: schedsdk.admin.sglang_ref_server.admin.v1.Admin.DestroyWeightsGroup:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupRequest
+	25, // 21: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeight:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightRequest
+	27, // 22: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeightsChecksum:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumRequest
+	29, // 23: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetWeightVersion:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.SetWeightVersionRequest
+	30, // 24: schedsdk.admin.sglang_ref_server.admin.v1.Admin.LoadAdapter:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterRequest
+	32, // 25: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Pause:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.PauseRequest
+	34, // 26: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Resume:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResumeRequest
+	36, // 27: schedsdk.admin.sglang_ref_server.admin.v1.Admin.AbortAll:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.AbortAllRequest
+	38, // 28: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseMemory:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryRequest
+	38, // 29: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ResumeMemory:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryRequest
+	40, // 30: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetState:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetStateRequest
+	41, // 31: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetState:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.Settings
+	43, // 32: schedsdk.admin.sglang_ref_server.admin.v1.Admin.StartExpertRecord:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest
+	43, // 33: schedsdk.admin.sglang_ref_server.admin.v1.Admin.StopExpertRecord:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest
+	43, // 34: schedsdk.admin.sglang_ref_server.admin.v1.Admin.DumpExpertRecord:input_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordRequest
+	7,  // 35: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetScript:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.SetScriptResponse
+	9,  // 36: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseStalls:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReleaseStallsResponse
+	11, // 37: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReadJournal:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ReadJournalResponse
+	14, // 38: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Reset:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResetResponse
+	20, // 39: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeights:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	20, // 40: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromFolder:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	20, // 41: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromUrls:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	20, // 42: schedsdk.admin.sglang_ref_server.admin.v1.Admin.UpdateWeightsFromGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	22, // 43: schedsdk.admin.sglang_ref_server.admin.v1.Admin.InitWeightsGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.InitWeightsGroupResponse
+	24, // 44: schedsdk.admin.sglang_ref_server.admin.v1.Admin.DestroyWeightsGroup:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.DestroyWeightsGroupResponse
+	26, // 45: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeight:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightResponse
+	28, // 46: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetWeightsChecksum:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.GetWeightsChecksumResponse
+	20, // 47: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetWeightVersion:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.UpdateWeightsResponse
+	31, // 48: schedsdk.admin.sglang_ref_server.admin.v1.Admin.LoadAdapter:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.LoadAdapterResponse
+	33, // 49: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Pause:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.PauseResponse
+	35, // 50: schedsdk.admin.sglang_ref_server.admin.v1.Admin.Resume:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ResumeResponse
+	37, // 51: schedsdk.admin.sglang_ref_server.admin.v1.Admin.AbortAll:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.AbortAllResponse
+	39, // 52: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ReleaseMemory:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse
+	39, // 53: schedsdk.admin.sglang_ref_server.admin.v1.Admin.ResumeMemory:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.MemoryResponse
+	42, // 54: schedsdk.admin.sglang_ref_server.admin.v1.Admin.GetState:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.State
+	42, // 55: schedsdk.admin.sglang_ref_server.admin.v1.Admin.SetState:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.State
+	44, // 56: schedsdk.admin.sglang_ref_server.admin.v1.Admin.StartExpertRecord:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordResponse
+	44, // 57: schedsdk.admin.sglang_ref_server.admin.v1.Admin.StopExpertRecord:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.ExpertRecordResponse
+	45, // 58: schedsdk.admin.sglang_ref_server.admin.v1.Admin.DumpExpertRecord:output_type -> schedsdk.admin.sglang_ref_server.admin.v1.DumpExpertRecordResponse
+	35, // [35:59] is the sub-list for method output_type
+	11, // [11:35] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_sglang_scheduler_proto_admin_admin_proto_init() }
@@ -2888,19 +3196,20 @@ func file_sglang_scheduler_proto_admin_admin_proto_init() {
 		return
 	}
 	file_sglang_scheduler_proto_admin_admin_proto_msgTypes[0].OneofWrappers = []any{}
-	file_sglang_scheduler_proto_admin_admin_proto_msgTypes[1].OneofWrappers = []any{
+	file_sglang_scheduler_proto_admin_admin_proto_msgTypes[3].OneofWrappers = []any{}
+	file_sglang_scheduler_proto_admin_admin_proto_msgTypes[4].OneofWrappers = []any{
 		(*Output_Text)(nil),
 		(*Output_Tokens)(nil),
 	}
-	file_sglang_scheduler_proto_admin_admin_proto_msgTypes[9].OneofWrappers = []any{}
-	file_sglang_scheduler_proto_admin_admin_proto_msgTypes[38].OneofWrappers = []any{}
+	file_sglang_scheduler_proto_admin_admin_proto_msgTypes[12].OneofWrappers = []any{}
+	file_sglang_scheduler_proto_admin_admin_proto_msgTypes[41].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sglang_scheduler_proto_admin_admin_proto_rawDesc), len(file_sglang_scheduler_proto_admin_admin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   44,
+			NumMessages:   47,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

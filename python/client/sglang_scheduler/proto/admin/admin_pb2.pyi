@@ -56,6 +56,14 @@ class Rule(google.protobuf.message.Message):
     REPEAT_INDEX_FIELD_NUMBER: builtins.int
     UNKNOWN_INDEX_FIELD_NUMBER: builtins.int
     UNHEALTHY_FIELD_NUMBER: builtins.int
+    PROMPT_REGEX_FIELD_NUMBER: builtins.int
+    PROBABILITY_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    LOGPROBS_FIELD_NUMBER: builtins.int
+    EMBEDDING_FIELD_NUMBER: builtins.int
+    LOAD_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Condition: the request's id is this."""
     prompt: builtins.str
@@ -73,7 +81,9 @@ class Rule(google.protobuf.message.Message):
     chunk_delay_s: builtins.float
     """Seconds to wait between chunks. 0 is none."""
     stall_after_tokens: builtins.int
-    """Falls silent after so many tokens, until ReleaseStalls or an abort. Unset means never."""
+    """Falls silent after so many tokens, until ReleaseStalls or an abort. Unset means never. The call
+    is admitted like any other, and keeps its running place while it is silent.
+    """
     status: builtins.str
     """Ends the call with the status of this name, such as "UNAVAILABLE". Not "OK"."""
     error: builtins.int
@@ -97,6 +107,22 @@ class Rule(google.protobuf.message.Message):
     `times`, until the script is replaced. Calls are still served. A rule that has nothing else
     takes no call.
     """
+    prompt_regex: builtins.str
+    """Condition, counted with those before `nth`: some part of the prompt's text matches this
+    pattern. It has RE2's syntax without \\C, and at most 4,096 bytes.
+    """
+    probability: builtins.float
+    """Condition: the call's draw is below this, which is from 0 to 1. The kth call, as `nth` counts
+    them, draws the first 53 bits of the SHA-256 of "SEED:PLACE:K", over 2^53. The three numbers
+    are in decimal, and PLACE is the rule's place in the script, from 0.
+    """
+    seed: builtins.int
+    """Changes the draws. Any but 0 needs `probability`."""
+    reasoning: builtins.str
+    """Each sample begins with this thought, in the model's markup. If the prompt has opened a
+    thought, the opener is left out. Outputs must be text, and no outputs stand for an empty text.
+    The rule never takes an Embed call, and is refused if its markup would not be read back.
+    """
     @property
     def prompt_ids_prefix(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Condition: the prompt begins with these tokens. Empty means any."""
@@ -118,6 +144,33 @@ class Rule(google.protobuf.message.Message):
     def interleave(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Whose turn it is to send a chunk, by sample index. A complete follows its sample's last chunk.
         After the list, and when it is empty, chunks go out as they come.
+        """
+
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
+        """Each sample ends with these calls, in the model's markup. The rest is as for `reasoning`. A
+        thought that the prompt has opened, or that the request requires, is closed first. Under a JSON
+        Schema of type "array", which is how calls are forced, they are a JSON list instead.
+        """
+
+    @property
+    def logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Logprobs]:
+        """The logprobs of the output's tokens, for a request that asks for them. Sample i takes entry i,
+        and the list repeats. All other tokens share the rest of the probability evenly. Empty leaves
+        them to the model. A rule with logprobs never takes an Embed call.
+        """
+
+    @property
+    def embedding(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """The vector that an Embed call gets, as float32 and not normalized. It may have any length. A
+        rule with one never takes a Generate call, and has no outputs, reasoning, calls or logprobs.
+        """
+
+    @property
+    def load(self) -> Global___ReportedLoad:
+        """Load reports and metrics show these figures, from the same time as `unhealthy` would, until
+        another rule's take their place or the script is replaced. Admission and GetState go by the
+        true ones. A rule that has nothing but this and `unhealthy` takes no call.
         """
 
     def __init__(
@@ -145,9 +198,17 @@ class Rule(google.protobuf.message.Message):
         repeat_index: builtins.int | None = ...,
         unknown_index: builtins.int | None = ...,
         unhealthy: builtins.bool = ...,
+        prompt_regex: builtins.str | None = ...,
+        probability: builtins.float | None = ...,
+        seed: builtins.int = ...,
+        reasoning: builtins.str | None = ...,
+        tool_calls: collections.abc.Iterable[Global___ToolCall] | None = ...,
+        logprobs: collections.abc.Iterable[Global___Logprobs] | None = ...,
+        embedding: collections.abc.Iterable[builtins.float] | None = ...,
+        load: Global___ReportedLoad | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_cut_after_tokens", b"_cut_after_tokens", "_drop_after_tokens", b"_drop_after_tokens", "_error", b"_error", "_message", b"_message", "_nth", b"_nth", "_prompt", b"_prompt", "_prompt_contains", b"_prompt_contains", "_prompt_prefix", b"_prompt_prefix", "_repeat_index", b"_repeat_index", "_request_id", b"_request_id", "_stall_after_tokens", b"_stall_after_tokens", "_status", b"_status", "_times", b"_times", "_unknown_index", b"_unknown_index", "cut_after_tokens", b"cut_after_tokens", "drop_after_tokens", b"drop_after_tokens", "error", b"error", "message", b"message", "nth", b"nth", "prompt", b"prompt", "prompt_contains", b"prompt_contains", "prompt_prefix", b"prompt_prefix", "repeat_index", b"repeat_index", "request_id", b"request_id", "stall_after_tokens", b"stall_after_tokens", "status", b"status", "times", b"times", "unknown_index", b"unknown_index"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cut_after_tokens", b"_cut_after_tokens", "_drop_after_tokens", b"_drop_after_tokens", "_error", b"_error", "_message", b"_message", "_nth", b"_nth", "_prompt", b"_prompt", "_prompt_contains", b"_prompt_contains", "_prompt_prefix", b"_prompt_prefix", "_repeat_index", b"_repeat_index", "_request_id", b"_request_id", "_stall_after_tokens", b"_stall_after_tokens", "_status", b"_status", "_times", b"_times", "_unknown_index", b"_unknown_index", "chunk_delay_s", b"chunk_delay_s", "chunks", b"chunks", "cut_after_tokens", b"cut_after_tokens", "delay_s", b"delay_s", "drop_after_tokens", b"drop_after_tokens", "error", b"error", "fail_after_tokens", b"fail_after_tokens", "interleave", b"interleave", "message", b"message", "nth", b"nth", "outputs", b"outputs", "prompt", b"prompt", "prompt_contains", b"prompt_contains", "prompt_ids_prefix", b"prompt_ids_prefix", "prompt_prefix", b"prompt_prefix", "repeat_index", b"repeat_index", "request_id", b"request_id", "stall_after_tokens", b"stall_after_tokens", "status", b"status", "times", b"times", "unhealthy", b"unhealthy", "unknown_index", b"unknown_index"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cut_after_tokens", b"_cut_after_tokens", "_drop_after_tokens", b"_drop_after_tokens", "_error", b"_error", "_message", b"_message", "_nth", b"_nth", "_probability", b"_probability", "_prompt", b"_prompt", "_prompt_contains", b"_prompt_contains", "_prompt_prefix", b"_prompt_prefix", "_prompt_regex", b"_prompt_regex", "_reasoning", b"_reasoning", "_repeat_index", b"_repeat_index", "_request_id", b"_request_id", "_stall_after_tokens", b"_stall_after_tokens", "_status", b"_status", "_times", b"_times", "_unknown_index", b"_unknown_index", "cut_after_tokens", b"cut_after_tokens", "drop_after_tokens", b"drop_after_tokens", "error", b"error", "load", b"load", "message", b"message", "nth", b"nth", "probability", b"probability", "prompt", b"prompt", "prompt_contains", b"prompt_contains", "prompt_prefix", b"prompt_prefix", "prompt_regex", b"prompt_regex", "reasoning", b"reasoning", "repeat_index", b"repeat_index", "request_id", b"request_id", "stall_after_tokens", b"stall_after_tokens", "status", b"status", "times", b"times", "unknown_index", b"unknown_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cut_after_tokens", b"_cut_after_tokens", "_drop_after_tokens", b"_drop_after_tokens", "_error", b"_error", "_message", b"_message", "_nth", b"_nth", "_probability", b"_probability", "_prompt", b"_prompt", "_prompt_contains", b"_prompt_contains", "_prompt_prefix", b"_prompt_prefix", "_prompt_regex", b"_prompt_regex", "_reasoning", b"_reasoning", "_repeat_index", b"_repeat_index", "_request_id", b"_request_id", "_stall_after_tokens", b"_stall_after_tokens", "_status", b"_status", "_times", b"_times", "_unknown_index", b"_unknown_index", "chunk_delay_s", b"chunk_delay_s", "chunks", b"chunks", "cut_after_tokens", b"cut_after_tokens", "delay_s", b"delay_s", "drop_after_tokens", b"drop_after_tokens", "embedding", b"embedding", "error", b"error", "fail_after_tokens", b"fail_after_tokens", "interleave", b"interleave", "load", b"load", "logprobs", b"logprobs", "message", b"message", "nth", b"nth", "outputs", b"outputs", "probability", b"probability", "prompt", b"prompt", "prompt_contains", b"prompt_contains", "prompt_ids_prefix", b"prompt_ids_prefix", "prompt_prefix", b"prompt_prefix", "prompt_regex", b"prompt_regex", "reasoning", b"reasoning", "repeat_index", b"repeat_index", "request_id", b"request_id", "seed", b"seed", "stall_after_tokens", b"stall_after_tokens", "status", b"status", "times", b"times", "tool_calls", b"tool_calls", "unhealthy", b"unhealthy", "unknown_index", b"unknown_index"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cut_after_tokens", b"_cut_after_tokens"]) -> typing.Literal["cut_after_tokens"] | None: ...
     @typing.overload
@@ -159,11 +220,17 @@ class Rule(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_nth", b"_nth"]) -> typing.Literal["nth"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_probability", b"_probability"]) -> typing.Literal["probability"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt", b"_prompt"]) -> typing.Literal["prompt"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_contains", b"_prompt_contains"]) -> typing.Literal["prompt_contains"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_prefix", b"_prompt_prefix"]) -> typing.Literal["prompt_prefix"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_prompt_regex", b"_prompt_regex"]) -> typing.Literal["prompt_regex"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_reasoning", b"_reasoning"]) -> typing.Literal["reasoning"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_repeat_index", b"_repeat_index"]) -> typing.Literal["repeat_index"] | None: ...
     @typing.overload
@@ -178,6 +245,95 @@ class Rule(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_unknown_index", b"_unknown_index"]) -> typing.Literal["unknown_index"] | None: ...
 
 Global___Rule: typing_extensions.TypeAlias = Rule
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    """A call of a tool."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """From 1 to 128 ASCII letters, digits, "_", "-" and "."."""
+    arguments_json: builtins.str
+    """A JSON object. Empty means {}."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        arguments_json: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "name", b"name"]) -> None: ...
+
+Global___ToolCall: typing_extensions.TypeAlias = ToolCall
+
+@typing.final
+class Logprobs(google.protobuf.message.Message):
+    """One sample's logprobs."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: builtins.int
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Token i takes entry i, and the list repeats. At least one, each from -10,000 to 0."""
+
+    def __init__(
+        self,
+        *,
+        values: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["values", b"values"]) -> None: ...
+
+Global___Logprobs: typing_extensions.TypeAlias = Logprobs
+
+@typing.final
+class ReportedLoad(google.protobuf.message.Message):
+    """Figures that take the place of the true ones. At least one is set, and those that are unset stay
+    true. None is above 1,000,000,000.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUNNING_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    WAITING_TOKENS_FIELD_NUMBER: builtins.int
+    TOKEN_USAGE_FIELD_NUMBER: builtins.int
+    TOKENS_PER_S_FIELD_NUMBER: builtins.int
+    running: builtins.int
+    """Requests that run."""
+    waiting: builtins.int
+    """Requests that wait."""
+    waiting_tokens: builtins.int
+    """The uncached prompt tokens of those that wait."""
+    token_usage: builtins.float
+    """The share of the KV pool in use, from 0 to 1. The tokens in use are this share, rounded down."""
+    tokens_per_s: builtins.float
+    """Output tokens a second."""
+    def __init__(
+        self,
+        *,
+        running: builtins.int | None = ...,
+        waiting: builtins.int | None = ...,
+        waiting_tokens: builtins.int | None = ...,
+        token_usage: builtins.float | None = ...,
+        tokens_per_s: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_running", b"_running", "_token_usage", b"_token_usage", "_tokens_per_s", b"_tokens_per_s", "_waiting", b"_waiting", "_waiting_tokens", b"_waiting_tokens", "running", b"running", "token_usage", b"token_usage", "tokens_per_s", b"tokens_per_s", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_running", b"_running", "_token_usage", b"_token_usage", "_tokens_per_s", b"_tokens_per_s", "_waiting", b"_waiting", "_waiting_tokens", b"_waiting_tokens", "running", b"running", "token_usage", b"token_usage", "tokens_per_s", b"tokens_per_s", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_running", b"_running"]) -> typing.Literal["running"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_token_usage", b"_token_usage"]) -> typing.Literal["token_usage"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tokens_per_s", b"_tokens_per_s"]) -> typing.Literal["tokens_per_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_waiting", b"_waiting"]) -> typing.Literal["waiting"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_waiting_tokens", b"_waiting_tokens"]) -> typing.Literal["waiting_tokens"] | None: ...
+
+Global___ReportedLoad: typing_extensions.TypeAlias = ReportedLoad
 
 @typing.final
 class Output(google.protobuf.message.Message):
