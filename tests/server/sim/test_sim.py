@@ -15,7 +15,7 @@ from sglang_ref_server.engine.request import Logprobs, Sampling
 from sglang_ref_server.engine.runner import DecodeBatch, Pick
 from sglang_ref_server.model import sampler as torch_sampler
 from sglang_ref_server.model.ops.torch_ops import TorchOps
-from sglang_ref_server.sim import runner, sampler
+from sglang_ref_server.sim import sampler, timing
 from tests.support.hub import SMOLLM
 from tests.support.servers import serve, spawn
 from tests.support.upstream import PROMPT, common, completes, connect, pb, request
@@ -144,7 +144,7 @@ def test_vectors_and_input_embeds(stub):
 def test_latency_follows_the_work(monkeypatch):
     slept = []
     clock = type("Clock", (), {"sleep": slept.append, "perf_counter": lambda: sum(slept)})
-    monkeypatch.setattr(runner, "time", clock)
+    monkeypatch.setattr(timing, "time", clock)
     with serve("sim", sim_prefill_ms=2, sim_decode_ms=5) as server, connect(server.address) as stub:
         for _ in range(2):
             answer(stub, [1] * 20, max_new_tokens=2, ignore_eos=True)
