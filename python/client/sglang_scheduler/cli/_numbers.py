@@ -5,7 +5,7 @@ import math
 import click
 
 
-def finite(_: click.Context, __: click.Parameter, value: float) -> float:
-    if not math.isfinite(value):
+def finite(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
         raise click.BadParameter(f"{value} is not a finite number")
     return value

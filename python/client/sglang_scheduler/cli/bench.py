@@ -1,19 +1,22 @@
-"""`bench`: latency and throughput of any worker, with prompts of random tokens."""
+"""`bench`: latency and throughput of any worker."""
 
 import asyncio
 import itertools
 import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from sglang_scheduler import AsyncSchedulerClient, Delta, SchedulerError, Usage
-from sglang_scheduler.cli._concurrency import for_each
-from sglang_scheduler.cli._server_options import ServerOptions, is_unreachable, reach, with_server
+from sglang_scheduler import AsyncSchedulerClient, Delta, SchedulerError
+from sglang_scheduler.cli._load import Job, Measured, Timing, measure
+from sglang_scheduler.cli._numbers import finite
+from sglang_scheduler.cli._server_options import ServerOptions, reach, with_server
 from sglang_scheduler.cli._terminal import ABORTED, one_line, print_json, was_aborted
 
 # These are ordinary tokens in nearly every vocabulary, whose true size SGLang does not report.
@@ -28,79 +31,109 @@ _TITLES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Timing:
-    """What was measured of one request."""
+class _Request:
+    """What to send: "prompt" or "messages", and the client's keywords."""
 
-    arrivals: list[tuple[float, int]]
-    """Each message has an entry: the seconds since the call began, and its count of tokens."""
-    usage: Usage
+    fields: dict[str, Any]
+    name: str = ""
 
 
 @click.command()
 @click.option("--requests", type=click.IntRange(1), default=32, help="Requests to time.")
 @click.option("--concurrency", type=click.IntRange(1), default=8, help="Requests in flight.")
+@click.option(
+    "--request-rate",
+    type=click.FloatRange(0, min_open=True),
+    callback=finite,
+    help="Requests a second, at random times. Any number may then be in flight, "
+    "unless --concurrency is given.",
+)
 @click.option("--prompt-tokens", type=click.IntRange(1), default=128, help="In each prompt.")
 @click.option("--max-new-tokens", type=click.IntRange(1), default=64, help="In each answer.")
 @click.option("--warmup", type=click.IntRange(0), default=1, help="Untimed requests to send first.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @with_server
-def bench(server: ServerOptions, as_json: bool, **load: int) -> None:
-    """Measure time to first token, inter-token time and throughput."""
-    timings, errors, elapsed_s = asyncio.run(_measure(server, **load))
-    if timings:
-        figures = summarize(timings, elapsed_s) | {"failed": len(errors)}
-        (print_json if as_json else _print_table)(figures)
-    if errors:
-        raise click.ClickException(
-            f"{len(errors)} of {load['requests']} requests failed, the first with: "
-            f"{one_line(errors[0])}"
-        )
-
-
-async def _measure(
+def bench(
     server: ServerOptions,
-    *,
     requests: int,
     concurrency: int,
+    request_rate: float | None,
     prompt_tokens: int,
     max_new_tokens: int,
     warmup: int,
-) -> tuple[list[Timing], list[str], float]:
-    timings: list[Timing] = []
-    errors: list[str] = []
+    as_json: bool,
+) -> None:
+    """Measure time to first token, inter-token time and throughput."""
+    shared = {"max_new_tokens": max_new_tokens, "ignore_eos": True, "temperature": 0}
+    timed = untimed = _random_requests(prompt_tokens, shared)
 
-    async def send(_: int) -> None:
+    async def run() -> Measured:
+        async with server.connect_async() as client:
+            await reach(client)  # This connects before the clock starts.
+            await measure(_jobs(client, untimed, warmup), warmup, concurrency, is_shown=False)
+            most = None if request_rate and not _is_given("concurrency") else concurrency
+            return await measure(_jobs(client, timed, requests, request_rate), requests, most)
+
+    _report(asyncio.run(run()), as_json)
+
+
+def _is_given(option: str) -> bool:
+    return click.get_current_context().get_parameter_source(option) != ParameterSource.DEFAULT
+
+
+def _random_requests(length: int, shared: dict[str, Any]) -> Iterator[_Request]:
+    while True:
         # The prompts are unseeded, so that a second run finds nothing in the prefix cache.
-        prompt = random.choices(_TOKEN_IDS, k=prompt_tokens)
-        try:
-            timings.append(await _time(client, prompt, max_new_tokens))
-        except SchedulerError as error:
-            if is_unreachable(error) and not timings:
-                raise
-            errors.append(str(error))
-
-    async with server.connect_async() as client:
-        await reach(client)  # This connects before the clock starts.
-        await for_each(iter(range(warmup)), send, min(concurrency, warmup))
-        timings.clear()
-        errors.clear()
-        start = time.perf_counter()
-        await for_each(iter(range(requests)), send, min(concurrency, requests))
-        return timings, errors, time.perf_counter() - start
+        yield _Request(shared | {"prompt": random.choices(_TOKEN_IDS, k=length)})
 
 
-async def _time(client: AsyncSchedulerClient, prompt: list[int], count: int) -> Timing:
+def arrival_times(rate: float | None) -> Iterator[float]:
+    """Return the seconds at which independent callers would arrive, the same in every run."""
+    if rate is None:
+        return itertools.repeat(0)
+    gaps = iter(partial(random.Random(0).expovariate, rate), None)
+    return itertools.accumulate(gaps, initial=0)
+
+
+def _jobs(
+    client: AsyncSchedulerClient,
+    requests: Iterator[_Request],
+    count: int,
+    rate: float | None = None,
+) -> Iterator[Job]:
+    for request, due_s in zip(itertools.islice(requests, count), arrival_times(rate), strict=False):
+        yield Job(partial(_time, client, request), due_s, request.name)
+
+
+async def _time(client: AsyncSchedulerClient, request: _Request) -> Timing:
+    options = dict(request.fields)
+    is_chat = "messages" in options
+    stream: Callable[..., Any] = client.stream_chat if is_chat else client.stream
     start = time.perf_counter()
-    async with client.stream(prompt, max_new_tokens=count, ignore_eos=True, temperature=0) as call:
+    async with stream(options.pop("messages" if is_chat else "prompt"), **options) as call:
         arrivals = [
             (time.perf_counter() - start, len(event.token_ids))
             async for event in call
             if isinstance(event, Delta) and event.token_ids
         ]
         result = await call.result()
-    if was_aborted(result.completions) or not arrivals:
+    if was_aborted(result.completions):
         raise SchedulerError(ABORTED)
+    if not arrivals:
+        raise SchedulerError("the server generated no tokens")
     return Timing(arrivals, result.usage)
+
+
+def _report(measured: Measured, as_json: bool) -> None:
+    timings, errors = measured.timings, measured.errors
+    if timings:
+        figures = summarize(timings, measured.elapsed_s) | {"failed": len(errors)}
+        (print_json if as_json else _print_table)(figures)
+    if errors:
+        raise click.ClickException(
+            f"{len(errors)} of {len(errors) + len(timings)} requests failed, the first with: "
+            f"{one_line(errors[0])}"
+        )
 
 
 def summarize(timings: Sequence[Timing], elapsed_s: float) -> dict[str, Any]:
