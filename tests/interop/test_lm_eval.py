@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -179,7 +180,8 @@ def test_a_missing_extra_says_what_to_install():
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
-    assert 'pip install ".[lm-eval]"' in line
+    (needed,) = [each for each in metadata.requires("sglang-scheduler") if "lm-eval" in each]
+    assert line.endswith(f"pip install '{needed.partition(';')[0]}'")
 
 
 def test_only_the_harnesss_own_arguments_take_the_key_from_the_environment(monkeypatch):

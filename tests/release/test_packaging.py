@@ -1,6 +1,8 @@
 """What users install, in environments of its own and away from the checkout."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -86,10 +88,14 @@ def test_the_client_alone_needs_no_torch_and_passes_its_tests(wheel, tmp_path):
     server = subprocess.run(
         [programs / "sglang-ref-server", "--model-path", "tiny"], capture_output=True, text=True
     )
-    assert server.returncode == 1 and 'pip install ".[server]"' in server.stderr
+    assert server.returncode == 1 and " 'torch>=" in server.stderr
     project = user_project.write(tmp_path / "project", user_project.blocks("python")[0])
     report = user_project.run_pytest(project, python=programs / "python")
-    assert "1 error" in report and 'pip install ".[sim]"' in report
+    assert "1 error" in report and "torch>=" not in report
+    # The advice works as it is printed, away from any checkout.
+    requirements = shlex.split(re.search("Run: pip install (.*)", report)[1])
+    run(UV, "pip", "install", "--quiet", "--python", programs / "python", *requirements)
+    assert "1 passed" in user_project.run_pytest(project, python=programs / "python")
 
 
 @pytest.fixture(scope="module")

@@ -98,7 +98,7 @@ def test_a_missing_extra_prints_the_command_that_installs_it():
     )
     assert done.returncode == 1
     (line,) = done.stderr.splitlines()
-    assert "needs torch" in line and 'pip install ".[server]"' in line
+    assert "needs torch" in line and "pip install 'aiohttp" in line and " 'torch>=" in line
 
 
 def test_it_serves_without_transformers_health_and_reflection():

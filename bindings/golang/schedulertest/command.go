@@ -53,8 +53,9 @@ func findServer(model string, timeout time.Duration) ([]string, error) {
 	}
 	source := os.Getenv(sourceVariable)
 	if source == "" {
-		return nil, fmt.Errorf(`%w. Run pip install ".[%s]" in a checkout of sglang-scheduler, and put %s on PATH or its path in $%s. `+
-			"Or get uv, and set $%s to that checkout or its git URL", err, extra, serverName, commandVariable, sourceVariable)
+		return nil, fmt.Errorf(`%w. Run pip install "sglang-scheduler[%s] @ git+URL", where URL is the git repository that this `+
+			"module came from, and put %s on PATH or its path in $%s. Or get uv, and set $%s to that URL or to a clone's folder",
+			err, extra, serverName, commandVariable, sourceVariable)
 	}
 	if path, err = install(source, extra, timeout); err != nil {
 		return nil, fmt.Errorf("$%s: %w", sourceVariable, err)

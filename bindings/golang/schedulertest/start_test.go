@@ -70,7 +70,7 @@ func TestAMissingCommandSaysHowToInstallIt(t *testing.T) {
 	t.Setenv("SGLANG_REF_SERVER", "")
 	t.Setenv("SGLANG_REF_SERVER_FROM", "")
 	t.Setenv("PATH", t.TempDir())
-	expectFailedStart(t, nil, `pip install ".[sim]"`, "$SGLANG_REF_SERVER")
+	expectFailedStart(t, nil, `pip install "sglang-scheduler[sim] @ git+URL"`, "$SGLANG_REF_SERVER")
 }
 
 func TestAnInstallThatIsTooSlowLeavesNoProcess(t *testing.T) {

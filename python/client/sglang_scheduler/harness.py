@@ -29,7 +29,7 @@ try:
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
     from tqdm import tqdm
 except ModuleNotFoundError as error:
-    _ADVICE = f'{error}. In the project\'s folder, run: pip install ".[lm-eval]"'
+    _ADVICE = f"{error}. Run: pip install 'lm-eval>=0.4.13'"
     if __name__ == "__main__":
         raise SystemExit(_ADVICE) from None
     raise ModuleNotFoundError(_ADVICE, name=error.name) from error

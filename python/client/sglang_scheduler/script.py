@@ -1,4 +1,4 @@
-"""Rules that make `sglang-ref-server` say or do exactly one thing. See docs/guides/testing.md."""
+"""Rules that make `sglang-ref-server` say or do exactly one thing, for `AdminClient.script`."""
 
 import enum
 import reprlib

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from . import logs
+from . import extras, logs
 from .config import LOG_LEVELS, PROTOCOLS, SIM, ServerConfig, StartupError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -84,16 +84,16 @@ class _Command(click.Command):
 @_option(
     "--protocol", "The wire format, and which server to behave like.", type=click.Choice(PROTOCOLS)
 )
-@_option("--exact-quirks", "Also copy that engine's hangs and unsafe habits.", is_flag=True)
+@_option("--exact-quirks", "Also copy the hangs and bugs of --protocol's engine.", is_flag=True)
 @_option(
     "--incremental-streaming-output",
-    "Over HTTP and under sglang-api-v1, a frame holds only what is new.",
+    "Over HTTP and under sglang-api-v1, stream only the new output in each message.",
     is_flag=True,
 )
 @_option("--device", "cpu, cuda or cuda:N; auto is CUDA if present.")
 @_option(
     "--dtype",
-    "Type of the weights. auto is bfloat16 on CUDA and the checkpoint's on the CPU, "
+    "Type of the weights. auto is a 16-bit type on CUDA and the checkpoint's on the CPU, "
     "where arithmetic is always float32.",
     type=click.Choice(["auto", "float32", "float", "bfloat16", "float16", "half"]),
 )
@@ -315,8 +315,8 @@ def main(**flags: Any) -> None:
     needed += ["aiohttp", "msgspec"] * (config.http_port is not None)
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise click.ClickException(
-            f"the server needs {', '.join(missing)}. In the project's folder, run: "
-            f'pip install ".[{"sim" if is_sim else "server"}]"'
+            f"the server needs {', '.join(missing)}. "
+            f"Run: {extras.install_command('sim' if is_sim else 'server')}"
         )
     logs.configure(config.log_level, config.api_key, config.admin_api_key)
 

@@ -37,9 +37,9 @@ class SchedulerClient:
     `grpcs://` and `https://` turn TLS on. `tokenizer` is a folder, a tokenizer.json, a hub name or
     a `Tokenizer`; by default the server's is fetched once text is needed. `api_key` and `metadata`
     go with every call. A call that is UNAVAILABLE before its first reply is tried `max_retries`
-    more times. `protocol` is a name from docs/reference/revisions.md, such as "sglang" or
-    "vllm-native"; by default it is detected. `vocab_size` is the model's, for a server that neither
-    checks token ids nor tells its size.
+    more times. `protocol` is a name such as "sglang" or "vllm-native", and the error for an unknown
+    one lists them all; by default it is detected. `vocab_size` is the model's, for a server that
+    neither checks token ids nor tells its size.
     """
 
     def __init__(

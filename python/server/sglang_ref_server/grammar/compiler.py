@@ -84,7 +84,7 @@ class Compiler:
 
     async def _compile(self, kind: Kind, text: str) -> Compiled:
         if importlib.util.find_spec("llguidance") is None:
-            raise GrammarError('the server lacks llguidance: pip install ".[server]"')
+            raise GrammarError("the server lacks llguidance. Where it runs: pip install llguidance")
         if not self._end_ids:
             raise GrammarError("the model has no end-of-sequence token to finish with")
         trials = self._long_texts

@@ -13,6 +13,7 @@ from ..checkpoint.files import read_json
 from ..checkpoint.quantisation import MODELOPT_CONFIG, read_quantisation
 from ..config import ServerConfig, StartupError
 from ..engine.runner import Capacity
+from ..extras import install_command
 from ..forecast import Loader
 from . import device as devices
 from .llama.architecture import Architecture
@@ -62,8 +63,7 @@ def convert_tokenizer(folder: Path) -> Path:
 def _need_transformers(reason: str) -> None:
     if not importlib.util.find_spec("transformers"):
         raise StartupError(
-            f"{reason}, so the server needs transformers. In the project's folder, run: "
-            'pip install ".[server]"'
+            f"{reason}, so the server needs transformers. Run: {install_command('server')}"
         )
 
 

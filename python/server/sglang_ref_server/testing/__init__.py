@@ -1,4 +1,4 @@
-"""Real servers for tests, which misbehave on request. docs/guides/testing.md is the manual."""
+"""Real servers for tests, which misbehave on request. Start one with `Server()`."""
 
 from sglang_scheduler import Call, Rule
 
