@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -21,7 +22,8 @@ def python_blocks(page):
 
 
 # The testing page's examples are tests, which tests/server/testing/test_plugin.py gives to pytest.
-APART = ("testing.md", "training.md")
+# test_tutorial.py follows the pages whose examples are files, and the others have tests below.
+APART = ("testing.md", "tutorial.md", "integration-tests.md", "README.md", "training.md")
 SCRIPTS = [page for page in PAGES if python_blocks(page) and page.name not in APART]
 
 
@@ -33,9 +35,13 @@ def test_python_examples_run(page, tiny, tmp_path, monkeypatch):
         exec(compile(block.replace("127.0.0.1:30000", tiny.address), page, "exec"), namespace)
 
 
-def test_the_readmes_test_passes_and_its_go_is_from_an_example(tmp_path):
-    project = user_project.write(tmp_path, python_blocks(PAGES[0])[1])
-    assert "1 passed" in user_project.run_pytest(project)
+def test_the_readmes_examples_run_or_are_from_others_that_do(tiny, tmp_path):
+    script, test, loop = python_blocks(PAGES[0])
+    exec(script.replace("127.0.0.1:30000", tiny.address), {})
+    assert "1 passed" in user_project.run_pytest(user_project.write(tmp_path, test))
+    assert textwrap.indent(loop, "    ") in python_blocks(DOCS / "guides" / "training.md")[0]
+    commands = user_project.blocks("sh", "../README.md")[1]
+    assert commands in user_project.blocks("sh", "guides/new-build.md")[1]
     (block,) = user_project.blocks("go", "../README.md")
     example = (ROOT / "bindings" / "golang" / "text" / "example_test.go").read_text()
     assert "".join(re.sub("//.*", "", block).split()) in "".join(example.split())

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.support.paths import DOCS, ROOT
+from tests.support.reader import SAVED_AS
 
 FOLDERS = (
     ".ci",
@@ -66,7 +67,7 @@ def missing_paths(text):
         name
         for name in names
         if name.endswith(("/", *SUFFIXES)) or name.startswith(tuple(f"{f}/" for f in FOLDERS))
-        if name.rstrip("/") not in path_endings()
+        if name.rstrip("/") not in path_endings() and name not in SAVED_AS.findall(text)
     ]
 
 
