@@ -3,15 +3,14 @@
 import dataclasses
 import re
 
-import grpc
 import pytest
 
+from sglang_scheduler._recording.call import Call
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
-from tests.support import http_recording, recorded_engines, recorder, recording
+from tests.support import http_recording, recorded_engines, recorder
 from tests.support.http_setups import SETUPS
 from tests.support.recorded_differences import differences, fields_of
 from tests.support.recorded_engines import ENGINES, table
-from tests.support.recording import Call
 
 ENGINE = ENGINES["sglang-0.5.9"]
 SERVICE = "/sglang.grpc.scheduler.SglangScheduler"
@@ -77,29 +76,6 @@ def test_paths_are_scrubbed_from_every_kind_of_field():
         "more": [{"log": "to <path> b"}],
         "url": "a/b",
     }
-
-
-def test_a_call_survives_a_file_and_a_socket(tmp_path):
-    trailers = [("note", "a"), ("note", "b"), ("blob-bin", b"\xff")]
-    call = Call("/any.Service/Method", [b"\0", b""], [b"\xfe", b""], "DATA_LOSS", "Δ\n", trailers)
-    recording.write(tmp_path / "a.jsonl", [call])
-    (read,) = recording.read(tmp_path / "a.jsonl")
-
-    with recording.serving(lambda *_: read) as address, grpc.insecure_channel(address) as channel:
-        assert recording.send(channel, call.method, call.requests) == call
-
-
-@pytest.mark.parametrize(
-    ("header", "problem"),
-    [
-        ('{"format": "sglang-scheduler-recording", "version": 2}', "has version 2, not 1"),
-        ('{"version": 1}', "is not a recording"),
-    ],
-)
-def test_a_file_of_another_kind_is_refused(tmp_path, header, problem):
-    (tmp_path / "a.jsonl").write_text(header)
-    with pytest.raises(ValueError, match=f"a.jsonl {problem}"):
-        recording.read(tmp_path / "a.jsonl")
 
 
 @pytest.mark.parametrize(

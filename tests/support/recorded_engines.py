@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from google.protobuf.message_factory import GetMessageClass
 
-from tests.support import recording
+from sglang_scheduler._recording import file
 from tests.support.paths import ROOT
 
 FOLDER = ROOT / "tests" / "recordings"
@@ -33,7 +33,7 @@ class Engine:
         return FOLDER / f"{self.name}.jsonl"
 
     def recorded(self):
-        return recording.read(self.path)
+        return file.read(self.path)
 
     def pick(self, by_engine):
         """Returns the entry whose key names this engine, or else the one under `*`."""

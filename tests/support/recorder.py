@@ -1,15 +1,20 @@
 """Makes an engine's recording, and takes out of it what belongs to this machine or this run."""
 
+import bisect
 import dataclasses
 import functools
 import itertools
 import re
+import tempfile
+import time
+from pathlib import Path
 
 import grpc
 from google.protobuf.json_format import ParseDict
 from google.protobuf.message import Message
 
 from sglang_scheduler import SchedulerClient
+from sglang_scheduler._recording import file
 from tests.support import recording
 from tests.support.hub import SMOLLM
 from tests.support.outcomes import outcome_of
@@ -45,7 +50,7 @@ def refresh(engine, make_calls):
     for name, calls in cases.items():
         if name in stored and (is_stored(name, calls) or is_stored(name, again().get(name, []))):
             cases[name] = stored[name]
-    recording.write(engine.path, itertools.chain(*cases.values()), engine=engine.name)
+    file.write(engine.path, itertools.chain(*cases.values()), engine=engine.name)
 
 
 def _by_case(calls):
@@ -57,32 +62,36 @@ def record(engine, address):
     warm_up(address)
     with grpc.insecure_channel(address) as channel:
         raw = [_send_raw(engine, channel, each) for each in table("requests")["requests"]]
-        calls = [call for call in raw if call] + _through_the_client(engine, channel)
+    calls = [call for call in raw if call] + _through_the_client(engine, address)
     hung = [call.case for call in calls if call.status in ("DEADLINE_EXCEEDED", "UNAVAILABLE")]
     assert not hung, f"{engine.name} hung or died on {hung}"
     return [scrubbed(engine, call) for call in calls]
 
 
-def _through_the_client(engine, channel):
-    calls, case = [], None
+def _through_the_client(engine, address):
+    cases, starts = engine.cases(), []
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "calls.jsonl")
+        with recording.proxy(address, path) as proxy, SchedulerClient(proxy) as client:
+            for case in cases:
+                starts.append(time.time())
+                outcome_of(client, case)
+        recorded = file.read(path)
 
-    def forward(method, requests):
-        call = dataclasses.replace(recording.send(channel, method, requests), case=case["name"])
+    calls = []
+    for call in recorded:
+        case = cases[bisect.bisect(starts, call.started_at) - 1]
         is_shared = any(
-            each.case.startswith("info/") and (each.method, each.requests) == (method, requests)
+            each.case.startswith("info/")
+            and (each.method, each.requests) == (call.method, call.requests)
             for each in calls
         )
         # A tokenizer's archive would be a hundred times the size of all the rest.
-        is_large = method.endswith("/GetTokenizer")
+        is_large = call.method.endswith("/GetTokenizer")
         # The client aborts what it leaves in the background, under a random id.
-        is_cleanup = method.endswith("/Abort") and case["call"] != "abort"
+        is_cleanup = call.method.endswith("/Abort") and case["call"] != "abort"
         if not (is_shared or is_large or is_cleanup):
-            calls.append(call)
-        return call
-
-    with recording.serving(forward) as proxy, SchedulerClient(proxy) as client:
-        for case in engine.cases():
-            outcome_of(client, case)
+            calls.append(dataclasses.replace(recording.untimed(call), case=case["name"]))
     return [_under_its_name(engine, call) for call in calls]
 
 

@@ -1,79 +1,26 @@
-"""The recording format, and the means to make and to play a recording. It knows no protocol.
+"""Raw calls, a server that plays them, and the recorder, on a thread or as the command."""
 
-tests/recordings/README.md describes the format.
-"""
-
-import base64
+import asyncio
 import contextlib
-import json
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import grpc
 
-FORMAT, VERSION = "sglang-scheduler-recording", 1
+from sglang_scheduler._recording.call import Call
+from sglang_scheduler._recording.proxy import proxying
+from sglang_scheduler._recording.recorder import Recorder
+from sglang_scheduler._transport import Endpoint
+
 DEADLINE_S = 120  # Only a call that hangs takes this long.
 
 
-@dataclass
-class Call:
-    """One RPC. A unary request or reply is a stream of one, as it is on the wire."""
-
-    method: str
-    requests: list[bytes]
-    replies: list[bytes] = field(default_factory=list)
-    status: str = "OK"
-    details: str = ""
-    trailers: list[tuple[str, str | bytes]] = field(default_factory=list)
-    case: str = ""
-
-
-def write(path, calls, **about):
-    lines = [{"format": FORMAT, "version": VERSION, **about}, *map(_to_json, calls)]
-    path.write_text("".join(json.dumps(line) + "\n" for line in lines), "utf-8")
-
-
-def read(path):
-    header, *lines = map(json.loads, path.read_text("utf-8").splitlines())
-    if header.get("format") != FORMAT:
-        raise ValueError(f"{path.name} is not a recording")
-    if header.get("version") != VERSION:
-        raise ValueError(f"{path.name} has version {header.get('version')}, not {VERSION}")
-    return list(map(_from_json, lines))
-
-
-def _to_json(call):
-    def text(data):
-        return base64.b64encode(data).decode()
-
-    return {
-        "case": call.case,
-        "method": call.method,
-        "status": call.status,
-        "details": call.details,
-        "trailers": [[k, text(v) if k.endswith("-bin") else v] for k, v in call.trailers],
-        "requests": list(map(text, call.requests)),
-        "replies": list(map(text, call.replies)),
-    }
-
-
-def _from_json(line):
-    data = base64.b64decode
-    return Call(
-        case=line.get("case", ""),
-        method=line["method"],
-        status=line["status"],
-        details=line["details"],
-        trailers=[(k, data(v) if k.endswith("-bin") else v) for k, v in line["trailers"]],
-        requests=list(map(data, line["requests"])),
-        replies=list(map(data, line["replies"])),
-    )
-
-
-def send(channel, method, requests):
+def send(channel, method, requests, **options):
     """Makes a call, and returns it once it has ended."""
     call = Call(method, list(requests))
-    stream = channel.stream_stream(method)(iter(requests), timeout=DEADLINE_S)
+    stream = channel.stream_stream(method)(iter(requests), **{"timeout": DEADLINE_S, **options})
     with contextlib.suppress(grpc.RpcError):
         for reply in stream:
             call.replies.append(reply)
@@ -82,11 +29,68 @@ def send(channel, method, requests):
     return call
 
 
+def untimed(call):
+    """The call without what differs from run to run."""
+    return Call(
+        *(call.method, call.requests, call.replies, call.status, call.details, call.trailers),
+        case=call.case,
+        abandoned=call.abandoned,
+        truncated=call.truncated,
+    )
+
+
 @contextlib.contextmanager
-def serving(answer):
-    """Yields the address of a server that plays the `Call` from `answer(method, requests)`."""
-    server = grpc.server(ThreadPoolExecutor(4), handlers=[_Player(answer)])
-    port = server.add_insecure_port("127.0.0.1:0")
+def proxy(target, path, **limits):
+    """Yields the address of the recorder's proxy, which runs on a thread."""
+    started, leaving = Future(), threading.Event()
+
+    async def main():
+        endpoint = Endpoint(target, tls=False, metadata=None, max_retries=0)
+        async with proxying("127.0.0.1:0", endpoint, Recorder(path, **limits)) as port:
+            started.set_result(port)
+            await asyncio.to_thread(leaving.wait)
+
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(asyncio.run, main())
+        running.add_done_callback(lambda _: started.done() or started.set_result(None))
+        try:
+            yield f"127.0.0.1:{started.result() or running.result()}"
+        finally:
+            leaving.set()
+            running.result()
+
+
+@contextlib.contextmanager
+def record_command(target, path, *flags, **popen):
+    """Yields the process of `sglang-scheduler record`, with `.address`."""
+    command = [sys.executable, "-m", "sglang_scheduler.cli", "record", "--target", target]
+    command += ["--listen", "0", "--output", path, *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen) as process:
+        try:
+            line = process.stdout.readline()
+            assert line.startswith("Recording on 127.0.0.1:"), line
+            process.address = line.split()[-1]
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def handling(handle, credentials=None):
+    """Yields the address of a server on which `handle(method, requests, context)` is every RPC."""
+
+    class Handler(grpc.GenericRpcHandler):
+        def service(self, details):
+            return grpc.stream_stream_rpc_method_handler(
+                lambda requests, context: handle(details.method, requests, context)
+            )
+
+    options = [("grpc.max_receive_message_length", -1)]
+    server = grpc.server(ThreadPoolExecutor(8), handlers=[Handler()], options=options)
+    if credentials:
+        port = server.add_secure_port("127.0.0.1:0", credentials)
+    else:
+        port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     try:
         yield f"127.0.0.1:{port}"
@@ -94,16 +98,14 @@ def serving(answer):
         server.stop(None).wait()
 
 
-class _Player(grpc.GenericRpcHandler):
-    def __init__(self, answer):
-        self._answer = answer
+def serving(answer):
+    """Yields the address of a server that plays the `Call` from `answer(method, requests)`."""
 
-    def service(self, handler_call_details):
-        def play(requests, context):
-            call = self._answer(handler_call_details.method, list(requests))
-            yield from call.replies
-            context.set_trailing_metadata(call.trailers)
-            context.set_code(grpc.StatusCode[call.status])
-            context.set_details(call.details)
+    def play(method, requests, context):
+        call = answer(method, list(requests))
+        yield from call.replies
+        context.set_trailing_metadata(call.trailers)
+        context.set_code(grpc.StatusCode[call.status])
+        context.set_details(call.details)
 
-        return grpc.stream_stream_rpc_method_handler(play)
+    return handling(play)

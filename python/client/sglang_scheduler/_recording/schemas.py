@@ -3,6 +3,7 @@
 import functools
 import importlib
 
+from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
@@ -16,6 +17,7 @@ STUBS = {
     dialects.VLLM_NATIVE_SERVICE: "vllm_native.vllm_native_pb2",
     dialects.VLLM_CONTROL_SERVICE: "vllm_native.vllm_native_pb2",
     ADMIN_SERVICE: "admin.admin_pb2",
+    "sglang_ref_server.handoff.v1.KvHandoff": "handoff.handoff_pb2",
 }
 # These revisions have the name of SGLang's service, but number their fields in another way.
 _EARLY_STUBS = {
@@ -31,18 +33,22 @@ def split(method: str) -> tuple[str, str]:
 
 
 @functools.lru_cache(maxsize=512)
-def message_types(method: str, protocol: str = "") -> tuple[type[Message], type[Message]] | None:
-    """Return the classes of the request and the reply, or None if no stub has the RPC."""
+def description(method: str, protocol: str = "") -> MethodDescriptor | None:
+    """Return None if no stub has the RPC."""
     service, name = split(method)
     stubs = STUBS.get(service)
     if service == dialects.SGLANG_SERVICE:
         stubs = _EARLY_STUBS.get(protocol, stubs)
     if stubs is None:
         return None
-    services = importlib.import_module(
-        f"sglang_scheduler.proto.{stubs}"
-    ).DESCRIPTOR.services_by_name
-    found = services[service.rpartition(".")[2]].methods_by_name.get(name)
-    if found is None:
+    file = importlib.import_module(f"sglang_scheduler.proto.{stubs}").DESCRIPTOR
+    methods = file.services_by_name[service.rpartition(".")[2]].methods_by_name
+    found: MethodDescriptor | None = methods.get(name)
+    return found
+
+
+def message_types(method: str, protocol: str = "") -> tuple[type[Message], type[Message]] | None:
+    """Return the classes of the request and the reply, or None if no stub has the RPC."""
+    if (found := description(method, protocol)) is None:
         return None
     return GetMessageClass(found.input_type), GetMessageClass(found.output_type)

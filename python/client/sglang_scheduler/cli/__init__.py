@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from sglang_scheduler.cli import batch, bench, chat, check, embed, generate, info
+from sglang_scheduler.cli import batch, bench, chat, check, embed, generate, info, record
 from sglang_scheduler.cli.diff import command as diff
 
 
@@ -17,6 +17,7 @@ from sglang_scheduler.cli.diff import command as diff
         embed.embed,
         batch.batch,
         bench.bench,
+        record.record,
         check.check,
         diff.diff,
     ],

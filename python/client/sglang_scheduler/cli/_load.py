@@ -27,7 +27,8 @@ class Timing:
 class Job:
     """One request of a load."""
 
-    send: Callable[[], Awaitable[Timing]]
+    send: Callable[[], Awaitable[Timing | None]]
+    """This returns None for a request that was ended on purpose."""
     due_s: float = 0
     """It is sent no sooner than this long after the load's start."""
     name: str = ""
@@ -40,6 +41,7 @@ class Measured:
 
     timings: list[Timing] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    untimed: int = 0
     elapsed_s: float = 0
 
 
@@ -57,7 +59,10 @@ async def measure(
 
     async def run(job: Job) -> None:
         try:
-            measured.timings.append(await job.send())
+            if timing := await job.send():
+                measured.timings.append(timing)
+            else:
+                measured.untimed += 1
         except REQUEST_ERRORS as error:
             if is_unreachable(error) and not measured.timings:
                 raise
@@ -106,7 +111,7 @@ async def _show_progress(measured: Measured, count: int) -> None:
     with click.progressbar(length=count, show_pos=True, file=sys.stderr) as bar:
 
         def draw() -> None:
-            bar.update(len(measured.timings) + len(measured.errors) - bar.pos)
+            bar.update(len(measured.timings) + len(measured.errors) + measured.untimed - bar.pos)
 
         try:
             while True:

@@ -14,6 +14,7 @@ from sglang_scheduler import (
     ServerError,
     Tls,
 )
+from sglang_scheduler._transport import Endpoint
 from sglang_scheduler._wire.dialects import DIALECTS
 from sglang_scheduler._wire.status import means_no_such_rpc
 from sglang_scheduler.cli._terminal import one_line
@@ -36,6 +37,11 @@ class ServerOptions:
 
     def connect_async(self) -> AsyncSchedulerClient:
         return AsyncSchedulerClient(self.target, **self.settings)
+
+    def endpoint(self) -> Endpoint:
+        """This is for a command that makes calls of its own, without a client."""
+        access = {name: self.settings[name] for name in ("tls", "metadata", "api_key", "protocol")}
+        return Endpoint(self.target, max_retries=0, **access)
 
 
 def is_unreachable(error: Exception) -> bool:
