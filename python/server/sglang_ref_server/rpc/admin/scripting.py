@@ -6,12 +6,10 @@ from typing import Any
 from sglang_scheduler.proto.admin import admin_pb2 as pb
 from sglang_scheduler.script import Rule
 
-from ...cancellation import stop_if_cancelled
 from ...worker import checks, executors, limits
-from ...worker.context import Prompt
 from ...worker.errors import backend_errors
-from ...worker.scripting.journal import Entry, prompt_text
 from ...worker.worker import Worker
+from .journal import render_journal
 
 
 class ScriptingRpcs:
@@ -33,36 +31,8 @@ class ScriptingRpcs:
             arrived=wanted.arrived, ended=wanted.ended, stalled=wanted.stalled
         )
         with backend_errors("ReadJournal"):
-            return await executors.run(self._pool, partial(self._render, entries))
-
-    def _render(self, entries: list[Entry]) -> pb.ReadJournalResponse:
-        """List every call, and add the newest calls' messages for as long as they fit."""
-        calls = [self._call(entry, with_request=False) for entry in entries]
-        bytes_left = limits.JOURNAL_REPLY_BYTES - sum(call.ByteSize() for call in calls)
-        for place in reversed(range(len(entries))):
-            stop_if_cancelled()
-            whole = self._call(entries[place], with_request=True)
-            bytes_left -= whole.ByteSize() - calls[place].ByteSize()
-            if bytes_left < 0:
-                break
-            calls[place] = whole
-        return pb.ReadJournalResponse(calls=calls)
-
-    def _call(self, entry: Entry, *, with_request: bool) -> pb.Call:
-        prompt, as_json = entry.read(entry.data) if with_request and entry.data else (Prompt(), "")
-        return pb.Call(
-            number=entry.number,
-            rpc=entry.operation,
-            request_id=entry.request_id,
-            prompt_ids=prompt.ids,
-            prompt=prompt_text(prompt, self._tokenizer),
-            request_json=as_json,
-            metadata=entry.headers,
-            outcome=entry.outcome or ("stalled" if entry.is_stalled else "running"),
-            message=entry.message,
-            rule=entry.rule,
-            output_tokens=entry.output_tokens,
-        )
+            render = partial(render_journal, entries, self._tokenizer)
+            return await executors.run(self._pool, render)
 
 
 def _rule(message: pb.Rule) -> Rule:
