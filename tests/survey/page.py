@@ -24,7 +24,7 @@ cache. Each name is the `model_type` of a `config.json`. [Models](../guides/mode
 A real checkpoint may have settings that the tiny one lacks, so the server
 [probes each model](../guides/models.md#the-start-up-probe) when it starts.
 """
-_NOT_SHRUNK = "The common recipe gives no small model of these that transformers itself can run."
+_NOT_SHRUNK = "These are untested: the survey cannot make a tiny one that transformers itself runs."
 
 
 def named(outcomes, verdict):

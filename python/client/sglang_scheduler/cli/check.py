@@ -28,7 +28,7 @@ _MARKS = {
 
 @click.command()
 @click.option("--only", multiple=True, metavar="PATTERN", help="A name, topic or glob to run.")
-@click.option("--skip", multiple=True, metavar="PATTERN", help="One to leave out.")
+@click.option("--skip", multiple=True, metavar="PATTERN", help="A name, topic or glob to skip.")
 @click.option("--list", "only_list", is_flag=True, help="Print the names, and call no server.")
 @click.option(
     "--known-failures",
