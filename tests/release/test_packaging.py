@@ -13,6 +13,7 @@ import pytest
 
 from sglang_scheduler import SchedulerClient
 from tests.support import user_project
+from tests.support.go_tests import run_real_server_tests
 from tests.support.hub import SMOLLM
 from tests.support.installing import (
     CLIENT_TESTS,
@@ -24,6 +25,7 @@ from tests.support.installing import (
     copy_repository,
     run,
 )
+from tests.support.recorded_engines import ENGINES
 from tests.support.servers import spawn
 
 pytestmark = pytest.mark.interop
@@ -101,7 +103,9 @@ def test_the_client_alone_needs_no_torch_and_passes_its_tests(wheel, tmp_path):
 @pytest.fixture(scope="module")
 def sim_only(wheel, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sim")
-    programs = environment(folder, f"sglang-scheduler[sim] @ {wheel.as_uri()}", "pytest")
+    programs = environment(
+        folder, f"sglang-scheduler[sim] @ {wheel.as_uri()}", "pytest", "pytest-timeout"
+    )
     assert "torch" not in run(UV, "pip", "list", "--python", programs / "python")
     return programs
 
@@ -126,6 +130,16 @@ def test_a_go_project_runs_its_twin_against_that_server(sim_only, tmp_path):
     env = os.environ | {"SGLANG_REF_SERVER": str(sim_only / "sglang-ref-server")}
     output = run("go", "test", "-mod=mod", "-vet=off", "-v", cwd=tmp_path, env=env)
     assert "--- PASS: TestRetriesACutStream" in output
+
+
+def test_real_engines_traffic_replays_to_both_clients_without_torch(sim_only):
+    """The two clients are held to the same outcomes, those of tests/recordings/cases.json."""
+    test = "tests/client/test_recordings.py::test_the_command_replays_each_case"
+    options = ["-q", "-p", "no:cacheprovider", "-m", "slow"]
+    assert f"{len(ENGINES)} passed" in run(sim_only / "pytest", *options, test, cwd=ROOT)
+    command = {"SGLANG_REF_SERVER": str(sim_only / "sglang-ref-server")}
+    output = run_real_server_tests("scheduler", "-run=^TestRecordings", variables=command)
+    assert [name for name in ENGINES if f"--- PASS: TestRecordings/{name} " not in output] == []
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+//go:build realserver
+
 package scheduler_test
 
 import (
@@ -10,8 +12,8 @@ import (
 	"strings"
 	"testing"
 
-	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
+	"example.com/sglang-scheduler/bindings/golang/schedulertest"
 )
 
 const (
@@ -39,14 +41,15 @@ func TestRecordings(t *testing.T) {
 		t.Fatalf("version %d with %d cases and %d recordings", table.Version, len(table.Cases), len(files))
 	}
 	for _, file := range files {
-		recording, err := testserver.ReadRecording(file)
-		check(t, err)
 		engine := strings.TrimSuffix(filepath.Base(file), ".jsonl")
-		for _, each := range table.Cases {
-			if want := each.outcomeOn(engine); want != nil {
-				t.Run(engine+"/"+each.Name, func(t *testing.T) { each.play(t, recording, want) })
+		t.Run(engine, func(t *testing.T) {
+			server := schedulertest.Replay(t, file)
+			for _, each := range table.Cases {
+				if want := each.outcomeOn(engine); want != nil {
+					t.Run(each.Name, func(t *testing.T) { each.play(t, server.For(t).Client(), want) })
+				}
 			}
-		}
+		})
 	}
 }
 
@@ -59,11 +62,7 @@ func (c recordedCase) outcomeOn(engine string) object {
 	return c.Outcomes["*"]
 }
 
-func (c recordedCase) play(t *testing.T, recording testserver.Recording, want object) {
-	client, err := scheduler.Dial(testserver.Serve(t, recording.Server(c.Name)))
-	check(t, err)
-	defer client.Close()
-
+func (c recordedCase) play(t *testing.T, client *scheduler.Client, want object) {
 	var got object
 	check(t, json.Unmarshal([]byte(canonical(t, c.outcome(t, client))), &got))
 

@@ -80,6 +80,9 @@ func (s *starter) prepare(f *fixture) (launcher, error) {
 	}
 	// The last of a repeated flag wins, so what comes before the caller's flags is a default.
 	defaults := []string{"--model-path", "sim"}
+	if given.value("--replay") != "" {
+		defaults = nil
+	}
 	if given.hasSwitch("--enable-metrics") {
 		defaults = append(defaults, portFlags["metrics_port"], "0")
 	}

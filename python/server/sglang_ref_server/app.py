@@ -1,29 +1,18 @@
 """The server's life: listen, load, serve, drain."""
 
 import asyncio
-import atexit
 import contextlib
 import dataclasses
-import gc
-import json
-import logging
-import os
-import re
-import resource
-import signal
-import sys
-import threading
-import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
+from . import lifetime
 from .assemble import Assembler
 from .config import ServerConfig, StartupError
 from .front_end.access import Access, read_access
 from .front_end.ignored import IgnoredFields
-from .memory import return_to_system
 from .rpc import handoff
 from .rpc.listener import Listener, check_port
 from .rpc.registry import PROTOCOLS
@@ -35,10 +24,6 @@ from .worker.worker import Worker
 if TYPE_CHECKING:
     from .worker.telemetry.metrics import Metrics
 
-_log = logging.getLogger(__name__)
-_DRAIN_TIMEOUT_S = 30.0
-_RETURN_MEMORY_EVERY_S = 2.0
-_OPEN_FILES = 65536
 _PORTS = ("port", "http_port", "metrics_port", "disaggregation_bootstrap_port")
 
 
@@ -51,6 +36,25 @@ class Server:
     ports: Ports
     metrics_port: int | None
     http_port: int | None
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """These are the pairs of its ready line."""
+        deployment = self.worker.deployment
+        facts = {
+            "model": deployment.served_model_name,
+            **deployment.backend,
+            "context_length": str(deployment.context_length),
+            "max_total_tokens": str(deployment.capacity.tokens),
+        }
+        if deployment.config.protocol != "sglang":
+            facts["protocol"] = deployment.config.protocol
+        ports = {
+            "http_port": self.http_port,
+            "metrics_port": self.metrics_port,
+            "bootstrap_port": self.ports.bootstrap,
+        }
+        return facts | {name: str(port) for name, port in ports.items() if port is not None}
 
 
 @contextlib.asynccontextmanager
@@ -128,7 +132,7 @@ async def _start(
     metrics = _serve_metrics(worker, closer) if config.enable_metrics else None
     ports = Ports(main.port, bootstrap.port if bootstrap else None)
     http_port = await _serve_http(worker, access, ports, metrics, closer)
-    closer.push_async_callback(worker.drain, _DRAIN_TIMEOUT_S)
+    closer.push_async_callback(worker.drain, lifetime.DRAIN_TIMEOUT_S)
     await _serve(main, protocol.services(worker, ports), closer)
     if bootstrap is not None:
         await _serve(bootstrap, [handoff.service(worker)], closer)
@@ -181,125 +185,10 @@ def _serve_metrics(worker: Worker, closer: contextlib.AsyncExitStack) -> "Metric
 
 
 def run(config: ServerConfig) -> None:
-    """Serve until SIGTERM or Ctrl-C. A second signal aborts the requests that are draining."""
-    gc.disable()  # Loading makes no garbage worth the search.
-    _allow_more_open_files()
-    ending = _Ending()
-    atexit.register(ending.exit)  # It runs after the handlers that the server registers.
-    # From Python 3.11, asyncio.run would put off Ctrl-C while the model loads.
-    with contextlib.closing(_new_event_loop()) as loop:
-        asyncio.set_event_loop(loop)
-        loop.run_until_complete(_run(config, ending))
-    ending.status = 0
+    """Serve a model, or replay a recording, until the process is told to stop."""
+    if config.replay is None:
+        lifetime.run(config, serving(config))
+    else:
+        from .rpc.replay.serving import replaying
 
-
-def _allow_more_open_files() -> None:
-    """The usual soft limit is 1,024, and uvloop resets each connection beyond it without a word."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with contextlib.suppress(OSError, ValueError):  # macOS may allow less than its hard limit.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def _new_event_loop() -> asyncio.AbstractEventLoop:
-    """gRPC makes the loop go round once for each write, which uvloop does far more cheaply."""
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.new_event_loop()
-    # libuv aborts the process when it closes a descriptor that has a standard stream's number.
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
-    return uvloop.new_event_loop()
-
-
-@dataclass(slots=True)
-class _Ending:
-    """Ends a process that has served, without tearing down the interpreter.
-
-    A thread may still be in a library with abandoned work. The teardown would kill it there, which
-    torch answers by aborting the process.
-    """
-
-    status: int | None = None
-
-    def exit(self) -> None:
-        if self.status is not None:
-            for stream in (sys.stdout, sys.stderr):
-                with contextlib.suppress(OSError, ValueError, AttributeError):
-                    stream.flush()
-            os._exit(self.status)
-
-
-async def _run(config: ServerConfig, ending: _Ending) -> None:
-    async with serving(config) as servers:
-        ending.status = 1  # This stands unless `run` returns.
-        # Each full collection would otherwise stall all streams to walk torch's objects.
-        gc.freeze()
-        gc.enable()
-        threading.Thread(target=_keep_returning_memory, name="memory", daemon=True).start()
-        workers, loop = [server.worker for server in servers], asyncio.get_running_loop()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, _stop, workers)
-        if config.stop_on_stdin_close:
-            _when_stdin_closes(lambda: loop.call_soon_threadsafe(_stop, workers, True))
-        print("\n".join(map(_ready_line, servers)), flush=True)
-        stops = [asyncio.create_task(worker.stopping.wait()) for worker in workers]
-        await asyncio.wait(stops, return_when=asyncio.FIRST_COMPLETED)
-    if any(worker.engine.crashed for worker in workers):
-        raise StartupError("the engine crashed; the log above says why")
-
-
-def _keep_returning_memory() -> NoReturn:
-    """Each of gRPC's threads has a heap of its own, which would stay as large as it ever was."""
-    while True:
-        time.sleep(_RETURN_MEMORY_EVERY_S)
-        return_to_system()
-
-
-def _stop(workers: Sequence[Worker], at_once: bool = False) -> None:
-    at_once = at_once or workers[0].stopping.is_set()
-    if not at_once:
-        count = sum(worker.engine.open_requests for worker in workers)
-        _log.info("draining %d requests; signal again to abort them", count)
-    for worker in workers:
-        worker.stopping.set()
-        if at_once:
-            worker.cut_drain_short()
-
-
-def _when_stdin_closes(action: Callable[[], object]) -> None:
-    def watch() -> None:
-        with contextlib.suppress(OSError):
-            while os.read(0, 4096):
-                pass
-        with contextlib.suppress(RuntimeError):  # The loop has ended already.
-            action()
-
-    threading.Thread(target=watch, name="stdin", daemon=True).start()
-
-
-def _ready_line(server: Server) -> str:
-    deployment = server.worker.deployment
-    facts = {
-        "model": deployment.served_model_name,
-        **deployment.backend,
-        "context_length": str(deployment.context_length),
-        "max_total_tokens": str(deployment.capacity.tokens),
-    }
-    if deployment.config.protocol != "sglang":
-        facts["protocol"] = deployment.config.protocol
-    ports = {
-        "http_port": server.http_port,
-        "metrics_port": server.metrics_port,
-        "bootstrap_port": server.ports.bootstrap,
-    }
-    facts |= {name: str(port) for name, port in ports.items() if port is not None}
-    pairs = (
-        f"{key}={value if re.fullmatch(r'[A-Za-z0-9_./:@+-]+', value) else json.dumps(value)}"
-        for key, value in facts.items()
-    )
-    scheme = "grpcs" if deployment.config.tls_cert else "grpc"
-    return f"ready {scheme}://{server.address} {' '.join(pairs)}"
+        lifetime.run(config, replaying(worker_configs(config)))

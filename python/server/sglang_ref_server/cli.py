@@ -17,6 +17,11 @@ _DEFAULTS = ServerConfig(model_path="")
 _POSITIVE = click.IntRange(1, 2**31 - 1)
 _LIST_FLAGS = ("--lora-paths", "--disaggregation-peers")
 _MS = click.FloatRange(0, 10_000)
+_WITH_REPLAY = (
+    *("replay", "replay_speed", "protocol", "host", "port", "workers", "log_level"),
+    *("tls_cert", "tls_key", "tls_client_ca", "api_key", "admin_api_key"),
+    *("enable_admin", "stop_on_stdin_close"),
+)
 
 
 def _option(flag: str, help: str, **settings: Any) -> Callable[[F], F]:
@@ -35,6 +40,22 @@ def _parser_name(_: click.Context, flag: click.Parameter, name: str | None) -> s
     return name
 
 
+def _source_of_answers(flags: dict[str, Any]) -> dict[str, Any]:
+    """Check that there is a model or a recording. Return the fields that a recording empties."""
+    if flags["replay"] is None:
+        if flags["replay_speed"] is not None:
+            raise click.BadParameter("needs --replay", param_hint="'--replay-speed'")
+        if flags["model_path"] is None:
+            raise click.UsageError("Missing option '--model-path', or '--replay' for a recording.")
+        return {}
+    source_of = click.get_current_context().get_parameter_source
+    typed = [name for name in flags if source_of(name) is click.core.ParameterSource.COMMANDLINE]
+    if refused := [f"--{name.replace('_', '-')}" for name in typed if name not in _WITH_REPLAY]:
+        problem = "--replay only repeats what was recorded over gRPC, so it cannot take"
+        raise click.UsageError(f"{problem} {', '.join(refused)}")
+    return {"model_path": "", "protocol": flags["protocol"] * ("protocol" in typed)}
+
+
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """As in SGLang, a flag for a list takes several values."""
@@ -49,7 +70,6 @@ class _Command(click.Command):
 @click.command(cls=_Command, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option(
     "--model-path",
-    required=True,
     metavar="NAME_OR_DIR",
     help="A Hugging Face name, a checkpoint folder, 'tiny' (no download) or 'sim' (no torch).",
 )
@@ -254,6 +274,12 @@ class _Command(click.Command):
 @_option("--sim-decode-ms", "sim's time for each step that decodes.", type=_MS)
 @_option("--sim-recurrent", "sim keeps recurrent state, as a hybrid model does.", is_flag=True)
 @_option("--script", "Rules that force outputs and faults, as JSON.", metavar="FILE")
+@_option("--replay", "Answer from this recording, in place of a model.", metavar="FILE")
+@_option(
+    "--replay-speed",
+    "1 keeps the recorded pace, and 2 is twice as fast.  [default: at once]",
+    type=click.FloatRange(0.001, 1_000_000),
+)
 @_option("--enable-admin", "Serve the admin service, and the HTTP admin routes.", is_flag=True)
 @_option(
     "--stop-on-stdin-close", "Stop when standard input ends, as with its parent.", is_flag=True
@@ -268,11 +294,11 @@ class _Command(click.Command):
 )
 @click.version_option(package_name="sglang-scheduler")
 def main(**flags: Any) -> None:
-    """Serve a model over SGLang's scheduler gRPC protocol.
+    """Serve a model over SGLang's scheduler gRPC protocol, or replay a recording.
 
     Prints `ready grpc://HOST:PORT key=value...` once it accepts requests.
     """
-    config = ServerConfig(**flags)
+    config = ServerConfig(**flags | _source_of_answers(flags))
     if config.chunked_prefill_size == 0:
         raise click.BadParameter("must be positive, or -1", param_hint="'--chunked-prefill-size'")
     if config.expert_distribution_recorder_buffer_size == 0:
@@ -311,12 +337,14 @@ def main(**flags: Any) -> None:
         if name.startswith("sim_") and value and not is_sim:
             raise click.BadParameter("needs --model-path sim", param_hint=flag)
     needed = ["numpy"] if is_sim else ["torch", "safetensors", "numpy"]
+    if is_replay := config.replay is not None:
+        needed = ["grpc_health", "grpc_reflection"]
     needed += ["prometheus_client"] * config.enable_metrics
     needed += ["aiohttp", "msgspec"] * (config.http_port is not None)
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise click.ClickException(
             f"the server needs {', '.join(missing)}. "
-            f"Run: {extras.install_command('sim' if is_sim else 'server')}"
+            f"Run: {extras.install_command('sim' if is_sim or is_replay else 'server')}"
         )
     logs.configure(config.log_level, config.api_key, config.admin_api_key)
 

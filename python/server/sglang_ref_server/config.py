@@ -87,6 +87,10 @@ class ServerConfig:
     sim_decode_ms: float = 0.0
     sim_recurrent: bool = False
     script: str | None = None
+    replay: str | None = (
+        None  # With this, `model_path` is empty, and `protocol` unless it was named.
+    )
+    replay_speed: float | None = None
     enable_admin: bool = False
     stop_on_stdin_close: bool = False
     enable_metrics: bool = False

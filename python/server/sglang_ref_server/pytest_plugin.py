@@ -63,7 +63,7 @@ def sglang_server(request: pytest.FixtureRequest, _sglang_shared_server: _Shared
 
 @pytest.fixture
 def sglang_server_factory(request: pytest.FixtureRequest) -> Iterator[Callable[..., Server]]:
-    """Starts servers of any model, protocol and flags, as `Server` does. They end with the test."""
+    """Starts servers of any model, recording or flags, as `Server` does. They end with the test."""
     from .testing import Server
 
     def start(*args: Any, **flags: Any) -> Server:

@@ -31,10 +31,10 @@ _ASSUMED = dataclasses.replace(
 
 
 def detect() -> Routine[Dialect]:
-    return (yield from _by_reflection()) or (yield from _by_probes())
+    return (yield from by_reflection()) or (yield from by_probes())
 
 
-def _by_reflection() -> Routine[Dialect | None]:
+def by_reflection() -> Routine[Dialect | None]:
     from sglang_scheduler._wire import reflection
 
     # The list comes first, as a Python server describes any schema that it has imported.
@@ -54,7 +54,7 @@ def _by_reflection() -> Routine[Dialect | None]:
     return dialects.SUPERSET if has_both_layouts else dialects.SMG
 
 
-def _by_probes() -> Routine[Dialect]:
+def by_probes() -> Routine[Dialect]:
     """Guess from the server's answers. One that answers no probe counts as `sglang`."""
 
     def has_model_info(service: str) -> Routine[bool | None]:

@@ -97,6 +97,11 @@ class Listener:
         await self.set_health(True)
         await self._server.start()
 
+    async def start_with(self, handler: grpc.GenericRpcHandler) -> None:
+        """Leave every method to the handler, those of the standard services too."""
+        self._server.add_generic_rpc_handlers([handler])
+        await self._server.start()
+
     async def set_health(self, is_healthy: bool) -> None:
         for name in self._checked_names:
             await self._health.set(name, "SERVING" if is_healthy else "NOT_SERVING")

@@ -4,23 +4,28 @@ import functools
 from collections.abc import Sequence
 from importlib import resources
 from types import ModuleType
+from typing import Any
 
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-_SERVICES = (reflection.SERVICE_NAME, reflection.SERVICE_NAME.replace("v1alpha", "v1"))
+SERVICES = (reflection.SERVICE_NAME, reflection.SERVICE_NAME.replace("v1alpha", "v1"))
+
+
+def servicer(names: Sequence[str], stubs: Sequence[ModuleType], *, with_v1: bool) -> Any:
+    """List the services with these names, and show the schemas of these packages of stubs."""
+    own = SERVICES if with_v1 else SERVICES[:1]
+    return reflection.aio.ReflectionServicer([*names, *own], _real_names(*stubs))
 
 
 def add_to(
     server: grpc.aio.Server, names: Sequence[str], stubs: Sequence[ModuleType], *, with_v1: bool
 ) -> None:
-    """List the services with these names, and show the schemas of these packages of stubs."""
-    own = _SERVICES if with_v1 else _SERVICES[:1]
-    servicer = reflection.aio.ReflectionServicer([*names, *own], _real_names(*stubs))
+    own = SERVICES if with_v1 else SERVICES[:1]
     method = grpc.stream_stream_rpc_method_handler(
-        servicer.ServerReflectionInfo,
+        servicer(names, stubs, with_v1=with_v1).ServerReflectionInfo,
         reflection_pb2.ServerReflectionRequest.FromString,
         reflection_pb2.ServerReflectionResponse.SerializeToString,
     )

@@ -98,6 +98,8 @@ class Server(Worker):
 
     Its clients send `api_key` if that is among the flags, and use `client_tls` with `tls_cert`.
     `admin` sends `admin_api_key` instead, if that is given.
+
+    With `replay`, it answers from that recording and has no model. `reset` then starts it over.
     """
 
     def __init__(
@@ -108,6 +110,7 @@ class Server(Worker):
         protocol: str = "sglang",
         start_timeout_s: float | None = 120.0,
         client_tls: Tls | None = None,
+        replay: str | os.PathLike[str] | None = None,
         **flags: object,
     ) -> None:
         if not isinstance(workers, int) or workers < 1:
@@ -121,6 +124,12 @@ class Server(Worker):
             "enable_admin": True,
             "stop_on_stdin_close": True,
         }
+        if replay is not None:
+            defaults["replay"] = replay
+            # The recording stands in for these, so the server hears only of a caller's own choice.
+            for name, usual in (("model_path", "sim"), ("protocol", "sglang")):
+                if defaults[name] == usual:
+                    del defaults[name]
         if flags.get("enable_metrics"):
             defaults["metrics_port"] = 0
         if flags.get("disaggregation_mode") == "prefill":
@@ -128,6 +137,7 @@ class Server(Worker):
         self._process = Process(defaults | flags, workers, start_timeout_s)
         self._log_start = 0
         first, *others = self._process.ready
+        protocol = first.facts.get("protocol", protocol)
         tls = client_tls if flags.get("tls_cert") else False
         access = {"tls": tls, "api_key": flags.get("api_key")}
         admin_key = flags.get("admin_api_key")

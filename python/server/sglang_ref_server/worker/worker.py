@@ -88,6 +88,14 @@ class Worker:
         """Setting this event makes the worker refuse new requests. A crash sets it too."""
         return self._drain.begun
 
+    @property
+    def open_requests(self) -> int:
+        return self.engine.open_requests
+
+    @property
+    def crashed(self) -> bool:
+        return self.engine.crashed
+
     def generate(
         self,
         context: CallContext,

@@ -1,0 +1,1 @@
+"""`--replay`: answers calls from a recording, with no worker. Start at `player.py`."""
