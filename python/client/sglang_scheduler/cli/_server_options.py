@@ -93,7 +93,7 @@ _OPTIONS = (
     click.option(
         "--vocab-size",
         type=click.IntRange(min=1),
-        help="The model's vocabulary size, for checking token ids if the server does not report it.",
+        help="The model's vocabulary size, to check token ids if the server does not report it.",
     ),
     click.option("--tls", is_flag=True, help="Use TLS. The next three options imply it."),
     click.option("--tls-ca", type=_PEM, help="Trust these PEM roots."),
