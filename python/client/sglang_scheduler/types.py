@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from sglang_scheduler._json import plain
+from sglang_scheduler._brief import brief
+from sglang_scheduler._json import plain, restored
 
 Prompt: TypeAlias = str | Sequence[int]
 
@@ -94,6 +95,9 @@ class Completion:
     """A row for each such position, if asked for. It has each layer's `top_k` experts in turn."""
     _parse: Any = field(default=None, repr=False, compare=False)
 
+    def __repr__(self) -> str:
+        return brief(self)
+
     @property
     def parsed(self) -> Any:
         """The value that `json_schema` asked for; None without one, or if it was cut short."""
@@ -132,6 +136,9 @@ class GenerateResult:
     weight_versions: list[str] = field(default_factory=list)
     """The versions of the weights that made it, in order. Empty if the server did not say."""
 
+    def __repr__(self) -> str:
+        return brief(self)
+
     def to_dict(self) -> dict[str, Any]:
         """Return values for strict JSON: -inf becomes the lowest float32, and keys become text."""
         try:
@@ -143,6 +150,20 @@ class GenerateResult:
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), allow_nan=False)
 
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> GenerateResult:
+        """Undo `to_dict`, or read the `result` of a `batch` record. `parsed` is not restored."""
+        result: GenerateResult = restored(cls, values, "result")
+        return result
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> GenerateResult:
+        """Undo `to_json`. Raise ValueError if the text holds anything else."""
+        try:
+            return cls.from_dict(json.loads(text))
+        except RecursionError:
+            raise ValueError("the JSON is nested too deeply") from None
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Score:
@@ -151,6 +172,9 @@ class Score:
     logprob: float
     tokens: list[PromptLogprob]
     is_greedy: bool
+
+    def __repr__(self) -> str:
+        return brief(self)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
