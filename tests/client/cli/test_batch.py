@@ -98,7 +98,7 @@ def test_the_input_may_be_a_pipe(run, output, expected):
         (b'["a"]', "must be one JSON object"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
         (b'{"prompt": "a", "prompt": "b"}', "twice"),
-        (b'{"text": "a"}', '"prompt" or "messages"'),
+        (b'{"query": "a"}', '"prompt" or "messages"'),
         (b'{"prompt": "a", "temprature": 0}', "temprature"),
         (b'{"prompt": "a", "id": NaN}', "id must be"),
         (b'{"prompt": "\\ud800"}', "surrogate"),
@@ -320,3 +320,13 @@ def test_the_output_of_the_first_release_resumes(batch, source, output, versione
     assert output.read_bytes().startswith(stored)
     keys = [each["key"] for each in records(output)]
     assert keys[2:] == keys[:2]
+
+
+def test_nulls_and_floats_keep_the_keys_of_the_first_release(batch, source, output, versioned):
+    """The stored output is what that release wrote for the stored input."""
+    here = Path(__file__).parent
+    source.write_bytes((here / "batch_version_1_input.jsonl").read_bytes())
+    output.write_bytes(stored := (here / "batch_version_1_output.jsonl").read_bytes())
+    versioned.report("7")
+    assert "0 answered, 4 done before" in batch(*versioned.flags).stderr
+    assert output.read_bytes() == stored

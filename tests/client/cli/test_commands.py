@@ -140,6 +140,11 @@ def test_bench_sends_the_load_that_it_is_asked_for(run):
     assert "inter-token" not in table
 
 
+@pytest.mark.thorough
+def test_bench_shows_its_progress_in_a_terminal():
+    assert "3/3" in in_a_terminal("bench", "--requests", "3", "--max-new-tokens", "1")
+
+
 def test_bench_reports_failures(run):
     error = run("bench", "--requests", 2, "--prompt-tokens", 20_000, status=1).stderr
     assert "2 of 2 requests failed" in error

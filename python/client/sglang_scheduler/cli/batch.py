@@ -1,13 +1,11 @@
-"""`batch`: JSON Lines in, JSON Lines out."""
+"""`batch`: a file of prompts in, JSON Lines out."""
 
 import asyncio
 import contextlib
 import hashlib
 import json
 import os
-import shutil
 import sys
-import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +18,13 @@ from sglang_scheduler import AsyncSchedulerClient, ChatOptions, GenerateOptions
 from sglang_scheduler._checks import shown
 from sglang_scheduler.cli._batch_output import BatchOutput
 from sglang_scheduler.cli._concurrency import for_each
-from sglang_scheduler.cli._input import numbered_lines, parse_object
+from sglang_scheduler.cli._prompts.file import (
+    FileOptions,
+    PromptFile,
+    open_prompts,
+    with_file_options,
+)
+from sglang_scheduler.cli._prompts.rows import Row
 from sglang_scheduler.cli._sampling import from_json, with_parsers, with_sampling
 from sglang_scheduler.cli._server_options import (
     REQUEST_ERRORS,
@@ -40,7 +44,7 @@ _ERASE_BAR = "\r\x1b[K"
 
 @dataclass(frozen=True, slots=True)
 class _Work:
-    """All that decides an answer, apart from its line."""
+    """All that decides an answer, apart from its row."""
 
     options: dict[str, Any]
     model_path: str
@@ -53,14 +57,18 @@ class _Work:
         versions = list(dict.fromkeys(made_by)) if self.weight_version else []
         return [] if versions == [self.weight_version] else versions
 
-    def key(self, line: str, made_by: Sequence[str] = ()) -> int:
-        """Return a line's fingerprint, or 0 for a bad line. Spacing and encoding change no key."""
+    def key(self, row: Row, made_by: Sequence[str] = ()) -> int:
+        """Return a row's fingerprint, or 0 for a bad row. Spacing and encoding change no key."""
+        if row.error:
+            return 0
         versions = self.other_versions(made_by) or [self.weight_version]
+        item = self.options | row.request
+        asked = [(name, item[name]) for name in sorted(item) if name not in _NOT_IN_KEY]
+        # The columns count too, or a rerun would keep a record with outdated ones.
+        columns = [sorted(row.columns.items())] if row.columns else []
         try:
-            item = self.options | parse_object(line)
-            asked = [(name, item[name]) for name in sorted(item) if name not in _NOT_IN_KEY]
-            text = json.dumps([[self.model_path, *versions, self.tokenizer], asked])
-        except (ValueError, RecursionError):  # A bad line is reported in its turn.
+            text = json.dumps([[self.model_path, *versions, self.tokenizer], asked, *columns])
+        except (ValueError, RecursionError):  # A bad row is reported in its turn.
             return 0
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
 
@@ -76,6 +84,7 @@ class _Work:
 )
 @click.option("--concurrency", type=click.IntRange(1), default=32, help="Requests in flight.")
 @click.option("--overwrite", is_flag=True, help="Discard what the output holds.")
+@with_file_options
 @with_server
 @with_sampling
 @with_parsers
@@ -85,28 +94,24 @@ def batch(
     output: Path,
     concurrency: int,
     overwrite: bool,
+    reading: FileOptions,
     options: dict[str, Any],
 ) -> None:
-    """Answer each line of FILE: a JSON object with "prompt" or "messages", and any options.
+    """Answer each prompt of FILE, which is JSON Lines, a JSON array, CSV, TSV or plain text.
 
-    A line's own options win over those given here. The exit status is 1 if any line failed.
+    A row has "prompt" or "messages", or is in the format of OpenAI's batches, ShareGPT or Alpaca.
+    Its own options win over those given here, and its other columns are copied to the output.
+    The exit status is 1 if any row failed.
     """
     _check_output(file, output)
-    with server.connect() as client:
-        # An empty batch checks the shared options, so that one bad flag does not fail every line.
-        shared = {name: value for name, value in options.items() if name not in _CHAT_ONLY}
-        client.generate_many([], **from_json(shared))
-        info = if_offered(client.model_info)
-    with tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(file, copy)  # The input is read twice, and may be a pipe or be edited.
-        model = (info.model_path, info.weight_version) if info else ("", "")
-        work = _Work(options, *model, server.settings["tokenizer"] or "")
-        keys, total = _fingerprints(copy, work)
-        if not total:
-            raise click.ClickException("the input has no lines")
+    # The input is read twice, and may be edited meanwhile.
+    with open_prompts(file, reading, copied=True) as prompts:
+        work = _work(server, options)
+        keys, total = _fingerprints(prompts, work)
+        prompts.note_unsent("Not sent, but copied to the output")
         with contextlib.closing(BatchOutput(output, keys)) as results:
             kept = results.resume(overwrite=overwrite)
-            due = (each for each in numbered_lines(copy) if not results.is_done(each[0]))
+            due = (row for row in prompts.rows() if not results.is_done(row.number))
             with contextlib.closing(due):
                 failed = asyncio.run(_run(server, due, total - kept, work, results, concurrency))
             results.put_in_order()
@@ -123,43 +128,62 @@ def _check_output(file: IO[bytes], output: Path) -> None:
             raise click.UsageError("--output is the input file")
 
 
-def _fingerprints(file: IO[bytes], work: _Work) -> tuple["array[int]", int]:
-    """Make a key for each line number, and count the lines."""
-    keys, total = array("Q"), 0
-    for number, line in numbered_lines(file):
+def _work(server: ServerOptions, options: dict[str, Any]) -> _Work:
+    with server.connect() as client:
+        # An empty batch checks the shared options, so that one bad flag does not fail every row.
+        shared = {name: value for name, value in options.items() if name not in _CHAT_ONLY}
+        client.generate_many([], **from_json(shared))
+        info = if_offered(client.model_info)
+    model = (info.model_path, info.weight_version) if info else ("", "")
+    return _Work(options, *model, server.settings["tokenizer"] or "")
+
+
+def _fingerprints(prompts: PromptFile, work: _Work) -> tuple["array[int]", int]:
+    """Make a key for each row's number, and count the rows. Raise if none can be read."""
+    keys, total, unreadable, first_fault = array("Q"), 0, 0, ""
+    nulled: dict[str, str] = {}
+    for row in prompts.rows():
         total += 1
-        keys.extend([0] * (number + 1 - len(keys)))
-        keys[number] = work.key(line)
+        keys.extend([0] * (row.number + 1 - len(keys)))
+        keys[row.number] = work.key(row)
+        if row.error:
+            unreadable += 1
+            first_fault = first_fault or str(row.blamed(row.error))
+        for name in work.options.keys() & row.request.keys() - row.stated().keys():
+            nulled.setdefault(name, row.name)
+    if unreadable == total:
+        raise ValueError(first_fault + ". No other can be read either" * (total > 1))
+    for name, where in nulled.items():
+        note(f"A null {name}, as in {where}, sets aside the command's {name}.")
     return keys, total
 
 
 async def _run(
     server: ServerOptions,
-    lines: Iterator[tuple[int, str]],
+    rows: Iterator[Row],
     count: int,
     work: _Work,
     results: BatchOutput,
     concurrency: int,
 ) -> int:
-    """Answer the lines, and return how many failed."""
+    """Answer the rows, and return how many failed."""
     failed = by_other_weights = 0
 
-    async def handle(numbered: tuple[int, str]) -> None:
+    async def handle(row: Row) -> None:
         nonlocal failed, by_other_weights
-        number, line = numbered
-        fields = await _answer(client, line, work.options)
+        fields = await _answer(client, row, work.options)
         made_by = fields["result"]["weight_versions"] if "result" in fields else []
         by_other_weights += bool(work.other_versions(made_by))
-        results.add(number, work.key(line, made_by), fields)
+        results.add(row.number, work.key(row, made_by), fields)
         if "error" in fields:
             failed += 1
             erase = _ERASE_BAR if sys.stderr.isatty() else ""
-            click.echo(f"{erase}line {number}: {one_line(fields['error'])}", err=True)
+            click.echo(f"{erase}{row.name}: {one_line(fields['error'])}", err=True)
         bar.update(1)
 
     async with server.connect_async() as client:
         with click.progressbar(length=count, show_pos=True, file=sys.stderr) as bar:
-            await for_each(lines, handle, min(concurrency, count))
+            await for_each(rows, handle, min(concurrency, count))
     if by_other_weights:
         note(
             f"The weights changed during the run: {by_other_weights} of the results are not from "
@@ -169,17 +193,18 @@ async def _run(
 
 
 async def _answer(
-    client: AsyncSchedulerClient, line: str, options: dict[str, Any]
+    client: AsyncSchedulerClient, row: Row, options: dict[str, Any]
 ) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     try:
-        item = parse_object(line)
+        item = dict(row.request)
         if (name := item.pop("id", None)) is not None:
             if not isinstance(name, str | int):
                 raise TypeError(f"id must be a string or an integer, got {shown(name)}")
             fields["id"] = name
-        if ("prompt" in item) == ("messages" in item):
-            raise ValueError('it must have either "prompt" or "messages"')
+        if row.error:
+            raise row.error
+        fields |= {"columns": row.columns} if row.columns else {}
         if "prompt" in item:
             result = await client.generate(item.pop("prompt"), **from_json(options | item))
         else:

@@ -8,16 +8,20 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import click
 from click.core import ParameterSource
 
 from sglang_scheduler import AsyncSchedulerClient, Delta, SchedulerError
+from sglang_scheduler._input.request import parse_chat, parse_request
 from sglang_scheduler.cli._load import Job, Measured, Timing, measure
 from sglang_scheduler.cli._numbers import finite
+from sglang_scheduler.cli._prompts.file import FileOptions, open_prompts, with_file_options
+from sglang_scheduler.cli._prompts.rows import Row
+from sglang_scheduler.cli._sampling import from_json
 from sglang_scheduler.cli._server_options import ServerOptions, reach, with_server
-from sglang_scheduler.cli._terminal import ABORTED, one_line, print_json, was_aborted
+from sglang_scheduler.cli._terminal import ABORTED, note, one_line, print_json, was_aborted
 
 # These are ordinary tokens in nearly every vocabulary, whose true size SGLang does not report.
 _TOKEN_IDS = range(128, 256)
@@ -49,6 +53,13 @@ class _Request:
     "unless --concurrency is given.",
 )
 @click.option("--prompt-tokens", type=click.IntRange(1), default=128, help="In each prompt.")
+@click.option(
+    "--prompts",
+    "file",
+    type=click.File("rb"),
+    help="Send the prompts of this file, in place of random tokens.",
+)
+@with_file_options
 @click.option("--max-new-tokens", type=click.IntRange(1), default=64, help="In each answer.")
 @click.option("--warmup", type=click.IntRange(0), default=1, help="Untimed requests to send first.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
@@ -59,6 +70,8 @@ def bench(
     concurrency: int,
     request_rate: float | None,
     prompt_tokens: int,
+    file: IO[bytes] | None,
+    reading: FileOptions,
     max_new_tokens: int,
     warmup: int,
     as_json: bool,
@@ -66,6 +79,14 @@ def bench(
     """Measure time to first token, inter-token time and throughput."""
     shared = {"max_new_tokens": max_new_tokens, "ignore_eos": True, "temperature": 0}
     timed = untimed = _random_requests(prompt_tokens, shared)
+    if file:
+        if _is_given("prompt_tokens"):
+            raise click.UsageError("--prompt-tokens cannot be combined with --prompts")
+        given = _file_requests(file, reading, requests, shared)
+        requests = requests if _is_given("requests") else len(given)
+        if requests > len(given):
+            note(f"The {len(given)} prompts are repeated, so the prefix cache may answer them.")
+        timed, untimed = itertools.cycle(given), _warmups(given, untimed, shared)
 
     async def run() -> Measured:
         async with server.connect_async() as client:
@@ -85,6 +106,44 @@ def _random_requests(length: int, shared: dict[str, Any]) -> Iterator[_Request]:
     while True:
         # The prompts are unseeded, so that a second run finds nothing in the prefix cache.
         yield _Request(shared | {"prompt": random.choices(_TOKEN_IDS, k=length)})
+
+
+def _file_requests(
+    file: IO[bytes], reading: FileOptions, most: int, shared: dict[str, Any]
+) -> list[_Request]:
+    with open_prompts(file, reading) as prompts:
+        requests = [_of_row(row, shared) for row in prompts.sound_rows(most)]
+        prompts.note_unsent("Not sent")
+    return requests
+
+
+def _of_row(row: Row, shared: dict[str, Any]) -> _Request:
+    """Check a row now, so that no measurement is spent on a file with a mistake in it."""
+    own = from_json(row.stated())
+    options = shared | own
+    key, parse = ("messages", parse_chat) if "messages" in own else ("prompt", parse_request)
+    try:
+        request = parse(options.pop(key), options, stream=True)
+    except (TypeError, ValueError) as error:
+        raise row.blamed(error) from error
+    if request.n != 1:
+        raise row.blamed(f"bench times one sample a request, but n is {request.n}")
+    # EOS is all that a finished constraint allows.
+    return _Request(shared | {"ignore_eos": not request.is_constrained} | own, row.name)
+
+
+def _warmups(
+    given: list[_Request], random_ones: Iterator[_Request], shared: dict[str, Any]
+) -> Iterator[_Request]:
+    """Load the tokenizer that the file needs, but leave none of its prompts in the cache."""
+    text = "This request only warms up."
+    if any("messages" in each.fields for each in given):
+        return itertools.repeat(
+            _Request(shared | {"messages": [{"role": "user", "content": text}]})
+        )
+    if any(isinstance(each.fields["prompt"], str) for each in given):
+        return itertools.repeat(_Request(shared | {"prompt": text}))
+    return random_ones
 
 
 def arrival_times(rate: float | None) -> Iterator[float]:

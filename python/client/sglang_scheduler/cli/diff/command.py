@@ -10,6 +10,7 @@ import click
 
 from sglang_scheduler import SchedulerClient, SchedulerError, TokenizerError, TokenLogprob
 from sglang_scheduler.cli._numbers import finite
+from sglang_scheduler.cli._prompts.file import FileOptions, with_file_options
 from sglang_scheduler.cli._server_options import (
     REQUEST_ERRORS,
     ServerOptions,
@@ -53,14 +54,13 @@ class _Side:
 
     identity: WorkerIdentity
     client: SchedulerClient
-    max_new_tokens: int
     timeout_s: float
 
-    def generate(self, prompt: list[int]) -> list[TokenLogprob]:
+    def generate(self, prompt: list[int], max_new_tokens: int) -> list[TokenLogprob]:
         with _blaming(f"{self.identity.label} at {self.identity.target}"):
             result = self.client.generate(
                 prompt,
-                max_new_tokens=self.max_new_tokens,
+                max_new_tokens=max_new_tokens,
                 temperature=0,
                 logprobs=True,
                 timeout_s=self.timeout_s,
@@ -87,8 +87,9 @@ class _Side:
     "--prompts",
     "file",
     type=click.File("rb"),
-    help='Send each line of this file: text, or {"prompt": ...} if it is named *.jsonl.',
+    help="Send the prompts of this file: lines of text, JSON Lines, a JSON array, CSV or TSV.",
 )
+@with_file_options
 @click.option("--max-new-tokens", type=click.IntRange(1), default=32, help="In each answer.")
 @click.option(
     "--tolerance",
@@ -117,6 +118,7 @@ def diff(
     other: str,
     texts: tuple[str, ...],
     file: IO[bytes] | None,
+    reading: FileOptions,
     max_new_tokens: int,
     tolerance: float,
     timeout_s: float,
@@ -130,9 +132,9 @@ def diff(
     """
     with _blaming(), contextlib.ExitStack() as stack:
         _check_page(page, file)
-        given = gather(texts, file)
+        given = gather(texts, file, reading)
         a, b = (
-            _Side(*_connect(label, each, stack), max_new_tokens, timeout_s)
+            _Side(*_connect(label, each, stack), timeout_s)
             for label, each in (("A", server), ("B", replace(server, target=other)))
         )
         tokenizer = _tokenizer(a, b)
@@ -141,9 +143,10 @@ def diff(
             for side in (a, b):
                 click.echo(f"{side.identity.label}: {printing.describe(side.identity)}")
         comparisons = []
-        for name, text, ids in prompts:
-            with _blaming(name):
-                comparisons.append(_compare(a, b, name, text, ids, tolerance))
+        for each, (text, ids) in zip(given, prompts, strict=True):
+            with _blaming(each.name):
+                limit = each.max_new_tokens or max_new_tokens
+                comparisons.append(_compare(a, b, each.name, text, ids, limit, tolerance))
             if not as_json:
                 printing.print_comparison(comparisons[-1], tokenizer)
         report = Report(a=a.identity, b=b.identity, tolerance=tolerance, comparisons=comparisons)
@@ -187,21 +190,24 @@ def _tokenizer(a: _Side, b: _Side) -> Tokenizer:
         raise
 
 
-def _encode(given: GivenPrompt, tokenizer: Tokenizer) -> tuple[str, str, list[int]]:
+def _encode(given: GivenPrompt, tokenizer: Tokenizer) -> tuple[str, list[int]]:
     with _blaming(given.name):
         if isinstance(given.prompt, str):
             text, ids = given.prompt, tokenizer._encode_prompt(given.prompt)
-        else:
+        elif isinstance(given.prompt, list):
             text, ids = tokenizer.decode(given.prompt, skip_special_tokens=False), given.prompt
+        else:
+            text = given.prompt.render(tokenizer)
+            ids = tokenizer.encode(text, add_special_tokens=False)
         if not ids:
             raise ValueError("it has no tokens")
-    return given.name, text, ids
+    return text, ids
 
 
 def _compare(
-    a: _Side, b: _Side, name: str, text: str, prompt: list[int], tolerance: float
+    a: _Side, b: _Side, name: str, text: str, prompt: list[int], limit: int, tolerance: float
 ) -> Comparison:
-    own_a, own_b = a.generate(prompt), b.generate(prompt)
+    own_a, own_b = a.generate(prompt, limit), b.generate(prompt, limit)
     ids_a, ids_b = ([each.token_id for each in own] for own in (own_a, own_b))
     at = first_difference(ids_a, ids_b)
     shared = ids_a[:at]

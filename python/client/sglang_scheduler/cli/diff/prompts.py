@@ -1,12 +1,16 @@
 """The prompts that `diff` sends."""
 
-import io
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
-from sglang_scheduler.cli._input import numbered_lines, parse_object
+from sglang_scheduler._checks import integer
+from sglang_scheduler._input.request import CHAT_ONLY, parse_chat
+from sglang_scheduler.cli._prompts.file import FileOptions, open_prompts
+from sglang_scheduler.cli._prompts.rows import Row
+from sglang_scheduler.text._chat import Chat
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# None of these can change which token is the likeliest.
+_WITHOUT_EFFECT = ("top_p", "top_k", "min_p", "seed")
 _LEDGER = "".join(f"Box {n} holds {n * 37 % 101} keys.\n" for n in range(1, 19))
 BUILT_IN = (
     "The",
@@ -28,45 +32,59 @@ class GivenPrompt:
 
     name: str
     """Messages refer to the prompt by this name."""
-    prompt: str | list[int]
+    prompt: str | list[int] | Chat
+    max_new_tokens: int | None = None
 
 
-def gather(texts: tuple[str, ...], file: IO[bytes] | None) -> list[GivenPrompt]:
+def gather(
+    texts: tuple[str, ...], file: IO[bytes] | None, reading: FileOptions
+) -> list[GivenPrompt]:
     if not texts and file is None:
         texts = BUILT_IN
     prompts = [GivenPrompt(f"prompt {number}", text) for number, text in enumerate(texts, start=1)]
-    return prompts + (_read(file) if file else [])
+    return prompts + (_read(file, reading) if file else [])
 
 
-def _read(file: IO[bytes]) -> list[GivenPrompt]:
-    # The file's name decides, since a plain prompt may itself be JSON.
-    is_json = str(getattr(file, "name", "")).lower().endswith(_JSON_SUFFIXES)
-    prompts = []
-    for number, line in list(numbered_lines(io.BytesIO(file.read()))):
-        try:
-            prompts.append(
-                GivenPrompt(f"line {number}", _from_json(line) if is_json else _plain(line))
+def _read(file: IO[bytes], reading: FileOptions) -> list[GivenPrompt]:
+    given = []
+    with open_prompts(file, reading, prefers_text=True) as prompts:
+        for row in prompts.sound_rows():
+            try:
+                given.append(_given(row))
+            except (TypeError, ValueError) as error:
+                raise row.blamed(error) from error
+        prompts.note_unsent("Not sent")
+    return given
+
+
+def _given(row: Row) -> GivenPrompt:
+    fields = row.stated()
+    limit = fields.pop("max_new_tokens", None)
+    limit = None if limit is None else integer(1)("max_new_tokens", limit)
+    prompt = _chat(fields) if "messages" in fields else _text_or_ids(fields.pop("prompt"))
+    for name, value in fields.items():
+        if name not in _WITHOUT_EFFECT and (name, value) not in (("temperature", 0), ("n", 1)):
+            raise ValueError(
+                f"diff sends plain greedy requests, but this has {name!r}. "
+                f"To go on without it, use --ignore-column {name}"
             )
-        except ValueError as error:
-            raise ValueError(f"line {number} of the prompts file: {error}") from error
-    if not prompts:
-        raise ValueError("the prompts file has no lines")
-    return prompts
+    return GivenPrompt(row.name, prompt, limit)
 
 
-def _plain(line: str) -> str:
-    if "\0" in line:  # The file is binary, or is UTF-16 that went unrecognised.
-        raise ValueError("it holds a NUL byte; save the file as UTF-8 text")
-    if any("\udc80" <= each <= "\udcff" for each in line):
-        raise ValueError("it is not UTF-8; save the file as UTF-8")
-    return line
+def _chat(fields: dict[str, Any]) -> Chat:
+    """Remove from the fields whatever the chat template reads."""
+    options = {name: fields.pop(name) for name in CHAT_ONLY if name in fields}
+    request = parse_chat(fields.pop("messages"), options, stream=False)
+    if request.images:
+        raise ValueError("diff sends no images")
+    if request.is_constrained:
+        raise ValueError("diff cannot force a call, as this tool_choice does")
+    assert isinstance(request.prompt, Chat)
+    return request.prompt
 
 
-def _from_json(line: str) -> str | list[int]:
-    item = parse_object(line)
-    if extra := sorted(item.keys() - {"prompt", "id"}):
-        raise ValueError(f'it may have only "prompt" and "id", but has {extra[0]!r:.80}')
-    match item.get("prompt"):
+def _text_or_ids(prompt: object) -> str | list[int]:
+    match prompt:
         case str(text):
             return text
         case list(ids) if all(type(each) is int and 0 <= each < 2**31 for each in ids):
