@@ -169,7 +169,10 @@ def test_requests_keep_their_times_and_runs_follow_each_other():
     [
         (generation(None), "no request to send. Its calls: 1 recorded without timing"),
         (Call("/vllm.Inference/Generate", [b""], started_at=0), "but the worker speaks sglang"),
-        (generation(0, tokens=-5), "1 of 1 requests failed, the first with: INVALID_ARGUMENT"),
+        (
+            generation(0, request={"tokenized": {}}),
+            "1 of 1 requests failed, the first with: INVALID_ARGUMENT",
+        ),
     ],
 )
 def test_bench_says_why_it_has_no_figures(run, path, call, problem):

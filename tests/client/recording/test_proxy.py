@@ -53,6 +53,7 @@ def hang(context):
 def test_everything_passes_both_ways_and_the_metadata_is_not_stored(through, method, status):
     metadata = [("authorization", "Bearer k"), ("tag", "a"), ("tag", "b"), ("t-bin", b"\xff")]
     trailers, seen = [("note", "a"), ("note", "b"), ("blob-bin", b"\xfe")], {}
+    details = "" if status == "OK" else "Δ\n"  # gRPC sends no text with OK.
 
     def handle(requests, context):
         seen.update(metadata=list(context.invocation_metadata()), left_s=context.time_remaining())
@@ -60,10 +61,10 @@ def test_everything_passes_both_ways_and_the_metadata_is_not_stored(through, met
         yield from [*requests, b""]
         context.set_trailing_metadata(trailers)
         context.set_code(grpc.StatusCode[status])
-        context.set_details("Δ\n")
+        context.set_details(details)
 
     route = through(handle)
-    expected = Call(method, [b"\0"], [b"\0", b""], status, "Δ\n", trailers)
+    expected = Call(method, [b"\0"], [b"\0", b""], status, details, trailers)
     assert send(route.channel, method, [b"\0"], metadata=metadata, timeout=1000) == expected
 
     assert [tuple(each) for each in seen["metadata"] if each[0] != "user-agent"] == metadata
@@ -166,7 +167,8 @@ def test_a_hung_call_is_in_the_file_while_it_hangs_and_stays_open_there(
     once_recorded(route.path, lambda calls: calls and calls[0].replies)
     route.stop()
 
-    assert stream.code() is not grpc.StatusCode.OK
+    with pytest.raises(grpc.RpcError):
+        list(stream)
     assert list(map(untimed, file.read(route.path))) == [Call(method, [b"q"], [b"a"], None)]
 
 

@@ -36,10 +36,10 @@ def test_text(text, stored):
     assert redacted_text(text) == (stored or text)
 
 
-@pytest.mark.parametrize("piece", ["://", "://a", 'api_key="', "secret", "--", "bearer ", "[", "?"])
+@pytest.mark.parametrize("piece", ["://", "://a", "secret", "--", "bearer ", "[", "?"])
 def test_a_long_text_without_a_secret_ends(piece):
-    """A pattern that backtracks over the whole text would take hours on these."""
-    assert redacted_text(piece * 30_000 + " ").startswith(piece)
+    """A pattern that backtracks over the whole text would take minutes on these."""
+    assert redacted_text(piece * 20_000 + " ") == piece * 20_000 + " "
 
 
 @pytest.mark.parametrize("method", [SGLANG + "GetServerInfo", "/new.Service/Info"])

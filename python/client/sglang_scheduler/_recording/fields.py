@@ -22,6 +22,8 @@ def delimited_fields(data: bytes) -> list[Field] | None:
     try:
         while at < len(data):
             tag, at = _read_varint(data, at)
+            if tag >> 3 == 0:
+                return None
             if tag & 7 == _VARINT:
                 _, at = _read_varint(data, at)
             elif tag & 7 == _LENGTH_DELIMITED:

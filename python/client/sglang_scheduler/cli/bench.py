@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import IO, Any
 
 import click
@@ -15,6 +16,7 @@ from click.core import ParameterSource
 
 from sglang_scheduler import AsyncSchedulerClient, Delta, SchedulerError
 from sglang_scheduler._input.request import parse_chat, parse_request
+from sglang_scheduler.cli._bench_replay import replay_traffic
 from sglang_scheduler.cli._load import Job, Measured, Timing, measure
 from sglang_scheduler.cli._numbers import finite
 from sglang_scheduler.cli._prompts.file import FileOptions, open_prompts, with_file_options
@@ -62,6 +64,11 @@ class _Request:
 @with_file_options
 @click.option("--max-new-tokens", type=click.IntRange(1), default=64, help="In each answer.")
 @click.option("--warmup", type=click.IntRange(0), default=1, help="Untimed requests to send first.")
+@click.option(
+    "--replay",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Send the requests of this recording at their own times, in place of all of the above.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @with_server
 def bench(
@@ -74,9 +81,14 @@ def bench(
     reading: FileOptions,
     max_new_tokens: int,
     warmup: int,
+    replay: Path | None,
     as_json: bool,
 ) -> None:
     """Measure time to first token, inter-token time and throughput."""
+    if replay:
+        _refuse_options_before("replay")
+        _report(asyncio.run(replay_traffic(server, replay)), as_json)
+        return
     shared = {"max_new_tokens": max_new_tokens, "ignore_eos": True, "temperature": 0}
     timed = untimed = _random_requests(prompt_tokens, shared)
     if file:
@@ -100,6 +112,12 @@ def bench(
 
 def _is_given(option: str) -> bool:
     return click.get_current_context().get_parameter_source(option) != ParameterSource.DEFAULT
+
+
+def _refuse_options_before(name: str) -> None:
+    for option in itertools.takewhile(lambda each: each.name != name, bench.params):
+        if _is_given(option.name or ""):
+            raise click.UsageError(f"{option.opts[0]} cannot be combined with --{name}")
 
 
 def _random_requests(length: int, shared: dict[str, Any]) -> Iterator[_Request]:
@@ -189,9 +207,9 @@ def _report(measured: Measured, as_json: bool) -> None:
         figures = summarize(timings, measured.elapsed_s) | {"failed": len(errors)}
         (print_json if as_json else _print_table)(figures)
     if errors:
+        count = len(errors) + len(timings) + measured.untimed
         raise click.ClickException(
-            f"{len(errors)} of {len(errors) + len(timings)} requests failed, the first with: "
-            f"{one_line(errors[0])}"
+            f"{len(errors)} of {count} requests failed, the first with: {one_line(errors[0])}"
         )
 
 
