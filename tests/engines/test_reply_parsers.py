@@ -7,8 +7,19 @@ import pytest
 from engines.install import install
 from engines.launch import program
 from engines.processes import run
+from sglang_scheduler.text._replies.choice import Choice
+from sglang_scheduler.text._replies.table import entries
+from sglang_scheduler.text._replies.writing import Reply, Setting, Writer
 from tests.support.paths import DOCS, ROOT
-from tests.support.reply_families import ENTRIES, TOOLS, WELL_FORMED, entry_of, outcome
+from tests.support.reply_families import (
+    ENTRIES,
+    TOOLS,
+    WELL_FORMED,
+    entry_of,
+    outcome,
+    outcome_of_rule,
+    scripted_replies,
+)
 
 pytestmark = pytest.mark.services("sglang-1.0.1")
 
@@ -42,6 +53,14 @@ def under_each_name(name, case):
             yield from (case | {kind: other} for other in names if other != case[kind])
 
 
+def read_by_sglang(service, cases, folder):
+    asked, answered = folder / "asked.json", folder / "answered.json"
+    asked.write_text(json.dumps({"tools": TOOLS, "cases": cases}))
+    python, script = program(install(service.release), "python"), "tests/support/sglang_parsers.py"
+    run(python, "-I", ROOT / script, asked, answered, log=folder / "log")
+    return json.loads(answered.read_text())
+
+
 def test_sglang_agrees_and_each_of_its_names_is_ours_or_listed_as_left_out(service, tmp_path):
     cases = [
         case
@@ -49,11 +68,7 @@ def test_sglang_agrees_and_each_of_its_names_is_ours_or_listed_as_left_out(servi
         for case in under_each_name(*golden)
         if ("tool_parser", case.get("tool_parser")) not in {*OURS_ALONE, NEEDS_TOKEN_IDS}
     ]
-    asked, answered = tmp_path / "asked.json", tmp_path / "answered.json"
-    asked.write_text(json.dumps({"tools": TOOLS, "cases": cases}))
-    python, script = program(install(service.release), "python"), "tests/support/sglang_parsers.py"
-    run(python, "-I", ROOT / script, asked, answered, log=tmp_path / "log")
-    answer = json.loads(answered.read_text())
+    answer = read_by_sglang(service, cases, tmp_path)
 
     pairs = zip(cases, answer["outcomes"], strict=True)
     assert {case["name"] for case, got in pairs if outcome(case) != outcome(got)} == {*DIFFERENCES}
@@ -63,3 +78,29 @@ def test_sglang_agrees_and_each_of_its_names_is_ours_or_listed_as_left_out(servi
     assert ours - theirs == OURS_ALONE
     page = (DOCS / "reference" / "reply-formats.md").read_text("utf-8")
     assert [name for name in theirs - ours if '`{}="{}"`'.format(*name) not in page] == []
+
+
+def scripted_cases():
+    for entry in entries()[:-1]:
+        writer = Writer(choice := Choice(entry, entry, (), True), choice, entry.forced)
+        for names, rule in scripted_replies(ENTRIES[entry.name]):
+            if ("tool_parser", names["tool_parser"]) not in {*OURS_ALONE, NEEDS_TOKEN_IDS}:
+                reply = Reply(
+                    rule.get("reasoning"), rule.get("text", ""), rule.get("tool_calls", ())
+                )
+                stop = writer.calls_stop if reply.calls else None
+                case = {"name": f"{entry.name}: {', '.join(rule)}", **names}
+                if reply.reasoning is None:  # Some of its parsers assume a thought.
+                    del case["reasoning_parser"]
+                yield case | {"reply": writer.write(reply, Setting()) + (stop or "")}, rule
+
+
+def test_sglang_reads_what_rules_write(service, tmp_path):
+    cases, rules = zip(*scripted_cases(), strict=True)
+    found = zip(cases, rules, read_by_sglang(service, cases, tmp_path)["outcomes"], strict=True)
+    differing = {
+        c["name"]: (c["reply"], got)
+        for c, rule, got in found
+        if outcome(got) != outcome_of_rule(rule)
+    }
+    assert differing.keys() == set(), "\n".join(map(str, differing.items()))

@@ -36,7 +36,10 @@ def one(**strategies):
 
 RULE = st.tuples(
     one(prompt_contains=WORD, prompt_ids_prefix=TOKENS, nth=st.integers(1, 2), times=st.just(1)),
-    one(text=WORD | st.lists(WORD, min_size=1), tokens=TOKENS | st.lists(TOKENS, min_size=1)),
+    maybe(prompt_regex=st.just(r"\w|^$"), probability=st.floats(0.5, 1)),
+    one(text=WORD | st.lists(WORD, min_size=1), tokens=TOKENS | st.lists(TOKENS, min_size=1))
+    | maybe(reasoning=st.just("Hm."), tool_calls=st.just([{"name": "f"}])),
+    maybe(logprobs=st.lists(st.floats(-99, 0), min_size=1), load=st.just({"running": 9})),
     maybe(chunks=st.lists(FEW, max_size=5), interleave=st.lists(FEW, max_size=6)),
     one(repeat_index=FEW, unknown_index=FEW, stall_after_tokens=FEW, chunk_delay_s=st.just(1e-4)),
     one(cut_after_tokens=FEW, drop_after_tokens=FEW, error=st.just(503))

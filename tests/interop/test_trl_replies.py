@@ -10,6 +10,7 @@ from sglang_scheduler._input.request import parse_chat
 from sglang_scheduler._output.demux import Demux
 from sglang_scheduler._output.update import Finish, Update
 from sglang_scheduler.text import Tokenizer
+from sglang_scheduler.text._replies.writing import Reply
 from tests.support.template_turns import (
     EXCEPTIONS,
     MESSAGES,
@@ -99,3 +100,28 @@ def test_an_exception_is_needed_and_its_call_stays_in_the_text(template, tmp_pat
     completion = read(tokenizer, turn, next(ways_to_send(tokenizer, turn)))
     assert not completion.tool_calls
     assert turn.calls[0]["arguments"]["body"] in completion.text
+
+
+def check_rules(template, folder):
+    tokenizer = tokenizer_of(template, folder)
+    for turn in turns(template).values():
+        writer = chat_request(MESSAGES, turn, TOOLS if turn.calls else None).prompt.writer(
+            tokenizer
+        )
+        reply = Reply(turn.reasoning or None, turn.text, turn.calls)
+        writer.check(reply)
+        text = writer.write(reply, writer.setting_after(turn.prompt[-256:]))
+        completion = read(tokenizer, turn, [tokenizer.encode(text, add_special_tokens=False)])
+        assert (completion.reasoning or "", completion.text.strip()) == (turn.reasoning, turn.text)
+        assert calls_of(completion) == typed(turn.calls)
+
+
+@pytest.mark.slow
+def test_what_a_rule_writes_for_each_template_is_read_back(tmp_path):
+    failures = {}
+    for template in templates():
+        try:
+            check_rules(template, tmp_path / template)
+        except (AssertionError, ValueError) as error:
+            failures[template] = str(error)
+    assert not failures, "\n".join(map("{0[0]}: {0[1]}".format, failures.items()))

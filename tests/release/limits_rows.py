@@ -233,6 +233,14 @@ ROWS = {
         SCRIPT + "a_script_may_have_the_most_rules",
         SCRIPT + "a_script_file_has_the_same_limits",
     ),
+    "A rule's `prompt_regex`": (
+        ["sglang_scheduler.script:_PATTERN_BYTES", "PATTERN_MEMORY_BYTES", "PATTERN_INSTRUCTIONS"],
+        SCRIPT + "patterns_are_bounded_in_length_alone_and_together",
+    ),
+    "Nesting of a rule's": (
+        ["sglang_scheduler.script:_ARGUMENTS_DEPTH"],
+        SCRIPT + "a_calls_arguments_may_be_nested_to_the_limit",
+    ),
     "The journal": (
         ["JOURNAL_BYTES", "JOURNAL_CALLS"],
         SCRIPT + "the_journal_drops_its_oldest_call_past_its_bytes",

@@ -53,6 +53,17 @@ async def bare_worker(model="sim", transport=None, has_in_band_errors=True, **fl
         await worker.drain(0)
 
 
+@contextlib.asynccontextmanager
+async def scripted(*rules, **flags):
+    async with bare_worker(enable_admin=True, **flags) as worker:
+        await worker.scripting.set_rules(rules)
+        yield worker
+
+
+async def journal(worker, ended=0, stalled=0):
+    return await worker.scripting.read_journal(arrived=0, ended=ended, stalled=stalled)
+
+
 def call_info(operation, request_id, prompt):
     given = Prompt(text=prompt) if isinstance(prompt, str) else Prompt(prompt)
     data = json.dumps(given).encode()

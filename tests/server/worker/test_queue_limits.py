@@ -34,8 +34,8 @@ def test_a_stream_is_parked_once_its_samples_together_have_too_much_unread(serve
     below.cancel()
     admin.journal.wait_for(1)
     above = stub.Generate(request([7], n=n, max_new_tokens=tokens + 8, **STREAM))
-    eventually(lambda: engine.load.parked == n)
-    assert engine.load.generated_tokens > 2 * limits.UNREAD_TOKENS
+    eventually(lambda: engine.load.generated_tokens > 2 * n * tokens and engine.load.claimed == n)
+    assert engine.load.generated_tokens < n * (2 * tokens + 8)
     admin.release_stalls()
     assert [len(end.output_ids) for end in completes(above)] == [tokens + 8] * n
 
@@ -43,6 +43,7 @@ def test_a_stream_is_parked_once_its_samples_together_have_too_much_unread(serve
 def test_the_queue_counts_a_request_once_whether_it_is_parked_or_waits(served, monkeypatch):
     engine, stub, admin = served
     monkeypatch.setattr(limits, "UNREAD_TOKENS", 8)
+    admin.script(Rule(prompt_ids_prefix=[7], chunk_delay_s=3600))  # A stall would keep its place.
     admin.set_state(max_queued_requests=3, max_running_requests=1)
     calls = []
     for name in "ab":

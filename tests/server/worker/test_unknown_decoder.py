@@ -42,7 +42,7 @@ def test_an_option_that_needs_text_is_refused_by_name(served, name, value):
     assert message.partition(": ")[0].endswith(name) and "BPEDecoder" in message
 
 
-@pytest.mark.parametrize("name", ["prompt", "prompt_prefix", "prompt_contains"])
+@pytest.mark.parametrize("name", ["prompt", "prompt_prefix", "prompt_contains", "prompt_regex"])
 def test_a_rule_on_the_prompts_text_is_refused_by_name(served, name):
     with pytest.raises(ServerError, match=f"{name} needs the prompt as text.*BPEDecoder"):
         served[1].script(Rule(delay_s=1, **{name: "a"}))

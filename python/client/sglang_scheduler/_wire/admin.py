@@ -13,7 +13,7 @@ from sglang_scheduler._wire.rpc import Rpc, unary
 from sglang_scheduler.errors import ProtocolError, ServerError, UnsupportedError
 from sglang_scheduler.journal import Call, CallState, Outcome
 from sglang_scheduler.proto.admin import admin_pb2 as pb
-from sglang_scheduler.script import Rule
+from sglang_scheduler.script import Rule, by_sample
 
 _T = TypeVar("_T")
 _M = TypeVar("_M", bound=Message)
@@ -61,12 +61,14 @@ def _rule(rule: Rule) -> pb.Rule:
         raise TypeError(f"script takes each Rule as an argument of its own, got {shown(rule)}")
     values = dataclasses.asdict(rule)
     text, tokens = values.pop("text"), values.pop("tokens")
-    outputs = []
+    outputs = [pb.Output(tokens=pb.TokenIds(ids=ids)) for ids in by_sample(tokens)]
     if text is not None:
         outputs = [pb.Output(text=each) for each in ([text] if isinstance(text, str) else text)]
-    elif tokens is not None:
-        samples = [tokens] if isinstance(tokens[0], int) else tokens
-        outputs = [pb.Output(tokens=pb.TokenIds(ids=ids)) for ids in samples]
+    values["logprobs"] = [pb.Logprobs(values=each) for each in by_sample(rule.logprobs)]
+    values["tool_calls"] = [
+        pb.ToolCall(name=call["name"], arguments_json=json.dumps(call["arguments"]))
+        for call in rule.tool_calls or ()
+    ]
     return pb.Rule(outputs=outputs, **values)
 
 

@@ -13,6 +13,7 @@ from sglang_scheduler.text._forcing.constraint import Thinking, structural_tag, 
 from sglang_scheduler.text._replies.choice import Choice, Reading, choose, spelling
 from sglang_scheduler.text._replies.probe import Render
 from sglang_scheduler.text._replies.table import default_entry
+from sglang_scheduler.text._replies.writing import Writer, writer_for
 from sglang_scheduler.text._tokenizer import Tokenizer
 from sglang_scheduler.text._tools import Tools
 from sglang_scheduler.text._turns import with_reasoning
@@ -83,6 +84,10 @@ class Chat:
         assert self.tools is not None
         written = spelling(tokenizer, *self._probing(tokenizer), self.choice(tokenizer))
         return text_or_calls(self.tools, written)
+
+    def writer(self, tokenizer: Tokenizer) -> Writer:
+        """Return what writes replies as the model would."""
+        return writer_for(tokenizer, *self._probing(tokenizer), self.choice(tokenizer))
 
     def _probing(self, tokenizer: Tokenizer) -> tuple[Render, str]:
         """Return a function that renders a probe, and the template that it uses."""

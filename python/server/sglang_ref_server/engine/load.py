@@ -39,6 +39,7 @@ class Load:
     cached_pages: int
     running: int
     waiting: int
+    claimed: int  # This many of the running and waiting are claims, with nothing to compute.
     retracted: int  # These samples wait again after they lost their pages.
     parked: int  # These samples wait for a slow reader to catch up.
     waiting_tokens: int
@@ -70,7 +71,7 @@ class SampledLoad:
 
     def observe(self, load: Load) -> None:
         before, self._latest = self._latest, load
-        if not load.running or load.suspensions:
+        if load.running <= load.claimed or load.suspensions:
             self.load = load
         elif load.prompt_tokens != before.prompt_tokens:  # A prompt is not yet running then.
             self.load = replace(load, running=min(before.running, load.running))

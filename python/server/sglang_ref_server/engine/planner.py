@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from .cache.pages import PageTable
 from .cache.recurrent import pages_for
+from .claims import Claims
 from .corpus import Corpus
 from .job import Job, Sample
 from .load import Limits
@@ -36,6 +37,7 @@ class Planner:
         self._active: list[Sample] = []
         self._reach = 0  # The last step can have ended only this many of the first active samples.
         self.parked = ParkedJobs()
+        self.claims = Claims()
         self.step = Step(self.kv, capacity)  # This step is being planned or computed.
         # These samples shared a step that failed, each with a span that ended at this position.
         self._suspects: deque[tuple[Sample, int]] = deque()
@@ -48,11 +50,17 @@ class Planner:
         return self._active
 
     @property
+    def open_places(self) -> int:
+        """A waiting sample may start in this many of the first places."""
+        return max(self.limits.max_running - self.claims.places, 0) if self.admits else 0
+
+    @property
     def queue_is_full(self) -> bool:
         # A burst that is about to run is not a queue.
         free = 0 if self._short_of_pages else max(self.limits.max_running - len(self._active), 0)
         unstarted = len(self.waiting) - self.waiting.retracted  # Each stands for a whole request.
-        return unstarted + len(self.parked) >= self.limits.max_queued + free
+        parked = len(self.parked) - self.claims.parked_jobs
+        return unstarted + parked + self.claims.places >= self.limits.max_queued + free
 
     def add(self, sample: Sample) -> None:
         cached = self.kv.cached_length(sample.page_key, sample.reusable_tokens)
@@ -103,9 +111,10 @@ class Planner:
     def park(self, job: Job) -> None:
         self._withdraw(job)
         self.parked.add(job)
+        self.claims.keep(job.request.claim, parked_samples=len(job.samples))
 
     def unpark(self, job: Job) -> None:
-        if not self.parked.remove(job):
+        if not self._leave_parking(job):
             return
         for sample in job.samples.values():
             if sample.table.page_ids:
@@ -143,9 +152,9 @@ class Planner:
         self._short_of_pages = False
         budget = PrefillBudget(self.limits.prefill_tokens_per_step, self._short_prompts_wait)
         step.pages_under_way.clear()
-        admitting = self.admits and bool(self.waiting)
+        admitting, open_places = bool(self.waiting), self.open_places
         for place in range(self.limits.max_running):
-            if admitting and budget.left and self._is_next(place):
+            if admitting and place < open_places and budget.left and self._is_next(place):
                 admitting = self._admit(place)
             if place == len(active):
                 break
@@ -179,9 +188,13 @@ class Planner:
 
     def _withdraw(self, job: Job) -> None:
         """Take the job's samples from wherever they are. The active ones are searched last."""
-        if not self.parked.remove(job) and self.waiting.remove_job(job) < len(job.samples):
+        if not self._leave_parking(job) and self.waiting.remove_job(job) < len(job.samples):
             self._active = [sample for sample in self._active if sample.job is not job]
         self._short_of_pages = False
+
+    def _leave_parking(self, job: Job) -> bool:
+        self.claims.free(job.request.claim)
+        return self.parked.remove(job)
 
     def _cached_table(self, sample: Sample) -> PageTable:
         table = PageTable()

@@ -103,6 +103,14 @@ class PromptKv:
     start: int = 0  # The data begins at this position.
 
 
+@dataclass(slots=True, eq=False)
+class Claim:
+    """A call's right to running places while nothing is computed for it."""
+
+    places: int
+    has_ended: bool = False  # Only the engine's thread reads and sets this.
+
+
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Request:
     """One prompt and its n samples. Requests compare by identity, since callers reuse ids."""
@@ -142,6 +150,9 @@ class Request:
     # to run that token for its logits anyway.
     exports_kv: bool = False
     imported_kv: PromptKv | None = None
+    # If this claim has places, the request takes them over. Otherwise the claim gets the request's
+    # places when that has finished, and while it is parked.
+    claim: Claim | None = None
 
     @property
     def reusable_prompt(self) -> int:

@@ -11,7 +11,7 @@ from .events import CacheChange, Cause, Event, Failure, Fault, Finish, Update
 from .job import Job
 from .load import Limits, Load, Suspension
 from .planner import Planner
-from .request import Request
+from .request import Claim, Request
 from .runner import Capacity, Outcome, StepPlan
 
 _log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Scheduler:
     @property
     def can_step(self) -> bool:
         planner = self._planner
-        has_work = planner.active or (planner.admits and planner.waiting)
+        has_work = planner.active or (planner.waiting and planner.open_places)
         return bool(has_work) and not self._suspensions
 
     @property
@@ -87,9 +87,10 @@ class Scheduler:
         self.kv.begin_epoch()
 
     def add(self, request: Request) -> None:
-        if self._planner.queue_is_full:
-            message = f"the queue is full: at most {self.limits.max_queued} requests may wait"
-            self._events.append(Failure(request, Cause.QUEUE_FULL, message))
+        if request.claim is not None and request.claim in self._planner.claims:
+            self.end_claim(request.claim)
+        elif fault := self._queue_fault():
+            self._events.append(Failure(request, *fault))
             return
         try:
             job = Job(request, self.limits.max_length, self._tokenizer)
@@ -101,6 +102,15 @@ class Scheduler:
             self._jobs[request] = job
             if request.reports_arrival:
                 self._events.append(Update(request, 0, None))
+
+    def add_claim(self, claim: Claim) -> Fault | None:
+        """Give a claim places ahead of its request, unless the request would be refused."""
+        if (fault := self._queue_fault()) is None:
+            self._planner.claims.keep(claim)
+        return fault
+
+    def end_claim(self, claim: Claim) -> None:
+        self._planner.claims.end(claim)
 
     def abort(self, request: Request) -> bool:
         job = self._jobs.get(request)
@@ -131,6 +141,7 @@ class Scheduler:
 
     def reset(self) -> None:
         self.abort_all()
+        self._planner.claims.end_all()
         self.flush_cache()
 
     def flush_cache(self) -> bool:
@@ -153,8 +164,9 @@ class Scheduler:
 
     def load(self) -> Load:
         planner, applier = self._planner, self._applier
-        running = min(len(planner.active), self.limits.max_running)
-        parked = planner.parked.sample_count
+        placed = len(planner.active) + planner.claims.places
+        running = min(placed, self.limits.max_running)
+        parked = planner.parked.sample_count - planner.claims.parked_samples
         return Load(
             limits=self.limits,
             suspensions=self._suspensions,
@@ -163,7 +175,8 @@ class Scheduler:
             weights_digest=self._digest,
             cached_pages=len(self.kv.tree),
             running=running,
-            waiting=len(planner.waiting) + len(planner.active) - running + parked,
+            waiting=len(planner.waiting) + placed - running + parked,
+            claimed=planner.claims.places,
             parked=parked,
             retracted=planner.waiting.retracted,
             waiting_tokens=planner.waiting.uncached_tokens,
@@ -209,6 +222,13 @@ class Scheduler:
             del sample.job.samples[sample.index]
             if not sample.job.samples:
                 del self._jobs[sample.job.request]
+                self._planner.claims.keep(sample.job.request.claim)
+
+    def _queue_fault(self) -> Fault | None:
+        if not self._planner.queue_is_full:
+            return None
+        most = self.limits.max_queued
+        return Fault(Cause.QUEUE_FULL, f"the queue is full: at most {most} requests may wait")
 
     def _fail(self, job: Job, fault: Fault) -> None:
         self._events.append(Failure(job.request, *fault))

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 
 from ..backend import InputError, NoMemoryError, PeerError
-from ..engine.events import Cause, Failure
+from ..engine.events import Cause, Failure, Fault
 from ..memory import is_shortage
 
 _log = logging.getLogger(__name__)
@@ -124,6 +124,6 @@ def _no_room(error: Exception) -> CallError:
     return CallError(ErrorKind.EXHAUSTED, f"there is no room: {reason}")
 
 
-def error_of(failure: Failure) -> CallError:
+def error_of(failure: Failure | Fault) -> CallError:
     error_type = NoValidToken if failure.cause is Cause.NO_VALID_TOKEN else CallError
     return error_type(_KINDS[failure.cause], failure.message)

@@ -74,6 +74,7 @@ class Executors:
         self.vision = Pool(1, "vision")  # torch spreads each tile over the cores.
         self._short_text, self._long_text = Pool(2, "tokenize"), Pool(1, "long text")
         self.scripts = Pool(2, "script")
+        self.patterns = Pool(1, "pattern")
         self.journal = Pool(2, "journal")
         self.archives = Pool(1, "archive")
         self.corpora = Pool(1, "corpus")

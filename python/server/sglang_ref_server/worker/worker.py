@@ -68,7 +68,7 @@ class Worker:
         self.engine = engine = EngineClient(core, self._calls, self._drain)
         self._aborts = Aborts(self._calls, engine)
         self.cache_feed = engine.cache_feed
-        self.scripting = Interceptor(deployment, self._calls, has_in_band_errors)
+        self.scripting = Interceptor(deployment, self._calls, engine, has_in_band_errors)
         staging = Staging(engine)
         self.weights = WeightUpdater(engine, deployment, staging)
         self.disk = disk = DiskTier(engine, deployment, self.weights)
@@ -160,15 +160,15 @@ class Worker:
 
     def load(self) -> LoadReport:
         """Report the load without waiting for the engine. Any thread may call this."""
-        return self._report(self.engine.load)
+        return self._scripted_report(self.engine.load)
 
     def sample_load(self, interval_steps: int) -> Callable[[], LoadReport]:
         """Start to note the load now and then, and return a function that reports the last note."""
         sampled = self.engine.core.sampled_load = SampledLoad(self.engine.load, interval_steps)
-        return lambda: self._report(sampled.load)
+        return lambda: self._scripted_report(sampled.load)
 
     async def settled_load(self) -> LoadReport:
-        """Report the load between two steps, after all earlier commands have taken effect."""
+        """Report the true load between two steps, after all earlier commands have taken effect."""
         return self._report(await self.engine.call(Scheduler.load))
 
     async def reset(self) -> None:
@@ -221,7 +221,8 @@ class Worker:
         stream_format: StreamFormat,
         takes_streaks: bool = False,
     ) -> AsyncGenerator[Reply, None]:
-        with self.scripting.intercept(context, info) as interception:
+        rule = await self.scripting.rule_for(context, info)
+        with self.scripting.intercept(context, info, rule) as interception:
             await self.scripting.announce_health()
             pending = prepare(params := translate())
             framer = self._framer(stream_format, params.output_text)
@@ -245,6 +246,10 @@ class Worker:
         assert tokenizer is not None, "a request for text is refused without a tokenizer"
         return Framer(stream_format, partial(Transcript, tokenizer, text_format))
 
+    def _scripted_report(self, load: Load) -> LoadReport:
+        report, figures = self._report(load), self.scripting.script.load
+        return report.showing(figures) if figures else report
+
     def _report(self, load: Load) -> LoadReport:
         return LoadReport(
             engine=load,
@@ -252,5 +257,6 @@ class Worker:
             tokens_per_s=self.engine.core.tokens_per_s,
             open_requests=self.engine.open_requests,
             preparing=self.engine.preparing_requests,
-            delayed=self.scripting.delayed_calls(),
+            delayed=self.scripting.idle_calls(with_places=False),
+            stalled=self.scripting.idle_calls(with_places=True),
         )

@@ -1,7 +1,6 @@
 """Scripted calls and the journal, on a worker with no protocol."""
 
 import asyncio
-import contextlib
 
 import pytest
 
@@ -11,30 +10,20 @@ from sglang_scheduler.script import Rule
 from tests.support.workers import (
     PROMPT,
     Context,
-    bare_worker,
     call_info,
     chunks,
     failure,
     generate,
     in_event_loop,
+    journal,
     outcomes,
     read,
+    scripted,
     start,
     until,
 )
 
 TOKENS = [10, 11, 12, 13]
-
-
-@contextlib.asynccontextmanager
-async def scripted(*rules, **flags):
-    async with bare_worker(enable_admin=True, **flags) as worker:
-        await worker.scripting.set_rules(rules)
-        yield worker
-
-
-async def journal(worker, ended=0, stalled=0):
-    return await worker.scripting.read_journal(arrived=0, ended=ended, stalled=stalled)
 
 
 @in_event_loop

@@ -16,6 +16,7 @@ SCRIPT = """{
   ]
 }
 """
+CALL = '"tool_calls": [{"name": "f", "arguments": %s}]'
 
 
 def read(path, data):
@@ -42,6 +43,20 @@ def test_it_reads_however_it_was_saved(tmp_path, encoding, newline):
         ('"Δ"', '"a", "tokens": [1]', "line 7: text and tokens exclude each other"),
         ('"times": 1', '"times": true', "line 4: times must be a whole number"),
         ('"times": 1', '"delay_s": NaN', "line 4: delay_s must be from 0"),
+        ('"times": 1', '"seed": 1', "line 4: seed needs probability"),
+        ('"times": 1', '"probability": 30', "line 4: probability must be from 0 to 1, got 30"),
+        ('"times": 1', '"load": {}', "line 4: load must have one or more of running"),
+        ('"times": 1', '"load": {"queued": 1}', "line 4: load may have only running, .*'queued'"),
+        ('"times": 1', '"load": {"running": 0.5}', "line 4: load running must be a whole number"),
+        ('"times": 1', '"logprobs": [[-1], [0.5]]', "line 4: logprobs must be from -10000 to 0"),
+        ('"times": 1', '"embedding": [1e39]', "line 4: embedding must be from"),
+        ('"Δ"', '"a", "embedding": [1]', "line 7: text and embedding exclude each other"),
+        ('"times": 1', '"tool_calls": {"name": "f"}', "line 4: tool_calls must be a list"),
+        ('"times": 1', '"tool_calls": [{"name": "a b"}]', "line 4: tool_calls name must have"),
+        ('"times": 1', '"tool_calls": [{"args": {}}]', "line 4: tool_calls entry may have only"),
+        ('"times": 1', CALL % '"{"', "line 4: tool_calls arguments are not JSON"),
+        ('"times": 1', CALL % "[]", "line 4: tool_calls arguments must be an object"),
+        ('"times": 1', CALL % '{"a": NaN}', "line 4: tool_calls arguments must hold only finite"),
         ('"Δ"}', '"Δ"},', "line [78]: this is not JSON"),
         ("[\n", "[7,\n", "line 3: rules must be a list of objects"),
         (SCRIPT, "[]", "line 1: it must be an object"),

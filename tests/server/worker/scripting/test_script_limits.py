@@ -7,6 +7,7 @@ import pytest
 
 from sglang_ref_server.config import StartupError
 from sglang_ref_server.worker import limits
+from sglang_ref_server.worker.scripting.patterns import Pattern
 from sglang_scheduler.proto.admin import admin_pb2 as pb
 from sglang_scheduler.proto.admin import admin_pb2_grpc
 from tests.support.servers import serve
@@ -80,6 +81,32 @@ def test_a_script_file_has_the_same_limits(tmp_path):
         start(limits.RULES + 1, 0)
     with pytest.raises(StartupError, match="larger than 16 MiB"):
         start(1, limits.SCRIPT_BYTES + 1)
+
+
+def test_patterns_are_bounded_in_length_alone_and_together(admin, monkeypatch):
+    def script(*patterns):
+        admin.SetScript(pb.SetScriptRequest(rules=[{"prompt_regex": each} for each in patterns]))
+
+    script("é" * 2048)
+    with pytest.raises(grpc.RpcError, match="prompt_regex may have at most 4096 bytes, got 4097"):
+        script("é" * 2048 + "a")
+    script(r"\pL{50}")
+    with pytest.raises(grpc.RpcError, match="prompt_regex is refused by RE2: pattern too large"):
+        script(r"\pL{500}")
+    monkeypatch.setattr(limits, "PATTERN_INSTRUCTIONS", 2 * Pattern("abc").instructions)
+    script("abc", "xyz")
+    with pytest.raises(grpc.RpcError, match=r"rules\[1\]: prompt_regex takes the script's"):
+        script("abc", "wxyz")
+
+
+def test_a_calls_arguments_may_be_nested_to_the_limit(admin):
+    def script(depth):
+        call = {"name": "f", "arguments_json": '{"a": ' * depth + "1" + "}" * depth}
+        admin.SetScript(pb.SetScriptRequest(rules=[{"tool_calls": [call]}]))
+
+    script(64)
+    with pytest.raises(grpc.RpcError, match="tool_calls arguments may be nested at most 64 deep"):
+        script(65)
 
 
 def test_the_journal_keeps_a_message_whole_up_to_the_limit(admin, send):

@@ -25,6 +25,7 @@ class Entry:
         self.name: str = row["name"]
         self.template: Any = row["response_template"]
         self.forced: Any = row.get("forced", {})
+        self.written: Any = row.get("written", {})
         self.parsers: dict[str, list[str]] = {k: row.get(key, []) for k, key in _NAMES.items()}
 
     @functools.cached_property

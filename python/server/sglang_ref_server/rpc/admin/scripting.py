@@ -36,9 +36,16 @@ class ScriptingRpcs:
 
 
 def _rule(message: pb.Rule) -> Rule:
-    given: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
+    given = _set_fields(message)
     for name in ("prompt_ids_prefix", "chunks", "interleave"):
         given[name] = list(given.get(name, ()))
+    given["embedding"] = list(message.embedding) or None
+    given["logprobs"] = [list(each.values) for each in message.logprobs] or None
+    given["tool_calls"] = [
+        {"name": call.name, "arguments": call.arguments_json} for call in message.tool_calls
+    ]
+    if "load" in given:
+        given["load"] = _set_fields(message.load)
     kinds = {output.WhichOneof("content") for output in given.pop("outputs", ())}
     if kinds == {"text"}:
         given["text"] = [output.text for output in message.outputs]
@@ -47,3 +54,7 @@ def _rule(message: pb.Rule) -> Rule:
     elif kinds:
         raise ValueError("outputs must all have text, or all have tokens")
     return Rule(**given)
+
+
+def _set_fields(message: pb.Rule | pb.ReportedLoad) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}

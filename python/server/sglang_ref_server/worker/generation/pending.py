@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ...engine.events import Started, Update
 from ...engine.request import Request
 from ..calls import OpenCall
-from .params import Decode, Prefill
+from .params import Decode, Grammar, Prefill
 
 Step = Callable[[Request], Awaitable[Request]]
 Updates = AsyncGenerator[Update, None]
@@ -23,6 +23,7 @@ class PendingRequest:
     is_seeded: bool = False  # The caller chose the seed.
     outlives_caller: bool = False  # Once its output has begun, only an abort ends it early.
     transfer: Prefill | Decode | None = None
+    grammar: Grammar | None = None  # A step compiles this into the request's constraint.
     on_started: Callable[[Started], None] | None = None
     watch: Callable[[OpenCall, Updates], Updates] | None = None  # The call's updates pass it.
 

@@ -45,6 +45,7 @@ class RequestBuilder:
             log_timings=params.log_timings,
             is_seeded=params.seed is not None,
             transfer=params.transfer,
+            grammar=params.grammar,
             outlives_caller=params.stream and params.n >= params.semantics.outliving_samples,
         )
         for name in ("stop", "require_reasoning", "output_text"):

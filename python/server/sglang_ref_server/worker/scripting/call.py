@@ -8,9 +8,11 @@ from dataclasses import replace
 
 from ...engine.events import Finish, Update
 from ...engine.request import Request
+from ..engine_client import EngineClient
 from ..errors import CallError, ErrorKind, ScriptedError, ScriptedStatus
 from ..generation.pending import PendingRequest, Run
 from ..timeouts import Timer
+from .places import Places
 from .rechunk import Chunker, Interleaver, split
 from .rules import ActiveRule
 
@@ -36,10 +38,12 @@ class ScriptedCall:
     def __init__(
         self,
         active: ActiveRule,
+        engine: EngineClient,
         on_stall: Callable[[bool], None],
         drop_connection: Callable[[], None],
     ) -> None:
-        self.rule, self._outputs = active.rule, active.outputs
+        self.rule, self._output = active.rule, active.output
+        self._places = Places(engine)
         self.is_stalled = self._is_aborted = False
         self.is_ending = False  # A fault ends the call, whatever else happens to it from now on.
         self._on_stall, self._drop_connection = on_stall, drop_connection
@@ -51,6 +55,10 @@ class ScriptedCall:
     @property
     def may_stall(self) -> bool:
         return self.is_stalled or any(action == self._stall for _, action in self._faults)
+
+    @property
+    def has_places(self) -> bool:
+        return self._places.are_kept
 
     def abort(self) -> None:
         self._is_aborted = True
@@ -65,28 +73,32 @@ class ScriptedCall:
         try:
             if rule.delay_s:
                 await self._pause(rule.delay_s)
+            if rule.stall_after_tokens == 0:
+                await self._places.take(request.n)
             while self._faults and self._faults[0][0] == 0:
                 await self._faults.pop(0)[1]()
-            async with contextlib.aclosing(run(pending.map(self._with_rule))) as updates:
-                rechunk = self._rechunker(request)
+            if rule.stall_after_tokens:
+                self._places.keep(request.n)
+            pending = self._output.dictate(pending.map(self._with_rule))
+            async with contextlib.aclosing(run(pending)) as updates:
+                rewrite, rechunk = self._output.rewriter(), self._rechunker(request)
                 async for update in updates:
-                    for piece in rechunk(update):
+                    for piece in rechunk(rewrite(update)):
                         async for part in self._around_faults(piece):
                             yield part
                             if rule.chunk_delay_s and self._open and (part.tokens or part.finish):
                                 await self._pause(rule.chunk_delay_s)
         except _Aborted:
+            await self._places.give_up()
             for update in self._open.values():
                 yield update
+        finally:
+            self._places.abandon()
 
     def _with_rule(self, request: Request) -> Request:
         if self.rule.chunks and request.stream_interval:
             request = replace(request, stream_interval=1)
-        if self._outputs:
-            request = replace(
-                request, forced_outputs=self._outputs, constraint=None, processor=None
-            )
-        return request
+        return replace(request, claim=self._places.claim)
 
     def _rechunker(self, request: Request) -> Callable[[Update], Iterator[Update]]:
         rule = self.rule
@@ -170,6 +182,10 @@ class ScriptedCall:
         finally:
             self.is_stalled = False
             self._on_stall(False)
+        if self.rule.stall_after_tokens:
+            await self._places.give_up()
+        else:
+            self._places.pass_on()
 
     async def _fail(self) -> None:
         rule, self.is_ending = self.rule, True

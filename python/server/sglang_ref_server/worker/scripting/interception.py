@@ -8,6 +8,7 @@ from itertools import chain
 from ...engine.events import Update
 from ..calls import OpenCall
 from ..context import CallContext, CallInfo
+from ..engine_client import EngineClient
 from ..errors import CallError
 from ..generation.framing import Framer, Reply
 from ..generation.pending import PendingRequest, Run
@@ -36,7 +37,12 @@ class JournaledCall(Interception):
     """
 
     def __init__(
-        self, journal: Journal, context: CallContext, info: CallInfo, active: ActiveRule | None
+        self,
+        journal: Journal,
+        context: CallContext,
+        info: CallInfo,
+        active: ActiveRule | None,
+        engine: EngineClient,
     ) -> None:
         self._journal, self._context = journal, context
         self._entry = journal.add(info, context.headers(), active.place if active else None)
@@ -44,7 +50,7 @@ class JournaledCall(Interception):
         self._unknown_index = self._repeat_index = None
         if active is not None:
             on_stall = partial(journal.stall, self._entry)
-            self._scripted = ScriptedCall(active, on_stall, context.drop_connection)
+            self._scripted = ScriptedCall(active, engine, on_stall, context.drop_connection)
             self._unknown_index = active.rule.unknown_index
             self._repeat_index = active.rule.repeat_index
         self._unfinished = 0

@@ -11,11 +11,13 @@ from .. import executors
 from ..calls import OpenCall, OpenCalls
 from ..context import CallContext, CallInfo
 from ..deployment import Deployment
+from ..engine_client import EngineClient
 from ..errors import backend_errors, invalid
 from .call import Cut, ScriptedCall
 from .interception import Interception, JournaledCall
 from .journal import Entry, Journal
-from .rules import Script
+from .patterns import Searcher
+from .rules import ActiveRule, Script
 
 HealthWatcher = Callable[[bool], Awaitable[None]]
 
@@ -26,21 +28,42 @@ class Interceptor:
     Without `--script` or `--enable-admin` it lets calls pass untouched, at no cost for a token.
     """
 
-    def __init__(self, deployment: Deployment, calls: OpenCalls, has_in_band_errors: bool) -> None:
-        self._deployment, self._calls = deployment, calls
+    def __init__(
+        self,
+        deployment: Deployment,
+        calls: OpenCalls,
+        engine: EngineClient,
+        has_in_band_errors: bool,
+    ) -> None:
+        self._deployment, self._calls, self._engine = deployment, calls, engine
+        self._searcher = Searcher(deployment.executors.patterns)
         self._has_in_band_errors = has_in_band_errors
         self.script, self._journal = self._empty_script(), Journal()
         self._is_active = deployment.config.enable_admin or bool(deployment.config.script)
         self._health_watchers: list[HealthWatcher] = []
         self._announced_unhealthy = False
 
+    async def rule_for(self, context: CallContext, info: CallInfo) -> ActiveRule | None:
+        """Find the rule that takes a call. It waits only if patterns take long to search for."""
+        try:
+            while True:
+                script = self.script
+                winner = await script.rule_for(info, self._searcher)
+                if script is self.script:
+                    return winner
+        except BaseException:
+            with self.intercept(context, info, None):
+                raise
+
     @contextlib.contextmanager
-    def intercept(self, context: CallContext, info: CallInfo) -> Iterator[Interception]:
-        """Journal the call, find its rule, and record how the block ends."""
+    def intercept(
+        self, context: CallContext, info: CallInfo, active: ActiveRule | None
+    ) -> Iterator[Interception]:
+        """Journal the call, have it follow its rule, and record how the block ends."""
         if not self._is_active:
             yield Interception()
             return
-        call = JournaledCall(self._journal, context, info, self.script.rule_for(info))
+        call = JournaledCall(self._journal, context, info, active, self._engine)
         try:
             yield call
         except Cut:
@@ -80,9 +103,10 @@ class Interceptor:
             if scripted.may_stall:
                 scripted.abort()
 
-    def delayed_calls(self) -> int:
+    def idle_calls(self, *, with_places: bool) -> int:
         """Count the calls that a rule keeps open while the engine has no work for them."""
-        return sum(call.submission is None for call, _ in self._scripted_calls())
+        idle = (scripted for call, scripted in self._scripted_calls() if call.submission is None)
+        return sum(scripted.has_places == with_places for scripted in idle)
 
     async def watch_health(self, watcher: HealthWatcher) -> None:
         """Tell the watcher, now and at every change, whether the script lets the worker be well."""

@@ -60,7 +60,7 @@ class InformationRpcs:
     async def server(self, _: pb.GetServerInfoRequest) -> pb.GetServerInfoResponse:
         deployment, report = self._deployment, self._worker.load()
         reply = pb.GetServerInfoResponse(
-            active_requests=report.open_requests + report.delayed,
+            active_requests=report.active_requests,
             is_paused=Suspension.PAUSED in report.engine.suspensions,
             last_receive_timestamp=self._worker.engine.last_output_at,
             uptime_seconds=time.time() - deployment.started_at,

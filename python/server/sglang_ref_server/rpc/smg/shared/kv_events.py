@@ -47,7 +47,7 @@ class KvEvents:
         wants_load, event_ids = message.load_records_before_first_batch, itertools.count(1)
         sent_load, sent_at = None, 0.0
         while not feed.is_closed:
-            load, now = self._worker.engine.load, time.time()
+            load, now = self._worker.load().engine, time.time()
             if batches := feed.read(number):
                 for batch in batches:
                     yield self._encode(batch, event_ids)
