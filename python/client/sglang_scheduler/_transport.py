@@ -163,7 +163,11 @@ def _read_pems(tls: Tls) -> list[bytes | None]:
     if (tls.cert_file is None) != (tls.key_file is None):
         raise ValueError("tls needs cert_file and key_file together")
     files = (tls.ca_file, tls.key_file, tls.cert_file)
-    return [None if file is None else Path(file).read_bytes() for file in files]
+    # Windows may save a byte order mark, which gRPC cannot read past.
+    return [
+        None if file is None else Path(file).read_bytes().removeprefix(b"\xef\xbb\xbf")
+        for file in files
+    ]
 
 
 def closed_error() -> ServerError:
