@@ -17,14 +17,14 @@ import (
 func TestReplayAnswersAsTheEngineDid(t *testing.T) {
 	server := schedulertest.Replay(t, "../../../tests/recordings/sglang-1.0.1.jsonl", "--api-key", "sesame")
 	request := scheduler.Request{
-		InputIDs: []uint32{504, 3575, 282, 4649, 314}, Temperature: new(0.0), MaxNewTokens: new(3), Logprobs: true,
+		InputIDs: []uint32{504, 3575, 282, 4649, 314}, Temperature: scheduler.Ptr(0.0), MaxNewTokens: scheduler.Ptr(3), Logprobs: true,
 	}
 	client := server.Client()
 	if said := must(client.Generate(t.Context(), request)).Completions[0].TokenIDs; !slices.Equal(said, []uint32{7042, 30, 7042}) {
 		t.Errorf("got %v", said)
 	}
 
-	request.MaxNewTokens = new(99)
+	request.MaxNewTokens = scheduler.Ptr(99)
 	_, err := client.Generate(t.Context(), request)
 	if status.Code(err) != codes.NotFound || !strings.Contains(err.Error(), "max_new_tokens: recorded 3, sent 99") {
 		t.Errorf("got %v", err)

@@ -29,8 +29,9 @@ def begun(server, request_id="new", **options):
     return stream
 
 
-def outcomes(server, **counts):
-    return [each.outcome for each in server.admin.journal.wait_for(**counts)]
+def outcomes(server, count, state):
+    server.admin.journal.wait_for(count, state)
+    return [each.outcome for each in server.admin.journal.read()]
 
 
 def test_answers_come_at_once_or_no_sooner_than_the_speed_allows(play):
@@ -46,14 +47,14 @@ def test_answers_come_at_once_or_no_sooner_than_the_speed_allows(play):
 def test_a_call_without_an_end_stalls_until_something_ends_it(play, ending):
     server = play(slow(chunk(7), **ending))
     left, aborted, released = (begun(server, name) for name in "abc")
-    assert outcomes(server, stalled=3) == ["stalled"] * 3
+    assert outcomes(server, 3, "stalled") == ["stalled"] * 3
 
     left.cancel()
     assert server.send(ABORT, pb.AbortRequest(request_id="b")).replies == data(
         pb.AbortResponse(success=True)
     )
     assert aborted.code() is StatusCode.ABORTED
-    assert outcomes(server, ended=2) == ["cancelled", "aborted", "stalled"]
+    assert outcomes(server, 2, "ended") == ["cancelled", "aborted", "stalled"]
     assert server.admin.release_stalls() == 1
     assert released.code() is StatusCode.DATA_LOSS
     assert released.details() == "the recording of call 1 ends here, before the engine had finished"
@@ -64,7 +65,7 @@ def test_a_caller_that_outstays_the_recorded_one_fails_unless_it_has_a_deadline(
     server = play(call(request(), chunk(7), **CANCELLED))
     with_deadline = begun(server, timeout=HOUR)
     assert begun(server).code() is StatusCode.DATA_LOSS
-    assert outcomes(server, ended=1) == ["stalled", "error"]
+    assert outcomes(server, 1, "ended") == ["stalled", "error"]
     server.admin.reset()
     assert with_deadline.code() is StatusCode.ABORTED
 
@@ -76,7 +77,7 @@ def test_a_stream_that_was_cancelled_after_its_last_message_ends_well(play):
     )
     assert server.send(GENERATE, request(n=2)).status == "OK"
     unfinished = server.open(GENERATE, request(n=3))
-    assert outcomes(server, stalled=1) == ["finished", "stalled"] and unfinished.cancel()
+    assert outcomes(server, 1, "stalled") == ["finished", "stalled"] and unfinished.cancel()
 
 
 def test_a_call_that_was_aborted_when_recorded_ends_in_the_engines_own_words(play):

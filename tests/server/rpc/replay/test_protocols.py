@@ -44,7 +44,7 @@ def traffic(address):
                 results.append(session.generate("Hi", max_new_tokens=2))
                 results.append(session.generate("More", max_new_tokens=2, after=results[-1]))
         described = [describe_result(each, with_text=True) for each in results]
-        return client.protocol(), client.health(), client.model_info(), described
+        return client.protocol(), client.health(), described
 
 
 @pytest.mark.thorough

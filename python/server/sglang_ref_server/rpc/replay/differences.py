@@ -15,7 +15,7 @@ from .request import Request
 _SHOWN_ITEMS, _SHOWN_CHARS = 6, 48
 _CONTEXT_CHARS = 12  # A difference in a text is shown with this much of what comes before it.
 # Another prompt is further away than a few other options are.
-_WEIGHT_OF_CONTENT = 4
+_WEIGHT_OF_CONTENT = 8
 _SEQUENCES = (str, bytes, array.array, tuple)
 
 
