@@ -19,7 +19,7 @@ export TORCH
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo cluster test test-python test-interop test-full test-gpu lint test-go test-stubs FORCE
-.PHONY: engine test-engines fuzz soak survey bench-scaling api-snapshot set-module
+.PHONY: engine test-engines fuzz soak survey bench-scaling api-snapshot set-module bench-calibration
 .PHONY: bench bench-client bench-cluster bench-pool bench-sim bench-startup bench-training bench-gpu
 
 setup: .venv/.installed
@@ -133,6 +133,9 @@ bench-pool:
 
 bench-sim: setup
 	$(BIN)/python -m benchmarks.sim $(ARGS)
+
+bench-calibration: setup
+	$(BIN)/python -m benchmarks.calibration $(ARGS)
 
 bench-startup: setup
 	$(BIN)/python -m benchmarks.startup

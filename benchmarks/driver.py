@@ -1,6 +1,7 @@
 """Sends streaming requests with our asyncio client, and notes when tokens arrive."""
 
 import asyncio
+import random
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from sglang_scheduler.proto.sglang import common_pb2, sglang_scheduler_pb2_grpc
 from sglang_scheduler.proto.sglang.sglang_scheduler_pb2 import GenerateRequest
 
 GREEDY: GenerateOptions = {"temperature": 0, "ignore_eos": True}
+_ARRIVALS_PER_S = 8.0  # Two cores cannot keep up, so the total time measures the server.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,17 @@ class Trace:
     start_s: float
     arrivals_s: list[float] = field(default_factory=list)  # Each token has an entry.
     token_ids: list[int] = field(default_factory=list)
+
+
+def workload_e(vocab_size: int, options: GenerateOptions = GREEDY) -> list[Call]:
+    """Return 64 requests of mixed lengths, which arrive at random."""
+    chance, start_s, calls = random.Random(0), 0.0, []
+    for _ in range(64):
+        prompt = chance.choices(range(vocab_size), k=chance.choice([16, 32, 64, 128, 256]))
+        length = chance.choice([8, 16, 32, 64, 128])
+        calls.append(Call(prompt, {**GREEDY, **options, "max_new_tokens": length}, start_s))
+        start_s += chance.expovariate(_ARRIVALS_PER_S)
+    return calls
 
 
 def run(address: str, calls: Sequence[Call], *, via: str | None = None) -> list[Trace]:

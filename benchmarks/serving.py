@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -27,7 +28,6 @@ _VOCAB_SIZE = 49152
 _KV_BYTES_PER_TOKEN = 46080
 _CPU = ("--device", "cpu")
 _SAMPLED: GenerateOptions = {"temperature": 0.8, "top_p": 0.9, "top_logprobs": 5, "seed": 0}
-_ARRIVALS_PER_S = 8.0  # Two cores cannot keep up, so the total time measures the server.
 _CODE = '''def summarise(orders):
     """Return the number of orders, their total price and the largest customer."""
     totals = {}
@@ -60,17 +60,10 @@ _PROSE = "Write a short story about a lighthouse keeper who finds a letter.\n\nT
 
 
 def mixed_arrivals(rounds: int) -> None:
-    def calls(options: GenerateOptions) -> list[Call]:
-        chance, start_s, made = random.Random(0), 0.0, []
-        for _ in range(64):
-            prompt = chance.choices(range(_VOCAB_SIZE), k=chance.choice([16, 32, 64, 128, 256]))
-            length = chance.choice([8, 16, 32, 64, 128])
-            made.append(Call(prompt, {**GREEDY, **options, "max_new_tokens": length}, start_s))
-            start_s += chance.expovariate(_ARRIVALS_PER_S)
-        return made
+    calls = partial(driver.workload_e, _VOCAB_SIZE)
 
     with server(SMOLLM, *_CPU) as running:
-        driver.run(running.address, calls(GREEDY)[:16])
+        driver.run(running.address, calls()[:16])
         runs = []
         for turn in range(rounds):
             order = 1 if turn % 2 else -1

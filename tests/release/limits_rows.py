@@ -227,6 +227,10 @@ ROWS = {
         ["WEIGHT_VALUES"],
         "tests/server/http/test_admin_weights.py::test_a_weights_first_rows_are_read_up_to_a_limit",
     ),
+    "A timing profile": (
+        ["PROFILE_BYTES"],
+        "tests/server/sim/test_profile_file.py::test_a_profile_may_have_the_most_bytes",
+    ),
     "A script": (
         ["SCRIPT_BYTES", "RULES"],
         SCRIPT + "a_script_may_have_the_most_bytes",

@@ -108,9 +108,9 @@ def parts_of_the_client_in(is_importer):
     return {name.split(".")[1] for name in taken if name.startswith("sglang_scheduler.")}
 
 
-def test_the_server_takes_only_text_errors_rules_recordings_and_stubs_from_the_client():
+def test_the_server_takes_only_text_errors_file_formats_and_stubs_from_the_client():
     parts = parts_of_the_client_in(lambda name: within(name, [SERVER]) and not within(name, KIT))
-    assert parts - {"script"} == {"_recording", "errors", "proto", "text"}
+    assert parts - {"script"} == {"_recording", "_timing_profile", "errors", "proto", "text"}
 
 
 def test_the_testing_kit_takes_only_public_names_from_the_client():

@@ -272,6 +272,11 @@ class _Command(click.Command):
 )
 @_option("--sim-prefill-ms", "sim's time for each prompt token that it computes.", type=_MS)
 @_option("--sim-decode-ms", "sim's time for each step that decodes.", type=_MS)
+@_option(
+    "--sim-profile",
+    "sim takes as long as the worker that `sglang-scheduler calibrate` fitted this file to.",
+    metavar="FILE",
+)
 @_option("--sim-recurrent", "sim keeps recurrent state, as a hybrid model does.", is_flag=True)
 @_option("--script", "Rules that force outputs and faults, as JSON.", metavar="FILE")
 @_option("--replay", "Answer from this recording, in place of a model.", metavar="FILE")
@@ -357,8 +362,12 @@ def main(**flags: Any) -> None:
 
     from .app import run
     from .dry_run import report
+    from .sim_profile import with_profile
 
     try:
+        if config.sim_profile is not None:
+            typed = [n for n in flags if source_of(n) is not click.core.ParameterSource.DEFAULT]
+            config = with_profile(config, typed)
         if config.dry_run:
             for line in report(config):
                 click.echo(line)

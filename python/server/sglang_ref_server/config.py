@@ -1,6 +1,10 @@
 """The server's settings, as the operator chose them."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sglang_scheduler._timing_profile import Profile
 
 SIM = "sim"
 LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -85,6 +89,8 @@ class ServerConfig:
     disaggregation_timeout: float = 30.0
     sim_prefill_ms: float = 0.0
     sim_decode_ms: float = 0.0
+    sim_profile: str | None = None
+    step_times: "Profile | None" = field(default=None, repr=False)  # `cli` reads it from that file.
     sim_recurrent: bool = False
     script: str | None = None
     replay: str | None = (

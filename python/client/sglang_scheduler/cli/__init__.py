@@ -6,6 +6,7 @@ import sys
 import click
 
 from sglang_scheduler.cli import batch, bench, chat, check, embed, generate, info, record
+from sglang_scheduler.cli.calibrate import command as calibrate
 from sglang_scheduler.cli.diff import command as diff
 
 
@@ -18,6 +19,7 @@ from sglang_scheduler.cli.diff import command as diff
         batch.batch,
         bench.bench,
         record.record,
+        calibrate.calibrate,
         check.check,
         diff.diff,
     ],

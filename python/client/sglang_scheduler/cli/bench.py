@@ -21,12 +21,11 @@ from sglang_scheduler.cli._load import Job, Measured, Timing, measure
 from sglang_scheduler.cli._numbers import finite
 from sglang_scheduler.cli._prompts.file import FileOptions, open_prompts, with_file_options
 from sglang_scheduler.cli._prompts.rows import Row
+from sglang_scheduler.cli._random_prompt import random_prompt
 from sglang_scheduler.cli._sampling import from_json
 from sglang_scheduler.cli._server_options import ServerOptions, reach, with_server
 from sglang_scheduler.cli._terminal import ABORTED, note, one_line, print_json, was_aborted
 
-# These are ordinary tokens in nearly every vocabulary, whose true size SGLang does not report.
-_TOKEN_IDS = range(128, 256)
 _PERCENTILES = (50, 90, 99)
 _TITLES = {
     "time_to_first_token_ms": "time to first token, ms",
@@ -122,8 +121,7 @@ def _refuse_options_before(name: str) -> None:
 
 def _random_requests(length: int, shared: dict[str, Any]) -> Iterator[_Request]:
     while True:
-        # The prompts are unseeded, so that a second run finds nothing in the prefix cache.
-        yield _Request(shared | {"prompt": random.choices(_TOKEN_IDS, k=length)})
+        yield _Request(shared | {"prompt": random_prompt(length)})
 
 
 def _file_requests(

@@ -66,7 +66,7 @@ def _sizes(config: ServerConfig) -> tuple[int, Capacity]:
         page_count=tokens // config.page_size,
         page_size=config.page_size,
         token_bytes=STATE_BYTES,
-        is_asynchronous=config.sim_decode_ms > 0,
+        is_asynchronous=config.sim_decode_ms > 0 or config.step_times is not None,
     )
     if config.sim_recurrent:
         slots = config.max_mamba_cache_size or _STATE_SLOTS

@@ -1,16 +1,22 @@
 """How long sim's steps take."""
 
+import random
 import time
+
+from sglang_scheduler._timing_profile import Profile, Work, prompt_pairs
 
 from ..config import ServerConfig
 from ..engine.runner import StepPlan
 
 
 class StepTimer:
-    """Makes each step last as long as the flags say, on the engine's thread."""
+    """Makes each step last as long as the profile or the flags say, on the engine's thread."""
 
     def __init__(self, config: ServerConfig) -> None:
-        self._config = config
+        self._profile = config.step_times or Profile(
+            base_ms=config.sim_decode_ms, prefill_base_ms=0, prompt_token_ms=config.sim_prefill_ms
+        )
+        self._chance = random.Random(config.random_seed or 0)
         self._began = self._ends_at = 0.0  # These are readings of `time.perf_counter`.
 
     def begin(self) -> None:
@@ -26,7 +32,22 @@ class StepTimer:
         time.sleep(max(self._ends_at - time.perf_counter(), 0))
 
     def _seconds(self, plan: StepPlan) -> float:
-        prompts = [len(span.token_ids) for span in plan.others if not span.decodes]
-        prompt_tokens, spans = sum(prompts), len(plan.batch.tables) + len(plan.others)
-        decoding_ms = self._config.sim_decode_ms * (len(prompts) < spans)
-        return (prompt_tokens * self._config.sim_prefill_ms + decoding_ms) / 1000
+        seconds = self._profile.step_ms(_work(plan)) / 1000
+        if jitter := self._profile.jitter:  # The factor is always positive, and its mean is 1.
+            seconds *= self._chance.lognormvariate(-(jitter**2) / 2, jitter)
+        return seconds
+
+
+def _work(plan: StepPlan) -> Work:
+    positions = plan.batch.positions
+    decoded, attended = len(positions), sum(positions) + len(positions)
+    prompts = prompt_tokens = pairs = 0
+    for span in plan.others:
+        attended += span.end
+        if span.decodes:
+            decoded += len(span.token_ids)
+        else:
+            prompts += 1
+            prompt_tokens += len(span.token_ids)
+            pairs += prompt_pairs(span.start, span.end)
+    return Work(decoded, prompts, prompt_tokens, attended, pairs)

@@ -73,6 +73,7 @@ RULES = 10_000
 SCRIPT_BYTES = 16 << 20
 PATTERN_MEMORY_BYTES = 2 << 20  # RE2 gets this much for one prompt_regex.
 PATTERN_INSTRUCTIONS = 1_000_000  # This bounds the programs of all of a script's patterns.
+PROFILE_BYTES = 1 << 20
 JOURNAL_CALLS = 10_000  # Beyond either of these two, the journal drops its oldest calls.
 JOURNAL_BYTES = 16 << 20
 JOURNAL_REPLY_BYTES = 64 << 20  # Beyond it, a read leaves out the older calls' messages.
