@@ -33,7 +33,7 @@ def test_only_a_stated_concurrency_holds_requests_back(concurrency, expected):
             in_flight -= 1
 
         measured = await measure([Job(send, at / 1000) for at in range(20)], 20, concurrency)
-        return len(measured.timings), max(sizes)
+        return measured.untimed, max(sizes)
 
     assert asyncio.run(run()) == (20, expected)
 
