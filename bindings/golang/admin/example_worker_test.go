@@ -7,7 +7,7 @@ import (
 )
 
 func startWorker() (address string, stop func()) {
-	server, err := fakeworker.Serve("127.0.0.1:0", fakeworker.Config{})
+	server, err := fakeworker.Serve("127.0.0.1:0", fakeworker.Defaults())
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -1,7 +1,6 @@
 package admin
 
 import (
-	"errors"
 	"fmt"
 	"math"
 	"time"
@@ -27,12 +26,20 @@ type Rule struct {
 	PromptPrefix string
 	// PromptContains matches a call whose prompt's text holds this anywhere.
 	PromptContains string
+	// PromptRegex matches a call if some part of its prompt's text matches this pattern, which has the
+	// syntax of package regexp.
+	PromptRegex string
 	// PromptIDsPrefix matches a call whose prompt starts with these token ids.
 	PromptIDsPrefix []uint32
 	// Nth takes only the nth call, counted from 1, that meets the conditions above.
 	Nth int
 	// Times limits how many calls the rule takes.
 	Times int
+	// Probability takes each call by this chance, from 0 to 1. The same script picks the same calls in
+	// every run, by their order of arrival.
+	Probability *float64
+	// Seed makes Probability pick other calls.
+	Seed int
 
 	// Text is what every sample says, followed by EOS. Set at most one of Text, Tokens and Outputs.
 	// The request's stops and token limit still apply, and its constraint does not.
@@ -41,6 +48,17 @@ type Rule struct {
 	Tokens []uint32
 	// Outputs gives sample i its entry i. The list repeats if it is too short.
 	Outputs []Output
+	// Reasoning is a thought that each sample begins with, in the model's own markup. It does not go
+	// with tokens.
+	Reasoning string
+	// ToolCalls end each sample, in the model's own markup. They do not go with tokens.
+	ToolCalls []ToolCall
+	// Logprobs gives token j of sample i the logprob Logprobs[i][j], from -10,000 to 0. A list that is
+	// too short repeats, so {{-0.5}} sets them all.
+	Logprobs [][]float64
+	// Embedding is the vector that an Embed call gets, of any length. A rule with one takes no Generate
+	// call, and a rule with any other field of this group takes no Embed call.
+	Embedding []float32
 
 	// Chunks gives the sizes of each streamed sample's first chunks. The rest have one token.
 	Chunks []int
@@ -51,7 +69,8 @@ type Rule struct {
 	Delay time.Duration
 	// ChunkDelay is a wait after each chunk.
 	ChunkDelay time.Duration
-	// StallAfterTokens makes the call fall silent until [Client.ReleaseStalls] or an abort.
+	// StallAfterTokens makes the call fall silent until [Client.ReleaseStalls] or an abort. It keeps
+	// its running place meanwhile.
 	StallAfterTokens *int
 
 	// Status ends the call with this gRPC code. Set at most one of it and the next three fields.
@@ -78,15 +97,10 @@ type Rule struct {
 	// Unhealthy fails health checks from the rule's first call on, or at once if it has no
 	// condition but Times, until the script is replaced. Calls are still served.
 	Unhealthy bool
-}
-
-// An Output is what one sample says: exactly Tokens if there are any, or else Text and then EOS.
-// A rule's outputs are all of one kind.
-type Output struct {
-	// Text is what the sample says before its end-of-sequence token, unless Tokens is set.
-	Text string
-	// Tokens are the sample's exact token ids, with nothing added.
-	Tokens []uint32
+	// Load is what the worker reports from the same time as Unhealthy would, until another rule's takes
+	// its place or the script is replaced. Calls are still admitted by the true load. A rule with
+	// nothing but Load and Unhealthy takes no call.
+	Load ReportedLoad
 }
 
 // encode checks only what the message cannot carry. The server checks the rest.
@@ -97,10 +111,14 @@ func (r Rule) encode() (*adminpb.Rule, error) {
 		Prompt:           optional.UnlessZero(r.Prompt),
 		PromptPrefix:     optional.UnlessZero(r.PromptPrefix),
 		PromptContains:   optional.UnlessZero(r.PromptContains),
+		PromptRegex: optional.UnlessZero(r.PromptRegex),
 		PromptIdsPrefix:  r.PromptIDsPrefix,
 		Nth:              optional.UnlessZero(e.count("Nth", r.Nth)),
 		Times:            optional.UnlessZero(e.count("Times", r.Times)),
+		Probability: r.Probability,
+		Seed: e.count("Seed", r.Seed),
 		Outputs:          e.outputs(r),
+		Reasoning: optional.UnlessZero(r.Reasoning),
 		Chunks:           e.counts("Chunks", r.Chunks),
 		Interleave:       e.counts("Interleave", r.Interleave),
 		DelayS:           r.Delay.Seconds(),
@@ -114,7 +132,9 @@ func (r Rule) encode() (*adminpb.Rule, error) {
 		RepeatIndex:      e.optional("RepeatIndex", r.RepeatIndex),
 		UnknownIndex:     e.optional("UnknownIndex", r.UnknownIndex),
 		Unhealthy:        r.Unhealthy,
+		Load: e.load(r.Load),
 	}
+	addReplies(message, r)
 	if r.Status != codes.OK {
 		message.Status = optional.UnlessZero(rpccode.Code(r.Status).String())
 	}
@@ -145,25 +165,4 @@ func (e *encoder) counts(field string, values []int) (counts []uint32) {
 		counts = append(counts, e.count(field, value))
 	}
 	return counts
-}
-
-func (e *encoder) outputs(r Rule) (messages []*adminpb.Output) {
-	outputs := r.Outputs
-	if r.Text != "" || len(r.Tokens) > 0 {
-		if len(outputs) > 0 {
-			e.err = errors.New("set only one of Text, Tokens and Outputs")
-		}
-		outputs = []Output{{r.Text, r.Tokens}}
-	}
-	for _, output := range outputs {
-		message := &adminpb.Output{Content: &adminpb.Output_Text{Text: output.Text}}
-		if len(output.Tokens) > 0 {
-			if output.Text != "" {
-				e.err = errors.New("set only one of Text and Tokens")
-			}
-			message.Content = &adminpb.Output_Tokens{Tokens: &adminpb.TokenIds{Ids: output.Tokens}}
-		}
-		messages = append(messages, message)
-	}
-	return messages
 }

@@ -2,6 +2,7 @@ package schedulertest
 
 import (
 	"cmp"
+	"errors"
 	"flag"
 	"fmt"
 	"io"
@@ -25,8 +26,8 @@ func Fake(t testing.TB) *Server {
 }
 
 // FakeWith is [Fake] with options. The fake takes the flags --workers, --script, --is-embedding,
-// --served-model-name, --api-key, --admin-api-key, --tls-cert, --tls-key and --tls-client-ca. Any
-// other fails the test.
+// --served-model-name, --max-running-requests, --max-queued-requests, --api-key, --admin-api-key,
+// --tls-cert, --tls-key and --tls-client-ca. Any other fails the test.
 func FakeWith(t testing.TB, options Options) *Server {
 	t.Helper()
 	return begin(t, options, func(f *fixture) (launcher, error) {
@@ -36,10 +37,13 @@ func FakeWith(t testing.TB, options Options) *Server {
 }
 
 func fakeConfig(given flags) (config fakeworker.Config, err error) {
+	config = fakeworker.Defaults()
 	set := flag.NewFlagSet("", flag.ContinueOnError)
 	set.SetOutput(io.Discard)
 	set.String("workers", "", "")
 	set.BoolVar(&config.IsEmbedding, "is-embedding", false, "")
+	set.IntVar(&config.MaxRunning, "max-running-requests", config.MaxRunning, "")
+	set.IntVar(&config.MaxQueued, "max-queued-requests", config.MaxQueued, "")
 	for name, value := range map[string]*string{
 		"script": &config.Script, "served-model-name": &config.ServedModelName,
 		"api-key": &config.APIKey, "admin-api-key": &config.AdminAPIKey,
@@ -57,7 +61,10 @@ func fakeConfig(given flags) (config fakeworker.Config, err error) {
 			i++
 		}
 	}
-	return config, set.Parse(given)
+	if err = set.Parse(given); err == nil && (config.MaxRunning < 1 || config.MaxQueued < 0) {
+		err = errors.New("--max-running-requests must be at least 1, and --max-queued-requests at least 0")
+	}
+	return config, err
 }
 
 // fakes is a run of workers in this process.

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	"google.golang.org/grpc/codes"
+
 	"example.com/sglang-scheduler/bindings/golang/admin"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/schedulertest"
@@ -83,6 +85,27 @@ func TestSharesAServer(t *testing.T) {
 				t.Errorf("got %q, %v", answer, err)
 			}
 		})
+	}
+}
+
+func TestMeetsABusyFlakyWorker(t *testing.T) {
+	server := schedulertest.Fake(t)
+	server.Script(
+		admin.Rule{Load: admin.ReportedLoad{Waiting: scheduler.Ptr(40)}},
+		admin.Rule{Probability: scheduler.Ptr(0.3), Status: codes.Internal},
+		admin.Rule{PromptRegex: `(?i)order #\d+`, Text: "shipped"},
+	)
+	if loads, err := server.Client().Loads(t.Context()); err != nil || loads[0].WaitingRequests != 40 {
+		t.Fatalf("got %v, %v", loads, err)
+	}
+	shipped := 0
+	for range 10 {
+		if answer, _ := ask(t.Context(), server.Address, "Where is Order #12?"); answer == "shipped" {
+			shipped++
+		}
+	}
+	if shipped != 8 { // The same calls fail in every run.
+		t.Errorf("%d calls got through", shipped)
 	}
 }
 

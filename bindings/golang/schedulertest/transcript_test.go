@@ -31,6 +31,10 @@ func unstreamed(r *sglangpb.GenerateRequest) { r.Stream = false }
 func n(count uint32) change                  { return sampling(&sglangpb.SamplingParams{N: count}) }
 func limit(tokens uint32) change             { return sampling(&sglangpb.SamplingParams{MaxNewTokens: &tokens}) }
 
+func schema(text string) change {
+	return sampling(&sglangpb.SamplingParams{Constraint: &sglangpb.SamplingParams_JsonSchema{JsonSchema: text}})
+}
+
 func sampling(params *sglangpb.SamplingParams) change {
 	return func(r *sglangpb.GenerateRequest) { proto.Merge(r.SamplingParams, params) }
 }

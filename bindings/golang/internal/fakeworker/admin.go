@@ -35,6 +35,7 @@ func (a adminService) ReleaseStalls(context.Context, *adminpb.ReleaseStallsReque
 			reply.Released++
 		}
 	}
+	a.w.grantPlaces()
 	return reply, nil
 }
 

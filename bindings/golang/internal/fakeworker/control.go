@@ -47,6 +47,7 @@ func (w *worker) resume() {
 	if w.resumed != nil {
 		close(w.resumed)
 		w.resumed = nil
+		w.grantPlaces()
 	}
 }
 

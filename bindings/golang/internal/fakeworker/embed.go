@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"example.com/sglang-scheduler/bindings/golang/gen/admin"
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
@@ -25,7 +26,13 @@ func (w *worker) Embed(ctx context.Context, request *sglangpb.EmbedRequest) (*sg
 		return nil, err
 	}
 	c.sleep(c.rule.DelayS)
-	if c.rule.StallAfterTokens != nil {
+	if !failsAtOnce(c.rule) {
+		if refusal := c.takePlaces(1, 0); refusal != nil {
+			c.record(*refusal)
+			return nil, refusal.err
+		}
+	}
+	if c.rule.StallAfterTokens != nil && !failsAtOnce(c.rule) && !c.isOver() {
 		c.stall()
 	}
 	c.awaitResume()
@@ -45,9 +52,10 @@ func (w *worker) Embed(ctx context.Context, request *sglangpb.EmbedRequest) (*sg
 		}
 	default:
 		ids := request.Tokenized.InputIds
-		reply.Embedding, reply.EmbeddingDim, reply.PromptTokens = vectorOf(ids), embeddingSize, uint32(len(ids))
+		reply.Embedding = vectorFor(c.rule, ids)
+		reply.EmbeddingDim, reply.PromptTokens = uint32(len(reply.Embedding)), uint32(len(ids))
 		reply.Response = &sglangpb.EmbedResponse_Complete{Complete: &sglangpb.EmbedComplete{
-			Embedding: reply.Embedding, EmbeddingDim: embeddingSize, PromptTokens: int32(len(ids)),
+			Embedding: reply.Embedding, EmbeddingDim: int32(reply.EmbeddingDim), PromptTokens: int32(len(ids)),
 		}}
 	}
 	c.record(end)
@@ -72,6 +80,16 @@ func checkEmbed(r *sglangpb.EmbedRequest) error {
 		return fmt.Errorf("token_type_ids has %d entries for %d tokens", len(r.TokenTypeIds), len(ids))
 	}
 	return checkInput(r, contextLength)
+}
+
+func vectorFor(rule *adminpb.Rule, ids []uint32) (vector []float32) {
+	if len(rule.Embedding) == 0 {
+		return vectorOf(ids)
+	}
+	for _, value := range rule.Embedding {
+		vector = append(vector, float32(value))
+	}
+	return vector
 }
 
 // vectorOf adds up a direction for each pair of neighbouring tokens, so that inputs which are spelt

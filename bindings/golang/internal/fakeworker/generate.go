@@ -26,5 +26,5 @@ func (c *scriptedCall) check() error {
 	if c.w.config.IsEmbedding {
 		return errors.New("the worker only embeds, since it was started with --is-embedding")
 	}
-	return cmp.Or(checkRequest(c.request), checkSupported(c.request, len(c.rule.Outputs) > 0))
+	return cmp.Or(checkRequest(c.request), checkSupported(c.request, len(c.rule.Outputs) > 0 || hasMarkup(c.rule)))
 }

@@ -41,6 +41,8 @@ type journaledCall struct {
 	mayStall bool
 	// promptTokens is known even if the prompt was too large to keep.
 	promptTokens int
+	// claim is zero until the call asks for running places, and again once its stall is over.
+	claim claim
 }
 
 type request interface {
@@ -117,7 +119,7 @@ func (c *journaledCall) resume() bool {
 		return false
 	}
 	close(c.release)
-	c.entry.Outcome, c.release = "running", nil
+	c.entry.Outcome, c.release, c.claim = "running", nil, claim{}
 	return true
 }
 

@@ -1,6 +1,7 @@
 package fakeworker
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -8,19 +9,16 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"example.com/sglang-scheduler/bindings/golang/gen/admin"
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
-// The fake reports the sizes that sim has by default. It never makes a call wait for room.
-const (
-	poolTokens = 1 << 18
-	maxRunning = 256
-)
+// The fake reports the pool that sim has by default. It never makes a call wait for KV.
+const poolTokens = 1 << 18
 
 var loadSections = []string{"core", "memory", "spec", "lora", "disagg", "queues", "all"}
 
-// GetLoads counts each open call as running, with its prompt and its output so far. The fake has
-// nothing to tell in the other sections.
+// GetLoads has nothing to tell in the sections other than the core.
 func (w *worker) GetLoads(_ context.Context, request *sglangpb.GetLoadsRequest) (*sglangpb.GetLoadsResponse, error) {
 	for _, name := range request.Include {
 		if !slices.Contains(loadSections, name) {
@@ -31,19 +29,35 @@ func (w *worker) GetLoads(_ context.Context, request *sglangpb.GetLoadsRequest) 
 	if request.GetDpRank() != 0 {
 		return reply, nil
 	}
+	load := w.reportedLoad()
+	reply.DpRankCount, reply.Loads = 1, []*sglangpb.SchedulerLoad{load}
+	reply.Aggregate = &sglangpb.AggregateMetrics{
+		TotalRunningReqs: load.NumRunningReqs, TotalWaitingReqs: load.NumWaitingReqs, TotalReqs: load.NumTotalReqs,
+		AvgTokenUsage: load.TokenUsage, AvgThroughput: load.GenThroughput, AvgUtilization: load.Utilization,
+	}
+	return reply, nil
+}
+
+// reportedLoad takes each figure from the script if that has one.
+func (w *worker) reportedLoad() *sglangpb.SchedulerLoad {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	running, used := int32(len(w.journal.open)), 0
+	var running, waiting, waitingTokens, used uint32
 	for _, open := range w.journal.open {
-		used += open.promptTokens + int(open.entry.OutputTokens)
+		if open.claim.granted != nil {
+			waiting, waitingTokens = waiting+1, waitingTokens+uint32(open.promptTokens)
+		} else {
+			running += uint32(max(1, open.claim.places))
+			used = min(used+uint32(open.promptTokens)+open.entry.OutputTokens, poolTokens)
+		}
 	}
-	used = min(used, poolTokens)
-	usage := float64(used) / poolTokens
-	reply.DpRankCount = 1
-	reply.Loads = []*sglangpb.SchedulerLoad{{
-		NumRunningReqs: running, NumTotalReqs: running, MaxRunningRequests: maxRunning,
-		NumUsedTokens: int32(used), MaxTotalNumTokens: poolTokens, TokenUsage: usage,
-	}}
-	reply.Aggregate = &sglangpb.AggregateMetrics{TotalRunningReqs: running, TotalReqs: running, AvgTokenUsage: usage}
-	return reply, nil
+	usage, given := float64(used)/poolTokens, cmp.Or(w.script.load, &adminpb.ReportedLoad{})
+	running, waiting, usage = *cmp.Or(given.Running, &running), *cmp.Or(given.Waiting, &waiting), *cmp.Or(given.TokenUsage, &usage)
+	return &sglangpb.SchedulerLoad{
+		NumRunningReqs: int32(running), NumWaitingReqs: int32(waiting), NumTotalReqs: int32(running + waiting),
+		NumWaitingUncachedTokens: int32(*cmp.Or(given.WaitingTokens, &waitingTokens)),
+		NumUsedTokens:            int32(usage * poolTokens), MaxTotalNumTokens: poolTokens, TokenUsage: usage,
+		MaxRunningRequests: int32(w.config.MaxRunning), GenThroughput: given.GetTokensPerS(),
+		Utilization: max(usage, min(float64(running)/float64(w.config.MaxRunning), 1)),
+	}
 }

@@ -8,43 +8,65 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/gen/sglang"
 )
 
-// logprob is a true distribution: the token that stands at a position has half of the probability,
-// and the others share the rest.
-func logprob(actual, id uint32) float32 {
-	if id == actual {
-		return -math.Ln2
-	}
-	return float32(math.Log(0.5 / (vocabSize - 1)))
+// The others keep this much of the probability even beside a certain token, so that no logprob is -Inf.
+const leastRest = 1e-30
+
+// A position is a true distribution: the token that stands there has a logprob, and the others share
+// the rest of the probability.
+type position struct {
+	token   uint32
+	logprob float64
 }
 
-func row(actual uint32, ids []uint32) *sglangpb.TopLogProbs {
-	row := &sglangpb.TopLogProbs{TokenIds: ids}
+// unscripted gives the token half of the probability.
+func unscripted(token uint32) position { return position{token, -math.Ln2} }
+
+func (p position) rest() float64 {
+	return math.Log(max(-math.Expm1(p.logprob), leastRest) / (vocabSize - 1))
+}
+
+func (p position) row(ids []uint32) *sglangpb.TopLogProbs {
+	row, rest := &sglangpb.TopLogProbs{TokenIds: ids}, p.rest()
 	for _, id := range ids {
-		row.Values = append(row.Values, logprob(actual, id))
+		value := rest
+		if id == p.token {
+			value = p.logprob
+		}
+		row.Values = append(row.Values, float32(value))
 	}
 	return row
 }
 
-func topRow(actual uint32, count int32) *sglangpb.TopLogProbs {
+func (p position) topRow(count int32) *sglangpb.TopLogProbs {
+	first := p.token
+	if p.logprob < p.rest() {
+		first++ // The token itself comes last.
+	}
 	ids := make([]uint32, count)
 	for i := range ids {
-		ids[i] = (actual + uint32(i)) % vocabSize
+		ids[i] = (first + uint32(i)) % vocabSize
 	}
-	return row(actual, ids)
+	return p.row(ids)
 }
 
-func outputLogprobs(r *sglangpb.GenerateRequest, ids []uint32) *sglangpb.OutputLogProbs {
+// outputLogprobs covers the sample's tokens from start up to end.
+func (s *sample) outputLogprobs(start, end int) *sglangpb.OutputLogProbs {
+	r := s.request
 	if !r.ReturnLogprob {
 		return nil
 	}
-	logprobs := &sglangpb.OutputLogProbs{TokenIds: ids}
-	for _, id := range ids {
-		logprobs.TokenLogprobs = append(logprobs.TokenLogprobs, logprob(id, id))
+	logprobs := &sglangpb.OutputLogProbs{TokenIds: s.ids[start:end]}
+	for at := start; at < end; at++ {
+		p := unscripted(s.ids[at])
+		if len(s.logprobs) > 0 {
+			p.logprob = s.logprobs[at%len(s.logprobs)]
+		}
+		logprobs.TokenLogprobs = append(logprobs.TokenLogprobs, float32(p.logprob))
 		if r.TopLogprobsNum > 0 {
-			logprobs.TopLogprobs = append(logprobs.TopLogprobs, topRow(id, r.TopLogprobsNum))
+			logprobs.TopLogprobs = append(logprobs.TopLogprobs, p.topRow(r.TopLogprobsNum))
 		}
 		if len(r.TokenIdsLogprob) > 0 {
-			logprobs.TokenIdsLogprobs = append(logprobs.TokenIdsLogprobs, row(id, r.TokenIdsLogprob))
+			logprobs.TokenIdsLogprobs = append(logprobs.TokenIdsLogprobs, p.row(r.TokenIdsLogprob))
 		}
 	}
 	return logprobs
@@ -58,7 +80,8 @@ func inputLogprobs(r *sglangpb.GenerateRequest) *sglangpb.InputLogProbs {
 	for i, id := range logprobs.TokenIds {
 		value, top := &sglangpb.InputTokenLogProb{}, &sglangpb.TopLogProbs{}
 		if i > 0 {
-			value.Value, top = proto.Float32(logprob(id, id)), topRow(id, r.TopLogprobsNum)
+			p := unscripted(id)
+			value.Value, top = proto.Float32(float32(p.logprob)), p.topRow(r.TopLogprobsNum)
 		}
 		logprobs.TokenLogprobs = append(logprobs.TokenLogprobs, value)
 		if r.TopLogprobsNum > 0 {

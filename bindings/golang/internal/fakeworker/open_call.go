@@ -67,6 +67,7 @@ func (c *openCall) record(end ending) {
 	c.w.mu.Lock()
 	defer c.w.mu.Unlock()
 	c.w.journal.end(c.journaled, end.outcome, end.message)
+	c.w.grantPlaces()
 }
 
 func (c *openCall) sleep(seconds float64) {
@@ -98,6 +99,9 @@ func (c *openCall) awaitResume() bool {
 	}
 	return resumed != nil
 }
+
+// isOver reports whether the call was aborted, or its caller has gone.
+func (c *openCall) isOver() bool { return c.journaled.aborted.Err() != nil || c.ctx.Err() != nil }
 
 func (c *openCall) await(event <-chan struct{}) {
 	select {
@@ -138,4 +142,10 @@ func failsAfter(rule *adminpb.Rule) *uint32 {
 		return rule.CutAfterTokens
 	}
 	return rule.DropAfterTokens
+}
+
+// failsAtOnce reports whether the rule ends the call before it asks for a running place.
+func failsAtOnce(rule *adminpb.Rule) bool {
+	isZero := func(after *uint32) bool { return after != nil && *after == 0 }
+	return isZero(failsAfter(rule)) && !isZero(rule.StallAfterTokens)
 }

@@ -10,8 +10,7 @@ import (
 )
 
 const (
-	// The fake honours all three extensions by doing nothing, as it has no randomness, queue or
-	// cache.
+	// The fake honours the seed and the salt by doing nothing, as it has no randomness or cache.
 	extensions = "sampling_seed priority cache_salt"
 	needsModel = " needs a model, which the fake lacks: use schedulertest.Start"
 	maxSamples = 1024

@@ -16,6 +16,8 @@ type sample struct {
 	index   uint32
 	ids     []uint32
 	reason  string
+	// logprobs is empty unless the rule sets them.
+	logprobs []float64
 	// matched is the stop string that ended the sample, if one did.
 	matched string
 	// byToken is true if the sample's last token ended it.
@@ -31,19 +33,34 @@ type sample struct {
 	complete bool
 }
 
-func newSample(request *sglangpb.GenerateRequest, index uint32, outputs []*adminpb.Output) *sample {
+func sampleCount(request *sglangpb.GenerateRequest) int {
+	return int(max(1, request.GetSamplingParams().GetN()))
+}
+
+func newSamples(request *sglangpb.GenerateRequest, rule *adminpb.Rule) (samples []*sample) {
+	outputs := dictatedOutputs(rule, request)
+	for i := range sampleCount(request) {
+		s := newSample(request, uint32(i), entryFor(i, outputs))
+		s.logprobs = entryFor(i, rule.Logprobs).GetValues()
+		samples = append(samples, s)
+	}
+	return samples
+}
+
+// entryFor returns a sample's entry of a list that repeats, or zero if the list is empty.
+func entryFor[T any](index int, list []T) (entry T) {
+	if len(list) > 0 {
+		entry = list[index%len(list)]
+	}
+	return entry
+}
+
+func newSample(request *sglangpb.GenerateRequest, index uint32, dictated []uint32) *sample {
 	s := &sample{request: request, index: index, reason: "length"}
 	params := request.GetSamplingParams()
 	limit := contextLength - len(request.Tokenized.InputIds)
 	if params != nil && params.MaxNewTokens != nil {
 		limit = int(min(uint32(limit), *params.MaxNewTokens))
-	}
-	var dictated []uint32
-	if len(outputs) > 0 {
-		output := outputs[int(index)%len(outputs)]
-		if dictated = output.GetTokens().GetIds(); dictated == nil {
-			dictated = append(encode(output.GetText()), eosID)
-		}
 	}
 	var text []byte
 	prompt := request.Tokenized.InputIds
@@ -96,7 +113,7 @@ func (s *sample) nextSize(sizes []uint32) int {
 func (s *sample) takeChunk(size int) *sglangpb.GenerateResponse {
 	ids := s.ids[s.sent : s.sent+size]
 	chunk := &sglangpb.GenerateStreamChunk{
-		Index: s.index, TokenIds: ids, OutputLogprobs: outputLogprobs(s.request, ids),
+		Index: s.index, TokenIds: ids, OutputLogprobs: s.outputLogprobs(s.sent, s.sent+size),
 		PromptTokens: uint32(len(s.request.Tokenized.InputIds)), CompletionTokens: uint32(s.sent + size),
 	}
 	if !s.begun {
@@ -108,7 +125,7 @@ func (s *sample) takeChunk(size int) *sglangpb.GenerateResponse {
 
 func (s *sample) takeComplete() *sglangpb.GenerateResponse {
 	complete := &sglangpb.GenerateComplete{
-		Index: s.index, OutputIds: s.ids, OutputLogprobs: outputLogprobs(s.request, s.ids), FinishReason: s.reason,
+		Index: s.index, OutputIds: s.ids, OutputLogprobs: s.outputLogprobs(0, len(s.ids)), FinishReason: s.reason,
 		PromptTokens: uint32(len(s.request.Tokenized.InputIds)), CompletionTokens: uint32(len(s.ids)),
 	}
 	if !s.begun {
@@ -120,7 +137,7 @@ func (s *sample) takeComplete() *sglangpb.GenerateResponse {
 	case s.reason == "stop" && s.byToken:
 		complete.MatchedStop = &sglangpb.GenerateComplete_MatchedTokenId{MatchedTokenId: s.ids[len(s.ids)-1]}
 	case s.reason == "length" && len(s.ids) == 0 && s.request.ReturnLogprob && len(asked) > 0:
-		complete.OutputLogprobs.TokenIdsLogprobs = []*sglangpb.TopLogProbs{row('a', asked)}
+		complete.OutputLogprobs.TokenIdsLogprobs = []*sglangpb.TopLogProbs{unscripted('a').row(asked)}
 	}
 	s.sent, s.complete = len(s.ids), true
 	return &sglangpb.GenerateResponse{Response: &sglangpb.GenerateResponse_Complete{Complete: complete}}

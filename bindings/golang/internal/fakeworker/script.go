@@ -1,12 +1,13 @@
 package fakeworker
 
 import (
-	"errors"
+	"crypto/sha256"
+	"encoding/binary"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
-	rpccode "google.golang.org/genproto/googleapis/rpc/code"
 	"google.golang.org/protobuf/proto"
 
 	"example.com/sglang-scheduler/bindings/golang/gen/admin"
@@ -15,7 +16,6 @@ import (
 const (
 	defaultMessage = "a scripted fault"
 	maxRules       = 10_000
-	maxDelayS      = 86_400
 )
 
 // A script decides which rule takes a call. The worker's lock guards it, since each call changes
@@ -23,11 +23,15 @@ const (
 type script struct {
 	rules     []*countedRule
 	unhealthy bool
+	// load is nil while the worker reports its true load.
+	load *adminpb.ReportedLoad
 }
 
 // A countedRule knows how many calls have met its conditions, and how many of them it won.
 type countedRule struct {
 	*adminpb.Rule
+	place    int
+	pattern  *regexp.Regexp
 	met, won uint32
 }
 
@@ -39,8 +43,13 @@ func newScript(rules []*adminpb.Rule) (s script, err error) {
 		if err := checkRule(rule); err != nil {
 			return s, fmt.Errorf("rules[%d]: %w", i, err)
 		}
-		s.rules = append(s.rules, &countedRule{Rule: rule})
-		s.unhealthy = s.unhealthy || rule.Unhealthy && !hasCondition(rule)
+		s.rules = append(s.rules, &countedRule{Rule: rule, place: i, pattern: regexp.MustCompile(rule.GetPromptRegex())})
+	}
+	// The first rule's load must be the one that stays.
+	for _, rule := range slices.Backward(rules) {
+		if !hasCondition(rule) {
+			s.reportAs(rule)
+		}
 	}
 	return s, nil
 }
@@ -49,77 +58,75 @@ func newScript(rules []*adminpb.Rule) (s script, err error) {
 // call towards its nth, whichever wins.
 func (s *script) take(call *adminpb.Call) (winner *adminpb.Rule, place *uint32) {
 	winner = &adminpb.Rule{}
-	for i, rule := range s.rules {
-		if !matches(rule.Rule, call) || proto.Equal(rule.Rule, &adminpb.Rule{Unhealthy: true}) {
+	for _, rule := range s.rules {
+		if !rule.matches(call) || onlyReports(rule.Rule) {
 			continue
 		}
 		rule.met++
-		if place != nil || rule.Nth != nil && rule.met != *rule.Nth || rule.Times != nil && rule.won >= *rule.Times {
-			continue
+		if place == nil && rule.isDue() {
+			rule.won++
+			winner, place = rule.Rule, proto.Uint32(uint32(rule.place))
+			s.reportAs(winner)
 		}
-		rule.won++
-		winner, place = rule.Rule, proto.Uint32(uint32(i))
-		s.unhealthy = s.unhealthy || rule.Unhealthy
 	}
 	return winner, place
 }
 
-func matches(r *adminpb.Rule, call *adminpb.Call) bool {
-	return (call.Rpc == "Generate" || len(r.Outputs) == 0) &&
+// reportAs makes health checks and load reports follow the rule.
+func (s *script) reportAs(r *adminpb.Rule) {
+	s.unhealthy = s.unhealthy || r.Unhealthy
+	if r.Load != nil {
+		s.load = r.Load
+	}
+}
+
+func (r *countedRule) matches(call *adminpb.Call) bool {
+	return (call.Rpc == "Generate" || generateKey(r.Rule) == "") &&
+		(call.Rpc == "Embed" || len(r.Embedding) == 0) &&
 		(r.RequestId == nil || *r.RequestId == call.RequestId) &&
 		(r.Prompt == nil || *r.Prompt == call.Prompt) &&
 		strings.HasPrefix(call.Prompt, r.GetPromptPrefix()) &&
 		strings.Contains(call.Prompt, r.GetPromptContains()) &&
-		slices.Equal(call.PromptIds[:min(len(call.PromptIds), len(r.PromptIdsPrefix))], r.PromptIdsPrefix)
+		slices.Equal(call.PromptIds[:min(len(call.PromptIds), len(r.PromptIdsPrefix))], r.PromptIdsPrefix) &&
+		r.pattern.MatchString(call.Prompt)
+}
+
+func (r *countedRule) isDue() bool {
+	return (r.Nth == nil || r.met == *r.Nth) &&
+		(r.Times == nil || r.won < *r.Times) &&
+		(r.Probability == nil || r.draw() < *r.Probability)
+}
+
+// draw is the hash that the schema prescribes, so that every server picks the same calls.
+func (r *countedRule) draw() float64 {
+	digest := sha256.Sum256(fmt.Appendf(nil, "%d:%d:%d", r.Seed, r.place, r.met))
+	return float64(binary.BigEndian.Uint64(digest[:])>>11) / (1 << 53)
 }
 
 // hasCondition leaves out times, which cannot keep a rule from the first call.
 func hasCondition(r *adminpb.Rule) bool {
 	return countTrue(r.RequestId != nil, r.Prompt != nil, r.PromptPrefix != nil, r.PromptContains != nil,
-		len(r.PromptIdsPrefix) > 0, r.Nth != nil) > 0
+		r.PromptRegex != nil, len(r.PromptIdsPrefix) > 0, r.Nth != nil, r.Probability != nil) > 0
 }
 
-func checkRule(r *adminpb.Rule) error {
-	isDelay := func(seconds float64) bool { return seconds >= 0 && seconds <= maxDelayS }
+// onlyReports is true of a rule that sets health or load and nothing else, and so takes no call.
+func onlyReports(r *adminpb.Rule) bool {
+	return (r.Unhealthy || r.Load != nil) && proto.Equal(r, &adminpb.Rule{Unhealthy: r.Unhealthy, Load: r.Load})
+}
+
+// generateKey names the first of the rule's keys that only a Generate call can follow, if it has one.
+func generateKey(r *adminpb.Rule) string {
 	switch {
-	case r.Nth != nil && *r.Nth == 0:
-		return errors.New("nth must be at least 1")
-	case r.Times != nil && *r.Times == 0:
-		return errors.New("times must be at least 1")
-	case !isDelay(r.DelayS):
-		return fmt.Errorf("delay_s must be from 0 to %d, got %v", maxDelayS, r.DelayS)
-	case !isDelay(r.ChunkDelayS):
-		return fmt.Errorf("chunk_delay_s must be from 0 to %d, got %v", maxDelayS, r.ChunkDelayS)
-	case r.Status != nil && rpccode.Code_value[*r.Status] == 0:
-		return fmt.Errorf("status must name a gRPC failure, such as UNAVAILABLE, got %q", *r.Status)
-	case r.Error != nil && (*r.Error < 400 || *r.Error > 599):
-		return fmt.Errorf("error must be from 400 to 599, got %d", *r.Error)
-	case countTrue(r.Status != nil, r.Error != nil, r.CutAfterTokens != nil, r.DropAfterTokens != nil) > 1:
-		return errors.New("status, error, cut_after_tokens and drop_after_tokens exclude each other")
-	case r.Status == nil && r.Error == nil && (r.GetMessage() != "" || r.FailAfterTokens > 0):
-		return errors.New("message or fail_after_tokens needs status or error")
+	case len(r.Outputs) > 0 && isText(r.Outputs[0]):
+		return "text"
+	case len(r.Outputs) > 0:
+		return "tokens"
+	case r.Reasoning != nil:
+		return "reasoning"
+	case len(r.ToolCalls) > 0:
+		return "tool_calls"
+	case len(r.Logprobs) > 0:
+		return "logprobs"
 	}
-	for _, output := range r.Outputs {
-		if isText(output) != isText(r.Outputs[0]) {
-			return errors.New("outputs must all have text, or all have tokens")
-		}
-		if ids := output.GetTokens().GetIds(); !isText(output) && (len(ids) == 0 || slices.Max(ids) >= vocabSize) {
-			return fmt.Errorf("tokens must be one or more ids below %d, got %v", vocabSize, ids)
-		}
-	}
-	return nil
-}
-
-func isText(output *adminpb.Output) bool {
-	_, ok := output.Content.(*adminpb.Output_Text)
-	return ok
-}
-
-func countTrue(facts ...bool) (count int) {
-	for _, fact := range facts {
-		if fact {
-			count++
-		}
-	}
-	return count
+	return ""
 }

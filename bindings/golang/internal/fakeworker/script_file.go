@@ -99,8 +99,13 @@ func (n node) children() (children []node, _ *mistake) {
 	for decoder.Token(); decoder.More(); {
 		var child node
 		if n.raw[0] == '{' {
-			key, _ := decoder.Token()
-			child.key = key.(string)
+			start := decoder.InputOffset()
+			decoder.Token()
+			key := node{raw: bytes.TrimLeft(n.raw[start:decoder.InputOffset()], ", \t\r\n"), offset: n.offset + int(decoder.InputOffset())}
+			var err error
+			if child.key, err = parseText(key); err != nil {
+				return nil, key.mistake("a key %w", err)
+			}
 		}
 		decoder.Decode(&child.raw)
 		child.offset = n.offset + int(decoder.InputOffset()) - len(child.raw)

@@ -30,22 +30,37 @@ func setKey(rule *adminpb.Rule, member node) error {
 		return errors.New("text and tokens exclude each other")
 	case isOutput:
 		rule.Outputs, err = parseOutputs(member)
-	case field.IsList():
-		var counts []uint32
-		counts, err = parseList(member, parseCount)
-		for _, count := range counts {
-			message.Mutable(field).List().Append(protoreflect.ValueOfUint32(count))
-		}
+	case member.key == "tool_calls":
+		rule.ToolCalls, err = parseList(member, parseCall)
+	case member.key == "logprobs":
+		rule.Logprobs, err = parseLogprobs(member)
+	case member.key == "embedding":
+		rule.Embedding, err = parseFilledList(member, parseNumber)
+	case member.key == "load":
+		rule.Load, err = parseLoad(member)
 	default:
-		var value any
-		if value, err = parseScalar(member, field.Kind()); err == nil {
-			message.Set(field, protoreflect.ValueOf(value))
-		}
+		err = setField(message, field, member)
 	}
 	if err != nil {
 		return fmt.Errorf("%s %w", member.key, err)
 	}
 	return nil
+}
+
+// setField sets a scalar or a list of counts.
+func setField(message protoreflect.Message, field protoreflect.FieldDescriptor, n node) error {
+	if field.IsList() {
+		counts, err := parseList(n, parseCount)
+		for _, count := range counts {
+			message.Mutable(field).List().Append(protoreflect.ValueOfUint32(count))
+		}
+		return err
+	}
+	value, err := parseScalar(n, field.Kind())
+	if err == nil {
+		message.Set(field, protoreflect.ValueOf(value))
+	}
+	return err
 }
 
 func parseScalar(n node, kind protoreflect.Kind) (any, error) {
@@ -59,37 +74,9 @@ func parseScalar(n node, kind protoreflect.Kind) (any, error) {
 	case protoreflect.BoolKind:
 		return n.raw[0] == 't', n.want(n.raw[0] == 't' || n.raw[0] == 'f', "true or false")
 	case protoreflect.DoubleKind:
-		number, err := strconv.ParseFloat(string(n.raw), 64)
-		return number, n.want(err == nil, "a number")
+		return parseNumber(n)
 	}
 	return parseCount(n)
-}
-
-// parseOutputs takes one sample's output, or a list with one for each sample.
-func parseOutputs(n node) ([]*adminpb.Output, error) {
-	parse := func(n node) (*adminpb.Output, error) {
-		text, err := parseText(n)
-		return &adminpb.Output{Content: &adminpb.Output_Text{Text: text}}, err
-	}
-	isList := n.raw[0] == '['
-	if isList {
-		entries, _ := n.children()
-		if len(entries) == 0 {
-			return nil, errors.New("must not be empty")
-		}
-		isList = n.key == "text" || entries[0].raw[0] == '['
-	}
-	if n.key == "tokens" {
-		parse = func(n node) (*adminpb.Output, error) {
-			ids, err := parseList(n, parseCount)
-			return &adminpb.Output{Content: &adminpb.Output_Tokens{Tokens: &adminpb.TokenIds{Ids: ids}}}, err
-		}
-	}
-	if isList {
-		return parseList(n, parse)
-	}
-	output, err := parse(n)
-	return []*adminpb.Output{output}, err
 }
 
 func parseList[T any](n node, parse func(node) (T, error)) ([]T, error) {
@@ -105,6 +92,11 @@ func parseList[T any](n node, parse func(node) (T, error)) ([]T, error) {
 		}
 	}
 	return values, nil
+}
+
+func parseNumber(n node) (float64, error) {
+	number, err := strconv.ParseFloat(string(n.raw), 64)
+	return number, n.want(err == nil, "a number")
 }
 
 func parseCount(n node) (uint32, error) {

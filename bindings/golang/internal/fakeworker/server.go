@@ -17,17 +17,22 @@ import (
 // A caller who reads nothing would hold up the end of an aborted call for ever.
 const abortTimeout = time.Second
 
-// A Config holds the flags of sglang-ref-server that the fake follows. Each may be left out.
+// A Config holds the flags of sglang-ref-server that the fake follows. Begin with [Defaults].
 type Config struct {
 	// Script is the path of a file of rules.
 	Script          string
 	ServedModelName string
+	// These two limit the calls that have a running place, and those that wait for one.
+	MaxRunning, MaxQueued int
 	// IsEmbedding refuses Generate. Without it the fake serves both Generate and Embed.
 	IsEmbedding         bool
 	APIKey, AdminAPIKey string
 	// These three are the paths of PEM files.
 	TLSCert, TLSKey, TLSClientCA string
 }
+
+// Defaults returns the config of a server that was given no flags.
+func Defaults() Config { return Config{MaxRunning: 256, MaxQueued: 4096} }
 
 // A Server is a worker that listens on a port. It is safe for concurrent use.
 type Server struct {
