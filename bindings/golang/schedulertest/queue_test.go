@@ -59,15 +59,11 @@ func TestFixtureQueuesCallsBehindAStall(t *testing.T) {
 				time.Sleep(time.Millisecond)
 			}
 		}
-		server.Script(stallsAfter(0), rule{Tokens: ids("a")})
+		server.Script(stallsAfter(1), rule{Tokens: ids("a")})
 		first := begin(ctx, t, server, id("first"))
 		server.WaitFor(admin.Counts{Stalled: 1})
-		urgent := sampling(&params{CustomParams: must(structpb.NewStruct(map[string]any{"priority": 1}))})
-		begin(ctx, t, server, id("urgent"), prompt("now"), urgent).expect(t, saidA)
 
-		leaving, leave := context.WithCancel(ctx)
-		defer leave()
-		begin(leaving, t, server, id("second"))
+		last := begin(ctx, t, server, id("last"), prompt("no stall"))
 		awaitWaiting(1)
 		aborted := begin(ctx, t, server)
 		awaitWaiting(2)
@@ -78,7 +74,9 @@ func TestFixtureQueuesCallsBehindAStall(t *testing.T) {
 		abort(ctx, t, server)
 		aborted.expect(t, "0=/abort OK")
 		awaitWaiting(1)
-		last := begin(ctx, t, server, id("last"), prompt("no stall"))
+		leaving, leave := context.WithCancel(ctx)
+		defer leave()
+		begin(leaving, t, server, id("urgent"), sampling(&params{CustomParams: must(structpb.NewStruct(map[string]any{"priority": 1}))}))
 		awaitWaiting(2)
 
 		if released := server.ReleaseStalls(); released != 1 {
@@ -86,9 +84,21 @@ func TestFixtureQueuesCallsBehindAStall(t *testing.T) {
 		}
 		first.expect(t, saidA)
 		server.WaitFor(admin.Counts{Stalled: 1})
-		awaitWaiting(1)
+		awaitWaiting(1) // The urgent call went first, and now holds the place.
 		leave()
 		last.expect(t, saidA)
-		expectOutcomes(t, server, admin.Finished, admin.Finished, admin.Cancelled, admin.Aborted, admin.Error, admin.Finished)
+		expectOutcomes(t, server, admin.Finished, admin.Finished, admin.Aborted, admin.Error, admin.Cancelled)
+
+		// Calls that stall at once fill the queue too, and are not refused later.
+		server.Reset()
+		server.Script(stallsAfter(0))
+		calls := []call{begin(ctx, t, server, id("a")), begin(ctx, t, server, id("b")), begin(ctx, t, server, id("c"))}
+		server.WaitFor(admin.Counts{Stalled: 3})
+		awaitWaiting(2)
+		begin(ctx, t, server).expect(t, "ResourceExhausted")
+		server.ReleaseStalls()
+		for _, each := range calls {
+			each.expect(t, saidA)
+		}
 	})
 }

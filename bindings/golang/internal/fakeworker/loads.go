@@ -42,15 +42,19 @@ func (w *worker) GetLoads(_ context.Context, request *sglangpb.GetLoadsRequest) 
 func (w *worker) reportedLoad() *sglangpb.SchedulerLoad {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	var running, waiting, waitingTokens, used uint32
+	var running, waiting, held, waitingTokens, used uint32
 	for _, open := range w.journal.open {
 		if open.claim.granted != nil {
 			waiting, waitingTokens = waiting+1, waitingTokens+uint32(open.promptTokens)
-		} else {
-			running += uint32(max(1, open.claim.places))
-			used = min(used+uint32(open.promptTokens)+open.entry.OutputTokens, poolTokens)
+			continue
 		}
+		if held += uint32(open.claim.places); open.claim.places == 0 {
+			running++
+		}
+		used = min(used+uint32(open.promptTokens)+open.entry.OutputTokens, poolTokens)
 	}
+	placed := uint32(min(int(held), w.config.MaxRunning))
+	running, waiting = running+placed, waiting+held-placed
 	usage, given := float64(used)/poolTokens, cmp.Or(w.script.load, &adminpb.ReportedLoad{})
 	running, waiting, usage = *cmp.Or(given.Running, &running), *cmp.Or(given.Waiting, &waiting), *cmp.Or(given.TokenUsage, &usage)
 	return &sglangpb.SchedulerLoad{

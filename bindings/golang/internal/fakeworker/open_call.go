@@ -146,6 +146,7 @@ func failsAfter(rule *adminpb.Rule) *uint32 {
 
 // failsAtOnce reports whether the rule ends the call before it asks for a running place.
 func failsAtOnce(rule *adminpb.Rule) bool {
-	isZero := func(after *uint32) bool { return after != nil && *after == 0 }
 	return isZero(failsAfter(rule)) && !isZero(rule.StallAfterTokens)
 }
+
+func isZero(after *uint32) bool { return after != nil && *after == 0 }

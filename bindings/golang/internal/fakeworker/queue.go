@@ -20,66 +20,63 @@ type claim struct {
 }
 
 // takePlaces waits for the call's turn, or for its end. It returns a refusal if the queue is full.
+// A call that stalls at once does not wait: its places count as queued until they are free.
 func (c *openCall) takePlaces(samples int, priority float64) *ending {
-	if c.isOver() {
+	if failsAtOnce(c.rule) || c.isOver() {
 		return nil
 	}
-	w, granted := c.w, make(chan struct{})
-	w.mu.Lock()
-	holding, waiting := w.claims()
-	if len(waiting)-max(0, w.config.MaxRunning-placesOf(holding)) >= w.config.MaxQueued {
-		w.mu.Unlock()
+	w, own := c.w, claim{priority: priority}
+	if c.rule.StallAfterTokens != nil {
+		own.places = min(samples, w.config.MaxRunning)
+	}
+	if !isZero(c.rule.StallAfterTokens) {
+		own.granted = make(chan struct{})
+	}
+	if !w.enqueue(c.journaled, own) {
 		message := fmt.Sprintf("the queue is full: at most %d requests may wait", w.config.MaxQueued)
 		return &ending{"error", message, status.Error(codes.ResourceExhausted, message)}
 	}
-	c.journaled.claim = claim{priority: priority, granted: granted}
-	if c.journaled.mayStall {
-		c.journaled.claim.places = samples
+	if own.granted != nil {
+		c.await(own.granted)
 	}
-	w.grantPlaces()
-	w.mu.Unlock()
-	c.await(granted)
 	return nil
 }
 
-// grantPlaces lets waiting calls in, by priority and then arrival. As in the real engine, a call
-// gets past those of a lower priority even if they hold every place.
-func (w *worker) grantPlaces() {
-	if w.resumed != nil {
-		return
+// enqueue gives the call its claim, and reports whether there was room for it.
+func (w *worker) enqueue(c *journaledCall, own claim) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if held, waiting := w.claims(); held+len(waiting)-w.config.MaxRunning >= w.config.MaxQueued {
+		return false
 	}
-	holding, waiting := w.claims()
+	c.claim = own
+	w.grantPlaces()
+	return true
+}
+
+// grantPlaces lets waiting calls in while a place is free, by priority and then arrival.
+func (w *worker) grantPlaces() {
+	held, waiting := w.claims()
 	slices.SortStableFunc(waiting, func(a, b *claim) int { return cmp.Compare(b.priority, a.priority) })
 	for _, next := range waiting {
-		ahead := slices.DeleteFunc(slices.Clone(holding), func(c *claim) bool { return c.priority < next.priority })
-		if placesOf(ahead) >= w.config.MaxRunning {
+		if w.resumed != nil || held >= w.config.MaxRunning {
 			return
 		}
 		close(next.granted)
-		next.granted = nil
-		if next.places > 0 {
-			holding = append(holding, next)
-		}
+		next.granted, held = nil, held+next.places
 	}
 }
 
 // claims leaves out aborted calls, so that their places are free as soon as the abort returns.
-func (w *worker) claims() (holding, waiting []*claim) {
+func (w *worker) claims() (held int, waiting []*claim) {
 	for _, c := range w.journal.open {
 		switch {
 		case c.aborted.Err() != nil:
 		case c.claim.granted != nil:
 			waiting = append(waiting, &c.claim)
-		case c.claim.places > 0:
-			holding = append(holding, &c.claim)
+		default:
+			held += c.claim.places
 		}
 	}
-	return holding, waiting
-}
-
-func placesOf(claims []*claim) (places int) {
-	for _, c := range claims {
-		places += c.places
-	}
-	return places
+	return held, waiting
 }
