@@ -30,8 +30,8 @@ func TestARuleThatCannotBeSentNamesItsField(t *testing.T) {
 		"rules[1]: Times":          {Times: -1},
 		"rules[1]: Chunks":         {Chunks: []int{1, -1}},
 		"rules[1]: CutAfterTokens": {CutAfterTokens: scheduler.Ptr(-1)},
-		"rules[1]: Seed": {Seed: -1},
-		"rules[1]: Load.Waiting": {Load: admin.ReportedLoad{Waiting: scheduler.Ptr(-1)}},
+		"rules[1]: Seed":           {Seed: -1},
+		"rules[1]: Load.Waiting":   {Load: admin.ReportedLoad{Waiting: scheduler.Ptr(-1)}},
 		"Text and Tokens":          {Text: "a", Tokens: []uint32{1}},
 		"Outputs":                  {Text: "a", Outputs: []admin.Output{{}}},
 	} {

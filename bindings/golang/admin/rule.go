@@ -111,14 +111,14 @@ func (r Rule) encode() (*adminpb.Rule, error) {
 		Prompt:           optional.UnlessZero(r.Prompt),
 		PromptPrefix:     optional.UnlessZero(r.PromptPrefix),
 		PromptContains:   optional.UnlessZero(r.PromptContains),
-		PromptRegex: optional.UnlessZero(r.PromptRegex),
+		PromptRegex:      optional.UnlessZero(r.PromptRegex),
 		PromptIdsPrefix:  r.PromptIDsPrefix,
 		Nth:              optional.UnlessZero(e.count("Nth", r.Nth)),
 		Times:            optional.UnlessZero(e.count("Times", r.Times)),
-		Probability: r.Probability,
-		Seed: e.count("Seed", r.Seed),
+		Probability:      r.Probability,
+		Seed:             e.count("Seed", r.Seed),
 		Outputs:          e.outputs(r),
-		Reasoning: optional.UnlessZero(r.Reasoning),
+		Reasoning:        optional.UnlessZero(r.Reasoning),
 		Chunks:           e.counts("Chunks", r.Chunks),
 		Interleave:       e.counts("Interleave", r.Interleave),
 		DelayS:           r.Delay.Seconds(),
@@ -132,7 +132,7 @@ func (r Rule) encode() (*adminpb.Rule, error) {
 		RepeatIndex:      e.optional("RepeatIndex", r.RepeatIndex),
 		UnknownIndex:     e.optional("UnknownIndex", r.UnknownIndex),
 		Unhealthy:        r.Unhealthy,
-		Load: e.load(r.Load),
+		Load:             e.load(r.Load),
 	}
 	addReplies(message, r)
 	if r.Status != codes.OK {

@@ -256,7 +256,7 @@ func TestTheFakeRefusesWhatNeedsTheRealServer(t *testing.T) {
 		"does not take -script":    func(t testing.TB) { schedulertest.FakeWith(t, with("-script", "a")) },
 		"--workers must be":        func(t testing.TB) { schedulertest.FakeWith(t, with("--workers", "0")) },
 		"--script missing.json":    func(t testing.TB) { schedulertest.FakeWith(t, with("--script", "missing.json")) },
-		"must be at least 1": func(t testing.TB) { schedulertest.FakeWith(t, with("--max-running-requests", "0")) },
+		"must be at least 1":       func(t testing.TB) { schedulertest.FakeWith(t, with("--max-running-requests", "0")) },
 		"both --tls-cert":          func(t testing.TB) { schedulertest.FakeWith(t, with("--tls-key", "a")) },
 		"PID needs a process":      func(t testing.TB) { schedulertest.Fake(t).PID() },
 		"Log needs a process":      func(t testing.TB) { schedulertest.Fake(t).Log() },

@@ -32,11 +32,11 @@ func says(r rule, want string, changes ...change) scenario {
 
 func argumentsAreSpeltAsInPython(ctx context.Context, t *testing.T, server *schedulertest.Server) {
 	for given, want := range map[string]string{
-		` {"b":[1,true ,null],"a":{ }} `:                 `{"b": [1, true, null], "a": {}}`,
-		`{"\u00e9":"<&>\/\u2028\ud83d\ude00"}`:           "{\"é\": \"<&>/\u2028😀\"}",
-		`{"a":"\"\\\u0008\u000c\n\r\t\u001f\u007f"}`:     `{"a": "\"\\\b\f\n\r\t\u001f` + "\x7f\"}",
+		` {"b":[1,true ,null],"a":{ }} `:                  `{"b": [1, true, null], "a": {}}`,
+		`{"\u00e9":"<&>\/\u2028\ud83d\ude00"}`:            "{\"é\": \"<&>/\u2028😀\"}",
+		`{"a":"\"\\\u0008\u000c\n\r\t\u001f\u007f"}`:      `{"a": "\"\\\b\f\n\r\t\u001f` + "\x7f\"}",
 		`{"a":[1.50,1E2,-0,-0.0,1e15,1e16,1e-4,0.00001]}`: `{"a": [1.5, 100.0, 0, -0.0, 1000000000000000.0, 1e+16, 0.0001, 1e-05]}`,
-		`{"a":123456789012345678901234567890}`:           `{"a": 123456789012345678901234567890}`,
+		`{"a":123456789012345678901234567890}`:            `{"a": 123456789012345678901234567890}`,
 	} {
 		calls := []admin.ToolCall{{Name: "ping", Arguments: given}}
 		says(rule{ToolCalls: calls}, strings.Replace(pinged, "{}", want, 1))(ctx, t, server)

@@ -17,17 +17,17 @@ import (
 
 type (
 	rule     = admin.Rule
-	load = admin.ReportedLoad
+	load     = admin.ReportedLoad
 	params   = sglangpb.SamplingParams
 	scenario func(context.Context, *testing.T, *schedulertest.Server)
 )
 
 var (
-	at  = scheduler.Ptr[int]
-	two = []admin.Output{{Tokens: ids("ab")}, {Tokens: ids("xyz")}}
+	at     = scheduler.Ptr[int]
+	two    = []admin.Output{{Tokens: ids("ab")}, {Tokens: ids("xyz")}}
 	number = scheduler.Ptr[float64]
-	ping = []admin.ToolCall{{Name: "ping"}}
-	eight = slices.Repeat(prompts("a"), 8)
+	ping   = []admin.ToolCall{{Name: "ping"}}
+	eight  = slices.Repeat(prompts("a"), 8)
 )
 
 const pinged = "<tool_call>\n{\"name\": \"ping\", \"arguments\": {}}\n</tool_call>"
@@ -54,18 +54,18 @@ var scenarios = map[string]scenario{
 	"a stop string may begin in the prompt's last character": plays(rule{Tokens: ids("\xa9ab")}, "0=\u00a9a/stop(éa) OK", admin.Finished, unstreamed,
 		sampling(&params{Stop: []string{"éa"}}), func(r *sglangpb.GenerateRequest) { r.Tokenized.InputIds = ids("caf\xc3") }),
 
-	"a thought comes first":        says(rule{Reasoning: "hm", Text: "a"}, "<think>hm</think>a"),
-	"a thought may be all":         says(rule{Reasoning: "hm"}, "<think>hm</think>"),
-	"the prompt opens a thought":   says(rule{Reasoning: "hm", Text: "a"}, "hm</think>a", prompt("hi<think>\n")),
-	"an open thought is closed":    says(rule{ToolCalls: ping}, "</think>"+pinged, prompt("hi<think>")),
-	"a required thought is empty":  says(rule{ToolCalls: ping}, "<think></think>"+pinged, func(r *sglangpb.GenerateRequest) { r.RequireReasoning = true }),
-	"plain text stays as it is":    says(rule{Text: "a"}, "a", prompt("hi<think>")),
-	"calls come last":              says(rule{Text: "a", ToolCalls: slices.Repeat(ping, 2)}, "a"+pinged+"\n"+pinged),
-	"forced calls are a list":      says(rule{Text: "a", ToolCalls: slices.Repeat(ping, 2)}, `[{"name": "ping", "parameters": {}}, {"name": "ping", "parameters": {}}]`, schema(`{"type": "array"}`)),
-	"another schema forces none":   says(rule{ToolCalls: ping}, pinged, schema(`{"type": "object"}`)),
-	"each sample has the markup":   plays(rule{Reasoning: "r", Outputs: []admin.Output{{Text: "a"}, {}}}, "0=<think>r</think>a$/stop($) 1=<think>r</think>$/stop($) OK", admin.Finished, n(2), limit(99), unstreamed),
-	"the limit applies to markup":  plays(rule{Reasoning: "r"}, "0=<th/length OK", admin.Finished, limit(3), unstreamed),
-	"arguments are spelt one way":  argumentsAreSpeltAsInPython,
+	"a thought comes first":       says(rule{Reasoning: "hm", Text: "a"}, "<think>hm</think>a"),
+	"a thought may be all":        says(rule{Reasoning: "hm"}, "<think>hm</think>"),
+	"the prompt opens a thought":  says(rule{Reasoning: "hm", Text: "a"}, "hm</think>a", prompt("hi<think>\n")),
+	"an open thought is closed":   says(rule{ToolCalls: ping}, "</think>"+pinged, prompt("hi<think>")),
+	"a required thought is empty": says(rule{ToolCalls: ping}, "<think></think>"+pinged, func(r *sglangpb.GenerateRequest) { r.RequireReasoning = true }),
+	"plain text stays as it is":   says(rule{Text: "a"}, "a", prompt("hi<think>")),
+	"calls come last":             says(rule{Text: "a", ToolCalls: slices.Repeat(ping, 2)}, "a"+pinged+"\n"+pinged),
+	"forced calls are a list":     says(rule{Text: "a", ToolCalls: slices.Repeat(ping, 2)}, `[{"name": "ping", "parameters": {}}, {"name": "ping", "parameters": {}}]`, schema(`{"type": "array"}`)),
+	"another schema forces none":  says(rule{ToolCalls: ping}, pinged, schema(`{"type": "object"}`)),
+	"each sample has the markup":  plays(rule{Reasoning: "r", Outputs: []admin.Output{{Text: "a"}, {}}}, "0=<think>r</think>a$/stop($) 1=<think>r</think>$/stop($) OK", admin.Finished, n(2), limit(99), unstreamed),
+	"the limit applies to markup": plays(rule{Reasoning: "r"}, "0=<th/length OK", admin.Finished, limit(3), unstreamed),
+	"arguments are spelt one way": argumentsAreSpeltAsInPython,
 
 	"chunks":              plays(rule{Text: "abcd", Chunks: []int{2, 0, 1}}, "0:ab 0: 0:c 0:d 0:$ 0=abcd$/stop($) OK", admin.Finished),
 	"a chunk too big":     plays(rule{Text: "ab", Chunks: []int{9, 9}}, "0:ab$ 0=ab$/stop($) OK", admin.Finished),
@@ -90,21 +90,21 @@ var scenarios = map[string]scenario{
 	"a repeated index":          plays(rule{Tokens: ids("a"), RepeatIndex: at(0)}, "0:a 0=a/stop 0=a/stop OK", admin.Fault),
 	"an unknown index":          plays(rule{Tokens: ids("a"), UnknownIndex: at(7)}, "7:a 0:a 0=a/stop OK", admin.Fault),
 
-	"request id":      picks([]rule{{RequestID: "b"}}, []change{id("bb"), id("b")}, -1, 0),
-	"prompt":          picks([]rule{{Prompt: "ab"}}, prompts("abc", "ab"), -1, 0),
-	"prefix":          picks([]rule{{PromptPrefix: "ab"}}, prompts("cab", "abc"), -1, 0),
-	"contains":        picks([]rule{{PromptContains: "ab"}}, prompts("ba", "cabc"), -1, 0),
-	"prefix of ids":   picks([]rule{{PromptIDsPrefix: ids("ab")}}, prompts("a", "abc"), -1, 0),
-	"nth":             picks([]rule{{Prompt: "a", Nth: 2}}, prompts("a", "b", "a", "a"), -1, -1, 0, -1),
-	"times":           picks([]rule{{Times: 2}, {}}, prompts("a", "a", "a"), 0, 0, 1),
-	"nth after a win": picks([]rule{{Times: 1}, {Nth: 2}}, prompts("a", "a", "a"), 0, 1, -1),
-	"only unhealthy":  picks([]rule{{Unhealthy: true}, {}}, prompts("a"), 1),
-	"only load": picks([]rule{{Load: load{Waiting: at(1)}}, {}}, prompts("a"), 1),
-	"regex": picks([]rule{{PromptRegex: `(?i)B\d+$`}}, prompts("b1a", "ab12", "b1\n", "b٣"), -1, 0, -1, -1),
-	"never and always": picks([]rule{{Probability: number(0)}, {Probability: number(1)}}, prompts("a", "a"), 1, 1),
-	"probability": picks([]rule{{Probability: number(0.5)}}, eight, 0, -1, -1, 0, -1, -1, 0, -1),
+	"request id":         picks([]rule{{RequestID: "b"}}, []change{id("bb"), id("b")}, -1, 0),
+	"prompt":             picks([]rule{{Prompt: "ab"}}, prompts("abc", "ab"), -1, 0),
+	"prefix":             picks([]rule{{PromptPrefix: "ab"}}, prompts("cab", "abc"), -1, 0),
+	"contains":           picks([]rule{{PromptContains: "ab"}}, prompts("ba", "cabc"), -1, 0),
+	"prefix of ids":      picks([]rule{{PromptIDsPrefix: ids("ab")}}, prompts("a", "abc"), -1, 0),
+	"nth":                picks([]rule{{Prompt: "a", Nth: 2}}, prompts("a", "b", "a", "a"), -1, -1, 0, -1),
+	"times":              picks([]rule{{Times: 2}, {}}, prompts("a", "a", "a"), 0, 0, 1),
+	"nth after a win":    picks([]rule{{Times: 1}, {Nth: 2}}, prompts("a", "a", "a"), 0, 1, -1),
+	"only unhealthy":     picks([]rule{{Unhealthy: true}, {}}, prompts("a"), 1),
+	"only load":          picks([]rule{{Load: load{Waiting: at(1)}}, {}}, prompts("a"), 1),
+	"regex":              picks([]rule{{PromptRegex: `(?i)B\d+$`}}, prompts("b1a", "ab12", "b1\n", "b٣"), -1, 0, -1, -1),
+	"never and always":   picks([]rule{{Probability: number(0)}, {Probability: number(1)}}, prompts("a", "a"), 1, 1),
+	"probability":        picks([]rule{{Probability: number(0.5)}}, eight, 0, -1, -1, 0, -1, -1, 0, -1),
 	"a seed and a place": picks([]rule{{Times: 1}, {Probability: number(0.25), Seed: 7}}, eight, 0, 1, -1, 1, -1, -1, -1, -1),
-	"a vector": picks([]rule{{Embedding: []float32{1}}, {}}, prompts("a"), 1),
+	"a vector":           picks([]rule{{Embedding: []float32{1}}, {}}, prompts("a"), 1),
 
 	"a stall is released":      stallIsReleased,
 	"a stall splits a chunk":   stallSplitsAChunk,
@@ -121,8 +121,8 @@ var scenarios = map[string]scenario{
 	"bad rules":                badRulesChangeNothing,
 	"logprobs":                 logprobsAreWellFormed,
 	"text":                     textWorks,
-	"scripted logprobs": logprobsFollowTheRule,
-	"reported load": loadFollowsTheScript,
+	"scripted logprobs":        logprobsFollowTheRule,
+	"reported load":            loadFollowsTheScript,
 }
 
 func TestScenarios(t *testing.T) {

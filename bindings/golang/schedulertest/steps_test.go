@@ -166,14 +166,14 @@ func badRulesChangeNothing(ctx context.Context, t *testing.T, server *schedulert
 		"delay_s":          {Delay: -time.Second},
 		"message":          {Message: "alone"},
 		"cut_after_tokens": {Status: codes.Internal, CutAfterTokens: at(1)},
-		"prompt_regex": {PromptRegex: "(?=a)"},
-		"probability": {Probability: number(math.NaN())},
-		"seed": {Seed: 1},
-		"reasoning": {Reasoning: "a</think>b"},
-		"tool_calls": {ToolCalls: []admin.ToolCall{{Name: "f", Arguments: "[]"}}},
-		"logprobs": {Logprobs: [][]float64{{-1}, {}}},
-		"embedding": {Embedding: []float32{1}, Text: "a"},
-		"load": {Load: load{TokenUsage: number(1.5)}},
+		"prompt_regex":     {PromptRegex: "(?=a)"},
+		"probability":      {Probability: number(math.NaN())},
+		"seed":             {Seed: 1},
+		"reasoning":        {Reasoning: "a</think>b"},
+		"tool_calls":       {ToolCalls: []admin.ToolCall{{Name: "f", Arguments: "[]"}}},
+		"logprobs":         {Logprobs: [][]float64{{-1}, {}}},
+		"embedding":        {Embedding: []float32{1}, Text: "a"},
+		"load":             {Load: load{TokenUsage: number(1.5)}},
 	} {
 		if err := server.Admin.Script(ctx, rule{}, bad); status.Code(err) != codes.InvalidArgument || !strings.Contains(err.Error(), field) {
 			t.Errorf("a bad %s gave %v", field, err)

@@ -26,10 +26,10 @@ func (w *worker) Embed(ctx context.Context, request *sglangpb.EmbedRequest) (*sg
 		return nil, err
 	}
 	c.sleep(c.rule.DelayS)
-		if refusal := c.takePlaces(1, 0); refusal != nil {
-			c.record(*refusal)
-			return nil, refusal.err
-		}
+	if refusal := c.takePlaces(1, 0); refusal != nil {
+		c.record(*refusal)
+		return nil, refusal.err
+	}
 	if c.rule.StallAfterTokens != nil && !failsAtOnce(c.rule) && !c.isOver() {
 		c.stall()
 	}

@@ -42,10 +42,10 @@ func (c *scriptedCall) run() ending {
 	c.samples = newSamples(c.request, c.rule)
 	c.open, c.turns, c.stallAt = len(c.samples), c.rule.Interleave, c.rule.StallAfterTokens
 	c.sleep(c.rule.DelayS)
-		priority := c.request.GetSamplingParams().GetCustomParams().GetFields()["priority"].GetNumberValue()
-		if refusal := c.takePlaces(len(c.samples), priority); refusal != nil {
-			return *refusal
-		}
+	priority := c.request.GetSamplingParams().GetCustomParams().GetFields()["priority"].GetNumberValue()
+	if refusal := c.takePlaces(len(c.samples), priority); refusal != nil {
+		return *refusal
+	}
 	for c.open > 0 {
 		switch failAt := failsAfter(c.rule); {
 		case c.isAbandoned():
