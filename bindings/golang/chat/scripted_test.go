@@ -11,7 +11,7 @@ import (
 )
 
 func TestTheFakesThoughtsAndCallsAreReadBack(t *testing.T) {
-	const arguments = `{"city": "Tromsø </tool_call>"}`
+	const arguments = `{"city":"Tromsø </tool_call>"}`
 	server := schedulertest.Fake(t)
 	client, err := chat.Dial(t.Context(), server.Address)
 	if err != nil {
