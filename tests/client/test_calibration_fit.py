@@ -37,8 +37,8 @@ GPU = Profile(
 UNSEEN = [Work(1, 0, 0, 50), Work(3, 0, 0, 900), Work(24, 0, 0, 4000), Work(0, 2, 300, 300, 22_650)]
 
 
-def run(probe, truth, factor, limit):
-    """Steps as a continuous batcher does. `factor()` scales each step's time."""
+def run(probe, truth, vary, limit):
+    """Steps as a continuous batcher does. `vary(ms)` gives each step's actual time."""
     left, done = probe.new_tokens(), [0] * probe.requests
     now, arrivals, ends_s = 0.0, [], [0.0] * probe.requests
     while any(left):
@@ -57,7 +57,7 @@ def run(probe, truth, factor, limit):
             else:
                 work[0] += 1
             sampled += [index] * (done[index] >= probe.prompt_tokens)
-        now += truth.step_ms(Work(*work)) * factor() / 1000
+        now += vary(truth.step_ms(Work(*work))) / 1000
         for index in sampled:
             left[index], ends_s[index] = left[index] - 1, now
         if probe.requests - 1 in sampled:
@@ -71,7 +71,11 @@ def calibrate(truth, *, noisy=False, max_length=8000, seconds=60, limit=None):
     async def send(probe, _):
         sent.append(probe)
         spell = 2.5 if noisy and chance.random() < 0.15 else 1
-        return run(probe, truth, lambda: spell * chance.lognormvariate(0, 0.05 * noisy), limit)
+
+        def vary(ms):  # A step of 12 ms varies by 5%.
+            return spell * chance.gauss(ms, noisy * 0.05 * (12 * ms) ** 0.5)
+
+        return run(probe, truth, vary, limit)
 
     settings = Profile(**truth.settings)
     survey = Survey(send, Worker(max_length=max_length, profile=settings), seconds)

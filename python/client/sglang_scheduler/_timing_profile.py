@@ -5,6 +5,7 @@ docs/guides/timing.md describes the file.
 
 import dataclasses
 import json
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -80,6 +81,14 @@ class Profile:
             + self.attended_token_ms * work.attended_tokens
             + self.prompt_pair_ms * work.prompt_pairs
         )
+
+    def share_of_jitter(self, ms: float) -> float:
+        """Return how much of `jitter` a step of this length has.
+
+        Small delays average out over a long step, as they would over many steps of one sequence.
+        """
+        lone_ms = self.step_ms(Work(decoded_tokens=1))
+        return math.sqrt(lone_ms / ms) if 0 < lone_ms < ms else 1.0
 
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **self._told()}, indent=2) + "\n"

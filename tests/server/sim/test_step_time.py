@@ -91,3 +91,8 @@ def test_a_step_planned_ahead_begins_when_the_last_ends(clock, is_ahead, gap_s, 
         sim.run(StepPlan([Span([1], 0, [0], [], decodes=True)], [], is_ahead=is_ahead and step > 0))
         ends.append(clock.now)
     assert ends == ends_s
+
+
+def test_a_long_step_varies_by_a_smaller_share(play):
+    times = play(25, steps=4000, step_times=Profile(sequence_ms=10, jitter=0.3))
+    assert statistics.stdev(times) == pytest.approx(250 * 0.3 / 5, rel=0.1)

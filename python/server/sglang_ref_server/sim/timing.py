@@ -32,10 +32,12 @@ class StepTimer:
         time.sleep(max(self._ends_at - time.perf_counter(), 0))
 
     def _seconds(self, plan: StepPlan) -> float:
-        seconds = self._profile.step_ms(_work(plan)) / 1000
-        if jitter := self._profile.jitter:  # The factor is always positive, and its mean is 1.
-            seconds *= self._chance.lognormvariate(-(jitter**2) / 2, jitter)
-        return seconds
+        profile = self._profile
+        ms = profile.step_ms(_work(plan))
+        if profile.jitter:  # The factor is always positive, and its mean is 1.
+            sigma = profile.jitter * profile.share_of_jitter(ms)
+            ms *= self._chance.lognormvariate(-(sigma**2) / 2, sigma)
+        return ms / 1000
 
 
 def _work(plan: StepPlan) -> Work:

@@ -36,7 +36,7 @@ _FLAT_GAIN = 0.9  # It must cut the loss to this share, or it only fits noise.
 
 def fit(observations: Sequence[Observation], settings: Profile) -> Profile:
     """Return `settings` with the terms and the jitter."""
-    jitters = [each.jitter for each in observations if each.jitter is not None]
+    jitters = [(each.jitter, each.ms) for each in observations if each.jitter is not None]
     if not jitters:
         raise SchedulerError(
             "the worker sends its tokens in too few messages to time its steps; "
@@ -46,7 +46,8 @@ def fit(observations: Sequence[Observation], settings: Profile) -> Profile:
     best = min(flat, key=lambda profile: _loss(profile, observations))
     if _loss(best, observations) >= _FLAT_GAIN * _loss(linear, observations):
         best = linear
-    return replace(best, jitter=round(min(statistics.median(jitters), MOST_JITTER), 3))
+    jitter = statistics.median(seen / best.share_of_jitter(ms) for seen, ms in jitters)
+    return replace(best, jitter=round(min(jitter, MOST_JITTER), 3))
 
 
 def fitted_ms(profile: Profile, observation: Observation) -> float:
