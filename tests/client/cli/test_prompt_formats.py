@@ -112,6 +112,29 @@ def test_a_file_with_no_readable_line_gets_one_message(run, write, tmp_path):
 def test_a_null_that_sets_a_flag_aside_is_pointed_out(run, write, tmp_path):
     file = write("p.jsonl", '{"prompt": "a", "seed": null, "max_new_tokens": 1.0, "n": null}')
     assert "null seed, as in line 1" in run("batch", file, "-o", tmp_path / "o", "--seed", 1).stderr
+    file = write("p.jsonl", '{"prompt": "a", "max_new_tokens": null, "regex": "b"}')
+    assert "means no limit" in run("batch", file, "-o", tmp_path / "p").stderr
+
+
+def test_what_pandas_writes_is_read_or_named(run, server, tmp_path):
+    import pandas
+
+    frame = pandas.DataFrame(
+        [{"prompt": 'a,\n"b"', "n": 2, "score": 0.5}, {"prompt": "c", "ignore_eos": True}]
+    )
+    frame.to_csv(tmp_path / "p.csv")
+    frame.to_csv(tmp_path / "p.tsv", sep="\t", decimal=",", encoding="utf-16")
+    frame.to_json(tmp_path / "p.json", orient="records")
+    frame.to_json(tmp_path / "p.jsonl", orient="records", lines=True)
+    flags = "-o", tmp_path / "out", "--overwrite", "--max-new-tokens", 1, "--concurrency", 1
+    for name in ("p.csv", "p.tsv", "p.json", "p.jsonl"):
+        server.reset()
+        run("batch", tmp_path / name, *flags)
+        records = map(json.loads, (tmp_path / "out").read_text().splitlines())
+        assert [len(each["result"]["completions"]) for each in records] == [2, 1]
+        assert sent(server) == list(frame["prompt"])
+    frame.to_parquet(tmp_path / "p.parquet")
+    assert "is a Parquet file" in run("batch", tmp_path / "p.parquet", *flags, status=1).stderr
 
 
 def test_diff_takes_a_rows_limit_and_refuses_to_sample(run, server, write):

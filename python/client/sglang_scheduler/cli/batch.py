@@ -149,12 +149,14 @@ def _fingerprints(prompts: PromptFile, work: _Work) -> tuple["array[int]", int]:
         if row.error:
             unreadable += 1
             first_fault = first_fault or str(row.blamed(row.error))
-        for name in work.options.keys() & row.request.keys() - row.stated().keys():
-            nulled.setdefault(name, row.name)
+        for name in ("max_new_tokens", *work.options):
+            if name in row.request and row.request[name] is None:
+                nulled.setdefault(name, row.name)
     if unreadable == total:
         raise ValueError(first_fault + ". No other can be read either" * (total > 1))
-    for name, where in nulled.items():
-        note(f"A null {name}, as in {where}, sets aside the command's {name}.")
+    for name, where in nulled.items():  # pandas writes such nulls for gaps, where none was meant.
+        effect = "means no limit" if name == "max_new_tokens" else "sets aside the command's"
+        note(f"A null {name}, as in {where}, {effect}.")
     return keys, total
 
 

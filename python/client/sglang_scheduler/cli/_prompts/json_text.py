@@ -27,7 +27,8 @@ def parse_line(line: str) -> dict[str, Any]:
         value = parse(line)
     except json.JSONDecodeError as error:
         raise ValueError(
-            f"it is not one JSON object on one line ({error.msg}: column {error.colno})"
+            f"it is not one JSON object on one line ({error.msg}: column {error.colno} of "
+            f"{shown(line)})"
         ) from error
     if not isinstance(value, dict):
         raise ValueError('each line must be one JSON object, such as {"prompt": "Hello"}')

@@ -95,8 +95,8 @@ class _Header:
         names = [cell.strip(PADDING) for cell in cells]
         if (prompt := choice.prompt_column(names)) is None:
             raise ValueError(
-                f"the first row of the prompts file must name the columns, but it "
-                f"{choice.no_prompt(filter(None, names))}. For a prompt a line, use --format txt"
+                f"the first row of the prompts file {choice.no_prompt(filter(None, names))}. "
+                "If that row is a title, delete it. If the file has no header, use --format txt"
             )
         self._names: list[str] = []
         self._readers: dict[str, Callable[[str], Any]] = {}

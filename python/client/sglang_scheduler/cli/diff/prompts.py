@@ -65,7 +65,7 @@ def _given(row: Row) -> GivenPrompt:
     for name, value in fields.items():
         if name not in _WITHOUT_EFFECT and (name, value) not in (("temperature", 0), ("n", 1)):
             raise ValueError(
-                f"diff sends plain greedy requests, but this has {name!r}. "
+                f"it must be a plain greedy request, but has {name!r}. "
                 f"To go on without it, use --ignore-column {name}"
             )
     return GivenPrompt(row.name, prompt, limit)
