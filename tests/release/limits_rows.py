@@ -306,6 +306,14 @@ ROWS = {
         ["sglang_scheduler._wire.rpc:MAX_MESSAGE_BYTES"],
         "tests/client/test_http_transport.py::test_a_reply_or_an_event_has_a_limit",
     ),
+    "`record`: what is stored": (
+        [
+            f"sglang_scheduler._recording.recorder:{name}"
+            for name in ("MAX_CALL_BYTES", "PART_BYTES")
+        ],
+        "tests/client/recording/test_proxy.py::test_the_limit_on_one_call",
+        "tests/client/recording/test_proxy.py::test_a_huge_upload_takes_little_memory",
+    ),
     "Client: a tokenizer archive": (
         [200 << 20, 50, 500 << 20],
         CLIENT + "the_size_of_an_archive",

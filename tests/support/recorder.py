@@ -90,8 +90,12 @@ def _through_the_client(engine, address):
         is_large = call.method.endswith("/GetTokenizer")
         # The client aborts what it leaves in the background, under a random id.
         is_cleanup = call.method.endswith("/Abort") and case["call"] != "abort"
-        if not (is_shared or is_large or is_cleanup):
-            calls.append(dataclasses.replace(recording.untimed(call), case=case["name"]))
+        if is_shared or is_large or is_cleanup:
+            continue
+        if call.abandoned:  # The client left at a refusal, perhaps before the engine's status.
+            with grpc.insecure_channel(address) as channel:
+                call = recording.send(channel, call.method, call.requests)
+        calls.append(dataclasses.replace(recording.untimed(call), case=case["name"]))
     return [_under_its_name(engine, call) for call in calls]
 
 

@@ -1,4 +1,4 @@
-"""Raw calls, a server that plays them, and the recorder, on a thread or as the command."""
+"""Raw calls, a server for any RPC, and the recorder, on a thread or as the command."""
 
 import asyncio
 import contextlib
@@ -96,16 +96,3 @@ def handling(handle, credentials=None):
         yield f"127.0.0.1:{port}"
     finally:
         server.stop(None).wait()
-
-
-def serving(answer):
-    """Yields the address of a server that plays the `Call` from `answer(method, requests)`."""
-
-    def play(method, requests, context):
-        call = answer(method, list(requests))
-        yield from call.replies
-        context.set_trailing_metadata(call.trailers)
-        context.set_code(grpc.StatusCode[call.status])
-        context.set_details(call.details)
-
-    return handling(play)

@@ -63,9 +63,9 @@ def test_a_killed_recorder_has_the_hung_call_and_no_key_and_a_new_one_goes_on(pa
         with record_command(server.address, path, env=environment, stderr=subprocess.PIPE) as again:
             with SchedulerClient(again.address) as client:
                 client.generate([5], **SHORT)
-            with SchedulerClient(again.address, api_key="wrong") as client:
-                with pytest.raises(ServerError, match="UNAUTHENTICATED"):
-                    client.health()
+            stranger = SchedulerClient(again.address, api_key="wrong")
+            with stranger, pytest.raises(ServerError, match="UNAUTHENTICATED"):
+                stranger.health()
             again.send_signal(signal.SIGTERM)
             assert again.wait() == 0
             assert again.stderr.read().startswith("Recorded ")
@@ -126,7 +126,7 @@ def test_bench_counts_the_tokens_that_the_client_counted(run, path, protocol):
     calls = 2 if DIALECTS[protocol].draws_several_samples else 3
     figures = json.loads(result.stdout)
     assert (figures["requests"], figures["output_tokens"], figures["failed"]) == (calls, 15, 0)
-    if protocol != "sglang-0.5.3rc0":  # Its unstreamed replies count nothing.
+    if protocol != "sglang-0.5.3rc0":  # Its servers leave this count 0.
         assert figures["prompt_tokens"] == 3 * (calls - 1) + 2
 
 

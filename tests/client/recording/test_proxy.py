@@ -188,7 +188,7 @@ def test_the_limit_on_one_call(through, more, is_truncated):
     assert (call.requests, call.truncated, call.status) == ([MIB, MIB], is_truncated, "OK")
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_huge_upload_takes_little_memory(through):
     route = through(lambda requests, _: iter([b"%d" % sum(1 for _ in requests)]))
     tracemalloc.start()

@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from grpc import StatusCode
 
 _T = TypeVar("_T")
 Trailers = list[tuple[str, str | bytes]]
+METADATA_KEY = re.compile(r"[a-z0-9_.-]+")
 
 
 @dataclass(slots=True)
@@ -134,7 +136,7 @@ def _seconds(value: Any) -> float:
 
 def _trailer(pair: Any) -> tuple[str, str | bytes]:
     key, value = _list_of(_text)(pair)
-    if not key or key.strip("abcdefghijklmnopqrstuvwxyz0123456789-_."):
+    if not METADATA_KEY.fullmatch(key):
         raise ValueError
     return key, _bytes(value) if key.endswith("-bin") else value
 

@@ -48,7 +48,7 @@ class TokenCount:
         body = getattr(reply, kind)
         if kind == "error":
             raise SchedulerError(body.message)
-        # The first revision has one token in a chunk, no samples, and no counts in a complete.
+        # The first revision has one token in a chunk, no samples, and only new ones in a complete.
         index = getattr(body, "index", 0)
         if getattr(body, "prompt_tokens", 0):
             self._prompts[0] = body.prompt_tokens, body.cached_tokens
@@ -57,8 +57,9 @@ class TokenCount:
             self._by_sample[index] = self._by_sample.get(index, 0) + new
             return new
         self.was_aborted |= body.finish_reason in ("abort", getattr(body, "ABORT", None))
-        total: int = getattr(body, "completion_tokens", len(body.output_ids))
-        return max(0, total - self._by_sample.pop(index, 0))
+        if not hasattr(body, "completion_tokens"):
+            return len(body.output_ids)
+        return max(0, int(body.completion_tokens) - self._by_sample.pop(index, 0))
 
     def _frame(self, item: Any) -> int:
         if item.HasField("error"):

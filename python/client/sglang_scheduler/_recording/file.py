@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import itertools
 import json
 import logging
 import os
@@ -91,13 +90,11 @@ def _values(path: str | os.PathLike[str]) -> Iterator[tuple[int, Any]]:
     with open(path, "rb") as data:
         text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), errors="replace")
         lines = ((number, line) for number, line in enumerate(text, 1) if not line.isspace())
-        for is_first, (number, line) in zip(
-            itertools.chain([True], itertools.repeat(False)), lines, strict=False
-        ):
+        for index, (number, line) in enumerate(lines):
             try:
                 yield number, json.loads(line)
             except (ValueError, RecursionError) as error:
-                if is_first:
+                if index == 0:
                     yield number, None
                 elif line.endswith("\n"):
                     raise ValueError(f"{path}, line {number}: it is not JSON ({error})") from None

@@ -6,11 +6,12 @@ import functools
 import time
 from collections.abc import AsyncIterator
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 
 from sglang_scheduler._recording import schemas, secrets
-from sglang_scheduler._recording.call import Trailers
+from sglang_scheduler._recording.call import METADATA_KEY, Trailers
 from sglang_scheduler._recording.recorder import OpenCall, Recorder
 from sglang_scheduler._recording.upstream import WIDE_LIMITS, Ending, Upstream, UpstreamCall
 from sglang_scheduler._transport import Endpoint
@@ -27,6 +28,7 @@ _SERVER_OPTIONS = (
 )
 # These describe one connection, and the next has its own.
 _HOP_HEADERS = ("user-agent", "content-length", "content-type", "accept-encoding", "date")
+_PRINTABLE = bytes(range(0x20, 0x7F))
 _HEALTH_SERVICE = "grpc.health.v1.Health"
 
 
@@ -79,9 +81,6 @@ class _Proxy(grpc.GenericRpcHandler):
         except grpc.aio.InternalError:  # A write to a caller that has just left raises this.
             caller.note_departure()
             return
-        except ValueError:  # The error's own text would hold the value.
-            refusal = "the recorder cannot pass on metadata that is not valid in gRPC"
-            ending = Ending(grpc.StatusCode.INTERNAL, refusal, [])
         await caller.end(ending)
 
     async def _start(self, method: str, metadata: Trailers, caller: "_Caller") -> UpstreamCall:
@@ -145,4 +144,9 @@ def _takes_one_request(method: str) -> bool:
 
 
 def _end_to_end(metadata: Any) -> Trailers:
-    return [(key, value) for key, value in metadata if key not in _HOP_HEADERS]
+    """gRPC receives any header of HTTP/2, but fails a call that sends one outside its own rules."""
+    return [
+        (key, quote(value, _PRINTABLE) if isinstance(value, str) else value)
+        for key, value in metadata
+        if key not in _HOP_HEADERS and METADATA_KEY.fullmatch(key)
+    ]
