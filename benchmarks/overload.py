@@ -59,7 +59,7 @@ def slow_images(folder: Path) -> Options:
     """Write a tiny LLaVA. Its slowest request has many files with as many pixels as are allowed."""
     from PIL import Image
 
-    from sglang_ref_server.model.hf.image_files import MOST_PIXELS
+    from sglang_ref_server.image_files import MOST_PIXELS
     from tests.support.foreign import write_vision
 
     write_vision("llava", folder)

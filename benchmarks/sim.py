@@ -2,14 +2,20 @@
 
 import argparse
 import contextlib
+import itertools
+import json
 import statistics
+import string
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks import raw_streams
+from sglang_ref_server.checkpoint.tiny import tokenizer
 from sglang_ref_server.testing import Rule, Server
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
@@ -17,7 +23,10 @@ STREAMS = 256
 DECODE_MS = 20
 RATIO = "sim: share of the bare server's rate"
 STEP = f"sim: ms a step, with --sim-decode-ms {DECODE_MS}"
+MODEL_STREAMS, MODEL_VOCABULARY, MODEL_TOP_P = 64, 152_000, 0.9
+MODEL_STEP = f"--sim-model: ms a step, {MODEL_STREAMS} streams, top_p {MODEL_TOP_P}"
 TARGETS = {RATIO: "0.55 or more", STEP: "under 22", "sim: seconds to ready": "under 0.7"}
+TARGETS[MODEL_STEP] = "under 22"
 GENERATE = "/sglang.grpc.scheduler.SglangScheduler/Generate"
 # This server does the least that Python can: it parses nothing, and repeats one message.
 BARE_SERVER = """
@@ -69,11 +78,11 @@ def resident_mb(pid: int) -> float:
     return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)])) * 1024 / 1e6
 
 
-def request(request_id: str, tokens: int) -> bytes:
+def request(request_id: str, tokens: int, **sampling: float) -> bytes:
     return pb.GenerateRequest(
         request_id=request_id,
         tokenized=pb.TokenizedInput(input_ids=request_id.encode()),
-        sampling_params=pb.SamplingParams(temperature=1, max_new_tokens=tokens, ignore_eos=True),
+        sampling_params=dict(temperature=1, max_new_tokens=tokens, ignore_eos=True, **sampling),
         logprob_start_len=-1,
         stream=True,
     ).SerializeToString()
@@ -105,18 +114,58 @@ def start_and_stream(round_: int, tokens: int) -> dict[str, float]:
     return figures | {RATIO: rates[0] / rates[1], f"{RATIO} on uvloop": rates[0] / rates[2]}
 
 
-def step_time(steps: int = 60, margin: int = 20) -> dict[str, float]:
+def step_ms(address: str, streams: int, **sampling: float) -> float:
     """Average the gaps between one stream's tokens, away from the streams' starts and ends."""
-    arrivals: list[float] = []
+    arrivals, steps, margin = list[float](), 60, 20
 
     def note(stream: int) -> None:
-        if stream == STREAMS // 2:
+        if stream == streams // 2:
             arrivals.append(time.perf_counter())
 
-    payloads = [request(f"{stream:07}", steps + 2 * margin) for stream in range(STREAMS)]
+    tokens = steps + 2 * margin
+    payloads = [request(f"{stream:07}", tokens, **sampling) for stream in range(streams)]
+    replies = raw_streams.receive(address, GENERATE, payloads, note)
+    if (counts := set(map(raw_streams.count_messages, replies))) != {tokens + 1}:
+        raise SystemExit(f"expected a chunk a token and a complete, got {counts} messages")
+    return 1000 * (arrivals[margin + steps] - arrivals[margin]) / steps
+
+
+def step_time() -> dict[str, float]:
     with Server(sim_decode_ms=DECODE_MS) as server:
-        raw_streams.receive(server.address, GENERATE, payloads, note)
-    return {STEP: 1000 * (arrivals[margin + steps] - arrivals[margin]) / steps}
+        return {STEP: step_ms(server.address, STREAMS)}
+
+
+def write_model(folder: Path) -> None:
+    """Write a 72B model's configuration, and tiny's tokenizer filled up with made-up words."""
+    files = {name: json.loads(text) for name, text in tokenizer.files().items()}
+    vocabulary = files["tokenizer.json"]["model"]["vocab"]
+    words = ("Ġ" + "".join(each) for each in itertools.product(string.ascii_lowercase, repeat=4))
+    vocabulary.update(zip(words, range(len(vocabulary), MODEL_VOCABULARY), strict=False))
+    files["config.json"] = {
+        "architectures": ["Qwen2ForCausalLM"],
+        "model_type": "qwen2",
+        "dtype": "bfloat16",
+        "vocab_size": MODEL_VOCABULARY,
+        "hidden_size": 8192,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 32768,
+    }
+    for name, values in files.items():
+        (folder / name).write_text(json.dumps(values))
+
+
+def impersonation() -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder))
+        started = time.perf_counter()
+        with Server(sim_model=folder, sim_memory_gb=640, sim_decode_ms=DECODE_MS) as server:
+            return {
+                "--sim-model: seconds to ready": time.perf_counter() - started,
+                "--sim-model: MB resident when ready": resident_mb(server.pid),
+                MODEL_STEP: step_ms(server.address, MODEL_STREAMS, top_p=MODEL_TOP_P),
+            }
 
 
 def fixture_cost(tests: int = 50) -> dict[str, float]:
@@ -157,12 +206,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=200, help="of each stream")
     parser.add_argument("--workers", type=int, default=200)
-    parser.add_argument("--only", choices=["streams"], help="leave out the fixture and the workers")
+    parser.add_argument("--only", choices=["streams", "sim-model"], help="measure only this part")
     options = parser.parse_args()
     Server().close()  # A first start fills the file caches.
     rounds = []
     for round_ in range(options.rounds):
-        figures = start_and_stream(round_, options.tokens) | step_time()
+        figures = {}
+        if options.only != "sim-model":
+            figures |= start_and_stream(round_, options.tokens) | step_time()
+        if options.only != "streams":
+            figures |= impersonation()
         if not options.only:
             figures |= fixture_cost() | many_workers(options.workers)
         rounds.append(figures)

@@ -23,7 +23,14 @@ def python_blocks(page):
 
 # The testing page's examples are tests, which tests/server/testing/test_plugin.py gives to pytest.
 # test_tutorial.py follows the pages whose examples are files, and the others have tests below.
-APART = ("testing.md", "tutorial.md", "integration-tests.md", "README.md", "training.md")
+APART = (
+    "impersonation.md",
+    "testing.md",
+    "tutorial.md",
+    "integration-tests.md",
+    "README.md",
+    "training.md",
+)
 SCRIPTS = [page for page in PAGES if python_blocks(page) and page.name not in APART]
 
 
@@ -45,6 +52,14 @@ def test_the_readmes_examples_run_or_are_from_others_that_do(tiny, tmp_path):
     (block,) = user_project.blocks("go", "../README.md")
     example = (ROOT / "bindings" / "golang" / "text" / "example_test.go").read_text()
     assert "".join(re.sub("//.*", "", block).split()) in "".join(example.split())
+
+
+@pytest.mark.interop
+def test_the_impersonation_examples_run():
+    """They fetch a model's configuration and tokenizer from the hub."""
+    blocks = python_blocks(DOCS / "guides" / "impersonation.md")
+    assert blocks
+    exec("\n".join(blocks), {})
 
 
 @pytest.mark.interop

@@ -27,6 +27,14 @@ func TestFixtureKeepsItsOtherPortsAndItsLog(t *testing.T) {
 	}
 }
 
+func TestFixtureImpersonatesAModel(t *testing.T) {
+	server := schedulertest.Start(t, "--sim-model", "tiny", "--sim-memory-gb", "1")
+	// In 16 bits, a token of tiny has 256 bytes of KV.
+	if facts := server.Facts(); facts["model"] != "tiny" || facts["max_total_tokens"] != "4194304" {
+		t.Errorf("the ready line has %v", facts)
+	}
+}
+
 // A server that merely lost its input would abort the call in good order.
 func expectKillToCrash(t *testing.T, server *schedulertest.Server) {
 	open := stalledCall(t.Context(), t, server)

@@ -11,7 +11,7 @@ from pathlib import Path
 from sglang_scheduler.errors import SchedulerError
 from sglang_scheduler.text import Tokenizer
 
-from .backend import Capabilities, InputError, LoadedModel
+from .backend import Capabilities, GroupOptions, InputError, LoadedModel, Receiver
 from .checkpoint import files, tiny
 from .checkpoint.metadata import read_metadata, warn_of_generation_settings
 from .checkpoint.source import OutdatedCache, Source
@@ -51,6 +51,8 @@ class Assembler:
         self._tokenizer_path = ""
         self._grammars: Compiler | None = None
         prepare = self._prepare_sim if config.model_path == SIM else self._prepare_torch
+        if config.sim_model:
+            prepare = self._prepare_impersonation
         try:
             self._folder, self._load, self.forecast = prepare(config)
         except OutdatedCache:
@@ -107,6 +109,25 @@ class Assembler:
         language = sim.Language(tokenizer, metadata.vocab_size, metadata.eos_token_ids)
         return folder, partial(sim.load, config, language), sim.forecast(config)
 
+    def _prepare_impersonation(self, config: ServerConfig) -> _Prepared:
+        from . import sim
+        from .sim.impersonation import PROCESSOR_FILES, Impersonation
+
+        sim.refuse_hardware_flags(config)
+        name = config.model_name
+        source = Source("--sim-model", _expand(SIM if name == tiny.NAME else name), config.revision)
+        source.fetch_config()
+        for member in (files.GENERATION_CONFIG, *PROCESSOR_FILES):
+            source.member(member)
+        folder = source.folder
+        if config.tokenizer_path and config.tokenizer_path != name:
+            source = Source("--tokenizer-path", _expand(config.tokenizer_path))
+        tokenizer, self._tokenizer_folder, self._tokenizer_path = _load_tokenizer(source)
+        self._tokenizer, model = tokenizer, Impersonation(folder, tokenizer, config)
+        if (forecast := model.forecast()).generates:
+            warn_of_generation_settings(folder)
+        return folder, partial(model.load, sim.is_asynchronous(config), _join_group), forecast
+
     def _prepare_torch(self, config: ServerConfig) -> _Prepared:
         from .model.build import select_loader
         from .model.profiler import profiled
@@ -150,6 +171,15 @@ def _with_experts(model: LoadedModel, config: ServerConfig) -> LoadedModel:
     from .model.expert_dump import save
 
     return with_experts(model, model.router, config, save)
+
+
+def _join_group(options: GroupOptions) -> Receiver:
+    """Give sim a rank in a trainer's group. Only the rank's own process imports torch."""
+    if importlib.util.find_spec("torch") is None:
+        raise InputError("a broadcast needs torch, which is not installed; upload the weights")
+    from .model.updates.broadcast import Group
+
+    return Group(options, "cpu")
 
 
 def _expand(name: str) -> str:

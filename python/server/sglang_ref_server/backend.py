@@ -170,6 +170,10 @@ class Weights(Protocol):
     """
 
     @property
+    def keeps_tensors(self) -> bool:
+        """If not, it takes tensors of any name and shape, and only `checksum` tells of them."""
+
+    @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
 
     @property

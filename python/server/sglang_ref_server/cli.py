@@ -278,6 +278,16 @@ class _Command(click.Command):
     metavar="FILE",
 )
 @_option("--sim-recurrent", "sim keeps recurrent state, as a hybrid model does.", is_flag=True)
+@_option(
+    "--sim-model",
+    "sim takes this model's name, configuration and tokenizer, and none of its weights.",
+    metavar="NAME_OR_DIR",
+)
+@_option(
+    "--sim-memory-gb",
+    "The GiB that this model's cache would have. They are not allocated.  [default: 64]",
+    type=click.FloatRange(0, 1 << 20, min_open=True),
+)
 @_option("--script", "Rules that force outputs and faults, as JSON.", metavar="FILE")
 @_option("--replay", "Answer from this recording, in place of a model.", metavar="FILE")
 @_option(
@@ -326,6 +336,10 @@ def main(**flags: Any) -> None:
     for name in ("tool-call-parser", "reasoning-parser", "enable-cache-report"):
         if flags[name.replace("-", "_")] and config.http_port is None:
             raise click.BadParameter("needs --http-port", param_hint=f"'--{name}'")
+    if config.sim_model == "":
+        raise click.BadParameter("must not be empty", param_hint="'--sim-model'")
+    if config.sim_memory_gb and not config.sim_model:
+        raise click.BadParameter("needs --sim-model", param_hint="'--sim-memory-gb'")
     is_sim = config.model_path == SIM
     source_of = click.get_current_context().get_parameter_source
     for name, value in flags.items():

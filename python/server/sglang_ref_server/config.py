@@ -92,6 +92,8 @@ class ServerConfig:
     sim_profile: str | None = None
     step_times: "Profile | None" = field(default=None, repr=False)  # `cli` reads it from that file.
     sim_recurrent: bool = False
+    sim_model: str | None = None
+    sim_memory_gb: float | None = None
     script: str | None = None
     replay: str | None = (
         None  # With this, `model_path` is empty, and `protocol` unless it was named.
@@ -103,6 +105,11 @@ class ServerConfig:
     metrics_port: int = 30001
     random_seed: int | None = None
     log_level: str = "info"
+
+    @property
+    def model_name(self) -> str:
+        """The path that callers are told of, which for sim may be a real model's."""
+        return self.sim_model or self.model_path
 
     @property
     def is_disaggregated(self) -> bool:

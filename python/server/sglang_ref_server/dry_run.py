@@ -25,7 +25,7 @@ def report(config: ServerConfig) -> Iterator[str]:
     capacity = forecast.check(config, forecast.weight_bytes)
     if capacity is not None:
         yield from _aligned(_pools(capacity))
-    yield f"\n{config.model_path} will be served."
+    yield f"\n{config.model_name} will be served."
     # Workers load in turn, so only one of them is ever at its peak.
     peak = forecast.peak_bytes + (config.workers - 1) * forecast.weight_bytes
     if forecast.facts["device"] == "cpu" and peak > (forecast.free_bytes or peak):
@@ -58,9 +58,8 @@ def _model(config: ServerConfig, forecast: Forecast) -> _Rows:
 
 
 def _pools(capacity: Capacity) -> _Rows:
-    if capacity.token_bytes:
-        size = in_units(capacity.tokens * capacity.token_bytes)
-        yield "KV pool", f"up to {capacity.tokens} tokens, {size}"
+    if capacity.kv_bytes:
+        yield "KV pool", f"up to {capacity.tokens} tokens, {in_units(capacity.kv_bytes)}"
     if slots := capacity.state_slots:
         yield "state pool", f"up to {slots} slots, {in_units(slots * capacity.state_bytes)}"
 

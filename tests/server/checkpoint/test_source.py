@@ -216,6 +216,14 @@ def test_a_dry_run_asks_for_no_weights(hub, model):
     assert not any("safetensors" in name for name in fetched(hub))
 
 
+def test_an_impersonation_asks_for_no_weights(hub, model):
+    hub.publish(model)
+    deployment = load("sim", sim_model=NAME)
+    assert (deployment.served_model_name, deployment.tokenizer_path) == (NAME, NAME)
+    assert {"config.json", "tokenizer.json"} <= fetched(hub)
+    assert not any("safetensors" in name for name in fetched(hub))
+
+
 def test_a_dry_run_sees_that_there_are_only_pickles(hub, model):
     hub.publish(model)
     files = hub.commits[OLD]

@@ -12,8 +12,8 @@ from transformers import AutoModel
 
 from sglang_ref_server.assemble import Assembler
 from sglang_ref_server.backend import InputError
+from sglang_ref_server.checkpoint import lora_settings
 from sglang_ref_server.config import ServerConfig, StartupError
-from sglang_ref_server.model import lora_settings
 from sglang_scheduler import SchedulerClient
 from tests.support import foreign, servers
 from tests.support.answers import ask

@@ -11,8 +11,7 @@ import torch
 from sglang_ref_server import app
 from sglang_ref_server.config import ServerConfig, StartupError
 from sglang_ref_server.engine.events import Fault, Token
-from sglang_ref_server.engine.request import Logprobs, Sampling
-from sglang_ref_server.engine.runner import DecodeBatch, Pick
+from sglang_ref_server.engine.runner import DecodeBatch
 from sglang_ref_server.model import sampler as torch_sampler
 from sglang_ref_server.model.ops.torch_ops import TorchOps
 from sglang_ref_server.sim import sampler, timing
@@ -20,7 +19,8 @@ from tests.support.hub import SMOLLM
 from tests.support.servers import serve, spawn
 from tests.support.upstream import PROMPT, common, completes, connect, pb, request
 
-VOCAB = 259
+from .picks import VOCAB, random_pick
+
 SCORED = {"return_logprob": True, "max_new_tokens": 40, "ignore_eos": True}
 
 
@@ -33,35 +33,6 @@ def stub():
 def answer(stub, prompt=PROMPT, **fields):
     (complete,) = completes(stub.Generate(request(prompt, **fields)))
     return complete
-
-
-def random_pick(chance):
-    def maybe(value, otherwise):
-        return value if chance.random() < 0.4 else otherwise
-
-    ids = chance.sample(range(VOCAB), 12)
-    flags = {name: maybe(True, False) for name in ("bias_first", "renormalises")}
-    sampling = Sampling(
-        temperature=chance.choice([0, 0.3, 1, 1.7]),
-        top_k=maybe(chance.randrange(1, 40), None),
-        top_p=maybe(chance.random(), 1),
-        min_p=maybe(chance.random() / 4, 0),
-        frequency_penalty=maybe(chance.uniform(-2, 2), 0),
-        presence_penalty=maybe(chance.uniform(-2, 2), 0),
-        repetition_penalty=maybe(chance.uniform(0.2, 2), 1),
-        logit_bias=maybe({ids[0]: 6, ids[1]: -math.inf, ids[2]: -3}, {}),
-        **flags,
-    )
-    return Pick(
-        position=0,
-        sampling=sampling,
-        logprobs=maybe(Logprobs(top=4, token_ids=tuple(ids[:3]), raw=maybe(True, False)), None),
-        uniform=chance.random(),
-        counts={id_: chance.randrange(3) for id_ in ids} if sampling.penalises else None,
-        banned=maybe(ids[3:5], ()),
-        process=maybe(lambda logits: logits * 2, None),
-        allowed=maybe(maybe(bytes(36), chance.randbytes(36)), None),
-    )
 
 
 def test_its_sampler_agrees_with_the_torch_one():

@@ -13,7 +13,11 @@ def half_type(folder: Path) -> str:
     """Follow SGLang 1.0.1's rule for `--dtype auto`, so that both engines round alike."""
     if (quantisation := read_quantisation(folder)) and quantisation.method == "mxfp4":
         return "bfloat16"
-    values = read_json(folder / CONFIG)
+    return stated_half_type(read_json(folder / CONFIG))
+
+
+def stated_half_type(values: dict[str, Any]) -> str:
+    """Apply that rule to the contents of config.json, however the weights are stored."""
     text = found if isinstance(found := values.get("text_config"), dict) else {}
     if half := _HALF_TYPES.get(str(_stated_type(text) or _stated_type(values))):
         return half

@@ -3,8 +3,9 @@
 import json
 import math
 import mmap
+import os
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, BinaryIO
 
 from ..backend import InputError, RawTensor
 from ..memory import require_room
@@ -36,6 +37,22 @@ def blank(dtype: str, shape: tuple[int, ...]) -> RawTensor:
     """Make a zeroed tensor that takes memory as it is filled, and returns it to the system."""
     memory = mmap.mmap(-1, size_of("", dtype, shape), flags=mmap.MAP_PRIVATE)
     return RawTensor(memoryview(memory), shape, dtype)
+
+
+def stored_ranges(file: BinaryIO) -> dict[str, range]:
+    """Return where each tensor's bytes lie in a file, whatever their type."""
+    start = 8 + (size := _header_size(file.read(8)))
+    try:
+        described = json.loads(file.read(size))
+        described.pop("__metadata__", None)
+        offsets = {name: entry["data_offsets"] for name, entry in described.items()}
+        ranges = {name: range(start + low, start + high) for name, (low, high) in offsets.items()}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise InputError("the safetensors header is malformed") from None
+    end = file.seek(0, os.SEEK_END)
+    if not all(start <= each.start <= each.stop <= end for each in ranges.values()):
+        raise InputError("the safetensors bytes are cut short")
+    return ranges
 
 
 class Reader:
@@ -82,11 +99,7 @@ def _targets(tensors: dict[str, RawTensor], admit: Admit) -> Generator[memoryvie
     """Yield the buffers to fill, in order. Each must be full before the next is asked for."""
     while True:
         yield memoryview(length := _Length(8))
-        if not 2 <= (size := int.from_bytes(length, "little")) <= _HEADER_BYTES:
-            raise InputError(
-                f"this is not safetensors, or its header is over {_HEADER_BYTES} bytes"
-            )
-        yield memoryview(header := bytearray(size))
+        yield memoryview(header := bytearray(_header_size(length)))
         entries = _entries(header)
         for name, dtype, shape in entries:
             if name in tensors:
@@ -96,6 +109,12 @@ def _targets(tensors: dict[str, RawTensor], admit: Admit) -> Generator[memoryvie
         for name, dtype, shape in entries:
             tensors[name] = blank(dtype, shape)
             yield memoryview(tensors[name].data)
+
+
+def _header_size(field: bytes | bytearray) -> int:
+    if not 2 <= (size := int.from_bytes(field, "little")) <= _HEADER_BYTES:
+        raise InputError(f"this is not safetensors, or its header is over {_HEADER_BYTES} bytes")
+    return size
 
 
 def _entries(header: bytearray) -> list[tuple[str, str, tuple[int, ...]]]:

@@ -182,6 +182,7 @@ class Capacity:
     graph_bytes: int = 0
     spare_bytes: int = 0  # The pool leaves this much for a step's activations.
     token_bytes: int = 0  # One token's KV takes this many bytes.
+    simulated_token_bytes: int | None = None  # It would take this many in the model simulated.
     abilities: CacheAbilities = CacheAbilities()
     # A recurrent model has this many slots for samples' states and their snapshots together.
     state_slots: int = 0
@@ -192,8 +193,14 @@ class Capacity:
         return self.page_count * self.page_size
 
     @property
+    def kv_bytes(self) -> int:
+        """The size of the KV pool, as callers are told it."""
+        simulated = self.simulated_token_bytes
+        return self.tokens * (self.token_bytes if simulated is None else simulated)
+
+    @property
     def pool_bytes(self) -> int:
-        return self.tokens * self.token_bytes + self.state_slots * self.state_bytes
+        return self.kv_bytes + self.state_slots * self.state_bytes
 
 
 class Runner(Protocol):

@@ -23,7 +23,7 @@ def now() -> str:
 def model(deployment: Deployment, no_token: int = -1) -> dict[str, Any]:
     metadata, defaults = deployment.metadata, deployment.metadata.default_sampling
     return {
-        "model_path": deployment.config.model_path,
+        "model_path": deployment.config.model_name,
         "tokenizer_path": deployment.tokenizer_path,
         "is_generation": deployment.capabilities.generates,
         "supports_vision": deployment.capabilities.images is not None,
@@ -66,6 +66,7 @@ def server_args(worker: Worker, ports: Ports) -> dict[str, Any]:
     return {
         **json.loads(json.dumps(shown)),  # Tuples become lists.
         **deployment.backend,
+        "model_path": config.model_name,
         "port": ports.main,
         "tokenizer_path": deployment.tokenizer_path,
         "served_model_name": deployment.served_model_name,

@@ -15,11 +15,11 @@ from torch import Tensor
 from ..backend import ADAPTER_FILES, InputError, RawTensor
 from ..cancellation import stop_if_cancelled
 from ..checkpoint.files import read_json
+from ..checkpoint.lora_settings import check_settings, check_targeted, layer_setting
 from ..config import StartupError
 from ..engine.runner import Span
 from .device import require_room_to_compute
 from .lora_patterns import check_patterns
-from .lora_settings import check_settings, check_targeted, layer_setting
 from .transfer import as_tensor
 
 T = TypeVar("T")

@@ -14,13 +14,12 @@ from .experts import RoutedSim
 from .language import HIDDEN_SIZE, Language
 from .runner import STATE_BYTES, SimRunner
 
-__all__ = ["Language", "forecast", "load", "vocab_size"]
+__all__ = ["Language", "forecast", "is_asynchronous", "load", "refuse_hardware_flags", "vocab_size"]
 
 _CONTEXT_LENGTH = 32_768
 _POOL_TOKENS = 1 << 18
 _STATE_SLOTS = 1 << 12
 _FACTS = {"device": "cpu", "dtype": "float32", "ops": "sim"}
-_ONLY_FOR_REAL_MODELS = {"dtype": ("auto",), "ops": ("auto",)}
 
 
 def vocab_size(folder: Path, tokenizer: Tokenizer) -> int:
@@ -54,10 +53,20 @@ def forecast(config: ServerConfig) -> Forecast:
     )
 
 
-def _sizes(config: ServerConfig) -> tuple[int, Capacity]:
-    for name, allowed in (_ONLY_FOR_REAL_MODELS | {"device": ("auto", "cpu")}).items():
+def refuse_hardware_flags(config: ServerConfig) -> None:
+    # A real model's type decides the size of its cache.
+    dtypes = (config.dtype if config.sim_model else "auto",)
+    for name, allowed in {"dtype": dtypes, "ops": ("auto",), "device": ("auto", "cpu")}.items():
         if getattr(config, name) not in allowed:
             raise StartupError(f"--{name} has no meaning for sim")
+
+
+def is_asynchronous(config: ServerConfig) -> bool:
+    return config.sim_decode_ms > 0 or config.step_times is not None
+
+
+def _sizes(config: ServerConfig) -> tuple[int, Capacity]:
+    refuse_hardware_flags(config)
     context_length = config.context_length or _CONTEXT_LENGTH
     tokens = config.max_total_tokens or max(_POOL_TOKENS, context_length + config.page_size)
     if tokens < config.page_size:
@@ -66,7 +75,7 @@ def _sizes(config: ServerConfig) -> tuple[int, Capacity]:
         page_count=tokens // config.page_size,
         page_size=config.page_size,
         token_bytes=STATE_BYTES,
-        is_asynchronous=config.sim_decode_ms > 0 or config.step_times is not None,
+        is_asynchronous=is_asynchronous(config),
     )
     if config.sim_recurrent:
         slots = config.max_mamba_cache_size or _STATE_SLOTS

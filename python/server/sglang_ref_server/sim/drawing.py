@@ -5,8 +5,7 @@ import math
 import numpy as np
 import numpy.typing as npt
 
-from .language import Floats
-
+Floats = npt.NDArray[np.float32]
 Ids = npt.NDArray[np.intp]
 Uniforms = npt.NDArray[np.float64]
 

@@ -8,14 +8,14 @@ import numpy as np
 from ..backend import Routing
 from ..engine.runner import Outcome, Runner, Span, StepPlan
 
+_SMALL = Routing(layers=3, top_k=2, experts=64, sparse_layers=(1, 2))
+
 
 class RoutedSim:
     """A `Runner` that is also its own `Router`, on the engine's thread."""
 
-    routing = Routing(layers=3, top_k=2, experts=64, sparse_layers=(1, 2))
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self.capacity = runner, runner.capacity
+    def __init__(self, runner: Runner, routing: Routing = _SMALL) -> None:
+        self._runner, self.capacity, self.routing = runner, runner.capacity, routing
         self.listener: Callable[[Span, Any], None] | None = None
 
     def run(self, plan: StepPlan) -> list[Outcome]:

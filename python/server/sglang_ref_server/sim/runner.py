@@ -9,15 +9,17 @@ import struct
 import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ..config import ServerConfig
+from ..engine.conditioning import Conditioning
 from ..engine.events import Token
 from ..engine.runner import Capacity, DecodeBatch, Outcome, Span, StepPlan
-from .language import HIDDEN_SIZE, Language, next_state
-from .sampler import Choices, choose
+from .language import Language, next_state
+from .sampler import Choices
+from .shortlist import Shortlist
 from .timing import StepTimer
 
 STATE_BYTES = 8
@@ -27,8 +29,15 @@ _LOGITS_PER_PASS = 1 << 19
 class SimRunner:
     """The `Runner` of sim, on the engine's thread. A page takes memory only once it is used."""
 
-    def __init__(self, language: Language, capacity: Capacity, config: ServerConfig) -> None:
-        self.capacity, self._language, self._config = capacity, language, config
+    def __init__(
+        self,
+        language: Language | Shortlist,
+        capacity: Capacity,
+        config: ServerConfig,
+        salt: Callable[[Conditioning], int] | None = None,
+    ) -> None:
+        """`salt` stands for the weights and the adapter. It is hashed with each token."""
+        self.capacity, self._language, self._config, self._salt = capacity, language, config, salt
         blank = bytes(STATE_BYTES * capacity.page_size)
         self._pages: defaultdict[int, array[int]] = defaultdict(lambda: array("Q", blank))
         self._slots: dict[int, int] = {}
@@ -65,7 +74,11 @@ class SimRunner:
     def _decode(self, batch: DecodeBatch) -> list[int]:
         """Return the state after each row's token."""
         pages, slots, size, states = self._pages, self._slots, self.capacity.page_size, []
-        for token_id, at, table in zip(batch.token_ids, batch.positions, batch.tables, strict=True):
+        inputs = batch.token_ids
+        if salt := self._salt:
+            rows = zip(inputs, batch.requests, strict=True)
+            inputs = [token_id + salt(request.conditioning) for token_id, request in rows]
+        for token_id, at, table in zip(inputs, batch.positions, batch.tables, strict=True):
             page, offset, slot = pages[table.page_ids[at // size]], at % size, table.state_slot
             if slot is None:
                 before = page if offset else pages[table.page_ids[at // size - 1]]
@@ -85,8 +98,10 @@ class SimRunner:
             state = pages[page_ids[(start - 1) // size]][(start - 1) % size]
         else:
             state = self._slots[span.state_slot]
-        states = []
-        for token_id in _with_inserts(span) if span.conditioning.inserts else span.token_ids:
+        states, inputs = [], _with_inserts(span) if span.conditioning.inserts else span.token_ids
+        if salt := self._salt and self._salt(span.conditioning):
+            inputs = [token_id + salt for token_id in inputs]
+        for token_id in inputs:
             pages[page_ids[position // size]][position % size] = state = next_state(state, token_id)
             states.append(state)
             position += 1
@@ -98,11 +113,11 @@ class SimRunner:
 
     def _sample(self, read: list[int], choices: Choices) -> list[Outcome]:
         """Return an outcome with one token for each state."""
-        rows, outcomes = max(_LOGITS_PER_PASS // self._language.vocab_size, 1), list[Outcome]()
+        if not read:
+            return []
+        rows, outcomes = max(_LOGITS_PER_PASS // self._language.row_width, 1), list[Outcome]()
         for at in range(0, len(read), rows):
-            chosen = choose(
-                self._language.logits(read[at : at + rows]), choices.part(at, at + rows)
-            )
+            chosen = self._language.choose(read[at : at + rows], choices.part(at, at + rows))
             outcomes += map(_bare_outcome, chosen.token_ids)
             for row, token in chosen.details.items():
                 outcomes[at + row] = Outcome((token,))
@@ -127,7 +142,8 @@ def _bare_outcome(token_id: int) -> Outcome:
 def _with_inserts(span: Span) -> list[int]:
     inputs = list(span.token_ids)
     for insert in span.conditioning.inserts_within(span.start, span.end):
+        width = len(insert.values) // (insert.end - insert.start)
         for position in range(max(insert.start, span.start), min(insert.end, span.end)):
-            first = (position - insert.start) * HIDDEN_SIZE
-            inputs[position - span.start] = zlib.crc32(insert.values[first : first + HIDDEN_SIZE])
+            first = (position - insert.start) * width
+            inputs[position - span.start] = zlib.crc32(insert.values[first : first + width])
     return inputs

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from ..engine.events import NO_TOKEN_LEFT, Cause, Fault, Token, processor_fault
 from ..engine.request import Logprobs, Sampling
 from ..engine.runner import DecodeBatch, Pick
-from .drawing import Ids, draw
-from .language import Floats
+from .drawing import Floats, Ids, draw
 
 _log = logging.getLogger(__name__)
 _LARGEST = float(np.finfo(np.float32).max)
@@ -56,7 +56,7 @@ def choose(logits: Floats, choices: Choices) -> Chosen:
     for row, pick in picks.items():
         if pick.logprobs and pick.logprobs.raw:
             logprobs[row] = _log_softmax(_masked(logits[row].copy(), pick.allowed))
-        if pick.alters_logits and (fault := _alter(logits[row], pick)):
+        if pick.alters_logits and (fault := alter(logits[row], pick)):
             faults[row] = fault
     chosen = None if all(temperatures) else logits.argmax(axis=1)
     _log_softmax(logits, temperatures)
@@ -106,14 +106,17 @@ def _best(values: Floats, count: int) -> list[int]:
     return best
 
 
+def unpack_mask(allowed: bytes, vocab_size: int) -> npt.NDArray[np.uint8]:
+    return np.unpackbits(np.frombuffer(allowed, np.uint8), count=vocab_size, bitorder="little")
+
+
 def _masked(logits: Floats, allowed: bytes | None) -> Floats:
     if allowed is not None:
-        bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(logits), bitorder="little")
-        logits[bits == 0] = -np.inf
+        logits[unpack_mask(allowed, len(logits)) == 0] = -np.inf
     return logits
 
 
-def _alter(logits: Floats, pick: Pick) -> Fault | None:
+def alter(logits: Floats, pick: Pick) -> Fault | None:
     for change in (_bias, _penalise) if pick.sampling.bias_first else (_penalise, _bias):
         change(logits, pick)
     logits[list(pick.banned)] = -np.inf

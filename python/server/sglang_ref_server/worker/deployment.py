@@ -49,7 +49,7 @@ class Deployment:
 
     @property
     def served_model_name(self) -> str:
-        return self.config.served_model_name or self.config.model_path
+        return self.config.served_model_name or self.config.model_name
 
     @property
     def max_length(self) -> int:

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from sglang_ref_server import image_files
 from sglang_ref_server.backend import HeavyImageError, InputError
 from sglang_ref_server.cancellation import Cancellation, Cancelled
-from sglang_ref_server.model.hf import image_files
 from tests.support.pictures import picture, png
 
 WHITE, BLACK, RED = [255] * 3, [0] * 3, [255, 0, 0]

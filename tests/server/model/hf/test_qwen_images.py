@@ -11,8 +11,8 @@ import pytest
 import torch
 from PIL import Image
 
+from sglang_ref_server import image_files
 from sglang_ref_server.config import StartupError
-from sglang_ref_server.model.hf import image_files
 from sglang_ref_server.model.hf.images.qwen import Qwen2Vl
 from sglang_ref_server.model.hf.loading import load_processor
 from tests.support import vllm, vllm_native, zoo_qwen

@@ -10,8 +10,8 @@ import grpc
 import pytest
 from PIL import Image
 
+from sglang_ref_server import image_files
 from sglang_ref_server.cancellation import on_cancel, stop_if_cancelled
-from sglang_ref_server.model.hf import image_files
 from sglang_ref_server.worker import limits
 from tests.support.foreign import write_vision
 from tests.support.pictures import picture, png

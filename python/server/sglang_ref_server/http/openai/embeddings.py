@@ -52,7 +52,7 @@ async def embeddings(served: Served, call: Call) -> Answer:
     entries = await pooling.all_at_once(entry, len(params))
     answer = {
         "data": [data for data, _ in entries],
-        "model": deployment.config.model_path,
+        "model": deployment.config.model_name,
         "object": "list",
         "usage": usage(sum(length for _, length in entries)),
     }

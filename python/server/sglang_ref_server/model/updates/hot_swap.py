@@ -104,6 +104,8 @@ class HotSwapper:
     stay in a temporary file until they are restored.
     """
 
+    keeps_tensors = True
+
     def __init__(
         self,
         store: WeightStore,

@@ -22,7 +22,7 @@ class InformationRpcs:
     async def model(self, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
         deployment = self._deployment
         return pb.GetModelInfoResponse(
-            model_path=deployment.config.model_path,
+            model_path=deployment.config.model_name,
             served_model_name=deployment.served_model_name,
             tokenizer_path=deployment.tokenizer_path,
             is_generation=deployment.capabilities.generates,
@@ -53,7 +53,7 @@ class InformationRpcs:
             node_listeners=[pb.NodeRustListener(grpc_port=self._ports.main)],
         )
         return pb.GetServerInfoResponse(
-            model_path=config.model_path,
+            model_path=config.model_name,
             served_model_name=deployment.served_model_name,
             tokenizer_path=deployment.tokenizer_path,
             max_context_length=deployment.context_length,

@@ -44,7 +44,7 @@ class InformationRpcs:
     async def model(self, _: pb.GetModelInfoRequest) -> pb.ModelInfo:
         deployment, config = self._deployment, self._deployment.config
         return pb.ModelInfo(
-            model_id=deployment.tokenizer_path or config.model_path,  # Gateways load it from here.
+            model_id=deployment.tokenizer_path or config.model_name,  # Gateways load it from here.
             served_model_name=deployment.served_model_name,
             supports_text_input=bool(deployment.tokenizer) and not config.skip_tokenizer_init,
             supports_token_ids_input=True,

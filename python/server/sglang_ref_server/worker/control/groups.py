@@ -1,7 +1,7 @@
 """The torch.distributed groups that the worker has joined."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -15,8 +15,6 @@ from ..errors import CallError, ErrorKind, backend_errors, invalid, quote
 from ..hosts import LOOPBACK
 from .staging import Turn
 from .uploads import fitting
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 _DEFAULT_TIMEOUT_S, _MOST_TIMEOUT_S = 60.0, 3600
 _WIDEST_FLOAT_BYTES = 8
@@ -92,7 +90,7 @@ class Groups:
         turn.callback(tensors.clear)
         try:
             with backend_errors("tensors"):
-                wanted, size = _checked_specs(specs, weights.shapes)
+                wanted, size = _checked_specs(specs, weights)
                 await executors.run_apart(partial(group.expect, wanted.values(), is_flat))
                 await turn.take()
                 require_room(size)
@@ -136,7 +134,7 @@ class Groups:
 
 
 def _checked_specs(
-    wanted: Sequence[TensorSpec], shapes: Shapes
+    wanted: Sequence[TensorSpec], weights: Weights
 ) -> tuple[dict[str, tuple[str, tuple[int, ...]]], int]:
     """Return each tensor's type and shape, and the bytes of them all."""
     if len(wanted) > limits.TENSORS:
@@ -145,6 +143,7 @@ def _checked_specs(
     if not specs or len(specs) < len(wanted):
         raise InputError("must name one or more weights, each once")
     size = sum(size_of(name, *spec) for name, spec in specs.items())
-    if size > _WIDEST_FLOAT_BYTES * sum(map(math.prod, shapes.values())):
+    values = sum(map(math.prod, weights.shapes.values()))
+    if weights.keeps_tensors and size > _WIDEST_FLOAT_BYTES * values:
         raise InputError("they are larger than the model")
     return specs, size

@@ -21,6 +21,8 @@ Upload = AsyncIterator[bytes | T]
 
 def fitting(weights: Weights) -> Admit:
     def admit(name: str, shape: tuple[int, ...], _: int) -> None:
+        if not weights.keeps_tensors:
+            return
         if not (known := shapes_of(weights, name)):
             raise InputError(f"the model has no weight {name!r:.200}")
         if shape not in known:

@@ -93,7 +93,7 @@ class WeightUpdater:
 
     async def set_to_zero(self, names: Collection[str]) -> None:
         """Wipe weights and keep the version, so that a trainer can test its next update."""
-        shapes = self._weights.shapes
+        shapes = self._tensors.shapes
 
         async def zeros(turn: Turn) -> dict[str, RawTensor]:
             await turn.take()
@@ -132,17 +132,17 @@ class WeightUpdater:
         return await self._inspect(partial(self._weights.read_rows, name, rows))
 
     async def digests(self, names: Collection[str], *, as_stored: bool = False) -> dict[str, str]:
-        return await self._inspect(partial(self._weights.digests, set(names), as_stored=as_stored))
+        return await self._inspect(partial(self._tensors.digests, set(names), as_stored=as_stored))
 
     async def checksum(self) -> str:
         return await self._inspect(self._weights.checksum)
 
     @property
     def names(self) -> list[str]:
-        return list(self._weights.shapes)
+        return list(self._tensors.shapes)
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        if not (shapes := uploads.shapes_of(self._weights, name)):
+        if not (shapes := uploads.shapes_of(self._tensors, name)):
             raise invalid("name", f"the model has no weight {quote(name)}")
         return shapes[0]
 
@@ -150,6 +150,13 @@ class WeightUpdater:
     def _weights(self) -> Weights:
         if (weights := self._deployment.capabilities.weights) is None:
             raise CallError(ErrorKind.WRONG_STATE, "sim has no tensors")
+        return weights
+
+    @property
+    def _tensors(self) -> Weights:
+        """The weights, for a call that reads their values."""
+        if not (weights := self._weights).keeps_tensors:
+            raise CallError(ErrorKind.WRONG_STATE, "sim has no tensors, but only their checksum")
         return weights
 
     async def _from_transfer(

@@ -94,6 +94,10 @@ class Saver:
         """Return None if the weights were replaced meanwhile."""
         deployment, weights = self._deployment, self._deployment.capabilities.weights
         digest = hashlib.sha256(deployment.kv_origin)
+        if weights and not weights.keeps_tensors:
+            digest.update((await self._weights.checksum()).encode())
+            if self._engine.load.weights_epoch != epoch:
+                return None
         for name in sorted(weights.shapes if weights else ()):
             tensor = await self._weights.read(name)
             if self._engine.load.weights_epoch != epoch:

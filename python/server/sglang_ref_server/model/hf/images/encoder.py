@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .... import image_files
 from ....backend import Effort, EncodedTile, HeavyImageError, Ids, InputError, RawTensor
 from ....cancellation import stop_if_cancelled
 from ....child import Child
 from ....config import StartupError
 from ...device import shortage_as_memory_error
 from ...transfer import as_tensor, to_floats
-from .. import image_files
 from ..loading import load_processor
 from .families import FAMILIES
 from .family import PIXELS, Family, Tile

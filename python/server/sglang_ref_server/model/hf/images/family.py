@@ -1,6 +1,5 @@
 """What differs between families of vision models."""
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -11,6 +10,7 @@ from ....backend import Ids, InputError
 from ....config import StartupError
 from ....engine.conditioning import Grid
 from ....engine.runner import Span
+from ....image_tokens import concatenate
 
 # This loads the checkpoint's processor with the named class of transformers, and any options.
 Load = Callable[..., Any]
@@ -58,7 +58,7 @@ class Family(ABC):
 
     def join(self, pieces: Sequence[Ids]) -> Ids:
         """Make one prompt of the tokens of texts and of the images between them."""
-        return tuple(itertools.chain.from_iterable(pieces))
+        return concatenate(pieces)
 
     @abstractmethod
     def least_tokens(self, size: tuple[int, int] | None) -> int:

@@ -1,17 +1,16 @@
 """Gemma 3: each image is squeezed into one square, whose tokens see each other both ways."""
 
-import itertools
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from ....backend import Ids
 from ....engine.runner import Span
+from ....image_tokens import GemmaNewlines
 from .family import Load, SquareTiles, check_sum, find_token
 from .two_way import FULL, SLIDING, with_two_way_masks
-
-_MOST_NEWLINES = 31  # Gemma's vocabulary has a token for each run up to this length.
 
 
 class Gemma3(SquareTiles):
@@ -22,21 +21,11 @@ class Gemma3(SquareTiles):
         super().__init__(config, load)
         self.marker_id, self.is_two_way = config.boi_token_id, True
         find_token(self.processor.tokenizer, self.processor.boi_token, self.marker_id)
-        runs = {length: self._newlines(length) for length in range(1, _MOST_NEWLINES + 1)}
-        self._newline_counts = {ids[0]: length for length, ids in runs.items() if len(ids) == 1}
+        encode = partial(self.processor.tokenizer.encode, add_special_tokens=False)
+        self._newlines = GemmaNewlines(encode)
 
     def join(self, pieces: Sequence[Ids]) -> Ids:
-        """An image stands between newlines, which make one token with the text's own."""
-        ids: list[int] = []
-        counts = self._newline_counts
-        for piece in pieces:
-            before = list(itertools.takewhile(counts.__contains__, reversed(ids)))
-            after = list(itertools.takewhile(counts.__contains__, piece))
-            if before and after:
-                ids[-len(before) :] = self._newlines(sum(counts[each] for each in before + after))
-                piece = piece[len(after) :]
-            ids += piece
-        return tuple(ids)
+        return self._newlines.join(pieces)
 
     def least_tokens(self, size: tuple[int, int] | None) -> int:
         return int(self.config.mm_tokens_per_image)
@@ -54,7 +43,3 @@ class Gemma3(SquareTiles):
         model: Any, inputs: dict[str, Any], spans: Sequence[Span], places: Tensor
     ) -> dict[str, Any]:
         return with_two_way_masks(model, inputs, spans, places, (FULL, SLIDING))
-
-    def _newlines(self, count: int) -> list[int]:
-        ids: list[int] = self.processor.tokenizer.encode("\n" * count, add_special_tokens=False)
-        return ids

@@ -1,16 +1,16 @@
 """Llama 4: an image is cut into squares with separators between them, and a thumbnail follows."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from ....backend import Ids, InputError
 from ....config import StartupError
+from ....image_tokens import Llama4Marks
 from .family import PIXELS, Load, SquareTiles, Tile, check_sum, find_token
 from .llama4_tiling import Tiling
-
-_MARKS = ("image_start", "tile_x_separator", "tile_y_separator", "image", "image_end")
 
 
 class Llama4(SquareTiles):
@@ -23,21 +23,18 @@ class Llama4(SquareTiles):
             raise StartupError(f"the processor's size is {side}, but the model's is {self.side}")
         tokenizer, tower = load("AutoTokenizer"), config.vision_config
         find_token(tokenizer, "<|patch|>", self.token_id)
-        self._marks = [find_token(tokenizer, f"<|{name}|>") for name in _MARKS]
-        self.marker_id = self._marks[_MARKS.index("image")]
         self._tile_tokens = round((self.side // tower.patch_size * tower.pixel_shuffle_ratio) ** 2)
+        tile = (self.token_id,) * self._tile_tokens
+        self._marks = Llama4Marks(partial(find_token, tokenizer), tile)
+        self.marker_id = self._marks.marker_id
 
     def load_processor(self, load: Load) -> Tiling:
         # This class only reads the settings. Llama 4's own needs torchvision.
         return Tiling.of(vars(load("BaseImageProcessor")))
 
     def process(self, image: Any) -> tuple[Ids, Mapping[str, Tensor]]:
-        start, next_column, next_row, thumbnail, end = self._marks
-        rows, columns = self.processor.grid(*image.size)
-        tile = (self.token_id,) * self._tile_tokens
-        row = (*(*tile, next_column) * (columns - 1), *tile, next_row)
-        parts = row * rows if rows * columns > 1 else ()
-        return (start, *parts, thumbnail, *tile, end), {PIXELS: self.processor.cut(image)}
+        ids = self._marks.tokens(*self.processor.grid(*image.size))
+        return ids, {PIXELS: self.processor.cut(image)}
 
     def least_tokens(self, size: tuple[int, int] | None) -> int:
         # The file may yet be turned upright, which changes the grid but not its area.

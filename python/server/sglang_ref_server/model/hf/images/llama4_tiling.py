@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ....config import StartupError
+from ....image_tokens import llama4_grid
 
 _MODES = {0: "nearest-exact", 2: "bilinear", 3: "bicubic"}  # The keys are Pillow's numbers.
 _MOST_TILES = 1024
@@ -61,17 +62,7 @@ class Tiling:
         )
 
     def grid(self, width: int, height: int) -> tuple[int, int]:
-        """Choose the rows and columns: the least enlargement, or else the least reduction."""
-        most, side = self.most_tiles, self.side
-        # transformers compares the scales as float32, which decides its ties.
-        scales = {
-            (rows, columns): np.float32(min(rows * side / height, columns * side / width))
-            for rows in range(1, most + 1)
-            for columns in range(1, most // rows + 1)
-        }
-        enlarging = [scale for scale in scales.values() if scale >= 1]
-        best = min(enlarging) if enlarging and not self.fills_canvas else max(scales.values())
-        return min((grid for grid, scale in scales.items() if scale == best), key=math.prod)
+        return llama4_grid(width, height, self.side, self.most_tiles, self.fills_canvas)
 
     def cut(self, image: Any) -> Tensor:
         """Return an RGB image's tiles row by row, and its thumbnail if they are several."""

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ...backend import Effort, HeavyImageError, InputError
-from ...cancellation import stop_if_cancelled
+from .backend import Effort, HeavyImageError, InputError
+from .cancellation import stop_if_cancelled
 
 MOST_PIXELS = 64_000_000
 _MOST_ELONGATED = 200  # Processors scale the short side up before they crop.
