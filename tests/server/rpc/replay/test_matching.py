@@ -11,6 +11,7 @@ from sglang_scheduler._recording.secrets import redacted
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as ours
 from sglang_scheduler.proto.sglang_api_v1 import sglang_api_v1_pb2 as native
 from sglang_scheduler.proto.vllm_native import vllm_native_pb2 as vllm
+from tests.support import recording
 
 from .calls import GENERATE, NATIVE, OLD_ID, SERVICE, call, chunk, complete, data, pb, request
 
@@ -225,3 +226,13 @@ def test_what_cannot_be_played_says_why(play):
     assert status(f"{SERVICE}/Embed", b"\x12\x00") == "UNIMPLEMENTED: no"
     assert status(GENERATE, request("x" * limits.NAME_CHARS)).startswith("DATA_LOSS")
     assert status(GENERATE, request("x" * (limits.NAME_CHARS + 1))).startswith("INVALID_ARGUMENT")
+
+
+def test_an_upload_is_matched_whole_within_the_limit_of_one_message(play, monkeypatch):
+    method, pieces = "/other.Service/Upload", [b"a" * 500, b"b" * 500]
+    server = play(Call(method, pieces, [b"done"]))
+    monkeypatch.setattr(limits, "MESSAGE_BYTES", 1064)  # A further message counts 64 bytes more.
+
+    assert recording.send(server.channel, method, pieces).replies == [b"done"]
+    assert recording.send(server.channel, method, pieces[:1]).status == "NOT_FOUND"
+    assert recording.send(server.channel, method, [*pieces, b""]).status == "RESOURCE_EXHAUSTED"

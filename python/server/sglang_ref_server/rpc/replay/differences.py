@@ -90,7 +90,7 @@ def _are_nan(*values: object) -> bool:
     return all(isinstance(value, float) and value != value for value in values)
 
 
-def _leaves(message: Message, prefix: str) -> Iterator[tuple[str, Field]]:
+def _leaves(message: Any, prefix: str) -> Iterator[tuple[str, Field]]:
     for field, value in message.ListFields():
         path = prefix + field.name
         if isinstance(value, Mapping) and not isinstance(value, Message):

@@ -11,7 +11,7 @@ import grpc
 
 from sglang_scheduler._recording import schemas
 
-from ...worker import checks, executors, limits
+from ...worker import executors, limits
 from ...worker.drain import Drain
 from ...worker.errors import CallError, ErrorKind
 from ...worker.scripting.journal import Journal
@@ -97,10 +97,7 @@ class Player:
     async def _read(self, method: str, sent: list[bytes]) -> Request:
         read = partial(read_request, method, sent, self.recording.protocol, is_live=True)
         is_large = sum(map(len, sent)) > _LARGE_BYTES
-        request = await executors.run(self._reading, read) if is_large else read()
-        for each in (*request.ids, request.session_id):
-            checks.count("an id", len(each), limits.NAME_CHARS, "characters")
-        return request
+        return await executors.run(self._reading, read) if is_large else read()
 
     def _own_reply(self, request: Request) -> bytes | None:
         """Answer for what happens now, on which the recording may have nothing to say."""

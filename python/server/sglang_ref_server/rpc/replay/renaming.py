@@ -12,6 +12,7 @@ from .request import Request
 
 # A shorter id, such as "1", could stand in an error's text by chance.
 _SHORTEST_IN_TEXT = 8
+_MOST_SEARCHED = 16
 _TEXT_FIELDS = ("message", "details")
 _TEXT_DEPTH = 5  # The deepest is a frame's `meta_info.finish_reason.abort.message`.
 
@@ -35,7 +36,9 @@ class Renaming:
         data = ids.renamed_reply(self._method, data, self._request_id)
         if self._live.session_id and (field := descriptor.fields_by_name.get("session_id")):
             data = replaced(data, [field.number], lambda _: self._live.session_id.encode())
-        if any(old.encode(errors="replace") in data for old in self._in_text):
+        # Few replies quote an id. Searching for each id of a batch would cost more than it saves.
+        olds = self._in_text
+        if len(olds) > _MOST_SEARCHED or any(old.encode(errors="replace") in data for old in olds):
             for path in _text_paths(descriptor):
                 data = replaced(data, path, _on_bytes(self.text))
         return data

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError, Message
 
 from sglang_scheduler._recording import ids, schemas, secrets
 
+from ...worker import checks, limits
 from .. import field_sizes
 
 # A field with one of these names is left out, wherever it is. `reason` is an Abort's.
@@ -55,6 +56,9 @@ def read_request(method: str, sent: Sequence[bytes], protocol: str, *, is_live: 
             parsed = [kind.FromString(data) for data in sent]
             session_id = "".join(map(_take_session_id, parsed))
             request_ids = [each for data in sent for each in ids.request_ids(method, data)]
+            if is_live:
+                longest = max(map(len, [*request_ids, session_id]))
+                checks.count("an id", longest, limits.NAME_CHARS, "characters")
             messages = tuple(map(_comparable, parsed))
             return Request(method, kind, messages, tuple(filter(None, request_ids)), session_id)
     return Request(method, None, tuple(sent))
