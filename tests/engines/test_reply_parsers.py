@@ -89,10 +89,13 @@ def scripted_cases():
                     rule.get("reasoning"), rule.get("text", ""), rule.get("tool_calls", ())
                 )
                 stop = writer.calls_stop if reply.calls else None
+                setting = Setting()
                 case = {"name": f"{entry.name}: {', '.join(rule)}", **names}
                 if reply.reasoning is None:  # Some of its parsers assume a thought.
                     del case["reasoning_parser"]
-                yield case | {"reply": writer.write(reply, Setting()) + (stop or "")}, rule
+                elif entry.name == "k2_horizon":  # Its parser demands a prompt that opens one.
+                    case["prompt"], setting = entry.thoughts[0][0], Setting(open_thought=0)
+                yield case | {"reply": writer.write(reply, setting) + (stop or "")}, rule
 
 
 def test_sglang_reads_what_rules_write(service, tmp_path):

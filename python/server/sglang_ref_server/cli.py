@@ -333,9 +333,13 @@ def main(**flags: Any) -> None:
     if config.hicache_storage_backend_extra_config and not config.hicache_storage_backend:
         hint = "'--hicache-storage-backend-extra-config'"
         raise click.BadParameter("needs --hicache-storage-backend", param_hint=hint)
-    for name in ("tool-call-parser", "reasoning-parser", "enable-cache-report"):
-        if flags[name.replace("-", "_")] and config.http_port is None:
-            raise click.BadParameter("needs --http-port", param_hint=f"'--{name}'")
+    if config.enable_cache_report and config.http_port is None:
+        raise click.BadParameter("needs --http-port", param_hint="'--enable-cache-report'")
+    has_chats = config.http_port is not None or config.enable_admin or config.script
+    for name in ("tool-call-parser", "reasoning-parser"):
+        if flags[name.replace("-", "_")] and not has_chats:
+            problem = "needs --http-port, or rules by --enable-admin or --script"
+            raise click.BadParameter(problem, param_hint=f"'--{name}'")
     if config.sim_model == "":
         raise click.BadParameter("must not be empty", param_hint="'--sim-model'")
     if config.sim_memory_gb and not config.sim_model:

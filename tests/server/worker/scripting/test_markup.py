@@ -56,9 +56,8 @@ def test_tinys_markup(sim):
     _, admin, client = sim
 
     def said(prompt="hi", **options):
-        return [
-            each.text for each in client.generate(prompt, max_new_tokens=500, **options).completions
-        ]
+        result = client.generate(prompt, max_new_tokens=500, **options)
+        return [bytes(each.token_ids[:-1]).decode() for each in result.completions]
 
     note = '<tool_call>\n{"name": "note", "arguments": {"body": "é", "count": 2}}\n</tool_call>'
     admin.script(Rule(reasoning="Hm.", text=["A", "B"], tool_calls=[CALL, CALL]))
