@@ -40,6 +40,15 @@ DIFFERENCES = {
     "cohere_command4: a thought, text and two calls": "It drops what follows the text.",
     "apertus2509: the turn ends without the suffix": "It demands the suffix.",
 }
+ALWAYS_OPENED = ("k2_horizon", "think")  # Its parsers take the prompt to have opened a thought.
+NEEDS_A_SPACE = "It demands a space between the two markers of the opener."
+SCRIPTED_DIFFERENCES = {
+    "gpt-oss: tool_calls": "Its tool parser alone finds no call that begins the reply.",
+    "inkling: tool_calls": DIFFERENCES["inkling: a call comes first"],
+    "interns1: tool_calls": NEEDS_A_SPACE,
+    "interns1: reasoning, text, tool_calls": NEEDS_A_SPACE,
+    "cohere_command4: reasoning, text, tool_calls": "It drops what follows the text.",
+}
 
 
 def under_each_name(name, case):
@@ -84,26 +93,20 @@ def scripted_cases():
     for entry in entries()[:-1]:
         writer = Writer(choice := Choice(entry, entry, (), True), choice, entry.forced)
         for names, rule in scripted_replies(ENTRIES[entry.name]):
-            if ("tool_parser", names["tool_parser"]) not in {*OURS_ALONE, NEEDS_TOKEN_IDS}:
-                reply = Reply(
-                    rule.get("reasoning"), rule.get("text", ""), rule.get("tool_calls", ())
-                )
-                stop = writer.calls_stop if reply.calls else None
-                setting = Setting()
-                case = {"name": f"{entry.name}: {', '.join(rule)}", **names}
-                if reply.reasoning is None:  # Some of its parsers assume a thought.
-                    del case["reasoning_parser"]
-                elif entry.name == "k2_horizon":  # Its parser demands a prompt that opens one.
-                    case["prompt"], setting = entry.thoughts[0][0], Setting(open_thought=0)
-                yield case | {"reply": writer.write(reply, setting) + (stop or "")}, rule
+            if ("tool_parser", names["tool_parser"]) in {*OURS_ALONE, NEEDS_TOKEN_IDS}:
+                continue
+            reply = Reply(rule.get("reasoning"), rule.get("text", ""), rule.get("tool_calls", ()))
+            case, setting = {"name": f"{entry.name}: {', '.join(rule)}", **names}, Setting()
+            if entry.name in ALWAYS_OPENED:
+                case["prompt"], setting = entry.thoughts[0][0], Setting(open_thought=0)
+            elif reply.reasoning is None:  # Some of its parsers assume a thought.
+                del case["reasoning_parser"]
+            stop = writer.calls_stop if reply.calls else None
+            yield case | {"reply": writer.write(reply, setting) + (stop or "")}, rule
 
 
 def test_sglang_reads_what_rules_write(service, tmp_path):
     cases, rules = zip(*scripted_cases(), strict=True)
     found = zip(cases, rules, read_by_sglang(service, cases, tmp_path)["outcomes"], strict=True)
-    differing = {
-        c["name"]: (c["reply"], got)
-        for c, rule, got in found
-        if outcome(got) != outcome_of_rule(rule)
-    }
-    assert differing.keys() == set(), "\n".join(map(str, differing.items()))
+    differing = {case["name"] for case, rule, got in found if outcome(got) != outcome_of_rule(rule)}
+    assert differing == {*SCRIPTED_DIFFERENCES}

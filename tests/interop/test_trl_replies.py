@@ -105,9 +105,8 @@ def test_an_exception_is_needed_and_its_call_stays_in_the_text(template, tmp_pat
 def check_rules(template, folder):
     tokenizer = tokenizer_of(template, folder)
     for turn in turns(template).values():
-        writer = chat_request(MESSAGES, turn, TOOLS if turn.calls else None).prompt.writer(
-            tokenizer
-        )
+        chat = chat_request(MESSAGES, turn, TOOLS if turn.calls else None).prompt
+        writer = chat.writer(tokenizer)
         reply = Reply(turn.reasoning or None, turn.text, turn.calls)
         writer.check(reply)
         text = writer.write(reply, writer.setting_after(turn.prompt[-256:]))

@@ -239,7 +239,7 @@ class _Command(click.Command):
 @_option("--enable-cache-report", "Count cached tokens in OpenAI's `usage`.", is_flag=True)
 @_option(
     "--tool-call-parser",
-    "How the model writes tool calls, for chats over HTTP.  [default: auto]",
+    "How the model writes tool calls, for HTTP and rules.  [default: auto]",
     metavar="NAME",
     callback=_parser_name,
 )

@@ -101,7 +101,8 @@ type Rule struct {
 	Reasoning *string `protobuf:"bytes,26,opt,name=reasoning,proto3,oneof" json:"reasoning,omitempty"`
 	// Each sample ends with these calls, in the model's markup. The rest is as for `reasoning`. A
 	// thought that the prompt has opened, or that the request requires, is closed first. Under a JSON
-	// Schema of type "array", which is how calls are forced, they are a JSON list instead.
+	// Schema of type "array", which is how calls are forced, they are a JSON list instead. Under one
+	// whose properties fit the only call, the reply is that call's arguments.
 	ToolCalls []*ToolCall `protobuf:"bytes,27,rep,name=tool_calls,json=toolCalls,proto3" json:"tool_calls,omitempty"`
 	// The logprobs of the output's tokens, for a request that asks for them. Sample i takes entry i,
 	// and the list repeats. All other tokens share the rest of the probability evenly. Empty leaves

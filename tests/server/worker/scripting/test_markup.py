@@ -68,6 +68,10 @@ def test_tinys_markup(sim):
     assert said(require_reasoning=True) == ["<think></think>" + note]
     (listed,) = said(json_schema={"type": "array"})
     assert json.loads(listed) == [{"name": "note", "parameters": CALL["arguments"]}]
+    fitting = {"properties": {"body": {}, "count": {}, "extra": {}}, "required": ["body"]}
+    assert said(json_schema=fitting) == ['{"body": "é", "count": 2}']
+    for other in ({"properties": {"body": {}}}, fitting | {"required": ["extra"]}):
+        assert said(json_schema=other) == [note]
     admin.script(Rule(text="As it is."))
     assert said("hi<think>") == ["As it is."]
 

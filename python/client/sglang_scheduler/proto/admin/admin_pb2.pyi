@@ -150,7 +150,8 @@ class Rule(google.protobuf.message.Message):
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """Each sample ends with these calls, in the model's markup. The rest is as for `reasoning`. A
         thought that the prompt has opened, or that the request requires, is closed first. Under a JSON
-        Schema of type "array", which is how calls are forced, they are a JSON list instead.
+        Schema of type "array", which is how calls are forced, they are a JSON list instead. Under one
+        whose properties fit the only call, the reply is that call's arguments.
         """
 
     @property

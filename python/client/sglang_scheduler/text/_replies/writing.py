@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sglang_scheduler.text._replies import probe
 from sglang_scheduler.text._replies.choice import Choice, Reading, named_entry, spelling
@@ -15,6 +15,7 @@ _SLOT = re.compile(r"\{(name|index|arguments|key|type|value)\}")
 _TYPES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 
 Call = Mapping[str, Any]
+Forced = Literal["list", "arguments"]
 
 
 class Reply(NamedTuple):
@@ -33,8 +34,8 @@ class Setting(NamedTuple):
     is_text_open: bool = False
     """The prompt has the marker that comes before the text."""
     must_think: bool = False
-    lists_calls: bool = False
-    """The reader expects a JSON list of calls in place of the text and the model's own markup."""
+    forced: Forced | None = None
+    """In place of text and markup, the reader expects a list of calls or one call's arguments."""
 
 
 class Writer:
@@ -67,10 +68,13 @@ class Writer:
             thought = "".join([reply.reasoning or "", closer, *header])
         elif reply.reasoning is not None or setting.must_think:
             thought = "".join([opener, reply.reasoning or "", closer, *header])
-        if reply.calls and setting.lists_calls:
+        if setting.forced == "arguments":
+            return thought + _json(reply.calls[0]["arguments"])
+        if setting.forced == "list":
             listed = [{"name": c["name"], "parameters": c["arguments"]} for c in reply.calls]
             return thought + _json(listed)
-        before, after = self._details.get("preamble" if reply.calls else "answer", ["", ""])
+        around: list[str] = self._details.get("preamble" if reply.calls else "answer", ["", ""])
+        before, after = around
         if setting.is_text_open and not thought:
             before = ""
         elif reply.calls and not reply.text:

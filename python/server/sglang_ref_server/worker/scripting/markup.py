@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from sglang_scheduler.errors import TokenizerError
 from sglang_scheduler.script import Rule
 from sglang_scheduler.text._chat import Chat
-from sglang_scheduler.text._replies.writing import Reply, Setting
+from sglang_scheduler.text._replies.writing import Call, Forced, Reply, Setting
 from sglang_scheduler.text._tools import read_tools
 
 from ...engine.request import Request
@@ -24,7 +24,7 @@ class Markup:
         tokenizer, config = deployment.tokenizer, deployment.config
         assert tokenizer is not None and deployment.encode_text is not None
         self._tokenizer, self._encode = tokenizer, deployment.encode_text
-        calls = rule.tool_calls or ()
+        self._calls = calls = rule.tool_calls or ()
         chat = Chat(
             messages=[],
             tools=read_tools([{"name": call["name"]} for call in calls[:1]], None),
@@ -54,13 +54,20 @@ class Markup:
     def setting(self, request: Request, grammar: Grammar | None) -> Setting:
         tail = self._tokenizer.decode(request.prompt[-_TAIL_TOKENS:], skip_special_tokens=False)
         return self._writer.setting_after(tail)._replace(
-            must_think=request.reasoning_end is not None, lists_calls=_is_for_a_list(grammar)
+            must_think=request.reasoning_end is not None, forced=_forced(grammar, self._calls)
         )
 
 
-def _is_for_a_list(grammar: Grammar | None) -> bool:
-    """Gateways force calls with the schema of a list, and then read the reply as that list."""
-    if grammar is None or grammar.kind != "json_schema":
-        return False
-    schema = json.loads(grammar.text)  # It has been compiled, so it is JSON.
-    return isinstance(schema, dict) and schema.get("type") == "array"
+def _forced(grammar: Grammar | None, calls: Sequence[Call]) -> Forced | None:
+    """Gateways force calls with the schema of a list, or of the named tool's arguments."""
+    if not calls or grammar is None or grammar.kind != "json_schema":
+        return None
+    match json.loads(grammar.text):  # It has been compiled, so it is JSON.
+        case {"type": "array"}:
+            return "list"
+        # Any other schema is the caller's format for a text, which a call need not have.
+        case {"properties": dict(known)} as schema if len(calls) == 1:
+            given = calls[0]["arguments"].keys()
+            if given <= known.keys() and all(key in given for key in schema.get("required", ())):
+                return "arguments"
+    return None
