@@ -96,3 +96,8 @@ def test_a_file_of_another_kind_or_version_is_refused(start):
 def test_a_profile_may_have_the_most_bytes(start):
     assert start('{"version": 1}'.ljust(limits.PROFILE_BYTES)).step_times == Profile()
     assert "is larger than 1 MiB" in start('{"version": 1}'.ljust(limits.PROFILE_BYTES + 1))
+
+
+def test_a_stated_memory_wins_over_the_files_pool(start):
+    config = start(KEPT.read_text(), "--sim-model", "tiny", "--sim-memory-gb", 1)
+    assert (config.max_total_tokens, config.max_running_requests) == (None, 3)
