@@ -3,9 +3,11 @@
 import dataclasses
 import json
 import os
+import queue
 import signal
 import socket
 import subprocess
+import threading
 
 import grpc
 import pytest
@@ -130,25 +132,45 @@ def test_bench_counts_the_tokens_that_the_client_counted(run, path, protocol):
         assert figures["prompt_tokens"] == 3 * (calls - 1) + 2
 
 
-def test_bench_sends_only_inference_and_aborts_only_its_own_requests(run, path, tmp_path):
+def test_bench_sends_only_inference_and_aborts_only_its_own_requests(run, path):
     others = [
         Call(method, [b""], started_at=0)
         for method in (SERVICE + "FlushCache", "/sglang_ref_server.admin.v1.Admin/Pause", "/a.B/C")
     ]
-    calls = [generation(0, "a"), *others, abort(0, "someone else's"), generation(0, "b", 1000)]
-    cancelled = {"status": "CANCELLED", "abandoned": True, "duration_s": 0.05}
-    file.write(path, [*calls, generation(0, "c", 1000, **cancelled), abort(0.3, "b")])
+    calls = [generation(0, "a", 1), *others, abort(0, "someone else's"), generation(0, "b", 2)]
+    cancelled = {"status": "CANCELLED", "abandoned": True, "duration_s": 0.01}
+    file.write(path, [*calls, generation(0, "c", 3, **cancelled), abort(0.01, "b")])
+    methods, id_by_tokens, aborted, over = set(), {}, queue.Queue(), threading.Event()
 
-    with serve("sim", sim_decode_ms=20) as server, proxy(server.address, tmp_path / "b") as address:
-        result = run("bench", "--replay", path, "--target", address, "--json")
+    def worker(method, requests, _):
+        methods.add(method.removeprefix(SERVICE))
+        for data in requests:
+            if method.endswith("/Generate"):
+                request = pb.GenerateRequest.FromString(data)
+                tokens, reason = request.sampling_params.max_new_tokens, "length"
+                id_by_tokens[tokens] = request.request_id
+                if tokens == 2 and aborted.get() == request.request_id:
+                    reason = "abort"
+                if tokens == 3:
+                    over.wait()
+                yield pb.GenerateResponse(complete={"finish_reason": reason}).SerializeToString()
+            else:
+                for request_id in ids.request_ids(method, data):
+                    aborted.put(request_id)
+                yield b""
+
+    with handling(worker) as address:
+        try:
+            flags = ["--target", address, "--protocol", "sglang", "--json"]
+            result = run("bench", "--replay", path, *flags)
+        finally:
+            over.set()
 
     assert json.loads(result.stdout)["requests"] == 1
     assert "4 not inference" in result.stderr
     assert "not timed: 2" in result.stderr
-    sent = [call for call in file.read(tmp_path / "b") if "Info" not in call.method]
-    assert {call.method for call in sent} == {SERVICE + "Generate", SERVICE + "Abort"}
-    *generated, aborted = (ids.request_ids(call.method, call.requests[0])[0] for call in sent)
-    assert aborted in generated and not {"a", "b", "c"} & set(generated)
+    assert methods == {"GetModelInfo", "Generate", "Abort"}
+    assert aborted.empty() and not {"a", "b", "c"} & set(id_by_tokens.values())
 
 
 def test_requests_keep_their_times_and_runs_follow_each_other():

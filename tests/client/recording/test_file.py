@@ -79,7 +79,7 @@ def test_a_file_of_another_kind_is_refused_and_left_as_it_is(path, text, problem
         (PLAIN | {"duration_s": float("nan")}, "duration_s must be seconds"),
         (PLAIN | {"started_at": 10**400}, "started_at must be seconds"),
         (PLAIN | {"reply_times_s": [1]}, "reply_times_s must have one time for each reply"),
-        (PLAIN | {"id": []}, "id must be a whole number"),
+        (PLAIN | {"id": []}, "id must be a number"),
     ],
 )
 def test_a_bad_line_is_named_with_its_fault(path, line, problem):

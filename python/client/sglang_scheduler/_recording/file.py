@@ -40,7 +40,7 @@ def read(path: str | os.PathLike[str]) -> list[Call]:
     A file that is not a recording raises a ValueError with its name, the line and the cause.
     """
     calls: list[Call] = []
-    unfinished: dict[int, Call] = {}
+    unfinished: dict[float | None, Call] = {}
     run = -1
     for number, line in _values(path):
         if run < 0 or (isinstance(line, dict) and "format" in line):
@@ -50,8 +50,8 @@ def read(path: str | os.PathLike[str]) -> list[Call]:
         try:
             if not isinstance(line, dict):
                 raise ValueError("a call must be a JSON object")
-            if not isinstance(call_id := line.get("id"), int | None):
-                raise ValueError("id must be a whole number")
+            if not isinstance(call_id := line.get("id"), int | float | None):
+                raise ValueError("id must be a number")
             call = dataclasses.replace(from_json(line), run=run)
             if call_id in unfinished:
                 call = _extend(unfinished.pop(call_id), call)

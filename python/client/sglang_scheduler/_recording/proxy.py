@@ -29,6 +29,7 @@ _SERVER_OPTIONS = (
 # These describe one connection, and the next has its own.
 _HOP_HEADERS = ("user-agent", "content-length", "content-type", "accept-encoding", "date")
 _PRINTABLE = bytes(range(0x20, 0x7F))
+_CANCELLATION_S = 0.02
 _HEALTH_SERVICE = "grpc.health.v1.Health"
 
 
@@ -107,8 +108,9 @@ class _Caller:
         request = await self._context.read()
         if not isinstance(request, bytes):
             # A cancellation first looks like the end of the requests, and half of an upload must
-            # not pass for a whole one. By the end of a second read, gRPC has told which it was.
+            # not pass for a whole one. A second read and a pause let gRPC tell which it was.
             await self._context.read()
+            await asyncio.sleep(_CANCELLATION_S)
             return None
         await self._record.add_request(request)
         return request
