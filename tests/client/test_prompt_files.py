@@ -15,6 +15,7 @@ from sglang_scheduler._input.request import parse_chat
 from sglang_scheduler.cli._prompts import json_text
 from sglang_scheduler.cli._prompts.file import FileOptions, open_prompts
 from sglang_scheduler.cli._prompts.names import Choice
+from sglang_scheduler.cli.diff.prompts import gather
 
 HI = {"role": "user", "content": "Hi"}
 BRIEF = {"role": "system", "content": "Be brief."}
@@ -201,6 +202,27 @@ def test_diffs_plain_text_stays_text(name, first):
     assert [row.request for row in rows] == [{"prompt": first}, {"prompt": "b"}]
 
 
+@pytest.mark.parametrize("name", ["p.csv", "p.tsv"])
+def test_diff_still_takes_a_bare_list_that_is_named_as_a_table(name, capsys):
+    rows = read(name, "Once, long ago\r\nThe\r\n", prefers_text=True)
+    assert [row.request for row in rows] == [{"prompt": "Once, long ago"}, {"prompt": "The"}]
+    assert "plain text" in capsys.readouterr().err
+    for text in ("query,answer\na,b", 'a\n"b, c"', "1\ta", "Report\nprompt\na"):
+        with pytest.raises(ValueError, match="--prompt-field"):
+            read(name, text, prefers_text=True)
+
+
+def test_a_data_sets_own_column_with_an_options_name_is_data_or_names_the_way_out():
+    data = {"metadata": {"year": "2020"}}
+    assert one({"text": "a", **data}) == expect({"prompt": "a"}, data)
+    assert one({"prompt": "a", **data}) == expect({"prompt": "a", **data})
+    rows = read("p.csv", "question,Metadata\na,web")
+    assert outcomes(rows) == [expect({"prompt": "a"}, {"Metadata": "web"})]
+    for column in ({"metadata": {"year": 2020}}, {"priority": "high"}, {"tools": "[]"}):
+        assert "--ignore-column" in one({"messages": [HI], **column})
+    assert "--ignore-column" in outcomes(read("p.csv", "text,Priority\na,high"))[0]
+
+
 def test_the_format_may_be_named():
     assert outcomes(read("<stdin>", json.dumps(ITEMS), prefers_text=True, format="json")) == CLEAN
     assert len(read("p.csv", "prompt\na", format="txt")) == 2
@@ -250,6 +272,18 @@ def turns(*speakers):
             {"messages": [BRIEF, HI, {"role": "assistant", "content": "Hi"}, HI]},
             {"conversations": turns("gpt")},
         ),
+        ({"turns": ["Hi", "More"]}, {"messages": [HI]}, {"turns": ["More"]}),
+        ({"turns": 2, "text": "a"}, {"prompt": "a"}, {"turns": 2}),
+        (
+            {"conversations": turns("system", "human", "gpt")},
+            {"messages": [{"role": "system", "content": "Hi"}, HI]},
+            {"conversations": turns("gpt")},
+        ),
+        (
+            {"instruction": "Who?", "context": "Ada", "response": "x", "category": "qa"},
+            {"messages": [{"role": "user", "content": "Who?\n\nAda"}]},
+            {"response": "x", "category": "qa"},
+        ),
         ({"instruction": "Hi", "input": "", "output": "x"}, {"messages": [HI]}, {"output": "x"}),
         (
             {"instruction": "Add.", "input": "1, 2"},
@@ -267,6 +301,8 @@ def test_public_data_sets_are_understood(fields, request_, columns):
     [
         ({"prompt": "a", "messages": [HI]}, "both"),
         ({"prompt": None, "text": "the answer"}, "'prompt' is empty"),
+        ({"query": "a", "turns": "2"}, "--prompt-field"),
+        ({"prompt": ["a", "b"]}, "a list of texts"),
         ({"question": 5}, "'question' must be text"),
         ({"query": "a"}, "It has 'query'. Name the prompt's with --prompt-field"),
         ({"conversations": turns("gpt")}, "no turn of the user's"),
@@ -305,6 +341,7 @@ def test_a_near_miss_of_an_option_is_an_error_unless_it_is_declared_data(name, m
 
 def test_the_columns_of_public_data_sets_are_no_near_misses():
     names = "answer act topic category prompt_id label source step speed code meta team x reasoning"
+    names += " type name steps min max seen decoded in_tokens output_tokens question_id reference"
     columns = dict.fromkeys(names.split(), 1)
     assert one({"prompt": "a", **columns}) == expect({"prompt": "a"}, columns)
 
@@ -344,6 +381,17 @@ def test_an_openai_body_is_translated(body, options):
     assert one(line) == expect({"id": "one", "messages": [HI], **options}, labels)
 
 
+def test_azures_url_is_a_chats():
+    assert one(openai("/chat/completions")) == expect({"id": "one", "messages": [HI]})
+
+
+def test_diff_takes_the_neutral_options_that_openai_lines_spell_out(capsys):
+    line = openai(temperature=0, top_p=1, frequency_penalty=0, presence_penalty=0.0, logprobs=False)
+    file = io.BytesIO(json.dumps(line).encode())
+    assert len(gather((), file, FileOptions(Choice(), "jsonl"))) == 1
+    assert "greedy: logprobs, top_p" in capsys.readouterr().err
+
+
 def test_an_openai_completion_counts_its_logprobs():
     request = {"id": "one", "prompt": "a", "logprobs": True, "top_logprobs": 0}
     assert one(openai("/v1/completions", logprobs=0, echo=False)) == expect(request)
@@ -352,7 +400,8 @@ def test_an_openai_completion_counts_its_logprobs():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (openai("/v1/embeddings"), "url must be"),
+        (openai("/v1/embeddings"), "the command `embed`"),
+        (openai("/v1/responses"), "url must be"),
         (openai() | {"method": "GET"}, "method must be POST"),
         (openai(messages=None), "body.messages is missing"),
         (openai("/v1/completions", prompt=["a", "b"]), "several prompts"),

@@ -97,6 +97,7 @@ def open_prompts(
     """With `copied`, later edits of the file change nothing. A pipe is always copied.
 
     With `prefers_text`, a file whose name shows no format is plain text even if its lines are JSON.
+    So is a table of one column that has neither a header nor quotes.
     """
     suffix = PurePath(str(getattr(file, "name", ""))).suffix[1:].lower()
     with contextlib.ExitStack() as stack:
@@ -206,7 +207,10 @@ class PromptFile:
             return "table"
         elif self._has_request_line():
             return "json"
-        if named == "text" and (is_json or has_header or "\t" in first):
+        elif prefers_text and not self._choice.prompt_field:
+            named = "text" if table.is_bare_list(self._head, self._choice) else named
+        is_doubtful = is_json or has_header or "\t" in first or _FORMATS.get(suffix) == "table"
+        if named == "text" and is_doubtful:
             note("Each line is taken as plain text. If that is wrong, name the --format.")
         if named:
             return named

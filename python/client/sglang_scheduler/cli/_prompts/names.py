@@ -5,14 +5,24 @@ import re
 import types
 import typing
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sglang_scheduler import ChatOptions
 from sglang_scheduler._checks import shown
 
-CHAT_COLUMNS = ("messages", "conversations", "conversation")
-PROMPT_COLUMNS = ("prompt", *CHAT_COLUMNS, "instruction", "question", "text")
+DIALOGUE_COLUMNS = ("conversations", "conversation")
+CHAT_COLUMNS = ("messages", *DIALOGUE_COLUMNS, "turns")
+PROMPT_COLUMNS = (
+    "prompt",
+    "messages",
+    *DIALOGUE_COLUMNS,
+    "instruction",
+    "question",
+    "text",
+    "turns",
+)
 """The first of these that a row has is its prompt."""
+IF_ONLY_DATA = "(If it is only data, use --ignore-column)"
 
 # Other programs' names for our options, without their underscores.
 _SYNONYMS = {
@@ -31,7 +41,10 @@ _SYNONYMS = {
     "images": ("imagedata", "imageurl"),
 }
 # Each is one letter from an option, but is far likelier to be meant as it stands.
-_ORDINARY_WORDS = frozenset({"step", "shop", "speed", "feed", "need", "decade"})
+_ORDINARY_WORDS = (
+    *("step", "shop", "speed", "feed", "need", "seen", "send", "min", "mins"),
+    *("decade", "decoded", "decoder", "intokens"),
+)
 _SHORTEST_TYPO = 4  # Every single letter is one slip from `n`.
 _LONG_NAME = 10  # A name this long is still recognised after two slips.
 
@@ -46,6 +59,12 @@ class Choice:
 
     def ignores(self, name: str) -> bool:
         return folded(name) in self.ignored
+
+    def beside(self, prompt_column: str) -> "Choice":
+        """Return the choice for a row's other columns. A data set's `metadata` is not gRPC's."""
+        if folded(prompt_column) in ("prompt", "messages"):
+            return self
+        return replace(self, ignored=self.ignored | {"metadata"})
 
     def prompt_column(self, names: Iterable[str]) -> str | None:
         given = list(names)
@@ -93,9 +112,7 @@ def refuse_near_miss(name: str) -> None:
         advice = f"did you mean {option!r}?"
     else:
         return
-    raise ValueError(
-        f"{shown(name)} is not an option: {advice} (If it is only data, use --ignore-column)"
-    )
+    raise ValueError(f"{shown(name)} is not an option: {advice} {IF_ONLY_DATA}")
 
 
 @functools.lru_cache(1024)

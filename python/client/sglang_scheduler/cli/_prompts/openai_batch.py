@@ -33,6 +33,10 @@ def translate(fields: dict[str, Any], choice: Choice) -> tuple[dict[str, Any], d
         raise ValueError(f"body must be an object, got {shown(body)}")
     if method not in (None, "POST"):
         raise ValueError(f"method must be POST, got {shown(method)}")
+    if url == "/chat/completions":  # Azure's batches have no version.
+        url = _CHAT
+    if url in ("/v1/embeddings", "/embeddings"):
+        raise ValueError("it asks for embeddings, which only the command `embed` gives")
     if url not in (None, _CHAT, _COMPLETION):
         raise ValueError(f"url must be {_CHAT} or {_COMPLETION}, got {shown(url)}")
     is_chat = url == _CHAT if url else "messages" in body

@@ -6,11 +6,12 @@ from types import NoneType
 from typing import Any
 
 from sglang_scheduler._checks import shown
-from sglang_scheduler._input.request import CHAT_ONLY
+from sglang_scheduler._input.request import CHAT_ONLY, parse_chat
 from sglang_scheduler._json import plain
 from sglang_scheduler.cli._prompts import openai_batch
 from sglang_scheduler.cli._prompts.names import (
-    CHAT_COLUMNS,
+    DIALOGUE_COLUMNS,
+    IF_ONLY_DATA,
     Choice,
     folded,
     option_types,
@@ -23,6 +24,7 @@ _ROLES = {
     "system": "system",
 }
 _ID_LISTS = ("stop_token_ids", "token_ids_logprob")
+_USUAL_IN_DATA = ("metadata", "priority", "seed", "tools")
 
 
 class NothingAskedError(ValueError):
@@ -72,7 +74,9 @@ def _fill(row: Row, fields: dict[str, Any], choice: Choice) -> None:
         row.request["id"] = _whole(fields.pop(name))
     if is_openai:
         fields, row.columns = openai_batch.translate(fields, choice)
-    row.request |= _take_prompt(fields, choice)
+    column = _prompt_column(fields, choice)
+    row.request |= _take_prompt(fields, column, choice)
+    choice = choice.beside(column)
     for name, value in fields.items():
         if name in option_types() and not choice.ignores(name):
             # A null that the client takes has its own meaning, such as "no limit".
@@ -80,10 +84,20 @@ def _fill(row: Row, fields: dict[str, Any], choice: Choice) -> None:
             if value is not None or (applies and NoneType in option_types()[name]):
                 is_whole = int in option_types()[name] or name in _ID_LISTS
                 row.request[name] = _whole(value) if is_whole else value
+                if name in _USUAL_IN_DATA:
+                    _check_option(name, row.request[name])
         elif value is not None or name not in ("prompt", "messages"):
             if not choice.ignores(name):
                 refuse_near_miss(name)
             row.columns[name] = value
+
+
+def _check_option(name: str, value: Any) -> None:
+    """The client would refuse the value too, but cannot say that a column may be left out."""
+    try:
+        parse_chat([{"role": "user", "content": ""}], {name: value}, stream=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{error} {IF_ONLY_DATA}") from None
 
 
 def _whole(value: Any) -> Any:
@@ -93,25 +107,41 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _take_prompt(fields: dict[str, Any], choice: Choice) -> dict[str, Any]:
-    """Remove from the fields whatever goes into the prompt."""
-    has_messages = fields.get("messages") is not None and not choice.ignores("messages")
-    if has_messages and fields.get("prompt") is None:
+def _has_messages(fields: dict[str, Any], choice: Choice) -> bool:
+    return fields.get("messages") is not None and not choice.ignores("messages")
+
+
+def _prompt_column(fields: dict[str, Any], choice: Choice) -> str:
+    if _has_messages(fields, choice) and fields.get("prompt") is None:
         fields.pop("prompt", None)  # A table with both kinds of row has both columns.
-    if (column := choice.prompt_column(fields)) is None:
+    column = choice.prompt_column(fields)
+    # Unless it is a list, `turns` is a count.
+    is_guessed_turns = column and not choice.prompt_field and folded(column) == "turns"
+    if column is None or (is_guessed_turns and not isinstance(fields[column], list)):
         raise ValueError(f"it {choice.no_prompt(fields)}")
+    return column
+
+
+def _take_prompt(fields: dict[str, Any], column: str, choice: Choice) -> dict[str, Any]:
+    """Remove from the fields whatever goes into the prompt."""
     kind, value = folded(column), fields.pop(column)
     if value is None:
         raise ValueError(f"its {shown(column)} is empty")
     if not choice.prompt_field:
-        if kind == "prompt" and has_messages:
+        if kind == "prompt" and _has_messages(fields, choice):
             raise ValueError('it has both "prompt" and "messages". Choose with --prompt-field')
         if kind == "instruction":
             system = _take_system(fields, choice)
             parts = [_text(column, value), _take_text(fields, choice, "input", "context")]
             content = "\n\n".join(filter(None, parts))
             return {"messages": [*system, {"role": "user", "content": content}]}
-    if kind in CHAT_COLUMNS[1:] and isinstance(value, list):
+    if isinstance(value, list) and value and isinstance(value[0], str) and kind != "messages":
+        if kind != "turns":
+            raise ValueError(f"its {shown(column)} is a list of texts; give each a row of its own")
+        # MT-Bench's later turns follow the model's own answer, which no file has.
+        fields |= {column: value[1:]} if value[1:] else {}
+        return {"messages": [{"role": "user", "content": _text(column, value[0])}]}
+    if kind in (*DIALOGUE_COLUMNS, "turns") and isinstance(value, list):
         asked, rest = _until_last_question(column, value)
         fields |= {column: rest} if rest else {}
         has_system = asked[0].get("role") == "system"

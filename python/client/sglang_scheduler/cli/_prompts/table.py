@@ -12,6 +12,7 @@ from sglang_scheduler.cli._input import PADDING
 from sglang_scheduler.cli._prompts import json_text
 from sglang_scheduler.cli._prompts.names import (
     CHAT_COLUMNS,
+    IF_ONLY_DATA,
     Choice,
     folded,
     option_types,
@@ -20,6 +21,7 @@ from sglang_scheduler.cli._prompts.names import (
 from sglang_scheduler.cli._prompts.not_text import checked
 
 SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*$', re.IGNORECASE | re.MULTILINE)
+_CELL_MARK = re.compile(r'^"|\t|[,;](?! )', re.MULTILINE)  # In prose, a space follows a comma.
 _SEPARATORS = ",;\t"
 _NO_SEPARATOR = "\x1f"  # In a table of one column, a comma is part of the text.
 _LONGEST_CELL = 2**31 - 1  # The module's own limit is 131,072 characters, less than some prompts.
@@ -40,6 +42,13 @@ def split_header(line: str, choice: Choice) -> tuple[str, list[str]]:
 
     csv.field_size_limit(_LONGEST_CELL)
     return max(map(split, _NO_SEPARATOR + _SEPARATORS), key=merit)
+
+
+def is_bare_list(head: str, choice: Choice) -> bool:
+    """Whether these lines have no header, no quoted cell, and no second column."""
+    lines = head.splitlines()
+    has_header = any(choice.prompt_column([line.strip(PADDING)]) for line in lines)
+    return not (has_header or _CELL_MARK.search(head))
 
 
 def records(stream: IO[str], choice: Choice) -> Iterator[tuple[int, Callable[[], dict[str, Any]]]]:
@@ -100,9 +109,10 @@ class _Header:
             )
         self._names: list[str] = []
         self._readers: dict[str, Callable[[str], Any]] = {}
+        others = choice.beside(prompt)
         try:
             for name in names:
-                self._names.append(self._admit(name, choice, is_prompt=name == prompt))
+                self._names.append(self._admit(name, others, is_prompt=name == prompt))
         except ValueError as error:
             raise ValueError(f"the header of the prompts file: {error}") from None
 
@@ -149,6 +159,13 @@ class _Header:
 
 
 def _option(name: str, cell: str) -> Any:
+    try:
+        return _typed(name, cell)
+    except ValueError as error:
+        raise ValueError(f"{error} {IF_ONLY_DATA}") from None
+
+
+def _typed(name: str, cell: str) -> Any:
     """Read a cell as the type that its option takes."""
     types, word = option_types()[name], cell.strip(PADDING)
     if bool in types and word.casefold() in _TRUTH:

@@ -7,10 +7,19 @@ from sglang_scheduler._checks import integer
 from sglang_scheduler._input.request import CHAT_ONLY, parse_chat
 from sglang_scheduler.cli._prompts.file import FileOptions, open_prompts
 from sglang_scheduler.cli._prompts.rows import Row
+from sglang_scheduler.cli._terminal import note
 from sglang_scheduler.text._chat import Chat
 
 # None of these can change which token is the likeliest.
-_WITHOUT_EFFECT = ("top_p", "top_k", "min_p", "seed")
+_WITHOUT_EFFECT = ("top_p", "top_k", "min_p", "seed", "logprobs", "top_logprobs")
+# These values ask for what diff does anyway. Files for OpenAI often spell them out.
+_PLAIN = {
+    **dict.fromkeys(("temperature", "frequency_penalty", "presence_penalty", "min_new_tokens"), 0),
+    **dict.fromkeys(("n", "repetition_penalty"), 1),
+    "ignore_eos": False,
+    "logit_bias": {},
+    "stop": [],
+}
 _LEDGER = "".join(f"Box {n} holds {n * 37 % 101} keys.\n" for n in range(1, 19))
 BUILT_IN = (
     "The",
@@ -46,14 +55,17 @@ def gather(
 
 
 def _read(file: IO[bytes], reading: FileOptions) -> list[GivenPrompt]:
-    given = []
+    given, idle = [], set[str]()
     with open_prompts(file, reading, prefers_text=True) as prompts:
         for row in prompts.sound_rows():
             try:
                 given.append(_given(row))
             except (TypeError, ValueError) as error:
                 raise row.blamed(error) from error
+            idle |= row.stated().keys() & _WITHOUT_EFFECT
         prompts.note_unsent("Not sent")
+    if idle:
+        note(f"Without effect, since diff is greedy: {', '.join(sorted(idle))}")
     return given
 
 
@@ -63,7 +75,7 @@ def _given(row: Row) -> GivenPrompt:
     limit = None if limit is None else integer(1)("max_new_tokens", limit)
     prompt = _chat(fields) if "messages" in fields else _text_or_ids(fields.pop("prompt"))
     for name, value in fields.items():
-        if name not in _WITHOUT_EFFECT and (name, value) not in (("temperature", 0), ("n", 1)):
+        if name not in _WITHOUT_EFFECT and value != _PLAIN.get(name):
             raise ValueError(
                 f"it must be a plain greedy request, but has {name!r}. "
                 f"To go on without it, use --ignore-column {name}"
