@@ -154,7 +154,7 @@ class _Distribution:
 
         def of(token: int) -> float:
             is_allowed = self._mask is None or self._mask[token]
-            return listed.get(token, logprobs[-1] if is_allowed else -np.inf)
+            return float(listed.get(token, logprobs[-1] if is_allowed else -np.inf))
 
         top, own = self._best(row, wanted.top), of(token_id)
         rank = 0

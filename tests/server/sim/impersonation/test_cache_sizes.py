@@ -58,3 +58,8 @@ NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "
 )
 def test_published_files_have_older_keys_and_leave_out_defaults(values, token_bytes):
     assert cache_sizes(Settings(values).text, 2).token_bytes == token_bytes
+
+
+def test_an_estimate_is_called_one(caplog):
+    cache_sizes(Settings(DEEPSEEK_V3 | {"model_type": "deepseek_v4"}), 2)
+    assert "the cache of 'deepseek_v4' is only estimated" in caplog.text

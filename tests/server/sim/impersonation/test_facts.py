@@ -13,6 +13,7 @@ from sglang_ref_server.assemble import Assembler
 from sglang_ref_server.cli import main
 from sglang_ref_server.config import PROTOCOLS, ServerConfig, StartupError
 from sglang_ref_server.dry_run import report
+from sglang_ref_server.experts import table
 from sglang_scheduler import SchedulerClient
 from tests.support import http
 from tests.support.hub import MINILM, RERANKER, SMOLLM
@@ -64,6 +65,7 @@ def test_each_protocol_names_the_model(folder, protocol):
         assert len(ask(server)[0]) == 8
 
 
+@pytest.mark.thorough
 def test_it_says_words_and_ends(server):
     results = [server.client.chat([{"role": "user", "content": str(n)}], seed=n) for n in range(8)]
     assert "stop" in {result.completions[0].finish_reason for result in results}
@@ -87,6 +89,7 @@ def test_scoring_agrees_with_sampling_and_the_probabilities_add_up(server):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.thorough
 def test_options_and_constraints_reach_any_token(server, temperature):
     options = {"temperature": temperature, "seed": 1, "max_new_tokens": 400}
     assert ask(server, logit_bias={150_000: 100}, temperature=temperature)[0] == [150_000] * 8
@@ -121,14 +124,20 @@ def test_the_pool_follows_the_flags(folder):
         build(folder, sim_memory_gb=0.001)
 
 
-def test_a_huge_pool_serves_with_the_models_experts(tmp_path):
+@pytest.mark.thorough
+def test_a_huge_pool_serves_with_the_models_experts(tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "_FIRST_BYTES", 0)  # So the table grows with each page.
     write(tmp_path, n_routed_experts=256, num_experts_per_tok=8, first_k_dense_replace=3)
     with impersonate(tmp_path, sim_memory_gb=2**20, enable_return_routed_experts=True) as server:
         routing = server.deployment.capabilities.routing
         assert routing == (80, 8, 256, tuple(range(3, 80)))
-        assert len(ask(server, routed_experts=True)[0]) == 8
+        options = {"routed_experts": True, "temperature": 0, "max_new_tokens": 40}
+        first, cached = (server.client.generate([*range(40)], **options) for _ in range(2))
+        assert first.completions == cached.completions and cached.usage.cached_tokens == 32
+        assert first.completions[0].routed_experts
 
 
+@pytest.mark.thorough
 def test_a_hybrid_keeps_states(tmp_path):
     mamba = {"mamba_d_state": 16, "mamba_expand": 2, "mamba_d_conv": 4}
     write(tmp_path, attn_layer_period=8, attn_layer_offset=4, **mamba)
@@ -194,6 +203,7 @@ def test_flags_that_do_not_go_together(flags, problem):
     assert problem in CliRunner().invoke(main, flags.split()).output
 
 
+@pytest.mark.thorough
 def test_an_embedding_has_the_models_width(folder):
     with impersonate(folder, is_embedding=True) as server:
         vector = server.client.embed("Hello")

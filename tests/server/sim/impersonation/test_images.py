@@ -64,6 +64,7 @@ def test_a_gateways_preprocessed_pixels_are_taken(server):
     assert answer(1.0) == answer(1.0) != answer(2.0)
 
 
+@pytest.mark.thorough
 def test_an_unknown_family_gets_a_fixed_count_and_a_broken_one_only_text(tmp_path, caplog):
     with impersonate(write(tmp_path, **VISION | {"model_type": "novel"})) as server:
         assert server.client.generate([IMAGE], images=[png(picture(1))]).usage.prompt_tokens == 256

@@ -114,6 +114,7 @@ def test_each_adapter_has_its_own_noise_and_its_own_prefixes(server, root):
         server.admin.load_adapter("other", FIRST, {"peft_type": "IA3"})
 
 
+@pytest.mark.thorough
 def test_pages_on_disk_belong_to_their_weights(root, tmp_path):
     flags = {"hicache_storage_backend": "file", "allowed_path": (str(tmp_path),)}
     with impersonate(root / "model", **flags) as server:

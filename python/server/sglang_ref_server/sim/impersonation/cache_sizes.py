@@ -1,12 +1,17 @@
 """What a real model's cache takes for a token and for a sample, from its settings alone."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...config import StartupError
 from .settings import Settings
 
+_log = logging.getLogger(__name__)
+
 MOST_LAYERS = 1 << 12
+# These families keep their cache in ways of their own, which the arithmetic here lacks.
+_ESTIMATED = ("deepseek_v4", "longcat_flash", "mimo_v2", "recurrent_gemma")
 _STATE_ITEM_BYTES = 4  # Engines keep a recurrent state in float32, whatever the model's type.
 _ATTENDS, _RECURS, _BOTH, _NEITHER = "attention", "mamba", "hybrid", "mlp"
 # A layer of any kind that is not here attends.
@@ -25,6 +30,9 @@ class CacheSizes(NamedTuple):
 
 def cache_sizes(text: Settings, item_bytes: int) -> CacheSizes:
     """A layer with a sliding window counts in full, as it does in this server's own pool."""
+    if text.model_type.startswith(_ESTIMATED):
+        advice = "--max-total-tokens can give the real pool's size"
+        _log.warning("the cache of %r is only estimated; %s", text.model_type, advice)
     kinds = layer_kinds(text)
     owners = kinds[: len(kinds) - (text.get("num_kv_shared_layers", most=len(kinds)) or 0)]
     values = sum(

@@ -12,7 +12,7 @@ _ALIASES = {
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
     "num_attention_heads": ("n_head", "n_heads", "num_heads"),
     "num_key_value_heads": ("n_head_kv", "kv_n_heads", "multi_query_group_num"),
-    "head_dim": ("kv_channels", "attention_head_dim"),
+    "head_dim": ("attention_head_dim", "kv_channels"),
     "vocab_size": ("padded_vocab_size",),
     "max_position_embeddings": ("n_positions",),
     "image_token_id": ("image_token_index",),
