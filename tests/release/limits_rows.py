@@ -258,6 +258,11 @@ ROWS = {
         ["JOURNAL_CALL_BYTES"],
         SCRIPT + "the_journal_keeps_a_message_whole_up_to_the_limit",
     ),
+    "Under `--replay`": (
+        ["MESSAGE_BYTES"],
+        "tests/server/rpc/replay/test_matching.py::"
+        "test_an_upload_is_matched_whole_within_the_limit_of_one_message",
+    ),
     "Under `--protocol vllm`": ([20, 4, 128], REQUEST + "the_limits_of_vllm", VLLM_NATIVE),
     "`vllm-native`": (
         [128, "BANNED_TOKENS", "CUSTOM_PARAMS_BYTES", "LOGPROBS_PER_FRAME"],

@@ -95,9 +95,8 @@ class ServerConfig:
     sim_model: str | None = None
     sim_memory_gb: float | None = None
     script: str | None = None
-    replay: str | None = (
-        None  # With this, `model_path` is empty, and `protocol` unless it was named.
-    )
+    # With a recording, `model_path` is empty. So is `protocol`, unless it was named.
+    replay: str | None = None
     replay_speed: float | None = None
     enable_admin: bool = False
     stop_on_stdin_close: bool = False

@@ -172,7 +172,7 @@ def test_a_miss_shows_the_nearest_call_and_each_field_that_differs(play, caplog)
     assert got.status == "NOT_FOUND"
     assert got.details.splitlines() == [
         "no recorded call matches. The nearest is call 2, with the id 'same-prompt'. It differs in",
-        "  tokenized.input_ids, from position 50 of 100 and 100:"
+        "  tokenized.input_ids, from position 50 (lengths 100 and 100):"
         " recorded [..., 150, 151, 152, 153, 154, 155, ...],"
         " sent [..., 7, 151, 152, 153, 154, 155, ...]",
         "  sampling_params.top_k: recorded 5, sent 0",
@@ -193,7 +193,7 @@ def test_a_miss_shows_where_a_text_parts_and_names_the_other_method(play):
         1:4
     ] == [
         "  the method: recorded 'Generate', sent 'GenerateStream'",
-        "  text, from position 54 of 59 and 59:"
+        "  text, from position 54 (lengths 59 and 59):"
         " recorded ...'mpts share. Cats?', sent ...'mpts share. Dogs?'",
         "  <unknown field 127>: recorded unset, sent [1]",
     ]

@@ -60,7 +60,7 @@ def differences(recorded: Fields, sent: Fields) -> Iterator[str]:
         start = 0
         if old and new and _are_sequences(old.value, new.value) and _is_long(old, new):
             start = _common_start(old.value, new.value)
-            path += f", from position {start} of {len(old.value)} and {len(new.value)}"
+            path += f", from position {start} (lengths {len(old.value)} and {len(new.value)})"
             start = max(start - _CONTEXT_CHARS, 0) if isinstance(old.value, str) else start
         yield f"{path}: recorded {_shown(old, new, start)}, sent {_shown(new, old, start)}"
 
