@@ -104,12 +104,11 @@ class Rule:
         values = ((field, getattr(self, field.name)) for field in fields(self))
         return f"Rule({', '.join(f'{f.name}={v!r}' for f, v in values if v != f.default)})"
 
-
-def by_sample(value: Any) -> Sequence[Sequence[Any]]:
-    """Return a rule's `tokens` or `logprobs` as one list for each sample."""
-    if not isinstance(value, tuple):
-        return [] if value is None else [[value]]
-    return value if isinstance(value[0], tuple) else [value]
+    def _by_sample(self, name: str) -> Sequence[Sequence[Any]]:
+        """Return `tokens` or `logprobs` as one list for each sample."""
+        if not isinstance(value := getattr(self, name), tuple):
+            return [] if value is None else [[value]]
+        return value if isinstance(value[0], tuple) else [value]
 
 
 def _typed(name: str, value: Any, kinds: tuple[type, ...], description: str) -> Any:

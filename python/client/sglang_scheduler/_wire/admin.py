@@ -13,7 +13,7 @@ from sglang_scheduler._wire.rpc import Rpc, unary
 from sglang_scheduler.errors import ProtocolError, ServerError, UnsupportedError
 from sglang_scheduler.journal import Call, CallState, Outcome
 from sglang_scheduler.proto.admin import admin_pb2 as pb
-from sglang_scheduler.script import Rule, by_sample
+from sglang_scheduler.script import Rule
 
 _T = TypeVar("_T")
 _M = TypeVar("_M", bound=Message)
@@ -60,11 +60,12 @@ def _rule(rule: Rule) -> pb.Rule:
     if not isinstance(rule, Rule):
         raise TypeError(f"script takes each Rule as an argument of its own, got {shown(rule)}")
     values = dataclasses.asdict(rule)
-    text, tokens = values.pop("text"), values.pop("tokens")
-    outputs = [pb.Output(tokens=pb.TokenIds(ids=ids)) for ids in by_sample(tokens)]
+    del values["tokens"]
+    text = values.pop("text")
+    outputs = [pb.Output(tokens=pb.TokenIds(ids=ids)) for ids in rule._by_sample("tokens")]
     if text is not None:
         outputs = [pb.Output(text=each) for each in ([text] if isinstance(text, str) else text)]
-    values["logprobs"] = [pb.Logprobs(values=each) for each in by_sample(rule.logprobs)]
+    values["logprobs"] = [pb.Logprobs(values=each) for each in rule._by_sample("logprobs")]
     values["tool_calls"] = [
         pb.ToolCall(name=call["name"], arguments_json=json.dumps(call["arguments"]))
         for call in rule.tool_calls or ()

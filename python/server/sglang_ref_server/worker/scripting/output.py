@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from sglang_scheduler.script import Rule, by_sample
+from sglang_scheduler.script import Rule
 from sglang_scheduler.text._replies.writing import Setting
 
 from ...engine.events import Update
@@ -27,10 +27,10 @@ class Output:
     def __init__(self, rule: Rule, deployment: Deployment) -> None:
         """Raises ValueError, with a text that begins with the field."""
         self._deployment, encode = deployment, deployment.encode_text
-        self._logprobs = by_sample(rule.logprobs)
+        self._logprobs = rule._by_sample("logprobs")
         self._vector = array("f", rule.embedding or ())
         self._markup: Markup | None = None
-        self._tokens: Tokens = tuple(map(tuple, by_sample(rule.tokens)))
+        self._tokens: Tokens = tuple(map(tuple, rule._by_sample("tokens")))
         texts = [rule.text] if isinstance(rule.text, str) else rule.text
         if rule.reasoning is not None or rule.tool_calls:
             self._markup = Markup(rule, texts or [""], deployment)
