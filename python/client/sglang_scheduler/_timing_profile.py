@@ -10,8 +10,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 VERSION = 1
-MOST_MS = 10_000
-MOST_JITTER = 1
+# A step has thousands of attended tokens and millions of pairs, and nothing cuts it short.
+MOST = {
+    "base_ms": 10_000,
+    "prefill_base_ms": 10_000,
+    "sequence_ms": 10_000,
+    "prompt_token_ms": 10_000,
+    "min_ms": 10_000,
+    "attended_token_ms": 1,
+    "prompt_pair_ms": 0.1,
+    "jitter": 1,
+}
 _MOST_COUNT = 2**31 - 1
 
 
@@ -103,8 +112,7 @@ def _broken_rule(name: str, value: object) -> str | None:
         return None if isinstance(value, str) else "text"
     if name == "disable_radix_cache":
         return None if isinstance(value, bool) else "true or false"
-    if name == "jitter" or name.endswith("_ms"):
-        most = MOST_JITTER if name == "jitter" else MOST_MS
+    if most := MOST.get(name):
         is_valid = isinstance(value, int | float) and 0 <= value <= most
         return None if is_valid and not isinstance(value, bool) else f"a number from 0 to {most}"
     may_be_off = name == "chunked_prefill_size"

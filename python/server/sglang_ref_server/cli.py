@@ -380,7 +380,7 @@ def main(**flags: Any) -> None:
 
     from .app import run
     from .dry_run import report
-    from .sim_profile import with_profile
+    from .sim_profile import name_its_settings, with_profile
 
     try:
         if config.sim_profile is not None:
@@ -392,4 +392,5 @@ def main(**flags: Any) -> None:
         else:
             run(config)
     except StartupError as error:
-        raise click.ClickException(" ".join(str(error).split())) from None
+        message = name_its_settings(" ".join(str(error).split()), config)
+        raise click.ClickException(message) from None

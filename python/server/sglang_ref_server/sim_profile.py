@@ -1,6 +1,7 @@
 """Reads `--sim-profile FILE`, and joins it with the other flags."""
 
 import dataclasses
+import json
 import logging
 from collections.abc import Collection
 from typing import Any
@@ -36,6 +37,16 @@ def with_profile(config: ServerConfig, typed: Collection[str]) -> ServerConfig:
         else:
             settings[name] = value
     return dataclasses.replace(config, step_times=profile, **settings)
+
+
+def name_its_settings(message: str, config: ServerConfig) -> str:
+    """An error may name a flag that the user never gave, because the file has set it."""
+    settings = config.step_times.settings if config.step_times else {}
+    return message + "".join(
+        f"; --sim-profile sets {name} to {json.dumps(value)}"
+        for name, value in settings.items()
+        if _flag(name) in message and getattr(config, name) == value
+    )
 
 
 def _flag(name: str) -> str:

@@ -75,6 +75,8 @@ def test_a_real_model_takes_no_profile(start):
         ('"base_ms": "20"', "base_ms must be a number from 0 to 10000, got '20'"),
         ('"min_ms": true', "min_ms must be a number from 0 to 10000, got True"),
         ('"jitter": 5', "jitter must be a number from 0 to 1, got 5"),
+        ('"attended_token_ms": 1.5', "attended_token_ms must be a number from 0 to 1, got 1.5"),
+        ('"prompt_pair_ms": 0.2', "prompt_pair_ms must be a number from 0 to 0.1, got 0.2"),
         ('"base": 1', "'base' is not a known key; did you mean base_ms?"),
         ('"chunked_prefill_size": 0', "chunked_prefill_size must be a whole number"),
         ('"max_running_requests": -1', "max_running_requests must be a whole number"),
@@ -96,6 +98,13 @@ def test_a_file_of_another_kind_or_version_is_refused(start):
 def test_a_profile_may_have_the_most_bytes(start):
     assert start('{"version": 1}'.ljust(limits.PROFILE_BYTES)).step_times == Profile()
     assert "is larger than 1 MiB" in start('{"version": 1}'.ljust(limits.PROFILE_BYTES + 1))
+
+
+def test_a_refused_setting_is_traced_to_the_file(start):
+    said = start('{"version": 1, "max_total_tokens": 5}', "--dry-run")
+    assert "less than one page of 16; --sim-profile sets max_total_tokens to 5" in said
+    said = start('{"version": 1, "max_total_tokens": 5}', "--dry-run", "--max-total-tokens", 6)
+    assert "less than one page" in said and "--sim-profile" not in said
 
 
 def test_a_stated_memory_wins_over_the_files_pool(start):

@@ -1,7 +1,6 @@
 """`calibrate`: fits a timing profile to a live worker, for `sglang-ref-server --sim-profile`."""
 
 import asyncio
-import os
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,19 +16,14 @@ from sglang_scheduler.cli._terminal import note, one_line
 from sglang_scheduler.cli.calibrate import probes
 from sglang_scheduler.cli.calibrate.fit import fit, fitted_ms, relative_error
 from sglang_scheduler.cli.calibrate.observations import Observation, observe
+from sglang_scheduler.cli.calibrate.output import refuse_to_replace, writable, write
 from sglang_scheduler.cli.calibrate.survey import Survey
 from sglang_scheduler.cli.calibrate.worker import Worker, describe
 
 _PATIENCE_S = 120  # A request may outlast --seconds by this much, on a very slow worker.
 _PROGRESS_LINES = 12
 _POOR_FIT = 0.15
-
-
-def _writable(_: click.Context, __: click.Parameter, path: Path) -> Path:
-    """Refuse now what would otherwise fail after all the measuring."""
-    if not path.exists() and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise click.BadParameter(f"{str(path.parent)!r} is not a folder that can be written to")
-    return path
+_BUSY = "the worker has other requests, whose time would be taken for that of ours"
 
 
 @click.command()
@@ -37,7 +31,7 @@ def _writable(_: click.Context, __: click.Parameter, path: Path) -> Path:
     "--output",
     required=True,
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    callback=_writable,
+    callback=writable,
     help="The profile to write.",
 )
 @click.option(
@@ -59,6 +53,9 @@ def calibrate(
     """Fit a timing profile to an idle worker, for the server's --sim-profile."""
     with server.connect() as client:
         worker = describe(client, context_length)
+    if worker.is_busy:
+        refuse_to_replace(output, _BUSY)
+        note(_BUSY)
     for doubt in worker.doubts:
         note(doubt)
     traces = asyncio.run(_measure(server, worker, seconds))
@@ -70,12 +67,15 @@ def calibrate(
         f"Of {len(errors)} measurements, half are within {median:.0%} of the fit, "
         f"and nine in ten within {ninth_decile:.0%}."
     )
-    origin = f"Fitted to {one_line(worker.model) or 'a worker'}."
-    output.write_text(replace(profile, note=f"{origin} {verdict}").to_json(), encoding="utf-8")
+    if worker.is_busy:
+        verdict += " The worker had other requests, so these times are not its own."
     click.echo("\n".join(_table(profile, observations)))
     click.echo(f"\n{verdict}")
     if median > _POOR_FIT:
+        refuse_to_replace(output, "that is a poor fit")
         click.echo("That is a poor fit. See that the worker is idle, or give more --seconds.")
+    origin = f"Fitted to {one_line(worker.model) or 'a worker'}."
+    write(output, replace(profile, note=f"{origin} {verdict}").to_json())
     click.echo(f"Wrote {output}, for: sglang-ref-server --model-path sim --sim-profile {output}")
 
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from sglang_scheduler import SchedulerError
-from sglang_scheduler._timing_profile import MOST_JITTER, MOST_MS, Profile, Work
+from sglang_scheduler._timing_profile import MOST, Profile, Work
 from sglang_scheduler.cli.calibrate.observations import Observation
 
 _Vector = Sequence[float]
@@ -47,7 +47,7 @@ def fit(observations: Sequence[Observation], settings: Profile) -> Profile:
     if _loss(best, observations) >= _FLAT_GAIN * _loss(linear, observations):
         best = linear
     jitter = statistics.median(seen / best.share_of_jitter(ms) for seen, ms in jitters)
-    return replace(best, jitter=round(min(jitter, MOST_JITTER), 3))
+    return replace(best, jitter=round(min(jitter, MOST["jitter"]), 3))
 
 
 def fitted_ms(profile: Profile, observation: Observation) -> float:
@@ -75,7 +75,8 @@ def _fit_terms(observations: Sequence[Observation], settings: Profile, flat_toke
         pairs = ((_dot(row, terms), ms) for row, ms in zip(rows, times, strict=True))
         weights = list(itertools.starmap(_weight, pairs))
     rounded: dict[str, Any] = {
-        name: float(f"{min(term, MOST_MS):.4g}") for name, term in zip(_TERMS, terms, strict=True)
+        name: float(f"{min(term, MOST[name]):.4g}")
+        for name, term in zip(_TERMS, terms, strict=True)
     }
     return replace(settings, **rounded)
 

@@ -18,6 +18,7 @@ class Worker:
     model: str = ""
     max_length: int  # A request may have this many tokens of prompt and output.
     profile: Profile
+    is_busy: bool = False
     doubts: list[str] = field(default_factory=list)
 
 
@@ -29,7 +30,10 @@ def describe(client: SchedulerClient, context_length: int | None) -> Worker:
     if isinstance(told.get("deployment_info"), dict):  # sglang-api-v1 has its settings there.
         told |= told["deployment_info"]
     chunk = _first_count(told, "chunked_prefill_size", "max_batched_tokens", "max_prefill_tokens")
-    running = _first_count(told, "max_running_requests", "max_num_seqs") or _running_limit(client)
+    loads = if_offered(client.loads) or []
+    # SGLang derives the limit where its flag is unset, and tells it with its load.
+    derived = sum(load.max_running_requests for load in loads) or None
+    running = _first_count(told, "max_running_requests", "max_num_seqs") or derived
     profile = Profile(
         chunked_prefill_size=chunk or -1,
         max_running_requests=running,
@@ -44,9 +48,6 @@ def describe(client: SchedulerClient, context_length: int | None) -> Worker:
             not chunk and told.get("chunked_prefill_size") != -1
         ),
         "tells no limit on running requests, so sim will use its own": not running,
-        "has other requests, whose time will be taken for that of ours": (
-            server and server.active_requests
-        ),
         "speculates, so its speed depends on the text, which here is noise": (
             told.get("speculative_algorithm")
         ),
@@ -58,6 +59,8 @@ def describe(client: SchedulerClient, context_length: int | None) -> Worker:
         model=model.served_model_name or model.model_path if model else "",
         max_length=min(lengths, default=_ASSUMED_CONTEXT) - _CONTEXT_MARGIN,
         profile=profile,
+        is_busy=bool(server and server.active_requests)
+        or any(load.num_running_reqs or load.num_waiting_reqs for load in loads),
         doubts=[f"the worker {doubt}" for doubt, holds in doubts.items() if holds],
     )
 
@@ -66,8 +69,3 @@ def _first_count(told: dict[str, Any], *names: str) -> int | None:
     """The engines differ in their names, and a protobuf Struct has only floats."""
     values = (told.get(name) for name in names)
     return next((int(v) for v in values if isinstance(v, int | float) and 1 <= v < 2**31), None)
-
-
-def _running_limit(client: SchedulerClient) -> int | None:
-    """SGLang derives the limit where its flag is unset, and tells it with its load."""
-    return sum(load.max_running_requests for load in if_offered(client.loads) or ()) or None
