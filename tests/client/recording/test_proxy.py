@@ -6,6 +6,7 @@ import threading
 import time
 import tracemalloc
 from types import SimpleNamespace
+from unittest import mock
 
 import grpc
 import pytest
@@ -93,6 +94,34 @@ def test_a_conversation_passes_one_message_at_a_time(through):
 def test_a_call_without_a_request_passes(through, method):
     route = through(lambda requests, _: iter([b"%d" % len(list(requests))]))
     assert send(route.channel, method, []).replies == [b"0"]
+
+
+@both_kinds
+def test_a_refusal_gets_no_headers_so_that_a_caller_may_retry(through, method, monkeypatch):
+    """grpcio shows no headers as empty ones, and its own retries sometimes hang."""
+    send_headers = mock.AsyncMock()
+    monkeypatch.setattr("sglang_scheduler._recording.proxy._Caller.send_headers", send_headers)
+    monkeypatch.setattr("sglang_scheduler._recording.proxy._REFUSAL_S", None)
+    route = through(lambda _, context: context.abort(grpc.StatusCode.UNAVAILABLE, "busy"))
+    assert send(route.channel, method, [b""]).details == "busy"
+    send_headers.assert_not_called()
+
+
+@both_kinds
+def test_empty_headers_pass_before_any_reply(through, method):
+    def handle(_, context):
+        context.send_initial_metadata(())
+        hang(context)
+        yield b""
+
+    stream = through(handle).channel.unary_stream(method)(b"")
+    assert stream.initial_metadata() == () and stream.cancel()
+
+
+def test_a_path_without_its_slash_leaves_the_file_readable(through):
+    route = through(lambda requests, _: requests)
+    send(route.channel, ANY.removeprefix("/"), [b"a"])
+    assert [call.method for call in file.read(route.path)] == [ANY]
 
 
 def test_a_refusal_in_the_middle_of_an_upload_keeps_its_status(through):

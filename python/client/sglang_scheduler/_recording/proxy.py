@@ -30,6 +30,7 @@ _SERVER_OPTIONS = (
 _HOP_HEADERS = ("user-agent", "content-length", "content-type", "accept-encoding", "date")
 _PRINTABLE = bytes(range(0x20, 0x7F))
 _CANCELLATION_S = 0.02
+_REFUSAL_S = 0.05
 _HEALTH_SERVICE = "grpc.health.v1.Health"
 
 
@@ -69,12 +70,11 @@ class _Proxy(grpc.GenericRpcHandler):
         keys = secrets.keys_in([*metadata, *self._own_metadata])
         given = {key for key, _ in metadata}
         metadata += [pair for pair in self._own_metadata if pair[0] not in given]
-        caller = _Caller(context, self._recorder.begin(method, context.time_remaining(), keys))
+        path = f"/{method.removeprefix('/')}"  # gRPC lets a caller leave out the slash.
+        caller = _Caller(context, self._recorder.begin(path, context.time_remaining(), keys))
         try:
             with contextlib.closing(await self._start(method, metadata, caller)) as call:
-                await caller.send_headers(await call.headers())
-                async for reply in call.replies():
-                    await caller.send(reply)
+                await _pass_replies(call, caller)
                 ending = await call.ending()
         except asyncio.CancelledError:
             caller.note_departure()
@@ -137,6 +137,22 @@ class _Caller:
 
     def _is_out_of_time(self) -> bool:
         return self._runs_out_at is not None and time.monotonic() >= self._runs_out_at
+
+
+async def _pass_replies(call: UpstreamCall, caller: _Caller) -> None:
+    """A refusal has no headers, and must get none: gRPC never retries a call that has had some."""
+    headers, replies = await call.headers(), call.replies()
+    if headers:
+        await caller.send_headers(headers)
+    else:  # Empty headers look like none, unless the call goes on after them.
+        first = asyncio.ensure_future(anext(replies, None))  # Closing the call ends this too.
+        await asyncio.wait([first], timeout=_REFUSAL_S)
+        if not first.done() or first.result() is not None:
+            await caller.send_headers([])
+        if (reply := await first) is not None:
+            await caller.send(reply)
+    async for reply in replies:
+        await caller.send(reply)
 
 
 def _takes_one_request(method: str) -> bool:
