@@ -26,6 +26,15 @@ UNSIGNED = "https://<redacted>@files.test/a.png?<redacted>"
         ("serve --api-key hunter2 --port 1", "serve --api-key <redacted> --port 1"),
         ("HF_TOKEN=hunter2 serve", "HF_TOKEN=<redacted> serve"),
         ("Authorization: Bearer hunter2", "Authorization: <redacted>"),
+        ("Authorization: Token hunter2", "Authorization: <redacted>"),
+        ("Cookie: a=hunter2; b=hunter2 failed", "Cookie: <redacted> failed"),
+        ("api_key=['hunter2', 'hunter2'], tp=1", "api_key=<redacted>, tp=1"),
+        ("api_key=b'hunter2', secret=Text('hunter2')", "api_key=<redacted>, secret=<redacted>"),
+        (r'bad "{\"api_key\": \"hunter2\"}"', r'bad "{\"api_key\": <redacted>}"'),
+        ("ran ['--api-key', 'hunter2', '-v']", "ran ['--api-key', <redacted>, '-v']"),
+        ('["--api-key", "hunter2", "-v"]', '["--api-key", "<redacted>", "-v"]'),
+        ("url: /a?X-Amz-Signature=hunter2&v=1", "url: /a?X-Amz-Signature=<redacted>&v=1"),
+        ("url: /a?v=1&sig=hunter2 failed", "url: /a?v=1&sig=<redacted> failed"),
         ("got Bearer abcdefgh123==", "got Bearer <redacted>"),
         ('{"a":[{"secretKey":7}],"b":1}', '{"a": [{"secretKey": "<redacted>"}], "b": 1}'),
         ('{"api_key":null,"max_tokens":3,"eos_token":"</s>"}', None),
@@ -33,10 +42,14 @@ UNSIGNED = "https://<redacted>@files.test/a.png?<redacted>"
     ],
 )
 def test_text(text, stored):
-    assert redacted_text(text) == (stored or text)
+    call = Call("/a.B/C", details=text)
+    assert redacted(call).details == (stored or text)
+    assert redacted(redacted(call)) == redacted(call)  # A replay does it to the stored text again.
 
 
-@pytest.mark.parametrize("piece", ["://", "://a", "secret", "--", "bearer ", "[", "?"])
+@pytest.mark.parametrize(
+    "piece", ["://", "://a", "secret", "--", "bearer ", "[", "?", "&sig", "\\"]
+)
 def test_a_long_text_without_a_secret_ends(piece):
     """A pattern that backtracks over the whole text would take minutes on these."""
     assert redacted_text(piece * 20_000 + " ") == piece * 20_000 + " "

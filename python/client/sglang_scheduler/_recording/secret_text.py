@@ -11,7 +11,17 @@ _NAMES = (
     r"|(?:api|access|auth|bearer|hf|hub|refresh|sas|security|session)[-_]?token(?![a-z])"
 )
 _SECRET_NAME = re.compile(rf"{_NAMES}|^token$|^x-.*-(?:key|token)(?:-bin)?$", re.IGNORECASE)
-_VALUE = r""""(?:[^"\\]|\\.)+"|'(?:[^'\\]|\\.)+'|(?:(?:bearer|basic) )?[^\s"',;)}]+"""
+_QUOTED = r""""(?:[^"\\]|\\.)+"|'(?:[^'\\]|\\.)+'"""
+_VALUE = "|".join(
+    (
+        rf"b?(?:{_QUOTED})",
+        rf"\w{{1,32}}\((?:{_QUOTED})\)",  # This is a repr, such as Secret('a').
+        r"\[[^\[\]]*\]",
+        r'\\+"[^"]*"',  # This is JSON that stands within a string.
+        r"""(?:(?:bearer|basic|token) )?[^\s"',;)}]+""",
+    )
+)
+_AFTER_FLAG = r"""(?: |["'], ?)"""  # A command line is a text, or a list of them.
 _IS_SET = r"(?!(?:none|null|true|false)\b)"
 # In each pattern, the first group stays and the rest is the secret.
 _PATTERNS = [
@@ -19,8 +29,11 @@ _PATTERNS = [
     for pattern in (
         r"(://)[^\s/?#]+(?=@)",
         r"""(://(?:(?!://)[^\s?"])*\?)[^\s"']*[^\s"'.,:;)]""",
-        rf"""((?:{_NAMES})[\w-]{{0,32}}["']?(?: ?[=:] ?)){_IS_SET}(?:{_VALUE})""",
-        rf"((?<![\w-])--[\w-]{{0,32}}(?:{_NAMES})[\w-]{{0,32}} )(?:{_VALUE})",
+        # An HTTP library's error may show a URL without its scheme and host.
+        r"""([?&](?:[\w-]{0,32}signature|sig|token|key)=)[^\s&"']+""",
+        r"""(\bcookie: )[^\s"';]+(?:; [^\s"';]+)*""",
+        rf"""((?:{_NAMES})[\w-]{{0,32}}\\*["']?(?: ?[=:] ?)){_IS_SET}(?:{_VALUE})""",
+        rf"((?<![\w-])--[\w-]{{0,32}}(?:{_NAMES})[\w-]{{0,32}}{_AFTER_FLAG})(?:{_VALUE})",
         r"(\bbearer )[\w.~+/-]{8,}=*",
     )
 ]
@@ -34,7 +47,9 @@ _HINTS = (
     b"auth",
     b"cookie",
     b"bearer",
+    b"sig",
 )
+_FLAG = re.compile(r"--[\w-]+")
 _LONGEST_NAME = 256
 
 
@@ -68,5 +83,7 @@ def _redacted_json(value: object, name: str = "") -> object:
     if isinstance(value, dict):
         return {key: _redacted_json(each, key) for key, each in value.items()}
     if isinstance(value, list):
-        return list(map(_redacted_json, value))
+        # In a command line, a flag is the name of what follows it.
+        flags = (each if isinstance(each, str) and _FLAG.fullmatch(each) else "" for each in value)
+        return list(map(_redacted_json, value, ["", *flags]))
     return redacted_text(value) if isinstance(value, str) else value
