@@ -173,6 +173,35 @@ def test_bench_sends_only_inference_and_aborts_only_its_own_requests(run, path):
     assert aborted.empty() and not {"a", "b", "c"} & set(id_by_tokens.values())
 
 
+def test_a_caller_that_leaves_once_it_has_its_answer_does_not_cut_a_slower_worker_short():
+    def left(request_id, **reply):
+        replies = [pb.GenerateResponse(**reply).SerializeToString()]
+        ending = {"status": "CANCELLED", "abandoned": True, "duration_s": 2}
+        return generation(0, request_id, replies=replies, reply_times_s=[1], **ending)
+
+    calls = [left("a", complete={}), left("b", chunk={}), left("c", complete={})]
+
+    arrivals = traffic_in(
+        [*calls, abort(0.5, "c"), abort(3, "a"), abort(3, "b")], "sglang"
+    ).arrivals
+
+    delays = [(each.cancel_after_s, each.abort_after_s) for each in arrivals]
+    assert delays == [(None, None), (2, 3), (None, 0.5)]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("protocol", "status"), [("sglang-0.5.3rc2", 1), ("sglang-smg", 0)])
+def test_bench_takes_another_revision_only_if_it_numbers_fields_alike(run, path, protocol, status):
+    with (
+        serve("sim", protocol=protocol) as server,
+        proxy(server.address, path) as address,
+        SchedulerClient(address) as client,
+    ):
+        client.generate([5], **SHORT)
+    said = run("bench", "--replay", path, status=status).stderr
+    assert (f"has calls of {protocol}, but the worker speaks sglang" in said) == bool(status)
+
+
 def test_requests_keep_their_times_and_runs_follow_each_other():
     later = [dataclasses.replace(call, run=1) for call in (generation(900), generation(901, "b"))]
     paired = generation(104, request={"disaggregated_params": {"bootstrap_room": 1}})

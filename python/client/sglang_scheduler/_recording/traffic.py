@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from sglang_scheduler._recording import ids, schemas
 from sglang_scheduler._recording.call import Call
+from sglang_scheduler._recording.endings import is_finished
 from sglang_scheduler._recording.secret_text import REDACTED
 
 # Only these are sent, so an RPC that changes a worker cannot slip through by being new.
@@ -55,25 +57,35 @@ def _arrivals(
     run: Iterator[Call], offset_s: float, protocol: str, left_out: collections.Counter[str]
 ) -> list[Arrival]:
     arrivals: list[Arrival] = []
-    by_id: dict[str, list[Arrival]] = collections.defaultdict(list)
+    # Each arrival comes with the time at which it had its whole answer.
+    by_id: dict[str, list[tuple[Arrival, float]]] = collections.defaultdict(list)
     origin = None
     for call in run:
         named = ids.request_ids(call.method, call.requests[0]) if call.requests else []
         at = call.started_at or 0
         is_abort = schemas.split(call.method)[1] == "Abort"
         if is_abort and origin is not None and any(map(by_id.get, named)):
-            for arrival in itertools.chain(*(by_id.pop(each, ()) for each in named)):
-                arrival.abort_after_s = at - origin - arrival.due_s
+            for arrival, answered_s in itertools.chain(*(by_id.pop(each, ()) for each in named)):
+                if (after_s := at - origin - arrival.due_s) < answered_s:
+                    arrival.abort_after_s = after_s
         elif reason := _why_not(call, protocol):
             left_out[reason] += 1
         else:
             origin = at - offset_s if origin is None else origin
-            left_at = call.duration_s if call.abandoned and call.status == "CANCELLED" else None
+            # Gateways cancel or abort a call that has its answer. Doing so at the recorded time
+            # would drop each request that this worker takes longer over.
+            is_answered = is_finished(call, protocol)
+            answered_s = _last_reply_s(call) if is_answered else math.inf
+            left_at = call.duration_s if call.status == "CANCELLED" and not is_answered else None
             arrival = Arrival(call.method, call.requests[0], at - origin, call.timeout_s, left_at)
             arrivals.append(arrival)
             for each in named:
-                by_id[each].append(arrival)
+                by_id[each].append((arrival, answered_s))
     return arrivals
+
+
+def _last_reply_s(call: Call) -> float:
+    return max(call.reply_times_s, default=call.duration_s or math.inf)
 
 
 def _why_not(call: Call, protocol: str) -> str | None:

@@ -12,7 +12,9 @@ import grpc
 
 from sglang_scheduler import SchedulerError, ServerError
 from sglang_scheduler._recording import file, ids, schemas
+from sglang_scheduler._recording.call import Call
 from sglang_scheduler._recording.counting import TokenCount
+from sglang_scheduler._recording.protocol import protocol_of
 from sglang_scheduler._recording.traffic import Arrival, traffic_in
 from sglang_scheduler._transport import QUERY_TIMEOUT_S
 from sglang_scheduler._wire import dialects
@@ -36,6 +38,8 @@ async def replay_traffic(server: ServerOptions, path: Path) -> Measured:
         raise ValueError(f"{path} has no request to send. Its calls: {left_out or 'none'}")
     if other := {schemas.split(each.method)[0] for each in arrivals} - {dialect.service}:
         raise ValueError(f"{path} has calls of {min(other)}, but the worker speaks {dialect.name}")
+    if revision := _other_layout(calls, arrivals[0].method, dialect.name):
+        raise ValueError(f"{path} has calls of {revision}, but the worker speaks {dialect.name}")
     note(f"Sending {len(arrivals)} requests over {arrivals[-1].due_s:.1f} s.")
     if left_out:
         note(f"Calls left out: {left_out}.")
@@ -48,6 +52,16 @@ async def replay_traffic(server: ServerOptions, path: Path) -> Measured:
     if measured.untimed:
         note(f"Cancelled or aborted as in the recording, and so not timed: {measured.untimed}.")
     return measured
+
+
+def _other_layout(calls: list[Call], method: str, protocol: str) -> str | None:
+    """Return the revision that a recording shows, if the worker numbers its fields otherwise."""
+    with contextlib.suppress(ValueError):
+        protocol_of(calls, protocol)
+        return None
+    recorded = protocol_of(calls)
+    is_alike = schemas.message_types(method, recorded) == schemas.message_types(method, protocol)
+    return None if is_alike else recorded
 
 
 class _Sender:

@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 from grpc import StatusCode
 
+from sglang_scheduler._recording.endings import SUBSCRIPTIONS
+
 from ...worker.errors import CallError, ErrorKind
 from ...worker.scripting.journal import Outcome
 from ...worker.timeouts import is_set_within
 from ..caller import Context
-from .endings import SUBSCRIPTIONS
 from .recording import Recorded
 from .renaming import Renaming
 

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from sglang_scheduler._recording import schemas
+from sglang_scheduler._recording.endings import GENERATING
 
 from ...worker import executors, limits
 from ...worker.drain import Drain
@@ -17,7 +18,6 @@ from ...worker.errors import CallError, ErrorKind
 from ...worker.scripting.journal import Journal
 from ..caller import Caller, Context
 from ..status import status_of
-from .endings import GENERATING
 from .journaling import journaled
 from .playback import Playback
 from .recording import Progress, Recording

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from sglang_scheduler._recording import file
 from sglang_scheduler._recording.call import Call
+from sglang_scheduler._recording.endings import is_finished
 from sglang_scheduler._recording.protocol import protocol_of, services_of
 
 from ...cancellation import stop_if_cancelled
@@ -16,7 +17,6 @@ from ...config import ServerConfig, StartupError
 from ...worker import limits
 from ...worker.errors import CallError, ErrorKind, quote
 from . import differences
-from .endings import is_finished
 from .request import Request, read_request
 
 _MOST_DIFFERENCES = 8
@@ -49,7 +49,7 @@ class Recording:
         self._aborted: set[str] = set()
         for number, call in enumerate(calls, 1):
             request = read_request(call.method, call.requests, protocol, is_live=False)
-            recorded = Recorded(number, call, request, is_finished(call, request, protocol))
+            recorded = Recorded(number, call, request, is_finished(call, protocol))
             self._statuses.setdefault(call.method, set()).add(call.status)
             if call.status == "UNIMPLEMENTED":
                 self._refusals.setdefault(call.method, recorded)

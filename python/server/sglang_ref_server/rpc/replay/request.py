@@ -9,6 +9,7 @@ from typing import Any
 from google.protobuf.message import DecodeError, Message
 
 from sglang_scheduler._recording import ids, schemas, secrets
+from sglang_scheduler._recording.endings import batch_size
 
 from ...worker import checks, limits
 from .. import field_sizes
@@ -62,13 +63,6 @@ def read_request(method: str, sent: Sequence[bytes], protocol: str, *, is_live: 
             messages = tuple(map(_comparable, parsed))
             return Request(method, kind, messages, tuple(filter(None, request_ids)), session_id)
     return Request(method, None, tuple(sent))
-
-
-def batch_size(message: Any) -> int:
-    """Count the prompts of a batch, which only sglang.api.v1 has. A single prompt is no batch."""
-    if not hasattr(getattr(message, "input_ids", None), "many"):
-        return 0
-    return len(message.input_ids.many.items) or len(message.text.many.items)
 
 
 def _comparable(message: Any) -> bytes:

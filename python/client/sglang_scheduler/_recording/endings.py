@@ -7,26 +7,31 @@ from google.protobuf.message import DecodeError
 from sglang_scheduler._recording import schemas
 from sglang_scheduler._recording.call import Call
 
-from .request import Request, batch_size
-
 GENERATING = ("Generate", "GenerateStream")
 SUBSCRIPTIONS = ("SubscribeKvEvents", "Watch")
 _OTHER_STREAMS = ("GetTokenizer", "GetWeight")
 
 
-def is_finished(call: Call, request: Request, protocol: str) -> bool:
+def is_finished(call: Call, protocol: str) -> bool:
     """Many callers cancel a stream once they have its last message, and never see its status."""
     if call.status is not None and not call.abandoned:
         return True
-    if request.name not in GENERATING:
-        return bool(call.replies) and request.name not in (*SUBSCRIPTIONS, *_OTHER_STREAMS)
-    if not (request.kind and (types := schemas.message_types(call.method, protocol))):
+    if (name := schemas.split(call.method)[1]) not in GENERATING:
+        return bool(call.replies) and name not in (*SUBSCRIPTIONS, *_OTHER_STREAMS)
+    if not (call.requests and (types := schemas.message_types(call.method, protocol))):
         return False
     try:
         ended = sum(_ends_a_sample(types[1].FromString(data)) for data in call.replies)
-    except DecodeError:
+        return ended >= _samples(types[0].FromString(call.requests[0]))
+    except (DecodeError, UnicodeDecodeError):
         return False
-    return ended >= _samples(request.kind.FromString(request.messages[0]))
+
+
+def batch_size(message: Any) -> int:
+    """Count the prompts of a batch, which only sglang.api.v1 has. A single prompt is no batch."""
+    if not hasattr(getattr(message, "input_ids", None), "many"):
+        return 0
+    return len(message.input_ids.many.items) or len(message.text.many.items)
 
 
 def _samples(request: Any) -> int:
