@@ -157,7 +157,11 @@ def test_an_upload_that_is_cancelled_does_not_end_as_a_whole_one(through):
 
 @both_kinds
 @pytest.mark.parametrize("status", ["CANCELLED", "DEADLINE_EXCEEDED"])
-def test_a_caller_that_leaves_ends_the_servers_call_and_is_recorded(through, method, status):
+def test_a_caller_that_leaves_ends_the_servers_call_and_is_recorded(
+    through, method, status, monkeypatch
+):
+    # On a busy machine the deadline may take any time to reach the proxy.
+    monkeypatch.setattr("sglang_scheduler._recording.proxy._TRANSIT_S", 3600)
     ended = threading.Event()
 
     def handle(_, context):

@@ -31,6 +31,7 @@ _HOP_HEADERS = ("user-agent", "content-length", "content-type", "accept-encoding
 _PRINTABLE = bytes(range(0x20, 0x7F))
 _CANCELLATION_S = 0.02
 _REFUSAL_S = 0.05
+_TRANSIT_S = 0.05
 _HEALTH_SERVICE = "grpc.health.v1.Health"
 
 
@@ -98,7 +99,7 @@ class _Caller:
         self._runs_out_at = None
         if (timeout_s := self.timeout_s()) is not None:
             # A timeout is rounded up on the wire, so the caller's own ends a little sooner.
-            self._runs_out_at = time.monotonic() + 0.98 * timeout_s - 0.05
+            self._runs_out_at = time.monotonic() + 0.98 * timeout_s - _TRANSIT_S
 
     def timeout_s(self) -> float | None:
         left_s: float | None = self._context.time_remaining()
