@@ -37,7 +37,10 @@ def test_the_sizes_are_those_of_transformers_cache(kind):
         for part, tensor in layout.per_sample.items()
         if part.attribute == "conv_states"
     )
-    assert ours == (layout.token_bytes, layout.state_bytes - newest)
+    # It also keeps an indexer's key in float32, where an engine has one byte for each value.
+    wider = 3 * zoo.FAMILIES.get(kind, {}).get("index_head_dim", 0)
+    wider = wider and wider * config.num_hidden_layers
+    assert ours == (layout.token_bytes - wider, layout.state_bytes - newest)
 
 
 LLAMA_405B = {"num_hidden_layers": 126, "hidden_size": 16384, "num_attention_heads": 128}
@@ -45,6 +48,8 @@ DEEPSEEK_V3 = {"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim":
 GEMMA3_4B = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34}
 NEMOTRON = {"hybrid_override_pattern": "M-M*E", "hidden_size": 64, "num_attention_heads": 4}
 NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "conv_kernel": 4}
+BLOCKS = [{"attention": {"n_heads_in_group": group}} for group in (None, 8)]
+LLAMA_NEMOTRON = {"num_hidden_layers": 2, "hidden_size": 8192, "num_attention_heads": 64}
 
 
 @pytest.mark.parametrize(
@@ -52,6 +57,8 @@ NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "
     [
         (LLAMA_405B | {"num_key_value_heads": 8}, 516_096),
         (DEEPSEEK_V3, 70_272),
+        (DEEPSEEK_V3 | {"index_head_dim": 128}, 70_272 + 61 * 132),
+        (LLAMA_NEMOTRON | {"block_configs": BLOCKS}, 2 * 8 * 128 * 2 * 2),
         ({"text_config": GEMMA3_4B}, 34 * 4 * 256 * 2 * 2),
         (NEMOTRON, 64 * 2 * 2),
     ],

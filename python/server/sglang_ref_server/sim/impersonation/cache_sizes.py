@@ -35,17 +35,17 @@ def cache_sizes(text: Settings, item_bytes: int) -> CacheSizes:
         _log.warning("the cache of %r is only estimated; %s", text.model_type, advice)
     kinds = layer_kinds(text)
     owners = kinds[: len(kinds) - (text.get("num_kv_shared_layers", most=len(kinds)) or 0)]
-    values = sum(
-        _kv_values(_of_layer(text, layer))
+    token_bytes = sum(
+        _kv_bytes(_of_layer(text, layer), item_bytes)
         for layer, kind in enumerate(owners)
         if kind in (_ATTENDS, _BOTH)
     )
     recurrent = kinds.count(_RECURS) + kinds.count(_BOTH)
     window, state = _state_values(text) if recurrent else (0, 0)
     state_bytes = recurrent * (window * item_bytes + state * _STATE_ITEM_BYTES)
-    if not values + state_bytes:
+    if not token_bytes + state_bytes:
         raise StartupError("config.json describes no layer that attends or keeps a state")
-    return CacheSizes(values * item_bytes, state_bytes)
+    return CacheSizes(token_bytes, state_bytes)
 
 
 def named_layers(text: Settings) -> Sequence[object]:
@@ -88,17 +88,28 @@ def _of_layer(text: Settings, layer: int) -> Settings:
     return text.updated(Settings(wider))
 
 
-def _kv_values(layer: Settings) -> int:
+def _kv_bytes(layer: Settings, item_bytes: int) -> int:
     if rank := layer.get("kv_lora_rank"):  # Latent attention keeps one vector for all heads.
-        return rank + (layer.get("qk_rope_head_dim") or 0) + (layer.get("index_head_dim") or 0)
+        # SGLang keeps an indexer's key in 8 bits, with a float32 scale for each 128 values.
+        index = layer.get("index_head_dim") or 0
+        return (rank + (layer.get("qk_rope_head_dim") or 0)) * item_bytes + index + index // 128 * 4
     layer = layer.updated(layer.section("attn_config"))
     heads = layer.need("num_attention_heads")
     if layer.values.get("multi_query") and not layer.values.get("new_decoder_architecture"):
         kv_heads = 1
+    elif group := _heads_in_group(layer):
+        kv_heads = max(heads // group, 1)
     else:
         kv_heads = layer.get("num_key_value_heads", "num_kv_heads", "num_attention_groups") or heads
     key_width = layer.get("head_dim") or layer.need("hidden_size") // heads
-    return kv_heads * (key_width + (layer.get("v_head_dim") or key_width))
+    return kv_heads * (key_width + (layer.get("v_head_dim") or key_width)) * item_bytes
+
+
+def _heads_in_group(text: Settings) -> int | None:
+    """Llama Nemotron states it in its blocks. SGLang gives every layer the same cache."""
+    blocks = (Settings(each) for each in text.entries("block_configs") if isinstance(each, dict))
+    groups = (block.section("attention").get("n_heads_in_group") for block in blocks)
+    return next(filter(None, groups), None)
 
 
 def _state_values(text: Settings) -> tuple[int, int]:
