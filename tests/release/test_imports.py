@@ -16,7 +16,7 @@ from tests.support.paths import ROOT
 SOURCE = ROOT / "python"
 SERVER = "sglang_ref_server"
 KIT = [f"{SERVER}.testing", f"{SERVER}.pytest_plugin"]
-HEAVY = {"torch", "numpy", "transformers", "tokenizers", "huggingface_hub"}
+HEAVY = {"torch", "re2", "numpy", "transformers", "tokenizers", "huggingface_hub"}
 WIRE = ["grpc", "google", "sglang_scheduler.proto", f"{SERVER}.rpc"]
 # Each rule has an importer, what it may not import, and the parts of it that are exempt.
 RULES = [

@@ -8,10 +8,12 @@ import (
 	"strings"
 	"testing"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"example.com/sglang-scheduler/bindings/golang/admin"
+	"example.com/sglang-scheduler/bindings/golang/gen/admin"
 	"example.com/sglang-scheduler/bindings/golang/internal/testserver"
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 	"example.com/sglang-scheduler/bindings/golang/schedulertest"
@@ -37,6 +39,35 @@ func TestARuleThatCannotBeSentNamesItsField(t *testing.T) {
 	} {
 		if err := client.Script(t.Context(), admin.Rule{}, rule); status.Code(err) != codes.InvalidArgument || !strings.Contains(err.Error(), want) {
 			t.Errorf("want %q, got %v", want, err)
+		}
+	}
+}
+
+// firstRelease takes any script, and says nothing of what it understood.
+type firstRelease struct {
+	grpc.ClientConnInterface
+	rules int
+}
+
+func (s *firstRelease) Invoke(_ context.Context, _ string, request, _ any, _ ...grpc.CallOption) error {
+	s.rules = len(request.(*adminpb.SetScriptRequest).Rules)
+	return nil
+}
+
+func TestAFieldThatTheServerIsTooOldForIsNamed(t *testing.T) {
+	server, old := &firstRelease{}, admin.Rule{Text: "a", Unhealthy: true}
+	client := admin.NewClient(server)
+	for field, rule := range map[string]admin.Rule{
+		"prompt_regex": {PromptRegex: "a"},
+		"probability":  {Probability: scheduler.Ptr(0.0)},
+		"load":         {Load: admin.ReportedLoad{Waiting: scheduler.Ptr(0)}},
+	} {
+		if err := client.Script(t.Context(), old); err != nil || server.rules != 1 {
+			t.Fatalf("got %v and %d rules", err, server.rules)
+		}
+		err := client.Script(t.Context(), old, rule)
+		if status.Code(err) != codes.FailedPrecondition || !strings.Contains(err.Error(), "rules[1]: "+field) || server.rules != 0 {
+			t.Errorf("%s gave %v, and left %d rules", field, err, server.rules)
 		}
 	}
 }

@@ -4,6 +4,7 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -59,7 +60,8 @@ func (c *Client) Close() error {
 }
 
 // Script replaces the rules, and starts their counts again. Calls under way keep their rule. A bad
-// rule is INVALID_ARGUMENT, and changes nothing.
+// rule is INVALID_ARGUMENT, and changes nothing. A field that the server is too old for is
+// FAILED_PRECONDITION, and leaves the script empty.
 func (c *Client) Script(ctx context.Context, rules ...Rule) error {
 	request := &adminpb.SetScriptRequest{}
 	for i, rule := range rules {
@@ -69,8 +71,34 @@ func (c *Client) Script(ctx context.Context, rules ...Rule) error {
 		}
 		request.Rules = append(request.Rules, message)
 	}
-	_, err := c.stub.SetScript(ctx, request)
-	return explain(err)
+	reply, err := c.stub.SetScript(ctx, request)
+	if err != nil {
+		return explain(err)
+	}
+	for i, message := range request.Rules {
+		if field := ignoredField(message, reply); field != "" {
+			// Without that field the rule means something else, so it must not stay in force.
+			if _, err := c.stub.SetScript(ctx, &adminpb.SetScriptRequest{}); err != nil {
+				return explain(err)
+			}
+			return explain(status.Errorf(codes.FailedPrecondition,
+				"rules[%d]: %s needs a newer sglang-ref-server. The script is now empty", i, field))
+		}
+	}
+	return nil
+}
+
+// ignoredField names a field of the rule that the server does not know, if there is one.
+func ignoredField(rule *adminpb.Rule, reply *adminpb.SetScriptResponse) string {
+	const firstReleasesLastField = 22
+	last, message := cmp.Or(reply.LastRuleField, firstReleasesLastField), rule.ProtoReflect()
+	fields := message.Descriptor().Fields()
+	for i := range fields.Len() {
+		if field := fields.Get(i); uint32(field.Number()) > last && message.Has(field) {
+			return string(field.Name())
+		}
+	}
+	return ""
 }
 
 // ReleaseStalls lets the calls that are stalled now go on, and returns their number.

@@ -19,6 +19,8 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/schedulertest"
 )
 
+var pingWithA = []admin.ToolCall{{Name: "ping", Arguments: `{"a":null}`}}
+
 // says checks the whole of one sample's text, which EOS must follow.
 func says(r rule, want string, changes ...change) scenario {
 	return func(ctx context.Context, t *testing.T, server *schedulertest.Server) {

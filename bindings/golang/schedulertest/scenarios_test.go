@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -62,6 +63,11 @@ var scenarios = map[string]scenario{
 	"plain text stays as it is":   says(rule{Text: "a"}, "a", prompt("hi<think>")),
 	"calls come last":             says(rule{Text: "a", ToolCalls: slices.Repeat(ping, 2)}, "a"+pinged+"\n"+pinged),
 	"forced calls are a list":     says(rule{Text: "a", ToolCalls: slices.Repeat(ping, 2)}, `[{"name": "ping", "parameters": {}}, {"name": "ping", "parameters": {}}]`, schema(`{"type": "array"}`)),
+	"a named call is bare JSON":   says(rule{Reasoning: "r", Text: "a", ToolCalls: pingWithA}, `<think>r</think>{"a": null}`, schema(`{"properties": {"a": {}, "b": {}}, "required": ["a"]}`)),
+	"so is one without arguments": says(rule{ToolCalls: ping}, `{}`, schema(`{"properties": {}}`)),
+	"a missing key forces none":   says(rule{ToolCalls: ping}, pinged, schema(`{"properties": {"a": {}}, "required": ["a"]}`)),
+	"an unknown key forces none":  says(rule{ToolCalls: pingWithA}, strings.Replace(pinged, "{}", `{"a": null}`, 1), schema(`{"properties": {"b": {}}}`)),
+	"two calls are never bare":    says(rule{ToolCalls: slices.Repeat(ping, 2)}, pinged+"\n"+pinged, schema(`{"properties": {}}`)),
 	"another schema forces none":  says(rule{ToolCalls: ping}, pinged, schema(`{"type": "object"}`)),
 	"each sample has the markup":  plays(rule{Reasoning: "r", Outputs: []admin.Output{{Text: "a"}, {}}}, "0=<think>r</think>a$/stop($) 1=<think>r</think>$/stop($) OK", admin.Finished, n(2), limit(99), unstreamed),
 	"the limit applies to markup": plays(rule{Reasoning: "r"}, "0=<th/length OK", admin.Finished, limit(3), unstreamed),

@@ -722,9 +722,12 @@ func (x *SetScriptRequest) GetRules() []*Rule {
 	return nil
 }
 
-// Says nothing.
+// What the server understood.
 type SetScriptResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The highest number of a field of Rule that it knows. It has ignored any above that, so a client
+	// that sent one should empty the script and fail. The first release sends 0, which stands for 22.
+	LastRuleField uint32 `protobuf:"varint,1,opt,name=last_rule_field,json=lastRuleField,proto3" json:"last_rule_field,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -757,6 +760,13 @@ func (x *SetScriptResponse) ProtoReflect() protoreflect.Message {
 // Deprecated: Use SetScriptResponse.ProtoReflect.Descriptor instead.
 func (*SetScriptResponse) Descriptor() ([]byte, []int) {
 	return file_sglang_scheduler_proto_admin_admin_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *SetScriptResponse) GetLastRuleField() uint32 {
+	if x != nil {
+		return x.LastRuleField
+	}
+	return 0
 }
 
 // Has no options.
@@ -2901,8 +2911,9 @@ const file_sglang_scheduler_proto_admin_admin_proto_rawDesc = "" +
 	"\bTokenIds\x12\x10\n" +
 	"\x03ids\x18\x01 \x03(\rR\x03ids\"Y\n" +
 	"\x10SetScriptRequest\x12E\n" +
-	"\x05rules\x18\x01 \x03(\v2/.schedsdk.admin.sglang_ref_server.admin.v1.RuleR\x05rules\"\x13\n" +
-	"\x11SetScriptResponse\"\x16\n" +
+	"\x05rules\x18\x01 \x03(\v2/.schedsdk.admin.sglang_ref_server.admin.v1.RuleR\x05rules\";\n" +
+	"\x11SetScriptResponse\x12&\n" +
+	"\x0flast_rule_field\x18\x01 \x01(\rR\rlastRuleField\"\x16\n" +
 	"\x14ReleaseStallsRequest\"3\n" +
 	"\x15ReleaseStallsResponse\x12\x1a\n" +
 	"\breleased\x18\x01 \x01(\rR\breleased\"^\n" +

@@ -9,6 +9,9 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/gen/admin"
 )
 
+// lastRuleField is the number of the last field of a rule that the fake follows.
+const lastRuleField = 30
+
 // adminService serves the admin RPCs on a worker's script and journal, under the worker's lock.
 type adminService struct {
 	adminpb.UnimplementedAdminServer
@@ -23,7 +26,7 @@ func (a adminService) SetScript(_ context.Context, request *adminpb.SetScriptReq
 	a.w.mu.Lock()
 	defer a.w.mu.Unlock()
 	a.w.script = parsed
-	return &adminpb.SetScriptResponse{}, nil
+	return &adminpb.SetScriptResponse{LastRuleField: lastRuleField}, nil
 }
 
 func (a adminService) ReleaseStalls(context.Context, *adminpb.ReleaseStallsRequest) (*adminpb.ReleaseStallsResponse, error) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"unicode"
 
@@ -44,8 +45,8 @@ func dictatedOutputs(r *adminpb.Rule, request *sglangpb.GenerateRequest) (output
 	given, before, after, hasText := r.Outputs, "", "", true
 	if hasMarkup(r) {
 		before, after = thought(r, request), spellCalls(r.ToolCalls, markedCall, "\n")
-		if len(r.ToolCalls) > 0 && wantsList(request) {
-			after, hasText = "["+spellCalls(r.ToolCalls, listedCall, ", ")+"]", false
+		if forced := forcedCalls(r.ToolCalls, request); forced != "" {
+			after, hasText = forced, false
 		}
 		if len(given) == 0 || !hasText {
 			given = []*adminpb.Output{{}}
@@ -81,8 +82,34 @@ func spellCalls(calls []*adminpb.ToolCall, format, separator string) string {
 	return strings.Join(spelt, separator)
 }
 
-// wantsList reports whether the request forces calls by the schema of a list.
-func wantsList(request *sglangpb.GenerateRequest) bool {
+// forcedCalls spells the calls as plain JSON if the request forces them, which gateways do with the
+// schema of a list, or of the named tool's arguments. Any other schema is a format for text.
+func forcedCalls(calls []*adminpb.ToolCall, request *sglangpb.GenerateRequest) string {
 	var schema map[string]any
-	return json.Unmarshal([]byte(request.GetSamplingParams().GetJsonSchema()), &schema) == nil && schema["type"] == "array"
+	if len(calls) == 0 || json.Unmarshal([]byte(request.GetSamplingParams().GetJsonSchema()), &schema) != nil {
+		return ""
+	}
+	if schema["type"] == "array" {
+		return "[" + spellCalls(calls, listedCall, ", ") + "]"
+	}
+	if arguments, _ := spellArguments(calls[0].ArgumentsJson); len(calls) == 1 && fits(arguments, schema) {
+		return arguments
+	}
+	return ""
+}
+
+// fits reports whether the arguments have only the schema's properties, and all that it requires.
+func fits(arguments string, schema map[string]any) bool {
+	var given map[string]json.RawMessage
+	known, ok := schema["properties"].(map[string]any)
+	if !ok || json.Unmarshal([]byte(arguments), &given) != nil {
+		return false
+	}
+	for key := range given {
+		if _, ok := known[key]; !ok {
+			return false
+		}
+	}
+	required, _ := schema["required"].([]any)
+	return !slices.ContainsFunc(required, func(key any) bool { return given[fmt.Sprint(key)] == nil })
 }

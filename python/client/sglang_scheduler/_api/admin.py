@@ -89,7 +89,9 @@ class AdminClient:
 
     def script(self, *rules: Rule, timeout_s: float | None = QUERY_TIMEOUT_S) -> None:
         """Replace the rules, and start their counts again. With none, the worker behaves."""
-        self._io.call(admin.set_script(rules), timeout_s)
+        if error := self._io.call(admin.set_script(rules), timeout_s):
+            self._io.call(admin.set_script([]), timeout_s)
+            raise error
 
     def release_stalls(self, *, timeout_s: float | None = QUERY_TIMEOUT_S) -> int:
         """Let the calls that are stalled now go on, and return their number."""

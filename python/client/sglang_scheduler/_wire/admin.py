@@ -17,11 +17,23 @@ from sglang_scheduler.script import Rule
 
 _T = TypeVar("_T")
 _M = TypeVar("_M", bound=Message)
+_FIRST_RELEASES_LAST_FIELD = 22
 
 
-def set_script(rules: Sequence[Rule]) -> Rpc[None]:
+def set_script(rules: Sequence[Rule]) -> Rpc[UnsupportedError | None]:
+    """If the call gives an error, raise it after emptying the script, which the server misread."""
     request = pb.SetScriptRequest(rules=[_rule(rule) for rule in rules])
-    return admin_rpc("SetScript", request, pb.SetScriptResponse, lambda _: None)
+
+    def ignored_field(reply: pb.SetScriptResponse) -> UnsupportedError | None:
+        last = reply.last_rule_field or _FIRST_RELEASES_LAST_FIELD
+        for place, rule in enumerate(request.rules):
+            for field, _ in rule.ListFields():
+                if field.number > last:
+                    problem = "needs a newer sglang-ref-server. The script is now empty"
+                    return UnsupportedError(f"rules[{place}]: {field.name} {problem}")
+        return None
+
+    return admin_rpc("SetScript", request, pb.SetScriptResponse, ignored_field)
 
 
 def release_stalls() -> Rpc[int]:

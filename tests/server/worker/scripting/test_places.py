@@ -44,10 +44,13 @@ async def test_with_room_for_two_and_no_queue_four_of_six_are_refused(after, str
 
 
 @pytest.mark.parametrize("after", [0, 1])
-@pytest.mark.parametrize("ending", ["release", "abort", "cancel", "fault"])
+@pytest.mark.parametrize("ending", ["release", "abort", "cancel", "fault", "cut", "new script"])
 @in_event_loop
 async def test_a_queued_call_starts_when_the_stall_ends(ending, after):
-    fault = {"status": "INTERNAL", "fail_after_tokens": after} if ending == "fault" else {}
+    fault = {
+        "fault": {"status": "INTERNAL", "fail_after_tokens": after},
+        "cut": {"cut_after_tokens": after},
+    }.get(ending, {})
     rule = Rule(request_id="stalls", stall_after_tokens=after, **fault)
     async with scripted(rule, max_running_requests=2) as worker:
         stalled = start(worker, "stalls", n=2)
@@ -61,6 +64,9 @@ async def test_a_queued_call_starts_when_the_stall_ends(ending, after):
         elif ending == "cancel":
             stalled.cancel()
         else:
+            if ending == "new script":
+                await worker.scripting.set_rules([])
+                assert await settled(worker) == (2, 1)
             worker.scripting.release_stalls()
         assert outcomes(await queued)[0][0] == "length"
         await asyncio.gather(stalled, return_exceptions=True)
@@ -103,3 +109,17 @@ async def test_a_call_with_more_samples_than_places_reaches_its_stall():
         assert await settled(worker) == (2, 0)
         worker.scripting.release_stalls()
         assert len(outcomes(await call)) == 5
+
+
+@pytest.mark.parametrize("after", [0, 1])
+@in_event_loop
+async def test_a_drain_serves_the_call_that_waits_behind_a_stall(after):
+    rule = Rule(request_id="stalls", stall_after_tokens=after)
+    async with scripted(rule, max_running_requests=1) as worker:
+        stalled = start(worker, "stalls")
+        await journal(worker, stalled=1)
+        await until(lambda: not worker.engine.open_requests)
+        queued = start(worker)
+        await until(lambda: worker.load().waiting)
+        await worker.drain(60)
+        assert [outcomes(await call)[0][0] for call in (stalled, queued)] == ["abort", "length"]

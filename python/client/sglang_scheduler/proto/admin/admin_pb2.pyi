@@ -404,13 +404,21 @@ Global___SetScriptRequest: typing_extensions.TypeAlias = SetScriptRequest
 
 @typing.final
 class SetScriptResponse(google.protobuf.message.Message):
-    """Says nothing."""
+    """What the server understood."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    LAST_RULE_FIELD_FIELD_NUMBER: builtins.int
+    last_rule_field: builtins.int
+    """The highest number of a field of Rule that it knows. It has ignored any above that, so a client
+    that sent one should empty the script and fail. The first release sends 0, which stands for 22.
+    """
     def __init__(
         self,
+        *,
+        last_rule_field: builtins.int = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["last_rule_field", b"last_rule_field"]) -> None: ...
 
 Global___SetScriptResponse: typing_extensions.TypeAlias = SetScriptResponse
 

@@ -21,7 +21,7 @@ class ScriptingRpcs:
         checks.count("rules", message.ByteSize(), limits.SCRIPT_BYTES, "bytes")
         checks.count("rules", len(message.rules), limits.RULES)
         await self._scripting.set_rules(map(_rule, message.rules))
-        return pb.SetScriptResponse()
+        return pb.SetScriptResponse(last_rule_field=max(pb.Rule.DESCRIPTOR.fields_by_number))
 
     async def release_stalls(self, _: pb.ReleaseStallsRequest) -> pb.ReleaseStallsResponse:
         return pb.ReleaseStallsResponse(released=self._scripting.release_stalls())
