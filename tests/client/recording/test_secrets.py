@@ -33,6 +33,9 @@ UNSIGNED = "https://<redacted>@files.test/a.png?<redacted>"
         (r'bad "{\"api_key\": \"hunter2\"}"', r'bad "{\"api_key\": <redacted>}"'),
         ("ran ['--api-key', 'hunter2', '-v']", "ran ['--api-key', <redacted>, '-v']"),
         ('["--api-key", "hunter2", "-v"]', '["--api-key", "<redacted>", "-v"]'),
+        ("serve --api-key hunter2 hunter22 --port 1", "serve --api-key <redacted> --port 1"),
+        ("ran ['--api-key', 'a', 'b', '--tp', '2']", "ran ['--api-key', <redacted>, '--tp', '2']"),
+        ('["--api-key", "a", "b"]', '["--api-key", "<redacted>", "<redacted>"]'),
         ("url: /a?X-Amz-Signature=hunter2&v=1", "url: /a?X-Amz-Signature=<redacted>&v=1"),
         ("url: /a?v=1&sig=hunter2 failed", "url: /a?v=1&sig=<redacted> failed"),
         ("got Bearer abcdefgh123==", "got Bearer <redacted>"),
@@ -45,6 +48,15 @@ def test_text(text, stored):
     call = Call("/a.B/C", details=text)
     assert redacted(call).details == (stored or text)
     assert redacted(redacted(call)) == redacted(call)  # A replay does it to the stored text again.
+
+
+def test_a_command_line_in_a_struct():
+    def info(*keys):
+        argv = ["serve", "--api-key", *keys, "--port", 1]
+        return pb.GetServerInfoResponse(server_args={"argv": argv}).SerializeToString()
+
+    call = Call(SGLANG + "GetServerInfo", replies=[info("a", "b")])
+    assert redacted(call).replies == [info("<redacted>", "<redacted>")]
 
 
 @pytest.mark.parametrize(

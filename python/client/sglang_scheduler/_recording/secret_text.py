@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable, Iterator
 
 REDACTED = "<redacted>"
 _NAMES = (
@@ -22,6 +23,8 @@ _VALUE = "|".join(
     )
 )
 _AFTER_FLAG = r"""(?: |["'], ?)"""  # A command line is a text, or a list of them.
+# A flag may take several keys. In a sentence that names the flag, short words are spared.
+_MORE_VALUES = r"""(?: (?!-)[^\s"',;)}]{8,}|, ?["'](?!-)[^\s"']+["'])*"""
 _IS_SET = r"(?!(?:none|null|true|false)\b)"
 # In each pattern, the first group stays and the rest is the secret.
 _PATTERNS = [
@@ -33,7 +36,8 @@ _PATTERNS = [
         r"""([?&](?:[\w-]{0,32}signature|sig|token|key)=)[^\s&"']+""",
         r"""(\bcookie: )[^\s"';]+(?:; [^\s"';]+)*""",
         rf"""((?:{_NAMES})[\w-]{{0,32}}\\*["']?(?: ?[=:] ?)){_IS_SET}(?:{_VALUE})""",
-        rf"((?<![\w-])--[\w-]{{0,32}}(?:{_NAMES})[\w-]{{0,32}}{_AFTER_FLAG})(?:{_VALUE})",
+        rf"((?<![\w-])--[\w-]{{0,32}}(?:{_NAMES})[\w-]{{0,32}}{_AFTER_FLAG})"
+        rf"(?:{_VALUE}){_MORE_VALUES}",
         r"(\bbearer )[\w.~+/-]{8,}=*",
     )
 ]
@@ -49,7 +53,7 @@ _HINTS = (
     b"bearer",
     b"sig",
 )
-_FLAG = re.compile(r"--[\w-]+")
+_FLAG, _SHORT_FLAG = re.compile(r"--[\w-]+"), re.compile(r"-[a-z]{1,3}")
 _LONGEST_NAME = 256
 
 
@@ -61,6 +65,17 @@ def may_hold_secret(data: bytes) -> bool:
 
 def is_secret_name(name: str) -> bool:
     return len(name) <= _LONGEST_NAME and bool(_SECRET_NAME.search(name))
+
+
+def owning_flags(items: Iterable[object]) -> Iterator[str]:
+    """Read a list as a command line, and yield the flag whose value each item is, or else ""."""
+    flag = ""
+    for item in items:
+        if isinstance(item, str) and (item.startswith("--") or _SHORT_FLAG.fullmatch(item)):
+            flag = item if _FLAG.fullmatch(item) else ""
+            yield ""
+        else:
+            yield flag
 
 
 def redacted_text(text: str) -> str:
@@ -83,7 +98,5 @@ def _redacted_json(value: object, name: str = "") -> object:
     if isinstance(value, dict):
         return {key: _redacted_json(each, key) for key, each in value.items()}
     if isinstance(value, list):
-        # In a command line, a flag is the name of what follows it.
-        flags = (each if isinstance(each, str) and _FLAG.fullmatch(each) else "" for each in value)
-        return list(map(_redacted_json, value, ["", *flags]))
+        return list(map(_redacted_json, value, owning_flags(value)))
     return redacted_text(value) if isinstance(value, str) else value

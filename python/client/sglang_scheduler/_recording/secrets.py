@@ -9,15 +9,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
-from google.protobuf.struct_pb2 import Value
+from google.protobuf.message import DecodeError
+from google.protobuf.struct_pb2 import ListValue, Value
 
 from sglang_scheduler._recording.call import Call
-from sglang_scheduler._recording.fields import delimited_fields, rewritten
+from sglang_scheduler._recording.fields import Field, delimited_fields, rewritten
 from sglang_scheduler._recording.schemas import description
 from sglang_scheduler._recording.secret_text import (
     REDACTED,
     is_secret_name,
     may_hold_secret,
+    owning_flags,
     redacted_text,
 )
 
@@ -83,6 +85,8 @@ def _message(data: bytes, schema: Any, depth: int = 0) -> bytes:
         return data
     if depth > _DEEPEST or (fields := delimited_fields(data)) is None:
         return _text(data)
+    if schema and schema.full_name == ListValue.DESCRIPTOR.full_name:
+        data, fields = _without_secret_arguments(data, fields)
     known = schema.fields_by_number if schema else {}
     is_pair = not schema or [each.name for each in schema.fields] == ["key", "value"]
     names = (data[each.start : each.end] for each in fields if is_pair and each.number == 1)
@@ -97,6 +101,22 @@ def _message(data: bytes, schema: Any, depth: int = 0) -> bytes:
     changed = rewritten(data, fields, change)
     # Some text reads as a message by chance.
     return _text(data) if not schema and changed == data and _is_text(data) else changed
+
+
+def _without_secret_arguments(data: bytes, fields: list[Field]) -> tuple[bytes, list[Field]]:
+    """A Struct's list may be a command line."""
+    flags = owning_flags(_string_in(data[each.start : each.end]) for each in fields)
+    data = rewritten(
+        data, fields, lambda _, value: _REDACTED_VALUE if is_secret_name(next(flags)) else value
+    )
+    return data, delimited_fields(data) or []
+
+
+def _string_in(value: bytes) -> str:
+    try:
+        return Value.FromString(value).string_value
+    except DecodeError:
+        return ""
 
 
 def _field(value: bytes, field: Any, depth: int) -> bytes:
