@@ -165,7 +165,7 @@ def test_closing_a_stream_frees_its_request(server, chats):
     server.admin.script(Rule(text="abcdef", stall_after_tokens=2))
     with chats.create(**ASK, stream=True) as stream:
         next(stream)
-        assert server.admin.journal[0].outcome == "stalled"
+        server.admin.journal.wait_for(1, "stalled")
     eventually(lambda: server.admin.journal[0].outcome == "cancelled")
 
 
