@@ -14,7 +14,7 @@ def test_an_unreachable_server_is_one_line_that_says_what_to_start(run, command,
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         target = f"127.0.0.1:{unheard.getsockname()[1]}"
-        result = run(command, *more, "--target", target, input="Hi\n", status=1)
+        result = run(command, *more, "--target", target, input='{"prompt": "Hi"}\n', status=1)
     (line,) = result.stderr.splitlines()
     assert target in line
     assert "sglang-ref-server --model-path" in line

@@ -140,4 +140,4 @@ def test_the_pipeline_loads_no_client_code_and_no_library():
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert loaded.isdisjoint({"grpc", "google.protobuf", "jinja2", "jiter", "tokenizers"})
     private = {name for name in loaded if name.startswith("sglang_scheduler._")}
-    assert private == {"sglang_scheduler._json"}
+    assert private == {"sglang_scheduler._brief", "sglang_scheduler._json"}
