@@ -15,7 +15,7 @@ from .dialects import Dialect
 M = TypeVar("M", bound=Message)
 
 _PARAMS = "sampling_params"
-_SIGNED_IN_OLD_SCHEMAS = ("max_new_tokens", "min_new_tokens", "n")
+_SIGNED_IN_OLD_SCHEMAS = ("max_new_tokens", "min_new_tokens", "n", "stop_token_ids")
 _NO_EFFECT = {"repetition_penalty": 1.0, "data_parallel_rank": 0, "n": 1}
 
 
@@ -71,7 +71,8 @@ class Translator:
         given = {field.name: value for field, value in message.sampling_params.ListFields()}
         message.ClearField(_PARAMS)
         for name in _SIGNED_IN_OLD_SCHEMAS:
-            if given.get(name, 0) < 0:
-                raise invalid(f"{_PARAMS}.{name}", f"must not be negative, got {given[name]}")
+            value = given.get(name, 0)
+            if (least := value if isinstance(value, int) else min(value)) < 0:
+                raise invalid(f"{_PARAMS}.{name}", f"must not be negative, got {least}")
         zeros = {name: v for name, v in self._dialect.zero_means.items() if not given.get(name)}
         return given | zeros
