@@ -65,6 +65,13 @@ def test_a_bad_value_is_an_error_message_and_a_long_prompt_an_abort(rc0):
     assert reply.complete == rc0.pb.GenerateComplete(finish_reason="ABORT")
 
 
+def test_a_negative_token_is_refused_by_name(rc0):
+    (reply,) = rc0.generate(stop_token_ids=[1, -2])
+    assert "stop_token_ids: must not be negative, got -2" in reply.error.message
+    (reply,) = rc0.generate([1, -2])
+    assert "input_ids" in reply.error.message
+
+
 def test_abort_finds_only_an_open_call():
     with revision(RC0, model_path="sim", sim_decode_ms=100) as rc0:
         call = rc0.generate(request_id="open", max_new_tokens=2000, ignore_eos=True)
