@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._wire.rpc import Exchange, Query
+from sglang_scheduler.errors import SchedulerError
 
 _T = TypeVar("_T")
 
@@ -45,3 +46,19 @@ class Sleep:
 # runs it in a thread.
 Step: TypeAlias = Query[Any] | Exchange[Any] | Request | Once | Gather | Sleep | Callable[[], Any]
 Routine: TypeAlias = Generator[Step, Any, _T]
+
+
+def run_blocking(routine: Routine[_T], take: Callable[[Step], Any]) -> _T:
+    """Run a routine to its end on this thread. `take` returns a step's result, or raises."""
+    try:
+        step = next(routine)
+        while True:
+            try:
+                result = take(step)
+            except SchedulerError as error:
+                step = routine.throw(error.with_traceback(None))
+            else:
+                step = routine.send(result)
+    except StopIteration as done:
+        value: _T = done.value
+        return value

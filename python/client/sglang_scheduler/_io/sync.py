@@ -16,7 +16,7 @@ from sglang_scheduler import _transport
 from sglang_scheduler._calls import tasks
 from sglang_scheduler._calls.generate_call import GenerateCall
 from sglang_scheduler._calls.server_profile import ServerProfile
-from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep, Step
+from sglang_scheduler._calls.steps import Gather, Once, Routine, Sleep, Step, run_blocking
 from sglang_scheduler._input.request import Request
 from sglang_scheduler._io import channels
 from sglang_scheduler._io.exchange import OpenExchange
@@ -27,7 +27,7 @@ from sglang_scheduler._transport import Deadline, Endpoint, Retries
 from sglang_scheduler._wire import status
 from sglang_scheduler._wire.codec import Codec
 from sglang_scheduler._wire.rpc import Exchange, Query, Rpc, Series, StreamRpc
-from sglang_scheduler.errors import SchedulerError, ServerError
+from sglang_scheduler.errors import ServerError
 from sglang_scheduler.types import Completion, Delta, GenerateResult
 
 if TYPE_CHECKING:
@@ -201,18 +201,7 @@ class Connection:
         self._channel.close()
 
     def _run(self, routine: Routine[_T], deadline: Deadline) -> _T:
-        try:
-            step = next(routine)
-            while True:
-                try:
-                    result = self._step(step, deadline)
-                except SchedulerError as error:
-                    step = routine.throw(error.with_traceback(None))
-                else:
-                    step = routine.send(result)
-        except StopIteration as done:
-            value: _T = done.value
-            return value
+        return run_blocking(routine, lambda step: self._step(step, deadline))
 
     def _step(self, step: Step, deadline: Deadline) -> Any:
         if isinstance(step, Rpc):
