@@ -51,7 +51,8 @@ class ExpertRunner:
         if (table := self._table) is None:
             return self._run(plan)
         table.copy_pages(plan.page_copies)
-        outcomes = self._run(replace(plan, kv_imports=list(map(table.split, plan.kv_imports))))
+        plan = replace(plan, kv_imports=list(map(table.split, plan.kv_imports)))
+        outcomes = self._run(plan)
         return [_with_rows(table, *pair) for pair in zip(plan.spans, outcomes, strict=True)]
 
     def read_pages(self, page_ids: Sequence[int]) -> bytes:
