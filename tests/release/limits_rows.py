@@ -311,6 +311,10 @@ ROWS = {
         ["sglang_scheduler._wire.rpc:MAX_MESSAGE_BYTES"],
         "tests/client/test_http_transport.py::test_a_reply_or_an_event_has_a_limit",
     ),
+    "`record`: a message": (
+        ["sglang_scheduler._recording.upstream:MESSAGE_BYTES"],
+        "tests/client/recording/test_proxy.py::test_the_limit_on_a_message",
+    ),
     "`record`: what is stored": (
         [
             f"sglang_scheduler._recording.recorder:{name}"

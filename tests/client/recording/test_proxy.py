@@ -11,7 +11,7 @@ from unittest import mock
 import grpc
 import pytest
 
-from sglang_scheduler._recording import file, recorder
+from sglang_scheduler._recording import file, recorder, upstream
 from sglang_scheduler._recording.call import Call
 from tests.support.recording import handling, proxy, send, untimed
 
@@ -219,6 +219,19 @@ def test_the_limit_on_one_call(through, more, is_truncated):
     assert len(send(route.channel, ANY, [MIB, MIB, *more]).replies) == 2 + len(more)
     (call,) = file.read(route.path)
     assert (call.requests, call.truncated, call.status) == ([MIB, MIB], is_truncated, "OK")
+
+
+@pytest.mark.slow
+def test_the_limit_on_a_message(through):
+    def handle(requests, _):
+        for request in requests:
+            yield b"%d" % len(request) if request else bytes(most + 1)
+
+    most, channel = upstream.MESSAGE_BYTES, through(handle, max_call_bytes=1).channel
+    assert send(channel, ANY, [bytes(most)]).replies == [b"%d" % most]
+    for request in (bytes(most + 1), b""):
+        call = send(channel, ANY, [request])
+        assert call.status == "RESOURCE_EXHAUSTED" and f"vs. {most}" in call.details
 
 
 @pytest.mark.slow

@@ -13,11 +13,12 @@ from sglang_scheduler._transport import Endpoint
 
 _T = TypeVar("_T")
 NextRequest = Callable[[], Awaitable[bytes | None]]
-METADATA_BYTES = 1 << 20
 # The two ends keep their own limits, so the proxy's are wider than theirs.
+MESSAGE_BYTES = 257 << 20
+METADATA_BYTES = 1 << 20
 WIDE_LIMITS = (
     ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", (256 + 1) << 20),
+    ("grpc.max_receive_message_length", MESSAGE_BYTES),
     ("grpc.max_metadata_size", METADATA_BYTES),
     ("grpc.absolute_max_metadata_size", METADATA_BYTES + 1),
 )
