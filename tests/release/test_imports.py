@@ -110,7 +110,8 @@ def parts_of_the_client_in(is_importer):
 
 def test_the_server_takes_only_text_errors_file_formats_and_stubs_from_the_client():
     parts = parts_of_the_client_in(lambda name: within(name, [SERVER]) and not within(name, KIT))
-    assert parts - {"script"} == {"_recording", "_timing_profile", "errors", "proto", "text"}
+    shared = {"_protobuf_fields", "_recording", "_timing_profile"}
+    assert parts - {"script"} == {"errors", "proto", "text", *shared}
 
 
 def test_the_testing_kit_takes_only_public_names_from_the_client():

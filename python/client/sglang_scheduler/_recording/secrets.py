@@ -12,8 +12,9 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.struct_pb2 import ListValue, Value
 
+from sglang_scheduler._protobuf_fields import Field
 from sglang_scheduler._recording.call import Call
-from sglang_scheduler._recording.fields import Field, delimited_fields, rewritten
+from sglang_scheduler._recording.fields import delimited_fields, rewritten
 from sglang_scheduler._recording.schemas import description
 from sglang_scheduler._recording.secret_text import (
     REDACTED,
