@@ -1,4 +1,4 @@
-from sglang_ref_server.engine.events import Cause, Fault, Token
+from sglang_ref_server.engine.events import Cause, Fault, Token, UsedVersion
 from sglang_ref_server.engine.runner import Outcome
 from tests.support.paper_model import Bench
 
@@ -160,3 +160,20 @@ def test_forked_samples_run_before_a_younger_request():
         bench.step()
     assert [len(bench.output(older, index)) for index in range(3)] == [4, 4, 4]
     assert not any(update.finish for update in bench.of(younger))
+
+
+def test_a_request_hears_of_the_weights_that_made_its_cached_prefix():
+    bench = Bench(prefill_tokens_per_step=4)
+    bench.add(PROMPT, new_tokens=1)
+    bench.finish()
+    # The first takes all of the long prompts' share, so the second has only its cached pages.
+    first, second = bench.add([5] * 40), bench.add(PROMPT + [6] * 40)
+    third = bench.add([4] * 40)
+    assert [span.token_ids[0] for span in bench.step().spans] == [5]
+    bench.scheduler.replace_weights("new", "")
+    bench.finish()
+    used = [event for event in bench.scheduler.take_events() if isinstance(event, UsedVersion)]
+    assert [
+        [event.version for event in used if event.request is request]
+        for request in (first, second, third)
+    ] == [["default", "new"], ["default", "new"], ["new"]]

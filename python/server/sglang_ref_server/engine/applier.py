@@ -29,7 +29,7 @@ class Applier:
         rows, faults = len(step.steady), {}
         for sample, token in self._apply_batch(step.steady, outcomes[:rows]):
             try:
-                self._note_version(sample.job)
+                self.note_version(sample.job)
                 fault = token if isinstance(token, Fault) else self._take(sample, token)
             except Exception as error:
                 fault = _could_not_take(error)
@@ -39,7 +39,7 @@ class Applier:
             step.others, step.plan.others, outcomes[rows:], strict=True
         ):
             try:
-                self._note_version(sample.job)
+                self.note_version(sample.job)
                 fault = self._apply_span(sample, span, outcome)
             except Exception as error:
                 fault = _could_not_take(error)
@@ -121,7 +121,7 @@ class Applier:
         sample.quiet_until = sample.next_notable_position()
         return None
 
-    def _note_version(self, job: Job) -> None:
+    def note_version(self, job: Job) -> None:
         if job.weight_version != self.version:
             job.weight_version = self.version
             self._events.append(UsedVersion(job.request, self.version))

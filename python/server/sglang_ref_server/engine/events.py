@@ -95,7 +95,7 @@ class Started:
 
 @dataclass(frozen=True, slots=True)
 class UsedVersion:
-    """A step has computed for the request under a weight version other than its last."""
+    """The request has KV from a weight version other than its last."""
 
     request: Request
     version: str

@@ -82,6 +82,10 @@ class Scheduler:
 
     def replace_weights(self, version: str, digest: str) -> None:
         """Note that the weights have changed, so that no KV from the old ones is shared again."""
+        for job in self._jobs.values():
+            # It may have taken a cached prefix, and still be waiting for its first span.
+            if job.weight_version is None and job.samples[0].table.computed:
+                self._applier.note_version(job)
         self.name_weights(version)
         self._digest = digest
         self.kv.begin_epoch()
