@@ -76,6 +76,7 @@ class Traffic:
         self.is_open = asyncio.Event()
         self.stub = rpc.SglangSchedulerStub(channel)
         self.has_weights = has_weights
+        self.weight_version = ""  # The last update that is known to have ended gave this.
         self._address, self._http = address, http
         self._menu = menu(48, ADAPTERS if has_weights else ())
         self._solo: dict[tuple[str, int], Samples] = {}
@@ -108,7 +109,10 @@ class Traffic:
                 request.MergeFrom(pb.GenerateRequest(**chance.choice(MISTAKES)))
             marks = self._shortage_marks
             if chance.random() < HTTP_SHARE:
+                # HTTP names only the versions that drew tokens, and not those of the prompt.
+                at_start = self.weight_version
                 reply = await self._http.call(request, fate, _soon_s(chance))
+                reply.versions = list(dict.fromkeys([at_start, *reply.versions]))
                 self.counts["requests over HTTP"] += 1
             else:
                 reply = await self._call(request, fate, chance)

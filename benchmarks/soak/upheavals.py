@@ -62,6 +62,7 @@ class Upheavals:
             await self.admin.UpdateWeights(iter([piece]))
         else:
             await self.admin.SetWeightVersion(admin.SetWeightVersionRequest(version=version))
+        self._traffic.weight_version = version
         return weights
 
     async def _load(self, name: str) -> None:
