@@ -15,7 +15,9 @@ _FLAGS = (
 
 def smg_grpc(setting: Setting) -> Launch:
     """The service VllmEngine, from smg-grpc-servicer."""
-    server = program(setting.home, "vllm"), "serve", setting.model, "--grpc"
+    # The script's own first line names the folder that it was installed in, which may have moved.
+    script = program(setting.home, "python"), program(setting.home, "vllm")
+    server = *script, "serve", setting.model, "--grpc"
     address = f"--host={HOST}", f"--port={setting.port}"
     # By default the servicer has KV events published on every interface.
     endpoint = f"ipc://{setting.scratch}/kv-events"
