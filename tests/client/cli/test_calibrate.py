@@ -55,13 +55,15 @@ def test_a_fitted_profile_plays_and_the_worker_keeps_its_cache(calibrate, output
 @pytest.mark.parametrize("protocol", [*PROTOCOLS, "sglang-http"])
 def test_each_protocol_is_measured_and_tells_what_it_can(calibrate, output, protocol):
     flags = {"http_port": 0} if protocol == "sglang-http" else {"protocol": protocol}
-    with serve("sim", sim_decode_ms=2, **SMALL, **flags) as real:
+    with serve("sim", sim_decode_ms=2, max_total_tokens=4096, **SMALL, **flags) as real:
         tells_nothing = protocol in SILENT
         said = calibrate(real.http_url or real.address, *("--context-length", 96) * tells_nothing)
     profile = json.loads(output.read_text())
     assert profile["chunked_prefill_size"] == (-1 if protocol in SILENT_ON_CHUNK else 48)
     assert ("tells no prefill chunk" in said) == (protocol in SILENT_ON_CHUNK)
     assert profile.get("max_running_requests") == (None if tells_nothing else 4)
+    assert profile.get("max_total_tokens") == (None if protocol in SILENT_ON_CHUNK else 4096)
+    assert ("tells no size of its KV pool" in said) == (protocol in SILENT_ON_CHUNK)
 
 
 @pytest.mark.thorough

@@ -34,10 +34,12 @@ def describe(client: SchedulerClient, context_length: int | None) -> Worker:
     # SGLang derives the limit where its flag is unset, and tells it with its load.
     derived = sum(load.max_running_requests for load in loads) or None
     running = _first_count(told, "max_running_requests", "max_num_seqs") or derived
+    # Up to SGLang 0.5.9, the reply has no field for the pool, but the scheduler's figures have it.
+    pool = (server and server.max_total_num_tokens) or _first_count(told, "max_total_num_tokens")
     profile = Profile(
         chunked_prefill_size=chunk or -1,
         max_running_requests=running,
-        max_total_tokens=(server and server.max_total_num_tokens) or None,
+        max_total_tokens=pool,
         disable_radix_cache=told.get("disable_radix_cache") is True or None,
     )
     lengths = [each for each in (model and model.max_req_input_len, context_length) if each]
@@ -48,6 +50,7 @@ def describe(client: SchedulerClient, context_length: int | None) -> Worker:
             not chunk and told.get("chunked_prefill_size") != -1
         ),
         "tells no limit on running requests, so sim will use its own": not running,
+        "tells no size of its KV pool, so sim will use its own": not pool,
         "speculates, so its speed depends on the text, which here is noise": (
             told.get("speculative_algorithm")
         ),
