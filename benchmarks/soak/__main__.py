@@ -55,7 +55,7 @@ async def soak(model: str, server: Server, seconds: float, seed: int) -> list[st
         traffic.is_open.set()
         work = asyncio.gather(
             upheavals.keep_going(stop, every_s=min(3, seconds / 12)),
-            Abuse(server.pid, traffic, upheavals, seed).keep_going(stop, min(5, seconds / 24)),
+            Abuse(server.pid, traffic, seed).keep_going(stop, min(5, seconds / 24)),
             *(traffic.keep_calling(random.Random(f"{seed} {i}"), stop) for i in range(streams)),
         )
         deadline, fullest = time.monotonic() + seconds, 0.0

@@ -8,17 +8,19 @@ import random
 import re
 import resource
 import struct
-from collections.abc import AsyncIterator, Iterator
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import grpc
 
 from sglang_scheduler.proto.admin import admin_pb2 as admin
+from sglang_scheduler.proto.admin import admin_pb2_grpc
 from sglang_scheduler.proto.sglang import sglang_scheduler_pb2 as pb
 
 from .replies import HANG_S, Code
 from .traffic import Traffic
-from .upheavals import INPUTS, LAYER, LORA, OUTPUTS, Upheavals, noise
+from .upheavals import INPUTS, LAYER, LORA, OUTPUTS, noise
 
 BURST = 2000  # With the steady callers, this many still fit the queue.
 SPARE_BYTES = 256 << 20
@@ -48,8 +50,8 @@ def capped(pid: int) -> Iterator[None]:
 class Abuse:
     """Does one harmful thing at a time, on the callers' event loop. None may harm the callers."""
 
-    def __init__(self, pid: int, traffic: Traffic, upheavals: Upheavals, seed: int) -> None:
-        self._pid, self._traffic, self._admin = pid, traffic, upheavals.admin
+    def __init__(self, pid: int, traffic: Traffic, seed: int) -> None:
+        self._pid, self._traffic = pid, traffic
         self._chance, self._numbers = random.Random(seed), itertools.count()
 
     async def keep_going(self, stop: asyncio.Event, every_s: float) -> None:
@@ -76,6 +78,13 @@ class Abuse:
                 pass
         return await call.code()
 
+    async def _upload(self, rpc: str, pieces: Iterator[object], timeout_s: float) -> Code:
+        """grpc.aio would report INTERNAL, whatever the status, if a call ended during a write."""
+        with grpc.insecure_channel(self._traffic.address) as channel:
+            call = getattr(admin_pb2_grpc.AdminStub(channel), rpc).future(pieces, timeout_s)
+            code: Code = await asyncio.to_thread(call.code)
+        return code
+
     def _expect(self, act: str, codes: list[grpc.StatusCode], *allowed: grpc.StatusCode) -> None:
         if wrong := set(codes).difference(allowed):
             self._traffic.faults.append(f"{act} ended in {sorted(code.name for code in wrong)}")
@@ -96,19 +105,21 @@ class Abuse:
         """If these weights were ever swapped in, the callers' samples would differ."""
         data = noise("abandoned", {f"{LAYER}.weight": (OUTPUTS, INPUTS)})
 
-        async def pieces() -> AsyncIterator[admin.UpdateWeightsRequest]:
-            yield admin.UpdateWeightsRequest(data=data[: self._chance.randint(1, len(data))])
-            await asyncio.sleep(1)
+        piece = admin.UpdateWeightsRequest(data=data[: self._chance.randint(1, len(data))])
 
-        call = self._admin.UpdateWeights(pieces(), timeout=self._chance.uniform(0.05, 0.5))
-        self._expect("an abandoned upload", [await call.code()], *_GAVE_UP)
+        def pieces() -> Iterator[object]:
+            yield piece
+            time.sleep(1)
+
+        code = await self._upload("UpdateWeights", pieces(), self._chance.uniform(0.05, 0.5))
+        self._expect("an abandoned upload", [code], *_GAVE_UP)
 
     async def _cap_memory(self) -> None:
         with self._traffic.short_of_memory(), capped(self._pid):
             await asyncio.sleep(0.5)
             if self._traffic.has_weights:
-                call = self._admin.LoadAdapter(iter([_huge_adapter()]), timeout=HANG_S)
-                self._expect("too large an upload", [await call.code()], Code.RESOURCE_EXHAUSTED)
+                code = await self._upload("LoadAdapter", iter([_huge_adapter()]), HANG_S)
+                self._expect("too large an upload", [code], Code.RESOURCE_EXHAUSTED)
             code = await self._generate(1, **slow_constraint(next(self._numbers)))
             self._expect("a capped grammar", [code], Code.OK, Code.RESOURCE_EXHAUSTED, *_GAVE_UP)
 

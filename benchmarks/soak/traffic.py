@@ -77,7 +77,7 @@ class Traffic:
         self.stub = rpc.SglangSchedulerStub(channel)
         self.has_weights = has_weights
         self.weight_version = ""  # The last update that is known to have ended gave this.
-        self._address, self._http = address, http
+        self.address, self._http = address, http
         self._menu = menu(48, ADAPTERS if has_weights else ())
         self._solo: dict[tuple[str, int], Samples] = {}
         self._ids = itertools.count()
@@ -133,7 +133,7 @@ class Traffic:
     async def _call(self, request: pb.GenerateRequest, fate: str, chance: random.Random) -> Reply:
         stub, soon_s = self.stub, _soon_s(chance)
         if fate == "disconnect":
-            own = grpc.aio.insecure_channel(self._address, [("grpc.use_local_subchannel_pool", 1)])
+            own = grpc.aio.insecure_channel(self.address, [("grpc.use_local_subchannel_pool", 1)])
             stub = rpc.SglangSchedulerStub(own)
         call = stub.Generate(request, timeout=soon_s if fate == "deadline" else HANG_S)
         reading = asyncio.create_task(_read(call, pause_s=0.05 * (fate == "slow reader")))
