@@ -53,7 +53,9 @@ def test_text(text, stored):
 def test_a_command_line_in_a_struct():
     def info(*keys):
         argv = ["serve", "--api-key", *keys, "--port", 1]
-        return pb.GetServerInfoResponse(server_args={"argv": argv}).SerializeToString()
+        message = pb.GetServerInfoResponse()
+        message.server_args.update({"argv": argv})
+        return message.SerializeToString()
 
     call = Call(SGLANG + "GetServerInfo", replies=[info("a", "b")])
     assert redacted(call).replies == [info("<redacted>", "<redacted>")]
