@@ -49,9 +49,10 @@ func BenchmarkNativeStream(b *testing.B) {
 				answer.Replies = append(answer.Replies, encoded)
 			}
 			conn := testserver.Connect(b, testserver.Serve(b, testserver.Answers{"Generate": answer, "GenerateStream": answer}.Server()))
-			client, name := scheduler.NewClient(conn, scheduler.WithProtocol(form.protocol)), fmt.Sprintf("%s/logprobs=%t/", form.name, logprobs)
-			measure(b, name+"stub", nativeTokens, func(b *testing.B) int { return form.stub(b, conn) })
-			measure(b, name+"client", nativeTokens, func(b *testing.B) int { return readWithClient(b, client, logprobs) })
+			client, name := scheduler.NewClient(conn, scheduler.WithProtocol(form.protocol)), fmt.Sprintf("%s/logprobs=%t", form.name, logprobs)
+			measure(b, name, nativeTokens,
+				func(b *testing.B) int { return form.stub(b, conn) },
+				func(b *testing.B) int { return readWithClient(b, client, logprobs) })
 		}
 	}
 }

@@ -3,7 +3,9 @@ package scheduler_test
 import (
 	"fmt"
 	"io"
+	"slices"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc"
 
@@ -12,28 +14,44 @@ import (
 	"example.com/sglang-scheduler/bindings/golang/scheduler"
 )
 
-// BenchmarkStream reads one token per message over loopback. Compare ns/message between the client
-// and the stub, and between the lengths. The server's sending is included in both.
+// BenchmarkStream reads one token per message over loopback. The server's sending is included in the
+// times of both the stub and the client.
 func BenchmarkStream(b *testing.B) {
 	for _, tokens := range []int{10_000, 100_000} {
 		for _, logprobs := range []bool{false, true} {
 			conn := testserver.Connect(b, testserver.Serve(b, testserver.Worker{OnGenerate: repeatChunk(tokens, logprobs)}.Server()))
-			client, name := scheduler.NewClient(conn, scheduler.WithProtocol(scheduler.SGLang)), fmt.Sprintf("tokens=%d/logprobs=%t/", tokens, logprobs)
-			measure(b, name+"stub", tokens, func(b *testing.B) int { return readWithStub(b, conn) })
-			measure(b, name+"client", tokens, func(b *testing.B) int { return readWithClient(b, client, logprobs) })
+			client, name := scheduler.NewClient(conn, scheduler.WithProtocol(scheduler.SGLang)), fmt.Sprintf("tokens=%d/logprobs=%t", tokens, logprobs)
+			measure(b, name, tokens,
+				func(b *testing.B) int { return readWithStub(b, conn) },
+				func(b *testing.B) int { return readWithClient(b, client, logprobs) })
 		}
 	}
 }
 
-func measure(b *testing.B, name string, tokens int, read func(*testing.B) int) {
+// measure times the two in turns, so that a drift of the machine's speed falls on both alike.
+func measure(b *testing.B, name string, tokens int, stub, client func(*testing.B) int) {
 	b.Run(name, func(b *testing.B) {
-		for b.Loop() {
-			if got := read(b); got != tokens {
-				b.Fatalf("read %d tokens", got)
+		var stubTimes, ratios []float64
+		for turn := 0; b.Loop(); turn++ {
+			var times [2]float64
+			for _, side := range []int{turn % 2, 1 - turn%2} {
+				read, start := []func(*testing.B) int{stub, client}[side], time.Now()
+				if got := read(b); got != tokens {
+					b.Fatalf("read %d tokens", got)
+				}
+				times[side] = float64(time.Since(start)) / float64(tokens)
 			}
+			stubTimes, ratios = append(stubTimes, times[0]), append(ratios, times[1]/times[0])
 		}
-		b.ReportMetric(float64(b.Elapsed())/float64(b.N*tokens), "ns/message")
+		b.ReportMetric(0, "ns/op")
+		b.ReportMetric(median(stubTimes), "stub-ns/message")
+		b.ReportMetric(median(ratios), "client/stub")
 	})
+}
+
+func median(values []float64) float64 {
+	slices.Sort(values)
+	return (values[(len(values)-1)/2] + values[len(values)/2]) / 2
 }
 
 func repeatChunk(tokens int, logprobs bool) testserver.Handler {
